@@ -1,0 +1,1 @@
+"""Hydra configs, which Hydra reads as pkg://orthotrain_conf."""

@@ -1,0 +1,160 @@
+"""The settings of a run, as plain dataclasses. Each one refuses a bad value by name."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from orthotrain.errors import UsageError
+
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def require(holds: bool, key: str, value: object, expected: str) -> None:
+    """Refuse the setting `key=value` unless `holds`."""
+    if not holds:
+        raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_at_least(least: float, section: str, config: object, *names: str) -> None:
+    """Refuse each named field that is set and is not a finite number of at least `least`."""
+    for name in names:
+        value = getattr(config, name)
+        holds = value is None or least <= value < math.inf
+        require(holds, f"{section}.{name}", value, f"at least {least}")
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """The decoder's shape. The defaults are those of `model=tiny`."""
+
+    _target_: str = "orthotrain.Decoder"  # a module class, called as cls(config, ops)
+    layers: int = 4
+    heads: int = 4  # query heads
+    kv_heads: int | None = None  # key and value heads; `heads` when unset
+    head_dim: int | None = None  # width / heads when unset
+    width: int = 128  # of the residual stream
+    mlp_width: int = 352  # of the SwiGLU's hidden layer
+    sequence_length: int = 64  # tokens in a sample
+    vocab_size: int | None = None  # the tokenizer's when unset
+    dropout: float = 0.1  # on the embeddings, and on each attention and MLP output
+    attention_dropout: float | None = None  # on attention probabilities; `dropout` when unset
+    qk_norm: bool = False  # RMSNorm over each head of q and k, before RoPE
+    tie_embeddings: bool = True  # the output projection is the embedding matrix
+    rope_theta: float = 10000.0
+    norm_eps: float = 1e-5
+    options: dict[str, Any] = field(default_factory=dict)  # for a `_target_` of your own
+
+    def __post_init__(self) -> None:
+        sizes = "layers", "heads", "kv_heads", "head_dim", "width", "mlp_width", "sequence_length"
+        require_at_least(1, "model", self, *sizes, "vocab_size", "rope_theta")
+        require_at_least(0, "model", self, "norm_eps")
+        for name in "dropout", "attention_dropout":
+            p = getattr(self, name)
+            require(p is None or 0 <= p <= 1, f"model.{name}", p, "between 0 and 1")
+        divides = self.heads % self.key_value_heads == 0
+        require(divides, "model.kv_heads", self.kv_heads, f"a divisor of model.heads={self.heads}")
+        if self.head_dim is None:
+            splits = self.width % (2 * self.heads) == 0
+            expected = f"a multiple of 2 × model.heads={self.heads}, since RoPE rotates pairs"
+            require(splits, "model.width", self.width, expected)
+        require(self.head_size % 2 == 0, "model.head_dim", self.head_dim, "even, for RoPE")
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def attention_p(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """The corpus. Its last tenth is held out for validation."""
+
+    path: str | None = None  # a file or a folder; Python's own help topics when unset
+    tokenizer: str = "bytes"  # `bytes`, a tokenizer.json, or a hub name
+    encoding: str = "utf-8"  # of text files
+    cache_dir: str | None = None  # for tokenized text; ~/.cache/orthotrain when unset
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    """AdamW, with a linear warm-up and then a cosine decay."""
+
+    lr: float = 1e-3  # the peak learning rate
+    final_lr_fraction: float = 0.1  # of the peak, reached at the last step
+    warmup_steps: int | None = None  # a tenth of the run, and at most 100, when unset
+    beta1: float = 0.9
+    beta2: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.1  # on matrices only
+    clip_norm: float = 1.0  # the largest global gradient norm; 0 turns clipping off
+
+    def __post_init__(self) -> None:
+        names = "lr", "final_lr_fraction", "warmup_steps", "eps", "weight_decay", "clip_norm"
+        require_at_least(0, "optimizer", self, *names)
+        for name in "beta1", "beta2":
+            beta = getattr(self, name)
+            require(0 <= beta < 1, f"optimizer.{name}", beta, "at least 0 and below 1")
+
+
+@dataclass(kw_only=True)
+class TrainerConfig:
+    """How long to train, where, and how often to report."""
+
+    steps: int = 300  # optimizer steps
+    batch_size: int = 12  # samples in a step, over all processes
+    micro_batch_size: int | None = None  # samples in a forward pass; a process's share when unset
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    precision: str = "auto"  # auto, fp32, bf16 or fp16
+    compile: bool | str = "auto"  # torch.compile the model; auto is false
+    cuda_graphs: bool | str = "auto"  # capture the whole step; auto is true wherever that is safe
+    processes: int = 1  # local processes
+    strategy: str = "ddp"  # ddp or fsdp, for more than one process
+    log_every: int = 10  # steps
+    eval_every: int = 250  # steps; 0 validates at the end only
+    eval_tokens: int = 2_000_000  # the most held-out tokens that a validation covers
+    checkpoint_every: int = 1000  # steps; 0 saves at the end only
+    keep_checkpoints: int = 3  # the newest ones, besides the best
+    sample_tokens: int = 200  # of generated text at the end; 0 for none
+    preflight: bool = True  # gate a third party's implementation before training with it
+    profile: bool = False  # write a profiler trace of a few steps
+
+    def __post_init__(self) -> None:
+        counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
+        require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
+        require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
+        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
+        require(known, "trainer.device", self.device, "auto, cpu, cuda or cuda:N")
+        known = self.precision in ("auto", *PRECISIONS)
+        require(known, "trainer.precision", self.precision, "auto, fp32, bf16 or fp16")
+        known = self.strategy in ("ddp", "fsdp")
+        require(known, "trainer.strategy", self.strategy, "ddp or fsdp")
+        for name in "compile", "cuda_graphs":
+            value = {"on": True, "off": False}.get(getattr(self, name), getattr(self, name))
+            require(value in (True, False, "auto"), f"trainer.{name}", value, "true, false or auto")
+            setattr(self, name, value)
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Everything that a run needs to know."""
+
+    seed: int = 0  # of the weights, the data order and the masks
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    ops: dict[str, Any] = field(default_factory=dict)  # op → implementation; auto when left out
+    plugins: dict[str, Any] = field(default_factory=dict)  # plugin → its options
+    resume: str | None = None  # a run's folder to go on in, or auto
+    init_from: str | None = None  # a run's folder, or a Hugging Face Llama, to take weights from
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**64, "seed", self.seed, "from 0 to 2**64 - 1")

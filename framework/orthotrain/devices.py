@@ -1,0 +1,26 @@
+"""What `trainer.device` and `trainer.precision` mean on this machine."""
+
+import torch
+
+from orthotrain.config import PRECISIONS
+from orthotrain.errors import UsageError
+
+
+def choose_device(setting: str) -> torch.device:
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(setting.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(
+            f"trainer.device={setting} isn't available: PyTorch {torch.__version__} sees "
+            f"{count} GPUs. Use trainer.device=auto."
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """The activations' dtype: by default fp32 on a CPU, and bf16 on a GPU that has it."""
+    if setting == "auto" and device.type == "cuda":
+        setting = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    dtype: torch.dtype = getattr(torch, PRECISIONS.get(setting, "float32"))
+    return dtype

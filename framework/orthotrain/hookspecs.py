@@ -1,0 +1,61 @@
+"""The hooks that a plugin may implement. All are optional; mark each with `@orthotrain.hookimpl`.
+
+A plugin is a module named by an entry point:
+
+    [project.entry-points.orthotrain]
+    mine = "my_package"
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from orthotrain import Gate, Implementation, Listener, Op, Run
+
+API_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("orthotrain")
+hookimpl = pluggy.HookimplMarker("orthotrain")
+
+
+@hookspec
+def orthotrain_implementations() -> list[Implementation]:
+    """Implementations of ops. Each is then a value of `ops.<op>`, and is gated and benchmarked."""
+
+
+@hookspec
+def orthotrain_ops() -> list[Op]:
+    """New ops. Each gets a key under `ops`, and its reference becomes its first implementation."""
+
+
+@hookspec
+def orthotrain_gates() -> list[Gate]:
+    """Further checks for `orthotrain gate` to run."""
+
+
+@hookspec
+def orthotrain_listeners(run: Run) -> list[Listener]:
+    """Listeners to the events of a training run. Called once a run, in its first process."""
+
+
+@hookspec
+def orthotrain_options() -> type:
+    """A dataclass, with defaults, of the options under `plugins.<entry point name>`.
+
+    An implementation whose function has a parameter `options` is passed an instance of it.
+    """
+
+
+@hookspec
+def orthotrain_config_path() -> str:
+    """Where Hydra finds the plugin's own configs, such as `pkg://my_package.conf`."""
+
+
+@hookspec
+def orthotrain_api_version() -> int:
+    """The `API_VERSION` that the plugin was written for. Under any other it is left unloaded."""

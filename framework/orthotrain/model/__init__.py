@@ -1,0 +1,7 @@
+"""The decoder, and what it takes to build one."""
+
+from orthotrain.model.building import build_model
+from orthotrain.model.cache import KeyValueCache
+from orthotrain.model.decoder import Decoder
+
+__all__ = ["Decoder", "KeyValueCache", "build_model"]

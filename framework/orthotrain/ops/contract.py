@@ -1,0 +1,92 @@
+"""What an op is made of."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.errors import UsageError
+from orthotrain.ops.inputs import Call, Inputs
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an implementation is asked to serve: a whole run before it starts, or one call."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the activations
+    p: float = 0.0  # the dropout probability, in an op that has one
+    head_dim: int | None = None  # in an op that works on heads
+    width: int | None = None  # the length of a row, in an op that works on rows
+    arguments: frozenset[str] = frozenset()  # the op's later arguments that are in use
+
+
+@dataclass(frozen=True)
+class Case:
+    """Arguments on which the gates compare an implementation with the reference."""
+
+    name: str
+    make: Callable[[Inputs], Call]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Arguments on which `orthotrain bench` times an op."""
+
+    name: str
+    make: Callable[[Inputs], Call]
+    flops: float = 0  # of the matrix products that forward and backward can't do without
+    elements_moved: float = 0  # activations that forward and backward must read or write
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """A contract that implementations honour. Only `name`, `reference` and `cases` are needed."""
+
+    name: str
+    # The meaning, in plain PyTorch, for every float dtype up to float64. Its signature is the op's.
+    # A fusion's reference also takes `ops`, and calls its parts through it.
+    reference: Callable[..., Any]
+    cases: Callable[[], Iterable[Case]]
+    # Takes the op's arguments, raises UsageError on bad ones, and may describe them as a Request.
+    check: Callable[..., Request | None] = lambda *args, **kwargs: None
+    # Keywords that an implementation is given only when they are used, and declines by omitting.
+    later_arguments: tuple[str, ...] = ()
+    # The smaller ops that a fusion is made of.
+    parts: tuple[str, ...] = ()
+    # The implementation that the gates hold every other against.
+    baseline: str = "composed"
+    # Sizes to benchmark, given the device's type.
+    workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
+
+
+def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> None:
+    """Refuse a call to `op` unless `holds`, and describe the tensors at fault."""
+    if not holds:
+        got = ", ".join(
+            f"{name} {tuple(x.shape)} {x.dtype} on {x.device}".replace("torch.", "")
+            for name, x in tensors.items()
+            if x is not None
+        )
+        raise UsageError(f"{op} expects {expectation}, but got {got}.")
+
+
+def expect_floats(op: str, activations: dict[str, Tensor], **weights: Tensor | None) -> None:
+    """Activations share a float dtype, weights have that one or fp32, and all share a device."""
+    first = next(iter(activations.values()))
+    is_float = first.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    expect(is_float, op, "fp16, bf16, fp32 or fp64 input", **activations)
+    alike = all(x.dtype == first.dtype and x.device == first.device for x in activations.values())
+    expect(alike, op, "activations of one dtype on one device", **activations)
+    for name, weight in weights.items():
+        if weight is not None:
+            fits = weight.dtype in (first.dtype, torch.float32) and weight.device == first.device
+            expectation = f"{name} beside the activations, in their dtype or fp32"
+            expect(fits, op, expectation, **activations, **{name: weight})
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in the dtype that ops compute in: at least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,79 @@
+"""A fusion: the merged q, k and v projection, its split into heads, and RoPE."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.rope import check_tables, rope_tables
+
+if TYPE_CHECKING:
+    from orthotrain.registry import Ops
+
+
+def qkv_rope(
+    x: Tensor,  # (batch, tokens, width)
+    weight: Tensor,  # ((heads + 2 kv_heads) · dim, width): the rows of q, then k, then v
+    cos: Tensor,  # (tokens, dim / 2)
+    sin: Tensor,  # like cos
+    *,
+    heads: int,
+    kv_heads: int,
+    ops: "Ops",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as attention takes them, with q and k rotated."""
+    q, k, v = project_heads(x, weight, heads, kv_heads)
+    q, k = ops.rope(q, k, cos, sin)
+    return q, k, v
+
+
+def project_heads(x: Tensor, weight: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+    """q, k and v, each as (batch, its heads, tokens, dim)."""
+    packed = linear(x, weight.to(x.dtype)).unflatten(-1, (heads + 2 * kv_heads, -1))
+    return [part.transpose(1, 2) for part in packed.split([heads, kv_heads, kv_heads], dim=2)]
+
+
+def check(
+    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
+) -> Request:
+    expect_floats("qkv_rope", {"x": x}, weight=weight, cos=cos, sin=sin)
+    fits = x.ndim == 3 and weight.ndim == 2 and weight.shape[1] == x.shape[2]
+    fits = fits and min(heads, kv_heads) > 0 and len(weight) % (2 * (heads + 2 * kv_heads)) == 0
+    expectation = "x as (batch, tokens, width), weight as ((heads + 2 kv_heads) · even dim, width)"
+    expect(fits, "qkv_rope", expectation, x=x, weight=weight)
+    dim = len(weight) // (heads + 2 * kv_heads)
+    check_tables("qkv_rope", cos, sin, x.shape[1], dim)
+    return Request(x.device, x.dtype, head_dim=dim, width=x.shape[2])
+
+
+def _call(draw: Inputs, *, shape: tuple[int, ...], heads: int, kv_heads: int, dim: int) -> Call:
+    _, tokens, width = shape
+    weight = draw.weight((heads + 2 * kv_heads) * dim, width, std=width**-0.5)
+    cos, sin = (table.to(draw.device) for table in rope_tables(tokens, dim))
+    return Call(draw.activation(*shape), weight, cos, sin, heads=heads, kv_heads=kv_heads)
+
+
+def cases() -> Iterator[Case]:
+    yield Case("odd", partial(_call, shape=(2, 67, 40), heads=6, kv_heads=2, dim=24))
+
+
+def workloads(device: str) -> Iterator[Workload]:
+    on_gpu = (64, 256, 384), (16, 1024, 768)
+    for batch, tokens, width in on_gpu if device == "cuda" else ((12, 64, 128), (4, 256, 384)):
+        heads = width // 64
+        make = partial(_call, shape=(batch, tokens, width), heads=heads, kv_heads=heads, dim=64)
+        yield Workload(f"{batch}x{tokens}x{width}", make, flops=18 * batch * tokens * width**2)
+
+
+OP = Op(
+    name="qkv_rope",
+    reference=qkv_rope,
+    check=check,
+    cases=cases,
+    parts=("rope",),
+    workloads=workloads,
+)

@@ -1,0 +1,67 @@
+"""Rotary position embedding, in the rotate-half convention."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain.ops.inputs import Call, Inputs
+
+
+def rope(
+    q: Tensor,  # (batch, heads, tokens, dim)
+    k: Tensor,  # (batch, kv_heads, tokens, dim)
+    cos: Tensor,  # (tokens, dim / 2)
+    sin: Tensor,  # like cos
+) -> tuple[Tensor, Tensor]:
+    """Turn channels (i, i + dim / 2) of each head by the token's i-th angle."""
+
+    def turned(x: Tensor) -> Tensor:
+        first, second = widened(x).chunk(2, dim=-1)
+        return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).to(x.dtype)
+
+    return turned(q), turned(k)
+
+
+def rope_tables(tokens: int, dim: int, theta: float = 10000.0) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for positions 0 to `tokens` - 1, in fp32."""
+    frequencies = 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    angles = torch.arange(tokens, dtype=torch.float32)[:, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
+def check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Request:
+    expect_floats("rope", {"q": q, "k": k}, cos=cos, sin=sin)
+    fits = q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0] and q.shape[2:] == k.shape[2:]
+    fits = fits and q.shape[3] % 2 == 0
+    expect(fits, "rope", "q and k as (batch, heads, tokens, an even dim)", q=q, k=k)
+    check_tables("rope", cos, sin, q.shape[2], q.shape[3])
+    return Request(q.device, q.dtype, head_dim=q.shape[3])
+
+
+def check_tables(op: str, cos: Tensor, sin: Tensor, tokens: int, dim: int) -> None:
+    fits = cos.shape == sin.shape == (tokens, dim // 2)
+    expect(fits, op, "cos and sin as (tokens, dim / 2)", cos=cos, sin=sin)
+    constant = not (cos.requires_grad or sin.requires_grad)
+    expect(constant, op, "cos and sin that require no gradient", cos=cos, sin=sin)
+
+
+def _call(draw: Inputs, *, shape: tuple[int, ...]) -> Call:
+    cos, sin = (table.to(draw.device) for table in rope_tables(*shape[2:]))
+    return Call(draw.activation(*shape), draw.activation(*shape), cos, sin)
+
+
+def cases() -> Iterator[Case]:
+    yield Case("odd", partial(_call, shape=(2, 3, 67, 24)))
+
+
+def workloads(device: str) -> Iterator[Workload]:
+    on_gpu = (64, 6, 256, 64), (16, 12, 1024, 64), (4, 32, 4096, 128)
+    for shape in on_gpu if device == "cuda" else ((12, 4, 64, 32), (4, 12, 256, 64)):
+        moved = 8 * torch.Size(shape).numel()
+        yield Workload("x".join(map(str, shape)), partial(_call, shape=shape), elements_moved=moved)
+
+
+OP = Op(name="rope", reference=rope, check=check, cases=cases, workloads=workloads)

@@ -1,0 +1,17 @@
+"""Finds implementations through plugins, and binds one of each op for a model."""
+
+from orthotrain.registry.bound import Ops
+from orthotrain.registry.choosing import bind, implementation, model_request, named_choices
+from orthotrain.registry.offer import Implementation
+from orthotrain.registry.registry import Registry, default_registry
+
+__all__ = [
+    "Implementation",
+    "Ops",
+    "Registry",
+    "bind",
+    "default_registry",
+    "implementation",
+    "model_request",
+    "named_choices",
+]

@@ -1,0 +1,114 @@
+"""Ops bound to their implementations: what a model calls."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.errors import Declined
+from orthotrain.masks import DropoutKey
+from orthotrain.ops.contract import Op, Request
+from orthotrain.registry.offer import Implementation
+
+if TYPE_CHECKING:
+    from orthotrain.registry.registry import Registry
+
+Function = Callable[..., Any]
+Wrapper = Callable[[str, Function], Function]
+
+
+class Ops:
+    """One implementation of each op, as attributes: `ops.rmsnorm(x, weight)`.
+
+    They belong to the model that is given them, so models with other choices can live beside it.
+    `wrap(op, function)` may put a tracer or a profiler around each.
+    """
+
+    def __init__(
+        self,
+        registry: "Registry",
+        implementations: Mapping[str, Implementation],
+        *,
+        device: torch.device,
+        dtype: torch.dtype,
+        plugins: Mapping[str, Any] | None = None,
+        wrap: Wrapper | None = None,
+    ) -> None:
+        self.implementations = dict(implementations)
+        self.device = device
+        self.dtype = dtype  # of the model's activations
+        for name, implementation in implementations.items():
+            given = {"ops": self, "options": registry.options(implementation.plugin, plugins)}
+            given = {key: value for key, value in given.items() if implementation.declares(key)}
+            function = checked(registry.op(name), implementation, given)
+            setattr(self, name, wrap(name, function) if wrap else function)
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The implementation of each op, by name."""
+        return {op: implementation.name for op, implementation in self.implementations.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Ops({', '.join(f'{op}={name}' for op, name in self.names.items())})"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, op: str) -> Function: ...
+
+
+def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) -> Function:
+    """The implementation's function, behind everything that the contract promises it.
+
+    Its arguments are valid, it hasn't declined them, autocast is off, a key holds still until
+    backward, and a later argument arrives only if it is used.
+    """
+    function = implementation.load()
+    parameters = inspect.signature(op.reference).parameters
+    unused = {name: parameters[name].default for name in op.later_arguments}
+    reasons = functools.lru_cache(maxsize=64)(implementation.reasons)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        request = op.check(*args, **kwargs)
+        kwargs = {k: v for k, v in kwargs.items() if k not in unused or not _is(v, unused[k])}
+        first = first_tensor(args, kwargs)
+        if first is None:
+            return function(*args, **kwargs, **given)
+        if not torch.compiler.is_compiling():  # a plugin's `declines` needn't be traceable
+            request = request or Request(first.device, first.dtype)
+            if later := frozenset(kwargs.keys() & unused.keys()):
+                request = dataclasses.replace(request, arguments=later)
+            if why := reasons(request):
+                setting = f"ops.{op.name}={implementation.name}"
+                raise Declined(f"{setting} can't serve this call: {'; '.join(why)}.")
+        args = tuple(_held(value, first) for value in args)
+        kwargs = {name: _held(value, first) for name, value in kwargs.items()}
+        # Recompute runs the caller's own block, which keeps the caller's autocast.
+        if torch.is_autocast_enabled(first.device.type) and not (args and callable(args[0])):
+            with torch.autocast(first.device.type, enabled=False):
+                return function(*args, **kwargs, **given)
+        return function(*args, **kwargs, **given)
+
+    return call
+
+
+def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """The argument that says where a call runs, and in which dtype."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            return value
+    return None
+
+
+def _is(value: Any, default: Any) -> bool:
+    return not isinstance(value, Tensor) and value == default
+
+
+def _held(value: Any, beside: Tensor) -> Any:
+    return value.snapshot(beside.device) if isinstance(value, DropoutKey) else value

@@ -1,0 +1,135 @@
+"""From the settings under `ops` to implementations: `auto`, refusals, and no silent fallback."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from orthotrain.config import PRECISIONS, ModelConfig
+from orthotrain.errors import Declined
+from orthotrain.ops.contract import Request
+from orthotrain.registry.bound import Function, Ops, Wrapper, first_tensor
+from orthotrain.registry.offer import Implementation
+from orthotrain.registry.registry import Registry, default_registry
+
+_CPU = torch.device("cpu")
+
+
+def bind(
+    choices: Mapping[str, Any] | None = None,
+    *,
+    model: ModelConfig | None = None,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    plugins: Mapping[str, Any] | None = None,
+    registry: Registry | None = None,
+    wrap: Wrapper | None = None,
+) -> Ops:
+    """The ops for one model. An op that `choices` leaves out is `auto`.
+
+    Raises `Declined` if a named implementation can't serve `model` on `device` in `dtype`.
+    """
+    registry, device = registry or default_registry(), torch.device(device)
+    named = {
+        op: registry.find(op, name, device) for op, name in named_choices(choices, registry).items()
+    }
+    chosen = {}
+    for op in registry.ops:
+        request = model_request(op, model or ModelConfig(), device, dtype)
+        parts = [named[part] for part in registry.op(op).parts if part in named]
+        if op in named:
+            _refuse_unless_serves(registry, named[op], request)
+            _refuse_bypass(registry, named[op], parts)
+        chosen[op] = named.get(op) or _auto(registry, op, request, has_named_part=bool(parts))
+    return Ops(registry, chosen, device=device, dtype=dtype, plugins=plugins, wrap=wrap)
+
+
+def implementation(op: str, name: str, *, registry: Registry | None = None) -> Function:
+    """One implementation as a function, which checks its arguments and then calls.
+
+    A fusion's `composed` is made of the baseline implementations of its parts.
+    """
+    known = registry or default_registry()
+
+    @functools.cache
+    def on(device: torch.device) -> Function:
+        chosen = {
+            other.name: known.find(other.name, other.baseline, device)
+            for other in known.ops.values()
+        }
+        chosen[op] = known.find(op, name, device)
+        function: Function = getattr(Ops(known, chosen, device=device, dtype=torch.float32), op)
+        return function
+
+    # Bound now, so that torch.compile has no loading to trace.
+    usable = [_CPU, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
+    ready = {d.type: on(d) for d in usable if known.find(op, name, d).runs_on(d)}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = first_tensor(args, kwargs)
+        device = _CPU if first is None else first.device
+        if device.type in ready:
+            return ready[device.type](*args, **kwargs)
+        known.op(op).check(*args, **kwargs)
+        _refuse_unless_serves(known, known.find(op, name, device), Request(device, torch.float32))
+        return on(device)(*args, **kwargs)
+
+    return call
+
+
+def named_choices(choices: Mapping[str, Any] | None, registry: Registry) -> dict[str, str]:
+    """The choices that aren't `auto`. YAML reads a bare `on` or `off` as a boolean."""
+    spellings = {"true": "on", "false": "off"}
+    names = {
+        registry.op(op).name: spellings.get(str(name).lower(), str(name))
+        for op, name in (choices or {}).items()
+    }
+    return {op: name for op, name in names.items() if name != "auto"}
+
+
+def model_request(op: str, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> Request:
+    """What training `model` asks of an op."""
+    p = model.attention_p if op == "attention" else model.dropout
+    width = model.mlp_width if op == "swiglu" else model.width
+    return Request(device, dtype, p=p, head_dim=model.head_size, width=width)
+
+
+def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool) -> Implementation:
+    """The best built-in, or the baseline where a fusion would bypass a part that was named."""
+    baseline = registry.find(op, registry.op(op).baseline, request.device)
+    names = {one.name for one in registry.implementations if one.op == op and one.built_in}
+    candidates = [registry.find(op, name, request.device) for name in sorted(names)]
+    ranked = [] if has_named_part else sorted(candidates, key=lambda one: -one.priority)
+    return next((one for one in ranked if not one.reasons(request)), baseline)
+
+
+def _refuse_unless_serves(registry: Registry, named: Implementation, request: Request) -> None:
+    reasons = named.reasons(request)
+    if not reasons:
+        return
+    op, why = named.op, "; ".join(reasons)
+    other = f"ops.{op}={_auto(registry, op, request, has_named_part=False).name}"
+    if not named.reasons(dataclasses.replace(request, p=0.0)):
+        key = "model.attention_dropout" if op == "attention" else "model.dropout"
+        raise Declined(
+            f"ops.{op}={named.name} can't run with {key}={request.p}: {why}.\n"
+            f"Use {other}, or set {key}=0."
+        )
+    for precision, dtype in PRECISIONS.items():
+        if not named.reasons(dataclasses.replace(request, dtype=getattr(torch, dtype))):
+            other += f", or set trainer.precision={precision}"
+            break
+    raise Declined(f"ops.{op}={named.name} can't run here: {why}.\nUse {other}.")
+
+
+def _refuse_bypass(registry: Registry, fusion: Implementation, parts: list[Implementation]) -> None:
+    """A named fusion may stand in for a named part only if both are one plugin's code."""
+    for part in parts:
+        if not fusion.declares("ops") and part.plugin != fusion.plugin:
+            raise Declined(
+                f"ops.{fusion.op}={fusion.name} would bypass ops.{part.op}={part.name}, since it "
+                f"has its own {part.op} inside.\n"
+                f"Use ops.{fusion.op}={registry.op(fusion.op).baseline}, or ops.{part.op}=auto."
+            )

@@ -1,0 +1,72 @@
+"""An implementation: a function that honours an op, and can say why it can't serve a request."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from orthotrain.ops.contract import Request
+
+BUILT_IN_PACKAGE = "orthotrain"
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One way to compute an op. Only `op`, `name` and `function` are needed."""
+
+    op: str
+    name: str
+    # Has the op's signature. "module:function" puts off a slow import until first use. A parameter
+    # called `ops` is passed the model's other ops, and one called `options` the plugin's options.
+    function: Callable[..., Any] | str
+    _: KW_ONLY
+    devices: Collection[str] | None = None  # device types, such as ("cuda",); any when None
+    dtypes: Collection[torch.dtype] | None = None  # of the activations; any when None
+    declines: Callable[[Request], str | None] | None = None  # why not, or None if it can serve
+    repeatable: bool = True  # the same inputs give the same bits; False if it sums with atomics
+    capturable: bool = True  # a CUDA graph can hold it: it never waits for the device
+    priority: int = 0  # `auto` takes the highest among the built-ins that can serve
+    description: str = ""
+    plugin: str = ""  # the entry point's name, filled in by the registry
+    package: str = ""  # the distribution's name, filled in by the registry
+
+    @property
+    def built_in(self) -> bool:
+        return self.package == BUILT_IN_PACKAGE
+
+    def load(self) -> Callable[..., Any]:
+        if isinstance(self.function, str):
+            function: Callable[..., Any] = pkgutil.resolve_name(self.function)
+            return function
+        return self.function
+
+    def declares(self, argument: str) -> bool:
+        """Whether the function names this parameter. `**kwargs` could swallow it, so won't do."""
+        try:
+            return argument in inspect.signature(self.load()).parameters
+        except ValueError:  # a function written in C has no signature to read
+            return False
+
+    def runs_on(self, device: torch.device) -> bool:
+        return self.devices is None or device.type in self.devices
+
+    def reasons(self, request: Request) -> list[str]:
+        """Why it can't serve the request. Empty if it can."""
+        if not self.runs_on(request.device):
+            return [f"it runs on {' or '.join(self.devices or ())}, not {request.device.type}"]
+        reasons = []
+        if self.dtypes is not None and request.dtype not in self.dtypes:
+            reasons.append(f"it doesn't take {request.dtype}".replace("torch.", ""))
+        try:
+            if self.declines and (reason := self.declines(request)):
+                reasons.append(reason)
+            if not reasons:
+                self.load()
+                missing = sorted(name for name in request.arguments if not self.declares(name))
+                reasons += [f"it doesn't take the argument {name}" for name in missing]
+        except Exception as error:  # a plugin's fault must not take the other plugins with it
+            reasons.append(f"its plugin raised {type(error).__name__}: {error}")
+        return reasons

@@ -1,0 +1,59 @@
+"""The gradients of one batch. The trainer and the gates both come through here."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.masks import DropoutKey
+from orthotrain.ops.loss import IGNORED_TARGET
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Casts for the plain PyTorch layers of a user's own model. Ops see to their own."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph can't hold the cache
+
+
+def counted_targets(targets: Tensor) -> Tensor:
+    """What a summed loss is divided by: the targets that count, and at least 1."""
+    return (targets != IGNORED_TARGET).sum().clamp(min=1)
+
+
+class Backprop:
+    """Runs forward and backward over a batch's micro-batches, and adds to each `.grad`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        *,
+        micro_batch_size: int | None = None,
+        compile: bool = False,
+    ) -> None:
+        self.dtype, self.micro_batch_size = dtype, micro_batch_size
+        self.forward: Callable[..., Tensor] = model
+        if compile:
+            self.forward = torch.compile(model, dynamic=False)
+
+    def __call__(
+        self, tokens: Tensor, targets: Tensor, key: DropoutKey, weight: Tensor | float
+    ) -> Tensor:
+        """The summed loss. The gradients are those of `weight` times it.
+
+        Summing, and weighting by the whole batch's count, is what makes any split equal no split.
+        """
+        device, size = tokens.device, self.micro_batch_size or len(tokens)
+        # As tensors, so that a compiled model sees nothing change between calls.
+        _, step, first_sample = key.tensor(device)
+        losses = []
+        for start in range(0, len(tokens), size):
+            part = slice(start, start + size)
+            part_key = DropoutKey(key.seed, step, first_sample=first_sample + start)
+            with autocast(device, self.dtype):
+                loss = self.forward(tokens[part], targets[part], key=part_key)
+            (loss * weight).backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])

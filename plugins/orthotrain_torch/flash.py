@@ -1,0 +1,183 @@
+"""`ops.attention=flash` off the GPU: the same tiled, online-softmax algorithm, in PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain import DropoutKey, Implementation, attention_keep_mask, keep_scale
+
+TILE = 128  # queries, and keys
+
+
+class _Tiles:
+    """The scores, a tile at a time. Heads are (kv_heads, group), so k and v broadcast."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        key: Tensor | None,
+        site: int,
+        causal: bool,
+        scale: float,
+        p: float,
+    ) -> None:
+        self.dtype = torch.promote_types(q.dtype, torch.float32)
+        self.kv_heads, self.scale, self.p = k.shape[1], scale, p
+        self.q, self.k = self.grouped(q), self.grouped(k)
+        self.queries, self.keys = q.shape[2], k.shape[2]
+        self.lead = self.keys - self.queries if causal else self.keys  # query i sees key i + lead
+        self.key = None
+        if key is not None:
+            seed, step, first_sample = key.tolist()
+            self.key = DropoutKey(seed % 2**64, step, site, first_sample)
+
+    def grouped(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).unflatten(1, (self.kv_heads, x.shape[1] // self.kv_heads))
+
+    def rows(self) -> Iterator[slice]:
+        """Tiles of the queries that see at least one key."""
+        for first in range(max(0, -self.lead), self.queries if self.keys else 0, TILE):
+            yield slice(first, min(first + TILE, self.queries))
+
+    def along(self, rows: slice) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """For each tile of keys that `rows` see: its place, its scores, and dropout's factors."""
+        end = min(self.keys, rows.stop + self.lead)
+        for first in range(0, end, TILE):
+            columns = slice(first, min(first + TILE, end))
+            scores = (self.q[..., rows, :] @ self.k[..., columns, :].mT).mul_(self.scale)
+            if columns.stop - 1 > rows.start + self.lead:
+                bias = scores.new_full(scores.shape[-2:], -torch.inf)
+                scores += bias.triu_(rows.start + self.lead - first + 1)
+            yield columns, scores, self._factors(scores, rows.start, first)
+
+    def _factors(self, scores: Tensor, first_query: int, first_key: int) -> Tensor | None:
+        if self.key is None:
+            return None
+        keep = attention_keep_mask(
+            scores.flatten(1, 2).shape,
+            p=self.p,
+            key=self.key,
+            device=scores.device,
+            first_query=first_query,
+            first_key=first_key,
+        )
+        return self.grouped(keep.view(torch.uint8)).mul_(keep_scale(self.p))
+
+
+@torch.library.custom_op("orthotrain_torch::flash_attention", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key: Tensor | None,
+    site: int,
+    causal: bool,
+    scale: float,
+    p: float,
+) -> tuple[Tensor, Tensor]:
+    """The output, and each query's largest score and softmax denominator."""
+    tiles = _Tiles(q, k, key, site, causal, scale, p)
+    values = tiles.grouped(v)
+    out, stats = tiles.q.new_zeros(tiles.q.shape), tiles.q.new_zeros(*tiles.q.shape[:-1], 2)
+    for rows in tiles.rows():
+        mixed, (top, total) = out[..., rows, :], stats[..., rows, :].chunk(2, dim=-1)
+        top.fill_(-torch.inf)
+        for columns, scores, factors in tiles.along(rows):
+            new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
+            weights, shrink = scores.sub_(new_top).exp_(), (top - new_top).exp_()
+            total.mul_(shrink).add_(weights.sum(-1, keepdim=True))
+            kept = weights if factors is None else weights.mul_(factors)
+            mixed.mul_(shrink).add_(kept @ values[..., columns, :])
+            top.copy_(new_top)
+        mixed /= total
+    return out.flatten(1, 2).to(q.dtype), stats.flatten(1, 2)
+
+
+@torch.library.custom_op("orthotrain_torch::flash_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key: Tensor | None,
+    site: int,
+    causal: bool,
+    scale: float,
+    p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tiles = _Tiles(q, k, key, site, causal, scale, p)
+    grad, out, stats, values = (tiles.grouped(x) for x in (grad, out, stats, v))
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (tiles.q, tiles.k, values))
+    for rows in tiles.rows():
+        d_out, (top, total) = grad[..., rows, :], stats[..., rows, :].chunk(2, dim=-1)
+        mean_d_weight = (d_out * out[..., rows, :]).sum(-1, keepdim=True)
+        for columns, scores, factors in tiles.along(rows):
+            weights = scores.sub_(top).exp_().div_(total)
+            d_weights = d_out @ values[..., columns, :].mT
+            kept = weights
+            if factors is not None:
+                kept, d_weights = weights * factors, d_weights.mul_(factors)
+            d_scores = d_weights.sub_(mean_d_weight).mul_(weights).mul_(scale)
+            dq[..., rows, :] += d_scores @ tiles.k[..., columns, :]
+            dk[..., columns, :] += (d_scores.mT @ tiles.q[..., rows, :]).sum(2, keepdim=True)
+            dv[..., columns, :] += (kept.mT @ d_out).sum(2, keepdim=True)
+    dq, dk, dv = (x.flatten(1, 2).to(q.dtype) for x in (dq, dk, dv))
+    return dq, dk, dv
+
+
+@_forward.register_fake
+def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    stats_dtype = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(q.shape), q.new_empty((*q.shape[:3], 2), dtype=stats_dtype)
+
+
+@_backward.register_fake
+def _(
+    grad: Tensor, out: Tensor, stats: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    p: float = 0.0,
+    dropout_key: DropoutKey | None = None,
+) -> Tensor:
+    key, site = (dropout_key.tensor(q.device), dropout_key.site) if dropout_key and p else (None, 0)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out: Tensor = _forward(q, k, v, key, site, causal, scale, p)[0]
+    return out
+
+
+IMPLEMENTATIONS = [
+    Implementation(
+        "attention",
+        "flash",
+        attention,
+        capturable=False,
+        priority=10,
+        description="tiled online softmax, in PyTorch",
+    )
+]
