@@ -1,0 +1,97 @@
+"""Remembers the work done on a source until the source changes. Safe under parallel jobs."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from orthotrain.data.token_files import Summary
+from orthotrain.data.tokenizer import Tokens
+from orthotrain.errors import UsageError
+
+_log = logging.getLogger(__name__)
+
+_VERSION = 1  # raise it when the same source would give other tokens
+HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
+
+
+def cache_folder(setting: str | None) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(setting or os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain").expanduser()
+
+
+class Entry:
+    """The cache's files for one source, read in one way. A changed source replaces them."""
+
+    def __init__(self, folder: Path, source: Path, files: list[Path], recipe: Any) -> None:
+        name = _digest([_VERSION, str(source.resolve()), recipe])[:32]
+        self.tokens = folder / f"{name}.tokens"
+        self._record = folder / f"{name}.json"  # written last: it vouches for the tokens
+        self._source, self._stamp = source, _stamp(source, files)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Map the tokens before leaving: a map outlives the replacement of its file."""
+        lock = filelock.FileLock(self.tokens.with_suffix(".lock"))
+        try:
+            self.tokens.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=2)
+            except filelock.Timeout:
+                _log.info("Waiting for another job that is preparing %s", self._source)
+                lock.acquire()
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"The token cache in {self.tokens.parent} can't be written: {error.strerror}.\n"
+                "Set data.cache_dir to a writable folder with room."
+            ) from error
+        finally:
+            lock.release()
+
+    def recall(self) -> Summary | None:
+        """What `remember` was told, unless the source or the tokens have changed since."""
+        try:
+            record = json.loads(self._record.read_bytes())
+            return Summary(*record["summary"]) if record["state"] == self._state() else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def remember(self, summary: Summary) -> None:
+        record = {"source": str(self._source.resolve()), "state": self._state(), "summary": summary}
+        self._record.write_text(json.dumps(record), encoding="utf-8")
+
+    def write_tokens(self, blocks: Iterable[Tokens], dtype: str) -> None:
+        partial = self.tokens.with_suffix(".partial")
+        try:
+            with partial.open("wb") as stream:
+                for block in blocks:
+                    stream.write(block.astype(dtype).data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            self._record.unlink(missing_ok=True)
+            partial.replace(self.tokens)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _state(self) -> list[Any]:
+        return [self._stamp, self.tokens.stat().st_size if self.tokens.exists() else None]
+
+
+def _stamp(source: Path, files: list[Path]) -> str:
+    """Changes when the files do. A clock's tick can hide an edit, so small ones are read."""
+    stats = [file.stat() for file in files]
+    marks: list[Any] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    if sum(stat.st_size for stat in stats) <= HASHED_UP_TO:
+        marks = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    return _digest([[str(file.relative_to(source)) for file in files], marks])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,55 @@
+"""Where each training sample starts: a pure function of the seed and the sample's number.
+
+An epoch cuts the tokens into windows from a fresh offset, and visits each window once, in an order
+of its own. The order is computed and never stored, so a corpus of any size costs no memory. A
+resumed run relies on it, so it uses no library's generator and must not change between releases.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+
+_ROUNDS = 6
+
+
+def windows_in_epoch(tokens: int, length: int) -> int:
+    """As many as fit from any offset below `length`, each with one more token for its targets."""
+    return max(1, tokens // length - 1)
+
+
+def sample_starts(samples: Words, *, seed: int, tokens: int, length: int) -> NDArray[np.int64]:
+    """The first token of each sample. Samples are counted from 0 over the whole run."""
+    windows = windows_in_epoch(tokens, length)
+    epochs, places = np.divmod(samples, np.uint64(windows))
+    keys = _mix(_mix(np.full_like(samples, seed)) ^ epochs)
+    offsets = keys % np.uint64(tokens - windows * length)
+    return (offsets + _shuffle(places, windows, keys) * np.uint64(length)).astype(np.int64)
+
+
+def _shuffle(places: Words, count: int, keys: Words) -> Words:
+    """For each key, a permutation of range(count).
+
+    A Feistel network permutes the smallest square that holds the range. A value that lands past
+    `count` goes through again, which leaves a permutation of the range itself.
+    """
+    side = np.uint64(math.isqrt(count - 1) + 1)
+    places, todo = places.copy(), np.arange(len(places))
+    while len(todo):
+        (left, right), key = np.divmod(places[todo], side), keys[todo]
+        for _ in range(_ROUNDS):
+            key = _mix(key)
+            left, right = right, (left + _mix(key ^ right) % side) % side
+        places[todo] = left * side + right
+        todo = todo[places[todo] >= count]
+    return places
+
+
+def _mix(x: Words) -> Words:
+    """One step of SplitMix64, in which every input bit reaches every output bit."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

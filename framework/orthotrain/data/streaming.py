@@ -1,0 +1,91 @@
+"""Tokenizes documents of any size in bounded memory, to the ids that each would get whole.
+
+A long document is cut only at the end of a word, and only where the text that follows leaves the
+tokens before the cut as they were. Each piece is then encoded behind the text that came before
+it, whose tokens are dropped, so that the tokenizer never takes a cut for the start of a text.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from orthotrain.data.text import Document
+from orthotrain.data.tokenizer import ByteTokenizer, Tokenizer, Tokens
+from orthotrain.errors import UsageError
+
+# All in characters.
+PIECE = 1 << 14  # the least between two cuts
+BATCH = 1 << 19  # encoded at once, on all cores
+CONTEXT = 128  # looked at on each side of a cut
+LONGEST_WORD = 1 << 22  # the most with nowhere to cut
+
+_WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+
+
+class Piece(NamedTuple):
+    text: str
+    overlap: int = 0  # how many of its first tokens belong to the piece before
+    before: tuple[int, ...] = ()  # ids that go in front of it
+
+
+def tokenize(documents: Iterable[tuple[Path, Document]], tokenizer: Tokenizer) -> Iterator[Tokens]:
+    """The ids of all the documents, in blocks of any size."""
+    batch, size = [], 0
+    for piece in _pieces(documents, tokenizer):
+        batch.append(piece)
+        size += len(piece.text) + CONTEXT  # a piece costs something, however short
+        if size >= BATCH:
+            yield _encode(batch, tokenizer)
+            batch, size = [], 0
+    if batch:
+        yield _encode(batch, tokenizer)
+
+
+def _pieces(documents: Iterable[tuple[Path, Document]], tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Documents are parted by the tokenizer's end token, or else by a line end."""
+    line_end = tuple(tokenizer.encode("\n"))
+    separator: tuple[int, ...] = ()
+    for file, document in documents:
+        chunks = filter(None, document)
+        anywhere = isinstance(tokenizer, ByteTokenizer)
+        last = None
+        for piece in map(Piece, chunks) if anywhere else _cut(chunks, tokenizer, file):
+            yield piece if last else piece._replace(before=separator + tokenizer.start)
+            last = piece
+        if last and tokenizer.end is not None:
+            separator = (tokenizer.end,)
+        elif last:
+            separator = () if last.text.endswith("\n") else line_end
+
+
+def _cut(chunks: Iterable[str], tokenizer: Tokenizer, file: Path) -> Iterator[Piece]:
+    text, overlap, position = "", 0, PIECE  # the search for a cut goes on from `position`
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while word_end := _WORD_END.search(text, position, len(text) - CONTEXT):
+            cut = word_end.start()
+            behind = max(start, cut - CONTEXT)
+            alone = tokenizer.encode(text[behind:cut])
+            if tokenizer.encode(text[behind : cut + CONTEXT])[: len(alone)] == alone:
+                yield Piece(text[start:cut], overlap)
+                start, overlap, position = behind, len(alone), cut + PIECE
+            else:
+                position = cut + 1
+        text, position = text[start:], max(position, len(text) - CONTEXT) - start
+        if len(text) > LONGEST_WORD:
+            raise UsageError(
+                f"{file} runs for more than {LONGEST_WORD:,} characters with no end of a word, "
+                "which is the limit. Break it into lines, or use data.tokenizer=bytes."
+            )
+    if text:
+        yield Piece(text, overlap)
+
+
+def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Tokens:
+    parts: list[Tokens] = []
+    for piece, ids in zip(batch, tokenizer.encode_batch([p.text for p in batch]), strict=True):
+        parts += np.array(piece.before, dtype=ids.dtype), ids[piece.overlap :]
+    return np.concatenate(parts)

@@ -1,0 +1,1 @@
+"""Models and tokenizers, to and from Hugging Face's formats."""

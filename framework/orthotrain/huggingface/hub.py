@@ -1,0 +1,63 @@
+"""Finds a model's files, in a local folder or on the hub."""
+
+import importlib
+import json
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from orthotrain.errors import UsageError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def import_extra(package: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs the package {package}, which can't be imported: {error}.\n"
+            "Run: pip install 'orthotrain[hf]'"
+        ) from error
+
+
+def find_file(source: str, name: str) -> Path | None:
+    """The file `name` of a folder or a hub repository, or None if it has no such file."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
+    if folder.exists():
+        raise UsageError(f"{source} is a file. Name the folder that holds {name}.")
+    if source.startswith("runs/") or source.endswith(".json") or not _HUB_NAME.fullmatch(source):
+        raise UsageError(f"{source} doesn't exist (looked for {folder.absolute()}).")
+
+    hub = import_extra("huggingface_hub", f"{source} is not a local folder, and fetching it")
+    errors = importlib.import_module("huggingface_hub.errors")
+    try:
+        return Path(hub.hf_hub_download(source, name))
+    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+            return None
+        if unreachable and hub.try_to_load_from_cache(source, name) is not None:
+            return None  # the cache remembers that the repository lacks this file
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"{source} is not a local folder, and the hub didn't give its {name}: {cause}\n"
+            "Check the name and the network. A gated model needs `hf auth login` first."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} can't be read as JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

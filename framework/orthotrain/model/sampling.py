@@ -1,0 +1,92 @@
+"""Generates tokens from a model, one at a time."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from orthotrain.config import require
+from orthotrain.errors import RunFailed, UsageError
+from orthotrain.model.cache import KeyValueCache
+
+
+def generate(
+    model: nn.Module,
+    prompt: Sequence[int],
+    *,
+    max_tokens: int,
+    sequence_length: int,
+    vocab_size: int | None = None,
+    end: int | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+) -> Iterator[int]:
+    """Up to `max_tokens` ids that follow `prompt`. It stops before the id `end`.
+
+    The model sees the last `sequence_length` tokens at most. When that window is full its older
+    half is dropped, so that the cache is rebuilt seldom and not for each token. A model whose
+    `forward` takes no `cache` is given the same windows whole.
+
+    `vocab_size` keeps the choice to ids that a tokenizer has, where the model's are padded.
+    Temperature 0 takes the likeliest token. No global generator is read or advanced.
+    """
+    require(max_tokens >= 0, "max_tokens", max_tokens, "at least 0")
+    require(0 <= temperature < math.inf, "temperature", temperature, "at least 0, and finite")
+    require(top_k is None or top_k >= 1, "top_k", top_k, "at least 1")
+    require(0 <= seed < 2**64, "seed", seed, "from 0 to 2**64 - 1")
+    if len(prompt) == 0:
+        raise UsageError("The prompt must hold at least one token.")
+    takes_cache = "cache" in inspect.signature(model.forward).parameters
+    generator = np.random.default_rng(seed)
+
+    def stream() -> Iterator[int]:
+        window, cache = list(prompt[-sequence_length:]), KeyValueCache()
+        for _ in range(max_tokens):
+            if len(window) > sequence_length:
+                window, cache = window[-max(1, sequence_length // 2) :], KeyValueCache()
+            logits = _next_logits(model, window[cache.length :], cache if takes_cache else None)
+            token = _choose(logits[:vocab_size], temperature, top_k, generator)
+            if token == end:
+                return
+            window.append(token)
+            yield token
+
+    return stream()
+
+
+@torch.no_grad()
+def _next_logits(
+    model: nn.Module, ids: list[int], cache: KeyValueCache | None
+) -> NDArray[np.float64]:
+    """The mode is put back at once, since a caller may train on with a stream unfinished."""
+    tokens = torch.tensor([ids], device=next(model.parameters()).device)
+    training = model.training
+    if training:
+        model.eval()
+    try:
+        logits = model(tokens) if cache is None else model(tokens, cache=cache)
+    finally:
+        if training:
+            model.train()
+    last: NDArray[np.float64] = logits[0, -1].to("cpu", torch.float64).numpy()
+    return last
+
+
+def _choose(
+    logits: NDArray[np.float64],
+    temperature: float,
+    top_k: int | None,
+    generator: np.random.Generator,
+) -> int:
+    if not np.isfinite(logits.max()):
+        raise RunFailed("The model's logits are not finite, so there is nothing to sample from.")
+    ids = np.arange(len(logits))
+    if top_k is not None and top_k < len(logits):
+        ids = np.sort(np.argpartition(logits, -top_k)[-top_k:])
+    # The largest of logit + temperature × Gumbel noise is a draw from softmax(logit / temperature).
+    return int(ids[np.argmax(logits[ids] + temperature * generator.gumbel(size=len(ids)))])
