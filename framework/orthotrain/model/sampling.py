@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -57,6 +58,11 @@ def generate(
             yield token
 
     return stream()
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters replaced, so that a model can't drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 @torch.no_grad()
