@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from orthotrain.errors import UsageError
@@ -80,7 +81,12 @@ class DataConfig:
     path: str | None = None  # a file or a folder; Python's own help topics when unset
     tokenizer: str = "bytes"  # `bytes`, a tokenizer.json, or a hub name
     encoding: str = "utf-8"  # of text files
-    cache_dir: str | None = None  # for tokenized text; ~/.cache/orthotrain when unset
+    bin_dtype: str | None = None  # of a .bin's ids; uint16 or what the tokenizer needs when unset
+    cache_dir: str | None = None  # for tokens; $ORTHOTRAIN_CACHE or ~/.cache/orthotrain when unset
+
+    def __post_init__(self) -> None:
+        known = self.bin_dtype in (None, "uint8", "uint16", "uint32", "int32", "int64")
+        require(known, "data.bin_dtype", self.bin_dtype, "uint8, uint16, uint32, int32 or int64")
 
 
 @dataclass(kw_only=True)
@@ -129,6 +135,9 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
         require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
+        for name in "steps", "batch_size":
+            count = getattr(self, name)
+            require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")
         require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
         known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
         require(known, "trainer.device", self.device, "auto, cpu, cuda or cuda:N")
@@ -158,3 +167,29 @@ class Config:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**64, "seed", self.seed, "from 0 to 2**64 - 1")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
+        """The inverse of `dataclasses.asdict`."""
+        sections = {
+            "model": ModelConfig(**values["model"]),
+            "data": DataConfig(**values["data"]),
+            "optimizer": OptimizerConfig(**values["optimizer"]),
+            "trainer": TrainerConfig(**values["trainer"]),
+        }
+        return cls(**{**values, **sections})
+
+    def settings(self) -> dict[str, Any]:
+        """Every value, by the key that sets it on the command line."""
+        return flatten(asdict(self))
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -11,3 +11,14 @@ class Declined(UsageError):
 
 class RunFailed(RuntimeError):
     """A run or a gate that started and couldn't succeed. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that a signal stopped, after it saved. Exit status 128 + the signal's number."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, signal)
+        self.message, self.signal = message, signal
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,50 @@
+"""The `orthotrain` command. Each subcommand is a module here, imported only when it is run."""
+
+import argparse
+import importlib
+import signal
+import sys
+from importlib.metadata import version
+
+from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.logs import printing_logs
+
+COMMANDS = {
+    "train": "train a model",
+    "gate": "check that no switch changes the maths",
+    "bench": "time ops or a whole step beside their peers",
+    "tune": "find the fastest switches for a model on this machine",
+    "ops": "list every implementation, and whether it can run here",
+    "report": "show the runs in a folder side by side",
+    "sample": "generate text from a run",
+    "export": "write a run as a Hugging Face model",
+    "new-plugin": "write a plugin package to start from",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    command = _parser().parse_args(argv[:1] or ["--help"]).command
+    try:
+        with printing_logs():
+            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(argv[1:])
+    except (UsageError, RunFailed, Interrupted) as error:
+        print(error, file=sys.stderr)
+        if isinstance(error, Interrupted):
+            sys.exit(128 + error.signal)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain",
+        description="A small PyTorch trainer whose switches change speed or memory, never the maths.",
+        epilog="`orthotrain COMMAND --help` shows a command's settings.",
+    )
+    parser.add_argument("--version", action="version", version=version("orthotrain"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

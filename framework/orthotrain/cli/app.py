@@ -1,0 +1,160 @@
+"""The edge that the Hydra commands share: a command line goes in, and a typed config comes out.
+
+`hydra.main` reads sys.argv, prints its own errors and hides a sweep's results, so this drives
+Hydra's application object. That is why the dependency is pinned to one minor version.
+"""
+
+import argparse
+import difflib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hydra.version
+import yaml
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orthotrain.cli.command import Command
+from orthotrain.cli.overrides import quoted, spell_for_hydra
+from orthotrain.cli.sweeps import Sweep
+from orthotrain.config import Config, flatten
+from orthotrain.errors import UsageError
+from orthotrain.registry import default_registry
+from orthotrain.training.world import launched_rank
+
+Schema = TypeVar("Schema", bound=Config)
+
+
+def run_app(
+    name: str, schema: type[Schema], task: Callable[[Schema, Path], float | None], argv: list[str]
+) -> None:
+    """Compose conf/<name>.yaml over `schema`, and call `task(config, folder)` for each job.
+
+    In a sweep each job has a process of its own, so `task` must be a module's function. What it
+    returns is the objective for a sweeper.
+    """
+    run_command(Command(name, schema, task), argv)
+
+
+def run_command(command: Command[Any], argv: list[str]) -> None:
+    parser = get_args_parser()
+    parser.prog = f"orthotrain {command.name}"
+    args = parser.parse_intermixed_args(argv)
+    name = args.config_name or command.name
+    overrides = [spell_for_hydra(one, multirun=args.multirun) for one in args.overrides]
+    with _application(command, args) as app:
+        if args.help or args.hydra_help:
+            args.overrides = overrides
+            (app.app_help if args.help else app.hydra_help)(name, parser, args)
+        elif args.cfg:
+            app.show_cfg(name, overrides, args.cfg, args.package, args.resolve)
+        elif args.info:
+            app.show_info(args.info, name, overrides)
+        elif args.shell_completion:
+            app.shell_completion(name, overrides)
+        else:
+            mode = RunMode.MULTIRUN if args.multirun else RunMode.RUN
+            composed = app.compose_config(name, overrides, mode)
+            if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
+                _sweep(app, command, name, overrides, composed)
+            else:
+                _run_once(app, command, name, overrides, composed)
+
+
+def _run_once(
+    app: Hydra, command: Command[Any], name: str, overrides: list[str], composed: DictConfig
+) -> None:
+    config = command.configure(composed)  # before a folder is made for it
+    if launched_rank():  # the first rank has the job's folder
+        command.task(config, Path())
+        return
+    if folder := command.existing_folder(config):
+        overrides += [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
+
+    def job(_: DictConfig) -> Exception | None:
+        try:
+            command.task(config, Path(HydraConfig.get().runtime.output_dir))
+        except Exception as error:  # returned, or Hydra would print a heading of its own
+            return error
+        return None
+
+    try:
+        error = app.run(name, job, overrides).return_value
+    except OSError as failure:
+        raise UsageError(f"The run's folder can't be made: {failure}.") from failure
+    if error:
+        raise error
+
+
+def _sweep(
+    app: Hydra, command: Command[Any], name: str, overrides: list[str], composed: DictConfig
+) -> None:
+    if launched_rank() is not None:
+        raise UsageError(
+            "A sweep can't run under torchrun, since each rank would start all of it.\n"
+            "Leave torchrun out, and set trainer.processes."
+        )
+    folder = Path(composed.hydra.sweep.dir).absolute()
+    overrides += [f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
+    sweep = Sweep(command, folder)
+    with sweep.supervised():
+        app.multirun(name, sweep, overrides)
+
+
+@contextmanager
+def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[Hydra]:
+    """Hydra, reading the built-in configs, the plugins' and the user's. Its errors become ours."""
+    hydra.version.setbase("1.3")
+    schema = command.defaults()
+    ConfigStore.instance().store("schema", schema, provider="orthotrain")
+    search_path = create_config_search_path(args.config_path and _folder(args.config_path))
+    sources = [("orthotrain", "pkg://orthotrain_conf")]
+    sources += [(p.name, p.config_path) for p in default_registry().plugins if p.config_path]
+    sources += [("command-line", _folder(args.config_dir))] if args.config_dir else []
+    for provider, path in sources:
+        search_path.prepend(provider, path, anchor=SearchPathQuery(provider="schema"))
+    handlers, level = logging.root.handlers[:], logging.root.level
+    try:
+        yield Hydra.create_main_hydra2(command.name, search_path)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UsageError(_reworded(error, schema)) from error
+    finally:
+        GlobalHydra.instance().clear()
+        logging.root.handlers[:] = handlers
+        logging.root.setLevel(level)
+
+
+def _folder(path: str) -> str:
+    if not Path(path).is_dir():
+        raise UsageError(f"The config folder {path} doesn't exist.")
+    return f"file://{Path(path).absolute()}"
+
+
+def _reworded(error: BaseException, schema: DictConfig) -> str:
+    """Hydra would advise `+key=value` for a mistyped key, and leave out why a value is wrong."""
+    message = str(error)
+    if unknown := re.match(r"Could not override '([\w.]+)'\.\s+To append", message):
+        defaults: Any = OmegaConf.to_container(schema)
+        closest = difflib.get_close_matches(unknown[1], flatten(defaults), n=1)
+        advice = f"Did you mean {closest[0]}?" if closest else "--help lists the settings."
+        if not unknown[1].startswith(("hydra.", "model.options.")):
+            return "\n".join(
+                [f"{unknown[1]} is not a setting. {advice}", *default_registry().problems]
+            )
+    if isinstance(error.__cause__, OmegaConfBaseException) and str(error.__cause__) not in message:
+        message += f": {error.__cause__}"
+    return re.sub(
+        r"\n\s+(reference_type|object_type)=.*|\n+Config search path:(.|\n)*", "", message
+    )

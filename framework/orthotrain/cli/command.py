@@ -1,0 +1,67 @@
+"""What sets one Hydra command apart from the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+
+from orthotrain.config import Config
+from orthotrain.logs import append_log, explain
+from orthotrain.registry import default_registry, named_choices
+
+Schema = TypeVar("Schema", bound=Config)
+
+
+@dataclass
+class Command(Generic[Schema]):
+    name: str
+    schema: type[Schema]
+    task: Callable[[Schema, Path], float | None]
+
+    def defaults(self) -> DictConfig:
+        """The schema, with a key for each op in the registry and each plugin that has options."""
+        registry = default_registry()
+        node: DictConfig = OmegaConf.structured(self.schema)
+        node.ops = dict.fromkeys(registry.ops, "auto")
+        node.plugins = {one.name: one.options() for one in registry.plugins if one.options}
+        return node
+
+    def values(self, composed: DictConfig) -> dict[str, Any]:
+        """A job's settings as plain values, with interpolations resolved."""
+        return {
+            str(key): OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(node := composed[key])
+            else node
+            for key in composed
+            if key != "hydra"
+        }
+
+    def configure(self, composed: DictConfig) -> Schema:
+        """The typed config of a job. `composed` has the `hydra` section too."""
+        return self.typed(self.values(composed))
+
+    def typed(self, values: dict[str, Any]) -> Schema:
+        config: Any = OmegaConf.to_object(OmegaConf.merge(self.defaults(), _literal(values)))
+        registry = default_registry()
+        config.ops = dict.fromkeys(registry.ops, "auto") | named_choices(config.ops, registry)
+        for plugin in config.plugins:
+            registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
+        typed: Schema = config
+        return typed
+
+    def existing_folder(self, config: Schema) -> Path | None:
+        """The folder that the job goes on in, if it needs no new one."""
+        return None
+
+    def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
+        """Leave word in the folder of a sweep's job, whose process may have had no chance to."""
+        append_log(folder / f"{self.name}.log", explain(error))
+
+
+def _literal(value: Any) -> Any:
+    """Keeps a resolved string from being read as an interpolation a second time."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    return value.replace("${", r"\${") if isinstance(value, str) else value

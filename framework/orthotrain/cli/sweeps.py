@@ -1,0 +1,148 @@
+"""Runs the jobs of a sweep so that none can disturb, stop or hide another, under any launcher."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orthotrain.cli.command import Command
+from orthotrain.config import Config, TrainerConfig
+from orthotrain.errors import Declined, Interrupted, RunFailed, UsageError
+from orthotrain.logs import explain, printing_logs
+from orthotrain.processes import POLL_SECONDS, run_apart
+from orthotrain.signals import deferring_signals
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 120  # how long a stopped sweep waits for its jobs to save
+
+
+class Sweep:
+    """Hydra calls this for each job, perhaps on another machine, so jobs report through files.
+
+    A job that fails returns an infinite objective. Raising would stop the basic sweeper's later
+    batches and Optuna's later trials.
+    """
+
+    def __init__(self, command: Command[Any], folder: Path) -> None:
+        self.command, self.folder, self.owner = command, folder, os.getpid()
+        self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
+        self.stop = self.ledger / "stop"
+
+    @contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Surrounds the whole sweep, and raises at its end unless every job finished."""
+        try:
+            self.ledger.mkdir(parents=True)
+        except OSError as error:
+            raise UsageError(f"The sweep's folder can't be made: {error}.") from error
+        try:
+            with deferring_signals(self.stop.touch) as request:
+                yield
+            jobs = self._jobs()
+        finally:
+            shutil.rmtree(self.ledger, ignore_errors=True)
+            with suppress(OSError):
+                self.folder.rmdir()  # if no job started
+        unfinished = [job for job in jobs if job["status"] != "finished"]
+        summary = f"{len(jobs) - len(unfinished)} of {len(jobs)} jobs finished, in {self.folder}"
+        for job in unfinished:
+            summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}\n{job['error']}"
+        if request.signal:
+            raise Interrupted(summary, request.signal)
+        if unfinished:
+            raise (UsageError if all(job["mistake"] for job in jobs) else RunFailed)(summary)
+        log.info("%s", summary)
+
+    def __call__(self, task_config: DictConfig) -> float | None:
+        hydra: Any = HydraConfig.get()
+        folder, values = Path(hydra.runtime.output_dir), {}
+        job = {"number": hydra.job.num, "settings": " ".join(hydra.overrides.task)}
+        self._heed_stop()
+        self._note(job, "running")
+        try:
+            composed = OmegaConf.create({"hydra": {"overrides": hydra.overrides}})
+            composed.merge_with(task_config)
+            values = self.command.values(task_config)
+            config = self.command.configure(composed)
+            with self._claimed_gpus(config.trainer) as environment:
+                work = {f"Job {hydra.job.num}": partial(_work, self.command, config, folder)}
+                (objective,) = run_apart(
+                    work, environment=environment, should_stop=self.stop.exists
+                )
+        except Interrupted as error:
+            self._note(job, "interrupted", error)
+            if self.owner == os.getpid():  # the signal was the sweep's too
+                self.stop.touch()
+            self._heed_stop(error)
+            return math.inf
+        except (UsageError, RunFailed, OmegaConfBaseException) as error:
+            failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
+            self.command.record_failure(folder, values, failure)
+            self._note(job, "declined" if isinstance(error, Declined) else "failed", failure)
+            return math.inf
+        self._note(job, "finished")
+        return objective
+
+    def _note(self, job: dict[str, Any], status: str, error: BaseException | None = None) -> None:
+        outcome = {"error": error and explain(error), "mistake": isinstance(error, UsageError)}
+        draft = self.ledger / f"{job['number']}.draft"
+        draft.write_text(json.dumps({**job, "status": status, **outcome}))
+        draft.replace(draft.with_suffix(".json"))
+
+    def _jobs(self) -> list[dict[str, Any]]:
+        jobs = [json.loads(path.read_text()) for path in self.ledger.glob("*.json")]
+        return sorted(jobs, key=lambda job: job["number"])
+
+    def _heed_stop(self, cause: Interrupted | None = None) -> None:
+        """A launcher kills its other jobs when one raises, so let them save first."""
+        if not self.stop.exists():
+            return
+        deadline = time.monotonic() + SAVE_SECONDS
+        while time.monotonic() < deadline and any(j["status"] == "running" for j in self._jobs()):
+            time.sleep(POLL_SECONDS)
+        message = "The sweep stopped. To go on, run it again with resume=auto and "
+        message += f"hydra.sweep.dir={self.folder}"
+        raise Interrupted(message, cause.signal if cause else signal.SIGTERM)
+
+    @contextmanager
+    def _claimed_gpus(self, trainer: TrainerConfig) -> Iterator[dict[str, str]]:
+        """The environment in which a job sees the GPUs that the fewest other jobs are using."""
+        count = torch.cuda.device_count() if trainer.device in ("auto", "cuda") else 0
+        if count <= trainer.processes:
+            yield {}
+            return
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+        claimed: list[str] = []
+        with ExitStack() as locks:
+            for seat in itertools.count():
+                for index, gpu in enumerate(gpus):
+                    if gpu not in claimed and len(claimed) < trainer.processes:
+                        with suppress(Timeout):
+                            lock = FileLock(self.ledger / f"gpu-{index}-{seat}", timeout=0)
+                            locks.enter_context(lock)
+                            claimed.append(gpu)
+                if len(claimed) == trainer.processes:
+                    break
+            yield {"CUDA_VISIBLE_DEVICES": ",".join(claimed)}
+
+
+def _work(command: Command[Any], config: Config, folder: Path) -> float | None:
+    with printing_logs():
+        return command.task(config, folder)

@@ -1,0 +1,81 @@
+"""Where the messages of orthotrain's loggers go: to the terminal, and to a run's log file."""
+
+import logging
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orthotrain.errors import Interrupted, RunFailed, UsageError
+
+_root = logging.getLogger("orthotrain")
+
+# As a record's `extra`: for the log file alone, since the terminal shows it in another way.
+UNPRINTED = {"unprinted": True}
+
+
+class _Printer(logging.Handler):
+    """Looks its stream up for each message, since a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "unprinted", False):
+            stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+            with suppress(OSError):  # a closed terminal must not end a run
+                print(self.format(record), file=stream, flush=True)
+
+
+class _Appender(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        append_log(self.path, self.format(record))
+
+
+def append_log(path: Path, message: str) -> None:
+    """A full disk is for the checkpoint to report, so here it is passed over."""
+    with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+        file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n")
+
+
+def explain(error: BaseException) -> str:
+    """The message of an error that was raised on purpose, and the traceback of any other."""
+    if isinstance(error, UsageError | RunFailed | Interrupted):
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextmanager
+def printing_logs() -> Iterator[None]:
+    """Print messages as plain lines. Nested uses print each once."""
+    if any(isinstance(handler, _Printer) for handler in _root.handlers):
+        yield
+        return
+    level, propagate = _root.level, _root.propagate
+    _root.setLevel(level or logging.INFO)
+    _root.propagate = False
+    try:
+        with _handled_by(_Printer()):
+            yield
+    finally:
+        _root.setLevel(level)
+        _root.propagate = propagate
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Print messages, and append them to a file."""
+    with printing_logs(), _handled_by(_Appender(path)):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    _root.addHandler(handler)
+    try:
+        yield
+    finally:
+        _root.removeHandler(handler)
