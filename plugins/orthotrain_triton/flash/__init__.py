@@ -1,0 +1,166 @@
+"""`ops.attention=flash` on a GPU: the launchers, as custom ops."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from orthotrain import DropoutKey, drop_threshold, keep_scale
+from orthotrain_triton.flash.backward import dkdv_kernel, dq_kernel
+from orthotrain_triton.flash.dropout import draw_kernel
+from orthotrain_triton.flash.forward import forward_kernel
+from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
+from orthotrain_triton.launching import empty_heads, heads, key_arguments, launch, shared_memory
+
+MAX_MASK_BYTES = 256 << 20  # kept for backward by one call; past this, each kernel draws the mask
+BAND_BYTES = 16 << 20  # of k and v that the running programs share in the L2 cache
+
+
+class _Launcher:
+    """The arguments that the three kernels have in common."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        bits: Tensor,
+        key: Tensor | None,
+        site: int,
+        p: float,
+        causal: bool,
+        scale: float,
+    ) -> None:
+        (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
+        block_dim = max(16, triton.next_power_of_2(dim))
+        self.beside, self.tiles = q, choose_tiles(block_dim, q.itemsize, shared_memory(q.device))
+        self.lead = self.keys - self.queries if causal else self.keys
+        band = max(1, BAND_BYTES // (2 * max(PADDING, self.keys) * block_dim * q.itemsize))
+        self.arguments = (
+            *((bits, None) if bits.numel() else (None, key)),
+            *(site, drop_threshold(p), keep_scale(p), scale * math.log2(math.e)),
+            *(self.heads, self.heads // k.shape[1], self.queries, self.keys, self.lead),
+            *(min(band, self.batch * self.heads), dim, block_dim),
+        )
+
+    def over_queries(self, kernel: Any, tile: Tile, *tensors: Tensor) -> None:
+        self.run(kernel, tile, self.heads * _padded(self.queries) // tile.queries, *tensors)
+
+    def run(self, kernel: Any, tile: Tile, programs_per_sample: int, *tensors: Tensor) -> None:
+        launch(
+            kernel,
+            (self.batch * programs_per_sample,),
+            self.beside,
+            *(heads(x) if x.ndim == 4 else x for x in tensors),
+            *(*self.arguments, tile.queries, tile.keys),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def _padded(length: int) -> int:
+    return (length + PADDING - 1) // PADDING * PADDING
+
+
+@torch.library.custom_op("orthotrain_triton::flash_attention", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key: Tensor | None,
+    site: int,
+    p: float,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, log_sums, bits = _outputs(q, k, v, key)
+    run = _Launcher(q, k, bits, key, site, p, causal, scale)
+    if bits.numel():
+        grid = len(bits) * _padded(run.queries) // PADDING, 4
+        sizes = run.heads, run.queries, run.keys, run.lead
+        launch(draw_kernel, grid, q, bits, key, site, drop_threshold(p), *sizes)
+    run.over_queries(forward_kernel, run.tiles.forward, q, k, v, out, log_sums)
+    return out, log_sums, bits
+
+
+@torch.library.custom_op("orthotrain_triton::flash_backward", mutates_args=())
+def _backward(
+    d_out: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    bits: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key: Tensor | None,
+    site: int,
+    p: float,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = _gradients(d_out, out, log_sums, bits, q, k, v)
+    run, means = _Launcher(q, k, bits, key, site, p, causal, scale), torch.empty_like(log_sums)
+    run.over_queries(dq_kernel, run.tiles.dq, q, k, v, out, d_out, dq, log_sums, means)
+    programs = k.shape[1] * triton.cdiv(run.keys, run.tiles.dkdv.keys)
+    run.run(dkdv_kernel, run.tiles.dkdv, programs, q, k, v, d_out, dk, dv, log_sums, means)
+    return dq, dk, dv
+
+
+@_forward.register_fake
+def _outputs(
+    q: Tensor, k: Tensor, v: Tensor, key: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    all_heads, queries, spans = (
+        q.shape[0] * q.shape[1],
+        _padded(q.shape[2]),
+        _padded(k.shape[2]) // 32,
+    )
+    keeps_bits = key is not None and 4 * all_heads * spans * queries <= MAX_MASK_BYTES
+    bits = q.new_empty((all_heads, spans, queries) if keeps_bits else 0, dtype=torch.int32)
+    return empty_heads(q), q.new_empty((all_heads, queries), dtype=torch.float32), bits
+
+
+@_backward.register_fake
+def _gradients(
+    d_out: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    bits: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *_: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_heads(q), empty_heads(k), empty_heads(v)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+def _differentiate(ctx: Any, d_out: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return *_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    p: float = 0.0,
+    dropout_key: DropoutKey | None = None,
+) -> Tensor:
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if scale <= 0:  # the kernels take the largest score before they scale it
+        q, scale = q * (-1 if scale else 0), -scale or 1.0
+    out: Tensor = _forward(q, k, v, *key_arguments(dropout_key, p, q), p, causal, scale)[0]
+    return out

@@ -1,0 +1,108 @@
+"""Tile sizes, and the device functions with which the kernels find, read and write tiles."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from orthotrain_triton.launching import Heads
+
+PADDING = 128  # per-query buffers are padded to the largest tile, so reading them takes no mask
+SIZES = ["heads", "group", "queries", "keys", "lead", "band", "site", "threshold"]
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    dq: Tile
+    dkdv: Tile
+
+
+# By padded head size. Measured on an H100.
+_ROOMY = {
+    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    256: Tiles(Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2)),
+}
+# These fit in 99 KiB, the least shared memory of any card from sm_80 on.
+_TIGHT = {
+    64: Tiles(Tile(128, 64, 4, 3), Tile(64, 64, 4, 3), Tile(32, 64, 4, 3)),
+    128: Tiles(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
+    256: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(32, 32, 8, 1)),
+}
+# True fp32 has no tensor-core instruction, and large tiles of scalar products only spill.
+_FP32 = {
+    64: Tiles(Tile(32, 32, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1)),
+    128: Tiles(Tile(16, 32, 8, 1), Tile(16, 32, 8, 1), Tile(16, 32, 8, 1)),
+    256: Tiles(Tile(16, 32, 8, 1), Tile(16, 32, 8, 1), Tile(16, 32, 8, 1)),
+}
+
+
+def choose_tiles(block_dim: int, itemsize: int, shared_memory: int) -> Tiles:
+    table = _FP32 if itemsize == 4 else _ROOMY if shared_memory >= 227 * 1024 else _TIGHT
+    return table[max(64, block_dim)]
+
+
+@triton.jit
+def my_tile(tiles: tl.tensor, heads: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """This program's (tile, sample, head).
+
+    Programs start in order. They take a band of heads that fits in the L2 cache, and within it
+    go tile by tile, so that a causal mask's longest tiles can all come first.
+    """
+    all_heads = tl.num_programs(0) // tiles
+    first = tl.program_id(0) // (band * tiles) * band
+    size, index = tl.minimum(band, all_heads - first), tl.program_id(0) - first * tiles
+    head = first + index % size
+    return index // size, (head // heads).to(tl.int64), (head % heads).to(tl.int64)
+
+
+@triton.jit
+def pointers(
+    x: Heads, sample: tl.tensor, head: tl.tensor, TOKENS: tl.constexpr, BLOCK_DIM: tl.constexpr
+) -> tl.tuple:
+    """A head's first (TOKENS, BLOCK_DIM) tile, and the stride that moves it by one token."""
+    token, channel = tl.arange(0, TOKENS).to(tl.int64), tl.arange(0, BLOCK_DIM).to(tl.int64)
+    within = token[:, None] * x.token + channel[None, :] * x.dim
+    return x.data + sample * x.batch + head * x.head, within, tl.cast(x.token, tl.int64)
+
+
+@triton.jit
+def read(
+    tile: tl.tuple, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr, EDGE: tl.constexpr
+) -> tl.tensor:
+    """The tile from token `first`, with zeros past DIM and, at an EDGE, past `length`."""
+    start, within, stride = tile
+    inside = tl.arange(0, within.shape[1])[None, :] < DIM
+    if EDGE:
+        inside &= first + tl.arange(0, within.shape[0])[:, None] < length
+    return tl.load(start + first * stride + within, inside, 0.0)
+
+
+@triton.jit
+def write(
+    tile: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr
+) -> None:
+    start, within, stride = tile
+    token, channel = first + tl.arange(0, within.shape[0]), tl.arange(0, within.shape[1])
+    inside = (token[:, None] < length) & (channel[None, :] < DIM)
+    tl.store(start + first * stride + within, values, inside)
+
+
+@triton.jit
+def keys_seen(
+    first_query: tl.tensor,
+    keys: tl.tensor,
+    lead: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Where the whole tiles that all these queries see end, and where the last one's keys end."""
+    by_all = tl.maximum(0, tl.minimum(keys, first_query + lead + 1))
+    return by_all // KEYS * KEYS, tl.minimum(keys, first_query + QUERIES + lead)

@@ -1,0 +1,54 @@
+"""What every kernel's launcher needs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from orthotrain import DropoutKey
+
+
+class Heads(NamedTuple):
+    """A (batch, heads, tokens, dim) tensor and its strides, as one kernel argument."""
+
+    data: Any
+    batch: Any
+    head: Any
+    token: Any
+    dim: Any
+
+
+def heads(x: Tensor) -> Heads:
+    return Heads(x, *x.stride())
+
+
+def empty_heads(like: Tensor) -> Tensor:
+    """Laid out token by token, so that merging the heads afterwards copies nothing."""
+    batch, count, tokens, dim = like.shape
+    strides = tokens * count * dim, dim, count * dim, 1
+    return like.new_empty_strided(like.shape, strides)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **options: Any) -> None:
+    """Launch on the device of `beside`, which needn't be the current one."""
+    if all(grid):
+        with torch.cuda.device_of(beside):
+            kernel[grid](*args, **options)
+
+
+def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Tensor | None, int]:
+    """A key as a custom op takes it: its tensor, if there is anything to drop, and its site."""
+    return (key.tensor(beside.device), key.site) if key and p > 0 else (None, 0)
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def shared_memory(device: torch.device) -> int:
+    """The most that one program may use, in bytes. The interpreter takes an H100's tiles."""
+    if device.type != "cuda":
+        return 227 * 1024
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)

@@ -1,0 +1,125 @@
+"""`ops.loss=fused`: a chunk of logits becomes its own gradient, is used, and is overwritten.
+
+So forward does all three matrix products, and backward only scales their results.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orthotrain_triton.launching import launch
+from orthotrain_triton.products import multiply_into
+
+BLOCK, WARPS = 8192, 16  # logits that a program reads at a time
+CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
+MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
+GAIN = 4096.0  # on the logits' gradient, or small probabilities would underflow in fp16
+
+
+@triton.jit
+def _cross_entropy_kernel(
+    logits: tl.tensor,  # (tokens, padded)
+    targets: tl.tensor,
+    losses: tl.tensor,
+    vocabulary: tl.tensor,
+    padded: tl.tensor,
+    GAIN: tl.constexpr,  # None if no gradient is wanted
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    row, target = logits + token.to(tl.int64) * padded, tl.load(targets + token)
+    counts, known = target != -100, (target >= 0) & (target < vocabulary)
+    chosen = tl.load(row + target, known, float("nan")).to(tl.float32)
+
+    top, total = float("-inf"), 0.0
+    for first in range(0, padded, BLOCK):
+        column = first + tl.arange(0, BLOCK)
+        x = tl.load(row + column, column < padded, eviction_policy="evict_last").to(tl.float32)
+        x = tl.where(column < vocabulary, x, float("-inf"))
+        new_top = tl.maximum(top, tl.max(x))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
+        top = new_top
+    tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
+
+    if GAIN is not None:
+        tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
+        share, place = GAIN / total, target.to(tl.int32)
+        for first in range(0, padded, BLOCK):
+            column = first + tl.arange(0, BLOCK)
+            x = tl.load(row + column, column < padded, eviction_policy="evict_first").to(tl.float32)
+            gradient = tl.exp(x - top) * share - tl.where(column == place, GAIN, 0.0)
+            gradient = tl.where(counts & (column < vocabulary), gradient, 0.0)
+            tl.store(row + column, gradient, column < padded)
+
+
+def chunk_tokens(tokens: int, row_bytes: int) -> int:
+    """At most a quarter of the logits at once, unless all of them are only 32 MiB."""
+    budget = min(CHUNK_BYTES, max(tokens * row_bytes // 4, 32 << 20))
+    return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
+
+
+@torch.library.custom_op("orthotrain_triton::loss", mutates_args=())
+def _loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, and GAIN times its gradients in fp32."""
+    _, d_hidden, d_weight = _outputs(hidden, weight, targets, with_gradients)
+    tokens, vocabulary = len(hidden), len(weight)
+    weight = weight.to(hidden.dtype)
+    if vocabulary % 16:  # rows of logits that start off a boundary would slow every product
+        weight = pad(weight, (0, 0, 0, -vocabulary % 16))
+    padded, size = len(weight), chunk_tokens(tokens, len(weight) * hidden.itemsize)
+    block = min(BLOCK, triton.next_power_of_2(padded))
+    buffer = hidden.new_empty((min(size, tokens), padded))
+    losses = hidden.new_empty(tokens, dtype=torch.float32)
+    for first in range(0, max(1, tokens), size):
+        rows = slice(first, first + size)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: tokens - first])
+        launch(
+            _cross_entropy_kernel,
+            (len(logits),),
+            logits,
+            *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
+            *(GAIN if with_gradients else None, block),
+            num_warps=max(1, WARPS * block // BLOCK),
+        )
+        if with_gradients:
+            multiply_into(d_hidden[rows], logits, weight)
+            multiply_into(d_weight, logits[:, :vocabulary].T, hidden[rows], add=first > 0)
+    return losses.sum(), d_hidden, d_weight
+
+
+@_loss.register_fake
+def _outputs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    shapes = [x.shape if with_gradients else (0,) for x in (hidden, weight)]
+    loss, d_hidden, d_weight = (hidden.new_empty(s, dtype=torch.float32) for s in [(), *shapes])
+    return loss, d_hidden, d_weight
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.dtypes = inputs[0].dtype, inputs[1].dtype
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)  # or autograd would fill a weight's worth of zeros
+    ctx.save_for_backward(*output[1:])
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    factor, pairs = grad / GAIN, zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    return *((gradient * factor).to(dtype) for gradient, dtype in pairs), None, None
+
+
+_loss.register_autograd(_differentiate, setup_context=_save)
+
+
+def loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """A target outside the vocabulary makes the loss NaN: refusing it would stall the device."""
+    with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    total: Tensor = _loss(rows, weight, targets.flatten(), with_gradients)[0]
+    return total

@@ -1,0 +1,204 @@
+"""RMSNorm, with an optional dropout and residual add before it. A program holds whole rows."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from orthotrain import drop_threshold, keep_scale
+from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
+from orthotrain_triton.launching import launch, multiprocessors
+
+_UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
+
+
+@triton.jit
+def _dropped(
+    values: tl.tensor,  # (ROWS, BLOCK)
+    stream: tl.tuple,
+    scale: tl.tensor,
+    row: tl.tensor,  # (ROWS, 1)
+    sample_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    BLOCK: tl.constexpr = values.shape[1]
+    sample, start = row // sample_rows, (row % sample_rows).to(tl.int64) * WIDTH
+    if WIDTH % 8 == 0:
+        groups = start // 8 + tl.arange(0, BLOCK // 8)[None, :]
+        keep = tl.reshape(keep_groups(stream, sample, groups), values.shape)
+    else:
+        keep = keep_elements(stream, sample, start + tl.arange(0, BLOCK)[None, :])
+    return tl.where(keep, values * scale, 0.0)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def _forward_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,  # None for a plain norm, and then so is `summed`
+    weight: tl.tensor,
+    bias: tl.tensor,
+    summed: tl.tensor,
+    y: tl.tensor,
+    key: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    sample_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        before = tl.load(residual + at, inside, 0.0).to(tl.float32)
+        if key is not None:
+            stream = load_stream(key, site, threshold)
+            values = _dropped(values, stream, scale, row, sample_rows, WIDTH)
+        rounded = (before + values).to(summed.dtype.element_ty)  # as backward will read it
+        tl.store(summed + at, rounded, inside)
+        values = rounded.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    out = values * inverse_rms * tl.load(weight + column, column < WIDTH).to(tl.float32)
+    if bias is not None:
+        out += tl.load(bias + column, column < WIDTH).to(tl.float32)
+    tl.store(y + at, out, inside)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def _backward_kernel(
+    dy: tl.tensor,
+    d_summed: tl.tensor,  # None for a plain norm
+    x: tl.tensor,  # what was normalised
+    weight: tl.tensor,
+    dx: tl.tensor,
+    d_branch: tl.tensor,  # dx through the dropout; None without a key
+    partial_sums: tl.tensor,  # (programs, 1 + BIAS, WIDTH): weight's gradient, then bias's
+    key: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    sample_rows: tl.tensor,
+    BIAS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    column = tl.arange(0, BLOCK)[None, :]
+    w = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    d_weight, d_bias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    if key is not None:
+        stream = load_stream(key, site, threshold)
+    program = tl.program_id(0)
+    for first in tl.range(program * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        row = first + tl.arange(0, ROWS)[:, None]
+        at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
+        grad = tl.load(dy + at, inside, 0.0).to(tl.float32)
+        mean_square = tl.sum(values * values, 1, keep_dims=True) / WIDTH
+        along = tl.sum(values * (grad * w), 1, keep_dims=True) / WIDTH
+        inverse_rms = tl.where(row < rows, tl.rsqrt(mean_square + eps), 0.0)
+        normed = values * inverse_rms
+        d_weight += grad * normed
+        d_bias += grad
+        out = (grad * w - normed * (along * inverse_rms)) * inverse_rms
+        if d_summed is not None:
+            out += tl.load(d_summed + at, inside, 0.0).to(tl.float32)
+        tl.store(dx + at, out, inside)
+        if key is not None:
+            tl.store(d_branch + at, _dropped(out, stream, scale, row, sample_rows, WIDTH), inside)
+    mine = partial_sums + program * (1 + BIAS) * WIDTH + column
+    tl.store(mine, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
+    if BIAS:
+        tl.store(mine + WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
+
+
+class Plan(NamedTuple):
+    rows: int  # in a tile
+    warps: int
+    stages: int = 1
+    programs_per_multiprocessor: int = 1
+
+
+def forward_plan(block: int) -> Plan:
+    return Plan(max(1, 2048 // block), min(32, max(4, block // 512)))
+
+
+def backward_plan(block: int, itemsize: int) -> Plan:
+    warps = min(32, max(4, block // 512))
+    stages = 3 if block * itemsize <= 8192 else 1  # stages queue rows in shared memory
+    return Plan(max(1, 2048 // block), warps, stages, max(1, 16 // warps))
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    key: Tensor | None = None,
+    site: int = 0,
+    p: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """What was normalised, and the result."""
+    width, rows = x.shape[-1], x.shape[:-1].numel()
+    block = triton.next_power_of_2(width)
+    plan = forward_plan(block)
+    summed, y = None if residual is None else x.new_empty(x.shape), x.new_empty(x.shape)
+    launch(
+        _forward_kernel,
+        (triton.cdiv(rows, plan.rows),),
+        x,
+        *_dense(x, residual, weight, bias),
+        *(summed, y, key, site, drop_threshold(p), keep_scale(p), eps),
+        *(rows, x.shape[1:-1].numel(), width, block, plan.rows),
+        num_warps=plan.warps,
+    )
+    return x if summed is None else summed, y
+
+
+def backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    bias: bool = False,
+    d_summed: Tensor | None = None,
+    key: Tensor | None = None,
+    site: int = 0,
+    p: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx; dx through the dropout, or nothing; and fp32 rows for weight's and bias's gradients."""
+    width, rows = x.shape[-1], x.shape[:-1].numel()
+    block = triton.next_power_of_2(width)
+    plan = backward_plan(block, x.itemsize)
+    programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
+    programs = min(programs, triton.cdiv(rows, plan.rows))
+    dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)
+    partial_sums = x.new_empty((programs, 1 + bias, width), dtype=torch.float32)
+    launch(
+        _backward_kernel,
+        (programs,),
+        x,
+        *_dense(dy, d_summed, x, weight),
+        *(dx, None if key is None else d_branch, partial_sums),
+        *(key, site, drop_threshold(p), keep_scale(p), eps, rows, x.shape[1:-1].numel()),
+        *(int(bias), width, block, plan.rows, plan.stages),
+        num_warps=plan.warps,
+    )
+    return dx, d_branch, partial_sums.sum(0)
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if x is None else x.contiguous() for x in tensors]
