@@ -125,15 +125,14 @@ class LibraryTokenizer(Tokenizer):
 
     def __init__(self, path: Path, definition: dict[str, Any], settings: dict[str, Any]) -> None:
         library = import_extra("tokenizers", f"The tokenizer {path}")
-        try:
-            self._inner = library.Tokenizer.from_str(json.dumps(definition))
-        except Exception as error:  # the library raises nothing narrower
-            raise UsageError(f"{path} is not a tokenizer.json: {error}.") from error
         # A saved tokenizer may cut, pad or randomise its output, and each would spoil a corpus.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        if getattr(self._inner.model, "dropout", None):
-            self._inner.model.dropout = None
+        self._definition = definition | {"truncation": None, "padding": None}
+        try:
+            if definition["model"].get("dropout"):
+                self._definition["model"] = definition["model"] | {"dropout": None}
+            self._inner = library.Tokenizer.from_str(json.dumps(self._definition))
+        except Exception as error:  # the library raises nothing narrower
+            raise UsageError(f"{path} is not a tokenizer.json: {error!r}.") from error
         self._path = path
         self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
 
@@ -165,7 +164,7 @@ class LibraryTokenizer(Tokenizer):
         return str(self._inner.decode([int(token) for token in ids], skip_special_tokens=False))
 
     def definition(self) -> dict[str, Any]:
-        return dict(json.loads(self._inner.to_str()))
+        return self._definition  # as it was read: the library's own copy rounds Unigram scores
 
     def settings(self) -> dict[str, Any]:
         return self._settings

@@ -33,20 +33,28 @@ def find_file(source: str, name: str) -> Path | None:
         raise UsageError(f"{source} doesn't exist (looked for {folder.absolute()}).")
 
     hub = import_extra("huggingface_hub", f"{source} is not a local folder, and fetching it")
-    errors = importlib.import_module("huggingface_hub.errors")
     try:
         return Path(hub.hf_hub_download(source, name))
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+        if _is_absent(error, hub, source, name):
             return None
-        if unreachable and hub.try_to_load_from_cache(source, name) is not None:
-            return None  # the cache remembers that the repository lacks this file
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"{source} is not a local folder, and the hub didn't give its {name}: {cause}\n"
             "Check the name and the network. A gated model needs `hf auth login` first."
         ) from error
+
+
+def _is_absent(error: Exception, hub: ModuleType, source: str, name: str) -> bool:
+    """Whether the repository lacks the file, as opposed to being out of reach."""
+    errors = importlib.import_module("huggingface_hub.errors")
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.EntryNotFoundError)
+    if isinstance(error.__cause__, errors.OfflineModeIsEnabled):  # what was downloaded is all of it
+        return any(hub.try_to_load_from_cache(source, f) for f in ("config.json", "tokenizer.json"))
+    # A mirror answers with a bare 404, and the cache remembers an earlier answer of the hub's.
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    return status == 404 or hub.try_to_load_from_cache(source, name) is not None
 
 
 def read_json(path: Path) -> dict[str, Any]:

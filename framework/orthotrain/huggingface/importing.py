@@ -24,7 +24,10 @@ class Pretrained:
         self.source = str(source)
         path = find_file(self.source, "config.json")
         if path is None:
-            raise UsageError(f"{source} has no config.json, so it isn't a Hugging Face model.")
+            raise UsageError(
+                f"{source} has no config.json. Name a run's folder, or a Hugging Face Llama's "
+                "folder or hub name."
+            )
         self._config = read_json(path)
         self._shape = self.model_config(ModelConfig())
 
@@ -33,9 +36,11 @@ class Pretrained:
         return from_transformers(self._config, base, self.source)
 
     def tokenizer(self) -> Tokenizer | None:
-        """None if the model was saved without one."""
-        saved = any(find_file(self.source, name) for name in _TOKENIZER_FILES)
-        return load_tokenizer(self.source) if saved else None
+        """None for a local folder that was saved without one."""
+        folder = Path(self.source).expanduser()
+        if folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES):
+            return None
+        return load_tokenizer(self.source)
 
     def weights(self) -> dict[str, Tensor]:
         """A state dict for `Decoder`, in fp32 on the CPU."""

@@ -1,0 +1,66 @@
+"""Small tokenizers of each family in common use, trained on the spot."""
+
+import functools
+from pydoc_data.topics import topics
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import pre_tokenizers as splitters
+
+PROSE = topics["types"][:12_000]
+AWKWARD = (
+    "Don't   stop:\n\n\n    x = 1234567 + 89...\t(café, cafe\u0301) 日本語の文章。次の文、🙂🙂 "
+    "end.\n<|endoftext|> a</s>b <s> it's\n \n"
+)
+FAMILIES = "gpt2", "prefix_space", "llama3", "llama2", "unigram", "wordpiece"
+
+_LLAMA3_WORDS = (
+    r"'s|'t|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def save_tokenizer(family, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(definition(family), encoding="utf-8")
+    return folder / "tokenizer.json"
+
+
+@functools.cache
+def trained(family):
+    return Tokenizer.from_str(definition(family))
+
+
+@functools.cache
+def definition(family):
+    options = {"vocab_size": 600, "show_progress": False}
+    if family == "llama2":  # no splitting into words, so that tokens can span them
+        tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+        spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(spaces)
+        tokenizer.decoder = decoders.Metaspace()
+        opening = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+        tokenizer.post_processor = opening
+        trainer = trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], **options)
+    elif family == "unigram":
+        tokenizer = Tokenizer(models.Unigram())
+        tokenizer.normalizer = normalizers.NFKC()
+        tokenizer.pre_tokenizer = splitters.Metaspace(prepend_scheme="first")
+        trainer = trainers.UnigramTrainer(special_tokens=["<unk>"], unk_token="<unk>", **options)
+    elif family == "wordpiece":
+        tokenizer = Tokenizer(models.WordPiece())
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        tokenizer.pre_tokenizer = splitters.BertPreTokenizer()
+        trainer = trainers.WordPieceTrainer(special_tokens=["[UNK]"], **options)
+    else:
+        tokenizer = Tokenizer(models.BPE())
+        steps = [splitters.ByteLevel(family == "prefix_space", use_regex=family != "llama3")]
+        if family == "llama3":
+            steps.insert(0, splitters.Split(Regex(_LLAMA3_WORDS), "isolated"))
+        tokenizer.pre_tokenizer = splitters.Sequence(steps)
+        tokenizer.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            special_tokens=["<|endoftext|>"],
+            initial_alphabet=splitters.ByteLevel.alphabet(),
+            **options,
+        )
+    tokenizer.train_from_iterator([PROSE, *[AWKWARD] * 20], trainer)
+    return tokenizer.to_str()

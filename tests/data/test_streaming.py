@@ -1,0 +1,69 @@
+import re
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orthotrain import UsageError
+from orthotrain.data import load_tokenizer, streaming
+from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
+
+FRAGMENTS = [*re.findall(r"\s+|\S+", AWKWARD), "7" * 301, " " * 300, "=" * 299, PROSE[:400]]
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    loaded = {name: load_tokenizer(save_tokenizer(name, folder / name)) for name in FAMILIES}
+    return loaded | {"bytes": load_tokenizer("bytes")}
+
+
+def streamed(tokenizer, *texts, chunk=1000):
+    documents = [
+        (Path("a.txt"), [text[at : at + chunk] for at in range(0, len(text), chunk)])
+        for text in texts
+    ]
+    return np.concatenate(list(streaming.tokenize(documents, tokenizer))).tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@given(
+    fragments=st.lists(st.sampled_from(FRAGMENTS), min_size=20, max_size=60),
+    chunk=st.integers(1, 500),
+    piece=st.integers(1, 200),
+)
+def test_tokens_are_those_of_the_whole_text_wherever_it_is_cut(
+    tokenizers, family, fragments, chunk, piece
+):
+    text = "".join(fragments) + AWKWARD * 3
+    with mock.patch.multiple(streaming, PIECE=piece, BATCH=700):
+        assert streamed(tokenizers[family], text, chunk=chunk) == trained(family).encode(text).ids
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tokenizer_is_never_given_a_long_document_whole(tokenizers, family):
+    tokenizer, text = tokenizers[family], PROSE * 4
+    with mock.patch.object(tokenizer, "encode_batch", wraps=tokenizer.encode_batch) as spy:
+        assert streamed(tokenizer, text) == trained(family).encode(text).ids
+    longest = max(len(text) for call in spy.call_args_list for text in call.args[0])
+    assert longest < 1.1 * streaming.PIECE < len(text) / 2
+
+
+def test_documents_are_parted_by_the_end_token_and_opened_by_the_start_token(tokenizers):
+    one, two = (trained("llama2").encode(text).ids for text in ("the first", "the second"))
+    assert one[0] == two[0] == 1
+    assert streamed(tokenizers["llama2"], "the first", "", "the second") == [*one, 2, *two]
+
+
+def test_without_an_end_token_documents_are_parted_by_one_line_end(tokenizers):
+    assert bytes(streamed(tokenizers["bytes"], "a", "", "b\n", "c")) == b"a\nb\nc"
+
+
+def test_text_with_nowhere_to_cut_is_refused_past_the_limit(tokenizers, monkeypatch):
+    monkeypatch.setattr(streaming, "LONGEST_WORD", 30_000)
+    assert streamed(tokenizers["gpt2"], "a" * 25_000) == trained("gpt2").encode("a" * 25_000).ids
+    with pytest.raises(UsageError, match=r"a\.txt runs for more than 30,000 characters"):
+        streamed(tokenizers["gpt2"], "a" * 35_000)

@@ -1,0 +1,81 @@
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from orthotrain import ModelConfig, UsageError, bind, build_model
+from orthotrain.data import load_tokenizer
+from orthotrain.huggingface.exporting import export_model
+from tests.data.families import AWKWARD, save_tokenizer
+from tests.huggingface.llamas import TOKENS, our_logits, stirred, their_logits
+
+SMALL = ModelConfig(layers=2, width=32, mlp_width=48, vocab_size=640, rope_theta=300, norm_eps=0.01)
+
+
+def export(out, tokenizer="bytes", **changes):
+    config = dataclasses.replace(SMALL, **changes)
+    model = stirred(build_model(config, bind(model=config)))
+    export_model(config, model.state_dict(), load_tokenizer(tokenizer), out)
+    return model
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"qk_norm": True},
+        {"kv_heads": 1, "head_dim": 12, "tie_embeddings": False},
+        {"qk_norm": True, "heads": 6, "kv_heads": 2, "head_dim": 4, "tie_embeddings": False},
+    ],
+    ids=["plain", "qk-norm", "grouped", "qk-norm, grouped"],
+)
+def test_transformers_gives_the_same_logits_and_so_does_importing_again(tmp_path, changes):
+    expected = export(tmp_path / "new" / "out", **changes)(TOKENS).detach()
+    for logits in their_logits, our_logits:
+        torch.testing.assert_close(logits(tmp_path / "new" / "out"), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+@pytest.mark.parametrize("family", ["bytes", "prefix_space", "llama2"])
+def test_transformers_gives_the_same_tokens(tmp_path, family, qk_norm):
+    name = family if family == "bytes" else save_tokenizer(family, tmp_path)
+    export(tmp_path / "out", name, qk_norm=qk_norm)
+    ours, theirs = (
+        load_tokenizer(name),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
+    ids = ours.encode_prompt(AWKWARD)
+    assert theirs(AWKWARD).input_ids == ids
+    assert theirs.decode(ids) == ours.decode(ids)
+    assert len(theirs) == ours.vocab_size
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert config.eos_token_id == theirs.eos_token_id == ours.end
+
+
+def test_nothing_that_exists_is_overwritten(tmp_path):
+    export(tmp_path)
+    saved = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert len(saved) == 4
+    for taken in tmp_path, tmp_path / "config.json":
+        with pytest.raises(UsageError, match="already exists"):
+            export(taken, layers=1)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == saved
+
+
+def test_a_full_disk_leaves_no_half_export(tmp_path):
+    full = OSError(28, "No space left on device")
+    with (
+        mock.patch("orthotrain.huggingface.exporting.save_file", side_effect=full),
+        pytest.raises(UsageError, match=r"out can't be written.*No space"),
+    ):
+        export(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_with_no_twin_in_transformers_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"model\.width=32 to be a multiple of model\.heads=3"):
+        export(tmp_path, heads=3, head_dim=8)
+    with pytest.raises(UsageError, match=r"model\._target_=mine\.Model can't be exported"):
+        export_model(ModelConfig(_target_="mine.Model"), {}, load_tokenizer("bytes"), tmp_path)

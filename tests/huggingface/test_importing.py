@@ -1,0 +1,171 @@
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from orthotrain import ModelConfig, UsageError
+from orthotrain.huggingface.importing import Pretrained
+from tests.data.corpora import all_ids, load, write
+from tests.data.families import AWKWARD, PROSE, trained
+from tests.huggingface.llamas import edit_config, our_logits, save_llama, their_logits
+
+ATTENTIONS = "composed", "flash", "sdpa"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def llama(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "my llama")
+
+
+def assert_same_logits(folder, **options):
+    torch.testing.assert_close(
+        our_logits(folder, **options), their_logits(folder), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_logits_match_transformers(original, attention, device):
+    assert_same_logits(original, attention=attention, device=device)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True},
+        {"family": "qwen3"},
+        {"dtype": torch.bfloat16, "shard": "30KB"},
+    ],
+    ids=["tied", "qwen3", "bf16 shards"],
+)
+def test_other_layouts_match_too(tmp_path, settings):
+    assert_same_logits(save_llama(tmp_path, **settings))
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == ("shard" in settings)
+
+
+def test_the_spelling_of_transformers_4_gives_the_same_model(llama):
+    expected = their_logits(llama)
+    edit_config(llama, rope_parameters=None, rope_theta=500, mlp_bias=None, pretraining_tp=1)
+    torch.testing.assert_close(our_logits(llama), expected, atol=1e-4, rtol=0)
+
+
+def test_it_brings_its_shape_and_tokenizer_and_leaves_the_training_settings(llama):
+    pretrained = Pretrained(llama)
+    config = pretrained.model_config(ModelConfig(sequence_length=99, dropout=0.3, qk_norm=True))
+    assert (config.width, config.vocab_size, config.qk_norm) == (32, 640, False)
+    assert (config.sequence_length, config.dropout) == (99, 0.3)
+    assert pretrained.tokenizer().encode(AWKWARD) == trained("gpt2").encode(AWKWARD).ids
+
+    (llama / "tokenizer.json").rename(llama / "tokenizer.model")
+    with pytest.raises(UsageError, match=r"has no tokenizer\.json"):
+        pretrained.tokenizer()
+    (llama / "tokenizer.model").unlink()
+    assert pretrained.tokenizer() is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", "gpt2"),
+        ("hidden_act", "gelu"),
+        ("attention_bias", True),
+        ("mlp_bias", True),
+        ("rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0}),
+        ("partial_rotary_factor", 0.5),
+        ("sliding_window", 16),
+        ("layer_types", ["full_attention", "sliding_attention"]),
+        ("quantization_config", {"quant_method": "gptq"}),
+        ("auto_map", {"AutoModel": "mine.Model"}),
+        ("hidden_size", None),
+        ("num_hidden_layers", "two"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_feature_that_we_lack_is_refused_by_name(llama, key, value):
+    edit_config(llama, **{key: value})
+    with pytest.raises(UsageError, match=f"my llama .*{key}"):
+        Pretrained(llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2."),
+        ({"num_hidden_layers": 1}, "doesn't account for, such as model.layers.1."),
+        ({"intermediate_size": 64}, r"gate_proj.weight as \(48, 32\).*calls for \(64, 32\)"),
+        ({"tie_word_embeddings": True}, "an lm_head.weight of its own"),
+    ],
+)
+def test_weights_that_disagree_with_the_config_are_refused(llama, changes, cause):
+    edit_config(llama, **changes)
+    with pytest.raises(UsageError, match=cause):
+        Pretrained(llama).weights()
+
+
+def test_what_old_checkpoints_store_twice_is_accepted(llama):
+    edit_config(llama, tie_word_embeddings=True)
+    weights = load_file(llama / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    save_file(weights, llama / "new")
+    (llama / "new").replace(llama / "model.safetensors")
+    assert torch.equal(Pretrained(llama).weights()["embedding"], weights["lm_head.weight"])
+
+
+def test_missing_and_damaged_files_are_named(llama):
+    os.truncate(llama / "model.safetensors", 5000)
+    with pytest.raises(UsageError, match=r"model\.safetensors is damaged"):
+        Pretrained(llama).weights()
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    with pytest.raises(UsageError, match="never unpickles"):
+        Pretrained(llama).weights()
+    write(llama / "model.safetensors.index.json", '{"weight_map": {"a": "two.safetensors"}}')
+    with pytest.raises(UsageError, match=r"lacks two\.safetensors"):
+        Pretrained(llama).weights()
+    with pytest.raises(UsageError, match=r"has no config\.json"):
+        Pretrained(llama.parent)
+    with pytest.raises(UsageError, match="elsewhere doesn't exist"):
+        Pretrained(llama / "elsewhere")
+
+
+def test_a_hub_name_is_read_through_the_hub_s_client(original, monkeypatch):
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def download(repository, name):
+        if repository != "someone/llama":
+            raise OSError("Repository not found.\nA long explanation.")
+        if not (original / name).exists():
+            raise EntryNotFoundError(name)
+        return str(original / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert torch.equal(our_logits("someone/llama"), our_logits(original))
+    assert Pretrained("someone/llama").tokenizer().end == 0
+    with pytest.raises(UsageError, match=r"someone/lama is not a local folder.*not found"):
+        Pretrained("someone/lama")
+
+
+@pytest.mark.network
+def test_smollm2_has_the_tokens_and_logits_of_transformers(tmp_path):
+    text = PROSE * 3 + AWKWARD
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text).input_ids
+    assert all_ids(load(write(tmp_path / "a.txt", text), tokenizer=SMOLLM)) == ids
+
+    tokens = torch.tensor([ids[:200]])
+    expected = their_logits(SMOLLM, tokens)
+    errors = {
+        attention: (our_logits(SMOLLM, tokens, attention) - expected).abs().max().item()
+        for attention in ATTENTIONS
+    }
+    print(f"largest logit {expected.abs().max():.1f}; largest errors {errors}")
+    assert max(errors.values()) < 1e-3
