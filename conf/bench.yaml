@@ -1,0 +1,4 @@
+defaults:
+  - base
+  - optional bench_model: ${model}
+  - _self_

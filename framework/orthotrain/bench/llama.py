@@ -1,0 +1,104 @@
+"""The peer of a whole step: Transformers' Llama in our shape, trained as its users train it."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.bench.peers import require_liger
+from orthotrain.config import Config, ModelConfig
+from orthotrain.errors import Declined
+from orthotrain.training.backprop import autocast
+
+STEP_PEERS = ["llama", "llama-liger", "llama-compiled", "llama-graphs"]
+
+
+def require_llama(peer: str, model: ModelConfig, device: torch.device) -> None:
+    """Raise `Declined` unless this peer can take the model's step here."""
+    if model.qk_norm or model._target_ != ModelConfig._target_:
+        raise Declined("no Llama has this model's shape")
+    if find_spec("transformers") is None:
+        raise Declined("it needs `pip install orthotrain[bench]`")
+    if peer == "llama-liger":
+        require_liger(device)
+    if peer == "llama-graphs" and device.type != "cuda":
+        raise Declined("it needs a GPU")
+
+
+def llama_class(peer: str) -> Any:
+    """`LlamaForCausalLM`. Liger patches it for the whole process."""
+    from transformers import LlamaForCausalLM
+
+    if peer == "llama-liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    return LlamaForCausalLM
+
+
+def build_llama(llama: Any, shape: ModelConfig) -> nn.Module:
+    """The same shape as ours, with dropout at our rates on attention and on each branch."""
+    config = llama.config_class(
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_value_heads,
+        head_dim=shape.head_size,
+        max_position_embeddings=shape.sequence_length,
+        rms_norm_eps=shape.norm_eps,
+        tie_word_embeddings=shape.tie_embeddings,
+        attention_dropout=float(shape.attention_p),
+        attn_implementation="sdpa",
+        use_cache=False,
+    )
+    model: nn.Module = llama(config)
+
+    def drop(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        return nn.functional.dropout(output, shape.dropout, module.training)
+
+    for name, module in model.named_modules():
+        if shape.dropout > 0 and name.endswith(("o_proj", "down_proj")):
+            module.register_forward_hook(drop)
+    return model.train()
+
+
+class LlamaStep:
+    """Forward, backward, clipping and fused AdamW, with fp32 weights under autocast."""
+
+    def __init__(self, peer: str, model: nn.Module, config: Config, dtype: torch.dtype) -> None:
+        self.config, self.dtype = config, dtype
+        self.parameters = list(model.parameters())
+        self.device = self.parameters[0].device
+        self.uses_graphs = peer == "llama-graphs"
+        self.adamw = torch.optim.AdamW(self.parameters, lr=config.optimizer.lr, fused=True)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
+
+        def loss(tokens: Tensor) -> Any:  # without the logits, so the compiler needn't keep them
+            return model(input_ids=tokens, labels=tokens).loss
+
+        self.loss = loss
+        if peer in ("llama-compiled", "llama-graphs"):
+            mode = "reduce-overhead" if self.uses_graphs else None
+            self.loss = torch.compile(loss, dynamic=False, mode=mode)
+
+    def __call__(self, step: int, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The loss. Llama finds its own targets, by shifting the tokens."""
+        if self.device.type == "cuda":
+            tokens = tokens.contiguous().pin_memory().to(self.device, non_blocking=True)
+        if self.uses_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        parts = tokens.split(self.config.trainer.micro_batch_size or len(tokens))
+        for part in parts:
+            with autocast(self.device, self.dtype):
+                loss: Tensor = self.loss(part)
+            self.scaler.scale(loss / len(parts) if len(parts) > 1 else loss).backward()
+        if self.config.optimizer.clip_norm:
+            self.scaler.unscale_(self.adamw)
+            nn.utils.clip_grad_norm_(self.parameters, self.config.optimizer.clip_norm)
+        self.scaler.step(self.adamw)
+        self.scaler.update()
+        self.adamw.zero_grad()
+        return loss.detach()

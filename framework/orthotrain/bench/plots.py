@@ -1,0 +1,55 @@
+"""Benchmark results as a picture: a line for each contender, over the sizes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from orthotrain.bench.ops import OpResult
+from orthotrain.bench.steps import StepResult
+from orthotrain.bench.tables import GIB
+
+Panel = dict[tuple[str, bool], dict[str, float]]  # (contender, is a peer) → size → value
+
+
+def save_plot(results: Sequence[OpResult | StepResult], title: str, folder: Path) -> bool:
+    """Write bench.png, if matplotlib is installed and anything was timed."""
+    panels = _panels(results)
+    if not panels or find_spec("matplotlib") is None:
+        return False
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
+
+    columns = min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(5.5 * columns, 4.2 * rows), layout="constrained")
+    figure.suptitle(title)
+    for place, (heading, lines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=heading, yscale="log")
+        sizes = list(dict.fromkeys(size for line in lines.values() for size in line))
+        for (name, peer), line in lines.items():
+            values = [line.get(size, math.nan) for size in sizes]
+            axes.plot(values, "x--" if peer else "o-", label=name)
+        axes.set_xticks(range(len(sizes)), sizes, rotation=30, ha="right")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+        axes.grid(alpha=0.3, which="both")
+        axes.legend(fontsize="small")
+    figure.savefig(folder / "bench.png", dpi=110)
+    return True
+
+
+def _panels(results: Sequence[OpResult | StepResult]) -> dict[str, Panel]:
+    panels: dict[str, Panel] = defaultdict(lambda: defaultdict(dict))
+    for one in results:
+        line = one.name, one.peer
+        if isinstance(one, OpResult) and one.forward_backward_ms:
+            panel = panels[f"{one.op}: forward + backward, ms"]
+            panel[line][one.workload] = one.forward_backward_ms
+            if one.least_ms:
+                panel["ceiling", True][one.workload] = one.least_ms
+        elif isinstance(one, StepResult) and one.step_ms and one.peak_memory_bytes:
+            panels["step, ms"][line][one.shape] = one.step_ms
+            panels["peak memory, GiB"][line][one.shape] = one.peak_memory_bytes / GIB
+    return panels
