@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from orthotrain.registry import Registry as Registry
     from orthotrain.registry import bind as bind
     from orthotrain.registry import implementation as implementation
-    from orthotrain.training import Listener as Listener
-    from orthotrain.training import Run as Run
-    from orthotrain.training import Trainer as Trainer
+    from orthotrain.training.run import Listener as Listener
+    from orthotrain.training.run import Run as Run
+    from orthotrain.training.trainer import Trainer as Trainer
 
 _EXPORTS = {
     "config": "Config DataConfig ModelConfig OptimizerConfig TrainerConfig",
@@ -60,7 +60,8 @@ _EXPORTS = {
     "ops.inputs": "Call Inputs",
     "ops.rope": "rope_tables",
     "registry": "Implementation Ops Registry bind implementation",
-    "training": "Listener Run Trainer",
+    "training.run": "Listener Run",
+    "training.trainer": "Trainer",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 _SUBMODULES = ("tolerances",)

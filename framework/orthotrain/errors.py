@@ -1,4 +1,4 @@
-"""The errors that orthotrain raises on purpose. The command line prints them without a traceback."""
+"""The errors that orthotrain raises on purpose. The command line prints no traceback for them."""
 
 
 class UsageError(ValueError):

@@ -1,1 +1,27 @@
 """TensorBoard logging, as a listener."""
+
+from dataclasses import dataclass
+
+import orthotrain
+
+
+@dataclass
+class Options:
+    enabled: bool = True  # write events into the run's folder
+    histograms: bool = False  # of each parameter, at each validation
+
+
+@orthotrain.hookimpl
+def orthotrain_options() -> type:
+    return Options
+
+
+@orthotrain.hookimpl
+def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
+    options = run.config.plugins.get("tensorboard", {})
+    options = options if isinstance(options, Options) else Options(**options)
+    if not options.enabled:
+        return []
+    from orthotrain_tensorboard.events import EventWriter  # only a training run pays for this
+
+    return [EventWriter(histograms=options.histograms)]

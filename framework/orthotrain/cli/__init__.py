@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="orthotrain",
-        description="A small PyTorch trainer whose switches change speed or memory, never the maths.",
+        description="A PyTorch trainer whose switches change speed or memory, never the maths.",
         epilog="`orthotrain COMMAND --help` shows a command's settings.",
     )
     parser.add_argument("--version", action="version", version=version("orthotrain"))

@@ -5,9 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.loss import IGNORED_TARGET
+from orthotrain.training.parallel import shard
+from orthotrain.training.world import World
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -23,7 +26,11 @@ def counted_targets(targets: Tensor) -> Tensor:
 
 
 class Backprop:
-    """Runs forward and backward over a batch's micro-batches, and adds to each `.grad`."""
+    """Runs forward and backward over a batch's micro-batches, and adds to each `.grad`.
+
+    With a `strategy`, each rank of the process group is given the whole batch and works on its
+    share. "fsdp" replaces the model's parameters with shards, so read them afterwards.
+    """
 
     def __init__(
         self,
@@ -32,11 +39,19 @@ class Backprop:
         *,
         micro_batch_size: int | None = None,
         compile: bool = False,
+        strategy: str | None = None,
     ) -> None:
         self.dtype, self.micro_batch_size = dtype, micro_batch_size
+        self.world = World.current() if strategy else World()
+        self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
+        if strategy == "fsdp":
+            shard(model)
         self.forward: Callable[..., Tensor] = model
         if compile:
             self.forward = torch.compile(model, dynamic=False)
+        if strategy == "ddp":
+            replica = DistributedDataParallel(self.forward, gradient_as_bucket_view=True)
+            self.forward, self._deferring_sync = replica, replica.no_sync
 
     def __call__(
         self, tokens: Tensor, targets: Tensor, key: DropoutKey, weight: Tensor | float
@@ -45,15 +60,19 @@ class Backprop:
 
         Summing, and weighting by the whole batch's count, is what makes any split equal no split.
         """
+        tokens, targets, offset = self.world.share(tokens, targets)
+        if self.world.size > 1:
+            weight = weight * self.world.size  # both strategies average over the ranks
         device, size = tokens.device, self.micro_batch_size or len(tokens)
         # As tensors, so that a compiled model sees nothing change between calls.
         _, step, first_sample = key.tensor(device)
         losses = []
         for start in range(0, len(tokens), size):
             part = slice(start, start + size)
-            part_key = DropoutKey(key.seed, step, first_sample=first_sample + start)
-            with autocast(device, self.dtype):
-                loss = self.forward(tokens[part], targets[part], key=part_key)
-            (loss * weight).backward()
+            part_key = DropoutKey(key.seed, step, first_sample=first_sample + (offset + start))
+            with self._deferring_sync() if part.stop < len(tokens) else nullcontext():
+                with autocast(device, self.dtype):
+                    loss = self.forward(tokens[part], targets[part], key=part_key)
+                (loss * weight).backward()
             losses.append(loss.detach())
-        return sum(losses[1:], losses[0])
+        return self.world.sum(sum(losses[1:], losses[0]))

@@ -11,26 +11,34 @@ from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, counted_targets
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.optimizer import Optimizer, learning_rate
+from orthotrain.training.world import World
 
 
 class TrainStep:
     """Whatever changes between steps is copied into fixed tensors, which a CUDA graph can read."""
 
-    def __init__(self, model: nn.Module, ops: Ops, config: Config) -> None:
+    def __init__(
+        self, model: nn.Module, ops: Ops, config: Config, world: World | None = None
+    ) -> None:
         trainer, device = config.trainer, ops.device
         self.config = config
-        self.optimizer = Optimizer(model, config.optimizer, device, ops.dtype)
+        strategy = trainer.strategy if world and world.joined else None
         self._backprop = Backprop(
             model,
             ops.dtype,
             micro_batch_size=trainer.micro_batch_size,
             compile=trainer.compile is True,
+            strategy=strategy,
         )
+        self.optimizer = Optimizer(model, config.optimizer, device, ops.dtype)
         shape = 2, trainer.batch_size, config.model.sequence_length
         self._batch = torch.zeros(shape, dtype=torch.int64, device=device)  # tokens, then targets
         self._step = torch.zeros((), dtype=torch.int64, device=device)
         self._run: Callable[[], Tensor] = self._update
-        if wants_graphs(trainer.cuda_graphs, ops):
+        obstacle = strategy and f"trainer.strategy={strategy} is not captured"
+        if trainer.profile:
+            obstacle = "a replay would hide the ranges that trainer.profile records"
+        if wants_graphs(trainer.cuda_graphs, ops, obstacle):
             self._run = Graphed(self._update, device, required=trainer.cuda_graphs is True)
 
     @property

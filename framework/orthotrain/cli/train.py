@@ -1,0 +1,79 @@
+"""`orthotrain train`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from orthotrain.cli.app import run_command
+from orthotrain.cli.command import Command
+from orthotrain.config import Config
+from orthotrain.training.folder import (
+    CONFIG,
+    RESULT,
+    holds_a_run,
+    is_locked,
+    read_config,
+    read_json,
+    write_json,
+)
+from orthotrain.training.trainer import Trainer, record_failure
+
+_SHAPE = "layers", "heads", "width", "mlp_width", "sequence_length"  # what `model=` sets
+
+
+def main(argv: list[str]) -> None:
+    run_command(TrainCommand("train", Config, train), argv)
+
+
+def train(config: Config, folder: Path) -> float | None:
+    return Trainer(config, folder).fit().val_loss
+
+
+class TrainCommand(Command[Config]):
+    def configure(self, composed: DictConfig) -> Config:
+        """With `resume=FOLDER`, the run's saved settings stand in for the defaults."""
+        values = self.values(composed)
+        if values.get("resume") not in (None, "auto"):
+            saved = asdict(read_config(Path(values["resume"]).expanduser()))
+            named = {one.lstrip("+").partition("=")[0] for one in composed.hydra.overrides.task}
+            named |= {f"model.{name}" for name in _SHAPE if "model" in named}
+            defaults = self.values(self.defaults())
+            for section in "ops", "plugins":  # another machine may lack a plugin that went unused
+                saved[section] = {
+                    key: value
+                    for key, value in saved[section].items()
+                    if key in defaults[section] or (section == "ops" and value != "auto")
+                }
+            values = _over_saved(values, defaults, saved, named)
+        return self.typed(values)
+
+    def existing_folder(self, config: Config) -> Path | None:
+        return None if config.resume in (None, "auto") else Path(str(config.resume)).expanduser()
+
+    def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
+        """The trainer has done so, unless it never started or its process was killed."""
+        status = read_json(folder / RESULT).get("status")
+        if status is None and not holds_a_run(folder):
+            write_json(folder / CONFIG, values)
+        if status in (None, "running") and not is_locked(folder):
+            record_failure(folder, error)
+
+
+def _over_saved(
+    values: dict[str, Any],
+    defaults: dict[str, Any],
+    saved: dict[str, Any],
+    named: set[str],
+    prefix: str = "",
+) -> dict[str, Any]:
+    """`saved`, but for the values that were named on the command line or aren't the default."""
+    merged = dict(saved)
+    for key, value in values.items():
+        if isinstance(value, dict):
+            inner = defaults.get(key, {}), saved.get(key, {})
+            merged[key] = _over_saved(value, *inner, named, f"{prefix}{key}.")
+        elif key not in saved or prefix + key in named or value != defaults.get(key):
+            merged[key] = value
+    return merged

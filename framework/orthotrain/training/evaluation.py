@@ -1,0 +1,61 @@
+"""What a model has learned: its loss on held-out tokens, and text of its own."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from orthotrain.model import build_model
+from orthotrain.model.sampling import generate
+from orthotrain.ops.loss import IGNORED_TARGET
+from orthotrain.registry import Registry, bind
+from orthotrain.training.backprop import autocast
+from orthotrain.training.run import Run
+from orthotrain.training.world import World
+
+
+@torch.no_grad()
+def validation_loss(run: Run, batches: Iterable[tuple[Tensor, Tensor]], world: World) -> float:
+    """In nats per token, over all ranks. Leaves the model in training mode."""
+    device = run.ops.device
+    total, count = torch.zeros((), dtype=torch.float64, device=device), 0
+    run.model.eval()
+    for batch in batches:
+        count += int((batch[1] != IGNORED_TARGET).sum())
+        tokens, targets, _ = world.share(*batch)
+        size = run.config.trainer.micro_batch_size or len(tokens)
+        for part in zip(tokens.to(device).split(size), targets.to(device).split(size), strict=True):
+            with autocast(device, run.ops.dtype):
+                total += run.model(*part)
+    run.model.train()
+    return float(world.sum(total)) / count
+
+
+def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
+    """From a copy on the baseline implementations, which have no kernels to compile.
+
+    Generating meets a new shape at each token, and under FSDP no one rank has the model itself.
+    """
+    config, tokenizer = run.config, run.tokenizer
+    ops = bind(
+        {name: op.baseline for name, op in registry.ops.items()},
+        model=config.model,
+        device=run.ops.device,
+        dtype=run.ops.dtype,
+        plugins=config.plugins,
+        registry=registry,
+    )
+    model = build_model(config.model, ops).eval()
+    model.load_state_dict(weights)
+    prompt = tokenizer.encode_prompt("")
+    tokens = generate(
+        model,
+        prompt,
+        max_tokens=config.trainer.sample_tokens,
+        sequence_length=config.model.sequence_length,
+        vocab_size=tokenizer.vocab_size,
+        temperature=0.8,
+        seed=config.seed,
+    )
+    with autocast(ops.device, ops.dtype):
+        return "".join(tokenizer.decode_stream(tokens, after=prompt))

@@ -1,0 +1,99 @@
+"""A run's folder: who may train in it, and the JSON files that describe it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orthotrain.config import Config
+from orthotrain.errors import Declined, UsageError
+
+CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
+CHECKPOINTS = "checkpoints"
+
+
+def write_json(path: Path, value: Any) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if the file is missing or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(value := json.loads(path.read_bytes()), dict):
+            return value
+    return {}
+
+
+def write_config(folder: Path, config: Config) -> None:
+    """With absolute paths, so that the run can be resumed from any directory."""
+    values = asdict(config) | {"resume": None}
+    data = values["data"]
+    paths = (data, "path"), (data, "tokenizer"), (data, "cache_dir"), (values, "init_from")
+    for section, key in paths:
+        if section[key] not in (None, "", "bytes") and Path(section[key]).exists():
+            section[key] = str(Path(section[key]).absolute())
+    write_json(folder / CONFIG, values)
+
+
+def read_config(folder: Path) -> Config:
+    """The config of a run that is to be resumed."""
+    if not (folder / CONFIG).is_file():
+        raise UsageError(
+            f"resume={folder} is not a run's folder: it has no {CONFIG}.\n"
+            "Name the folder that holds result.json, or leave resume out to start a new run."
+        )
+    try:
+        return Config.from_dict(read_json(folder / CONFIG) | {"resume": str(folder)})
+    except (KeyError, TypeError) as error:
+        raise UsageError(
+            f"{folder / CONFIG} is damaged, or is a later version's ({error!r}).\n"
+            f"Give the run's settings again, with resume=auto hydra.run.dir={folder}"
+        ) from error
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Whether there is anything to lose. An attempt that ended before its first step isn't."""
+    result = read_json(folder / RESULT)
+    never_began = result.get("status") in ("declined", "failed") and not result.get("steps")
+    return any(folder.glob(f"{CHECKPOINTS}/*")) or (bool(result) and not never_began)
+
+
+def failure_status(error: BaseException) -> Any:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "declined" if isinstance(error, Declined) else "failed"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock however its holder ends, so it is never stale."""
+    lock = FileLock(folder / LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=1)  # `report` holds it for an instant
+    except Timeout as error:
+        raise UsageError(
+            f"Another process is already training in {folder}, and holds its lock.\n"
+            "Wait for it, stop it, or use another folder."
+        ) from error
+    except OSError as error:
+        raise UsageError(f"A run can't be written to {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with FileLock(folder / LOCK, timeout=0):
+            return False
+    except OSError:  # a Timeout, or a folder that we may only read
+        return True

@@ -1,0 +1,140 @@
+"""What a run needs, what it has used, and what to change when it doesn't fit."""
+
+import os
+import re
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.config import Config, ModelConfig
+from orthotrain.errors import RunFailed, UsageError
+from orthotrain.masks import DropoutKey
+from orthotrain.registry import Ops
+from orthotrain.training.backprop import autocast
+from orthotrain.training.world import World
+
+BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and AdamW's two moments
+BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
+
+_SMALLER_STATE = (
+    "a smaller model.width, model.layers or model.vocab_size, "
+    "or trainer.strategy=fsdp with more trainer.processes"
+)
+_SMALLER_ACTIVATIONS = (
+    "a smaller trainer.micro_batch_size, ops.recompute=on, ops.attention=flash, "
+    "ops.loss=fused or trainer.precision=bf16"
+)
+
+
+def capacity(device: torch.device) -> int:
+    """The bytes that one process can have at most."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def decoder_parameters(model: ModelConfig) -> int:
+    heads = 2 * (model.heads + model.key_value_heads) * model.head_size
+    block = model.width * (heads + 3 * model.mlp_width + 2) + 2 * model.head_size * model.qk_norm
+    tables = (model.vocab_size or 0) * (1 if model.tie_embeddings else 2)
+    return model.layers * block + (tables + 1) * model.width
+
+
+def refuse_oversized_state(config: Config, device: torch.device, world: World) -> None:
+    """From the config alone, so that nothing has been allocated."""
+    model, batch_size = config.model, config.trainer.batch_size
+    if model._target_ == ModelConfig._target_:
+        count = decoder_parameters(model)
+        what = f"A model of {count:,} parameters, with its gradients and optimizer state,"
+        _refuse_over(_state_bytes(count, config, world), device, what, _SMALLER_STATE)
+    what = f"trainer.batch_size={batch_size} at model.sequence_length={model.sequence_length}"
+    tokens = batch_size * model.sequence_length
+    _refuse_over(tokens * BYTES_PER_TOKEN, device, what, "a smaller value of either")
+
+
+def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: World) -> None:
+    """Measures what backward keeps, so it holds for any model with any implementations."""
+    shape, trainer = config.model, config.trainer
+    share = -(-trainer.batch_size // world.size)
+    samples, length = min(share, trainer.micro_batch_size or share), shape.sequence_length
+    state = _state_bytes(sum(p.numel() for p in model.parameters()), config, world)
+    layer = 24 * shape.width + 6 * shape.mlp_width + 4 * shape.heads * length
+    at_most = 4 * samples * length * (shape.layers * layer + 3 * (shape.vocab_size or 0))
+    if state + at_most < capacity(ops.device):
+        return  # measuring would compile kernels for shapes that the run has no use for
+
+    short = min(length, 512)  # longer samples keep at least as much for each token
+    each = _kept_bytes(model, ops, 2, short) - _kept_bytes(model, ops, 1, short)
+    what = (
+        f"A forward pass of {samples:,} samples (trainer.batch_size={trainer.batch_size}) "
+        f"at model.sequence_length={length}"
+    )
+    _refuse_over(state + each * samples * length // short, ops.device, what, _SMALLER_ACTIVATIONS)
+
+
+def _state_bytes(parameters: int, config: Config, world: World) -> int:
+    holders = world.size if config.trainer.strategy == "fsdp" else 1
+    return parameters * BYTES_PER_PARAMETER // holders
+
+
+def _kept_bytes(model: nn.Module, ops: Ops, samples: int, length: int) -> int:
+    storages = {}
+
+    def note(x: Tensor) -> None:
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+
+    tokens = torch.zeros(samples, length, dtype=torch.int64, device=ops.device)
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: tokens)  # no backward follows
+    with hooks, autocast(ops.device, ops.dtype):
+        model(tokens, tokens, key=DropoutKey(0))
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _refuse_over(needed: int, device: torch.device, what: str, remedy: str) -> None:
+    if needed > (available := capacity(device)):
+        raise UsageError(
+            f"{what} can't fit: it needs an estimated {needed / 2**30:,.1f} GiB of memory or more, "
+            f"and {device} has {available / 2**30:,.1f} GiB.\nUse {remedy}."
+        )
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        cause = ". ".join(str(error).split(". ")[:3])
+        raise RunFailed(
+            f"The run is out of memory: {cause}\n"
+            f"For smaller activations, use {_SMALLER_ACTIVATIONS}.\n"
+            f"For smaller weights and optimizer state, use {_SMALLER_STATE}."
+        ) from error
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a GPU, of tensors. On a CPU, of the process, less mapped files such as the corpus."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    return 1024 * (int(sizes.get("VmHWM") or sizes["VmRSS"]) - int(sizes.get("RssFile", 0)))

@@ -1,0 +1,54 @@
+"""FSDP2's sharded tensors, and how to see them whole."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.training.world import World
+
+
+def shard(model: nn.Module) -> None:
+    """Split the parameters over the ranks. Each item of a ModuleList is gathered on its own."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(next(model.parameters()).device.type, (World.current().size,))
+    for module in *_blocks(model), model:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if isinstance(module, nn.ModuleList) and not is_container:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def is_sharded(x: Tensor) -> bool:
+    return hasattr(x, "to_local")  # importing DTensor to ask would slow every start
+
+
+def local(x: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    part: Tensor = x.to_local() if is_sharded(x) else x
+    return part
+
+
+def whole(x: Any) -> Tensor:
+    """A copy of all of a tensor. If it is sharded, every rank must call this."""
+    full: Tensor = x.full_tensor() if is_sharded(x) else x
+    return full.detach().clone()
+
+
+@torch.no_grad()
+def assign(x: Any, full: Tensor) -> None:
+    """Overwrite a tensor, sharded or not, from a whole one that every rank has."""
+    if is_sharded(x):
+        from torch.distributed.tensor import distribute_tensor
+
+        full = distribute_tensor(full, x.device_mesh, x.placements, src_data_rank=None)
+    local(x).copy_(local(full))

@@ -1,0 +1,69 @@
+"""Shows a run as it goes: a bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich import progress
+
+from orthotrain.logs import UNPRINTED
+from orthotrain.model.sampling import printable
+from orthotrain.training.run import Listener, Run
+
+log = logging.getLogger(__name__)
+
+
+class Progress(Listener):
+    def __init__(self) -> None:
+        self._bar: progress.Progress | None = None
+
+    def on_start(self, run: Run) -> None:
+        result, trainer = run.result, run.config.trainer
+        parameters = sum(p.numel() for p in run.model.parameters())
+        place = f"{result.device} in {result.precision}"
+        if result.processes > 1:
+            place += f", in {result.processes} processes with {trainer.strategy}"
+        log.info("Training %s parameters on %s, in %s", f"{parameters:,}", place, run.folder)
+        log.info("%s", " ".join(f"ops.{op}={name}" for op, name in result.ops.items()))
+        if run.ops.device.type == "cuda":
+            log.info("CUDA graphs are %s.", "on" if result.cuda_graphs else "off")
+        if sys.stdout.isatty():
+            columns = progress.BarColumn(24), progress.TextColumn("{task.description}")
+            self._bar = progress.Progress(*columns, refresh_per_second=4)
+            self._task = self._bar.add_task("warming up", total=trainer.steps, completed=run.step)
+            self._bar.start()
+
+    def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
+        trainer, speed = run.config.trainer, metrics["perf/tokens_per_second"]
+        tokens = (trainer.steps - run.step) * trainer.batch_size * run.config.model.sequence_length
+        left = timedelta(seconds=round(tokens / (run.result.tokens_per_second or speed)))
+        line = f"step {run.step}/{trainer.steps}  loss {metrics['train/loss']:.4f}"
+        line += f"  {speed:,.0f} tokens/s  {left} left"
+        log.info("%s", line, extra=UNPRINTED if self._bar else None)
+        if self._bar:
+            self._bar.update(self._task, completed=run.step, description=line)
+
+    def on_validation(self, run: Run, loss: float) -> None:
+        log.info("step %d/%d  validation loss %.4f", run.step, run.config.trainer.steps, loss)
+
+    def on_sample(self, run: Run, text: str) -> None:
+        self._stop_bar()
+        log.info("Sample:\n%s\n", printable(text))
+
+    def on_end(self, run: Run) -> None:
+        self._stop_bar()
+        result = run.result
+        if result.status == "finished":
+            log.info(
+                "Finished %d steps: validation loss %.4f (best %.4f), %s tokens/s, %s MiB, in %s",
+                *(result.steps, result.val_loss, result.best_val_loss),
+                f"{result.tokens_per_second or 0:,.0f}",
+                f"{(result.peak_memory_bytes or 0) / 2**20:,.0f}",
+                run.folder,
+            )
+
+    def _stop_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
