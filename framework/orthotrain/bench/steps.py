@@ -8,18 +8,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orthotrain.bench.llama import STEP_PEERS, LlamaStep, build_llama, llama_class
 from orthotrain.bench.measuring import median_ms, memory_of, synchronize
 from orthotrain.bench.settings import SCALING_LENGTHS, BenchConfig, require_known
-from orthotrain.config import Config, ModelConfig
+from orthotrain.config import Config
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import RunFailed
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, Registry, bind, named_choices
 from orthotrain.training.graphs import WARM_UP_CALLS
+from orthotrain.training.meter import flops_per_token
 from orthotrain.training.step import TrainStep
 
 OURS = "orthotrain"
@@ -110,7 +111,7 @@ def measure_step(
     config = replace(config, model=shape)
     batches = Batches(corpus, shape, config.trainer.batch_size, config.seed)
     result = StepResult.of(name, config)
-    # No contender's clock counts imports. Every optimizer makes this one.
+    # No contender's clock counts imports. PyTorch would make this one in step 1.
     importlib.import_module("torch._dynamo")
     llama = llama_class(name) if result.peer else None
     numbers = itertools.count(1)
@@ -125,11 +126,10 @@ def measure_step(
         ops = bind_config(config, registry)
         model = build_model(shape, ops, seed=config.seed)
         step = TrainStep(model, ops, config)
-        result.ops, adamw = ops.names, step.optimizer.adamw
+        result.ops = ops.names
     else:
         model = build_llama(llama, shape).to(device)
         step = LlamaStep(name, model, config, choose_dtype(config.trainer.precision, device))
-        adamw = step.adamw
     take_step()
     synchronize(device)
     result.first_step_seconds = time.perf_counter() - start
@@ -139,8 +139,8 @@ def measure_step(
         for _ in range(WARM_UP_CALLS + 1 if device.type == "cuda" else 1):
             take_step()
 
-    state = [x for values in adamw.state.values() for x in values.values()]
-    resident = sum(x.nbytes for x in (*model.parameters(), *state))
+    # The weights, and AdamW's two moments of those that it trains.
+    resident = sum(x.nbytes * (3 if x.requires_grad else 1) for x in model.parameters())
     peak = resident + memory_of(warm_up, device)[0]
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
@@ -150,7 +150,7 @@ def measure_step(
         raise RunFailed("its loss is not finite")
     result.cuda_graphs = step.uses_graphs
     result.tokens_per_second = result.batch_size * shape.sequence_length * 1000 / result.step_ms
-    result.flops_per_second = result.tokens_per_second * _flops_per_token(model, shape)
+    result.flops_per_second = result.tokens_per_second * flops_per_token(model, shape)
     return result
 
 
@@ -162,11 +162,3 @@ def _corpus(config: Config) -> Corpus:
         count = max(1 << 20, 2 * config.model.sequence_length)
         corpus.train = np.random.default_rng(config.seed).integers(vocabulary, size=count)
     return corpus
-
-
-def _flops_per_token(model: nn.Module, shape: ModelConfig) -> float:
-    """Three passes over each matrix but an untied embedding, and half of attention's square."""
-    matrices = sum(weight.numel() for weight in model.parameters() if weight.ndim >= 2)
-    if not shape.tie_embeddings:
-        matrices -= (shape.vocab_size or 0) * shape.width
-    return 6 * (matrices + shape.layers * shape.heads * shape.head_size * shape.sequence_length)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from orthotrain.bench.measuring import OUT_OF_MEMORY, describe_error, synchronize
+from orthotrain.training.memory import capacity
 
 Result = TypeVar("Result")
 # A job compiles, calls its argument, which returns once it has the machine to itself, and measures.
@@ -104,14 +105,9 @@ def _serve(
         if device.type == "cuda":
             torch.cuda.set_device(device)
         else:
-            _fail_rather_than_swap()
+            with contextlib.suppress(ValueError):  # there is a lower limit already
+                resource.setrlimit(resource.RLIMIT_DATA, (capacity(device),) * 2)  # don't swap
         result = job(wait_for_turn)
     except Exception as error:
         result = Crash(describe_error(error))
     pipe.send(result)
-
-
-def _fail_rather_than_swap() -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(ValueError):  # there is a lower limit already
-        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
