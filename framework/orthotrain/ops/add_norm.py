@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, check_dropout
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.properties import (
+    AWKWARD_KEYS,
+    past_32_bits,
+)
 
 if TYPE_CHECKING:
     from orthotrain.registry import Ops
@@ -47,13 +51,42 @@ def check(
     return Request(branch.device, branch.dtype, p=p, width=branch.shape[-1])
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...], p: float = 0.1) -> Call:
-    weight = draw.weight(shape[-1], mean=1, std=0.2)
-    return Call(draw.activation(*shape), draw.activation(*shape), weight, p=p, key=draw.key())
+def _call(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...] = (3, 5, 64),
+    p: float = 0.1,
+    key: DropoutKey | None = None,
+    mean: float = 0.0,
+    std: float = 1.0,
+    narrow: bool = False,
+    **options: Any,
+) -> Call:
+    branch, residual = (draw.activation(*shape, mean=mean, std=std) for _ in range(2))
+    weight = draw.weight(shape[-1], mean=1, std=0.2, narrow=narrow)
+    return Call(branch, residual, weight, p=p, key=key or (draw.key() if p else None), **options)
 
 
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, shape=(3, 5, 67)))
+    yield Case("round", _call)
+    yield Case("odd", partial(_call, shape=(3, 5, 67)))  # rows start inside a group of the mask
+    yield Case("two-axes", partial(_call, shape=(7, 24)))
+    for p in 0.0, 1.0:
+        yield Case(f"p-{p:g}", partial(_call, p=p))
+    for name, key in AWKWARD_KEYS.items():
+        yield Case(name, partial(_call, p=0.5, key=key))
+    yield Case("one-past-a-tile", partial(_call, shape=(3, 11, 129), mean=5))
+    yield Case("eps", partial(_call, eps=0.5))
+    yield Case("small-values", partial(_call, std=2e-3))
+    yield Case("large-values", partial(_call, std=300))
+    yield Case("narrow-weights", partial(_call, narrow=True), precisions=("bf16", "fp16"))
+    for width in 768, 4097:
+        yield Case(f"width-{width}", partial(_call, shape=(2, 3, width), mean=2), size="medium")
+    yield Case("many-rows", partial(_call, shape=(3, 2731, 64)), size="medium")
+
+
+def properties() -> Iterator[Property]:
+    yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="composed")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -68,6 +101,7 @@ OP = Op(
     reference=add_norm,
     check=check,
     cases=cases,
+    properties=properties,
     parts=("dropout", "rmsnorm"),
     workloads=workloads,
 )

@@ -1,14 +1,18 @@
 """What an op is made of."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import Exact, Measure
+
+# Small ones always run, medium ones from gate.level=default, and large ones at gate.level=full.
+Size = Literal["small", "medium", "large"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,24 @@ class Case:
 
     name: str
     make: Callable[[Inputs], Call]
+    _: KW_ONLY
+    size: Size = "small"
+    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+    # Also try it in every memory layout and manner of calling, as an op's first case always is.
+    varied: bool = False
+
+
+@dataclass(frozen=True)
+class Property:
+    """Something that must hold of an implementation, and that one comparison can't show."""
+
+    name: str
+    measure: Callable[[Callable[..., Any], Inputs], Iterable[Measure]]  # given the implementation
+    _: KW_ONLY
+    size: Size = "small"
+    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+    # Whether it binds the implementation of this name on this type of device.
+    binds: Callable[[str, str], bool] = lambda name, device: True
 
 
 @dataclass(frozen=True)
@@ -58,6 +80,12 @@ class Op:
     parts: tuple[str, ...] = ()
     # The implementation that the gates hold every other against.
     baseline: str = "composed"
+    properties: Callable[[], Iterable[Property]] = lambda: ()
+    # The tolerance, where the defaults of docs/gates.md won't do. The yardstick is a version of the
+    # reference whose rounding is allowed for; floors are by tensor; limits are further bounds.
+    yardstick: Callable[..., Any] | None = None
+    floors: Callable[[Exact], Mapping[str, float]] | None = None
+    limits: Callable[[Exact, Mapping[str, Tensor]], Iterable[Measure]] = lambda exact, got: ()
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
 

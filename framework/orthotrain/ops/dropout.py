@@ -1,10 +1,13 @@
 """Dropout under the mask contract."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from orthotrain.errors import UsageError
 from orthotrain.masks import (
@@ -15,8 +18,26 @@ from orthotrain.masks import (
     pack_mask,
     unpack_mask,
 )
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+    widened,
+)
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import FP32_EPSILON, Exact, Measure, largest, rms
+from orthotrain.ops.properties import (
+    AWKWARD_KEYS,
+    Z_LIMIT,
+    Function,
+    independence,
+    keep_rate,
+    past_32_bits,
+)
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -95,12 +116,113 @@ def _check_mask(x: Tensor, mask: Tensor) -> None:
         expect(8 * mask.numel() >= x.numel(), "dropout", expectation, x=x, mask=mask)
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...], p: float = 0.1) -> Call:
-    return Call(draw.activation(*shape), p=p, key=draw.key())
+def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
+    """The very same mask, each value within one rounding, and MIOpen's bound on the RMS error."""
+    subnormal = torch.finfo(exact.dtype).tiny * exact.epsilon
+    # 1 / (1 - p) may itself be worked out in fp32.
+    rounding = exact.epsilon + FP32_EPSILON * keep_scale(exact.arguments["p"])
+    for name, values in got.items():
+        want = exact.tensors[name]
+        if not want.is_floating_point():
+            continue
+        wrong = torch.where(want == 0, values != 0, (values == 0) & (want.abs() > subnormal))
+        yield Measure(f"{name}, wrong mask bits", wrong.sum().item(), 0)
+        error, want = (values - want).where(values != want, 0), want.nan_to_num(0, 0, 0)
+        yield Measure(f"{name}, roundings", largest(error / (rounding * want.abs() + subnormal)), 1)
+        yield Measure(f"{name}, RMS", rms(error), 80 * exact.epsilon * largest(want))
+
+
+def _call(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...] = (3, 5, 67),
+    p: float = 0.1,
+    key: DropoutKey | None = None,
+    **options: Any,
+) -> Call:
+    return Call(draw.activation(*shape), p=p, key=key or draw.key(), **options)
+
+
+def _infinite(draw: Inputs, *, p: float) -> Call:
+    x = draw.activation(3, 67).detach()
+    x[:, ::3] *= torch.inf
+    return Call(x.requires_grad_(), p=p, key=draw.key())
+
+
+def _supplied(draw: Inputs, *, packed: bool) -> Call:
+    mask = draw.normal(3, 5, 67) > 0
+    return Call(
+        draw.activation(3, 5, 67), p=0.3, key=None, mask=pack_mask(mask) if packed else mask
+    )
+
+
+def _fp8(draw: Inputs, *, dtype: torch.dtype) -> Call:
+    x, scale = draw.normal(3, 5, 67, std=20).to(dtype), torch.full((1,), 0.37, device=draw.device)
+    return Call(x, p=0.1, key=draw.key(), inverse_scale=scale, out_dtype=draw.dtype)
 
 
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, shape=(3, 5, 67)))
+    yield Case("odd", _call)
+    for p in 0.0, 0.5, 0.9, 1.0:
+        yield Case(f"p-{p:g}", partial(_call, p=p))
+    for name, key in AWKWARD_KEYS.items():
+        yield Case(name, partial(_call, p=0.5, key=key))
+    for shape in (1,), (67,), (4, 256), (2, 4097), (2, 3, 5, 8), (2, 3, 4, 5, 7), (0, 5), (3, 0):
+        yield Case("shape-" + "x".join(map(str, shape)), partial(_call, shape=shape, p=0.5))
+    yield Case("infinite", partial(_infinite, p=0.5))
+    yield Case("infinite-all-dropped", partial(_infinite, p=1.0))
+    yield Case("boolean-mask", partial(_supplied, packed=False), varied=True)
+    yield Case("packed-mask", partial(_supplied, packed=True))
+    yield Case("return-mask", partial(_call, return_mask=True), varied=True)
+    for name, dtype in zip(("fp8-e4m3", "fp8-e5m2"), FP8, strict=True):
+        yield Case(name, partial(_fp8, dtype=dtype), precisions=("bf16", "fp16"))
+    # Enough elements to show a threshold that is off by one in 65,536.
+    yield Case("long-samples", partial(_call, shape=(2, 300_007)), size="medium")
+    yield Case("many-samples", partial(_call, shape=(66_001, 3)), size="medium")
+
+
+def _statistics(drop: Function, draw: Inputs) -> Iterator[Measure]:
+    ones = torch.ones(8, 8, 128, 128, device=draw.device, dtype=draw.dtype)
+    for p in 0.1, 0.37:  # no multiples of 1/256, so that an 8-bit threshold shows
+        out = drop(ones, p=p, key=draw.key())
+        yield keep_rate(out != 0, p)
+        noise = Z_LIMIT * (p / (1 - p) / ones.numel()) ** 0.5 + torch.finfo(draw.dtype).eps
+        yield Measure(f"bias of the mean at p={p}", abs(out.double().mean().item() - 1), noise)
+    yield from independence(lambda p, key: drop(ones[:4, :4], p=p, key=key) != 0, draw.key())
+
+
+def _gradcheck(drop: Function, draw: Inputs) -> Iterator[Measure]:
+    """With a fixed key dropout is linear, so large steps serve and fp32 is enough."""
+    fixed, x = partial(drop, p=0.3, key=draw.key()), draw.activation(2, 9)
+    with warnings.catch_warnings(action="ignore"):  # it would rather have float64
+        passes = torch.autograd.gradcheck(
+            fixed, x, eps=0.5, atol=1e-5, rtol=0, raise_exception=False, check_undefined_grad=False
+        )
+    yield Measure("gradcheck failures", int(not passes), 0)
+
+
+def _compiled(drop: Function, draw: Inputs) -> Iterator[Measure]:
+    """On all ones the gradient is the output, unless backward draws another mask."""
+    torch.compiler.reset()
+    step = torch.zeros((), dtype=torch.int64, device=draw.device)
+    key = DropoutKey(2**64 - 1, step)
+    recomputed = torch.compile(
+        lambda x: checkpoint(lambda y: drop(y, p=0.5, key=key), x, use_reentrant=False)
+    )
+    for number in 1, 2:
+        step.fill_(number)
+        x = torch.ones(67, 5, device=draw.device, dtype=draw.dtype).T.requires_grad_()
+        out, want = recomputed(x), 2.0 * keep_mask(x.shape, p=0.5, key=key, device=x.device)
+        out.sum().backward()
+        yield Measure(f"output at step {number}", largest(out - want), 0)
+        yield Measure(f"grad x at step {number}", largest(x.grad - want), 0)
+
+
+def properties() -> Iterator[Property]:
+    yield Property("gradcheck", _gradcheck, precisions=("fp32",))
+    yield Property("mask-statistics", _statistics, size="medium")
+    yield Property("compiled", _compiled, size="large")
+    yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="eager")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -114,6 +236,8 @@ OP = Op(
     reference=dropout,
     check=check,
     cases=cases,
+    properties=properties,
+    limits=limits,
     later_arguments=("mask", "return_mask", "inverse_scale", "out_dtype"),
     baseline="eager",
     workloads=workloads,

@@ -7,8 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+    widened,
+)
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.properties import (
+    past_32_bits,
+)
 
 IGNORED_TARGET = -100
 
@@ -38,8 +50,55 @@ def _call(draw: Inputs, *, tokens: int, width: int, vocabulary: int) -> Call:
     return Call(hidden, weight, draw.integers(tokens, below=vocabulary))
 
 
+def _awkward(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...] = (67, 32),
+    vocabulary: int = 131,
+    ignore_every: int | None = None,
+    std: float = 1.0,
+    logit_shift: float = 0.0,
+    narrow: bool = False,
+) -> Call:
+    hidden = draw.activation(*shape, std=std)
+    weight = draw.weight(vocabulary, shape[-1], std=shape[-1] ** -0.5, narrow=narrow)
+    if logit_shift:
+        hidden.detach()[..., 0], weight.detach()[:, 0] = logit_shift, 1
+    targets = draw.integers(*shape[:-1], below=vocabulary)
+    targets.view(-1)[0], targets.view(-1)[-1] = 0, vocabulary - 1
+    if ignore_every:
+        targets.view(-1)[ignore_every - 1 :: ignore_every] = IGNORED_TARGET
+    return Call(hidden, weight, targets)
+
+
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, tokens=67, width=24, vocabulary=131))
+    """The gates scale a scalar output by 3 before backward, so none of these needs to."""
+    yield Case("odd", partial(_awkward, shape=(3, 23, 24), ignore_every=5))
+    yield Case("round", partial(_awkward, shape=(64, 64), vocabulary=256))
+    yield Case("one-token", partial(_awkward, shape=(1, 32)))
+    yield Case("half-ignored", partial(_awkward, ignore_every=2))
+    yield Case("all-ignored", partial(_awkward, ignore_every=1))
+    yield Case("large-logits", partial(_awkward, std=40))  # exp() overflows
+    # Padding that enters the sum has a logit of 0, far above every real one.
+    yield Case("one-past-a-tile", partial(_awkward, vocabulary=129, logit_shift=-12))
+    yield Case("narrow-weights", partial(_awkward, narrow=True), precisions=("bf16", "fp16"))
+    for tokens in 1025, 4099:
+        chunks = partial(_awkward, shape=(tokens, 32), ignore_every=7)
+        yield Case(f"tokens-{tokens}", chunks, size="medium")
+    for vocabulary in 8193, 66_001:
+        blocks = partial(_awkward, shape=(9, 8), vocabulary=vocabulary, logit_shift=-12)
+        yield Case(f"vocabulary-{vocabulary}", blocks, size="medium")
+    yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
+    both = partial(_awkward, shape=(4099, 64), vocabulary=16385, ignore_every=7)
+    yield Case("many-tokens-and-classes", both, size="large")
+
+
+def properties() -> Iterator[Property]:
+    many_logits = partial(_call, tokens=43_001, width=64, vocabulary=50_304)
+    yield past_32_bits(many_logits, baseline="composed", name="logits-past-32-bits")
+    yield past_32_bits(
+        partial(_call, tokens=524_289, width=4096, vocabulary=64), baseline="composed"
+    )
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -51,4 +110,11 @@ def workloads(device: str) -> Iterator[Workload]:
         yield Workload(f"{tokens}x{width}x{vocabulary}", make, flops=flops)
 
 
-OP = Op(name="loss", reference=loss, check=check, cases=cases, workloads=workloads)
+OP = Op(
+    name="loss",
+    reference=loss,
+    check=check,
+    cases=cases,
+    properties=properties,
+    workloads=workloads,
+)

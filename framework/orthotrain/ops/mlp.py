@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.properties import (
+    past_32_bits,
+)
 
 if TYPE_CHECKING:
     from orthotrain.registry import Ops
@@ -35,14 +38,29 @@ def check(x: Tensor, gate_up: Tensor, down: Tensor) -> Request:
     return Request(x.device, x.dtype, width=x.shape[-1])
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...], hidden: int) -> Call:
+def _call(
+    draw: Inputs, *, shape: tuple[int, ...], hidden: int, std: float = 1.0, narrow: bool = False
+) -> Call:
     width = shape[-1]
-    gate_up = draw.weight(2 * hidden, width, std=width**-0.5)
-    return Call(draw.activation(*shape), gate_up, draw.weight(width, hidden, std=hidden**-0.5))
+    gate_up = draw.weight(2 * hidden, width, std=width**-0.5, narrow=narrow)
+    down = draw.weight(width, hidden, std=hidden**-0.5, narrow=narrow)
+    return Call(draw.activation(*shape, std=std), gate_up, down)
 
 
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, shape=(3, 23, 40), hidden=67))
+    aligned = partial(_call, shape=(2, 19, 64), hidden=88)
+    yield Case("round", aligned)
+    yield Case("odd", partial(_call, shape=(3, 23, 41), hidden=67))
+    yield Case("one-row", partial(aligned, shape=(64,)))
+    yield Case("one-past-a-tile", partial(_call, shape=(129, 65), hidden=129))
+    yield Case("saturated-gate", partial(aligned, std=30))
+    yield Case("narrow-weights", partial(aligned, narrow=True), precisions=("bf16", "fp16"))
+    yield Case("hidden-4104", partial(_call, shape=(5, 32), hidden=4104), size="medium")
+    yield Case("many-rows", partial(_call, shape=(4099, 32), hidden=40), size="medium")
+
+
+def properties() -> Iterator[Property]:
+    yield past_32_bits(partial(_call, shape=(524_289, 64), hidden=4096), baseline="composed")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -52,4 +70,12 @@ def workloads(device: str) -> Iterator[Workload]:
         yield Workload(f"{rows}x{width}x{hidden}", make, flops=18 * rows * width * hidden)
 
 
-OP = Op(name="mlp", reference=mlp, check=check, cases=cases, parts=("swiglu",), workloads=workloads)
+OP = Op(
+    name="mlp",
+    reference=mlp,
+    check=check,
+    cases=cases,
+    properties=properties,
+    parts=("swiglu",),
+    workloads=workloads,
+)

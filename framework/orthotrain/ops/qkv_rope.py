@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.rope import check_tables, rope_tables
+from orthotrain.ops.properties import (
+    past_32_bits,
+)
+from orthotrain.ops.rope import check_tables, draw_tables
 
 if TYPE_CHECKING:
     from orthotrain.registry import Ops
@@ -50,15 +53,36 @@ def check(
     return Request(x.device, x.dtype, head_dim=dim, width=x.shape[2])
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...], heads: int, kv_heads: int, dim: int) -> Call:
+def _call(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...],
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    narrow: bool = False,
+) -> Call:
     _, tokens, width = shape
-    weight = draw.weight((heads + 2 * kv_heads) * dim, width, std=width**-0.5)
-    cos, sin = (table.to(draw.device) for table in rope_tables(tokens, dim))
+    weight = draw.weight((heads + 2 * kv_heads) * dim, width, std=width**-0.5, narrow=narrow)
+    cos, sin = draw_tables(draw, tokens, dim)
     return Call(draw.activation(*shape), weight, cos, sin, heads=heads, kv_heads=kv_heads)
 
 
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, shape=(2, 67, 40), heads=6, kv_heads=2, dim=24))
+    grouped = partial(_call, shape=(2, 19, 32), heads=4, kv_heads=2, dim=64)
+    yield Case("grouped", grouped)
+    yield Case("odd", partial(grouped, shape=(2, 67, 41), heads=3, kv_heads=3, dim=24))
+    yield Case("one-token", partial(grouped, shape=(3, 1, 32)))
+    yield Case("one-past-a-tile", partial(grouped, shape=(1, 129, 65), kv_heads=1, dim=32))
+    yield Case("narrow-weights", partial(grouped, narrow=True), precisions=("bf16", "fp16"))
+    for dim in 16, 80, 96, 128, 256:
+        yield Case(f"head-{dim}", partial(grouped, dim=dim), size="medium")
+    yield Case("many-tokens", partial(grouped, shape=(1, 2051, 32), dim=16), size="medium")
+
+
+def properties() -> Iterator[Property]:
+    make = partial(_call, shape=(4097, 128, 64), heads=64, kv_heads=2, dim=64)
+    yield past_32_bits(make, baseline="composed")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -74,6 +98,7 @@ OP = Op(
     reference=qkv_rope,
     check=check,
     cases=cases,
+    properties=properties,
     parts=("rope",),
     workloads=workloads,
 )

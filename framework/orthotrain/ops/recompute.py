@@ -3,8 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orthotrain.ops.contract import Case, Op
-from orthotrain.ops.inputs import Call
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from orthotrain.masks import DropoutKey
+from orthotrain.ops.contract import Case, Op, Property
+from orthotrain.ops.dropout import dropout
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import FP32_EPSILON, Measure, largest
+from orthotrain.ops.properties import (
+    Function,
+)
 
 
 def recompute(block: Callable[..., Any], *args: Any) -> Any:
@@ -12,8 +22,42 @@ def recompute(block: Callable[..., Any], *args: Any) -> Any:
     return block(*args)
 
 
+def _block(
+    x: Tensor, weight: Tensor, key: DropoutKey, absent: None, shift: Tensor
+) -> tuple[Any, Tensor]:
+    """Like a decoder's block: it has two outputs, and not every argument takes a gradient."""
+    y = (linear(x, weight.to(x.dtype)) + shift.to(x.dtype)).tanh()
+    return dropout(y * y, p=0.5, key=key), x + y
+
+
+def _call(draw: Inputs) -> Call:
+    x, weight = draw.activation(3, 5, 24), draw.weight(24, 24, std=0.2)
+    return Call(_block, x, weight, draw.key(), None, draw.normal(24))
+
+
 def cases() -> Iterator[Case]:
-    yield Case("tanh", lambda draw: Call(lambda x: x.tanh(), draw.activation(3, 5)))
+    yield Case("block", _call)
+    yield Case("one-output", lambda draw: Call(torch.tanh, draw.activation(3, 67)))
 
 
-OP = Op(name="recompute", reference=recompute, cases=cases, baseline="off")
+def _autocast(run: Function, draw: Inputs) -> Iterator[Measure]:
+    """Backward is called outside the context, and a weight reaches the block by closure."""
+    x, weight = draw.weight(19, 24), draw.weight(24, 24, std=0.2)
+    gradients = []
+    for runner in recompute, run:
+        x.grad = weight.grad = None
+        with torch.autocast(draw.device.type, draw.dtype):
+            y = runner(lambda x: linear(x, weight).float().tanh(), x)
+        y.sum().backward()
+        gradients.append({"grad x": x.grad, "grad weight": weight.grad})
+    for name, want in gradients[0].items():
+        got = gradients[1][name]
+        error = torch.inf if got is None else largest(got - want)
+        yield Measure(name, error, FP32_EPSILON * largest(want))
+
+
+def properties() -> Iterator[Property]:
+    yield Property("autocast", _autocast, precisions=("bf16", "fp16"))
+
+
+OP = Op(name="recompute", reference=recompute, cases=cases, properties=properties, baseline="off")

@@ -1,13 +1,28 @@
 """RMSNorm over the last axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain import tolerances
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+    widened,
+)
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import Exact, Measure, largest, value_range
+from orthotrain.ops.properties import (
+    past_32_bits,
+)
 
 
 def rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
@@ -25,12 +40,56 @@ def check(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float =
     return Request(x.device, x.dtype, width=x.shape[-1])
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...]) -> Call:
-    return Call(draw.activation(*shape), draw.weight(shape[-1], mean=1, std=0.2))
+def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
+    x, weight, bias, _ = exact.arguments.values()
+    bound = tolerances.rmsnorm_forward(
+        value_range(x),
+        value_range(weight),
+        len(weight),
+        (0, 0) if bias is None else value_range(bias),
+        input_dtype=exact.dtype,
+        compute_dtype=torch.float32,
+        output_dtype=exact.dtype,
+    )
+    want = exact.tensors["output"]  # the bound is both atol and rtol, since |x / rms| can pass 1
+    yield Measure("output, analytic", largest((got["output"] - want) / (1 + want.abs())), bound)
+
+
+def _call(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...] = (3, 5, 64),
+    mean: float = 0.0,
+    std: float = 1.0,
+    biased: bool = False,
+    narrow: bool = False,
+    **options: Any,
+) -> Call:
+    weight = draw.weight(shape[-1], mean=1, std=0.2, narrow=narrow)
+    bias = [draw.weight(shape[-1], narrow=narrow)] if biased else []
+    return Call(draw.activation(*shape, mean=mean, std=std), weight, *bias, **options)
 
 
 def cases() -> Iterator[Case]:
     yield Case("odd", partial(_call, shape=(3, 5, 67)))
+    yield Case("bias", partial(_call, biased=True), varied=True)
+    yield Case("round", partial(_call, shape=(2, 16, 128)))
+    yield Case("one-row", partial(_call, shape=(131,)))
+    yield Case("heads", partial(_call, shape=(2, 3, 7, 16)))
+    yield Case("one-past-a-tile", partial(_call, shape=(33, 129), mean=5))
+    yield Case("eps", partial(_call, eps=0.5))
+    yield Case("small-values", partial(_call, std=2e-3))  # where the default eps matters
+    yield Case("large-values", partial(_call, std=300))  # whose squares overflow fp16
+    yield Case("zeros", partial(_call, std=0))
+    narrow = partial(_call, biased=True, narrow=True)
+    yield Case("narrow-weights", narrow, precisions=("bf16", "fp16"))
+    for width in 768, 1025, 4097, 16385:
+        yield Case(f"width-{width}", partial(_call, shape=(5, width), mean=2), size="medium")
+    yield Case("many-rows", partial(_call, shape=(8195, 32), biased=True), size="medium")
+
+
+def properties() -> Iterator[Property]:
+    yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="composed")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -40,4 +99,12 @@ def workloads(device: str) -> Iterator[Workload]:
         yield Workload(f"{rows}x{width}", make, elements_moved=5 * rows * width)
 
 
-OP = Op(name="rmsnorm", reference=rmsnorm, check=check, cases=cases, workloads=workloads)
+OP = Op(
+    name="rmsnorm",
+    reference=rmsnorm,
+    check=check,
+    cases=cases,
+    properties=properties,
+    limits=limits,
+    workloads=workloads,
+)

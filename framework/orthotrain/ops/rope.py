@@ -6,8 +6,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+    widened,
+)
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.properties import (
+    past_32_bits,
+)
 
 
 def rope(
@@ -48,13 +60,35 @@ def check_tables(op: str, cos: Tensor, sin: Tensor, tokens: int, dim: int) -> No
     expect(constant, op, "cos and sin that require no gradient", cos=cos, sin=sin)
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...]) -> Call:
-    cos, sin = (table.to(draw.device) for table in rope_tables(*shape[2:]))
-    return Call(draw.activation(*shape), draw.activation(*shape), cos, sin)
+def draw_tables(draw: Inputs, tokens: int, dim: int, *, narrow: bool = False) -> list[Tensor]:
+    """Tables of arbitrary angles, which a kernel can't work out for itself."""
+    angles = draw.normal(tokens, dim // 2, std=3)
+    return [x.to(draw.dtype if narrow else x.dtype) for x in (angles.cos(), angles.sin())]
+
+
+def _call(
+    draw: Inputs, *, shape: tuple[int, ...], kv_heads: int | None = None, narrow: bool = False
+) -> Call:
+    batch, heads, tokens, dim = shape
+    k = draw.activation(batch, kv_heads or heads, tokens, dim)
+    return Call(draw.activation(*shape), k, *draw_tables(draw, tokens, dim, narrow=narrow))
 
 
 def cases() -> Iterator[Case]:
+    yield Case("grouped", partial(_call, shape=(2, 6, 19, 64), kv_heads=2))
     yield Case("odd", partial(_call, shape=(2, 3, 67, 24)))
+    yield Case("one-token", partial(_call, shape=(3, 2, 1, 64)))
+    yield Case("one-past-a-tile", partial(_call, shape=(1, 2, 129, 32)))
+    narrow = partial(_call, shape=(2, 2, 19, 64), narrow=True)
+    yield Case("narrow-tables", narrow, precisions=("bf16", "fp16"))
+    for dim in 2, 16, 80, 96, 128, 256:
+        yield Case(f"head-{dim}", partial(_call, shape=(2, 3, 19, dim)), size="medium")
+    yield Case("many-tokens", partial(_call, shape=(1, 2, 4099, 16), kv_heads=1), size="medium")
+    yield Case("many-heads", partial(_call, shape=(9, 33, 3, 64), kv_heads=11), size="medium")
+
+
+def properties() -> Iterator[Property]:
+    yield past_32_bits(partial(_call, shape=(4097, 32, 128, 128), kv_heads=2), baseline="composed")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -64,4 +98,11 @@ def workloads(device: str) -> Iterator[Workload]:
         yield Workload("x".join(map(str, shape)), partial(_call, shape=shape), elements_moved=moved)
 
 
-OP = Op(name="rope", reference=rope, check=check, cases=cases, workloads=workloads)
+OP = Op(
+    name="rope",
+    reference=rope,
+    check=check,
+    cases=cases,
+    properties=properties,
+    workloads=workloads,
+)

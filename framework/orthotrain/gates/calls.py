@@ -1,0 +1,141 @@
+"""One call of an op, forward and backward, and the bound that its results are held to."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from orthotrain.gates.checks import Mismatch
+from orthotrain.gates.session import Session
+from orthotrain.ops.contract import Op
+from orthotrain.ops.inputs import Call
+from orthotrain.ops.measures import FP32_EPSILON, Exact, Measure, largest
+
+OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
+
+Upstream = list[Tensor | None]
+
+
+def leaf(x: Tensor, values: Tensor | None = None) -> Tensor:
+    """A tensor that stands in for `x`, with no history and storage of its own."""
+    return (x.clone() if values is None else values).detach().requires_grad_(x.requires_grad)
+
+
+def argument_names(op: Op, call: Call) -> list[str]:
+    """A name for each of `call.tensors()`."""
+    names = {id(value): name for name, value in call.named(op.reference).items()}
+    return [names.get(id(x), f"argument {i}") for i, x in enumerate(call.tensors())]
+
+
+def named_outputs(returned: Any) -> dict[str, Any]:
+    outputs = tree_leaves(returned)
+    if len(outputs) == 1:
+        return {"output": outputs[0]}
+    return {f"output {i}": y for i, y in enumerate(outputs)}
+
+
+def backward(
+    op: Op, call: Call, outputs: Mapping[str, Any], upstream: Upstream
+) -> dict[str, Tensor]:
+    """The gradient of each argument that takes one, and zeros where none arrives."""
+    given = [(y, g) for y, g in zip(outputs.values(), upstream, strict=True) if g is not None]
+    if live := [(y, g) for y, g in given if y.requires_grad]:
+        torch.autograd.backward([y for y, _ in live], [g for _, g in live])
+    return {
+        f"grad {name}": torch.zeros_like(x) if x.grad is None else x.grad
+        for name, x in zip(argument_names(op, call), call.tensors(), strict=True)
+        if x.requires_grad
+    }
+
+
+class Expectation:
+    """What a call should give: the reference in float64, and a bound for each tensor."""
+
+    def __init__(
+        self,
+        session: Session,
+        op: Op,
+        call: Call,
+        dtype: torch.dtype,
+        upstream: Callable[[list[Any]], Upstream],
+    ) -> None:
+        self.op, self.call = op, call
+        self._truth = getattr(session.references(torch.float64), op.name)
+        own = call.map(leaf)
+        self.outputs = named_outputs(
+            getattr(session.references(dtype), op.name)(*own.args, **own.kwargs)
+        )
+        self.upstream = upstream(list(self.outputs.values()))
+        yardstick = self.outputs | backward(op, own, self.outputs, self.upstream)
+        self.exact = self._exactly(dtype, lambda x: x)
+        floors = op.floors(self.exact) if op.floors else self._default_floors()
+        underflow = max(
+            torch.finfo(dtype).tiny * self.exact.epsilon, torch.finfo(torch.float32).tiny
+        )
+        self.bounds = {}
+        for name, want in self.exact.tensors.items():
+            factor = OUTPUT_FACTOR if name in self.outputs else GRADIENT_FACTOR
+            bound = factor * _finite_gap(yardstick[name], want) + floors.get(name, 0.0) + underflow
+            self.bounds[name] = bound if want.is_floating_point() else 0.0
+
+    def _exactly(self, dtype: torch.dtype, nudge: Callable[[Tensor], Tensor]) -> Exact:
+        def widen(x: Tensor) -> Tensor:
+            widens = x.is_floating_point() and x.itemsize > 1  # FP8 has a meaning of its own
+            return leaf(x, nudge(x.to(torch.float64, copy=True)) if widens else None)
+
+        call = self.call.map(widen).map(lambda t: torch.float64 if t == dtype else t, torch.dtype)
+        outputs = named_outputs(self._truth(*call.args, **call.kwargs))
+        upstream = [None if g is None else nudge(g.double()) for g in self.upstream]
+        tensors = outputs | backward(self.op, call, outputs, upstream)
+        detached = {name: x.detach() for name, x in tensors.items() if isinstance(x, Tensor)}
+        return Exact(call.map(Tensor.detach).named(self.op.reference), upstream, detached, dtype)
+
+    def _default_floors(self) -> dict[str, float]:
+        """Rounding the result, summing in fp32 in any order, and rounding each input once more.
+
+        The last is measured, and is what remains where the true value cancels.
+        """
+        exact, generator = self.exact, torch.Generator().manual_seed(0)
+
+        def nudge(x: Tensor) -> Tensor:
+            signs = torch.randint(2, x.shape, generator=generator, dtype=torch.int8).to(x) - 0.5
+            return x * (1 + signs * exact.epsilon)
+
+        nudged = self._exactly(exact.dtype, nudge).tensors
+        shapes = [x.shape for x in self.call.tensors() if x.ndim]
+        terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
+        roundings = exact.epsilon + (4 + terms**0.5) * FP32_EPSILON
+        return {
+            name: roundings * _finite_gap(want, 0) + _finite_gap(nudged[name], want)
+            for name, want in exact.tensors.items()
+        }
+
+    def require_alike(self, outputs: Mapping[str, Any]) -> None:
+        """Raises `Mismatch` unless the outputs have the reference's number, shape and kind."""
+        if len(outputs) != len(self.outputs):
+            raise Mismatch(f"it returns {len(outputs)} values, not {len(self.outputs)}")
+        for name, want in self.outputs.items():
+            if _kind(outputs[name]) != _kind(want):
+                raise Mismatch(f"{name} is {_kind(outputs[name])}, not {_kind(want)}")
+
+    def compare(self, got: Mapping[str, Tensor]) -> Iterator[Measure]:
+        wide = {name: got[name].detach().double() for name in self.bounds if name in got}
+        for name, values in wide.items():
+            want = self.exact.tensors[name].double()
+            error = values - want
+            if got[name].is_floating_point():  # past the dtype's range, any answer will do
+                error = error.where(want.abs() <= torch.finfo(got[name].dtype).max, 0)
+            yield Measure(name, largest(error), self.bounds[name])
+        yield from self.op.limits(self.exact, wide)
+
+
+def _finite_gap(x: Tensor, y: Tensor | float) -> float:
+    return largest((x.double() - y).nan_to_num(0, 0, 0)) if x.is_floating_point() else 0.0
+
+
+def _kind(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{tuple(value.shape)} {value.dtype} on {value.device}".replace("torch.", "")

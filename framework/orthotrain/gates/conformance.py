@@ -1,0 +1,179 @@
+"""Layer 1: each implementation alone, against its op's reference in float64."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.errors import Declined
+from orthotrain.gates.calls import (
+    Expectation,
+    Upstream,
+    argument_names,
+    backward,
+    leaf,
+    named_outputs,
+)
+from orthotrain.gates.checks import Check, Mismatch
+from orthotrain.gates.layouts import LAYOUTS, laid_out, storage_bytes
+from orthotrain.gates.saving import save_tensors
+from orthotrain.gates.session import Session
+from orthotrain.gates.settings import PRECISION, dtype_of
+from orthotrain.ops.contract import Case, Property, Size
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import Measure
+
+VARIANTS = (
+    # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
+    *(f"layouts-{n}" for n in range(len(LAYOUTS))),
+    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
+    "no-grad",
+    "first-frozen",  # only some of the arguments take a gradient
+    "rest-frozen",
+    "repeated",  # twice, with another call between each forward and its backward
+    "other-gpu",  # while the current GPU isn't the tensors'
+)
+PLUGIN_RAISED = "its plugin raised"  # a reason for declining that is really a failure
+SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
+
+
+@dataclass(frozen=True)
+class Conformance(Check):
+    layer = "conformance"
+    op: str
+    case: str
+    size: Size = "small"
+    variant: str = ""
+
+    @property
+    def implementation(self) -> str:
+        return str(self.settings[f"ops.{self.op}"])
+
+    @property
+    def precision(self) -> str:
+        return str(self.settings.get(PRECISION, "fp32"))
+
+    @property
+    def label(self) -> str:
+        return f"{self.case}.{self.variant}" if self.variant else self.case
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}/{self.op}={self.implementation}/{self.precision}/{self.label}"
+
+    @property
+    def exclusive(self) -> bool:
+        return self.size == "large"
+
+    def measure(self, session: Session) -> Iterator[Measure]:
+        op = session.registry.op(self.op)
+        cases: list[Case | Property] = [*op.cases(), *op.properties()]
+        case = next(one for one in cases if one.name == self.case)
+        try:
+            ops = session.remember(repr(self.settings), lambda: session.ops(self.settings))
+            if isinstance(case, Property):
+                yield from case.measure(getattr(ops, self.op), self._inputs(session))
+            else:
+                yield from self._compare(session, case, getattr(ops, self.op))
+        except Declined as refusal:
+            if PLUGIN_RAISED in str(refusal):
+                raise Mismatch(str(refusal)) from refusal
+            raise
+
+    def _inputs(self, session: Session, other: int = 0) -> Inputs:
+        return Inputs(session.device, dtype_of(self.settings), session.config.seed ^ other)
+
+    def _expect(self, session: Session, case: Case) -> Expectation:
+        draw = self._inputs(session)
+
+        def upstream(outputs: list[Any]) -> Upstream:
+            return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs]
+
+        def gradient(y: Tensor) -> Tensor:
+            if self.variant == "summed" or y.ndim == 0:
+                return torch.full_like(y, 1 if self.variant == "summed" else SCALAR_UPSTREAM)
+            return draw.normal(*y.shape).to(y.dtype)
+
+        op = session.registry.op(self.op)
+        return Expectation(session, op, case.make(draw), draw.dtype, upstream)
+
+    def _compare(self, session: Session, case: Case, function: Callable[..., Any]) -> list[Measure]:
+        key = self.op, self.case, self.precision, self.variant == "summed"
+        expected = session.remember(key, lambda: self._expect(session, case), brief=True)
+
+        def disturb() -> None:
+            if self.variant == "repeated":
+                other = case.make(self._inputs(session, other=0xD15C))
+                function(*other.args, **other.kwargs)
+
+        with self._surroundings(session.device):
+            disturb()
+            got, measures = self._run(expected, function, disturb)
+        measures += expected.compare(got)
+        if self.variant == "repeated" and session.find(self.op, self.implementation).repeatable:
+            again, _ = self._run(expected, function, disturb)
+            for name in expected.bounds:
+                what = f"{name}, values that change when repeated (repeatable=False allows that)"
+                same = torch.isclose(got[name], again[name], rtol=0, atol=0, equal_nan=True)
+                measures.append(Measure(what, (~same).sum().item(), 0))
+        if not all(measure.holds for measure in measures):
+            names = argument_names(expected.op, expected.call)
+            given = dict(zip(names, expected.call.tensors(), strict=True))
+            upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
+            want = expected.exact.tensors
+            save_tensors(session, self, input=given, upstream=upstream, got=got, want=want)
+        return measures
+
+    def _surroundings(self, device: torch.device) -> Any:
+        if self.variant == "other-gpu":
+            if torch.cuda.device_count() < 2:
+                raise Declined("it takes a second GPU")
+            return torch.cuda.device((device.index + 1) % torch.cuda.device_count())
+        return torch.no_grad() if self.variant == "no-grad" else nullcontext()
+
+    def _run(
+        self, expected: Expectation, function: Callable[..., Any], disturb: Callable[[], None]
+    ) -> tuple[dict[str, Any], list[Measure]]:
+        """The outputs and gradients, and a measure for each argument that was written to."""
+        call, upstream = self._arguments(expected)
+        watched = dict(zip(argument_names(expected.op, call), call.tensors(), strict=True))
+        for name, gradient in zip(expected.outputs, upstream, strict=True):
+            if gradient is not None:
+                watched[f"the upstream gradient of {name}"] = gradient
+        before = {name: storage_bytes(x).clone() for name, x in watched.items()}
+
+        got = named_outputs(function(*call.args, **call.kwargs))
+        expected.require_alike(got)
+        disturb()
+        if self.variant != "no-grad":
+            got |= backward(expected.op, call, got, upstream)
+
+        changed = {name: storage_bytes(x) != before[name] for name, x in watched.items()}
+        return got, [
+            Measure(f"bytes overwritten in {name}", where.sum().item(), 0)
+            for name, where in changed.items()
+            if where.any()
+        ]
+
+    def _arguments(self, expected: Expectation) -> tuple[Call, Upstream]:
+        """Fresh copies, so that no two results can share storage."""
+        layouts: Iterator[str] = itertools.repeat("")
+        if self.variant.startswith("layouts-"):
+            layouts = itertools.islice(itertools.cycle(LAYOUTS), VARIANTS.index(self.variant), None)
+
+        def copy(x: Tensor) -> Tensor:
+            layout = next(layouts)
+            return leaf(x, laid_out(x, layout) if layout else None)
+
+        call = expected.call.map(copy)
+        upstream = [None if g is None else copy(g) for g in expected.upstream]
+        if self.variant == "summed":
+            upstream = [None if g is None else g.new_ones(()).expand(g.shape) for g in upstream]
+        learning = [x for x in call.tensors() if x.requires_grad]
+        for x in {"first-frozen": learning[:1], "rest-frozen": learning[1:]}.get(self.variant, ()):
+            x.requires_grad_(False)
+        return call, upstream

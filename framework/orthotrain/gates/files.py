@@ -1,0 +1,126 @@
+"""A report as files: gates.json, JUnit XML, and the matrix as a picture and in TensorBoard."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import torch
+
+from orthotrain.gates.attribution import Finding
+from orthotrain.gates.checks import Result
+from orthotrain.gates.picture import draw_matrix
+from orthotrain.gates.report import Report
+from orthotrain.ops.measures import Measure
+
+FORMAT_VERSION = 1
+_NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def write_reports(report: Report, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "gates.json").write_text(json.dumps(_document(report), indent=1, allow_nan=False))
+    _junit(report).write(folder / "junit.xml", encoding="utf-8", xml_declaration=True)
+    _matrix(report, folder)
+
+
+def _document(report: Report) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "passed": report.passed,
+        "failed": report.failed,
+        "skipped": report.skipped,
+        "culprits": report.culprits,
+        "findings": [_finding(finding) for finding in report.findings],
+        "device": report.device,
+        "interpreter": report.interpreter,
+        "torch": torch.__version__,
+        "level": report.level,
+        "combinations": report.method,
+        "seconds": round(report.seconds, 1),
+        "checks": [_check(result) for result in report.results],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    at = finding.departure
+    return {
+        "culprit": finding.culprit,
+        "check": finding.example.check.name,
+        "failure": finding.example.detail,
+        "departure": at
+        and {
+            "layer": at.layer,
+            "module": at.module,
+            "op": at.op,
+            "direction": at.direction,
+            **_measure(at),
+        },
+        "reproduce": finding.command,
+        "failed": len(finding.failures),
+    }
+
+
+def _check(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.check.name,
+        "settings": result.check.settings,
+        "status": result.status,
+        **(_measure(result.worst) if result.worst else {}),
+        **({"reason": result.reason} if result.reason else {}),
+        **({"traceback": result.traceback} if result.traceback else {}),
+        "seconds": round(result.seconds, 3),
+        "measures": [_measure(measure) for measure in result.measures],
+    }
+
+
+def _measure(measure: Measure) -> dict[str, Any]:
+    """JSON has no infinity or NaN, so those are null."""
+    error, bound = (x if math.isfinite(x) else None for x in (measure.error, measure.bound))
+    side = {"at_least": True} if measure.at_least else {}
+    return {"what": measure.what, "error": error, "bound": bound, **side}
+
+
+def _junit(report: Report) -> ElementTree.ElementTree:
+    def add(
+        parent: ElementTree.Element, tag: str, text: str = "", **values: object
+    ) -> ElementTree.Element:
+        attributes = {key: _NOT_XML.sub("?", str(value)) for key, value in values.items()}
+        element = ElementTree.SubElement(parent, tag, attributes)
+        element.text = _NOT_XML.sub("?", text)
+        return element
+
+    root = ElementTree.Element("testsuites")
+    suite = add(
+        root,
+        "testsuite",
+        name=f"orthotrain gate on {report.device}",
+        tests=len(report.results),
+        failures=report.failed,
+        errors=0,
+        skipped=report.skipped,
+        time=f"{report.seconds:.3f}",
+    )
+    blame = {id(result): finding for finding in report.findings for result in finding.failures}
+    for result in report.results:
+        layer, _, name = result.check.name.partition("/")
+        case = add(suite, "testcase", classname=layer, name=name, time=f"{result.seconds:.3f}")
+        if result.status == "skipped":
+            add(case, "skipped", message=result.reason)
+        elif result.status == "failed":
+            add(case, "failure", f"{blame[id(result)]}\n{result.traceback}", message=result.detail)
+    return ElementTree.ElementTree(root)
+
+
+def _matrix(report: Report, folder: Path) -> None:
+    from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+    with SummaryWriter(folder) as writer:
+        for precision, picture in draw_matrix(report.results).items():
+            picture.save(folder / f"matrix-{precision}.png")
+            writer.add_image(f"gates/matrix/{precision}", np.array(picture), 0, dataformats="HWC")
+        for status in "passed", "failed", "skipped":
+            writer.add_scalar(f"gates/{status}", getattr(report, status), 0)

@@ -1,0 +1,108 @@
+"""A small model's logits and gradients under one combination, by the trainer's own backprop."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from orthotrain.config import ModelConfig
+from orthotrain.gates.settings import COMPILE, GRAPHS, MICRO_BATCH, PROCESSES, STRATEGY, Settings
+from orthotrain.masks import DropoutKey
+from orthotrain.model import build_model
+from orthotrain.ops.loss import IGNORED_TARGET
+from orthotrain.registry import Ops
+from orthotrain.training.backprop import Backprop, autocast, counted_targets
+from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
+from orthotrain.training.parallel import whole
+
+# "logits", "token losses", "loss", and "grad <parameter>" of the mean loss, all in float64.
+Observation = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Everything that fixes the maths of a pass. No switch may change what it gives."""
+
+    model: ModelConfig
+    batch_size: int
+    seed: int
+    training: bool = True
+    # Freshly drawn weights attend evenly and scale by 1, which would hide faults in both.
+    stirred: bool = True
+
+    def with_dropout(self, p: float) -> "Experiment":
+        model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
+        return dataclasses.replace(self, model=model)
+
+    def build(self, ops: Ops) -> nn.Module:
+        model = build_model(self.model, ops, seed=self.seed).train(self.training)
+        generator = torch.Generator().manual_seed(self.seed)
+        for weight in model.parameters() if self.stirred else ():
+            std = weight.shape[1:].numel() ** -0.5 if weight.ndim > 1 else 0.1
+            weight.detach().add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
+            weight.detach().copy_(weight.float())  # a float64 model must have the same weights
+        return model
+
+    def batch(self, step: int) -> Tensor:
+        """Tokens, then targets. Samples count unequal numbers, so that averaged means show."""
+        generator = torch.Generator().manual_seed(self.seed ^ step)
+        shape = 2, self.batch_size, self.model.sequence_length
+        batch = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
+        batch[1, 0, torch.arange(shape[2]) % 7 > 0] = IGNORED_TARGET
+        return batch
+
+    def key(self, step: Tensor) -> DropoutKey:
+        return DropoutKey(2**64 - 1 - self.seed, step)  # a seed that no int64 can hold
+
+
+def observe(
+    experiment: Experiment,
+    model: nn.Module,
+    ops: Ops,
+    steps: Sequence[int],
+    *,
+    switches: Settings | None = None,
+    loss_scale: float = 1.0,
+) -> list[Observation]:
+    """One observation for each step, all with the same weights."""
+    switches = switches or {}
+    if switches.get(COMPILE):
+        torch.compiler.reset()  # past its limit of recompiles it would quietly run eagerly
+    backprop = Backprop(
+        model,
+        ops.dtype,
+        micro_batch_size=switches.get(MICRO_BATCH),
+        compile=COMPILE in switches,
+        strategy=switches.get(STRATEGY, "ddp") if PROCESSES in switches else None,
+    )
+    batch = experiment.batch(steps[0]).to(ops.device)
+    number = torch.zeros((), dtype=torch.int64, device=ops.device)
+
+    def work() -> Observation:
+        tokens, targets = batch
+        model.zero_grad()
+        with torch.no_grad(), autocast(ops.device, ops.dtype):
+            logits = backprop.forward(tokens, key=experiment.key(number))
+        weight = loss_scale / counted_targets(targets).double()
+        loss = backprop(tokens, targets, experiment.key(number), weight)
+        losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
+        seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
+        for name, x in reversed(list(model.named_parameters())):  # as backward meets them
+            gradient = torch.zeros_like(x) if x.grad is None else x.grad
+            seen[f"grad {name}"] = whole(gradient).double() / loss_scale
+        return seen
+
+    run: Callable[[], Observation] = work
+    if switches.get(GRAPHS):
+        run = Graphed(work, ops.device)
+        for _ in range(WARM_UP_CALLS):
+            run()
+    observations = []
+    for step in steps:
+        batch.copy_(experiment.batch(step))
+        number.fill_(step)
+        observations.append({name: x.cpu() for name, x in run().items()})
+    return observations

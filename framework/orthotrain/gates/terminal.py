@@ -1,0 +1,83 @@
+"""A report as a table, with its skips and culprits below."""
+
+from collections import Counter, defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from orthotrain.gates.checks import Omitted, Result
+from orthotrain.gates.conformance import Conformance
+from orthotrain.gates.report import Report
+from orthotrain.gates.settings import PRECISION
+
+FAILURES_LISTED = 8  # for each culprit; gates.json has them all
+LONGEST_LINE = 220  # characters of one listed failure
+
+
+def show(report: Report, console: Console) -> None:
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(text, style), soft_wrap=True)  # a wrapped command wouldn't paste
+
+    console.print(_table(report))
+    if report.method:
+        say(f"Combinations: {report.method}.")
+    for reason, subjects in _skips(report).items():
+        say(f"Skipped {', '.join(subjects)}: {reason}", "yellow")
+    for finding in report.findings:
+        say(f"\n{finding}", "red")
+        others = [result for result in finding.failures if result is not finding.example]
+        for result in others[:: max(1, len(others) // FAILURES_LISTED)][:FAILURES_LISTED]:
+            say(f"  {result.check.name}: {' '.join(result.detail.split())}"[:LONGEST_LINE], "dim")
+    say(f"\n{report!r}", "bold red" if report.failed else "bold green")
+
+
+def _subject(result: Result) -> str:
+    check = result.check
+    if isinstance(check, Conformance):
+        return f"{check.op}={check.implementation}"
+    if isinstance(check, Omitted):
+        return check.subject.partition("/")[2]
+    return check.label or check.settings.get(PRECISION, "fp32")
+
+
+def _table(report: Report) -> Table:
+    groups = defaultdict(list)
+    for result in report.results:
+        if not isinstance(result.check, Omitted):
+            groups[result.check.layer, _subject(result)].append(result)
+    table = Table("layer", "subject", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[1].overflow = "fold"
+    for title in "pass", "fail", "skip", "error", "bound":
+        table.add_column(title, justify="right", no_wrap=True)
+    table.caption = "Error and bound are those of the check that came closest, or furthest past."
+    previous = ""
+    for (layer, subject), results in groups.items():
+        counts = Counter(result.status for result in results)
+        measures = [x for result in results for x in result.measures]
+        worst = max(measures, key=lambda measure: measure.ratio, default=None)
+        table.add_row(
+            layer if layer != previous else "",
+            Text(subject),
+            *(str(counts[status] or "") for status in ("passed", "failed", "skipped")),
+            *((f"{worst.error:.2g}", ">" * worst.at_least + f"{worst.bound:.2g}") if worst else ()),
+            style="red" if counts["failed"] else "",
+        )
+        previous = layer
+    return table
+
+
+def _skips(report: Report) -> dict[str, dict[str, None]]:
+    """The subjects that were skipped for each reason."""
+    skips: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in report.results:
+        if result.status == "skipped":
+            setting, _, reason = result.reason.partition(" can't serve this call: ")
+            if not reason:
+                setting, _, reason = result.reason.partition(" declines: ")
+            if reason:
+                skips[reason.rstrip(".")][f"some checks of {setting}"] = None
+            else:
+                skips[result.reason.partition("\n")[0][:LONGEST_LINE]][_subject(result)] = None
+    return skips

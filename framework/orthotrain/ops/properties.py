@@ -1,0 +1,114 @@
+"""Checks that several ops share."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.masks import DropoutKey
+from orthotrain.ops.contract import Property
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import Measure, largest
+
+Function = Callable[..., Any]
+
+Z_LIMIT = 5  # standard deviations, which chance passes once in 1.7 million tests
+
+AWKWARD_KEYS = {
+    "smallest-key": DropoutKey(0),
+    "largest-key": DropoutKey(2**64 - 1, 2**32 - 1, 2**15 - 1, first_sample=2**32 - 16),
+    "high-bits-key": DropoutKey(0x9E37_79B9_0000_0007, 2**31 + 1, 257, first_sample=2**31 - 1),
+}
+
+
+def keep_rate(kept: Tensor, p: float) -> Measure:
+    deviation = (p * (1 - p) / kept.numel()) ** 0.5
+    z = abs(kept.sum().item() / kept.numel() - (1 - p)) / deviation
+    return Measure(f"keep rate at p={p}, z-score", z, Z_LIMIT)
+
+
+def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Iterator[Measure]:
+    """Neighbours agree half of the time. `read(p, key)` gives (samples, heads, rows, columns)."""
+    mask = read(0.5, key)
+    pairs = {
+        "steps": (mask, read(0.5, dataclasses.replace(key, step=key.step + 1))),
+        "sites": (mask, read(0.5, key.at(key.site + 1))),
+    }
+    for axis, name in enumerate(("samples", "heads", "rows", "columns")):
+        pairs[name] = mask.movedim(axis, 0)[1:], mask.movedim(axis, 0)[:-1]
+    for name, (first, second) in pairs.items():
+        z = abs(2 * (first == second).sum().item() - first.numel()) / first.numel() ** 0.5
+        yield Measure(f"correlation of neighbouring {name}, z-score", z, Z_LIMIT)
+
+
+def run_backward(function: Function, call: Call, draw: Inputs) -> list[Tensor]:
+    """The outputs, after a backward pass from random gradients has filled each `.grad`."""
+    outputs = _listed(function(*call.args, **call.kwargs))
+    torch.autograd.backward(outputs, [draw.normal(*y.shape).to(y.dtype) for y in outputs])
+    return outputs
+
+
+def peak_memory(work: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that `work` has allocated at one time."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))
+
+
+def past_32_bits(
+    make: Callable[[Inputs], Call], *, baseline: str, name: str = "past-32-bits"
+) -> Property:
+    """On a GPU, the last sample of a call with over 2**31 elements equals that sample alone.
+
+    The baseline is left out: it has no kernel of its own, and its temporaries wouldn't fit.
+    """
+    return Property(
+        name,
+        partial(_last_sample, make),
+        size="large",
+        precisions=("bf16", "fp16"),
+        binds=lambda implementation, device: device == "cuda" and implementation != baseline,
+    )
+
+
+def _last_sample(
+    make: Callable[[Inputs], Call], function: Function, draw: Inputs
+) -> Iterator[Measure]:
+    whole = make(draw)
+    samples = len(whole.args[0])
+
+    def last(x: Tensor) -> Tensor:
+        part = x[-1:] if x.shape[:1] == (samples,) else x
+        return part.detach().clone().requires_grad_(x.requires_grad)
+
+    def moved(key: DropoutKey) -> DropoutKey:
+        return dataclasses.replace(key, first_sample=key.first_sample + samples - 1)
+
+    alone = whole.map(last).map(moved, DropoutKey)
+    outputs, wanted = (_listed(function(*call.args, **call.kwargs)) for call in (whole, alone))
+    upstream = [torch.empty_like(y).normal_(generator=draw.generator) for y in outputs]
+    torch.autograd.backward(wanted, [last(gradient) for gradient in upstream])
+    torch.autograd.backward(outputs, upstream)
+    pairs = {f"output {i}": pair for i, pair in enumerate(zip(outputs, wanted, strict=True))}
+    for i, (big, small) in enumerate(zip(whole.tensors(), alone.tensors(), strict=True)):
+        if big.grad is not None and small.grad is not None:
+            pairs[f"grad of argument {i}"] = big.grad, small.grad
+    for what, (got, want) in pairs.items():
+        if got.shape[:1] == (samples,):  # either side may be two roundings off
+            bound = 4 * torch.finfo(draw.dtype).eps * largest(want)
+            yield Measure(f"{what}, last sample", largest(got[-1:].float() - want.float()), bound)
+
+
+def _listed(outputs: Any) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
