@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from orthotrain.errors import RunFailed as RunFailed
     from orthotrain.errors import UsageError as UsageError
     from orthotrain.gates import Gate as Gate
+    from orthotrain.gates import GateConfig as GateConfig
+    from orthotrain.gates import run_gates as run_gates
     from orthotrain.hookspecs import API_VERSION as API_VERSION
     from orthotrain.hookspecs import hookimpl as hookimpl
     from orthotrain.masks import MASK_VERSION as MASK_VERSION
@@ -33,10 +35,12 @@ if TYPE_CHECKING:
     from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
     from orthotrain.ops.contract import Case as Case
     from orthotrain.ops.contract import Op as Op
+    from orthotrain.ops.contract import Property as Property
     from orthotrain.ops.contract import Request as Request
     from orthotrain.ops.contract import Workload as Workload
     from orthotrain.ops.inputs import Call as Call
     from orthotrain.ops.inputs import Inputs as Inputs
+    from orthotrain.ops.measures import Measure as Measure
     from orthotrain.ops.rope import rope_tables as rope_tables
     from orthotrain.registry import Implementation as Implementation
     from orthotrain.registry import Ops as Ops
@@ -50,14 +54,15 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": "Config DataConfig ModelConfig OptimizerConfig TrainerConfig",
     "errors": "Declined RunFailed UsageError",
-    "gates": "Gate",
+    "gates": "Gate GateConfig run_gates",
     "hookspecs": "API_VERSION hookimpl",
     "masks": "MASK_VERSION DropoutKey Sites attention_keep_mask drop_threshold keep_mask "
     "keep_scale pack_mask unpack_mask",
     "model": "Decoder build_model",
     "ops": "BUILT_IN_OPS",
-    "ops.contract": "Case Op Request Workload",
+    "ops.contract": "Case Op Property Request Workload",
     "ops.inputs": "Call Inputs",
+    "ops.measures": "Measure",
     "ops.rope": "rope_tables",
     "registry": "Implementation Ops Registry bind implementation",
     "training.run": "Listener Run",
