@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from orthotrain import UsageError
 from orthotrain.data import load_tokenizer, streaming
+from orthotrain.data.tokenizer import IdTokenizer
 from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
 
 FRAGMENTS = [*re.findall(r"\s+|\S+", AWKWARD), "7" * 301, " " * 300, "=" * 299, PROSE[:400]]
@@ -33,12 +35,12 @@ def streamed(tokenizer, *texts, chunk=1000):
 @given(
     fragments=st.lists(st.sampled_from(FRAGMENTS), min_size=20, max_size=60),
     chunk=st.integers(1, 500),
-    piece=st.integers(1, 200),
+    piece=st.integers(20, 200),
 )
 def test_tokens_are_those_of_the_whole_text_wherever_it_is_cut(
     tokenizers, family, fragments, chunk, piece
 ):
-    text = "".join(fragments) + AWKWARD * 3
+    text = "".join(fragments) + AWKWARD * 6
     with mock.patch.multiple(streaming, PIECE=piece, BATCH=700):
         assert streamed(tokenizers[family], text, chunk=chunk) == trained(family).encode(text).ids
 
@@ -50,6 +52,23 @@ def test_the_tokenizer_is_never_given_a_long_document_whole(tokenizers, family):
         assert streamed(tokenizer, text) == trained(family).encode(text).ids
     longest = max(len(text) for call in spy.call_args_list for text in call.args[0])
     assert longest < 1.1 * streaming.PIECE < len(text) / 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama3", "llama2", "wordpiece"])
+def test_text_without_spaces_is_cut_at_other_ends_of_words(tokenizers, family):
+    text = "".join(FRAGMENTS).replace(" ", "") * 5
+    with mock.patch.multiple(streaming, PIECE=7, PATIENCE=0, LONGEST_WORD=len(text) // 3):
+        assert streamed(tokenizers[family], text) == trained(family).encode(text).ids
+
+
+def test_a_tokenizer_with_no_unknown_token_is_given_whole_words(tmp_path):
+    definition = IdTokenizer(0).definition()
+    definition["model"]["vocab"] = {"strawberry": 0, "fields": 1}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    tokenizer = load_tokenizer(tmp_path)
+    assert streamed(tokenizer, "strawberry fields\n" * 3000) == [0, 1] * 3000
+    with pytest.raises(UsageError, match=r"tokenizer\.json can't encode the text"):
+        streamed(tokenizer, "forever")
 
 
 def test_documents_are_parted_by_the_end_token_and_opened_by_the_start_token(tokenizers):

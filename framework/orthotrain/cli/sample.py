@@ -47,6 +47,7 @@ def _text(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> Iterator[s
     from orthotrain.model import build_model
     from orthotrain.model.sampling import generate
     from orthotrain.registry import bind
+    from orthotrain.training.backprop import autocast
 
     tokenizer, config = checkpoint.tokenizer(), checkpoint.config.model
     try:
@@ -63,7 +64,8 @@ def _text(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> Iterator[s
     # Every op is left at auto: what the run named may not be here, and no choice changes the maths.
     where = TrainerConfig(device=arguments.device, precision=arguments.precision)
     device = choose_device(where.device)
-    ops = bind(model=config, device=device, dtype=choose_dtype(where.precision, device))
+    dtype = choose_dtype(where.precision, device)
+    ops = bind(model=config, device=device, dtype=dtype, plugins=checkpoint.config.plugins)
     model = build_model(config, ops).eval()
     model.load_state_dict(checkpoint.weights())
     ids = generate(
@@ -81,7 +83,8 @@ def _text(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> Iterator[s
         seen = f"its last {config.sequence_length} (model.sequence_length)"
         print(f"The prompt has {len(prompt)} tokens, and the model sees {seen}.", file=sys.stderr)
     yield arguments.prompt
-    yield from tokenizer.decode_stream(ids, after=prompt)
+    with autocast(device, dtype):  # as in training, for a model that has plain torch layers
+        yield from tokenizer.decode_stream(ids, after=prompt)
     yield "\n"
 
 

@@ -15,7 +15,7 @@ from orthotrain.data.token_files import Summary
 from orthotrain.data.tokenizer import Tokens
 from orthotrain.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _VERSION = 1  # raise it when the same source would give other tokens
 HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
@@ -44,7 +44,7 @@ class Entry:
             try:
                 lock.acquire(timeout=2)
             except filelock.Timeout:
-                _log.info("Waiting for another job that is preparing %s", self._source)
+                log.info("Waiting for another job that is preparing %s", self._source)
                 lock.acquire()
             yield
         except OSError as error:

@@ -16,7 +16,7 @@ from orthotrain.data.token_files import Summary, map_tokens, refuse_wider_ids, s
 from orthotrain.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, Tokens, load_tokenizer
 from orthotrain.errors import UsageError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,10 @@ def _named_tokenizer(name: str) -> Tokenizer:
     try:
         return load_tokenizer(name)
     except UsageError as error:
-        raise UsageError(f"data.tokenizer={name} can't be loaded: {error}") from error
+        raise UsageError(
+            f"data.tokenizer={name} can't be loaded: {error}\n"
+            "data.tokenizer takes bytes, a tokenizer.json or its folder, or a hub name."
+        ) from error
 
 
 def _help_topics(tokenizer: Tokenizer) -> Part:
@@ -112,7 +115,7 @@ def _text(path: Path, config: DataConfig, tokenizer: Tokenizer) -> Part:
             raise UsageError(f"data.path={path} is empty: it holds no text.")
         tokens = map_tokens(entry.tokens, dtype)
         entry.remember(summary := summarize(entry.tokens, tokens))
-    _log.info("Tokenized %s: %s tokens, cached in %s", path, f"{len(tokens):,}", entry.tokens)
+    log.info("Tokenized %s: %s tokens, cached in %s", path, f"{len(tokens):,}", entry.tokens)
     return Part(str(path), tokens, summary)
 
 
@@ -123,7 +126,9 @@ def _pretokenized(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -
         tokenizer = IdTokenizer(needed)  # `bytes` is the default, so no tokenizer was named
     corpus = Corpus(tokenizer, *parts)
     remedy = "Name the tokenizer that made these ids, or tokenize the text again."
-    corpus.check_vocabulary(tokenizer.vocab_size, f"data.tokenizer={config.tokenizer}", remedy)
+    brought = config.tokenizer == "bytes"  # with the weights of init_from
+    setting = "the model's tokenizer" if brought else f"data.tokenizer={config.tokenizer}"
+    corpus.check_vocabulary(tokenizer.vocab_size, setting, remedy)
     return corpus
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _LINE_EVERY = 5.0  # seconds
 
 
@@ -34,7 +34,7 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
         done += count
         bar.update(task, completed=done)
         if not console.is_terminal and time.monotonic() >= due:
-            _log.info("%s: %.0f of %.0f MB", title, done / 1e6, total / 1e6)
+            log.info("%s: %.0f of %.0f MB", title, done / 1e6, total / 1e6)
             due = time.monotonic() + _LINE_EVERY
 
     with bar if console.is_terminal else contextlib.nullcontext():

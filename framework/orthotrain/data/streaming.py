@@ -18,11 +18,13 @@ from orthotrain.errors import UsageError
 
 # All in characters.
 PIECE = 1 << 14  # the least between two cuts
+PATIENCE = 1 << 17  # the most spent looking for a space, before any end of a word will do
 BATCH = 1 << 19  # encoded at once, on all cores
-CONTEXT = 128  # looked at on each side of a cut
+CONTEXT = 128  # the least that is looked at on each side of a cut; the most is twice this
 LONGEST_WORD = 1 << 22  # the most with nowhere to cut
 
 _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
+_SPACE = re.compile(r"\s")
 
 
 class Piece(NamedTuple):
@@ -65,16 +67,20 @@ def _cut(chunks: Iterable[str], tokenizer: Tokenizer, file: Path) -> Iterator[Pi
     text, overlap, position = "", 0, PIECE  # the search for a cut goes on from `position`
     for chunk in chunks:
         text, start = text + chunk, 0
-        while word_end := _WORD_END.search(text, position, len(text) - CONTEXT):
+        while word_end := _WORD_END.search(text, position, len(text) - 2 * CONTEXT):
             cut = word_end.start()
-            behind = max(start, cut - CONTEXT)
+            position = cut + 1
+            # Unigram breaks a tie by all that it has read since the last space, so wait for one.
+            if text[cut] != " " and cut - start < PATIENCE:
+                continue
+            # Whole words where possible, since some tokenizers refuse a word that they don't know.
+            behind = _space_from(text, cut - 2 * CONTEXT) if cut - 2 * CONTEXT > start else start
+            ahead = _space_from(text, cut + CONTEXT)
             alone = tokenizer.encode(text[behind:cut])
-            if tokenizer.encode(text[behind : cut + CONTEXT])[: len(alone)] == alone:
+            if tokenizer.encode(text[behind:ahead])[: len(alone)] == alone:
                 yield Piece(text[start:cut], overlap)
                 start, overlap, position = behind, len(alone), cut + PIECE
-            else:
-                position = cut + 1
-        text, position = text[start:], max(position, len(text) - CONTEXT) - start
+        text, position = text[start:], max(position, len(text) - 2 * CONTEXT) - start
         if len(text) > LONGEST_WORD:
             raise UsageError(
                 f"{file} runs for more than {LONGEST_WORD:,} characters with no end of a word, "
@@ -82,6 +88,11 @@ def _cut(chunks: Iterable[str], tokenizer: Tokenizer, file: Path) -> Iterator[Pi
             )
     if text:
         yield Piece(text, overlap)
+
+
+def _space_from(text: str, position: int) -> int:
+    space = _SPACE.search(text, position, position + CONTEXT)
+    return space.start() if space else position
 
 
 def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Tokens:

@@ -71,7 +71,7 @@ def _read(
         done = 0
         while chunk := take(text):
             yield chunk if done else chunk.removeprefix(_BYTE_ORDER_MARK)
-            position = text.buffer.tell()
+            position = os.lseek(text.fileno(), 0, os.SEEK_CUR)  # in bytes, unlike text.tell()
             advance(position - done)
             done = position
 

@@ -103,13 +103,15 @@ class IdTokenizer(Tokenizer):
         self.vocab_size = vocab_size
 
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
-        try:
-            return [np.array(text.split(), dtype=np.uint32) for text in texts]
-        except (ValueError, OverflowError) as error:
+        return [np.array([self._id(word) for word in text.split()], np.uint32) for text in texts]
+
+    def _id(self, word: str) -> int:
+        if not (word.isdecimal() and len(word) <= 10 and int(word) < self.vocab_size):
             raise UsageError(
-                "This model was trained on token ids with no data.tokenizer, so its text must "
-                'be ids too, such as "464 3290".'
-            ) from error
+                "This model was trained on token ids with no data.tokenizer, so its text must be "
+                f"ids from 0 to {self.vocab_size - 1} with spaces between, not {word[:40]!r}."
+            )
+        return int(word)
 
     def decode(self, ids: Iterable[int]) -> str:
         return " ".join(str(int(token)) for token in ids)

@@ -25,7 +25,7 @@ def export_model(
             f"model._target_={model._target_} can't be exported: Transformers has a twin only "
             "for orthotrain.Decoder. The weights are in the run's checkpoint, as safetensors."
         )
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for ours, parts in weight_layout(model).items():
         pieces = weights[ours].float().split([shape[0] for shape in parts.values()])
         tensors |= {name: piece.clone() for name, piece in zip(parts, pieces, strict=True)}

@@ -38,7 +38,7 @@ def find_file(source: str, name: str) -> Path | None:
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
         if _is_absent(error, hub, source, name):
             return None
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UsageError(
             f"{source} is not a local folder, and the hub didn't give its {name}: {cause}\n"
             "Check the name and the network. A gated model needs `hf auth login` first."

@@ -1,6 +1,7 @@
 """Reads a Hugging Face Llama for `init_from`. Transformers itself isn't needed."""
 
 import contextlib
+import logging
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from orthotrain.data import Tokenizer, load_tokenizer
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.hub import find_file, read_json
 from orthotrain.huggingface.llama import from_transformers, weight_layout
+
+log = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
@@ -39,13 +42,14 @@ class Pretrained:
         """None for a local folder that was saved without one."""
         folder = Path(self.source).expanduser()
         if folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES):
+            log.warning("%s has no tokenizer, so data.tokenizer decides the tokens.", self.source)
             return None
         return load_tokenizer(self.source)
 
     def weights(self) -> dict[str, Tensor]:
         """A state dict for `Decoder`, in fp32 on the CPU."""
         with contextlib.ExitStack() as stack:
-            homes = {}
+            homes: dict[str, safe_open] = {}  # the file of each weight
             for path in self._weight_files():
                 try:
                     file = stack.enter_context(safe_open(path, framework="pt"))
