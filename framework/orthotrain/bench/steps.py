@@ -120,6 +120,7 @@ def measure_step(
         number = next(numbers)
         return step(number, *batches.train(number))
 
+    held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     start = time.perf_counter()
     step: TrainStep | LlamaStep
     if llama is None:
@@ -143,7 +144,7 @@ def measure_step(
     resident = sum(x.nbytes * (3 if x.requires_grad else 1) for x in model.parameters())
     peak = resident + memory_of(warm_up, device)[0]
     if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
+        peak = torch.cuda.max_memory_allocated(device) - held_before
     result.peak_memory_bytes, result.activation_bytes = peak, peak - resident
     result.step_ms = median_ms(take_step, device, seconds)
     if not take_step().flatten()[0].isfinite():

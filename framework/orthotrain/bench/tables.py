@@ -1,38 +1,14 @@
-"""Benchmark results as tables that read the same on a terminal and in a log."""
+"""Benchmark results as tables."""
 
 import itertools
-import sys
-from collections.abc import Iterable, Sequence
 from typing import Any
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from orthotrain.bench.measuring import Ceilings
 from orthotrain.bench.ops import OpResult
 from orthotrain.bench.steps import StepResult
+from orthotrain.tables import figure, print_table
 
 MIB, GIB = 1 << 20, 1 << 30
-
-
-def print_table(columns: str, rows: Iterable[Sequence[str]], *, words: int) -> None:
-    """`columns` is split at commas. The first `words` and the last are text; the rest, figures."""
-    table = Table(box=None, pad_edge=False)
-    *titles, last = columns.split(",")
-    for place, title in enumerate(titles):
-        table.add_column(title, justify="left" if place < words else "right", no_wrap=True)
-    table.add_column(last, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else 400)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
-
-
-def figure(value: float | None, form: str, unit: float = 1) -> str:
-    return "" if value is None else format(value / unit, form)
 
 
 def print_heading(machine: dict[str, Any], ceilings: Ceilings) -> None:
@@ -72,8 +48,8 @@ def print_op(results: list[OpResult]) -> None:
             )
             workload = ""
     print()
-    columns = ",,fwd ms,fwd+bwd ms,× best peer,of ceiling,peak MiB,saved MiB,"
-    print_table(results[0].op + columns, rows, words=2)
+    figures = "fwd ms", "fwd+bwd ms", "× best peer", "of ceiling", "peak MiB", "saved MiB"
+    print_table([results[0].op, "", *figures, ""], rows, words=2)
 
 
 def print_steps(results: list[StepResult]) -> None:
@@ -98,8 +74,8 @@ def print_steps(results: list[StepResult]) -> None:
             )
             shape = ""
     print()
-    columns = "step,,ms,tokens/s,× best peer,of ceiling,peak GiB,activations,first step s,"
-    print_table(columns, rows, words=2)
+    figures = "ms", "tokens/s", "× best peer", "of ceiling", "peak GiB", "activations"
+    print_table(["step", "", *figures, "first step s", ""], rows, words=2)
     if ops := next((one.ops for one in results if one.ops), None):
         print("ops:", *(f"{op}={name}" for op, name in ops.items()))
 

@@ -1,7 +1,7 @@
 """Every op and implementation that the installed plugins offer."""
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from orthotrain.errors import UsageError
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Op
-from orthotrain.registry.offer import Implementation
+from orthotrain.registry.offer import BUILT_IN_PACKAGE, Implementation
 from orthotrain.registry.plugins import Plugin, load_plugins
 
 
@@ -27,33 +27,51 @@ class Registry:
             for plugin in self.plugins
             if plugin.error
         ]
-        owners = dict.fromkeys(self.ops, "orthotrain")
+        self._owners = dict.fromkeys(self.ops, BUILT_IN_PACKAGE)  # each op's package
         for plugin in self.plugins:
-            for op in plugin.ops:
-                if self.ops.setdefault(op.name, op) is not op:
-                    both = f"{owners[op.name]} and {plugin.package}"
-                    self.problems.append(f"{both} both define the op {op.name}; the first holds.")
-                owners.setdefault(op.name, plugin.package)
+            self._admit_ops(plugin)
         for plugin in self.plugins:
-            self._admit(plugin)
+            self._admit_implementations(plugin)
+        for first, second in itertools.combinations(self.plugins, 2):
+            if first.name == second.name:
+                both = f"{first.package} and {second.package}"
+                self.problems.append(f"{both} both call their plugin {first.name}.")
 
-    def _admit(self, plugin: Plugin) -> None:
-        for other in self.plugins[: self.plugins.index(plugin)]:
-            if other.name == plugin.name:
-                both = f"{other.package} and {plugin.package}"
-                self.problems.append(f"{both} both call their plugin {plugin.name}.")
+    def _admit_ops(self, plugin: Plugin) -> None:
+        for op in plugin.ops:
+            if op.name in self.ops:
+                both = f"{self._owners[op.name]} and {plugin.package}"
+                self.problems.append(f"{both} both define the op {op.name}. The first holds.")
+            elif missing := [part for part in op.parts if part not in self.ops]:
+                self.problems.append(
+                    f"The op {op.name} of {plugin.package} is left out: its part {missing[0]} is "
+                    "no op, or is defined after it."
+                )
+            else:
+                self.ops[op.name], self._owners[op.name] = op, plugin.package
+
+    def _admit_implementations(self, plugin: Plugin) -> None:
+        refused = [op.name for op in plugin.ops if self.ops.get(op.name) is not op]
         for one in plugin.implementations:
+            if one.op in refused:  # written for another contract than the one that holds
+                continue
             if one.op not in self.ops:
                 self.problems.append(
                     f"The plugin {plugin.name} ({plugin.package}) implements the op {one.op}, "
                     f"which doesn't exist. The ops are {', '.join(self.ops)}."
                 )
                 continue
-            rivals = [x for x in self._named(one.op, one.name) if x.package != one.package]
+            # A built-in keeps its name, and an op its baseline, since every run may need those.
+            rivals = [x.package for x in self._named(one.op, one.name) if x.package != one.package]
+            holder = BUILT_IN_PACKAGE if BUILT_IN_PACKAGE in rivals else None
+            if one.name == self.ops[one.op].baseline:
+                holder = self._owners[one.op]
+            if holder not in (None, one.package):
+                self.problems.append(_clash(holder, one, f"That of {holder} holds."))
+                continue
             if rivals:
                 self.problems.append(_clash(rivals[0], one))
-            if not any(rival.built_in for rival in rivals):
-                self.implementations.append(one)
+            self.implementations.append(one)
 
     def op(self, name: str) -> Op:
         if name not in self.ops:
@@ -73,7 +91,7 @@ class Registry:
             raise self._unknown(f"ops.{op}={name} is not installed. Choose from {known}.")
         for variant in variants:
             if variant.package != variants[0].package:
-                raise UsageError(_clash(variants[0], variant))
+                raise UsageError(_clash(variants[0].package, variant))
         return max(variants, key=lambda one: (one.runs_on(device), one.priority))
 
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:
@@ -84,7 +102,8 @@ class Registry:
             return values  # already an instance
         known = [field.name for field in dataclasses.fields(schema)] if schema else []
         for name in values.keys() - known:
-            raise UsageError(f"plugins.{plugin}.{name} is not an option. There are: {known}.")
+            there = f"Its options are {', '.join(known)}" if known else "No such plugin has options"
+            raise self._unknown(f"plugins.{plugin}.{name} is not an option. {there}.")
         return schema(**values) if schema else None
 
     def _named(self, op: str, name: str) -> list[Implementation]:
@@ -95,12 +114,22 @@ class Registry:
         return UsageError("\n".join([message, *self.problems]))
 
 
-def _clash(first: Implementation, second: Implementation) -> str:
-    advice = "The built-in holds." if first.built_in else "Uninstall or rename one."
-    return f"{first.package} and {second.package} both claim ops.{first.op}={first.name}. {advice}"
+def _clash(rival: str | None, one: Implementation, advice: str = "Uninstall or rename one.") -> str:
+    return f"{rival} and {one.package} both claim ops.{one.op}={one.name}. {advice}"
 
 
-@functools.cache
-def default_registry() -> Registry:
-    """The installed plugins, loaded once."""
-    return Registry()
+class _DefaultRegistry:
+    """The installed plugins, loaded once, unless one of them was itself still loading."""
+
+    _registry: Registry | None = None
+
+    def __call__(self) -> Registry:
+        if self._registry is None or any(plugin.pending for plugin in self._registry.plugins):
+            self._registry = Registry()
+        return self._registry
+
+    def cache_clear(self) -> None:
+        self._registry = None
+
+
+default_registry = _DefaultRegistry()
