@@ -28,10 +28,12 @@ def rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float
 
 @torch.compiler.disable
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    # Liger's two-tensor kernel writes its gradients over `gate` and `up`.
+    # Liger's two-tensor kernel writes its gradients over `gate` and `up`. This one doesn't, but
+    # its backward has the right shape only for a matrix.
+    joined = torch.cat((gate, up), dim=-1).reshape(-1, 2 * gate.shape[-1])
     with torch.cuda.device_of(gate):
-        y: Tensor = LigerFusedGateUpSiLUMulFunction.apply(torch.cat((gate, up), dim=-1), False)
-    return y
+        y: Tensor = LigerFusedGateUpSiLUMulFunction.apply(joined, False)
+    return y.view(gate.shape)
 
 
 @torch.compiler.disable
