@@ -17,3 +17,11 @@ hydra:
     app_name: orthotrain ${hydra.job.name}
     header: |
       usage: ${hydra.help.app_name} [-m] [key=value ...]
+  hydra_logging: # Hydra's own news, but not that of every library
+    root:
+      level: WARNING
+    loggers:
+      hydra:
+        level: INFO
+      hydra_plugins:
+        level: INFO

@@ -1,6 +1,6 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all.
 
-step-00000500/ holds all that a run needs to go on. best-00000250/ is the same but for the optimizer.
+step-00000500/ holds all that a run needs to go on. best-00000250/ lacks only the optimizer.
 """
 
 import logging
@@ -86,7 +86,7 @@ def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None
 def save_checkpoint(
     run: Run, kind: str, corpus: str, tensors: Mapping[str, dict[str, Tensor]]
 ) -> Path:
-    """Write `tensors`, by file name, and only then remove the checkpoints that this one outdates."""
+    """Write `tensors`, by file name, and only then remove the checkpoints that are outdated."""
     parent = run.folder / CHECKPOINTS
     draft, folder = parent / ".partial", parent / f"{kind}-{run.step:08d}"
     try:

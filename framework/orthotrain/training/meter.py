@@ -1,6 +1,6 @@
 """How fast a run goes, and how near that is to what its cards can do."""
 
-import time
+from time import perf_counter
 
 import torch
 from torch import nn
@@ -54,10 +54,10 @@ class Meter:
 
     def restart(self, step: int) -> None:
         """Leave out the time since the last lap."""
-        self._step, self._time = step, time.perf_counter()
+        self._step, self._time = step, perf_counter()
 
     def lap(self, step: int) -> None:
-        steps, seconds = step - self._step, time.perf_counter() - self._time
+        steps, seconds = step - self._step, perf_counter() - self._time
         self.latest = steps * self.tokens_per_step / seconds
         if self._step >= self.warm_step:
             self._steps += steps

@@ -1,4 +1,4 @@
-"""AdamW with clipping and loss scaling folded in, and its schedule. Nothing waits for the device."""
+"""AdamW with clipping and loss scaling folded in, and its schedule. It never waits for a GPU."""
 
 import math
 

@@ -60,7 +60,7 @@ def prepare(
     if third_party and config.trainer.preflight and world.rank == 0:
         from orthotrain.gates import preflight
 
-        preflight(config, ops)
+        preflight(config, ops, registry=registry)
 
     model = build_model(config.model, ops, seed=config.seed).train()
     if start.weights:

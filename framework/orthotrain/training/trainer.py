@@ -65,6 +65,9 @@ class Trainer:
 
     def fit(self) -> Result:
         """Train to the last step. On Ctrl-C or SIGTERM, save and raise a KeyboardInterrupt."""
+        for section in self.config, *vars(self.config).values():
+            if check := getattr(section, "__post_init__", None):
+                check()  # a script may have changed a field since
         trainer = self.config.trainer
         if launched_rank() is None:
             with self._holding_folder():

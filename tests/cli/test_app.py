@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orthotrain import Config
+from orthotrain.cli import COMMANDS
+from orthotrain.cli.app import run_app
+from orthotrain.cli.overrides import spell_for_hydra
+from orthotrain.config import flatten
+from tests.training.runs import exit_status, result, train, write_corpus
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def composed(*argv):
+    seen = []
+    run_app("train", Config, lambda config, folder: seen.append(config), list(argv))
+    return seen[0]
+
+
+def test_help_lists_the_commands_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "orthotrain", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in COMMANDS)
+    assert not {"torch", "hydra"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_the_default_config_is_the_dataclasses_own():
+    settings = composed().settings()
+    assert Config().settings().items() <= settings.items()
+    assert settings["ops.attention"] == "auto"
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("tiny", (4, 4, 128, 352, 64, 12)),
+        ("baby", (6, 6, 384, 1024, 256, 64)),
+        ("125m", (12, 12, 768, 2048, 1024, 16)),
+    ],
+)
+def test_model_sizes(name, sizes):
+    config = composed(f"model={name}")
+    model = config.model
+    shape = model.layers, model.heads, model.width, model.mlp_width, model.sequence_length
+    assert (*shape, config.trainer.batch_size) == sizes
+
+
+@pytest.mark.parametrize("word", ["on", "off", "true", "false"])
+def test_switches_take_each_spelling_in_files_and_on_the_command_line(word, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        f"# @package _global_\nops:\n  recompute: {word}\n"
+        f"trainer:\n  compile: {word}\n  profile: {word}\n"
+    )
+    typed = (f"{key}={word}" for key in ("ops.recompute", "trainer.compile", "trainer.profile"))
+    on = word in ("on", "true")
+    for config in composed(*typed), composed("--config-dir", ".", "experiment=mine"):
+        assert config.ops["recompute"] == ("on" if on else "off")
+        assert config.trainer.compile is config.trainer.profile is on
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.stpes=3", "trainer.stpes is not a setting. Did you mean trainer.steps?"),
+        ("trainer.steps=many", "trainer.steps"),
+        ("trainer.steps=0", "trainer.steps=0 is not valid"),
+        ("trainer.steps=4294967296", "below 2**32"),
+        ("model.dropout=nan", "model.dropout=nan is not valid"),
+        ("model=huge", "model/huge"),
+        ("+ops.atention=flash", "ops.atention is not an op"),
+        ("+plugins.nobody.x=1", "plugins.nobody.x"),
+        ("plugins.tensorboard.histograms=maybe", "plugins.tensorboard.histograms"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=1,2", "--multirun"),
+        ("corpus.txt", "key=value"),
+        ("--config-dir=nowhere", "nowhere doesn't exist"),
+        ("resume=nowhere", "resume=nowhere is not a run's folder"),
+    ],
+)
+def test_a_mistake_is_refused_by_name_before_any_work(override, message, tmp_path, capsys):
+    assert exit_status("train", override) == 2
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "Traceback" not in printed
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_mistyped_key_in_a_file_is_refused(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("defaults: [base, _self_]\noptimizer:\n  rl: 1\n")
+    assert exit_status("train", "--config-dir", ".", "--config-name", "mine") == 2
+    assert "optimizer.rl" in capsys.readouterr().err
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="$\0"), min_size=1))
+def test_any_path_reaches_hydra_as_it_was_typed(name):
+    override = spell_for_hydra(f"data.path=./{name}", multirun=False)
+    assert OverridesParser.create().parse_override(override).value() == f"./{name}"
+
+
+def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch):
+    corpus = write_corpus(tmp_path / "café (1), it's ${x} [a]=b.txt")
+    folder = train(tmp_path / "résultats 1", f"data.path={corpus.name}", "trainer.steps=1")
+    assert result(folder)["status"] == "finished"
+    assert json.loads((folder / "config.json").read_text())["data"]["path"] == str(corpus)
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert composed("data.path=~/007").data.path == str(tmp_path / "007")
+    assert composed("data.path=1e3", "init_from='a b'").init_from == "a b"
+    assert composed("data.path=${oc.env:HOME}/é").data.path == str(tmp_path / "é")
+
+
+def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):
+    assert exit_status("train", "--cfg", "job", "experiment=sabotage") == 0
+    settings = flatten(yaml.safe_load(capsys.readouterr().out))
+    assert (settings["ops.double"], settings["plugins.saboteur.step"]) == ("auto", 77)
+    assert composed("plugins.saboteur.raises=on").plugins["saboteur"].raises is True
+
+
+def test_a_commands_help_shows_its_groups_and_settings(capsys):
+    assert exit_status("train", "--help") == 0
+    printed = capsys.readouterr().out
+    assert "model: 125m, baby, tiny" in printed
+    assert "micro_batch_size" in printed

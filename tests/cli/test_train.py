@@ -1,0 +1,182 @@
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from orthotrain import DataConfig
+from orthotrain.data import load_corpus
+from tests.training.runs import (
+    ROOT,
+    SMALL,
+    assert_same_weights,
+    checkpoints,
+    curve,
+    exit_status,
+    losses,
+    result,
+    resume,
+    train,
+)
+
+
+def test_with_no_arguments_it_learns_more_than_letter_counts(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert exit_status("train") == 0
+    (folder,) = (tmp_path / "runs").iterdir()
+    tokens = load_corpus(DataConfig()).train
+    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+    outcome = result(folder)
+    assert outcome["val_loss"] < -(shares * np.log(shares)).sum() - 0.8
+    assert (outcome["status"], outcome["steps"]) == ("finished", 300)
+    assert outcome["tokens_per_second"] > 0 < outcome["peak_memory_bytes"]
+    assert "auto" not in outcome["ops"].values()
+    assert json.loads((folder / "config.json").read_text())["model"]["dropout"] > 0
+
+    printed = capsys.readouterr().out
+    assert re.search(r"step 150/300  loss \d\.\d+  [\d,]+ tokens/s  0:\d\d:\d\d left\n", printed)
+    assert "ops.attention=flash" in printed
+    assert len(printed.partition("Sample:")[2]) > 200
+    assert "\x1b" not in printed
+    assert "validation loss" in (folder / "train.log").read_text()
+
+
+def test_a_terminal_gets_a_bar_in_place_of_lines(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("rich._console", None)
+    train(tmp_path / "run")
+    assert re.search(r"━.*step 8/8  loss .* tokens/s .* left", capsys.readouterr().out)
+    assert "step 3/8" in (tmp_path / "run/train.log").read_text()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_low_precision_follows_fp32(precision, tmp_path):
+    exact = losses(train(tmp_path / "fp32"))
+    rounded = losses(train(tmp_path / "low", f"trainer.precision={precision}"))
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, abs=0.02)
+
+
+def test_validation_leaves_dropout_on_and_changes_no_weight(tmp_path):
+    often = train(tmp_path / "often", "model.dropout=0.2", "trainer.eval_every=2")
+    assert [step for step, _ in curve(often, "val/loss")] == [2, 4, 6, 8]
+    assert_same_weights(often, train(tmp_path / "never", "model.dropout=0.2"))
+    plain = train(tmp_path / "plain", "model.dropout=0", "trainer.eval_every=2")
+    assert all(a != b for a, b in zip(losses(often), losses(plain), strict=True))
+
+
+def test_a_non_finite_loss_stops_the_run_at_its_exact_step(tmp_path, capsys):
+    steps = []
+    for every in 1, 50:
+        settings = "optimizer.lr=1e30", "ops.attention=composed", f"trainer.log_every={every}"
+        folder = train(tmp_path / str(every), *settings, status=1)
+        printed = capsys.readouterr().err
+        steps.append(int(re.search(r"not finite.* at step (\d+)", printed)[1]))
+        assert "orthotrain gate ops.attention=composed" in printed
+        assert (result(folder)["status"], result(folder)["steps"]) == ("failed", steps[-1] - 1)
+        assert not (folder / "checkpoints").exists()
+    assert steps[0] == steps[1] < 8
+
+
+def test_a_declined_run_says_so_and_leaves_its_folder_free(tmp_path, capsys):
+    train(tmp_path, "ops.attention=sdpa", status=2)
+    assert "Use ops.attention=flash" in capsys.readouterr().err
+    assert result(tmp_path)["status"] == "declined"
+    assert result(train(tmp_path, "ops.attention=flash"))["status"] == "finished"
+
+
+def test_a_new_run_never_overwrites_an_old_one(tmp_path, capsys):
+    train(tmp_path)
+    before = [(tmp_path / name).read_bytes() for name in ("result.json", "config.json")]
+    train(tmp_path, "seed=1", status=2)
+    assert f"resume={tmp_path}" in capsys.readouterr().err
+    assert before == [(tmp_path / name).read_bytes() for name in ("result.json", "config.json")]
+    resume(tmp_path, "trainer.steps=9")  # not from .hydra/, which now has the other seed
+
+
+def test_preflight_refuses_a_third_partys_wrong_kernel(saboteur, tmp_path, capsys):
+    folder = train(tmp_path / "wrong", "ops.rmsnorm=wrong", status=1)
+    assert "ops.rmsnorm=wrong" in capsys.readouterr().err
+    assert (result(folder)["status"], result(folder)["steps"]) == ("failed", 0)
+    train(tmp_path / "anyway", "ops.rmsnorm=wrong", "trainer.preflight=false")
+    assert result(train(tmp_path / "right", "ops.rmsnorm=right"))["ops"]["rmsnorm"] == "right"
+
+
+def test_a_plugins_listener_that_raises_does_not_end_the_run(saboteur, tmp_path, capsys):
+    train(tmp_path, "plugins.saboteur.step=2", "plugins.saboteur.raises=true")
+    assert "the listener's own fault" in capsys.readouterr().err
+    assert len(losses(tmp_path)) == 8
+
+
+def test_profile_names_a_range_for_each_op(tmp_path):
+    profiled = train(tmp_path / "profiled", "trainer.profile=true")
+    events = json.loads((profiled / "profile.trace.json").read_text())["traceEvents"]
+    calls = Counter(event["name"] for event in events)
+    assert (calls["ops.loss"], calls["ops.attention"]) == (3, 6)
+    assert_same_weights(profiled, train(tmp_path / "plain"))
+
+
+def test_init_from_a_run_brings_its_shape_and_weights(tmp_path, capsys):
+    first = train(tmp_path / "first", "optimizer.lr=0.02")
+    pace = [one for one in SMALL if one.startswith(("trainer.", "model.sequence_length"))]
+    argv = "train", *pace, f"init_from={first}", "optimizer.lr=0"
+    second = tmp_path / "second"
+    assert exit_status(*argv, f"hydra.run.dir={second}") == 0
+    assert result(second)["val_loss"] == result(first)["val_loss"]
+    assert exit_status(*argv, "model.layers=3", f"hydra.run.dir={tmp_path / 'third'}") == 2
+    assert "model.layers=3 doesn't fit" in capsys.readouterr().err
+
+    shutil.rmtree(first)  # a requeued job no longer needs its source
+    assert exit_status(*argv, "resume=auto", "trainer.steps=9", f"hydra.run.dir={second}") == 0
+    assert "step-00000009" in checkpoints(second)
+
+
+def test_a_built_wheel_trains_from_an_empty_folder(tmp_path):
+    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
+    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info", "build")
+    for name in "framework", "plugins", "conf":
+        shutil.copytree(ROOT / name, source / name, ignore=leftovers)
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    (wheel,) = (source / "dist").glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(site)  # all that installing a pure wheel comes to
+    assert not {"framework", "plugins", "conf", "tests"} & {path.name for path in site.iterdir()}
+    shutil.rmtree(source)
+
+    # -S skips .pth files, so the dependencies are found and an editable install is not.
+    script = (
+        f"import sys; sys.path += [{str(site)!r}, {sysconfig.get_path('purelib')!r}]\n"
+        "import orthotrain; from importlib.metadata import entry_points\n"
+        f"assert orthotrain.__file__.startswith({str(site)!r})\n"
+        "entry_points(group='console_scripts')['orthotrain'].load()()"
+    )
+    empty.mkdir()
+    argv = [sys.executable, "-I", "-S", "-c", script, "train", "model=baby", *SMALL]
+    done = subprocess.run(argv, cwd=empty, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (folder,) = (empty / "runs").iterdir()
+    assert math.isfinite(result(folder)["val_loss"])
+    assert len(losses(folder)) == 8
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_graphs_change_nothing_and_a_run_moves_to_the_cpu(tmp_path, capsys):
+    settings = "trainer.device=cuda", "trainer.eval_every=5", "trainer.sample_tokens=20"
+    graphed = train(tmp_path / "graphed", *settings)
+    assert "CUDA graphs are on" in capsys.readouterr().out
+    assert result(graphed)["cuda_graphs"]
+    eager = train(tmp_path / "eager", *settings, "trainer.cuda_graphs=false")
+    assert losses(graphed) == pytest.approx(losses(eager), abs=1e-3)
+    resume(graphed, "trainer.steps=14")
+    resume(eager, "trainer.steps=14", "trainer.device=cpu")
+    assert losses(graphed) == pytest.approx(losses(eager), abs=2e-2)

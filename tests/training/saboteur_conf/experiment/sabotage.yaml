@@ -1,0 +1,4 @@
+# @package _global_
+plugins:
+  saboteur:
+    step: 77

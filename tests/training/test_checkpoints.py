@@ -1,0 +1,223 @@
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from orthotrain import Trainer
+from orthotrain.training.checkpoints import read_checkpoint
+from tests.training.runs import (
+    SMALL,
+    assert_same_weights,
+    checkpoints,
+    curve,
+    losses,
+    read_until,
+    result,
+    resume,
+    start_command,
+    train,
+    write_corpus,
+)
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """Dropout and warm-up are on, and the run passes the end of an epoch."""
+    corpus = write_corpus(tmp_path_factory.mktemp("corpus") / "squares.txt", lines=20)
+    return f"data.path={corpus}", "model.dropout=0.2", "optimizer.warmup_steps=4"
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), *settings, "trainer.checkpoint_every=2")
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(("name", "step"), [("SIGINT", 2), ("SIGTERM", 6)])
+def test_a_signal_saves_and_resume_is_exact(name, step, saboteur, settings, unbroken, tmp_path):
+    sabotage = f"plugins.saboteur.step={step}", f"plugins.saboteur.signal={name}"
+    train(tmp_path, *settings, *sabotage, status=128 + signal.Signals[name])
+    assert result(tmp_path)["status"] == "interrupted"
+    assert result(tmp_path)["steps"] == read_checkpoint(tmp_path).step == step + 1
+    resume(tmp_path)
+    assert_same_weights(tmp_path, unbroken)
+    assert curve(tmp_path) == curve(unbroken)
+    assert result(tmp_path)["val_loss"] == result(unbroken)["val_loss"]
+
+
+def test_fp16_resumes_with_its_loss_scale(saboteur, tmp_path, monkeypatch):
+    monkeypatch.setattr("orthotrain.training.optimizer.INITIAL_LOSS_SCALE", 2.0**24)
+    whole = train(tmp_path / "whole", "trainer.precision=fp16")
+    assert curve(whole, "train/loss_scale")[3][1] < 2.0**23
+    parts = train(
+        tmp_path / "parts", "trainer.precision=fp16", "plugins.saboteur.step=3", status=143
+    )
+    resume(parts)
+    assert_same_weights(parts, whole)
+    assert curve(parts, "train/loss_scale") == curve(whole, "train/loss_scale")
+
+
+def test_the_real_command_survives_kills_and_keeps_its_folder_to_itself(settings, tmp_path, capsys):
+    long = *settings, "trainer.steps=40", "trainer.checkpoint_every=2", "trainer.eval_every=7"
+    folder = tmp_path / "killed"
+    argv = "train", *SMALL, *long, f"hydra.run.dir={folder}", "resume=auto"
+    for step, number in (6, signal.SIGKILL), (14, signal.SIGINT):
+        with start_command(*argv) as process:
+            try:
+                read_until(process, f"step {step}/40")
+                process.send_signal(signal.SIGSTOP)
+                resume(folder, status=2)
+                assert "Another process is already training" in capsys.readouterr().err
+            finally:
+                process.send_signal(number)
+                process.send_signal(signal.SIGCONT)
+            assert "Traceback" not in process.stdout.read()
+        assert process.returncode == (130 if number == signal.SIGINT else -9)
+    resume(folder)
+    whole = train(tmp_path / "whole", *long)
+    assert_same_weights(folder, whole)
+    assert curve(folder) == curve(whole)
+    assert checkpoints(folder) == checkpoints(whole)
+
+
+def test_a_kill_at_any_moment_of_a_save_loses_nothing(settings, unbroken, tmp_path, monkeypatch):
+    """A copy of the folder, taken between two file operations, is what a kill there leaves."""
+    folder, moments = tmp_path / "run", []
+
+    def copying(operation):
+        def call(*args, **kwargs):
+            moments.append(shutil.copytree(folder, tmp_path / f"moment-{len(moments)}"))
+            return operation(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in "fsync", "rename", "unlink":
+            patch.setattr(os, name, copying(getattr(os, name)))
+        train(folder, *settings, "trainer.checkpoint_every=6", "trainer.keep_checkpoints=1")
+    layouts = {tuple(path.relative_to(m) for path in sorted(m.rglob("*"))): m for m in moments}
+    assert len(layouts) > 10
+    for moment in layouts.values():
+        Trainer.resuming(moment).fit()
+        assert_same_weights(moment, unbroken)
+        assert read_checkpoint(moment, best=True).result.val_loss == result(moment)["best_val_loss"]
+
+
+def test_the_last_few_and_the_best_are_kept_and_none_is_a_pickle(settings, tmp_path):
+    every = "trainer.checkpoint_every=1", "trainer.eval_every=1", "trainer.keep_checkpoints=2"
+    rising = "optimizer.lr=1", "optimizer.warmup_steps=8"
+    train(tmp_path, *settings, *every, *rising)
+    step, loss = min(curve(tmp_path, "val/loss"), key=lambda point: point[1])
+    assert step < 7
+    assert checkpoints(tmp_path) == [f"best-{step:08d}", "step-00000007", "step-00000008"]
+    assert result(tmp_path)["best_val_loss"] == pytest.approx(loss)
+    assert {file.suffix for file in tmp_path.glob("checkpoints/*/*")} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "missing", "empty manifest"])
+def test_a_damaged_newest_checkpoint_is_passed_over(damage, copy, unbroken, capsys):
+    file = copy / "checkpoints/step-00000008/optimizer.safetensors"
+    data = file.read_bytes()
+    match damage:
+        case "flipped bit":
+            file.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+        case "cut short":
+            file.write_bytes(data[:100])
+        case "missing":
+            file.unlink()
+        case "empty manifest":
+            file.with_name("checkpoint.json").write_text("")
+    resume(copy)
+    assert "step-00000008 is damaged" in capsys.readouterr().err
+    assert_same_weights(copy, unbroken)
+    assert checkpoints(copy) == sorted([*checkpoints(unbroken), "damaged-00000008"])
+
+
+def test_a_run_with_no_sound_checkpoint_is_not_started_over(copy, capsys):
+    for file in copy.glob("checkpoints/step-*/model.safetensors"):
+        file.write_bytes(b"")
+    resume(copy, status=2)
+    assert "no earlier checkpoint" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_named_and_loses_no_checkpoint(copy, unbroken, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+    try:
+        resume(copy, "trainer.steps=12", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some disk space" in capsys.readouterr().err
+    assert result(copy)["status"] == "failed"
+    assert checkpoints(copy) == checkpoints(unbroken)
+    resume(copy)
+    assert (result(copy)["status"], result(copy)["steps"]) == ("finished", 12)
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("model.layers=3", "model.layers=3"),
+        ("model=tiny", "model.width=128"),
+        ("model.dropout=0.1", "model.dropout=0.1"),  # the default, but not the run's
+        ("seed=1", "seed=1"),
+        ("optimizer.lr=0.1", "optimizer.lr=0.1"),
+        ("trainer.batch_size=8", "trainer.batch_size=8"),
+        ("data.path=null", "another corpus (data.path"),
+        ("trainer.steps=5", "trainer.steps=5"),
+    ],
+)
+def test_a_change_to_the_maths_is_refused_by_name(override, named, copy, unbroken, capsys):
+    resume(copy, override, status=2)
+    assert named in capsys.readouterr().err
+    for name in "result.json", "config.json":
+        assert (copy / name).read_bytes() == (unbroken / name).read_bytes()
+
+
+@pytest.mark.parametrize("version", ["format_version", "mask_version"])
+def test_another_version_is_refused(version, copy, capsys):
+    file = copy / "checkpoints/step-00000008/checkpoint.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {version: 2}))
+    resume(copy, status=2)
+    assert version.replace("_", " ") in capsys.readouterr().err
+
+
+def test_a_run_resumes_with_other_switches_and_a_moved_corpus(
+    copy, unbroken, tmp_path, monkeypatch
+):
+    shutil.rmtree(copy / "checkpoints/step-00000008")
+    write_corpus(tmp_path / "moved.txt", lines=20)
+    monkeypatch.chdir(tmp_path)
+    switches = "ops.attention=composed", "ops.recompute=on", "trainer.micro_batch_size=3"
+    resume("copy", *switches, "data.path=moved.txt")
+    assert result(copy)["ops"]["recompute"] == "on"
+    assert losses(copy) == pytest.approx(losses(unbroken), abs=1e-5)
+    assert_same_weights(copy, unbroken, atol=1e-5)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_raising_the_steps_extends_a_run_and_says_how(copy, capsys):
+    resume(copy, "trainer.steps=12")
+    printed = capsys.readouterr().out
+    assert "from 8 to 12" in printed
+    assert "the rate was 0.0001 at step 8, and will be 0.000378" in printed
+    assert [step for step, _ in curve(copy)] == list(range(1, 13))
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    """The files are from the first release. Never write them again."""
+    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
+    resume(folder, f"data.path={write_corpus(tmp_path / 'squares.txt')}")
+    expected = json.loads((FORMAT_1 / "unbroken.json").read_text())
+    assert [step for step, _ in curve(folder)] == [5, 6, 7, 8]
+    assert losses(folder) == pytest.approx(expected["losses"][4:], abs=1e-4)
