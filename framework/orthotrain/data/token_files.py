@@ -51,7 +51,7 @@ def summarize(file: Path, tokens: TokenFile) -> Summary:
     # Plain reads: a pass through the map would leave the whole file in our resident set.
     with (
         file.open("rb") as stream,
-        byte_progress(f"Checking {file.name}", tokens.nbytes) as advance,
+        byte_progress("Checking token ids", tokens.nbytes) as advance,
     ):
         stream.seek(tokens.offset)
         for start in range(0, len(tokens), _BLOCK):
