@@ -11,7 +11,7 @@ from orthotrain import DropoutKey, drop_threshold, keep_scale
 from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
 from orthotrain_triton.launching import key_arguments, launch
 
-GROUPS, WARPS = 256, 8  # groups of eight elements in a program
+GROUPS, WARPS = 128, 4  # groups of eight elements in a program
 _FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 

@@ -14,10 +14,15 @@ from torch.nn.functional import pad
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
-BLOCK, WARPS = 8192, 16  # logits that a program reads at a time
+BLOCK, WARPS, STAGES = 8192, 16, 3  # logits that a program reads at a time
 CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
 GAIN = 4096.0  # on the logits' gradient, or small probabilities would underflow in fp16
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # `tl.exp` spends instructions on subnormal results
 
 
 @triton.jit
@@ -29,29 +34,34 @@ def _cross_entropy_kernel(
     padded: tl.tensor,
     GAIN: tl.constexpr,  # None if no gradient is wanted
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     row, target = logits + token.to(tl.int64) * padded, tl.load(targets + token)
     counts, known = target != -100, (target >= 0) & (target < vocabulary)
     chosen = tl.load(row + target, known, float("nan")).to(tl.float32)
 
-    top, total = float("-inf"), 0.0
-    for first in range(0, padded, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        x = tl.load(row + column, column < padded, eviction_policy="evict_last").to(tl.float32)
+    # Each thread keeps a running softmax of its own, so the loop needs no barrier.
+    within = 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
+    tops, totals = tl.full((BLOCK // 8,), -3e38, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    for first in tl.range(0, padded, BLOCK, num_stages=STAGES):
+        column = first + within
+        x = tl.load(row + column, column < padded).to(tl.float32)
         x = tl.where(column < vocabulary, x, float("-inf"))
-        new_top = tl.maximum(top, tl.max(x))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
-        top = new_top
+        new_tops = tl.maximum(tops, tl.max(x, 1))
+        totals = totals * _exp(tops - new_tops) + tl.sum(_exp(x - new_tops[:, None]), 1)
+        tops = new_tops
+    top = tl.max(tops)
+    total = tl.sum(totals * _exp(tops - top))
     tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
 
     if GAIN is not None:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-        share, place = GAIN / total, target.to(tl.int32)
-        for first in range(0, padded, BLOCK):
-            column = first + tl.arange(0, BLOCK)
-            x = tl.load(row + column, column < padded, eviction_policy="evict_first").to(tl.float32)
-            gradient = tl.exp(x - top) * share - tl.where(column == place, GAIN, 0.0)
+        share, place, blocks = GAIN / total, target.to(tl.int32), tl.cdiv(padded, BLOCK)
+        for done in tl.range(blocks, num_stages=STAGES):
+            column = (blocks - 1 - done) * BLOCK + within  # backwards, while the cache has them
+            x = tl.load(row + column, column < padded).to(tl.float32)
+            gradient = _exp(x - top) * share - tl.where(column == place, GAIN, 0.0)
             gradient = tl.where(counts & (column < vocabulary), gradient, 0.0)
             tl.store(row + column, gradient, column < padded)
 
@@ -84,7 +94,7 @@ def _loss(
             (len(logits),),
             logits,
             *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
-            *(GAIN if with_gradients else None, block),
+            *(GAIN if with_gradients else None, block, STAGES),
             num_warps=max(1, WARPS * block // BLOCK),
         )
         if with_gradients:

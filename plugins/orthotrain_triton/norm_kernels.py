@@ -15,6 +15,15 @@ _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 
 
 @triton.jit
+def _each_row(
+    vector: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Loaded in the tile's shape, so that Triton gives it the tile's layout and converts nothing."""
+    column = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
+    return tl.load(vector + column, column < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _dropped(
     values: tl.tensor,  # (ROWS, BLOCK)
     stream: tl.tuple,
@@ -65,9 +74,9 @@ def _forward_kernel(
         tl.store(summed + at, rounded, inside)
         values = rounded.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
-    out = values * inverse_rms * tl.load(weight + column, column < WIDTH).to(tl.float32)
+    out = values * inverse_rms * _each_row(weight, WIDTH, ROWS, BLOCK)
     if bias is not None:
-        out += tl.load(bias + column, column < WIDTH).to(tl.float32)
+        out += _each_row(bias, WIDTH, ROWS, BLOCK)
     tl.store(y + at, out, inside)
 
 
@@ -94,7 +103,7 @@ def _backward_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK)[None, :]
-    w = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    w = _each_row(weight, WIDTH, ROWS, BLOCK)
     d_weight, d_bias = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     if key is not None:
         stream = load_stream(key, site, threshold)
@@ -122,6 +131,19 @@ def _backward_kernel(
         tl.store(mine + WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _sum_rows_kernel(
+    x: tl.tensor, sums: tl.tensor, rows: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """`torch.sum` takes several times as long on so few, so long columns."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((512, COLUMNS), tl.float32)
+    for first in range(0, rows, 512):
+        row = first + tl.arange(0, 512)[:, None]
+        total += tl.load(x + row * width + column, (row < rows) & (column < width), 0.0)
+    tl.store(sums + column, tl.sum(total, 0), column < width)
+
+
 class Plan(NamedTuple):
     rows: int  # in a tile
     warps: int
@@ -130,13 +152,15 @@ class Plan(NamedTuple):
 
 
 def forward_plan(block: int) -> Plan:
-    return Plan(max(1, 2048 // block), min(32, max(4, block // 512)))
+    return Plan(max(1, 512 // block), min(32, max(1, block // 512)))
 
 
 def backward_plan(block: int, itemsize: int) -> Plan:
-    warps = min(32, max(4, block // 512))
     stages = 3 if block * itemsize <= 8192 else 1  # stages queue rows in shared memory
-    return Plan(max(1, 2048 // block), warps, stages, max(1, 16 // warps))
+    if block <= 1024:  # a warp to a row, so its sums need no barrier
+        return Plan(min(8, 1024 // block), 1, stages, 8)
+    rows = 2 if block * itemsize <= 8192 else 1
+    return Plan(rows, min(32, block // 256), stages, max(1, 4096 // block))
 
 
 def forward(
@@ -152,7 +176,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """What was normalised, and the result."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    block = triton.next_power_of_2(width)
+    block = max(8, triton.next_power_of_2(width))
     plan = forward_plan(block)
     summed, y = None if residual is None else x.new_empty(x.shape), x.new_empty(x.shape)
     launch(
@@ -181,7 +205,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx; dx through the dropout, or nothing; and fp32 rows for weight's and bias's gradients."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    block = triton.next_power_of_2(width)
+    block = max(8, triton.next_power_of_2(width))
     plan = backward_plan(block, x.itemsize)
     programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
     programs = min(programs, triton.cdiv(rows, plan.rows))
@@ -197,7 +221,10 @@ def backward(
         *(int(bias), width, block, plan.rows, plan.stages),
         num_warps=plan.warps,
     )
-    return dx, d_branch, partial_sums.sum(0)
+    sums = partial_sums.new_empty(partial_sums.shape[1:])
+    grid = (triton.cdiv(sums.numel(), 8),)
+    launch(_sum_rows_kernel, grid, x, partial_sums, sums, programs, sums.numel(), 8, num_warps=8)
+    return dx, d_branch, sums
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -34,7 +34,8 @@ def load_stream(key: tl.tensor, site: tl.tensor, threshold: tl.tensor) -> tl.tup
 def keep_groups(stream: tl.tuple, sample: tl.tensor, group: tl.tensor) -> tl.tensor:
     """Decisions for positions 8·group to 8·group + 7 of a sample, on a new last axis of 8."""
     group = tl.cast(group, tl.int64)
-    return _decide(stream, 0, sample, group.to(tl.uint32), (group >> 32).to(tl.uint32))
+    low, high = group.to(tl.uint32), (group >> 32).to(tl.uint32)
+    return _decide(stream, _draw(stream, 0, sample, low, high))
 
 
 @triton.jit
@@ -43,17 +44,6 @@ def keep_elements(stream: tl.tuple, sample: tl.tensor, position: tl.tensor) -> t
     kept = keep_groups(stream, sample, position >> 3)
     mine = tl.expand_dims(position & 7, -1) == tl.arange(0, 8)
     return tl.max((kept & mine).to(tl.int32), -1) != 0
-
-
-@triton.jit
-def keep_attention_groups(
-    stream: tl.tuple, sample: tl.tensor, head: tl.tensor, query: tl.tensor, group: tl.tensor
-) -> tl.tensor:
-    """Decisions for groups of a query's row, on a new last axis of 8, in Philox's own order."""
-    head, query = tl.cast(head, tl.uint32), tl.cast(query, tl.uint32)
-    low = (query << _QUERY_SHIFT) | tl.cast(group, tl.uint32)
-    high = (head << (_HEAD_SHIFT - 32)) | (query >> (32 - _QUERY_SHIFT))
-    return _decide(stream, _ATTENTION, sample, low, high)
 
 
 @triton.jit
@@ -68,7 +58,7 @@ def keep_attention(
     """A (queries, KEYS) tile of one head's decisions. `first_key` and KEYS are multiples of 32."""
     ROWS: tl.constexpr = queries.shape[0]
     groups = first_key // 8 + tl.arange(0, KEYS // 8)
-    kept = keep_attention_groups(stream, sample, head, queries[:, None], groups[None, :])
+    kept = _decide(stream, _draw_attention(stream, sample, head, queries[:, None], groups[None, :]))
     # A group's eight keys are those that one thread holds after a matrix instruction, so this
     # permutation moves nothing between threads.
     kept = tl.reshape(kept, ROWS, KEYS // 32, 4, 4, 2)
@@ -76,10 +66,41 @@ def keep_attention(
 
 
 @triton.jit
-def _decide(
-    stream: tl.tuple, KIND: tl.constexpr, sample: tl.tensor, low: tl.tensor, high: tl.tensor
+def keep_attention_bits(
+    stream: tl.tuple, sample: tl.tensor, head: tl.tensor, query: tl.tensor, span: tl.tensor
 ) -> tl.tensor:
-    k0, k1, step, first_sample, site, threshold = stream
+    """A query's decisions for keys 32·span onwards, as a word: key 8w + 2g + h is bit 8g + 4h + w."""
+    # Both halves of a word are compared at once: a half is kept if adding 65536 - threshold to
+    # it carries out, which its top bit and the carry from its other fifteen decide.
+    addend = ((65536 - stream[5]) & 0xFFFF) * 0x10001
+    bits = tl.zeros_like(query).to(tl.uint32)
+    for g in tl.static_range(4):
+        words = _draw_attention(stream, sample, head, query, 4 * span + g)
+        nibbles = tl.zeros_like(bits)
+        for w in tl.static_range(4):
+            carry = (words[w] & 0x7FFF7FFF) + (addend & 0x7FFF7FFF)
+            out = (words[w] & addend) | ((words[w] | addend) & carry)
+            nibbles = (nibbles >> 1) | (out & 0x80008000)
+        bits = (bits >> 8) | (((nibbles << 12) | nibbles) & 0xFF000000)
+    return tl.where(stream[5] == 0, 0xFFFFFFFF, bits)
+
+
+@triton.jit
+def _draw_attention(
+    stream: tl.tuple, sample: tl.tensor, head: tl.tensor, query: tl.tensor, group: tl.tensor
+) -> tl.tuple:
+    head, query = tl.cast(head, tl.uint32), tl.cast(query, tl.uint32)
+    low = (query << _QUERY_SHIFT) | tl.cast(group, tl.uint32)
+    high = (head << (_HEAD_SHIFT - 32)) | (query >> (32 - _QUERY_SHIFT))
+    return _draw(stream, _ATTENTION, sample, low, high)
+
+
+@triton.jit
+def _draw(
+    stream: tl.tuple, KIND: tl.constexpr, sample: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tl.tuple:
+    """Philox's four words for the group whose number has these halves."""
+    k0, k1, step, first_sample, site, _threshold = stream
     c0, c1 = low, high | ((site | KIND) << 16)
     c2, c3 = first_sample + tl.cast(sample, tl.uint32), step
     for _ in tl.static_range(_ROUNDS):
@@ -87,8 +108,13 @@ def _decide(
         c0, c1 = (second >> 32).to(tl.uint32) ^ (c1 ^ k0), second.to(tl.uint32)
         c2, c3 = (first >> 32).to(tl.uint32) ^ (c3 ^ k1), first.to(tl.uint32)
         k0, k1 = tl.add(k0, _W0, sanitize_overflow=False), tl.add(k1, _W1, sanitize_overflow=False)
-    words = tl.join(tl.join(c0, c2), tl.join(c1, c3))
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def _decide(stream: tl.tuple, drawn: tl.tuple) -> tl.tensor:
+    words, threshold = tl.join(tl.join(drawn[0], drawn[2]), tl.join(drawn[1], drawn[3])), stream[5]
     # Comparing a whole word compares its upper half, which saves a shift.
     least = threshold << 16
     kept = tl.join((words << 16) >= least, words >= least) & (threshold < 65536)
-    return tl.reshape(kept, c0.shape + (8,))  # noqa: RUF005 (Triton can't unpack into a tuple)
+    return tl.reshape(kept, drawn[0].shape + (8,))  # noqa: RUF005 (Triton can't unpack into a tuple)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from orthotrain import DropoutKey, drop_threshold, keep_scale
 from orthotrain_triton.flash.backward import dkdv_kernel, dq_kernel
@@ -35,6 +36,7 @@ class _Launcher:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
         block_dim = max(16, triton.next_power_of_2(dim))
         self.beside, self.tiles = q, choose_tiles(block_dim, q.itemsize, shared_memory(q.device))
+        self.block_dim = block_dim
         self.lead = self.keys - self.queries if causal else self.keys
         band = max(1, BAND_BYTES // (2 * max(PADDING, self.keys) * block_dim * q.itemsize))
         self.arguments = (
@@ -44,19 +46,41 @@ class _Launcher:
             *(min(band, self.batch * self.heads), dim, block_dim),
         )
 
-    def over_queries(self, kernel: Any, tile: Tile, *tensors: Tensor) -> None:
-        self.run(kernel, tile, self.heads * _padded(self.queries) // tile.queries, *tensors)
+    def __call__(self, kernel: Any, tile: Tile, tiles: int, **tensors: Tensor) -> None:
+        """Launch `tiles` programs for each sample."""
+        lengths = {"q": tile.queries, "d_out": tile.queries, "k": tile.keys, "v": tile.keys}
+        tma = tile.tma and all(_suits_tma(tensors[name]) for name in lengths if name in tensors)
 
-    def run(self, kernel: Any, tile: Tile, programs_per_sample: int, *tensors: Tensor) -> None:
+        def argument(name: str, x: Tensor) -> Any:
+            if tma and name in lengths:
+                return TensorDescriptor.from_tensor(x, [1, 1, lengths[name], self.block_dim])
+            return heads(_within_reach(x)) if x.ndim == 4 else x
+
         launch(
             kernel,
-            (self.batch * programs_per_sample,),
+            (self.batch * tiles,),
             self.beside,
-            *(heads(x) if x.ndim == 4 else x for x in tensors),
+            *(argument(name, x) for name, x in tensors.items()),
             *(*self.arguments, tile.queries, tile.keys),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
         )
+
+    def query_tiles(self, tile: Tile) -> int:
+        return self.heads * _padded(self.queries) // tile.queries
+
+
+def _suits_tma(x: Tensor) -> bool:
+    *outer, inner = x.stride()
+    aligned = x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
+    return aligned and inner == 1 and x.numel() > 0
+
+
+def _within_reach(x: Tensor) -> Tensor:
+    """Offsets within a tile have 32 bits, to save registers. Strides too wide for that are rare."""
+    span = (min(PADDING, x.shape[2]) - 1) * x.stride(2) + (x.shape[3] - 1) * x.stride(3)
+    return x if span < 2**31 else x.contiguous()
 
 
 def _padded(length: int) -> int:
@@ -77,10 +101,11 @@ def _forward(
     out, log_sums, bits = _outputs(q, k, v, key)
     run = _Launcher(q, k, bits, key, site, p, causal, scale)
     if bits.numel():
-        grid = len(bits) * _padded(run.queries) // PADDING, 4
+        grid = len(bits) * _padded(run.queries) // PADDING, min(8, _padded(run.keys) // 128)
         sizes = run.heads, run.queries, run.keys, run.lead
         launch(draw_kernel, grid, q, bits, key, site, drop_threshold(p), *sizes)
-    run.over_queries(forward_kernel, run.tiles.forward, q, k, v, out, log_sums)
+    tile = run.tiles.forward
+    run(forward_kernel, tile, run.query_tiles(tile), q=q, k=k, v=v, out=out, log_sums=log_sums)
     return out, log_sums, bits
 
 
@@ -100,10 +125,23 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _gradients(d_out, out, log_sums, bits, q, k, v)
-    run, means = _Launcher(q, k, bits, key, site, p, causal, scale), torch.empty_like(log_sums)
-    run.over_queries(dq_kernel, run.tiles.dq, q, k, v, out, d_out, dq, log_sums, means)
-    programs = k.shape[1] * triton.cdiv(run.keys, run.tiles.dkdv.keys)
-    run.run(dkdv_kernel, run.tiles.dkdv, programs, q, k, v, d_out, dk, dv, log_sums, means)
+    run = _Launcher(q, k, bits, key, site, p, causal, scale)
+    stats = log_sums.new_empty((*log_sums.shape, 2))
+    inputs = {"q": q, "k": k, "v": v, "d_out": d_out}
+    tile = run.tiles.dq
+    run(
+        dq_kernel,
+        tile,
+        run.query_tiles(tile),
+        **inputs,
+        out=out,
+        dq=dq,
+        log_sums=log_sums,
+        stats=stats,
+    )
+    tile = run.tiles.dkdv
+    key_tiles = k.shape[1] * triton.cdiv(run.keys, tile.keys)
+    run(dkdv_kernel, tile, key_tiles, **inputs, dk=dk, dv=dv, stats=stats)
     return dq, dk, dv
 
 

@@ -1,13 +1,13 @@
 """Attention's mask: drawn where it is used, or drawn once and kept at one bit a score.
 
-The bits are (batch · heads, spans, queries) words. A word has a query's 32 decisions for one span
-of keys in Philox's order: bit 8g + 2w + h is for the span's key 8w + 2g + h.
+The bits are (batch · heads, spans, queries) words from `keep_attention_bits`. In a span of 32
+keys, key 8w + 2g + h is bit 8g + 4h + w.
 """
 
 import triton
 import triton.language as tl
 
-from orthotrain.masks.triton import keep_attention, keep_attention_groups, load_stream
+from orthotrain.masks.triton import keep_attention, keep_attention_bits, load_stream
 from orthotrain_triton.flash.tiles import PADDING
 
 _PADDING = tl.constexpr(PADDING)
@@ -29,17 +29,16 @@ def draw_kernel(
     keys: tl.tensor,
     lead: tl.tensor,
 ) -> None:
-    """A thread takes one query, and a program every fourth span of those that its queries see."""
+    """A thread takes one query, and a program every few spans of those that its queries see."""
     tiles = tl.cdiv(queries, _PADDING)
-    index, first_query = tl.program_id(0) // tiles, tl.program_id(0) % tiles * _PADDING
+    all_heads = tl.num_programs(0) // tiles
+    index, tile = tl.program_id(0) % all_heads, tl.program_id(0) // all_heads
+    first_query = (tiles - 1 - tile) * _PADDING
     stream, query = load_stream(key, site, threshold), first_query + tl.arange(0, _PADDING)
     mine = bits + index.to(tl.int64) * (padded(keys) // 32) * padded(queries) + query
     seen = tl.minimum(keys, first_query + _PADDING + lead)
     for span in range(tl.program_id(1), (seen + 31) // 32, tl.num_programs(1)):
-        word = tl.zeros((_PADDING,), tl.int32)
-        for g in tl.static_range(4):
-            kept = keep_attention_groups(stream, index // heads, index % heads, query, 4 * span + g)
-            word |= tl.sum(tl.where(kept, 1 << (8 * g + tl.arange(0, 8))[None, :], 0), 1)
+        word = keep_attention_bits(stream, index // heads, index % heads, query, span)
         tl.store(mine + span * padded(queries), word)
 
 
@@ -81,11 +80,10 @@ def dropped(
         span = first_key // 32 + tl.arange(0, KEYS // 32)
         words = tl.load(bits + span[None, :] * stride + query[:, None])
         # Axes (query, span, w, g, h). A thread holds one g, so it tests bits that are constants.
-        byte = words[:, :, None, None, None] >> (8 * tl.arange(0, 4))[None, None, None, :, None]
-        place = 2 * tl.arange(0, 4)[:, None, None] + tl.arange(0, 2)[None, None, :]
-        x = tl.where(
-            tl.reshape(byte & (1 << place)[None, None, :, :, :] != 0, QUERIES, KEYS), x, 0.0
-        )
+        mine = words[:, :, None, None, None] >> (8 * tl.arange(0, 4))[None, None, None, :, None]
+        place = tl.arange(0, 4)[:, None, None] + 4 * tl.arange(0, 2)[None, None, :]
+        keep = tl.reshape((mine >> place[None, None, :, :, :]) & 1, QUERIES, KEYS)
+        x = tl.where(keep != 0, x, 0.0)
     elif len(mask) == 3:
         x = tl.where(keep_attention(mask[0], mask[1], mask[2], query, first_key, KEYS), x, 0.0)
     return x
@@ -104,7 +102,7 @@ def dropped_transposed(
         span = first_key // 32 + tl.arange(0, KEYS // 32)
         words = tl.load(bits + span[:, None] * stride + query[None, :])
         key = tl.arange(0, 32)
-        place = 8 * (key // 2 % 4) + 2 * (key // 8) + key % 2
+        place = 8 * (key // 2 % 4) + 4 * (key % 2) + key // 8
         keep = words[:, None, :] & (1 << place)[None, :, None] != 0
         x = tl.where(tl.reshape(keep, KEYS, QUERIES), x, 0.0)
     elif len(mask) == 3:

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from orthotrain_triton.flash.dropout import dropped, head_mask, padded
-from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, pointers, read, write
+from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, tiles_of, read, write
 from orthotrain_triton.launching import Heads
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "group"])
 def forward_kernel(
     q: Heads,
     k: Heads,
@@ -36,34 +36,31 @@ def forward_kernel(
     tile, sample, head = my_tile(tiles, heads, band)
     first_query = (tiles - 1 - tile) * QUERIES
     query = first_query + tl.arange(0, QUERIES)
-    q_tile = read(pointers(q, sample, head, QUERIES, BLOCK_DIM), first_query, queries, DIM, True)
-    k_tiles = pointers(k, sample, head // group, KEYS, BLOCK_DIM)
-    v_tiles = pointers(v, sample, head // group, KEYS, BLOCK_DIM)
+    q_tile = read(tiles_of(q, sample, head, QUERIES, BLOCK_DIM), first_query, queries, DIM)
+    k_tiles = tiles_of(k, sample, head // group, KEYS, BLOCK_DIM)
+    v_tiles = tiles_of(v, sample, head // group, KEYS, BLOCK_DIM)
     mask = head_mask(bits, key, site, threshold, sample, head, heads, queries, keys)
 
     mixed, total = tl.zeros((QUERIES, BLOCK_DIM), tl.float32), tl.zeros((QUERIES,), tl.float32)
     top = tl.full((QUERIES,), -3e38, tl.float32)  # finite, so a row that sees no key isn't NaN
     whole, end = keys_seen(first_query, keys, lead, QUERIES, KEYS)
-    for EDGE in tl.static_range(2):
-        for first_key in range(whole if EDGE else 0, end if EDGE else whole, KEYS):
-            k_tile = read(k_tiles, first_key, keys, DIM, EDGE)
-            scores = tl.dot(q_tile, k_tile.T, input_precision="ieee")
-            if EDGE:
-                last = tl.minimum(query + lead, keys - 1) - first_key
-                scores = tl.where(
-                    tl.arange(0, KEYS)[None, :] <= last[:, None], scores, -float("inf")
-                )
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            # Subtract, then scale: one fused multiply-add would overflow on huge scores.
-            weights = tl.exp2((scores - new_top[:, None]) * scale)
-            shrink = tl.exp2((top - new_top) * scale)
-            top, total = new_top, total * shrink + tl.sum(weights, 1)
-            kept = dropped(weights, mask, first_query, first_key).to(q_tile.dtype)
-            v_tile = read(v_tiles, first_key, keys, DIM, EDGE)
-            mixed = tl.dot(kept, v_tile, mixed * shrink[:, None], input_precision="ieee")
+    for first_key in range(0, end, KEYS):
+        k_tile = read(k_tiles, first_key, keys, DIM)
+        scores = tl.dot(q_tile, k_tile.T, input_precision="ieee")
+        if first_key >= whole:
+            last = tl.minimum(query + lead, keys - 1) - first_key
+            scores = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        # Subtract, then scale: one fused multiply-add would overflow on huge scores.
+        weights = tl.exp2((scores - new_top[:, None]) * scale)
+        shrink = tl.exp2((top - new_top) * scale)
+        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        kept = dropped(weights, mask, first_query, first_key).to(q_tile.dtype)
+        v_tile = read(v_tiles, first_key, keys, DIM)
+        mixed = tl.dot(kept, v_tile, mixed * shrink[:, None], input_precision="ieee")
 
     total = tl.where(total == 0, 1.0, total)
     mixed *= (keep_scale / total)[:, None]
-    write(pointers(out, sample, head, QUERIES, BLOCK_DIM), mixed, first_query, queries, DIM)
+    write(tiles_of(out, sample, head, QUERIES, BLOCK_DIM), mixed, first_query, queries, DIM)
     at = (sample * heads + head) * padded(queries) + query
     tl.store(log_sums + at, top + tl.log2(total) / scale)

@@ -8,7 +8,7 @@ import triton.language as tl
 from orthotrain_triton.launching import Heads
 
 PADDING = 128  # per-query buffers are padded to the largest tile, so reading them takes no mask
-SIZES = ["heads", "group", "queries", "keys", "lead", "band", "site", "threshold"]
+SIZES = ["heads", "queries", "keys", "lead", "band", "site", "threshold"]
 
 
 class Tile(NamedTuple):
@@ -16,6 +16,8 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets one more program share a multiprocessor
+    tma: bool = False  # read through Hopper's bulk copy engine, where the strides allow
 
 
 class Tiles(NamedTuple):
@@ -24,10 +26,14 @@ class Tiles(NamedTuple):
     dkdv: Tile
 
 
-# By padded head size. Measured on an H100.
+# By padded head size. Tuned on an H100.
 _ROOMY = {
-    64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    64: Tiles(
+        Tile(64, 64, 4, 2, 128), Tile(64, 64, 4, 3, 168, True), Tile(64, 64, 4, 2, 168, True)
+    ),
+    128: Tiles(
+        Tile(128, 64, 8, 2, 128), Tile(128, 64, 8, 3, None, True), Tile(64, 64, 4, 2, None, True)
+    ),
     256: Tiles(Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2)),
 }
 # These fit in 99 KiB, the least shared memory of any card from sm_80 on.
@@ -64,35 +70,44 @@ def my_tile(tiles: tl.tensor, heads: tl.tensor, band: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def pointers(
+def tiles_of(
     x: Heads, sample: tl.tensor, head: tl.tensor, TOKENS: tl.constexpr, BLOCK_DIM: tl.constexpr
 ) -> tl.tuple:
-    """A head's first (TOKENS, BLOCK_DIM) tile, and the stride that moves it by one token."""
-    token, channel = tl.arange(0, TOKENS).to(tl.int64), tl.arange(0, BLOCK_DIM).to(tl.int64)
-    within = token[:, None] * x.token + channel[None, :] * x.dim
-    return x.data + sample * x.batch + head * x.head, within, tl.cast(x.token, tl.int64)
+    """One head's (TOKENS, BLOCK_DIM) tiles, for `read` and `write`. `x` may be a TMA descriptor."""
+    if isinstance(x, tl.tensor_descriptor):
+        tiles = x, (sample.to(tl.int32), head.to(tl.int32))
+    else:
+        within = tl.arange(0, TOKENS)[:, None] * x.token + tl.arange(0, BLOCK_DIM)[None, :] * x.dim
+        tiles = x.data + sample * x.batch + head * x.head, within, tl.cast(x.token, tl.int64)
+    return tiles
 
 
 @triton.jit
-def read(
-    tile: tl.tuple, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr, EDGE: tl.constexpr
-) -> tl.tensor:
-    """The tile from token `first`, with zeros past DIM and, at an EDGE, past `length`."""
-    start, within, stride = tile
-    inside = tl.arange(0, within.shape[1])[None, :] < DIM
-    if EDGE:
-        inside &= first + tl.arange(0, within.shape[0])[:, None] < length
-    return tl.load(start + first * stride + within, inside, 0.0)
+def read(tiles: tl.tuple, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """The tile from token `first`, with zeros past `length` and DIM."""
+    if len(tiles) == 2:
+        descriptor, place = tiles
+        values = descriptor.load([place[0], place[1], first, 0])
+        values = tl.reshape(values, values.shape[2], values.shape[3])
+    else:
+        at, inside = _locate(tiles, first, length, DIM)
+        values = tl.load(at, inside, 0.0)
+    return values
 
 
 @triton.jit
 def write(
-    tile: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr
+    tiles: tl.tuple, values: tl.tensor, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    start, within, stride = tile
+    at, inside = _locate(tiles, first, length, DIM)
+    tl.store(at, values, inside)
+
+
+@triton.jit
+def _locate(tiles: tl.tuple, first: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    start, within, stride = tiles
     token, channel = first + tl.arange(0, within.shape[0]), tl.arange(0, within.shape[1])
-    inside = (token[:, None] < length) & (channel[None, :] < DIM)
-    tl.store(start + first * stride + within, values, inside)
+    return start + first * stride + within, (token[:, None] < length) & (channel[None, :] < DIM)
 
 
 @triton.jit
