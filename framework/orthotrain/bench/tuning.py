@@ -152,8 +152,9 @@ class Tuner:
             result = StepResult.of(label, config)
             result.status, result.note = "skipped", describe_error(error)
             log.info("%25s  %s: %s", "skipped", label, result.note)
-        gc.collect()  # a step and its CUDA graph refer to each other
-        torch.cuda.empty_cache()
+        if self._device.type == "cuda":
+            gc.collect()  # a step and its CUDA graph refer to each other
+            torch.cuda.empty_cache()
         self.candidates.append(Candidate(changes, config, result))
         return self.candidates[-1]
 

@@ -71,6 +71,8 @@ def checked_options(options: Any) -> type:
     """Options join every command's config and are saved with each run, so they must be plain."""
     if not (isinstance(options, type) and dataclasses.is_dataclass(options)):
         raise UsageError(f"orthotrain_options must return a dataclass, not {options!r}")
+    if options.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        raise UsageError(f"{options.__name__} is frozen, so a config could never set its options")
     for name, hint in typing.get_type_hints(options).items():
         if not _is_plain(hint):
             raise UsageError(
