@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -16,11 +16,12 @@ import torch
 
 from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import explain
-from orthotrain.signals import deferring_signals
+from orthotrain.signals import UNSAVED, deferring_signals
 
 Result = TypeVar("Result")
 
 POLL_SECONDS = 0.2
+EXIT_SECONDS = 10  # for a process to tidy up after it has answered
 
 
 def run_apart(
@@ -52,6 +53,8 @@ def run_apart(
                 sender.close()
                 children[receiver] = child
             outcomes = _collect(children, lambda: bool(request.signal) or should_stop())
+            for process in children.values():
+                process.join(EXIT_SECONDS)
         finally:
             for receiver, process in children.items():
                 process.kill()
@@ -73,20 +76,16 @@ def _collect(
                 children[receiver].terminate()
         wait(waiting, POLL_SECONDS)
         failures = []
-        for receiver in _ready(waiting):
+        for receiver in filter(Connection.poll, waiting):
             when, outcome = _receive(receiver, children[receiver])
             outcomes[receiver] = outcome
             if isinstance(outcome, BaseException) and not isinstance(outcome, Interrupted):
                 failures.append((when, outcome))
         if failures and stopping:
-            raise Interrupted("Stopped before anything more was saved.", signal.SIGTERM)
+            raise Interrupted(UNSAVED, signal.SIGTERM)
         if failures:  # the later ones are peers that lost their connection to the first
             raise min(failures, key=lambda failure: failure[0])[1]
     return [outcomes[receiver] for receiver in children]
-
-
-def _ready(receivers: Sequence[Connection]) -> list[Connection]:
-    return [receiver for receiver in receivers if receiver.poll()]
 
 
 def _receive(receiver: Connection, process: BaseProcess) -> tuple[float, Any]:
@@ -111,7 +110,7 @@ def _serve(function: bytes, sender: Connection, environment: dict[str, str], thr
     except (UsageError, RunFailed, Interrupted) as error:
         outcome = error
     except KeyboardInterrupt:
-        outcome = Interrupted("Stopped before anything more was saved.", signal.SIGINT)
+        outcome = Interrupted(UNSAVED, signal.SIGINT)
     except Exception as error:  # as text, since not every error survives pickling
         outcome = RunFailed(f"{multiprocessing.current_process().name} failed:\n{explain(error)}")
     sys.stdout.flush()

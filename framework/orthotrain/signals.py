@@ -4,32 +4,55 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+
+from orthotrain.errors import Interrupted
+
+UNSAVED = "Stopped before anything more was saved."
 
 
-@dataclass
 class StopRequest:
-    signal: int = 0  # the first that arrived, or 0
-    ctrl_c: bool = False
+    """A signal handler. A second Ctrl-C raises KeyboardInterrupt as usual."""
+
+    def __init__(self, then: Callable[[], object]) -> None:
+        self.signal = 0  # the first that arrived
+        self._then, self._ctrl_c = then, False
+        self._outer = signal.getsignal(signal.SIGINT)
+
+    def __call__(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and self._ctrl_c:
+            raise KeyboardInterrupt
+        self.signal = self.signal or number
+        self._ctrl_c |= number == signal.SIGINT
+        self._then()
+        if isinstance(self._outer, StopRequest):  # a sweep stops when its job is told to
+            self._outer(number, frame)
 
 
 @contextmanager
 def deferring_signals(then: Callable[[], object] = lambda: None) -> Iterator[StopRequest]:
-    """Note each signal and call `then`. A second Ctrl-C raises KeyboardInterrupt as usual."""
-    request = StopRequest()
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and request.ctrl_c:
-            raise KeyboardInterrupt
-        request.signal = request.signal or number
-        request.ctrl_c |= number == signal.SIGINT
-        then()
-
-    may_handle = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if may_handle else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    """Note each signal and call `then`, in place of ending the process."""
+    request = StopRequest(then)
+    with _handling(request, signal.SIGINT, signal.SIGTERM):
         yield request
+
+
+@contextmanager
+def raising_on_sigterm() -> Iterator[None]:
+    """So that `finally` blocks run, as they do for Ctrl-C."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise Interrupted(UNSAVED, number)
+
+    with _handling(interrupt, signal.SIGTERM):
+        yield
+
+
+@contextmanager
+def _handling(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
+    may_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if may_handle}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, restored in previous.items():
+            signal.signal(number, restored)

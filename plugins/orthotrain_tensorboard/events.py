@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -34,6 +35,8 @@ class EventWriter(Listener):
 
     def on_validation(self, run: Run, loss: float) -> None:
         self.writer.add_scalar("val/loss", loss, run.step)
+        # The table opens with the first five metrics by name, and val/loss comes last.
+        self.writer.add_scalar("best/val_loss", run.result.best_val_loss, run.step)
         for name, parameter in run.model.named_parameters() if self.histograms else ():
             values = getattr(parameter, "to_local", parameter.detach)()  # under FSDP, one shard
             self.writer.add_histogram(f"weights/{name}", values.to(torch.float32), run.step)
@@ -58,10 +61,12 @@ def _table_row(run: Run) -> Summary:
     Given one, it would take them from one run alone. It merges rows that share a name.
     """
     values = run.config.settings() | {f"ops.{op}": name for op, name in run.ops.names.items()}
-    row = {key: value if _is_exact(value) else str(value) for key, value in values.items()}
-    return hparams.hparams_pb(row, trial_id="/".join(run.folder.parts[-2:]))
+    name = f"{'/'.join(run.folder.parts[-2:])} {zlib.crc32(bytes(run.folder)):08x}"
+    return hparams.hparams_pb({key: _cell(value) for key, value in values.items()}, trial_id=name)
 
 
-def _is_exact(value: object) -> bool:
+def _cell(value: object) -> float | str:
     """The table's numbers are doubles, which a 64-bit seed would not survive."""
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
+        return value
+    return "null" if value is None else str(value)

@@ -55,6 +55,23 @@ def test_a_signal_saves_and_resume_is_exact(name, step, saboteur, settings, unbr
     assert result(tmp_path)["val_loss"] == result(unbroken)["val_loss"]
 
 
+def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731
+        patch.setattr("orthotrain.training.preparing.load_corpus", stop)
+        train(tmp_path, *settings, status=143)
+    assert result(tmp_path)["status"] == "interrupted"
+    resume(tmp_path)
+    assert_same_weights(tmp_path, unbroken)
+
+
+def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
+    for folder in copy.glob("checkpoints/step-*"):
+        shutil.rmtree(folder)
+    resume(copy, "model.layers=3", status=2)
+    assert "model.layers=3" in capsys.readouterr().err
+
+
 def test_fp16_resumes_with_its_loss_scale(saboteur, tmp_path, monkeypatch):
     monkeypatch.setattr("orthotrain.training.optimizer.INITIAL_LOSS_SCALE", 2.0**24)
     whole = train(tmp_path / "whole", "trainer.precision=fp16")

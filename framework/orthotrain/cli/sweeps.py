@@ -40,7 +40,7 @@ class Sweep:
     """
 
     def __init__(self, command: Command[Any], folder: Path) -> None:
-        self.command, self.folder, self.owner = command, folder, os.getpid()
+        self.command, self.folder = command, folder
         self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
         self.stop = self.ledger / "stop"
 
@@ -52,7 +52,7 @@ class Sweep:
         except OSError as error:
             raise UsageError(f"The sweep's folder can't be made: {error}.") from error
         try:
-            with deferring_signals(self.stop.touch) as request:
+            with deferring_signals(self.stop.touch) as request, suppress(Interrupted):
                 yield
             jobs = self._jobs()
         finally:
@@ -64,7 +64,8 @@ class Sweep:
         for job in unfinished:
             summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}\n{job['error']}"
         if request.signal:
-            raise Interrupted(summary, request.signal)
+            advice = f"To go on, run it again with resume=auto hydra.sweep.dir={self.folder}"
+            raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if unfinished:
             raise (UsageError if all(job["mistake"] for job in jobs) else RunFailed)(summary)
         log.info("%s", summary)
@@ -87,9 +88,7 @@ class Sweep:
                 )
         except Interrupted as error:
             self._note(job, "interrupted", error)
-            if self.owner == os.getpid():  # the signal was the sweep's too
-                self.stop.touch()
-            self._heed_stop(error)
+            self._heed_stop()  # or the launcher would make the next job's folder
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:
             failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
@@ -109,16 +108,14 @@ class Sweep:
         jobs = [json.loads(path.read_text()) for path in self.ledger.glob("*.json")]
         return sorted(jobs, key=lambda job: job["number"])
 
-    def _heed_stop(self, cause: Interrupted | None = None) -> None:
+    def _heed_stop(self) -> None:
         """A launcher kills its other jobs when one raises, so let them save first."""
         if not self.stop.exists():
             return
         deadline = time.monotonic() + SAVE_SECONDS
         while time.monotonic() < deadline and any(j["status"] == "running" for j in self._jobs()):
             time.sleep(POLL_SECONDS)
-        message = "The sweep stopped. To go on, run it again with resume=auto and "
-        message += f"hydra.sweep.dir={self.folder}"
-        raise Interrupted(message, cause.signal if cause else signal.SIGTERM)
+        raise Interrupted("The sweep was stopped.", signal.SIGTERM)
 
     @contextmanager
     def _claimed_gpus(self, trainer: TrainerConfig) -> Iterator[dict[str, str]]:

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
 from orthotrain.config import Config
+from orthotrain.errors import UsageError
 from orthotrain.training.folder import (
     CONFIG,
     RESULT,
@@ -57,7 +58,8 @@ class TrainCommand(Command[Config]):
         status = read_json(folder / RESULT).get("status")
         if status is None and not holds_a_run(folder):
             write_json(folder / CONFIG, values)
-        if status in (None, "running") and not is_locked(folder):
+        was_killed = status == "running" and not isinstance(error, UsageError)
+        if (status is None or was_killed) and not is_locked(folder):
             record_failure(folder, error)
 
 

@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it, and the first one writes and reports."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Interrupted, RunFailed
-from orthotrain.signals import deferring_signals
+from orthotrain.logs import explain
+from orthotrain.signals import StopRequest, deferring_signals
 from orthotrain.training.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.training.evaluation import sample_text, validation_loss
 from orthotrain.training.folder import RESULT, failure_status, write_json
@@ -23,6 +25,8 @@ from orthotrain.training.preparing import Prepared
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
 from orthotrain.training.progress import Progress
 from orthotrain.training.run import Audience, Listener, Result
+
+log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = WARM_UP_CALLS + 1  # they compile kernels and capture the graph
 RESULT_SECONDS = 5.0  # between writes of result.json at log steps
@@ -59,8 +63,9 @@ class Loop:
         try:
             self._write_result()
             self.audience.tell("on_start")
-            self._train()
-            self._sample()
+            with deferring_signals() as request:
+                self._train(request)
+                self._sample()
             result.status = "finished"
         except BaseException as error:
             result.status = failure_status(error)
@@ -72,39 +77,38 @@ class Loop:
             self.audience.tell("on_end")
         return result
 
-    def _train(self) -> None:
+    def _train(self, request: StopRequest) -> None:
         run, trainer = self.run, self.run.config.trainer
         reset_peak_memory(run.ops.device)
         self.meter.restart(run.step)
-        with deferring_signals() as request:
-            for step in range(run.step + 1, trainer.steps + 1):
-                self.profiler.before(step)
-                self._unread.append(self.train_step(step, *self.batches.train(step)))
+        for step in range(run.step + 1, trainer.steps + 1):
+            self.profiler.before(step)
+            self._unread.append(self.train_step(step, *self.batches.train(step)))
 
-                signal, last = self.world.largest(request.signal), step == trainer.steps
-                logs = last or _is_due(step, trainer.log_every)
-                validates = last or _is_due(step, trainer.eval_every)
-                saves = last or _is_due(step, trainer.checkpoint_every) or bool(signal)
-                warmed = step == self.meter.warm_step
-                if not (logs or validates or saves or warmed):
-                    continue  # the host runs on, ahead of the device
+            signal, last = self.world.largest(request.signal), step == trainer.steps
+            logs = last or _is_due(step, trainer.log_every)
+            validates = last or _is_due(step, trainer.eval_every)
+            saves = last or _is_due(step, trainer.checkpoint_every) or bool(signal)
+            warmed = step == self.meter.warm_step
+            if not (logs or validates or saves or warmed):
+                continue  # the host runs on, ahead of the device
 
-                metrics = self._catch_up()
-                if logs:
-                    self.audience.tell("on_step", metrics)
-                if warmed:
-                    self.profiler.finish()
-                if validates:
-                    self._validate()
-                if saves:
-                    self._save("step")
-                if validates or saves or time.monotonic() > self._written + RESULT_SECONDS:
-                    self._write_result()
-                if validates or saves or warmed:
-                    self.meter.restart(step)
-                if signal and not last:
-                    message = f"Interrupted, and saved step {step}. Go on with resume={run.folder}"
-                    raise Interrupted(message, signal)
+            metrics = self._catch_up()
+            if logs:
+                self.audience.tell("on_step", metrics)
+            if warmed:
+                self.profiler.finish()
+            if validates:
+                self._validate()
+            if saves:
+                self._save("step")
+            if validates or saves or time.monotonic() > self._written + RESULT_SECONDS:
+                self._write_result()
+            if validates or saves or warmed:
+                self.meter.restart(step)
+            if signal and not last:
+                message = f"Interrupted, and saved step {step}. Go on with resume={run.folder}"
+                raise Interrupted(message, signal)
 
     def _catch_up(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""
@@ -145,10 +149,11 @@ class Loop:
         loss = validation_loss(run, batches, self.world)
         if not math.isfinite(loss):
             raise self._diverged(f"The validation loss is not finite ({loss}) at step {run.step}")
+        is_best = result.best_val_loss is None or loss < result.best_val_loss
         result.val_loss = loss
+        result.best_val_loss = loss if is_best else result.best_val_loss
         self.audience.tell("on_validation", loss)
-        if result.best_val_loss is None or loss < result.best_val_loss:
-            result.best_val_loss = loss
+        if is_best:
             self._save("best")
 
     def _save(self, kind: str) -> None:
@@ -160,10 +165,16 @@ class Loop:
             self.audience.tell("on_checkpoint", folder)
 
     def _sample(self) -> None:
-        if self.run.config.trainer.sample_tokens:
-            weights = self._gathered(self.run.model.state_dict())
-            if self.leads:
-                self.audience.tell("on_sample", sample_text(self.run, weights, self.registry))
+        if not self.run.config.trainer.sample_tokens:
+            return
+        weights = self._gathered(self.run.model.state_dict())
+        if self.leads:
+            try:
+                text = sample_text(self.run, weights, self.registry)
+            except Exception as error:  # the training is done and saved, whatever this does
+                log.warning("No sample could be generated: %s", explain(error))
+            else:
+                self.audience.tell("on_sample", text)
 
     def _gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Whole and on the CPU in the first rank. The others only help, and keep nothing."""

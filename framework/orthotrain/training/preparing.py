@@ -38,6 +38,7 @@ def prepare(
     config: Config, folder: Path, device: torch.device, world: World, registry: Registry
 ) -> Prepared:
     resumed = newest_checkpoint(folder) if config.resume else None
+    best = _best_so_far(folder) if config.resume else None
     start, dtype = choose_start(config, resumed), choose_dtype(config.trainer.precision, device)
     ops = bind(
         config.ops,
@@ -51,8 +52,8 @@ def prepare(
     corpus = load_corpus(config.data, start.tokenizer)
     vocab_size = start.model.vocab_size or corpus.vocab_size
     config = replace(config, model=replace(start.model, vocab_size=vocab_size))
-    if resumed:
-        check_resume(config, corpus, resumed)
+    if earlier := resumed or best:
+        check_resume(config, corpus, earlier)
     memory.refuse_oversized_state(config, device, world)
     batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
 
@@ -79,14 +80,13 @@ def prepare(
     result = replace(
         resumed.result if resumed else Result(),
         status="running",
+        best_val_loss=best.result.best_val_loss if best else None,
         ops=ops.names,
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         precision=next(key for key, name in PRECISIONS.items() if getattr(torch, name) == dtype),
         processes=world.size,
         cuda_graphs=train_step.uses_graphs,
     )
-    if config.resume:
-        result.best_val_loss = _best_on_disk(folder)
     world.largest(0)  # every rank has read the folder, so the first may change it
     if world.rank == 0:
         _open_folder(config, folder, resumed)
@@ -97,14 +97,13 @@ def prepare(
     return Prepared(run, batches, train_step, world, registry)
 
 
-def _best_on_disk(folder: Path) -> float | None:
+def _best_so_far(folder: Path) -> Checkpoint | None:
     """It may be from a later step than the one resumed, if the run was killed."""
     try:
-        best = newest_checkpoint(folder, "best")
+        return newest_checkpoint(folder, "best")
     except Damaged as error:
         log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
         return None
-    return best.result.best_val_loss if best else None
 
 
 def _open_folder(config: Config, folder: Path, resumed: Checkpoint | None) -> None:

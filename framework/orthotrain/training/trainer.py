@@ -15,6 +15,7 @@ from orthotrain.devices import choose_device
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.logs import append_log, explain, logging_to
 from orthotrain.registry import Registry, default_registry
+from orthotrain.signals import raising_on_sigterm
 from orthotrain.training.folder import (
     LOG,
     RESULT,
@@ -98,7 +99,7 @@ class Trainer:
         folder, resume = self.folder, self.config.resume
         if resume not in (None, "auto"):
             read_config(folder)  # a mistyped folder must not become a new run
-        with locked(folder):
+        with raising_on_sigterm(), locked(folder):
             is_new = not holds_a_run(folder)
             if not (is_new or resume):
                 raise UsageError(

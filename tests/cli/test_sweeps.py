@@ -1,0 +1,191 @@
+import csv
+import json
+import math
+import os
+import signal
+
+import pytest
+import yaml
+
+from orthotrain import Config, TrainerConfig
+from orthotrain.cli.command import Command
+from orthotrain.cli.sweeps import Sweep
+from tests.training.runs import (
+    ROOT,
+    SMALL,
+    assert_same_weights,
+    exit_status,
+    losses,
+    read_until,
+    result,
+    start_command,
+    sweep,
+    train,
+)
+
+PLAIN = "model.dropout=0", "ops.attention=composed"  # the quickest to start in a new process
+
+
+def statuses(folder):
+    return [result(path.parent)["status"] for path in sorted(folder.glob("*/result.json"))]
+
+
+def test_switches_give_one_curve_and_a_job_is_the_same_as_alone(tmp_path):
+    settings = "model.dropout=0.2", "trainer.steps=20", "optimizer.lr=1e-3"
+    argv = "train", "sweep=switches", *SMALL, *settings, f"hydra.sweep.dir={tmp_path / 'sweep'}"
+    assert exit_status(*argv) == 0
+    jobs = [tmp_path / "sweep" / str(number) for number in range(4)]
+    ran = {(result(job)["ops"]["attention"], result(job)["ops"]["recompute"]) for job in jobs}
+    assert len(ran) == 4
+    for job in jobs:
+        assert losses(job) == pytest.approx(losses(jobs[0]), abs=1e-4)
+    plain = train(tmp_path / "plain", *settings, "model.dropout=0")
+    assert losses(plain) != pytest.approx(losses(jobs[0]), abs=1e-3)
+    last = train(tmp_path / "last", *settings, "ops.attention=flash", "ops.recompute=on")
+    assert_same_weights(jobs[-1], last)
+
+
+def test_a_job_does_not_inherit_the_peak_memory_of_the_one_before(tmp_path):
+    sweep(tmp_path, "trainer.batch_size=4096,4", "trainer.steps=1", *PLAIN)
+    large, small = (result(tmp_path / job)["peak_memory_bytes"] for job in "01")
+    assert small < large - 50 * 2**20
+
+
+def test_no_failure_stops_or_hides_another_job(saboteur, tmp_path, capsys):
+    jobs = {
+        "crash": "plugins: {saboteur: {step: 2, signal: SIGKILL}}",
+        "declined": "ops: {dropout: fused}",
+        "invalid": "optimizer: {beta1: 2}",
+        "diverged": "optimizer: {lr: 1e30}",
+        "fine": "seed: 1",
+    }
+    (tmp_path / "experiment").mkdir()
+    for name, text in jobs.items():
+        (tmp_path / f"experiment/{name}.yaml").write_text(f"# @package _global_\n{text}\n")
+    folder, experiments = tmp_path / "sweep", f"experiment={','.join(jobs)}"
+    one_by_one = "hydra.sweeper.max_batch_size=1"
+    sweep(folder, experiments, *PLAIN, one_by_one, f"--config-dir={tmp_path}", status=1)
+    assert statuses(folder) == ["failed", "declined", "failed", "failed", "finished"]
+
+    summary = capsys.readouterr().err
+    assert "1 of 5 jobs finished" in summary
+    assert exit_status("report", folder) == 0
+    report = capsys.readouterr().out
+    causes = "killed by SIGKILL", "ops.dropout=fused can't run", "beta1=2.0", "not finite"
+    for number, cause in enumerate(causes):
+        assert cause in summary
+        assert cause in report
+        assert (folder / f"{number}/train.log").read_text().count(cause) == 1
+
+
+def test_two_jobs_of_two_ranks_give_two_folders_with_one_writer_each(tmp_path):
+    sweep(tmp_path, "trainer.processes=2", "model.dropout=0,0.2", "trainer.eval_every=4")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "multirun.yaml"]
+    assert sorted(path.parent.name for path in tmp_path.rglob("events.*")) == ["0", "1"]
+    assert result(tmp_path / "1")["processes"] == 2
+    pairs = zip(losses(tmp_path / "0"), losses(tmp_path / "1"), strict=True)
+    assert all(plain != dropped for plain, dropped in pairs)
+
+
+def test_ctrl_c_saves_each_parallel_job_and_starts_no_more(tmp_path):
+    launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    settings = "seed=0,1,2", "trainer.steps=100000", *PLAIN, f"hydra.sweep.dir={tmp_path}"
+    with start_command("train", "-m", *SMALL, *launcher, *settings) as process:
+        try:
+            read_until(process, "step 2/")
+            read_until(process, "step 2/")
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        printed = process.stdout.read()
+    assert process.returncode == 130, printed
+    assert statuses(tmp_path) == ["interrupted", "interrupted"]
+    assert len(list(tmp_path.glob("*/checkpoints/step-*"))) == 2
+    assert "resume=auto" in printed
+    assert "Traceback" not in printed
+
+
+def test_sigterm_stops_a_sweep_and_the_same_command_goes_on(tmp_path):
+    settings = "seed=0,1", "trainer.steps=40", "resume=auto", *PLAIN
+    with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
+        try:
+            read_until(process, "Training")
+        finally:
+            process.terminate()
+        printed = process.stdout.read()
+    assert process.returncode == 143, printed
+    assert len(statuses(tmp_path)) == 1
+    sweep(tmp_path, *settings)
+    assert statuses(tmp_path) == ["finished", "finished"]
+    assert "Resuming from step" in (tmp_path / "0/train.log").read_text()
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_launchers_run_jobs_and_report_failures(launcher, tmp_path):
+    settings = f"hydra/launcher={launcher}", "ops.dropout=fused,eager", *PLAIN
+    with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
+        printed = process.stdout.read()
+    assert process.returncode == 1, printed
+    assert "Job 0 declined" in printed
+    assert statuses(tmp_path) == ["declined", "finished"]
+
+
+def test_optuna_gets_validation_losses_and_outlasts_a_diverged_trial(tmp_path):
+    search = "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"
+    storage = f"hydra.sweeper.storage=sqlite:///{tmp_path}/study.db"
+    rates = "optimizer.lr=1e30,0.02,0.001"
+    sweep(tmp_path, *search, storage, rates, *PLAIN, status=1)
+    assert sorted(statuses(tmp_path)) == ["failed", "finished", "finished"]
+    found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert found["best_params"] == {"optimizer.lr": 0.02}
+    assert found["best_value"] == min(result(tmp_path / j)["val_loss"] or math.inf for j in "012")
+
+
+@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("conf/sweep/*.yaml")))
+def test_each_example_sweeps_over_settings_that_exist(example, capsys):
+    assert exit_status("train", f"sweep={example}", "--cfg", "all") == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert config["hydra"]["mode"] == "MULTIRUN"
+    for key in config["hydra"]["sweeper"]["params"]:
+        section, name = key.split(".")
+        assert name in config[section]
+
+
+def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+    jobs = Sweep(Command("train", Config, print), tmp_path)
+    jobs.ledger.mkdir()
+
+    def claim(**settings):
+        return jobs._claimed_gpus(TrainerConfig(**settings))
+
+    with claim() as first:
+        with claim(processes=2) as second, claim() as third, claim(device="cuda:1") as pinned:
+            seen = [one.get("CUDA_VISIBLE_DEVICES") for one in (first, second, third, pinned)]
+            assert seen == ["4", "5,7", "4", None]
+        with claim() as later:
+            assert later == {"CUDA_VISIBLE_DEVICES": "5"}
+
+
+def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys):
+    for name, path, status in ("10", "=cmd()", "running"), ("9", "[bold]a,b.txt", "finished"):
+        (tmp_path / name).mkdir()
+        config = {"seed": 0, "data": {"path": path}}
+        outcome = {"status": status, "val_loss": 1.23456, "peak_memory_bytes": 2**21}
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        (tmp_path / name / "result.json").write_text(json.dumps(outcome))
+
+    assert exit_status("report", tmp_path) == 0
+    heading, _, ninth, tenth = capsys.readouterr().out.splitlines()
+    assert heading.split()[:3] == ["run", "data.path", "status"]
+    assert " ".join(ninth.split()) == "9 [bold]a,b.txt finished - - 1.2346 - - 2 MiB"
+    assert "killed" in tenth
+
+    assert exit_status("report", tmp_path, "--csv") == 0
+    printed = capsys.readouterr().out
+    rows = list(csv.DictReader(printed.splitlines()))
+    assert [row["data.path"] for row in rows] == ["[bold]a,b.txt", "'=cmd()"]
+    assert rows[0]["val_loss"] == "1.23456"
+    assert exit_status("report", tmp_path, "--csv", tmp_path / "out.csv") == 0
+    assert (tmp_path / "out.csv").read_text() == printed
+    assert exit_status("report", tmp_path / "nowhere") == 2

@@ -1,0 +1,48 @@
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+import orthotrain
+import orthotrain_tensorboard
+from orthotrain import Config, DataConfig, ModelConfig, OptimizerConfig, TrainerConfig, UsageError
+
+
+def test_the_reference_has_every_key_with_its_default():
+    page = (Path(__file__).parents[1] / "docs/config.md").read_text(encoding="utf-8")
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \| \S", page, re.MULTILINE))
+    config = Config(
+        ops=dict.fromkeys(orthotrain.BUILT_IN_OPS, "auto"),
+        plugins={"tensorboard": orthotrain_tensorboard.Options()},
+    )
+    words = {"None": "null", "True": "true", "False": "false"}
+    assert documented == {k: words.get(str(v), str(v)) for k, v in config.settings().items()}
+
+
+def test_a_config_survives_being_plain_values():
+    config = Config(seed=2**64 - 1, model=ModelConfig(options={"a": {"b": 1}}), ops={"loss": "x"})
+    assert Config.from_dict(asdict(config)) == config
+    assert config.settings()["model.options.a.b"] == 1
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        (Config, "seed", -1),
+        (ModelConfig, "model.kv_heads", 3),
+        (ModelConfig, "model.width", 132),
+        (ModelConfig, "model.attention_dropout", 1.5),
+        (DataConfig, "data.bin_dtype", "float32"),
+        (OptimizerConfig, "optimizer.lr", float("inf")),
+        (OptimizerConfig, "optimizer.beta2", 1),
+        (TrainerConfig, "trainer.device", "gpu"),
+        (TrainerConfig, "trainer.precision", "fp8"),
+        (TrainerConfig, "trainer.compile", "maybe"),
+        (TrainerConfig, "trainer.strategy", "zero"),
+        (TrainerConfig, "trainer.micro_batch_size", 0),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(section, key, value):
+    with pytest.raises(UsageError, match=re.escape(f"{key}={value} is not valid")):
+        section(**{key.rpartition(".")[2]: value})

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from orthotrain import Listener, Sites, Trainer, UsageError
+from tests.training.runs import ROOT, assert_same_weights, result, small_config
+
+
+class Diary(Listener):
+    def __init__(self):
+        self.entries = []
+        for event in (name for name in vars(Listener) if name.startswith("on_")):
+            setattr(self, event, lambda run, *_, e=event: self.entries.append((e[3:], run.step)))
+
+
+class Bigrams(nn.Module):
+    """A user's own model, with tied PyTorch layers and no cache."""
+
+    def __init__(self, config, ops):
+        super().__init__()
+        self.ops, self.site = ops, Sites().next()
+        self.embedding = nn.Embedding(config.vocab_size, config.options["width"])
+        self.head = nn.Linear(config.options["width"], config.vocab_size, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens, targets=None, *, key=None):
+        x = self.embedding(tokens)
+        if self.training:
+            x = self.ops.dropout(x, p=0.1, key=key.at(self.site))
+        return self.head(x) if targets is None else self.ops.loss(x, self.head.weight, targets)
+
+
+def test_a_listener_hears_each_event_in_order(tmp_path):
+    diary = Diary()
+    config = small_config(steps=5, log_every=2, eval_every=0, checkpoint_every=3, sample_tokens=2)
+    Trainer(config, tmp_path, listeners=[diary]).fit()
+    assert diary.entries == [
+        *[("start", 0), ("step", 2), ("checkpoint", 3), ("step", 4), ("step", 5)],
+        *[("validation", 5), ("checkpoint", 5), ("checkpoint", 5), ("sample", 5), ("end", 5)],
+    ]
+
+
+def test_a_scripts_own_listener_may_end_the_run(tmp_path):
+    class Impatient(Listener):
+        def on_step(self, run, metrics):
+            raise TimeoutError("enough")
+
+    with pytest.raises(TimeoutError):
+        Trainer(small_config(), tmp_path, listeners=[Impatient()]).fit()
+    assert (result(tmp_path)["status"], result(tmp_path)["error"]) == ("failed", "enough")
+
+
+def test_a_users_own_model_trains_samples_and_resumes(tmp_path):
+    config = small_config(sample_tokens=3)
+    config.model._target_, config.model.options = f"{__name__}.Bigrams", {"width": 8}
+    first = Trainer(config, tmp_path).fit()
+    trainer = Trainer.resuming(tmp_path)
+    trainer.config.trainer.steps = 30
+    assert trainer.fit().val_loss < first.val_loss
+
+
+def test_a_setting_changed_after_construction_is_still_checked(tmp_path):
+    config = small_config()
+    config.trainer.log_every = 0
+    with pytest.raises(UsageError, match=r"trainer\.log_every=0"):
+        Trainer(config, tmp_path).fit()
+
+
+def test_compiled_checkpoints_are_plain_ones(tmp_path, monkeypatch):
+    compile = torch.compile  # the wrapper and its prefix, with no wait for a C++ compiler
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile(model, backend="eager"))
+    for name, compiled in ("compiled", True), ("plain", False):
+        config = small_config(compile=compiled, steps=3)
+        config.model._target_, config.model.options = f"{__name__}.Bigrams", {"width": 8}
+        Trainer(config, tmp_path / name).fit()
+    assert_same_weights(tmp_path / "compiled", tmp_path / "plain")
+
+
+def test_a_script_trains_without_hydra(tmp_path):
+    script = (
+        "import sys, orthotrain\n"
+        "from tests.training.runs import small_config\n"
+        "assert orthotrain.Trainer(small_config(), sys.argv[1]).fit().status == 'finished'\n"
+        "assert not {'hydra', 'omegaconf'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
