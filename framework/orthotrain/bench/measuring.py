@@ -107,7 +107,7 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: torch.device, dtype: torch.dtype) -> "Ceilings":
-        elements, side = (1 << 28, 8192) if device.type == "cuda" else (1 << 24, 512)
+        elements, side = (1 << 28, 8192) if device.type == "cuda" else (1 << 24, 1024)
         source = torch.randn(elements, device=device, dtype=dtype)
         copy = torch.empty_like(source)
         a, b, product = source[: 3 * side**2].view(3, side, side)

@@ -10,6 +10,7 @@ from orthotrain.bench.ops import OpResult
 from orthotrain.bench.steps import StepResult
 from orthotrain.bench.tables import GIB
 
+CEILING = "the ceiling"
 Panel = dict[tuple[str, bool], dict[str, float]]  # (contender, is a peer) → size → value
 
 
@@ -19,7 +20,7 @@ def save_plot(results: Sequence[OpResult | StepResult], title: str, folder: Path
     if not panels or find_spec("matplotlib") is None:
         return False
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     columns = min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
@@ -30,11 +31,13 @@ def save_plot(results: Sequence[OpResult | StepResult], title: str, folder: Path
         sizes = list(dict.fromkeys(size for line in lines.values() for size in line))
         for (name, peer), line in lines.items():
             values = [line.get(size, math.nan) for size in sizes]
-            axes.plot(values, "x--" if peer else "o-", label=name)
+            style = "k:_" if name == CEILING else "x--" if peer else "o-"
+            axes.plot(values, style, label=f"{name}*" if peer else name)
         axes.set_xticks(range(len(sizes)), sizes, rotation=30, ha="right")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
-        axes.grid(alpha=0.3, which="both")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     figure.savefig(folder / "bench.png", dpi=110)
     return True
@@ -48,7 +51,7 @@ def _panels(results: Sequence[OpResult | StepResult]) -> dict[str, Panel]:
             panel = panels[f"{one.op}: forward + backward, ms"]
             panel[line][one.workload] = one.forward_backward_ms
             if one.least_ms:
-                panel["ceiling", True][one.workload] = one.least_ms
+                panel[CEILING, False][one.workload] = one.least_ms
         elif isinstance(one, StepResult) and one.step_ms and one.peak_memory_bytes:
             panels["step, ms"][line][one.shape] = one.step_ms
             panels["peak memory, GiB"][line][one.shape] = one.peak_memory_bytes / GIB

@@ -17,6 +17,7 @@ from orthotrain.bench import plots, tables
 from orthotrain.bench.llama import require_llama
 from orthotrain.bench.measuring import OUT_OF_MEMORY, Ceilings
 from orthotrain.bench.ops import OpResult, bench_op, chosen_ops
+from orthotrain.bench.peers import OP_PEERS
 from orthotrain.bench.settings import BenchConfig
 from orthotrain.bench.steps import StepResult, bind_config, measure_step, step_contenders
 from orthotrain.bench.turns import Crash, run_in_turns
@@ -83,6 +84,8 @@ def _op_results(
 ) -> Iterator[list[OpResult]]:
     settings = config.bench
     jobs = [partial(bench_op, op, config, ceilings) for op in ops]
+    if "compiled" in (OP_PEERS if settings.peers is None else settings.peers):
+        print("Compiling. bench.peers=[pytorch] skips the slowest part.", flush=True)
     for index, results in run_in_turns(
         jobs, device, parallel=settings.parallel, cold=settings.cold
     ):
@@ -109,7 +112,7 @@ def _step_results(
     yield [row for row in rows if row.note]
     places = [place for place, row in enumerate(rows) if not row.note]
     jobs = [partial(measure_step, *contenders[place], settings.timing_seconds) for place in places]
-    print(f"Starting {len(jobs)} steps, each in its own process.", flush=True)
+    print("Starting each step in a process of its own.", flush=True)
     for index, result in run_in_turns(jobs, device, parallel=settings.parallel, cold=settings.cold):
         if isinstance(result, Crash):
             status = "skipped" if result.reason == OUT_OF_MEMORY else "failed"

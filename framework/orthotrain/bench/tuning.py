@@ -93,7 +93,7 @@ class Tuner:
         # Recompute comes first, so that no slow op is taken for the memory that it saves.
         for op in sorted(self._free, key=lambda op: op != "recompute"):
             for name in self.registry.names(op):
-                change = {f"ops.{op}": name}
+                change: dict[str, object] = {f"ops.{op}": name}
                 if name == best.result.ops.get(op) or self._rejected & change.items():
                     continue
                 if op == "recompute":

@@ -1,9 +1,11 @@
 """Runs jobs in processes of their own: they get ready together, and are timed one at a time."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import resource
+import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ Result = TypeVar("Result")
 # A job compiles, calls its argument, which returns once it has the machine to itself, and measures.
 Job = Callable[[Callable[[], None]], Result]
 
+EXIT_SECONDS = 5  # for a job that has answered, before it is killed
 _READY = "ready"
 
 
@@ -33,7 +36,7 @@ def run_in_turns(
     jobs: Sequence[Job[Result]], device: torch.device, *, parallel: int | None, cold: bool
 ) -> Iterator[tuple[int, Result | Crash]]:
     """Each job's index and result, as it ends. One short of memory is tried again alone."""
-    parallel = parallel or max(1, (os.cpu_count() or 1) * 3 // 4)
+    parallel = parallel or math.ceil(0.75 * (os.cpu_count() or 1))
     for first in range(0, len(jobs), parallel):
         wave, crowded = jobs[first : first + parallel], []
         for index, result in enumerate(_run_wave(wave, device, cold), first):
@@ -76,6 +79,7 @@ class _Worker:
             self.process.join()
             answer = Crash(f"its process ended with status {self.process.exitcode}")
         if answer != _READY:
+            self.process.join(EXIT_SECONDS)
             self.close()
         return answer
 
@@ -85,7 +89,7 @@ class _Worker:
         return self.receive()
 
     def close(self) -> None:
-        self.process.kill()  # it has nothing to save, and a tidy exit from torch takes seconds
+        self.process.kill()
         self.process.join()
         self.pipe.close()
 
@@ -99,6 +103,7 @@ def _serve(
         pipe.send(_READY)
         pipe.recv()
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     os.environ.update(environment)  # the server's is as it was when the server started
     torch.set_num_threads(threads)
     try:

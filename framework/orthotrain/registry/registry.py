@@ -19,7 +19,7 @@ class Registry:
 
     def __init__(self, extra: Mapping[str, object] | None = None) -> None:
         self.plugins = load_plugins(extra or {})
-        self.ops = dict(BUILT_IN_OPS)
+        self.ops: dict[str, Op] = dict(BUILT_IN_OPS)
         self.implementations: list[Implementation] = []
         # What is wrong with the plugins, a sentence each. None of it stops the rest from working.
         self.problems = [

@@ -5,6 +5,8 @@ forbid, so each adapter takes a variant that doesn't. torch.compile can't trace 
 to step around it.
 """
 
+# mypy: disable-error-code="untyped-decorator, no-untyped-call"
+
 from typing import Any
 
 import torch
