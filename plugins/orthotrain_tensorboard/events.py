@@ -2,57 +2,63 @@
 
 import json
 import textwrap
+import time
 import zlib
 from collections.abc import Mapping
 
-import torch
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import summary_v2 as hparams
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
 from orthotrain import Listener, Run
 
 
 class EventWriter(Listener):
+    """Appends as it goes. SummaryWriter's thread would lose its queue to a kill."""
+
     def __init__(self, *, histograms: bool) -> None:
         self.histograms = histograms
 
     def on_start(self, run: Run) -> None:
-        # Hides what a killed run logged after its last checkpoint, so that no curve doubles back.
-        self.writer = SummaryWriter(
-            str(run.folder), purge_step=run.step + 1, max_queue=1000, flush_secs=10
-        )
+        # TensorBoard reads a folder's files in the order of their names.
+        self.path = run.folder / f"events.out.tfevents.{time.time():.6f}"
+        # A start hides what a killed run logged from that step on, so no curve doubles back.
+        start = Event(step=run.step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._append(Event(file_version="brain.Event:2"), start)
         settings = run.config.settings()
-        lines = [f"{key}: {json.dumps(value, default=str)}" for key, value in settings.items()]
-        self._text(run, "config", "\n".join(lines))
-        self._text(run, "ops", "\n".join(f"{op}: {name}" for op, name in run.ops.names.items()))
-        self.writer._get_file_writer().add_summary(_table_row(run), run.step)
-        self.writer.flush()
+        config = "\n".join(f"{key}: {json.dumps(x, default=str)}" for key, x in settings.items())
+        ops = "\n".join(f"{op}: {name}" for op, name in run.ops.names.items())
+        self._add(run, _text("config", config), _text("ops", ops), _table_row(run))
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
-        for tag, value in metrics.items():
-            self.writer.add_scalar(tag, value, run.step)
+        self._add(run, *(summary.scalar(tag, value) for tag, value in metrics.items()))
 
     def on_validation(self, run: Run, loss: float) -> None:
-        self.writer.add_scalar("val/loss", loss, run.step)
         # The table opens with the first five metrics by name, and val/loss comes last.
-        self.writer.add_scalar("best/val_loss", run.result.best_val_loss, run.step)
+        best = summary.scalar("best/val_loss", run.result.best_val_loss)
+        self._add(run, summary.scalar("val/loss", loss), best)
         for name, parameter in run.model.named_parameters() if self.histograms else ():
             values = getattr(parameter, "to_local", parameter.detach)()  # under FSDP, one shard
-            self.writer.add_histogram(f"weights/{name}", values.to(torch.float32), run.step)
-
-    def on_checkpoint(self, run: Run, folder: object) -> None:
-        self.writer.flush()  # a resume won't log these steps again
+            self._add(run, summary.histogram(f"weights/{name}", values, bins=64))
 
     def on_sample(self, run: Run, text: str) -> None:
-        self._text(run, "sample", text)
+        self._add(run, _text("sample", text))
 
-    def on_end(self, run: Run) -> None:
-        self.writer.close()
+    def _add(self, run: Run, *summaries: Summary) -> None:
+        self._append(*(Event(step=run.step, summary=one) for one in summaries))
 
-    def _text(self, run: Run, tag: str, text: str) -> None:
-        """As a code block, since TensorBoard reads text as Markdown."""
-        self.writer.add_text(tag, textwrap.indent(text, "    ", lambda line: True), run.step)
+    def _append(self, *events: Event) -> None:
+        with self.path.open("ab") as file:
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _text(tag: str, text: str) -> Summary:
+    """As a code block, since TensorBoard reads text as Markdown."""
+    return summary.text(tag, textwrap.indent(text, "    ", lambda line: True))
 
 
 def _table_row(run: Run) -> Summary:

@@ -105,7 +105,7 @@ def test_ctrl_c_saves_each_parallel_job_and_starts_no_more(tmp_path):
 
 
 def test_sigterm_stops_a_sweep_and_the_same_command_goes_on(tmp_path):
-    settings = "seed=0,1", "trainer.steps=40", "resume=auto", *PLAIN
+    settings = "seed=0,1", "trainer.steps=100", "resume=auto", *PLAIN
     with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
         try:
             read_until(process, "Training")
