@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from orthotrain.config import ModelConfig as ModelConfig
     from orthotrain.config import OptimizerConfig as OptimizerConfig
     from orthotrain.config import TrainerConfig as TrainerConfig
+    from orthotrain.custom_ops import custom_op as custom_op
     from orthotrain.errors import Declined as Declined
     from orthotrain.errors import RunFailed as RunFailed
     from orthotrain.errors import UsageError as UsageError
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "config": "Config DataConfig ModelConfig OptimizerConfig TrainerConfig",
+    "custom_ops": "custom_op",
     "errors": "Declined RunFailed UsageError",
     "gates": "Gate GateConfig run_gates",
     "hookspecs": "API_VERSION hookimpl",

@@ -2,7 +2,7 @@
 
 import orthotrain
 from orthotrain import Implementation
-from orthotrain_torch import dropout, flash, recompute, sdpa
+from orthotrain_torch import dropout, flash, lean, recompute, sdpa
 
 
 @orthotrain.hookimpl
@@ -16,6 +16,7 @@ def orthotrain_implementations() -> list[Implementation]:
         *composed,
         *dropout.IMPLEMENTATIONS,
         *flash.IMPLEMENTATIONS,
+        *lean.IMPLEMENTATIONS,
         *recompute.IMPLEMENTATIONS,
         *sdpa.IMPLEMENTATIONS,
     ]

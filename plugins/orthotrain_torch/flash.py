@@ -1,18 +1,22 @@
 """`ops.attention=flash` off the GPU: the same tiled, online-softmax algorithm, in PyTorch."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from orthotrain import DropoutKey, Implementation, attention_keep_mask, keep_scale
+from orthotrain import DropoutKey, Implementation, attention_keep_mask, custom_op, keep_scale
 
 TILE = 128  # queries, and keys
 
 
 class _Tiles:
-    """The scores, a tile at a time. Heads are (kv_heads, group), so k and v broadcast."""
+    """The scores, a tile at a time. Heads are (kv_heads, group), so k and v broadcast.
+
+    Scores are in base 2, since `exp` is slow on the -inf of a causal mask and `exp2` isn't.
+    """
 
     def __init__(
         self,
@@ -25,7 +29,7 @@ class _Tiles:
         p: float,
     ) -> None:
         self.dtype = torch.promote_types(q.dtype, torch.float32)
-        self.kv_heads, self.scale, self.p = k.shape[1], scale, p
+        self.kv_heads, self.scale, self.p = k.shape[1], scale * math.log2(math.e), p
         self.q, self.k = self.grouped(q), self.grouped(k)
         self.queries, self.keys = q.shape[2], k.shape[2]
         self.lead = self.keys - self.queries if causal else self.keys  # query i sees key i + lead
@@ -35,7 +39,8 @@ class _Tiles:
             self.key = DropoutKey(seed % 2**64, step, site, first_sample)
 
     def grouped(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype).unflatten(1, (self.kv_heads, x.shape[1] // self.kv_heads))
+        x = x.to(self.dtype).contiguous()
+        return x.unflatten(1, (self.kv_heads, x.shape[1] // self.kv_heads))
 
     def rows(self) -> Iterator[slice]:
         """Tiles of the queries that see at least one key."""
@@ -67,7 +72,7 @@ class _Tiles:
         return self.grouped(keep.view(torch.uint8)).mul_(keep_scale(self.p))
 
 
-@torch.library.custom_op("orthotrain_torch::flash_attention", mutates_args=())
+@custom_op("orthotrain_torch::flash_attention")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -87,7 +92,7 @@ def _forward(
         top.fill_(-torch.inf)
         for columns, scores, factors in tiles.along(rows):
             new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
-            weights, shrink = scores.sub_(new_top).exp_(), (top - new_top).exp_()
+            weights, shrink = scores.sub_(new_top).exp2_(), (top - new_top).exp2_()
             total.mul_(shrink).add_(weights.sum(-1, keepdim=True))
             kept = weights if factors is None else weights.mul_(factors)
             mixed.mul_(shrink).add_(kept @ values[..., columns, :])
@@ -96,7 +101,7 @@ def _forward(
     return out.flatten(1, 2).to(q.dtype), stats.flatten(1, 2)
 
 
-@torch.library.custom_op("orthotrain_torch::flash_backward", mutates_args=())
+@custom_op("orthotrain_torch::flash_backward")
 def _backward(
     grad: Tensor,
     out: Tensor,
@@ -117,7 +122,7 @@ def _backward(
         d_out, (top, total) = grad[..., rows, :], stats[..., rows, :].chunk(2, dim=-1)
         mean_d_weight = (d_out * out[..., rows, :]).sum(-1, keepdim=True)
         for columns, scores, factors in tiles.along(rows):
-            weights = scores.sub_(top).exp_().div_(total)
+            weights = scores.sub_(top).exp2_().div_(total)
             d_weights = d_out @ values[..., columns, :].mT
             kept = weights
             if factors is not None:

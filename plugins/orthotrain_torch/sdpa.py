@@ -31,9 +31,23 @@ def attention(
     if causal and 1 < queries < keys:  # `is_causal` would align top-left
         seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     square, grouped = causal and queries == keys, q.shape[1] != k.shape[1]
-    return scaled_dot_product_attention(
+    guards = q.is_cuda and not torch.compiler.is_compiling()
+    if guards:
+        q, k, v = _aligned(q), _aligned(k), _aligned(v)
+    out = scaled_dot_product_attention(
         q, k, v, attn_mask=seen, is_causal=square, scale=scale, enable_gqa=grouped
     )
+    if guards and out.requires_grad:
+        out.register_hook(_aligned)
+    return out
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The GPU kernels read 16 bytes at a time, and some return NaN for rows that start between."""
+    steps = x.storage_offset(), *x.stride()[:-1]
+    if x.stride(-1) == 1 and all(step * x.itemsize % 16 == 0 for step in steps):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _declines(request: Request) -> str | None:

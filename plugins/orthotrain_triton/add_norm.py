@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthotrain import DropoutKey
+from orthotrain import DropoutKey, custom_op
 from orthotrain_triton import norm_kernels
 from orthotrain_triton.launching import key_arguments
 
 
-@torch.library.custom_op("orthotrain_triton::add_norm", mutates_args=())
+@custom_op("orthotrain_triton::add_norm")
 def _forward(
     branch: Tensor,
     residual: Tensor,
@@ -23,7 +23,7 @@ def _forward(
     return norm_kernels.forward(branch, weight, eps, residual=residual, key=key, site=site, p=p)
 
 
-@torch.library.custom_op("orthotrain_triton::add_norm_backward", mutates_args=())
+@custom_op("orthotrain_triton::add_norm_backward")
 def _backward(
     d_stream: Tensor,
     dy: Tensor,

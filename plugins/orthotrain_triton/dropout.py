@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orthotrain import DropoutKey, drop_threshold, keep_scale
+from orthotrain import DropoutKey, custom_op, drop_threshold, keep_scale
 from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
 from orthotrain_triton.launching import key_arguments, launch
 
@@ -74,7 +74,7 @@ def _dropout_kernel(
         tl.store(mask_out + group, byte, group * 8 < size)
 
 
-@torch.library.custom_op("orthotrain_triton::dropout", mutates_args=())
+@custom_op("orthotrain_triton::dropout")
 def _dropout(
     x: Tensor,
     key: Tensor | None,

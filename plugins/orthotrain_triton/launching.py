@@ -24,7 +24,7 @@ def heads(x: Tensor) -> Heads:
 
 def empty_heads(like: Tensor) -> Tensor:
     """Laid out token by token, so that merging the heads afterwards copies nothing."""
-    batch, count, tokens, dim = like.shape
+    _, count, tokens, dim = like.shape
     strides = tokens * count * dim, dim, count * dim, 1
     return like.new_empty_strided(like.shape, strides)
 

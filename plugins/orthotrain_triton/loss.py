@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from orthotrain import custom_op
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
-BLOCK, WARPS, STAGES = 8192, 16, 3  # logits that a program reads at a time
+BLOCK, WARPS = 8192, 16  # logits that a program reads at a time
 CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
 GAIN = 4096.0  # on the logits' gradient, or small probabilities would underflow in fp16
@@ -27,14 +28,13 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _cross_entropy_kernel(
-    logits: tl.tensor,  # (tokens, padded)
+    logits: tl.tensor,  # (tokens, padded), with -inf past the vocabulary
     targets: tl.tensor,
     losses: tl.tensor,
     vocabulary: tl.tensor,
     padded: tl.tensor,
     GAIN: tl.constexpr,  # None if no gradient is wanted
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     row, target = logits + token.to(tl.int64) * padded, tl.load(targets + token)
@@ -44,10 +44,8 @@ def _cross_entropy_kernel(
     # Each thread keeps a running softmax of its own, so the loop needs no barrier.
     within = 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
     tops, totals = tl.full((BLOCK // 8,), -3e38, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
-    for first in tl.range(0, padded, BLOCK, num_stages=STAGES):
-        column = first + within
-        x = tl.load(row + column, column < padded).to(tl.float32)
-        x = tl.where(column < vocabulary, x, float("-inf"))
+    for first in range(0, padded, BLOCK):
+        x = tl.load(row + first + within, first + within < padded, float("-inf")).to(tl.float32)
         new_tops = tl.maximum(tops, tl.max(x, 1))
         totals = totals * _exp(tops - new_tops) + tl.sum(_exp(x - new_tops[:, None]), 1)
         tops = new_tops
@@ -57,13 +55,13 @@ def _cross_entropy_kernel(
 
     if GAIN is not None:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-        share, place, blocks = GAIN / total, target.to(tl.int32), tl.cdiv(padded, BLOCK)
-        for done in tl.range(blocks, num_stages=STAGES):
+        share, blocks = tl.where(counts, GAIN / total, 0.0), tl.cdiv(padded, BLOCK)
+        for done in range(blocks):
             column = (blocks - 1 - done) * BLOCK + within  # backwards, while the cache has them
             x = tl.load(row + column, column < padded).to(tl.float32)
-            gradient = _exp(x - top) * share - tl.where(column == place, GAIN, 0.0)
-            gradient = tl.where(counts & (column < vocabulary), gradient, 0.0)
-            tl.store(row + column, gradient, column < padded)
+            tl.store(row + column, _exp(x - top) * share, column < padded)
+        tl.debug_barrier()
+        tl.store(row + target, _exp(chosen - top) * share - GAIN, known)
 
 
 def chunk_tokens(tokens: int, row_bytes: int) -> int:
@@ -72,7 +70,7 @@ def chunk_tokens(tokens: int, row_bytes: int) -> int:
     return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
 
 
-@torch.library.custom_op("orthotrain_triton::loss", mutates_args=())
+@custom_op("orthotrain_triton::loss")
 def _loss(
     hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -89,12 +87,14 @@ def _loss(
     for first in range(0, max(1, tokens), size):
         rows = slice(first, first + size)
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: tokens - first])
+        if padded > vocabulary:
+            logits[:, vocabulary:] = -torch.inf
         launch(
             _cross_entropy_kernel,
             (len(logits),),
             logits,
             *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
-            *(GAIN if with_gradients else None, block, STAGES),
+            *(GAIN if with_gradients else None, block),
             num_warps=max(1, WARPS * block // BLOCK),
         )
         if with_gradients:

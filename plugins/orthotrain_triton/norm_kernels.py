@@ -18,7 +18,7 @@ _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 def _each_row(
     vector: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Loaded in the tile's shape, so that Triton gives it the tile's layout and converts nothing."""
+    """Loaded in the tile's shape, so that it gets the tile's layout and needs no conversion."""
     column = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
     return tl.load(vector + column, column < WIDTH, 0.0).to(tl.float32)
 

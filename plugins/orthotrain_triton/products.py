@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from orthotrain import custom_op
+
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
     """out = a b, or out += a b."""
@@ -14,7 +16,7 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> No
         torch.mm(a, b, out_dtype=out.dtype, out=out)
 
 
-@torch.library.custom_op("orthotrain_triton::weight_gradient", mutates_args=())
+@custom_op("orthotrain_triton::weight_gradient")
 def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient of w in x wᵀ, in w's own `dtype`."""
     out = _empty_gradient(grad, x, dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from orthotrain import custom_op
 from orthotrain_triton.products import weight_gradient
 from orthotrain_triton.rope import turn
 
@@ -15,7 +16,7 @@ def _split(packed: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
     return tuple(by_head.split([heads, kv_heads, kv_heads], dim=1))
 
 
-@torch.library.custom_op("orthotrain_triton::rotary_projection", mutates_args=())
+@custom_op("orthotrain_triton::rotary_projection")
 def _project(
     x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
@@ -25,7 +26,7 @@ def _project(
     return packed
 
 
-@torch.library.custom_op("orthotrain_triton::unrotate_and_pack", mutates_args=())
+@custom_op("orthotrain_triton::unrotate_and_pack")
 def _pack(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     packed = _empty_packed(dq, dk)
     turn((dq, dk, dv), _split(packed, dq.shape[1], dk.shape[1]), cos, sin, -1.0)

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from orthotrain import custom_op
 from orthotrain_triton import norm_kernels
 
 
-@torch.library.custom_op("orthotrain_triton::rmsnorm", mutates_args=())
+@custom_op("orthotrain_triton::rmsnorm")
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     return norm_kernels.forward(x, weight, eps, bias=bias)[1]
 
 
-@torch.library.custom_op("orthotrain_triton::rmsnorm_backward", mutates_args=())
+@custom_op("orthotrain_triton::rmsnorm_backward")
 def _backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float
 ) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from orthotrain import custom_op
 from orthotrain_triton.launching import Heads, empty_heads, heads, launch
 
 PAIRS, WARPS = 1024, 4  # pairs of channels in a program
@@ -89,7 +89,7 @@ def turn(
     )
 
 
-@torch.library.custom_op("orthotrain_triton::rope", mutates_args=())
+@custom_op("orthotrain_triton::rope")
 def _rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: float
 ) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,12 @@
-"""`ops.swiglu=fused`. Gate and up are read where they lie, as the halves of one product often."""
+"""`ops.swiglu=fused`. Gate and up are read where they lie, often in one product's halves."""
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from orthotrain import custom_op
 from orthotrain_triton.launching import launch
 
 ELEMENTS, WARPS = 2048, 8  # in a program
@@ -14,22 +14,9 @@ ELEMENTS, WARPS = 2048, 8  # in a program
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """In six instructions. `tl.sigmoid` takes a dozen, to round subnormals that don't matter here."""
+    """In half the instructions of `tl.sigmoid`, which takes care over subnormal results."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
-
-
-@triton.jit
-def activate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * _sigmoid(gate) * up
-
-
-@triton.jit
-def differentiate(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
-    """The gradients of gate and up."""
-    sigmoid = _sigmoid(gate)
-    silu = gate * sigmoid
-    return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
 
 
 @triton.jit
@@ -58,7 +45,7 @@ def _forward_kernel(
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
     g, u = _read(gate, row, column, inside), _read(up, row, column, inside)
-    tl.store(y + row * width + column, activate(g, u), inside)
+    tl.store(y + row * width + column, g * _sigmoid(g) * u, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -67,6 +54,7 @@ def _backward_kernel(
     gate: tl.tuple,
     up: tl.tuple,
     d_gate_up: tl.tensor,  # (rows, 2 · width)
+    y: tl.tensor,  # None, or where to write forward's output again
     rows: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
@@ -74,43 +62,50 @@ def _backward_kernel(
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
     g, u = _read(gate, row, column, inside), _read(up, row, column, inside)
-    d_gate, d_up = differentiate(_read(dy, row, column, inside), g, u)
-    tl.store(d_gate_up + 2 * row * width + column, d_gate, inside)
-    tl.store(d_gate_up + (2 * row + 1) * width + column, d_up, inside)
+    grad, sigmoid = _read(dy, row, column, inside), _sigmoid(g)
+    silu = g * sigmoid
+    d_gate = d_gate_up + 2 * row * width + column
+    tl.store(d_gate, grad * u * (sigmoid + silu * (1 - sigmoid)), inside)
+    tl.store(d_gate + width, grad * silu, inside)
+    if y is not None:
+        tl.store(y + row * width + column, silu * u, inside)
 
 
-def _launch(kernel: Any, inputs: tuple[Tensor, ...], out: Tensor) -> None:
+def _launch(kernel: Any, inputs: tuple[Tensor, ...], *outputs: Tensor | None) -> None:
     rows, width = inputs[0].shape[:-1].numel(), inputs[0].shape[-1]
     columns = min(512, triton.next_power_of_2(max(1, width)))
     height = ELEMENTS // columns
     matrices = [(m := x.reshape(rows, width), *m.stride()) for x in inputs]
     grid = (triton.cdiv(rows, height) * triton.cdiv(width, columns),)
-    launch(kernel, grid, inputs[0], *matrices, out, rows, width, height, columns, num_warps=WARPS)
+    launch(
+        kernel, grid, inputs[0], *matrices, *outputs, rows, width, height, columns, num_warps=WARPS
+    )
 
 
-@torch.library.custom_op("orthotrain_triton::swiglu", mutates_args=())
-def _forward(gate: Tensor, up: Tensor) -> Tensor:
+@custom_op("orthotrain_triton::swiglu")
+def forward(gate: Tensor, up: Tensor) -> Tensor:
     y = _output(gate, up)
     _launch(_forward_kernel, (gate, up), y)
     return y
 
 
-@torch.library.custom_op("orthotrain_triton::swiglu_backward", mutates_args=())
-def _backward(dy: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """The gradients of gate and up, side by side."""
-    d_gate_up = _gradients(dy, gate, up)
-    _launch(_backward_kernel, (dy, gate, up), d_gate_up)
-    return d_gate_up
+@custom_op("orthotrain_triton::swiglu_backward")
+def backward(dy: Tensor, gate: Tensor, up: Tensor, with_output: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of gate and up side by side, and forward's output if it is asked for."""
+    d_gate_up, y = _gradients(dy, gate, up, with_output)
+    _launch(_backward_kernel, (dy, gate, up), d_gate_up, y if with_output else None)
+    return d_gate_up, y
 
 
-@_forward.register_fake
+@forward.register_fake
 def _output(gate: Tensor, up: Tensor) -> Tensor:
     return gate.new_empty(gate.shape)
 
 
-@_backward.register_fake
-def _gradients(dy: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    return gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1]))
+@backward.register_fake
+def _gradients(dy: Tensor, gate: Tensor, up: Tensor, with_output: bool) -> tuple[Tensor, Tensor]:
+    d_gate_up = gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1]))
+    return d_gate_up, gate.new_empty(gate.shape if with_output else 0)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
@@ -118,13 +113,13 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate_up, width = _backward(dy, *ctx.saved_tensors), dy.shape[-1]
+    d_gate_up, width = backward(dy, *ctx.saved_tensors, False)[0], dy.shape[-1]
     return d_gate_up[..., :width], d_gate_up[..., width:]
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    y: Tensor = _forward(gate, up)
+    y: Tensor = forward(gate, up)
     return y

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orthotrain.custom_ops import custom_op
 from orthotrain.errors import UsageError
 from orthotrain.masks.key import DropoutKey
 from orthotrain.masks.philox import LOW_WORD, philox
@@ -21,7 +22,7 @@ MAX_TOKENS = 1 << 21
 HEAD_SHIFT, QUERY_SHIFT = 39, 18  # an attention group is head | query | group within the row
 ATTENTION = 1 << 15  # set above the site, so attention never shares a counter with plain dropout
 
-_CPU_CALLS = 1 << 13  # Philox calls at a time: the state stays in a core's cache
+_CPU_CALLS = 12288  # Philox calls at a time: the state stays in a core's cache
 _GPU_CALLS = 1 << 22
 
 
@@ -99,9 +100,11 @@ def attention_keep_mask(
     return mask[..., skipped : skipped + keys]
 
 
-@torch.library.custom_op("orthotrain::decide", mutates_args=())
+@custom_op("orthotrain::decide")
 def _decide(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Tensor:
     """(samples, groups, 8) decisions. A custom op, so that torch.compile leaves the bits alone."""
+    if key.device.type == "cpu":
+        return _decide_in_numpy(key, tag, samples, groups, threshold)
     kept = groups.new_empty((samples, len(groups), 8), dtype=torch.bool)
     sample = key[2] + torch.arange(samples, device=key.device)[:, None]
     for rows, columns in _chunks(samples, len(groups), _GPU_CALLS):
@@ -111,7 +114,6 @@ def _decide(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int)
     return kept
 
 
-@_decide.register_kernel("cpu")
 def _decide_in_numpy(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Tensor:
     """NumPy's integer loops are several times as fast as PyTorch's on a CPU."""
     kept = torch.zeros((samples, len(groups), 8), dtype=torch.bool)
@@ -132,7 +134,7 @@ def _(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Te
 
 
 def _draw(seed: Any, step: Any, tag: int, sample: Any, group: Any) -> tuple[Any, ...]:
-    counter = group & LOW_WORD, (group >> 32) | (tag << 16), sample & LOW_WORD, step & LOW_WORD
+    counter = group, (group >> 32) | (tag << 16), sample, step
     return philox(counter, (seed & LOW_WORD, (seed >> 32) & LOW_WORD))
 
 

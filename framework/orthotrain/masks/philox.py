@@ -10,11 +10,18 @@ LOW_WORD = 0xFFFFFFFF
 
 def philox(counter: tuple[Any, ...], key: tuple[Any, ...], rounds: int = ROUNDS) -> tuple[Any, ...]:
     """Four 32-bit words from a counter of four and a key of two. Arrays broadcast."""
-    (c0, c1, c2, c3), (k0, k1) = counter, key
+    (c0, c1, c2, c3), (k0, k1) = (word & LOW_WORD for word in counter), key
     for _ in range(rounds):
-        first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
-        # Only a word that is about to be multiplied needs its upper half cleared.
-        c0, c1 = ((second >> 32) ^ c1 ^ k0) & LOW_WORD, second
-        c2, c3 = ((first >> 32) ^ c3 ^ k1) & LOW_WORD, first
+        c0 *= MULTIPLIERS[0]
+        c2 *= MULTIPLIERS[1]
+        # c1 and c3 take the products whole: only a word about to be multiplied needs 32 clean bits.
+        c0, c1, c2, c3 = _mix(c2, c1, k0), c2, _mix(c0, c3, k1), c0
         k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
     return c0, c1 & LOW_WORD, c2, c3 & LOW_WORD
+
+
+def _mix(product: Any, other: Any, key: Any) -> Any:
+    word = (product >> 32) ^ other
+    word ^= key
+    word &= LOW_WORD
+    return word

@@ -59,8 +59,7 @@ def keep_attention(
     ROWS: tl.constexpr = queries.shape[0]
     groups = first_key // 8 + tl.arange(0, KEYS // 8)
     kept = _decide(stream, _draw_attention(stream, sample, head, queries[:, None], groups[None, :]))
-    # A group's eight keys are those that one thread holds after a matrix instruction, so this
-    # permutation moves nothing between threads.
+    # Into key order. A group's keys are those that one thread holds after a matrix instruction.
     kept = tl.reshape(kept, ROWS, KEYS // 32, 4, 4, 2)
     return tl.reshape(tl.permute(kept, 0, 1, 3, 2, 4), ROWS, KEYS)
 
@@ -69,7 +68,7 @@ def keep_attention(
 def keep_attention_bits(
     stream: tl.tuple, sample: tl.tensor, head: tl.tensor, query: tl.tensor, span: tl.tensor
 ) -> tl.tensor:
-    """A query's decisions for keys 32·span onwards, as a word: key 8w + 2g + h is bit 8g + 4h + w."""
+    """A query's decisions for a span of 32 keys, as a word: key 8w + 2g + h is bit 8g + 4h + w."""
     # Both halves of a word are compared at once: a half is kept if adding 65536 - threshold to
     # it carries out, which its top bit and the carry from its other fifteen decide.
     addend = ((65536 - stream[5]) & 0xFFFF) * 0x10001

@@ -129,7 +129,7 @@ class Decoder(nn.Module):
         key: DropoutKey | None = None,
         cache: KeyValueCache | None = None,
     ) -> Tensor:
-        """The summed loss if there are `targets`, and else logits as (batch, tokens, vocabulary)."""
+        """The summed loss given `targets`, and else logits as (batch, tokens, vocabulary)."""
         start = 0 if cache is None else cache.length
         stop = start + tokens.shape[1]
         if stop > len(self.cos):

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orthotrain import DropoutKey, drop_threshold, keep_scale
+from orthotrain import DropoutKey, custom_op, drop_threshold, keep_scale
 from orthotrain_triton.flash.backward import dkdv_kernel, dq_kernel
 from orthotrain_triton.flash.dropout import draw_kernel
 from orthotrain_triton.flash.forward import forward_kernel
@@ -87,7 +87,7 @@ def _padded(length: int) -> int:
     return (length + PADDING - 1) // PADDING * PADDING
 
 
-@torch.library.custom_op("orthotrain_triton::flash_attention", mutates_args=())
+@custom_op("orthotrain_triton::flash_attention")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -109,7 +109,7 @@ def _forward(
     return out, log_sums, bits
 
 
-@torch.library.custom_op("orthotrain_triton::flash_backward", mutates_args=())
+@custom_op("orthotrain_triton::flash_backward")
 def _backward(
     d_out: Tensor,
     out: Tensor,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from orthotrain_triton.flash.dropout import dropped, dropped_transposed, head_mask, padded
-from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, tiles_of, read, write
+from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, read, tiles_of, write
 from orthotrain_triton.launching import Heads
 
 _LN2 = tl.constexpr(0.6931471805599453)

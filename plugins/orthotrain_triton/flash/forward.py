@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from orthotrain_triton.flash.dropout import dropped, head_mask, padded
-from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, tiles_of, read, write
+from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, read, tiles_of, write
 from orthotrain_triton.launching import Heads
 
 
