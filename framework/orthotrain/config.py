@@ -114,7 +114,7 @@ class OptimizerConfig:
 class TrainerConfig:
     """How long to train, where, and how often to report."""
 
-    steps: int = 300  # optimizer steps
+    steps: int = 150  # optimizer steps
     batch_size: int = 12  # samples in a step, over all processes
     micro_batch_size: int | None = None  # samples in a forward pass; a process's share when unset
     device: str = "auto"  # auto, cpu, cuda or cuda:N

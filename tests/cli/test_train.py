@@ -35,13 +35,13 @@ def test_with_no_arguments_it_learns_more_than_letter_counts(tmp_path, monkeypat
     shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
     outcome = result(folder)
     assert outcome["val_loss"] < -(shares * np.log(shares)).sum() - 0.8
-    assert (outcome["status"], outcome["steps"]) == ("finished", 300)
+    assert (outcome["status"], outcome["steps"]) == ("finished", 150)
     assert outcome["tokens_per_second"] > 0 < outcome["peak_memory_bytes"]
     assert "auto" not in outcome["ops"].values()
     assert json.loads((folder / "config.json").read_text())["model"]["dropout"] > 0
 
     printed = capsys.readouterr().out
-    assert re.search(r"step 150/300  loss \d\.\d+  [\d,]+ tokens/s  0:\d\d:\d\d left\n", printed)
+    assert re.search(r"step 70/150  loss \d\.\d+  [\d,]+ tokens/s  0:\d\d:\d\d left\n", printed)
     assert "ops.attention=flash" in printed
     assert len(printed.partition("Sample:")[2]) > 200
     assert "\x1b" not in printed

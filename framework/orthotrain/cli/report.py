@@ -64,8 +64,8 @@ def read_rows(folder: Path) -> list[Row]:
     rows = []
     for run, own, result in zip(runs, settings, results, strict=True):
         status = result.get("status", "unreadable")
-        row = {"run": run.absolute().name if run == folder else run.relative_to(folder).as_posix()}
-        row |= {key: own.get(key) for key in varied}
+        name = run.absolute().name if run == folder else run.relative_to(folder).as_posix()
+        row: Row = {"run": name, **{key: own.get(key) for key in varied}}
         row["status"] = "killed" if status == "running" and not is_locked(run) else status
         rows.append(row | {key: result.get(key) for key in (*MEASURES, "error")})
     return rows

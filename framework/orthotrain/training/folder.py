@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_config(folder: Path, config: Config) -> None:
     """With absolute paths, so that the run can be resumed from any directory."""
-    values = asdict(config) | {"resume": None}
+    values: dict[str, Any] = asdict(config) | {"resume": None}
     data = values["data"]
     paths = (data, "path"), (data, "tokenizer"), (data, "cache_dir"), (values, "init_from")
     for section, key in paths:
@@ -65,7 +65,7 @@ def holds_a_run(folder: Path) -> bool:
     return any(folder.glob(f"{CHECKPOINTS}/*")) or (bool(result) and not never_began)
 
 
-def failure_status(error: BaseException) -> Any:
+def failure_status(error: BaseException) -> Literal["interrupted", "declined", "failed"]:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return "declined" if isinstance(error, Declined) else "failed"

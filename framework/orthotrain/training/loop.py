@@ -34,13 +34,9 @@ RESULT_SECONDS = 5.0  # between writes of result.json at log steps
 
 class Loop:
     def __init__(self, prepared: Prepared, listeners: Sequence[Listener]) -> None:
-        self.run, self.batches, self.train_step = (
-            prepared.run,
-            prepared.batches,
-            prepared.train_step,
-        )
+        run, config = prepared.run, prepared.run.config
+        self.run, self.batches, self.train_step = run, prepared.batches, prepared.train_step
         self.world, self.registry = prepared.world, prepared.registry
-        run, config = self.run, self.run.config
         self.leads = self.world.rank == 0
         self.audience = Audience(run, [], None)
         if self.leads:
@@ -54,6 +50,7 @@ class Loop:
         first = max(warm - PROFILED_STEPS, run.step) + 1
         self.profiler = Profiler(folder, run.ops.device, first)
         peak = peak_flops(run.ops.device, run.ops.dtype)
+        # Tokens a second at full utilisation.
         self.top_speed = peak and peak * self.world.size / flops_per_token(run.model, config.model)
         self._unread: list[Tensor] = []  # each step's (loss, gradient norm), still on the device
         self._written = 0.0
@@ -67,13 +64,14 @@ class Loop:
                 self._train(request)
                 self._sample()
             result.status = "finished"
+            self._write_result()
         except BaseException as error:
             result.status = failure_status(error)
+            with suppress(OSError):  # a full disk must not hide the error that it caused
+                self._write_result()
             raise
         finally:
             self.profiler.finish()
-            with suppress(OSError):  # a full disk must not hide the error that it caused
-                self._write_result()
             self.audience.tell("on_end")
         return result
 
@@ -122,12 +120,9 @@ class Loop:
                 raise self._diverged(f"The gradients are not finite at step {run.step + 1}")
             result.steps, result.train_loss = result.steps + 1, loss
         self.meter.lap(run.step)
-        result.tokens_per_second, result.cuda_graphs = (
-            self.meter.steady,
-            self.train_step.uses_graphs,
-        )
-        used = self.world.largest(peak_memory(run.ops.device))
-        result.peak_memory_bytes = used
+        result.tokens_per_second = self.meter.steady
+        result.cuda_graphs = self.train_step.uses_graphs
+        result.peak_memory_bytes = used = self.world.largest(peak_memory(run.ops.device))
         metrics = {
             "train/loss": loss,
             "train/lr": learning_rate(config.optimizer, run.step, config.trainer.steps),
