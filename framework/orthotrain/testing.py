@@ -15,7 +15,6 @@ from orthotrain.config import Config
 from orthotrain.gates import GateConfig
 from orthotrain.gates.attribution import Finding, attribute
 from orthotrain.gates.checks import Check, Result, perform
-from orthotrain.gates.conformance import Conformance
 from orthotrain.gates.planning import Plan
 from orthotrain.gates.running import open_session, refuse_only_skips
 from orthotrain.registry import Registry
@@ -39,11 +38,7 @@ def gate_tests(
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     session = open_session(config, GateConfig(**gate), registry)
-    checks = [
-        check
-        for check in Plan(session).checks
-        if not (ops and isinstance(check, Conformance) and check.op not in session.named)
-    ]
+    checks = Plan(session, only_named=bool(session.named)).checks
     results: list[Result] = []
     explained: list[Finding] = []
 

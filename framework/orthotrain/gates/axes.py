@@ -70,7 +70,7 @@ class Space:
     """Every combination that the run may try. What it leaves out is in `omitted`, with reasons."""
 
     def __init__(self, session: Session) -> None:
-        self.session = session
+        self.session, self.brief = session, session.level == "brief"
         self.omitted: dict[str, str] = {}
         self.ops = dict(self._op_axes())
         self.axes = self.ops | {
@@ -176,7 +176,7 @@ class Space:
         count = math.prod(map(len, fast.values()))
         limit = session.gate.max_combinations
         rows = self._product(fast) if count <= 4 * limit or count == 1 else None
-        if session.level == "brief" and count > 2:
+        if self.brief and session.gate.vary:
             rows, method = self._cover(fast, 1), "each setting at least once"
         elif any(fast[key][0] for key in SLOW):  # every row is slow, and has one of three already
             rows, method = self._cover(fast, 2), "every pair, with the named slow switch"
@@ -194,19 +194,23 @@ class Space:
             found += itertools.islice(filter(self._runs, options), 1)
         return _distinct(found), method
 
-    def subjects(self) -> list[Settings]:
-        """For invariants and custom gates: what `auto` picks, and each implementation once."""
+    def usual(self) -> list[Settings]:
+        """What `train` would pick with dropout on, at each precision."""
         found = self.fastest({DROPOUT: 0.2}) or self.fastest({})
-        if self.session.level == "brief":
-            return [without(one, DROPOUT) for one in found[:1]]
+        return [without(one, DROPOUT) for one in found[: 1 if self.brief else None]]
+
+    def subjects(self, unvaried: str = "") -> list[Settings]:
+        """The usual combinations, and enough others to meet each implementation."""
+        found = self.usual()
+        ops = {key: axis[:1] if key == unvaried else axis for key, axis in self.ops.items()}
         # With dropout and in fp32 where an implementation allows it, since more shows there.
         for dropout, precision in itertools.product(({DROPOUT: 0.2}, {}), self.axes[PRECISION]):
-            axes = self.ops | {PRECISION: [precision], DROPOUT: [dropout]}
-            for row in self._cover(axes, 1):
+            axes = ops | {PRECISION: [precision], DROPOUT: [dropout]}
+            for row in () if self.brief else self._cover(axes, 1):
                 one, met = _merged(axes, row), {x for old in found for x in chosen_ops(old).items()}
                 if chosen_ops(one).items() - met:
-                    found.append(one)
-        return _distinct(without(one, DROPOUT) for one in found)
+                    found.append(without(one, DROPOUT))
+        return found
 
     def fastest(self, dropout: Settings) -> list[Settings]:
         """What `train` would pick, at each precision that it can."""

@@ -30,13 +30,14 @@ from orthotrain.ops.measures import Measure
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
     *(f"layouts-{n}" for n in range(len(LAYOUTS))),
-    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
     "no-grad",
     "first-frozen",  # only some of the arguments take a gradient
     "rest-frozen",
-    "repeated",  # twice, with another call between each forward and its backward
     "other-gpu",  # while the current GPU isn't the tensors'
+    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
+    "repeated",  # twice, with another call between each forward and its backward
 )
+OWN_VALUES = "summed", "repeated"  # the other variants share one run of the reference
 PLUGIN_RAISED = "its plugin raised"  # a reason for declining that is really a failure
 SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
 
@@ -85,7 +86,9 @@ class Conformance(Check):
             raise
 
     def _inputs(self, session: Session, other: int = 0) -> Inputs:
-        return Inputs(session.device, dtype_of(self.settings), session.config.seed ^ other)
+        """A repeated case has values and a key that no earlier call can have left behind."""
+        seed = session.config.seed ^ other ^ (self.variant == "repeated")
+        return Inputs(session.device, dtype_of(self.settings), seed)
 
     def _expect(self, session: Session, case: Case) -> Expectation:
         draw = self._inputs(session)
@@ -102,7 +105,7 @@ class Conformance(Check):
         return Expectation(session, op, case.make(draw), draw.dtype, upstream)
 
     def _compare(self, session: Session, case: Case, function: Callable[..., Any]) -> list[Measure]:
-        key = self.op, self.case, self.precision, self.variant == "summed"
+        key = self.op, self.case, self.precision, self.variant in OWN_VALUES and self.variant
         expected = session.remember(key, lambda: self._expect(session, case), brief=True)
 
         def disturb() -> None:

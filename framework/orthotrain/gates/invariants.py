@@ -11,7 +11,7 @@ from orthotrain.gates.checks import Check
 from orthotrain.gates.orthogonality import loss_scale, target
 from orthotrain.gates.passes import Experiment, Observation, observe
 from orthotrain.gates.session import Session
-from orthotrain.gates.settings import DROPOUT, PRECISION, Settings, dtype_of, without
+from orthotrain.gates.settings import DROPOUT, Settings, dtype_of, without
 from orthotrain.ops.measures import Measure, largest
 from orthotrain.training.backprop import autocast
 
@@ -120,7 +120,8 @@ def _attention_equals_composed(sides: Sides) -> Iterator[Measure]:
 class Rule:
     measure: Callable[[Sides], Iterator[Measure]]
     p: float
-    applies: Callable[[Settings], bool] = lambda settings: True
+    varies: str | None = None  # the op whose implementations it holds against their baseline
+    fp32_only: bool = False
 
 
 RULES = {
@@ -128,10 +129,8 @@ RULES = {
     "eval-drops-nothing": Rule(_eval_drops_nothing, 0.2),
     "training-drops": Rule(_training_drops, 0.3),
     "masks-follow-the-step": Rule(_masks_follow_the_step, 0.2),
-    "recompute-equals-off": Rule(_recompute_equals_off, 0.2, lambda on: "ops.recompute" in on),
-    "attention-equals-composed": Rule(
-        _attention_equals_composed, 0.2, lambda on: "ops.attention" in on and PRECISION not in on
-    ),
+    "recompute-equals-off": Rule(_recompute_equals_off, 0.2, "recompute"),
+    "attention-equals-composed": Rule(_attention_equals_composed, 0.2, "attention", fp32_only=True),
 }
 
 

@@ -29,7 +29,8 @@ SIZES = "small", "medium", "large"  # each level adds the next
 class Plan:
     """Raises `UsageError` if what was named can't run here, or selects nothing."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, only_named: bool = False) -> None:
+        """`only_named` leaves out the conformance of the ops that are at auto."""
         self.session, gate = session, session.gate
         self.method = ""  # how the combinations were picked
         self._labels: set[str] = set()
@@ -46,17 +47,19 @@ class Plan:
         self.checks: list[Check] = []
         if "conformance" in layers:
             for one in [session.registry.op(gate.op)] if gate.op else session.registry.ops.values():
-                self.checks += self._conformance(one)
+                if one.name in session.named or not only_named:
+                    self.checks += self._conformance(one)
         if layers - {"conformance"}:
             self.checks += self._model_checks(layers)
-        if not self.checks:
+        if not self.checks or (gate.case and all(isinstance(x, Omitted) for x in self.checks)):
             known = f" The cases are {', '.join(sorted(self._labels))}." if self._labels else ""
             asked = {f"gate.{key}": getattr(gate, key) for key in ("layer", "op", "case")}
             selection = describe({key: value for key, value in asked.items() if value})
             raise UsageError(f"{selection} selects no check.{known}")
 
     def _selects(self, label: str) -> bool:
-        self._labels.add(label.partition(".layouts")[0])
+        if label.rpartition(".")[2] not in VARIANTS:
+            self._labels.add(label)
         return fnmatch.fnmatchcase(label, self.session.gate.case or "*")
 
     def _conformance(self, op: Op) -> Iterator[Check]:
@@ -104,14 +107,10 @@ class Plan:
     def _model_checks(self, layers: set[str]) -> Iterator[Check]:
         space = Space(self.session)
         _refuse_unless_trainable(space)
-        subjects = space.subjects()
         if "invariants" in layers:
-            for settings in subjects:
-                for name, rule in RULES.items():
-                    if rule.applies(settings) and self._selects(name):
-                        yield Invariant(settings, name)
+            yield from (check for check in _invariants(space) if self._selects(check.label))
         if "custom" in layers:
-            yield from self._custom(subjects)
+            yield from self._custom(space.subjects())
         if "orthogonality" in layers:
             combinations, self.method = space.combinations()
             if not combinations:
@@ -133,6 +132,19 @@ class Plan:
                     yield Omitted({}, f"custom/{gate.name}", "it takes gate.level=full")
                 else:
                     yield from (Custom(settings, index, gate.name) for settings in subjects)
+
+
+def _invariants(space: Space) -> Iterator[Check]:
+    subjects = space.subjects(unvaried="ops.recompute")  # which has an invariant of its own
+    for name, rule in RULES.items():
+        chosen = subjects
+        if rule.varies:
+            key = f"ops.{rule.varies}"
+            values = [value for value in space.ops.get(key, ()) if value]
+            chosen = [one | value for one in space.usual() for value in values]
+        for settings in chosen:
+            if not (rule.fp32_only and PRECISION in settings):
+                yield Invariant(settings, name)
 
 
 def _cannot_run(op: str, name: str, why: str, session: Session) -> str:

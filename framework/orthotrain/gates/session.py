@@ -132,7 +132,7 @@ class Session:
             vocab_size=16 if narrow else 61,
         )
 
-        def two_heads(size: int, mlp_width: int = 88) -> ModelConfig:
+        def two_heads(size: int, mlp_width: int = 40) -> ModelConfig:
             kv_heads = 1 if yours.key_value_heads < yours.heads else None
             return dataclasses.replace(
                 short,

@@ -35,7 +35,7 @@ class GateConfig:
     layer: str | None = None  # run only conformance, invariants, orthogonality or custom
     vary: bool = True  # false leaves each switch that is at auto as the reference has it
     vary_dropout: bool = True  # false holds model.dropout, as naming it on the command line does
-    max_combinations: int = 160  # a larger product gives way to a covering array of strength 3
+    max_combinations: int = 64  # a larger product gives way to a covering array of strength 3
     interpreter: bool = False  # run the GPU kernels on the CPU, through Triton's interpreter
     save_tensors: bool = False  # write the tensors of each failing case under failures/
     workers: int | None = None  # processes to run checks in; 0 for this one; by the cores if unset

@@ -11,6 +11,7 @@ from orthotrain.gates.checks import Omitted, Result
 from orthotrain.gates.conformance import Conformance
 from orthotrain.gates.report import Report
 from orthotrain.gates.settings import PRECISION
+from orthotrain.model.sampling import printable
 
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all
 LONGEST_LINE = 220  # characters of one listed failure
@@ -18,7 +19,8 @@ LONGEST_LINE = 220  # characters of one listed failure
 
 def show(report: Report, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
-        console.print(Text(text, style), soft_wrap=True)  # a wrapped command wouldn't paste
+        # A wrapped command wouldn't paste, and a plugin's message may hold escape codes.
+        console.print(Text(printable(text), style), soft_wrap=True)
 
     console.print(_table(report))
     if report.method:

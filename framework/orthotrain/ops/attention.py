@@ -183,7 +183,8 @@ def _call(
 def cases() -> Iterator[Case]:
     """Most have heads of 64, since a GPU kernel is compiled anew for each head size."""
     small: dict[str, dict[str, Any]] = {
-        "grouped": {"shape": (2, 4, 131, 64), "kv_heads": 2},
+        "grouped": {"shape": (2, 4, 67, 64), "kv_heads": 2},
+        "causal": {},
         "not-causal": {"causal": False},
         "one-token": {"shape": (3, 2, 1, 64)},
         "one-query": {"shape": (2, 6, 1, 64), "kv_heads": 1, "keys": 131},
@@ -198,7 +199,7 @@ def cases() -> Iterator[Case]:
         "large-constants": {"means": (100, 100, 100), "stds": (0, 0, 0)},
         "very-negative-scores": {"means": (100, -100, 0), "stds": (0, 0, 1)},
         "head-24": {"shape": (1, 2, 67, 24)},
-        "dropout": {"shape": (2, 6, 131, 64), "kv_heads": 2, "p": 0.1},
+        "dropout": {"shape": (2, 4, 131, 64), "kv_heads": 2, "p": 0.1},
         "dropout-fewer-queries": {"shape": (2, 2, 37, 64), "keys": 150, "p": 0.5},
         "dropout-more-queries": {"shape": (2, 2, 150, 64), "keys": 37, "p": 0.3},
         "dropout-all": {"shape": (1, 2, 19, 64), "p": 1.0},

@@ -1,0 +1,422 @@
+"""Deliberately faulty implementations: one of each kind that kernels and trainers have shipped."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import dropout as torch_dropout
+from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
+
+from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, keep_mask, keep_scale
+
+right = {name: op.reference for name, op in BUILT_IN_OPS.items()}
+
+
+class Fault(NamedTuple):
+    op: str
+    function: object
+    case: str  # one that must catch it
+    precision: str = "fp32"
+
+
+KERNEL_FAULTS = {}
+
+
+def fault(op, case, precision="fp32"):
+    def register(function):
+        KERNEL_FAULTS[function.__name__] = Fault(op, function, case, precision)
+        return function
+
+    return register
+
+
+class _InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, change):
+        ctx.change = change
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.change(gradient), None
+
+
+in_backward = _InBackward.apply
+
+
+def as_if_dense(x):
+    """What a kernel reads if it takes the pointer and assumes the strides."""
+    return x.as_strided(x.shape, torch.empty(x.shape).stride())
+
+
+def recomputing():
+    return torch._C._current_graph_task_id() != -1
+
+
+# Attention
+
+
+@fault("attention", "grouped")
+def query_gradient_one_percent_off(q, k, v, **rest):
+    return right["attention"](in_backward(q, lambda g: g * 1.01), k, v, **rest)
+
+
+@fault("attention", "bottom-right")
+def causal_top_left(q, k, v, *, causal=True, scale=None, p=0.0, dropout_key=None):
+    if p or q.shape[2] == k.shape[2]:
+        return right["attention"](q, k, v, causal=causal, scale=scale, p=p, dropout_key=dropout_key)
+    return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+@fault("attention", "scale")
+def scale_ignored(q, k, v, *, scale=None, **rest):
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "not-causal")
+def always_causal(q, k, v, *, causal=True, **rest):
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "head-24")
+def head_size_assumed(q, k, v, *, scale=None, **rest):
+    return right["attention"](q, k, v, scale=1 / 8 if scale is None else scale, **rest)
+
+
+@fault("attention", "grouped")
+def heads_grouped_by_remainder(q, k, v, **rest):
+    k, v = (x.repeat(1, q.shape[1] // x.shape[1], 1, 1) for x in (k, v))
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "causal")
+def last_tile_of_keys_gets_no_gradient(q, k, v, **rest):
+    whole = k.shape[2] // 128 * 128 or k.shape[2]
+    k = torch.cat((k[:, :, :whole], k[:, :, whole:].detach()), dim=2)
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "one-past-a-tile")
+def padded_keys_are_seen(q, k, v, *, causal=True, **rest):
+    if not causal:
+        k, v = (pad(x, (0, 0, 0, -x.shape[2] % 64)) for x in (k, v))
+    return right["attention"](q, k, v, causal=causal, **rest)
+
+
+@fault("attention", "more-queries")
+def blind_rows_are_nan(q, k, v, *, causal=True, **rest):
+    out = right["attention"](q, k, v, causal=causal, **rest).clone()
+    out[:, :, : max(0, q.shape[2] - k.shape[2]) * causal] = torch.nan
+    return out
+
+
+@fault("attention", "large-values")
+def softmax_overflows(q, k, v, **rest):
+    exponentials = (q[:, :1] @ k[:, :1].mT / 8).exp().sum(-1, keepdim=True).detach()
+    return right["attention"](q, k, v, **rest) * (exponentials / exponentials)
+
+
+@fault("attention", "mask-bits")
+def attention_mask_ignores_first_sample(q, k, v, *, dropout_key=None, **rest):
+    key = dropout_key and dataclasses.replace(dropout_key, first_sample=0)
+    return right["attention"](q, k, v, dropout_key=key, **rest)
+
+
+@fault("attention", "causal")
+def products_in_tf32(q, k, v, **rest):
+    q, k = (x + (x.half().to(x.dtype) - x).detach() for x in (q, k))
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "dropout")
+def attention_never_drops(q, k, v, *, p=0.0, dropout_key=None, **rest):
+    return right["attention"](q, k, v, **rest)
+
+
+@fault("attention", "causal")
+def attention_drops_at_zero(q, k, v, **rest):
+    return torch_dropout(right["attention"](q, k, v, **rest), 0.001)
+
+
+# Dropout
+
+
+@fault("dropout", "odd")
+def global_generator(x, *, p, key):
+    return torch_dropout(x, p)
+
+
+@fault("dropout", "mask-statistics")
+def eight_bit_threshold(x, *, p, key):
+    keep = keep_mask(x.shape, p=int(p * 256) / 256, key=key, device=x.device)
+    return torch.where(keep, x * keep_scale(p), 0)
+
+
+@fault("dropout", "long-samples")
+def threshold_rounded_down(x, *, p, key):
+    keep = keep_mask(x.shape, p=int(p * 65536) / 65536, key=key, device=x.device)
+    return torch.where(keep, x * keep_scale(p), 0)
+
+
+@fault("dropout", "gradcheck")
+def backward_draws_another_mask(x, *, p, key):
+    other = right["dropout"](x, p=p, key=key.at(key.site ^ 1))
+    return right["dropout"](x, p=p, key=key).detach() + (other - other.detach()).nan_to_num()
+
+
+@fault("dropout", "largest-key")
+def seed_as_int64(x, *, p, key):
+    torch.tensor(key.seed, dtype=torch.int64)
+    return right["dropout"](x, p=p, key=key)
+
+
+@fault("dropout", "high-bits-key")
+def seed_cut_to_32_bits(x, *, p, key):
+    return right["dropout"](x, p=p, key=dataclasses.replace(key, seed=key.seed % 2**32))
+
+
+_baked = {}
+
+
+@fault("dropout", "odd.repeated")
+def key_baked_in(x, *, p, key):
+    return right["dropout"](x, p=p, key=_baked.setdefault(x.shape, key))
+
+
+@fault("dropout", "infinite")
+def dropped_by_multiplying(x, *, p, key):
+    return x * keep_mask(x.shape, p=p, key=key, device=x.device) * keep_scale(p)
+
+
+@fault("dropout", "odd.layouts-1")
+def mask_follows_memory_order(x, *, p, key):
+    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+    dropped = right["dropout"](x.permute(order), p=p, key=key)
+    return dropped.permute([order.index(axis) for axis in range(x.ndim)])
+
+
+@fault("dropout", "boolean-mask")
+def supplied_mask_not_scaled(x, *, p, key=None, mask=None):
+    return right["dropout"](x, p=p if mask is None else 0.0, key=key, mask=mask)
+
+
+# RMSNorm
+
+
+@fault("rmsnorm", "odd")
+def weight_gradient_slightly_off(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](x, in_backward(weight, lambda g: g * 1.001), bias, eps=eps)
+
+
+@fault("rmsnorm", "eps")
+def eps_ignored(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](x, weight, bias)
+
+
+@fault("rmsnorm", "bias")
+def bias_ignored(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](x, weight, eps=eps)
+
+
+@fault("rmsnorm", "odd.layouts-2")
+def dense_rows_assumed(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](as_if_dense(x), weight, bias, eps=eps)
+
+
+@fault("rmsnorm", "odd.layouts-4")
+def dense_weight_assumed(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](x, as_if_dense(weight), bias, eps=eps)
+
+
+@fault("rmsnorm", "odd.summed")
+def dense_upstream_assumed(x, weight, bias=None, *, eps=1e-5):
+    return in_backward(right["rmsnorm"](x, weight, bias, eps=eps), as_if_dense)
+
+
+@fault("rmsnorm", "one-past-a-tile")
+def padding_enters_the_mean(x, weight, bias=None, *, eps=1e-5):
+    padded = [None if t is None else pad(t, (0, -x.shape[-1] % 16)) for t in (x, weight, bias)]
+    return right["rmsnorm"](*padded, eps=eps)[..., : x.shape[-1]]
+
+
+@fault("rmsnorm", "large-values", "fp16")
+def squares_in_the_working_dtype(x, weight, bias=None, *, eps=1e-5):
+    y = x * torch.rsqrt((x * x).float().mean(-1, keepdim=True) + eps) * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+@fault("rmsnorm", "odd", "bf16")
+def returns_fp32(x, weight, bias=None, *, eps=1e-5):
+    return right["rmsnorm"](x.float(), weight, bias, eps=eps)
+
+
+_buffers = {}
+
+
+@fault("rmsnorm", "odd.repeated")
+def output_in_a_static_buffer(x, weight, bias=None, *, eps=1e-5):
+    y = right["rmsnorm"](x, weight, bias, eps=eps)
+    y.data = _buffers.setdefault(y.shape, torch.empty(y.shape)).copy_(y.detach())
+    return y
+
+
+# The other ops
+
+
+@fault("rope", "grouped")
+def turns_neighbouring_channels(q, k, cos, sin):
+    halves = [torch.cat((x[..., ::2], x[..., 1::2]), -1) for x in (q, k)]
+    return right["rope"](*halves, cos, sin)
+
+
+@fault("rope", "grouped")
+def turns_in_place(q, k, cos, sin):
+    turned = right["rope"](q, k, cos, sin)
+    q.data.copy_(turned[0])
+    return turned
+
+
+@fault("swiglu", "odd")
+def backward_overwrites_upstream(gate, up):
+    def scratch(gradient):
+        kept = gradient.clone()
+        gradient.zero_()
+        return kept
+
+    return in_backward(right["swiglu"](gate, up), scratch)
+
+
+@fault("swiglu", "saturated-gate")
+def sigmoid_overflows(gate, up):
+    return gate * gate.exp() / (1 + gate.exp()) * up
+
+
+@fault("swiglu", "odd.no-grad")
+def wrong_in_inference(gate, up):
+    return right["swiglu"](*((gate, up) if torch.is_grad_enabled() else (up, gate)))
+
+
+@fault("loss", "round")
+def upstream_ignored(hidden, weight, targets):
+    return in_backward(right["loss"](hidden, weight, targets), torch.ones_like)
+
+
+@fault("loss", "half-ignored")
+def ignored_targets_count(hidden, weight, targets):
+    return right["loss"](hidden, weight, targets.clamp(min=0))
+
+
+@fault("loss", "all-ignored")
+def mean_times_count(hidden, weight, targets):
+    count = (targets != -100).sum()
+    return right["loss"](hidden, weight, targets) / count * count
+
+
+@fault("loss", "tokens-1025")
+def last_chunk_is_lost(hidden, weight, targets):
+    whole = targets.numel() // 1024 * 1024 or None
+    return right["loss"](hidden.flatten(0, -2)[:whole], weight, targets.flatten()[:whole])
+
+
+@fault("loss", "round")
+def loss_overwrites_its_input(hidden, weight, targets):
+    total = right["loss"](hidden.clone(), weight, targets)
+    hidden.data.zero_()
+    return total
+
+
+@fault("add_norm", "round")
+def residual_is_dropped_too(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
+    stream = right["dropout"](branch + residual, p=p, key=key)
+    return stream, right["rmsnorm"](stream, weight, eps=eps)
+
+
+@fault("qkv_rope", "grouped")
+def values_are_turned_too(x, weight, cos, sin, *, heads, kv_heads, ops):
+    q, k, v = right["qkv_rope"](x, weight, cos, sin, heads=heads, kv_heads=kv_heads, ops=ops)
+    return q, k, ops.rope(q, v, cos, sin)[1]
+
+
+@fault("mlp", "round")
+def silu_approximated(x, gate_up, down):
+    gate, up = linear(x, gate_up).chunk(2, dim=-1)
+    return linear(gelu(gate / 1.702) * 1.702 * up, down)
+
+
+class _Rerun(torch.autograd.Function):
+    """Runs a block again in backward, with no thought for autocast."""
+
+    @staticmethod
+    def forward(ctx, block, change, *args):
+        ctx.block, ctx.args = block, [change(x) for x in args]
+        return block(*args)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        args = [x.detach().requires_grad_() if torch.is_tensor(x) else x for x in ctx.args]
+        with torch.enable_grad():
+            outputs = ctx.block(*args)
+        torch.autograd.backward(outputs, gradients)
+        return None, None, *(x.grad if torch.is_tensor(x) else None for x in args)
+
+
+@fault("recompute", "block")
+def recompute_draws_new_masks(block, *args):
+    def advanced(x):
+        return dataclasses.replace(x, step=x.step + 1) if isinstance(x, DropoutKey) else x
+
+    return _Rerun.apply(block, advanced, *args)
+
+
+@fault("recompute", "autocast", "bf16")
+def recompute_outside_autocast(block, *args):
+    return _Rerun.apply(block, lambda x: x, *args)
+
+
+# Faults that no implementation shows alone
+
+
+def other_backend_when_recomputed(q, k, v, **rest):
+    return right["attention"](q * (1.01 if recomputing() else 1.0), k, v, **rest)
+
+
+def attention_mask_moves_when_recomputed(q, k, v, *, dropout_key=None, **rest):
+    if dropout_key and recomputing():
+        dropout_key = dropout_key.at(dropout_key.site + 1)
+    return right["attention"](q, k, v, dropout_key=dropout_key, **rest)
+
+
+def compiled_backward_redraws(x, *, p, key):
+    if torch.compiler.is_compiling():
+        return backward_draws_another_mask(x, p=p, key=key)
+    return right["dropout"](x, p=p, key=key)
+
+
+def every_rank_draws_one_mask(x, *, p, key):
+    if torch.distributed.is_initialized():
+        key = dataclasses.replace(key, first_sample=0)
+    return right["dropout"](x, p=p, key=key)
+
+
+class AveragesMeans(Decoder):
+    def forward(self, tokens, targets=None, **rest):
+        out = super().forward(tokens, targets, **rest)
+        return out if targets is None else out / (targets != -100).sum() * targets.numel()
+
+
+class DropsInEval(Decoder):
+    def train(self, mode=True):
+        super().train(mode)
+        for block in self.blocks:
+            block.attention.train(True)
+        return self
+
+
+class UsesTheGlobalGenerator(Decoder):
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        drop = functools.partial(torch_dropout, p=config.dropout)
+        self.norm.register_forward_hook(
+            lambda norm, _, out: (out[0], drop(out[1], training=norm.training))
+        )

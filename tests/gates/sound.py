@@ -1,0 +1,106 @@
+"""Correct implementations that round differently from the references."""
+
+import math
+
+import torch
+from torch.nn.functional import linear, silu
+from torch.utils.checkpoint import checkpoint
+
+from orthotrain import Implementation, attention_keep_mask, keep_mask, keep_scale
+
+
+class _KernelLikeAttention(torch.autograd.Function):
+    """Rounds as GPU flash kernels do: P, dS and the saved output are in the working dtype."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, seen, factors, scale):
+        scores = (q.float() @ k.float().mT * (scale / math.log(2))).masked_fill(~seen, -torch.inf)
+        top = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        weights = (scores - top).exp2()
+        total = weights.sum(-1, keepdim=True).clamp(min=1)
+        out = ((weights * factors).to(q.dtype).float() @ v.float() / total).to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, (scores - (top + total.log2())).exp2(), factors)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx, upstream):
+        dtype, upstream = upstream.dtype, upstream.float()
+        q, k, v, out, weights, factors = (x.float() for x in ctx.saved_tensors)
+        mean = (upstream * out).sum(-1, keepdim=True)
+        d_scores = (weights * (upstream @ v.mT * factors - mean)).to(dtype).float()
+        dv = (weights * factors).to(dtype).float().mT @ upstream
+        return d_scores @ k * ctx.scale, d_scores.mT @ q * ctx.scale, dv, None, None, None
+
+
+def attention(q, k, v, *, causal=True, scale=None, p=0.0, dropout_key=None):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    queries, keys = q.shape[2], k.shape[2]
+    seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if causal else keys)
+    factors = torch.ones(())
+    if p:
+        factors = attention_keep_mask((*q.shape[:3], keys), p=p, key=dropout_key) * keep_scale(p)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    return _KernelLikeAttention.apply(q, k, v, seen, factors, scale)
+
+
+def dropout(x, *, p, key):
+    """Divides, by a 1 - p that is worked out in fp32."""
+    kept = (1 - torch.tensor(p, dtype=torch.float32)) if p < 1 else 1
+    return torch.where(keep_mask(x.shape, p=p, key=key), x.float() / kept, 0).to(x.dtype)
+
+
+def rmsnorm(x, weight, bias=None, *, eps=1e-5):
+    """Rounds before the weight, as Llama does, and sums from the other end."""
+    squares = x.float().flip(-1).square().sum(-1, keepdim=True)
+    y = (x.float() / (squares / x.shape[-1] + eps).sqrt()).to(x.dtype) * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def rope(q, k, cos, sin):
+    """All in the working dtype."""
+    cos, sin = (torch.cat((x, x), -1).to(q.dtype) for x in (cos, sin))
+    half = q.shape[3] // 2
+    return tuple(x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin for x in (q, k))
+
+
+def swiglu(gate, up):
+    return silu(gate) * up
+
+
+def loss(hidden, weight, targets):
+    """In chunks, through a log-sum-exp, with logits that stay in fp32."""
+    total, weight = 0, weight.to(hidden.dtype).float()
+    for rows, wanted in zip(
+        hidden.flatten(0, -2).split(50), targets.flatten().split(50), strict=True
+    ):
+        logits = linear(rows.float(), weight)
+        picked = logits.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
+        total = total + ((logits.logsumexp(1) - picked) * (wanted >= 0)).sum()
+    return total
+
+
+def add_norm(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
+    """Normalises the sum before it is rounded."""
+    stream = residual.float() + (dropout(branch.float(), p=p, key=key) if p else branch.float())
+    return stream.to(branch.dtype), rmsnorm(stream, weight, eps=eps).to(branch.dtype)
+
+
+def qkv_rope(x, weight, cos, sin, *, heads, kv_heads):
+    """Rounds once, at the end."""
+    packed = linear(x.float(), weight.float()).unflatten(-1, (heads + 2 * kv_heads, -1))
+    q, k, v = packed.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
+    return tuple(y.to(x.dtype) for y in (*rope(q, k, cos, sin), v))
+
+
+def mlp(x, gate_up, down):
+    gate, up = (linear(x, half.to(x.dtype)) for half in gate_up.chunk(2))
+    return linear(swiglu(gate, up), down.to(x.dtype))
+
+
+def recompute(block, *args):
+    return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
+
+
+FUNCTIONS = attention, dropout, rmsnorm, rope, swiglu, loss, add_norm, qkv_rope, mlp, recompute
+SOUND = [Implementation(function.__name__, "sound", function) for function in FUNCTIONS]

@@ -1,0 +1,112 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orthotrain import Config, Declined, GateConfig, Implementation, UsageError
+from orthotrain.gates.covering import covering_array
+from orthotrain.gates.planning import Plan
+from orthotrain.gates.running import open_session
+from tests.gates.sound import SOUND
+from tests.gates.support import on_cpu, registry_with
+
+
+def planned(config, registry=None, **gate):
+    return Plan(open_session(config, GateConfig(**gate), registry))
+
+
+def combinations(plan):
+    return [check.settings for check in plan.checks if check.layer == "orthogonality"]
+
+
+def choices(rows, strength):
+    return {one for row in rows for one in itertools.combinations(enumerate(row), strength)}
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=6), st.integers(1, 3), st.booleans())
+def test_a_covering_array_holds_every_allowed_choice(sizes, strength, constrained):
+    def allowed(row):
+        return not (constrained and row[0] and row[-1] == 2)
+
+    rows = covering_array(sizes, strength, allowed)
+    everything = filter(allowed, itertools.product(*map(range, sizes)))
+    assert all(map(allowed, rows))
+    assert choices(rows, strength) == choices(everything, strength)
+
+
+def test_a_large_product_gives_way_to_every_triple_of_it():
+    config = on_cpu(precision="auto")
+    whole, covering = planned(config, max_combinations=1000), planned(config)
+    assert (whole.method, covering.method) == (
+        "the whole product",
+        "a covering array of strength 3",
+    )
+
+    def triples(plan):
+        keys = "ops.attention", "ops.recompute", "trainer.precision", "trainer.micro_batch_size"
+        dropout = "model.dropout", "model.attention_dropout"
+        rows = [(*map(x.get, keys), tuple(map(x.get, dropout))) for x in combinations(plan)]
+        return choices(rows, 3)
+
+    # sdpa declines one of the three kinds of dropout.
+    assert len(combinations(whole)) == (3 * 3 - 1) * 3 * 3 * 2 > 3 * len(combinations(covering))
+    assert triples(covering) == triples(whole)
+    assert {"ops.attention": "flash", "model.dropout": 0.1} in combinations(covering)  # all fast
+
+
+def test_every_registered_implementation_is_an_axis_value():
+    plan = planned(on_cpu(), registry_with(*SOUND))
+    for one in SOUND:
+        layers = {x.layer for x in plan.checks if x.settings.get(f"ops.{one.op}") == "sound"}
+        assert layers == {"conformance", "invariants", "orthogonality"}
+
+
+def test_named_switches_are_held():
+    config = on_cpu(
+        {"attention": "flash", "recompute": False}, precision="bf16", micro_batch_size=2
+    )
+    held = {"ops.attention": "flash", "trainer.precision": "bf16", "trainer.micro_batch_size": 2}
+    assert combinations(planned(config, vary_dropout=False)) == [held | {"model.dropout": 0.1}]
+
+
+def test_slow_axes_and_large_cases_take_the_full_level():
+    slow = {("trainer.compile", True), ("trainer.processes", 2), ("trainer.strategy", "fsdp")}
+    for level in "default", "full":
+        plan = planned(on_cpu(), level=level)
+        seen = {item for settings in combinations(plan) for item in settings.items()}
+        assert slow & seen == (slow if level == "full" else set())
+        assert any(check.label == "memory" for check in plan.checks) == (level == "full")
+
+
+def test_a_named_slow_switch_is_in_every_combination():
+    found = combinations(planned(on_cpu(compile=True)))
+    assert 1 < len(found) < 20
+    assert all(settings["trainer.compile"] for settings in found)
+
+
+@pytest.mark.parametrize(
+    ("config", "gate", "message"),
+    [
+        (on_cpu(cuda_graphs=True), {}, "not on a GPU"),
+        (on_cpu({"rmsnorm": "fused"}), {}, "gate.interpreter=true"),
+        (on_cpu({"attention": "sdpa"}), {"vary_dropout": False}, "draw their own masks"),
+    ],
+)
+def test_what_is_named_and_cannot_run_is_refused(config, gate, message):
+    with pytest.raises(Declined, match=message):
+        planned(config, **gate)
+
+
+def test_other_processes_need_an_installed_plugin():
+    registry = registry_with(Implementation("swiglu", "mine", print))
+    with pytest.raises(Declined, match="exists only in this one"):
+        planned(on_cpu(processes=2), registry)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"level": "most"}, {"layer": "1"}, {"workers": -1}, {"op": "softmax"}]
+)
+def test_a_bad_setting_is_refused_by_name(setting):
+    with pytest.raises(UsageError, match=str(*setting.values())):
+        planned(Config(), **setting)

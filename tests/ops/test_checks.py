@@ -1,0 +1,69 @@
+"""Bad arguments get one clear error, whichever implementation was asked."""
+
+import math
+
+import pytest
+import torch
+from torch import ones
+
+import orthotrain
+from orthotrain import BUILT_IN_OPS, Call, DropoutKey, UsageError
+from orthotrain.registry import default_registry
+
+KEY = DropoutKey(0)
+X, HEADS, TABLE = ones(2, 8), ones(1, 2, 3, 8), ones(3, 4)
+FP8 = X.to(torch.float8_e4m3fn)
+
+BAD_CALLS = [
+    ("dropout", Call(X, p=-0.1, key=KEY), "between 0 and 1"),
+    ("dropout", Call(X, p=1.1, key=KEY), "between 0 and 1"),
+    ("dropout", Call(X, p=math.nan, key=KEY), "not nan"),
+    ("dropout", Call(X.long(), p=0.1, key=KEY), "int64"),
+    ("dropout", Call(X, p=0.1), "needs key="),
+    ("dropout", Call(X, p=0.1, key=DropoutKey(0, first_sample=2**32 - 1)), "pass the limit"),
+    ("dropout", Call(X, p=0.1, mask=ones(8, 2).bool()), "x's shape"),
+    ("dropout", Call(X, p=0.1, mask=X), "dtype bool"),
+    ("dropout", Call(X, p=0.1, mask=X.bool().to("meta")), "x's device"),
+    ("dropout", Call(X, p=0.1, mask=ones(1).byte()), "too short"),
+    ("dropout", Call(FP8, p=0.1, key=KEY, out_dtype=torch.half), "needs inverse_scale"),
+    (
+        "dropout",
+        Call(FP8, p=0.1, key=KEY, inverse_scale=ones(1), out_dtype=torch.float),
+        "fp16 or bf16",
+    ),
+    ("dropout", Call(X, p=0.1, key=KEY, inverse_scale=ones(1)), "FP8 input"),
+    ("attention", Call(X, X, X), "batch, heads, queries, dim"),
+    ("attention", Call(HEADS, HEADS.half(), HEADS), "one dtype"),
+    ("attention", Call(ones(1, 3, 3, 8), HEADS, HEADS), "multiple of kv_heads"),
+    ("attention", Call(HEADS, HEADS, HEADS, p=0.1), "needs dropout_key="),
+    ("attention", Call(ones(1, 514, 3, 8), HEADS, HEADS, p=0.1, dropout_key=KEY), "512 heads"),
+    ("rmsnorm", Call(X, ones(7)), "for each channel"),
+    ("rmsnorm", Call(X, ones(8), ones(1)), "for each channel"),
+    ("rmsnorm", Call(X, ones(8).half()), "in their dtype or fp32"),
+    ("rope", Call(HEADS[..., :7], HEADS[..., :7], TABLE, TABLE), "even dim"),
+    ("rope", Call(HEADS, HEADS, ones(3, 8), ones(3, 8)), "tokens, dim / 2"),
+    ("rope", Call(HEADS, HEADS, ones(3, 4, requires_grad=True), TABLE), "no gradient"),
+    ("swiglu", Call(X, X.T), "one shape"),
+    ("loss", Call(X, ones(5, 7), ones(2).long()), "vocabulary, width"),
+    ("loss", Call(X, ones(5, 8), ones(2).int()), "int64 target"),
+    ("add_norm", Call(X, X[:1], ones(8)), "branch and residual"),
+    ("add_norm", Call(X, X, ones(8), p=0.1), "needs key="),
+    ("qkv_rope", Call(ones(1, 3, 8), ones(25, 8), TABLE, TABLE, heads=1, kv_heads=1), "even dim"),
+    ("mlp", Call(X, ones(5, 8), ones(8, 3)), "gate_up as"),
+]
+
+
+@pytest.mark.parametrize(("op", "call", "message"), BAD_CALLS)
+def test_each_implementation_gives_the_same_error(op, call, message):
+    messages = set()
+    for name in default_registry().names(op):
+        with pytest.raises(UsageError, match=message) as refusal:
+            orthotrain.implementation(op, name)(*call.args, **call.kwargs)
+        messages.add(str(refusal.value))
+    assert len(messages) == 1
+
+
+@pytest.mark.parametrize("op", BUILT_IN_OPS.values(), ids=BUILT_IN_OPS)
+def test_cases_have_distinct_names(op):
+    names = [case.name for case in (*op.cases(), *op.properties())]
+    assert len(set(names)) == len(names)
