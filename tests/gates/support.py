@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import orthotrain
 from orthotrain import Config, GateConfig, Implementation, ModelConfig, TrainerConfig
 
+BASELINES = {name: op.baseline for name, op in orthotrain.BUILT_IN_OPS.items()}
+
 
 def registry_with(*implementations, ops=(), gates=()):
     plugin = SimpleNamespace(

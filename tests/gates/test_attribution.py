@@ -8,14 +8,14 @@ from torch.utils.checkpoint import checkpoint
 from orthotrain import GateConfig, Implementation, run_gates
 from tests.gates import faulty, sound
 from tests.gates.faulty import right
-from tests.gates.support import failing, on_cpu, registry_with
+from tests.gates.support import BASELINES, failing, on_cpu, registry_with
 
 FAULTY = "tests.gates.faulty"
 
 
 def combinations(op, function, others=None, *extra, **gate):
     registry = registry_with(Implementation(op, "mine", function), *extra)
-    config = on_cpu({"attention": "composed", op: "mine"} | (others or {}))
+    config = on_cpu(BASELINES | {"recompute": "auto", op: "mine"} | (others or {}))
     return run_gates(config, GateConfig(layer="orthogonality", **gate), registry=registry)
 
 
@@ -65,8 +65,8 @@ def test_a_faulty_recompute_is_traced_to_the_call_that_it_changes():
 def test_a_faulty_part_is_not_hidden_by_a_fusion():
     fused = Implementation("add_norm", "whole", sound.add_norm)
     mine = Implementation("rmsnorm", "mine", faulty.weight_gradient_slightly_off)
-    for named in {"rmsnorm": "mine"}, {}:
-        config = on_cpu({"attention": "composed", "recompute": "off"} | named)
+    for name in "mine", "auto":
+        config = on_cpu(BASELINES | {"dropout": "auto", "add_norm": "auto", "rmsnorm": name})
         report = run_gates(
             config, GateConfig(layer="orthogonality"), registry=registry_with(fused, mine)
         )
@@ -75,7 +75,7 @@ def test_a_faulty_part_is_not_hidden_by_a_fusion():
         at = finding.departure
         assert (at.module, at.op, at.direction) == ("norm", "rmsnorm", "backward")
         fusions = {result.check.settings.get("ops.add_norm") for result in report.results}
-        assert ("whole" in fusions) == (not named)
+        assert ("whole" in fusions) == (name == "auto")
 
 
 def test_a_forward_fault_is_placed_in_the_first_layer():
@@ -116,7 +116,7 @@ def test_a_kernel_for_one_head_size_gets_a_model_that_it_can_serve():
 )
 def test_a_fault_in_a_users_model(model, layer, label, settings):
     target = f"{FAULTY}.{model}"
-    config = on_cpu({"attention": "composed", "recompute": "off"}, model={"_target_": target})
+    config = on_cpu(BASELINES, model={"_target_": target})
     (finding,) = run_gates(config, GateConfig(layer=layer)).findings
     assert finding.culprit == {"model._target_": target} | settings
     assert finding.example.check.label == label

@@ -8,14 +8,13 @@ import orthotrain
 from orthotrain import Call, Case, Gate, GateConfig, Implementation, Measure, Op, run_gates
 from orthotrain.gates import preflight
 from tests.gates import faulty, sound
-from tests.gates.support import failing, on_cpu, registry_with
+from tests.gates.support import BASELINES, failing, on_cpu, registry_with
 
 SOFTCAP = Op(
     name="softcap",
     reference=lambda x, cap: cap * (x / cap).tanh(),
     cases=lambda: [Case("odd", lambda draw: Call(draw.activation(3, 67, std=4), 5.0))],
 )
-BASELINES = {"attention": "composed", "recompute": "off"}
 
 
 class Capped(nn.Module):
@@ -109,6 +108,10 @@ def test_preflight_passes_a_sound_plugin_and_leaves_the_generator_alone():
     report = _preflight("rmsnorm", sound.rmsnorm)
     assert {result.check.layer for result in report.results} == {"conformance", "orthogonality"}
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_preflight_takes_a_fusion_beside_the_parts_that_auto_picks():
+    assert _preflight("add_norm", sound.add_norm).passed
 
 
 def test_preflight_finds_in_fp32_what_bf16_would_hide():

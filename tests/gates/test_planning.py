@@ -36,7 +36,8 @@ def test_a_covering_array_holds_every_allowed_choice(sizes, strength, constraine
 
 
 def test_a_large_product_gives_way_to_every_triple_of_it():
-    config = on_cpu(precision="auto")
+    held = dict.fromkeys(["rmsnorm", "rope", "swiglu", "loss"], "composed")
+    config = on_cpu(held, precision="auto")
     whole, covering = planned(config, max_combinations=1000), planned(config)
     assert (whole.method, covering.method) == (
         "the whole product",

@@ -80,7 +80,7 @@ def attribute(session: Session, results: list[Result], perform: Perform) -> list
         finding.failures.append(failure)
     for finding in findings:
         finding.departure = _locate(finding, perform)
-    return findings
+    return sorted(findings, key=lambda one: (len(one.culprit), describe(one.culprit)))
 
 
 def _blame_implementation(session: Session, failure: Result, results: list[Result]) -> Finding:
@@ -148,7 +148,8 @@ def _locate(finding: Finding, perform: Perform) -> Departure | None:
 
 
 def reproducing_command(session: Session, check: Check) -> str:
-    config, settings = session.config, {PRECISION: "fp32"}
+    config = session.config
+    settings: Settings = check.settings | {PRECISION: check.settings.get(PRECISION, "fp32")}
     if isinstance(check, Conformance):
         selection: Settings = {"gate.op": check.op, "gate.case": check.label}
     else:
@@ -160,7 +161,7 @@ def reproducing_command(session: Session, check: Check) -> str:
             selection["gate.case"] = check.label
         if session.gate.level != "default":
             selection["gate.level"] = session.gate.level
-    settings = check.settings | settings | check.settings | selection
+    settings |= selection
     if session.interpreted:
         settings["gate.interpreter"] = True
     elif config.trainer.device != "auto":

@@ -83,7 +83,7 @@ class Space:
         session, called = self.session, _ops_called(self.session)
         for op in session.registry.ops.values():
             names = [x for x in candidates(session, op.name) if not obstacle(session, op.name, x)]
-            axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
+            axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
             if op.name in called:
                 yield f"ops.{op.name}", axis or [{}]
             elif any(axis):

@@ -21,7 +21,7 @@ from orthotrain.gates.orthogonality import Orthogonality
 from orthotrain.gates.planning import Plan
 from orthotrain.gates.report import Report
 from orthotrain.gates.session import Session
-from orthotrain.gates.settings import GRAPHS, GateConfig, describe, dtype_of
+from orthotrain.gates.settings import GRAPHS, GateConfig, describe, dtype_of, without
 from orthotrain.gates.workers import open_pool, worker_count
 from orthotrain.registry import Ops, Registry, default_registry
 
@@ -79,6 +79,9 @@ def preflight(config: Config, ops: Ops, *, registry: Registry | None = None) -> 
     )
     gate = GateConfig(level="brief", vary=False, vary_dropout=False, workers=0)
     names = {op: name for op, name in ops.names.items() if name != registry.op(op).baseline}
+    for op in suspects:  # naming a part that a fusion stands in for would be refused
+        if not ops.implementations[op].declares("ops"):
+            names = without(names, *registry.op(op).parts)
     session = Session(
         dataclasses.replace(config, trainer=trainer, ops=names | suspects), gate, registry
     )

@@ -14,6 +14,7 @@ from orthotrain.gates.settings import PRECISION
 from orthotrain.model.sampling import printable
 
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all
+SUBJECTS_LISTED = 3  # for each reason to skip
 LONGEST_LINE = 220  # characters of one listed failure
 
 
@@ -26,7 +27,10 @@ def show(report: Report, console: Console) -> None:
     if report.method:
         say(f"Combinations: {report.method}.")
     for reason, subjects in _skips(report).items():
-        say(f"Skipped {', '.join(subjects)}: {reason}", "yellow")
+        names = list(subjects)
+        if len(names) > SUBJECTS_LISTED + 1:
+            names[SUBJECTS_LISTED:] = [f"and {len(names) - SUBJECTS_LISTED} more"]
+        say(f"Skipped {', '.join(names)}: {reason}", "yellow")
     for finding in report.findings:
         say(f"\n{finding}", "red")
         others = [result for result in finding.failures if result is not finding.example]

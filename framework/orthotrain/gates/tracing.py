@@ -169,6 +169,7 @@ def _judge(
     for measure in expected.compare(record.outputs | record.gradients) if suspect else ():
         if measure.what.startswith("grad") == (direction == "backward"):
             yield measure
-    for name in expected.bounds.keys() & recomputed.outputs.keys() if recomputed else ():
-        change = largest(record.outputs[name].double() - recomputed.outputs[name])
-        yield Measure(f"{name}, against the first time", change, 2 * expected.bounds[name])
+    for name, first in recomputed.outputs.items() if recomputed else ():
+        if name in expected.bounds:
+            change = largest(record.outputs[name].double() - first.double())
+            yield Measure(f"{name}, against the first time", change, 2 * expected.bounds[name])

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
@@ -143,6 +144,7 @@ def open_pool(session: Session, size: int) -> Iterator[Pool]:
 def serve() -> None:
     """A worker's life: read a check, write its result."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # it mends what it warns of
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a plugin prints must not reach the parent as a reply
     config, gate, folder = pickle.load(sys.stdin.buffer)

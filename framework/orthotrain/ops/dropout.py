@@ -213,9 +213,9 @@ def _compiled(drop: Function, draw: Inputs) -> Iterator[Measure]:
         step.fill_(number)
         x = torch.ones(67, 5, device=draw.device, dtype=draw.dtype).T.requires_grad_()
         out, want = recomputed(x), 2.0 * keep_mask(x.shape, p=0.5, key=key, device=x.device)
-        out.sum().backward()
+        (gradient,) = torch.autograd.grad(out.sum(), x)
         yield Measure(f"output at step {number}", largest(out - want), 0)
-        yield Measure(f"grad x at step {number}", largest(x.grad - want), 0)
+        yield Measure(f"grad x at step {number}", largest(gradient - want), 0)
 
 
 def properties() -> Iterator[Property]:
