@@ -2,7 +2,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orthotrain import BUILT_IN_OPS, Declined, GateConfig, Implementation, UsageError, run_gates
+from orthotrain import (
+    BUILT_IN_OPS,
+    Declined,
+    GateConfig,
+    Implementation,
+    Registry,
+    UsageError,
+    run_gates,
+)
 from orthotrain.gates.layouts import LAYOUTS, laid_out
 from tests.gates import faulty
 from tests.gates.faulty import KERNEL_FAULTS, right
@@ -78,6 +86,22 @@ def test_naming_what_cannot_run_is_an_error(fields, message, op):
         run_gates(on_cpu({"rmsnorm": "mine"}), GateConfig(op=op), registry=registry)
 
 
+def test_a_plugin_that_did_not_load_is_mentioned():
+    registry = Registry({"hookless": object()})
+    report = run_gates(on_cpu(), GateConfig(op="swiglu", case="odd"), registry=registry)
+    assert report.passed
+    assert (report.results[-1].status, report.failed) == ("skipped", 0)
+    assert "hookless" in report.results[-1].reason
+
+
+def test_a_loss_is_at_least_fp32():
+    for dtype, failed in (torch.float64, 0), (torch.bfloat16, 1):
+        report = conformance(
+            "loss", lambda *args, dtype=dtype: right["loss"](*args).to(dtype), case="odd"
+        )
+        assert report.failed == failed
+
+
 def test_a_selection_of_nothing_is_an_error():
     with pytest.raises(UsageError, match=r"gate.case=typo selects no check.*one-row"):
         run_gates(on_cpu(), GateConfig(op="swiglu", case="typo"))
@@ -100,6 +124,12 @@ def test_a_failing_case_saves_its_tensors(tmp_path):
     assert torch.equal(saved["got/output"], faulty.eps_ignored(x, weight))
     assert torch.equal(saved["want/output"], right["rmsnorm"](x.double(), weight, eps=0.5))
     assert {"upstream/output", "got/grad x", "want/grad weight"} <= saved.keys()
+
+
+def test_a_case_that_raises_saves_its_inputs(tmp_path):
+    conformance("swiglu", lambda gate, up: 1 / 0, case="odd", folder=tmp_path, save_tensors=True)
+    (path,) = (tmp_path / "failures").iterdir()
+    assert load_file(path)["input/gate"].shape == (3, 5, 67)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (0, 3), (2, 3, 4, 5)])

@@ -113,12 +113,18 @@ class Expectation:
         }
 
     def require_alike(self, outputs: Mapping[str, Any]) -> None:
-        """Raises `Mismatch` unless the outputs have the reference's number, shape and kind."""
+        """Raises `Mismatch` unless the outputs have the reference's number, shape and kind.
+
+        A total, such as a loss, need only be at least fp32.
+        """
         if len(outputs) != len(self.outputs):
             raise Mismatch(f"it returns {len(outputs)} values, not {len(self.outputs)}")
         for name, want in self.outputs.items():
-            if _kind(outputs[name]) != _kind(want):
-                raise Mismatch(f"{name} is {_kind(outputs[name])}, not {_kind(want)}")
+            got = outputs[name]
+            if isinstance(got, Tensor) and got.ndim == 0 and got.dtype == torch.float64:
+                got = got.float() if getattr(want, "dtype", None) == torch.float32 else got
+            if _kind(got) != _kind(want):
+                raise Mismatch(f"{name} is {_kind(got)}, not {_kind(want)}")
 
     def compare(self, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         wide = {name: got[name].detach().double() for name in self.bounds if name in got}

@@ -113,9 +113,22 @@ class Conformance(Check):
                 other = case.make(self._inputs(session, other=0xD15C))
                 function(*other.args, **other.kwargs)
 
-        with self._surroundings(session.device):
-            disturb()
-            got, measures = self._run(expected, function, disturb)
+        def save(got: dict[str, Any]) -> None:
+            names = argument_names(expected.op, expected.call)
+            given = dict(zip(names, expected.call.tensors(), strict=True))
+            upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
+            want = expected.exact.tensors
+            save_tensors(session, self, input=given, upstream=upstream, got=got, want=want)
+
+        try:
+            with self._surroundings(session.device):
+                disturb()
+                got, measures = self._run(expected, function, disturb)
+        except Declined:
+            raise
+        except Exception:
+            save({})
+            raise
         measures += expected.compare(got)
         if self.variant == "repeated" and session.find(self.op, self.implementation).repeatable:
             again, _ = self._run(expected, function, disturb)
@@ -124,11 +137,7 @@ class Conformance(Check):
                 same = torch.isclose(got[name], again[name], rtol=0, atol=0, equal_nan=True)
                 measures.append(Measure(what, (~same).sum().item(), 0))
         if not all(measure.holds for measure in measures):
-            names = argument_names(expected.op, expected.call)
-            given = dict(zip(names, expected.call.tensors(), strict=True))
-            upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
-            want = expected.exact.tensors
-            save_tensors(session, self, input=given, upstream=upstream, got=got, want=want)
+            save(got)
         return measures
 
     def _surroundings(self, device: torch.device) -> Any:

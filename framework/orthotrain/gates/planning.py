@@ -56,6 +56,8 @@ class Plan:
             asked = {f"gate.{key}": getattr(gate, key) for key in ("layer", "op", "case")}
             selection = describe({key: value for key, value in asked.items() if value})
             raise UsageError(f"{selection} selects no check.{known}")
+        for number, problem in enumerate(session.registry.problems, start=1):
+            self.checks.append(Omitted({}, f"plugins/broken plugin {number}", problem))
 
     def _selects(self, label: str) -> bool:
         if label.rpartition(".")[2] not in VARIANTS:
