@@ -1,4 +1,6 @@
+import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,11 @@ pytest_plugins = ["tests.registry.installing"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    # Triton chooses its interpreter when it is first imported, which torch.compile might do first.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        importlib.import_module("triton.language")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -29,7 +29,7 @@ def draw_kernel(
     keys: tl.tensor,
     lead: tl.tensor,
 ) -> None:
-    """A thread takes one query, and a program every few spans of those that its queries see."""
+    """A thread takes one query, and a program every few spans. Spans that none sees are zero."""
     tiles = tl.cdiv(queries, _PADDING)
     all_heads = tl.num_programs(0) // tiles
     index, tile = tl.program_id(0) % all_heads, tl.program_id(0) // all_heads
@@ -37,8 +37,10 @@ def draw_kernel(
     stream, query = load_stream(key, site, threshold), first_query + tl.arange(0, _PADDING)
     mine = bits + index.to(tl.int64) * (padded(keys) // 32) * padded(queries) + query
     seen = tl.minimum(keys, first_query + _PADDING + lead)
-    for span in range(tl.program_id(1), (seen + 31) // 32, tl.num_programs(1)):
-        word = keep_attention_bits(stream, index // heads, index % heads, query, span)
+    for span in range(tl.program_id(1), padded(keys) // 32, tl.num_programs(1)):
+        word = tl.zeros((_PADDING,), tl.uint32)
+        if 32 * span < seen:
+            word = keep_attention_bits(stream, index // heads, index % heads, query, span)
         tl.store(mine + span * padded(queries), word)
 
 

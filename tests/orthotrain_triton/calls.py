@@ -1,0 +1,39 @@
+"""One small, awkward call of each op that has a kernel."""
+
+import torch
+
+from orthotrain import Call, DropoutKey, rope_tables
+
+KEY = DropoutKey(2**64 - 1, step=2**32 - 1, site=2**15 - 1, first_sample=2**32 - 3)
+
+
+def call_of(op, draw, key=KEY):
+    x, w = draw.activation, draw.weight
+    cos, sin = (table.to(draw.device) for table in rope_tables(9, 16))
+    return {
+        "attention": lambda: Call(
+            x(1, 2, 35, 16), x(1, 1, 41, 16), x(1, 1, 41, 16), p=0.3, dropout_key=key
+        ),
+        "dropout": lambda: Call(x(3, 5, 24), p=0.3, key=key),
+        "rmsnorm": lambda: Call(x(3, 5, 23), w(23), w(23)),
+        "rope": lambda: Call(x(2, 4, 9, 16), x(2, 2, 9, 16), cos, sin),
+        "swiglu": lambda: Call(x(3, 5, 23), x(3, 5, 23)),
+        "loss": lambda: Call(x(3, 5, 24), w(37, 24), draw.integers(3, 5, below=37)),
+        "add_norm": lambda: Call(x(3, 5, 24), x(3, 5, 24), w(24), p=0.3, key=key),
+        "qkv_rope": lambda: Call(x(2, 9, 24), w(64, 24), cos, sin, heads=2, kv_heads=1),
+        "mlp": lambda: Call(x(3, 5, 24), w(46, 24, std=0.2), w(24, 23)),
+    }[op]()
+
+
+OPS = "attention", "dropout", "rmsnorm", "rope", "swiglu", "loss", "add_norm", "qkv_rope", "mlp"
+
+
+def results(function, call):
+    """The outputs and the gradients, for upstream gradients that depend on the place alone."""
+    outputs = function(*call.args, **call.kwargs)
+    outputs = [outputs] if torch.is_tensor(outputs) else list(outputs)
+    upstream = [
+        torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view(y.shape) for y in outputs
+    ]
+    inputs = [x for x in call.args if x.requires_grad]
+    return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, inputs, upstream)]

@@ -1,0 +1,65 @@
+"""Compiles kernels for a card that isn't here, through their real launchers."""
+
+import importlib
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from orthotrain import Call, Inputs
+from tests.orthotrain_triton.calls import OPS, call_of, results
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program, by capability
+
+
+@contextmanager
+def compiling_for(capability):
+    """Launches on CPU tensors compile, and run nothing. Yields the kernels as they compile."""
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,  # Triton caches a target for each device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    compiled, run = [], JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        compiled.append(run(self, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch("orthotrain_triton.flash.shared_memory", return_value=SHARED_MEMORY[capability]),
+    ):
+        yield compiled
+
+
+def compile_everything(capability, dtype):
+    """Each kernel, with attention and the norms at the sizes that take the most shared memory."""
+    draw = Inputs(torch.device("cpu"), dtype)
+    x, key = draw.activation, draw.key()
+    calls = [(op, call_of(op, draw)) for op in OPS if op != "attention"]
+    for dim in 64, 128, 256:
+        calls.append(
+            ("attention", Call(*(x(1, 2, 128, dim) for _ in "qkv"), p=0.1, dropout_key=key))
+        )
+    for width in 2048, 4096:
+        calls.append(
+            ("add_norm", Call(x(2, width), x(2, width), draw.weight(width), p=0.1, key=key))
+        )
+    with compiling_for(capability) as compiled:
+        for op, call in calls:
+            module = importlib.import_module(
+                f"orthotrain_triton.{'flash' if op == 'attention' else op}"
+            )
+            results(getattr(module, op), call)
+    return compiled
+
+
+if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89 bfloat16
+    for kernel in compile_everything(int(sys.argv[1]), getattr(torch, sys.argv[2])):
+        print(kernel.name, kernel.metadata.shared)
