@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 POLL_SECONDS = 0.2
 EXIT_SECONDS = 10  # for a process to tidy up after it has answered
+_DIED = 0.0  # the time given to a death with no answer, which puts it before any error
 
 
 def run_apart(
@@ -81,22 +82,21 @@ def _collect(
             outcomes[receiver] = outcome
             if isinstance(outcome, BaseException) and not isinstance(outcome, Interrupted):
                 failures.append((when, outcome))
-        if failures and stopping:
-            raise Interrupted(UNSAVED, signal.SIGTERM)
         if failures:  # the later ones are peers that lost their connection to the first
-            raise min(failures, key=lambda failure: failure[0])[1]
+            when, error = min(failures, key=lambda failure: failure[0])
+            raise Interrupted(UNSAVED, signal.SIGTERM) if stopping and when == _DIED else error
     return [outcomes[receiver] for receiver in children]
 
 
 def _receive(receiver: Connection, process: BaseProcess) -> tuple[float, Any]:
-    """When the process ended, and its result or error. One that died comes first."""
+    """When the process ended, and its result or error."""
     try:
         when, outcome = pickle.loads(receiver.recv_bytes())
     except (EOFError, OSError):
         process.join()
         code = process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return 0.0, RunFailed(f"{process.name} {how}.")
+        return _DIED, RunFailed(f"{process.name} {how}.")
     return when, outcome
 
 

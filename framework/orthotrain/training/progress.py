@@ -21,10 +21,10 @@ class Progress(Listener):
     def on_start(self, run: Run) -> None:
         result, trainer = run.result, run.config.trainer
         parameters = sum(p.numel() for p in run.model.parameters())
-        place = f"{result.device} in {result.precision}"
+        place = f"{result.device} ({result.precision})"
         if result.processes > 1:
-            place += f", in {result.processes} processes with {trainer.strategy}"
-        log.info("Training %s parameters on %s, in %s", f"{parameters:,}", place, run.folder)
+            place += f" with {result.processes} {trainer.strategy} processes"
+        log.info("Training %s parameters on %s, into %s", f"{parameters:,}", place, run.folder)
         log.info("%s", " ".join(f"ops.{op}={name}" for op, name in result.ops.items()))
         if run.ops.device.type == "cuda":
             log.info("CUDA graphs are %s.", "on" if result.cuda_graphs else "off")
