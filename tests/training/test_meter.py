@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from orthotrain import Listener, ModelConfig, Trainer, bind, build_model
+from orthotrain import BUILT_IN_OPS, Listener, ModelConfig, Trainer, bind, build_model
 from orthotrain.training.meter import flops_per_token, peak_flops
 from orthotrain.training.step import TrainStep
 from tests.training.runs import SHAPE, small_config
@@ -11,7 +11,8 @@ from tests.training.runs import SHAPE, small_config
 @pytest.mark.parametrize("tied", [True, False])
 def test_flops_are_those_that_pytorch_counts_less_the_masked_scores(tied):
     config = ModelConfig(**SHAPE, vocab_size=37, dropout=0, tie_embeddings=tied)
-    model = build_model(config, bind({"attention": "composed"}, model=config))
+    baselines = {name: op.baseline for name, op in BUILT_IN_OPS.items()}  # PyTorch can count these
+    model = build_model(config, bind(baselines, model=config))
     tokens = torch.zeros(1, 16, dtype=torch.int64)
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).backward()
