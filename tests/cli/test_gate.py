@@ -51,7 +51,7 @@ def reproduced(gate, printed):
 def test_the_built_ins_pass_and_every_report_is_written(gate, tmp_path, capsys):
     status, report = gate("gate.workers=0")
     assert (status, report["failed"], report["culprits"]) == (0, 0, [])
-    assert report["passed"] + report["skipped"] == len(report["checks"]) > 1000
+    assert report["passed"] + report["skipped"] == len(report["checks"]) > 500
     for check in report["checks"]:
         assert (
             check["reason"] if check["status"] == "skipped" else {"error", "bound"} <= check.keys()

@@ -21,6 +21,7 @@ from orthotrain.gates.settings import (
     dtype_of,
     precision_setting,
 )
+from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request
 
 SIZES = "small", "medium", "large"  # each level adds the next
@@ -77,6 +78,11 @@ class Plan:
         except Exception:  # the plugin's own, which a check will raise again and report
             yield from (Conformance({f"ops.{op.name}": name}, op.name, "cases") for name in names)
             return
+        # A built-in reference is plain PyTorch, where strides and manners of calling don't matter.
+        plain = op.baseline if op.name in BUILT_IN_OPS and op.name not in session.named else None
+        kernels = [
+            x for x in names if x != plain or session.find(op.name, x).function is not op.reference
+        ]
         for index, case in enumerate(cases):
             if SIZES.index(case.size) > LEVELS.index(session.level) and not session.gate.case:
                 continue
@@ -88,7 +94,8 @@ class Plan:
             wanted = {name: self._precisions(op, name, case) for name in names}
             for precision in precisions(session):
                 for variant in variants:
-                    for name in (name for name in names if precision in wanted[name]):
+                    tried = kernels if variant else names
+                    for name in (name for name in tried if precision in wanted[name]):
                         settings = {f"ops.{op.name}": name} | precision_setting(precision)
                         check = Conformance(settings, op.name, case.name, case.size, variant)
                         if self._selects(check.label):

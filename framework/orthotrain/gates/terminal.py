@@ -83,7 +83,7 @@ def _skips(report: Report) -> dict[str, dict[str, None]]:
             if not reason:
                 setting, _, reason = result.reason.partition(" declines: ")
             if reason:
-                skips[reason.rstrip(".")][f"some checks of {setting}"] = None
+                skips[reason.rstrip(".")][f"{setting.removeprefix('ops.')} (in part)"] = None
             else:
                 skips[result.reason.partition("\n")[0][:LONGEST_LINE]][_subject(result)] = None
     return skips
