@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from orthotrain import DropoutKey
@@ -27,6 +29,12 @@ def empty_heads(like: Tensor) -> Tensor:
     _, count, tokens, dim = like.shape
     strides = tokens * count * dim, dim, count * dim, 1
     return like.new_empty_strided(like.shape, strides)
+
+
+@triton.jit
+def from_the_end() -> tl.tensor:
+    """A program's number, counted backwards: what was written last is still in the L2 cache."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **options: Any) -> None:

@@ -15,7 +15,7 @@ from orthotrain import custom_op
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
-BLOCK, WARPS = 8192, 16  # logits that a program reads at a time
+BLOCK, WARPS = 16384, 32  # logits that a program reads at a time
 CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
 GAIN = 4096.0  # on the logits' gradient, or small probabilities would underflow in fp16

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import Heads, empty_heads, heads, launch
+from orthotrain_triton.launching import Heads, empty_heads, from_the_end, heads, launch
 
 PAIRS, WARPS = 1024, 4  # pairs of channels in a program
 
@@ -27,7 +27,7 @@ def _turn(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = from_the_end().to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     head, token, sample = row % count, row // count % tokens, row // count // tokens
     channel = tl.arange(0, BLOCK).to(tl.int64)[None, :]
     inside = (sample < batch) & (channel < HALF)

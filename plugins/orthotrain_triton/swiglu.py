@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import launch
+from orthotrain_triton.launching import from_the_end, launch
 
 ELEMENTS, WARPS = 2048, 8  # in a program
 
@@ -22,8 +22,8 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     across = tl.cdiv(width, COLUMNS).to(tl.int32)
-    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = (from_the_end() // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (from_the_end() % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < width)
 
 

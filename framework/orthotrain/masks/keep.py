@@ -14,7 +14,7 @@ from torch import Tensor
 from orthotrain.custom_ops import custom_op
 from orthotrain.errors import UsageError
 from orthotrain.masks.key import DropoutKey
-from orthotrain.masks.philox import LOW_WORD, philox
+from orthotrain.masks.philox import LOW_WORD, philox, philox_halves
 
 MASK_VERSION = 1
 MAX_HEADS = 1 << 9
@@ -22,7 +22,7 @@ MAX_TOKENS = 1 << 21
 HEAD_SHIFT, QUERY_SHIFT = 39, 18  # an attention group is head | query | group within the row
 ATTENTION = 1 << 15  # set above the site, so attention never shares a counter with plain dropout
 
-_CPU_CALLS = 12288  # Philox calls at a time: the state stays in a core's cache
+_CPU_CALLS = 1 << 14  # Philox calls at a time: the state stays in a core's cache
 _GPU_CALLS = 1 << 22
 
 
@@ -108,7 +108,8 @@ def _decide(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int)
     kept = groups.new_empty((samples, len(groups), 8), dtype=torch.bool)
     sample = key[2] + torch.arange(samples, device=key.device)[:, None]
     for rows, columns in _chunks(samples, len(groups), _GPU_CALLS):
-        words = torch.stack(_draw(key[0], key[1], tag, sample[rows], groups[columns]), -1)
+        counter = _counter(key[1], tag, sample[rows], groups[columns])
+        words = torch.stack(philox(counter, _seed_words(key[0])), -1)
         halves = torch.stack((words & 0xFFFF, words >> 16), -1)
         kept[rows, columns] = halves.flatten(2) >= threshold
     return kept
@@ -121,10 +122,16 @@ def _decide_in_numpy(key: Tensor, tag: int, samples: int, groups: Tensor, thresh
         return kept
     seed, step, first_sample = key.tolist()
     sample, group, out = first_sample + np.arange(samples)[:, None], groups.numpy(), kept.numpy()
+    scratch = np.empty((4, min(_CPU_CALLS, samples * len(groups))), np.uint64)
     for rows, columns in _chunks(samples, len(groups), _CPU_CALLS):
-        drawn = _draw(seed, step, tag, sample[rows], group[columns])
-        words = np.stack(drawn, -1, dtype="<u4", casting="unsafe")
-        np.greater_equal(words.view("<u2"), threshold, out=out[rows, columns])
+        part = out[rows, columns]
+        counters = scratch[:, : part.size // 8]
+        for word, value in zip(
+            counters, _counter(step, tag, sample[rows], group[columns]), strict=True
+        ):
+            word.reshape(part.shape[:2])[:] = value
+        halves = philox_halves(counters, _seed_words(seed))
+        np.greater_equal(halves.reshape(part.shape), threshold, out=part)
     return kept
 
 
@@ -133,9 +140,12 @@ def _(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Te
     return groups.new_empty((samples, groups.shape[0], 8), dtype=torch.bool)
 
 
-def _draw(seed: Any, step: Any, tag: int, sample: Any, group: Any) -> tuple[Any, ...]:
-    counter = group, (group >> 32) | (tag << 16), sample, step
-    return philox(counter, (seed & LOW_WORD, (seed >> 32) & LOW_WORD))
+def _counter(step: Any, tag: int, sample: Any, group: Any) -> tuple[Any, ...]:
+    return group & LOW_WORD, (group >> 32) | (tag << 16), sample & LOW_WORD, step & LOW_WORD
+
+
+def _seed_words(seed: Any) -> tuple[Any, Any]:
+    return seed & LOW_WORD, (seed >> 32) & LOW_WORD
 
 
 def _chunks(rows: int, columns: int, size: int) -> Iterator[tuple[slice, slice]]:

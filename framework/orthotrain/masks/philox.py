@@ -1,6 +1,9 @@
-"""Philox4x32 (Salmon et al., 2011), on Python ints and on int64 NumPy arrays or tensors."""
+"""Philox4x32 (Salmon et al., 2011)."""
 
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 ROUNDS = 7
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -9,19 +12,35 @@ LOW_WORD = 0xFFFFFFFF
 
 
 def philox(counter: tuple[Any, ...], key: tuple[Any, ...], rounds: int = ROUNDS) -> tuple[Any, ...]:
-    """Four 32-bit words from a counter of four and a key of two. Arrays broadcast."""
+    """Four 32-bit words from a counter of four and a key of two: ints, or int64 tensors."""
     (c0, c1, c2, c3), (k0, k1) = (word & LOW_WORD for word in counter), key
     for _ in range(rounds):
-        c0 *= MULTIPLIERS[0]
-        c2 *= MULTIPLIERS[1]
-        # c1 and c3 take the products whole: only a word about to be multiplied needs 32 clean bits.
-        c0, c1, c2, c3 = _mix(c2, c1, k0), c2, _mix(c0, c3, k1), c0
+        first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
+        # Only a word that is about to be multiplied needs its upper half cleared.
+        c0, c1 = ((second >> 32) ^ c1 ^ k0) & LOW_WORD, second
+        c2, c3 = ((first >> 32) ^ c3 ^ k1) & LOW_WORD, first
         k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
     return c0, c1 & LOW_WORD, c2, c3 & LOW_WORD
 
 
-def _mix(product: Any, other: Any, key: Any) -> Any:
-    word = (product >> 32) ^ other
-    word ^= key
-    word &= LOW_WORD
-    return word
+def philox_halves(counters: NDArray[np.uint64], key: tuple[int, int]) -> NDArray[np.uint16]:
+    """The same for (4, n) counters, which it overwrites, as (n, 8) halves of words, low first.
+
+    Working in place, it takes half the time on a CPU.
+    """
+    (c0, c1, c2, c3), (k0, k1) = counters, key
+    for _ in range(ROUNDS):
+        c0 *= MULTIPLIERS[0]
+        c2 *= MULTIPLIERS[1]
+        for word, product, k in (c1, c2, k0), (c3, c0, k1):
+            halves = word.view("<u4")[:-1]
+            halves ^= product.view("<u4")[1:]  # the offset stands in for a shift
+            word ^= k
+            word &= LOW_WORD
+        c0, c1, c2, c3 = c1, c2, c3, c0
+        k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
+    pairs = np.empty((len(c0), 2), "<u8")
+    for place, (low, high) in enumerate([(c0, c1), (c2, c3)]):
+        high <<= 32
+        np.bitwise_or(low, high, out=pairs[:, place])
+    return pairs.view("<u2")

@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
 # By padded head size. Tuned on an H100.
 _ROOMY = {
     64: Tiles(
-        Tile(64, 64, 4, 2, 128), Tile(64, 64, 4, 3, 168, True), Tile(64, 64, 4, 2, 168, True)
+        Tile(64, 64, 4, 2, 128), Tile(64, 64, 4, 3, 168, True), Tile(64, 64, 4, 3, 168, True)
     ),
     128: Tiles(
         Tile(128, 64, 8, 2, 128), Tile(128, 64, 8, 3, None, True), Tile(64, 64, 4, 2, None, True)
