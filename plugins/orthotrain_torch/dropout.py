@@ -24,7 +24,9 @@ def dropout(
         x = x.float() * inverse_scale.reshape(())
     if return_mask:
         mask = pack_mask(_keep(x, p, key, mask))
-    y: Tensor = x if p == 0 and mask is None else _Dropout.apply(x, p, key, mask)
+    y = x
+    if p > 0 or mask is not None:
+        y = _Dropout.apply(x, p, key, mask)  # type: ignore[no-untyped-call]
     y = y.to(out_dtype or x.dtype)
     return (y, mask) if return_mask and mask is not None else y
 

@@ -39,8 +39,9 @@ class _Tiles:
             self.key = DropoutKey(seed % 2**64, step, site, first_sample)
 
     def grouped(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype).contiguous()
-        return x.unflatten(1, (self.kv_heads, x.shape[1] // self.kv_heads))
+        return torch.unflatten(
+            x.to(self.dtype).contiguous(), 1, (self.kv_heads, x.shape[1] // self.kv_heads)
+        )
 
     def rows(self) -> Iterator[slice]:
         """Tiles of the queries that see at least one key."""

@@ -59,4 +59,5 @@ def shared_memory(device: torch.device) -> int:
     """The most that one program may use, in bytes. The interpreter takes an H100's tiles."""
     if device.type != "cuda":
         return 227 * 1024
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)

@@ -28,5 +28,5 @@ class _Mlp(torch.autograd.Function):
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    y: Tensor = _Mlp.apply(x, gate_up, down)
+    y: Tensor = _Mlp.apply(x, gate_up, down)  # type: ignore[no-untyped-call]
     return y

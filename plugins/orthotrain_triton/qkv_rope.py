@@ -63,5 +63,5 @@ class _QkvRope(torch.autograd.Function):
 def qkv_rope(
     x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _QkvRope.apply(x, weight, cos, sin, heads, kv_heads)
+    q, k, v = _QkvRope.apply(x, weight, cos, sin, heads, kv_heads)  # type: ignore[no-untyped-call]
     return q, k, v

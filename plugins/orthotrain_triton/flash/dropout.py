@@ -58,7 +58,7 @@ def head_mask(
 ) -> tl.tuple:
     """One head's mask, for `dropped`: nothing, its bits, or what it takes to draw it."""
     if bits is not None:
-        mask = (
+        mask: tl.tuple = (
             bits + (sample * heads + head) * (padded(keys) // 32) * padded(queries),
             padded(queries),
         )

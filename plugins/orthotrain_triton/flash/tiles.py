@@ -77,7 +77,7 @@ def tiles_of(
 ) -> tl.tuple:
     """One head's (TOKENS, BLOCK_DIM) tiles, for `read` and `write`. `x` may be a TMA descriptor."""
     if isinstance(x, tl.tensor_descriptor):
-        tiles = x, (sample.to(tl.int32), head.to(tl.int32))
+        tiles: tl.tuple = x, (sample.to(tl.int32), head.to(tl.int32))
     else:
         within = tl.arange(0, TOKENS)[:, None] * x.token + tl.arange(0, BLOCK_DIM)[None, :] * x.dim
         tiles = x.data + sample * x.batch + head * x.head, within, tl.cast(x.token, tl.int64)
