@@ -2,7 +2,7 @@
 
 import orthotrain
 from orthotrain import Implementation
-from orthotrain_torch import dropout, flash, lean, recompute, sdpa
+from orthotrain_torch import dropout, flash, recompute, sdpa
 
 
 @orthotrain.hookimpl
@@ -16,7 +16,6 @@ def orthotrain_implementations() -> list[Implementation]:
         *composed,
         *dropout.IMPLEMENTATIONS,
         *flash.IMPLEMENTATIONS,
-        *lean.IMPLEMENTATIONS,
         *recompute.IMPLEMENTATIONS,
         *sdpa.IMPLEMENTATIONS,
     ]

@@ -16,7 +16,7 @@ def bench(*overrides, device="cpu"):
 def test_an_op_is_timed_beside_its_peers(site, capsys):
     record = bench("ops.attention=flash", "bench.workloads=12x*p0.1", "bench.peers=[pytorch,cudnn]")
     statuses = {row["name"]: row["status"] for row in record["results"]}
-    timed, skipped = ["composed", "flash", "pytorch"], ["sdpa", "cudnn"]
+    timed, skipped = ["composed", "native", "flash", "pytorch"], ["sdpa", "cudnn"]
     assert statuses == dict.fromkeys(timed, "timed") | dict.fromkeys(skipped, "skipped")
     assert min(record["ceilings"].values()) > 0
     assert "skipped: PyTorch's kernels draw their own masks" in capsys.readouterr().out
@@ -34,7 +34,7 @@ def test_a_step_is_timed_beside_llama(site):
     rows = bench("bench.suite=step", *SMALL, "bench.peers=[llama,llama-graphs]")["results"]
     graphs, ours, llama = rows
     assert (graphs["status"], graphs["note"]) == ("skipped", "it needs a GPU")
-    assert ours["ops"]["attention"] == "flash"
+    assert ours["ops"]["attention"] == "native"
     for row in ours, llama:
         assert row["tokens_per_second"] == pytest.approx(12 * 16 / row["step_ms"] * 1000)
         assert 0 < row["activation_bytes"] < row["peak_memory_bytes"]

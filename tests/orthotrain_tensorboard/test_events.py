@@ -68,7 +68,7 @@ def test_the_table_has_a_row_for_each_run_and_loses_no_value(ask, runs):
         assert metrics[min(metrics)] == pytest.approx(result(runs / name)["best_val_loss"])
     varied = [rows["c"]["hparams"][key] for key in ("model.kv_heads", "ops.recompute", "seed")]
     assert varied == [1, "on", str(2**64 - 1)]
-    assert rows["a"]["hparams"]["ops.attention"] == "flash"
+    assert rows["a"]["hparams"]["ops.attention"] == "native"
 
 
 def test_each_curve_is_there_and_none_doubles_back(ask):
@@ -84,7 +84,7 @@ def test_texts_are_shown_as_they_are(ask):
         return ask(f"text/text?run=a&tag={name}/text_summary")[0]["text"]
 
     assert "<pre><code>seed: 0\nmodel._target_:" in text("config")
-    assert "attention: flash" in text("ops")
+    assert "attention: native" in text("ops")
     assert "<pre><code>" in text("sample")
 
 

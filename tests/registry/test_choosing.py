@@ -14,15 +14,17 @@ def offering(*implementations):
     return Registry({"mine": SimpleNamespace(orthotrain_implementations=hook)})
 
 
-@pytest.mark.parametrize(("p", "expected"), [(0.0, "sdpa"), (0.1, "flash")])
-def test_auto_takes_the_best_built_in_that_can_serve(p, expected):
-    names = bind(model=ModelConfig(dropout=p)).names
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [(torch.float32, "native"), (torch.bfloat16, "flash")]
+)
+def test_auto_takes_the_best_built_in_that_can_serve(dtype, expected):
+    names = bind(model=ModelConfig(dropout=0.1), dtype=dtype).names
     assert (names["attention"], names["recompute"], names["dropout"]) == (expected, "off", "eager")
 
 
 def test_auto_never_takes_a_third_party():
     registry = offering(Implementation("rmsnorm", "mine", RMSNORM, priority=999))
-    assert bind(registry=registry).names["rmsnorm"] == "lean"
+    assert bind(registry=registry).names["rmsnorm"] == "composed"
 
 
 @pytest.mark.parametrize(("spelling", "name"), [(True, "on"), (False, "off"), ("true", "on")])
@@ -35,14 +37,14 @@ def test_a_named_implementation_that_cannot_serve_gives_the_reason_and_a_way_out
         bind({"attention": "sdpa"}, model=ModelConfig(dropout=0.1))
     assert str(refusal.value) == (
         "ops.attention=sdpa can't run with model.attention_dropout=0.1: PyTorch's kernels draw "
-        "their own masks.\nUse ops.attention=flash, or set model.attention_dropout=0."
+        "their own masks.\nUse ops.attention=native, or set model.attention_dropout=0."
     )
     with pytest.raises(Declined, match=r"runs on cuda, not cpu.\nUse ops.dropout=eager"):
         bind({"dropout": "fused"})
 
 
 def test_unknown_names_are_refused_with_the_known_ones():
-    with pytest.raises(UsageError, match=r"ops\.attention=flush .* composed, flash"):
+    with pytest.raises(UsageError, match=r"ops\.attention=flush .* composed, .*flash"):
         bind({"attention": "flush"})
     with pytest.raises(UsageError, match=r"ops\.atention is not an op"):
         bind({"atention": "flash"})
@@ -56,12 +58,12 @@ def test_a_fusion_never_bypasses_a_named_part():
         return gate * up
 
     registry = offering(Implementation("swiglu", "mine", swiglu))
-    assert bind(registry=registry).names["mlp"] == "lean"
+    assert bind(registry=registry).names["mlp"] == "native"
     ops = bind({"swiglu": "mine"}, registry=registry)
     ops.mlp(torch.ones(1, 2), torch.ones(6, 2), torch.ones(2, 3))
     assert (ops.names["mlp"], len(calls)) == ("composed", 1)
-    with pytest.raises(Declined, match=r"ops\.mlp=lean would bypass ops\.swiglu=mine"):
-        bind({"swiglu": "mine", "mlp": "lean"}, registry=registry)
+    with pytest.raises(Declined, match=r"ops\.mlp=native would bypass ops\.swiglu=mine"):
+        bind({"swiglu": "mine", "mlp": "native"}, registry=registry)
 
 
 def test_a_later_argument_is_passed_only_when_used_and_declined_if_undeclared():
@@ -79,3 +81,17 @@ def test_ops_run_outside_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         inside = attention(q, q, q)
     assert torch.equal(inside, attention(q, q, q))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, weight, **options: RMSNORM(x, weight, **options),
+        lambda x, weight, **ops: RMSNORM(x, weight, **ops),
+        lambda *options: RMSNORM(*options),
+    ],
+)
+def test_a_catch_all_parameter_asks_for_nothing(function):
+    ops = bind({"rmsnorm": "mine"}, registry=offering(Implementation("rmsnorm", "mine", function)))
+    x, weight = torch.randn(2, 4), torch.ones(4)
+    assert torch.equal(ops.rmsnorm(x, weight), RMSNORM(x, weight))

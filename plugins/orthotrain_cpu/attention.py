@@ -1,0 +1,112 @@
+"""`ops.attention=native`: tiled online softmax, with the contract's dropout inside."""
+
+from ctypes import Structure, c_float, c_int64
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from orthotrain import DropoutKey, custom_op
+from orthotrain_cpu.calling import by_head, call, dense_rows, key_arguments, mask
+
+_TILE = 32  # QUERIES in attention.c
+
+
+class _Problem(Structure):
+    _fields_ = (("sizes", c_int64 * 6), ("lead", c_int64), ("scale", c_float))
+
+
+def _problem(q: Tensor, k: Tensor, causal: bool, scale: float) -> _Problem:
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    lead = keys - queries if causal else keys
+    return _Problem((batch, heads, kv_heads, queries, keys, dim), lead, scale)
+
+
+def _scratch(q: Tensor, tiles: int) -> Tensor:
+    return q.new_empty((torch.get_num_threads(), tiles, q.shape[3], _TILE))
+
+
+@custom_op("orthotrain_cpu::attention")
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    key: Tensor | None,
+    site: int,
+    p: float,
+) -> tuple[Tensor, Tensor]:
+    out, statistics = _empty_outputs(q)
+    inputs = [dense_rows(x) for x in (q, k, v)]
+    settings = _problem(q, k, causal, scale), mask(key, site, p)
+    call("attention", by_head(out), statistics, _scratch(q, 2), *map(by_head, inputs), *settings)
+    return out, statistics
+
+
+@custom_op("orthotrain_cpu::attention_backward")
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    d_out: Tensor,
+    statistics: Tensor,
+    causal: bool,
+    scale: float,
+    key: Tensor | None,
+    site: int,
+    p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grads = _empty_grads(q, k)
+    inputs = [dense_rows(x) for x in (q, k, v, out, d_out)]
+    buffers = *map(by_head, (*grads, *inputs)), statistics.contiguous(), _scratch(q, 3)
+    call("attention_backward", *buffers, _problem(q, k, causal, scale), mask(key, site, p))
+    return grads
+
+
+@_forward.register_fake
+def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The output lies token by token, so that the model joins its heads without a copy."""
+    batch, heads, queries, dim = q.shape
+    out = q.new_empty_strided(q.shape, (queries * heads * dim, dim, heads * dim, 1))
+    return out, q.new_empty((batch, heads, (queries + _TILE - 1) // _TILE, 2, _TILE))
+
+
+@_backward.register_fake
+def _empty_grads(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, ctx.causal, ctx.scale, key, ctx.site, ctx.p = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(q, k, v, *output, key)
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    *rows, statistics, key = ctx.saved_tensors
+    dim = d_out.shape[3]
+    spare = -dim % _TILE  # backward's products run along the head, a whole tile at a time
+    rows = [pad(x, (0, spare)) if spare else x for x in (*rows, d_out)]
+    grads = _backward(*rows, statistics, ctx.causal, ctx.scale, key, ctx.site, ctx.p)
+    return *(grad[..., :dim] if spare else grad for grad in grads), *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    p: float = 0.0,
+    dropout_key: DropoutKey | None = None,
+) -> Tensor:
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out: Tensor = _forward(q, k, v, causal, scale, *key_arguments(dropout_key, p))[0]
+    return out

@@ -1,0 +1,58 @@
+"""Compiles the C files into the cache folder, once for each source and kind of processor."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+_SOURCES = Path(__file__).parent
+# The two -fno flags let selects and square roots vectorise. Neither changes a value.
+_FLAGS = "-O2 -shared -fPIC -fopenmp -ffp-contract=fast -fno-trapping-math -fno-math-errno"
+_VECTOR_FLAGS = {
+    "AVX2": "-mavx2 -mfma",
+    "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512",
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL | str:
+    """The kernels, or why they can't be had."""
+    vector_flags = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), "")
+    flags = f"{_FLAGS} {vector_flags}".split()
+    try:
+        sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
+        recipe = sources, flags, platform.system(), platform.machine(), platform.libc_ver()
+        path = _cache() / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
+        if not path.exists():
+            if shutil.which("cc") is None:
+                return "it needs a C compiler with OpenMP, and there is no `cc` on PATH"
+            _compile(flags, path)
+        return ctypes.CDLL(str(path))
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.strip().splitlines() or [f"exit status {error.returncode}"]
+        return f"`cc` couldn't build it ({next((x for x in lines if 'error' in x), lines[-1])})"
+    except OSError as error:
+        return f"its library couldn't be built or loaded ({error})"
+
+
+def _cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = Path(os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain")
+    return root.expanduser().absolute() / "cpu"
+
+
+def _compile(flags: list[str], path: Path) -> None:
+    """Each job builds apart and then renames, so none loads half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        built = Path(folder, path.name)
+        command = ["cc", *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(built)]
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+        built.replace(path)
