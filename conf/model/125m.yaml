@@ -7,3 +7,5 @@ model:
   sequence_length: 1024
 trainer:
   batch_size: 16
+  steps: 10000 # 164 million tokens
+  eval_every: 1000
