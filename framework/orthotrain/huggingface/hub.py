@@ -18,7 +18,7 @@ def import_extra(package: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise UsageError(
             f"{purpose} needs the package {package}, which can't be imported: {error}.\n"
-            "Run: pip install 'orthotrain[hf]'"
+            'Install the hf extra: pip install ".[hf]" in a clone of orthotrain.'
         ) from error
 
 
