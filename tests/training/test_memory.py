@@ -43,6 +43,14 @@ def test_the_remedies_that_a_refusal_names_work(tmp_path, monkeypatch):
     train(tmp_path / "recomputed", *large, "ops.recompute=on")
 
 
+def test_the_estimate_grows_with_the_square_of_the_length_if_scores_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("orthotrain.training.memory.capacity", lambda device: 2**24)
+    monkeypatch.setattr("orthotrain.training.memory.PROBE_LENGTH", 32)
+    long = "model.sequence_length=1024", "trainer.batch_size=1", "trainer.steps=1"
+    train(tmp_path / "refused", *long, "ops.attention=composed", status=2)
+    train(tmp_path / "tiled", *long, "ops.attention=flash")
+
+
 def test_running_out_names_the_switches_that_help(saboteur, tmp_path, capsys):
     train(tmp_path, "ops.rmsnorm=greedy", "trainer.preflight=false", status=1)
     printed = capsys.readouterr().err

@@ -20,6 +20,7 @@ from orthotrain.training.world import World
 
 BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and AdamW's two moments
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
+PROBE_LENGTH = 512  # tokens; what a longer sample keeps is extrapolated
 
 _SMALLER_STATE = (
     "a smaller model.width, model.layers or model.vocab_size, "
@@ -27,7 +28,7 @@ _SMALLER_STATE = (
 )
 _SMALLER_ACTIVATIONS = (
     "a smaller trainer.micro_batch_size, ops.recompute=on, ops.attention=flash, "
-    "ops.loss=fused or trainer.precision=bf16"
+    "trainer.precision=bf16 or, on a GPU, ops.loss=fused"
 )
 
 
@@ -36,8 +37,9 @@ def capacity(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1
+        with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -71,13 +73,18 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
     if state + at_most < capacity(ops.device):
         return  # measuring would compile kernels for shapes that the run has no use for
 
-    short = min(length, 512)  # longer samples keep at least as much for each token
-    each = _kept_bytes(model, ops, 2, short) - _kept_bytes(model, ops, 1, short)
+    def per_token(length: int) -> float:
+        return (_kept_bytes(model, ops, 2, length) - _kept_bytes(model, ops, 1, length)) / length
+
+    each = per_token(min(length, PROBE_LENGTH))
+    if length > PROBE_LENGTH:  # an attention that keeps its scores keeps more for each token
+        half = PROBE_LENGTH // 2
+        each += max(0, each - per_token(half)) * (length - PROBE_LENGTH) / half
     what = (
         f"A forward pass of {samples:,} samples (trainer.batch_size={trainer.batch_size}) "
         f"at model.sequence_length={length}"
     )
-    _refuse_over(state + each * samples * length // short, ops.device, what, _SMALLER_ACTIVATIONS)
+    _refuse_over(state + each * samples * length, ops.device, what, _SMALLER_ACTIVATIONS)
 
 
 def _state_bytes(parameters: int, config: Config, world: World) -> int:
@@ -98,7 +105,7 @@ def _kept_bytes(model: nn.Module, ops: Ops, samples: int, length: int) -> int:
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def _refuse_over(needed: int, device: torch.device, what: str, remedy: str) -> None:
+def _refuse_over(needed: float, device: torch.device, what: str, remedy: str) -> None:
     if needed > (available := capacity(device)):
         raise UsageError(
             f"{what} can't fit: it needs an estimated {needed / 2**30:,.1f} GiB of memory or more, "
