@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,6 +16,11 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""
     if not holds:
         raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def as_typed(key: str, value: object) -> str:
+    """A setting for a message to suggest, which can be pasted into a shell."""
+    return f"{key}={shlex.quote(str(value))}"
 
 
 def require_at_least(least: float, section: str, config: object, *names: str) -> None:

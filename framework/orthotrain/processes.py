@@ -18,7 +18,7 @@ from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import explain
 from orthotrain.signals import UNSAVED, deferring_signals
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 POLL_SECONDS = 0.2
 EXIT_SECONDS = 10  # for a process to tidy up after it has answered
@@ -26,12 +26,12 @@ _DIED = 0.0  # the time given to a death with no answer, which puts it before an
 
 
 def run_apart(
-    functions: Mapping[str, Callable[[], Result]],
+    functions: Mapping[str, Callable[[], Value]],
     *,
     environment: Mapping[str, str] | None = None,
     threads: int | None = None,
     should_stop: Callable[[], bool] = lambda: False,
-) -> list[Result]:
+) -> list[Value]:
     """Call each picklable function in a new process, and return their results in order.
 
     The keys name the processes in errors. Ctrl-C, SIGTERM and `should_stop` reach them as SIGTERM,

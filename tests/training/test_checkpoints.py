@@ -201,6 +201,18 @@ def test_a_change_to_the_maths_is_refused_by_name(override, named, copy, unbroke
         assert (copy / name).read_bytes() == (unbroken / name).read_bytes()
 
 
+def test_a_checkpoint_or_a_model_is_not_taken_for_a_runs_folder(copy, tmp_path, capsys):
+    checkpoint, model = copy / "checkpoints/step-00000008", tmp_path / "llama"
+    model.mkdir()
+    (model / "config.json").write_text('{"model_type": "llama"}')
+    for folder in checkpoint, model:
+        before = (folder / "config.json").read_bytes()
+        resume(folder, status=2)
+        train(folder, status=2)
+        assert capsys.readouterr().err.count("init_from") == 2
+        assert (folder / "config.json").read_bytes() == before
+
+
 @pytest.mark.parametrize("version", ["format_version", "mask_version"])
 def test_another_version_is_refused(version, copy, capsys):
     file = copy / "checkpoints/step-00000008/checkpoint.json"
@@ -229,6 +241,14 @@ def test_raising_the_steps_extends_a_run_and_says_how(copy, capsys):
     assert "from 8 to 12" in printed
     assert "the rate was 0.0001 at step 8, and will be 0.000378" in printed
     assert [step for step, _ in curve(copy)] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("eval_every", [0, 2])
+def test_a_run_cut_short_to_its_checkpoint_is_validated_there(eval_every, saboteur, tmp_path):
+    train(tmp_path, f"trainer.eval_every={eval_every}", "plugins.saboteur.step=2", status=143)
+    resume(tmp_path, "trainer.steps=3")
+    assert result(tmp_path)["status"] == "finished"
+    assert curve(tmp_path, "val/loss")[-1] == (3, pytest.approx(result(tmp_path)["val_loss"]))
 
 
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path):

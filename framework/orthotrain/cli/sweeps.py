@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orthotrain.cli.command import Command
-from orthotrain.config import Config, TrainerConfig
+from orthotrain.config import Config, TrainerConfig, as_typed
 from orthotrain.errors import Declined, Interrupted, RunFailed, UsageError
 from orthotrain.logs import explain, printing_logs
 from orthotrain.processes import POLL_SECONDS, run_apart
@@ -64,7 +64,8 @@ class Sweep:
         for job in unfinished:
             summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}\n{job['error']}"
         if request.signal:
-            advice = f"To go on, run it again with resume=auto hydra.sweep.dir={self.folder}"
+            same_folder = as_typed("hydra.sweep.dir", self.folder)
+            advice = f"To go on, run it again with resume=auto {same_folder}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if unfinished:
             raise (UsageError if all(job["mistake"] for job in jobs) else RunFailed)(summary)

@@ -15,17 +15,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from orthotrain.config import Config
+from orthotrain.config import Config, as_typed
 from orthotrain.data import Tokenizer, load_tokenizer
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import MASK_VERSION
-from orthotrain.training.folder import CHECKPOINTS, CONFIG, read_json, write_config, write_json
+from orthotrain.training.folder import (
+    CHECKPOINTS,
+    CONFIG,
+    MANIFEST,
+    read_json,
+    write_config,
+    write_json,
+)
 from orthotrain.training.run import Result, Run
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
+WEIGHTS, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 
 
 class Damaged(UsageError):
@@ -115,7 +122,8 @@ def save_checkpoint(
         shutil.rmtree(draft, ignore_errors=True)
         raise RunFailed(
             f"The checkpoint of step {run.step} can't be written to {parent}: {error}.\n"
-            f"Earlier ones are intact. Free some disk space, and go on with resume={run.folder}"
+            "Earlier ones are intact. Free some disk space, and go on with "
+            + as_typed("resume", run.folder)
         ) from error
     others = [other for other in reversed(_listed(run.folder, kind)) if other != folder]
     for outdated in others[0 if kind == "best" else run.config.trainer.keep_checkpoints - 1 :]:

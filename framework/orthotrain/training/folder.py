@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from orthotrain.config import Config
+from orthotrain.config import Config, as_typed
 from orthotrain.errors import Declined, UsageError
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -44,6 +44,7 @@ def write_config(folder: Path, config: Config) -> None:
 
 def read_config(folder: Path) -> Config:
     """The config of a run that is to be resumed."""
+    refuse_other_folder(folder)
     if not (folder / CONFIG).is_file():
         raise UsageError(
             f"resume={folder} is not a run's folder: it has no {CONFIG}.\n"
@@ -54,8 +55,23 @@ def read_config(folder: Path) -> Config:
     except (KeyError, TypeError) as error:
         raise UsageError(
             f"{folder / CONFIG} is damaged, or is a later version's ({error!r}).\n"
-            f"Give the run's settings again, with resume=auto hydra.run.dir={folder}"
+            f"Give the run's settings again, with resume=auto {as_typed('hydra.run.dir', folder)}"
         ) from error
+
+
+def refuse_other_folder(folder: Path) -> None:
+    """Checkpoints and Hugging Face models have a config.json too, which a run would overwrite."""
+    if (folder / MANIFEST).exists():
+        raise UsageError(
+            f"{folder} is one checkpoint, and not a run's folder.\nName the folder that holds "
+            f"{RESULT}, or start a new run from these weights: {as_typed('init_from', folder)}"
+        )
+    is_ours = (folder / RESULT).exists() or "trainer" in read_json(folder / CONFIG)
+    if (folder / CONFIG).exists() and not is_ours:
+        raise UsageError(
+            f"{folder} has a {CONFIG} that is not a run's, and training there would overwrite it.\n"
+            "Use another folder. To start from a model's weights, name it in init_from."
+        )
 
 
 def holds_a_run(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 import torch
 from torch import Tensor
 
+from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.logs import explain
 from orthotrain.signals import StopRequest, deferring_signals
@@ -105,8 +106,10 @@ class Loop:
             if validates or saves or warmed:
                 self.meter.restart(step)
             if signal and not last:
-                message = f"Interrupted, and saved step {step}. Go on with resume={run.folder}"
-                raise Interrupted(message, signal)
+                advice = f"Go on with {as_typed('resume', run.folder)}"
+                raise Interrupted(f"Interrupted, and saved step {step}. {advice}", signal)
+        if None in (run.result.val_loss, run.result.best_val_loss):  # resumed with no step to take
+            self._validate()
 
     def _catch_up(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""

@@ -87,6 +87,8 @@ def prepare(
         processes=world.size,
         cuda_graphs=train_step.uses_graphs,
     )
+    if resumed and resumed.step == config.trainer.steps != resumed.config.trainer.steps:
+        result.val_loss = None  # cut short to this step, which may not have been validated
     world.largest(0)  # every rank has read the folder, so the first may change it
     if world.rank == 0:
         _open_folder(config, folder, resumed)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from orthotrain.config import Config, ModelConfig
+from orthotrain.config import Config, ModelConfig, as_typed
 from orthotrain.data import Corpus, Tokenizer
 from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
-from orthotrain.training.checkpoints import MANIFEST, Checkpoint, read_checkpoint
-from orthotrain.training.folder import RESULT
+from orthotrain.training.checkpoints import Checkpoint, read_checkpoint
+from orthotrain.training.folder import MANIFEST, RESULT
 from orthotrain.training.optimizer import learning_rate
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None
     if changes:
         raise UsageError(
             f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
-            f"Undo the change, or start a new run from its weights with init_from={folder}"
+            f"Undo the change, or start a new run from its weights: {as_typed('init_from', folder)}"
         )
     if steps < checkpoint.step:
         raise UsageError(

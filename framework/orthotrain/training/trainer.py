@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from orthotrain.config import Config
+from orthotrain.config import Config, as_typed
 from orthotrain.devices import choose_device
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.logs import append_log, explain, logging_to
@@ -24,6 +24,7 @@ from orthotrain.training.folder import (
     locked,
     read_config,
     read_json,
+    refuse_other_folder,
     write_config,
     write_json,
 )
@@ -97,6 +98,8 @@ class Trainer:
     @contextmanager
     def _holding_folder(self) -> Iterator[None]:
         folder, resume = self.folder, self.config.resume
+        resuming = as_typed("resume", folder)
+        refuse_other_folder(folder)
         if resume not in (None, "auto"):
             read_config(folder)  # a mistyped folder must not become a new run
         with raising_on_sigterm(), locked(folder):
@@ -104,7 +107,7 @@ class Trainer:
             if not (is_new or resume):
                 raise UsageError(
                     f"{folder} already holds a run, and a new run never overwrites one.\n"
-                    f"Go on with it by resume={folder}, or choose another hydra.run.dir."
+                    f"Go on with it by {resuming}, or choose another hydra.run.dir."
                 )
             before = read_json(folder / RESULT)
             try:
@@ -121,7 +124,7 @@ class Trainer:
                 if isinstance(error, OSError) and error.errno in _NO_SPACE:
                     raise RunFailed(
                         f"{folder} can't be written to: {error.strerror}.\nIts checkpoints are "
-                        f"intact. Free some disk space, and go on with resume={folder}"
+                        f"intact. Free some disk space, and go on with {resuming}"
                     ) from error
                 raise
 

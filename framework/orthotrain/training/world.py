@@ -19,7 +19,7 @@ from orthotrain.errors import UsageError
 from orthotrain.ops.loss import IGNORED_TARGET
 from orthotrain.processes import run_apart
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class World:
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return int(shared)
 
-    def from_first(self, value: Result) -> Result:
+    def from_first(self, value: Value) -> Value:
         """The first rank's `value`."""
         box = [value]
         if self.joined:
@@ -78,8 +78,8 @@ def launched_rank() -> int | None:
 
 
 def run_ranks(
-    function: Callable[[torch.device], Result], processes: int, device: str = "cpu"
-) -> Result:
+    function: Callable[[torch.device], Value], processes: int, device: str = "cpu"
+) -> Value:
     """Call a picklable `function(rank's device)` in each of a group of new local processes.
 
     Returns the first rank's result, or raises the error of the first rank to fail.
@@ -107,8 +107,8 @@ def torchrun_group(device: str) -> Iterator[torch.device]:
 
 
 def _be_rank(
-    function: Callable[[torch.device], Result], devices: list[torch.device], rank: int, meeting: str
-) -> Result:
+    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, meeting: str
+) -> Value:
     os.environ["LOCAL_WORLD_SIZE"] = str(len(devices))
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
