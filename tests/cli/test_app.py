@@ -73,11 +73,14 @@ def test_switches_take_each_spelling_in_files_and_on_the_command_line(word, tmp_
     ("override", "message"),
     [
         ("trainer.stpes=3", "trainer.stpes is not a setting. Did you mean trainer.steps?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("ops.attention=flsh", "ops.attention=flsh is not installed"),
         ("trainer.steps=many", "trainer.steps"),
         ("trainer.steps=0", "trainer.steps=0 is not valid"),
         ("trainer.steps=4294967296", "below 2**32"),
         ("model.dropout=nan", "model.dropout=nan is not valid"),
         ("model=huge", "model/huge"),
+        ("hydra/launcher=absent", 'pip install ".[sweeps]"'),
         ("+ops.atention=flash", "ops.atention is not an op"),
         ("+plugins.nobody.x=1", "plugins.nobody.x"),
         ("plugins.tensorboard.histograms=maybe", "plugins.tensorboard.histograms"),
@@ -100,6 +103,9 @@ def test_a_mistyped_key_in_a_file_is_refused(tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text("defaults: [base, _self_]\noptimizer:\n  rl: 1\n")
     assert exit_status("train", "--config-dir", ".", "--config-name", "mine") == 2
     assert "optimizer.rl" in capsys.readouterr().err
+    (tmp_path / "mine.yaml").write_text("seed: 1\n")
+    assert exit_status("train", "--config-dir", ".", "--config-name", "mine", "resume=auto") == 2
+    assert "defaults: [base, _self_]" in capsys.readouterr().err
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="$\0"), min_size=1))
@@ -108,16 +114,19 @@ def test_any_path_reaches_hydra_as_it_was_typed(name):
     assert OverridesParser.create().parse_override(override).value() == f"./{name}"
 
 
-def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch):
+def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch, capsys):
     corpus = write_corpus(tmp_path / "café (1), it's ${x} [a]=b.txt")
     folder = train(tmp_path / "résultats 1", f"data.path={corpus.name}", "trainer.steps=1")
     assert result(folder)["status"] == "finished"
+    train(folder, status=2)
+    assert f"resume='{folder}'" in capsys.readouterr().err
     assert json.loads((folder / "config.json").read_text())["data"]["path"] == str(corpus)
 
     monkeypatch.setenv("HOME", str(tmp_path))
     assert composed("data.path=~/007").data.path == str(tmp_path / "007")
     assert composed("data.path=1e3", "init_from='a b'").init_from == "a b"
     assert composed("data.path=${oc.env:HOME}/é").data.path == str(tmp_path / "é")
+    assert composed("data.path=${hydra:runtime.cwd}/a").data.path == str(tmp_path / "a")
 
 
 def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):

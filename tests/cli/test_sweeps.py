@@ -181,11 +181,13 @@ def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys):
     assert " ".join(ninth.split()) == "9 [bold]a,b.txt finished - - 1.2346 - - 2 MiB"
     assert "killed" in tenth
 
-    assert exit_status("report", tmp_path, "--csv") == 0
+    assert exit_status("report", "--csv", tmp_path) == 0
     printed = capsys.readouterr().out
     rows = list(csv.DictReader(printed.splitlines()))
     assert [row["data.path"] for row in rows] == ["[bold]a,b.txt", "'=cmd()"]
     assert rows[0]["val_loss"] == "1.23456"
+    assert exit_status("report", tmp_path, "--csv") == 0
+    assert capsys.readouterr().out == printed
     assert exit_status("report", tmp_path, "--csv", tmp_path / "out.csv") == 0
     assert (tmp_path / "out.csv").read_text() == printed
     assert exit_status("report", tmp_path / "nowhere") == 2

@@ -42,7 +42,7 @@ def test_with_no_arguments_it_learns_more_than_letter_counts(tmp_path, monkeypat
 
     printed = capsys.readouterr().out
     assert re.search(r"step 70/150  loss \d\.\d+  [\d,]+ tokens/s  0:\d\d:\d\d left\n", printed)
-    assert "ops.attention=flash" in printed
+    assert "ops.attention=native" in printed
     assert len(printed.partition("Sample:")[2]) > 200
     assert "\x1b" not in printed
     assert "validation loss" in (folder / "train.log").read_text()
@@ -88,18 +88,17 @@ def test_a_non_finite_loss_stops_the_run_at_its_exact_step(tmp_path, capsys):
 
 def test_a_declined_run_says_so_and_leaves_its_folder_free(tmp_path, capsys):
     train(tmp_path, "ops.attention=sdpa", status=2)
-    assert "Use ops.attention=flash" in capsys.readouterr().err
+    assert "Use ops.attention=native" in capsys.readouterr().err
     assert result(tmp_path)["status"] == "declined"
     assert result(train(tmp_path, "ops.attention=flash"))["status"] == "finished"
 
 
 def test_a_new_run_never_overwrites_an_old_one(tmp_path, capsys):
     train(tmp_path)
-    before = [(tmp_path / name).read_bytes() for name in ("result.json", "config.json")]
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     train(tmp_path, "seed=1", status=2)
     assert f"resume={tmp_path}" in capsys.readouterr().err
-    assert before == [(tmp_path / name).read_bytes() for name in ("result.json", "config.json")]
-    resume(tmp_path, "trainer.steps=9")  # not from .hydra/, which now has the other seed
+    assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
 
 
 def test_preflight_refuses_a_third_partys_wrong_kernel(saboteur, tmp_path, capsys):

@@ -32,6 +32,7 @@ from orthotrain.cli.sweeps import Sweep
 from orthotrain.config import Config, flatten
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry
+from orthotrain.training.folder import holds_a_run
 from orthotrain.training.world import launched_rank
 
 Schema = TypeVar("Schema", bound=Config)
@@ -67,6 +68,7 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
         else:
             mode = RunMode.MULTIRUN if args.multirun else RunMode.RUN
             composed = app.compose_config(name, overrides, mode)
+            HydraConfig.instance().set_config(composed)  # for ${hydra:runtime.cwd} and the like
             if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
                 _sweep(app, command, name, overrides, composed)
             else:
@@ -81,7 +83,9 @@ def _run_once(
         command.task(config, Path())
         return
     if folder := command.existing_folder(config):
-        overrides += [f"hydra.run.dir={quoted(folder)}", "hydra.output_subdir=null"]
+        overrides.append(f"hydra.run.dir={quoted(folder)}")
+    if holds_a_run(folder or Path(composed.hydra.run.dir)):
+        overrides.append("hydra.output_subdir=null")  # or Hydra would overwrite the run's .hydra/
 
     def job(_: DictConfig) -> Exception | None:
         try:
@@ -145,16 +149,27 @@ def _folder(path: str) -> str:
 def _reworded(error: BaseException, schema: DictConfig) -> str:
     """Hydra would advise `+key=value` for a mistyped key, and leave out why a value is wrong."""
     message = str(error)
-    if unknown := re.match(r"Could not override '([\w.]+)'\.\s+To append", message):
-        defaults: Any = OmegaConf.to_container(schema)
-        closest = difflib.get_close_matches(unknown[1], flatten(defaults), n=1)
-        advice = f"Did you mean {closest[0]}?" if closest else "--help lists the settings."
-        if not unknown[1].startswith(("hydra.", "model.options.")):
-            return "\n".join(
-                [f"{unknown[1]} is not a setting. {advice}", *default_registry().problems]
-            )
+    unknown = re.match(r"Could not override '([\w.]+)'\.\s+To append", message)
+    if unknown and not unknown[1].startswith(("hydra.", "model.options.")):
+        return "\n".join([_unknown_key(unknown[1], schema), *default_registry().problems])
     if isinstance(error.__cause__, OmegaConfBaseException) and str(error.__cause__) not in message:
         message += f": {error.__cause__}"
-    return re.sub(
-        r"\n\s+(reference_type|object_type)=.*|\n+Config search path:(.|\n)*", "", message
-    )
+    noise = r"\n\s+(reference_type|object_type)=.*|\n+Config search path:(.|\n)*"
+    message = re.sub(noise, "", message)
+    if re.search(r"Could not find 'hydra/(launcher|sweeper)/", message):
+        message += (
+            "\nFor joblib, submitit and Optuna, install the sweeps extra: "
+            'pip install ".[sweeps]" in a clone of orthotrain.'
+        )
+    return message
+
+
+def _unknown_key(key: str, schema: DictConfig) -> str:
+    defaults: Any = OmegaConf.to_container(schema)
+    known = flatten(defaults)
+    if key in known:
+        return f"The config lacks {key}. Start its file with `defaults: [base, _self_]`."
+    closest = [one for one in known if one.endswith(f".{key}")]
+    closest += difflib.get_close_matches(key, known, n=1)
+    advice = f"Did you mean {closest[0]}?" if closest else "--help lists the settings."
+    return f"{key} is not a setting. {advice}"

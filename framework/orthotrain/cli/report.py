@@ -32,14 +32,20 @@ MEASURES = {
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="orthotrain report", description="Show the runs in a folder side by side."
+        prog="orthotrain report",
+        usage="%(prog)s [-h] folder [--csv [FILE]]",
+        description="Show the runs in a folder side by side.",
     )
-    parser.add_argument("folder", type=Path, help="a sweep's folder, or any folder of runs")
+    parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
     parser.add_argument(
         "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
     )
     args = parser.parse_args(argv)
-    rows = read_rows(args.folder.expanduser())
+    if args.folder is None:
+        if args.csv in (None, "-"):
+            parser.error("name a folder of runs")
+        args.folder, args.csv = args.csv, "-"  # `--csv FOLDER`
+    rows = read_rows(Path(args.folder).expanduser())
     if args.csv:
         _write_csv(rows, args.csv)
     else:

@@ -4,12 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
+from orthotrain.registry import default_registry, named_choices
 from orthotrain.training.folder import (
     CONFIG,
     RESULT,
@@ -37,7 +39,9 @@ class TrainCommand(Command[Config]):
         """With `resume=FOLDER`, the run's saved settings stand in for the defaults."""
         values = self.values(composed)
         if values.get("resume") not in (None, "auto"):
-            saved = asdict(read_config(Path(values["resume"]).expanduser()))
+            folder = Path(values["resume"]).expanduser()
+            saved = asdict(read_config(folder))
+            values["resume"] = str(folder.absolute())  # hydra.job.chdir may follow
             named = {one.lstrip("+").partition("=")[0] for one in composed.hydra.overrides.task}
             named |= {f"model.{name}" for name in _SHAPE if "model" in named}
             defaults = self.values(self.defaults())
@@ -48,10 +52,13 @@ class TrainCommand(Command[Config]):
                     if key in defaults[section] or (section == "ops" and value != "auto")
                 }
             values = _over_saved(values, defaults, saved, named)
-        return self.typed(values)
+        config, registry = self.typed(values), default_registry()
+        for op, name in named_choices(config.ops, registry).items():
+            registry.find(op, name, torch.device("cpu"))  # a mistyped name needs no folder
+        return config
 
     def existing_folder(self, config: Config) -> Path | None:
-        return None if config.resume in (None, "auto") else Path(str(config.resume)).expanduser()
+        return None if config.resume in (None, "auto") else Path(str(config.resume))
 
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
         """The trainer has done so, unless it never started or its process was killed."""
