@@ -1,0 +1,34 @@
+"""The examples on the pages about running and configuring work as they are written."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.training.runs import ROOT, exit_status
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
+@pytest.mark.parametrize("page", ["runs", "data", "huggingface"])
+def test_the_python_example_runs(page):
+    (example,) = blocks(page, "python")
+    exec(compile(example, f"{page}.md", "exec"), {"__name__": "__main__"})
+
+
+def test_the_example_experiment_composes(capsys):
+    (example,) = blocks("config", "yaml")
+    Path("my_conf/experiment").mkdir(parents=True)
+    Path("my_conf/experiment/mine.yaml").write_text(example)
+    assert exit_status("train", "--config-dir", "my_conf", "experiment=mine", "--cfg", "job") == 0
+    model = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert (model["width"], model["dropout"]) == (384, 0.2)
