@@ -50,10 +50,11 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
         rows = [(*map(x.get, keys), tuple(map(x.get, dropout))) for x in combinations(plan)]
         return choices(rows, 3)
 
-    # sdpa declines one of the three kinds of dropout.
-    assert len(combinations(whole)) == (3 * 3 - 1) * 3 * 3 * 2 > 3 * len(combinations(covering))
+    # sdpa declines one of the three kinds of dropout, and native takes one of three precisions.
+    expected = ((3 * 3 - 1) * 3 + 3) * 3 * 2
+    assert len(combinations(whole)) == expected > 3 * len(combinations(covering))
     assert triples(covering) == triples(whole)
-    assert {"ops.attention": "flash", "model.dropout": 0.1} in combinations(covering)  # all fast
+    assert {"ops.attention": "native", "model.dropout": 0.1} in combinations(covering)  # all fast
 
 
 def test_every_registered_implementation_is_an_axis_value():
