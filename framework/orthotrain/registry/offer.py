@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from orthotrain.ops.contract import Request
 
 BUILT_IN_PACKAGE = "orthotrain"
+PLUGIN_RAISED = "its plugin raised"  # a reason for declining that the gates count as a failure
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,15 @@ class Implementation:
 
     def declares(self, argument: str) -> bool:
         """Whether the function names this parameter. `**kwargs` could swallow it, so won't do."""
+        return argument in self._keywords
+
+    @cached_property
+    def _keywords(self) -> set[str]:
         try:
-            return argument in inspect.signature(self.load()).parameters
+            parameters = inspect.signature(self.load()).parameters.values()
         except ValueError:  # a function written in C has no signature to read
-            return False
+            return set()
+        return {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
 
     def runs_on(self, device: torch.device) -> bool:
         return self.devices is None or device.type in self.devices
@@ -68,5 +75,5 @@ class Implementation:
                 missing = sorted(name for name in request.arguments if not self.declares(name))
                 reasons += [f"it doesn't take the argument {name}" for name in missing]
         except Exception as error:  # a plugin's fault must not take the other plugins with it
-            reasons.append(f"its plugin raised {type(error).__name__}: {error}")
+            reasons.append(f"{PLUGIN_RAISED} {type(error).__name__}: {error}")
         return reasons
