@@ -1,16 +1,11 @@
-"""The switches to vary, read from the registry and the config, and the combinations to try."""
+"""The switches to vary, read from the registry and the config."""
 
-import functools
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 
 import torch
 
 from orthotrain.config import PRECISIONS, ModelConfig
 from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.covering import Row, covering_array
 from orthotrain.gates.passes import Experiment
 from orthotrain.gates.session import References, Session
 from orthotrain.gates.settings import (
@@ -28,7 +23,6 @@ from orthotrain.gates.settings import (
     describe,
     dtype_of,
     precision_setting,
-    without,
 )
 from orthotrain.registry import Ops, bind
 from orthotrain.registry.bound import Function
@@ -147,7 +141,7 @@ class Space:
             both_named = op in session.named and parts <= session.named.keys()
             if parts and not both_named and not self._calls_its_parts(op, name):
                 return False
-        return self._runs(settings)
+        return self.runs(settings)
 
     def _calls_its_parts(self, op: str, name: str) -> bool:
         fusion = self.session.find(op, name)
@@ -156,7 +150,8 @@ class Space:
         except Exception:  # it doesn't load, which its conformance checks report
             return False
 
-    def _runs(self, settings: Settings) -> bool:
+    def runs(self, settings: Settings) -> bool:
+        """Whether the combination can run. If an implementation objects, `omitted` notes why."""
         try:
             self.session.model(settings)
         except Declined as refusal:
@@ -169,68 +164,6 @@ class Space:
                 return False
         return not (GRAPHS in settings and PROCESSES in settings)
 
-    def combinations(self) -> tuple[list[Settings], str]:
-        """The combinations of layer 3, and how they were picked."""
-        session = self.session
-        fast = {key: axis[:1] if key in SLOW else axis for key, axis in self.axes.items()}
-        count = math.prod(map(len, fast.values()))
-        limit = session.gate.max_combinations
-        rows = self._product(fast) if count <= 4 * limit or count == 1 else None
-        if self.brief and session.gate.vary:
-            rows, method = self._cover(fast, 1), "each setting at least once"
-        elif any(fast[key][0] for key in SLOW):  # every row is slow, and has one of three already
-            rows, method = self._cover(fast, 2), "every pair, with the named slow switch"
-        elif rows is not None and len(rows) <= limit:
-            method = "the whole product"
-        else:
-            rows, method = self._cover(fast, 3), "a covering array of strength 3"
-        if fast != self.axes:
-            rows += self._cover(self.axes, 3, given=rows)
-            method += ", and strength 3 with the slow switches"
-        found = [_merged(self.axes, row) for row in rows]
-        held = {k: v for key in (MICRO_BATCH, *SLOW) for k, v in self.axes[key][0].items()}
-        for one in self.fastest(self.axes[DROPOUT][-1]):
-            options = (one | graphs | held for graphs in reversed(self.axes[GRAPHS]))
-            found += itertools.islice(filter(self._runs, options), 1)
-        return _distinct(found), method
-
-    def usual(self) -> list[Settings]:
-        """What `train` would pick with dropout on, at each precision."""
-        found = self.fastest({DROPOUT: 0.2}) or self.fastest({})
-        return [without(one, DROPOUT) for one in found[: 1 if self.brief else None]]
-
-    def subjects(self, unvaried: str = "") -> list[Settings]:
-        """The usual combinations, and enough others to meet each implementation."""
-        found = self.usual()
-        ops = {key: axis[:1] if key == unvaried else axis for key, axis in self.ops.items()}
-        # With dropout and in fp32 where an implementation allows it, since more shows there.
-        for dropout, precision in itertools.product(({DROPOUT: 0.2}, {}), self.axes[PRECISION]):
-            axes = ops | {PRECISION: [precision], DROPOUT: [dropout]}
-            for row in () if self.brief else self._cover(axes, 1):
-                one, met = _merged(axes, row), {x for old in found for x in chosen_ops(old).items()}
-                if chosen_ops(one).items() - met:
-                    found.append(without(one, DROPOUT))
-        return found
-
-    def fastest(self, dropout: Settings) -> list[Settings]:
-        """What `train` would pick, at each precision that it can."""
-        session, found = self.session, []
-        choices = session.named
-        if not session.gate.vary:
-            choices = {op.name: op.baseline for op in session.registry.ops.values()} | choices
-        for precision in self.axes[PRECISION]:
-            for shape in session.shapes(dropout):
-                with suppress(Declined):
-                    names = self.bind(choices, shape, precision).names
-                    picked = {
-                        f"ops.{op}": name
-                        for op, name in names.items()
-                        if {f"ops.{op}": name} in self.ops.get(f"ops.{op}", ())
-                    }
-                    found.append(picked | precision | dropout)
-                    break
-        return found
-
     def bind(self, choices: dict[str, str], shape: ModelConfig, settings: Settings) -> Ops:
         session = self.session
         return bind(
@@ -241,25 +174,6 @@ class Space:
             plugins=session.config.plugins,
             registry=session.registry,
         )
-
-    def _product(self, axes: dict[str, Axis]) -> list[Row]:
-        rows = itertools.product(*(range(len(axis)) for axis in axes.values()))
-        return [row for row in rows if self.allows(_merged(axes, row))]
-
-    def _cover(self, axes: dict[str, Axis], strength: int, given: Sequence[Row] = ()) -> list[Row]:
-        allowed = functools.cache(lambda row: self.allows(_merged(axes, row)))
-        pivots = [i for i, key in enumerate(axes) if key in (PRECISION, DROPOUT)]
-        sizes = [len(axis) for axis in axes.values()]
-        return covering_array(sizes, strength, allowed, given=given, pivots=pivots)
-
-
-def _merged(axes: dict[str, Axis], row: Row) -> Settings:
-    values = (axis[index] for axis, index in zip(axes.values(), row, strict=True))
-    return {key: setting for value in values for key, setting in value.items()}
-
-
-def _distinct(combinations: Iterable[Settings]) -> list[Settings]:
-    return list({frozenset(one.items()): one for one in combinations}.values())
 
 
 def _ops_called(session: Session) -> set[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.axes import Space, candidates, obstacle, precisions
 from orthotrain.gates.checks import Check, Omitted
+from orthotrain.gates.combinations import combinations, subjects, usual
 from orthotrain.gates.conformance import VARIANTS, Conformance
 from orthotrain.gates.custom import Custom, Gate
 from orthotrain.gates.invariants import RULES, Invariant
@@ -119,16 +120,16 @@ class Plan:
         if "invariants" in layers:
             yield from (check for check in _invariants(space) if self._selects(check.label))
         if "custom" in layers:
-            yield from self._custom(space.subjects())
+            yield from self._custom(subjects(space))
         if "orthogonality" in layers:
-            combinations, self.method = space.combinations()
-            if not combinations:
+            picked, self.method = combinations(space)
+            if not picked:
                 raise Declined(f"No combination can run: {'; '.join(space.omitted.values())}.")
-            yield from map(Orthogonality, combinations)
+            yield from map(Orthogonality, picked)
             for subject, reason in space.omitted.items():
                 yield Omitted({}, f"orthogonality/{subject}", reason)
 
-    def _custom(self, subjects: list[Settings]) -> Iterator[Check]:
+    def _custom(self, chosen: list[Settings]) -> Iterator[Check]:
         session = self.session
         for index, plugin in enumerate(session.registry.plugins):
             try:
@@ -140,17 +141,17 @@ class Plan:
                 if gate.slow and session.level != "full" and not session.gate.case:
                     yield Omitted({}, f"custom/{gate.name}", "it takes gate.level=full")
                 else:
-                    yield from (Custom(settings, index, gate.name) for settings in subjects)
+                    yield from (Custom(settings, index, gate.name) for settings in chosen)
 
 
 def _invariants(space: Space) -> Iterator[Check]:
-    subjects = space.subjects(unvaried="ops.recompute")  # which has an invariant of its own
+    everyone = subjects(space, unvaried="ops.recompute")  # which has an invariant of its own
     for name, rule in RULES.items():
-        chosen = subjects
+        chosen = everyone
         if rule.varies:
             key = f"ops.{rule.varies}"
             values = [value for value in space.ops.get(key, ()) if value]
-            chosen = [one | value for one in space.usual() for value in values]
+            chosen = [one | value for one in usual(space) for value in values]
         for settings in chosen:
             if not (rule.fp32_only and PRECISION in settings):
                 yield Invariant(settings, name)
