@@ -251,6 +251,17 @@ def returns_fp32(x, weight, bias=None, *, eps=1e-5):
     return right["rmsnorm"](x.float(), weight, bias, eps=eps)
 
 
+@fault("rmsnorm", "odd.updated")
+def copy_of_the_weight_goes_stale(x, weight, bias=None, *, eps=1e-5):
+    copy = vars(weight).setdefault("kept", weight.detach().clone())
+    return right["rmsnorm"](x, copy + (weight - weight.detach()), bias, eps=eps)
+
+
+@fault("rmsnorm", "signed-weights")
+def backward_divides_by_the_weight(x, weight, bias=None, *, eps=1e-5):
+    return in_backward(right["rmsnorm"](x, weight, bias, eps=eps), lambda g: g * weight / weight)
+
+
 _buffers = {}
 
 
@@ -290,6 +301,11 @@ def backward_overwrites_upstream(gate, up):
 @fault("swiglu", "saturated-gate")
 def sigmoid_overflows(gate, up):
     return gate * gate.exp() / (1 + gate.exp()) * up
+
+
+@fault("swiglu", "large-up")
+def up_is_clamped(gate, up):
+    return right["swiglu"](gate, up.clamp(-7, 7))
 
 
 @fault("swiglu", "odd.no-grad")

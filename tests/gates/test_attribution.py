@@ -20,7 +20,7 @@ def combinations(op, function, others=None, *extra, **gate):
 
 
 def test_a_fault_under_recompute_is_blamed_on_the_pair():
-    report = combinations("attention", faulty.other_backend_when_recomputed)
+    report = combinations("attention", faulty.other_backend_when_recomputed, vary_dropout=False)
     assert report.culprits == [
         {"ops.attention": "mine", "ops.recompute": mode} for mode in ("on", "selective")
     ]
@@ -65,11 +65,10 @@ def test_a_faulty_recompute_is_traced_to_the_call_that_it_changes():
 def test_a_faulty_part_is_not_hidden_by_a_fusion():
     fused = Implementation("add_norm", "whole", sound.add_norm)
     mine = Implementation("rmsnorm", "mine", faulty.weight_gradient_slightly_off)
+    gate = GateConfig(layer="orthogonality", vary_dropout=False)
     for name in "mine", "auto":
         config = on_cpu(BASELINES | {"dropout": "auto", "add_norm": "auto", "rmsnorm": name})
-        report = run_gates(
-            config, GateConfig(layer="orthogonality"), registry=registry_with(fused, mine)
-        )
+        report = run_gates(config, gate, registry=registry_with(fused, mine))
         (finding,) = report.findings
         assert finding.culprit == {"ops.rmsnorm": "mine"}
         at = finding.departure
@@ -117,7 +116,7 @@ def test_a_kernel_for_one_head_size_gets_a_model_that_it_can_serve():
 def test_a_fault_in_a_users_model(model, layer, label, settings):
     target = f"{FAULTY}.{model}"
     config = on_cpu(BASELINES, model={"_target_": target})
-    (finding,) = run_gates(config, GateConfig(layer=layer)).findings
+    (finding,) = run_gates(config, GateConfig(layer=layer, case=label or None)).findings
     assert finding.culprit == {"model._target_": target} | settings
     assert finding.example.check.label == label
     assert f"model._target_={target}" in finding.command

@@ -48,6 +48,11 @@ class Check(ABC):
         """Whether it needs the device's memory to itself."""
         return False
 
+    @property
+    def family(self) -> str:
+        """Checks of one family share references, which a process works out only once."""
+        return f"{self.layer}/{abbreviate(self.settings)}"
+
     @abstractmethod
     def measure(self, session: Session) -> Iterable[Measure]:
         """Raises `Declined` to be skipped. Any other exception is a failure."""

@@ -26,6 +26,7 @@ from orthotrain.gates.settings import PRECISION, dtype_of
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.measures import Measure
+from orthotrain.registry.offer import PLUGIN_RAISED
 
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
@@ -33,12 +34,12 @@ VARIANTS = (
     "no-grad",
     "first-frozen",  # only some of the arguments take a gradient
     "rest-frozen",
+    "updated",  # in place, since an earlier call, as an optimizer does to weights
     "other-gpu",  # while the current GPU isn't the tensors'
     "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
     "repeated",  # twice, with another call between each forward and its backward
 )
 OWN_VALUES = "summed", "repeated"  # the other variants share one run of the reference
-PLUGIN_RAISED = "its plugin raised"  # a reason for declining that is really a failure
 SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
 
 
@@ -69,6 +70,10 @@ class Conformance(Check):
     @property
     def exclusive(self) -> bool:
         return self.size == "large"
+
+    @property
+    def family(self) -> str:
+        return f"{self.layer}/{self.op}/{self.case}/{self.precision}"
 
     def measure(self, session: Session) -> Iterator[Measure]:
         op = session.registry.op(self.op)
@@ -152,6 +157,10 @@ class Conformance(Check):
     ) -> tuple[dict[str, Any], list[Measure]]:
         """The outputs and gradients, and a measure for each argument that was written to."""
         call, upstream = self._arguments(expected)
+        if self.variant == "updated":
+            _reverse_in_place(call)
+            function(*call.args, **call.kwargs)
+            _reverse_in_place(call)
         watched = dict(zip(argument_names(expected.op, call), call.tensors(), strict=True))
         for name, gradient in zip(expected.outputs, upstream, strict=True):
             if gradient is not None:
@@ -189,3 +198,10 @@ class Conformance(Check):
         for x in {"first-frozen": learning[:1], "rest-frozen": learning[1:]}.get(self.variant, ()):
             x.requires_grad_(False)
         return call, upstream
+
+
+def _reverse_in_place(call: Call) -> None:
+    """Other values in the same tensors, as valid as the old ones. Doing it twice undoes it."""
+    for x in call.tensors():
+        if x.requires_grad:
+            x.detach().copy_(x.detach().flip(list(range(x.ndim))))

@@ -9,10 +9,7 @@ from torch import Tensor
 from orthotrain.masks import DropoutKey, check_dropout
 from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.properties import (
-    AWKWARD_KEYS,
-    past_32_bits,
-)
+from orthotrain.ops.properties import AWKWARD_KEYS, past_32_bits
 
 if TYPE_CHECKING:
     from orthotrain.registry import Ops

@@ -9,9 +9,7 @@ from torch.nn.functional import linear
 
 from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.properties import (
-    past_32_bits,
-)
+from orthotrain.ops.properties import past_32_bits
 from orthotrain.ops.rope import check_tables, draw_tables
 
 if TYPE_CHECKING:

@@ -12,9 +12,7 @@ from orthotrain.ops.contract import Case, Op, Property
 from orthotrain.ops.dropout import dropout
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.measures import FP32_EPSILON, Measure, largest
-from orthotrain.ops.properties import (
-    Function,
-)
+from orthotrain.ops.properties import Function
 
 
 def recompute(block: Callable[..., Any], *args: Any) -> Any:

@@ -20,9 +20,7 @@ from orthotrain.ops.contract import (
 )
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.measures import Exact, Measure, largest, value_range
-from orthotrain.ops.properties import (
-    past_32_bits,
-)
+from orthotrain.ops.properties import past_32_bits
 
 
 def rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
@@ -70,6 +68,13 @@ def _call(
     return Call(draw.activation(*shape, mean=mean, std=std), weight, *bias, **options)
 
 
+def _signed_weights(draw: Inputs) -> Call:
+    """A backward that recovers x from the output divides by these."""
+    weight = draw.weight(64)
+    weight.detach()[::5] = 0
+    return Call(draw.activation(3, 5, 64), weight)
+
+
 def cases() -> Iterator[Case]:
     yield Case("odd", partial(_call, shape=(3, 5, 67)))
     yield Case("bias", partial(_call, biased=True), varied=True)
@@ -81,6 +86,7 @@ def cases() -> Iterator[Case]:
     yield Case("small-values", partial(_call, std=2e-3))  # where the default eps matters
     yield Case("large-values", partial(_call, std=300))  # whose squares overflow fp16
     yield Case("zeros", partial(_call, std=0))
+    yield Case("signed-weights", _signed_weights)
     narrow = partial(_call, biased=True, narrow=True)
     yield Case("narrow-weights", narrow, precisions=("bf16", "fp16"))
     for width in 768, 1025, 4097, 16385:

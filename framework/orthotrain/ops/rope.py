@@ -17,9 +17,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.properties import (
-    past_32_bits,
-)
+from orthotrain.ops.properties import past_32_bits
 
 
 def rope(

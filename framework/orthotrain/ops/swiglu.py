@@ -17,9 +17,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.properties import (
-    past_32_bits,
-)
+from orthotrain.ops.properties import past_32_bits
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -34,8 +32,8 @@ def check(gate: Tensor, up: Tensor) -> Request:
     return Request(gate.device, gate.dtype, width=gate.shape[-1])
 
 
-def _call(draw: Inputs, *, shape: tuple[int, ...], std: float = 1.0) -> Call:
-    return Call(draw.activation(*shape, std=std), draw.activation(*shape))
+def _call(draw: Inputs, *, shape: tuple[int, ...], std: float = 1.0, up_std: float = 1.0) -> Call:
+    return Call(draw.activation(*shape, std=std), draw.activation(*shape, std=up_std))
 
 
 def cases() -> Iterator[Case]:
@@ -45,6 +43,7 @@ def cases() -> Iterator[Case]:
     yield Case("one-past-a-tile", partial(_call, shape=(5, 1025)))
     yield Case("wide-gate", partial(_call, shape=(5, 64), std=6))
     yield Case("saturated-gate", partial(_call, shape=(5, 64), std=100))  # exp() overflows
+    yield Case("large-up", partial(_call, shape=(5, 64), up_std=100))
     yield Case("zero-gate", partial(_call, shape=(5, 64), std=0))
     yield Case("width-16385", partial(_call, shape=(3, 16385)), size="medium")
     yield Case("many-rows", partial(_call, shape=(8195, 32)), size="medium")
