@@ -8,8 +8,9 @@ model:
 optimizer:
   lr: 2e-3
   final_lr_fraction: 0.02
-  weight_decay: 1.0 # the run makes 16 passes over its text, and would overfit with less
+  weight_decay: 1.0 # the run makes 15 passes over its text, and would overfit with less
 trainer:
-  steps: 1000
+  steps: 900
   log_every: 50
-  eval_every: 500
+  eval_every: 0
+  sample_tokens: 80

@@ -33,7 +33,7 @@ def _cross_entropy_kernel(
     losses: tl.tensor,
     vocabulary: tl.tensor,
     padded: tl.tensor,
-    GAIN: tl.constexpr,  # None if no gradient is wanted
+    gain: tl.tensor,  # 0 if no gradient is wanted
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
@@ -53,15 +53,15 @@ def _cross_entropy_kernel(
     total = tl.sum(totals * _exp(tops - top))
     tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
 
-    if GAIN is not None:
+    if gain != 0:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-        share, blocks = tl.where(counts, GAIN / total, 0.0), tl.cdiv(padded, BLOCK)
+        share, blocks = tl.where(counts, gain / total, 0.0), tl.cdiv(padded, BLOCK)
         for done in range(blocks):
             column = (blocks - 1 - done) * BLOCK + within  # backwards, while the cache has them
             x = tl.load(row + column, column < padded).to(tl.float32)
             tl.store(row + column, _exp(x - top) * share, column < padded)
         tl.debug_barrier()
-        tl.store(row + target, _exp(chosen - top) * share - GAIN, known)
+        tl.store(row + target, _exp(chosen - top) * share - gain, known)
 
 
 def chunk_tokens(tokens: int, row_bytes: int) -> int:
@@ -94,7 +94,7 @@ def _loss(
             (len(logits),),
             logits,
             *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
-            *(GAIN if with_gradients else None, block),
+            *(GAIN if with_gradients else 0.0, block),
             num_warps=max(1, WARPS * block // BLOCK),
         )
         if with_gradients:

@@ -45,7 +45,7 @@ def _turn(
 
 @triton.jit(do_not_specialize=["batch", "q_heads", "kv_heads", "tokens"])
 def _rope_kernel(
-    sources: tl.tuple,  # q, k and perhaps v, which is only copied
+    sources: tl.tuple,  # q, k and v, which is only copied
     targets: tl.tuple,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -67,7 +67,7 @@ def _rope_kernel(
         _turn(
             sources[1], targets[1], cos, sin, direction, batch, kv_heads, tokens, HALF, BLOCK, ROWS
         )
-    elif len(sources) == 3:
+    else:
         _turn(sources[2], targets[2], None, None, 0, batch, kv_heads, tokens, HALF, BLOCK, ROWS)
 
 
@@ -82,7 +82,8 @@ def turn(
         _rope_kernel,
         (triton.cdiv(batch * tokens * max(q_heads, kv_heads), rows), len(sources)),
         cos,
-        *(tuple(map(heads, sources)), tuple(map(heads, targets))),
+        # With no v, k fills its place unread, so that one compiled kernel serves both uses.
+        *((heads(x[0]), heads(x[1]), heads(x[-1])) for x in (sources, targets)),
         *(cos.contiguous(), sin.contiguous(), direction),
         *(batch, q_heads, kv_heads, tokens, dim // 2, block, rows),
         num_warps=WARPS,
