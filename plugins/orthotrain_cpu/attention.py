@@ -61,8 +61,9 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _empty_grads(q, k)
     inputs = [dense_rows(x) for x in (q, k, v, out, d_out)]
-    buffers = *map(by_head, (*grads, *inputs)), statistics.contiguous(), _scratch(q, 3)
-    call("attention_backward", *buffers, _problem(q, k, causal, scale), mask(key, site, p))
+    views = map(by_head, (*grads, *inputs))
+    settings = _problem(q, k, causal, scale), mask(key, site, p)
+    call("attention_backward", *views, statistics.contiguous(), _scratch(q, 3), *settings)
     return grads
 
 

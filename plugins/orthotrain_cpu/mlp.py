@@ -50,5 +50,6 @@ class _Mlp(torch.autograd.Function):
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    y: Tensor = _Mlp.apply(x.reshape(-1, x.shape[-1]), gate_up.float(), down.float())
+    inputs = x.reshape(-1, x.shape[-1]), gate_up.float(), down.float()
+    y: Tensor = _Mlp.apply(*inputs)  # type: ignore[no-untyped-call]
     return y.view(x.shape)

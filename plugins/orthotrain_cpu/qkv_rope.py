@@ -11,7 +11,7 @@ from orthotrain_cpu.calling import by_head, call, dense_rows
 
 
 def _split(packed: Tensor, *heads: int) -> tuple[Tensor, ...]:
-    return packed.unflatten(-1, (sum(heads), -1)).transpose(1, 2).split_with_sizes(heads, 1)
+    return tuple(packed.unflatten(-1, (sum(heads), -1)).transpose(1, 2).split_with_sizes(heads, 1))
 
 
 def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> None:
@@ -54,7 +54,7 @@ class _QkvRope(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, weight, cos, sin)
         packed = _project(x, weight, cos, sin, heads + kv_heads, kv_heads)
-        return tuple(_split(packed, heads, kv_heads, kv_heads))
+        return _split(packed, heads, kv_heads, kv_heads)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,5 +66,6 @@ class _QkvRope(torch.autograd.Function):
 def qkv_rope(
     x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _QkvRope.apply(x, weight.float(), cos.float(), sin.float(), heads, kv_heads)
+    inputs = x, weight.float(), cos.float(), sin.float()
+    q, k, v = _QkvRope.apply(*inputs, heads, kv_heads)  # type: ignore[no-untyped-call]
     return q, k, v
