@@ -1,4 +1,4 @@
-"""The gates as pytest tests, for a plugin's own suite.
+"""The gates as pytest tests, for a plugin's own suite. This is a whole test file:
 
 from orthotrain.testing import gate_tests
 

@@ -20,6 +20,12 @@ FORMAT_VERSION = 1
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
+def discard_reports(folder: Path) -> None:
+    """An earlier run's verdict must not stand for one that is refused, or that crashes."""
+    for name in "gates.json", "junit.xml":
+        (folder / name).unlink(missing_ok=True)
+
+
 def write_reports(report: Report, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "gates.json").write_text(json.dumps(_document(report), indent=1, allow_nan=False))

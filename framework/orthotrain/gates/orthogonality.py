@@ -12,7 +12,18 @@ from orthotrain.gates.checks import Check, Mismatch, clean_state
 from orthotrain.gates.passes import Experiment, Observation, observe
 from orthotrain.gates.saving import save_tensors
 from orthotrain.gates.session import Session
-from orthotrain.gates.settings import GRAPHS, MICRO_BATCH, PROCESSES, GateConfig, Settings, dtype_of
+from orthotrain.gates.settings import (
+    ATTENTION_DROPOUT,
+    DROPOUT,
+    GRAPHS,
+    MICRO_BATCH,
+    PRECISION,
+    PROCESSES,
+    SLOW,
+    GateConfig,
+    Settings,
+    dtype_of,
+)
 from orthotrain.ops.measures import FP32_EPSILON, Measure, rms
 from orthotrain.registry import default_registry
 from orthotrain.training.optimizer import INITIAL_LOSS_SCALE
@@ -84,6 +95,13 @@ def experiment_for(session: Session, settings: Settings) -> Experiment:
 @dataclass(frozen=True)
 class Orthogonality(Check):
     layer = "orthogonality"
+
+    @property
+    def family(self) -> str:
+        if self.settings.keys() & SLOW:  # beside which a reference costs nothing
+            return self.name
+        maths = (self.settings.get(key) for key in (PRECISION, DROPOUT, ATTENTION_DROPOUT))
+        return "/".join(map(str, (self.layer, *maths)))
 
     def measure(self, session: Session) -> list[Measure]:
         experiment, dtype = experiment_for(session, self.settings), dtype_of(self.settings)

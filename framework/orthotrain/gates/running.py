@@ -16,7 +16,7 @@ from orthotrain.errors import Declined, RunFailed, UsageError
 from orthotrain.gates.attribution import attribute
 from orthotrain.gates.checks import Check, Result
 from orthotrain.gates.conformance import Conformance
-from orthotrain.gates.files import write_reports
+from orthotrain.gates.files import discard_reports, write_reports
 from orthotrain.gates.orthogonality import Orthogonality
 from orthotrain.gates.planning import Plan
 from orthotrain.gates.report import Report
@@ -43,6 +43,8 @@ def run_gates(
     With a `folder`, the report is also written there. A failed check doesn't raise; naming
     something that can't run here does.
     """
+    if folder:
+        discard_reports(Path(folder))
     session = open_session(config, gate, registry, folder)
     plan = Plan(session)
     report = _run(session, plan.checks, plan.method, progress)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ from orthotrain.registry import default_registry
 MOST_WORKERS = 16
 GPU_BYTES_EACH = 2 << 30  # a CUDA context, and the tensors of a medium case
 CHECKS_EACH = 8  # fewer wouldn't repay a worker's start
+LONG_RUN = 500  # checks, from which even two workers on a CPU repay their start
 
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer);"
@@ -43,7 +45,7 @@ def worker_count(session: Session, checks: int) -> int:
     if session.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(session.device)
         return max(1, min(count, free // GPU_BYTES_EACH))
-    return count if count >= 4 else 0
+    return count if count >= (2 if checks >= LONG_RUN else 4) else 0
 
 
 class _Worker:
@@ -113,22 +115,37 @@ class Pool:
     def perform_all(self, checks: Sequence[Check], done: Callable[[Result], None]) -> list[Result]:
         """The results in the order of `checks`. Those that need the whole device go last, alone."""
         results: dict[int, Result] = {}
-        shared = [i for i, check in enumerate(checks) if self.workers and not check.exclusive]
-        # Neighbours need the same kernels, and would all compile them at the same time.
-        random.Random(0).shuffle(shared)
-        threads = ThreadPoolExecutor(max(1, len(self.workers)))
+        threads, over = ThreadPoolExecutor(max(1, len(self.workers))), threading.Event()
+
+        def perform_batch(batch: list[int]) -> dict[int, Result]:
+            return {i: self.perform(checks[i]) for i in batch if not over.is_set()}
+
         try:
-            futures = {threads.submit(self.perform, checks[i]): i for i in shared}
+            futures = [threads.submit(perform_batch, batch) for batch in self._batches(checks)]
             for future in as_completed(futures):
-                results[futures[future]] = future.result()
-                done(future.result())
+                for i, result in future.result().items():
+                    results[i] = result
+                    done(result)
         finally:
+            over.set()
             threads.shutdown(wait=False, cancel_futures=True)
         for i, check in enumerate(checks):
             if i not in results:
                 results[i] = self.perform(check)
                 done(results[i])
         return [results[i] for i in range(len(checks))]
+
+    def _batches(self, checks: Sequence[Check]) -> list[list[int]]:
+        """The checks that can run side by side, in batches for one worker each."""
+        shared = [i for i, check in enumerate(checks) if self.workers and not check.exclusive]
+        if self.session.device.type == "cuda":
+            # Neighbours need the same kernels, and would all compile them at the same time.
+            random.Random(0).shuffle(shared)
+            return [[i] for i in shared]
+        families = defaultdict(list)
+        for i in shared:
+            families[checks[i].family].append(i)
+        return list(reversed(families.values()))  # the long ones, on whole models, go first
 
 
 @contextmanager

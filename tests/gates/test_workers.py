@@ -1,0 +1,23 @@
+from orthotrain import GateConfig, run_gates
+from orthotrain.gates.planning import Plan
+from orthotrain.gates.running import open_session
+from orthotrain.gates.workers import Pool
+from tests.gates.support import on_cpu
+
+
+def test_checks_that_share_a_reference_go_to_one_worker():
+    session = open_session(on_cpu(), GateConfig(op="attention", case="*causal"), None)
+    checks = Plan(session).checks
+    batches = Pool(session, 2)._batches(checks)
+    assert sorted(i for batch in batches for i in batch) == list(range(len(checks)))
+    cases = [[checks[i].label for i in batch] for batch in batches]
+    assert sorted(case[0] for case in cases) == ["causal", "not-causal", "unequal-not-causal"]
+    assert all(len(case) > 1 == len(set(case)) for case in cases)
+
+
+def test_workers_give_the_results_of_one_process_in_order():
+    alone, shared = (
+        run_gates(on_cpu(), GateConfig(op="rope", level="brief", workers=n)).results for n in (0, 2)
+    )
+    assert [(x.check, x.status) for x in shared] == [(x.check, x.status) for x in alone]
+    assert len(alone) > 3
