@@ -33,7 +33,7 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     for package in "tokenizers", "huggingface_hub":
         monkeypatch.setitem(sys.modules, package, None)
     for name, package in (path, "tokenizers"), ("someone/model", "huggingface_hub"):
-        with pytest.raises(UsageError, match=rf"(?s)package {package}.*orthotrain\[hf\]"):
+        with pytest.raises(UsageError, match=rf"(?s)package {package}.*pip install ..\[hf\]"):
             load_tokenizer(name)
 
 

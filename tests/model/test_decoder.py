@@ -34,7 +34,7 @@ def test_sites_are_numbered_as_mask_version_1_says():
 
         return call
 
-    model_with(wrap=wrap)(TOKENS, key=DropoutKey(0))
+    model_with(wrap=wrap, add_norm="composed")(TOKENS, key=DropoutKey(0))
     order = ["dropout", *["attention", "dropout", "dropout"] * 2]
     assert seen == [(op, site) for site, op in enumerate(order)]
 

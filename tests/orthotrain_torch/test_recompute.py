@@ -10,8 +10,8 @@ SHAPE = ModelConfig(layers=6, width=64, mlp_width=176, vocab_size=16)
 TOKENS = torch.zeros(4, 64, dtype=torch.int64)
 
 
-def loss_with(recompute):
-    model = build_model(SHAPE, bind({"recompute": recompute}, model=SHAPE))
+def loss_with(recompute, attention="auto"):
+    model = build_model(SHAPE, bind({"recompute": recompute, "attention": attention}, model=SHAPE))
     return lambda: model(TOKENS, TOKENS, key=DropoutKey(0))
 
 
@@ -33,13 +33,16 @@ def test_each_mode_keeps_less_than_the_one_before():
     assert on < selective < off
 
 
-def test_selective_repeats_no_product_and_no_attention():
+@pytest.mark.parametrize(
+    ("attention", "operator"), [("flash", "flash_attention"), ("native", "attention")]
+)
+def test_selective_repeats_no_product_and_no_attention(attention, operator):
     counts = {}
     for mode in "off", "selective", "on":
-        loss = loss_with(mode)()
+        loss = loss_with(mode, attention)()
         with Counter() as counter:
             loss.backward()
-        counts[mode] = counter.names.count("mm"), counter.names.count("flash_attention")
+        counts[mode] = counter.names.count("mm"), counter.names.count(operator)
     assert counts["selective"] == counts["off"]
     assert counts["on"][0] > counts["off"][0]
     assert counts["on"][1] == SHAPE.layers
