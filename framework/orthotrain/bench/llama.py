@@ -19,7 +19,7 @@ def require_llama(peer: str, model: ModelConfig, device: torch.device) -> None:
     if model.qk_norm or model._target_ != ModelConfig._target_:
         raise Declined("no Llama has this model's shape")
     if find_spec("transformers") is None:
-        raise Declined("it needs `pip install orthotrain[bench]`")
+        raise Declined('it needs the bench extra: pip install ".[bench]" in a clone')
     if peer == "llama-liger":
         require_liger(device)
     if peer == "llama-graphs" and device.type != "cuda":
