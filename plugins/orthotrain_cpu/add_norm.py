@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orthotrain import DropoutKey, custom_op
@@ -65,20 +66,21 @@ def _empty_grads(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     return stream.new_empty(stream.shape), d_branch, weight.new_empty(weight.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, _, weight, _, key, *ctx.settings = inputs
-    stream, _, inverse_rms = output
-    ctx.mark_non_differentiable(inverse_rms)
-    ctx.save_for_backward(stream, inverse_rms, weight, key)
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, branch: Tensor, residual: Tensor, weight: Tensor, *settings: Any
+    ) -> tuple[Tensor, Tensor]:
+        stream, normed, inverse_rms = _forward(branch, residual, weight, *settings)
+        _, key, ctx.site, ctx.p = settings
+        ctx.save_for_backward(stream, inverse_rms, weight, key)
+        return stream, normed
 
-
-def _differentiate(ctx: Any, d_stream: Tensor, d_normed: Tensor, _: Any) -> tuple[Any, ...]:
-    *saved, key = ctx.saved_tensors
-    d_residual, d_branch, d_weight = _backward(d_stream, d_normed, *saved, key, *ctx.settings)
-    return d_residual if key is None else d_branch, d_residual, d_weight, *[None] * 4
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+    @staticmethod
+    def backward(ctx: Any, d_stream: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, key = ctx.saved_tensors
+        d_residual, d_branch, d_weight = _backward(d_stream, d_normed, *saved, key, ctx.site, ctx.p)
+        return d_residual if key is None else d_branch, d_residual, d_weight, *[None] * 4
 
 
 def add_norm(
@@ -90,5 +92,6 @@ def add_norm(
     p: float = 0.0,
     key: DropoutKey | None = None,
 ) -> tuple[Tensor, Tensor]:
-    stream, normed, _ = _forward(branch, residual, weight.float(), eps, *key_arguments(key, p))
+    inputs = branch, residual, weight.float(), eps, *key_arguments(key, p)
+    stream, normed = _AddNorm.apply(*inputs)  # type: ignore[no-untyped-call]
     return stream, normed

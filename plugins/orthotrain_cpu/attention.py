@@ -80,22 +80,23 @@ def _empty_grads(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]
     return q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, ctx.causal, ctx.scale, key, ctx.site, ctx.p = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, k, v, *output, key)
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
+        out: Tensor
+        out, statistics = _forward(q, k, v, *settings)
+        ctx.causal, ctx.scale, key, ctx.site, ctx.p = settings
+        ctx.save_for_backward(q, k, v, out, statistics, key)
+        return out
 
-
-def _differentiate(ctx: Any, d_out: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    *rows, statistics, key = ctx.saved_tensors
-    dim = d_out.shape[3]
-    spare = -dim % _TILE  # backward's products run along the head, a whole tile at a time
-    rows = [pad(x, (0, spare)) if spare else x for x in (*rows, d_out)]
-    grads = _backward(*rows, statistics, ctx.causal, ctx.scale, key, ctx.site, ctx.p)
-    return *(grad[..., :dim] if spare else grad for grad in grads), *[None] * 5
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        *rows, statistics, key = ctx.saved_tensors
+        dim = d_out.shape[3]
+        spare = -dim % _TILE  # backward's products run along the head, a whole tile at a time
+        rows = [pad(x, (0, spare)) if spare else x for x in (*rows, d_out)]
+        grads = _backward(*rows, statistics, ctx.causal, ctx.scale, key, ctx.site, ctx.p)
+        return *(grad[..., :dim] if spare else grad for grad in grads), *[None] * 5
 
 
 def attention(
@@ -109,5 +110,6 @@ def attention(
     dropout_key: DropoutKey | None = None,
 ) -> Tensor:
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    out: Tensor = _forward(q, k, v, causal, scale, *key_arguments(dropout_key, p))[0]
+    settings = causal, scale, *key_arguments(dropout_key, p)
+    out: Tensor = _Attention.apply(q, k, v, *settings)  # type: ignore[no-untyped-call]
     return out
