@@ -28,6 +28,7 @@ def test_the_default_corpus_is_real_text_with_its_last_tenth_held_out():
         ("marked.txt", TEXT.encode("utf-8-sig"), "utf-8"),
         ("windows.txt", TEXT.replace("\n", "\r\n").encode(), "utf-8"),
         ("notepad.txt", TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
+        ("unmarked.txt", TEXT.encode("utf-16-le"), "utf-16-le"),
         ("western.txt", TEXT.encode("cp1252"), "cp1252"),
         ("plain.jsonl", LINES.encode(), "utf-8"),
         ("LOOSE.JSONL", f"\n{LINES}".replace("\n", "\r\n \r\n").encode("utf-8-sig"), "utf-8"),
@@ -57,6 +58,8 @@ def test_the_locale_changes_nothing(tmp_path):
 def test_a_folder_is_read_in_order_of_name_without_its_clutter(tmp_path):
     files = {"b/2.md": "three", "b/1.jsonl": '{"text": "two"}', "a.txt": "\ufeffone\n", "c": ""}
     files |= {".DS_Store": b"\xff", ".git/HEAD": "no", "b/Thumbs.db": b"\xff"}
+    outputs = "a/config.json", "a/result.json", "b/multirun.yaml", "c/.hydra/x", "c/gate.log"
+    files |= {f"runs/{name}": "no" for name in (*outputs, "d/optimization_results.yaml")}
     for name, content in files.items():
         write(tmp_path / name, content)
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
@@ -77,6 +80,7 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.jsonl", b"\n\n", "is empty"),
         ("a.txt", "café noir".encode("cp1252"), "data.encoding"),
         ("a.txt", "text".encode("utf-16"), "data.encoding"),
+        ("a.txt", "text".encode("utf-16-le"), "data.encoding"),
         ("a.jsonl", '{"text": "café"}'.encode("cp1252"), "data.encoding"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1 has no \"text\" field, only ['body']"),

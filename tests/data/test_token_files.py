@@ -41,6 +41,15 @@ def test_ids_past_16_bits_survive_every_format(tmp_path, wide_tokenizer):
     assert len({corpus.fingerprint for corpus in corpora}) == 1
 
 
+@pytest.mark.parametrize("ids", [WIDE, [0, 1, 2, 3] * 25, list(range(5000))])
+def test_64_bit_ids_are_not_taken_for_narrower_ones(ids, tmp_path, wide_tokenizer):
+    path = write(tmp_path / "a.bin", np.array(ids, "<i8"))
+    for tokenizer in "bytes", wide_tokenizer:
+        with pytest.raises(UsageError, match=r"a\.bin .*data\.bin_dtype=int64"):
+            load(path, tokenizer=tokenizer)
+    assert all_ids(load(path, bin_dtype="int64")) == ids
+
+
 def test_a_nanogpt_folder_keeps_its_own_split(tmp_path):
     write(tmp_path / "train.bin", np.arange(300, 400, dtype="<u2"))
     write(tmp_path / "val.bin", np.arange(50_200, 50_257, dtype="<u2"))

@@ -17,7 +17,7 @@ from orthotrain.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it when the same source would give other tokens
+_VERSION = 2  # raise it when the same source would give other tokens
 HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
 
 

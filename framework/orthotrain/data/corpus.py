@@ -135,7 +135,7 @@ def _pretokenized(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -
 def _token_file(file: Path, config: DataConfig, tokenizer: Tokenizer) -> Part:
     named = config.bin_dtype
     tokens = map_tokens(file, named or ("uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32"))
-    if file.suffix.lower() == ".bin" and not named and tokens.itemsize == 2:
+    if file.suffix.lower() == ".bin" and not named:
         refuse_wider_ids(file, tokens)
     entry = Entry(cache_folder(config.cache_dir), file, [file], tokens.dtype.str)
     with entry.locked():

@@ -18,14 +18,22 @@ TOKEN_SUFFIXES = ".bin", ".npy"
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 _PACKED_SUFFIXES = ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".parquet", ".arrow", ".npz"
 _CLUTTER = "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"
+_OUTPUT_MARKS = (  # a folder with all of one row is a run's or a sweep's
+    ("config.json", "result.json"),
+    (".hydra",),
+    ("multirun.yaml",),
+    ("optimization_results.yaml",),
+)
 _BYTE_ORDER_MARK = "\ufeff"
 
 
 def text_files(path: Path) -> list[Path]:
-    """The file itself, or all that are under a folder and not hidden, in order of name."""
+    """The file itself, or all under a folder but hidden files and runs, in order of name."""
     files = list(_walk(path)) if path.is_dir() else [path]
     if not files:
-        raise UsageError(f"data.path={path} is an empty folder, or holds only hidden files.")
+        raise UsageError(
+            f"data.path={path} is an empty folder, or holds only hidden files and runs."
+        )
     for file in files:
         if not file.is_file():
             raise UsageError(f"{file} is a broken link, a pipe or a device. Use a regular file.")
@@ -60,7 +68,10 @@ def _walk(folder: Path) -> Iterator[Path]:
             continue
         if not entry.is_dir():
             yield entry
-        elif not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
+            continue
+        is_loop = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
+        is_output = any(all((entry / name).exists() for name in row) for row in _OUTPUT_MARKS)
+        if not (is_loop or is_output):
             yield from _walk(entry)
 
 
@@ -70,6 +81,8 @@ def _read(
     with _explained(file, encoding), file.open(encoding=encoding) as text:
         done = 0
         while chunk := take(text):
+            if "\0" in chunk:  # as UTF-16 with no byte-order mark does, which decodes as UTF-8
+                raise UnicodeError("it holds NUL characters")
             yield chunk if done else chunk.removeprefix(_BYTE_ORDER_MARK)
             position = os.lseek(text.fileno(), 0, os.SEEK_CUR)  # in bytes, unlike text.tell()
             advance(position - done)
@@ -83,7 +96,8 @@ def _explained(file: Path, encoding: str) -> Iterator[None]:
     except UnicodeError as error:
         raise UsageError(
             f"{file} is not text in data.encoding={encoding}: {getattr(error, 'reason', error)}.\n"
-            "Set data.encoding to the file's own, such as cp1252 or utf-16, or save it as UTF-8."
+            "Set data.encoding to the file's own, such as cp1252 or utf-16 (utf-16-le if it has "
+            "no byte-order mark), or save it as UTF-8."
         ) from error
     except LookupError as error:
         raise UsageError(

@@ -37,9 +37,17 @@ def map_tokens(file: Path, bin_dtype: str) -> TokenFile:
 
 
 def refuse_wider_ids(file: Path, tokens: TokenFile) -> None:
-    """Read as 16 bits, 32-bit ids would train without a fault, on half zeros."""
+    """Read as a narrower type, ids would train without a fault, on half zeros or more."""
+    head = tokens[:4096].tobytes()
+    wide = np.frombuffer(head, "<u8", len(head) // 8)
+    if len(wide) >= 16 and 0 < wide.max() < 1 << 32:
+        raise UsageError(
+            f"{file} seems to hold 64-bit ids: the last 4 of every 8 bytes are zero. "
+            f"Set data.bin_dtype=int64, or data.bin_dtype={tokens.dtype.name} if that is right."
+        )
     low, high = tokens[0:4096:2], tokens[1:4096:2]
-    if len(high) >= 16 and high.max() < 4 <= np.median(low):  # vocabularies end before 4 × 2¹⁶
+    # Vocabularies end before 4 × 2¹⁶.
+    if tokens.itemsize == 2 and len(high) >= 16 and high.max() < 4 <= np.median(low):
         raise UsageError(
             f"{file} seems to hold 32-bit ids: read as uint16, every second one is below 4. "
             "Set data.bin_dtype=uint32, or data.bin_dtype=uint16 if that is right."
