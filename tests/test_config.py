@@ -35,6 +35,8 @@ def test_a_config_survives_being_plain_values():
         (ModelConfig, "model.attention_dropout", 1.5),
         (DataConfig, "data.bin_dtype", "float32"),
         (OptimizerConfig, "optimizer.lr", float("inf")),
+        (OptimizerConfig, "optimizer.lr", 1e40),
+        (OptimizerConfig, "optimizer.final_lr_fraction", 1e50),
         (OptimizerConfig, "optimizer.beta2", 1),
         (TrainerConfig, "trainer.device", "gpu"),
         (TrainerConfig, "trainer.precision", "fp8"),

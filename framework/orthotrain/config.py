@@ -111,6 +111,9 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         names = "lr", "final_lr_fraction", "warmup_steps", "eps", "weight_decay", "clip_norm"
         require_at_least(0, "optimizer", self, *names)
+        require(self.lr < 1e38, "optimizer.lr", self.lr, "below 1e38, to fit in fp32")
+        fraction, expected = self.final_lr_fraction, "below 1e38 / optimizer.lr, to fit in fp32"
+        require(self.lr * fraction < 1e38, "optimizer.final_lr_fraction", fraction, expected)
         for name in "beta1", "beta2":
             beta = getattr(self, name)
             require(0 <= beta < 1, f"optimizer.{name}", beta, "at least 0 and below 1")

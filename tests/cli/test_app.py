@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import yaml
+from hydra._internal.hydra import Hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,6 +135,13 @@ def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):
     settings = flatten(yaml.safe_load(capsys.readouterr().out))
     assert (settings["ops.double"], settings["plugins.saboteur.step"]) == ("auto", 77)
     assert composed("plugins.saboteur.raises=on").plugins["saboteur"].raises is True
+
+
+def test_a_named_sweep_takes_further_lists(monkeypatch):
+    swept = []
+    monkeypatch.setattr(Hydra, "multirun", lambda _, name, task, overrides: swept.extend(overrides))
+    assert exit_status("train", "sweep=switches", "seed=1,2", "data.path=a,b") == 0
+    assert {"seed=1,2", "data.path='a','b'"} <= set(swept)
 
 
 def test_a_commands_help_shows_its_groups_and_settings(capsys):

@@ -23,7 +23,9 @@ from tests.training.runs import (
     losses,
     result,
     resume,
+    sweep,
     train,
+    write_corpus,
 )
 
 
@@ -97,8 +99,59 @@ def test_a_new_run_never_overwrites_an_old_one(tmp_path, capsys):
     train(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     train(tmp_path, "seed=1", status=2)
-    assert f"resume={tmp_path}" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert all(way in printed for way in (f"resume={tmp_path}", "resume=auto", "hydra.sweep.dir"))
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+
+def test_a_resume_with_no_step_left_relabels_nothing(tmp_path):
+    train(tmp_path)
+    files = tmp_path / "config.json", tmp_path / "result.json"
+    before = [file.read_text() for file in files]
+    train(tmp_path, "resume=auto", "trainer.precision=bf16", "ops.attention=composed")
+    assert [file.read_text() for file in files] == before
+
+
+def test_a_resumed_run_keeps_its_own_init_from(tmp_path):
+    train(tmp_path)
+    train(tmp_path, "resume=auto", "trainer.steps=9", "init_from=elsewhere")
+    assert json.loads((tmp_path / "config.json").read_text())["init_from"] is None
+
+
+def test_a_run_without_its_checkpoints_is_not_overwritten(saboteur, tmp_path, capsys):
+    finished = train(tmp_path / "finished")
+    stopped = train(tmp_path / "stopped", "plugins.saboteur.step=2", status=143)
+    for folder, cause in (finished, "a finished run"), (stopped, "seed=5 (the run has 0)"):
+        shutil.rmtree(folder / "checkpoints")
+        before = {file: file.read_text() for file in folder.glob("*.json")}
+        train(folder, "resume=auto", "seed=5", status=2)
+        assert cause in capsys.readouterr().err
+        assert before == {file: file.read_text() for file in before}
+    assert result(train(stopped, "resume=auto"))["val_loss"] == result(finished)["val_loss"]
+
+
+def test_a_named_groups_value_counts_on_resume_though_it_is_the_default(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/quiet.yaml").write_text("# @package _global_\ntrainer: {log_every: 10}")
+    folder = train(tmp_path / "run")
+    resume(folder, "--config-dir", tmp_path, "experiment=quiet", "trainer.steps=12")
+    assert [step for step, _ in curve(folder)][-3:] == [8, 10, 12]
+
+
+def test_runs_inside_the_corpus_are_no_part_of_it(tmp_path, monkeypatch):
+    write_corpus(tmp_path / "squares.txt")
+    monkeypatch.chdir(tmp_path)
+    first, second = (train(tmp_path / "runs" / name, "data.path=.") for name in "ab")
+    assert_same_weights(first, second)
+    resume(first, "trainer.steps=9")
+
+
+def test_a_refused_job_saves_its_paths_as_a_run_does(tmp_path, monkeypatch):
+    corpus = write_corpus(tmp_path / "squares.txt")
+    monkeypatch.chdir(tmp_path)
+    sweep(tmp_path / "jobs", "data.path=squares.txt", "optimizer.lr=-1", "resume=auto", status=2)
+    saved = json.loads((tmp_path / "jobs/0/config.json").read_text())
+    assert (saved["data"]["path"], saved["resume"]) == (str(corpus), None)
 
 
 def test_preflight_refuses_a_third_partys_wrong_kernel(saboteur, tmp_path, capsys):

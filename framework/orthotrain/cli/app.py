@@ -54,7 +54,8 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
     parser.prog = f"orthotrain {command.name}"
     args = parser.parse_intermixed_args(argv)
     name = args.config_name or command.name
-    overrides = [spell_for_hydra(one, multirun=args.multirun) for one in args.overrides]
+    multirun = args.multirun or any(one.startswith("sweep=") for one in args.overrides)
+    overrides = [spell_for_hydra(one, multirun=multirun) for one in args.overrides]
     with _application(command, args) as app:
         if args.help or args.hydra_help:
             args.overrides = overrides
@@ -66,10 +67,10 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
         elif args.shell_completion:
             app.shell_completion(name, overrides)
         else:
-            mode = RunMode.MULTIRUN if args.multirun else RunMode.RUN
+            mode = RunMode.MULTIRUN if multirun else RunMode.RUN
             composed = app.compose_config(name, overrides, mode)
             HydraConfig.instance().set_config(composed)  # for ${hydra:runtime.cwd} and the like
-            if args.multirun or composed.hydra.mode == RunMode.MULTIRUN:
+            if multirun or composed.hydra.mode == RunMode.MULTIRUN:
                 _sweep(app, command, name, overrides, composed)
             else:
                 _run_once(app, command, name, overrides, composed)

@@ -5,25 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
-from orthotrain.config import Config
+from orthotrain.config import Config, flatten
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry, named_choices
 from orthotrain.training.folder import (
-    CONFIG,
     RESULT,
     holds_a_run,
     is_locked,
     read_config,
     read_json,
-    write_json,
+    write_config,
 )
 from orthotrain.training.trainer import Trainer, record_failure
-
-_SHAPE = "layers", "heads", "width", "mlp_width", "sequence_length"  # what `model=` sets
 
 
 def main(argv: list[str]) -> None:
@@ -43,7 +42,9 @@ class TrainCommand(Command[Config]):
             saved = asdict(read_config(folder))
             values["resume"] = str(folder.absolute())  # hydra.job.chdir may follow
             named = {one.lstrip("+").partition("=")[0] for one in composed.hydra.overrides.task}
-            named |= {f"model.{name}" for name in _SHAPE if "model" in named}
+            for group, choice in HydraConfig.get().runtime.choices.items():
+                if group in named:
+                    named |= _keys_set_by(group, choice)
             defaults = self.values(self.defaults())
             for section in "ops", "plugins":  # another machine may lack a plugin that went unused
                 saved[section] = {
@@ -64,10 +65,21 @@ class TrainCommand(Command[Config]):
         """The trainer has done so, unless it never started or its process was killed."""
         status = read_json(folder / RESULT).get("status")
         if status is None and not holds_a_run(folder):
-            write_json(folder / CONFIG, values)
+            write_config(folder, values)
         was_killed = status == "running" and not isinstance(error, UsageError)
         if (status is None or was_killed) and not is_locked(folder):
             record_failure(folder, error)
+
+
+def _keys_set_by(group: str, choice: str) -> set[str]:
+    """The settings in the file that `group=choice` picks."""
+    for source in GlobalHydra.instance().config_loader().get_sources():
+        if source.is_config(path := f"{group}/{choice}"):
+            file = source.load_config(path)
+            values: Any = OmegaConf.to_container(file.config)
+            prefix = f"{file.header.get('package') or group}.".removeprefix("_global_.")
+            return set(flatten(values, prefix))
+    return set()
 
 
 def _over_saved(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -31,13 +32,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return {}
 
 
-def write_config(folder: Path, config: Config) -> None:
+def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     """With absolute paths, so that the run can be resumed from any directory."""
-    values: dict[str, Any] = asdict(config) | {"resume": None}
-    data = values["data"]
+    values = deepcopy(config) if isinstance(config, dict) else asdict(config)
+    values["resume"] = None
+    data = values.get("data", {})  # a refused job may have no settings
     paths = (data, "path"), (data, "tokenizer"), (data, "cache_dir"), (values, "init_from")
     for section, key in paths:
-        if section[key] not in (None, "", "bytes") and Path(section[key]).exists():
+        if section.get(key) not in (None, "", "bytes") and Path(section[key]).exists():
             section[key] = str(Path(section[key]).absolute())
     write_json(folder / CONFIG, values)
 

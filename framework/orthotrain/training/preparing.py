@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from orthotrain.config import PRECISIONS, Config
+from orthotrain.config import PRECISIONS, Config, flatten
 from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_dtype
 from orthotrain.errors import UsageError
@@ -14,11 +14,16 @@ from orthotrain.model import build_model
 from orthotrain.registry import Registry, bind
 from orthotrain.training import memory
 from orthotrain.training.checkpoints import Checkpoint, Damaged, newest_checkpoint, set_aside_after
-from orthotrain.training.folder import write_config
+from orthotrain.training.folder import CONFIG, RESULT, read_json, write_config
 from orthotrain.training.parallel import assign
 from orthotrain.training.profiling import named_range
 from orthotrain.training.run import Result, Run
-from orthotrain.training.starting import announce_resume, check_resume, choose_start
+from orthotrain.training.starting import (
+    _ALTER_THE_MATHS,
+    announce_resume,
+    check_resume,
+    choose_start,
+)
 from orthotrain.training.step import TrainStep
 from orthotrain.training.world import World
 
@@ -54,6 +59,10 @@ def prepare(
     config = replace(config, model=replace(start.model, vocab_size=vocab_size))
     if earlier := resumed or best:
         check_resume(config, corpus, earlier)
+    if resumed:
+        config = replace(config, init_from=resumed.config.init_from)  # where the weights came from
+    elif config.resume:
+        _check_restart(config, folder)
     memory.refuse_oversized_state(config, device, world)
     batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
 
@@ -81,17 +90,22 @@ def prepare(
         resumed.result if resumed else Result(),
         status="running",
         best_val_loss=best.result.best_val_loss if best else None,
-        ops=ops.names,
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        precision=next(key for key, name in PRECISIONS.items() if getattr(torch, name) == dtype),
-        processes=world.size,
-        cuda_graphs=train_step.uses_graphs,
     )
-    if resumed and resumed.step == config.trainer.steps != resumed.config.trainer.steps:
-        result.val_loss = None  # cut short to this step, which may not have been validated
+    if resumed and resumed.step == config.trainer.steps:
+        # No step is left, so the folder goes on describing the ones that were taken.
+        trainer = replace(resumed.config.trainer, steps=resumed.step)
+        recorded = replace(resumed.config, trainer=trainer)
+        if resumed.step != resumed.config.trainer.steps:
+            result.val_loss = None  # cut short to this step, which may not have been validated
+    else:
+        recorded = config
+        result.ops, result.processes = ops.names, world.size
+        result.device = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        result.precision = next(k for k, v in PRECISIONS.items() if getattr(torch, v) == dtype)
+        result.cuda_graphs = train_step.uses_graphs
     world.largest(0)  # every rank has read the folder, so the first may change it
     if world.rank == 0:
-        _open_folder(config, folder, resumed)
+        _open_folder(recorded, folder, resumed)
     tokenizer = corpus.tokenizer
     run = Run(
         config=config, folder=folder, ops=ops, model=model, tokenizer=tokenizer, result=result
@@ -106,6 +120,26 @@ def _best_so_far(folder: Path) -> Checkpoint | None:
     except Damaged as error:
         log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
         return None
+
+
+def _check_restart(config: Config, folder: Path) -> None:
+    """With no checkpoint a run starts over, which must not replace the record of another."""
+    result, now = read_json(folder / RESULT), config.settings()
+    if result.get("status") == "finished":
+        raise UsageError(
+            f"{folder} holds a finished run with no checkpoint to go on from, and starting over "
+            "would overwrite it.\nUse another folder."
+        )
+    changes = [
+        f"{key}={now.get(key)} (the run has {value})"
+        for key, value in flatten(read_json(folder / CONFIG)).items()
+        if key.startswith(_ALTER_THE_MATHS) and now.get(key) != value
+    ]
+    if changes and result.get("steps"):
+        raise UsageError(
+            f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
+            "Undo the change, or use another folder."
+        )
 
 
 def _open_folder(config: Config, folder: Path, resumed: Checkpoint | None) -> None:

@@ -107,7 +107,8 @@ class Trainer:
             if not (is_new or resume):
                 raise UsageError(
                     f"{folder} already holds a run, and a new run never overwrites one.\n"
-                    f"Go on with it by {resuming}, or choose another hydra.run.dir."
+                    f"Go on with it by {resuming}, or choose another hydra.run.dir.\n"
+                    "In a sweep, add resume=auto, or choose another hydra.sweep.dir."
                 )
             before = read_json(folder / RESULT)
             try:
