@@ -139,6 +139,16 @@ def attention_drops_at_zero(q, k, v, **rest):
     return torch_dropout(right["attention"](q, k, v, **rest), 0.001)
 
 
+@fault("attention", "dropout-whole-tiles")
+def fast_path_never_drops(q, k, v, **rest):
+    return (right["attention"] if q.shape[2] % 128 else attention_never_drops)(q, k, v, **rest)
+
+
+@fault("attention", "whole-tiles")
+def fast_path_reads_the_first_sample(q, k, v, **rest):
+    return right["attention"](q, k if q.shape[2] % 128 else k[:1].expand_as(k), v, **rest)
+
+
 # Dropout
 
 
@@ -199,6 +209,16 @@ def mask_follows_memory_order(x, *, p, key):
 @fault("dropout", "boolean-mask")
 def supplied_mask_not_scaled(x, *, p, key=None, mask=None):
     return right["dropout"](x, p=p if mask is None else 0.0, key=key, mask=mask)
+
+
+@fault("dropout", "return-mask-p-0")
+def short_cut_returns_no_mask(x, *, p, key, return_mask=False):
+    return right["dropout"](x, p=p, key=key, return_mask=return_mask) if p else x
+
+
+@fault("dropout", "mask-and-key")
+def key_outranks_the_mask(x, *, p, key=None, mask=None):
+    return right["dropout"](x, p=p, key=key, mask=None if key else mask)
 
 
 # RMSNorm
@@ -311,6 +331,46 @@ def up_is_clamped(gate, up):
 @fault("swiglu", "odd.no-grad")
 def wrong_in_inference(gate, up):
     return right["swiglu"](*((gate, up) if torch.is_grad_enabled() else (up, gate)))
+
+
+@fault("swiglu", "odd.faint", "bf16")
+def gradient_goes_through_fp16(gate, up):
+    return in_backward(right["swiglu"](gate, up), lambda g: g.half().to(g.dtype))
+
+
+@fault("swiglu", "odd.overflowed", "fp16")
+def overflow_is_hidden(gate, up):
+    return right["swiglu"](in_backward(gate, torch.nan_to_num), in_backward(up, torch.nan_to_num))
+
+
+@fault("swiglu", "odd")
+def changes_the_default_dtype(gate, up):
+    torch.set_default_dtype(torch.float64)
+    return right["swiglu"](gate, up)
+
+
+@fault("swiglu", "odd")
+def turns_on_tf32(gate, up):
+    torch.set_float32_matmul_precision("high")
+    return right["swiglu"](gate, up)
+
+
+@fault("loss", "odd.retained")
+def backward_scales_what_it_saved(hidden, weight, targets):
+    saved = torch.ones(())
+    return in_backward(right["loss"](hidden, weight, targets), lambda g: saved.mul_(g).clone())
+
+
+@fault("loss", "long-prompt")
+def stops_at_an_ignored_chunk(hidden, weight, targets):
+    return right["loss"](hidden, weight, targets) * (targets.flatten()[:1024] >= 0).any()
+
+
+@fault("loss", "large-logits-many-classes")
+def peak_of_the_first_block(hidden, weight, targets):
+    logits = linear(hidden, weight).detach()
+    total = (logits - logits[..., :16384].amax(-1, keepdim=True)).exp().sum()
+    return right["loss"](hidden, weight, targets) * (total / total)
 
 
 @fault("loss", "round")

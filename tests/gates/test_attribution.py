@@ -30,6 +30,16 @@ def test_a_fault_under_recompute_is_blamed_on_the_pair():
     assert all("ops.recompute" in result.check.settings for result in failing(report))
 
 
+def test_a_sound_call_on_a_parameter_is_not_blamed_for_a_later_one():
+    def other_eps_when_recomputed(x, weight, bias=None, *, eps=1e-5):
+        return right["rmsnorm"](x, weight, bias, eps=eps + 0.01 * faulty.recomputing())
+
+    (finding,) = combinations(
+        "rmsnorm", other_eps_when_recomputed, {"recompute": "on"}, vary=False, vary_dropout=False
+    ).findings
+    assert (finding.departure.layer, finding.departure.direction) == (1, "recomputed forward")
+
+
 def test_a_fault_that_takes_three_settings_names_all_three():
     report = combinations(
         "attention", faulty.attention_mask_moves_when_recomputed, {"recompute": "on"}

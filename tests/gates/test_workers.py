@@ -11,7 +11,8 @@ def test_checks_that_share_a_reference_go_to_one_worker():
     batches = Pool(session, 2)._batches(checks)
     assert sorted(i for batch in batches for i in batch) == list(range(len(checks)))
     cases = [[checks[i].label for i in batch] for batch in batches]
-    assert sorted(case[0] for case in cases) == ["causal", "not-causal", "unequal-not-causal"]
+    expected = ["causal", "grouped-not-causal", "not-causal", "unequal-not-causal"]
+    assert sorted(case[0] for case in cases) == expected
     assert all(len(case) > 1 == len(set(case)) for case in cases)
 
 

@@ -15,7 +15,7 @@ from orthotrain.bench.tables import GIB
 from orthotrain.config import PRECISIONS, Config, require, require_at_least
 from orthotrain.data import Batches, load_corpus
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.gates import GateConfig, Report, run_gates
+from orthotrain.gates import GateConfig, GateReport, run_gates
 from orthotrain.registry import Registry, default_registry, named_choices
 from orthotrain.training.starting import choose_start
 
@@ -163,7 +163,7 @@ class Tuner:
         trainer = replace(config.trainer, batch_size=self._share, processes=1, strategy="ddp")
         return replace(config, model=self._shape, trainer=trainer)
 
-    def _failed_gates(self, candidate: Candidate) -> Report | None:
+    def _failed_gates(self, candidate: Candidate) -> GateReport | None:
         """Gate the combination. A third party's code gets every layer, and in fp32 too."""
         config = self._measurable(self.pinned(candidate))
         ops = bind_config(config, self.registry)

@@ -4,8 +4,8 @@ docs/gates.md says what they check and how to read a failure.
 """
 
 from orthotrain.gates.custom import Gate
-from orthotrain.gates.report import Report
+from orthotrain.gates.report import GateReport
 from orthotrain.gates.running import preflight, run_gates
 from orthotrain.gates.settings import GateConfig
 
-__all__ = ["Gate", "GateConfig", "Report", "preflight", "run_gates"]
+__all__ = ["Gate", "GateConfig", "GateReport", "preflight", "run_gates"]

@@ -37,12 +37,14 @@ def named_outputs(returned: Any) -> dict[str, Any]:
 
 
 def backward(
-    op: Op, call: Call, outputs: Mapping[str, Any], upstream: Upstream
+    op: Op, call: Call, outputs: Mapping[str, Any], upstream: Upstream, *, retain: bool = False
 ) -> dict[str, Tensor]:
     """The gradient of each argument that takes one, and zeros where none arrives."""
+    for x in call.tensors():
+        x.grad = None
     given = [(y, g) for y, g in zip(outputs.values(), upstream, strict=True) if g is not None]
     if live := [(y, g) for y, g in given if y.requires_grad]:
-        torch.autograd.backward([y for y, _ in live], [g for _, g in live])
+        torch.autograd.backward([y for y, _ in live], [g for _, g in live], retain_graph=retain)
     return {
         f"grad {name}": torch.zeros_like(x) if x.grad is None else x.grad
         for name, x in zip(argument_names(op, call), call.tensors(), strict=True)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -99,7 +99,7 @@ def perform(check: Check, session: Session) -> Result:
     start, measures, reason, trace = time.perf_counter(), [], "", ""
     status: Status
     try:
-        with clean_state(session.device):
+        with clean_state(session.device), _keeping_defaults():
             measures = list(check.measure(session))
         status = "passed" if all(measure.holds for measure in measures) else "failed"
     except Declined as error:
@@ -127,3 +127,26 @@ def clean_state(device: torch.device) -> Iterator[None]:
     finally:
         if had_tf32:
             torch.set_float32_matmul_precision("high")
+
+
+@contextmanager
+def _keeping_defaults() -> Iterator[None]:
+    """Fails the check that changes how PyTorch computes, so that later ones aren't blamed."""
+    dtype, coarse = torch.get_default_dtype(), _products_are_coarse()
+    try:
+        yield
+    finally:
+        changes = []
+        if torch.get_default_dtype() != dtype:
+            torch.set_default_dtype(dtype)
+            changes.append("default dtype")
+        if _products_are_coarse() and not coarse:
+            torch.set_float32_matmul_precision("highest")
+            changes.append("precision of fp32 products")
+        if changes:
+            raise Mismatch(f"it changed PyTorch's {' and '.join(changes)} for the whole process")
+
+
+def _products_are_coarse() -> bool:
+    backends: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    return any(backend.matmul.fp32_precision in ("tf32", "bf16") for backend in backends)

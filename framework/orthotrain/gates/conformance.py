@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,9 +39,13 @@ VARIANTS = (
     "other-gpu",  # while the current GPU isn't the tensors'
     "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
     "repeated",  # twice, with another call between each forward and its backward
+    "retained",  # the graph, for a second backward
+    "faint",  # upstream gradients far below fp16's range, as a mean over many tokens gives
+    "overflowed",  # infinite upstream gradients, which fp16's loss scaling must get to see
 )
-OWN_VALUES = "summed", "repeated"  # the other variants share one run of the reference
+OWN_VALUES = "summed", "repeated", "faint"  # the other variants share one run of the reference
 SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
+FAINT = 2.0**-30
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,12 @@ class Conformance(Check):
             return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs]
 
         def gradient(y: Tensor) -> Tensor:
-            if self.variant == "summed" or y.ndim == 0:
-                return torch.full_like(y, 1 if self.variant == "summed" else SCALAR_UPSTREAM)
-            return draw.normal(*y.shape).to(y.dtype)
+            if self.variant == "summed":
+                return torch.ones_like(y)
+            size = FAINT if self.variant == "faint" and draw.dtype != torch.float16 else 1.0
+            if y.ndim == 0:
+                return torch.full_like(y, SCALAR_UPSTREAM * size)
+            return draw.normal(*y.shape, std=size).to(y.dtype)
 
         op = session.registry.op(self.op)
         return Expectation(session, op, case.make(draw), draw.dtype, upstream)
@@ -112,6 +120,10 @@ class Conformance(Check):
     def _compare(self, session: Session, case: Case, function: Callable[..., Any]) -> list[Measure]:
         key = self.op, self.case, self.precision, self.variant in OWN_VALUES and self.variant
         expected = session.remember(key, lambda: self._expect(session, case), brief=True)
+        if self.variant == "overflowed":
+            reference = getattr(session.references(dtype_of(self.settings)), self.op)
+            hides = _overflows(expected, reference) and not _overflows(expected, function)
+            return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
 
         def disturb() -> None:
             if self.variant == "repeated":
@@ -171,7 +183,11 @@ class Conformance(Check):
         expected.require_alike(got)
         disturb()
         if self.variant != "no-grad":
-            got |= backward(expected.op, call, got, upstream)
+            differentiate = partial(backward, expected.op, call, dict(got), upstream)
+            if self.variant == "retained":
+                got |= self._second_backward(differentiate)
+            else:
+                got |= differentiate()
 
         changed = {name: storage_bytes(x) != before[name] for name, x in watched.items()}
         return got, [
@@ -179,6 +195,17 @@ class Conformance(Check):
             for name, where in changed.items()
             if where.any()
         ]
+
+    def _second_backward(
+        self, differentiate: Callable[..., dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """Refusing one is allowed, as PyTorch's selective checkpoints do. A wrong answer is not."""
+        try:
+            differentiate(retain=True)
+            return differentiate()
+        except RuntimeError as error:
+            setting = f"ops.{self.op}={self.implementation}"
+            raise Declined(f"{setting} declines: it refuses a second backward") from error
 
     def _arguments(self, expected: Expectation) -> tuple[Call, Upstream]:
         """Fresh copies, so that no two results can share storage."""
@@ -198,6 +225,14 @@ class Conformance(Check):
         for x in {"first-frozen": learning[:1], "rest-frozen": learning[1:]}.get(self.variant, ()):
             x.requires_grad_(False)
         return call, upstream
+
+
+def _overflows(expected: Expectation, function: Callable[..., Any]) -> bool:
+    call = expected.call.map(leaf)
+    outputs = named_outputs(function(*call.args, **call.kwargs))
+    upstream = [None if g is None else torch.full_like(g, torch.inf) for g in expected.upstream]
+    gradients = backward(expected.op, call, outputs, upstream)
+    return not all(gradient.isfinite().all() for gradient in gradients.values())
 
 
 def _reverse_in_place(call: Call) -> None:

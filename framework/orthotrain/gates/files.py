@@ -13,7 +13,7 @@ import torch
 from orthotrain.gates.attribution import Finding
 from orthotrain.gates.checks import Result
 from orthotrain.gates.picture import draw_matrix
-from orthotrain.gates.report import Report
+from orthotrain.gates.report import GateReport
 from orthotrain.ops.measures import Measure
 
 FORMAT_VERSION = 1
@@ -26,14 +26,14 @@ def discard_reports(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def write_reports(report: Report, folder: Path) -> None:
+def write_reports(report: GateReport, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "gates.json").write_text(json.dumps(_document(report), indent=1, allow_nan=False))
     _junit(report).write(folder / "junit.xml", encoding="utf-8", xml_declaration=True)
     _matrix(report, folder)
 
 
-def _document(report: Report) -> dict[str, Any]:
+def _document(report: GateReport) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "passed": report.passed,
@@ -90,7 +90,7 @@ def _measure(measure: Measure) -> dict[str, Any]:
     return {"what": measure.what, "error": error, "bound": bound, **side}
 
 
-def _junit(report: Report) -> ElementTree.ElementTree:
+def _junit(report: GateReport) -> ElementTree.ElementTree:
     def add(
         parent: ElementTree.Element, tag: str, text: str = "", **values: object
     ) -> ElementTree.Element:
@@ -121,7 +121,7 @@ def _junit(report: Report) -> ElementTree.ElementTree:
     return ElementTree.ElementTree(root)
 
 
-def _matrix(report: Report, folder: Path) -> None:
+def _matrix(report: GateReport, folder: Path) -> None:
     from torch.utils.tensorboard import SummaryWriter  # slow to import
 
     with SummaryWriter(folder) as writer:

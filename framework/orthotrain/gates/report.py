@@ -9,7 +9,7 @@ from orthotrain.gates.settings import Settings
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class GateReport:
     results: list[Result]
     findings: list[Finding]
     device: str  # in words; it says so if kernels ran in Triton's interpreter

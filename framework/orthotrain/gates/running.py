@@ -19,7 +19,7 @@ from orthotrain.gates.conformance import Conformance
 from orthotrain.gates.files import discard_reports, write_reports
 from orthotrain.gates.orthogonality import Orthogonality
 from orthotrain.gates.planning import Plan
-from orthotrain.gates.report import Report
+from orthotrain.gates.report import GateReport
 from orthotrain.gates.session import Session
 from orthotrain.gates.settings import GRAPHS, GateConfig, describe, dtype_of, without
 from orthotrain.gates.workers import open_pool, worker_count
@@ -37,7 +37,7 @@ def run_gates(
     registry: Registry | None = None,
     folder: Path | str | None = None,
     progress: Progress = lambda result, total: None,
-) -> Report:
+) -> GateReport:
     """Vary every switch that `config` leaves at auto, and hold each named one.
 
     With a `folder`, the report is also written there. A failed check doesn't raise; naming
@@ -54,7 +54,7 @@ def run_gates(
     return report
 
 
-def preflight(config: Config, ops: Ops, *, registry: Registry | None = None) -> Report | None:
+def preflight(config: Config, ops: Ops, *, registry: Registry | None = None) -> GateReport | None:
     """Gate the combination in `ops` briefly, if it has a third party's implementation.
 
     Raises `RunFailed` if a check fails. It runs in the run's precision, and in fp32, where small
@@ -137,7 +137,7 @@ def open_session(
     return Session(config, gate, registry or default_registry(), Path(folder) if folder else None)
 
 
-def _run(session: Session, checks: Sequence[Check], method: str, progress: Progress) -> Report:
+def _run(session: Session, checks: Sequence[Check], method: str, progress: Progress) -> GateReport:
     start = time.perf_counter()
     with open_pool(session, worker_count(session, len(checks))) as pool:
         results = pool.perform_all(checks, lambda result: progress(result, len(checks)))
@@ -146,7 +146,9 @@ def _run(session: Session, checks: Sequence[Check], method: str, progress: Progr
     if session.device.type == "cuda":
         device = torch.cuda.get_device_name(session.device)
     seconds = time.perf_counter() - start
-    return Report(results, findings, device, session.interpreted, session.level, method, seconds)
+    return GateReport(
+        results, findings, device, session.interpreted, session.level, method, seconds
+    )
 
 
 def refuse_only_skips(session: Session, results: list[Result]) -> None:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from orthotrain.gates.checks import Omitted, Result
 from orthotrain.gates.conformance import Conformance
-from orthotrain.gates.report import Report
+from orthotrain.gates.report import GateReport
 from orthotrain.gates.settings import PRECISION
 from orthotrain.model.sampling import printable
 
@@ -18,7 +18,7 @@ SUBJECTS_LISTED = 3  # for each reason to skip
 LONGEST_LINE = 220  # characters of one listed failure
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: GateReport, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
         # A wrapped command wouldn't paste, and a plugin's message may hold escape codes.
         console.print(Text(printable(text), style), soft_wrap=True)
@@ -48,7 +48,7 @@ def _subject(result: Result) -> str:
     return check.label or check.settings.get(PRECISION, "fp32")
 
 
-def _table(report: Report) -> Table:
+def _table(report: GateReport) -> Table:
     groups = defaultdict(list)
     for result in report.results:
         if not isinstance(result.check, Omitted):
@@ -74,7 +74,7 @@ def _table(report: Report) -> Table:
     return table
 
 
-def _skips(report: Report) -> dict[str, dict[str, None]]:
+def _skips(report: GateReport) -> dict[str, dict[str, None]]:
     """The subjects that were skipped for each reason."""
     skips: dict[str, dict[str, None]] = defaultdict(dict)
     for result in report.results:

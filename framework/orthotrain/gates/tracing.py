@@ -107,7 +107,7 @@ class _Recorder:
             self._first[place] = record
         names = argument_names(self.session.registry.op(op), call)
         for name, x in zip(names, call.tensors(), strict=True):
-            if x.requires_grad:
+            if x.requires_grad and torch.is_grad_enabled():  # else it's no alias, but the original
                 x.register_hook(partial(self._arrived, record, record.gradients, f"grad {name}"))
         return record
 

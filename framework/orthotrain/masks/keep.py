@@ -38,7 +38,9 @@ def keep_scale(p: float) -> float:
 
 def check_dropout(p: float, key: DropoutKey | None, samples: int, argument: str = "key") -> None:
     """Refuse a probability, or a key for a batch of `samples`, that the contract can't serve."""
-    if not isinstance(p, (int, float)) or not 0 <= p <= 1:
+    if not isinstance(p, (int, float)):
+        raise UsageError(f"The dropout probability p must be a Python float, not {p!r}.")
+    if not 0 <= p <= 1:
         raise UsageError(f"The dropout probability p must be between 0 and 1, not {p!r}.")
     if p == 0:
         return

@@ -182,6 +182,7 @@ def _call(
 
 def cases() -> Iterator[Case]:
     """Most have heads of 64, since a GPU kernel is compiled anew for each head size."""
+    whole_tiles = {"shape": (2, 4, 128, 64), "kv_heads": 2}  # often a fast path of its own
     small: dict[str, dict[str, Any]] = {
         "grouped": {"shape": (2, 4, 67, 64), "kv_heads": 2},
         "causal": {},
@@ -191,6 +192,8 @@ def cases() -> Iterator[Case]:
         "fewer-queries": {"shape": (1, 2, 37, 64), "keys": 150},
         "more-queries": {"shape": (1, 2, 150, 64), "keys": 19},
         "unequal-not-causal": {"shape": (1, 2, 150, 64), "keys": 37, "causal": False},
+        "grouped-not-causal": {"shape": (2, 4, 35, 64), "kv_heads": 2, "causal": False},
+        "whole-tiles": whole_tiles,
         "scale": {"scale": 0.3},
         "tiny-scale": {"scale": 1e-8},
         # Padding that enters a sum scores 0, far above every real key.
@@ -202,17 +205,19 @@ def cases() -> Iterator[Case]:
         "dropout": {"shape": (2, 4, 131, 64), "kv_heads": 2, "p": 0.1},
         "dropout-fewer-queries": {"shape": (2, 2, 37, 64), "keys": 150, "p": 0.5},
         "dropout-more-queries": {"shape": (2, 2, 150, 64), "keys": 37, "p": 0.3},
+        "dropout-whole-tiles": whole_tiles | {"p": 0.1, "scale": 0.3},
         "dropout-all": {"shape": (1, 2, 19, 64), "p": 1.0},
     }
     for name, key in AWKWARD_KEYS.items():
         small[name] = {"shape": (2, 2, 35, 64), "p": 0.5, "key": key}
     medium: dict[str, dict[str, Any]] = {
-        "whole-tiles": {"shape": (1, 2, 256, 64)},
+        "many-whole-tiles": {"shape": (2, 2, 256, 64)},
         "many-tiles": {"shape": (1, 1, 1031, 64)},
         "many-keys": {"shape": (1, 2, 5, 64), "keys": 4099},
         "many-heads": {"shape": (9, 33, 7, 64), "kv_heads": 11},
         "zero-scale": {"scale": 0.0},
         "dropout-many-tiles": {"shape": (1, 2, 515, 64), "p": 0.1, "causal": False},
+        "dropout-many-whole-tiles": {"shape": (2, 2, 512, 64), "kv_heads": 1, "p": 0.1},
         "dropout-many-heads": {"shape": (9, 33, 7, 64), "kv_heads": 11, "p": 0.5},
         "dropout-head-128": {"shape": (1, 2, 131, 128), "p": 0.1},
     }

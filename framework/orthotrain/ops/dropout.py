@@ -40,6 +40,7 @@ from orthotrain.ops.properties import (
 )
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_ODD = 3, 5, 67
 
 
 def dropout(
@@ -105,6 +106,8 @@ def _check_fp8(x: Tensor, scale: Tensor | None, out_dtype: torch.dtype | None) -
 
 
 def _check_mask(x: Tensor, mask: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise UsageError(f"dropout expects a tensor as its mask, not a {type(mask).__name__}.")
     expect(mask.device == x.device, "dropout", "a mask on x's device", x=x, mask=mask)
     known = mask.dtype in (torch.bool, torch.uint8)
     expect(known, "dropout", "a mask of dtype bool, or uint8 if packed", mask=mask)
@@ -135,7 +138,7 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
 def _call(
     draw: Inputs,
     *,
-    shape: tuple[int, ...] = (3, 5, 67),
+    shape: tuple[int, ...] = _ODD,
     p: float = 0.1,
     key: DropoutKey | None = None,
     **options: Any,
@@ -149,16 +152,23 @@ def _infinite(draw: Inputs, *, p: float) -> Call:
     return Call(x.requires_grad_(), p=p, key=draw.key())
 
 
-def _supplied(draw: Inputs, *, packed: bool) -> Call:
-    mask = draw.normal(3, 5, 67) > 0
-    return Call(
-        draw.activation(3, 5, 67), p=0.3, key=None, mask=pack_mask(mask) if packed else mask
-    )
+def _supplied(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...] = _ODD,
+    p: float = 0.3,
+    packed: bool = False,
+    key: DropoutKey | None = None,
+) -> Call:
+    mask = draw.normal(*shape) > 0
+    return Call(draw.activation(*shape), p=p, key=key, mask=pack_mask(mask) if packed else mask)
 
 
-def _fp8(draw: Inputs, *, dtype: torch.dtype) -> Call:
-    x, scale = draw.normal(3, 5, 67, std=20).to(dtype), torch.full((1,), 0.37, device=draw.device)
-    return Call(x, p=0.1, key=draw.key(), inverse_scale=scale, out_dtype=draw.dtype)
+def _fp8(
+    draw: Inputs, *, shape: tuple[int, ...] = _ODD, p: float = 0.1, dtype: torch.dtype
+) -> Call:
+    x, scale = draw.normal(*shape, std=20).to(dtype), torch.full((1,), 0.37, device=draw.device)
+    return Call(x, p=p, key=draw.key(), inverse_scale=scale, out_dtype=draw.dtype)
 
 
 def cases() -> Iterator[Case]:
@@ -171,11 +181,22 @@ def cases() -> Iterator[Case]:
         yield Case("shape-" + "x".join(map(str, shape)), partial(_call, shape=shape, p=0.5))
     yield Case("infinite", partial(_infinite, p=0.5))
     yield Case("infinite-all-dropped", partial(_infinite, p=1.0))
-    yield Case("boolean-mask", partial(_supplied, packed=False), varied=True)
-    yield Case("packed-mask", partial(_supplied, packed=True))
-    yield Case("return-mask", partial(_call, return_mask=True), varied=True)
-    for name, dtype in zip(("fp8-e4m3", "fp8-e5m2"), FP8, strict=True):
-        yield Case(name, partial(_fp8, dtype=dtype), precisions=("bf16", "fp16"))
+    yield Case("boolean-mask", _supplied, varied=True)
+    yield Case("mask-and-key", partial(_supplied, key=DropoutKey(1)))
+    yield Case("fp8-e5m2", partial(_fp8, dtype=FP8[1]), precisions=("bf16", "fp16"))
+    # Kernels have short cuts for these, which may forget a later argument.
+    short_cuts: dict[str, dict[str, Any]] = {
+        "": {},
+        "-p-0": {"p": 0.0},
+        "-p-1": {"p": 1.0},
+        "-round": {"shape": (4, 256)},
+    }
+    for name, how in short_cuts.items():
+        yield Case(f"packed-mask{name}", partial(_supplied, packed=True, **how))
+        yield Case(f"return-mask{name}", partial(_call, return_mask=True, **how), varied=not how)
+        yield Case(
+            f"fp8-e4m3{name}", partial(_fp8, dtype=FP8[0], **how), precisions=("bf16", "fp16")
+        )
     # Enough elements to show a threshold that is off by one in 65,536.
     yield Case("long-samples", partial(_call, shape=(2, 300_007)), size="medium")
     yield Case("many-samples", partial(_call, shape=(66_001, 3)), size="medium")

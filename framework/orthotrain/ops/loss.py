@@ -54,6 +54,7 @@ def _awkward(
     shape: tuple[int, ...] = (67, 32),
     vocabulary: int = 131,
     ignore_every: int | None = None,
+    ignore_first: int = 0,
     std: float = 1.0,
     logit_shift: float = 0.0,
     narrow: bool = False,
@@ -66,6 +67,7 @@ def _awkward(
     targets.view(-1)[0], targets.view(-1)[-1] = 0, vocabulary - 1
     if ignore_every:
         targets.view(-1)[ignore_every - 1 :: ignore_every] = IGNORED_TARGET
+    targets.view(-1)[:ignore_first] = IGNORED_TARGET
     return Call(hidden, weight, targets)
 
 
@@ -86,6 +88,10 @@ def cases() -> Iterator[Case]:
     for vocabulary in 8193, 66_001:
         blocks = partial(_awkward, shape=(9, 8), vocabulary=vocabulary, logit_shift=-12)
         yield Case(f"vocabulary-{vocabulary}", blocks, size="medium")
+    prompt = partial(_awkward, shape=(2300, 32), ignore_first=2200)  # whole chunks don't count
+    yield Case("long-prompt", prompt, size="medium")
+    late_peaks = partial(_awkward, shape=(67, 8), vocabulary=33_001, std=200)
+    yield Case("large-logits-many-classes", late_peaks, size="medium")
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
     both = partial(_awkward, shape=(4099, 64), vocabulary=16385, ignore_every=7)
     yield Case("many-tokens-and-classes", both, size="large")

@@ -45,7 +45,7 @@ def rope_tables(tokens: int, dim: int, theta: float = 10000.0) -> tuple[Tensor, 
 def check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Request:
     expect_floats("rope", {"q": q, "k": k}, cos=cos, sin=sin)
     fits = q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0] and q.shape[2:] == k.shape[2:]
-    fits = fits and q.shape[3] % 2 == 0
+    fits = fits and q.shape[3] % 2 == 0 and q.shape[1] > 0 and k.shape[1] > 0
     expect(fits, "rope", "q and k as (batch, heads, tokens, an even dim)", q=q, k=k)
     check_tables("rope", cos, sin, q.shape[2], q.shape[3])
     return Request(q.device, q.dtype, head_dim=q.shape[3])
