@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from orthotrain.config import OptimizerConfig as OptimizerConfig
     from orthotrain.config import TrainerConfig as TrainerConfig
     from orthotrain.custom_ops import custom_op as custom_op
+    from orthotrain.data import load_tokenizer as load_tokenizer
     from orthotrain.errors import Declined as Declined
     from orthotrain.errors import RunFailed as RunFailed
     from orthotrain.errors import UsageError as UsageError
     from orthotrain.gates import Gate as Gate
     from orthotrain.gates import GateConfig as GateConfig
+    from orthotrain.gates import GateReport as GateReport
     from orthotrain.gates import run_gates as run_gates
     from orthotrain.hookspecs import API_VERSION as API_VERSION
     from orthotrain.hookspecs import hookimpl as hookimpl
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from orthotrain.masks import unpack_mask as unpack_mask
     from orthotrain.model import Decoder as Decoder
     from orthotrain.model import build_model as build_model
+    from orthotrain.model.sampling import generate as generate
     from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
     from orthotrain.ops.contract import Case as Case
     from orthotrain.ops.contract import Op as Op
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from orthotrain.ops.contract import Workload as Workload
     from orthotrain.ops.inputs import Call as Call
     from orthotrain.ops.inputs import Inputs as Inputs
+    from orthotrain.ops.measures import Exact as Exact
     from orthotrain.ops.measures import Measure as Measure
     from orthotrain.ops.rope import rope_tables as rope_tables
     from orthotrain.registry import Implementation as Implementation
@@ -55,16 +59,18 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": "Config DataConfig ModelConfig OptimizerConfig TrainerConfig",
     "custom_ops": "custom_op",
+    "data": "load_tokenizer",
     "errors": "Declined RunFailed UsageError",
-    "gates": "Gate GateConfig run_gates",
+    "gates": "Gate GateConfig GateReport run_gates",
     "hookspecs": "API_VERSION hookimpl",
     "masks": "MASK_VERSION DropoutKey Sites attention_keep_mask drop_threshold keep_mask "
     "keep_scale pack_mask unpack_mask",
     "model": "Decoder build_model",
+    "model.sampling": "generate",
     "ops": "BUILT_IN_OPS",
     "ops.contract": "Case Op Property Request Workload",
     "ops.inputs": "Call Inputs",
-    "ops.measures": "Measure",
+    "ops.measures": "Exact Measure",
     "ops.rope": "rope_tables",
     "registry": "Implementation Ops Registry bind implementation",
     "training.run": "Listener Run",

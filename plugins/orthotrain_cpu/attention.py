@@ -83,11 +83,10 @@ def _empty_grads(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
-        out: Tensor
-        out, statistics = _forward(q, k, v, *settings)
+        outputs: tuple[Tensor, Tensor] = _forward(q, k, v, *settings)
         ctx.causal, ctx.scale, key, ctx.site, ctx.p = settings
-        ctx.save_for_backward(q, k, v, out, statistics, key)
-        return out
+        ctx.save_for_backward(q, k, v, *outputs, key)
+        return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -38,18 +38,18 @@ def _(dy: Tensor, down: Tensor, projected: Tensor) -> tuple[Tensor, Tensor]:
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        projected = linear(x, gate_up)  # (rows, 2 · hidden)
-        ctx.save_for_backward(x, projected, gate_up, down)
-        return linear(_activate(projected), down)
+        rows = x.reshape(-1, x.shape[-1])
+        projected = linear(rows, gate_up)  # (rows, 2 · hidden)
+        ctx.save_for_backward(rows, projected, gate_up, down)
+        return linear(_activate(projected).view(*x.shape[:-1], down.shape[1]), down)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, projected, gate_up, down = ctx.saved_tensors
-        d_projected, d_down = _through_down(dy, down, projected)
-        return d_projected @ gate_up, d_projected.T @ x, d_down
+        rows, projected, gate_up, down = ctx.saved_tensors
+        d_projected, d_down = _through_down(dy.reshape(len(rows), len(down)), down, projected)
+        return (d_projected @ gate_up).view(dy.shape), d_projected.T @ rows, d_down
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    inputs = x.reshape(-1, x.shape[-1]), gate_up.float(), down.float()
-    y: Tensor = _Mlp.apply(*inputs)  # type: ignore[no-untyped-call]
-    return y.view(x.shape)
+    y: Tensor = _Mlp.apply(x, gate_up.float(), down.float())  # type: ignore[no-untyped-call]
+    return y

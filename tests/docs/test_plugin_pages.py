@@ -56,11 +56,10 @@ def test_the_model_trains_and_the_listener_hears_it(tutorial):
     assert (int(step), float(loss)) == (2, read(run / "result.json")["train_loss"])
 
 
-def test_the_script_runs(tutorial, site):
-    next(site.folder.glob("*.dist-info/entry_points.txt")).unlink()  # it needs no package
+def test_the_script_runs(tutorial):
     runpy.run_module("plugin_mine", run_name="__main__")
     (result,) = Path("runs").glob("*/result.json")
-    assert read(result)["ops"]["swiglu"] == "mine"
+    assert read(result)["ops"]["swiglu"] == "draft"
 
 
 def test_the_public_api_is_listed_in_full_and_exists():

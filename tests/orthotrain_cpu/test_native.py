@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain import BUILT_IN_OPS, Declined, Inputs, ModelConfig, bind, implementation
+from orthotrain import BUILT_IN_OPS, Declined, Inputs, ModelConfig, UsageError, bind, implementation
 from orthotrain_cpu import building
 
 CASES = {"attention": "dropout", "add_norm": "one-past-a-tile", "qkv_rope": "odd", "mlp": "odd"}
@@ -49,6 +49,14 @@ def test_compiled_whole_it_gives_the_same_results(op):
     native, call = implementation(op, "native"), call_of(op)
     compiled = torch.compile(native, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(results(compiled, call), results(native, call))
+
+
+@each_op
+def test_a_second_derivative_is_refused_rather_than_wrong(op):
+    call = call_of(op)
+    total = sum(y.square().sum() for y in implementation(op, "native")(*call.args, **call.kwargs))
+    with pytest.raises(UsageError, match="second derivative"):
+        torch.autograd.grad(total, call.args[0], create_graph=True)
 
 
 @each_op

@@ -95,3 +95,9 @@ def test_a_catch_all_parameter_asks_for_nothing(function):
     ops = bind({"rmsnorm": "mine"}, registry=offering(Implementation("rmsnorm", "mine", function)))
     x, weight = torch.randn(2, 4), torch.ones(4)
     assert torch.equal(ops.rmsnorm(x, weight), RMSNORM(x, weight))
+
+
+def test_a_declines_that_gives_no_text_is_reported():
+    mine = orthotrain.Implementation("swiglu", "mine", torch.mul, declines=lambda request: True)
+    (reason,) = mine.reasons(orthotrain.Request(torch.device("cpu"), torch.float32))
+    assert "declines must return a str or None, not True" in reason

@@ -69,6 +69,8 @@ class Implementation:
             reasons.append(f"it doesn't take {request.dtype}".replace("torch.", ""))
         try:
             if self.declines and (reason := self.declines(request)):
+                if not isinstance(reason, str):
+                    raise TypeError(f"declines must return a str or None, not {reason!r}")
                 reasons.append(reason)
             if not reasons:
                 self.load()

@@ -11,6 +11,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 import pluggy
+import torch
 
 from orthotrain import hookspecs
 from orthotrain.errors import UsageError
@@ -60,9 +61,15 @@ def check_implementation(one: Implementation) -> None:
         raise UsageError(f"{setting} has a meaning already: choose another name")
     if not (callable(one.function) or isinstance(one.function, str)):
         raise UsageError(f"the function of {setting} is {one.function!r}")
-    for field in "devices", "dtypes":
-        if not isinstance(getattr(one, field), list | tuple | set | frozenset | None):
-            raise UsageError(f"{field} of {setting} must be a tuple, not {getattr(one, field)!r}")
+    for field, example in ("devices", "cuda"), ("dtypes", torch.float32):
+        given = getattr(one, field)
+        fits = isinstance(given, list | tuple | set | frozenset | None)
+        if not fits or not all(isinstance(x, type(example)) for x in given or ()):
+            raise UsageError(
+                f"{field} of {setting} must be a tuple such as {(example,)}, not {given!r}"
+            )
+    if not isinstance(one.description, str):
+        raise UsageError(f"the description of {setting} must be a str, not {one.description!r}")
     if not isinstance(one.priority, int | float):
         raise UsageError(f"the priority of {setting} must be a number, not {one.priority!r}")
 

@@ -29,7 +29,8 @@ def library(capability: tuple[int, int]) -> ctypes.CDLL:
     ]
     recipe = b"".join(path.read_bytes() for path in (SOURCE, *sorted(INCLUDE.glob("*.h"))))
     digest = hashlib.sha256(recipe + " ".join(flags).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("ORTHOTRAIN_CACHE") or "~/.cache/orthotrain").expanduser()
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    cache = Path(os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain").expanduser()
     path = cache / "cuda" / f"dropout-{digest}.so"
     try:
         if not path.exists():
