@@ -48,6 +48,27 @@ def raising_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
+def noting(number: int) -> Iterator[Callable[[], bool]]:
+    """Says whether a signal has come, which neither its handler nor any new process sees."""
+    arrived = threading.Event()
+    with _handling(lambda *_: arrived.set(), number), hiding_from_children(number):
+        yield arrived.is_set
+
+
+@contextmanager
+def hiding_from_children(number: int) -> Iterator[None]:
+    """Processes started meanwhile inherit the signal as blocked. This one still handles it."""
+    done = threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()  # receives it in this thread's place
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        done.set()
+
+
+@contextmanager
 def _handling(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
     may_handle = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handler) for number in numbers if may_handle}

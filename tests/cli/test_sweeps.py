@@ -3,6 +3,9 @@ import json
 import math
 import os
 import signal
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import yaml
@@ -28,6 +31,44 @@ PLAIN = "model.dropout=0", "ops.attention=composed"  # the quickest to start in 
 
 def statuses(folder):
     return [result(path.parent)["status"] for path in sorted(folder.glob("*/result.json"))]
+
+
+@contextmanager
+def endless_sweep(folder, *overrides):
+    settings = *SMALL, *PLAIN, "trainer.steps=1000000", "trainer.checkpoint_every=0", *overrides
+    with start_command("train", "-m", *settings, f"hydra.sweep.dir={folder}") as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def wait_for_steps(job, *, attempt=1):
+    def is_training():
+        attempts = log.read_text().split("Interrupted, and saved") if log.exists() else []
+        return len(attempts) == attempt and "/1000000" in attempts[-1]
+
+    log = job / "train.log"
+    wait_until(is_training)
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [one for child in children for one in (child, *descendants(child))]
+
+
+reads_proc = pytest.mark.skipif(
+    not Path("/proc/thread-self/children").exists(), reason="reads /proc"
+)
 
 
 def test_switches_give_one_curve_and_a_job_is_the_same_as_alone(tmp_path):
@@ -117,6 +158,61 @@ def test_sigterm_stops_a_sweep_and_the_same_command_goes_on(tmp_path):
     sweep(tmp_path, *settings)
     assert statuses(tmp_path) == ["finished", "finished"]
     assert "Resuming from step" in (tmp_path / "0/train.log").read_text()
+
+
+@reads_proc
+@pytest.mark.parametrize(
+    ("send", "number", "delay"),
+    [(os.killpg, signal.SIGINT, 0), (os.killpg, signal.SIGINT, 2), (os.kill, signal.SIGTERM, 0)],
+)
+def test_a_stopped_submitit_sweep_waits_for_saves_and_starts_no_more(send, number, delay, tmp_path):
+    batches = "seed=0,1", "hydra.sweeper.max_batch_size=1"
+    with endless_sweep(tmp_path, "hydra/launcher=submitit_local", *batches) as process:
+        wait_for_steps(tmp_path / "0")
+        trainer = descendants(process.pid)[-1]
+        os.kill(trainer, signal.SIGSTOP)
+        send(process.pid, number)
+        time.sleep(delay)  # submitit's own patience is 1 s
+        os.kill(trainer, signal.SIGCONT)
+        printed, _ = process.communicate(timeout=60)
+    assert process.returncode == 128 + number, printed
+    assert "Job 0 interrupted" in printed
+    assert "Traceback" not in printed
+    assert len(list(tmp_path.glob("0/checkpoints/step-*"))) == 1
+    assert not (tmp_path / "1").exists()
+
+
+@reads_proc
+def test_each_attempt_saves_at_submitit_s_time_limit_and_the_next_resumes(tmp_path):
+    launcher = "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10"
+    with endless_sweep(tmp_path, *launcher, "resume=auto") as process:
+        for attempt in 1, 2, 3, 4:
+            wait_for_steps(tmp_path / "0", attempt=attempt)
+            _controller, *job = descendants(process.pid)
+            for pid in job if attempt % 2 else job[:1]:  # a scheduler may warn every process
+                os.kill(pid, signal.SIGUSR2)
+        printed, _ = process.communicate(timeout=60)
+    assert process.returncode == 1, printed
+    assert "Job 0 reached its time limit" in printed
+    assert "Traceback" not in printed
+    assert (tmp_path / "0/train.log").read_text().count("Resuming from step") == 3
+
+
+def test_joblib_jobs_save_and_stop_when_their_sweep_is_killed(tmp_path):
+    launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+    with endless_sweep(tmp_path, *launcher, "seed=0,1,2") as process:
+        for job in "01":
+            wait_for_steps(tmp_path / job)
+        process.kill()
+        process.communicate(timeout=60)  # until every process has closed the pipe
+    assert statuses(tmp_path) == ["interrupted", "interrupted"]
+    assert len(list(tmp_path.glob("*/checkpoints/step-*"))) == 2
+
+
+def test_the_summary_names_the_folders_of_resumed_runs(tmp_path, capsys):
+    first, second = (train(tmp_path / name, *PLAIN) for name in "ab")
+    sweep(tmp_path / "sweep", f"resume={first},{second}", *PLAIN)
+    assert f"2 of 2 jobs finished, in {first}, {second}\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])

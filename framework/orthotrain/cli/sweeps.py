@@ -20,6 +20,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from orthotrain.cli import launchers
 from orthotrain.cli.command import Command
 from orthotrain.config import Config, TrainerConfig, as_typed
 from orthotrain.errors import Declined, Interrupted, RunFailed, UsageError
@@ -43,6 +44,7 @@ class Sweep:
         self.command, self.folder = command, folder
         self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
         self.stop = self.ledger / "stop"
+        self.supervisor = os.getpid()
 
     @contextmanager
     def supervised(self) -> Iterator[None]:
@@ -51,45 +53,59 @@ class Sweep:
             self.ledger.mkdir(parents=True)
         except OSError as error:
             raise UsageError(f"The sweep's folder can't be made: {error}.") from error
+        lost = ""
         try:
-            with deferring_signals(self.stop.touch) as request, suppress(Interrupted):
-                yield
+            with deferring_signals(self.stop.touch) as request, launchers.sparing_controllers():
+                try:
+                    yield
+                except (Exception, Interrupted) as error:
+                    if not (request.signal or launchers.is_from_submitit(error)):
+                        raise
+                    lost = f"\n\nSubmitit lost a job, and others may still be running.\n{error}"
             jobs = self._jobs()
         finally:
-            shutil.rmtree(self.ledger, ignore_errors=True)
+            if not launchers.launcher_is("submitit"):  # whose jobs may yet start or report
+                shutil.rmtree(self.ledger, ignore_errors=True)
             with suppress(OSError):
                 self.folder.rmdir()  # if no job started
-        unfinished = [job for job in jobs if job["status"] != "finished"]
-        summary = f"{len(jobs) - len(unfinished)} of {len(jobs)} jobs finished, in {self.folder}"
-        for job in unfinished:
-            summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}\n{job['error']}"
+        summary = self._summary(jobs)
         if request.signal:
-            same_folder = as_typed("hydra.sweep.dir", self.folder)
-            advice = f"To go on, run it again with resume=auto {same_folder}"
+            advice = "To go on, run it again"
+            if not any(job["elsewhere"] for job in jobs):
+                advice += f" with resume=auto {as_typed('hydra.sweep.dir', self.folder)}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
-        if unfinished:
+        if lost:
+            raise RunFailed(summary + lost)
+        if any(job["status"] != "finished" for job in jobs):
             raise (UsageError if all(job["mistake"] for job in jobs) else RunFailed)(summary)
         log.info("%s", summary)
 
     def __call__(self, task_config: DictConfig) -> float | None:
         hydra: Any = HydraConfig.get()
         folder, values = Path(hydra.runtime.output_dir), {}
-        job = {"number": hydra.job.num, "settings": " ".join(hydra.overrides.task)}
+        job = {"number": hydra.job.num, "settings": " ".join(hydra.overrides.task), "elsewhere": ""}
         self._heed_stop()
-        self._note(job, "running")
         try:
-            composed = OmegaConf.create({"hydra": {"overrides": hydra.overrides}})
-            composed.merge_with(task_config)
-            values = self.command.values(task_config)
-            config = self.command.configure(composed)
-            with self._claimed_gpus(config.trainer) as environment:
-                work = {f"Job {hydra.job.num}": partial(_work, self.command, config, folder)}
-                (objective,) = run_apart(
-                    work, environment=environment, should_stop=self.stop.exists
-                )
+            with launchers.watching_time_limit() as time_is_up:
+                self._note(job, "running")
+                composed = OmegaConf.create({"hydra": {"overrides": hydra.overrides}})
+                composed.merge_with(task_config)
+                values = self.command.values(task_config)
+                config = self.command.configure(composed)
+                job["elsewhere"] = str(self.command.existing_folder(config) or "")
+                with self._claimed_gpus(config.trainer) as environment:
+                    (objective,) = run_apart(
+                        {f"Job {hydra.job.num}": partial(_work, self.command, config, folder)},
+                        environment=environment,
+                        should_stop=lambda: time_is_up() or self._is_stopped(),
+                    )
         except Interrupted as error:
-            self._note(job, "interrupted", error)
+            self._note(job, "reached its time limit" if time_is_up() else "interrupted", error)
+            if error.signal == signal.SIGINT and launchers.launcher_is("submitit"):
+                time.sleep(2)  # the supervisor sees Ctrl-C only at submitit's next poll, in 1 s
             self._heed_stop()  # or the launcher would make the next job's folder
+            if time_is_up():
+                launchers.requeue()
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:
             failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
@@ -98,6 +114,16 @@ class Sweep:
             return math.inf
         self._note(job, "finished")
         return objective
+
+    def _summary(self, jobs: list[dict[str, Any]]) -> str:
+        unfinished = [job for job in jobs if job["status"] != "finished"]
+        folders = dict.fromkeys(job["elsewhere"] or str(self.folder) for job in jobs)
+        where = ", ".join(folders) or self.folder
+        summary = f"{len(jobs) - len(unfinished)} of {len(jobs)} jobs finished, in {where}"
+        for job in unfinished:
+            summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}"
+            summary += f"\n{job['error']}" if job["error"] else ""
+        return summary
 
     def _note(self, job: dict[str, Any], status: str, error: BaseException | None = None) -> None:
         outcome = {"error": error and explain(error), "mistake": isinstance(error, UsageError)}
@@ -109,10 +135,17 @@ class Sweep:
         jobs = [json.loads(path.read_text()) for path in self.ledger.glob("*.json")]
         return sorted(jobs, key=lambda job: job["number"])
 
+    def _is_stopped(self) -> bool:
+        return self.stop.exists() or launchers.is_orphan(self.supervisor)
+
     def _heed_stop(self) -> None:
-        """A launcher kills its other jobs when one raises, so let them save first."""
+        if launchers.is_orphan(self.supervisor):
+            os._exit(1)  # joblib would catch an exception, and take the next job
         if not self.stop.exists():
             return
+        if launchers.launcher_is("submitit"):  # which takes a KeyboardInterrupt for a crash
+            raise RunFailed("The sweep was stopped.")
+        # Joblib kills its other jobs when one raises, so let them save first.
         deadline = time.monotonic() + SAVE_SECONDS
         while time.monotonic() < deadline and any(j["status"] == "running" for j in self._jobs()):
             time.sleep(POLL_SECONDS)
