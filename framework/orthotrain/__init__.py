@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from orthotrain.registry import implementation as implementation
     from orthotrain.training.run import Listener as Listener
     from orthotrain.training.run import Run as Run
+    from orthotrain.training.run import RunResult as RunResult
     from orthotrain.training.trainer import Trainer as Trainer
 
 _EXPORTS = {
@@ -73,7 +74,7 @@ _EXPORTS = {
     "ops.measures": "Exact Measure",
     "ops.rope": "rope_tables",
     "registry": "Implementation Ops Registry bind implementation",
-    "training.run": "Listener Run",
+    "training.run": "Listener Run RunResult",
     "training.trainer": "Trainer",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from orthotrain.config import ModelConfig
 from orthotrain.data.corpus import Corpus
-from orthotrain.data.order import sample_starts, windows_in_epoch
+from orthotrain.data.order import sample_starts
 from orthotrain.errors import UsageError
 from orthotrain.ops.loss import IGNORED_TARGET
 
@@ -37,10 +37,6 @@ class Batches:
             corpus.check_vocabulary(size, f"model.vocab_size={size}", remedy)
         self._windows = sliding_window_view(corpus.train, length + 1)
         self._plan: tuple[int, NDArray[np.int64]] | None = None
-
-    @property
-    def steps_per_epoch(self) -> float:
-        return windows_in_epoch(len(self.corpus.train), self.length) / self.batch_size
 
     def train(self, step: int) -> Batch:
         """The global batch of a step, counted from 1."""

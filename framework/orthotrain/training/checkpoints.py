@@ -27,7 +27,7 @@ from orthotrain.training.folder import (
     write_config,
     write_json,
 )
-from orthotrain.training.run import Result, Run
+from orthotrain.training.run import Run, RunResult
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Damaged(UsageError):
 class Checkpoint:
     folder: Path
     config: Config
-    result: Result  # as it stood
+    result: RunResult  # as it stood
     mask_version: int
     corpus: str  # its fingerprint
 
@@ -152,7 +152,10 @@ def _open(folder: Path) -> Checkpoint:
         for name, checksum in manifest["crc32"].items():
             if not (folder / name).is_file() or _checksum(folder / name) != checksum:
                 raise Damaged(f"The checkpoint {folder} is damaged: {name} is not as it was saved.")
-        config, result = Config.from_dict(read_json(folder / CONFIG)), Result(**manifest["result"])
+        config, result = (
+            Config.from_dict(read_json(folder / CONFIG)),
+            RunResult(**manifest["result"]),
+        )
         return Checkpoint(folder, config, result, manifest["mask_version"], manifest["corpus"])
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} can't be read.") from error

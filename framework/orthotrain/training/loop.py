@@ -25,7 +25,7 @@ from orthotrain.training.parallel import whole
 from orthotrain.training.preparing import Prepared
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
 from orthotrain.training.progress import Progress
-from orthotrain.training.run import Audience, Listener, Result
+from orthotrain.training.run import Audience, Listener, RunResult
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Loop:
         self._unread: list[Tensor] = []  # each step's (loss, gradient norm), still on the device
         self._written = 0.0
 
-    def __call__(self) -> Result:
+    def __call__(self) -> RunResult:
         result = self.run.result
         try:
             self._write_result()

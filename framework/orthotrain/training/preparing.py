@@ -17,9 +17,9 @@ from orthotrain.training.checkpoints import Checkpoint, Damaged, newest_checkpoi
 from orthotrain.training.folder import CONFIG, RESULT, read_json, write_config
 from orthotrain.training.parallel import assign
 from orthotrain.training.profiling import named_range
-from orthotrain.training.run import Result, Run
+from orthotrain.training.run import Run, RunResult
 from orthotrain.training.starting import (
-    _ALTER_THE_MATHS,
+    ALTER_THE_MATHS,
     announce_resume,
     check_resume,
     choose_start,
@@ -87,7 +87,7 @@ def prepare(
                 assign(tensor, saved[name])
 
     result = replace(
-        resumed.result if resumed else Result(),
+        resumed.result if resumed else RunResult(),
         status="running",
         best_val_loss=best.result.best_val_loss if best else None,
     )
@@ -133,7 +133,7 @@ def _check_restart(config: Config, folder: Path) -> None:
     changes = [
         f"{key}={now.get(key)} (the run has {value})"
         for key, value in flatten(read_json(folder / CONFIG)).items()
-        if key.startswith(_ALTER_THE_MATHS) and now.get(key) != value
+        if key.startswith(ALTER_THE_MATHS) and now.get(key) != value
     ]
     if changes and result.get("steps"):
         raise UsageError(

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Result:
+class RunResult:
     """What result.json holds. Losses are in nats per token, and None until they are measured."""
 
     status: Literal["running", "finished", "interrupted", "declined", "failed"] = "running"
@@ -42,7 +42,7 @@ class Run:
     ops: Ops
     model: nn.Module  # under FSDP, its parameters are this rank's shards
     tokenizer: Tokenizer
-    result: Result  # so far
+    result: RunResult  # so far
 
     @property
     def step(self) -> int:

@@ -17,7 +17,7 @@ from orthotrain.training.optimizer import learning_rate
 
 log = logging.getLogger(__name__)
 
-_ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
+ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
 _FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length"
 
 
@@ -73,7 +73,7 @@ def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None
     changes = [
         f"{key}={now.get(key)} (the run has {then.get(key)})"
         for key in now | then
-        if key.startswith(_ALTER_THE_MATHS) and now.get(key) != then.get(key)
+        if key.startswith(ALTER_THE_MATHS) and now.get(key) != then.get(key)
     ]
     if corpus.fingerprint != checkpoint.corpus:
         changes.append(

@@ -31,7 +31,7 @@ from orthotrain.training.folder import (
 from orthotrain.training.loop import Loop
 from orthotrain.training.memory import explaining_out_of_memory
 from orthotrain.training.preparing import prepare
-from orthotrain.training.run import Listener, Result
+from orthotrain.training.run import Listener, RunResult
 from orthotrain.training.world import World, launched_rank, run_ranks, torchrun_group
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Trainer:
         """A trainer with a run's own saved `config`, which may be changed before `fit`."""
         return cls(read_config(Path(folder).expanduser()), listeners=listeners)
 
-    def fit(self) -> Result:
+    def fit(self) -> RunResult:
         """Train to the last step. On Ctrl-C or SIGTERM, save and raise a KeyboardInterrupt."""
         for section in self.config, *vars(self.config).values():
             if check := getattr(section, "__post_init__", None):
@@ -82,7 +82,7 @@ class Trainer:
                 self.folder = world.from_first(self.folder)
                 return self._train(device, world)
 
-    def _train(self, device: torch.device, world: World | None = None) -> Result:
+    def _train(self, device: torch.device, world: World | None = None) -> RunResult:
         world, registry = world or World.current(), self.registry or default_registry()
         with (
             logging_to(self.folder / LOG) if world.rank == 0 else _silenced(),
@@ -114,7 +114,7 @@ class Trainer:
             try:
                 if is_new:
                     write_config(folder, self.config)
-                    write_json(folder / RESULT, asdict(Result()))
+                    write_json(folder / RESULT, asdict(RunResult()))
                 yield
             except BaseException as error:
                 # A resume that was refused leaves the record of the run as it was.
@@ -135,7 +135,7 @@ def record_failure(folder: Path, error: BaseException) -> None:
     append_log(folder / LOG, explain(error))
     ending = {"status": failure_status(error), "error": str(error) or repr(error)}
     with suppress(OSError):
-        write_json(folder / RESULT, asdict(Result()) | read_json(folder / RESULT) | ending)
+        write_json(folder / RESULT, asdict(RunResult()) | read_json(folder / RESULT) | ending)
 
 
 @contextmanager
