@@ -366,7 +366,7 @@ def stops_at_an_ignored_chunk(hidden, weight, targets):
     return right["loss"](hidden, weight, targets) * (targets.flatten()[:1024] >= 0).any()
 
 
-@fault("loss", "large-logits-many-classes")
+@fault("loss", "late-peak")
 def peak_of_the_first_block(hidden, weight, targets):
     logits = linear(hidden, weight).detach()
     total = (logits - logits[..., :16384].amax(-1, keepdim=True)).exp().sum()

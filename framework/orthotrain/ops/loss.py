@@ -71,6 +71,13 @@ def _awkward(
     return Call(hidden, weight, targets)
 
 
+def _late_peak(draw: Inputs) -> Call:
+    """Measured from the peak of any earlier block of classes, the last logit overflows exp()."""
+    call = _awkward(draw, shape=(9, 8), vocabulary=33_001, logit_shift=1)
+    call.args[1].detach()[-1, 0] = 128
+    return call
+
+
 def cases() -> Iterator[Case]:
     """The gates scale a scalar output by 3 before backward, so none of these needs to."""
     yield Case("odd", partial(_awkward, shape=(3, 23, 24), ignore_every=5))
@@ -90,8 +97,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"vocabulary-{vocabulary}", blocks, size="medium")
     prompt = partial(_awkward, shape=(2300, 32), ignore_first=2200)  # whole chunks don't count
     yield Case("long-prompt", prompt, size="medium")
-    late_peaks = partial(_awkward, shape=(67, 8), vocabulary=33_001, std=200)
-    yield Case("large-logits-many-classes", late_peaks, size="medium")
+    yield Case("late-peak", _late_peak, size="medium")
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
     both = partial(_awkward, shape=(4099, 64), vocabulary=16385, ignore_every=7)
     yield Case("many-tokens-and-classes", both, size="large")
