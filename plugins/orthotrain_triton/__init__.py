@@ -42,6 +42,19 @@ def orthotrain_implementations() -> list[Implementation]:
     ]
 
 
+@orthotrain.hookimpl
+def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
+    # A rehearsal feeds noise to the model and its ops, in one rank. Only our own are known to cope.
+    chosen = run.ops.implementations.values()
+    is_ours = type(run.model) is orthotrain.Decoder and all(one.built_in for one in chosen)
+    compiles = run.ops.device.type == "cuda" and any(one.plugin == "triton" for one in chosen)
+    if not (is_ours and compiles) or torch.distributed.is_initialized():
+        return []
+    from orthotrain_triton.precompiling import Precompiler
+
+    return [Precompiler()]
+
+
 def _past(limits: dict[str, int], request: Request) -> str | None:
     for name, limit in limits.items():
         if (getattr(request, name) or 0) > limit:

@@ -1,5 +1,6 @@
 """What every kernel's launcher needs."""
 
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import DropoutKey
+
+compile_only = ContextVar("compile_only", default=False)  # a launch then leaves its outputs unset
 
 
 class Heads(NamedTuple):
@@ -41,7 +44,7 @@ def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **opt
     """Launch on the device of `beside`, which needn't be the current one."""
     if all(grid):
         with torch.cuda.device_of(beside):
-            kernel[grid](*args, **options)
+            kernel.run(*args, grid=grid, warmup=compile_only.get(), **options)
 
 
 def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Tensor | None, int]:

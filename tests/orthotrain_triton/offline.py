@@ -16,9 +16,7 @@ from tests.orthotrain_triton.calls import OPS, call_of, results
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program, by capability
 
 
-@contextmanager
-def compiling_for(capability):
-    """Launches on CPU tensors compile, and run nothing. Yields the kernels as they compile."""
+def pretend_card(capability):
     driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -26,6 +24,12 @@ def compiling_for(capability):
             get_current_stream=lambda device: 0,
         )
     )
+
+
+@contextmanager
+def compiling_for(capability):
+    """Launches on CPU tensors compile, and run nothing. Yields the kernels as they compile."""
+    pretend_card(capability)
     compiled, run = [], JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):

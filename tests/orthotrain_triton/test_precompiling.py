@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from orthotrain import Trainer
+from orthotrain_triton import precompiling
+from tests.training.runs import small_config
+
+
+def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
+    command = sys.executable, "-m", "tests.orthotrain_triton.rehearsal"
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output(
+        command, env=environment, cwd=pytestconfig.rootpath, text=True
+    )
+    assert printed == "3 kernels, 0 in the main thread\n"
+
+
+@pytest.mark.gpu
+def test_a_run_rehearses_and_ends_as_it_would_without(tmp_path, monkeypatch):
+    def trained(rehearse):
+        monkeypatch.setattr(precompiling, "rehearse", rehearse)
+        return Trainer(small_config(device="cuda")).fit().val_loss
+
+    def counted(model, tokens, rehearse=precompiling.rehearse):
+        rehearse(model, tokens)
+        shapes.append(tokens.shape)
+
+    shapes = []
+    monkeypatch.chdir(tmp_path)
+    assert trained(counted) == pytest.approx(trained(lambda *_: None), abs=1e-4)
+    assert shapes == [torch.Size((4, 16))]
