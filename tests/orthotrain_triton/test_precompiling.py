@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from orthotrain import Trainer
-from orthotrain_triton import precompiling
 from tests.training.runs import small_config
 
 
@@ -21,6 +20,8 @@ def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
 
 @pytest.mark.gpu
 def test_a_run_rehearses_and_ends_as_it_would_without(tmp_path, monkeypatch):
+    from orthotrain_triton import precompiling  # not before the interpreter is chosen or not
+
     def trained(rehearse):
         monkeypatch.setattr(precompiling, "rehearse", rehearse)
         return Trainer(small_config(device="cuda")).fit().val_loss
