@@ -9,7 +9,7 @@ from torch import Tensor
 
 from orthotrain import drop_threshold, keep_scale
 from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
-from orthotrain_triton.launching import launch, multiprocessors
+from orthotrain_triton.launching import launch, multiprocessors, shared_memory
 
 _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 
@@ -155,11 +155,13 @@ def forward_plan(block: int) -> Plan:
     return Plan(max(1, 512 // block), min(32, max(1, block // 512)))
 
 
-def backward_plan(block: int, itemsize: int) -> Plan:
+def backward_plan(block: int, itemsize: int, shared: int) -> Plan:
     stages = 3 if block * itemsize <= 8192 else 1  # stages queue rows in shared memory
     if block <= 1024:  # a warp to a row, so its sums need no barrier
         return Plan(min(8, 1024 // block), 1, stages, 8)
     rows = 2 if block * itemsize <= 8192 else 1
+    if block * itemsize == 8192 and shared < 128 * 1024:  # three take up to 100 KiB
+        stages = 2
     return Plan(rows, min(32, block // 256), stages, max(1, 4096 // block))
 
 
@@ -206,7 +208,7 @@ def backward(
     """dx; dx through the dropout, or nothing; and fp32 rows for weight's and bias's gradients."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
     block = max(8, triton.next_power_of_2(width))
-    plan = backward_plan(block, x.itemsize)
+    plan = backward_plan(block, x.itemsize, shared_memory(x.device))
     programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
     programs = min(programs, triton.cdiv(rows, plan.rows))
     dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)

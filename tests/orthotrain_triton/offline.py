@@ -35,9 +35,11 @@ def compiling_for(capability):
     def compile_only(self, *args, warmup, **kwargs):
         compiled.append(run(self, *args, warmup=True, **kwargs))
 
+    limit = SHARED_MEMORY[capability]
     with (
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("orthotrain_triton.flash.shared_memory", return_value=SHARED_MEMORY[capability]),
+        mock.patch("orthotrain_triton.flash.shared_memory", return_value=limit),
+        mock.patch("orthotrain_triton.norm_kernels.shared_memory", return_value=limit),
     ):
         yield compiled
 
@@ -51,10 +53,8 @@ def compile_everything(capability, dtype):
         calls.append(
             ("attention", Call(*(x(1, 2, 128, dim) for _ in "qkv"), p=0.1, dropout_key=key))
         )
-    for width in 2048, 4096:
-        calls.append(
-            ("add_norm", Call(x(2, width), x(2, width), draw.weight(width), p=0.1, key=key))
-        )
+    for rows in draw.weight(2, 2048), x(2, 4096):  # 8 KiB each, in fp32 and in 16 bits
+        calls.append(("add_norm", Call(rows, rows, draw.weight(rows.shape[1]), p=0.1, key=key)))
     with compiling_for(capability) as compiled:
         for op, call in calls:
             module = importlib.import_module(
