@@ -152,10 +152,8 @@ def _open(folder: Path) -> Checkpoint:
         for name, checksum in manifest["crc32"].items():
             if not (folder / name).is_file() or _checksum(folder / name) != checksum:
                 raise Damaged(f"The checkpoint {folder} is damaged: {name} is not as it was saved.")
-        config, result = (
-            Config.from_dict(read_json(folder / CONFIG)),
-            RunResult(**manifest["result"]),
-        )
+        config = Config.from_dict(read_json(folder / CONFIG))
+        result = RunResult(**manifest["result"])
         return Checkpoint(folder, config, result, manifest["mask_version"], manifest["corpus"])
     except (KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} can't be read.") from error

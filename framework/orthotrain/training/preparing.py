@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from orthotrain.config import PRECISIONS, Config, flatten
+from orthotrain.config import PRECISIONS, Config
 from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_dtype
 from orthotrain.errors import UsageError
@@ -14,16 +14,11 @@ from orthotrain.model import build_model
 from orthotrain.registry import Registry, bind
 from orthotrain.training import memory
 from orthotrain.training.checkpoints import Checkpoint, Damaged, newest_checkpoint, set_aside_after
-from orthotrain.training.folder import CONFIG, RESULT, read_json, write_config
+from orthotrain.training.folder import write_config
 from orthotrain.training.parallel import assign
 from orthotrain.training.profiling import named_range
 from orthotrain.training.run import Run, RunResult
-from orthotrain.training.starting import (
-    ALTER_THE_MATHS,
-    announce_resume,
-    check_resume,
-    choose_start,
-)
+from orthotrain.training.starting import announce_resume, check_restart, check_resume, choose_start
 from orthotrain.training.step import TrainStep
 from orthotrain.training.world import World
 
@@ -62,7 +57,7 @@ def prepare(
     if resumed:
         config = replace(config, init_from=resumed.config.init_from)  # where the weights came from
     elif config.resume:
-        _check_restart(config, folder)
+        check_restart(config, folder)
     memory.refuse_oversized_state(config, device, world)
     batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
 
@@ -120,26 +115,6 @@ def _best_so_far(folder: Path) -> Checkpoint | None:
     except Damaged as error:
         log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
         return None
-
-
-def _check_restart(config: Config, folder: Path) -> None:
-    """With no checkpoint a run starts over, which must not replace the record of another."""
-    result, now = read_json(folder / RESULT), config.settings()
-    if result.get("status") == "finished":
-        raise UsageError(
-            f"{folder} holds a finished run with no checkpoint to go on from, and starting over "
-            "would overwrite it.\nUse another folder."
-        )
-    changes = [
-        f"{key}={now.get(key)} (the run has {value})"
-        for key, value in flatten(read_json(folder / CONFIG)).items()
-        if key.startswith(ALTER_THE_MATHS) and now.get(key) != value
-    ]
-    if changes and result.get("steps"):
-        raise UsageError(
-            f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
-            "Undo the change, or use another folder."
-        )
 
 
 def _open_folder(config: Config, folder: Path, resumed: Checkpoint | None) -> None:

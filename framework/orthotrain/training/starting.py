@@ -1,23 +1,24 @@
 """Where a run's weights come from, and what may differ from the run that made them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from orthotrain.config import Config, ModelConfig, as_typed
+from orthotrain.config import Config, ModelConfig, as_typed, flatten
 from orthotrain.data import Corpus, Tokenizer
 from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.training.checkpoints import Checkpoint, read_checkpoint
-from orthotrain.training.folder import MANIFEST, RESULT
+from orthotrain.training.folder import CONFIG, MANIFEST, RESULT, read_json
 from orthotrain.training.optimizer import learning_rate
 
 log = logging.getLogger(__name__)
 
-ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
+_ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
 _FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length"
 
 
@@ -70,11 +71,7 @@ def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> Model
 def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
     """Refuse what would make the rest of the run another experiment."""
     now, then = config.settings(), checkpoint.config.settings()
-    changes = [
-        f"{key}={now.get(key)} (the run has {then.get(key)})"
-        for key in now | then
-        if key.startswith(ALTER_THE_MATHS) and now.get(key) != then.get(key)
-    ]
+    changes = _changed_maths(now, then, keys=now | then)
     if corpus.fingerprint != checkpoint.corpus:
         changes.append(
             f"another corpus (data.path={config.data.path} with data.tokenizer="
@@ -93,6 +90,30 @@ def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None
             f"trainer.steps={steps} is behind {folder}, which has taken {checkpoint.step} steps.\n"
             f"Set trainer.steps to {checkpoint.step} or more."
         )
+
+
+def check_restart(config: Config, folder: Path) -> None:
+    """With no checkpoint a run starts over, which must not replace the record of another."""
+    result, then = read_json(folder / RESULT), flatten(read_json(folder / CONFIG))
+    if result.get("status") == "finished":
+        raise UsageError(
+            f"{folder} holds a finished run with no checkpoint to go on from, and starting over "
+            "would overwrite it.\nUse another folder."
+        )
+    changes = _changed_maths(config.settings(), then, keys=then)
+    if changes and result.get("steps"):
+        raise UsageError(
+            f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
+            "Undo the change, or use another folder."
+        )
+
+
+def _changed_maths(now: dict[str, Any], then: dict[str, Any], *, keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key}={now.get(key)} (the run has {then.get(key)})"
+        for key in keys
+        if key.startswith(_ALTER_THE_MATHS) and now.get(key) != then.get(key)
+    ]
 
 
 def announce_resume(config: Config, checkpoint: Checkpoint) -> None:
