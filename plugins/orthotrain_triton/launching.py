@@ -10,7 +10,8 @@ from torch import Tensor
 
 from orthotrain import DropoutKey
 
-compile_only = ContextVar("compile_only", default=False)  # a launch then leaves its outputs unset
+# While this holds a set, a launch only compiles its kernel and adds it. The outputs stay unset.
+rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
 
 
 class Heads(NamedTuple):
@@ -42,9 +43,13 @@ def from_the_end() -> tl.tensor:
 
 def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **options: Any) -> None:
     """Launch on the device of `beside`, which needn't be the current one."""
-    if all(grid):
-        with torch.cuda.device_of(beside):
-            kernel.run(*args, grid=grid, warmup=compile_only.get(), **options)
+    if not all(grid):
+        return
+    kernels = rehearsed.get()
+    with torch.cuda.device_of(beside):
+        compiled = kernel.run(*args, grid=grid, warmup=kernels is not None, **options)
+    if kernels is not None:
+        kernels.add(compiled)
 
 
 def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Tensor | None, int]:

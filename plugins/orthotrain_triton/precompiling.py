@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor, nn
 
 from orthotrain import DropoutKey, Listener, Run
-from orthotrain_triton.launching import compile_only
+from orthotrain_triton.launching import rehearsed
 
 
 class Precompiler(Listener):
@@ -25,7 +26,7 @@ class Precompiler(Listener):
 def rehearse(model: nn.Module, tokens: Tensor) -> None:
     """Go through training and validation with no kernel run. The results are noise, and dropped."""
     weights = [x for x in model.parameters() if x.requires_grad]
-    with _compiling_in_threads():
+    with _compiling_in_threads(tokens):
         torch.autograd.grad(model(tokens, tokens, key=DropoutKey(0)), weights)
         try:
             with torch.no_grad():
@@ -35,15 +36,26 @@ def rehearse(model: nn.Module, tokens: Tensor) -> None:
 
 
 @contextmanager
-def _compiling_in_threads() -> Iterator[None]:
-    token = compile_only.set(True)
-    try:
-        # Both modes hold in this thread alone, so backward has to stay in it.
-        with (
-            ThreadPoolExecutor() as threads,
-            triton.AsyncCompileMode(threads, ignore_errors=True),  # step 1 will meet them again
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            yield
-    finally:
-        compile_only.reset(token)
+def _compiling_in_threads(beside: Tensor) -> Iterator[None]:
+    """Errors in the threads are dropped, since step 1 will meet them again."""
+    kernels: set[Any] = set()
+    with ThreadPoolExecutor() as threads:
+        token = rehearsed.set(kernels)
+        try:
+            # Both modes hold in this thread alone, so backward has to stay in it.
+            with (
+                triton.AsyncCompileMode(threads, ignore_errors=True),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                yield
+        finally:
+            rehearsed.reset(token)
+        for kernel in kernels:
+            if isinstance(kernel, triton.FutureKernel):
+                threads.submit(_load, kernel, beside)
+
+
+def _load(kernel: triton.FutureKernel, beside: Tensor) -> None:
+    """Triton 3.6 runs the C compiler for each kernel's launcher, when that is first asked for."""
+    with torch.cuda.device_of(beside):
+        _ = kernel.result().run
