@@ -32,6 +32,7 @@ def orthotrain_implementations() -> list[Implementation]:
     return [
         kernel("attention", "flash", "tiled online softmax", head_dim=MAX_HEAD_DIM),
         kernel("dropout", "fused", "one pass, nothing saved"),
+        kernel("embedding", "fused", "a backward with no atomics"),
         kernel("rmsnorm", "fused", "one pass", width=MAX_NORM_WIDTH),
         kernel("rope", "fused", "q and k in one launch"),
         kernel("swiglu", "fused", "one pass"),

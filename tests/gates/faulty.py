@@ -402,6 +402,19 @@ def loss_overwrites_its_input(hidden, weight, targets):
     return total
 
 
+@fault("embedding", "odd")
+def repeated_tokens_are_averaged(tokens, weight, *, dtype):
+    counts = tokens.flatten().bincount(minlength=len(weight)).clamp(min=1)
+    weight = in_backward(weight, lambda gradient: gradient / counts[:, None])
+    return right["embedding"](tokens, weight, dtype=dtype)
+
+
+@fault("embedding", "one-class", "bf16")
+def embedding_sums_in_16_bits(tokens, weight, *, dtype):
+    rows = weight.to(dtype)
+    return torch.stack([rows[token] for token in tokens])
+
+
 @fault("add_norm", "round")
 def residual_is_dropped_too(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
     stream = right["dropout"](branch + residual, p=p, key=key)

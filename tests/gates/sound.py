@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear, silu
 from torch.utils.checkpoint import checkpoint
 
-from orthotrain import Implementation, attention_keep_mask, keep_mask, keep_scale
+from orthotrain import BUILT_IN_OPS, Implementation, attention_keep_mask, keep_mask, keep_scale
 
 
 class _KernelLikeAttention(torch.autograd.Function):
@@ -93,6 +93,12 @@ def qkv_rope(x, weight, cos, sin, *, heads, kv_heads):
     return tuple(y.to(x.dtype) for y in (*rope(q, k, cos, sin), v))
 
 
+def embedding(tokens, weight, *, dtype):
+    """Its backward sums in fp32, and from the last token to the first."""
+    rows = weight.float().index_select(0, tokens.flatten().flip(0)).flip(0)
+    return rows.to(dtype).reshape(*tokens.shape, weight.shape[1])
+
+
 def mlp(x, gate_up, down):
     gate, up = (linear(x, half.to(x.dtype)) for half in gate_up.chunk(2))
     return linear(swiglu(gate, up), down.to(x.dtype))
@@ -102,5 +108,4 @@ def recompute(block, *args):
     return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
 
 
-FUNCTIONS = attention, dropout, rmsnorm, rope, swiglu, loss, add_norm, qkv_rope, mlp, recompute
-SOUND = [Implementation(function.__name__, "sound", function) for function in FUNCTIONS]
+SOUND = [Implementation(op, "sound", globals()[op]) for op in BUILT_IN_OPS]

@@ -88,6 +88,14 @@ def test_rope_is_a_complex_product():
     assert_same("rope", built_in, normal(2, 4, 5, 8), normal(2, 2, 5, 8), *tables())
 
 
+def test_embedding():
+    def built_in(tokens, weight):
+        return functional.one_hot(tokens, 5).double() @ weight
+
+    tokens = torch.tensor([[0, 4, 4], [2, 4, 0]])
+    assert_same("embedding", built_in, tokens, normal(5, 7), dtype=torch.float64)
+
+
 def test_qkv_rope():
     def built_in(x, weight, cos, sin):
         q, k, v = ((x @ w.T).view(2, 5, -1, 8).transpose(1, 2) for w in weight.split([32, 16, 16]))

@@ -2,7 +2,7 @@
 
 import torch
 
-from orthotrain import Call, DropoutKey, rope_tables
+from orthotrain import BUILT_IN_OPS, Call, DropoutKey, rope_tables
 
 KEY = DropoutKey(2**64 - 1, step=2**32 - 1, site=2**15 - 1, first_sample=2**32 - 3)
 
@@ -15,6 +15,7 @@ def call_of(op, draw, key=KEY):
             x(1, 2, 35, 16), x(1, 1, 41, 16), x(1, 1, 41, 16), p=0.3, dropout_key=key
         ),
         "dropout": lambda: Call(x(3, 5, 24), p=0.3, key=key),
+        "embedding": lambda: Call(draw.integers(3, 25, below=2), w(3, 23), dtype=draw.dtype),
         "rmsnorm": lambda: Call(x(3, 5, 23), w(23), w(23)),
         "rope": lambda: Call(x(2, 4, 9, 16), x(2, 2, 9, 16), cos, sin),
         "swiglu": lambda: Call(x(3, 5, 23), x(3, 5, 23)),
@@ -25,7 +26,7 @@ def call_of(op, draw, key=KEY):
     }[op]()
 
 
-OPS = "attention", "dropout", "rmsnorm", "rope", "swiglu", "loss", "add_norm", "qkv_rope", "mlp"
+OPS = [op for op in BUILT_IN_OPS if op != "recompute"]
 
 
 def results(function, call):

@@ -48,6 +48,15 @@ def test_flash_is_right_with_the_tiles_of_a_smaller_card(kernel, device, monkeyp
     torch.testing.assert_close(got, expected, rtol=4e-3, atol=4e-3)
 
 
+@pytest.mark.parametrize("counts", [[0], [32, 0, 64, 1], [5, 3, 24, 33, 170, 31, 0]])
+def test_the_embedding_sums_classes_wherever_they_meet_its_chunks(kernel, draw, counts):
+    tokens = torch.repeat_interleave(torch.tensor(counts, device=draw.device))
+    tokens = tokens[draw.normal(len(tokens)).argsort()]
+    call = Call(tokens, draw.weight(len(counts), 257), dtype=draw.dtype)
+    got, expected = results(kernel("embedding"), call), results(reference("embedding"), call)
+    torch.testing.assert_close(got, expected)
+
+
 def test_the_loss_sums_its_chunks_and_its_blocks(kernel, draw, monkeypatch):
     module = importlib.import_module("orthotrain_triton.loss")
     monkeypatch.setattr(module, "chunk_tokens", lambda *_: 4)

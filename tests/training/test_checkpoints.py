@@ -55,6 +55,16 @@ def test_a_signal_saves_and_resume_is_exact(name, step, saboteur, settings, unbr
     assert result(tmp_path)["val_loss"] == result(unbroken)["val_loss"]
 
 
+@pytest.mark.gpu
+def test_resume_is_exact_on_a_gpu_too(saboteur, settings, tmp_path):
+    """With enough tokens in a step that PyTorch's own embedding would sum with atomics."""
+    on_gpu = *settings, "trainer.device=cuda", "trainer.batch_size=1024"
+    sabotage = "plugins.saboteur.step=4", "plugins.saboteur.signal=SIGTERM"
+    stopped = train(tmp_path / "stopped", *on_gpu, *sabotage, status=143)
+    resume(stopped)
+    assert_same_weights(stopped, train(tmp_path / "unbroken", *on_gpu))
+
+
 def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import linear
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
@@ -137,7 +137,7 @@ class Decoder(nn.Module):
         cos, sin = self.cos[start:stop], self.sin[start:stop]
         key = key and key.snapshot(tokens.device)
 
-        branch = embedding(tokens, self.embedding).to(self.ops.dtype)
+        branch = self.ops.embedding(tokens, self.embedding, dtype=self.ops.dtype)
         stream = torch.zeros_like(branch)
         for block in self.blocks:
             branch, stream = self.ops.recompute(block, branch, stream, cos, sin, key, cache)

@@ -4,6 +4,7 @@ from orthotrain.ops import (
     add_norm,
     attention,
     dropout,
+    embedding,
     loss,
     mlp,
     qkv_rope,
@@ -13,5 +14,6 @@ from orthotrain.ops import (
     swiglu,
 )
 
-_MODULES = attention, dropout, rmsnorm, rope, swiglu, loss, recompute, add_norm, qkv_rope, mlp
-BUILT_IN_OPS = {module.OP.name: module.OP for module in _MODULES}
+_BASIC = attention, dropout, embedding, rmsnorm, rope, swiglu, loss, recompute
+_FUSIONS = add_norm, qkv_rope, mlp
+BUILT_IN_OPS = {module.OP.name: module.OP for module in (*_BASIC, *_FUSIONS)}

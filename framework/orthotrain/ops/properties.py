@@ -66,20 +66,27 @@ def peak_memory(work: Callable[[], object], device: torch.device) -> int:
     return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))
 
 
-def past_32_bits(
-    make: Callable[[Inputs], Call], *, baseline: str, name: str = "past-32-bits"
+def huge(
+    name: str, measure: Callable[[Function, Inputs], Iterator[Measure]], *, baseline: str
 ) -> Property:
-    """On a GPU, the last sample of a call with over 2**31 elements equals that sample alone.
+    """A property of tensors that only a GPU has room for, in 16 bits.
 
     The baseline is left out: it has no kernel of its own, and its temporaries wouldn't fit.
     """
     return Property(
         name,
-        partial(_last_sample, make),
+        measure,
         size="large",
         precisions=("bf16", "fp16"),
         binds=lambda implementation, device: device == "cuda" and implementation != baseline,
     )
+
+
+def past_32_bits(
+    make: Callable[[Inputs], Call], *, baseline: str, name: str = "past-32-bits"
+) -> Property:
+    """The last sample of a call with over 2**31 elements equals that sample alone."""
+    return huge(name, partial(_last_sample, make), baseline=baseline)
 
 
 def _last_sample(

@@ -1,0 +1,96 @@
+"""The lookup of each token's row, and its cast to the activations' dtype."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.measures import Measure, largest
+from orthotrain.ops.properties import Function, huge
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def embedding(
+    tokens: Tensor,  # (...), int64 or int32
+    weight: Tensor,  # (vocabulary, width)
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """weight[tokens], in `dtype`."""
+    return functional.embedding(tokens, weight).to(dtype)
+
+
+def check(tokens: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Request:
+    fits = tokens.dtype in (torch.int64, torch.int32) and tokens.device == weight.device
+    expect(fits, "embedding", "int64 or int32 tokens beside weight", tokens=tokens, weight=weight)
+    fits = weight.ndim == 2 and weight.numel() > 0
+    expect(fits, "embedding", "weight as (vocabulary, width)", weight=weight)
+    fits = dtype in _FLOATS and weight.dtype in (dtype, torch.float32)
+    expectation = f"a float dtype, here {dtype}, and weight in that one or fp32"
+    expect(fits, "embedding", expectation, weight=weight)
+    return Request(weight.device, dtype, width=weight.shape[1])
+
+
+def _call(
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...],
+    vocabulary: int,
+    width: int,
+    narrow: bool = False,
+    token_dtype: torch.dtype = torch.int64,
+) -> Call:
+    """Token n comes up in proportion to 1 / n, as in text. The first and the last are there."""
+    tokens = (vocabulary ** (draw.integers(*shape, below=1 << 20) / (1 << 20))).to(token_dtype) - 1
+    tokens.view(-1)[:1], tokens.view(-1)[-1:] = 0, vocabulary - 1
+    return Call(tokens, draw.weight(vocabulary, width, narrow=narrow), dtype=draw.dtype)
+
+
+def cases() -> Iterator[Case]:
+    odd = partial(_call, shape=(3, 23), vocabulary=19, width=41)
+    yield Case("odd", odd)
+    yield Case("round", partial(_call, shape=(2, 64), vocabulary=32, width=64))
+    yield Case("one-token", partial(odd, shape=()))
+    yield Case("int32", partial(odd, token_dtype=torch.int32))
+    yield Case("narrow-weights", partial(odd, narrow=True), precisions=("bf16", "fp16"))
+    yield Case("one-class", partial(odd, shape=(1025,), vocabulary=1), size="medium")
+    yield Case("width-1025", partial(odd, vocabulary=5, width=1025), size="medium")
+    yield Case("many-tokens", partial(odd, shape=(4099,)), size="medium")
+    yield Case("vocabulary-1025", partial(odd, shape=(257,), vocabulary=1025), size="medium")
+    yield Case("vocabulary-66001", partial(odd, shape=(4099,), vocabulary=66_001), size="large")
+
+
+def _last_class(function: Function, draw: Inputs) -> Iterator[Measure]:
+    """The table and the output both pass 2**31 elements. Only the last token has the last class."""
+    call = _call(draw, shape=(524_289,), vocabulary=524_289, width=4096, narrow=True)
+    y, weight = function(*call.args, **call.kwargs), call.args[1]
+    upstream = torch.empty_like(y).normal_(generator=draw.generator)
+    y.backward(upstream)
+    yield Measure("output, last token", largest(y[-1] - weight[-1]), 0)
+    yield Measure("grad weight, last class", largest(weight.grad[-1] - upstream[-1]), 0)
+
+
+def properties() -> Iterator[Property]:
+    yield huge("past-32-bits", _last_class, baseline="composed")
+
+
+def workloads(device: str) -> Iterator[Workload]:
+    on_gpu = (16384, 384, 256), (16384, 768, 50304)
+    for tokens, width, vocabulary in on_gpu if device == "cuda" else ((768, 128, 256),):
+        make = partial(_call, shape=(tokens,), vocabulary=vocabulary, width=width)
+        yield Workload(f"{tokens}x{width}x{vocabulary}", make)
+
+
+OP = Op(
+    name="embedding",
+    reference=embedding,
+    check=check,
+    cases=cases,
+    properties=properties,
+    workloads=workloads,
+)

@@ -1,0 +1,117 @@
+"""`ops.embedding=fused`: one program sums a class's gradients, so their order never changes.
+
+PyTorch's own backward sums with atomics when the vocabulary is small. Here the rows are sorted by
+class and first summed in even chunks, so that a common class takes little longer than a rare one.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from orthotrain import custom_op
+from orthotrain_triton.launching import launch
+
+CHUNK = 32  # rows
+COLUMNS = 256  # in a program, which is one warp
+
+
+@triton.jit
+def _my_columns(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The row that this program writes, and its columns there."""
+    across = tl.cdiv(width, COLUMNS)
+    row, block = tl.program_id(0) // across, tl.program_id(0) % across
+    return row.to(tl.int64), block * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _sum_rows(
+    x: tl.tensor,
+    order: tl.tensor,  # None to take the rows as they lie
+    start: tl.tensor,
+    stop: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    total = tl.zeros(column.shape, tl.float32)
+    for first in range(start, stop, 4):
+        place = first + tl.arange(0, 4)[:, None]
+        row = place if order is None else tl.load(order + place, place < stop, 0)
+        values = tl.load(x + row * width + column, (place < stop) & (column < width), 0.0)
+        total += tl.sum(values.to(tl.float32), 0)
+    return total
+
+
+@triton.jit
+def _chunks_kernel(
+    dy: tl.tensor,  # (tokens, width)
+    order: tl.tensor,  # its rows, sorted by class
+    chunk_sums: tl.tensor,
+    width: tl.tensor,
+    CHUNK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    chunk, column = _my_columns(width, COLUMNS)
+    total = _sum_rows(dy, order, chunk * CHUNK, (chunk + 1) * CHUNK, column, width)
+    tl.store(chunk_sums + chunk * width + column, total, column < width)
+
+
+@triton.jit
+def _classes_kernel(
+    dy: tl.tensor,
+    order: tl.tensor,
+    chunk_sums: tl.tensor,
+    starts: tl.tensor,  # (vocabulary + 1): where each class begins in the order
+    d_weight: tl.tensor,
+    width: tl.tensor,
+    CHUNK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token, column = _my_columns(width, COLUMNS)
+    start, stop = tl.load(starts + token), tl.load(starts + token + 1)
+    first = tl.cdiv(start, CHUNK)  # of the chunks that hold this class alone
+    end = tl.maximum(first, stop // CHUNK)
+    total = _sum_rows(dy, order, start, tl.minimum(stop, first * CHUNK), column, width)
+    total += _sum_rows(chunk_sums, None, first, end, column, width)
+    total += _sum_rows(dy, order, end * CHUNK, stop, column, width)
+    tl.store(d_weight + token * width + column, total, column < width)
+
+
+@custom_op("orthotrain_triton::embedding_backward")
+def _backward(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -> Tensor:
+    d_weight, width = _gradient(dy, tokens, vocabulary, dtype), dy.shape[-1]
+    classes, order = tokens.flatten().int().sort(stable=True)  # in half of int64's passes
+    every_class = torch.arange(vocabulary + 1, dtype=classes.dtype, device=dy.device)
+    starts = torch.searchsorted(classes, every_class)
+    chunk_sums = dy.new_empty((len(order) // CHUNK, width), dtype=torch.float32)
+    rows, sizes = (dy.contiguous(), order, chunk_sums), (width, CHUNK, COLUMNS)
+    across = triton.cdiv(width, COLUMNS)
+    launch(_chunks_kernel, (len(chunk_sums) * across,), dy, *rows, *sizes, num_warps=1)
+    grid = (vocabulary * across,)
+    launch(_classes_kernel, grid, dy, *rows, starts, d_weight, *sizes, num_warps=1)
+    return d_weight
+
+
+@_backward.register_fake
+def _gradient(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -> Tensor:
+    return dy.new_empty((vocabulary, dy.shape[-1]), dtype=dtype)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.vocabulary, ctx.weight_dtype = len(weight), weight.dtype
+        ctx.save_for_backward(tokens)
+        return functional.embedding(tokens, weight).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None]:
+        return None, _backward(dy, *ctx.saved_tensors, ctx.vocabulary, ctx.weight_dtype), None
+
+
+def embedding(tokens: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Tensor:
+    y: Tensor = _Embedding.apply(tokens, weight, dtype)  # type: ignore[no-untyped-call]
+    return y
