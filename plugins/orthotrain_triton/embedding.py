@@ -70,14 +70,14 @@ def _classes_kernel(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, column = _my_columns(width, COLUMNS)
-    start, stop = tl.load(starts + token), tl.load(starts + token + 1)
-    first = tl.cdiv(start, CHUNK)  # of the chunks that hold this class alone
-    end = tl.maximum(first, stop // CHUNK)
-    total = _sum_rows(dy, order, start, tl.minimum(stop, first * CHUNK), column, width)
-    total += _sum_rows(chunk_sums, None, first, end, column, width)
-    total += _sum_rows(dy, order, end * CHUNK, stop, column, width)
-    tl.store(d_weight + token * width + column, total, column < width)
+    my_class, column = _my_columns(width, COLUMNS)
+    start, stop = tl.load(starts + my_class), tl.load(starts + my_class + 1)
+    chunk_start = tl.cdiv(start, CHUNK)  # of the chunks that hold this class alone
+    chunk_stop = tl.maximum(chunk_start, stop // CHUNK)
+    total = _sum_rows(dy, order, start, tl.minimum(stop, chunk_start * CHUNK), column, width)
+    total += _sum_rows(chunk_sums, None, chunk_start, chunk_stop, column, width)
+    total += _sum_rows(dy, order, chunk_stop * CHUNK, stop, column, width)
+    tl.store(d_weight + my_class * width + column, total, column < width)
 
 
 @custom_op("orthotrain_triton::embedding_backward")

@@ -409,6 +409,11 @@ def repeated_tokens_are_averaged(tokens, weight, *, dtype):
     return right["embedding"](tokens, weight, dtype=dtype)
 
 
+@fault("embedding", "high-tokens")
+def tokens_kept_in_16_bits(tokens, weight, *, dtype):
+    return right["embedding"](tokens & 0xFFFF, weight, dtype=dtype)
+
+
 @fault("embedding", "one-class", "bf16")
 def embedding_sums_in_16_bits(tokens, weight, *, dtype):
     rows = weight.to(dtype)

@@ -16,12 +16,13 @@ from tests.orthotrain_triton.calls import OPS, call_of, results
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program, by capability
 
 
-def pretend_card(capability):
+def pretend_card(capability, **more):
     driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
             get_current_device=lambda: capability,  # Triton caches a target for each device
             get_current_stream=lambda device: 0,
+            **more,
         )
     )
 

@@ -19,12 +19,13 @@ if __name__ == "__main__":
     model = build_model(ModelConfig(layers=2, vocab_size=256), ops)
     tokens = torch.zeros(2, 64, dtype=torch.int64)
 
-    threads = []
+    threads, builders = [], []
     triton.knobs.compilation.listener = lambda **_: threads.append(threading.current_thread())
-    pretend_card(90)
+    pretend_card(90, launcher_cls=lambda *_: builders.append(threading.current_thread()))
     rehearse(model, tokens)
     assert model.training
     assert all(x.grad is None for x in model.parameters())
     with compiling_for(90):
         model(tokens, tokens, key=DropoutKey(3, 1)).backward()
-    print(len(threads), "kernels,", threads.count(threading.main_thread()), "in the main thread")
+    in_main = (threads + builders).count(threading.main_thread())
+    print(len(threads), "kernels,", len(builders), "launchers,", in_main, "in the main thread")

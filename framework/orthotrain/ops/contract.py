@@ -13,6 +13,7 @@ from orthotrain.ops.measures import Exact, Measure
 
 # Small ones always run, medium ones from gate.level=default, and large ones at gate.level=full.
 Size = Literal["small", "medium", "large"]
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> 
 def expect_floats(op: str, activations: dict[str, Tensor], **weights: Tensor | None) -> None:
     """Activations share a float dtype, weights have that one or fp32, and all share a device."""
     first = next(iter(activations.values()))
-    is_float = first.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    is_float = first.dtype in FLOATS
     expect(is_float, op, "fp16, bf16, fp32 or fp64 input", **activations)
     alike = all(x.dtype == first.dtype and x.device == first.device for x in activations.values())
     expect(alike, op, "activations of one dtype on one device", **activations)

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect
+from orthotrain.ops.contract import FLOATS, Case, Op, Property, Request, Workload, expect
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.measures import Measure, largest
 from orthotrain.ops.properties import Function, huge
-
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def embedding(
@@ -27,10 +25,12 @@ def embedding(
 
 def check(tokens: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Request:
     fits = tokens.dtype in (torch.int64, torch.int32) and tokens.device == weight.device
-    expect(fits, "embedding", "int64 or int32 tokens beside weight", tokens=tokens, weight=weight)
+    expect(
+        fits, "embedding", "int64 or int32 tokens on weight's device", tokens=tokens, weight=weight
+    )
     fits = weight.ndim == 2 and weight.numel() > 0
     expect(fits, "embedding", "weight as (vocabulary, width)", weight=weight)
-    fits = dtype in _FLOATS and weight.dtype in (dtype, torch.float32)
+    fits = dtype in FLOATS and weight.dtype in (dtype, torch.float32)
     expectation = f"a float dtype, here {dtype}, and weight in that one or fp32"
     expect(fits, "embedding", expectation, weight=weight)
     return Request(weight.device, dtype, width=weight.shape[1])
@@ -51,18 +51,29 @@ def _call(
     return Call(tokens, draw.weight(vocabulary, width, narrow=narrow), dtype=draw.dtype)
 
 
+def _high_tokens(draw: Inputs) -> Call:
+    """Too high for 16 bits. With no backward, it is quick enough for preflight."""
+    call = _call(draw, shape=(69,), vocabulary=66_001, width=1)
+    call.args[1].requires_grad_(False)
+    return call
+
+
 def cases() -> Iterator[Case]:
     odd = partial(_call, shape=(3, 23), vocabulary=19, width=41)
     yield Case("odd", odd)
     yield Case("round", partial(_call, shape=(2, 64), vocabulary=32, width=64))
+    yield Case("no-tokens", partial(odd, shape=(0,)))
     yield Case("one-token", partial(odd, shape=()))
+    yield Case("one-class", partial(odd, shape=(1025,), vocabulary=1))
+    yield Case("high-tokens", _high_tokens)
     yield Case("int32", partial(odd, token_dtype=torch.int32))
     yield Case("narrow-weights", partial(odd, narrow=True), precisions=("bf16", "fp16"))
-    yield Case("one-class", partial(odd, shape=(1025,), vocabulary=1), size="medium")
+    # On a GPU the reference repeats only up to 3,072 tokens. It is still declared repeatable, since
+    # the gates' models are smaller than that, and would else lose their bit-for-bit invariants.
+    yield Case("common-classes", partial(odd, shape=(3, 343)), size="medium", varied=True)
     yield Case("width-1025", partial(odd, vocabulary=5, width=1025), size="medium")
     yield Case("many-tokens", partial(odd, shape=(4099,)), size="medium")
-    yield Case("vocabulary-1025", partial(odd, shape=(257,), vocabulary=1025), size="medium")
-    yield Case("vocabulary-66001", partial(odd, shape=(4099,), vocabulary=66_001), size="large")
+    yield Case("many-classes", partial(odd, shape=(257,), vocabulary=33_001), size="medium")
 
 
 def _last_class(function: Function, draw: Inputs) -> Iterator[Measure]:

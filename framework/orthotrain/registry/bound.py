@@ -99,7 +99,7 @@ def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) ->
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """The argument that says where a call runs, and in which dtype."""
+    """The argument that says where a call runs, and in which dtype if `check` doesn't."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             return value
