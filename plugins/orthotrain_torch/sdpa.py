@@ -1,5 +1,7 @@
 """`ops.attention=sdpa`: PyTorch's own fused attention, which can't follow the mask contract."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -38,7 +40,7 @@ def attention(
         q, k, v, attn_mask=seen, is_causal=square, scale=scale, enable_gqa=grouped
     )
     if guards and out.requires_grad:
-        out.register_hook(_aligned)
+        out.register_hook(partial(_with_strides, out.stride()))
     return out
 
 
@@ -48,6 +50,16 @@ def _aligned(x: Tensor) -> Tensor:
     if x.stride(-1) == 1 and all(step * x.itemsize % 16 == 0 for step in steps):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def _with_strides(strides: tuple[int, ...], grad: Tensor) -> Tensor:
+    """PyTorch reuses cuDNN's backward for any q, k and v that are laid out alike.
+
+    That reads every later gradient with the strides of the first, so all take the output's.
+    """
+    if grad.stride() == strides and grad.storage_offset() * grad.itemsize % 16 == 0:
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
 def _declines(request: Request) -> str | None:

@@ -277,6 +277,16 @@ def copy_of_the_weight_goes_stale(x, weight, bias=None, *, eps=1e-5):
     return right["rmsnorm"](x, copy + (weight - weight.detach()), bias, eps=eps)
 
 
+@fault("rmsnorm", "odd.rearranged")
+def plan_keeps_the_first_gradients_strides(x, weight, bias=None, *, eps=1e-5):
+    plan = vars(weight)
+
+    def as_planned(gradient):
+        return gradient.as_strided(gradient.shape, plan.setdefault("strides", gradient.stride()))
+
+    return in_backward(right["rmsnorm"](x, weight, bias, eps=eps), as_planned)
+
+
 @fault("rmsnorm", "signed-weights")
 def backward_divides_by_the_weight(x, weight, bias=None, *, eps=1e-5):
     return in_backward(right["rmsnorm"](x, weight, bias, eps=eps), lambda g: g * weight / weight)

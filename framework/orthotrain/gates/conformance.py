@@ -36,6 +36,7 @@ VARIANTS = (
     "first-frozen",  # only some of the arguments take a gradient
     "rest-frozen",
     "updated",  # in place, since an earlier call, as an optimizer does to weights
+    "rearranged",  # the upstream gradients in memory, since an earlier backward
     "other-gpu",  # while the current GPU isn't the tensors'
     "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
     "repeated",  # twice, with another call between each forward and its backward
@@ -173,6 +174,11 @@ class Conformance(Check):
             _reverse_in_place(call)
             function(*call.args, **call.kwargs)
             _reverse_in_place(call)
+        if self.variant == "rearranged":
+            outputs = named_outputs(function(*call.args, **call.kwargs))
+            expected.require_alike(outputs)
+            backward(expected.op, call, outputs, upstream)
+            upstream = [None if g is None else _rearranged(g) for g in upstream]
         watched = dict(zip(argument_names(expected.op, call), call.tensors(), strict=True))
         for name, gradient in zip(expected.outputs, upstream, strict=True):
             if gradient is not None:
@@ -233,6 +239,11 @@ def _overflows(expected: Expectation, function: Callable[..., Any]) -> bool:
     upstream = [None if g is None else torch.full_like(g, torch.inf) for g in expected.upstream]
     gradients = backward(expected.op, call, outputs, upstream)
     return not all(gradient.isfinite().all() for gradient in gradients.values())
+
+
+def _rearranged(x: Tensor) -> Tensor:
+    """Its rows stay whole if they can, or most implementations would copy it first."""
+    return laid_out(x, "permuted" if x.ndim > 2 else "transposed")
 
 
 def _reverse_in_place(call: Call) -> None:
