@@ -1,9 +1,11 @@
+import itertools
 import os
 from functools import partial
 
+import pytest
 import torch
 
-from orthotrain.bench.measuring import OUT_OF_MEMORY
+from orthotrain.bench.measuring import OUT_OF_MEMORY, median_ms_in_turns
 from orthotrain.bench.turns import Crash, run_in_turns
 
 
@@ -29,6 +31,27 @@ def test_all_get_ready_and_then_take_turns_in_their_own_processes(tmp_path):
     first, second = run(partial(noted, log, "a"), partial(noted, log, "b"), cold=True).values()
     assert log.read_text().split() == ["ready", "ready", "start-a", "end-a", "start-b", "end-b"]
     assert not {*first} & {*second, os.getpid()}
+
+
+def in_turns(path, name, turns, wait_for_turn):
+    for _ in range(turns):
+        wait_for_turn()
+        note(path, name)
+    return name
+
+
+def test_jobs_that_ask_for_more_turns_alternate(tmp_path):
+    log = tmp_path / "log"
+    assert run(partial(in_turns, log, "a", 4), partial(in_turns, log, "b", 2)) == {0: "a", 1: "b"}
+    assert log.read_text().split() == list("ababaa")
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", (5.0, 8)), ("cuda", (1.0, 0))])
+def test_only_a_cpu_is_timed_in_several_turns(monkeypatch, device, expected):
+    times, waits = itertools.count(1.0), []
+    monkeypatch.setattr("orthotrain.bench.measuring.median_ms", lambda *_: next(times))
+    median = median_ms_in_turns(print, torch.device(device), 3600, lambda: waits.append(1))
+    assert (median, len(waits)) == expected
 
 
 def dies(wait_for_turn):

@@ -42,6 +42,23 @@ def median_ms(function: Callable[[], object], device: torch.device, seconds: flo
     return 1000 * statistics.median(sample(calls) for _ in range(samples))
 
 
+def median_ms_in_turns(
+    function: Callable[[], object],
+    device: torch.device,
+    seconds: float,
+    wait_for_turn: Callable[[], None],
+) -> float:
+    """A shared CPU's speed drifts within seconds. In short turns, all contenders meet it alike."""
+    turns, times, spent = 1 if device.type == "cuda" else MOST_SAMPLES, [], 0.0
+    while True:
+        start = time.perf_counter()
+        times.append(median_ms(function, device, seconds / turns))
+        spent += time.perf_counter() - start
+        if len(times) == turns or spent >= seconds:
+            return statistics.median(times)
+        wait_for_turn()
+
+
 def replayable(function: Callable[[], object], device: torch.device) -> Callable[[], object] | None:
     """`function` as a captured CUDA graph, or None where it can't be one.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.bench.llama import STEP_PEERS, LlamaStep, build_llama, llama_class
-from orthotrain.bench.measuring import median_ms, memory_of, synchronize
+from orthotrain.bench.measuring import median_ms_in_turns, memory_of, synchronize
 from orthotrain.bench.settings import SCALING_LENGTHS, BenchConfig, require_known
 from orthotrain.config import Config
 from orthotrain.data import Batches, Corpus, load_corpus
@@ -146,7 +146,7 @@ def measure_step(
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device) - held_before
     result.peak_memory_bytes, result.activation_bytes = peak, peak - resident
-    result.step_ms = median_ms(take_step, device, seconds)
+    result.step_ms = median_ms_in_turns(take_step, device, seconds, wait_for_turn)
     if not take_step().flatten()[0].isfinite():
         raise RunFailed("its loss is not finite")
     result.cuda_graphs = step.uses_graphs

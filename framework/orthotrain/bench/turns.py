@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,6 +20,7 @@ from orthotrain.training.memory import capacity
 
 Result = TypeVar("Result")
 # A job compiles, calls its argument, which returns once it has the machine to itself, and measures.
+# It may call it again, to let each of the others have a turn first.
 Job = Callable[[Callable[[], None]], Result]
 
 EXIT_SECONDS = 5  # for a job that has answered, before it is killed
@@ -39,25 +41,33 @@ def run_in_turns(
     parallel = parallel or math.ceil(0.75 * (os.cpu_count() or 1))
     for first in range(0, len(jobs), parallel):
         wave, crowded = jobs[first : first + parallel], []
-        for index, result in enumerate(_run_wave(wave, device, cold), first):
+        for place, result in _run_wave(wave, device, cold):
             if result == Crash(OUT_OF_MEMORY) and len(wave) > 1:
-                crowded.append(index)
+                crowded.append(first + place)
             else:
-                yield index, result
+                yield first + place, result
         for index in crowded:
-            [result] = _run_wave([jobs[index]], device, cold)
+            [(_, result)] = _run_wave([jobs[index]], device, cold)
             yield index, result
 
 
-def _run_wave(jobs: Sequence[Job[Any]], device: torch.device, cold: bool) -> Iterator[Any]:
+def _run_wave(
+    jobs: Sequence[Job[Any]], device: torch.device, cold: bool
+) -> Iterator[tuple[int, Any]]:
     with contextlib.ExitStack() as stack:
         workers = []
         for job in jobs:
             cache = stack.enter_context(tempfile.TemporaryDirectory()) if cold else None
             workers.append(stack.enter_context(contextlib.closing(_Worker(job, device, cache))))
-        answers = [worker.receive() for worker in workers]
-        for worker, answer in zip(workers, answers, strict=True):
-            yield worker.take_turn() if answer == _READY else answer
+        waiting = deque(enumerate([worker.receive() for worker in workers]))
+        while waiting:
+            place, answer = waiting.popleft()
+            if answer == _READY:
+                answer = workers[place].take_turn()
+            if answer == _READY:
+                waiting.append((place, answer))
+            else:
+                yield place, answer
 
 
 class _Worker:
