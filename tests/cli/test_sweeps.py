@@ -24,6 +24,7 @@ from tests.training.runs import (
     start_command,
     sweep,
     train,
+    wait_until,
 )
 
 PLAIN = "model.dropout=0", "ops.attention=composed"  # the quickest to start in a new process
@@ -44,20 +45,13 @@ def endless_sweep(folder, *overrides):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def wait_for_steps(job, *, attempt=1):
     def is_training():
         attempts = log.read_text().split("Interrupted, and saved") if log.exists() else []
         return len(attempts) == attempt and "/1000000" in attempts[-1]
 
     log = job / "train.log"
-    wait_until(is_training)
+    wait_until(is_training, seconds=120)
 
 
 def descendants(pid):

@@ -2,14 +2,13 @@ import json
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from contextlib import suppress
 from urllib.parse import urlencode
 
 import pytest
 
-from tests.training.runs import result, resume, train
+from tests.training.runs import result, resume, train, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +38,14 @@ def ask(runs):
             return json.load(response)
 
     def has_loaded():
+        assert server.poll() is None
         with suppress(OSError):
             return all(len(ask(f"scalars/scalars?run={n}&tag=val/loss")) == 1 for n in "abc")
 
     options = f"--logdir={runs}", "--host=127.0.0.1", f"--port={port}"
     with subprocess.Popen([sys.executable, "-m", "tensorboard.main", *options]) as server:
         try:
-            deadline = time.monotonic() + 120
-            while not has_loaded():
-                assert server.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.2)
+            wait_until(has_loaded, seconds=120)
             yield ask
         finally:
             server.terminate()

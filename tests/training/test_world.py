@@ -1,7 +1,6 @@
 import multiprocessing
 import shutil
 import signal
-import time
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from tests.training.runs import (
     resume,
     start_command,
     train,
+    wait_until,
 )
 
 # An odd batch, which no split divides, and a validation in the middle.
@@ -130,10 +130,7 @@ def test_ranks_do_not_outlive_a_killed_command(tmp_path):
             assert len(session_members(process.pid)) >= 3
         finally:
             process.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while session_members(process.pid):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(lambda: not session_members(process.pid), seconds=30)
 
 
 def under_torchrun(processes, *argv, cwd):
