@@ -1,0 +1,3 @@
+from orthotrain.testing import gate_tests
+
+test_gates = gate_tests({"rmsnorm": "frozen"})

@@ -1,0 +1,15 @@
+- data.path='squares.txt'
+- model.layers=1
+- model.heads=1
+- model.width=4
+- model.mlp_width=4
+- model.sequence_length=16
+- model.dropout=0.1
+- optimizer.lr=0.05
+- trainer.steps=8
+- trainer.batch_size=4
+- trainer.device=cpu
+- trainer.log_every=1
+- trainer.eval_every=3
+- trainer.eval_tokens=128
+- trainer.sample_tokens=0
