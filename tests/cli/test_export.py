@@ -8,7 +8,7 @@ import transformers
 
 from orthotrain import bind, build_model
 from orthotrain.cli import main
-from orthotrain.training.checkpoints import read_checkpoint
+from orthotrain.runs.checkpoints import read_checkpoint
 from tests.data.corpora import TEXT, write
 from tests.data.families import trained
 from tests.huggingface.commands import SMALL, train

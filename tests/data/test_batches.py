@@ -9,7 +9,7 @@ from orthotrain.data import Batches, Corpus
 from orthotrain.data.corpus import Part
 from orthotrain.data.order import sample_starts, windows_in_epoch
 from orthotrain.data.token_files import Summary
-from orthotrain.data.tokenizer import IdTokenizer
+from orthotrain.tokenizer import IdTokenizer
 
 SEEDS = st.integers(0, 2**64 - 1)
 

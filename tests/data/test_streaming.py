@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import UsageError
-from orthotrain.data import load_tokenizer, streaming
-from orthotrain.data.tokenizer import IdTokenizer
+from orthotrain.data import streaming
+from orthotrain.tokenizer import IdTokenizer, load_tokenizer
 from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
 
 FRAGMENTS = [*re.findall(r"\s+|\S+", AWKWARD), "7" * 301, " " * 300, "=" * 299, PROSE[:400]]

@@ -6,7 +6,7 @@ import pytest
 
 from orthotrain import ModelConfig, UsageError
 from orthotrain.data import Batches
-from orthotrain.data.tokenizer import IdTokenizer
+from orthotrain.tokenizer import IdTokenizer
 from tests.data.corpora import TEXT, all_ids, load, write
 from tests.data.families import save_tokenizer
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from orthotrain import ModelConfig, UsageError, bind, build_model
-from orthotrain.data import load_tokenizer
 from orthotrain.huggingface.exporting import export_model
+from orthotrain.tokenizer import load_tokenizer
 from tests.data.families import AWKWARD, save_tokenizer
 from tests.huggingface.llamas import TOKENS, our_logits, stirred, their_logits
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from orthotrain import Config, ModelConfig, TrainerConfig
 from orthotrain.cli import main
-from orthotrain.training.checkpoints import read_checkpoint
+from orthotrain.runs.checkpoints import read_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SHAPE = {"layers": 2, "heads": 2, "width": 16, "mlp_width": 24, "sequence_length": 16}

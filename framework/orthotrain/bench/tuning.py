@@ -17,7 +17,7 @@ from orthotrain.data import Batches, load_corpus
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.gates import GateConfig, GateReport, run_gates
 from orthotrain.registry import Registry, default_registry, named_choices
-from orthotrain.training.starting import choose_start
+from orthotrain.runs.starting import choose_start
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ import signal
 import sys
 from importlib.metadata import version
 
+from orthotrain.cli.arguments import PARSERS
 from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import printing_logs
 
@@ -25,9 +26,11 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     command = _parser().parse_args(argv[:1] or ["--help"]).command
+    # Hydra's commands parse their own arguments, since plugins add to their settings.
+    arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
         with printing_logs():
-            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(argv[1:])
+            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
         if isinstance(error, Interrupted):

@@ -30,10 +30,10 @@ from orthotrain.cli.command import Command
 from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.cli.sweeps import Sweep
 from orthotrain.config import Config, flatten
+from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry
-from orthotrain.training.folder import holds_a_run
-from orthotrain.training.world import launched_rank
+from orthotrain.runs.folder import holds_a_run
 
 Schema = TypeVar("Schema", bound=Config)
 

@@ -4,7 +4,6 @@ import argparse
 import re
 import shlex
 from importlib.resources import files
-from pathlib import Path
 from string import Template
 
 from orthotrain.errors import UsageError
@@ -24,14 +23,8 @@ LAYOUT = {
 }
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain new-plugin", description="Write a plugin package to start from."
-    )
-    parser.add_argument(
-        "folder", type=Path, metavar="NAME", help="a new folder; its last part names the plugin"
-    )
-    folder = parser.parse_args(argv).folder.expanduser()
+def main(arguments: argparse.Namespace) -> None:
+    folder = arguments.folder.expanduser()
     name = _plugin_name(folder.resolve().name)
     fields = {
         "name": name,

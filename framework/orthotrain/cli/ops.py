@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from orthotrain.config import PRECISIONS, ModelConfig, TrainerConfig
+from orthotrain.config import ModelConfig, TrainerConfig
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
 from orthotrain.gates import Gate
@@ -15,15 +15,9 @@ from orthotrain.registry import Implementation, Registry, bind, default_registry
 from orthotrain.tables import print_table
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain ops", description="List every implementation, and whether it can run here."
-    )
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--precision", default="auto", choices=["auto", *PRECISIONS])
-    args = parser.parse_args(argv)
-    device = choose_device(TrainerConfig(device=args.device).device)
-    dtype, registry = choose_dtype(args.precision, device), default_registry()
+def main(arguments: argparse.Namespace) -> None:
+    device = choose_device(TrainerConfig(device=arguments.device).device)
+    dtype, registry = choose_dtype(arguments.precision, device), default_registry()
 
     print(f"For the default model on {device}, in {str(dtype).removeprefix('torch.')}:\n")
     headings = "op", "name", "package", "runs here", ""

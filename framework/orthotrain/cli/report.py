@@ -15,7 +15,7 @@ from rich.text import Text
 
 from orthotrain.config import flatten
 from orthotrain.errors import UsageError
-from orthotrain.training.folder import CONFIG, RESULT, is_locked, read_json
+from orthotrain.runs.folder import CONFIG, RESULT, is_locked, read_json
 
 Row = dict[str, Any]
 
@@ -30,24 +30,10 @@ MEASURES = {
 }
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain report",
-        usage="%(prog)s [-h] folder [--csv [FILE]]",
-        description="Show the runs in a folder side by side.",
-    )
-    parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
-    parser.add_argument(
-        "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
-    )
-    args = parser.parse_args(argv)
-    if args.folder is None:
-        if args.csv in (None, "-"):
-            parser.error("name a folder of runs")
-        args.folder, args.csv = args.csv, "-"  # `--csv FOLDER`
-    rows = read_rows(Path(args.folder).expanduser())
-    if args.csv:
-        _write_csv(rows, args.csv)
+def main(arguments: argparse.Namespace) -> None:
+    rows = read_rows(Path(arguments.folder).expanduser())
+    if arguments.csv:
+        _write_csv(rows, arguments.csv)
     else:
         _print_table(rows)
 

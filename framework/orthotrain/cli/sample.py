@@ -5,50 +5,23 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from orthotrain.config import TrainerConfig
+from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
+from orthotrain.model import build_model
+from orthotrain.model.sampling import generate, printable
+from orthotrain.registry import bind
+from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
+from orthotrain.training.backprop import autocast
 
-if TYPE_CHECKING:
-    from orthotrain.training.checkpoints import Checkpoint
 
-
-def main(argv: list[str]) -> None:
-    arguments = _parser().parse_args(argv)
-    # Torch is imported only now, so that --help answers at once.
-    from orthotrain.model.sampling import printable
-    from orthotrain.training.checkpoints import read_checkpoint
-
+def main(arguments: argparse.Namespace) -> None:
     pieces = _text(read_checkpoint(arguments.run, best=arguments.best), arguments)
     _show(map(printable, pieces) if sys.stdout.isatty() else pieces)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain sample",
-        description="Print a prompt, and then the text that a run's model adds to it.",
-    )
-    add = parser.add_argument
-    add("run", metavar="RUN", help="a run's folder, or one checkpoint's")
-    add("--prompt", metavar="TEXT", default="", help="the text to go on from")
-    add("--max-tokens", metavar="N", type=int, default=200, help="the most to add (default: 200)")
-    add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
-    add("--top-k", metavar="K", type=int, help="draw from the K likeliest tokens (default: all)")
-    add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
-    add("--best", action="store_true", help="use the best checkpoint, and not the newest")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add("--precision", default="auto", help="auto, fp32, bf16 or fp16 (default: auto)")
-    return parser
-
-
-def _text(checkpoint: "Checkpoint", arguments: argparse.Namespace) -> Iterator[str]:
-    from orthotrain.devices import choose_device, choose_dtype
-    from orthotrain.model import build_model
-    from orthotrain.model.sampling import generate
-    from orthotrain.registry import bind
-    from orthotrain.training.backprop import autocast
-
+def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str]:
     tokenizer, config = checkpoint.tokenizer(), checkpoint.config.model
     try:
         arguments.prompt.encode()

@@ -14,7 +14,7 @@ from orthotrain.cli.command import Command
 from orthotrain.config import Config, flatten
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry, named_choices
-from orthotrain.training.folder import (
+from orthotrain.runs.folder import (
     RESULT,
     holds_a_run,
     is_locked,
@@ -22,7 +22,7 @@ from orthotrain.training.folder import (
     read_json,
     write_config,
 )
-from orthotrain.training.trainer import Trainer, record_failure
+from orthotrain.trainer import Trainer, record_failure
 
 
 def main(argv: list[str]) -> None:

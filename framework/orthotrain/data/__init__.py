@@ -2,6 +2,5 @@
 
 from orthotrain.data.batches import Batches
 from orthotrain.data.corpus import Corpus, load_corpus
-from orthotrain.data.tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["Batches", "Corpus", "Tokenizer", "load_corpus", "load_tokenizer"]
+__all__ = ["Batches", "Corpus", "load_corpus"]

@@ -8,11 +8,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orthotrain.batch import IGNORED_TARGET
 from orthotrain.config import ModelConfig
 from orthotrain.data.corpus import Corpus
 from orthotrain.data.order import sample_starts
 from orthotrain.errors import UsageError
-from orthotrain.ops.loss import IGNORED_TARGET
 
 Batch = tuple[Tensor, Tensor]  # tokens and targets, each (batch, sequence_length) in int64
 

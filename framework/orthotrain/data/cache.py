@@ -12,8 +12,8 @@ from typing import Any
 import filelock
 
 from orthotrain.data.token_files import Summary
-from orthotrain.data.tokenizer import Tokens
 from orthotrain.errors import UsageError
+from orthotrain.tokenizer import Tokens
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from orthotrain.data.progress import byte_progress
 from orthotrain.data.streaming import tokenize
 from orthotrain.data.text import TOKEN_SUFFIXES, read_documents, text_files
 from orthotrain.data.token_files import Summary, map_tokens, refuse_wider_ids, summarize
-from orthotrain.data.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, Tokens, load_tokenizer
 from orthotrain.errors import UsageError
+from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, Tokens, load_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from orthotrain.data.text import Document
-from orthotrain.data.tokenizer import ByteTokenizer, Tokenizer, Tokens
 from orthotrain.errors import UsageError
+from orthotrain.tokenizer import ByteTokenizer, Tokenizer, Tokens
 
 # All in characters.
 PIECE = 1 << 14  # the least between two cuts

@@ -27,7 +27,7 @@ from orthotrain.gates.settings import PRECISION, dtype_of
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.measures import Measure
-from orthotrain.registry.offer import PLUGIN_RAISED
+from orthotrain.registry.implementations import PLUGIN_RAISED
 
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from orthotrain.config import Config
+from orthotrain.distributed.world import run_ranks
 from orthotrain.gates.checks import Check, Mismatch, clean_state
 from orthotrain.gates.passes import Experiment, Observation, observe
 from orthotrain.gates.saving import save_tensors
@@ -25,9 +26,8 @@ from orthotrain.gates.settings import (
     dtype_of,
 )
 from orthotrain.ops.measures import FP32_EPSILON, Measure, rms
+from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import default_registry
-from orthotrain.training.optimizer import INITIAL_LOSS_SCALE
-from orthotrain.training.world import run_ranks
 
 STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
 FACTOR = 3  # times the RMS error of the reference combination at the same precision

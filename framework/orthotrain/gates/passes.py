@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from orthotrain.batch import IGNORED_TARGET
 from orthotrain.config import ModelConfig
+from orthotrain.distributed.sharding import whole
 from orthotrain.gates.settings import COMPILE, GRAPHS, MICRO_BATCH, PROCESSES, STRATEGY, Settings
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model
-from orthotrain.ops.loss import IGNORED_TARGET
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, autocast, counted_targets
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
-from orthotrain.training.parallel import whole
 
 # "logits", "token losses", "loss", and "grad <parameter>" of the mean loss, all in float64.
 Observation = dict[str, Tensor]

@@ -1,1 +1,1 @@
-"""Models and tokenizers, to and from Hugging Face's formats."""
+"""Models, to and from Hugging Face's formats."""

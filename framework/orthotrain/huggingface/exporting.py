@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from orthotrain.config import ModelConfig
-from orthotrain.data import Tokenizer
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.hub import write_json
+from orthotrain.hub import write_json
 from orthotrain.huggingface.llama import to_transformers, weight_layout
+from orthotrain.tokenizer import Tokenizer
 
 
 def export_model(

@@ -9,10 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from orthotrain.config import ModelConfig
-from orthotrain.data import Tokenizer, load_tokenizer
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.hub import find_file, read_json
+from orthotrain.hub import find_file, read_json
 from orthotrain.huggingface.llama import from_transformers, weight_layout
+from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 

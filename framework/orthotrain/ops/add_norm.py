@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, check_dropout
-from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Parts,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+)
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import AWKWARD_KEYS, past_32_bits
-
-if TYPE_CHECKING:
-    from orthotrain.registry import Ops
 
 
 def add_norm(
@@ -23,7 +29,7 @@ def add_norm(
     eps: float = 1e-5,
     p: float = 0.0,
     key: DropoutKey | None = None,
-    ops: "Ops",
+    ops: Parts,
 ) -> tuple[Tensor, Tensor]:
     """The stream, residual + dropout(branch), and its RMSNorm."""
     stream = residual + (ops.dropout(branch, p=p, key=key) if p > 0 else branch)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -62,6 +62,12 @@ class Workload:
     make: Callable[[Inputs], Call]
     flops: float = 0  # of the matrix products that forward and backward can't do without
     elements_moved: float = 0  # activations that forward and backward must read or write
+
+
+class Parts(Protocol):
+    """The `ops` through which a fusion's reference calls its parts, as in `ops.swiglu(a, b)`."""
+
+    def __getattr__(self, op: str) -> Callable[..., Any]: ...
 
 
 @dataclass(frozen=True, kw_only=True)

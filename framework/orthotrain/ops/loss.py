@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
+from orthotrain.batch import IGNORED_TARGET
 from orthotrain.ops.contract import (
     Case,
     Op,
@@ -19,8 +20,6 @@ from orthotrain.ops.contract import (
 )
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import past_32_bits
-
-IGNORED_TARGET = -100
 
 
 def loss(

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Parts,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+)
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import past_32_bits
-
-if TYPE_CHECKING:
-    from orthotrain.registry import Ops
 
 
 def mlp(
@@ -20,7 +25,7 @@ def mlp(
     gate_up: Tensor,  # (2 · hidden, width): the gate's rows, then up's
     down: Tensor,  # (width, hidden)
     *,
-    ops: "Ops",
+    ops: Parts,
 ) -> Tensor:
     """swiglu(x gateᵀ, x upᵀ) downᵀ."""
     gate, up = linear(x, gate_up.to(x.dtype)).chunk(2, dim=-1)

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain.ops.contract import Case, Op, Property, Request, Workload, expect, expect_floats
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Parts,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+)
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import past_32_bits
 from orthotrain.ops.rope import check_tables, draw_tables
-
-if TYPE_CHECKING:
-    from orthotrain.registry import Ops
 
 
 def qkv_rope(
@@ -24,7 +29,7 @@ def qkv_rope(
     *,
     heads: int,
     kv_heads: int,
-    ops: "Ops",
+    ops: Parts,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v as attention takes them, with q and k rotated."""
     q, k, v = project_heads(x, weight, heads, kv_heads)

@@ -2,7 +2,7 @@
 
 from orthotrain.registry.bound import Ops
 from orthotrain.registry.choosing import bind, implementation, model_request, named_choices
-from orthotrain.registry.offer import Implementation
+from orthotrain.registry.implementations import Implementation
 from orthotrain.registry.registry import Registry, default_registry
 
 __all__ = [

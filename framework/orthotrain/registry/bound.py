@@ -12,10 +12,8 @@ from torch import Tensor
 from orthotrain.errors import Declined
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request
-from orthotrain.registry.offer import Implementation
-
-if TYPE_CHECKING:
-    from orthotrain.registry.registry import Registry
+from orthotrain.registry.implementations import Implementation
+from orthotrain.registry.registry import Registry
 
 Function = Callable[..., Any]
 Wrapper = Callable[[str, Function], Function]
@@ -30,7 +28,7 @@ class Ops:
 
     def __init__(
         self,
-        registry: "Registry",
+        registry: Registry,
         implementations: Mapping[str, Implementation],
         *,
         device: torch.device,

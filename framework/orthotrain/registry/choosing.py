@@ -11,7 +11,7 @@ from orthotrain.config import PRECISIONS, ModelConfig
 from orthotrain.errors import Declined
 from orthotrain.ops.contract import Request
 from orthotrain.registry.bound import Function, Ops, Wrapper, first_tensor
-from orthotrain.registry.offer import Implementation
+from orthotrain.registry.implementations import Implementation
 from orthotrain.registry.registry import Registry, default_registry
 
 _CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from orthotrain import hookspecs
 from orthotrain.errors import UsageError
 from orthotrain.ops.contract import Op
 from orthotrain.registry import vetting
-from orthotrain.registry.offer import BUILT_IN_PACKAGE, Implementation
+from orthotrain.registry.implementations import BUILT_IN_PACKAGE, Implementation
 
 _loading: set[tuple[str, str]] = set()  # the name and package of each plugin that is under way
 

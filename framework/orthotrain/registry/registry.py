@@ -10,7 +10,7 @@ import torch
 from orthotrain.errors import UsageError
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Op
-from orthotrain.registry.offer import BUILT_IN_PACKAGE, Implementation
+from orthotrain.registry.implementations import BUILT_IN_PACKAGE, Implementation
 from orthotrain.registry.plugins import Plugin, load_plugins
 
 

@@ -16,7 +16,7 @@ import torch
 from orthotrain import hookspecs
 from orthotrain.errors import UsageError
 from orthotrain.ops.contract import Op
-from orthotrain.registry.offer import Implementation
+from orthotrain.registry.implementations import Implementation
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("orthotrain_")]
 RESERVED_NAMES = "auto", "true", "false", "null"  # a command line would read them as something else

@@ -1,1 +1,1 @@
-"""Training: the step, the loop around it, and what a run leaves behind."""
+"""The training step, and the loop around it."""

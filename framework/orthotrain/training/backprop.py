@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orthotrain.batch import IGNORED_TARGET
+from orthotrain.distributed.sharding import shard
+from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
-from orthotrain.ops.loss import IGNORED_TARGET
-from orthotrain.training.parallel import shard
-from orthotrain.training.world import World
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from orthotrain.batch import IGNORED_TARGET
+from orthotrain.distributed.world import World
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
-from orthotrain.ops.loss import IGNORED_TARGET
 from orthotrain.registry import Registry, bind
+from orthotrain.runs.run import Run
 from orthotrain.training.backprop import autocast
-from orthotrain.training.run import Run
-from orthotrain.training.world import World
 
 
 @torch.no_grad()

@@ -5,32 +5,46 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
 
 from orthotrain.config import as_typed
+from orthotrain.data import Batches
+from orthotrain.distributed.sharding import whole
+from orthotrain.distributed.world import World
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.logs import explain
+from orthotrain.optim import learning_rate
+from orthotrain.registry import Registry
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
+from orthotrain.runs.folder import RESULT, write_json
+from orthotrain.runs.result import RunResult, failure_status
+from orthotrain.runs.run import Run
 from orthotrain.signals import StopRequest, deferring_signals
-from orthotrain.training.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.training.evaluation import sample_text, validation_loss
-from orthotrain.training.folder import RESULT, failure_status, write_json
 from orthotrain.training.graphs import WARM_UP_CALLS
+from orthotrain.training.listeners import Audience, Listener
 from orthotrain.training.memory import peak_memory, reset_peak_memory
 from orthotrain.training.meter import Meter, flops_per_token, peak_flops
-from orthotrain.training.optimizer import learning_rate
-from orthotrain.training.parallel import whole
-from orthotrain.training.preparing import Prepared
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
 from orthotrain.training.progress import Progress
-from orthotrain.training.run import Audience, Listener, RunResult
+from orthotrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = WARM_UP_CALLS + 1  # they compile kernels and capture the graph
 RESULT_SECONDS = 5.0  # between writes of result.json at log steps
+
+
+@dataclass(frozen=True)
+class Prepared:
+    run: Run
+    batches: Batches
+    train_step: TrainStep
+    world: World
+    registry: Registry
 
 
 class Loop:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import Config, ModelConfig
+from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import autocast
-from orthotrain.training.world import World
 
 BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and AdamW's two moments
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them

@@ -9,7 +9,8 @@ from rich import progress
 
 from orthotrain.logs import UNPRINTED
 from orthotrain.model.sampling import printable
-from orthotrain.training.run import Listener, Run
+from orthotrain.runs.run import Run
+from orthotrain.training.listeners import Listener
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import Config
+from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
+from orthotrain.optim import Optimizer, learning_rate
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, counted_targets
 from orthotrain.training.graphs import Graphed, wants_graphs
-from orthotrain.training.optimizer import Optimizer, learning_rate
-from orthotrain.training.world import World
 
 
 class TrainStep:

@@ -16,10 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from orthotrain.config import Config, as_typed
-from orthotrain.data import Tokenizer, load_tokenizer
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import MASK_VERSION
-from orthotrain.training.folder import (
+from orthotrain.runs.folder import (
     CHECKPOINTS,
     CONFIG,
     MANIFEST,
@@ -27,7 +26,9 @@ from orthotrain.training.folder import (
     write_config,
     write_json,
 )
-from orthotrain.training.run import Run, RunResult
+from orthotrain.runs.result import RunResult
+from orthotrain.runs.run import Run
+from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from orthotrain.batch import IGNORED_TARGET
 from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
-from orthotrain.ops.loss import IGNORED_TARGET
 from orthotrain.processes import run_apart
 
 Value = TypeVar("Value")

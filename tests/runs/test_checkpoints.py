@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from orthotrain import Trainer
-from orthotrain.training.checkpoints import read_checkpoint
+from orthotrain.runs.checkpoints import read_checkpoint
 from tests.training.runs import (
     SMALL,
     assert_same_weights,
@@ -68,7 +68,7 @@ def test_resume_is_exact_on_a_gpu_too(saboteur, settings, tmp_path):
 def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-        patch.setattr("orthotrain.training.preparing.load_corpus", stop)
+        patch.setattr("orthotrain.trainer.load_corpus", stop)
         train(tmp_path, *settings, status=143)
     assert result(tmp_path)["status"] == "interrupted"
     resume(tmp_path)
@@ -83,7 +83,7 @@ def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
 
 
 def test_fp16_resumes_with_its_loss_scale(saboteur, tmp_path, monkeypatch):
-    monkeypatch.setattr("orthotrain.training.optimizer.INITIAL_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("orthotrain.optim.optimizer.INITIAL_LOSS_SCALE", 2.0**24)
     whole = train(tmp_path / "whole", "trainer.precision=fp16")
     assert curve(whole, "train/loss_scale")[3][1] < 2.0**23
     parts = train(

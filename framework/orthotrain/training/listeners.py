@@ -1,53 +1,13 @@
-"""A run as its listeners see it."""
+"""The events of a run, and passing them to those who listen."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
-from torch import nn
-
-from orthotrain.config import Config
-from orthotrain.data import Tokenizer
-from orthotrain.registry import Ops, Registry
+from orthotrain.registry import Registry
+from orthotrain.runs.run import Run
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(kw_only=True)
-class RunResult:
-    """What result.json holds. Losses are in nats per token, and None until they are measured."""
-
-    status: Literal["running", "finished", "interrupted", "declined", "failed"] = "running"
-    steps: int = 0  # taken so far
-    train_loss: float | None = None  # of the last step's batch
-    val_loss: float | None = None  # the latest
-    best_val_loss: float | None = None
-    tokens_per_second: float | None = None  # without warm-up, validation and saves
-    utilisation: float | None = None  # of the cards' peak matrix throughput, if that is known
-    peak_memory_bytes: int | None = None  # of the process that needed the most
-    ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
-    device: str | None = None
-    precision: str | None = None
-    processes: int = 1
-    cuda_graphs: bool = False
-    error: str | None = None  # why it was declined or failed
-
-
-@dataclass(kw_only=True)
-class Run:
-    config: Config  # with the vocabulary, and any shape from `init_from`, filled in
-    folder: Path
-    ops: Ops
-    model: nn.Module  # under FSDP, its parameters are this rank's shards
-    tokenizer: Tokenizer
-    result: RunResult  # so far
-
-    @property
-    def step(self) -> int:
-        """The last step taken. At the start it is 0, or the step that the run resumes from."""
-        return self.result.steps
 
 
 class Listener:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.training.parallel import is_sharded, local
-from orthotrain.training.world import World
+from orthotrain.distributed.sharding import is_sharded, local
+from orthotrain.distributed.world import World
 
 INITIAL_LOSS_SCALE = 2.0**16
 LOSS_SCALE_PATIENCE = 1000  # finite steps in a row before fp16's loss scale doubles

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.hub import find_file, import_extra, read_json, write_json
+from orthotrain.hub import find_file, import_extra, read_json, write_json
 
 Tokens = NDArray[np.integer[Any]]
 

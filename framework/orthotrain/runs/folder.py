@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from orthotrain.config import Config, as_typed
-from orthotrain.errors import Declined, UsageError
+from orthotrain.errors import UsageError
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
@@ -81,12 +81,6 @@ def holds_a_run(folder: Path) -> bool:
     result = read_json(folder / RESULT)
     never_began = result.get("status") in ("declined", "failed") and not result.get("steps")
     return any(folder.glob(f"{CHECKPOINTS}/*")) or (bool(result) and not never_began)
-
-
-def failure_status(error: BaseException) -> Literal["interrupted", "declined", "failed"]:
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
-    return "declined" if isinstance(error, Declined) else "failed"
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain.training.world import World
+from orthotrain.distributed.world import World
 
 
 def shard(model: nn.Module) -> None:

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import UsageError
-from orthotrain.data import load_tokenizer
-from orthotrain.data.tokenizer import ByteTokenizer, IdTokenizer
+from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, load_tokenizer
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
 
 

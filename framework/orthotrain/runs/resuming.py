@@ -1,71 +1,21 @@
-"""Where a run's weights come from, and what may differ from the run that made them."""
+"""What a resumed run may change, and what it must keep."""
 
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from orthotrain.config import Config, ModelConfig, as_typed, flatten
-from orthotrain.data import Corpus, Tokenizer
+from orthotrain.config import Config, as_typed, flatten
+from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
-from orthotrain.training.checkpoints import Checkpoint, read_checkpoint
-from orthotrain.training.folder import CONFIG, MANIFEST, RESULT, read_json
-from orthotrain.training.optimizer import learning_rate
+from orthotrain.optim import learning_rate
+from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.folder import CONFIG, RESULT, read_json
 
 log = logging.getLogger(__name__)
 
 _ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
-_FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length"
-
-
-@dataclass(frozen=True)
-class Start:
-    model: ModelConfig
-    tokenizer: Tokenizer | None = None  # replaces `data.tokenizer`
-    weights: Callable[[], dict[str, Tensor]] | None = None  # drawn from the seed when None
-
-
-def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
-    if resumed:
-        saved = resumed.config
-        # Whatever the first attempt worked out for itself, the checkpoint now supplies.
-        model = replace(config.model, vocab_size=config.model.vocab_size or saved.model.vocab_size)
-        if config.init_from:
-            model = _shaped_like(saved.model, model, f"resume={config.resume}")
-        same_tokenizer = config.data.tokenizer == saved.data.tokenizer
-        return Start(model, resumed.tokenizer() if same_tokenizer else None, resumed.weights)
-    if config.init_from is None:
-        return Start(config.model)
-
-    path, setting = Path(config.init_from).expanduser(), f"init_from={config.init_from}"
-    brings_tokenizer = config.data.tokenizer == "bytes"
-    if (path / RESULT).exists() or (path / MANIFEST).exists():
-        run = read_checkpoint(path)
-        model = _shaped_like(run.config.model, config.model, setting)
-        return Start(model, run.tokenizer() if brings_tokenizer else None, run.weights)
-
-    from orthotrain.huggingface.importing import Pretrained
-
-    llama = Pretrained(config.init_from)
-    model = _shaped_like(llama.model_config(config.model), config.model, setting)
-    return Start(model, llama.tokenizer() if brings_tokenizer else None, llama.weights)
-
-
-def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> ModelConfig:
-    """The source's shape with the asked dropout and length. A shape that was set must agree."""
-    model = replace(source, **{name: getattr(asked, name) for name in _FREE_OF_THE_WEIGHTS})
-    defaults, brought = asdict(ModelConfig()), asdict(model)
-    for name, value in asdict(asked).items():
-        if value not in (defaults[name], brought[name]):
-            raise UsageError(
-                f"model.{name}={value} doesn't fit {setting}, which has {brought[name]}.\n"
-                "Leave the model's shape out, since it comes with the weights."
-            )
-    return model
 
 
 def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:

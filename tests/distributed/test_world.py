@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from orthotrain import DropoutKey, ModelConfig, bind, build_model
+from orthotrain.distributed.sharding import whole
+from orthotrain.distributed.world import run_ranks
 from orthotrain.training.backprop import Backprop, counted_targets
-from orthotrain.training.parallel import whole
-from orthotrain.training.world import run_ranks
 from tests.training.runs import (
     SHAPE,
     SMALL,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from orthotrain import OptimizerConfig
-from orthotrain.training.optimizer import INITIAL_LOSS_SCALE, Optimizer, learning_rate
+from orthotrain.optim import INITIAL_LOSS_SCALE, Optimizer, learning_rate
 
 CPU = torch.device("cpu")
 

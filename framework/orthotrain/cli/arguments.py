@@ -1,0 +1,85 @@
+"""The arguments of the commands that don't use Hydra.
+
+They are kept apart from the commands so that `--help` and a mistyped flag are answered at once,
+without the seconds that importing torch takes.
+"""
+
+import argparse
+from pathlib import Path
+
+from orthotrain.config import PRECISIONS
+
+
+def _ops(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain ops", description="List every implementation, and whether it can run here."
+    )
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--precision", default="auto", choices=["auto", *PRECISIONS])
+    return parser.parse_args(argv)
+
+
+def _report(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain report",
+        usage="%(prog)s [-h] folder [--csv [FILE]]",
+        description="Show the runs in a folder side by side.",
+    )
+    parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
+    parser.add_argument(
+        "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.folder is None:
+        if arguments.csv in (None, "-"):
+            parser.error("name a folder of runs")
+        arguments.folder, arguments.csv = arguments.csv, "-"  # `--csv FOLDER`
+    return arguments
+
+
+def _sample(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain sample",
+        description="Print a prompt, and then the text that a run's model adds to it.",
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run's folder, or one checkpoint's")
+    add("--prompt", metavar="TEXT", default="", help="the text to go on from")
+    add("--max-tokens", metavar="N", type=int, default=200, help="the most to add (default: 200)")
+    add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    add("--top-k", metavar="K", type=int, help="draw from the K likeliest tokens (default: all)")
+    add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add("--best", action="store_true", help="use the best checkpoint, and not the newest")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--precision", default="auto", help="auto, fp32, bf16 or fp16 (default: auto)")
+    return parser.parse_args(argv)
+
+
+def _export(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain export",
+        description="Write a folder that AutoModelForCausalLM and AutoTokenizer load.",
+    )
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or one checkpoint's")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    return parser.parse_args(argv)
+
+
+def _new_plugin(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain new-plugin", description="Write a plugin package to start from."
+    )
+    parser.add_argument(
+        "folder", type=Path, metavar="NAME", help="a new folder; its last part names the plugin"
+    )
+    return parser.parse_args(argv)
+
+
+PARSERS = {
+    "ops": _ops,
+    "report": _report,
+    "sample": _sample,
+    "export": _export,
+    "new-plugin": _new_plugin,
+}

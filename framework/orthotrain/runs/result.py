@@ -1,0 +1,32 @@
+"""How far a run has come, and how it ended."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orthotrain.errors import Declined
+
+
+@dataclass(kw_only=True)
+class RunResult:
+    """What result.json holds. Losses are in nats per token, and None until they are measured."""
+
+    status: Literal["running", "finished", "interrupted", "declined", "failed"] = "running"
+    steps: int = 0  # taken so far
+    train_loss: float | None = None  # of the last step's batch
+    val_loss: float | None = None  # the latest
+    best_val_loss: float | None = None
+    tokens_per_second: float | None = None  # without warm-up, validation and saves
+    utilisation: float | None = None  # of the cards' peak matrix throughput, if that is known
+    peak_memory_bytes: int | None = None  # of the process that needed the most
+    ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
+    device: str | None = None
+    precision: str | None = None
+    processes: int = 1
+    cuda_graphs: bool = False
+    error: str | None = None  # why it was declined or failed
+
+
+def failure_status(error: BaseException) -> Literal["interrupted", "declined", "failed"]:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "declined" if isinstance(error, Declined) else "failed"
