@@ -6,6 +6,7 @@ from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig
 from orthotrain.config import OptimizerConfig as OptimizerConfig
 from orthotrain.config import TrainerConfig as TrainerConfig
+from orthotrain.config import choice as choice
 from orthotrain.custom_ops import custom_op as custom_op
 from orthotrain.errors import Declined as Declined
 from orthotrain.errors import RunFailed as RunFailed

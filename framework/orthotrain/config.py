@@ -1,15 +1,42 @@
-"""The settings of a run, as plain dataclasses. Each one refuses a bad value by name."""
+"""The settings of a run, as plain dataclasses. Each one refuses a bad value by name.
+
+Each setting is declared as a `switch`, which keeps the maths, or as a `choice`, which is the maths.
+"""
 
 import math
 import re
 import shlex
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar
 
 from orthotrain.errors import UsageError
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+Value = TypeVar("Value")
+_UNSET: Any = MISSING
+
+
+def switch(default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET) -> Value:
+    """A field that keeps the maths of training, so a resumed run may change it."""
+    return _marked(default, factory, must_stay_equal=False)
+
+
+def choice(
+    default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET, by_value: bool = True
+) -> Value:
+    """A field that is part of the maths, so a resume with another value is refused.
+
+    `by_value=False` is for one that a resume checks in another way. A corpus, for example, may move
+    to another path, as long as it gives the same tokens.
+    """
+    return _marked(default, factory, must_stay_equal=by_value)
+
+
+def _marked(default: Value, factory: Any, **metadata: bool) -> Value:
+    marked: Value = field(default=default, default_factory=factory, metadata=metadata)
+    return marked
 
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
@@ -35,22 +62,23 @@ def require_at_least(least: float, section: str, config: object, *names: str) ->
 class ModelConfig:
     """The decoder's shape. The defaults are those of `model=tiny`."""
 
-    _target_: str = "orthotrain.Decoder"  # a module class, called as cls(config, ops)
-    layers: int = 4
-    heads: int = 4  # query heads
-    kv_heads: int | None = None  # key and value heads; `heads` when unset
-    head_dim: int | None = None  # width / heads when unset
-    width: int = 128  # of the residual stream
-    mlp_width: int = 352  # of the SwiGLU's hidden layer
-    sequence_length: int = 64  # tokens in a sample
-    vocab_size: int | None = None  # the tokenizer's when unset
-    dropout: float = 0.1  # on the embeddings, and on each attention and MLP output
-    attention_dropout: float | None = None  # on attention probabilities; `dropout` when unset
-    qk_norm: bool = False  # RMSNorm over each head of q and k, before RoPE
-    tie_embeddings: bool = True  # the output projection is the embedding matrix
-    rope_theta: float = 10000.0
-    norm_eps: float = 1e-5
-    options: dict[str, Any] = field(default_factory=dict)  # for a `_target_` of your own
+    _target_: str = choice("orthotrain.Decoder")  # a module class, called as cls(config, ops)
+    layers: int = choice(4)
+    heads: int = choice(4)  # query heads
+    kv_heads: int | None = choice(None)  # key and value heads; `heads` when unset
+    head_dim: int | None = choice(None)  # width / heads when unset
+    width: int = choice(128)  # of the residual stream
+    mlp_width: int = choice(352)  # of the SwiGLU's hidden layer
+    sequence_length: int = choice(64)  # tokens in a sample
+    vocab_size: int | None = choice(None)  # the tokenizer's when unset
+    dropout: float = choice(0.1)  # on the embeddings, and on each attention and MLP output
+    # The dropout on attention probabilities; `dropout` when unset.
+    attention_dropout: float | None = choice(None)
+    qk_norm: bool = choice(False)  # RMSNorm over each head of q and k, before RoPE
+    tie_embeddings: bool = choice(True)  # the output projection is the embedding matrix
+    rope_theta: float = choice(10000.0)
+    norm_eps: float = choice(1e-5)
+    options: dict[str, Any] = choice(factory=dict)  # for a `_target_` of your own
 
     def __post_init__(self) -> None:
         sizes = "layers", "heads", "kv_heads", "head_dim", "width", "mlp_width", "sequence_length"
@@ -82,13 +110,16 @@ class ModelConfig:
 
 @dataclass(kw_only=True)
 class DataConfig:
-    """The corpus. Its last tenth is held out for validation."""
+    """The corpus. Its last tenth is held out for validation. A resume compares its tokens."""
 
-    path: str | None = None  # a file or a folder; Python's own help topics when unset
-    tokenizer: str = "bytes"  # `bytes`, a tokenizer.json, or a hub name
-    encoding: str = "utf-8"  # of text files
-    bin_dtype: str | None = None  # of a .bin's ids; uint16 or what the tokenizer needs when unset
-    cache_dir: str | None = None  # for tokens; $ORTHOTRAIN_CACHE or ~/.cache/orthotrain when unset
+    # A file or a folder; Python's own help topics when unset.
+    path: str | None = choice(None, by_value=False)
+    tokenizer: str = choice("bytes", by_value=False)  # `bytes`, a tokenizer.json, or a hub name
+    encoding: str = choice("utf-8", by_value=False)  # of text files
+    # The type of a .bin's ids; uint16 or what the tokenizer needs when unset.
+    bin_dtype: str | None = choice(None, by_value=False)
+    # Where tokens are cached; $ORTHOTRAIN_CACHE or ~/.cache/orthotrain when unset.
+    cache_dir: str | None = switch(None)
 
     def __post_init__(self) -> None:
         known = self.bin_dtype in (None, "uint8", "uint16", "uint32", "int32", "int64")
@@ -99,14 +130,14 @@ class DataConfig:
 class OptimizerConfig:
     """AdamW, with a linear warm-up and then a cosine decay."""
 
-    lr: float = 1e-3  # the peak learning rate
-    final_lr_fraction: float = 0.1  # of the peak, reached at the last step
-    warmup_steps: int | None = None  # a tenth of the run, and at most 100, when unset
-    beta1: float = 0.9
-    beta2: float = 0.99
-    eps: float = 1e-8
-    weight_decay: float = 0.1  # on matrices only
-    clip_norm: float = 1.0  # the largest global gradient norm; 0 turns clipping off
+    lr: float = choice(1e-3)  # the peak learning rate
+    final_lr_fraction: float = choice(0.1)  # of the peak, reached at the last step
+    warmup_steps: int | None = choice(None)  # a tenth of the run, and at most 100, when unset
+    beta1: float = choice(0.9)
+    beta2: float = choice(0.99)
+    eps: float = choice(1e-8)
+    weight_decay: float = choice(0.1)  # on matrices only
+    clip_norm: float = choice(1.0)  # the largest global gradient norm; 0 turns clipping off
 
     def __post_init__(self) -> None:
         names = "lr", "final_lr_fraction", "warmup_steps", "eps", "weight_decay", "clip_norm"
@@ -123,23 +154,25 @@ class OptimizerConfig:
 class TrainerConfig:
     """How long to train, where, and how often to report."""
 
-    steps: int = 150  # optimizer steps
-    batch_size: int = 12  # samples in a step, over all processes
-    micro_batch_size: int | None = None  # samples in a forward pass; a process's share when unset
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    precision: str = "auto"  # auto, fp32, bf16 or fp16
-    compile: bool | str = "auto"  # torch.compile the model; auto is false
-    cuda_graphs: bool | str = "auto"  # capture the whole step; auto is true wherever that is safe
-    processes: int = 1  # local processes
-    strategy: str = "ddp"  # ddp or fsdp, for more than one process
-    log_every: int = 10  # steps
-    eval_every: int = 250  # steps; 0 validates at the end only
-    eval_tokens: int = 2_000_000  # the most held-out tokens that a validation covers
-    checkpoint_every: int = 1000  # steps; 0 saves at the end only
-    keep_checkpoints: int = 3  # the newest ones, besides the best
-    sample_tokens: int = 200  # of generated text at the end; 0 for none
-    preflight: bool = True  # gate a third party's implementation before training with it
-    profile: bool = False  # write a profiler trace of a few steps
+    steps: int = choice(150, by_value=False)  # optimizer steps; a resume may change this
+    batch_size: int = choice(12)  # samples in a step, over all processes
+    # Samples in a forward pass; a process's share when unset.
+    micro_batch_size: int | None = switch(None)
+    device: str = switch("auto")  # auto, cpu, cuda or cuda:N
+    precision: str = switch("auto")  # auto, fp32, bf16 or fp16
+    compile: bool | str = switch("auto")  # torch.compile the model; auto is false
+    # Capture the whole step; auto is true wherever that is safe.
+    cuda_graphs: bool | str = switch("auto")
+    processes: int = switch(1)  # local processes
+    strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
+    log_every: int = switch(10)  # steps
+    eval_every: int = switch(250)  # steps; 0 validates at the end only
+    eval_tokens: int = switch(2_000_000)  # the most held-out tokens that a validation covers
+    checkpoint_every: int = switch(1000)  # steps; 0 saves at the end only
+    keep_checkpoints: int = switch(3)  # the newest ones, besides the best
+    sample_tokens: int = switch(200)  # of generated text at the end; 0 for none
+    preflight: bool = switch(True)  # gate a third party's implementation before training with it
+    profile: bool = switch(False)  # write a profiler trace of a few steps
 
     def __post_init__(self) -> None:
         counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
@@ -164,15 +197,16 @@ class TrainerConfig:
 class Config:
     """Everything that a run needs to know."""
 
-    seed: int = 0  # of the weights, the data order and the masks
-    model: ModelConfig = field(default_factory=ModelConfig)
+    seed: int = choice(0)  # of the weights, the data order and the masks
+    model: ModelConfig = choice(factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: OptimizerConfig = choice(factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    ops: dict[str, Any] = field(default_factory=dict)  # op → implementation; auto when left out
+    ops: dict[str, Any] = switch(factory=dict)  # op → implementation; auto when left out
     plugins: dict[str, Any] = field(default_factory=dict)  # plugin → its options
-    resume: str | None = None  # a run's folder to go on in, or auto
-    init_from: str | None = None  # a run's folder, or a Hugging Face Llama, to take weights from
+    resume: str | None = switch(None)  # a run's folder to go on in, or auto
+    # A run's folder, or a Hugging Face Llama, to take weights from.
+    init_from: str | None = choice(None, by_value=False)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**64, "seed", self.seed, "from 0 to 2**64 - 1")
@@ -191,6 +225,27 @@ class Config:
     def settings(self) -> dict[str, Any]:
         """Every value, by the key that sets it on the command line."""
         return flatten(asdict(self))
+
+
+def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:
+    """Whether a resume must keep the value of a dotted key, such as `optimizer.lr`.
+
+    The innermost marked field on the key's path decides, and a key with no mark is a switch.
+    `plugin_options` has an instance of each plugin's options, from which their marks are read.
+    """
+    section: object = Config()
+    for plugin, options in plugin_options.items():
+        if key.startswith(prefix := f"plugins.{plugin}."):
+            section, key = options, key.removeprefix(prefix)
+            break
+    must = False
+    for name in key.split("."):
+        declared = {one.name: one for one in fields(section)} if is_dataclass(section) else {}
+        if name not in declared:
+            break
+        must = declared[name].metadata.get("must_stay_equal", must)
+        section = getattr(section, name)
+    return must
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

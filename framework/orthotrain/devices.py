@@ -24,3 +24,12 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
         setting = "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     dtype: torch.dtype = getattr(torch, PRECISIONS.get(setting, "float32"))
     return dtype
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    """The value of `trainer.precision` that gives this dtype."""
+    return next(name for name, spelled in PRECISIONS.items() if getattr(torch, spelled) == dtype)

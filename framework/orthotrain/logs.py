@@ -73,6 +73,17 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def logging_errors_only() -> Iterator[None]:
+    """For the ranks after the first, whose other messages would only repeat the first's."""
+    level = _root.level
+    _root.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _root.setLevel(level)
+
+
+@contextmanager
 def _handled_by(handler: logging.Handler) -> Iterator[None]:
     _root.addHandler(handler)
     try:

@@ -24,7 +24,8 @@ def counting(tokens, *, length=8, batch_size=4, seed=0):
 def test_a_batch_is_runs_of_training_tokens_with_the_next_as_targets():
     batches = counting(1000)
     for step in range(1, 200):
-        tokens, targets = batches.train(step)
+        batch = batches.train(step)
+        tokens, targets = batch.tokens, batch.targets
         assert torch.equal(tokens, tokens[:, :1] + torch.arange(8))
         assert torch.equal(targets, tokens + 1)
         assert targets.max() < 900
@@ -33,16 +34,16 @@ def test_a_batch_is_runs_of_training_tokens_with_the_next_as_targets():
 
 def test_a_batch_follows_from_the_seed_and_the_step_alone():
     unbroken = counting(1000)
-    seen = {step: unbroken.train(step)[0] for step in range(1, 101)}
+    seen = {step: unbroken.train(step).tokens for step in range(1, 101)}
     for step in 100, 33, 1, 32:
-        assert torch.equal(counting(1000).train(step)[0], seen[step])
-        assert torch.equal(unbroken.train(step)[0], seen[step])
+        assert torch.equal(counting(1000).train(step).tokens, seen[step])
+        assert torch.equal(unbroken.train(step).tokens, seen[step])
         for seed in 1, 2**32, 2**64 - 1:
-            assert not torch.equal(counting(1000, seed=seed).train(step)[0], seen[step])
+            assert not torch.equal(counting(1000, seed=seed).train(step).tokens, seen[step])
 
 
 def test_the_order_is_pinned_since_resumed_runs_depend_on_it():
-    assert counting(1000, seed=7).train(40)[0][:, 0].tolist() == [507, 643, 579, 491]
+    assert counting(1000, seed=7).train(40).tokens[:, 0].tolist() == [507, 643, 579, 491]
 
 
 @given(seed=SEEDS, length=st.integers(1, 20), spare=st.integers(1, 3000), epoch=st.integers(0, 99))
@@ -76,7 +77,8 @@ def test_a_trillion_tokens_are_shuffled_without_a_table():
 @given(tokens=st.integers(20, 2000), cap=st.none() | st.integers(1, 250))
 def test_validation_counts_each_held_out_target_once_up_to_the_cap(tokens, cap):
     batches, counted = counting(tokens), []
-    for inputs, targets in batches.validation(cap):
+    for batch in batches.validation(cap):
+        inputs, targets = batch.tokens, batch.targets
         assert inputs.shape == targets.shape == (4, 8)
         assert torch.equal(inputs[targets != -100] + 1, targets[targets != -100])
         counted += targets[targets != -100].tolist()
@@ -86,12 +88,12 @@ def test_validation_counts_each_held_out_target_once_up_to_the_cap(tokens, cap):
 
 
 def test_a_capped_validation_spreads_over_the_held_out_part():
-    [(tokens, _)] = counting(100_000).validation(32)
-    assert tokens[:, 0].tolist() == pytest.approx([90_000, 92_500, 95_000, 97_500], abs=8)
+    [batch] = counting(100_000).validation(32)
+    assert batch.tokens[:, 0].tolist() == pytest.approx([90_000, 92_500, 95_000, 97_500], abs=8)
 
 
 def test_a_corpus_shorter_than_a_sequence_is_refused_with_the_sizes():
-    assert counting(73, length=64).train(1)[1].max() == 64
+    assert counting(73, length=64).train(1).targets.max() == 64
     message = r"counting\.npy is too short: it has 72 tokens, 64 to train.*length=64 needs 65"
     with pytest.raises(UsageError, match=message):
         counting(72, length=64)

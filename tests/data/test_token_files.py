@@ -36,7 +36,7 @@ def test_ids_past_16_bits_survive_every_format(tmp_path, wide_tokenizer):
     ]
     for corpus in corpora:
         assert (all_ids(corpus), corpus.vocab_size) == (WIDE, 70_001)
-        tokens, _ = Batches(corpus, ModelConfig(sequence_length=8), 2, 0).train(1)
+        tokens = Batches(corpus, ModelConfig(sequence_length=8), 2, 0).train(1).tokens
         assert set(tokens.flatten().tolist()) == set(WIDE)
     assert len({corpus.fingerprint for corpus in corpora}) == 1
 

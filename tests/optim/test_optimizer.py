@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from orthotrain import OptimizerConfig
-from orthotrain.optim import INITIAL_LOSS_SCALE, Optimizer, learning_rate
+from orthotrain import Config, OptimizerConfig, bind
+from orthotrain.optim import INITIAL_LOSS_SCALE, learning_rate
+from orthotrain.training.step import TrainStep
 
-CPU = torch.device("cpu")
+
+def step_for(model, config, dtype):
+    return TrainStep(model, bind(dtype=dtype), Config(optimizer=config))
 
 
 def test_the_rate_rises_in_a_line_and_falls_in_a_cosine():
@@ -20,27 +23,24 @@ def test_the_rate_rises_in_a_line_and_falls_in_a_cosine():
 def test_steps_equal_clipping_and_then_adamw(dtype):
     torch.manual_seed(0)
     ours, config = nn.Linear(5, 3), OptimizerConfig(lr=0.1, clip_norm=2.0)
-    theirs, optimizer = copy.deepcopy(ours), Optimizer(ours, config, CPU, dtype)
+    theirs, step = copy.deepcopy(ours), step_for(ours, config, dtype)
     groups = [{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}]
     adamw = torch.optim.AdamW(groups, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1)
     for size in 0.01, 10, 0.1:  # only the second is clipped
         x = torch.randn(4, 5)
-        (size * ours(x).square().sum() * optimizer.loss_scale).backward()
+        (size * ours(x).square().sum() * step.scaler.scale).backward()
         (size * theirs(x).square().sum()).backward()
         norm = nn.utils.clip_grad_norm_(theirs.parameters(), 2.0)
         adamw.step()
         adamw.zero_grad()
-        torch.testing.assert_close(optimizer.step(), norm)
+        torch.testing.assert_close(step.apply_gradients(), norm)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_an_overflow_skips_the_step_and_halves_the_loss_scale():
     model = nn.Linear(2, 2)
-    before, optimizer = (
-        copy.deepcopy(model),
-        Optimizer(model, OptimizerConfig(), CPU, torch.float16),
-    )
+    before, step = copy.deepcopy(model), step_for(model, OptimizerConfig(), torch.float16)
     (model(torch.ones(2)).sum() * torch.inf).backward()
-    assert not optimizer.step().isfinite()
-    assert optimizer.loss_scale == INITIAL_LOSS_SCALE / 2
+    assert not step.apply_gradients().isfinite()
+    assert step.scaler.scale == INITIAL_LOSS_SCALE / 2
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)

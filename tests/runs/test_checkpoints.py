@@ -83,7 +83,7 @@ def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
 
 
 def test_fp16_resumes_with_its_loss_scale(saboteur, tmp_path, monkeypatch):
-    monkeypatch.setattr("orthotrain.optim.optimizer.INITIAL_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("orthotrain.optim.loss_scaling.INITIAL_LOSS_SCALE", 2.0**24)
     whole = train(tmp_path / "whole", "trainer.precision=fp16")
     assert curve(whole, "train/loss_scale")[3][1] < 2.0**23
     parts = train(

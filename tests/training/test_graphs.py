@@ -12,6 +12,7 @@ from orthotrain import (
     bind,
     build_model,
 )
+from orthotrain.batch import Batch
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.step import TrainStep
 
@@ -49,7 +50,7 @@ def test_captured_steps_equal_eager_ones_and_never_wait_for_the_device(dtype):
         try:
             for number, batch in enumerate(batches, 1):
                 torch.cuda.set_sync_debug_mode("error" if number > 3 else "default")
-                readings.append(step(number, *batch))
+                readings.append(step(number, Batch(*batch)))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert step.uses_graphs == graphs

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from orthotrain.batch import Batch
 from orthotrain.bench.peers import require_liger
 from orthotrain.config import Config, ModelConfig
 from orthotrain.errors import Declined
+from orthotrain.huggingface.llama import to_transformers
 from orthotrain.training.backprop import autocast
 
 STEP_PEERS = ["llama", "llama-liger", "llama-compiled", "llama-graphs"]
@@ -16,7 +18,7 @@ STEP_PEERS = ["llama", "llama-liger", "llama-compiled", "llama-graphs"]
 
 def require_llama(peer: str, model: ModelConfig, device: torch.device) -> None:
     """Raise `Declined` unless this peer can take the model's step here."""
-    if model.qk_norm or model._target_ != ModelConfig._target_:
+    if model.qk_norm or model.width % model.heads or model._target_ != ModelConfig._target_:
         raise Declined("no Llama has this model's shape")
     if find_spec("transformers") is None:
         raise Declined('it needs the bench extra: pip install ".[bench]" in a clone')
@@ -39,21 +41,8 @@ def llama_class(peer: str) -> Any:
 
 def build_llama(llama: Any, shape: ModelConfig) -> nn.Module:
     """The same shape as ours, with dropout at our rates on attention and on each branch."""
-    config = llama.config_class(
-        vocab_size=shape.vocab_size,
-        hidden_size=shape.width,
-        intermediate_size=shape.mlp_width,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.key_value_heads,
-        head_dim=shape.head_size,
-        max_position_embeddings=shape.sequence_length,
-        rms_norm_eps=shape.norm_eps,
-        tie_word_embeddings=shape.tie_embeddings,
-        attention_dropout=float(shape.attention_p),
-        attn_implementation="sdpa",
-        use_cache=False,
-    )
+    settings = to_transformers(shape)
+    config = llama.config_class(**settings, attn_implementation="sdpa", use_cache=False)
     model: nn.Module = llama(config)
 
     def drop(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
@@ -84,8 +73,9 @@ class LlamaStep:
             mode = "reduce-overhead" if self.uses_graphs else None
             self.loss = torch.compile(loss, dynamic=False, mode=mode)
 
-    def __call__(self, step: int, tokens: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, step: int, batch: Batch) -> Tensor:
         """The loss. Llama finds its own targets, by shifting the tokens."""
+        tokens = batch.tokens
         if self.device.type == "cuda":
             tokens = tokens.contiguous().pin_memory().to(self.device, non_blocking=True)
         if self.uses_graphs:

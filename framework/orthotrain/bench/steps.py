@@ -118,7 +118,7 @@ def measure_step(
 
     def take_step() -> Tensor:
         number = next(numbers)
-        return step(number, *batches.train(number))
+        return step(number, batches.train(number))
 
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     start = time.perf_counter()

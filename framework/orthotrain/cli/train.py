@@ -14,6 +14,7 @@ from orthotrain.cli.command import Command
 from orthotrain.config import Config, flatten
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry, named_choices
+from orthotrain.runs.claiming import record_failure
 from orthotrain.runs.folder import (
     RESULT,
     holds_a_run,
@@ -22,7 +23,7 @@ from orthotrain.runs.folder import (
     read_json,
     write_config,
 )
-from orthotrain.trainer import Trainer, record_failure
+from orthotrain.trainer import Trainer
 
 
 def main(argv: list[str]) -> None:

@@ -8,19 +8,20 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orthotrain.batch import IGNORED_TARGET
+from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.data.corpus import Corpus
 from orthotrain.data.order import sample_starts
 from orthotrain.errors import UsageError
 
-Batch = tuple[Tensor, Tensor]  # tokens and targets, each (batch, sequence_length) in int64
-
-_PLANNED_STEPS = 32  # planned together, since NumPy's cost here is by the call
+_PLANNED_STEPS = 32  # steps whose samples are chosen at once, to share NumPy's cost for a call
 
 
 class Batches:
-    """Has no position to save: a step's batch follows from the seed and the step's number."""
+    """A corpus, cut into batches.
+
+    There is no position to save, since a step's batch follows from the seed and the step's number.
+    """
 
     def __init__(self, corpus: Corpus, model: ModelConfig, batch_size: int, seed: int) -> None:
         self.corpus, self.batch_size, self.seed = corpus, batch_size, seed
@@ -50,7 +51,7 @@ class Batches:
             starts = sample_starts(samples, seed=self.seed, tokens=tokens, length=self.length)
             self._plan = group, starts.reshape(_PLANNED_STEPS, self.batch_size)
         rows = self._windows[self._plan[1][row]]
-        return _tensor(rows[:, :-1]), _tensor(rows[:, 1:])
+        return Batch(_tensor(rows[:, :-1]), _tensor(rows[:, 1:]))
 
     def validation(self, max_tokens: int | None = None) -> Iterator[Batch]:
         """Every held-out target once, or at most `max_tokens` from windows spread evenly.
@@ -70,7 +71,7 @@ class Batches:
             targets = _tensor(val[positions + 1]).masked_fill(
                 ~torch.tensor(counted), IGNORED_TARGET
             )
-            yield _tensor(val[positions]), targets
+            yield Batch(_tensor(val[positions]), targets)
 
 
 def _tensor(ids: NDArray[np.generic]) -> Tensor:

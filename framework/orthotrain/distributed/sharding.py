@@ -29,7 +29,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_sharded(x: Tensor) -> bool:
-    return hasattr(x, "to_local")  # importing DTensor to ask would slow every start
+    return hasattr(x, "to_local")  # isinstance would need DTensor, which is slow to import
 
 
 def local(x: Any) -> Tensor:

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
-from orthotrain.batch import IGNORED_TARGET
+from orthotrain.batch import Batch
 from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
 from orthotrain.processes import run_apart
@@ -36,18 +35,15 @@ class World:
             return cls(dist.get_rank(), dist.get_world_size(), joined=True)
         return cls()
 
-    def share(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
+    def share(self, batch: Batch) -> tuple[Batch, int]:
         """This rank's samples of a global batch, and the index of the first.
 
         Every rank must make the same collective calls, so a short share is filled up with samples
         that count for nothing.
         """
-        each = -(-len(tokens) // self.size)
-        if missing := each * self.size - len(tokens):
-            tokens = pad(tokens, (0, 0, 0, missing))
-            targets = pad(targets, (0, 0, 0, missing), value=IGNORED_TARGET)
+        each = -(-len(batch) // self.size)
         first = self.rank * each
-        return tokens[first : first + each], targets[first : first + each], first
+        return batch.padded(each * self.size)[first : first + each], first
 
     def sum(self, x: Tensor) -> Tensor:
         """`x` summed over the ranks, in place."""
@@ -56,12 +52,16 @@ class World:
         return x
 
     def largest(self, value: int) -> int:
-        """Agreed on the hosts, so that it never waits for a GPU."""
+        """The largest of the ranks' values. It travels between CPUs, so no GPU is waited for."""
         if not self.joined:
             return value
         shared = torch.tensor(value)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return int(shared)
+
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.largest(0)
 
     def from_first(self, value: Value) -> Value:
         """The first rank's `value`."""
@@ -99,7 +99,7 @@ def torchrun_group(device: str) -> Iterator[torch.device]:
     """Join the group that torchrun's variables describe, and give this rank's device."""
     local_rank = int(os.environ["LOCAL_RANK"])
     own = _rank_device(device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
-    if dist.is_initialized():  # by the caller's script
+    if dist.is_initialized():  # the caller's script has already joined the group
         yield own
         return
     with _group(own):
@@ -123,7 +123,8 @@ def _group(device: torch.device, **rendezvous: Any) -> Iterator[None]:
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **rendezvous)
     yield
-    dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
+    # This is skipped after an error, when it could wait for a rank that is gone.
+    dist.destroy_process_group()
 
 
 def _rank_device(setting: str, local_rank: int, processes: int) -> torch.device:

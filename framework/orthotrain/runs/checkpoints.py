@@ -44,9 +44,9 @@ class Damaged(UsageError):
 class Checkpoint:
     folder: Path
     config: Config
-    result: RunResult  # as it stood
+    result: RunResult  # as it stood when the checkpoint was saved
     mask_version: int
-    corpus: str  # its fingerprint
+    corpus: str  # the fingerprint of the tokens that it was trained on
 
     @property
     def step(self) -> int:
@@ -75,7 +75,7 @@ def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
 
 
 def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None:
-    """Passes over damaged ones with a warning, unless there is nothing else."""
+    """Damaged checkpoints are passed over with a warning. If all are damaged, that is an error."""
     damage = []
     for folder in reversed(_listed(run_folder, kind)):
         try:

@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
-    """With absolute paths, so that the run can be resumed from any directory."""
+    """Write config.json with absolute paths, so that the run resumes from any directory."""
     values = deepcopy(config) if isinstance(config, dict) else asdict(config)
     values["resume"] = None
     data = values.get("data", {})  # a refused job may have no settings
@@ -77,7 +77,7 @@ def refuse_other_folder(folder: Path) -> None:
 
 
 def holds_a_run(folder: Path) -> bool:
-    """Whether there is anything to lose. An attempt that ended before its first step isn't."""
+    """Whether a new run would overwrite one. An attempt that failed before step 1 is no loss."""
     result = read_json(folder / RESULT)
     never_began = result.get("status") in ("declined", "failed") and not result.get("steps")
     return any(folder.glob(f"{CHECKPOINTS}/*")) or (bool(result) and not never_began)
@@ -85,7 +85,7 @@ def holds_a_run(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock however its holder ends, so it is never stale."""
+    """Hold the folder's lock. The system frees it when its holder dies, so it is never stale."""
     lock = FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,27 +1,85 @@
-"""What a resumed run may change, and what it must keep."""
+"""Going on from what a run's earlier attempts left: what may change, and what must stay."""
 
+import json
 import logging
 from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from orthotrain.config import Config, as_typed, flatten
+from orthotrain.config import Config, as_typed, flatten, must_stay_equal
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.optim import learning_rate
-from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.folder import CONFIG, RESULT, read_json
+from orthotrain.registry import Registry
+from orthotrain.runs.checkpoints import Checkpoint, Damaged, newest_checkpoint, set_aside_after
+from orthotrain.runs.folder import CONFIG, RESULT, read_json, write_config
+from orthotrain.runs.result import RunResult
 
 log = logging.getLogger(__name__)
 
-_ALTER_THE_MATHS = "seed", "model.", "optimizer.", "trainer.batch_size"
+
+@dataclass(frozen=True)
+class History:
+    """The checkpoints that earlier attempts left in a run's folder. A new run has none."""
+
+    folder: Path
+    latest: Checkpoint | None = None  # the one to resume from
+    best: Checkpoint | None = None  # may be from a later step than `latest`, if the run was killed
+
+    @classmethod
+    def read(cls, folder: Path, config: Config) -> "History":
+        if not config.resume:
+            return cls(folder)
+        latest = newest_checkpoint(folder)
+        try:
+            return cls(folder, latest, newest_checkpoint(folder, "best"))
+        except Damaged as error:
+            log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
+            return cls(folder, latest)
+
+    def refuse_other_maths(self, config: Config, corpus: Corpus, registry: Registry) -> None:
+        """Refuse what would make the rest of the run another experiment."""
+        if checkpoint := self.latest or self.best:
+            _check_resume(config, corpus, checkpoint, registry)
+        if config.resume and not self.latest:
+            _check_restart(config, self.folder, registry)
+
+    def result_so_far(self, config: Config) -> RunResult:
+        result = replace(
+            self.latest.result if self.latest else RunResult(),
+            status="running",
+            best_val_loss=self.best.result.best_val_loss if self.best else None,
+        )
+        if self.latest and self.latest.config.trainer.steps != config.trainer.steps == result.steps:
+            result.val_loss = (
+                None  # the run is cut short to a step that may not have been validated
+            )
+        return result
+
+    def begin_attempt(self, config: Config) -> None:
+        """Write the run's settings, set damaged checkpoints aside, and say where it starts."""
+        latest = self.latest
+        if latest and latest.step == config.trainer.steps:
+            # No step is left, so the folder keeps the settings with which the steps were taken.
+            trainer = replace(latest.config.trainer, steps=latest.step)
+            config = replace(latest.config, trainer=trainer)
+        write_config(self.folder, config)
+        if latest:
+            set_aside_after(self.folder, latest.step)
+            _announce_resume(config, latest)
+        elif config.resume:
+            log.info(
+                "%s has no checkpoint yet, so the run starts from its first step.", self.folder
+            )
 
 
-def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
-    """Refuse what would make the rest of the run another experiment."""
+def _check_resume(
+    config: Config, corpus: Corpus, checkpoint: Checkpoint, registry: Registry
+) -> None:
     now, then = config.settings(), checkpoint.config.settings()
-    changes = _changed_maths(now, then, keys=now | then)
+    changes = _changed_choices(now, then, registry, keys=now | then)
     if corpus.fingerprint != checkpoint.corpus:
         changes.append(
             f"another corpus (data.path={config.data.path} with data.tokenizer="
@@ -42,7 +100,7 @@ def check_resume(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None
         )
 
 
-def check_restart(config: Config, folder: Path) -> None:
+def _check_restart(config: Config, folder: Path, registry: Registry) -> None:
     """With no checkpoint a run starts over, which must not replace the record of another."""
     result, then = read_json(folder / RESULT), flatten(read_json(folder / CONFIG))
     if result.get("status") == "finished":
@@ -50,7 +108,7 @@ def check_restart(config: Config, folder: Path) -> None:
             f"{folder} holds a finished run with no checkpoint to go on from, and starting over "
             "would overwrite it.\nUse another folder."
         )
-    changes = _changed_maths(config.settings(), then, keys=then)
+    changes = _changed_choices(config.settings(), then, registry, keys=then)
     if changes and result.get("steps"):
         raise UsageError(
             f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
@@ -58,15 +116,23 @@ def check_restart(config: Config, folder: Path) -> None:
         )
 
 
-def _changed_maths(now: dict[str, Any], then: dict[str, Any], *, keys: Iterable[str]) -> list[str]:
+def _changed_choices(
+    now: dict[str, Any], then: dict[str, Any], registry: Registry, *, keys: Iterable[str]
+) -> list[str]:
+    """A phrase for each of `keys` that is a choice, and that differs from the run's."""
+    options = {plugin.name: plugin.options() for plugin in registry.plugins if plugin.options}
+    # A script's config leaves out the plugins' options that it doesn't set.
+    defaults = flatten({name: asdict(one) for name, one in options.items()}, "plugins.")
+    # The run's values have been through JSON, which turns a tuple into a list.
+    now, then = (json.loads(json.dumps(defaults | x, default=str)) for x in (now, then))
     return [
         f"{key}={now.get(key)} (the run has {then.get(key)})"
         for key in keys
-        if key.startswith(_ALTER_THE_MATHS) and now.get(key) != then.get(key)
+        if now.get(key) != then.get(key) and must_stay_equal(key, options)
     ]
 
 
-def announce_resume(config: Config, checkpoint: Checkpoint) -> None:
+def _announce_resume(config: Config, checkpoint: Checkpoint) -> None:
     step, before, steps = checkpoint.step, checkpoint.config.trainer.steps, config.trainer.steps
     log.info("Resuming from step %d of %d, in %s", step, steps, checkpoint.folder)
     if steps not in (before, step):

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orthotrain.batch import IGNORED_TARGET
+from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.distributed.sharding import shard
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
-    """Casts for the plain PyTorch layers of a user's own model. Ops see to their own."""
+    """Casts for the plain PyTorch layers of a user's own model. Ops cast for themselves."""
     if dtype not in (torch.bfloat16, torch.float16):
         return nullcontext()
     return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph can't hold the cache
@@ -56,23 +56,27 @@ class Backprop:
     def __call__(
         self, tokens: Tensor, targets: Tensor, key: DropoutKey, weight: Tensor | float
     ) -> Tensor:
+        """`accumulate`, for a caller that has the tensors and no `Batch`."""
+        return self.accumulate(Batch(tokens, targets), key, weight)
+
+    def accumulate(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Tensor:
         """The summed loss. The gradients are those of `weight` times it.
 
         Summing, and weighting by the whole batch's count, is what makes any split equal no split.
         """
-        tokens, targets, offset = self.world.share(tokens, targets)
+        share, offset = self.world.share(batch)
         if self.world.size > 1:
             weight = weight * self.world.size  # both strategies average over the ranks
-        device, size = tokens.device, self.micro_batch_size or len(tokens)
+        device, parts = share.tokens.device, share.split(self.micro_batch_size)
         # As tensors, so that a compiled model sees nothing change between calls.
         _, step, first_sample = key.tensor(device)
         losses = []
-        for start in range(0, len(tokens), size):
-            part = slice(start, start + size)
-            part_key = DropoutKey(key.seed, step, first_sample=first_sample + (offset + start))
-            with self._deferring_sync() if part.stop < len(tokens) else nullcontext():
+        for part in parts:
+            part_key = DropoutKey(key.seed, step, first_sample=first_sample + offset)
+            with nullcontext() if part is parts[-1] else self._deferring_sync():
                 with autocast(device, self.dtype):
-                    loss = self.forward(tokens[part], targets[part], key=part_key)
+                    loss = self.forward(part.tokens, part.targets, key=part_key)
                 (loss * weight).backward()
             losses.append(loss.detach())
+            offset += len(part)
         return self.world.sum(sum(losses[1:], losses[0]))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from orthotrain.batch import IGNORED_TARGET
+from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.distributed.world import World
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
@@ -15,24 +15,23 @@ from orthotrain.training.backprop import autocast
 
 
 @torch.no_grad()
-def validation_loss(run: Run, batches: Iterable[tuple[Tensor, Tensor]], world: World) -> float:
-    """In nats per token, over all ranks. Leaves the model in training mode."""
+def validation_loss(run: Run, batches: Iterable[Batch], world: World) -> float:
+    """The mean over all ranks, in nats per token. Leaves the model in training mode."""
     device = run.ops.device
     total, count = torch.zeros((), dtype=torch.float64, device=device), 0
     run.model.eval()
     for batch in batches:
-        count += int((batch[1] != IGNORED_TARGET).sum())
-        tokens, targets, _ = world.share(*batch)
-        size = run.config.trainer.micro_batch_size or len(tokens)
-        for part in zip(tokens.to(device).split(size), targets.to(device).split(size), strict=True):
+        count += int((batch.targets != IGNORED_TARGET).sum())
+        share, _ = world.share(batch)
+        for part in share.to(device).split(run.config.trainer.micro_batch_size):
             with autocast(device, run.ops.dtype):
-                total += run.model(*part)
+                total += run.model(part.tokens, part.targets)
     run.model.train()
     return float(world.sum(total)) / count
 
 
 def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
-    """From a copy on the baseline implementations, which have no kernels to compile.
+    """Text from a copy of the model on the baseline implementations, which compile nothing.
 
     Generating meets a new shape at each token, and under FSDP no one rank has the model itself.
     """

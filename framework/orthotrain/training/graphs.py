@@ -17,7 +17,7 @@ WARM_UP_CALLS = 2  # the first compiles kernels and makes state; the second is l
 
 
 def wants_graphs(setting: bool | str, ops: Ops, obstacle: str | None = None) -> bool:
-    """What `trainer.cuda_graphs` comes to. `obstacle` is the caller's own reason against."""
+    """Whether to capture, given `trainer.cuda_graphs`. `obstacle` is a reason why we can't."""
     if setting is False:
         return False
     if ops.device.type != "cuda":

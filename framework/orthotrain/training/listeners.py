@@ -1,10 +1,10 @@
 """The events of a run, and passing them to those who listen."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from orthotrain.registry import Registry
+from orthotrain.registry.plugins import Plugin
 from orthotrain.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -32,20 +32,25 @@ class Listener:
         """However the run ends, which `run.result.status` tells."""
 
 
-class Audience:
-    """Passes events on. A plugin's listener that raises is dropped, and the run goes on."""
+class Listeners:
+    """All of a run's listeners: the caller's own, and those that the plugins give.
 
-    def __init__(self, run: Run, own: Sequence[Listener], registry: Registry | None) -> None:
+    An error in one of the caller's ends the run. A plugin's is dropped, and the run goes on.
+    """
+
+    def __init__(
+        self, run: Run, own: Sequence[Listener] = (), plugins: Iterable[Plugin] = ()
+    ) -> None:
         self.run = run
         self._listeners: list[tuple[Listener, str | None]] = [(one, None) for one in own]
-        for plugin in registry.plugins if registry else ():
+        for plugin in plugins:
             try:
                 offered = plugin.collect("orthotrain_listeners", Listener, run=run)
                 self._listeners += [(one, plugin.name) for one in offered]
             except Exception as error:
                 log.warning("The plugin %s gave no listeners: %r", plugin.name, error)
 
-    def tell(self, event: str, *arguments: object) -> None:
+    def notify(self, event: str, *arguments: object) -> None:
         for listener, plugin in self._listeners[:]:
             try:
                 getattr(listener, event)(self.run, *arguments)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from orthotrain.runs.run import Run
 from orthotrain.signals import StopRequest, deferring_signals
 from orthotrain.training.evaluation import sample_text, validation_loss
 from orthotrain.training.graphs import WARM_UP_CALLS
-from orthotrain.training.listeners import Audience, Listener
+from orthotrain.training.listeners import Listener, Listeners
 from orthotrain.training.memory import peak_memory, reset_peak_memory
 from orthotrain.training.meter import Meter, flops_per_token, peak_flops
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
@@ -34,49 +34,52 @@ from orthotrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
-WARM_UP_STEPS = WARM_UP_CALLS + 1  # they compile kernels and capture the graph
-RESULT_SECONDS = 5.0  # between writes of result.json at log steps
-
-
-@dataclass(frozen=True)
-class Prepared:
-    run: Run
-    batches: Batches
-    train_step: TrainStep
-    world: World
-    registry: Registry
+WARM_UP_STEPS = WARM_UP_CALLS + 1  # steps that compile kernels and capture the CUDA graph
+RESULT_SECONDS = 5.0  # the least time between two log steps' writes of result.json
 
 
 class Loop:
-    def __init__(self, prepared: Prepared, listeners: Sequence[Listener]) -> None:
-        run, config = prepared.run, prepared.run.config
-        self.run, self.batches, self.train_step = run, prepared.batches, prepared.train_step
-        self.world, self.registry = prepared.world, prepared.registry
-        self.leads = self.world.rank == 0
-        self.audience = Audience(run, [], None)
-        if self.leads:
-            self.audience = Audience(run, [Progress(), *listeners], self.registry)
+    """Takes a run's remaining steps, and validates, saves and tells the listeners as it goes."""
 
-        warm = run.step + WARM_UP_STEPS + PROFILED_STEPS * config.trainer.profile
-        warm = min(warm, config.trainer.steps)
+    def __init__(
+        self,
+        run: Run,
+        batches: Batches,
+        train_step: TrainStep,
+        world: World,
+        registry: Registry,
+        listeners: Sequence[Listener],
+    ) -> None:
+        self.run, self.batches, self.train_step = run, batches, train_step
+        self.world, self.registry = world, registry
+        self.is_first_rank = world.rank == 0
+        self.listeners = Listeners(run)
+        if self.is_first_rank:
+            self.listeners = Listeners(run, [Progress(), *listeners], registry.plugins)
+
+        # The run's speed is measured after the steps that warm up and those that are profiled.
+        config = run.config
+        warm_step = run.step + WARM_UP_STEPS + PROFILED_STEPS * config.trainer.profile
+        warm_step = min(warm_step, config.trainer.steps)
         tokens = config.trainer.batch_size * config.model.sequence_length
-        self.meter = Meter(tokens, run.step, warm)
-        folder = run.folder if config.trainer.profile and self.leads else None
-        first = max(warm - PROFILED_STEPS, run.step) + 1
-        self.profiler = Profiler(folder, run.ops.device, first)
+        self.meter = Meter(tokens, run.step, warm_step)
+        trace_folder = run.folder if config.trainer.profile and self.is_first_rank else None
+        first_profiled = max(warm_step - PROFILED_STEPS, run.step) + 1
+        self.profiler = Profiler(trace_folder, run.ops.device, first_profiled)
         peak = peak_flops(run.ops.device, run.ops.dtype)
         # Tokens a second at full utilisation.
         self.top_speed = peak and peak * self.world.size / flops_per_token(run.model, config.model)
         self._unread: list[Tensor] = []  # each step's (loss, gradient norm), still on the device
-        self._written = 0.0
+        self._result_written_at = 0.0
 
-    def __call__(self) -> RunResult:
+    def train(self) -> RunResult:
+        """Train to the last step, and keep result.json true however that ends."""
         result = self.run.result
         try:
             self._write_result()
-            self.audience.tell("on_start")
+            self.listeners.notify("on_start")
             with deferring_signals() as request:
-                self._train(request)
+                self._take_steps(request)
                 self._sample()
             result.status = "finished"
             self._write_result()
@@ -87,45 +90,47 @@ class Loop:
             raise
         finally:
             self.profiler.finish()
-            self.audience.tell("on_end")
+            self.listeners.notify("on_end")
         return result
 
-    def _train(self, request: StopRequest) -> None:
+    def _take_steps(self, request: StopRequest) -> None:
         run, trainer = self.run, self.run.config.trainer
         reset_peak_memory(run.ops.device)
         self.meter.restart(run.step)
         for step in range(run.step + 1, trainer.steps + 1):
             self.profiler.before(step)
-            self._unread.append(self.train_step(step, *self.batches.train(step)))
+            self._unread.append(self.train_step(step, self.batches.train(step)))
 
             signal, last = self.world.largest(request.signal), step == trainer.steps
-            logs = last or _is_due(step, trainer.log_every)
-            validates = last or _is_due(step, trainer.eval_every)
-            saves = last or _is_due(step, trainer.checkpoint_every) or bool(signal)
-            warmed = step == self.meter.warm_step
-            if not (logs or validates or saves or warmed):
-                continue  # the host runs on, ahead of the device
+            should_log = last or _is_due(step, trainer.log_every)
+            should_validate = last or _is_due(step, trainer.eval_every)
+            should_save = last or _is_due(step, trainer.checkpoint_every) or bool(signal)
+            warmed_up = step == self.meter.warm_step
+            if not (should_log or should_validate or should_save or warmed_up):
+                continue  # nothing needs a result yet, so the CPU may run ahead of the GPU
 
-            metrics = self._catch_up()
-            if logs:
-                self.audience.tell("on_step", metrics)
-            if warmed:
+            metrics = self._read_metrics()
+            if should_log:
+                self.listeners.notify("on_step", metrics)
+            if warmed_up:
                 self.profiler.finish()
-            if validates:
+            if should_validate:
                 self._validate()
-            if saves:
+            if should_save:
                 self._save("step")
-            if validates or saves or time.monotonic() > self._written + RESULT_SECONDS:
+            result_is_stale = time.monotonic() > self._result_written_at + RESULT_SECONDS
+            if should_validate or should_save or result_is_stale:
                 self._write_result()
-            if validates or saves or warmed:
-                self.meter.restart(step)
+            if should_validate or should_save or warmed_up:
+                self.meter.restart(step)  # that time doesn't count as training
             if signal and not last:
                 advice = f"Go on with {as_typed('resume', run.folder)}"
                 raise Interrupted(f"Interrupted, and saved step {step}. {advice}", signal)
-        if None in (run.result.val_loss, run.result.best_val_loss):  # resumed with no step to take
+        # A run that was resumed with no step left may not have been validated yet.
+        if None in (run.result.val_loss, run.result.best_val_loss):
             self._validate()
 
-    def _catch_up(self) -> dict[str, float]:
+    def _read_metrics(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""
         run, result, config = self.run, self.run.result, self.run.config
         readings = torch.stack(self._unread).tolist()
@@ -133,7 +138,7 @@ class Loop:
         for loss, norm in readings:
             if not math.isfinite(loss):
                 raise self._diverged(f"The loss is not finite ({loss}) at step {run.step + 1}")
-            if not math.isfinite(norm) and not self.train_step.optimizer.scales_loss:
+            if not math.isfinite(norm) and not self.train_step.scaler.enabled:
                 raise self._diverged(f"The gradients are not finite at step {run.step + 1}")
             result.steps, result.train_loss = result.steps + 1, loss
         self.meter.lap(run.step)
@@ -148,8 +153,8 @@ class Loop:
         }
         if math.isfinite(norm):  # fp16 skips a step that overflows, and lowers its scale
             metrics["train/grad_norm"] = norm
-        if self.train_step.optimizer.scales_loss:
-            metrics["train/loss_scale"] = float(self.train_step.optimizer.loss_scale)
+        if self.train_step.scaler.enabled:
+            metrics["train/loss_scale"] = float(self.train_step.scaler.scale)
         result.utilisation = self.top_speed and self.meter.steady / self.top_speed
         if self.top_speed:
             metrics["perf/utilisation"] = self.meter.latest / self.top_speed
@@ -164,39 +169,39 @@ class Loop:
         is_best = result.best_val_loss is None or loss < result.best_val_loss
         result.val_loss = loss
         result.best_val_loss = loss if is_best else result.best_val_loss
-        self.audience.tell("on_validation", loss)
+        self.listeners.notify("on_validation", loss)
         if is_best:
             self._save("best")
 
     def _save(self, kind: str) -> None:
         tensors = {WEIGHTS: self._gathered(self.run.model.state_dict())}
         if kind == "step":
-            tensors[OPTIMIZER] = self._gathered(self.train_step.optimizer.state())
-        if self.leads:
+            tensors[OPTIMIZER] = self._gathered(self.train_step.state())
+        if self.is_first_rank:
             folder = save_checkpoint(self.run, kind, self.batches.corpus.fingerprint, tensors)
-            self.audience.tell("on_checkpoint", folder)
+            self.listeners.notify("on_checkpoint", folder)
 
     def _sample(self) -> None:
         if not self.run.config.trainer.sample_tokens:
             return
         weights = self._gathered(self.run.model.state_dict())
-        if self.leads:
+        if self.is_first_rank:
             try:
                 text = sample_text(self.run, weights, self.registry)
             except Exception as error:  # the training is done and saved, whatever this does
                 log.warning("No sample could be generated: %s", explain(error))
             else:
-                self.audience.tell("on_sample", text)
+                self.listeners.notify("on_sample", text)
 
     def _gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Whole and on the CPU in the first rank. The others only help, and keep nothing."""
+        """Whole copies on the CPU, for the first rank. The others send shards and get nothing."""
         wholes = ((name, whole(x)) for name, x in tensors.items())
-        return {name: x.cpu().contiguous() for name, x in wholes if self.leads}
+        return {name: x.cpu().contiguous() for name, x in wholes if self.is_first_rank}
 
     def _write_result(self) -> None:
-        if self.leads:
+        if self.is_first_rank:
             write_json(self.run.folder / RESULT, asdict(self.run.result))
-        self._written = time.monotonic()
+        self._result_written_at = time.monotonic()
 
     def _diverged(self, what: str) -> RunFailed:
         run = self.run

@@ -51,7 +51,7 @@ def decoder_parameters(model: ModelConfig) -> int:
 
 
 def refuse_oversized_state(config: Config, device: torch.device, world: World) -> None:
-    """From the config alone, so that nothing has been allocated."""
+    """Refuse a model or a batch that can't fit, from the config, before either is allocated."""
     model, batch_size = config.model, config.trainer.batch_size
     if model._target_ == ModelConfig._target_:
         count = decoder_parameters(model)
@@ -63,7 +63,10 @@ def refuse_oversized_state(config: Config, device: torch.device, world: World) -
 
 
 def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: World) -> None:
-    """Measures what backward keeps, so it holds for any model with any implementations."""
+    """Refuse a micro-batch whose activations can't fit.
+
+    It measures what a small forward pass keeps, so it holds for any model and implementations.
+    """
     shape, trainer = config.model, config.trainer
     share = -(-trainer.batch_size // world.size)
     samples, length = min(share, trainer.micro_batch_size or share), shape.sequence_length
@@ -71,7 +74,7 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
     layer = 24 * shape.width + 6 * shape.mlp_width + 4 * shape.heads * length
     at_most = 4 * samples * length * (shape.layers * layer + 3 * (shape.vocab_size or 0))
     if state + at_most < capacity(ops.device):
-        return  # measuring would compile kernels for shapes that the run has no use for
+        return  # it surely fits, and measuring would compile kernels for shapes that go unused
 
     def per_token(length: int) -> float:
         return (_kept_bytes(model, ops, 2, length) - _kept_bytes(model, ops, 1, length)) / length
@@ -138,7 +141,7 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """On a GPU, of tensors. On a CPU, of the process, less mapped files such as the corpus."""
+    """The most bytes held by a GPU's tensors, or on a CPU by the process less its mapped files."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform != "linux":

@@ -30,10 +30,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
-    """Of the matrix products in forward and backward. Recompute and masked scores don't count."""
+    """FLOPs of forward's and backward's matrix products, without recompute or masked scores."""
     weights = sum(p.numel() for p in model.parameters() if p.ndim >= 2)
     if not config.tie_embeddings:
-        weights -= (config.vocab_size or 0) * config.width  # a look-up is no product
+        weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
     scores = config.layers * config.heads * config.head_size * config.sequence_length
     return 6.0 * (weights + scores)
 

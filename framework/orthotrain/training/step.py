@@ -1,14 +1,16 @@
 """One training step: a batch in, new weights out, and no wait for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from orthotrain.batch import Batch
 from orthotrain.config import Config
+from orthotrain.distributed.sharding import assign
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
-from orthotrain.optim import Optimizer, learning_rate
+from orthotrain.optim import AdamW, LossScaler, clip_divisor, gradient_norm, learning_rate
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, counted_targets
 from orthotrain.training.graphs import Graphed, wants_graphs
@@ -30,34 +32,57 @@ class TrainStep:
             compile=trainer.compile is True,
             strategy=strategy,
         )
-        self.optimizer = Optimizer(model, config.optimizer, device, ops.dtype)
-        shape = 2, trainer.batch_size, config.model.sequence_length
-        self._batch = torch.zeros(shape, dtype=torch.int64, device=device)  # tokens, then targets
+        # These are read only now, since under FSDP the Backprop has replaced them with shards.
+        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.optimizer = AdamW(self._parameters, config.optimizer, device)
+        self.scaler = LossScaler(device, ops.dtype)
+        self._batch = Batch.zeros(trainer.batch_size, config.model.sequence_length, device)
         self._step = torch.zeros((), dtype=torch.int64, device=device)
-        self._run: Callable[[], Tensor] = self._update
+        self._run: Callable[[], Tensor] = self._take_step
         obstacle = strategy and f"trainer.strategy={strategy} is not captured"
         if trainer.profile:
             obstacle = "a replay would hide the ranges that trainer.profile records"
         if wants_graphs(trainer.cuda_graphs, ops, obstacle):
-            self._run = Graphed(self._update, device, required=trainer.cuda_graphs is True)
+            self._run = Graphed(self._take_step, device, required=trainer.cuda_graphs is True)
+
+    def __call__(self, step: int, batch: Batch) -> Tensor:
+        """Take `step`, counted from 1. Returns (mean loss, gradient norm), still on the device."""
+        config = self.config
+        self._batch.copy_(batch)
+        self._step.fill_(step)
+        self.optimizer.lr.fill_(learning_rate(config.optimizer, step, config.trainer.steps))
+        return self._run().clone()
+
+    def _take_step(self) -> Tensor:
+        count = counted_targets(self._batch.targets)
+        key = DropoutKey(self.config.seed, self._step)
+        loss = self._backprop.accumulate(self._batch, key, self.scaler.scale / count)
+        return torch.stack((loss / count, self.apply_gradients()))
+
+    @torch.no_grad()
+    def apply_gradients(self) -> Tensor:
+        """Unscale and clip the gradients, update the weights, and return the norm before clipping.
+
+        Gradients that aren't finite leave the weights as they were. Either way they are freed.
+        """
+        norm = gradient_norm(self._parameters.values()) / self.scaler.scale
+        overflowed = ~norm.isfinite()
+        divisor = self.scaler.scale * clip_divisor(norm, self.config.optimizer.clip_norm)
+        self.optimizer.step(divisor=divisor, skip=overflowed)
+        self.scaler.update(overflowed)
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        return norm
 
     @property
     def uses_graphs(self) -> bool:
         return isinstance(self._run, Graphed) and self._run.enabled
 
-    def __call__(self, step: int, tokens: Tensor, targets: Tensor) -> Tensor:
-        """Take `step`, counted from 1. Returns (mean loss, gradient norm), still on the device."""
-        batch = torch.stack((tokens, targets))
-        self._batch.copy_(batch.pin_memory() if self._batch.is_cuda else batch, non_blocking=True)
-        self._step.fill_(step)
-        self.optimizer.lr.fill_(
-            learning_rate(self.config.optimizer, step, self.config.trainer.steps)
-        )
-        return self._run().clone()
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a resume needs besides the weights, by name."""
+        return self.optimizer.state() | self.scaler.state()
 
-    def _update(self) -> Tensor:
-        tokens, targets = self._batch
-        count = counted_targets(targets)
-        key = DropoutKey(self.config.seed, self._step)
-        loss = self._backprop(tokens, targets, key, self.optimizer.loss_scale / count)
-        return torch.stack((loss / count, self.optimizer.step()))
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            if name in saved:  # a run that wasn't in fp16 saved no loss scale
+                assign(tensor, saved[name])
