@@ -6,7 +6,18 @@ class UsageError(ValueError):
 
 
 class Declined(UsageError):
-    """An implementation was named for a request that it can't serve."""
+    """Something was asked of an implementation or a switch that it can't serve.
+
+    In a gate this skips the check, unless `broken` says that the plugin raised an error when it
+    was asked. `setting` is what declined, such as "ops.attention=sdpa", and `reason` is why, in
+    a few words. Both are optional.
+    """
+
+    def __init__(
+        self, *args: object, setting: str = "", reason: str = "", broken: bool = False
+    ) -> None:
+        super().__init__(*args)
+        self.setting, self.reason, self.broken = setting, reason or str(self), broken
 
 
 class RunFailed(RuntimeError):

@@ -1,4 +1,4 @@
-"""Calls functions in processes of their own, and ends them all as soon as one fails."""
+"""The one way to run work in another process: ranks, sweep jobs, checks and timings all use it."""
 
 import multiprocessing
 import os
@@ -7,11 +7,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 
 from orthotrain.errors import Interrupted, RunFailed, UsageError
@@ -19,10 +22,115 @@ from orthotrain.logs import explain
 from orthotrain.signals import UNSAVED, deferring_signals
 
 Value = TypeVar("Value")
+# How a worker's function talks to its parent: it gives an answer, and gets the next message back.
+Exchange = Callable[[Any], Any]
 
 POLL_SECONDS = 0.2
 EXIT_SECONDS = 10  # for a process to tidy up after it has answered
-_DIED = 0.0  # the time given to a death with no answer, which puts it before any error
+_starting = threading.Lock()
+
+
+class Died(RunFailed):
+    """A worker that ended without answering."""
+
+    def __init__(self, name: str, how: str) -> None:
+        super().__init__(name, how)
+        self.name, self.how = name, how  # such as "was killed by SIGSEGV"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.how}."
+
+
+class Worker:
+    """A new process that calls `function(exchange)`. What that returns is its last answer.
+
+    It never outlives its parent. As with any multiprocessing, it first imports the parent's main
+    script. With `by_value` it doesn't, and is sent copies of what that script or a notebook
+    defines, lambdas included.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Exchange], Any],
+        *,
+        environment: Mapping[str, str] | None = None,
+        threads: int | None = None,
+        by_value: bool = False,
+    ) -> None:
+        self.name, self._dumps = name, cloudpickle.dumps if by_value else pickle.dumps
+        self.answered_at = 0.0  # by the worker's own clock; it stays 0 for one that died
+        settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
+        pickled = self._dumps(function)
+        # One server imports torch, and each worker is forked from it, with no device or thread yet.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        if multiprocessing.get_start_method(allow_none=True) == "loky":  # a child can't import it
+            multiprocessing.set_start_method("spawn", force=True)
+        with _starting, _hiding_main_script() if by_value else nullcontext():
+            self.pipe, theirs = context.Pipe()
+            self.process = context.Process(
+                target=_serve, args=(pickled, theirs, *settings), name=name
+            )
+            self.process.start()
+            theirs.close()
+
+    def send(self, message: Any) -> None:
+        with suppress(ConnectionError):  # `receive` reports a worker that has died
+            self.pipe.send_bytes(self._dumps(message))
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next answer. Raises the function's error, `Died`, or `TimeoutError`."""
+        if not self.pipe.poll(timeout):
+            raise TimeoutError
+        try:
+            self.answered_at, answer = pickle.loads(self.pipe.recv_bytes())
+        except (EOFError, OSError):
+            self.process.join()
+            self.answered_at, code = 0.0, self.process.exitcode or 0
+            how = f"killed by {signal.Signals(-code).name}" if code < 0 else ""
+            raise Died(self.name, f"was {how}" if how else f"exited with {code}") from None
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+    def close(self, patience: float = 0) -> None:
+        """End it, after it has had `patience` seconds to end by itself."""
+        self.process.join(patience)
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class Holder(Worker):
+    """A worker that keeps what `make()` returns. Send it functions to call on that."""
+
+    def __init__(self, name: str, make: Callable[[], Any], **options: Any) -> None:
+        super().__init__(name, partial(_hold, make), by_value=True, **options)
+
+
+def answers(
+    workers: Sequence[Worker], *, meanwhile: Callable[[], object] = lambda: None
+) -> list[Any]:
+    """The next answer of each worker. An `Interrupted` counts as one, and other errors are raised.
+
+    When workers depend on each other, only the first error says why, so that one is raised.
+    """
+    found: dict[Worker, Any] = {}
+    while waiting := [worker for worker in workers if worker not in found]:
+        meanwhile()
+        wait([worker.pipe for worker in waiting], POLL_SECONDS)
+        errors = {}
+        for worker in (worker for worker in waiting if worker.pipe.poll()):
+            try:
+                found[worker] = worker.receive()
+            except Interrupted as stop:
+                found[worker] = stop
+            except (UsageError, RunFailed) as error:
+                errors[worker] = error
+        if errors:
+            raise errors[min(errors, key=lambda worker: worker.answered_at)]
+    return [found[worker] for worker in workers]
 
 
 def run_apart(
@@ -32,90 +140,87 @@ def run_apart(
     threads: int | None = None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Value]:
-    """Call each picklable function in a new process, and return their results in order.
+    """Call each picklable function in a worker of its own, and return their results in order.
 
-    The keys name the processes in errors. Ctrl-C, SIGTERM and `should_stop` reach them as SIGTERM,
-    and they never outlive the caller.
+    The keys name the workers in errors, and all are ended as soon as one fails. Ctrl-C, SIGTERM
+    and `should_stop` reach them as SIGTERM.
     """
-    # One server imports torch, and each process is forked from it, with no device or thread yet.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    if multiprocessing.get_start_method(allow_none=True) == "loky":  # a child can't look that up
-        multiprocessing.set_start_method("spawn", force=True)
-    settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
-    children: dict[Connection, BaseProcess] = {}
-    with deferring_signals() as request:
+    workers: list[Worker] = []
+    stopping = False
+
+    def pass_on_a_stop() -> None:
+        nonlocal stopping
+        if not stopping and (stopping := bool(request.signal) or should_stop()):
+            for worker in workers:
+                worker.process.terminate()
+
+    with deferring_signals() as request, ExitStack() as stack:
+        for name, function in functions.items():
+            worker = Worker(
+                name, partial(_call, function), environment=environment, threads=threads
+            )
+            workers.append(stack.enter_context(closing(worker)))
         try:
-            for name, function in functions.items():
-                receiver, sender = context.Pipe(duplex=False)
-                arguments = pickle.dumps(function), sender, *settings
-                child = context.Process(target=_serve, args=arguments, name=name)
-                child.start()
-                sender.close()
-                children[receiver] = child
-            outcomes = _collect(children, lambda: bool(request.signal) or should_stop())
-            for process in children.values():
-                process.join(EXIT_SECONDS)
-        finally:
-            for receiver, process in children.items():
-                process.kill()
-                process.join()
-                receiver.close()
+            outcomes = answers(workers, meanwhile=pass_on_a_stop)
+        except Died:
+            if stopping:
+                raise Interrupted(UNSAVED, signal.SIGTERM) from None
+            raise
+        for worker in workers:
+            worker.process.join(EXIT_SECONDS)
     if stop := next((one for one in outcomes if isinstance(one, Interrupted)), None):
         raise Interrupted(stop.message, request.signal or stop.signal)
     return outcomes
 
 
-def _collect(
-    children: Mapping[Connection, BaseProcess], should_stop: Callable[[], bool]
-) -> list[Any]:
-    outcomes: dict[Connection, Any] = {}
-    stopping = False
-    while waiting := [receiver for receiver in children if receiver not in outcomes]:
-        if not stopping and (stopping := should_stop()):
-            for receiver in waiting:
-                children[receiver].terminate()
-        wait(waiting, POLL_SECONDS)
-        failures = []
-        for receiver in filter(Connection.poll, waiting):
-            when, outcome = _receive(receiver, children[receiver])
-            outcomes[receiver] = outcome
-            if isinstance(outcome, BaseException) and not isinstance(outcome, Interrupted):
-                failures.append((when, outcome))
-        if failures:  # the later ones are peers that lost their connection to the first
-            when, error = min(failures, key=lambda failure: failure[0])
-            raise Interrupted(UNSAVED, signal.SIGTERM) if stopping and when == _DIED else error
-    return [outcomes[receiver] for receiver in children]
-
-
-def _receive(receiver: Connection, process: BaseProcess) -> tuple[float, Any]:
-    """When the process ended, and its result or error."""
+@contextmanager
+def _hiding_main_script() -> Iterator[None]:
+    """A script with no `if __name__ == "__main__"` would run again in a child that imported it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
-        when, outcome = pickle.loads(receiver.recv_bytes())
-    except (EOFError, OSError):
-        process.join()
-        code = process.exitcode or 0
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return _DIED, RunFailed(f"{process.name} {how}.")
-    return when, outcome
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
-def _serve(function: bytes, sender: Connection, environment: dict[str, str], threads: int) -> None:
+# The rest runs in the worker.
+
+
+def _serve(function: bytes, pipe: Connection, environment: dict[str, str], threads: int) -> None:
+    def answer(value: Any) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        pipe.send_bytes(pickle.dumps((time.time(), value)))
+
+    def exchange(value: Any) -> Any:
+        answer(value)
+        return pickle.loads(pipe.recv_bytes())
+
     threading.Thread(target=_follow_parent, daemon=True).start()
     os.environ.clear()  # the server's is as it was when the server started
     os.environ.update(environment)
     torch.set_num_threads(threads)
     try:
-        outcome = pickle.loads(function)()
+        outcome = pickle.loads(function)(exchange)
     except (UsageError, RunFailed, Interrupted) as error:
         outcome = error
     except KeyboardInterrupt:
         outcome = Interrupted(UNSAVED, signal.SIGINT)
     except Exception as error:  # as text, since not every error survives pickling
         outcome = RunFailed(f"{multiprocessing.current_process().name} failed:\n{explain(error)}")
-    sys.stdout.flush()
-    sys.stderr.flush()
-    sender.send_bytes(pickle.dumps((time.time(), outcome)))
+    answer(outcome)
+
+
+def _call(function: Callable[[], Value], exchange: Exchange) -> Value:
+    return function()
+
+
+def _hold(make: Callable[[], Any], exchange: Exchange) -> None:
+    """The first answer is None, and says that `make` has returned."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    held, result = make(), None
+    while True:
+        result = exchange(result)(held)
 
 
 def _follow_parent() -> None:

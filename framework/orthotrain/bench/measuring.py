@@ -111,8 +111,8 @@ def describe_error(error: BaseException) -> str:
     exhausted = re.search(r"out of memory|can't allocate memory|ALLOC_FAILED", str(error))
     if exhausted or isinstance(error, MemoryError):
         return OUT_OF_MEMORY
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, Declined) else f"{type(error).__name__}: {first_line}"
+    why = error.reason if isinstance(error, Declined) else f"{type(error).__name__}: {error}"
+    return why.strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)

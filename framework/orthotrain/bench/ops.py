@@ -89,7 +89,7 @@ class OpBench:
                     if result.status == "timed":
                         self._time(result, contender, workload)
                 except Exception as error:
-                    result.note = describe_error(error).rpartition("can't serve this call: ")[2]
+                    result.note = describe_error(error)
                     excused = isinstance(error, Declined) or result.note == OUT_OF_MEMORY
                     result.status = "skipped" if excused else "failed"
                 results.append(result)

@@ -1,21 +1,21 @@
 """Runs jobs in processes of their own: they get ready together, and are timed one at a time."""
 
-import contextlib
 import math
-import multiprocessing
 import os
 import resource
 import signal
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from orthotrain.bench.measuring import OUT_OF_MEMORY, describe_error, synchronize
+from orthotrain.processes import EXIT_SECONDS, Died, Exchange, Worker
 from orthotrain.training.memory import capacity
 
 Result = TypeVar("Result")
@@ -23,7 +23,6 @@ Result = TypeVar("Result")
 # It may call it again, to let each of the others have a turn first.
 Job = Callable[[Callable[[], None]], Result]
 
-EXIT_SECONDS = 5  # for a job that has answered, before it is killed
 _READY = "ready"
 
 
@@ -54,75 +53,49 @@ def run_in_turns(
 def _run_wave(
     jobs: Sequence[Job[Any]], device: torch.device, cold: bool
 ) -> Iterator[tuple[int, Any]]:
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         workers = []
         for job in jobs:
             cache = stack.enter_context(tempfile.TemporaryDirectory()) if cold else None
-            workers.append(stack.enter_context(contextlib.closing(_Worker(job, device, cache))))
-        waiting = deque(enumerate([worker.receive() for worker in workers]))
+            caches = {"TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
+            worker = Worker("its process", partial(_work, job, device), environment=caches)
+            workers.append(stack.enter_context(closing(worker)))
+        waiting = deque(enumerate([_answer(worker) for worker in workers]))
         while waiting:
             place, answer = waiting.popleft()
             if answer == _READY:
-                answer = workers[place].take_turn()
+                workers[place].send(None)
+                answer = _answer(workers[place])
             if answer == _READY:
                 waiting.append((place, answer))
             else:
                 yield place, answer
 
 
-class _Worker:
-    def __init__(self, job: Job[Any], device: torch.device, cache: str | None) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])  # imported once, with no device touched
-        caches = {"TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
-        self.pipe, theirs = context.Pipe()
-        arguments = job, device, theirs, {**os.environ, **caches}, torch.get_num_threads()
-        self.process = context.Process(target=_serve, args=arguments)
-        self.process.start()
-        theirs.close()
-
-    def receive(self) -> Any:
-        """`_READY`, or else the job's result, after which the process and its memory are gone."""
-        try:
-            answer = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            self.process.join()
-            answer = Crash(f"its process ended with status {self.process.exitcode}")
-        if answer != _READY:
-            self.process.join(EXIT_SECONDS)
-            self.close()
-        return answer
-
-    def take_turn(self) -> Any:
-        with contextlib.suppress(ConnectionError):  # `receive` reports a process that has died
-            self.pipe.send(None)
-        return self.receive()
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
+def _answer(worker: Worker) -> Any:
+    """`_READY`, or else the job's result, after which the process and its memory are gone."""
+    try:
+        answer = worker.receive()
+    except Died as death:
+        answer = Crash(f"{death.name} {death.how}")
+    if answer != _READY:
+        worker.close(patience=EXIT_SECONDS)
+    return answer
 
 
-def _serve(
-    job: Job[Any], device: torch.device, pipe: Connection, environment: dict[str, str], threads: int
-) -> None:
+def _work(job: Job[Result], device: torch.device, exchange: Exchange) -> Result | Crash:
     def wait_for_turn() -> None:
         synchronize(device)
         torch.cuda.empty_cache()
-        pipe.send(_READY)
-        pipe.recv()
+        exchange(_READY)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    os.environ.update(environment)  # the server's is as it was when the server started
-    torch.set_num_threads(threads)
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         else:
-            with contextlib.suppress(ValueError):  # there is a lower limit already
+            with suppress(ValueError):  # there is a lower limit already
                 resource.setrlimit(resource.RLIMIT_DATA, (capacity(device),) * 2)  # don't swap
-        result = job(wait_for_turn)
+        return job(wait_for_turn)
     except Exception as error:
-        result = Crash(describe_error(error))
-    pipe.send(result)
+        return Crash(describe_error(error))

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.gates.checks import Mismatch
 from orthotrain.gates.session import Session
-from orthotrain.ops.contract import Op
+from orthotrain.measures import FP32_EPSILON, Measure, largest
+from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call
-from orthotrain.ops.measures import FP32_EPSILON, Exact, Measure, largest
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
 

@@ -13,7 +13,7 @@ import torch
 from orthotrain.errors import Declined
 from orthotrain.gates.session import Session
 from orthotrain.gates.settings import Settings, abbreviate
-from orthotrain.ops.measures import Measure
+from orthotrain.measures import Measure
 
 Status = Literal["passed", "failed", "skipped"]
 

@@ -24,10 +24,9 @@ from orthotrain.gates.layouts import LAYOUTS, laid_out, storage_bytes
 from orthotrain.gates.saving import save_tensors
 from orthotrain.gates.session import Session
 from orthotrain.gates.settings import PRECISION, dtype_of
+from orthotrain.measures import Measure
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import Measure
-from orthotrain.registry.implementations import PLUGIN_RAISED
 
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
@@ -92,7 +91,7 @@ class Conformance(Check):
             else:
                 yield from self._compare(session, case, getattr(ops, self.op))
         except Declined as refusal:
-            if PLUGIN_RAISED in str(refusal):
+            if refusal.broken:
                 raise Mismatch(str(refusal)) from refusal
             raise
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from orthotrain.gates.checks import Check, Mismatch
 from orthotrain.gates.session import Session
-from orthotrain.ops.measures import Measure
+from orthotrain.measures import Measure
 from orthotrain.registry import Ops
 
 

@@ -14,7 +14,7 @@ from orthotrain.gates.attribution import Finding
 from orthotrain.gates.checks import Result
 from orthotrain.gates.picture import draw_matrix
 from orthotrain.gates.report import GateReport
-from orthotrain.ops.measures import Measure
+from orthotrain.measures import Measure
 
 FORMAT_VERSION = 1
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

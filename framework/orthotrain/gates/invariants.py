@@ -12,7 +12,7 @@ from orthotrain.gates.orthogonality import loss_scale, target
 from orthotrain.gates.passes import Experiment, Observation, observe
 from orthotrain.gates.session import Session
 from orthotrain.gates.settings import DROPOUT, Settings, dtype_of, without
-from orthotrain.ops.measures import Measure, largest
+from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
 
 BATCH_SIZE = 3

@@ -25,7 +25,7 @@ from orthotrain.gates.settings import (
     Settings,
     dtype_of,
 )
-from orthotrain.ops.measures import FP32_EPSILON, Measure, rms
+from orthotrain.measures import FP32_EPSILON, Measure, rms
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import default_registry
 

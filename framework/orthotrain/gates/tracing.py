@@ -20,8 +20,8 @@ from orthotrain.gates.passes import observe
 from orthotrain.gates.session import Session
 from orthotrain.gates.settings import COMPILE, GRAPHS, PROCESSES, chosen_ops, without
 from orthotrain.masks import DropoutKey
+from orthotrain.measures import Measure, largest
 from orthotrain.ops.inputs import Call
-from orthotrain.ops.measures import Measure, largest
 from orthotrain.registry.bound import Function
 
 

@@ -16,8 +16,10 @@ from orthotrain.masks import (
     check_dropout,
     keep_scale,
 )
+from orthotrain.measures import FP32_EPSILON, Measure, largest, value_range
 from orthotrain.ops.contract import (
     Case,
+    Exact,
     Op,
     Property,
     Request,
@@ -27,7 +29,6 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import FP32_EPSILON, Exact, Measure, largest, value_range
 from orthotrain.ops.properties import (
     AWKWARD_KEYS,
     Function,

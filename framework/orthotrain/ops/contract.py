@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
+from orthotrain.measures import Measure
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import Exact, Measure
 
 # Small ones always run, medium ones from gate.level=default, and large ones at gate.level=full.
 Size = Literal["small", "medium", "large"]
@@ -68,6 +68,20 @@ class Parts(Protocol):
     """The `ops` through which a fusion's reference calls its parts, as in `ops.swiglu(a, b)`."""
 
     def __getattr__(self, op: str) -> Callable[..., Any]: ...
+
+
+@dataclass(frozen=True)
+class Exact:
+    """One call of an op's reference, in float64."""
+
+    arguments: dict[str, Any]  # by name, in the signature's order and with its defaults
+    upstream: list[Tensor | None]  # the gradient given to each output
+    tensors: dict[str, Tensor]  # "output" (or "output 0", "output 1") and "grad <argument>"
+    dtype: torch.dtype  # the working dtype of the implementation under test
+
+    @property
+    def epsilon(self) -> float:
+        return torch.finfo(self.dtype).eps
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,10 @@ from orthotrain.masks import (
     pack_mask,
     unpack_mask,
 )
+from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 from orthotrain.ops.contract import (
     Case,
+    Exact,
     Op,
     Property,
     Request,
@@ -29,7 +31,6 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import FP32_EPSILON, Exact, Measure, largest, rms
 from orthotrain.ops.properties import (
     AWKWARD_KEYS,
     Z_LIMIT,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orthotrain.measures import Measure, largest
 from orthotrain.ops.contract import FLOATS, Case, Op, Property, Request, Workload, expect
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import Measure, largest
 from orthotrain.ops.properties import Function, huge
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey
+from orthotrain.measures import Measure, largest
 from orthotrain.ops.contract import Property
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import Measure, largest
 
 Function = Callable[..., Any]
 

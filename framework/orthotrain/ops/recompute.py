@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from orthotrain.masks import DropoutKey
+from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Op, Property
 from orthotrain.ops.dropout import dropout
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.properties import Function
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from orthotrain import tolerances
+from orthotrain.measures import Measure, largest, value_range
 from orthotrain.ops.contract import (
     Case,
+    Exact,
     Op,
     Property,
     Request,
@@ -19,7 +21,6 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.measures import Exact, Measure, largest, value_range
 from orthotrain.ops.properties import past_32_bits
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from orthotrain.errors import Declined
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request
 from orthotrain.registry.implementations import Implementation
@@ -83,8 +82,7 @@ def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) ->
             if later := frozenset(kwargs.keys() & unused.keys()):
                 request = dataclasses.replace(request, arguments=later)
             if why := reasons(request):
-                setting = f"ops.{op.name}={implementation.name}"
-                raise Declined(f"{setting} can't serve this call: {'; '.join(why)}.")
+                raise implementation.declined("can't serve this call", why)
         args = tuple(_held(value, first) for value in args)
         kwargs = {name: _held(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.

@@ -109,19 +109,17 @@ def _refuse_unless_serves(registry: Registry, named: Implementation, request: Re
     reasons = named.reasons(request)
     if not reasons:
         return
-    op, why = named.op, "; ".join(reasons)
+    op = named.op
     other = f"ops.{op}={_auto(registry, op, request, has_named_part=False).name}"
     if not named.reasons(dataclasses.replace(request, p=0.0)):
         key = "model.attention_dropout" if op == "attention" else "model.dropout"
-        raise Declined(
-            f"ops.{op}={named.name} can't run with {key}={request.p}: {why}.\n"
-            f"Use {other}, or set {key}=0."
-        )
+        advice = f"Use {other}, or set {key}=0."
+        raise named.declined(f"can't run with {key}={request.p}", reasons, advice)
     for precision, dtype in PRECISIONS.items():
         if not named.reasons(dataclasses.replace(request, dtype=getattr(torch, dtype))):
             other += f", or set trainer.precision={precision}"
             break
-    raise Declined(f"ops.{op}={named.name} can't run here: {why}.\nUse {other}.")
+    raise named.declined("can't run here", reasons, f"Use {other}.")
 
 
 def _refuse_bypass(registry: Registry, fusion: Implementation, parts: list[Implementation]) -> None:

@@ -9,10 +9,14 @@ from typing import Any
 
 import torch
 
+from orthotrain.errors import Declined
 from orthotrain.ops.contract import Request
 
 BUILT_IN_PACKAGE = "orthotrain"
-PLUGIN_RAISED = "its plugin raised"  # a reason for declining that the gates count as a failure
+
+
+class PluginError(str):
+    """A reason for declining that is no choice of the plugin's: it raised when it was asked."""
 
 
 @dataclass(frozen=True)
@@ -77,5 +81,15 @@ class Implementation:
                 missing = sorted(name for name in request.arguments if not self.declares(name))
                 reasons += [f"it doesn't take the argument {name}" for name in missing]
         except Exception as error:  # a plugin's fault must not take the other plugins with it
-            reasons.append(f"{PLUGIN_RAISED} {type(error).__name__}: {error}")
+            reasons.append(PluginError(f"its plugin raised {type(error).__name__}: {error}"))
         return reasons
+
+    def declined(self, verb: str, reasons: list[str], advice: str = "") -> Declined:
+        """The error that says "ops.<op>=<name> <verb>: <reasons>", and has each part as a field."""
+        setting, reason = f"ops.{self.op}={self.name}", "; ".join(reasons)
+        return Declined(
+            f"{setting} {verb}: {reason}.\n{advice}".rstrip(),
+            setting=setting,
+            reason=reason,
+            broken=any(isinstance(one, PluginError) for one in reasons),
+        )

@@ -1,9 +1,9 @@
-"""An error beside its bound, and what an op's tolerance is worked out from."""
+"""An error beside its bound, and the sizes of tensors that errors are made of."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +19,9 @@ class Measure:
     bound: float
     _: KW_ONLY
     at_least: bool = False
+    # Of the tensor that was compared, and the place in it that is furthest off.
+    shape: tuple[int, ...] | None = None
+    index: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in "error", "bound":  # a tensor would keep its graph and its device alive
@@ -39,21 +42,17 @@ class Measure:
     def __str__(self) -> str:
         if self.at_least:
             return f"{self.what}: {self.error:.3g}, must be above {self.bound:.3g}"
-        return f"{self.what}: error {self.error:.3g}, bound {self.bound:.3g}"
+        place = f", shape {self.shape}, worst at index {self.index}" if self.shape else ""
+        return f"{self.what}: error {self.error:.3g}, bound {self.bound:.3g}{place}"
 
 
-@dataclass(frozen=True)
-class Exact:
-    """One call of an op's reference, in float64."""
-
-    arguments: dict[str, Any]  # by name, in the signature's order and with its defaults
-    upstream: list[Tensor | None]  # the gradient given to each output
-    tensors: dict[str, Tensor]  # "output" (or "output 0", "output 1") and "grad <argument>"
-    dtype: torch.dtype  # the working dtype of the implementation under test
-
-    @property
-    def epsilon(self) -> float:
-        return torch.finfo(self.dtype).eps
+def located(what: str, error: float, bound: float, difference: Tensor) -> Measure:
+    """A measure of `difference`. If it fails, it also says where the largest value or a NaN is."""
+    if error <= bound or not difference.numel():
+        return Measure(what, error, bound)
+    worst = difference.abs().nan_to_num(torch.inf, torch.inf).argmax()
+    index = tuple(map(int, np.unravel_index(int(worst), difference.shape)))
+    return Measure(what, error, bound, shape=tuple(difference.shape), index=index)
 
 
 def largest(x: Tensor | None) -> float:
