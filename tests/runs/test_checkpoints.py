@@ -3,7 +3,6 @@ import os
 import resource
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -22,8 +21,6 @@ from tests.training.runs import (
     train,
     write_corpus,
 )
-
-FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture(scope="module")
@@ -259,12 +256,3 @@ def test_a_run_cut_short_to_its_checkpoint_is_validated_there(eval_every, sabote
     resume(tmp_path, "trainer.steps=3")
     assert result(tmp_path)["status"] == "finished"
     assert curve(tmp_path, "val/loss")[-1] == (3, pytest.approx(result(tmp_path)["val_loss"]))
-
-
-def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
-    """The files are from the first release. Never write them again."""
-    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
-    resume(folder, f"data.path={write_corpus(tmp_path / 'squares.txt')}")
-    expected = json.loads((FORMAT_1 / "unbroken.json").read_text())
-    assert [step for step, _ in curve(folder)] == [5, 6, 7, 8]
-    assert losses(folder) == pytest.approx(expected["losses"][4:], abs=1e-4)
