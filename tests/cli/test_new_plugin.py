@@ -18,7 +18,7 @@ def test_a_new_plugin_installs_gates_benchmarks_and_trains(site):
     site.pip_install("work/My-Norm")
     named = "ops.rmsnorm=my_norm", "trainer.device=cpu"
 
-    main(["gate", *named, "gate.level=brief", "gate.vary=false", "hydra.run.dir=gate"])
+    main(["gate", *named, "gate.level=brief", "gate.op=rmsnorm", "hydra.run.dir=gate"])
     assert read("gate/gates.json")["passed"] > 20
 
     quick = "bench.workloads=768x128", "bench.peers=pytorch", "bench.seconds=0"

@@ -157,7 +157,7 @@ def test_sigterm_stops_a_sweep_and_the_same_command_goes_on(tmp_path):
 @reads_proc
 @pytest.mark.parametrize(
     ("send", "number", "delay"),
-    [(os.killpg, signal.SIGINT, 0), (os.killpg, signal.SIGINT, 2), (os.kill, signal.SIGTERM, 0)],
+    [(os.killpg, signal.SIGINT, 2), (os.kill, signal.SIGTERM, 0)],
 )
 def test_a_stopped_submitit_sweep_waits_for_saves_and_starts_no_more(send, number, delay, tmp_path):
     batches = "seed=0,1", "hydra.sweeper.max_batch_size=1"

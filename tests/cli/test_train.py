@@ -4,9 +4,9 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -207,7 +207,7 @@ def test_a_built_wheel_trains_from_an_empty_folder(tmp_path):
 
     # -S skips .pth files, so the dependencies are found and an editable install is not.
     script = (
-        f"import sys; sys.path += [{str(site)!r}, {sysconfig.get_path('purelib')!r}]\n"
+        f"import sys; sys.path += [{str(site)!r}, {str(Path(np.__file__).parents[1])!r}]\n"
         "import orthotrain; from importlib.metadata import entry_points\n"
         f"assert orthotrain.__file__.startswith({str(site)!r})\n"
         "entry_points(group='console_scripts')['orthotrain'].load()()"

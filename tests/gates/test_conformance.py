@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -19,28 +17,13 @@ from tests.gates.faulty import KERNEL_FAULTS, right
 from tests.gates.support import conformance, failing, on_cpu, registry_with
 
 
-@functools.cache
-def report_on_faults(op, precision):
-    """One run for an op's faults and its built-ins, so that they share the references."""
-    offers = [
-        Implementation(op, name, fault.function)
-        for name, fault in KERNEL_FAULTS.items()
-        if (fault.op, fault.precision) == (op, precision)
-    ]
-    config = on_cpu(precision=precision)
-    report = run_gates(config, GateConfig(op=op), registry=registry_with(*offers))
-    assert all(culprit[f"ops.{op}"] in KERNEL_FAULTS for culprit in report.culprits)
-    return report
-
-
-@pytest.mark.parametrize("name", KERNEL_FAULTS)
-def test_a_fault_is_caught_and_blamed(name):
-    fault = KERNEL_FAULTS[name]
-    key, report = f"ops.{fault.op}", report_on_faults(fault.op, fault.precision)
-    (finding,) = (finding for finding in report.findings if finding.culprit[key] == name)
-    assert finding.culprit == {key: name}
-    caught = {result.check.label: result for result in finding.failures}
-    assert "TypeError" not in caught[fault.case].reason  # which would be a slip in the fault
+@pytest.mark.parametrize("fault", KERNEL_FAULTS.values(), ids=KERNEL_FAULTS)
+def test_a_fault_is_caught_and_blamed(fault):
+    """On its own case alone. test_no_false_alarms.py shows that a default run has that case."""
+    report = conformance(fault.op, fault.function, precision=fault.precision, case=fault.case)
+    assert report.culprits == [{f"ops.{fault.op}": "mine"}]
+    (caught,) = failing(report)
+    assert "TypeError" not in caught.reason  # which would be a slip in the fault
 
 
 def test_every_op_has_a_fault():

@@ -1,7 +1,7 @@
 import pytest
 
 from orthotrain import GateConfig, run_gates
-from orthotrain.gates.conformance import OWN_VALUES
+from tests.gates.faulty import KERNEL_FAULTS
 from tests.gates.sound import SOUND
 from tests.gates.support import on_cpu, registry_with
 
@@ -15,25 +15,29 @@ def registry():
     return registry_with(*SOUND)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_other_roundings_pass(registry, seed, monkeypatch):
-    """The seeds take the precisions in turn."""
-    # The other variants only call again on the same values. The next test has them.
-    monkeypatch.setattr("orthotrain.gates.planning.VARIANTS", OWN_VALUES)
-    precision = PRECISIONS[seed % 3]
+def assert_passes(registry, seed, precision, level):
     config = on_cpu(EVERYTHING, seed=seed, precision=precision)
-    brief = GateConfig(level="brief", vary=False, vary_dropout=False)
-    report = run_gates(config, brief, registry=registry)
+    gate = GateConfig(level=level, vary=False, vary_dropout=False, workers=0)
+    report = run_gates(config, gate, registry=registry)
     assert not report.failed, report.explain()
     layers = {result.check.layer for result in report.results if result.status == "passed"}
     assert layers == {"conformance", "invariants", "orthogonality"}
+    return {result.check.name for result in report.results}
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_other_roundings_pass_the_medium_cases(registry, precision):
-    config = on_cpu(EVERYTHING, seed=2**64 - 1, precision=precision)
-    report = run_gates(config, GateConfig(layer="conformance", vary=False), registry=registry)
-    assert not report.failed, report.explain()
+@pytest.mark.parametrize(("seed", "precision"), [(2**64 - 1, "fp32"), (1, "bf16"), (2, "fp16")])
+def test_other_roundings_pass(registry, seed, precision):
+    ran = assert_passes(registry, seed, precision, "default")
+    faults = (fault for fault in KERNEL_FAULTS.values() if fault.precision == precision)
+    # Among them is the case that catches each planted fault.
+    assert ran >= {f"conformance/{x.op}=sound/{precision}/{x.case}" for x in faults}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_other_roundings_pass_with_many_seeds(registry, seed):
+    """The seeds take the precisions in turn."""
+    assert_passes(registry, seed, PRECISIONS[seed % 3], "brief")
 
 
 def test_other_roundings_of_the_parts_pass_inside_composed_fusions(registry):

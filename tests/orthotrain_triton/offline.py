@@ -13,7 +13,8 @@ from triton.runtime import JITFunction, driver
 from orthotrain import Call, Inputs
 from tests.orthotrain_triton.calls import OPS, call_of, results
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program, by capability
+# For one program, by capability.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def pretend_card(capability, **more):
@@ -45,26 +46,26 @@ def compiling_for(capability):
         yield compiled
 
 
-def compile_everything(capability, dtype):
+def widest_norms(draw):
+    """The norms whose stages take the most shared memory: rows of 8 KiB, in fp32 and in 16 bits."""
+    for rows in draw.weight(2, 2048), draw.activation(2, 4096):
+        yield "add_norm", Call(rows, rows, draw.weight(rows.shape[1]), p=0.1, key=draw.key())
+
+
+def everything(draw):
     """Each kernel, with attention and the norms at the sizes that take the most shared memory."""
-    draw = Inputs(torch.device("cpu"), dtype)
-    x, key = draw.activation, draw.key()
-    calls = [(op, call_of(op, draw)) for op in OPS if op != "attention"]
+    yield from ((op, call_of(op, draw)) for op in OPS if op != "attention")
     for dim in 64, 128, 256:
-        calls.append(
-            ("attention", Call(*(x(1, 2, 128, dim) for _ in "qkv"), p=0.1, dropout_key=key))
-        )
-    for rows in draw.weight(2, 2048), x(2, 4096):  # 8 KiB each, in fp32 and in 16 bits
-        calls.append(("add_norm", Call(rows, rows, draw.weight(rows.shape[1]), p=0.1, key=key)))
-    with compiling_for(capability) as compiled:
-        for op, call in calls:
-            module = importlib.import_module(
-                f"orthotrain_triton.{'flash' if op == 'attention' else op}"
-            )
-            results(getattr(module, op), call)
-    return compiled
+        qkv = (draw.activation(1, 2, 128, dim) for _ in "qkv")
+        yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
+    yield from widest_norms(draw)
 
 
-if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89 bfloat16
-    for kernel in compile_everything(int(sys.argv[1]), getattr(torch, sys.argv[2])):
-        print(kernel.name, kernel.metadata.shared)
+if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything
+    for capability, calls in (argument.split("=") for argument in sys.argv[1:]):
+        with compiling_for(int(capability)) as compiled:
+            for op, call in globals()[calls](Inputs(torch.device("cpu"), torch.bfloat16)):
+                module = f"orthotrain_triton.{'flash' if op == 'attention' else op}"
+                results(getattr(importlib.import_module(module), op), call)
+        for kernel in compiled:
+            print(capability, kernel.name, kernel.metadata.shared)

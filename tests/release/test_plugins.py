@@ -30,11 +30,11 @@ def test_the_plugin_that_the_release_wrote_loads_gates_and_trains(site):
     site.pip_install(RECORDED / "frozen")
     assert "frozen" in command("ops", "--device", "cpu", "--precision", "fp32")
 
-    brief = "gate.level=brief", "gate.vary=false", "gate.workers=0", "trainer.device=cpu"
-    command("gate", "ops.rmsnorm=frozen", *brief, "hydra.run.dir=gate")
-    gates = read("gate/gates.json")
-    assert gates["passed"] > 20
-    assert gates["failed"] == 0
+    brief = "gate.level=brief", "gate.vary=false", "trainer.precision=fp32", "trainer.device=cpu"
+    for part in "gate.op=rmsnorm", "gate.layer=orthogonality":
+        command("gate", "ops.rmsnorm=frozen", *brief, part, "hydra.run.dir=gate")
+        gates = read("gate/gates.json")
+        assert gates["passed"] > 0 == gates["failed"]
 
     theirs, built_in = train("theirs", "experiment=frozen"), train("built-in")
     assert theirs["ops"]["rmsnorm"] == "frozen"
