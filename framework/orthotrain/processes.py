@@ -33,12 +33,14 @@ _starting = threading.Lock()
 class Died(RunFailed):
     """A worker that ended without answering."""
 
-    def __init__(self, name: str, how: str) -> None:
-        super().__init__(name, how)
-        self.name, self.how = name, how  # such as "was killed by SIGSEGV"
+    def __init__(self, name: str, code: int) -> None:
+        super().__init__(name, code)
+        self.name, self.code = name, code  # its exit status, or minus the signal that killed it
 
     def __str__(self) -> str:
-        return f"{self.name} {self.how}."
+        if self.code < 0:
+            return f"{self.name} was killed by {signal.Signals(-self.code).name}."
+        return f"{self.name} exited with {self.code}."
 
 
 class Worker:
@@ -87,9 +89,8 @@ class Worker:
             self.answered_at, answer = pickle.loads(self.pipe.recv_bytes())
         except (EOFError, OSError):
             self.process.join()
-            self.answered_at, code = 0.0, self.process.exitcode or 0
-            how = f"killed by {signal.Signals(-code).name}" if code < 0 else ""
-            raise Died(self.name, f"was {how}" if how else f"exited with {code}") from None
+            self.answered_at = 0.0
+            raise Died(self.name, self.process.exitcode or 0) from None
         if isinstance(answer, BaseException):
             raise answer
         return answer

@@ -7,16 +7,17 @@ test_gates = gate_tests({"rmsnorm": "mine"})
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import pytest
 
 from orthotrain.config import Config
 from orthotrain.gates import GateConfig
-from orthotrain.gates.attribution import Finding, attribute
-from orthotrain.gates.checks import Check, Result, perform
-from orthotrain.gates.planning import Plan
-from orthotrain.gates.running import open_session, refuse_only_skips
+from orthotrain.gates.engine.checks import Check, Result, perform
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.engine.suite import find_culprits, refuse_only_skips
+from orthotrain.gates.running import make_suite
 from orthotrain.registry import Registry
 
 __all__ = ["gate_tests"]
@@ -37,26 +38,26 @@ def gate_tests(
     """
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
-    session = open_session(config, GateConfig(**gate), registry)
-    checks = Plan(session, only_named=bool(session.named)).checks
+    only_named = any(name != "auto" for name in config.ops.values())
+    suite = make_suite(config, GateConfig(**gate), registry, only_named=only_named)
+    checks, perform_here = suite.checks, partial(perform, context=suite.context)
     results: list[Result] = []
     explained: list[Finding] = []
 
     @pytest.mark.parametrize("check", checks, ids=[check.name for check in checks])
     def test(check: Check) -> None:
-        result = perform(check, session)
+        result = perform_here(check)
         results.append(result)
         if len(results) == len(checks):
-            refuse_only_skips(session, results)
+            refuse_only_skips(suite, results)
         if result.status == "skipped":
             pytest.skip(result.reason)
         if result.status == "failed":
             known = (one for one in explained if one.explains(check.settings | check.implied))
             if not (finding := next(known, None)):
                 passes = [one for one in results if one.status == "passed"]
-                (finding,) = attribute(
-                    session, [*passes, result], lambda one: perform(one, session)
-                )
+                (finding,) = find_culprits(suite, [*passes, result], perform_here)
+                suite.diagnose(finding, perform_here)
                 explained.append(finding)
             pytest.fail(f"{result.detail}\n{result.traceback}\n{finding}", pytrace=False)
 

@@ -76,7 +76,7 @@ def fits_the_second_time(path, wait_for_turn):
 
 def test_a_failure_is_a_result_and_a_crowded_job_gets_another_try(tmp_path):
     assert run(dies, raises, never_fits, partial(fits_the_second_time, tmp_path / "tried")) == {
-        0: Crash("its process exited with 3"),
+        0: Crash("its process ended with status 3"),
         1: Crash("KeyError: 'tile'"),
         2: Crash(OUT_OF_MEMORY),
         3: "timed",

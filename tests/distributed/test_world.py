@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from orthotrain import DropoutKey, ModelConfig, bind, build_model
+from orthotrain.batch import Batch
 from orthotrain.distributed.sharding import whole
 from orthotrain.distributed.world import run_ranks
 from orthotrain.training.backprop import Backprop, counted_targets
@@ -57,7 +58,7 @@ def gradients(splits, device):
         model = build_model(config, ops)
         backprop = Backprop(model, ops.dtype, micro_batch_size=micro, strategy=strategy)
         weight = 1 / counted_targets(targets[:batch])
-        loss = backprop(tokens[:batch], targets[:batch], DropoutKey(3, 9), weight)
+        loss = backprop(Batch(tokens, targets)[:batch], DropoutKey(3, 9), weight)
         grads = {name: whole(p.grad) for name, p in model.named_parameters()}
         found[strategy, micro, recompute, batch] = {"loss": loss, **grads}
     return found

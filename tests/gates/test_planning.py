@@ -5,15 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import Config, Declined, GateConfig, Implementation, UsageError
-from orthotrain.gates.covering import covering_array
-from orthotrain.gates.planning import Plan
-from orthotrain.gates.running import open_session
+from orthotrain.gates.engine.covering import covering_array
+from orthotrain.gates.running import make_suite
 from tests.gates.sound import SOUND
 from tests.gates.support import on_cpu, registry_with
 
 
 def planned(config, registry=None, **gate):
-    return Plan(open_session(config, GateConfig(**gate), registry))
+    return make_suite(config, GateConfig(**gate), registry)
 
 
 def combinations(plan):

@@ -1,14 +1,13 @@
 from orthotrain import GateConfig, run_gates
-from orthotrain.gates.planning import Plan
-from orthotrain.gates.running import open_session
-from orthotrain.gates.workers import Pool
+from orthotrain.gates.engine.workers import Pool
+from orthotrain.gates.running import make_suite
 from tests.gates.support import on_cpu
 
 
 def test_checks_that_share_a_reference_go_to_one_worker():
-    session = open_session(on_cpu(), GateConfig(op="attention", case="*causal"), None)
-    checks = Plan(session).checks
-    batches = Pool(session, 2)._batches(checks)
+    suite = make_suite(on_cpu(), GateConfig(op="attention", case="*causal"), None)
+    checks = suite.checks
+    batches = Pool(suite.context, 2)._batches(checks)
     assert sorted(i for batch in batches for i in batch) == list(range(len(checks)))
     cases = [[checks[i].label for i in batch] for batch in batches]
     expected = ["causal", "grouped-not-causal", "not-causal", "unequal-not-causal"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from orthotrain import DropoutKey, ModelConfig, UsageError, bind, build_model
+from orthotrain.batch import Batch
 from orthotrain.training.backprop import Backprop
 
 SHAPE = ModelConfig(layers=2, width=32, mlp_width=48, kv_heads=2, vocab_size=16, dropout=0.2)
@@ -83,6 +84,7 @@ def test_it_compiles_to_one_graph_for_every_step_and_micro_batch(device, recompu
     torch.compiler.reset()
     backprop.forward = torch.compile(backprop.forward, backend=backend, fullgraph=True)
     losses = {
-        backprop(tokens, tokens, DropoutKey(2**64 - 1, step), 1.0).item() for step in range(3)
+        backprop(Batch(tokens, tokens), DropoutKey(2**64 - 1, step), 1.0).item()
+        for step in range(3)
     }
     assert (len(graphs), len(losses)) == (1, 3)

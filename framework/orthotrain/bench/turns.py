@@ -58,7 +58,7 @@ def _run_wave(
         for job in jobs:
             cache = stack.enter_context(tempfile.TemporaryDirectory()) if cold else None
             caches = {"TRITON_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache} if cache else {}
-            worker = Worker("its process", partial(_work, job, device), environment=caches)
+            worker = Worker("A timing", partial(_work, job, device), environment=caches)
             workers.append(stack.enter_context(closing(worker)))
         waiting = deque(enumerate([_answer(worker) for worker in workers]))
         while waiting:
@@ -77,7 +77,7 @@ def _answer(worker: Worker) -> Any:
     try:
         answer = worker.receive()
     except Died as death:
-        answer = Crash(f"{death.name} {death.how}")
+        answer = Crash(f"its process ended with status {death.code}")
     if answer != _READY:
         worker.close(patience=EXIT_SECONDS)
     return answer

@@ -12,8 +12,8 @@ from orthotrain.cli.app import run_app
 from orthotrain.config import Config
 from orthotrain.errors import RunFailed
 from orthotrain.gates import GateConfig, run_gates
-from orthotrain.gates.checks import Result
-from orthotrain.gates.terminal import show
+from orthotrain.gates.engine.checks import Result
+from orthotrain.gates.reports.terminal import show
 
 SECONDS_BETWEEN_LINES = 30  # of progress, when not on a terminal
 

@@ -3,9 +3,10 @@
 docs/gates.md says what they check and how to read a failure.
 """
 
-from orthotrain.gates.custom import Gate
-from orthotrain.gates.report import GateReport
-from orthotrain.gates.running import preflight, run_gates
-from orthotrain.gates.settings import GateConfig
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.preflighting import preflight
+from orthotrain.gates.running import run_gates
+from orthotrain.gates.subjects.decoder.custom import Gate
 
 __all__ = ["Gate", "GateConfig", "GateReport", "preflight", "run_gates"]

@@ -53,13 +53,7 @@ class Backprop:
             replica = DistributedDataParallel(self.forward, gradient_as_bucket_view=True)
             self.forward, self._deferring_sync = replica, replica.no_sync
 
-    def __call__(
-        self, tokens: Tensor, targets: Tensor, key: DropoutKey, weight: Tensor | float
-    ) -> Tensor:
-        """`accumulate`, for a caller that has the tensors and no `Batch`."""
-        return self.accumulate(Batch(tokens, targets), key, weight)
-
-    def accumulate(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Tensor:
+    def __call__(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Tensor:
         """The summed loss. The gradients are those of `weight` times it.
 
         Summing, and weighting by the whole batch's count, is what makes any split equal no split.

@@ -56,7 +56,7 @@ class TrainStep:
     def _take_step(self) -> Tensor:
         count = counted_targets(self._batch.targets)
         key = DropoutKey(self.config.seed, self._step)
-        loss = self._backprop.accumulate(self._batch, key, self.scaler.scale / count)
+        loss = self._backprop(self._batch, key, self.scaler.scale / count)
         return torch.stack((loss / count, self.apply_gradients()))
 
     @torch.no_grad()

@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 
-from orthotrain.gates.attribution import Finding
-from orthotrain.gates.checks import Result
-from orthotrain.gates.picture import draw_matrix
-from orthotrain.gates.report import GateReport
+from orthotrain.gates.engine.checks import Result
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.reports.picture import draw_matrix
 from orthotrain.measures import Measure
 
 FORMAT_VERSION = 1
@@ -28,7 +28,9 @@ def discard_reports(folder: Path) -> None:
 
 def write_reports(report: GateReport, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "gates.json").write_text(json.dumps(_document(report), indent=1, allow_nan=False))
+    (folder / "gates.json").write_text(
+        json.dumps(_document(report), indent=1, allow_nan=False, default=str)
+    )
     _junit(report).write(folder / "junit.xml", encoding="utf-8", xml_declaration=True)
     _matrix(report, folder)
 
@@ -41,6 +43,8 @@ def _document(report: GateReport) -> dict[str, Any]:
         "skipped": report.skipped,
         "culprits": report.culprits,
         "findings": [_finding(finding) for finding in report.findings],
+        "advice": report.advice,
+        "notes": report.notes,
         "device": report.device,
         "interpreter": report.interpreter,
         "torch": torch.__version__,
@@ -65,6 +69,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
             "direction": at.direction,
             **_measure(at),
         },
+        "cause": finding.cause,
         "reproduce": finding.command,
         "failed": len(finding.failures),
     }
@@ -78,6 +83,7 @@ def _check(result: Result) -> dict[str, Any]:
         **(_measure(result.worst) if result.worst else {}),
         **({"reason": result.reason} if result.reason else {}),
         **({"traceback": result.traceback} if result.traceback else {}),
+        **({"notes": result.notes} if result.notes else {}),
         "seconds": round(result.seconds, 3),
         "measures": [_measure(measure) for measure in result.measures],
     }
@@ -87,7 +93,8 @@ def _measure(measure: Measure) -> dict[str, Any]:
     """JSON has no infinity or NaN, so those are null."""
     error, bound = (x if math.isfinite(x) else None for x in (measure.error, measure.bound))
     side = {"at_least": True} if measure.at_least else {}
-    return {"what": measure.what, "error": error, "bound": bound, **side}
+    place = {"shape": measure.shape, "index": measure.index} if measure.shape is not None else {}
+    return {"what": measure.what, "error": error, "bound": bound, **side, **place}
 
 
 def _junit(report: GateReport) -> ElementTree.ElementTree:

@@ -7,10 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orthotrain.gates.checks import Omitted, Result
-from orthotrain.gates.conformance import Conformance
-from orthotrain.gates.report import GateReport
-from orthotrain.gates.settings import PRECISION
+from orthotrain.gates.engine.checks import Omitted
+from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.settings import describe
 from orthotrain.model.sampling import printable
 
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all
@@ -36,23 +35,18 @@ def show(report: GateReport, console: Console) -> None:
         others = [result for result in finding.failures if result is not finding.example]
         for result in others[:: max(1, len(others) // FAILURES_LISTED)][:FAILURES_LISTED]:
             say(f"  {result.check.name}: {' '.join(result.detail.split())}"[:LONGEST_LINE], "dim")
+    for note in report.notes:
+        say(f"\n{note}", "yellow")
+    if report.advice:
+        say(f"\n{report.advice}")
     say(f"\n{report!r}", "bold red" if report.failed else "bold green")
-
-
-def _subject(result: Result) -> str:
-    check = result.check
-    if isinstance(check, Conformance):
-        return f"{check.op}={check.implementation}"
-    if isinstance(check, Omitted):
-        return check.subject.partition("/")[2]
-    return check.label or check.settings.get(PRECISION, "fp32")
 
 
 def _table(report: GateReport) -> Table:
     groups = defaultdict(list)
     for result in report.results:
         if not isinstance(result.check, Omitted):
-            groups[result.check.layer, _subject(result)].append(result)
+            groups[result.check.layer, result.check.topic].append(result)
     table = Table("layer", "subject", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.columns[1].overflow = "fold"
     for title in "pass", "fail", "skip", "error", "bound":
@@ -77,13 +71,18 @@ def _table(report: GateReport) -> Table:
 def _skips(report: GateReport) -> dict[str, dict[str, None]]:
     """The subjects that were skipped for each reason."""
     skips: dict[str, dict[str, None]] = defaultdict(dict)
+    checked = {
+        describe({key: value})
+        for result in report.results
+        if result.status != "skipped"
+        for key, value in result.check.settings.items()
+    }
     for result in report.results:
         if result.status == "skipped":
-            setting, _, reason = result.reason.partition(" can't serve this call: ")
-            if not reason:
-                setting, _, reason = result.reason.partition(" declines: ")
-            if reason:
-                skips[reason.rstrip(".")][f"{setting.removeprefix('ops.')} (in part)"] = None
+            if result.declined:
+                setting, reason = result.declined
+                in_part = " (in part)" * (setting in checked)
+                skips[reason[:LONGEST_LINE]][setting.removeprefix("ops.") + in_part] = None
             else:
-                skips[result.reason.partition("\n")[0][:LONGEST_LINE]][_subject(result)] = None
+                skips[result.reason.partition("\n")[0][:LONGEST_LINE]][result.check.topic] = None
     return skips

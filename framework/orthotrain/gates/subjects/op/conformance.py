@@ -1,4 +1,4 @@
-"""Layer 1: each implementation alone, against its op's reference in float64."""
+"""The conformance layer: each implementation alone, against its op's reference in float64."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.calls import (
+from orthotrain.gates.engine.checks import Check, Mismatch
+from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.subjects.op.calls import (
     Expectation,
     Upstream,
     argument_names,
@@ -19,11 +21,9 @@ from orthotrain.gates.calls import (
     leaf,
     named_outputs,
 )
-from orthotrain.gates.checks import Check, Mismatch
-from orthotrain.gates.layouts import LAYOUTS, laid_out, storage_bytes
-from orthotrain.gates.saving import save_tensors
-from orthotrain.gates.session import Session
-from orthotrain.gates.settings import PRECISION, dtype_of
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out, storage_bytes
+from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
 from orthotrain.measures import Measure
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
@@ -62,7 +62,11 @@ class Conformance(Check):
 
     @property
     def precision(self) -> str:
-        return str(self.settings.get(PRECISION, "fp32"))
+        return precision_of(self.settings)
+
+    @property
+    def topic(self) -> str:
+        return f"{self.op}={self.implementation}"
 
     @property
     def label(self) -> str:
@@ -80,28 +84,28 @@ class Conformance(Check):
     def family(self) -> str:
         return f"{self.layer}/{self.op}/{self.case}/{self.precision}"
 
-    def measure(self, session: Session) -> Iterator[Measure]:
-        op = session.registry.op(self.op)
+    def measure(self, context: OpContext) -> Iterator[Measure]:
+        op = context.registry.op(self.op)
         cases: list[Case | Property] = [*op.cases(), *op.properties()]
         case = next(one for one in cases if one.name == self.case)
         try:
-            ops = session.remember(repr(self.settings), lambda: session.ops(self.settings))
+            ops = context.cache.get(repr(self.settings), lambda: context.ops(self.settings))
             if isinstance(case, Property):
-                yield from case.measure(getattr(ops, self.op), self._inputs(session))
+                yield from case.measure(getattr(ops, self.op), self._inputs(context))
             else:
-                yield from self._compare(session, case, getattr(ops, self.op))
+                yield from self._compare(context, case, getattr(ops, self.op))
         except Declined as refusal:
             if refusal.broken:
                 raise Mismatch(str(refusal)) from refusal
             raise
 
-    def _inputs(self, session: Session, other: int = 0) -> Inputs:
+    def _inputs(self, context: OpContext, other: int = 0) -> Inputs:
         """A repeated case has values and a key that no earlier call can have left behind."""
-        seed = session.config.seed ^ other ^ (self.variant == "repeated")
-        return Inputs(session.device, dtype_of(self.settings), seed)
+        seed = context.config.seed ^ other ^ (self.variant == "repeated")
+        return Inputs(context.device, dtype_of(self.settings), seed)
 
-    def _expect(self, session: Session, case: Case) -> Expectation:
-        draw = self._inputs(session)
+    def _expect(self, context: OpContext, case: Case) -> Expectation:
+        draw = self._inputs(context)
 
         def upstream(outputs: list[Any]) -> Upstream:
             return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs]
@@ -114,20 +118,22 @@ class Conformance(Check):
                 return torch.full_like(y, SCALAR_UPSTREAM * size)
             return draw.normal(*y.shape, std=size).to(y.dtype)
 
-        op = session.registry.op(self.op)
-        return Expectation(session, op, case.make(draw), draw.dtype, upstream)
+        op = context.registry.op(self.op)
+        return Expectation(context, op, case.make(draw), draw.dtype, upstream)
 
-    def _compare(self, session: Session, case: Case, function: Callable[..., Any]) -> list[Measure]:
+    def _compare(
+        self, context: OpContext, case: Case, function: Callable[..., Any]
+    ) -> list[Measure]:
         key = self.op, self.case, self.precision, self.variant in OWN_VALUES and self.variant
-        expected = session.remember(key, lambda: self._expect(session, case), brief=True)
+        expected = context.latest.get(key, lambda: self._expect(context, case))
         if self.variant == "overflowed":
-            reference = getattr(session.references(dtype_of(self.settings)), self.op)
+            reference = getattr(context.references(dtype_of(self.settings)), self.op)
             hides = _overflows(expected, reference) and not _overflows(expected, function)
             return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
 
         def disturb() -> None:
             if self.variant == "repeated":
-                other = case.make(self._inputs(session, other=0xD15C))
+                other = case.make(self._inputs(context, other=0xD15C))
                 function(*other.args, **other.kwargs)
 
         def save(got: dict[str, Any]) -> None:
@@ -135,10 +141,10 @@ class Conformance(Check):
             given = dict(zip(names, expected.call.tensors(), strict=True))
             upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
             want = expected.exact.tensors
-            save_tensors(session, self, input=given, upstream=upstream, got=got, want=want)
+            save_tensors(context, self, input=given, upstream=upstream, got=got, want=want)
 
         try:
-            with self._surroundings(session.device):
+            with self._surroundings(context.device):
                 disturb()
                 got, measures = self._run(expected, function, disturb)
         except Declined:
@@ -147,7 +153,7 @@ class Conformance(Check):
             save({})
             raise
         measures += expected.compare(got)
-        if self.variant == "repeated" and session.find(self.op, self.implementation).repeatable:
+        if self.variant == "repeated" and context.find(self.op, self.implementation).repeatable:
             again, _ = self._run(expected, function, disturb)
             for name in expected.bounds:
                 what = f"{name}, values that change when repeated (repeatable=False allows that)"
@@ -209,8 +215,9 @@ class Conformance(Check):
             differentiate(retain=True)
             return differentiate()
         except RuntimeError as error:
-            setting = f"ops.{self.op}={self.implementation}"
-            raise Declined(f"{setting} declines: it refuses a second backward") from error
+            setting, reason = f"ops.{self.topic}", "it refuses a second backward"
+            message = f"{setting} declines: {reason}"
+            raise Declined(message, setting=setting, reason=reason) from error
 
     def _arguments(self, expected: Expectation) -> tuple[Call, Upstream]:
         """Fresh copies, so that no two results can share storage."""

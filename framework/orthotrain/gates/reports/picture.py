@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from orthotrain.gates.checks import Result
-from orthotrain.gates.conformance import Conformance
-from orthotrain.gates.orthogonality import Orthogonality
-from orthotrain.gates.settings import PRECISION, abbreviate, without
+from orthotrain.gates.engine.checks import Check, Result
+from orthotrain.gates.engine.settings import abbreviate
 
 CELL = 16  # pixels
 MARGIN = 8
@@ -19,10 +17,10 @@ LEGEND = 0.0, 0.25, 0.5, 0.75, 1.0, 2.0, 100.0
 def draw_matrix(results: Sequence[Result]) -> dict[str, Image.Image]:
     """A picture for each precision. With no combinations, the rows are conformance cases."""
     ran = [result for result in results if result.status != "skipped"]
-    shown = [x for x in ran if isinstance(x.check, Orthogonality)]
+    shown = [x for x in ran if x.check.layer == "orthogonality"]
     groups = defaultdict(list)
-    for result in shown or [x for x in ran if isinstance(x.check, Conformance)]:
-        groups[result.check.settings.get(PRECISION, "fp32")].append(result)
+    for result in shown or [x for x in ran if x.check.layer == "conformance"]:
+        groups[result.check.precision].append(result)
     return {precision: _draw(precision, rows) for precision, rows in groups.items()}
 
 
@@ -35,10 +33,16 @@ def _colour(ratio: float) -> tuple[int, ...]:
     return tuple(round(a + (b - a) * share) for a, b in zip(start, end, strict=True))
 
 
+def _label(check: Check) -> str:
+    """Its settings, less the one that the picture's title gives."""
+    rest = {key: value for key, value in check.settings.items() if value != check.precision}
+    return f"{abbreviate(rest)} {check.label}"
+
+
 def _draw(precision: str, rows: list[Result]) -> Image.Image:
     font = ImageFont.load_default(12)
     columns = list(dict.fromkeys(measure.what for row in rows for measure in row.measures))
-    labels = [f"{abbreviate(without(x.check.settings, PRECISION))} {x.check.label}" for x in rows]
+    labels = [_label(row.check) for row in rows]
     left = round(max(map(font.getlength, labels))) + 2 * MARGIN
     header = round(max(map(font.getlength, ["worst", *columns]))) + MARGIN
     top, right = 3 * CELL + header, left + CELL * (len(columns) + 1)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from orthotrain.gates.checks import Mismatch
-from orthotrain.gates.session import Session
-from orthotrain.measures import FP32_EPSILON, Measure, largest
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.measures import FP32_EPSILON, Measure, largest, located
 from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call
 
@@ -57,17 +57,17 @@ class Expectation:
 
     def __init__(
         self,
-        session: Session,
+        context: OpContext,
         op: Op,
         call: Call,
         dtype: torch.dtype,
         upstream: Callable[[list[Any]], Upstream],
     ) -> None:
         self.op, self.call = op, call
-        self._truth = getattr(session.references(torch.float64), op.name)
+        self._truth = getattr(context.references(torch.float64), op.name)
         own = call.map(leaf)
         self.outputs = named_outputs(
-            getattr(session.references(dtype), op.name)(*own.args, **own.kwargs)
+            getattr(context.references(dtype), op.name)(*own.args, **own.kwargs)
         )
         self.upstream = upstream(list(self.outputs.values()))
         yardstick = self.outputs | backward(op, own, self.outputs, self.upstream)
@@ -135,7 +135,7 @@ class Expectation:
             error = values - want
             if got[name].is_floating_point():  # past the dtype's range, any answer will do
                 error = error.where(want.abs() <= torch.finfo(got[name].dtype).max, 0)
-            yield Measure(name, largest(error), self.bounds[name])
+            yield located(name, largest(error), self.bounds[name], error)
         yield from self.op.limits(self.exact, wide)
 
 

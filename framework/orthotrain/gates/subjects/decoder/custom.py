@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
-from orthotrain.gates.checks import Check, Mismatch
-from orthotrain.gates.session import Session
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.settings import ModelCheck
 from orthotrain.measures import Measure
 from orthotrain.registry import Ops
 
@@ -24,7 +25,7 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Custom(Check):
+class Custom(ModelCheck):
     layer = "custom"
     plugin: int  # its place in the registry, since two packages may use one name
     gate: str
@@ -33,10 +34,10 @@ class Custom(Check):
     def label(self) -> str:
         return self.gate
 
-    def measure(self, session: Session) -> Iterator[Measure]:
-        gates = session.registry.plugins[self.plugin].collect("orthotrain_gates", Gate)
+    def measure(self, context: DecoderContext) -> Iterator[Measure]:
+        gates = context.registry.plugins[self.plugin].collect("orthotrain_gates", Gate)
         answer = next(gate for gate in gates if gate.name == self.gate).check(
-            session.ops(self.settings)
+            context.ops(self.settings)
         )
         if answer is False:
             raise Mismatch("the gate returned False")

@@ -1,6 +1,5 @@
 """Finds the first op call that departs, by checking each call of a pass on its own inputs."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,35 +12,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from orthotrain.gates.calls import Expectation, argument_names, leaf, named_outputs
-from orthotrain.gates.checks import Check, Mismatch
-from orthotrain.gates.orthogonality import STEPS, experiment_for, loss_scale
-from orthotrain.gates.passes import observe
-from orthotrain.gates.session import Session
-from orthotrain.gates.settings import COMPILE, GRAPHS, PROCESSES, chosen_ops, without
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.settings import without
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.orthogonality import STEPS, experiment_for, loss_scale
+from orthotrain.gates.subjects.decoder.passes import observe
+from orthotrain.gates.subjects.decoder.settings import COMPILE, GRAPHS, PROCESSES, ModelCheck
+from orthotrain.gates.subjects.op.calls import Expectation, argument_names, leaf, named_outputs
+from orthotrain.gates.subjects.op.settings import chosen_ops
 from orthotrain.masks import DropoutKey
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.inputs import Call
 from orthotrain.registry.bound import Function
-
-
-@dataclass(frozen=True)
-class Departure(Measure):
-    """Where a fault first shows."""
-
-    op: str = ""
-    direction: str = ""  # forward, recomputed forward, or backward
-    module: str = ""
-
-    @property
-    def layer(self) -> int | None:
-        number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", self.module)
-        return int(number[1]) if number else None
-
-    def __str__(self) -> str:
-        place = f"layer {self.layer} ({self.module})" if self.layer is not None else self.module
-        where = ", ".join(filter(None, (place, self.op, self.direction)))
-        return f"{where}: {super().__str__() if self.error < torch.inf else self.what}"
 
 
 @dataclass
@@ -59,8 +42,8 @@ class _Record:
 class _Recorder:
     """Notes each op call as it ends, and again as its gradients arrive."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, context: DecoderContext) -> None:
+        self.context = context
         self.events: list[tuple[str, _Record]] = []
         self._modules: list[tuple[str, Counter[str]]] = []
         self._first: dict[tuple[str, str, int], _Record] = {}
@@ -101,13 +84,14 @@ class _Recorder:
         module, calls = self._modules[-1] if self._modules else ("", Counter())
         calls[op] += 1
         place, in_backward = (module, op, calls[op]), torch._C._current_graph_task_id() != -1
-        kept = call.map(leaf).map(lambda key: key.snapshot(self.session.device), DropoutKey)
+        kept = call.map(leaf).map(lambda key: key.snapshot(self.context.device), DropoutKey)
         record = _Record(op, module, kept, self._first.get(place) if in_backward else None)
         if not in_backward:
             self._first[place] = record
-        names = argument_names(self.session.registry.op(op), call)
+        names = argument_names(self.context.registry.op(op), call)
         for name, x in zip(names, call.tensors(), strict=True):
-            if x.requires_grad and torch.is_grad_enabled():  # else it's no alias, but the original
+            # With gradients off, `x` is the caller's own tensor, which must not get our hook.
+            if x.requires_grad and torch.is_grad_enabled():
                 x.register_hook(partial(self._arrived, record, record.gradients, f"grad {name}"))
         return record
 
@@ -126,32 +110,31 @@ def _alias(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Trace(Check):
+class Trace(ModelCheck):
     """Gives the first departure, if one eager pass in one process has any."""
 
     layer = "trace"
 
-    def measure(self, session: Session) -> Iterator[Departure]:
-        settings, recorder = without(self.settings, COMPILE, GRAPHS, PROCESSES), _Recorder(session)
-        experiment, ops = experiment_for(session, settings), session.ops(settings, recorder.wrap)
-        model, scale = experiment.build(ops), loss_scale(session, experiment, ops.dtype)
+    def measure(self, context: DecoderContext) -> Iterator[Departure]:
+        settings, recorder = without(self.settings, COMPILE, GRAPHS, PROCESSES), _Recorder(context)
+        experiment, ops = experiment_for(context, settings), context.ops(settings, recorder.wrap)
+        model, scale = experiment.build(ops), loss_scale(context, experiment, ops.dtype)
         recorder.watch(model)
         with suppress(Exception), set_checkpoint_early_stop(False):  # the events lead up to it
             observe(experiment, model, ops, STEPS[:2], switches=settings, loss_scale=scale)
         for direction, record in recorder.events:
             judged = _judge(
-                session, record, direction, ops.dtype, record.op in chosen_ops(settings)
+                context, record, direction, ops.dtype, record.op in chosen_ops(settings)
             )
             if failing := next((measure for measure in judged if not measure.holds), None):
                 if direction == "forward" and record.original:
                     direction = "recomputed forward"
-                sizes = failing.what, failing.error, failing.bound
-                yield Departure(*sizes, op=record.op, direction=direction, module=record.module)
+                yield Departure.of(failing, record.op, direction, record.module)
                 return
 
 
 def _judge(
-    session: Session, record: _Record, direction: str, dtype: torch.dtype, suspect: bool
+    context: DecoderContext, record: _Record, direction: str, dtype: torch.dtype, suspect: bool
 ) -> Iterator[Measure]:
     """A suspect is held to its reference, and any call to what it gave before being recomputed."""
     if record.error:
@@ -160,8 +143,8 @@ def _judge(
     if not (suspect or recomputed):
         return
     upstream = [record.upstream.get(name) for name in record.outputs]
-    op = session.registry.op(record.op)
-    expected = Expectation(session, op, record.call, dtype, lambda _: upstream)
+    op = context.registry.op(record.op)
+    expected = Expectation(context, op, record.call, dtype, lambda _: upstream)
     try:
         expected.require_alike(record.outputs)
     except Mismatch as mismatch:

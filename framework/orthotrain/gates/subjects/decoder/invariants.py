@@ -1,4 +1,4 @@
-"""Layer 2: what must hold of a model, whichever implementations it has."""
+"""The invariants layer: what must hold of a model, whichever implementations it has."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from orthotrain.errors import Declined
-from orthotrain.gates.checks import Check
-from orthotrain.gates.orthogonality import loss_scale, target
-from orthotrain.gates.passes import Experiment, Observation, observe
-from orthotrain.gates.session import Session
-from orthotrain.gates.settings import DROPOUT, Settings, dtype_of, without
+from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.settings import Settings, without
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.orthogonality import loss_scale, target
+from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.settings import DROPOUT, ModelCheck
+from orthotrain.gates.subjects.op.settings import dtype_of
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
 
@@ -20,17 +22,20 @@ VISIBLE_CHANGE = 1e-4  # of the logits
 GRADIENT_FLOOR = 1e-3  # of an elementwise relative error's denominator
 
 
-class Sides:
-    """Runs the sides of an invariant. They share implementations, but for the one it varies."""
+class Passes:
+    """Runs the passes that an invariant compares.
 
-    def __init__(self, session: Session, settings: Settings, p: float) -> None:
-        self.session, self.settings, self.p = session, settings, p
+    They share implementations, but for the one it varies.
+    """
+
+    def __init__(self, context: DecoderContext, settings: Settings, p: float) -> None:
+        self.context, self.settings, self.p = context, settings, p
         self.dtype = dtype_of(settings)
-        model = session.model(settings | {DROPOUT: p}, narrow=True)
-        self.experiment = Experiment(model, BATCH_SIZE, session.config.seed, stirred=False)
-        self.repeatable = all(x.repeatable for x in session.ops(settings).implementations.values())
+        model = context.models.serving(settings | {DROPOUT: p}, narrow=True)
+        self.experiment = Experiment(model, BATCH_SIZE, context.config.seed, sharpened=False)
+        self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
         # Larger logits carry larger absolute errors to the few that happen to lie near 0.
-        self.logit_floor = 1e-4 if model.width <= 32 and not session.own_model else 1e-2
+        self.logit_floor = 1e-4 if model.width <= 32 and not context.own_model else 1e-2
 
     def run(self, p: float, *, training: bool = True, baseline: str = "") -> Observation:
         """One step, with the op `baseline` put back to its baseline."""
@@ -38,25 +43,25 @@ class Sides:
         experiment = dataclasses.replace(self.experiment.with_dropout(p), training=training)
 
         def look() -> Observation:
-            ops = self.session.ops(settings)
-            scale = loss_scale(self.session, self.experiment, self.dtype)
+            ops = self.context.ops(settings)
+            scale = loss_scale(self.context, self.experiment, self.dtype)
             return observe(experiment, experiment.build(ops), ops, [1], loss_scale=scale)[0]
 
-        return self.session.remember((repr(settings), repr(experiment)), look)
+        return self.context.cache.get((repr(settings), repr(experiment)), look)
 
     def identical(self, a: Observation, b: Observation, p: float) -> Iterator[Measure]:
         """Bit for bit, unless an implementation has declared that it sums in any order."""
         if self.repeatable:
             yield from (Measure(name, largest(a[name] - b[name]), 0) for name in a)
         else:
-            derived = target(self.session, self.experiment.with_dropout(p), self.dtype, 1)
+            derived = target(self.context, self.experiment.with_dropout(p), self.dtype, 1)
             yield from (*derived.compare(a), *derived.compare(b))
 
     def require_dropout(self) -> None:
         """A model of the user's own needn't have any."""
-        if self.session.own_model:
+        if self.context.own_model:
             with_it, without_it = (
-                target(self.session, self.experiment.with_dropout(p), self.dtype, 1).truth["logits"]
+                target(self.context, self.experiment.with_dropout(p), self.dtype, 1).truth["logits"]
                 for p in (self.p, 0)
             )
             if torch.equal(with_it, without_it):
@@ -71,17 +76,19 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
     return (_relative(a, b, name, GRADIENT_FLOOR, bound) for name in a if name.startswith("grad"))
 
 
-def _zero_is_no_dropout(sides: Sides) -> Iterator[Measure]:
-    return sides.identical(sides.run(0), sides.run(0, training=False), p=0)
+def _zero_is_no_dropout(passes: Passes) -> Iterator[Measure]:
+    return passes.identical(passes.run(0), passes.run(0, training=False), p=0)
 
 
-def _eval_drops_nothing(sides: Sides) -> Iterator[Measure]:
-    return sides.identical(sides.run(sides.p, training=False), sides.run(0, training=False), p=0)
+def _eval_drops_nothing(passes: Passes) -> Iterator[Measure]:
+    return passes.identical(
+        passes.run(passes.p, training=False), passes.run(0, training=False), p=0
+    )
 
 
-def _training_drops(sides: Sides) -> Iterator[Measure]:
-    sides.require_dropout()
-    training, evaluating = sides.run(sides.p), sides.run(0, training=False)
+def _training_drops(passes: Passes) -> Iterator[Measure]:
+    passes.require_dropout()
+    training, evaluating = passes.run(passes.p), passes.run(0, training=False)
     yield Measure(
         "values not finite", sum((~x.isfinite()).sum().item() for x in training.values()), 0
     )
@@ -89,36 +96,36 @@ def _training_drops(sides: Sides) -> Iterator[Measure]:
     yield Measure("change of the logits", change, VISIBLE_CHANGE, at_least=True)
 
 
-def _masks_follow_the_step(sides: Sides) -> Iterator[Measure]:
-    sides.require_dropout()
-    ops, experiment = sides.session.ops(sides.settings), sides.experiment
+def _masks_follow_the_step(passes: Passes) -> Iterator[Measure]:
+    passes.require_dropout()
+    ops, experiment = passes.context.ops(passes.settings), passes.experiment
     model, tokens = experiment.build(ops), experiment.batch(1)[0].to(ops.device)
-    first = sides.run(sides.p)
+    first = passes.run(passes.p)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
         later = model(tokens, key=experiment.key(torch.tensor(2, device=ops.device)))
     change = largest(later.cpu() - first["logits"])
     yield Measure("change of the logits at the next step", change, VISIBLE_CHANGE, at_least=True)
-    scale = loss_scale(sides.session, experiment, sides.dtype)
+    scale = loss_scale(passes.context, experiment, passes.dtype)
     (again,) = observe(experiment, model, ops, [1], loss_scale=scale)
-    yield from sides.identical(first, again, sides.p)
+    yield from passes.identical(first, again, passes.p)
 
 
-def _recompute_equals_off(sides: Sides) -> Iterator[Measure]:
-    off, on = sides.run(sides.p, baseline="recompute"), sides.run(sides.p)
-    if not sides.repeatable:
-        return sides.identical(off, on, sides.p)
-    return _gradients(off, on, 1e-4 if sides.dtype == torch.float32 else 5e-3)
+def _recompute_equals_off(passes: Passes) -> Iterator[Measure]:
+    off, on = passes.run(passes.p, baseline="recompute"), passes.run(passes.p)
+    if not passes.repeatable:
+        return passes.identical(off, on, passes.p)
+    return _gradients(off, on, 1e-4 if passes.dtype == torch.float32 else 5e-3)
 
 
-def _attention_equals_composed(sides: Sides) -> Iterator[Measure]:
-    composed, other = sides.run(sides.p, baseline="attention"), sides.run(sides.p)
-    yield from (_relative(composed, other, x, sides.logit_floor, 1e-3) for x in ("logits", "loss"))
+def _attention_equals_composed(passes: Passes) -> Iterator[Measure]:
+    composed, other = passes.run(passes.p, baseline="attention"), passes.run(passes.p)
+    yield from (_relative(composed, other, x, passes.logit_floor, 1e-3) for x in ("logits", "loss"))
     yield from _gradients(composed, other, 2e-2)
 
 
 @dataclass(frozen=True)
 class Rule:
-    measure: Callable[[Sides], Iterator[Measure]]
+    measure: Callable[[Passes], Iterator[Measure]]
     p: float
     varies: str | None = None  # the op whose implementations it holds against their baseline
     fp32_only: bool = False
@@ -135,7 +142,7 @@ RULES = {
 
 
 @dataclass(frozen=True)
-class Invariant(Check):
+class Invariant(ModelCheck):
     layer = "invariants"
     rule: str
 
@@ -147,6 +154,6 @@ class Invariant(Check):
     def implied(self) -> Settings:
         return {DROPOUT: p} if (p := RULES[self.rule].p) else {}
 
-    def measure(self, session: Session) -> Iterator[Measure]:
+    def measure(self, context: DecoderContext) -> Iterator[Measure]:
         rule = RULES[self.rule]
-        return rule.measure(Sides(session, self.settings, rule.p))
+        return rule.measure(Passes(context, self.settings, rule.p))

@@ -8,18 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from orthotrain.batch import IGNORED_TARGET
+from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
-from orthotrain.gates.settings import COMPILE, GRAPHS, MICRO_BATCH, PROCESSES, STRATEGY, Settings
+from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.subjects.decoder.settings import (
+    COMPILE,
+    GRAPHS,
+    MICRO_BATCH,
+    PROCESSES,
+    STRATEGY,
+)
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, autocast, counted_targets
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
-
-# "logits", "token losses", "loss", and "grad <parameter>" of the mean loss, all in float64.
-Observation = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Experiment:
     seed: int
     training: bool = True
     # Freshly drawn weights attend evenly and scale by 1, which would hide faults in both.
-    stirred: bool = True
+    sharpened: bool = True
 
     def with_dropout(self, p: float) -> "Experiment":
         model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
@@ -40,7 +45,7 @@ class Experiment:
     def build(self, ops: Ops) -> nn.Module:
         model = build_model(self.model, ops, seed=self.seed).train(self.training)
         generator = torch.Generator().manual_seed(self.seed)
-        for weight in model.parameters() if self.stirred else ():
+        for weight in model.parameters() if self.sharpened else ():
             std = weight.shape[1:].numel() ** -0.5 if weight.ndim > 1 else 0.1
             weight.detach().add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
             weight.detach().copy_(weight.float())  # a float64 model must have the same weights
@@ -67,7 +72,10 @@ def observe(
     switches: Settings | None = None,
     loss_scale: float = 1.0,
 ) -> list[Observation]:
-    """One observation for each step, all with the same weights."""
+    """One observation for each step, all with the same weights.
+
+    Each has "logits", "token losses", "loss", and "grad <parameter>" of the mean loss, in float64.
+    """
     switches = switches or {}
     if switches.get(COMPILE):
         torch.compiler.reset()  # past its limit of recompiles it would quietly run eagerly
@@ -87,7 +95,7 @@ def observe(
         with torch.no_grad(), autocast(ops.device, ops.dtype):
             logits = backprop.forward(tokens, key=experiment.key(number))
         weight = loss_scale / counted_targets(targets).double()
-        loss = backprop(tokens, targets, experiment.key(number), weight)
+        loss = backprop(Batch(tokens, targets), experiment.key(number), weight)
         losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
         seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
         for name, x in reversed(list(model.named_parameters())):  # as backward meets them

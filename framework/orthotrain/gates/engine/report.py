@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from orthotrain.errors import RunFailed
-from orthotrain.gates.attribution import Finding
-from orthotrain.gates.checks import Result
-from orthotrain.gates.settings import Settings
+from orthotrain.gates.engine.checks import Result
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.engine.settings import Settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,8 +15,9 @@ class GateReport:
     device: str  # in words; it says so if kernels ran in Triton's interpreter
     interpreter: bool
     level: str
-    method: str  # how layer 3's combinations were picked
+    method: str  # how the combinations were picked
     seconds: float
+    advice: str = ""  # such as the largest combination that is safe
 
     @property
     def passed(self) -> int:
@@ -35,9 +36,16 @@ class GateReport:
         """The smallest failing sets of settings."""
         return [finding.culprit for finding in self.findings]
 
+    @property
+    def notes(self) -> list[str]:
+        """What to know of how the checks were made, such as that a weaker one had to serve."""
+        return list(dict.fromkeys(note for result in self.results for note in result.notes))
+
     def explain(self) -> str:
-        """Each culprit, with its error, its place and the command that reproduces it."""
-        return "\n\n".join(map(str, self.findings))
+        """Each culprit with its error, its place and how to reproduce it, then advice and notes."""
+        said = {note for finding in self.findings for note in finding.example.notes}
+        notes = [note for note in self.notes if note not in said]
+        return "\n\n".join(filter(None, [*map(str, self.findings), self.advice, *notes]))
 
     def raise_if_failed(self) -> None:
         if self.failed:

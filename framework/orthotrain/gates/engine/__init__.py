@@ -1,0 +1,1 @@
+"""Picks combinations, compares, shrinks a failure and isolates a crash, for any subject."""

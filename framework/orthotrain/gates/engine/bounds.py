@@ -1,0 +1,71 @@
+"""What a pass should give, and how far from that rounding alone can take each tensor."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.measures import Measure, located, rms
+
+# The tensors that a pass gave, by name. A gradient's name starts with "grad ".
+Observation = dict[str, Tensor]
+
+FACTOR = 3  # a tensor may be this many times as far off as its yardstick is
+
+
+@dataclass(frozen=True)
+class Target:
+    truth: Observation
+    bounds: dict[str, float]  # on the RMS error of each tensor
+
+    def measure(self, name: str, got: Tensor) -> Measure:
+        want = self.truth[name]
+        if got.shape != want.shape:
+            raise Mismatch(f"{name} is {tuple(got.shape)}, not {tuple(want.shape)}")
+        error = difference(got, want)
+        return located(name, rms(error), self.bounds[name], error)
+
+    def compare(self, got: Observation) -> Iterator[Measure]:
+        return (self.measure(name, got[name]) for name in self.truth)
+
+
+def derive_target(
+    truth: Observation,
+    yardstick: Mapping[str, float],
+    *,
+    roundings: float,
+    neighbours: float,
+) -> Target:
+    """`yardstick` has each tensor's RMS error in a pass that is known to be sound.
+
+    That can vanish by chance, so each bound also has a floor: `roundings` times the tensor's own
+    size. A gradient that cancels to nothing still carries the rounding of what it was made from,
+    so its floor is at least `neighbours` times the size of a typical gradient.
+    """
+    sizes = {name: size_of(x) for name, x in truth.items()}
+    gradients = {name: size for name, size in sizes.items() if is_gradient(name)}
+    typical = statistics.median(gradients.values())
+    bounds = {
+        name: FACTOR * yardstick[name]
+        + max(roundings * size, neighbours * typical if name in gradients else 0)
+        for name, size in sizes.items()
+    }
+    return Target(truth, bounds)
+
+
+def is_gradient(name: str) -> bool:
+    return name.startswith("grad ")
+
+
+def difference(got: Tensor, want: Tensor) -> Tensor:
+    """Zero where both have the same infinity or both have NaN, as masked outputs may."""
+    error = got - want
+    if error.sum().isfinite():
+        return error
+    return error.where((got != want) & ~(got.isnan() & want.isnan()), 0)
+
+
+def size_of(x: Tensor) -> float:
+    return rms(x.nan_to_num(0, 0, 0))

@@ -1,0 +1,162 @@
+"""One check: what to run, and how it came out."""
+
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.context import Context
+from orthotrain.gates.engine.settings import Settings, abbreviate
+from orthotrain.gates.engine.state import plain_state, products_are_coarse
+from orthotrain.measures import Measure
+
+Status = Literal["passed", "failed", "skipped"]
+
+
+class Mismatch(AssertionError):
+    """A failure that has no size, such as a wrong shape."""
+
+
+class Note(str):
+    """What a reader must know of how a check was made. A check yields it among its measures."""
+
+
+@dataclass(frozen=True)
+class Check(ABC):
+    """Plain data, so that it can be sent to a worker."""
+
+    layer: ClassVar[str]
+    settings: Settings
+
+    @abstractmethod
+    def measure(self, context: Any) -> Iterable[Measure | Note]:
+        """Raises `Declined` to be skipped. Any other exception is a failure."""
+
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, (self.layer, self.label, abbreviate(self.settings))))
+
+    @property
+    def label(self) -> str:
+        """What `gate.case` calls it."""
+        return ""
+
+    @property
+    def precision(self) -> str:
+        """Reports draw one picture for each precision."""
+        return "fp32"
+
+    @property
+    def topic(self) -> str:
+        """Reports count the checks of one layer and topic in one row."""
+        return self.label or self.precision
+
+    @property
+    def implied(self) -> Settings:
+        """Settings that it turns on by itself."""
+        return {}
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether it needs the device's memory to itself."""
+        return False
+
+    @property
+    def fragile(self) -> bool:
+        """Whether an error in it can leave the process unfit for further checks."""
+        return False
+
+    @property
+    def family(self) -> str:
+        """Checks of one family share references, so they go to one worker."""
+        return f"{self.layer}/{abbreviate(self.settings)}"
+
+
+@dataclass(frozen=True)
+class Omitted(Check):
+    """Stands for checks that can't run here, so that the report says why."""
+
+    layer = "omitted"
+    subject: str
+    reason: str | Declined
+
+    @property
+    def name(self) -> str:
+        return self.subject
+
+    @property
+    def topic(self) -> str:
+        return self.subject.partition("/")[2]
+
+    def measure(self, context: Context) -> Iterable[Measure]:
+        raise self.reason if isinstance(self.reason, Declined) else Declined(self.reason)
+
+
+@dataclass(frozen=True)
+class Result:
+    check: Check
+    status: Status
+    measures: list[Measure] = field(default_factory=list)
+    reason: str = ""  # for a skip, or for a failure that has no measure
+    traceback: str = ""
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
+    declined: tuple[str, str] | None = None  # the one setting that caused a skip, and its reason
+
+    @property
+    def worst(self) -> Measure | None:
+        """The first measure that fails, or else the one that comes closest."""
+        failing = next((measure for measure in self.measures if not measure.holds), None)
+        return failing or max(self.measures, key=lambda measure: measure.ratio, default=None)
+
+    @property
+    def detail(self) -> str:
+        return self.reason or str(self.worst or "")
+
+
+Perform = Callable[[Check], Result]
+
+
+def perform(check: Check, context: Context) -> Result:
+    """Run a check in this process. An exception is its result, and goes no further."""
+    start, found, reason, trace, declined = time.perf_counter(), [], "", "", None
+    status: Status = "passed"
+    try:
+        with plain_state(context.device), _watching_defaults():
+            found = list(check.measure(context))
+    except Declined as error:
+        status, reason = "skipped", str(error)
+        declined = (error.setting, error.reason) if error.setting else None
+    except Mismatch as error:
+        status, reason = "failed", str(error)
+    except (Exception, SystemExit) as error:
+        too_large = check.exclusive and isinstance(error, torch.OutOfMemoryError)
+        status = "skipped" if too_large else "failed"
+        reason, trace = f"raised {type(error).__name__}: {error}", traceback.format_exc()
+    measures = [one for one in found if isinstance(one, Measure)]
+    if not all(measure.holds for measure in measures):
+        status = "failed"
+    notes = tuple(dict.fromkeys(str(one) for one in found if isinstance(one, Note)))
+    seconds = time.perf_counter() - start
+    return Result(check, status, measures, reason, trace, seconds, notes, declined)
+
+
+@contextmanager
+def _watching_defaults() -> Iterator[None]:
+    """Fails a check that changes how PyTorch computes, as a run would feel that everywhere."""
+    dtype = torch.get_default_dtype()
+    try:
+        yield
+    finally:
+        changes = {
+            "default dtype": torch.get_default_dtype() != dtype,
+            "precision of fp32 products": products_are_coarse(),
+        }
+        if changed := " and ".join(what for what, holds in changes.items() if holds):
+            raise Mismatch(f"it changed PyTorch's {changed} for the whole process")

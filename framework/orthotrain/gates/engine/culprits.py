@@ -1,0 +1,92 @@
+"""From failed checks to culprits: the smallest sets of settings that fail."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from orthotrain.gates.engine.checks import Perform, Result
+from orthotrain.gates.engine.settings import Settings, describe, includes, without
+from orthotrain.measures import Measure
+
+
+@dataclass(frozen=True)
+class Departure(Measure):
+    """Where a fault first shows."""
+
+    op: str = ""  # what was being computed: the name of an op, or of a module's class
+    direction: str = ""  # forward, recomputed forward, or backward
+    module: str = ""
+
+    @classmethod
+    def of(cls, measure: Measure, op: str, direction: str, module: str) -> "Departure":
+        return cls(**vars(measure), op=op, direction=direction, module=module)
+
+    @property
+    def layer(self) -> int | None:
+        number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", self.module)
+        return int(number[1]) if number else None
+
+    def __str__(self) -> str:
+        place = f"layer {self.layer} ({self.module})" if self.layer is not None else self.module
+        where = ", ".join(filter(None, (place, self.op, self.direction)))
+        has_size = self.error < torch.inf or self.shape
+        return f"{where}: {super().__str__() if has_size else self.what}"
+
+
+@dataclass
+class Finding:
+    culprit: Settings
+    example: Result  # a failure that has no more than the culprit's settings
+    command: str  # reproduces the example
+    departure: Departure | None = None
+    failures: list[Result] = field(default_factory=list)
+    cause: str | None = None  # in a sentence, if it is a known one
+    any_value: Collection[str] = ()  # settings that fail alike whatever their value, as a rate does
+
+    def explains(self, settings: Settings) -> bool:
+        """Whether the settings include the culprit."""
+        exact = without(self.culprit, *self.any_value)
+        return self.culprit.keys() <= settings.keys() and includes(settings, exact)
+
+    def __str__(self) -> str:
+        lines = {
+            "Culprit": describe(self.culprit),
+            "Check": f"{self.example.check.name} ({len(self.failures)} failed in all)",
+            "Failure": self.example.detail,
+            "Departs at": self.departure,
+            "Cause": self.cause,
+            "Note": " ".join(self.example.notes),
+            "Reproduce": self.command,
+        }
+        return "\n".join(f"{label + ':':<12}{text}" for label, text in lines.items() if text)
+
+
+def shrink(
+    failure: Result, perform: Perform, simpler: Callable[[Settings], Iterable[Settings]]
+) -> Result:
+    """Go on to one of the `simpler` settings for as long as the check still fails with it."""
+    for settings in simpler(failure.check.settings):
+        result = perform(dataclasses.replace(failure.check, settings=settings))
+        if result.status == "failed":
+            return shrink(result, perform, simpler)
+    return failure
+
+
+def attribute(failures: Iterable[Result], blame: Callable[[Result], Finding]) -> list[Finding]:
+    """One finding for each culprit. A failure is blamed only if no earlier finding explains it."""
+    findings: list[Finding] = []
+    for failure in failures:
+        suspects = failure.check.settings | failure.check.implied
+        finding = next((one for one in findings if one.explains(suspects)), None)
+        if finding is None:
+            new = blame(failure)
+            finding = next((one for one in findings if one.culprit == new.culprit), new)
+            if finding is new:
+                absorbed = [one for one in findings if new.explains(one.culprit)]
+                new.failures += [result for one in absorbed for result in one.failures]
+                findings = [one for one in findings if all(one is not x for x in absorbed)] + [new]
+        finding.failures.append(failure)
+    return sorted(findings, key=lambda one: (len(one.culprit), describe(one.culprit)))

@@ -1,0 +1,97 @@
+"""What the engine asks of a subject, and how it runs one: plan, perform, blame and report."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import closing
+
+import torch
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.checks import Check, Perform, Result
+from orthotrain.gates.engine.context import Context
+from orthotrain.gates.engine.culprits import Finding, attribute
+from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.workers import Pool, Progress
+
+# A failure in an earlier layer is the easier one to read, so it becomes its culprit's example.
+BLAMING_ORDER = "conformance", "orthogonality", "invariants", "custom"
+REASONS_SHOWN = 4  # in the error for a run that checked nothing
+
+
+class Suite(ABC):
+    """The checks of one subject, and how to explain their failures.
+
+    Making one raises `UsageError` if what was asked for can't run here, or selects nothing.
+    """
+
+    context: Context
+    checks: list[Check]  # the first to be run
+    method = ""  # how the combinations were picked, in words
+
+    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+        """More checks, in the light of those so far. It is asked until it gives none."""
+        return []
+
+    @abstractmethod
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        """The culprit of a failure."""
+
+    @abstractmethod
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        """Fill in where the fault first shows, and its cause if that is known."""
+
+    def advise(self, results: list[Result], findings: list[Finding], perform: Perform) -> str:
+        """What to do about all the findings."""
+        return ""
+
+    def named(self) -> dict[str, Callable[[Settings], bool]]:
+        """What the user asked for by name, and how to tell the checks that are about it."""
+        return {}
+
+    def workers(self) -> int:
+        """How many processes to run checks in. With 0 they run in this one."""
+        return self.context.gate.workers or 0
+
+
+def run_suite(suite: Suite, progress: Progress = lambda result, total: None) -> GateReport:
+    start, context = time.perf_counter(), suite.context
+    results: list[Result] = []
+    findings: list[Finding] = []
+    with closing(Pool(context, suite.workers())) as pool:
+        checks = suite.checks
+        while checks:
+            results += pool.perform_all(checks, progress, total=len(results) + len(checks))
+            findings = find_culprits(suite, results, pool.perform)
+            checks = suite.further_checks(results, findings)
+        for finding in findings:
+            suite.diagnose(finding, pool.perform)
+        advice = suite.advise(results, findings, pool.perform)
+    device = "the CPU" + (", with GPU kernels in Triton's interpreter" * context.interpreted)
+    if context.device.type == "cuda":
+        device = torch.cuda.get_device_name(context.device)
+    seconds = time.perf_counter() - start
+    return GateReport(
+        results, findings, device, context.interpreted, context.level, suite.method, seconds, advice
+    )
+
+
+def find_culprits(suite: Suite, results: list[Result], perform: Perform) -> list[Finding]:
+    """The findings that, together, account for every failure."""
+    failures = [result for result in results if result.status == "failed"]
+    failures.sort(key=lambda x: (BLAMING_ORDER.index(x.check.layer), len(x.check.settings)))
+    return attribute(failures, lambda failure: suite.blame(failure, results, perform))
+
+
+def refuse_only_skips(suite: Suite, results: list[Result]) -> None:
+    """What was named must have been checked, or a green run would say nothing about it."""
+    groups = {
+        f"{name} can't": [result for result in results if is_about(result.check.settings)]
+        for name, is_about in suite.named().items()
+    }
+    for subject, about in (groups | {"Nothing that was selected can": results}).items():
+        if about and all(result.status == "skipped" for result in about):
+            reasons = list(dict.fromkeys(result.reason for result in about))
+            shown = "\n".join(reasons[:REASONS_SHOWN])
+            raise Declined(f"{subject} run here: every check was skipped.\n{shown}")

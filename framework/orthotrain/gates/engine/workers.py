@@ -1,0 +1,160 @@
+"""Runs checks in other processes: side by side, and where a crash is only one failed check."""
+
+import gc
+import os
+import random
+import sys
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from queue import LifoQueue
+
+import torch
+
+from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
+from orthotrain.gates.engine.context import Context
+from orthotrain.processes import Died, Holder
+
+Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
+
+MOST_WORKERS = 16
+GPU_BYTES_EACH = 2 << 30  # a CUDA context, and the tensors of a medium case
+CHECKS_EACH = 8  # fewer wouldn't repay a worker's start
+LONG_RUN = 500  # checks, from which even two workers on a CPU repay their start
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+
+
+def workers_for(checks: int, device: torch.device) -> int:
+    """As many workers as repay their start on this machine, which may be none."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = min(cores, MOST_WORKERS, checks // CHECKS_EACH)
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return max(1, min(count, free // GPU_BYTES_EACH))
+    return count if count >= (2 if checks >= LONG_RUN else 4) else 0
+
+
+class Pool:
+    """Performs each check once, in one of `size` workers, or with none in this process."""
+
+    def __init__(self, context: Context, size: int) -> None:
+        self.context = context
+        self.slots = [_Slot(context) for _ in range(size)]
+        self._known: dict[str, Result] = {}
+        self._idle: LifoQueue[_Slot] = LifoQueue()  # the last one used has the warmest caches
+        for slot in self.slots:
+            self._idle.put(slot)
+
+    def perform(self, check: Check) -> Result:
+        if repr(check) not in self._known:
+            self._known[repr(check)] = self._perform(check)
+        return self._known[repr(check)]
+
+    def perform_all(self, checks: Sequence[Check], progress: Progress, total: int) -> list[Result]:
+        """The results in the order of `checks`. Those that need the whole device go last, alone."""
+        results: dict[int, Result] = {}
+        threads, over = ThreadPoolExecutor(max(1, len(self.slots))), threading.Event()
+
+        def perform_batch(batch: list[int]) -> dict[int, Result]:
+            return {i: self.perform(checks[i]) for i in batch if not over.is_set()}
+
+        try:
+            futures = [threads.submit(perform_batch, batch) for batch in self._batches(checks)]
+            for future in as_completed(futures):
+                for i, result in future.result().items():
+                    results[i] = result
+                    progress(result, total)
+        finally:
+            over.set()
+            threads.shutdown(wait=False, cancel_futures=True)
+        for i, check in enumerate(checks):
+            if i not in results:
+                results[i] = self.perform(check)
+                progress(results[i], total)
+        return [results[i] for i in range(len(checks))]
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.close()
+
+    def _perform(self, check: Check) -> Result:
+        if not self.slots or isinstance(check, Omitted):
+            return perform(check, self.context)
+        slot = self._idle.get()
+        try:
+            return slot.perform(check)
+        finally:
+            self._idle.put(slot)
+
+    def _batches(self, checks: Sequence[Check]) -> list[list[int]]:
+        """The checks that can run side by side, in batches for one worker each."""
+        shared = [i for i, check in enumerate(checks) if self.slots and not check.exclusive]
+        if self.context.device.type == "cuda":
+            # Neighbours need the same kernels, and would all compile them at the same time.
+            random.Random(0).shuffle(shared)
+            return [[i] for i in shared]
+        families = defaultdict(list)
+        for i in shared:
+            families[checks[i].family].append(i)
+        return list(reversed(families.values()))  # the long ones, on whole models, go first
+
+
+def crash_reason(error: Died | TimeoutError, context: Context) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it was still running after gate.timeout={context.gate.timeout:g} seconds"
+    how = f"signal {-error.code}" if error.code < 0 else f"status {error.code}"
+    return f"its process died with {how}"
+
+
+class _Slot:
+    """Has one worker, which is started on first use and again after a crash."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._worker: Holder | None = None
+
+    def perform(self, check: Check) -> Result:
+        result: Result
+        try:
+            worker = self._worker or self._start()
+            worker.send(partial(_perform_there, check))
+            result, healthy = worker.receive(self.context.gate.timeout)
+        except (Died, TimeoutError) as error:
+            reason = crash_reason(error, self.context)
+            result, healthy = Result(check, "failed", reason=reason), False
+        if not healthy:
+            self.close()
+        return result
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+    def _start(self) -> Holder:
+        make = partial(_set_up_worker, self.context)
+        worker = self._worker = Holder("A gate's worker", make, environment=_ENVIRONMENT, threads=1)
+        worker.receive()
+        return worker
+
+
+def _set_up_worker(context: Context) -> Context:
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # it mends what it warns of
+    return context
+
+
+def _perform_there(check: Check, context: Context) -> tuple[Result, bool]:
+    """The result, and whether the worker can go on. A bad access spoils a CUDA context for good."""
+    result = perform(check, context)
+    if context.device.type == "cuda":
+        try:
+            torch.cuda.synchronize(context.device)
+            if check.exclusive:
+                gc.collect()
+                torch.cuda.empty_cache()
+        except RuntimeError:
+            return result, False
+    return result, not (result.traceback and check.fragile)

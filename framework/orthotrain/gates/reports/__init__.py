@@ -1,0 +1,1 @@
+"""A report on the terminal, in files and as a picture."""

@@ -1,0 +1,1 @@
+"""What can be gated: an op, our decoder, or any module."""

@@ -1,0 +1,77 @@
+"""Which combinations of the trainer's switches each layer tries."""
+
+import itertools
+from contextlib import suppress
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.combinations import distinct
+from orthotrain.gates.engine.settings import Settings, without
+from orthotrain.gates.subjects.decoder.axes import TrainerSwitches
+from orthotrain.gates.subjects.decoder.settings import DROPOUT, GRAPHS, MICRO_BATCH, SLOW
+from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
+
+
+def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:
+    """The combinations of the orthogonality layer, and how they were picked."""
+    context, values = switches.context, switches.values
+    everything = switches.axes()
+    fast = everything.holding(*SLOW)
+    if context.level == "brief" and context.gate.vary:
+        found, method = fast.cover(1), "each setting at least once"
+    elif any(values[key][0] for key in SLOW):
+        # The named switch is in every row, so each pair of the others makes three with it.
+        found, method = fast.cover(2), "every pair, with the named slow switch"
+    elif (product := fast.product(context.gate.max_combinations)) is not None:
+        found, method = product, "the whole product"
+    else:
+        found, method = fast.cover(3), "a covering array of strength 3"
+    if fast.values != values:
+        found += everything.cover(3, given=found)
+        method += ", and strength 3 with the slow switches"
+    held = {k: v for key in (MICRO_BATCH, *SLOW) for k, v in values[key][0].items()}
+    for one in _as_train_picks(switches, values[DROPOUT][-1]):
+        options = (one | graphs | held for graphs in reversed(values[GRAPHS]))
+        found += itertools.islice(filter(switches.runs, options), 1)
+    return distinct(found), method
+
+
+def default_combinations(switches: TrainerSwitches) -> list[Settings]:
+    """What `train` would pick with dropout on, at each precision."""
+    found = _as_train_picks(switches, {DROPOUT: 0.2}) or _as_train_picks(switches, {})
+    count = 1 if switches.context.level == "brief" else None
+    return [without(one, DROPOUT) for one in found[:count]]
+
+
+def each_implementation(switches: TrainerSwitches, unvaried: str = "") -> list[Settings]:
+    """The default combinations, and enough others to meet each implementation."""
+    found = default_combinations(switches)
+    if switches.context.level == "brief":
+        return found
+    # With dropout and in fp32 where an implementation allows it, since more shows there.
+    for dropout, precision in itertools.product(({DROPOUT: 0.2}, {}), switches.values[PRECISION]):
+        axes = switches.axes(switches.ops | {PRECISION: [precision], DROPOUT: [dropout]})
+        for one in axes.holding(unvaried).cover(1):
+            met = {choice for old in found for choice in chosen_ops(old).items()}
+            if chosen_ops(one).items() - met:
+                found.append(without(one, DROPOUT))
+    return found
+
+
+def _as_train_picks(switches: TrainerSwitches, dropout: Settings) -> list[Settings]:
+    """What `train` would pick, at each precision that it can."""
+    context, found = switches.context, []
+    choices = context.named
+    if not context.gate.vary:
+        choices = {op.name: op.baseline for op in context.registry.ops.values()} | choices
+    for precision in switches.values[PRECISION]:
+        for shape in context.models.candidates(dropout):
+            with suppress(Declined):
+                names = switches.bind(choices, shape, precision).names
+                picked = {
+                    f"ops.{op}": name
+                    for op, name in names.items()
+                    if {f"ops.{op}": name} in switches.ops.get(f"ops.{op}", ())
+                }
+                found.append(picked | precision | dropout)
+                break
+    return found

@@ -1,0 +1,90 @@
+"""The context of checks on a whole model: it makes the user's model small enough to try."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from orthotrain.config import ModelConfig
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.subjects.decoder.settings import ATTENTION_DROPOUT, DROPOUT
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
+from orthotrain.ops.contract import Request
+from orthotrain.registry import model_request
+
+SEQUENCE_LENGTH = 141  # ends inside the second tile of 128
+INTERPRETED_LENGTH = 37  # the interpreter takes milliseconds for each row
+
+
+class DecoderContext(OpContext):
+    @property
+    def own_model(self) -> bool:
+        """Whether the model is a class of the user's own."""
+        return self.config.model._target_ != ModelConfig._target_
+
+    @functools.cached_property
+    def models(self) -> "SmallModels":
+        return SmallModels(self)
+
+
+class SmallModels:
+    """A few small shapes of the user's model, since an implementation may decline the first."""
+
+    def __init__(self, context: OpContext) -> None:
+        self.context = context
+        self._reasons = functools.cache(self._ask)
+        self._shapes = {narrow: list(self._shrunk(narrow)) for narrow in (False, True)}
+
+    def serving(self, settings: Settings, *, narrow: bool = False) -> ModelConfig:
+        """The first of a few small models that the combination can serve, or else `Declined`."""
+        refusals = []
+        for shape in self.candidates(settings, narrow=narrow):
+            refusal = self._refusal(settings, shape)
+            if not refusal:
+                return shape
+            refusals.append(refusal)
+        raise refusals[0]
+
+    def candidates(self, settings: Settings, *, narrow: bool = False) -> Iterator[ModelConfig]:
+        p, attention_p = settings.get(DROPOUT, 0.0), settings.get(ATTENTION_DROPOUT)
+        for shape in self._shapes[narrow]:
+            yield dataclasses.replace(shape, dropout=p, attention_dropout=attention_p)
+
+    def _refusal(self, settings: Settings, shape: ModelConfig) -> Declined | None:
+        for op, name in chosen_ops(settings).items():
+            request = model_request(op, shape, self.context.device, dtype_of(settings))
+            if reasons := self._reasons(op, name, request):
+                return self.context.find(op, name).declined("declines", reasons)
+        return None
+
+    def _ask(self, op: str, name: str, request: Request) -> list[str]:
+        return self.context.find(op, name).reasons(request)
+
+    def _shrunk(self, narrow: bool) -> Iterator[ModelConfig]:
+        """The user's model made small. `narrow` starts from the size that the invariants assume."""
+        context = self.context
+        yours = context.config.model
+        short = dataclasses.replace(
+            yours,
+            layers=(1 if context.interpreted else 2) * (2 if narrow else 1),
+            sequence_length=INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH,
+            vocab_size=16 if narrow else 61,
+        )
+
+        def two_heads(size: int, mlp_width: int = 40) -> ModelConfig:
+            kv_heads = 1 if yours.key_value_heads < yours.heads else None
+            return dataclasses.replace(
+                short,
+                heads=2,
+                kv_heads=kv_heads,
+                head_dim=None,
+                width=2 * size,
+                mlp_width=mlp_width,
+            )
+
+        if narrow:
+            yield two_heads(16)
+        elif context.level == "brief" and not context.interpreted and yours.width <= 1024:
+            yield short  # with so few combinations, the real width is affordable
+        yield from (two_heads(yours.head_size), two_heads(64, 256), two_heads(128, 512), short)

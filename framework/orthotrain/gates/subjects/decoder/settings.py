@@ -1,0 +1,32 @@
+"""The trainer's switches, by the keys that set them on the command line.
+
+The reference combination has none of them: the baseline of each op, fp32, no dropout, and one
+eager pass in one process.
+"""
+
+from dataclasses import dataclass
+
+from orthotrain.gates.engine.checks import Check
+from orthotrain.gates.subjects.op.settings import precision_of
+
+DROPOUT = "model.dropout"
+ATTENTION_DROPOUT = "model.attention_dropout"
+MICRO_BATCH = "trainer.micro_batch_size"
+GRAPHS = "trainer.cuda_graphs"
+COMPILE = "trainer.compile"
+PROCESSES = "trainer.processes"
+STRATEGY = "trainer.strategy"
+SLOW = COMPILE, PROCESSES
+
+
+@dataclass(frozen=True)
+class ModelCheck(Check):
+    """A check whose settings are these."""
+
+    @property
+    def precision(self) -> str:
+        return precision_of(self.settings)
+
+    @property
+    def fragile(self) -> bool:
+        return GRAPHS in self.settings  # a capture that breaks off leaves its stream unusable

@@ -1,0 +1,164 @@
+"""What `orthotrain gate` checks with no subject: the installed ops, alone and in the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orthotrain.config import ModelConfig
+from orthotrain.errors import Declined
+from orthotrain.gates.config import LAYERS
+from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
+from orthotrain.gates.engine.culprits import Departure, Finding, shrink
+from orthotrain.gates.engine.settings import Settings, without
+from orthotrain.gates.subjects.decoder.axes import TrainerSwitches
+from orthotrain.gates.subjects.decoder.combinations import (
+    combinations,
+    default_combinations,
+    each_implementation,
+)
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.custom import Custom, Gate
+from orthotrain.gates.subjects.decoder.invariants import RULES, Invariant
+from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
+from orthotrain.gates.subjects.decoder.settings import (
+    ATTENTION_DROPOUT,
+    DROPOUT,
+    PROCESSES,
+    SLOW,
+    STRATEGY,
+)
+from orthotrain.gates.subjects.decoder.tracing import Trace
+from orthotrain.gates.subjects.op.conformance import Conformance
+from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
+from orthotrain.gates.subjects.op.suite import OpSuite
+
+
+class DecoderSuite(OpSuite):
+    context: DecoderContext
+
+    def plan(self) -> Iterator[Check]:
+        yield from super().plan()
+        gate = self.context.gate
+        layers = ({gate.layer} if gate.layer else set(LAYERS)) - {"conformance"}
+        if gate.case:
+            layers -= {"orthogonality"}  # whose checks have no label to match
+        if layers and not gate.op:
+            yield from self._model_checks(layers)
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        if isinstance(failure.check, Conformance):
+            return super().blame(failure, results, perform)
+        failure = shrink(failure, perform, _simpler)
+        check, context = failure.check, self.context
+        culprit = check.settings | check.implied
+        if not check.settings and isinstance(check, Custom):
+            culprit = {"gate.case": check.gate}
+        elif not chosen_ops(check.settings) and (context.own_model or not check.settings):
+            culprit = {"model._target_": context.config.model._target_} | culprit
+        return Finding(culprit, failure, self._reproduce_in_model(check), any_value=[DROPOUT])
+
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        """The op call in the model, if the fault shows in one, and else the tensor that failed."""
+        checks = (result.check for result in (finding.example, *finding.failures))
+        if first := next((x for x in checks if isinstance(x, Orthogonality | Invariant)), None):
+            for measure in perform(Trace(first.settings | first.implied)).measures:
+                if isinstance(measure, Departure):
+                    finding.departure = measure
+                    return
+        check, worst = finding.example.check, finding.example.worst
+        if not isinstance(check, Orthogonality | Invariant):
+            super().diagnose(finding, perform)
+        elif worst and not (worst.holds or worst.at_least):
+            op, backward = " or ".join(chosen_ops(finding.culprit)), "grad" in worst.what
+            parameter = worst.what.removeprefix("grad ") if backward else ""
+            direction = "backward" if backward else "forward"
+            finding.departure = Departure.of(worst, op, direction, parameter)
+
+    def _reproduce_in_model(self, check: Check) -> str:
+        context = self.context
+        settings = check.settings | {PRECISION: check.precision}
+        settings |= dict(_model_overrides(context.config.model))
+        settings |= {"gate.vary": False, "gate.layer": check.layer}
+        if isinstance(check, Orthogonality):
+            settings[DROPOUT] = check.settings.get(DROPOUT, 0)
+        else:
+            settings["gate.case"] = check.label
+        if context.gate.level != "default":
+            settings["gate.level"] = context.gate.level
+        return self.command(settings)
+
+    def _model_checks(self, layers: set[str]) -> Iterator[Check]:
+        switches = TrainerSwitches(self.context)
+        _refuse_unless_trainable(switches)
+        if "invariants" in layers:
+            yield from (check for check in _invariants(switches) if self.selects(check.label))
+        if "custom" in layers:
+            yield from self._custom(each_implementation(switches))
+        if "orthogonality" in layers:
+            picked, self.method = combinations(switches)
+            if not picked:
+                reasons = (str(reason).rstrip(".") for reason in switches.omitted.values())
+                raise Declined(f"No combination can run: {'; '.join(reasons)}.")
+            yield from map(Orthogonality, picked)
+            for subject, reason in switches.omitted.items():
+                yield Omitted({}, f"orthogonality/{subject}", reason)
+
+    def _custom(self, chosen: list[Settings]) -> Iterator[Check]:
+        context = self.context
+        for index, plugin in enumerate(context.registry.plugins):
+            try:
+                gates = plugin.collect("orthotrain_gates", Gate)
+            except Exception:  # as with an op's cases
+                yield Custom({}, index, plugin.name)
+                continue
+            for gate in (gate for gate in gates if self.selects(gate.name)):
+                if gate.slow and context.level != "full" and not context.gate.case:
+                    yield Omitted({}, f"custom/{gate.name}", "it takes gate.level=full")
+                else:
+                    yield from (Custom(settings, index, gate.name) for settings in chosen)
+
+
+def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
+    # Recompute has an invariant of its own, so the others needn't vary it.
+    everyone = each_implementation(switches, unvaried="ops.recompute")
+    for name, rule in RULES.items():
+        chosen = everyone
+        if rule.varies:
+            key = f"ops.{rule.varies}"
+            values = [value for value in switches.ops.get(key, ()) if value]
+            chosen = [one | value for one in default_combinations(switches) for value in values]
+        for settings in chosen:
+            if not (rule.fp32_only and PRECISION in settings):
+                yield Invariant(settings, name)
+
+
+def _refuse_unless_trainable(switches: TrainerSwitches) -> None:
+    """The named implementations must serve some model. If not, say what `train` would."""
+    context, refusals = switches.context, []
+    for precision in switches.values[PRECISION]:
+        for dropout in switches.values[DROPOUT]:
+            for shape in context.models.candidates(dropout):
+                try:
+                    switches.bind(context.named, shape, precision)
+                except Declined as refusal:
+                    refusals.append(refusal)
+                else:
+                    return
+    raise refusals[0]
+
+
+def _simpler(settings: Settings) -> Iterator[Settings]:
+    """Each way to drop a setting, the slow ones first, with those that mean nothing without it."""
+    dependents = {PROCESSES: [STRATEGY]}
+    if settings.get(ATTENTION_DROPOUT) == 0:
+        dependents[DROPOUT] = [ATTENTION_DROPOUT]
+    for key in sorted(settings, key=lambda key: key not in SLOW):
+        yield without(settings, key, *dependents.get(key, ()))
+
+
+def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
+    """What the gates take from the user's model, where that isn't the default."""
+    replaced = "layers", "sequence_length", "vocab_size", "dropout", "attention_dropout", "options"
+    for name, default in vars(ModelConfig()).items():
+        if name not in replaced and getattr(model, name) != default:
+            yield f"model.{name}", getattr(model, name)
+    yield from ((f"++model.options.{name}", value) for name, value in model.options.items())

@@ -1,0 +1,107 @@
+"""The context of checks on ops: it binds the implementations that a combination names."""
+
+import dataclasses
+import os
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orthotrain.config import PRECISIONS, Config
+from orthotrain.devices import choose_device
+from orthotrain.errors import UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.context import Cache, Context
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
+from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
+from orthotrain.registry.bound import Wrapper, checked
+
+
+class References(Ops):
+    """Every op as its own reference, or as its yardstick, with no plugin in the way."""
+
+    def __init__(
+        self, registry: Registry, device: torch.device, dtype: torch.dtype, wrap: Wrapper | None
+    ) -> None:
+        self.implementations, self.device, self.dtype = {}, device, dtype
+        for name, op in registry.ops.items():
+            meaning = op.reference if dtype == torch.float64 else op.yardstick or op.reference
+            one = self.implementations[name] = Implementation(name, op.baseline, meaning)
+            unchecked = dataclasses.replace(op, check=lambda *args, **kwargs: None)
+            function = checked(unchecked, one, {"ops": self} if one.declares("ops") else {})
+            setattr(self, name, wrap(name, function) if wrap else function)
+
+
+class OpContext(Context):
+    def __init__(
+        self,
+        config: Config,
+        gate: GateConfig,
+        registry: Registry | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        device = choose_device("cpu" if gate.interpreter else config.trainer.device)
+        super().__init__(gate, device, folder)
+        self.config, self.registry = config, registry or default_registry()
+        self.named = named_choices(config.ops, self.registry)
+        self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
+        self.latest = Cache(size=1)  # for the reference's results on a case, which are large
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the installed plugins for itself."""
+        return type(self), (self.config, self.gate, None, self.folder)
+
+    @property
+    def portable(self) -> bool:
+        """Whether another process can import the same plugins and model."""
+        installed = entry_points(group="orthotrain").names
+        in_memory = any(plugin.name not in installed for plugin in self.registry.plugins)
+        return not in_memory and not self.config.model._target_.startswith("__main__")
+
+    @property
+    def precisions(self) -> list[str]:
+        """The one that was named, or else all that work here."""
+        if (named := self.config.trainer.precision) != "auto":
+            return [named]
+        on_gpu = self.device.type == "cuda"
+        lacks_bf16 = torch.cuda.get_device_capability(self.device) < (8, 0) if on_gpu else False
+        # The interpreter's bf16 matrix product is wrong.
+        return [x for x in PRECISIONS if x != "bf16" or not (lacks_bf16 or self.interpreted)]
+
+    def candidates(self, op: str) -> list[str]:
+        """The implementations of an op that the run is asked about."""
+        if op in self.named:
+            return [self.named[op]]
+        return self.registry.names(op) if self.gate.vary else []
+
+    def obstacle(self, op: str, name: str) -> str | None:
+        """Why nothing at all can be asked of an implementation here."""
+        try:
+            one = self.find(op, name)
+        except UsageError as clash:
+            return str(clash)
+        if one.runs_on(self.device):
+            return None
+        return f"it runs on {' or '.join(one.devices or ())}, not {self.device.type}"
+
+    def find(self, op: str, name: str) -> Implementation:
+        return self.registry.find(op, name, self.device)
+
+    def ops(self, settings: Settings, wrap: Wrapper | None = None) -> Ops:
+        """Exactly this combination, with the baseline of each op that it doesn't mention."""
+        names = {op.name: op.baseline for op in self.registry.ops.values()} | chosen_ops(settings)
+        return Ops(
+            self.registry,
+            {op: self.find(op, name) for op, name in names.items()},
+            device=self.device,
+            dtype=dtype_of(settings),
+            plugins=self.config.plugins,
+            wrap=wrap,
+        )
+
+    def references(self, dtype: torch.dtype) -> Ops:
+        """In float64 the truth, and in a working dtype the yardstick."""
+        return self.cache.get(dtype, lambda: References(self.registry, self.device, dtype, None))

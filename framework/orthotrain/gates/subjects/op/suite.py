@@ -1,0 +1,160 @@
+"""The conformance checks that a run's settings come to, and who is to blame when one fails."""
+
+import fnmatch
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.config import LEVELS
+from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
+from orthotrain.gates.engine.commands import command_line
+from orthotrain.gates.engine.culprits import Departure, Finding
+from orthotrain.gates.engine.settings import Settings, describe, includes, without
+from orthotrain.gates.engine.suite import Suite
+from orthotrain.gates.engine.workers import workers_for
+from orthotrain.gates.subjects.op.conformance import VARIANTS, Conformance
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
+from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.ops.contract import Case, Op, Property, Request
+
+SIZES = "small", "medium", "large"  # each level adds the next
+
+
+class OpSuite(Suite):
+    context: OpContext
+
+    def __init__(self, context: OpContext, *, only_named: bool = False) -> None:
+        """`only_named` leaves out the conformance of the ops that are at auto."""
+        self.context, self.only_named, gate = context, only_named, context.gate
+        self._labels: set[str] = set()
+        for op, name in context.named.items():
+            context.find(op, name)
+            if why := context.obstacle(op, name):
+                raise Declined(_cannot_run(op, name, why, context))
+        self.checks = list(self.plan())
+        if not self.checks or (gate.case and all(isinstance(x, Omitted) for x in self.checks)):
+            known = f" The cases are {', '.join(sorted(self._labels))}." if self._labels else ""
+            asked = {f"gate.{key}": getattr(gate, key) for key in ("layer", "op", "case")}
+            selection = describe({key: value for key, value in asked.items() if value})
+            raise UsageError(f"{selection} selects no check.{known}")
+        for number, problem in enumerate(context.registry.problems, start=1):
+            self.checks.append(Omitted({}, f"plugins/broken plugin {number}", problem))
+
+    def plan(self) -> Iterator[Check]:
+        context, gate = self.context, self.context.gate
+        if gate.layer in (None, "conformance"):
+            for op in [context.registry.op(gate.op)] if gate.op else context.registry.ops.values():
+                if op.name in context.named or not self.only_named:
+                    yield from self._conformance(op)
+
+    def selects(self, label: str) -> bool:
+        """Whether `gate.case` matches. The labels that were asked about are listed if none does."""
+        if label.rpartition(".")[2] not in VARIANTS:
+            self._labels.add(label)
+        return fnmatch.fnmatchcase(label, self.context.gate.case or "*")
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        """The precision shares the blame only if the implementation is sound in fp32."""
+        check = failure.check
+        assert isinstance(check, Conformance)
+        alone = without(check.settings, PRECISION)
+        in_fp32 = {
+            result.status
+            for result in results
+            if isinstance(result.check, Conformance) and result.check.settings == alone
+        }
+        culprit = check.settings if in_fp32 - {"skipped"} == {"passed"} else alone
+        return Finding(culprit, failure, self.reproduce(check))
+
+    def reproduce(self, check: Conformance) -> str:
+        selection = {PRECISION: check.precision, "gate.op": check.op, "gate.case": check.label}
+        return self.command(check.settings | selection)
+
+    def command(self, settings: Settings) -> str:
+        """The command with these settings, and with the run's own device, seed and options."""
+        context, config, settings = self.context, self.context.config, dict(settings)
+        if context.interpreted:
+            settings["gate.interpreter"] = True
+        elif config.trainer.device != "auto":
+            settings["trainer.device"] = config.trainer.device
+        if config.seed:
+            settings["seed"] = config.seed
+        for plugin in config.plugins:
+            given, defaults = (context.registry.options(plugin, x) for x in (config.plugins, None))
+            for name, value in vars(given).items() if given else ():
+                if value != getattr(defaults, name):
+                    settings[f"plugins.{plugin}.{name}"] = value
+        return command_line(settings)
+
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        check, worst = finding.example.check, finding.example.worst
+        if isinstance(check, Conformance) and worst and not (worst.holds or worst.at_least):
+            direction = "backward" if "grad" in worst.what else "forward"
+            finding.departure = Departure.of(worst, check.op, direction, "")
+
+    def named(self) -> dict[str, Callable[[Settings], bool]]:
+        chosen = [{f"ops.{op}": name} for op, name in self.context.named.items()]
+        return {describe(one): partial(includes, part=one) for one in chosen}
+
+    def workers(self) -> int:
+        context = self.context
+        if not context.portable:
+            return 0
+        asked = context.gate.workers
+        return workers_for(len(self.checks), context.device) if asked is None else asked
+
+    def _conformance(self, op: Op) -> Iterator[Check]:
+        """Case by case, so that implementations share the work of the reference."""
+        context, names = self.context, []
+        for name in context.candidates(op.name):
+            if why := context.obstacle(op.name, name):
+                yield Omitted({}, f"conformance/{op.name}={name}", why)
+            else:
+                names.append(name)
+        try:
+            cases: list[Case | Property] = [*op.cases(), *op.properties()]
+        except Exception:  # the plugin's own, which a check will raise again and report
+            yield from (Conformance({f"ops.{op.name}": name}, op.name, "cases") for name in names)
+            return
+        # A built-in reference is plain PyTorch, where strides and manners of calling don't matter.
+        plain = op.baseline if op.name in BUILT_IN_OPS and op.name not in context.named else None
+        kernels = [
+            x for x in names if x != plain or context.find(op.name, x).function is not op.reference
+        ]
+        for index, case in enumerate(cases):
+            if SIZES.index(case.size) > LEVELS.index(context.level) and not context.gate.case:
+                continue
+            variants = [""]
+            if isinstance(case, Case) and (case.varied or index == 0):
+                variants += [
+                    x for x in VARIANTS if x != "other-gpu" or context.device.type != "cpu"
+                ]
+            wanted = {name: self._precisions(op, name, case) for name in names}
+            for precision in context.precisions:
+                for variant in variants:
+                    tried = kernels if variant else names
+                    for name in (name for name in tried if precision in wanted[name]):
+                        settings = {f"ops.{op.name}": name} | precision_setting(precision)
+                        check = Conformance(settings, op.name, case.name, case.size, variant)
+                        if self.selects(check.label):
+                            yield check
+
+    def _precisions(self, op: Op, name: str, case: Case | Property) -> list[str]:
+        """All that apply, but only the finest for a case that is slow on this device."""
+        context, one = self.context, self.context.find(op.name, name)
+        if isinstance(case, Property) and not case.binds(name, context.device.type):
+            return []
+        wanted = [x for x in context.precisions if x in case.precisions]
+        on_cpu = context.device.type == "cpu" and context.level != "full"
+        if case.size == "large" or (case.size == "medium" and on_cpu):
+            requests = {x: Request(context.device, dtype_of({PRECISION: x})) for x in wanted}
+            return ([x for x in wanted if not one.reasons(requests[x])] or wanted)[:1]
+        return wanted
+
+
+def _cannot_run(op: str, name: str, why: str, context: OpContext) -> str:
+    advice = f"Use ops.{op}=auto"
+    if context.device.type == "cpu" and not context.interpreted:
+        advice += ", or run on a GPU. For Triton kernels, gate.interpreter=true may serve"
+    return f"ops.{op}={name} can't run here: {why}.\n{advice}."
