@@ -14,6 +14,10 @@ from orthotrain.errors import UsageError as UsageError
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
+from orthotrain.gates import Subject as Subject
+from orthotrain.gates import Switch as Switch
+from orthotrain.gates import gate_function as gate_function
+from orthotrain.gates import gate_model as gate_model
 from orthotrain.gates import run_gates as run_gates
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl

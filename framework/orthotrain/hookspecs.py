@@ -10,12 +10,14 @@ A plugin is a module named by an entry point:
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 if TYPE_CHECKING:
-    from orthotrain import Gate, Implementation, Listener, Op, Run
+    from torch import nn
+
+    from orthotrain import Gate, Implementation, Listener, Op, Run, Subject, Switch
 
 API_VERSION = 1
 
@@ -36,6 +38,24 @@ def orthotrain_ops() -> list[Op]:
 @hookspec
 def orthotrain_gates() -> list[Gate]:
     """Further checks for `orthotrain gate` to run."""
+
+
+@hookspec
+def orthotrain_switches(model: nn.Module, batch: Any) -> list[Switch]:
+    """Switches to vary on a user's model, if it is of a kind that the plugin knows.
+
+    They replace a built-in axis of the same name.
+    """
+
+
+@hookspec
+def orthotrain_subject(name: str, seed: int) -> Subject | None:
+    """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's."""
+
+
+@hookspec
+def orthotrain_adapt_subject(subject: Subject) -> Subject | None:
+    """A subject to gate in place of this one, such as a copy with a plainer reference."""
 
 
 @hookspec

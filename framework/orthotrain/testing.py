@@ -6,6 +6,7 @@ test_gates = gate_tests({"rmsnorm": "mine"})
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,10 +14,10 @@ from typing import Any
 import pytest
 
 from orthotrain.config import Config
-from orthotrain.gates import GateConfig
+from orthotrain.gates import GateConfig, Subject
 from orthotrain.gates.engine.checks import Check, Result, perform
 from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.engine.suite import find_culprits, refuse_only_skips
+from orthotrain.gates.engine.suite import Suite, find_culprits, refuse_only_skips
 from orthotrain.gates.running import make_suite
 from orthotrain.registry import Registry
 
@@ -26,6 +27,7 @@ __all__ = ["gate_tests"]
 def gate_tests(
     ops: Mapping[str, str] | None = None,
     *,
+    subject: Subject | Callable[[], Subject] | str | None = None,
     config: Config | None = None,
     registry: Registry | None = None,
     **gate: Any,
@@ -33,14 +35,22 @@ def gate_tests(
     """A test function with one test for each check. Give it a name that starts with `test_`.
 
     The implementations in `ops` get their own conformance checks, and are held fixed while the
-    other switches vary. Further keywords are the settings under `gate`, such as `level="brief"`.
-    Naming one that can't run here is an error at collection.
+    other switches vary. Naming one that can't run here is an error at collection. A `subject`, a
+    function that returns one, or its name as on the command line, is gated in their place. Further
+    keywords are the settings under `gate`, such as `level="brief"`.
     """
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     only_named = any(name != "auto" for name in config.ops.values())
-    suite = make_suite(config, GateConfig(**gate), registry, only_named=only_named)
-    checks, perform_here = suite.checks, partial(perform, context=suite.context)
+    suite = make_suite(
+        config,
+        GateConfig(**gate),
+        registry,
+        subject=subject() if callable(subject) else subject,
+        caller=sys._getframe(1),
+        only_named=only_named,
+    )
+    checks, perform_here = _all_checks(suite), partial(perform, context=suite.context)
     results: list[Result] = []
     explained: list[Finding] = []
 
@@ -62,3 +72,12 @@ def gate_tests(
             pytest.fail(f"{result.detail}\n{result.traceback}\n{finding}", pytrace=False)
 
     return test
+
+
+def _all_checks(suite: Suite) -> list[Check]:
+    """Tests are listed before any is run, so plan as if each check will pass."""
+    checks, new = [], suite.checks
+    while new:
+        checks += new
+        new = suite.further_checks([Result(check, "passed") for check in checks], [])
+    return checks

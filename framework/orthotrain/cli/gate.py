@@ -20,6 +20,7 @@ SECONDS_BETWEEN_LINES = 30  # of progress, when not on a terminal
 
 @dataclass(kw_only=True)
 class GateRun(Config):
+    subject: str | None = None  # module:function, or a plugin's name; our own decoder when unset
     gate: GateConfig = field(default_factory=GateConfig)
 
 
@@ -45,7 +46,9 @@ def gate(config: GateRun, folder: Path) -> None:
                 last_line = time.monotonic()
                 console.print(state)
 
-        report = run_gates(config, config.gate, folder=folder, progress=advance)
+        report = run_gates(
+            config, config.gate, subject=config.subject, folder=folder, progress=advance
+        )
     show(report, console)
     if report.failed:
         raise RunFailed(f"The gates failed. Every check is in {folder / 'gates.json'}.")

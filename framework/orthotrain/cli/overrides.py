@@ -15,6 +15,7 @@ PATH_KEYS = (
     "data.cache_dir",
     "resume",
     "init_from",
+    "subject",
     "hydra.run.dir",
     "hydra.sweep.dir",
 )

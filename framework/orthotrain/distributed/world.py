@@ -86,7 +86,7 @@ def run_ranks(
     """
     devices = [_rank_device(device, rank, processes) for rank in range(processes)]
     with tempfile.TemporaryDirectory() as folder:
-        meeting = (Path(folder) / "store").as_uri()
+        meeting = Path(folder) / "store"
         ranks = {
             f"Rank {rank}": partial(_be_rank, function, devices, rank, meeting)
             for rank in range(processes)
@@ -106,14 +106,21 @@ def torchrun_group(device: str) -> Iterator[torch.device]:
         yield own
 
 
-def _be_rank(
-    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, meeting: str
-) -> Value:
-    os.environ["LOCAL_WORLD_SIZE"] = str(len(devices))
+@contextmanager
+def local_group(device: torch.device, rank: int, size: int, meeting: Path) -> Iterator[None]:
+    """Join the other processes of this machine that name the same `meeting`, a new file."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(size)
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _group(devices[rank], init_method=meeting, rank=rank, world_size=len(devices)):
+    with _group(device, init_method=meeting.as_uri(), rank=rank, world_size=size):
+        yield
+
+
+def _be_rank(
+    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, meeting: Path
+) -> Value:
+    with local_group(devices[rank], rank, len(devices), meeting):
         return function(devices[rank])
 
 

@@ -6,7 +6,18 @@ docs/gates.md says what they check and how to read a failure.
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.preflighting import preflight
-from orthotrain.gates.running import run_gates
+from orthotrain.gates.running import gate_function, gate_model, run_gates
 from orthotrain.gates.subjects.decoder.custom import Gate
+from orthotrain.gates.subjects.module.subject import Subject, Switch
 
-__all__ = ["Gate", "GateConfig", "GateReport", "preflight", "run_gates"]
+__all__ = [
+    "Gate",
+    "GateConfig",
+    "GateReport",
+    "Subject",
+    "Switch",
+    "gate_function",
+    "gate_model",
+    "preflight",
+    "run_gates",
+]

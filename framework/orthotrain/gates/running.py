@@ -1,19 +1,35 @@
 """The ways into the gates. Each makes a subject's suite, and hands it to the engine."""
 
+import dataclasses
 import os
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
-from orthotrain.config import Config, require
+import torch
+from torch import nn
+
+from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.calling import same_call
+from orthotrain.gates.engine.commands import command_line
 from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.suite import Suite, refuse_only_skips, run_suite
 from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.reports.files import discard_reports, write_reports
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.suite import DecoderSuite
+from orthotrain.gates.subjects.module.loading import load_subject
+from orthotrain.gates.subjects.module.subject import Loss, Subject, Switch
+from orthotrain.gates.subjects.module.suite import ModuleSuite
+from orthotrain.gates.subjects.op.function import FunctionSuite
+from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Registry, default_registry
 
 
@@ -21,17 +37,87 @@ def run_gates(
     config: Config | None = None,
     gate: GateConfig | None = None,
     *,
+    subject: Subject | str | None = None,
     registry: Registry | None = None,
     folder: Path | str | None = None,
     progress: Progress = lambda result, total: None,
 ) -> GateReport:
     """Vary every switch that `config` leaves at auto, and hold each named one.
 
-    With a `folder`, the report is also written there. A failed check doesn't raise; naming
-    something that can't run here does.
+    With a `subject`, or its name as on the command line, gate that instead. With a `folder`, the
+    report is also written there. A failed check doesn't raise; naming what can't run here does.
     """
     folder = _cleared(folder)
-    return _run(make_suite(config, gate, registry, folder), progress)
+    suite = make_suite(config, gate, registry, folder, subject=subject, caller=sys._getframe(1))
+    return _run(suite, progress)
+
+
+def gate_model(
+    model: nn.Module | Subject,
+    batch: Any = None,
+    loss: Loss | None = None,
+    *,
+    switches: Sequence[Switch | str] | None = None,
+    seed: int = 0,
+    gate: GateConfig | None = None,
+    registry: Registry | None = None,
+    folder: Path | str | None = None,
+    **settings: Any,
+) -> GateReport:
+    """Check that no switch, alone or with others, changes the model's outputs or gradients.
+
+    `loss(model, batch)` returns a scalar, or (sum, count). It is `model(**batch).loss` by default.
+    The model, the generators and PyTorch's flags come back as they were. Further keywords are
+    settings under `gate`, such as `level="full"` or `only={"checkpoint": "reentrant"}`.
+    """
+    arguments = {"model": model, "batch": batch, "loss": loss, "switches": switches}
+    arguments |= {"seed": seed or None, "gate": gate, "registry": registry, **settings}
+    reproduce = same_call(sys._getframe(1), "gate_model", arguments)
+    subject = model if isinstance(model, Subject) else Subject(model, batch)
+    given = {"batch": batch, "loss": loss, "switches": switches}
+    subject = dataclasses.replace(subject, **{k: x for k, x in given.items() if x is not None})
+    if isinstance(settings.get("only"), Mapping):
+        settings["only"] = describe(settings["only"]) if settings["only"] else "none"
+    suite = ModuleSuite(
+        subject,
+        _with_settings(gate, settings),
+        registry or default_registry(),
+        seed=Config(seed=seed).seed,
+        folder=_cleared(folder),
+        reproduce=reproduce,
+    )
+    return _run(suite)
+
+
+def gate_function(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    make: Callable[[Inputs], Call],
+    *,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    seed: int = 0,
+    gate: GateConfig | None = None,
+    folder: Path | str | None = None,
+    **settings: Any,
+) -> GateReport:
+    """Hold a function's outputs and gradients to those of `reference`, run in float64.
+
+    `make(draw)` returns the `Call` to try. It is tried in each precision, memory layout and manner
+    of calling, and on extreme values. Further keywords are settings under `gate`.
+    """
+    arguments: Settings = {"function": function, "reference": reference, "make": make}
+    arguments |= {"device": str(device), "seed": seed or None, "gate": gate, **settings}
+    suite = FunctionSuite(
+        function,
+        reference,
+        make,
+        Config(seed=seed, trainer=TrainerConfig(device=str(device), precision=precision)),
+        _with_settings(gate, settings),
+        folder=_cleared(folder),
+        reproduce=same_call(sys._getframe(1), "gate_function", arguments),
+    )
+    return _run(suite)
 
 
 def make_suite(
@@ -40,12 +126,65 @@ def make_suite(
     registry: Registry | None,
     folder: Path | None = None,
     *,
+    subject: Subject | str | None = None,
+    caller: FrameType | None = None,
     only_named: bool = False,
 ) -> Suite:
+    """`caller` is the frame that has a name for `subject`, if that is no name itself."""
     config, gate = config or Config(), gate or GateConfig()
-    if gate.interpreter:
-        _choose_interpreter(config, registry)
-    return DecoderSuite(DecoderContext(config, gate, registry, folder), only_named=only_named)
+    if subject is None:
+        for name in (name for name in ("switches", "only") if getattr(gate, name) is not None):
+            raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
+        if gate.interpreter:
+            _choose_interpreter(config, registry)
+        return DecoderSuite(DecoderContext(config, gate, registry, folder), only_named=only_named)
+
+    _refuse_decoder_settings(config)
+    registry = registry or default_registry()
+    reproduce: Callable[[Settings], str]
+    if isinstance(subject, str):
+        reproduce = partial(_subject_command, subject, config, gate)
+        subject = load_subject(subject, registry, config.seed, config.trainer.device)
+    else:
+        arguments = {"model": subject, "seed": config.seed or None, "level": gate.level}
+        reproduce = same_call(
+            caller or sys._getframe(1), "gate_model", arguments, from_source=False
+        )
+    return ModuleSuite(
+        subject, gate, registry, seed=config.seed, folder=folder, reproduce=reproduce
+    )
+
+
+def _with_settings(gate: GateConfig | None, settings: dict[str, Any]) -> GateConfig:
+    known = [field.name for field in dataclasses.fields(GateConfig)]
+    for name in (name for name in settings if name not in known):
+        raise UsageError(f"{name} is not a setting of the gates. They are {', '.join(known)}.")
+    return dataclasses.replace(gate or GateConfig(), **settings)
+
+
+def _refuse_decoder_settings(config: Config) -> None:
+    defaults = Config().settings()
+    for key, value in config.settings().items():
+        applies = key in ("seed", "subject", "trainer.device") or key.startswith(
+            ("gate.", "plugins.")
+        )
+        if not applies and value != defaults.get(key, "auto"):
+            raise UsageError(
+                f"{key}={value} is a setting of orthotrain's own model, and means nothing with a "
+                "subject.\nLeave it out. gate.switches=[a,b] chooses what is varied."
+            )
+
+
+def _subject_command(name: str, config: Config, gate: GateConfig, changes: Settings) -> str:
+    settings: Settings = {"subject": name} | {f"gate.{key}": x for key, x in changes.items()}
+    others = {
+        "gate.level": gate.level,
+        "trainer.device": config.trainer.device,
+        "seed": config.seed,
+    }
+    return command_line(
+        settings | {k: x for k, x in others.items() if x not in ("default", "auto", 0)}
+    )
 
 
 def _run(suite: Suite, progress: Progress = lambda result, total: None) -> GateReport:

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.measures import Measure, located, rms
@@ -53,6 +54,15 @@ def derive_target(
         for name, size in sizes.items()
     }
     return Target(truth, bounds)
+
+
+def sharpen(model: nn.Module, seed: int) -> None:
+    """Add noise to the weights. Fresh ones attend evenly, scale by 1 or are 0, and hide faults."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in (x.detach() for x in model.parameters() if x.is_floating_point()):
+        std = max(weight.shape[1:].numel(), 1) ** -0.5 if weight.ndim > 1 else 0.1
+        weight.add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
+        weight.copy_(weight.float())  # a float64 model must get the same weights as an fp32 one
 
 
 def is_gradient(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from orthotrain.errors import Declined
+from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.engine.context import Context
 from orthotrain.gates.engine.settings import Settings, abbreviate
 from orthotrain.gates.engine.state import plain_state, products_are_coarse
@@ -21,6 +21,10 @@ Status = Literal["passed", "failed", "skipped"]
 
 class Mismatch(AssertionError):
     """A failure that has no size, such as a wrong shape."""
+
+
+class Abort(UsageError):
+    """Ends the whole run, since no later check could be trusted."""
 
 
 class Note(str):
@@ -130,6 +134,8 @@ def perform(check: Check, context: Context) -> Result:
     try:
         with plain_state(context.device), _watching_defaults():
             found = list(check.measure(context))
+    except Abort:
+        raise
     except Declined as error:
         status, reason = "skipped", str(error)
         declined = (error.setting, error.reason) if error.setting else None

@@ -1,6 +1,6 @@
 """What a run of the gates found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orthotrain.errors import RunFailed
 from orthotrain.gates.engine.checks import Result
@@ -18,6 +18,8 @@ class GateReport:
     method: str  # how the combinations were picked
     seconds: float
     advice: str = ""  # such as the largest combination that is safe
+    # What to know of how the checks were made, such as that a weaker one had to serve.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> int:
@@ -35,11 +37,6 @@ class GateReport:
     def culprits(self) -> list[Settings]:
         """The smallest failing sets of settings."""
         return [finding.culprit for finding in self.findings]
-
-    @property
-    def notes(self) -> list[str]:
-        """What to know of how the checks were made, such as that a weaker one had to serve."""
-        return list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def explain(self) -> str:
         """Each culprit with its error, its place and how to reproduce it, then advice and notes."""

@@ -8,7 +8,7 @@ from contextlib import closing
 import torch
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.checks import Check, Perform, Result
+from orthotrain.gates.engine.checks import Check, Note, Perform, Result
 from orthotrain.gates.engine.context import Context
 from orthotrain.gates.engine.culprits import Finding, attribute
 from orthotrain.gates.engine.report import GateReport
@@ -42,9 +42,13 @@ class Suite(ABC):
     def diagnose(self, finding: Finding, perform: Perform) -> None:
         """Fill in where the fault first shows, and its cause if that is known."""
 
-    def advise(self, results: list[Result], findings: list[Finding], perform: Perform) -> str:
+    def advise(self, results: list[Result], findings: list[Finding]) -> str:
         """What to do about all the findings."""
         return ""
+
+    def notes(self) -> list[Note]:
+        """What a reader must know of how all its checks were made."""
+        return []
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
         """What the user asked for by name, and how to tell the checks that are about it."""
@@ -67,13 +71,16 @@ def run_suite(suite: Suite, progress: Progress = lambda result, total: None) -> 
             checks = suite.further_checks(results, findings)
         for finding in findings:
             suite.diagnose(finding, pool.perform)
-        advice = suite.advise(results, findings, pool.perform)
+        advice = suite.advise(results, findings)
     device = "the CPU" + (", with GPU kernels in Triton's interpreter" * context.interpreted)
     if context.device.type == "cuda":
         device = torch.cuda.get_device_name(context.device)
     seconds = time.perf_counter() - start
+    notes = [*map(str, suite.notes()), *(note for result in results for note in result.notes)]
     return GateReport(
-        results, findings, device, context.interpreted, context.level, suite.method, seconds, advice
+        *(results, findings, device, context.interpreted, context.level, suite.method, seconds),
+        advice=advice,
+        notes=list(dict.fromkeys(notes)),
     )
 
 

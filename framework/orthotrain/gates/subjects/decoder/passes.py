@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
-from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.bounds import Observation, sharpen
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.subjects.decoder.settings import (
     COMPILE,
@@ -35,7 +35,6 @@ class Experiment:
     batch_size: int
     seed: int
     training: bool = True
-    # Freshly drawn weights attend evenly and scale by 1, which would hide faults in both.
     sharpened: bool = True
 
     def with_dropout(self, p: float) -> "Experiment":
@@ -44,11 +43,8 @@ class Experiment:
 
     def build(self, ops: Ops) -> nn.Module:
         model = build_model(self.model, ops, seed=self.seed).train(self.training)
-        generator = torch.Generator().manual_seed(self.seed)
-        for weight in model.parameters() if self.sharpened else ():
-            std = weight.shape[1:].numel() ** -0.5 if weight.ndim > 1 else 0.1
-            weight.detach().add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
-            weight.detach().copy_(weight.float())  # a float64 model must have the same weights
+        if self.sharpened:
+            sharpen(model, self.seed)
         return model
 
     def batch(self, step: int) -> Tensor:

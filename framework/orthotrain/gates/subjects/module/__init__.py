@@ -1,0 +1,1 @@
+"""Any `nn.Module`, under switches that know nothing of its insides."""

@@ -1,0 +1,49 @@
+"""A user's batch, which is a tensor or any nest of tuples, lists and mappings of them."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in a batch or in a model's output, with its path."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{name}.{key}")
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{name}[{index}]")
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy with each tensor changed, in containers of the same types."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(change, item)
+        return mapping
+    if isinstance(value, tuple | list):
+        items = [map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def sample_count(batch: Any) -> int:
+    """The length of the first tensor that has one, or else 1."""
+    return next((len(x) for _, x in tensors_in(batch) if x.ndim), 1)
+
+
+def halves(batch: Any) -> list[Any]:
+    """The batch in two parts, unless it has one sample. Tensors of another length go to both."""
+    count = sample_count(batch)
+
+    def part(samples: slice) -> Any:
+        return map_tensors(lambda x: x[samples] if x.shape[:1] == (count,) else x, batch)
+
+    return [part(slice(count // 2)), part(slice(count // 2, None))] if count > 1 else [batch]

@@ -1,0 +1,73 @@
+"""The causes that a culprit is known to have, each in a sentence."""
+
+from torch import nn
+
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.subjects.module.checks import OwnBackward
+from orthotrain.gates.subjects.module.comparing import WEAKER
+from orthotrain.gates.subjects.module.references import Reference
+from orthotrain.gates.subjects.module.switches import AUTOCAST, CHECKPOINT, DDP, MICRO_BATCHES
+from orthotrain.gates.subjects.module.tracing import BACKWARD, FORWARD, RECOMPUTED
+
+_OWN_BACKWARD = (
+    "The model's backward doesn't match its forward, with no switch on. Look at {functions}. If "
+    "that is meant, as in a straight-through estimator, gate.layer=orthogonality leaves this out."
+)
+_LOST_GENERATOR = (
+    "The recomputed forward pass drew other random numbers than the first, so backward used other "
+    "dropout masks. A checkpoint must restore the generator's state (preserve_rng_state=True), and "
+    "it restores only PyTorch's global generators."
+)
+_STATEFUL_BLOCK = "A block gives something else when it is recomputed, so it must keep some state."
+_FROZEN_INPUTS = (
+    "A reentrant checkpoint passes no gradient to the weights inside it when none of its inputs "
+    "requires one, as behind frozen embeddings. Use use_reentrant=False."
+)
+_BATCH_NORM = (
+    "BatchNorm ({name}) normalises each sample by the statistics of the others in its pass, so "
+    "splitting the batch changes the maths. {remedy}"
+)
+_MEAN_OF_MEANS = (
+    "A mean of the parts' losses is the batch's loss only if that is a plain mean over samples. If "
+    "it sums, or counts tokens, return (sum, count) and divide by the whole batch's count."
+)
+_SAMPLES_INTERACT = (
+    "A sample's result depends on the others in its pass, or the batch's first axis doesn't count "
+    "samples."
+)
+_REDRAWN = (
+    "The gradient is not that of the loss that was computed, which happens when backward draws "
+    "other dropout masks than forward did. torch.compile does so when activation_memory_budget is "
+    "below 1."
+)
+_COARSE = (
+    "Autocast moves this by more than rounding each result would. Look for a value that 16 bits "
+    "can't hold, such as a position, an angle or a large sum, and compute it in fp32."
+)
+
+
+def known_cause(finding: Finding, reference: Reference) -> str | None:
+    culprit, model, at = finding.culprit, reference.recipe.model, finding.departure
+    direction, worst = at and at.direction, finding.example.worst
+    if isinstance(finding.example.check, OwnBackward):
+        if reference.reader.redrew:
+            return _LOST_GENERATOR
+        names = sorted(name.removesuffix("Backward") for name in reference.truth.written)
+        return _OWN_BACKWARD.format(functions=" and ".join(names))
+    if worst is None:
+        return None
+    if direction == RECOMPUTED:
+        return _LOST_GENERATOR if reference.truth.drew else _STATEFUL_BLOCK
+    has_frozen = not all(weight.requires_grad for weight in model.parameters())
+    if culprit == {CHECKPOINT: "reentrant"} and has_frozen and direction == BACKWARD:
+        return _FROZEN_INPUTS
+    if culprit.keys() in ({MICRO_BATCHES}, {DDP}):
+        for name, module in model.named_modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+                other = "SyncBatchNorm" if DDP in culprit else "GroupNorm or LayerNorm"
+                return _BATCH_NORM.format(name=name, remedy=f"Use {other}, or freeze it.")
+        in_a_module = at is not None and at.module and direction == FORWARD
+        return _MEAN_OF_MEANS if reference.truth.is_mean and not in_a_module else _SAMPLES_INTERACT
+    if WEAKER in finding.example.notes and "differences" in worst.what:
+        return _REDRAWN
+    return _COARSE if culprit.keys() == {AUTOCAST} else None

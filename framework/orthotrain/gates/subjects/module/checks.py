@@ -1,0 +1,152 @@
+"""The checks on a user's model."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
+from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.engine.settings import Settings, describe, without
+from orthotrain.gates.subjects.module.comparing import Comparison, Trace
+from orthotrain.gates.subjects.module.compiling import forget_compiled
+from orthotrain.gates.subjects.module.context import ModuleContext, Trial
+from orthotrain.gates.subjects.module.differences import HoldingDetached, check_differences
+from orthotrain.gates.subjects.module.hosts import hosting
+from orthotrain.gates.subjects.module.switches import AUTOCAST
+from orthotrain.gates.subjects.module.variants import Refused, Variant
+from orthotrain.measures import Measure
+
+Found = TypeVar("Found", bound=Measure | Note)
+
+TOO_SENSITIVE = "rounding alone moves every gradient by so much that a fault couldn't be seen"
+
+
+@dataclass(frozen=True)
+class Combination(Check):
+    """Some switches together, against the model with none."""
+
+    layer = "orthogonality"
+    suspects: tuple[str, ...] = ()  # the names of the switches that the user wrote
+
+    @property
+    def precision(self) -> str:
+        return str(self.settings.get(AUTOCAST, "fp32"))
+
+    @property
+    def topic(self) -> str:
+        count = len(self.settings)
+        return describe(self.settings) if count < 2 else f"combinations in {self.precision}"
+
+    def measure(self, context: ModuleContext) -> list[Measure | Note]:
+        if not self.settings.keys() & set(self.suspects):
+            return self._compare(context)
+        reference = context.reference(Trial())
+        reference.target(reference.truth, pairs=1)  # now, before a switch can spoil it
+        try:
+            return self._compare(context)
+        except Refused as refusal:
+            # PyTorch refuses some of its own switches, but the user's must work where those do.
+            if _runs(context, without(self.settings, *self.suspects)):
+                raise Mismatch(str(refusal).removeprefix("it ")) from refusal
+            raise
+        finally:
+            if not reference.repeats():
+                raise Abort(
+                    f"The model computes something else since {describe(self.settings)} was on, "
+                    "so a switch has left a change behind.\nUndo it in a context=, or give the "
+                    "switch isolated=True."
+                )
+
+    def _compare(self, context: ModuleContext) -> list[Measure | Note]:
+        forget_compiled()
+        found: list[Measure | Note] = []
+        telling = False
+        for trial in _usable_trials(context, self.settings):
+            comparison = Comparison(context, self.settings, trial)
+            try:
+                new = [_labelled(one, trial) for one in comparison.measures()]
+            except Declined as refusal:
+                if not found:
+                    raise
+                found.append(Note(f"{describe(self.settings)} wasn't tried on {trial}: {refusal}."))
+                continue
+            if not all(isinstance(one, Note) or one.holds for one in new):
+                if comparison.failed_on:
+                    got, want = comparison.failed_on
+                    save_tensors(context, self, got=got, want=want)
+                return new
+            found, telling = found + new, telling or comparison.telling
+        if not telling:
+            raise Declined(TOO_SENSITIVE)
+        return _closest(found)
+
+
+@dataclass(frozen=True)
+class FirstDeparture(Check):
+    layer = "trace"
+
+    def measure(self, context: ModuleContext) -> list[Measure]:
+        for trial in _usable_trials(context, self.settings):
+            for one in Trace(context, self.settings, trial).measures():
+                if isinstance(one, Measure):
+                    return [_labelled(one, trial)]
+        return []
+
+
+@dataclass(frozen=True)
+class OwnBackward(Check):
+    """The reference itself, where its backward isn't all autograd's own and so could be wrong."""
+
+    layer = "invariants"
+
+    @property
+    def label(self) -> str:
+        return "backward-matches-forward"
+
+    def measure(self, context: ModuleContext) -> Iterator[Measure]:
+        reference, first = context.reference(Trial()), list[Tensor]()
+        variant, guide = Variant(reference.recipe), reference.truth.observation
+        measures = check_differences(variant, guide, lambda: HoldingDetached(first))
+        if not measures:
+            raise Declined("the loss is too rough for its slope to be measured")
+        yield from measures
+
+
+def _usable_trials(context: ModuleContext, settings: Settings) -> Iterator[Trial]:
+    """Sharper weights are the gates' own idea, and may be more than a model can take."""
+    for trial in context.trials(settings):
+        try:
+            usable = context.reference(trial).is_finite
+        except Refused:
+            usable = False
+        if usable or not trial.sharper:
+            yield trial
+
+
+def _runs(context: ModuleContext, settings: Settings) -> bool:
+    try:
+        with hosting(context.recipe(Trial(), context.switches_in(settings)), context) as host:
+            host(lambda variant: bool(variant.run(backward=False)))
+    except Declined:
+        return False
+    return True
+
+
+def _labelled(one: Found, trial: Trial) -> Found:
+    """A failure says which trial it was, unless that is the model and batch as they were given."""
+    if isinstance(one, Note) or one.holds or not str(trial):
+        return one
+    return dataclasses.replace(one, what=f"{one.what} ({trial})")
+
+
+def _closest(found: list[Measure | Note]) -> list[Measure | Note]:
+    """The notes, and for each tensor the measure that came closest to its bound."""
+    closest: dict[str, Measure] = {}
+    for one in found:
+        if isinstance(one, Measure) and one.ratio >= closest.get(one.what, one).ratio:
+            closest[one.what] = one
+    return [*closest.values(), *(one for one in found if isinstance(one, Note))]

@@ -1,0 +1,193 @@
+"""Holds one combination to the reference on one trial, with the model's dropout on."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.checks import Mismatch, Note
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.subjects.module.compiling import forget_compiled
+from orthotrain.gates.subjects.module.context import ModuleContext, Trial
+from orthotrain.gates.subjects.module.differences import check_differences
+from orthotrain.gates.subjects.module.draws import MASK, Draw, Reader
+from orthotrain.gates.subjects.module.hosts import Host, hosting
+from orthotrain.gates.subjects.module.references import Reference
+from orthotrain.gates.subjects.module.subject import Switch
+from orthotrain.gates.subjects.module.switches import DDP, in_micro_batches
+from orthotrain.gates.subjects.module.tracing import Tracer, first_departure
+from orthotrain.gates.subjects.module.variants import Pass, Refused, Variant
+from orthotrain.measures import Measure
+
+WEAKER = Note(
+    "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
+    "graph: each gradient was held to differences of the loss under a fixed seed."
+)
+COMPILED = "CompiledFunctionBackward"
+TRACED_PAIRS = 4
+
+
+class Comparison:
+    """`measures` goes from the most direct comparison to the weakest, and stops at a failure."""
+
+    traces = False
+
+    def __init__(self, context: ModuleContext, settings: Settings, trial: Trial) -> None:
+        self.context, self.settings, self.trial = context, settings, trial
+        self.switches = context.switches_in(settings)
+        self.failed_on: tuple[Observation, Observation] | None = None  # what it got and wanted
+        self.telling = False  # whether anything was held tightly enough to mean something
+
+    def measures(self) -> Iterator[Measure | Note]:
+        reference = self._reference()
+        arrangement = [_in_this_process(x) for x in self.switches if x.rearranges]
+        rearranged = bool(arrangement)
+        with hosting(self.context.recipe(self.trial, self.switches), self.context) as host:
+            got = host(self._observe)[0]
+            if reference.truth.drew and arrangement:
+                # Masks can't be followed from one arrangement of the samples to another. So that
+                # is checked first with masks that keep everything, and then becomes the reference.
+                yield from (found := self._arrangement_alone(arrangement))
+                if not _hold(found):
+                    return
+                reference, rearranged = self._reference(arrangement), False
+            if not reference.truth.drew:
+                yield from self._judge(got, reference, rearranged=rearranged)
+            elif self._drew_alike(got, reference):
+                yield from self._judge(got, reference)
+            elif replayed := self._replaying_its_draws(host, got, reference):
+                yield from self._judge(got, replayed)
+            else:
+                yield from self._without_its_draws(host, reference)
+
+    def _reference(self, switches: Sequence[Switch] = (), replays: bool = False) -> Reference:
+        return self.context.reference(self.trial, switches, replays=replays, traces=self.traces)
+
+    @staticmethod
+    def _observe(variant: Variant) -> Pass:
+        return variant.run()
+
+    def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
+        measures = reference.compare(got)
+        if not _hold(measures):
+            self.failed_on = got.observation, reference.truth.observation
+        self.telling = reference.is_telling(measures)
+        return measures
+
+    def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
+        plain, arranged = (self._reference(x, replays=True) for x in ((), arrangement))
+        followed = all(x.replay and x.replay.complete for x in (plain, arranged))
+        if not followed or plain.truth.drew_in_python:
+            raise Declined(
+                "the model draws more than masks and noise, so it can't be followed from one "
+                "arrangement of the samples to another"
+            )
+        return self._judge(arranged.truth, plain, rearranged=True)
+
+    def _drew_alike(self, got: Pass, reference: Reference) -> bool:
+        """Under one seed it often does, and then agreeing within rounding is the proof of it."""
+        same_end = got.generators == reference.truth.generators
+        return same_end and not self.traces and _hold(reference.compare(got, most_pairs=1))
+
+    def _replaying_its_draws(self, host: Host, got: Pass, reference: Reference) -> Reference | None:
+        """The reference under the draws that the combination made, if those can be read."""
+        draws = _read_draws(host, got)
+        if draws is None:
+            return None
+        own = reference.reader.draws
+        if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
+            return reference
+        replayed = Reference(reference.recipe, draws, replays=True, traces=self.traces)
+        assert replayed.replay
+        if replayed.replay.rates:
+            drops, should = (1 - keep for keep in replayed.replay.rates)
+            raise Mismatch(f"it drops with p={drops:.4g} where the reference has p={should:.4g}")
+        if replayed.replay.complete:
+            return replayed
+        if _differ_by_whole_masks(draws, own):
+            raise Mismatch(f"it draws {len(draws)} dropout masks, and the reference {len(own)}")
+        return None
+
+    def _without_its_draws(self, host: Host, reference: Reference) -> Iterator[Measure | Note]:
+        yield WEAKER
+        check = partial(check_differences, guide=reference.truth.observation)
+        measures: list[Measure] = host(check)[0]
+        if not _hold(measures):
+            # A gradient that the model stops on purpose is no slope of the reference either.
+            excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
+            measures = [measure for measure in measures if measure.what not in excused]
+        yield from measures
+        self.telling = bool(measures)
+        # Differences can't tell if the forward pass is wrong. Without dropout the reference can.
+        if _hold(measures) and self.trial.training:
+            trial = dataclasses.replace(self.trial, training=False)
+            with suppress(Declined):
+                if not self.context.reference(trial).truth.drew:
+                    yield from Comparison(self.context, self.settings, trial).measures()
+
+
+class Trace(Comparison):
+    """The same comparison on every module's tensors. It gives only the first that departs."""
+
+    traces = True
+
+    @staticmethod
+    def _observe(variant: Variant) -> Pass:
+        variant.run()  # which settles fp16's loss scale
+        return Tracer(variant).run()
+
+    def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
+        target, model = reference.target(got, TRACED_PAIRS), self.context.subject.model
+        departure = first_departure(got, target, model, rearranged=rearranged)
+        return [departure] if departure else []
+
+    def _without_its_draws(self, host: Host, reference: Reference) -> Iterator[Measure | Note]:
+        return iter(())
+
+
+def _hold(measures: Sequence[Measure]) -> bool:
+    return all(measure.holds for measure in measures)
+
+
+def _in_this_process(switch: Switch) -> Switch:
+    """A switch that arranges the samples as this one does, and that a reference can have."""
+    if switch.name == DDP:
+        return Switch(DDP, step=in_micro_batches)
+    return dataclasses.replace(switch, model=None, context=None) if switch.isolated else switch
+
+
+def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
+    """Reading takes a second pass, and can be trusted only if that pass repeats the first."""
+    if COMPILED in got.written:
+        return None if got.drew else []
+    try:
+        readings: list[tuple[Pass, list[Draw] | None]] = host(_read)
+    except Refused:
+        return None
+    again = readings[0][0]
+    first, second = (one.observation["loss"] for one in (got, again))
+    same_loss = torch.allclose(first, second, rtol=64 * got.epsilon, equal_nan=True)
+    if again.generators != got.generators or not same_loss:
+        host(lambda _: forget_compiled())  # which has learned to skip what ran under the reader
+        return None
+    if any(draws is None for _, draws in readings):
+        return None
+    return [draw for _, draws in readings for draw in draws or ()]
+
+
+def _read(variant: Variant) -> tuple[Pass, list[Draw] | None]:
+    reader = Reader(variant.device)
+    seen = variant.run(reader)
+    return seen, reader.draws if reader.saw_all(seen.generators) else None
+
+
+def _differ_by_whole_masks(a: list[Draw], b: list[Draw]) -> bool:
+    """Whether one list of masks is the other with some left out."""
+    fewer, more = sorted((a, b), key=len)
+    remaining = iter(more)
+    within = all(any(draw.fits(other) for other in remaining) for draw in fewer)
+    return within and len(fewer) < len(more) and all(draw.kind == MASK for draw in (*a, *b))

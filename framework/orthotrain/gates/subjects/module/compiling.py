@@ -1,0 +1,18 @@
+"""What torch.compile remembers. Importing its machinery takes seconds, so this never does."""
+
+import sys
+
+import torch
+
+
+def compiled_graphs() -> int:
+    """How many graphs were captured since `forget_compiled`."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return int(utilities.counters["stats"]["unique_graphs"]) if utilities else 0
+
+
+def forget_compiled() -> None:
+    """A graph that was compiled under other switches must not stand in for a combination's own."""
+    if compiled_graphs():
+        torch.compiler.reset()
+        sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"] = 0

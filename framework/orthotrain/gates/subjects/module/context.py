@@ -1,0 +1,108 @@
+"""The context of checks on a user's model: the trials to run it on, and their references."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from orthotrain.errors import UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.bounds import sharpen
+from orthotrain.gates.engine.context import Cache, Context
+from orthotrain.gates.engine.settings import Settings, includes
+from orthotrain.gates.subjects.module.references import Reference
+from orthotrain.gates.subjects.module.subject import Subject, Switch
+from orthotrain.gates.subjects.module.switches import CHECKPOINT, COMPILE, DDP, across_ranks
+from orthotrain.gates.subjects.module.variants import Recipe
+
+CACHED_BYTES = 1 << 29  # of references' gradients
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The weights and the batch that a combination is tried on."""
+
+    sharper: bool = False
+    batch: str = ""  # a key of the subject's `more_batches`, or none for its own batch
+    training: bool = True
+
+    def __str__(self) -> str:
+        conditions = "sharper weights" * self.sharper, self.batch, "eval mode" * (not self.training)
+        return ", ".join(filter(None, conditions))
+
+
+class ModuleContext(Context):
+    def __init__(
+        self,
+        subject: Subject,
+        switches: Sequence[Switch],
+        gate: GateConfig,
+        seed: int,
+        folder: Path | None,
+    ) -> None:
+        weights = list(subject.model.parameters())
+        super().__init__(gate, weights[0].device, folder)
+        self.subject, self.switches, self.seed = subject, switches, seed
+        self.cache = Cache(size=max(2, CACHED_BYTES // (4 * sum(x.numel() for x in weights))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.subject, self.switches, self.gate, self.seed, self.folder)
+
+    def switches_in(self, settings: Settings) -> list[Switch]:
+        """In the order to apply them: checkpoints go around patched blocks, and DDP around all."""
+        chosen = [switch for switch in self.switches if includes(settings, switch.setting)]
+        chosen.sort(key=lambda x: (x.name == DDP, x.name == COMPILE, x.name == CHECKPOINT))
+        if settings.get(CHECKPOINT) == "reentrant" and chosen[-1].name == DDP:
+            # DDP can't look for unused weights then, as it would take the blocks' for unused.
+            step = partial(across_ranks, find_unused=False)
+            chosen[-1] = dataclasses.replace(chosen[-1], step=step)
+        return chosen
+
+    def trials(self, settings: Settings) -> list[Trial]:
+        more = self.subject.more_batches if len(settings) < 2 or self.level == "full" else {}
+        return [Trial(sharper, batch) for batch in ("", *more) for sharper in (False, True)]
+
+    def recipe(
+        self, trial: Trial, switches: Sequence[Switch] = (), *, widened: bool = False
+    ) -> Recipe:
+        subject = self.subject
+        return Recipe(
+            self._sharper_model if trial.sharper else subject.model,
+            subject.more_batches[trial.batch] if trial.batch else subject.batch,
+            subject.loss or _own_loss,
+            self.seed,
+            self.device,
+            switches,
+            outputs=subject.compare_outputs and not any(x.rearranges for x in switches),
+            training=trial.training,
+            widened=widened,
+        )
+
+    def reference(
+        self, trial: Trial, switches: Sequence[Switch] = (), **options: bool
+    ) -> Reference:
+        recipe = self.recipe(trial, switches, widened=True)
+        key = trial, *map(str, switches), *(name for name, value in options.items() if value)
+        return self.cache.get(key, lambda: Reference(recipe, None, **options))
+
+    @cached_property
+    def _sharper_model(self) -> nn.Module:
+        model = copy.deepcopy(self.subject.model)
+        sharpen(model, self.seed)
+        return model
+
+
+def _own_loss(model: nn.Module, batch: Any) -> Tensor:
+    loss = getattr(model(**batch), "loss", None)
+    if loss is None:
+        raise UsageError(
+            "The model's output has no .loss.\nPut labels in the batch, or pass "
+            "loss=lambda model, batch: ..."
+        )
+    found: Tensor = loss
+    return found

@@ -1,0 +1,213 @@
+"""Reads the random numbers that a pass draws, and replays them in another pass.
+
+Each kernel draws its own dropout masks, so two sound passes differ by far more than rounding. The
+model's generator is never replaced: every draw is really made, and only its result is read or
+overwritten. So a checkpoint that loses the generator's state still gets another mask in backward.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orthotrain.gates.engine.state import generator_of
+from orthotrain.gates.subjects.module.variants import generator_states, states_of
+
+MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
+# Operators whose result is nothing but the numbers that they drew.
+_PLAIN = (
+    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial"),
+    *("normal", "poisson", "rand", "uniform"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    kind: str
+    values: Tensor | None  # None if an operator drew them inside, where they can't be read
+    keep: float | None = None  # the probability with which a mask keeps an element
+
+    def fits(self, other: "Draw") -> bool:
+        """Whether the two could be one draw, though attention may merge its batch and heads."""
+        if self.values is None or other.values is None or self.kind != other.kind:
+            return False
+        a, b = self.values, other.values
+        return a.numel() == b.numel() and a.shape[-1:] == b.shape[-1:]
+
+    def equals(self, other: "Draw") -> bool:
+        a, b = self.values, other.values
+        return a is not None and b is not None and self.keep == other.keep and torch.equal(a, b)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class _Watcher(TorchDispatchMode):
+    """Runs each operator as it is, and passes those that drew something on to `drawn`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device = device
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        named = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        own = named.get("generator")
+        generators = [own] if own else [torch.default_generator, generator_of(self.device)]
+        before = [x.get_state() for x in generators]
+        state, result = states_of(generators), func(*args, **kwargs)
+        if states_of(generators) == state:  # as attention does without dropout
+            return result
+
+        def again(**changes: Any) -> Any:
+            """The same draw, on other arguments. It leaves the generators as they are now."""
+            for generator, was in zip(generators, before, strict=True):
+                generator.set_state(was)
+            return func(**named | changes)
+
+        return self.drawn(func.overloadpacket.__name__, named, state, result, again)
+
+    def drawn(
+        self, name: str, named: dict[str, Any], state: bytes, result: Any, again: Callable[..., Any]
+    ) -> Any:
+        """`state` is that of the generators before the draw. Recompute comes back to the same."""
+        raise NotImplementedError
+
+
+class Reader(_Watcher):
+    """Lists the draws of forward passes, in order."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.draws: list[Draw] = []
+        self.redrew = False  # whether backward drew what no forward pass had
+        self.epsilon = 0.0  # of the coarsest type that a matrix product came out in
+        self._missed = False
+        self._states: set[bytes] = set()  # from which a forward pass drew
+        self._ends: set[bytes] = set()  # in which a draw, or seeding, left the global generators
+
+    def __enter__(self) -> "Reader":
+        self._ends.add(generator_states(self.device))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def saw_all(self, end: bytes) -> bool:
+        """False if something that isn't an operator, such as a kernel of its own, drew too."""
+        return not self._missed and end in self._ends
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        is_product = any(word in func.__name__ for word in ("mm.", "convolution."))
+        if is_product and isinstance(result, Tensor) and result.is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
+        return result
+
+    def drawn(
+        self, name: str, named: dict[str, Any], state: bytes, result: Any, again: Callable[..., Any]
+    ) -> Any:
+        self._missed |= not named.get("generator") and state not in self._ends
+        self._ends.add(generator_states(self.device))
+        if in_backward():
+            self.redrew |= state not in self._states
+            return result
+        self._states.add(state)
+        if name.startswith("_scaled_dot_product"):
+            self.draws.append(Draw(MASK, _attention_mask(named, again), 1 - named["dropout_p"]))
+        else:
+            self.draws.append(_read(name, named, result))
+        return result
+
+
+class Replay(_Watcher):
+    """Overwrites each draw with the next of `draws`.
+
+    With None for those, every mask keeps everything and all noise is one constant. That is the
+    only dropout that is the same however the samples are arranged.
+    """
+
+    def __init__(self, device: torch.device, draws: Sequence[Draw] | None) -> None:
+        super().__init__(device)
+        self._waiting = None if draws is None else list(draws)
+        self._given: dict[bytes, Draw] = {}
+        self._stuck = False
+        self.rates: tuple[float, float] | None = None  # a keep rate given, and another one wanted
+
+    @property
+    def complete(self) -> bool:
+        """Whether every draw was overwritten, and all of `draws` were used."""
+        return not (self._stuck or self._waiting)
+
+    def drawn(
+        self, name: str, named: dict[str, Any], state: bytes, result: Any, again: Callable[..., Any]
+    ) -> Any:
+        if in_backward():
+            draw = self._given.get(state)
+        elif draw := self._next(_read(name, named, result)):
+            self._given[state] = draw
+        else:
+            self._stuck = True
+        if draw is None or draw.values is None:
+            return result
+        if name != "native_dropout":
+            return result.copy_(draw.values.reshape(result.shape))
+        mask = result[1].copy_(draw.values.reshape(result[1].shape))
+        scale = 1 / (1 - named["p"]) if named["p"] < 1 else 0.0
+        return result[0].copy_(named["input"] * mask * scale), mask
+
+    def _next(self, own: Draw) -> Draw | None:
+        if own.values is None or self._stuck:
+            return None
+        if self._waiting is None:
+            if own.kind != MASK and not own.values.is_floating_point():
+                return None
+            return Draw(own.kind, torch.full_like(own.values, 1 if own.kind == MASK else 0.5))
+        if not (self._waiting and self._waiting[0].fits(own)):
+            return None
+        draw = self._waiting.pop(0)
+        if draw.keep is not None and own.keep is not None and abs(draw.keep - own.keep) > 1e-6:
+            self.rates = draw.keep, own.keep
+        return draw
+
+
+def _read(name: str, named: dict[str, Any], result: Any) -> Draw:
+    if name == "native_dropout":
+        return Draw(MASK, result[1].clone(), 1 - named["p"])
+    if name.startswith("bernoulli"):
+        keep = named.get("p", 0.5 if name == "bernoulli_" else None)
+        return Draw(MASK, result != 0, keep if isinstance(keep, float) else None)
+    kind = name.removesuffix("_like").rstrip("_")
+    return Draw(kind, result.clone() if name.startswith(_PLAIN) else None)
+
+
+def _attention_mask(named: dict[str, Any], again: Callable[..., Any]) -> Tensor:
+    """A fused kernel never returns its mask, but it can be made to spell it out.
+
+    With scores of zero and one-hot values, a query's output is nonzero at each key that it kept.
+    Keys that a causal mask hides read as dropped, which changes nothing.
+    """
+    scores = [name for name in ("query", "key", "attn_bias") if named.get(name) is not None]
+    zeros = {name: _zeros_laid_out_like(named[name]) for name in scores}
+    keys, width = named["value"].shape[-2:]
+    kept = []
+    for first in range(0, keys, width):
+        one_hot = torch.zeros_like(named["value"])
+        one_hot[..., first : first + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
+        kept.append(again(**zeros, value=one_hot)[0][..., :width] != 0)
+    return torch.cat(kept, -1)[..., :keys]
+
+
+def _zeros_laid_out_like(x: Tensor) -> Tensor:
+    """A kernel may demand the padding that it was given."""
+    return x.new_empty_strided(x.shape, x.stride()).zero_()

@@ -1,0 +1,93 @@
+"""Which combinations to try next on a user's model, given how the earlier ones came out.
+
+Each switch goes alone first, and then each pair, since one switch can hide the fault of another.
+Larger combinations leave out whatever has failed or was refused, which would spoil them.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.checks import Result
+from orthotrain.gates.engine.combinations import Axes, Axis, distinct
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.engine.settings import Settings, includes
+from orthotrain.gates.subjects.module.subject import Switch
+from orthotrain.gates.subjects.module.switches import AUTOCAST
+
+
+class Planner:
+    def __init__(
+        self,
+        switches: Sequence[Switch],
+        gate: GateConfig,
+        results: Sequence[Result],
+        findings: Sequence[Finding],
+    ) -> None:
+        self.gate, self.findings = gate, findings
+        self.tried = [result.check.settings for result in results]
+        self.passed = [x.check.settings for x in results if x.status == "passed"]
+        self.refused = [x.check.settings for x in results if x.status == "skipped"]
+        inapplicable = [x.check.settings for x in results if x.declined]
+        self.switches = [x for x in switches if x.setting not in inapplicable]
+
+    def next_round(self, written: Collection[str]) -> list[Settings]:
+        """`written` names the switches that the user wrote."""
+        for plan in self._pairs(written), self._covers(), iter([self.largest()]):
+            if new := [one for one in distinct(plan) if one and one not in self.tried]:
+                return new
+        return []
+
+    def largest(self) -> Settings:
+        """As many switches as nothing so far speaks against, each at its first such value."""
+        settings: Settings = {}
+        for _, switch in itertools.product(range(2), self.switches):  # some need a later one
+            if switch.name not in settings and self._allows(settings | switch.setting):
+                settings |= switch.setting
+        return {x.name: settings[x.name] for x in self.switches if x.name in settings}
+
+    def _pairs(self, written: Collection[str]) -> Iterator[Settings]:
+        for a, b in itertools.combinations(self.switches, 2):
+            if a.name == b.name or any(x.slow or x.isolated for x in (a, b)):
+                continue
+            passed = [x for x in (a, b) if x.setting in self.passed]
+            if len(passed) == 2:
+                wanted = AUTOCAST not in (a.name, b.name) and self.gate.level != "brief"
+            else:  # what was refused alone may need the other, as some kernels need 16 bits
+                enables = any(x.name == AUTOCAST or x.name in written for x in passed)
+                wanted = enables and any(x.setting in self.refused for x in (a, b))
+            if wanted:
+                yield a.setting | b.setting
+
+    def _covers(self) -> Iterator[Settings]:
+        """Small faults show only in fp32, so that gets a cover of its own."""
+        strength = 2 if self.gate.level == "brief" else 3
+        everything = self._axes(self.switches)
+        fast = self._axes([x for x in self.switches if not (x.slow or x.isolated)])
+        product = fast.holding(AUTOCAST).product(self.gate.max_combinations)
+        found = product if product and self.gate.level != "brief" else []
+        for axes, meeting in (
+            (fast.holding(AUTOCAST), strength),
+            (fast, strength),
+            (everything.holding(AUTOCAST), strength),
+            (everything, strength - 1),
+        ):
+            found += axes.cover(meeting, given=[{}, *self.passed, *found])
+        yield from found
+
+    def _axes(self, switches: Sequence[Switch]) -> Axes:
+        values: dict[str, Axis] = {AUTOCAST: [{}]} if not switches else {}
+        for switch in switches:
+            values.setdefault(switch.name, [{}]).append(switch.setting)
+        return Axes(values, self._allows, enabling=[AUTOCAST])
+
+    def _allows(self, settings: Settings) -> bool:
+        """Whether it has no culprit, and has nothing refused without what made that work."""
+        if any(finding.explains(settings) for finding in self.findings):
+            return False
+        working = [one for one in self.passed if includes(settings, one)]
+        return all(
+            any(includes(one, refused) for one in working)
+            for refused in self.refused
+            if includes(settings, refused)
+        )

@@ -1,0 +1,120 @@
+"""What a model gives with no switch on, and how far rounding alone can take a pass from that.
+
+There is no float64 truth, since many models drop to fp32 inside. The yardstick is a pair of passes
+with imitated rounding, in opposite directions and several times as large as the real one:
+
+- Their difference, scaled back, is what rounding does where the model is smooth.
+- Their mean would equal the reference, but for fp32's own rounding and for jumps. A ReLU or a
+  router that is near enough to a tie to flip under real rounding flips in one of the two.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.bounds import Target, derive_target, difference, is_gradient, size_of
+from orthotrain.gates.subjects.module.batches import tensors_in
+from orthotrain.gates.subjects.module.draws import Draw, Reader, Replay
+from orthotrain.gates.subjects.module.rounding import Rounding
+from orthotrain.gates.subjects.module.tracing import Tracer
+from orthotrain.gates.subjects.module.variants import Pass, Recipe, Refused, Variant
+from orthotrain.measures import FP32_EPSILON, Measure, rms
+
+MOST_PAIRS = 8  # a bound is the largest of this many, which are run only until a pass is within it
+# How much larger than real rounding the imitation is. In 16 bits more would leave the linear range.
+MAGNIFICATION = {"fp32": 32, "16 bits": 4}
+# Rounding's relative error has the RMS of a uniform one that spans this share of epsilon.
+SPAN = 0.72
+USELESS = 0.5  # a bound of this share of a gradient's size could hardly be failed
+
+
+class Reference:
+    """The pass of a recipe under plain attention, with its own draws or with replayed ones."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        draws: Sequence[Draw] | None = None,
+        *,
+        replays: bool = False,
+        traces: bool = False,
+    ) -> None:
+        self.recipe, self.traces, self._replayed = recipe, traces, (draws,) if replays else None
+        self.reader = Reader(recipe.device)
+        self.truth, self.replay = self.run(*([] if replays else [self.reader]))
+        self._yardsticks: dict[float, list[dict[str, float]]] = {}
+
+    def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, Replay | None]:
+        variant = Variant(self.recipe)
+        replay = self._replayed and Replay(self.recipe.device, *self._replayed)
+        rounding = size and Rounding(variant.model, size, seed)
+        watchers = sdpa_kernel(SDPBackend.MATH), *watchers, *filter(None, (replay, rounding))
+        return (Tracer(variant) if self.traces else variant).run(*watchers), replay
+
+    @property
+    def is_finite(self) -> bool:
+        seen = self.truth.observation
+        return all(
+            x.isfinite().all() for name, x in seen.items() if name == "loss" or is_gradient(name)
+        )
+
+    def repeats(self) -> bool:
+        """Whether the same pass still gives the same."""
+        try:
+            return all(measure.holds for measure in self.compare(self.run()[0], most_pairs=1))
+        except Refused:
+            return False
+
+    def compare(self, got: Pass, most_pairs: int = MOST_PAIRS) -> list[Measure]:
+        """A measure for each tensor that both passes have."""
+        shared = [name for name in self.truth.observation if name in got.observation]
+        for pairs in range(1, most_pairs + 1):
+            target = self.target(got, pairs)
+            measures = [target.measure(name, got.observation[name]) for name in shared]
+            if all(measure.holds for measure in measures):
+                break
+        return measures
+
+    def is_telling(self, measures: list[Measure]) -> bool:
+        """Whether any gradient is held tightly enough for a pass to mean something."""
+        truth = self.truth.observation
+        gradients = (measure for measure in measures if is_gradient(measure.what))
+        return any(one.bound < USELESS * size_of(truth[one.what]) for one in gradients)
+
+    def target(self, got: Pass, pairs: int) -> Target:
+        epsilon = max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
+        known = self._yardsticks.setdefault(epsilon, [])
+        while len(known) < pairs:
+            known.append(self._yardstick(epsilon, seed=len(known)))
+        truth = self.truth.observation
+        yardstick = {name: max(one.get(name, 0.0) for one in known[:pairs]) for name in truth}
+        terms = max((x.numel() for _, x in tensors_in(self.recipe.batch)), default=1)
+        summing = (4 + terms**0.5) * FP32_EPSILON
+        target = derive_target(truth, yardstick, roundings=epsilon + summing, neighbours=summing)
+        for name in filter(is_gradient, truth):
+            target.bounds[name] += got.underflow * terms**0.5
+        return target
+
+    def _yardstick(self, epsilon: float, seed: int) -> dict[str, float]:
+        """Empty if a jump changed what the model draws, since no bound may cover other masks."""
+        larger = MAGNIFICATION["fp32" if epsilon <= FP32_EPSILON else "16 bits"]
+        sides = []
+        for sign in 1, -1:
+            try:
+                seen, replay = self.run(size=sign * larger * SPAN * epsilon, seed=seed)
+            except Refused as refusal:
+                message = f"no bound can be derived, since with imitated rounding {refusal}"
+                raise Declined(message) from refusal
+            if seen.generators != self.truth.generators or (replay and not replay.complete):
+                return {}
+            sides.append(seen.observation)
+        yardstick = {}
+        for name, want in self.truth.observation.items():
+            if all(name in side and side[name].shape == want.shape for side in sides):
+                up, down = (difference(side[name], want) for side in sides)
+                error = rms(up - down) / (2 * larger) + rms(up + down) / 2
+                yardstick[name] = error if math.isfinite(error) else 0.0
+        return yardstick

@@ -1,0 +1,125 @@
+"""The checks that a subject comes to, and how their failures are explained."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from orthotrain.errors import UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.checks import Check, Note, Omitted, Perform, Result
+from orthotrain.gates.engine.culprits import Departure, Finding, shrink
+from orthotrain.gates.engine.settings import Settings, describe, includes, without
+from orthotrain.gates.engine.state import plain_state
+from orthotrain.gates.engine.suite import Suite
+from orthotrain.gates.subjects.module.causes import known_cause
+from orthotrain.gates.subjects.module.checks import Combination, FirstDeparture, OwnBackward
+from orthotrain.gates.subjects.module.comparing import COMPILED, WEAKER
+from orthotrain.gates.subjects.module.context import ModuleContext
+from orthotrain.gates.subjects.module.planning import Planner
+from orthotrain.gates.subjects.module.selecting import Selection
+from orthotrain.gates.subjects.module.subject import Subject
+from orthotrain.gates.subjects.module.switches import COMPILE, DDP
+from orthotrain.gates.subjects.module.tracing import departure_of
+from orthotrain.gates.subjects.module.vetting import adapted, inapplicable, vetted_reference
+from orthotrain.registry import Registry
+
+AS_GIVEN = {"model": "as given"}  # the culprit of a failure that takes no switch
+
+
+class ModuleSuite(Suite):
+    context: ModuleContext
+
+    def __init__(
+        self,
+        subject: Subject,
+        gate: GateConfig,
+        registry: Registry,
+        *,
+        seed: int,
+        folder: Path | None,
+        reproduce: Callable[[Settings], str],
+    ) -> None:
+        """`reproduce` words a run with some settings under `gate` changed."""
+        self.subject, self.reproduce = adapted(subject, gate, registry), reproduce
+        self.selection = selection = Selection(self.subject, gate, registry)
+        self.context = ModuleContext(self.subject, selection.switches, gate, seed, folder)
+        with plain_state(self.context.device):
+            self.reference = vetted_reference(self.context)
+            selection.leave_out(inapplicable(self.context, selection.built_in))
+
+        self.checks = []
+        truth, reader = self.reference.truth, self.reference.reader
+        if (truth.written - {COMPILED} or reader.redrew) and not selection.only_one:
+            self.checks += [OwnBackward({})] if gate.layer in (None, "invariants") else []
+        if gate.layer in (None, "orthogonality"):
+            singles = [switch.setting for switch in selection.switches]
+            self.checks += map(self._check, [selection.only] if selection.only_one else singles)
+            self.checks += (Omitted({}, f"orthogonality/{x}", why) for x, why in selection.omitted)
+        if not self.checks:
+            raise UsageError(f"gate.layer={gate.layer} selects no check on this subject.")
+        meeting = "two" if gate.level == "brief" else "three"
+        self.method = f"each switch alone, then enough for any {meeting} that pass to meet"
+        if selection.only_one:
+            self.method = "the one that was named"
+
+    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+        if self.selection.only_one:
+            return []
+        planner = self._planner(results, findings)
+        return [*map(self._check, planner.next_round(self.selection.written))] * bool(planner.tried)
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        if isinstance(failure.check, OwnBackward):
+            return Finding(dict(AS_GIVEN), failure, self.reproduce({"layer": "invariants"}))
+        failure = shrink(failure, perform, self._simpler)
+        settings = failure.check.settings
+        command = self.reproduce({"only": describe(settings) if settings else "none"})
+        return Finding(settings or dict(AS_GIVEN), failure, command)
+
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        example, worst = finding.example, finding.example.worst
+        # Hooks would change what is compiled, and each rank sees only its own samples.
+        opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER in example.notes
+        if worst and not opaque and isinstance(example.check, Combination):
+            traced = perform(FirstDeparture(example.check.settings)).measures
+            finding.departure = next((x for x in traced if isinstance(x, Departure)), None)
+        if worst and not (finding.departure or worst.holds):
+            finding.departure = departure_of(worst, self.subject.model)
+        own = self.subject.explain and self.subject.explain(finding.culprit)
+        finding.cause = own or known_cause(finding, self.reference)
+
+    def advise(self, results: list[Result], findings: list[Finding]) -> str:
+        planner = self._planner(results, findings)
+        safe = planner.largest()
+        unchecked = self.selection.only_one or (safe and safe not in planner.passed)
+        if unchecked or any(finding.culprit == AS_GIVEN for finding in findings):
+            return ""
+        if self.subject.advise:
+            return self.subject.advise(safe)
+        return f"The largest combination that passed: {describe(safe)}" * bool(findings and safe)
+
+    def notes(self) -> list[Note]:
+        in_eval = not any(module.training for module in self.subject.model.modules())
+        return [Note("The model is in eval mode, so it was gated with its dropout off.")] * in_eval
+
+    def named(self) -> dict[str, Callable[[Settings], bool]]:
+        selection = self.selection
+        if selection.only_one:
+            return {}
+        written = [x for x in selection.switches if x.name in selection.written]
+        axes = {name: lambda x, name=name: name in x for name in selection.named}
+        return {str(x): partial(includes, part=x.setting) for x in written} | axes  # type: ignore
+
+    def _check(self, settings: Settings) -> Combination:
+        ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
+        return Combination(ordered, tuple(self.selection.written))
+
+    def _planner(self, results: list[Result], findings: list[Finding]) -> Planner:
+        tried = [result for result in results if isinstance(result.check, Combination)]
+        return Planner(self.selection.switches, self.context.gate, tried, findings)
+
+    def _simpler(self, settings: Settings) -> Iterator[Settings]:
+        """Each way to drop a switch, the slow ones first."""
+        switches = self.context.switches_in(settings)
+        for switch in sorted(switches, key=lambda x: not (x.slow or x.isolated)):
+            yield without(settings, switch.name)

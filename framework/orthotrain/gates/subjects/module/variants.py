@@ -1,0 +1,282 @@
+"""A copy of the user's model with some switches on, and one forward and backward pass of it."""
+
+import copy
+import pickle
+import random
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.engine.bounds import Observation, is_gradient
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.gates.engine.state import generator_of, products_are_coarse, seed_generators
+from orthotrain.gates.subjects.module.batches import map_tensors, sample_count, tensors_in
+from orthotrain.gates.subjects.module.subject import Loss, Step, Switch
+from orthotrain.gates.subjects.module.switches import AUTOCAST
+
+# Like a GradScaler, an fp16 pass takes the first of these that leaves its gradients finite.
+LOSS_SCALES = tuple(2.0**power for power in (16, 12, 8, 4, 0, -4, -8))
+_WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+
+
+class Refused(Declined):
+    """The model raised an error in its forward pass, so it gave no result that could be wrong."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a `Variant` is made from. It can be sent to another process."""
+
+    model: nn.Module
+    batch: Any
+    loss: Loss
+    seed: int
+    device: torch.device
+    switches: Sequence[Switch] = ()
+    outputs: bool = False  # observe the model's outputs, and the gradients of the batch
+    training: bool = True  # false puts the model in eval mode, and true leaves its mode alone
+    widened: bool = False  # 16-bit weights and inputs become fp32
+
+
+@dataclass
+class Pass:
+    observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
+    epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest type that it asked for
+    underflow: float = 0.0  # the smallest gradient that fp16 could hold in it
+    is_mean: bool = False  # whether the loss gave a scalar, and no count
+    written: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
+    generators: bytes = b""  # the state that it left PyTorch's generators in
+    drew: bool = False  # from those
+    drew_in_python: bool = False  # from Python's generator or NumPy's, which can't be followed
+
+
+class Variant:
+    """Raises `Declined` if a switch can't be applied. Each pass starts from the same state."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.device = recipe, recipe.device
+        seed_generators(recipe.seed, self.device)
+        model = copy.deepcopy(recipe.model)
+        self.batch = map_tensors(_leaf, recipe.batch)
+        if recipe.widened:
+            model, self.batch = model._apply(_widened), map_tensors(_widened, self.batch)
+        if not recipe.training:
+            model.eval()
+        self._names: dict[Any, str] = {x: name for name, x in model.named_modules()}
+        trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        for switch in recipe.switches:
+            with _applying(switch):
+                model = _changed_model(switch, model)
+                self.batch = _changed_batch(switch, self.batch)
+        self.model = model
+        self.weights = self._counterparts(trained)
+        self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
+        attributes = [x for module in model.modules() for x in vars(module).values()]
+        self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
+        self._scale, self._in_backward = LOSS_SCALES[0], False
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Its modules, under the names that they or what they replace have in the user's model."""
+        named = {_WRAPPERS.sub("", name).rstrip("."): x for name, x in self.model.named_modules()}
+        kept = {self._names[x]: x for x in named.values() if x in self._names}
+        return {name: x for name, x in named.items() if x not in self._names} | kept
+
+    def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
+        """One pass inside `watchers`. Without any, it is exactly what a training loop would do."""
+        while True:
+            seen = self._run(watchers, backward)
+            gradients = (x for name, x in seen.observation.items() if is_gradient(name))
+            smaller = [scale for scale in LOSS_SCALES if scale < self._scale]
+            overflowed = seen.underflow and not all(x.isfinite().all() for x in gradients)
+            if watchers or not (overflowed and smaller):
+                return seen
+            self._scale = smaller[0]
+
+    def _run(self, watchers: Iterable[AbstractContextManager[Any]], backward: bool) -> Pass:
+        recipe, seen, outputs = self.recipe, Pass(), list[Any]()
+        step: Step = partial(self._step, seen, backward)
+        for switch in recipe.switches:
+            step = partial(switch.step, step) if switch.step else step
+        batch = map_tensors(_leaf, self.batch)
+        self._restart()
+        before = generator_states(self.device), _python_generator_states()
+        with self._telling_refusals(), warnings.catch_warnings(action="ignore"), ExitStack() as on:
+            if recipe.outputs:
+                on.enter_context(self.model.register_forward_hook(lambda *x: outputs.append(x[2])))
+            for switch in (switch for switch in recipe.switches if switch.context):
+                with _applying(switch):
+                    on.enter_context(switch.context())  # type: ignore[misc]
+            for watcher in watchers:
+                on.enter_context(watcher)
+            total, count = step(self.model, batch, recipe.loss)
+
+        seen.generators = generator_states(self.device)
+        seen.drew_in_python = _python_generator_states() != before[1]
+        moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
+        seen.drew = seen.generators != before[0] or seen.drew_in_python or any(moved)
+        for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):
+            if y.is_floating_point() or y.is_complex():
+                seen.observation[name] = observed(y)
+        seen.observation["loss"] = observed(total) / count
+        divisor = count * (self._scale if seen.underflow else 1)
+        seen.underflow /= divisor or 1
+        inputs = dict(tensors_in(batch, "batch")) if recipe.outputs else {}
+        learning = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
+        for name, x in reversed(learning.items()) if backward else ():  # as backward meets them
+            gradient = torch.zeros_like(x) if x.grad is None else x.grad
+            seen.observation[f"grad {name}"] = observed(gradient) / divisor
+        return seen
+
+    def _step(
+        self, seen: Pass, backward: bool, model: nn.Module, batch: Any, loss: Loss
+    ) -> tuple[Tensor, float]:
+        """The plain `Step`. A scalar loss is taken for a mean over the samples."""
+        answer = loss(model, batch)
+        seen.is_mean = isinstance(answer, Tensor)
+        total, count = _total_and_count(answer, sample_count(batch))
+        dtypes = {x.dtype for x in model.parameters() if x.is_floating_point()}
+        if torch.is_autocast_enabled(self.device.type):
+            dtypes.add(torch.get_autocast_dtype(self.device.type))
+        tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # it has fp16's digits
+        seen.epsilon = max(seen.epsilon, tf32, *(torch.finfo(x).eps for x in dtypes))
+        if torch.float16 in dtypes:
+            seen.underflow = torch.finfo(torch.float16).tiny * torch.finfo(torch.float16).eps
+        seen.written |= self._written_nodes(total)
+        if backward and total.requires_grad:
+            self._in_backward = True
+            with ExitStack() as outside:
+                if any(switch.name == AUTOCAST for switch in self.recipe.switches):
+                    outside.enter_context(torch.autocast(self.device.type, enabled=False))
+                (total * self._scale if seen.underflow else total).backward()
+            self._in_backward = False
+        return total.detach(), count
+
+    def _restart(self) -> None:
+        self._in_backward = False
+        self.model.zero_grad()
+        for buffer, values in self._buffers:
+            if not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        seed_generators(self.recipe.seed, self.device)
+
+    def _written_nodes(self, total: Tensor) -> set[str]:
+        """Walks the graph before backward, which must never reach the caller's own weights."""
+        theirs = set(self.recipe.model.parameters())
+        nodes, waiting = set[Any](), [total.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in nodes:
+                if getattr(node, "variable", None) in theirs:
+                    raise UsageError(
+                        "The loss reaches the model that you passed in, and the gates work on "
+                        "copies of it.\nHave the loss, each switch and any hooks use the model "
+                        "that they are given."
+                    )
+                nodes.add(node)
+                waiting += [parent for parent, _ in node.next_functions]
+        written = torch.autograd.function.BackwardCFunction
+        return {type(node).__name__ for node in nodes if isinstance(node, written)}
+
+    def _counterparts(self, trained: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """Each trained weight itself if the switches kept it, and else the one in its place."""
+        kept = set(self.model.parameters())
+        by_name = {
+            f"{prefix}.{name}".lstrip("."): x
+            for prefix, module in self.modules().items()
+            for name, x in module.named_parameters(recurse=False)
+        }
+        if kept & set(self.recipe.model.parameters()):
+            raise Declined("a switch returned the model that you passed in, and not its copy")
+        for name, x in trained.items():
+            if x not in kept and (name not in by_name or by_name[name].shape != x.shape):
+                raise Declined(
+                    f"with the switches on, the model has no {tuple(x.shape)} weight {name}, so "
+                    "their gradients can't be compared"
+                )
+        return {name: x if x in kept else by_name[name] for name, x in trained.items()}
+
+    @contextmanager
+    def _telling_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, Mismatch):
+            raise
+        except Exception as error:
+            cannot = isinstance(error, NotImplementedError | torch.OutOfMemoryError)
+            if self._in_backward and not cannot:
+                raise
+            raise Refused(f"it raised {one_line(error)}") from error
+
+
+def generator_states(device: torch.device) -> bytes:
+    return states_of([torch.default_generator, generator_of(device)])
+
+
+def states_of(generators: Iterable[torch.Generator]) -> bytes:
+    return b"".join(x.get_state().numpy().tobytes() for x in generators)
+
+
+def observed(x: Tensor) -> Tensor:
+    """A dense copy of real numbers, in at least fp32."""
+    x = x.detach()
+    x = x.to_padded_tensor(0.0) if x.is_nested else x.to_dense()
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+@contextmanager
+def _applying(switch: Switch) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = error.reason if isinstance(error, Declined) else f"it raised {one_line(error)}"
+        message = f"{switch} can't be applied: {reason}"
+        raise Declined(message, setting=str(switch), reason=reason) from error
+
+
+def _changed_model(switch: Switch, model: nn.Module) -> nn.Module:
+    """Methods that work in place return their own module, so a part of it is no replacement."""
+    answer = switch.model(model) if switch.model else None
+    return answer if isinstance(answer, nn.Module) and answer not in model.modules() else model
+
+
+def _changed_batch(switch: Switch, batch: Any) -> Any:
+    answer = switch.batch(batch) if switch.batch else None
+    return batch if answer is None else answer
+
+
+def _total_and_count(answer: Any, samples: int) -> tuple[Tensor, float]:
+    if isinstance(answer, Tensor) and answer.numel() == 1:
+        return _widened(answer).reshape(()) * samples, samples
+    if isinstance(answer, tuple) and len(answer) == 2:
+        total, count = answer
+        if isinstance(total, Tensor) and total.numel() == 1 == torch.as_tensor(count).numel():
+            return _widened(total).reshape(()), float(count)
+    got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
+    raise UsageError(f"The loss must return a scalar tensor, or (sum, count). It gave {got}.")
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+
+def _python_generator_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))

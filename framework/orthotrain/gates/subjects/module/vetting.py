@@ -1,0 +1,115 @@
+"""Refuses, before any check runs, a subject that the gates couldn't give a true verdict on."""
+
+import copy
+from collections.abc import Collection, Mapping
+
+from torch import nn
+from torch.nn.attention import sdpa_kernel
+
+from orthotrain.errors import UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.bounds import difference, is_gradient, size_of
+from orthotrain.gates.subjects.module.batches import sample_count, tensors_in
+from orthotrain.gates.subjects.module.context import ModuleContext, Trial
+from orthotrain.gates.subjects.module.references import Reference
+from orthotrain.gates.subjects.module.subject import Subject
+from orthotrain.gates.subjects.module.switches import DDP, MICRO_BATCHES, SDPA
+from orthotrain.gates.subjects.module.variants import Refused, Variant, one_line
+from orthotrain.registry import Registry
+from orthotrain.training.memory import capacity
+
+# Copies of the model and of its gradients are alive at once, which weigh about six in float64.
+BYTES_PER_PARAMETER = 48
+MEMORY_SHARE = 0.5  # that those may take, which leaves the rest for activations
+REPEATS_WITHIN = 1e-3  # of the whole gradient: far above sums in any order, far below other masks
+
+
+def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
+    """The subject as the plugins that know its kind of model would have it gated."""
+    for name in ("op", "case", "interpreter"):
+        if getattr(gate, name):
+            raise UsageError(f"gate.{name} is for ops, and means nothing with a subject.")
+    _vet_model(subject.model)
+    for plugin in registry.plugins:
+        subject = plugin.call("orthotrain_adapt_subject", subject=subject) or subject
+    if next(tensors_in(subject.batch), None) is None:
+        raise UsageError("The batch must be a tensor, or a tuple or dict of them.")
+    if subject.loss is None and not isinstance(subject.batch, Mapping):
+        raise UsageError(
+            "The default loss is model(**batch).loss, and this batch is no dict.\nPass one, such "
+            "as loss=lambda model, batch: model(batch).square().mean()"
+        )
+    if not (subject.loss is None or callable(subject.loss)):
+        raise UsageError(f"loss must be a function of the model and a batch, not {subject.loss!r}.")
+    return subject
+
+
+def _vet_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    weights = list(model.parameters())
+    if any(map(nn.parameter.is_lazy, weights)):
+        raise UsageError("The model has lazy modules. Call it once, to give them their weights.")
+    if not any(weight.requires_grad for weight in weights):
+        raise UsageError("The model has no parameter that takes a gradient, so none to compare.")
+    count, device = sum(weight.numel() for weight in weights), weights[0].device
+    needed, allowed = count * BYTES_PER_PARAMETER, MEMORY_SHARE * capacity(device)
+    if needed > allowed:
+        raise UsageError(
+            f"A model of {count:,} parameters is too large to gate here: its copies need about "
+            f"{needed / 2**30:,.0f} GiB of memory, and {allowed / 2**30:,.0f} GiB is the limit.\n"
+            "Gate a smaller model of the same classes, with two layers, a narrow width and a "
+            "small vocabulary. A switch that is wrong is nearly always wrong there too."
+        )
+    if device.type not in ("cpu", "cuda") or any(weight.is_meta for weight in weights):
+        raise UsageError(f"The model's weights must be on the CPU or a CUDA device, not {device}.")
+    try:
+        copy.deepcopy(model)
+    except Exception as error:
+        raise UsageError(
+            f"The gates work on copies of the model, and copy.deepcopy raised {one_line(error)}"
+        ) from error
+
+
+def vetted_reference(context: ModuleContext) -> Reference:
+    try:
+        reference = context.reference(Trial())
+        again, _ = reference.run()
+    except UsageError as error:
+        if not isinstance(error, Refused):
+            raise
+        raise UsageError(f"With no switch on, the loss can't be computed: {error}") from error
+    except Exception as error:
+        raise UsageError(f"With no switch on, backward raised {one_line(error)}") from error
+    truth = reference.truth.observation
+    if not reference.is_finite:
+        raise UsageError("With no switch on, the loss or a gradient is not finite.")
+    gradients = [name for name in truth if is_gradient(name)]
+    size = sum(size_of(truth[name]) for name in gradients)
+    if not size:
+        raise UsageError("With no switch on, every gradient is zero, so there is none to compare.")
+    change = sum(size_of(difference(again.observation[name], truth[name])) for name in gradients)
+    if change > max(REPEATS_WITHIN, reference.reader.epsilon) * size:
+        raise UsageError(
+            "The model gives other gradients each time under one seed, so no two passes can be "
+            "compared.\nHave it draw from the generators of PyTorch, NumPy or Python, and keep no "
+            "state outside the model."
+        )
+    return reference
+
+
+def inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str, str]:
+    """The built-in axes that would change nothing here, and so would pass without checking."""
+    chosen, reasons = {switch.name for switch in context.switches} & {*built_in}, {}
+    if sample_count(context.subject.batch) < 2:
+        for name in chosen & {MICRO_BATCHES, DDP}:
+            reasons[name] = "the batch has only one sample"
+    if SDPA in chosen:
+        try:  # with no back end allowed, any call of it raises
+            Variant(context.recipe(Trial())).run(sdpa_kernel([]), backward=False)
+            reasons[SDPA] = (
+                "the model never calls scaled_dot_product_attention, or picks its back end"
+            )
+        except Refused:
+            pass
+    return reasons

@@ -1,0 +1,118 @@
+"""Any function against the caller's own reference, gated as an implementation of an op is."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.config import Config
+from orthotrain.errors import UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.checks import Perform, Result
+from orthotrain.gates.engine.culprits import Finding
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.state import plain_state
+from orthotrain.gates.subjects.op.calls import leaf, named_outputs
+from orthotrain.gates.subjects.op.conformance import Conformance
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.settings import PRECISION
+from orthotrain.gates.subjects.op.suite import OpSuite
+from orthotrain.hookspecs import hookimpl
+from orthotrain.ops.contract import Case, Op
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.registry import Implementation, Registry
+
+OP = "function"
+# What each argument that takes a gradient is multiplied by. Squares of the large ones overflow
+# fp16, and their exponentials overflow fp32. The small ones are where an epsilon matters.
+EXTREMES = {"large-values": 300.0, "small-values": 1e-3, "zeros": 0.0}
+
+
+def with_extremes(case: Case) -> Iterator[Case]:
+    """The case, and the same call on extreme values."""
+    yield case
+    for name, factor in EXTREMES.items():
+        make = partial(_scaled, case.make, factor)
+        yield Case(name, make, size=case.size, precisions=case.precisions)
+
+
+def _scaled(make: Callable[[Inputs], Call], factor: float, draw: Inputs) -> Call:
+    call = make(draw)
+    learns = any(x.requires_grad for x in call.tensors())
+
+    def scale(x: Tensor) -> Tensor:
+        scales = x.requires_grad if learns else x.is_floating_point()
+        return leaf(x, x.detach() * factor) if scales else x
+
+    return call.map(scale)
+
+
+class FunctionSuite(OpSuite):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        reference: Callable[..., Any],
+        make: Callable[[Inputs], Call],
+        config: Config,
+        gate: GateConfig,
+        *,
+        folder: Path | None,
+        reproduce: Callable[[Settings], str],
+    ) -> None:
+        for name, given in ("function", function), ("reference", reference), ("make", make):
+            if not callable(given):
+                raise UsageError(f"gate_function's {name} must be a function, not {given!r}.")
+        self.name, self._reproduce = getattr(function, "__name__", "mine"), reproduce
+        cases = list(with_extremes(Case("given", make)))
+        op = Op(name=OP, reference=_with_signature(reference), cases=lambda: cases)
+        offer = Implementation(OP, "mine", lambda *args, **kwargs: function(*args, **kwargs))
+        plugin = SimpleNamespace(
+            orthotrain_ops=hookimpl(lambda: [op]),
+            orthotrain_implementations=hookimpl(lambda: [offer]),
+        )
+        config.ops = {OP: offer.name}
+        context = OpContext(config, gate, Registry({"gate_function": plugin}), folder)
+        with plain_state(context.device):
+            _vet(reference, make, context.device)
+        super().__init__(context, only_named=True)
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        finding = super().blame(failure, results, perform)
+        precision = finding.culprit.get(PRECISION)
+        finding.culprit = {OP: self.name} | ({"precision": precision} if precision else {})
+        return finding
+
+    def reproduce(self, check: Conformance) -> str:
+        return self._reproduce({"precision": check.precision, "case": check.label})
+
+
+def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's own functions have no signature to read, and a wrapper always has."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return function if inspect.isfunction(function) else call
+
+
+def _vet(
+    reference: Callable[..., Any], make: Callable[[Inputs], Call], device: torch.device
+) -> None:
+    """A mistake in `make` or in the reference must not be blamed on the function."""
+    call = make(Inputs(device, torch.float32))
+    if not (isinstance(call, Call) and call.tensors()):
+        raise UsageError("make(draw) must return an orthotrain.Call(...) that holds a tensor.")
+    wide = call.map(lambda x: leaf(x, x.double()) if x.is_floating_point() else x)
+    try:
+        outputs = named_outputs(reference(*wide.args, **wide.kwargs))
+    except Exception as error:
+        raise UsageError(
+            f"The reference must take float64 tensors. It raised {type(error).__name__}: {error}"
+        ) from error
+    if not any(isinstance(y, Tensor) and y.isfinite().any() for y in outputs.values()):
+        raise UsageError("The reference returns no tensor with a finite value to compare.")
