@@ -18,7 +18,7 @@ _LOST_GENERATOR = (
     "dropout masks. A checkpoint must restore the generator's state (preserve_rng_state=True), and "
     "it restores only PyTorch's global generators."
 )
-_STATEFUL_BLOCK = "A block gives something else when it is recomputed, so it must keep some state."
+_STATEFUL_BLOCK = "The module gives something else when it is recomputed than it first gave."
 _FROZEN_INPUTS = (
     "A reentrant checkpoint passes no gradient to the weights inside it when none of its inputs "
     "requires one, as behind frozen embeddings. Use use_reentrant=False."
@@ -46,18 +46,19 @@ _COARSE = (
 )
 
 
-def known_cause(finding: Finding, reference: Reference) -> str | None:
+def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str | None:
+    """`redrew` says that backward drew random numbers that forward had not."""
     culprit, model, at = finding.culprit, reference.recipe.model, finding.departure
     direction, worst = at and at.direction, finding.example.worst
+    if redrew or reference.reader.redrew:
+        return _LOST_GENERATOR
     if isinstance(finding.example.check, OwnBackward):
-        if reference.reader.redrew:
-            return _LOST_GENERATOR
         names = sorted(name.removesuffix("Backward") for name in reference.truth.written)
         return _OWN_BACKWARD.format(functions=" and ".join(names))
     if worst is None:
         return None
     if direction == RECOMPUTED:
-        return _LOST_GENERATOR if reference.truth.drew else _STATEFUL_BLOCK
+        return _STATEFUL_BLOCK
     has_frozen = not all(weight.requires_grad for weight in model.parameters())
     if culprit == {CHECKPOINT: "reentrant"} and has_frozen and direction == BACKWARD:
         return _FROZEN_INPUTS

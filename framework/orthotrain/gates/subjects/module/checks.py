@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import Tensor
-
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
 from orthotrain.gates.engine.saving import save_tensors
@@ -14,7 +12,7 @@ from orthotrain.gates.engine.settings import Settings, describe, without
 from orthotrain.gates.subjects.module.comparing import Comparison, Trace
 from orthotrain.gates.subjects.module.compiling import forget_compiled
 from orthotrain.gates.subjects.module.context import ModuleContext, Trial
-from orthotrain.gates.subjects.module.differences import HoldingDetached, check_differences
+from orthotrain.gates.subjects.module.differences import check_differences, holding_detached
 from orthotrain.gates.subjects.module.hosts import hosting
 from orthotrain.gates.subjects.module.switches import AUTOCAST
 from orthotrain.gates.subjects.module.variants import Refused, Variant
@@ -89,11 +87,11 @@ class Combination(Check):
 class FirstDeparture(Check):
     layer = "trace"
 
-    def measure(self, context: ModuleContext) -> list[Measure]:
+    def measure(self, context: ModuleContext) -> list[Measure | Note]:
         for trial in _usable_trials(context, self.settings):
-            for one in Trace(context, self.settings, trial).measures():
-                if isinstance(one, Measure):
-                    return [_labelled(one, trial)]
+            found = [*Trace(context, self.settings, trial).measures()]
+            if any(isinstance(one, Measure) for one in found):
+                return [_labelled(one, trial) for one in found]
         return []
 
 
@@ -108,9 +106,9 @@ class OwnBackward(Check):
         return "backward-matches-forward"
 
     def measure(self, context: ModuleContext) -> Iterator[Measure]:
-        reference, first = context.reference(Trial()), list[Tensor]()
-        variant, guide = Variant(reference.recipe), reference.truth.observation
-        measures = check_differences(variant, guide, lambda: HoldingDetached(first))
+        reference = context.reference(Trial())
+        recipe = dataclasses.replace(reference.recipe, loss=holding_detached(reference.recipe.loss))
+        measures = check_differences(Variant(recipe), reference.truth.observation)
         if not measures:
             raise Declined("the loss is too rough for its slope to be measured")
         yield from measures

@@ -27,6 +27,7 @@ WEAKER = Note(
     "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
     "graph: each gradient was held to differences of the loss under a fixed seed."
 )
+REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
 COMPILED = "CompiledFunctionBackward"
 TRACED_PAIRS = 4
 
@@ -46,8 +47,10 @@ class Comparison:
         reference = self._reference()
         arrangement = [_in_this_process(x) for x in self.switches if x.rearranges]
         rearranged = bool(arrangement)
-        with hosting(self.context.recipe(self.trial, self.switches), self.context) as host:
-            got = host(self._observe)[0]
+        recipe = self.context.recipe(self.trial, self.switches)
+        recipe = dataclasses.replace(recipe, loss_scale=reference.loss_scale)
+        with hosting(recipe, self.context) as host:
+            got = self._observe(host)
             if reference.truth.drew and arrangement:
                 # Masks can't be followed from one arrangement of the samples to another. So that
                 # is checked first with masks that keep everything, and then becomes the reference.
@@ -67,9 +70,9 @@ class Comparison:
     def _reference(self, switches: Sequence[Switch] = (), replays: bool = False) -> Reference:
         return self.context.reference(self.trial, switches, replays=replays, traces=self.traces)
 
-    @staticmethod
-    def _observe(variant: Variant) -> Pass:
-        return variant.run()
+    def _observe(self, host: Host) -> Pass:
+        got: Pass = host(Variant.run)[0]
+        return got
 
     def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
         measures = reference.compare(got)
@@ -135,10 +138,20 @@ class Trace(Comparison):
 
     traces = True
 
-    @staticmethod
-    def _observe(variant: Variant) -> Pass:
-        variant.run()  # which settles fp16's loss scale
-        return Tracer(variant).run()
+    def _observe(self, host: Host) -> Pass:
+        def trace(variant: Variant) -> tuple[Pass, bool]:
+            reader = Reader(variant.device)
+            variant.run()  # which settles fp16's loss scale
+            return Tracer(variant).run(reader), reader.redrew
+
+        answer: tuple[Pass, bool] = host(trace)[0]
+        got, self._redrew = answer
+        return got
+
+    def measures(self) -> Iterator[Measure | Note]:
+        yield from super().measures()
+        if self._redrew:
+            yield REDREW
 
     def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
         target, model = reference.target(got, TRACED_PAIRS), self.context.subject.model

@@ -17,7 +17,13 @@ from orthotrain.gates.engine.context import Cache, Context
 from orthotrain.gates.engine.settings import Settings, includes
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.subject import Subject, Switch
-from orthotrain.gates.subjects.module.switches import CHECKPOINT, COMPILE, DDP, across_ranks
+from orthotrain.gates.subjects.module.switches import (
+    AUTOCAST,
+    CHECKPOINT,
+    COMPILE,
+    DDP,
+    across_ranks,
+)
 from orthotrain.gates.subjects.module.variants import Recipe
 
 CACHED_BYTES = 1 << 29  # of references' gradients
@@ -64,8 +70,12 @@ class ModuleContext(Context):
         return chosen
 
     def trials(self, settings: Settings) -> list[Trial]:
-        more = self.subject.more_batches if len(settings) < 2 or self.level == "full" else {}
-        return [Trial(sharper, batch) for batch in ("", *more) for sharper in (False, True)]
+        """All of them for a switch alone, and those that cost little for a combination."""
+        thorough = len(settings) < 2 or self.level == "full"
+        batches = "", *(self.subject.more_batches if thorough else ())
+        is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
+        weights = (False, True) if thorough or not is_slow else (False,)
+        return [Trial(sharper, batch) for batch in batches for sharper in weights]
 
     def recipe(
         self, trial: Trial, switches: Sequence[Switch] = (), *, widened: bool = False

@@ -5,8 +5,10 @@ it tries one direction for each weight, and misses what is wrong in forward and 
 """
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,107 +17,134 @@ from torch.overrides import TorchFunctionMode
 
 from orthotrain.gates.engine.bounds import FACTOR, Observation
 from orthotrain.gates.subjects.module.references import USELESS
+from orthotrain.gates.subjects.module.subject import Loss
 from orthotrain.gates.subjects.module.variants import Variant
 from orthotrain.measures import FP32_EPSILON, Measure
 
-LARGEST_CHANGE = 2**14  # of the loss, in units of its own noise; each further step is half the last
-STEPS = 8
+Vector = dict[str, Tensor]  # a tensor for each of some weights
+
+LARGEST_CHANGE = 2**14  # of the loss in the first step, in units of the loss's own noise
+STEPS = 8  # each half as long as the last
 LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
-ALL = "all weights"
+# A ReLU near its tie spoils a slope at one point, where a fault spoils it at any. So a slope fails
+# only if it also does at this many other points, each this share of the weights away.
+OTHER_POINTS, APART = 2, 0.03
+ALL = "of all weights"
 
 
-def check_differences(
-    variant: Variant,
-    guide: Observation,
-    watcher: Callable[[], AbstractContextManager[Any]] | None = None,
-) -> list[Measure]:
-    """Measures of each slope that can be measured well enough to mean something.
+def check_differences(variant: Variant, guide: Observation) -> list[Measure]:
+    """A measure of each weight's slope that can be found well enough to mean something.
 
-    Each direction is between the pass's own gradient and the `guide`'s, so that a gradient of zero
-    has one too.
+    The direction is between the pass's own gradient and that in `guide`, so that a gradient of zero
+    gets one too.
     """
-    watched = [watcher()] if watcher else []
-    seen = variant.run(*watched)
+    slopes = _Slopes(variant, guide)
+    if broken := [name for name, x in slopes.gradients.items() if not x.isfinite().all()]:
+        return [Measure(f"grad {broken[-1]} that isn't finite", math.inf, 0)]
+    measures = {group: slopes.measure(group) for group in (*reversed(slopes.weights), ALL)}
+    for seed in range(1, 1 + OTHER_POINTS):
+        if failing := [group for group, one in measures.items() if one and not one.holds]:
+            with slopes.moved(slopes.jitter(APART, seed)):
+                elsewhere = _Slopes(variant, guide)
+                again = {group: elsewhere.measure(group) for group in failing}
+            measures |= {group: one for group, one in again.items() if not one or one.holds}
+    return [measure for measure in measures.values() if measure]
 
-    def loss_after(moves: dict[str, Tensor]) -> float:
-        weights = {name: variant.weights[name].detach() for name in moves}
-        kept = {name: x.clone() for name, x in weights.items()}
-        for name, move in moves.items():
-            weights[name].add_(move)
-        loss = variant.run(*([watcher()] if watcher else []), backward=False).observation["loss"]
-        for name, x in kept.items():
-            weights[name].copy_(x)
-        return float(loss)
 
-    generator = torch.Generator().manual_seed(0)
+class _Slopes:
+    """The gradient at the variant's present weights, and the loss around them."""
 
-    def noise_like(x: Tensor) -> Tensor:
-        return torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x.device)
+    def __init__(self, variant: Variant, guide: Observation) -> None:
+        self.variant, seen = variant, variant.run()
+        self.weights = {k: x.detach() for k, x in variant.weights.items() if x.is_floating_point()}
+        self.gradients = {name: seen.observation[f"grad {name}"] for name in self.weights}
+        self.guides = {name: guide[f"grad {name}"] for name in self.weights}
+        self.loss, self.epsilon = float(seen.observation["loss"]), seen.epsilon
+        changes = (self._change(self.jitter(self.epsilon, seed)) for seed in range(3))
+        self.noise = FP32_EPSILON * abs(self.loss) + max(map(abs, changes))
 
-    weights = {name: x.detach() for name, x in variant.weights.items() if x.is_floating_point()}
-    gradients = {name: seen.observation[f"grad {name}"] for name in weights}
-    guides = {name: guide[f"grad {name}"] for name in weights}
-    if broken := [name for name, x in gradients.items() if not x.isfinite().all()]:
-        return [Measure(f"values that aren't finite in grad {broken[-1]}", 1, 0)]
-    loss = float(seen.observation["loss"])
-    jitters = ({k: x * noise_like(x) * seen.epsilon for k, x in weights.items()} for _ in range(3))
-    noise = FP32_EPSILON * abs(loss) + max(abs(loss_after(one) - loss) for one in jitters)
-
-    measures = []
-    groups = {name: [name] for name in reversed(weights)} | {ALL: list(weights)}
-    for group, names in groups.items():
-        direction = _unit(_sum(*(_unit({k: x[k] for k in names}) for x in (gradients, guides))))
+    def measure(self, group: str) -> Measure | None:
+        names = list(self.weights) if group == ALL else [group]
+        gradient, guide, weights = (
+            {name: x[name] for name in names} for x in (self.gradients, self.guides, self.weights)
+        )
+        own, guided = _unit(gradient), _unit(guide)
+        direction = _unit({name: own[name] + guided[name] for name in names})
         if not _norm(direction):
-            direction = _unit({name: noise_like(weights[name]) for name in names})
-        slope = _dot(gradients, direction)
-        expected = max(abs(slope), abs(_dot(guides, direction)))
-        count = sum(weights[name].numel() for name in names)
-        step = LONGEST_STEP * max(_norm({name: weights[name] for name in names}), 0.02 * count**0.5)
-        step = min(step, LARGEST_CHANGE * noise / expected) if expected and noise else step
-        rounding = 4 * seen.epsilon * expected
-        measured, bound = _slope(loss_after, direction, step, noise, near=(slope, rounding))
+            direction = _unit(_random_like(weights, seed=0))
+        slope = _dot(gradient, direction)
+        expected = max(abs(slope), abs(_dot(guide, direction)))
+        count = sum(x.numel() for x in weights.values())
+        step = LONGEST_STEP * max(_norm(weights), 0.02 * count**0.5)  # weights may all be zero
+        if expected and self.noise:
+            step = min(step, LARGEST_CHANGE * self.noise / expected)
+
+        rounding = 4 * self.epsilon * expected
+        found, bound = self._slope(direction, step, claimed=slope, slack=rounding)
         what = f"grad {group}, against differences of the loss"
-        measure = Measure(what, abs(measured - slope), bound + rounding)
-        if not measure.holds or measure.bound < USELESS * abs(slope):
-            measures.append(measure)
-    return measures
+        measure = Measure(what, abs(found - slope), bound + rounding)
+        return measure if not measure.holds or measure.bound < USELESS * abs(slope) else None
+
+    def jitter(self, share: float, seed: int) -> Vector:
+        noise = _random_like(self.weights, seed)
+        return {name: x * noise[name] * share for name, x in self.weights.items()}
+
+    @contextmanager
+    def moved(self, moves: Vector) -> Iterator[None]:
+        kept = {name: self.weights[name].clone() for name in moves}
+        try:
+            for name, move in moves.items():
+                self.weights[name].add_(move)
+            yield
+        finally:
+            for name, x in kept.items():
+                self.weights[name].copy_(x)
+
+    def _change(self, moves: Vector) -> float:
+        with self.moved(moves):
+            return float(self.variant.run(backward=False).observation["loss"]) - self.loss
+
+    def _slope(
+        self, direction: Vector, longest: float, *, claimed: float, slack: float
+    ) -> tuple[float, float]:
+        """The loss's slope along `direction`, and how far off that may be.
+
+        A long step feels curvature and jumps, and a short one noise. The best is where three in a
+        row agree most. If the first already agrees with the claim, no more are needed.
+        """
+        steps = [longest / 2**halvings for halvings in range(STEPS)]
+        slopes, bends = [], []
+        for step in steps:
+            up, down = (
+                self._change({name: x * length for name, x in direction.items()})
+                for length in (step, -step)
+            )
+            slopes.append((up - down) / (2 * step))
+            bends.append((up + down) / (2 * step))
+            if step == longest and abs(slopes[0] - claimed) <= FACTOR * self.noise / step + slack:
+                return slopes[0], FACTOR * self.noise / step
+        estimates = []
+        for i in range(1, STEPS - 1):
+            spread = max(abs(a - b) for a, b in itertools.combinations(slopes[i - 1 : i + 2], 2))
+            kink = abs(2 * bends[i] - bends[i - 1])  # curvature halves with the step; this doesn't
+            estimates.append((FACTOR * (spread + self.noise / steps[i]) + kink, slopes[i]))
+        finite = [estimate for estimate in estimates if math.isfinite(sum(estimate))]
+        bound, slope = min(finite, default=(math.inf, 0))
+        return slope, bound
 
 
-def _slope(
-    loss_after: Callable[[dict[str, Tensor]], float],
-    direction: dict[str, Tensor],
-    longest: float,
-    noise: float,
-    near: tuple[float, float],
-) -> tuple[float, float]:
-    """The loss's slope along `direction`, and how far off that may be.
+def holding_detached(loss: Loss) -> Loss:
+    """The loss, with each `.detach()` giving what it first gave, as its gradient takes it to."""
+    first: list[Tensor] = []
 
-    A long step feels curvature and jumps, and a short one noise. The best is where three in a row
-    agree most. If the first is `near` the claimed slope already, no more are needed.
-    """
+    def held(model: Any, batch: Any) -> Any:
+        with _HoldingDetached(first):
+            return loss(model, batch)
 
-    def differences() -> Iterator[tuple[float, float]]:
-        for step in (longest / 2**halvings for halvings in range(STEPS)):
-            up, down = ({k: x * sign * step for k, x in direction.items()} for sign in (1, -1))
-            yield (loss_after(up) - loss_after(down)) / (2 * step), FACTOR * noise / step
-
-    claimed, slack = near
-    tried = differences()
-    first, first_noise = next(tried)
-    if abs(first - claimed) <= first_noise + slack:
-        return first, first_noise
-    found = [(first, first_noise), *tried]
-    estimates = []
-    for three in zip(found, found[1:], found[2:], strict=False):
-        spread = max(abs(a - b) for (a, _), (b, _) in itertools.combinations(three, 2))
-        estimates.append((three[1][0], FACTOR * spread + three[1][1]))
-    finite = [one for one in estimates if abs(sum(one)) < torch.inf]
-    return min(finite, key=lambda estimate: estimate[1], default=(claimed, torch.inf))
+    return held
 
 
-class HoldingDetached(TorchFunctionMode):
-    """Gives `.detach()` the values that it had in the first pass, as the gradient takes it to."""
-
+class _HoldingDetached(TorchFunctionMode):
     def __init__(self, first: list[Tensor]) -> None:
         super().__init__()
         self.first, self._calls = first, 0
@@ -133,18 +162,19 @@ class HoldingDetached(TorchFunctionMode):
         return result
 
 
-def _norm(tensors: dict[str, Tensor]) -> float:
-    return float(_dot(tensors, tensors) ** 0.5)
+def _random_like(vector: Vector, seed: int) -> Vector:
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    return {name: draw(x.shape).to(x.device) for name, x in vector.items()}
 
 
-def _dot(a: dict[str, Tensor], b: dict[str, Tensor]) -> float:
+def _dot(a: Vector, b: Vector) -> float:
     return sum(float((a[name].double() * x).sum()) for name, x in b.items())
 
 
-def _unit(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    norm = _norm(tensors) or 1.0
-    return {name: x / norm for name, x in tensors.items()}
+def _norm(vector: Vector) -> float:
+    return math.sqrt(_dot(vector, vector))
 
 
-def _sum(a: dict[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: x + b[name] for name, x in a.items()}
+def _unit(vector: Vector) -> Vector:
+    norm = _norm(vector) or 1.0
+    return {name: x / norm for name, x in vector.items()}

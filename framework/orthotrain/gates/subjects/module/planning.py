@@ -61,16 +61,21 @@ class Planner:
 
     def _covers(self) -> Iterator[Settings]:
         """Small faults show only in fp32, so that gets a cover of its own."""
-        strength = 2 if self.gate.level == "brief" else 3
-        everything = self._axes(self.switches)
-        fast = self._axes([x for x in self.switches if not (x.slow or x.isolated)])
-        product = fast.holding(AUTOCAST).product(self.gate.max_combinations)
-        found = product if product and self.gate.level != "brief" else []
+        level, limit = self.gate.level, self.gate.max_combinations
+        strength = 2 if level == "brief" else 3
+        quick = [x for x in self.switches if not (x.slow or x.isolated)]
+        everything, fast = self._axes(self.switches), self._axes(quick)
+        # A second 16-bit type seldom has faults of its own that take two more switches.
+        dtypes = [x for x in quick if x.name == AUTOCAST and x.setting in self.passed]
+        one_dtype = self._axes([x for x in quick if x not in dtypes[1:] or level == "full"])
+        found: list[Settings] = []
+        if level != "brief":
+            found += fast.product(limit // 4) or fast.holding(AUTOCAST).product(limit) or []
         for axes, meeting in (
             (fast.holding(AUTOCAST), strength),
-            (fast, strength),
+            (one_dtype, strength),
             (everything.holding(AUTOCAST), strength),
-            (everything, strength - 1),
+            (everything, 2),
         ):
             found += axes.cover(meeting, given=[{}, *self.passed, *found])
         yield from found

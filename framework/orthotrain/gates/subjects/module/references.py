@@ -21,7 +21,7 @@ from orthotrain.gates.subjects.module.draws import Draw, Reader, Replay
 from orthotrain.gates.subjects.module.rounding import Rounding
 from orthotrain.gates.subjects.module.tracing import Tracer
 from orthotrain.gates.subjects.module.variants import Pass, Recipe, Refused, Variant
-from orthotrain.measures import FP32_EPSILON, Measure, rms
+from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 
 MOST_PAIRS = 8  # a bound is the largest of this many, which are run only until a pass is within it
 # How much larger than real rounding the imitation is. In 16 bits more would leave the linear range.
@@ -60,6 +60,13 @@ class Reference:
         return all(
             x.isfinite().all() for name, x in seen.items() if name == "loss" or is_gradient(name)
         )
+
+    @property
+    def loss_scale(self) -> float:
+        """A power of two that takes the largest gradient near the top of fp16's range."""
+        seen = self.truth.observation
+        top = self.truth.count * max(largest(x) for name, x in seen.items() if is_gradient(name))
+        return min(2.0 ** math.floor(math.log2(2**12 / top)), 2.0**24) if top > 0 else 1.0
 
     def repeats(self) -> bool:
         """Whether the same pass still gives the same."""

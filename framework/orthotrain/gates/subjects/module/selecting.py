@@ -44,7 +44,8 @@ class Selection:
             raise UsageError("\n".join([unknown, *registry.problems]))
         self.named = list(dict.fromkeys(names or ()))
 
-        defaults = [x for x in axes if x in (subject.default_switches or axes)]
+        unwanted = self.built_in - set(subject.default_switches or axes)
+        defaults = [name for name in axes if name not in unwanted]
         self.switches: list[Switch] = []
         for name in self.named if names is not None else defaults:
             if axes[name][0].slow and name not in self.named and gate.level != "full":

@@ -81,6 +81,6 @@ class Subject:
     # Further batches, by what sets them apart. Each is tried with each switch alone.
     more_batches: Mapping[str, Any] = field(default_factory=dict)
     compare_outputs: bool = True  # false if the model's outputs hold values that mean nothing
-    default_switches: Sequence[str] | None = None  # the names that `switches=None` stands for
+    default_switches: Sequence[str] | None = None  # the built-in ones that `switches=None` has
     explain: Callable[[Settings], str | None] | None = None  # the known cause of a culprit
     advise: Callable[[Settings], str] | None = None  # words the largest combination that passed

@@ -13,7 +13,7 @@ from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.subjects.module.causes import known_cause
 from orthotrain.gates.subjects.module.checks import Combination, FirstDeparture, OwnBackward
-from orthotrain.gates.subjects.module.comparing import COMPILED, WEAKER
+from orthotrain.gates.subjects.module.comparing import COMPILED, REDREW, WEAKER
 from orthotrain.gates.subjects.module.context import ModuleContext
 from orthotrain.gates.subjects.module.planning import Planner
 from orthotrain.gates.subjects.module.selecting import Selection
@@ -69,7 +69,8 @@ class ModuleSuite(Suite):
         return [*map(self._check, planner.next_round(self.selection.written))] * bool(planner.tried)
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
-        if isinstance(failure.check, OwnBackward):
+        # A reference whose backward draws other masks makes any switch look wrong.
+        if isinstance(failure.check, OwnBackward) or self.reference.reader.redrew:
             return Finding(dict(AS_GIVEN), failure, self.reproduce({"layer": "invariants"}))
         failure = shrink(failure, perform, self._simpler)
         settings = failure.check.settings
@@ -80,13 +81,15 @@ class ModuleSuite(Suite):
         example, worst = finding.example, finding.example.worst
         # Hooks would change what is compiled, and each rank sees only its own samples.
         opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER in example.notes
+        redrew = False
         if worst and not opaque and isinstance(example.check, Combination):
-            traced = perform(FirstDeparture(example.check.settings)).measures
-            finding.departure = next((x for x in traced if isinstance(x, Departure)), None)
+            trace = perform(FirstDeparture(example.check.settings))
+            finding.departure = next((x for x in trace.measures if isinstance(x, Departure)), None)
+            redrew = REDREW in trace.notes
         if worst and not (finding.departure or worst.holds):
             finding.departure = departure_of(worst, self.subject.model)
         own = self.subject.explain and self.subject.explain(finding.culprit)
-        finding.cause = own or known_cause(finding, self.reference)
+        finding.cause = own or known_cause(finding, self.reference, redrew=redrew)
 
     def advise(self, results: list[Result], findings: list[Finding]) -> str:
         planner = self._planner(results, findings)

@@ -108,6 +108,9 @@ def across_ranks(
     """This runs in each of two ranks, and gives their mean, as DDP does for the gradients."""
     if sample_count(batch) < 2:
         raise Declined("the batch has only one sample")
+    # DDP would warn on the terminal if it looked for unused weights and found none.
+    spare = nn.Parameter(next(model.parameters()).new_zeros(1), requires_grad=find_unused)
+    model.register_parameter("never_used", spare)
     replica = _Replica(model, find_unused_parameters=find_unused)
     calls = []
     replica.register_forward_pre_hook(lambda *_: calls.append(True))

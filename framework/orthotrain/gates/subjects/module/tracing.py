@@ -1,14 +1,17 @@
 """Observes every module of a pass, to find the first whose output or gradient departs."""
 
 import dataclasses
-from contextlib import ExitStack
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from orthotrain.gates.engine.bounds import Target, is_gradient
+from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.module.batches import tensors_in
 from orthotrain.gates.subjects.module.draws import in_backward
@@ -17,15 +20,37 @@ from orthotrain.measures import Measure
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # of each tensor whose rows may have moved
-_SEPARATOR = "\0"  # between the module, the direction and the tensor in a traced name
+
+
+class Place(NamedTuple):
+    """Which tensor a name in an observation stands for."""
+
+    module: str
+    direction: str
+    what: str
+    call: str = ""  # counts the tensors of one module, direction and what, if it was traced
+
+    @classmethod
+    def of(cls, name: str) -> "Place":
+        if "\0" in name:
+            return cls(*name.split("\0"))
+        if is_gradient(name):
+            return cls(name.split()[1].rpartition(".")[0], BACKWARD, name)
+        return cls("", FORWARD, name)
+
+    @property
+    def name(self) -> str:
+        return "\0".join(self)
 
 
 class Tracer:
-    """Runs a variant, and puts what each module gave first in the observation, in time order."""
+    """Runs a variant, and adds what each module gave to the observation, all in time order."""
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        self._found: dict[str, list[Tensor]] = {}
+        self._traced: Observation = {}
+        self._order: list[str] = []
+        self._calls = Counter[Place]()
 
     def run(self, *watchers: Any) -> Pass:
         with ExitStack() as hooks:
@@ -37,14 +62,12 @@ class Tracer:
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             for name, weight in self.variant.weights.items():
                 if weight.requires_grad:
-                    note = partial(self._note_order, f"grad {name}")
-                    hooks.enter_context(weight.register_hook(note))
-            seen = self.variant.run(ExitStack(), *watchers)  # with a watcher it runs only once
-        traced = {
-            name: _joined(parts) if parts else seen.observation[name]
-            for name, parts in self._found.items()
-        }
-        seen.observation = traced | seen.observation
+                    hooks.enter_context(weight.register_hook(partial(self._arrive, name)))
+            seen = self.variant.run(nullcontext(), *watchers)  # with a watcher it runs only once
+        found = self._traced | seen.observation
+        names = dict.fromkeys([*self._order, *found])
+        in_turn = sorted(names, key=lambda name: Place.of(name).direction != FORWARD)
+        seen.observation = {name: found[name] for name in in_turn}
         return seen
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -54,84 +77,83 @@ class Tracer:
         if not torch.is_grad_enabled() or any(x is args[0] for x in args[1:]):
             return None
         view = args[0].view_as(args[0])
-        view.register_hook(partial(self._note, name, BACKWARD, "the gradient of its input"))
+        view.register_hook(partial(self._note, Place(name, BACKWARD, "the gradient of its input")))
         return view, *args[1:]
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         for what, y in tensors_in(output, "output"):
             if y.is_floating_point():
-                self._note(name, RECOMPUTED if in_backward() else FORWARD, what, y)
+                self._note(Place(name, RECOMPUTED if in_backward() else FORWARD, what), y)
 
-    def _note(self, module: str, direction: str, what: str, x: Tensor | None) -> None:
+    def _note(self, place: Place, x: Tensor | None) -> None:
         if x is not None:
+            self._calls[place] += 1
+            self._order.append(place._replace(call=str(self._calls[place])).name)
             with torch._C._DisableTorchDispatch():  # a watcher must not see our copies
-                copy = observed(x)
-            self._found.setdefault(_SEPARATOR.join((module, direction, what)), []).append(copy)
+                self._traced[self._order[-1]] = observed(x)
 
-    def _note_order(self, name: str, gradient: Tensor) -> None:
-        self._found.setdefault(name, [])
+    def _arrive(self, name: str, gradient: Tensor) -> None:
+        self._order.append(f"grad {name}")
 
 
 def first_departure(
     got: Pass, target: Target, model: nn.Module, *, rearranged: bool
 ) -> Departure | None:
     """`rearranged` says that the samples sit elsewhere in `got`, and may be weighted otherwise."""
-    modules = dict(model.named_modules())
-    for name, x in got.observation.items():
-        module, direction, what = _parts(name)
-        key = _SEPARATOR.join((module, FORWARD, what)) if direction == RECOMPUTED else name
-        if key not in target.truth:
-            continue
-        want, moved = target.truth[key], rearranged or direction == RECOMPUTED
-        if _SEPARATOR not in name:  # the loss or a weight's gradient, which always lines up
-            moved = False
-        elif direction == BACKWARD and (rearranged or got.underflow):
-            continue  # it is scaled by a count or a loss scale that the reference lacks
-        elif rearranged and not _has_weights(modules.get(module)):
-            continue  # a table of positions, say, follows the arrangement and is no worse for it
-        aligned = _nearest_rows(x, want) if moved or x.shape != want.shape else x
-        if aligned is not None and not (measure := target.measure(key, aligned)).holds:
-            return departure_of(dataclasses.replace(measure, what=name), model)
-    return None
+    measures = _among_rows(got, target, model) if rearranged else _call_by_call(got, target)
+    failing = next((measure for measure in measures if not measure.holds), None)
+    return departure_of(failing, model) if failing else None
 
 
 def departure_of(measure: Measure, model: nn.Module) -> Departure:
     """Places a failed measure in the module that its tensor belongs to."""
-    module, direction, what = _parts(measure.what)
+    module, direction, what, call = Place.of(measure.what)
     found = dict(model.named_modules()).get(module)
-    kind = type(found).__name__ if found is not None and what != "loss" else ""
+    kind = type(found).__name__ if found is not None and (module or call) else ""
     return Departure.of(dataclasses.replace(measure, what=what), kind, direction, module)
 
 
-def _parts(name: str) -> list[str]:
-    """The module, the direction and the tensor that an observation's name stands for."""
-    if _SEPARATOR in name:
-        return name.split(_SEPARATOR)
-    if is_gradient(name):
-        return [name.split()[1].rpartition(".")[0], BACKWARD, name]
-    return ["", FORWARD, name]
+def _call_by_call(got: Pass, target: Target) -> Iterator[Measure]:
+    """Recompute calls a shared module in another order, so each call may match any of its kind."""
+    calls = _by_place(target.truth)
+    for name, x in got.observation.items():
+        place = Place.of(name)
+        if place.direction == BACKWARD and place.call and got.underflow:
+            continue  # it carries fp16's loss scale
+        direction = FORWARD if place.direction == RECOMPUTED else place.direction
+        alike = calls.get(place._replace(direction=direction, call=""), [])
+        measures = [target.measure(one, x) for one in alike if target.truth[one].shape == x.shape]
+        if measures:
+            yield dataclasses.replace(min(measures, key=lambda one: one.ratio), what=name)
 
 
-def _has_weights(module: nn.Module | None) -> bool:
-    return module is not None and next(module.parameters(), None) is not None
+def _among_rows(got: Pass, target: Target, model: nn.Module) -> Iterator[Measure]:
+    """Each row of the reference's outputs must be somewhere among that module's rows in `got`."""
+    calls = _by_place(got.observation)
+    # A table of positions, say, follows the arrangement and is no worse for it.
+    weighted = {name for name, module in model.named_modules() if [*module.parameters()]}
+    for name, want in target.truth.items():
+        place = Place.of(name)
+        found = [got.observation[one] for one in calls.get(place._replace(call=""), [])]
+        if not place.call:
+            yield from (target.measure(name, x) for x in found)
+        elif place.direction == FORWARD and place.module in weighted and want.ndim > 1:
+            rows = [x.flatten(0, -2) for x in found if x.ndim > 1 and x.shape[-1] == want.shape[-1]]
+            if want.numel() and sum(map(len, rows)):
+                yield target.measure(name, _with_nearest(want, torch.cat(rows)))
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    """The results of a module's several calls as one tensor of rows."""
-    if len(parts) == 1:
-        return parts[0]
-    width = parts[0].shape[-1:]
-    if width and all(x.shape[-1:] == width for x in parts):
-        return torch.cat([x.reshape(-1, *width) for x in parts])
-    return torch.cat([x.flatten() for x in parts])
+def _by_place(observation: Observation) -> dict[Place, list[str]]:
+    names = defaultdict(list)
+    for name in observation:
+        names[Place.of(name)._replace(call="")].append(name)
+    return names
 
 
-def _nearest_rows(got: Tensor, want: Tensor) -> Tensor | None:
-    """`want`, with some rows replaced by the nearest in `got`, wherever in it those are."""
-    if min(got.ndim, want.ndim) < 2 or got.shape[-1] != want.shape[-1] or not got.numel():
-        return None
-    rows, matched = got.flatten(0, -2), want.flatten(0, -2).clone()
-    picked = slice(None, None, -(-len(matched) // ROWS_MATCHED) or 1)
+def _with_nearest(want: Tensor, rows: Tensor) -> Tensor:
+    """A copy of `want`, with some of its rows each replaced by the nearest of `rows`."""
+    matched = want.flatten(0, -2).clone()
+    picked = slice(None, None, math.ceil(len(matched) / ROWS_MATCHED))
     distances = torch.cdist(matched[picked].double(), rows.double()).nan_to_num(torch.inf)
     matched[picked] = rows[distances.argmin(1)]
     return matched.view(want.shape)

@@ -23,8 +23,8 @@ from orthotrain.gates.subjects.module.batches import map_tensors, sample_count, 
 from orthotrain.gates.subjects.module.subject import Loss, Step, Switch
 from orthotrain.gates.subjects.module.switches import AUTOCAST
 
-# Like a GradScaler, an fp16 pass takes the first of these that leaves its gradients finite.
-LOSS_SCALES = tuple(2.0**power for power in (16, 12, 8, 4, 0, -4, -8))
+# Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
+BACK_OFF, MOST_BACK_OFFS = 16, 4
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 
@@ -45,6 +45,7 @@ class Recipe:
     outputs: bool = False  # observe the model's outputs, and the gradients of the batch
     training: bool = True  # false puts the model in eval mode, and true leaves its mode alone
     widened: bool = False  # 16-bit weights and inputs become fp32
+    loss_scale: float = 1.0  # the first to try, if the pass turns out to be in fp16
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Pass:
     observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
     epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest type that it asked for
     underflow: float = 0.0  # the smallest gradient that fp16 could hold in it
+    count: float = 1.0  # that its summed loss and gradients were divided by
     is_mean: bool = False  # whether the loss gave a scalar, and no count
     written: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
     generators: bytes = b""  # the state that it left PyTorch's generators in
@@ -82,7 +84,7 @@ class Variant:
         self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
-        self._scale, self._in_backward = LOSS_SCALES[0], False
+        self._scale, self._in_backward = recipe.loss_scale, False
 
     def modules(self) -> dict[str, nn.Module]:
         """Its modules, under the names that they or what they replace have in the user's model."""
@@ -95,11 +97,11 @@ class Variant:
         while True:
             seen = self._run(watchers, backward)
             gradients = (x for name, x in seen.observation.items() if is_gradient(name))
-            smaller = [scale for scale in LOSS_SCALES if scale < self._scale]
+            may_lower = self._scale > self.recipe.loss_scale / BACK_OFF**MOST_BACK_OFFS
             overflowed = seen.underflow and not all(x.isfinite().all() for x in gradients)
-            if watchers or not (overflowed and smaller):
+            if watchers or not (overflowed and may_lower):
                 return seen
-            self._scale = smaller[0]
+            self._scale /= BACK_OFF
 
     def _run(self, watchers: Iterable[AbstractContextManager[Any]], backward: bool) -> Pass:
         recipe, seen, outputs = self.recipe, Pass(), list[Any]()
@@ -117,7 +119,7 @@ class Variant:
                     on.enter_context(switch.context())  # type: ignore[misc]
             for watcher in watchers:
                 on.enter_context(watcher)
-            total, count = step(self.model, batch, recipe.loss)
+            total, seen.count = step(self.model, batch, recipe.loss)
 
         seen.generators = generator_states(self.device)
         seen.drew_in_python = _python_generator_states() != before[1]
@@ -126,8 +128,8 @@ class Variant:
         for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):
             if y.is_floating_point() or y.is_complex():
                 seen.observation[name] = observed(y)
-        seen.observation["loss"] = observed(total) / count
-        divisor = count * (self._scale if seen.underflow else 1)
+        seen.observation["loss"] = observed(total) / seen.count
+        divisor = seen.count * (self._scale if seen.underflow else 1)
         seen.underflow /= divisor or 1
         inputs = dict(tensors_in(batch, "batch")) if recipe.outputs else {}
         learning = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
