@@ -73,3 +73,18 @@ def slightly_wrong():
     """A subject for the command line."""
     subject = models.tied()
     return type(subject)(subject.model, subject.batch, subject.loss, ["checkpoint", fused(1.01)])
+
+
+def attention_off_by(share, direction):
+    """A switch whose attention is off in its output, or in the gradient that it passes back."""
+
+    def attend(plain, q, k, v):
+        if direction == "forward":
+            return plain(q, k, v) * (1 + share)
+        return in_backward(plain(q, k, v), lambda gradient: gradient * (1 + share))
+
+    def patch(model):
+        for block in model.blocks:
+            block.attend = partial(attend, block.attend)
+
+    return Switch("faulty", model=patch)

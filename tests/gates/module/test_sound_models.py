@@ -1,0 +1,125 @@
+"""No false alarm on a sound model, and no pass that checked nothing."""
+
+import dataclasses
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+from orthotrain import Subject, Switch, gate_model
+from tests.gates.module import models, planted
+from tests.gates.module.models import SOUND, seeded
+
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))]
+
+
+def passed(report):
+    assert not report.failed, report.explain()
+    return [result.check.settings for result in report.results if result.status == "passed"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("name", SOUND)
+def test_the_default_switches_pass(name, seed):
+    report = gate_model(seeded(SOUND[name], seed), seed=seed)
+    assert {"micro_batches": True} in passed(report)
+    assert not report.notes
+    if name != "lstm":  # which has no blocks, and which some processors can't run in 16 bits
+        assert any(x.keys() >= {"checkpoint", "autocast", "micro_batches"} for x in passed(report))
+
+
+def test_a_relu_on_its_tie_may_flip_either_way():
+    """The switch moves each value by a rounding, and so opens a ReLU that was shut."""
+    model = seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1)))
+    x = seeded(lambda: torch.randn(3, 4))
+    model[0].bias.data[0] -= model[0](x)[0, 0].item() + 1e-8
+
+    def nudge(model):
+        model[0].register_forward_hook(lambda module, args, y: y + 6e-8)
+
+    assert -6e-8 < model[0](x)[0, 0] <= 0
+    assert passed(gate_model(model, x, models.mean_square, switches=[Switch("x", model=nudge)]))
+
+
+def test_masks_that_are_drawn_in_another_order_are_read_and_replayed():
+    def skip_ahead(model):
+        """The same maths under other masks, since they fill the memory in its own order."""
+        model[2].register_forward_pre_hook(lambda module, args: args[0].T.contiguous().T)
+
+    subject = seeded(models.mlp)
+    report = gate_model(subject, switches=[Switch("transposed", model=skip_ahead)])
+    assert (len(passed(report)), report.notes) == (1, [])
+    assert report.results[0].worst.bound < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_weights_of_another_dtype(dtype):
+    subject = seeded(models.tied)
+    subject.model.to(dtype)
+    assert len(passed(gate_model(subject, switches=["checkpoint", "micro_batches"]))) == 5
+    assert gate_model(subject, switches=[planted.fused(1.2)]).failed
+
+
+def test_a_switch_of_the_users_own_that_autocasts_gets_the_bound_of_its_type():
+    amp = Switch("amp", context=lambda: torch.autocast("cpu", torch.bfloat16))
+    assert passed(gate_model(seeded(models.tied), switches=[amp]))
+
+
+def test_a_switch_that_rewrites_the_batch_or_wraps_the_model():
+    switches = [
+        Switch("reversed", batch=lambda batch: tuple(x.flip(0) for x in batch)),
+        Switch("wrapped", model=nn.Sequential),
+    ]
+    assert len(passed(gate_model(seeded(models.tied), switches=switches))) == 3
+    shuffled = Switch("labels", batch=lambda batch: (batch[0], batch[1].flip(0)))
+    assert gate_model(seeded(models.tied), switches=[shuffled]).culprits == [{"labels": True}]
+
+
+def test_blocks_that_take_the_batch_itself_and_keywords():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    padding = torch.arange(5) > torch.tensor([[4], [2], [3]])  # an odd number of samples
+    batch = namedtuple("Inputs", "x padding")(seeded(lambda: torch.randn(3, 5, 8)), padding)
+
+    def loss(model, batch):
+        return model(batch.x, src_key_padding_mask=batch.padding)[..., 0].square().mean()
+
+    switches = ["checkpoint", "micro_batches"]
+    report = gate_model(nn.TransformerEncoder(layer, 2), batch, loss, switches=switches)
+    assert len(passed(report)) == 5
+
+
+def test_noise_and_sparse_gradients():
+    class Noisy(nn.Embedding):
+        def forward(self, tokens):
+            x = super().forward(tokens)
+            return x + torch.randn_like(x)
+
+    subject = Subject(Noisy(9, 4, sparse=True), torch.arange(6), models.mean_square)
+    assert passed(gate_model(subject, switches=["micro_batches"]))
+
+
+def test_further_batches_are_tried():
+    def wrong_for_one(model):
+        model.register_forward_hook(lambda module, args, y: y * (1.01 if len(y) == 1 else 1))
+
+    subject = dataclasses.replace(seeded(models.mlp), switches=[Switch("x", model=wrong_for_one)])
+    assert passed(gate_model(subject))
+    more = {"one sample": tuple(x[:1] for x in subject.batch)}
+    (finding,) = gate_model(dataclasses.replace(subject, more_batches=more)).findings
+    assert "(one sample)" in finding.example.detail
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_fused_attention_gives_up_its_masks(backend, dtype):
+    subject = seeded(models.tied, width=128, p=0.2, length=150)
+    subject = Subject(subject.model.cuda(), tuple(x.cuda() for x in subject.batch), subject.loss)
+    only = {"autocast": dtype, "sdpa": backend}
+    report = gate_model(subject, only=only)
+    assert (passed(report), report.notes) == ([only], [])
+    for direction in "forward", "backward":
+        switches = [planted.attention_off_by(0.05, direction)]
+        report = gate_model(subject, switches=switches, only=only | {"faulty": True})
+        assert (report.passed, report.failed, report.notes) == (0, 1, [])
