@@ -22,6 +22,7 @@ class Measure:
     # Of the tensor that was compared, and the place in it that is furthest off.
     shape: tuple[int, ...] | None = None
     index: tuple[int, ...] | None = None
+    size: float | None = None  # of what it should have been, measured as `error` is
 
     def __post_init__(self) -> None:
         for name in "error", "bound":  # a tensor would keep its graph and its device alive

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ def test_a_backward_that_is_one_percent_off_is_placed_in_its_module():
     at = report.findings[0].departure
     assert (at.module, at.direction, at.shape) == ("blocks.1.mlp.1", "backward", (4, 12, 128))
     assert f"shape (4, 12, 128), worst at index {at.index}" in report.explain()
+    assert re.search(
+        r"whole gradient is off by 0\.\d+%, and grad .* by 1%", report.findings[0].size
+    )
     assert report.advice == "The largest combination that passed: checkpoint=on"
 
 

@@ -1,7 +1,9 @@
 """What a pass should give, and how far from that rounding alone can take each tensor."""
 
+import dataclasses
+import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,7 @@ from orthotrain.measures import Measure, located, rms
 # The tensors that a pass gave, by name. A gradient's name starts with "grad ".
 Observation = dict[str, Tensor]
 
+WHOLE_GRADIENT = "the whole gradient"
 FACTOR = 3  # a tensor may be this many times as far off as its yardstick is
 
 
@@ -26,7 +29,21 @@ class Target:
         if got.shape != want.shape:
             raise Mismatch(f"{name} is {tuple(got.shape)}, not {tuple(want.shape)}")
         error = difference(got, want)
-        return located(name, rms(error), self.bounds[name], error)
+        measure = located(name, rms(error), self.bounds[name], error)
+        return measure if measure.holds else dataclasses.replace(measure, size=size_of(want))
+
+    def whole_gradient(self, measures: Iterable[Measure]) -> Measure:
+        """The measures of the gradients as one, which says how much a failure matters."""
+        parts = [one for one in measures if is_gradient(one.what)]
+        counts = [self.truth[one.what].numel() for one in parts]
+
+        def pooled(values: Iterable[float]) -> float:
+            squares = (x * x * count for x, count in zip(values, counts, strict=True))
+            return math.sqrt(sum(squares) / sum(counts))
+
+        error, bound = pooled(one.error for one in parts), pooled(one.bound for one in parts)
+        size = pooled(size_of(self.truth[one.what]) for one in parts)
+        return Measure(WHOLE_GRADIENT, error, bound, size=size)
 
     def compare(self, got: Observation) -> Iterator[Measure]:
         return (self.measure(name, got[name]) for name in self.truth)

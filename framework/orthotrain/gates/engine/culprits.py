@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from orthotrain.gates.engine.bounds import WHOLE_GRADIENT, is_gradient
 from orthotrain.gates.engine.checks import Perform, Result
 from orthotrain.gates.engine.settings import Settings, describe, includes, without
 from orthotrain.measures import Measure
@@ -51,11 +52,23 @@ class Finding:
         exact = without(self.culprit, *self.any_value)
         return self.culprit.keys() <= settings.keys() and includes(settings, exact)
 
+    @property
+    def size(self) -> str:
+        """How far off the whole gradient is, and its worst part, if the check measured that."""
+        shares = {x.what: x.error / x.size for x in self.example.measures if x.size}
+        whole = next((what for what in shares if what.startswith(WHOLE_GRADIENT)), None)
+        if whole is None:
+            return ""
+        worst = max(filter(is_gradient, shares), key=shares.__getitem__, default=None)
+        named = filter(None, (whole, worst))
+        return ", and ".join(f"{what} is off by {100 * shares[what]:.3g}%" for what in named)
+
     def __str__(self) -> str:
         lines = {
             "Culprit": describe(self.culprit),
             "Check": f"{self.example.check.name} ({len(self.failures)} failed in all)",
             "Failure": self.example.detail,
+            "Size": self.size,
             "Departs at": self.departure,
             "Cause": self.cause,
             "Note": " ".join(self.example.notes),

@@ -69,6 +69,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
             "direction": at.direction,
             **_measure(at),
         },
+        "size": finding.size,
         "cause": finding.cause,
         "reproduce": finding.command,
         "failed": len(finding.failures),

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
@@ -17,8 +16,6 @@ from orthotrain.gates.subjects.module.hosts import hosting
 from orthotrain.gates.subjects.module.switches import AUTOCAST
 from orthotrain.gates.subjects.module.variants import Refused, Variant
 from orthotrain.measures import Measure
-
-Found = TypeVar("Found", bound=Measure | Note)
 
 TOO_SENSITIVE = "rounding alone moves every gradient by so much that a fault couldn't be seen"
 
@@ -66,7 +63,7 @@ class Combination(Check):
         for trial in _usable_trials(context, self.settings):
             comparison = Comparison(context, self.settings, trial)
             try:
-                new = [_labelled(one, trial) for one in comparison.measures()]
+                new = list(comparison.measures())
             except Declined as refusal:
                 if not found:
                     raise
@@ -91,7 +88,7 @@ class FirstDeparture(Check):
         for trial in _usable_trials(context, self.settings):
             found = [*Trace(context, self.settings, trial).measures()]
             if any(isinstance(one, Measure) for one in found):
-                return [_labelled(one, trial) for one in found]
+                return found
         return []
 
 
@@ -132,13 +129,6 @@ def _runs(context: ModuleContext, settings: Settings) -> bool:
     except Declined:
         return False
     return True
-
-
-def _labelled(one: Found, trial: Trial) -> Found:
-    """A failure says which trial it was, unless that is the model and batch as they were given."""
-    if isinstance(one, Note) or one.holds or not str(trial):
-        return one
-    return dataclasses.replace(one, what=f"{one.what} ({trial})")
 
 
 def _closest(found: list[Measure | Note]) -> list[Measure | Note]:

@@ -1,6 +1,7 @@
 """Holds one combination to the reference on one trial, with the model's dropout on."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,7 +30,6 @@ WEAKER = Note(
 )
 REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
 COMPILED = "CompiledFunctionBackward"
-TRACED_PAIRS = 4
 
 
 class Comparison:
@@ -79,7 +79,12 @@ class Comparison:
         if not _hold(measures):
             self.failed_on = got.observation, reference.truth.observation
         self.telling = reference.is_telling(measures)
-        return measures
+        return self._labelled(measures)
+
+    def _labelled(self, measures: list[Measure]) -> list[Measure]:
+        """A failure says which trial it was, unless that is the model and batch as given."""
+        label = f" ({self.trial})" if str(self.trial) else ""
+        return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
 
     def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
         plain, arranged = (self._reference(x, replays=True) for x in ((), arrangement))
@@ -123,7 +128,7 @@ class Comparison:
             # A gradient that the model stops on purpose is no slope of the reference either.
             excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
-        yield from measures
+        yield from self._labelled(measures)
         self.telling = bool(measures)
         # Differences can't tell if the forward pass is wrong. Without dropout the reference can.
         if _hold(measures) and self.trial.training:
@@ -154,9 +159,9 @@ class Trace(Comparison):
             yield REDREW
 
     def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
-        target, model = reference.target(got, TRACED_PAIRS), self.context.subject.model
-        departure = first_departure(got, target, model, rearranged=rearranged)
-        return [departure] if departure else []
+        target = reference.target(got, pairs=math.ceil(reference.imitation(got).pairs / 2))
+        departure = first_departure(got, target, self.context.subject.model, rearranged=rearranged)
+        return self._labelled([departure] if departure else [])
 
     def _without_its_draws(self, host: Host, reference: Reference) -> Iterator[Measure | Note]:
         return iter(())

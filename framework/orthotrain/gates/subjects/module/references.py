@@ -10,7 +10,7 @@ with imitated rounding, in opposite directions and several times as large as the
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -23,9 +23,14 @@ from orthotrain.gates.subjects.module.tracing import Tracer
 from orthotrain.gates.subjects.module.variants import Pass, Recipe, Refused, Variant
 from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 
-MOST_PAIRS = 8  # a bound is the largest of this many, which are run only until a pass is within it
-# How much larger than real rounding the imitation is. In 16 bits more would leave the linear range.
-MAGNIFICATION = {"fp32": 32, "16 bits": 4}
+
+class Imitation(NamedTuple):
+    magnified: int  # how much larger than real rounding it is
+    pairs: int  # a bound is the largest of this many, which are run only until a pass is within it
+
+
+# In 16 bits a larger one would leave the linear range, so meeting each tie takes more pairs.
+IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
 # Rounding's relative error has the RMS of a uniform one that spans this share of epsilon.
 SPAN = 0.72
 USELESS = 0.5  # a bound of this share of a gradient's size could hardly be failed
@@ -75,15 +80,21 @@ class Reference:
         except Refused:
             return False
 
-    def compare(self, got: Pass, most_pairs: int = MOST_PAIRS) -> list[Measure]:
-        """A measure for each tensor that both passes have."""
+    def compare(self, got: Pass, most_pairs: int | None = None) -> list[Measure]:
+        """A measure for each tensor that both passes have, and for the whole if any fails."""
         shared = [name for name in self.truth.observation if name in got.observation]
-        for pairs in range(1, most_pairs + 1):
+        for pairs in range(1, 1 + (most_pairs or self.imitation(got).pairs)):
             target = self.target(got, pairs)
             measures = [target.measure(name, got.observation[name]) for name in shared]
             if all(measure.holds for measure in measures):
-                break
-        return measures
+                return measures
+        return [*measures, target.whole_gradient(measures)]
+
+    def imitation(self, got: Pass) -> Imitation:
+        return IN_FP32 if self._epsilon(got) <= FP32_EPSILON else IN_16_BITS
+
+    def _epsilon(self, got: Pass) -> float:
+        return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
 
     def is_telling(self, measures: list[Measure]) -> bool:
         """Whether any gradient is held tightly enough for a pass to mean something."""
@@ -92,10 +103,10 @@ class Reference:
         return any(one.bound < USELESS * size_of(truth[one.what]) for one in gradients)
 
     def target(self, got: Pass, pairs: int) -> Target:
-        epsilon = max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
+        epsilon, larger = self._epsilon(got), self.imitation(got).magnified
         known = self._yardsticks.setdefault(epsilon, [])
         while len(known) < pairs:
-            known.append(self._yardstick(epsilon, seed=len(known)))
+            known.append(self._yardstick(epsilon, larger, seed=len(known)))
         truth = self.truth.observation
         yardstick = {name: max(one.get(name, 0.0) for one in known[:pairs]) for name in truth}
         terms = max((x.numel() for _, x in tensors_in(self.recipe.batch)), default=1)
@@ -105,9 +116,8 @@ class Reference:
             target.bounds[name] += got.underflow * terms**0.5
         return target
 
-    def _yardstick(self, epsilon: float, seed: int) -> dict[str, float]:
+    def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:
         """Empty if a jump changed what the model draws, since no bound may cover other masks."""
-        larger = MAGNIFICATION["fp32" if epsilon <= FP32_EPSILON else "16 bits"]
         sides = []
         for sign in 1, -1:
             try:

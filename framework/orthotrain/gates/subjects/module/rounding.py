@@ -4,13 +4,13 @@ Only values that depend on the weights are moved. A constant, such as a table of
 rounding, so a model that lets autocast round one gets no allowance for that.
 """
 
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from orthotrain.gates.subjects.module.batches import tensors_in
 
 # Operators that copy or choose among values, and so round nothing. Some are followed by a test for
 # equality, which a moved value would fail.
@@ -24,6 +24,7 @@ _EXACT = frozenset(
     threshold_backward topk tril triu trunc where zero
     """.split()  # noqa: SIM905
 )
+_FLOATS = {torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat, torch.cdouble}
 _SPARE = 4099  # further random numbers, so that each tensor can start at another one
 
 
@@ -40,7 +41,7 @@ class Rounding(TorchDispatchMode):
         self.size, self.seed, self._moves = size, seed, 0
         self._factors: dict[torch.device, Tensor] = {}
         self._varying: set[int] = set()  # the storages whose values depend on the weights
-        for weight in filter(_is_dense_float, model.parameters()):
+        for weight in _floats_in(model.parameters()):
             self._move(weight.detach())
             self._varying.add(_storage(weight))
 
@@ -48,21 +49,20 @@ class Rounding(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "is_view", False):
+        kind = _kind_of(func)
+        if kind.is_view:
             return result
-        name = func.__name__.partition(".")[0]
-        given = {_storage(x) for _, x in tensors_in((args, kwargs)) if _is_dense_float(x)}
-        takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        varies = not takes_only_a_shape and not given.isdisjoint(self._varying)
-        for y in (y for _, y in tensors_in(result) if _is_dense_float(y)):
-            if _storage(y) in given and not func._schema.is_mutable:  # a view by another name
+        given = {_storage(x) for x in _floats_in((*args, *(kwargs or {}).values()))}
+        varies = not kind.takes_only_a_shape and not given.isdisjoint(self._varying)
+        for y in _floats_in((result,)):
+            storage = _storage(y)
+            if storage in given and not (kind.writes and varies):  # a view by another name
                 continue
             if not varies:
-                if _storage(y) not in given:
-                    self._varying.discard(_storage(y))  # its memory may have held another tensor
+                self._varying.discard(storage)  # its memory may have held another tensor
                 continue
-            self._varying.add(_storage(y))
-            if name.removesuffix("_") not in _EXACT and 0 not in y.stride():
+            self._varying.add(storage)
+            if kind.rounds and 0 not in y.stride():
                 self._move(y)
         return result
 
@@ -81,9 +81,35 @@ class Rounding(TorchDispatchMode):
         x.mul_(factors[start : start + x.numel()].view(x.shape))
 
 
-def _is_dense_float(x: Tensor) -> bool:
-    is_dense = x.layout == torch.strided and not x.is_nested and type(x) in (Tensor, nn.Parameter)
-    return is_dense and (x.is_floating_point() or x.is_complex()) and x.itemsize > 1
+class _Kind(NamedTuple):
+    is_view: bool
+    takes_only_a_shape: bool
+    writes: bool  # to one of its arguments
+    rounds: bool
+
+
+@functools.cache
+def _kind_of(func: Any) -> _Kind:
+    name, schema = func.__name__.partition(".")[0], getattr(func, "_schema", None)
+    return _Kind(
+        is_view=getattr(func, "is_view", False),
+        takes_only_a_shape=name.endswith("_like") or name.startswith("new_"),
+        writes=schema is not None and schema.is_mutable,
+        rounds=name.removesuffix("_") not in _EXACT,
+    )
+
+
+def _floats_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The plain, dense tensors of 16 bits or more among an operator's arguments or results."""
+    for x in values:
+        if type(x) in (tuple, list):
+            yield from _floats_in(x)
+        elif type(x) in (Tensor, nn.Parameter) and x.dtype in _FLOATS and _is_dense(x):
+            yield x
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
 
 
 def _storage(x: Tensor) -> int:

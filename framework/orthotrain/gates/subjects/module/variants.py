@@ -71,8 +71,6 @@ class Variant:
         self.batch = map_tensors(_leaf, recipe.batch)
         if recipe.widened:
             model, self.batch = model._apply(_widened), map_tensors(_widened, self.batch)
-        if not recipe.training:
-            model.eval()
         self._names: dict[Any, str] = {x: name for name, x in model.named_modules()}
         trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
         for switch in recipe.switches:
@@ -80,6 +78,8 @@ class Variant:
                 model = _changed_model(switch, model)
                 self.batch = _changed_batch(switch, self.batch)
         self.model = model
+        if not recipe.training:
+            model.eval()
         self.weights = self._counterparts(trained)
         self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
         attributes = [x for module in model.modules() for x in vars(module).values()]
