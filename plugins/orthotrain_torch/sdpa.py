@@ -1,4 +1,4 @@
-"""`ops.attention=sdpa`: PyTorch's own fused attention, which can't follow the mask contract."""
+"""`ops.attention=sdpa`: PyTorch's own fused attention, which draws its own dropout masks."""
 
 from functools import partial
 
@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from orthotrain import Declined, DropoutKey, Implementation, Request
-
-_OWN_MASKS = "PyTorch's kernels draw their own masks"
+from orthotrain import DropoutKey, Implementation
 
 
 def attention(
@@ -21,11 +19,11 @@ def attention(
     p: float = 0.0,
     dropout_key: DropoutKey | None = None,
 ) -> Tensor:
-    if p > 0:  # under torch.compile nothing else has asked `declines`
-        raise Declined(f"ops.attention=sdpa can't run with p={p}: {_OWN_MASKS}.")
+    if p == 1:  # the kernels would divide by 1 - p
+        return attention(q, k, v, causal=causal, scale=scale) * 0
     queries, keys = q.shape[2], k.shape[2]
     if causal and queries > keys:  # the first queries see no key
-        seeing = attention(q[:, :, queries - keys :], k, v, scale=scale)
+        seeing = attention(q[:, :, queries - keys :], k, v, scale=scale, p=p)
         return pad(seeing, (0, 0, queries - keys, 0))
     if scale is not None and scale <= 0:  # the kernels scale their -inf too
         q, scale = q * (-1 if scale else 0), -scale or 1.0
@@ -37,7 +35,7 @@ def attention(
     if guards:
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
     out = scaled_dot_product_attention(
-        q, k, v, attn_mask=seen, is_causal=square, scale=scale, enable_gqa=grouped
+        q, k, v, attn_mask=seen, dropout_p=p, is_causal=square, scale=scale, enable_gqa=grouped
     )
     if guards and out.requires_grad:
         out.register_hook(partial(_with_strides, out.stride()))
@@ -62,17 +60,13 @@ def _with_strides(strides: tuple[int, ...], grad: Tensor) -> Tensor:
     return grad.new_empty_strided(grad.shape, strides).copy_(grad)
 
 
-def _declines(request: Request) -> str | None:
-    return _OWN_MASKS if request.p > 0 else None
-
-
 IMPLEMENTATIONS = [
     Implementation(
         "attention",
         "sdpa",
         attention,
         devices=[device],
-        declines=_declines,
+        own_masks=True,
         repeatable=device == "cpu",  # the GPU's backward sums with atomics
         priority=20,
         description="PyTorch's scaled_dot_product_attention",

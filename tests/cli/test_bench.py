@@ -19,7 +19,7 @@ def test_an_op_is_timed_beside_its_peers(site, capsys):
     timed, skipped = ["composed", "native", "flash", "pytorch"], ["sdpa", "cudnn"]
     assert statuses == dict.fromkeys(timed, "timed") | dict.fromkeys(skipped, "skipped")
     assert min(record["ceilings"].values()) > 0
-    assert "skipped: PyTorch's kernels draw their own masks" in capsys.readouterr().out
+    assert "skipped: its kernels draw their own masks" in capsys.readouterr().out
     assert Path("out/bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -16,7 +16,7 @@ def test_it_lists_every_implementation_and_marks_one_of_each_op_as_auto(capsys):
     assert sorted(row[:2] for row in listed) == sorted(offered)
     assert [row[0] for row in listed if row[3] == "yes, auto"] == list(registry.ops)
     sdpa = next(row for row in listed if row[1] == "sdpa")
-    assert sdpa[3:] == ["at p=0", "PyTorch's kernels draw their own masks"]
+    assert sdpa[3:] == ["at p=0", "its kernels draw their own masks"]
 
 
 def test_it_says_why_not(site, capsys):

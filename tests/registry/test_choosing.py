@@ -36,8 +36,9 @@ def test_a_named_implementation_that_cannot_serve_gives_the_reason_and_a_way_out
     with pytest.raises(Declined) as refusal:
         bind({"attention": "sdpa"}, model=ModelConfig(dropout=0.1))
     assert str(refusal.value) == (
-        "ops.attention=sdpa can't run with model.attention_dropout=0.1: PyTorch's kernels draw "
-        "their own masks.\nUse ops.attention=native, or set model.attention_dropout=0."
+        "ops.attention=sdpa can't run with model.attention_dropout=0.1: its kernels draw "
+        "their own masks.\nUse ops.attention=native, or set model.attention_dropout=0. "
+        "Or set trainer.own_masks=true, which gives up exact resume."
     )
     with pytest.raises(Declined, match=r"runs on cuda, not cpu.\nUse ops.dropout=eager"):
         bind({"dropout": "fused"})
@@ -73,6 +74,27 @@ def test_a_later_argument_is_passed_only_when_used_and_declined_if_undeclared():
     assert dropout(x, p=0.5, key=key, mask=None, return_mask=False).tolist() == [1, 1]
     with pytest.raises(Declined, match="doesn't take the argument mask"):
         dropout(x, p=0.5, key=key, mask=x.bool())
+
+
+def test_a_catch_all_does_not_swallow_a_later_argument_when_compiled():
+    registry = offering(Implementation("dropout", "old", lambda x, *, p, key, **rest: x + 1))
+    dropout = orthotrain.implementation("dropout", "old", registry=registry)
+    x, key = torch.zeros(2), DropoutKey(0)
+    assert torch.compile(dropout, backend="eager", fullgraph=True)(x, p=0.5, key=key).sum() == 2
+    with pytest.raises(Declined, match="doesn't take the argument mask"):
+        torch.compile(dropout, backend="eager")(x, p=0.5, key=key, mask=x.bool())
+
+
+def test_own_masks_serve_only_where_they_are_named_and_accepted():
+    model, q, key = ModelConfig(dropout=0.5), torch.ones(1, 1, 32, 8), DropoutKey(0)
+    accepted = {"model": model, "dtype": torch.bfloat16, "own_masks": True}
+    assert bind(**accepted).names["attention"] == "flash"
+    attention = bind({"attention": "sdpa"}, **accepted).attention
+    assert not torch.equal(*(attention(q, q, q, p=0.5, dropout_key=key) for _ in range(2)))
+    refusing = orthotrain.implementation("attention", "sdpa")
+    for function in refusing, torch.compile(refusing, backend="eager"):
+        with pytest.raises(Declined, match="draw their own masks"):
+            function(q, q, q, p=0.5, dropout_key=key)
 
 
 def test_ops_run_outside_autocast():

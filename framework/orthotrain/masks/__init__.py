@@ -9,12 +9,15 @@ from orthotrain.masks.keep import (
     keep_mask,
     keep_scale,
 )
-from orthotrain.masks.key import DropoutKey, Sites
+from orthotrain.masks.key import DropoutKey, ReplayKey, Sites
 from orthotrain.masks.packing import pack_mask, unpack_mask
+from orthotrain.masks.reading import GeneratorState
 
 __all__ = [
     "MASK_VERSION",
     "DropoutKey",
+    "GeneratorState",
+    "ReplayKey",
     "Sites",
     "attention_keep_mask",
     "check_attention_size",

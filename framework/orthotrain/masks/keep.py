@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orthotrain.custom_ops import custom_op
 from orthotrain.errors import UsageError
-from orthotrain.masks.key import DropoutKey
+from orthotrain.masks.key import DropoutKey, ReplayKey
 from orthotrain.masks.philox import LOW_WORD, philox, philox_halves
 
 MASK_VERSION = 1
@@ -66,6 +66,8 @@ def keep_mask(
     """True where dropout keeps an element of a tensor whose first axis counts samples."""
     samples, size = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
     check_dropout(p, key, samples)
+    if isinstance(key, ReplayKey):
+        return key.rows(samples).reshape(shape).to(device)
     groups = torch.arange((size + 7) // 8, device=device)
     kept = _decide(key.tensor(groups.device), key.site, samples, groups, drop_threshold(p))
     mask: Tensor = kept.flatten(1)[:, :size].reshape(shape)
@@ -88,6 +90,8 @@ def attention_keep_mask(
     batch, heads, queries, keys = shape
     check_dropout(p, key, batch)
     check_attention_size(heads, max(first_query + queries, first_key + keys))
+    if isinstance(key, ReplayKey):
+        return key.rows(batch).narrow(2, first_query, queries).narrow(3, first_key, keys).to(device)
     first_span, skipped = first_key // 32, first_key % 32  # four groups share a span of 32 keys
     spans = (skipped + keys + 31) // 32
     head = torch.arange(heads, device=device)[:, None, None]

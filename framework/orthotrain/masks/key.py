@@ -64,6 +64,30 @@ class DropoutKey:
         return _keyed(self.seed, step, self.site, first, now)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ReplayKey(DropoutKey):
+    """Gives a mask that a kernel drew in its own way, in place of the contract's.
+
+    Only `keep_mask` and `attention_keep_mask` honour it, so it is for references, not kernels.
+    """
+
+    kept: Tensor
+    origin: int  # the sample that the first row of `kept` belongs to
+
+    @classmethod
+    def of(cls, key: DropoutKey, kept: Tensor) -> "ReplayKey":
+        first = int(key.first_sample)
+        return cls(key.seed, int(key.step), key.site, first, kept=kept, origin=first)
+
+    def rows(self, samples: int) -> Tensor:
+        """The mask of this many samples, from `first_sample` on."""
+        kept: Tensor = torch.atleast_1d(self.kept)
+        return kept.narrow(0, int(self.first_sample) - self.origin, samples)
+
+    def snapshot(self, device: torch.device) -> "ReplayKey":
+        return self
+
+
 def _keyed(
     seed: int, step: int | Tensor, site: int, first_sample: int | Tensor, snapshot: Tensor | None
 ) -> DropoutKey:

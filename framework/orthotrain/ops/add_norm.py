@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, check_dropout
+from orthotrain.masks.reading import filled_like
 from orthotrain.ops.contract import (
     Case,
     Op,
@@ -18,7 +19,7 @@ from orthotrain.ops.contract import (
     expect_floats,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.properties import AWKWARD_KEYS, past_32_bits
+from orthotrain.ops.properties import AWKWARD_KEYS, Function, past_32_bits
 
 
 def add_norm(
@@ -52,6 +53,16 @@ def check(
     expect(fits, "add_norm", expectation, branch=branch, residual=residual, weight=weight)
     check_dropout(p, key, branch.shape[0])
     return Request(branch.device, branch.dtype, p=p, width=branch.shape[-1])
+
+
+def read_mask(function: Function, call: Call) -> Tensor | None:
+    options = call.named(add_norm)
+    if not options["p"]:
+        return None
+    branch, residual, weight = (options.pop(name) for name in ("branch", "residual", "weight"))
+    stream, _ = function(filled_like(branch, 1), filled_like(residual, 0), weight, **options)
+    kept: Tensor = stream != 0
+    return kept
 
 
 def _call(
@@ -105,6 +116,7 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    read_mask=read_mask,
     parts=("dropout", "rmsnorm"),
     workloads=workloads,
 )

@@ -11,11 +11,13 @@ from torch import Tensor
 from orthotrain import tolerances
 from orthotrain.masks import (
     DropoutKey,
+    GeneratorState,
     attention_keep_mask,
     check_attention_size,
     check_dropout,
     keep_scale,
 )
+from orthotrain.masks.reading import filled_like, read_attention_mask
 from orthotrain.measures import FP32_EPSILON, Measure, largest, value_range
 from orthotrain.ops.contract import (
     Case,
@@ -160,6 +162,17 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         yield Measure("output, analytic", error, bound * keep_scale(p))
 
 
+def read_mask(attend: Function, call: Call) -> Tensor | None:
+    return _spell_out(attend, call) if call.kwargs.get("p") else None
+
+
+def _spell_out(attend: Function, call: Call) -> Tensor:
+    options = call.named(attention)
+    q, k, v = (options.pop(name) for name in "qkv")
+    zeros = filled_like(q, 0), filled_like(k, 0)
+    return read_attention_mask(lambda one_hot: attend(*zeros, one_hot, **options), v)
+
+
 def _call(
     draw: Inputs,
     *,
@@ -253,29 +266,30 @@ def _sharp(attend: Function, draw: Inputs) -> Iterator[Measure]:
     yield Measure("output outside the range of v", largest(outside), bound)
 
 
-def _read_masks(attend: Function, draw: Inputs, p: float, key: DropoutKey) -> list[Tensor]:
-    """The masks of forward and backward, spelled out by one-hot values and upstream gradients."""
+def _even_call(draw: Inputs, p: float, key: DropoutKey) -> Call:
     zeros = torch.zeros(2, 2, 131, 64, device=draw.device, dtype=draw.dtype)
-    forward, backward = [], []
-    for one_hot in torch.eye(131, 192).to(zeros).split(64, dim=1):
-        v = (zeros + one_hot).requires_grad_()
-        out = attend(zeros, zeros, v, causal=False, p=p, dropout_key=key)
-        out.backward(zeros + one_hot)
-        forward.append(out != 0)
-        backward.append(v.grad != 0)
-    return [torch.cat(forward, -1)[..., :131], torch.cat(backward, -1)[..., :131].mT]
+    return Call(zeros, zeros, zeros.clone().requires_grad_(), causal=False, p=p, dropout_key=key)
 
 
 def _mask_bits(attend: Function, draw: Inputs) -> Iterator[Measure]:
-    masks = _read_masks(attend, draw, 0.3, draw.key())
-    contract = attention_keep_mask(masks[0].shape, p=0.3, key=draw.key())
-    for name, mask in zip(("output", "grad v"), masks, strict=True):
-        yield Measure(f"{name}, wrong mask bits", (mask.cpu() != contract).sum().item(), 0)
+    """One-hot upstream gradients spell out backward's mask, as one-hot values do forward's."""
+    call = _even_call(draw, 0.3, draw.key())
+    v = call.args[2]
+
+    def grad_v(upstream: Tensor) -> Tensor:
+        out = attend(*call.args, **call.kwargs)
+        gradient: Tensor = torch.autograd.grad(out, v, upstream.detach())[0]
+        return gradient
+
+    contract = attention_keep_mask((2, 2, 131, 131), p=0.3, key=draw.key(), device=draw.device)
+    masks = {"output": _spell_out(attend, call), "grad v": read_attention_mask(grad_v, v).mT}
+    for name, mask in masks.items():
+        yield Measure(f"{name}, wrong mask bits", (mask != contract).sum().item(), 0)
 
 
 def _mask_statistics(attend: Function, draw: Inputs) -> Iterator[Measure]:
     def read(p: float, key: DropoutKey) -> Tensor:
-        return _read_masks(attend, draw, p, key)[0]
+        return _spell_out(GeneratorState(draw.device).rewound(attend), _even_call(draw, p, key))
 
     yield keep_rate(read(0.1, draw.key()), 0.1)
     yield from independence(read, draw.key())
@@ -310,7 +324,7 @@ def properties() -> Iterator[Property]:
     yield Property("bottom-right", _alignment)
     yield Property("causality", _causality)
     yield Property("huge-scale", _sharp)
-    yield Property("mask-bits", _mask_bits)
+    yield Property("mask-bits", _mask_bits, contract_masks=True)
     yield Property("mask-statistics", _mask_statistics, size="medium")
     for name, measure in ("length-8192", _long), ("memory", _memory):
         yield Property(name, measure, size="large", binds=lambda name, device: name == "flash")
@@ -337,5 +351,6 @@ OP = Op(
     yardstick=yardstick,
     floors=floors,
     limits=limits,
+    read_mask=read_mask,
     workloads=workloads,
 )

@@ -26,6 +26,7 @@ class Request:
     head_dim: int | None = None  # in an op that works on heads
     width: int | None = None  # the length of a row, in an op that works on rows
     arguments: frozenset[str] = frozenset()  # the op's later arguments that are in use
+    own_masks: bool = False  # whether the caller accepts dropout masks other than the contract's
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Property:
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     # Whether it binds the implementation of this name on this type of device.
     binds: Callable[[str, str], bool] = lambda name, device: True
+    # Whether it asks for the contract's own masks, and so spares one with `own_masks=True`.
+    contract_masks: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,9 @@ class Op:
     yardstick: Callable[..., Any] | None = None
     floors: Callable[[Exact], Mapping[str, float]] | None = None
     limits: Callable[[Exact, Mapping[str, Tensor]], Iterable[Measure]] = lambda exact, got: ()
+    # For an op with dropout: the mask that an implementation draws for a call, or None if it needs
+    # none. It is given a function that draws the same mask each time, and may change the values.
+    read_mask: Callable[[Callable[..., Any], Call], Tensor | None] | None = None
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
 

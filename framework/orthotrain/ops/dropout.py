@@ -18,6 +18,7 @@ from orthotrain.masks import (
     pack_mask,
     unpack_mask,
 )
+from orthotrain.masks.reading import filled_like
 from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 from orthotrain.ops.contract import (
     Case,
@@ -136,6 +137,16 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         yield Measure(f"{name}, RMS", rms(error), 80 * exact.epsilon * largest(want))
 
 
+def read_mask(drop: Function, call: Call) -> Tensor | None:
+    options = call.named(dropout)
+    x = options.pop("x")
+    if not options["p"] or options["mask"] is not None:
+        return None
+    returned = drop(filled_like(x, 1), **options)
+    kept: Tensor = (returned[0] if options["return_mask"] else returned) != 0
+    return kept
+
+
 def _call(
     draw: Inputs,
     *,
@@ -241,9 +252,9 @@ def _compiled(drop: Function, draw: Inputs) -> Iterator[Measure]:
 
 
 def properties() -> Iterator[Property]:
-    yield Property("gradcheck", _gradcheck, precisions=("fp32",))
+    yield Property("gradcheck", _gradcheck, precisions=("fp32",), contract_masks=True)
     yield Property("mask-statistics", _statistics, size="medium")
-    yield Property("compiled", _compiled, size="large")
+    yield Property("compiled", _compiled, size="large", contract_masks=True)
     yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="eager")
 
 
@@ -260,6 +271,7 @@ OP = Op(
     cases=cases,
     properties=properties,
     limits=limits,
+    read_mask=read_mask,
     later_arguments=("mask", "return_mask", "inverse_scale", "out_dtype"),
     baseline="eager",
     workloads=workloads,

@@ -34,9 +34,11 @@ def keep_rate(kept: Tensor, p: float) -> Measure:
 def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Iterator[Measure]:
     """Neighbours agree half of the time. `read(p, key)` gives (samples, heads, rows, columns)."""
     mask = read(0.5, key)
+    later = dataclasses.replace(key, first_sample=key.first_sample + len(mask))
     pairs = {
         "steps": (mask, read(0.5, dataclasses.replace(key, step=key.step + 1))),
         "sites": (mask, read(0.5, key.at(key.site + 1))),
+        "micro-batches": (mask, read(0.5, later)),
     }
     for axis, name in enumerate(("samples", "heads", "rows", "columns")):
         pairs[name] = mask.movedim(axis, 0)[1:], mask.movedim(axis, 0)[:-1]
@@ -86,7 +88,8 @@ def past_32_bits(
     make: Callable[[Inputs], Call], *, baseline: str, name: str = "past-32-bits"
 ) -> Property:
     """The last sample of a call with over 2**31 elements equals that sample alone."""
-    return huge(name, partial(_last_sample, make), baseline=baseline)
+    last_sample = huge(name, partial(_last_sample, make), baseline=baseline)
+    return dataclasses.replace(last_sample, contract_masks=True)
 
 
 def _last_sample(

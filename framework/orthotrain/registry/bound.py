@@ -11,7 +11,7 @@ from torch import Tensor
 
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request
-from orthotrain.registry.implementations import Implementation
+from orthotrain.registry.implementations import OWN_MASKS, Implementation
 from orthotrain.registry.registry import Registry
 
 Function = Callable[..., Any]
@@ -22,7 +22,8 @@ class Ops:
     """One implementation of each op, as attributes: `ops.rmsnorm(x, weight)`.
 
     They belong to the model that is given them, so models with other choices can live beside it.
-    `wrap(op, function)` may put a tracer or a profiler around each.
+    `wrap(op, function)` may put a tracer or a profiler around each. With `own_masks`, an
+    implementation that draws its own dropout masks may serve p > 0.
     """
 
     def __init__(
@@ -34,14 +35,16 @@ class Ops:
         dtype: torch.dtype,
         plugins: Mapping[str, Any] | None = None,
         wrap: Wrapper | None = None,
+        own_masks: bool = False,
     ) -> None:
         self.implementations = dict(implementations)
         self.device = device
         self.dtype = dtype  # of the model's activations
+        self.own_masks = own_masks
         for name, implementation in implementations.items():
             given = {"ops": self, "options": registry.options(implementation.plugin, plugins)}
             given = {key: value for key, value in given.items() if implementation.declares(key)}
-            function = checked(registry.op(name), implementation, given)
+            function = checked(registry.op(name), implementation, given, own_masks=own_masks)
             setattr(self, name, wrap(name, function) if wrap else function)
 
     @property
@@ -60,7 +63,9 @@ class Ops:
         def __getattr__(self, op: str) -> Function: ...
 
 
-def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) -> Function:
+def checked(
+    op: Op, implementation: Implementation, given: Mapping[str, Any], *, own_masks: bool = False
+) -> Function:
     """The implementation's function, behind everything that the contract promises it.
 
     Its arguments are valid, it hasn't declined them, autocast is off, a key holds still until
@@ -70,6 +75,12 @@ def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) ->
     parameters = inspect.signature(op.reference).parameters
     unused = {name: parameters[name].default for name in op.later_arguments}
     reasons = functools.lru_cache(maxsize=64)(implementation.reasons)
+    lacking = [name for name in unused if not implementation.declares(name)]
+    refuses_dropout = implementation.own_masks and not own_masks
+
+    def refuse(why: list[str]) -> None:
+        if why:
+            raise implementation.declined("can't serve this call", why)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         request = op.check(*args, **kwargs)
@@ -77,12 +88,15 @@ def checked(op: Op, implementation: Implementation, given: Mapping[str, Any]) ->
         first = first_tensor(args, kwargs)
         if first is None:
             return function(*args, **kwargs, **given)
-        if not torch.compiler.is_compiling():  # a plugin's `declines` needn't be traceable
+        if torch.compiler.is_compiling():
+            # A plugin's `declines` needn't be traceable, so only what it declared is asked here.
+            refuse([f"it doesn't take the argument {name}" for name in lacking if name in kwargs])
+            refuse([OWN_MASKS] if refuses_dropout and request is not None and request.p else [])
+        else:
             request = request or Request(first.device, first.dtype)
-            if later := frozenset(kwargs.keys() & unused.keys()):
-                request = dataclasses.replace(request, arguments=later)
-            if why := reasons(request):
-                raise implementation.declined("can't serve this call", why)
+            if (later := frozenset(kwargs.keys() & unused.keys())) or own_masks:
+                request = dataclasses.replace(request, arguments=later, own_masks=own_masks)
+            refuse(reasons(request))
         args = tuple(_held(value, first) for value in args)
         kwargs = {name: _held(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.

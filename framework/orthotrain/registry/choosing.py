@@ -26,10 +26,12 @@ def bind(
     plugins: Mapping[str, Any] | None = None,
     registry: Registry | None = None,
     wrap: Wrapper | None = None,
+    own_masks: bool = False,
 ) -> Ops:
     """The ops for one model. An op that `choices` leaves out is `auto`.
 
     Raises `Declined` if a named implementation can't serve `model` on `device` in `dtype`.
+    `own_masks` lets a named one that draws its own dropout masks serve p > 0. `auto` never does.
     """
     registry, device = registry or default_registry(), torch.device(device)
     named = {
@@ -40,16 +42,28 @@ def bind(
         request = model_request(op, model or ModelConfig(), device, dtype)
         parts = [named[part] for part in registry.op(op).parts if part in named]
         if op in named:
-            _refuse_unless_serves(registry, named[op], request)
+            asked = dataclasses.replace(request, own_masks=own_masks)
+            _refuse_unless_serves(registry, named[op], asked)
             _refuse_bypass(registry, named[op], parts)
         chosen[op] = named.get(op) or _auto(registry, op, request, has_named_part=bool(parts))
-    return Ops(registry, chosen, device=device, dtype=dtype, plugins=plugins, wrap=wrap)
+    return Ops(
+        registry,
+        chosen,
+        device=device,
+        dtype=dtype,
+        plugins=plugins,
+        wrap=wrap,
+        own_masks=own_masks,
+    )
 
 
-def implementation(op: str, name: str, *, registry: Registry | None = None) -> Function:
+def implementation(
+    op: str, name: str, *, registry: Registry | None = None, own_masks: bool = False
+) -> Function:
     """One implementation as a function, which checks its arguments and then calls.
 
-    A fusion's `composed` is made of the baseline implementations of its parts.
+    A fusion's `composed` is made of the baseline implementations of its parts. `own_masks` is as
+    in `bind`.
     """
     known = registry or default_registry()
 
@@ -60,7 +74,8 @@ def implementation(op: str, name: str, *, registry: Registry | None = None) -> F
             for other in known.ops.values()
         }
         chosen[op] = known.find(op, name, device)
-        function: Function = getattr(Ops(known, chosen, device=device, dtype=torch.float32), op)
+        ops = Ops(known, chosen, device=device, dtype=torch.float32, own_masks=own_masks)
+        function: Function = getattr(ops, op)
         return function
 
     # Bound now, so that torch.compile has no loading to trace.
@@ -98,6 +113,7 @@ def model_request(op: str, model: ModelConfig, device: torch.device, dtype: torc
 
 def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool) -> Implementation:
     """The best built-in, or the baseline where a fusion would bypass a part that was named."""
+    request = dataclasses.replace(request, own_masks=False)
     baseline = registry.find(op, registry.op(op).baseline, request.device)
     names = {one.name for one in registry.implementations if one.op == op and one.built_in}
     candidates = [registry.find(op, name, request.device) for name in sorted(names)]
@@ -114,6 +130,8 @@ def _refuse_unless_serves(registry: Registry, named: Implementation, request: Re
     if not named.reasons(dataclasses.replace(request, p=0.0)):
         key = "model.attention_dropout" if op == "attention" else "model.dropout"
         advice = f"Use {other}, or set {key}=0."
+        if not named.reasons(dataclasses.replace(request, own_masks=True)):
+            advice += " Or set trainer.own_masks=true, which gives up exact resume."
         raise named.declined(f"can't run with {key}={request.p}", reasons, advice)
     for precision, dtype in PRECISIONS.items():
         if not named.reasons(dataclasses.replace(request, dtype=getattr(torch, dtype))):

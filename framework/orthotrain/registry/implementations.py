@@ -13,6 +13,7 @@ from orthotrain.errors import Declined
 from orthotrain.ops.contract import Request
 
 BUILT_IN_PACKAGE = "orthotrain"
+OWN_MASKS = "its kernels draw their own masks"
 
 
 class PluginError(str):
@@ -34,6 +35,9 @@ class Implementation:
     declines: Callable[[Request], str | None] | None = None  # why not, or None if it can serve
     repeatable: bool = True  # the same inputs give the same bits; False if it sums with atomics
     capturable: bool = True  # a CUDA graph can hold it: it never waits for the device
+    # It draws dropout masks its own way, from PyTorch's generator or from the key. It then serves
+    # p > 0 only where it is named and the caller accepts that, as trainer.own_masks=true does.
+    own_masks: bool = False
     priority: int = 0  # `auto` takes the highest among the built-ins that can serve
     description: str = ""
     plugin: str = ""  # the entry point's name, filled in by the registry
@@ -71,6 +75,8 @@ class Implementation:
         reasons = []
         if self.dtypes is not None and request.dtype not in self.dtypes:
             reasons.append(f"it doesn't take {request.dtype}".replace("torch.", ""))
+        if self.own_masks and request.p > 0 and not request.own_masks:
+            reasons.append(OWN_MASKS)
         try:
             if self.declines and (reason := self.declines(request)):
                 if not isinstance(reason, str):

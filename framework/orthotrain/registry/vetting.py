@@ -20,7 +20,7 @@ from orthotrain.registry.implementations import Implementation
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("orthotrain_")]
 RESERVED_NAMES = "auto", "true", "false", "null"  # a command line would read them as something else
-_ATTRIBUTES_OF_OPS = "device", "dtype", "implementations", "names"
+_ATTRIBUTES_OF_OPS = "device", "dtype", "implementations", "names", "own_masks"
 _SCALARS = bool, int, float, str, NoneType, Any
 
 

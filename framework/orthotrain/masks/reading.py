@@ -1,0 +1,59 @@
+"""Makes a kernel spell out the mask that it draws, so that a reference can use the same one.
+
+A kernel's mask depends on the generators' state, on its key and on the layout of its tensors, but
+not on their values. So a second call on telling values gives the mask away.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class GeneratorState:
+    """PyTorch's generators for the CPU and for `device`, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._cpu = torch.get_rng_state()
+        self._gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._gpu is not None:
+            torch.cuda.set_rng_state(self._gpu, self.device)
+
+    def rewound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with each of its calls starting from this state."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.restore()
+            return function(*args, **kwargs)
+
+        return call
+
+
+def filled_like(x: Tensor, value: float) -> Tensor:
+    """A constant with the strides and the alignment of `x`, which may decide a kernel's path."""
+    offset = int(x.storage_offset()) % 256
+    extent = 1 + sum(
+        max(size - 1, 0) * step for size, step in zip(x.shape, x.stride(), strict=True)
+    )
+    storage = torch.full((offset + extent,), value, dtype=x.dtype, device=x.device)
+    return storage.as_strided(x.shape, x.stride(), offset).requires_grad_(x.requires_grad)
+
+
+def read_attention_mask(attend: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
+    """(..., queries, keys), where `attend(v)` has scores of zero and draws one mask each time.
+
+    With one-hot values, a query's output is nonzero at each key that it kept. Keys that a causal
+    mask hides read as dropped, which changes nothing.
+    """
+    keys, width = v.shape[-2:]
+    kept = []
+    for first in range(0, max(keys, 1), width):
+        one_hot = filled_like(v, 0)
+        one_hot.detach()[..., first : first + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
+        kept.append(attend(one_hot)[..., :width] != 0)
+    return torch.cat(kept, -1)[..., :keys]
