@@ -1,14 +1,19 @@
 import json
 import sys
+from pydoc_data.topics import topics
+from unittest import mock
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import UsageError
+from orthotrain.hub import read_folder
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, load_tokenizer
-from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
+from tests.data.corpora import write
+from tests.data.families import AWKWARD, PROSE, SIDE_FILES, save_letters, save_tokenizer, trained
 
 
 @given(st.text())
@@ -22,16 +27,19 @@ def test_the_saved_byte_tokenizer_gives_the_bytes(text):
 def test_our_own_tokenizers_load_again_without_the_library(tokenizer, tmp_path, monkeypatch):
     tokenizer.save(tmp_path)
     ids = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("699 3").ids
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    for package in "tokenizers", "transformers":
+        monkeypatch.setitem(sys.modules, package, None)
     again = load_tokenizer(tmp_path)
     assert (again.vocab_size, again.encode("699 3")) == (tokenizer.vocab_size, ids)
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     path = save_tokenizer("gpt2", tmp_path)
-    for package in "tokenizers", "huggingface_hub":
+    folder = write(tmp_path / "more" / "tokenizer_config.json", "{}").parent
+    needs = {path: "tokenizers", "someone/model": "huggingface_hub", folder: "transformers"}
+    for package in needs.values():
         monkeypatch.setitem(sys.modules, package, None)
-    for name, package in (path, "tokenizers"), ("someone/model", "huggingface_hub"):
+    for name, package in needs.items():
         with pytest.raises(UsageError, match=rf"(?s)package {package}.*pip install ..\[hf\]"):
             load_tokenizer(name)
 
@@ -45,14 +53,84 @@ def test_saved_truncation_padding_and_dropout_are_turned_off(tmp_path):
     assert load_tokenizer(tmp_path).encode(PROSE[:999]) == trained("gpt2").encode(PROSE[:999]).ids
 
 
-def test_the_configured_end_token_and_chat_template_survive_a_save(tmp_path):
-    save_tokenizer("llama2", tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "<unk>"}}')
-    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
-    load_tokenizer(tmp_path / "tokenizer.json").save(tmp_path / "again")
-    again = load_tokenizer(tmp_path / "again")
-    assert (again.start, again.end) == ((1,), 0)
-    assert again.settings()["chat_template"] == "{{ messages }}"
+def as_transformers_has_it(folder):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = theirs(MARKED, add_special_tokens=False).input_ids
+    return ids, len(theirs), theirs.eos_token_id, theirs.pad_token_id, theirs.chat_template
+
+
+MARKED = AWKWARD + " <|stop|> a<pad>b <tool> the"
+
+
+@pytest.mark.parametrize("case", SIDE_FILES)
+def test_side_files_give_the_ids_end_and_template_of_transformers(case, tmp_path):
+    folder = save_tokenizer("gpt2", tmp_path / "source", SIDE_FILES[case]).parent
+    expected = ids, size, end, _, _ = as_transformers_has_it(folder)
+    ours = load_tokenizer(folder)
+    assert (ours.encode(MARKED), ours.vocab_size, ours.end) == (ids, size, end)
+    assert ours.source_files() == read_folder(folder)
+
+    ours.save(tmp_path / "saved")
+    assert as_transformers_has_it(tmp_path / "saved") == expected
+    write(tmp_path / "saved" / "checkpoint.json", "{}")
+    with mock.patch.dict(sys.modules, transformers=None):
+        again = load_tokenizer(tmp_path / "saved")
+    assert (again.encode(MARKED), again.end, again.settings()) == (ids, end, ours.settings())
+
+
+def test_a_tokenizer_json_of_any_name_gets_the_side_files_beside_it(tmp_path):
+    path = save_tokenizer("gpt2", tmp_path, SIDE_FILES["special_tokens_map"])
+    expected = load_tokenizer(path).encode(MARKED)
+    assert expected != trained("gpt2").encode(MARKED).ids
+    assert load_tokenizer(path.rename(tmp_path / "mine.json")).encode(MARKED) == expected
+
+
+def test_an_older_vocabulary_loads_and_a_missing_one_is_refused(tmp_path):
+    write(tmp_path / "tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(UsageError, match=r"has no tokenizer\.json"):
+        load_tokenizer(tmp_path)
+    trained("gpt2").model.save(str(tmp_path))
+    assert load_tokenizer(tmp_path).encode(PROSE[:999]) == trained("gpt2").encode(PROSE[:999]).ids
+
+
+def test_a_side_file_that_transformers_rejects_is_a_usage_error(tmp_path):
+    save_tokenizer("gpt2", tmp_path, {"tokenizer_config.json": "{"})
+    with pytest.raises(UsageError, match="Transformers can't load the tokenizer of"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_prompt_that_has_the_start_token_gets_no_second_one(tmp_path):
+    tokenizer = load_tokenizer(save_tokenizer("llama2", tmp_path))
+    for prompt in "the end", "<s>the end", "<s> the end", "<s>":
+        ids = tokenizer.encode_prompt(prompt)
+        assert (ids[0], ids.count(1)) == (1, 1)
+
+
+def test_characters_that_get_no_token_are_counted(tmp_path):
+    letters = load_tokenizer(save_letters(tmp_path))
+    assert letters.dropped("Ab é, cé<end>") == {"é": 2, ",": 1}
+    for family in "gpt2", "llama2", "unigram", "wordpiece":
+        assert not load_tokenizer(save_tokenizer(family, tmp_path)).dropped(AWKWARD + "\x04ж")
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "google-t5/t5-small",
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+    ],
+)
+def test_a_hub_tokenizer_gives_the_ids_of_transformers(name):
+    text = "".join(topics.values()) + AWKWARD
+    ours, theirs = load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    assert ours.encode(text) == theirs(text, add_special_tokens=False).input_ids
+    assert ours.end == (theirs.sep_token_id if theirs.eos_token is None else theirs.eos_token_id)
+    assert ours.settings().get("chat_template") == theirs.chat_template
 
 
 @pytest.mark.parametrize("family", ["bytes", "gpt2", "llama2"])

@@ -1,24 +1,30 @@
-"""Finds a model's files, in a local folder or on the hub."""
+"""Finds a model's files, in a local folder or on the hub, and carries them unchanged."""
 
 import importlib
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from orthotrain.errors import UsageError
 
+Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
+
+SOURCE = "source"  # a checkpoint's folder for the files that came with its model and its tokenizer
+MODEL_FILES = "config.json", "generation_config.json"
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def import_extra(package: str, purpose: str) -> ModuleType:
+def import_extra(package: str, purpose: str, extra: str = "hf") -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError as error:
         raise UsageError(
             f"{purpose} needs the package {package}, which can't be imported: {error}.\n"
-            'Install the hf extra: pip install ".[hf]" in a clone of orthotrain.'
+            f'Install the {extra} extra: pip install ".[{extra}]" in a clone of orthotrain.'
         ) from error
 
 
@@ -57,6 +63,27 @@ def _is_absent(error: Exception, hub: ModuleType, source: str, name: str) -> boo
     return status == 404 or hub.try_to_load_from_cache(source, name) is not None
 
 
+def read_files(source: str | Path, names: Iterable[str]) -> Files:
+    """Those of `names` that a folder or a hub repository has."""
+    paths = {name: find_file(str(source), name) for name in dict.fromkeys(names)}
+    try:
+        return {name: path.read_bytes() for name, path in paths.items() if path}
+    except OSError as error:
+        raise UsageError(f"{error.filename} can't be read: {error.strerror}.") from error
+
+
+def read_folder(folder: Path) -> Files:
+    """Every file under `folder`, or none if there is no such folder."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def write_files(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -68,4 +95,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()

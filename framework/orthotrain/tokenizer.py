@@ -1,8 +1,11 @@
 """Text to token ids and back. Every kind is saved as a tokenizer.json that Transformers loads."""
 
 import json
+import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orthotrain.errors import UsageError
-from orthotrain.hub import find_file, import_extra, read_json, write_json
+from orthotrain.hub import (
+    MODEL_FILES,
+    SOURCE,
+    Files,
+    find_file,
+    import_extra,
+    read_files,
+    read_folder,
+    read_json,
+    write_json,
+)
 
 Tokens = NDArray[np.integer[Any]]
 
-# What we carry over from a tokenizer_config.json. The rest describes a Python class.
-_KEPT_SETTINGS = "bos_token", "eos_token", "unk_token", "pad_token", "chat_template"
+# Each of these can add to a tokenizer.json or overrule it, by rules that are Transformers' own.
+SIDE_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+# Transformers' other classes rebuild parts of the definition, and so change the tokens.
+_PLAIN_CLASS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 _USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
@@ -38,6 +62,14 @@ class Tokenizer(ABC):
         """Its special tokens and chat template, as tokenizer_config.json spells them."""
         return {}
 
+    def source_files(self) -> Files:
+        """The files that Transformers loaded it from, unchanged. Empty if it had no side files."""
+        return {}
+
+    def dropped(self, text: str) -> Counter[str]:
+        """The characters of `text` that get no token, not even the unknown one."""
+        return Counter()
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone, without `start` or `end`."""
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -45,8 +77,30 @@ class Tokenizer(ABC):
 
     def encode_prompt(self, text: str = "") -> list[int]:
         """At least one id for a model to go on from. With no text, what precedes a document."""
-        ids = [*self.start, *self.encode(text)]
+        ids = [*(() if self.has_start(text) else self.start), *self.encode(text)]
         return ids or ([self.end] if self.end is not None else self.encode("\n") or [0])
+
+    def has_start(self, text: str) -> bool:
+        """Whether `text` spells out `start` itself, so that adding it would give it twice."""
+        return bool(self._start_text) and text.lstrip().startswith(self._start_text)
+
+    def has_end_between(self, before: str, after: str) -> bool:
+        """Whether two documents already spell out `end` where they meet."""
+        end = self._end_text
+        return bool(end) and (before.rstrip().endswith(end) or after.lstrip().startswith(end))
+
+    @cached_property
+    def _start_text(self) -> str:
+        return self._spelling(self.start)
+
+    @cached_property
+    def _end_text(self) -> str:
+        return self._spelling(() if self.end is None else (self.end,))
+
+    def _spelling(self, ids: tuple[int, ...]) -> str:
+        """The text that gives these ids. It is empty if they can't be typed."""
+        text = self.decode(ids).strip()
+        return text if ids and tuple(self.encode(text)[-len(ids) :]) == ids else ""
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `after`, as soon as each character is whole."""
@@ -62,15 +116,9 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and `AutoTokenizer` read."""
-        # Transformers' other classes rebuild parts of the definition, and so change the tokens.
-        plain = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "tokenizer.json", self.definition())
-        write_json(folder / "tokenizer_config.json", plain | self.settings())
+        write_json(folder / "tokenizer_config.json", _PLAIN_CLASS | self.settings())
 
 
 class ByteTokenizer(Tokenizer):
@@ -125,20 +173,29 @@ class IdTokenizer(Tokenizer):
 class LibraryTokenizer(Tokenizer):
     """Any other tokenizer.json, through the `tokenizers` library."""
 
-    def __init__(self, path: Path, definition: dict[str, Any], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, path: str | Path, definition: dict[str, Any], settings: dict[str, Any], files: Files
+    ) -> None:
         library = import_extra("tokenizers", f"The tokenizer {path}")
         # A saved tokenizer may cut, pad or randomise its output, and each would spoil a corpus.
-        self._definition = definition | {"truncation": None, "padding": None}
+        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
         try:
             if definition["model"].get("dropout"):
                 self._definition["model"] = definition["model"] | {"dropout": None}
             self._inner = library.Tokenizer.from_str(json.dumps(self._definition))
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"{path} is not a tokenizer.json: {error!r}.") from error
-        self._path = path
+        if files and (model := definition["model"]).get("type") == "Unigram":
+            # The library's JSON reader rounds the scores, which breaks ties unlike Transformers.
+            scores = [tuple(entry) for entry in model["vocab"]]
+            options = model.get("unk_id"), model.get("byte_fallback", False)
+            self._inner.model = library.models.Unigram(scores, *options)
+        self._inner.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self._path, self._files = path, files
+        self._lacks: dict[str, bool] = {}  # for each character that was asked about
         self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
 
-        self._settings = {key: settings[key] for key in _KEPT_SETTINGS if settings.get(key)}
+        self._settings = {key: x for key, x in settings.items() if x and key not in _PLAIN_CLASS}
         added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
         named = self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
@@ -171,35 +228,111 @@ class LibraryTokenizer(Tokenizer):
     def settings(self) -> dict[str, Any]:
         return self._settings
 
+    def source_files(self) -> Files:
+        return self._files
+
+    def dropped(self, text: str) -> Counter[str]:
+        # The other kinds of model give the unknown token, or else refuse the text.
+        if self._definition["model"].get("unk_token") or "merges" not in self._definition["model"]:
+            return Counter()
+        present = set(text)
+        self._lacks |= {one: self._has_no_token(one) for one in present.difference(self._lacks)}
+        if lacking := [one for one in present if self._lacks[one]]:
+            text = self._added_tokens.sub("", text)  # these are matched whole
+        return +Counter({one: text.count(one) for one in lacking})
+
+    def _has_no_token(self, text: str) -> bool:
+        """What the normalizer and the pre-tokenizer remove is meant to go, and doesn't count."""
+        inner = self._inner
+        if inner.normalizer:
+            text = inner.normalizer.normalize_str(text)
+        if inner.pre_tokenizer:
+            text = "".join(word for word, _ in inner.pre_tokenizer.pre_tokenize_str(text))
+        return not all(inner.model.tokenize(symbol) for symbol in text)
+
+    @cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        added = self._definition.get("added_tokens", [])
+        return re.compile("|".join(re.escape(token["content"]) for token in added))
+
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that holds one, or a hub name."""
+    """`bytes`, a tokenizer.json, a folder that holds one, a checkpoint, or a hub name."""
     if name == "bytes":
         return ByteTokenizer()
     local = Path(name).expanduser()
-    path = local if local.is_file() else find_file(str(name), "tokenizer.json")
-    if path is None:
-        raise UsageError(
-            f"{name} has no tokenizer.json. Transformers writes one from older formats: "
-            "AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-        )
-    definition = read_json(path)
+    source = str(local.parent if local.is_file() else local if local.is_dir() else name)
+    path = local if local.is_file() else find_file(source, "tokenizer.json")
+    if path and (path.parent / "checkpoint.json").exists():
+        return _from_checkpoint(path)
+    side_files = read_files(source, SIDE_FILES)
+    if path:
+        definition = read_json(path)
+        own = _own_tokenizer(definition)
+        if not side_files:
+            return own or LibraryTokenizer(path, definition, {}, {})
+        if own and list(side_files) == ["tokenizer_config.json"]:
+            config = find_file(source, "tokenizer_config.json")
+            if config and read_json(config) == _PLAIN_CLASS:  # just as `save` left it
+                return own
+    return _through_transformers(source, path, side_files)
+
+
+def _own_tokenizer(definition: dict[str, Any]) -> Tokenizer | None:
+    """Bytes or bare ids, which need no library."""
     model = definition.get("model")
     size = len(model.get("vocab") or ()) if isinstance(model, dict) else 0
-    for own in ByteTokenizer(), IdTokenizer(size):  # these need no library
-        if definition == own.definition():
-            return own
-    source = str(path.parent if local.is_file() else name)
-    return LibraryTokenizer(path, definition, _read_settings(source))
+    candidates = ByteTokenizer(), IdTokenizer(size)
+    return next((own for own in candidates if definition == own.definition()), None)
 
 
-def _read_settings(source: str) -> dict[str, Any]:
-    path = find_file(source, "tokenizer_config.json")
-    settings = read_json(path) if path else {}
-    if path and "chat_template" not in settings:
-        template = find_file(source, "chat_template.jinja")
-        settings["chat_template"] = template and template.read_text(encoding="utf-8")
-    return settings
+def _from_checkpoint(path: Path) -> Tokenizer:
+    """Reads what `save` wrote, so a run keeps its ids whichever Transformers is installed."""
+    definition, settings = read_json(path), read_json(path.with_name("tokenizer_config.json"))
+    if settings == _PLAIN_CLASS and (own := _own_tokenizer(definition)):
+        return own
+    carried = read_folder(path.parent / SOURCE)
+    files = {name: content for name, content in carried.items() if name not in MODEL_FILES}
+    return LibraryTokenizer(path, definition, settings, files)
+
+
+def _through_transformers(source: str, path: Path | None, side_files: Files) -> Tokenizer:
+    """The tokenizer that `AutoTokenizer` builds. `path` is its tokenizer.json, if it has one."""
+    lacking = f"{source} has no tokenizer.json, and no older vocabulary that Transformers reads"
+    if not (path or side_files or find_file(source, "config.json")):
+        raise UsageError(f"{lacking}.")
+    transformers = import_extra("transformers", f"The tokenizer of {source}")
+    options = {"tokenizer_file": str(path)} if path and path.name != "tokenizer.json" else {}
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **options
+        )
+    except Exception as error:  # any of its files may be at fault, each in a way of its own
+        what = f"Transformers can't load the tokenizer of {source}" if path else lacking
+        raise UsageError(f"{what}: {type(error).__name__}: {str(error).strip()}") from error
+    vocabulary = read_files(source, theirs.vocab_files_names.values())
+    if path:
+        vocabulary["tokenizer.json"] = path.read_bytes()
+    if not vocabulary:  # Transformers then builds a tokenizer of special tokens alone
+        raise UsageError(f"{lacking}.")
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise UsageError(
+            f"{source} has a {type(theirs).__name__}, which the tokenizers library can't run. "
+            "Use a tokenizer that has a tokenizer.json."
+        )
+
+    templates, names = theirs.chat_template, []
+    if isinstance(templates, dict):
+        names = [f"additional_chat_templates/{name}.jinja" for name in sorted(templates)]
+        templates = [{"name": name, "template": templates[name]} for name in sorted(templates)]
+    settings = theirs.special_tokens_map | {
+        "additional_special_tokens": [str(token) for token in theirs.extra_special_tokens],
+        "split_special_tokens": theirs.split_special_tokens,
+        "chat_template": templates,
+    }
+    definition = json.loads(theirs.backend_tokenizer.to_str())
+    files = vocabulary | side_files | read_files(source, names)
+    return LibraryTokenizer(source, definition, settings, files)
 
 
 def _definition(

@@ -145,5 +145,6 @@ class Trainer:
             model=model,
             tokenizer=corpus.tokenizer,
             result=result,
+            source_files=start.source_files(corpus.tokenizer),
         )
         return Loop(run, batches, train_step, world, registry, self.listeners).train()

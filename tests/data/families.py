@@ -1,6 +1,7 @@
 """Small tokenizers of each family in common use, trained on the spot."""
 
 import functools
+import json
 from pydoc_data.topics import topics
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
@@ -18,10 +19,48 @@ _LLAMA3_WORDS = (
 )
 
 
-def save_tokenizer(family, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "tokenizer.json").write_text(definition(family), encoding="utf-8")
+_ENDS = {"eos_token": "<|endoftext|>"}
+# Files beside a tokenizer.json that add to it, or disagree with it or with each other.
+SIDE_FILES = {
+    "special_tokens_map": {
+        "tokenizer_config.json": _ENDS,
+        "special_tokens_map.json": {"eos_token": "<|stop|>", "pad_token": "<pad>"},
+    },
+    "added_tokens": {"tokenizer_config.json": _ENDS, "added_tokens.json": {"<tool>": 600}},
+    "added_tokens_decoder": {
+        "tokenizer_config.json": {
+            "eos_token": "<|stop|>",
+            "added_tokens_decoder": {"600": {"content": "<|stop|>", "lstrip": True}},
+        }
+    },
+    "class": {
+        "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+    },
+    "split_special_tokens": {"tokenizer_config.json": _ENDS | {"split_special_tokens": True}},
+    "templates": {
+        "tokenizer_config.json": _ENDS | {"chat_template": "outdated"},
+        "chat_template.jinja": "{{ messages }}",
+        "additional_chat_templates/tools.jinja": "{{ tools }}",
+    },
+}
+
+
+def save_tokenizer(family, folder, side_files=None):
+    for name, content in {"tokenizer.json": definition(family), **(side_files or {})}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        text = content if isinstance(content, str) else json.dumps(content)
+        (folder / name).write_text(text, encoding="utf-8")
     return folder / "tokenizer.json"
+
+
+def save_letters(folder):
+    """It has a token for a to z and none for the unknown, so it drops any other character."""
+    tokenizer = Tokenizer(models.BPE({chr(ord("a") + n): n for n in range(26)}, []))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = splitters.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "letters.json"))
+    return folder / "letters.json"
 
 
 @functools.cache

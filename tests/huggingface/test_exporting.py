@@ -79,3 +79,21 @@ def test_a_model_with_no_twin_in_transformers_is_refused(tmp_path):
         export(tmp_path, heads=3, head_dim=8)
     with pytest.raises(UsageError, match=r"model\._target_=mine\.Model can't be exported"):
         export_model(ModelConfig(_target_="mine.Model"), {}, load_tokenizer("bytes"), tmp_path)
+
+
+def test_a_tokenizer_whose_class_came_from_another_model_s_config_keeps_its_meaning(tmp_path):
+    side_files = {"tokenizer_config.json": {}, "config.json": {"model_type": "gpt2"}}
+    folder = save_tokenizer("llama3", tmp_path / "gpt2", side_files).parent
+    export(tmp_path / "out", folder)
+    source, out = map(transformers.AutoTokenizer.from_pretrained, (folder, tmp_path / "out"))
+    assert out(AWKWARD).input_ids == source(AWKWARD).input_ids
+    assert out.special_tokens_map == source.special_tokens_map
+
+
+def test_a_dtype_that_cannot_be_given_is_refused(tmp_path):
+    weights, tokenizer = export(tmp_path / "a").state_dict(), load_tokenizer("bytes")
+    with pytest.raises(UsageError, match="--dtype source needs a run that started from"):
+        export_model(SMALL, weights, tokenizer, tmp_path / "b", dtype="source")
+    weights["norm.weight"][0] = 1e5
+    with pytest.raises(UsageError, match=r"model\.norm\.weight is too large for torch\.float16"):
+        export_model(SMALL, weights, tokenizer, tmp_path / "b", dtype="fp16")

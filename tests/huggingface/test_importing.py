@@ -103,7 +103,6 @@ def test_a_feature_that_we_lack_is_refused_by_name(llama, key, value):
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2."),
         ({"num_hidden_layers": 1}, "doesn't account for, such as model.layers.1."),
         ({"intermediate_size": 64}, r"gate_proj.weight as \(48, 32\).*calls for \(64, 32\)"),
-        ({"tie_word_embeddings": True}, "an lm_head.weight of its own"),
     ],
 )
 def test_weights_that_disagree_with_the_config_are_refused(llama, changes, cause):
@@ -120,6 +119,29 @@ def test_what_old_checkpoints_store_twice_is_accepted(llama):
     save_file(weights, llama / "new")
     (llama / "new").replace(llama / "model.safetensors")
     assert torch.equal(Pretrained(llama).weights()["embedding"], weights["lm_head.weight"])
+
+
+@pytest.mark.parametrize("saved", ["the head alone", "no prefix", "a head that differs"])
+def test_tied_weights_load_however_they_were_saved(llama, saved):
+    edit_config(llama, tie_word_embeddings=True)
+    weights = load_file(llama / "model.safetensors")
+    if saved == "the head alone":
+        del weights["model.embed_tokens.weight"]
+    if saved == "no prefix":
+        del weights["lm_head.weight"]
+        weights = {name.removeprefix("model."): weight for name, weight in weights.items()}
+    save_file(weights, llama / "new", metadata={"format": "pt"})
+    (llama / "new").replace(llama / "model.safetensors")
+    assert_same_logits(llama)
+    is_tied = Pretrained(llama).model_config(ModelConfig()).tie_embeddings
+    assert is_tied == (saved != "a head that differs")
+
+
+@pytest.mark.parametrize("content", ["{", '{"eos_token_id": "</s>"}', "[]"])
+def test_a_bad_generation_config_is_refused_before_training(llama, content):
+    write(llama / "generation_config.json", content)
+    with pytest.raises(UsageError, match=r"eos_token_id in generation_config\.json"):
+        Pretrained(llama).model_files()
 
 
 def test_missing_and_damaged_files_are_named(llama):

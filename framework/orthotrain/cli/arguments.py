@@ -63,6 +63,17 @@ def _export(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("run", metavar="RUN", help="a run's folder, or one checkpoint's")
     parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    parser.add_argument(
+        "--dtype",
+        default="fp32",
+        choices=[*PRECISIONS, "source"],
+        help="of the weights; source is that of the model in init_from (default: fp32)",
+    )
+    parser.add_argument(
+        "--as-decoder",
+        action="store_true",
+        help="export a model class of your own as a plain Llama, without comparing their logits",
+    )
     return parser.parse_args(argv)
 
 

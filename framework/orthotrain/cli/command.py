@@ -7,11 +7,14 @@ from typing import Any, Generic, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 
+from orthotrain.cli.resolvers import register_resolvers
 from orthotrain.config import Config
 from orthotrain.logs import append_log, explain
 from orthotrain.registry import default_registry, named_choices
 
 Schema = TypeVar("Schema", bound=Config)
+
+register_resolvers()  # on import, since a launcher may run a job in a fresh process
 
 
 @dataclass

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from orthotrain.config import TrainerConfig
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
+from orthotrain.huggingface.source import stop_ids
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate, printable
 from orthotrain.registry import bind
@@ -41,13 +42,14 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
     ops = bind(model=config, device=device, dtype=dtype, plugins=checkpoint.config.plugins)
     model = build_model(config, ops).eval()
     model.load_state_dict(checkpoint.weights())
+    stops = stop_ids(checkpoint.model_files())
     ids = generate(
         model,
         prompt,
         max_tokens=arguments.max_tokens,
         sequence_length=config.sequence_length,
         vocab_size=tokenizer.vocab_size,
-        end=tokenizer.end,
+        end=stops if tokenizer.end is None else [*stops, tokenizer.end],
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         seed=arguments.seed,
@@ -55,6 +57,8 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
     if len(prompt) > config.sequence_length:
         seen = f"its last {config.sequence_length} (model.sequence_length)"
         print(f"The prompt has {len(prompt)} tokens, and the model sees {seen}.", file=sys.stderr)
+    if dropped := "".join(sorted(tokenizer.dropped(arguments.prompt))):
+        print(f"The tokenizer has no token for {dropped!r}, and leaves it out.", file=sys.stderr)
     yield arguments.prompt
     with autocast(device, dtype):  # as in training, for a model that has plain torch layers
         yield from tokenizer.decode_stream(ids, after=prompt)

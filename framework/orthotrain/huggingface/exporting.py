@@ -1,37 +1,50 @@
 """Writes a model as a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
 
+import json
+import logging
 import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from orthotrain.config import ModelConfig
+from orthotrain.config import PRECISIONS, ModelConfig
 from orthotrain.errors import UsageError
-from orthotrain.hub import write_json
+from orthotrain.hub import Files, json_bytes, write_files
 from orthotrain.huggingface.llama import to_transformers, weight_layout
-from orthotrain.tokenizer import Tokenizer
+from orthotrain.huggingface.source import special_ids
+from orthotrain.tokenizer import Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def export_model(
-    model: ModelConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer, out: Path
+    model: ModelConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    out: Path,
+    *,
+    source: Files | None = None,
+    dtype: str = "fp32",
 ) -> None:
-    """`out` must be new or empty. It gets the whole model or, after a fault, nothing."""
-    if model._target_ not in ("orthotrain.Decoder", "orthotrain.model.Decoder"):
-        raise UsageError(
-            f"model._target_={model._target_} can't be exported: Transformers has a twin only "
-            "for orthotrain.Decoder. The weights are in the run's checkpoint, as safetensors."
-        )
-    tensors: dict[str, Tensor] = {}
-    for ours, parts in weight_layout(model).items():
-        pieces = weights[ours].float().split([shape[0] for shape in parts.values()])
-        tensors |= {name: piece.clone() for name, piece in zip(parts, pieces, strict=True)}
-    # Left out, these would default to ids 1 and 2, which are ordinary tokens in most vocabularies.
-    special = {"bos_token_id": next(iter(tokenizer.start), None), "eos_token_id": tokenizer.end}
-    config = to_transformers(model) | special | {"dtype": "float32", "torch_dtype": "float32"}
+    """Write the weights of a `Decoder`, with the files of the `source` that it started from.
+
+    `dtype` is fp32, bf16, fp16 or source. `out` must be new or empty. It gets the whole model or,
+    after a fault, nothing.
+    """
+    source = source or {}
+    if "config.json" in source:
+        config = _source_config(json.loads(source["config.json"]), model)
+    else:
+        config = to_transformers(model) | special_ids(tokenizer)
+    dtype_name = _source_dtype(config) if dtype == "source" else PRECISIONS[dtype]
+    config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
+    tensors = _their_weights(model, weights, getattr(torch, dtype_name))
 
     # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
     existed = out.is_dir()
@@ -39,8 +52,8 @@ def export_model(
     try:
         if out.is_file() or (existed and any(out.iterdir())):
             raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
-        tokenizer.save(partial)
-        write_json(partial / "config.json", config)
+        write_files(partial, source | {"config.json": json_bytes(config)})
+        _write_tokenizer(tokenizer, partial)
         save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")  # it starts private
         if existed:
@@ -52,3 +65,62 @@ def export_model(
         raise UsageError(f"{out} can't be written: {error}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
+    """The source's config.json, but for what the run has made untrue."""
+    if model.sequence_length > (config.get("max_position_embeddings") or model.sequence_length):
+        config["max_position_embeddings"] = model.sequence_length
+    if model.tie_embeddings != bool(config.get("tie_word_embeddings")):
+        config["tie_word_embeddings"] = model.tie_embeddings
+    # The source may have been saved without its head, as a `LlamaModel`.
+    return config | {"architectures": to_transformers(model)["architectures"]}
+
+
+def _source_dtype(config: dict[str, Any]) -> str:
+    name = config.get("dtype") or config.get("torch_dtype")
+    if name not in PRECISIONS.values():
+        raise UsageError(
+            "--dtype source needs a run that started from a Hugging Face model, whose config.json "
+            "names float32, bfloat16 or float16.\nUse --dtype fp32, bf16 or fp16."
+        )
+    return str(name)
+
+
+def _their_weights(
+    model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    tensors = {}
+    for ours, parts in weight_layout(model).items():
+        rows = [shape[0] for shape in parts.values()]
+        shape = (sum(rows), *next(iter(parts.values()))[1:])
+        if ours not in weights or weights[ours].shape != shape:
+            raise UsageError(
+                f"model._target_={model._target_} can't be exported: it has no weight {ours} of "
+                f"shape {shape}, and Transformers has a twin only for orthotrain.Decoder.\n"
+                "The weights are in the run's checkpoint, as safetensors."
+            )
+        for name, piece in zip(parts, weights[ours].split(rows), strict=True):
+            tensors[name] = piece.to(dtype, copy=True)
+            if tensors[name].isinf().any():
+                raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
+    return tensors
+
+
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Its own files, if they give the same tokenizer beside the config.json in `folder`.
+
+    They may not, since Transformers also goes by the type of the model that they come with.
+    """
+    if files := tokenizer.source_files():
+        write_files(folder, files)
+        again = load_tokenizer(folder)
+        if (again.definition(), again.settings()) == (tokenizer.definition(), tokenizer.settings()):
+            return
+        log.warning(
+            "Beside this model, Transformers would read the tokenizer's own files in another way. "
+            "The export has the tokenizer as the run used it instead."
+        )
+        for name in files:
+            (folder / name).unlink()
+    tokenizer.save(folder)

@@ -1,7 +1,10 @@
-"""Reads a Hugging Face Llama for `init_from`. Transformers itself isn't needed."""
+"""Reads a Hugging Face Llama for `init_from`."""
 
 import contextlib
 import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -10,14 +13,16 @@ from torch import Tensor
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
-from orthotrain.hub import find_file, read_json
+from orthotrain.hub import MODEL_FILES, Files, find_file, read_files, read_json
 from orthotrain.huggingface.llama import from_transformers, weight_layout
+from orthotrain.huggingface.source import stop_ids
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Pretrained:
@@ -32,11 +37,34 @@ class Pretrained:
                 "folder or hub name."
             )
         self._config = read_json(path)
-        self._shape = self.model_config(ModelConfig())
+        self._shape = from_transformers(self._config, ModelConfig(), self.source)
 
     def model_config(self, base: ModelConfig) -> ModelConfig:
         """`base` in this model's shape. Its sequence length and dropout stay as they are."""
-        return from_transformers(self._config, base, self.source)
+        model = from_transformers(self._config, base, self.source)
+        return replace(model, tie_embeddings=self._is_tied)
+
+    def as_trained(self) -> ModelConfig:
+        """Its config.json alone, with the dropout and the context length that it states."""
+        dropout = self._config.get("attention_dropout") or 0.0
+        length = self._config.get("max_position_embeddings") or 2048  # as in LlamaConfig
+        if type(dropout) not in (int, float) or type(length) is not int:
+            raise UsageError(
+                f"{self.source} has attention_dropout={dropout} and max_position_embeddings="
+                f"{length} in config.json: expected numbers."
+            )
+        return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
+
+    def model_files(self) -> Files:
+        """What an export keeps of the model besides its weights and its tokenizer."""
+        files = read_files(self.source, MODEL_FILES)
+        try:
+            stop_ids(files)  # so that a bad file is refused now, and not after the training
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"{self.source} has no usable eos_token_id in {list(files)[-1]}: {error}."
+            ) from error
+        return files
 
     def tokenizer(self) -> Tokenizer | None:
         """None for a local folder that was saved without one."""
@@ -48,19 +76,16 @@ class Pretrained:
 
     def weights(self) -> dict[str, Tensor]:
         """A state dict for `Decoder`, in fp32 on the CPU."""
-        with contextlib.ExitStack() as stack:
-            homes: dict[str, safe_open] = {}  # the file of each weight
-            for path in self._weight_files():
-                try:
-                    file = stack.enter_context(safe_open(path, framework="pt"))
-                except (SafetensorError, OSError) as error:
-                    raise UsageError(f"{path} is damaged or cut short: {error}.") from error
-                homes |= dict.fromkeys(file.keys(), file)
+        with self._opened() as readers:
+            if self._is_tied:  # either name may hold the one matrix, or both may
+                head = readers.pop(_HEAD, None)
+                if head and _EMBEDDING not in readers:
+                    readers[_EMBEDDING] = head
 
             def take(name: str, shape: tuple[int, ...]) -> Tensor:
-                if name not in homes:
+                if name not in readers:
                     raise UsageError(f"{self.source} lacks the weight {name}.")
-                tensor: Tensor = homes.pop(name).get_tensor(name)
+                tensor = readers.pop(name)()
                 if tensor.shape != shape or tensor.dtype not in _FLOATS:
                     raise UsageError(
                         f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
@@ -70,22 +95,47 @@ class Pretrained:
 
             weights = {
                 ours: torch.cat([take(name, shape) for name, shape in parts.items()])
-                for ours, parts in weight_layout(self._shape).items()
+                for ours, parts in weight_layout(self.model_config(self._shape)).items()
             }
-            if "lm_head.weight" in homes:  # some tied models save it all the same
-                embedding = weights["embedding"]
-                if not torch.equal(take("lm_head.weight", embedding.shape), embedding):
-                    raise UsageError(
-                        f"{self.source} has tie_word_embeddings=true, but an lm_head.weight of "
-                        "its own. Set that to false in its config.json."
-                    )
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        if extra := sorted(name for name in homes if not name.endswith("rotary_emb.inv_freq")):
+        if extra := sorted(name for name in readers if not name.endswith("rotary_emb.inv_freq")):
             raise UsageError(
                 f"{self.source} has {len(extra)} weights that its config.json doesn't account "
                 f"for, such as {extra[0]}."
             )
         return weights
+
+    @cached_property
+    def _is_tied(self) -> bool:
+        """As in Transformers, a head that differs from the embedding overrules config.json."""
+        if not self._shape.tie_embeddings:
+            return False
+        with self._opened() as readers:
+            if not {_EMBEDDING, _HEAD} <= readers.keys():
+                return True
+            if torch.equal(readers[_EMBEDDING]().float(), readers[_HEAD]().float()):
+                return True
+        log.warning(
+            "%s has tie_word_embeddings=true, but an %s of its own, so the two are not tied.",
+            *(self.source, _HEAD),
+        )
+        return False
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[dict[str, Callable[[], Tensor]]]:
+        """A function that reads each weight, by its name in a `LlamaForCausalLM`."""
+        with contextlib.ExitStack() as stack:
+            readers: dict[str, Callable[[], Tensor]] = {}
+            for path in self._weight_files():
+                try:
+                    file = stack.enter_context(safe_open(path, framework="pt"))
+                except (SafetensorError, OSError) as error:
+                    raise UsageError(f"{path} is damaged or cut short: {error}.") from error
+                for name in file.keys():  # noqa: SIM118
+                    # A `LlamaModel` saves its weights without the prefix.
+                    is_bare = name.startswith(("embed_tokens.", "layers.", "norm."))
+                    readers[f"model.{name}" if is_bare else name] = partial(file.get_tensor, name)
+            yield readers
 
     def _weight_files(self) -> list[Path]:
         if single := find_file(self.source, "model.safetensors"):

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,12 +22,12 @@ def generate(
     max_tokens: int,
     sequence_length: int,
     vocab_size: int | None = None,
-    end: int | None = None,
+    end: int | Collection[int] | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
     seed: int = 0,
 ) -> Iterator[int]:
-    """Up to `max_tokens` ids that follow `prompt`. It stops before the id `end`.
+    """Up to `max_tokens` ids that follow `prompt`. It stops before `end`, an id or several.
 
     The model sees the last `sequence_length` tokens at most. When that window is full its older
     half is dropped, so that the cache is rebuilt seldom and not for each token. A model whose
@@ -44,6 +44,7 @@ def generate(
         raise UsageError("The prompt must hold at least one token.")
     takes_cache = "cache" in inspect.signature(model.forward).parameters
     generator = np.random.default_rng(seed)
+    stops = list(end) if isinstance(end, Iterable) else [end]
 
     def stream() -> Iterator[int]:
         window, cache = list(prompt[-sequence_length:]), KeyValueCache()
@@ -52,7 +53,7 @@ def generate(
                 window, cache = window[-max(1, sequence_length // 2) :], KeyValueCache()
             logits = _next_logits(model, window[cache.length :], cache if takes_cache else None)
             token = _choose(logits[:vocab_size], temperature, top_k, generator)
-            if token == end:
+            if token in stops:
                 return
             window.append(token)
             yield token

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError
+from orthotrain.hub import MODEL_FILES, SOURCE, Files, read_folder, write_files
 from orthotrain.masks import MASK_VERSION
 from orthotrain.runs.folder import (
     CHECKPOINTS,
@@ -61,6 +62,11 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
 
+    def model_files(self) -> Files:
+        """The configs of the Hugging Face model that the run started from, if there was one."""
+        carried = read_folder(self.folder / SOURCE)
+        return {name: carried[name] for name in MODEL_FILES if name in carried}
+
 
 def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
     """The checkpoint at `path`. In a run's folder that is the newest sound one, or the `best`."""
@@ -103,17 +109,19 @@ def save_checkpoint(
         for name, named in tensors.items():
             save_file(named, draft / name)
         run.tokenizer.save(draft)
+        write_files(draft / SOURCE, run.source_files)
         write_config(draft, run.config)
+        files = sorted(path for path in draft.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,
             "mask_version": MASK_VERSION,
             "step": run.step,
             "corpus": corpus,
             "result": asdict(run.result),
-            "crc32": {file.name: _checksum(file) for file in sorted(draft.iterdir())},
+            "crc32": {file.relative_to(draft).as_posix(): _checksum(file) for file in files},
         }
         write_json(draft / MANIFEST, manifest)
-        for path in *draft.iterdir(), draft:
+        for path in *draft.rglob("*"), draft:
             _sync(path)
         if folder.exists():  # a best from before a resume, on the same step
             _remove(folder)

@@ -1,11 +1,12 @@
 """A run in progress, as its listeners and its checkpoints see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import nn
 
 from orthotrain.config import Config
+from orthotrain.hub import Files
 from orthotrain.registry import Ops
 from orthotrain.runs.result import RunResult
 from orthotrain.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ class Run:
     model: nn.Module  # under FSDP, its parameters are this rank's shards
     tokenizer: Tokenizer
     result: RunResult  # so far
+    source_files: Files = field(default_factory=dict)  # what came with the model and the tokenizer
 
     @property
     def step(self) -> int:

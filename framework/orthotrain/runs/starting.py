@@ -1,14 +1,16 @@
 """Where a run's weights come from: the seed, its own checkpoint, or `init_from`."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from orthotrain.config import Config, ModelConfig
 from orthotrain.errors import UsageError
+from orthotrain.hub import Files
 from orthotrain.huggingface.importing import Pretrained
+from orthotrain.huggingface.source import for_other_tokenizer
 from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
 from orthotrain.runs.folder import MANIFEST, RESULT
 from orthotrain.tokenizer import Tokenizer
@@ -25,6 +27,14 @@ class Start:
     tokenizer: Tokenizer | None = None  # replaces `data.tokenizer`
     weights: Callable[[], dict[str, Tensor]] | None = None  # drawn from the seed when None
     init_from: str | None = None  # where the weights came from at the run's very first step
+    model_files: Files = field(default_factory=dict)  # of the Hugging Face model behind the weights
+
+    def source_files(self, tokenizer: Tokenizer) -> Files:
+        """What each checkpoint carries for an export, given the tokenizer that the run uses."""
+        files = self.model_files
+        if tokenizer is not self.tokenizer:
+            files = for_other_tokenizer(files, tokenizer)
+        return files | tokenizer.source_files()
 
     def load_weights(self, model: nn.Module) -> None:
         if self.weights:
@@ -41,26 +51,38 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
         model = replace(config.model, vocab_size=config.model.vocab_size or saved.model.vocab_size)
         if config.init_from:
             model = _shaped_like(saved.model, model, f"resume={config.resume}")
-        same_tokenizer = config.data.tokenizer == saved.data.tokenizer
+        same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
         tokenizer = resumed.tokenizer() if same_tokenizer else None
-        return Start(model, tokenizer, resumed.weights, saved.init_from)
+        return Start(model, tokenizer, resumed.weights, saved.init_from, resumed.model_files())
     if config.init_from is None:
         return Start(config.model)
 
-    path, setting = Path(config.init_from).expanduser(), f"init_from={config.init_from}"
-    brings_tokenizer = config.data.tokenizer == "bytes"  # the default, so none was named
-    if (path / RESULT).exists() or (path / MANIFEST).exists():
-        run = read_checkpoint(path)
-        model = _shaped_like(run.config.model, config.model, setting)
-        return Start(
-            model, run.tokenizer() if brings_tokenizer else None, run.weights, config.init_from
-        )
-
-    llama = Pretrained(config.init_from)
-    model = _shaped_like(llama.model_config(config.model), config.model, setting)
-    return Start(
-        model, llama.tokenizer() if brings_tokenizer else None, llama.weights, config.init_from
+    source = _open_source(config.init_from)
+    shape = (
+        source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
+    model = _shaped_like(shape, config.model, f"init_from={config.init_from}")
+    named = config.data.tokenizer  # `bytes` is the default, so it names none
+    brings_tokenizer = named == "bytes" or _same_place(named, config.init_from)
+    tokenizer = source.tokenizer() if brings_tokenizer else None
+    return Start(model, tokenizer, source.weights, config.init_from, source.model_files())
+
+
+def as_trained(init_from: str) -> ModelConfig:
+    """The model that `init_from` names, with its own dropout and context length."""
+    source = _open_source(init_from)
+    return source.config.model if isinstance(source, Checkpoint) else source.as_trained()
+
+
+def _open_source(init_from: str) -> Checkpoint | Pretrained:
+    path = Path(init_from).expanduser()
+    is_ours = (path / RESULT).exists() or (path / MANIFEST).exists()
+    return read_checkpoint(path) if is_ours else Pretrained(init_from)
+
+
+def _same_place(one: str, other: str) -> bool:
+    """A run records its paths as absolute ones."""
+    return Path(one).expanduser().absolute() == Path(other).expanduser().absolute()
 
 
 def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> ModelConfig:

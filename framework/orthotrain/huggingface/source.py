@@ -1,0 +1,37 @@
+"""The config.json and generation_config.json of the model that a run started from."""
+
+import json
+import logging
+from typing import Any
+
+from orthotrain.hub import MODEL_FILES, Files, json_bytes
+from orthotrain.tokenizer import IdTokenizer, Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def stop_ids(source: Files) -> list[int]:
+    """The ids at which Transformers' `generate` stops."""
+    content = source.get("generation_config.json") or source.get("config.json") or b"{}"
+    ids = json.loads(content).get("eos_token_id")
+    return [] if ids is None else [int(one) for one in (ids if isinstance(ids, list) else [ids])]
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Left out, these would default to 1 and 2, which are ordinary tokens in most vocabularies."""
+    return {"bos_token_id": next(iter(tokenizer.start), None), "eos_token_id": tokenizer.end}
+
+
+def for_other_tokenizer(source: Files, tokenizer: Tokenizer) -> Files:
+    """`source`, for a run whose tokenizer didn't come with the model.
+
+    Its special ids stand if the tokenizer ends on one of them, or if the corpus is bare ids.
+    Otherwise they would mean other tokens now, and the tokenizer's take their place.
+    """
+    if not source or isinstance(tokenizer, IdTokenizer) or tokenizer.end in stop_ids(source):
+        return source
+    log.info("The tokenizer is not the model's own, so its start and end ids replace the model's.")
+    ids = special_ids(tokenizer) | {"pad_token_id": None}
+    return {
+        name: json_bytes(json.loads(source[name]) | ids) for name in MODEL_FILES if name in source
+    }
