@@ -43,6 +43,9 @@ from orthotrain.ops.contract import Request as Request
 from orthotrain.ops.contract import Workload as Workload
 from orthotrain.ops.inputs import Call as Call
 from orthotrain.ops.inputs import Inputs as Inputs
+from orthotrain.ops.pieces import Piece as Piece
+from orthotrain.ops.pieces import by_rows as by_rows
+from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops

@@ -19,6 +19,7 @@ from orthotrain.ops.contract import (
     expect_floats,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_samples
 from orthotrain.ops.properties import AWKWARD_KEYS, Function, past_32_bits
 
 
@@ -118,5 +119,6 @@ OP = Op(
     properties=properties,
     read_mask=read_mask,
     parts=("dropout", "rmsnorm"),
+    pieces=by_samples("branch", "residual"),
     workloads=workloads,
 )

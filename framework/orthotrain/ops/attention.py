@@ -12,6 +12,7 @@ from orthotrain import tolerances
 from orthotrain.masks import (
     DropoutKey,
     GeneratorState,
+    ReplayKey,
     attention_keep_mask,
     check_attention_size,
     check_dropout,
@@ -31,6 +32,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import Piece, from_sample, tiles
 from orthotrain.ops.properties import (
     AWKWARD_KEYS,
     Function,
@@ -171,6 +173,26 @@ def _spell_out(attend: Function, call: Call) -> Tensor:
     q, k, v = (options.pop(name) for name in "qkv")
     zeros = filled_like(q, 0), filled_like(k, 0)
     return read_attention_mask(lambda one_hot: attend(*zeros, one_hot, **options), v)
+
+
+def pieces(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:
+    """Some samples, or some queries of one sample with the keys that they see, and their mask."""
+    q, p, key = arguments["q"], arguments["p"], arguments["dropout_key"]
+    (batch, heads, queries, _), keys = q.shape, arguments["k"].shape[2]
+    rows = elements // max(heads * keys, 1)
+    if queries > keys:  # a piece of the first queries could be left with no key
+        rows = max(rows, queries)
+    for samples, asking in tiles((batch, queries), rows):
+        seen = keys - (queries - asking.stop) * arguments["causal"]
+        mine, theirs = (samples, slice(None), asking), (samples, slice(None), slice(0, seen))
+        changes = {}
+        if p > 0:
+            moved, shape = from_sample(key, samples.start), (*q[mine].shape[:3], seen)
+            kept = attention_keep_mask(
+                shape, p=p, key=moved, device=q.device, first_query=asking.start
+            )
+            changes["dropout_key"] = ReplayKey.of(moved, kept)
+        yield Piece(mine, {"q": mine, "k": theirs, "v": theirs}, changes)
 
 
 def _call(
@@ -352,5 +374,6 @@ OP = Op(
     floors=floors,
     limits=limits,
     read_mask=read_mask,
+    pieces=pieces,
     workloads=workloads,
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from orthotrain.errors import UsageError
 from orthotrain.measures import Measure
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import Splitter, whole
 
 # Small ones always run, medium ones from gate.level=default, and large ones at gate.level=full.
 Size = Literal["small", "medium", "large"]
@@ -113,6 +114,8 @@ class Op:
     # For an op with dropout: the mask that an implementation draws for a call, or None if it needs
     # none. It is given a function that draws the same mask each time, and may change the values.
     read_mask: Callable[[Callable[..., Any], Call], Tensor | None] | None = None
+    # How preflight and audits split a large call, so that its reference fits in memory.
+    pieces: Splitter = whole
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
 

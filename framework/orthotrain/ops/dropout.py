@@ -1,7 +1,7 @@
 """Dropout under the mask contract."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import Piece, by_samples, whole
 from orthotrain.ops.properties import (
     AWKWARD_KEYS,
     Z_LIMIT,
@@ -145,6 +146,12 @@ def read_mask(drop: Function, call: Call) -> Tensor | None:
     returned = drop(filled_like(x, 1), **options)
     kept: Tensor = (returned[0] if options["return_mask"] else returned) != 0
     return kept
+
+
+def pieces(arguments: Mapping[str, Any], elements: int) -> Iterable[Piece]:
+    """A packed mask runs on across the samples, so a call with a mask stays whole."""
+    has_mask = arguments["mask"] is not None or arguments["return_mask"]
+    return (whole if has_mask else by_samples("x"))(arguments, elements)
 
 
 def _call(
@@ -274,5 +281,6 @@ OP = Op(
     read_mask=read_mask,
     later_arguments=("mask", "return_mask", "inverse_scale", "out_dtype"),
     baseline="eager",
+    pieces=pieces,
     workloads=workloads,
 )

@@ -19,6 +19,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
 
@@ -125,5 +126,6 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    pieces=by_rows("hidden", "targets", weight="weight"),
     workloads=workloads,
 )

@@ -17,6 +17,7 @@ from orthotrain.ops.contract import (
     expect_floats,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
 
@@ -80,5 +81,6 @@ OP = Op(
     cases=cases,
     properties=properties,
     parts=("swiglu",),
+    pieces=by_rows("x", weight="gate_up"),
     workloads=workloads,
 )

@@ -17,6 +17,7 @@ from orthotrain.ops.contract import (
     expect_floats,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_samples
 from orthotrain.ops.properties import past_32_bits
 from orthotrain.ops.rope import check_tables, draw_tables
 
@@ -103,5 +104,6 @@ OP = Op(
     cases=cases,
     properties=properties,
     parts=("rope",),
+    pieces=by_samples("x"),
     workloads=workloads,
 )

@@ -21,6 +21,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
 
@@ -113,5 +114,6 @@ OP = Op(
     cases=cases,
     properties=properties,
     limits=limits,
+    pieces=by_rows("x"),
     workloads=workloads,
 )

@@ -17,6 +17,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_samples
 from orthotrain.ops.properties import past_32_bits
 
 
@@ -102,5 +103,6 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    pieces=by_samples("q", "k"),
     workloads=workloads,
 )

@@ -17,6 +17,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
 
@@ -66,5 +67,6 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    pieces=by_rows("gate", "up"),
     workloads=workloads,
 )
