@@ -55,6 +55,7 @@ def derive_target(
     *,
     roundings: float,
     neighbours: float,
+    sizes: Mapping[str, float] | None = None,  # `sizes_of(truth)`, if the caller has them already
 ) -> Target:
     """`yardstick` has each tensor's RMS error in a pass that is known to be sound.
 
@@ -62,7 +63,7 @@ def derive_target(
     size. A gradient that cancels to nothing still carries the rounding of what it was made from,
     so its floor is at least `neighbours` times the size of a typical gradient.
     """
-    sizes = {name: size_of(x) for name, x in truth.items()}
+    sizes = sizes or sizes_of(truth)
     gradients = {name: size for name, size in sizes.items() if is_gradient(name)}
     typical = statistics.median(gradients.values())
     bounds = {
@@ -96,3 +97,7 @@ def difference(got: Tensor, want: Tensor) -> Tensor:
 
 def size_of(x: Tensor) -> float:
     return rms(x.nan_to_num(0, 0, 0))
+
+
+def sizes_of(observation: Observation) -> dict[str, float]:
+    return {name: size_of(x) for name, x in observation.items()}

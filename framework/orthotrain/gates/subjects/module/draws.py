@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.gates.engine.state import generator_of
 from orthotrain.gates.subjects.module.variants import generator_states, states_of
+from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
 # Operators whose result is nothing but the numbers that they drew.
@@ -192,22 +193,7 @@ def _read(name: str, named: dict[str, Any], result: Any) -> Draw:
 
 
 def _attention_mask(named: dict[str, Any], again: Callable[..., Any]) -> Tensor:
-    """A fused kernel never returns its mask, but it can be made to spell it out.
-
-    With scores of zero and one-hot values, a query's output is nonzero at each key that it kept.
-    Keys that a causal mask hides read as dropped, which changes nothing.
-    """
+    """Keys that a causal mask hides read as dropped, which changes nothing."""
     scores = [name for name in ("query", "key", "attn_bias") if named.get(name) is not None]
-    zeros = {name: _zeros_laid_out_like(named[name]) for name in scores}
-    keys, width = named["value"].shape[-2:]
-    kept = []
-    for first in range(0, keys, width):
-        one_hot = torch.zeros_like(named["value"])
-        one_hot[..., first : first + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
-        kept.append(again(**zeros, value=one_hot)[0][..., :width] != 0)
-    return torch.cat(kept, -1)[..., :keys]
-
-
-def _zeros_laid_out_like(x: Tensor) -> Tensor:
-    """A kernel may demand the padding that it was given."""
-    return x.new_empty_strided(x.shape, x.stride()).zero_()
+    zeros = {name: filled_like(named[name], 0) for name in scores}
+    return read_attention_mask(lambda v: again(**zeros, value=v)[0], named["value"])

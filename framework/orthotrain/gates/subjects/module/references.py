@@ -10,12 +10,13 @@ with imitated rounding, in opposite directions and several times as large as the
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import Target, derive_target, difference, is_gradient, size_of
+from orthotrain.gates.engine.bounds import Target, derive_target, difference, is_gradient, sizes_of
 from orthotrain.gates.subjects.module.batches import tensors_in
 from orthotrain.gates.subjects.module.draws import Draw, Reader, Replay
 from orthotrain.gates.subjects.module.rounding import Rounding
@@ -50,23 +51,27 @@ class Reference:
         self.recipe, self.traces, self._replayed = recipe, traces, (draws,) if replays else None
         self.reader = Reader(recipe.device)
         self.truth, self.replay = self.run(*([] if replays else [self.reader]))
+        self.sizes = sizes_of(self.truth.observation)
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
 
     def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, Replay | None]:
         variant = Variant(self.recipe)
         replay = self._replayed and Replay(self.recipe.device, *self._replayed)
         rounding = size and Rounding(variant.model, size, seed)
-        watchers = sdpa_kernel(SDPBackend.MATH), *watchers, *filter(None, (replay, rounding))
+        plain = [sdpa_kernel(SDPBackend.MATH)]
+        if self._replayed == (None,):  # cuDNN's recurrent layers hide their masks
+            plain.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
+        watchers = *plain, *watchers, *filter(None, (replay, rounding))
         return (Tracer(variant) if self.traces else variant).run(*watchers), replay
 
-    @property
+    @cached_property
     def is_finite(self) -> bool:
         seen = self.truth.observation
         return all(
             x.isfinite().all() for name, x in seen.items() if name == "loss" or is_gradient(name)
         )
 
-    @property
+    @cached_property
     def loss_scale(self) -> float:
         """A power of two that takes the largest gradient near the top of fp16's range."""
         seen = self.truth.observation
@@ -98,9 +103,8 @@ class Reference:
 
     def is_telling(self, measures: list[Measure]) -> bool:
         """Whether any gradient is held tightly enough for a pass to mean something."""
-        truth = self.truth.observation
         gradients = (measure for measure in measures if is_gradient(measure.what))
-        return any(one.bound < USELESS * size_of(truth[one.what]) for one in gradients)
+        return any(one.bound < USELESS * self.sizes[one.what] for one in gradients)
 
     def target(self, got: Pass, pairs: int) -> Target:
         epsilon, larger = self._epsilon(got), self.imitation(got).magnified
@@ -111,7 +115,9 @@ class Reference:
         yardstick = {name: max(one.get(name, 0.0) for one in known[:pairs]) for name in truth}
         terms = max((x.numel() for _, x in tensors_in(self.recipe.batch)), default=1)
         summing = (4 + terms**0.5) * FP32_EPSILON
-        target = derive_target(truth, yardstick, roundings=epsilon + summing, neighbours=summing)
+        target = derive_target(
+            truth, yardstick, roundings=epsilon + summing, neighbours=summing, sizes=self.sizes
+        )
         for name in filter(is_gradient, truth):
             target.bounds[name] += got.underflow * terms**0.5
         return target
