@@ -76,6 +76,21 @@ def test_a_switch_that_rewrites_the_batch_or_wraps_the_model():
     assert gate_model(seeded(models.tied), switches=[shuffled]).culprits == [{"labels": True}]
 
 
+def test_a_replacement_that_was_built_beforehand():
+    subject, other = seeded(models.mlp), seeded(models.mlp).model
+    switches = [Switch("other", model=lambda model: other)]
+    assert passed(gate_model(subject, switches=switches))
+    assert all(weight.grad is None for weight in other.parameters())
+    other[0].bias.data += 0.01
+    assert gate_model(subject, switches=switches).failed
+
+
+def test_a_model_that_keeps_a_result_of_its_last_pass():
+    subject = seeded(models.mlp)
+    subject.model.auxiliary = [subject.model(subject.batch[0])]
+    assert passed(gate_model(subject, switches=["checkpoint"]))
+
+
 def test_blocks_that_take_the_batch_itself_and_keywords():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     padding = torch.arange(5) > torch.tensor([[4], [2], [3]])  # an odd number of samples

@@ -1,7 +1,8 @@
 """The state of the whole process, which a check needs to be plain and must leave as it was."""
 
+import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -65,6 +66,18 @@ def generator_of(device: torch.device) -> torch.Generator:
         torch.cuda.init()
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
+
+
+def generator_states(device: torch.device) -> bytes:
+    return states_of([torch.default_generator, generator_of(device)])
+
+
+def states_of(generators: Iterable[torch.Generator]) -> bytes:
+    return b"".join(x.get_state().numpy().tobytes() for x in generators)
+
+
+def python_generator_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

@@ -67,8 +67,8 @@ class Comparison:
             else:
                 yield from self._without_its_draws(host, reference)
 
-    def _reference(self, switches: Sequence[Switch] = (), replays: bool = False) -> Reference:
-        return self.context.reference(self.trial, switches, replays=replays, traces=self.traces)
+    def _reference(self, switches: Sequence[Switch] = (), neutral: bool = False) -> Reference:
+        return self.context.reference(self.trial, switches, neutral=neutral, traces=self.traces)
 
     def _observe(self, host: Host) -> Pass:
         got: Pass = host(Variant.run)[0]
@@ -87,7 +87,7 @@ class Comparison:
         return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
 
     def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
-        plain, arranged = (self._reference(x, replays=True) for x in ((), arrangement))
+        plain, arranged = (self._reference(x, neutral=True) for x in ((), arrangement))
         followed = all(x.replay and x.replay.complete for x in (plain, arranged))
         if not followed or plain.truth.drew_in_python:
             raise Declined(
@@ -109,7 +109,7 @@ class Comparison:
         own = reference.reader.draws
         if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
             return reference
-        replayed = Reference(reference.recipe, draws, replays=True, traces=self.traces)
+        replayed = Reference(reference.recipe, draws, traces=self.traces)
         assert replayed.replay
         if replayed.replay.rates:
             drops, should = (1 - keep for keep in replayed.replay.rates)

@@ -1,6 +1,5 @@
 """The context of checks on a user's model: the trials to run it on, and their references."""
 
-import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import sharpen
 from orthotrain.gates.engine.context import Cache, Context
 from orthotrain.gates.engine.settings import Settings, includes
+from orthotrain.gates.subjects.module.copies import copy_of
+from orthotrain.gates.subjects.module.draws import NEUTRAL, Draws
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.subject import Subject, Switch
 from orthotrain.gates.subjects.module.switches import (
@@ -88,21 +89,29 @@ class ModuleContext(Context):
             self.seed,
             self.device,
             switches,
+            given=subject.model,
             outputs=subject.compare_outputs and not any(x.rearranges for x in switches),
             training=trial.training,
             widened=widened,
         )
 
     def reference(
-        self, trial: Trial, switches: Sequence[Switch] = (), **options: bool
+        self,
+        trial: Trial,
+        switches: Sequence[Switch] = (),
+        *,
+        neutral: bool = False,
+        traces: bool = False,
     ) -> Reference:
+        """`switches` arrange its samples, and `neutral` replaces its draws by constants."""
         recipe = self.recipe(trial, switches, widened=True)
-        key = trial, *map(str, switches), *(name for name, value in options.items() if value)
-        return self.cache.get(key, lambda: Reference(recipe, None, **options))
+        draws: Draws | None = NEUTRAL if neutral else None
+        key = trial, neutral, traces, *map(str, switches)
+        return self.cache.get(key, lambda: Reference(recipe, draws, traces=traces))
 
     @cached_property
     def _sharper_model(self) -> nn.Module:
-        model = copy.deepcopy(self.subject.model)
+        model = copy_of(self.subject.model)
         sharpen(model, self.seed)
         return model
 

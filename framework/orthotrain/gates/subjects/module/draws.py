@@ -7,14 +7,13 @@ overwritten. So a checkpoint that loses the generator's state still gets another
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.gates.engine.state import generator_of
-from orthotrain.gates.subjects.module.variants import generator_states, states_of
+from orthotrain.gates.engine.state import generator_of, generator_states, states_of
 from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
@@ -41,6 +40,12 @@ class Draw:
     def equals(self, other: "Draw") -> bool:
         a, b = self.values, other.values
         return a is not None and b is not None and self.keep == other.keep and torch.equal(a, b)
+
+
+# Stands for masks that keep everything, and for noise that is one constant. Those are the only
+# draws that stay the same however the samples are arranged.
+NEUTRAL: Final = "neutral"
+Draws = Sequence[Draw] | Literal["neutral"]
 
 
 def in_backward() -> bool:
@@ -132,15 +137,11 @@ class Reader(_Watcher):
 
 
 class Replay(_Watcher):
-    """Overwrites each draw with the next of `draws`.
+    """Overwrites each draw of a forward pass with the next of `draws`."""
 
-    With None for those, every mask keeps everything and all noise is one constant. That is the
-    only dropout that is the same however the samples are arranged.
-    """
-
-    def __init__(self, device: torch.device, draws: Sequence[Draw] | None) -> None:
+    def __init__(self, device: torch.device, draws: Draws) -> None:
         super().__init__(device)
-        self._waiting = None if draws is None else list(draws)
+        self._waiting = None if draws == NEUTRAL else list(draws)
         self._given: dict[bytes, Draw] = {}
         self._stuck = False
         self.rates: tuple[float, float] | None = None  # a keep rate given, and another one wanted

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from orthotrain.distributed.world import local_group
-from orthotrain.errors import Declined, RunFailed
+from orthotrain.errors import Declined, RunFailed, one_line
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.context import Context
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.engine.workers import crash_reason
 from orthotrain.gates.subjects.module.switches import DDP
-from orthotrain.gates.subjects.module.variants import Recipe, Variant, one_line
+from orthotrain.gates.subjects.module.variants import Recipe, Variant
 from orthotrain.processes import Died, Holder, answers
 
 # Calls a function on the variant wherever that lives, and returns the answer of each rank.

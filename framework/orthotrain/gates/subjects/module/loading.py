@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 
 from orthotrain.devices import choose_device
-from orthotrain.errors import UsageError
+from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.engine.state import keeping_generators, seed_generators
 from orthotrain.gates.subjects.module.batches import map_tensors
 from orthotrain.gates.subjects.module.subject import Subject
-from orthotrain.gates.subjects.module.variants import one_line
 from orthotrain.registry import Registry
 
 

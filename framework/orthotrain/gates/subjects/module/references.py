@@ -9,16 +9,16 @@ with imitated rounding, in opposite directions and several times as large as the
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Target, derive_target, difference, is_gradient, sizes_of
 from orthotrain.gates.subjects.module.batches import tensors_in
-from orthotrain.gates.subjects.module.draws import Draw, Reader, Replay
+from orthotrain.gates.subjects.module.draws import NEUTRAL, Draws, Reader, Replay
 from orthotrain.gates.subjects.module.rounding import Rounding
 from orthotrain.gates.subjects.module.tracing import Tracer
 from orthotrain.gates.subjects.module.variants import Pass, Recipe, Refused, Variant
@@ -38,31 +38,26 @@ USELESS = 0.5  # a bound of this share of a gradient's size could hardly be fail
 
 
 class Reference:
-    """The pass of a recipe under plain attention, with its own draws or with replayed ones."""
+    """The pass of a recipe under plain attention, with its own draws or with `draws` replayed."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        draws: Sequence[Draw] | None = None,
-        *,
-        replays: bool = False,
-        traces: bool = False,
-    ) -> None:
-        self.recipe, self.traces, self._replayed = recipe, traces, (draws,) if replays else None
+    def __init__(self, recipe: Recipe, draws: Draws | None = None, *, traces: bool = False) -> None:
+        self.recipe, self.draws, self.traces = recipe, draws, traces
         self.reader = Reader(recipe.device)
-        self.truth, self.replay = self.run(*([] if replays else [self.reader]))
+        self.truth, self.replay = self.run(self.reader)
         self.sizes = sizes_of(self.truth.observation)
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
 
     def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, Replay | None]:
-        variant = Variant(self.recipe)
-        replay = self._replayed and Replay(self.recipe.device, *self._replayed)
-        rounding = size and Rounding(variant.model, size, seed)
-        plain = [sdpa_kernel(SDPBackend.MATH)]
-        if self._replayed == (None,):  # cuDNN's recurrent layers hide their masks
-            plain.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
-        watchers = *plain, *watchers, *filter(None, (replay, rounding))
-        return (Tracer(variant) if self.traces else variant).run(*watchers), replay
+        """The pass again. With a `size`, rounding of that size is imitated in it."""
+        variant, replay = Variant(self.recipe), None
+        inside = [sdpa_kernel(SDPBackend.MATH), *watchers]
+        if self.draws is not None:
+            inside.append(replay := Replay(self.recipe.device, self.draws))
+        if self.draws == NEUTRAL:  # cuDNN's recurrent layers would hide their masks
+            inside.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
+        if size:
+            inside.append(Rounding(variant.model, size, seed))
+        return (Tracer(variant) if self.traces else variant).run(*inside), replay
 
     @cached_property
     def is_finite(self) -> bool:

@@ -48,9 +48,9 @@ class ModuleSuite(Suite):
             selection.leave_out(inapplicable(self.context, selection.built_in))
 
         self.checks = []
-        truth, reader = self.reference.truth, self.reference.reader
-        if (truth.written - {COMPILED} or reader.redrew) and not selection.only_one:
-            self.checks += [OwnBackward({})] if gate.layer in (None, "invariants") else []
+        is_hand_written = self.reference.truth.written - {COMPILED} or self.reference.reader.redrew
+        if is_hand_written and gate.layer in (None, "invariants") and not selection.only_one:
+            self.checks.append(OwnBackward({}))
         if gate.layer in (None, "orthogonality"):
             singles = [switch.setting for switch in selection.switches]
             self.checks += map(self._check, [selection.only] if selection.only_one else singles)
@@ -63,10 +63,10 @@ class ModuleSuite(Suite):
             self.method = "the one that was named"
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
-        if self.selection.only_one:
-            return []
         planner = self._planner(results, findings)
-        return [*map(self._check, planner.next_round(self.selection.written))] * bool(planner.tried)
+        if self.selection.only_one or not planner.tried:
+            return []
+        return [self._check(one) for one in planner.next_round(self.selection.written)]
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         # A reference whose backward draws other masks makes any switch look wrong.
@@ -99,19 +99,23 @@ class ModuleSuite(Suite):
             return ""
         if self.subject.advise:
             return self.subject.advise(safe)
-        return f"The largest combination that passed: {describe(safe)}" * bool(findings and safe)
+        return f"The largest combination that passed: {describe(safe)}" if findings and safe else ""
 
     def notes(self) -> list[Note]:
-        in_eval = not any(module.training for module in self.subject.model.modules())
-        return [Note("The model is in eval mode, so it was gated with its dropout off.")] * in_eval
+        if any(module.training for module in self.subject.model.modules()):
+            return []
+        return [Note("The model is in eval mode, so it was gated with its dropout off.")]
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
+        """Each switch that the user wrote, and some value of each axis that they named."""
         selection = self.selection
-        if selection.only_one:
-            return {}
-        written = [x for x in selection.switches if x.name in selection.written]
-        axes = {name: lambda x, name=name: name in x for name in selection.named}
-        return {str(x): partial(includes, part=x.setting) for x in written} | axes  # type: ignore
+        named: dict[str, Callable[[Settings], bool]] = {}
+        for switch in () if selection.only_one else selection.switches:
+            if switch.name in selection.written:
+                named[str(switch)] = partial(includes, part=switch.setting)
+            elif switch.name in selection.named:
+                named[switch.name] = partial(_varies, switch.name)
+        return named
 
     def _check(self, settings: Settings) -> Combination:
         ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
@@ -126,3 +130,7 @@ class ModuleSuite(Suite):
         switches = self.context.switches_in(settings)
         for switch in sorted(switches, key=lambda x: not (x.slow or x.isolated)):
             yield without(settings, switch.name)
+
+
+def _varies(name: str, settings: Settings) -> bool:
+    return name in settings

@@ -54,7 +54,7 @@ class Tracer:
 
     def run(self, *watchers: Any) -> Pass:
         with ExitStack() as hooks:
-            for name, module in self.variant.modules().items():
+            for name, module in self.variant.copy.modules().items():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(self._enter, name))

@@ -1,31 +1,31 @@
 """A copy of the user's model with some switches on, and one forward and backward pass of it."""
 
-import copy
-import pickle
-import random
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orthotrain.errors import Declined, UsageError
+from orthotrain.errors import Declined, UsageError, one_line
 from orthotrain.gates.engine.bounds import Observation, is_gradient
 from orthotrain.gates.engine.checks import Mismatch
-from orthotrain.gates.engine.state import generator_of, products_are_coarse, seed_generators
+from orthotrain.gates.engine.state import (
+    generator_states,
+    products_are_coarse,
+    python_generator_states,
+    seed_generators,
+)
 from orthotrain.gates.subjects.module.batches import map_tensors, sample_count, tensors_in
+from orthotrain.gates.subjects.module.copies import PatchedCopy, at_least_fp32
 from orthotrain.gates.subjects.module.subject import Loss, Step, Switch
 from orthotrain.gates.subjects.module.switches import AUTOCAST
 
 # Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
 BACK_OFF, MOST_BACK_OFFS = 16, 4
-_WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 
 class Refused(Declined):
@@ -42,6 +42,8 @@ class Recipe:
     seed: int
     device: torch.device
     switches: Sequence[Switch] = ()
+    _: KW_ONLY
+    given: nn.Module  # the user's own model, of which `model` may be a copy with other weights
     outputs: bool = False  # observe the model's outputs, and the gradients of the batch
     training: bool = True  # false puts the model in eval mode, and true leaves its mode alone
     widened: bool = False  # 16-bit weights and inputs become fp32
@@ -67,30 +69,22 @@ class Variant:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.device = recipe, recipe.device
         seed_generators(recipe.seed, self.device)
-        model = copy.deepcopy(recipe.model)
+        self.copy = PatchedCopy(recipe.model, recipe.given, widened=recipe.widened)
         self.batch = map_tensors(_leaf, recipe.batch)
         if recipe.widened:
-            model, self.batch = model._apply(_widened), map_tensors(_widened, self.batch)
-        self._names: dict[Any, str] = {x: name for name, x in model.named_modules()}
-        trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+            self.batch = map_tensors(at_least_fp32, self.batch)
         for switch in recipe.switches:
             with _applying(switch):
-                model = _changed_model(switch, model)
-                self.batch = _changed_batch(switch, self.batch)
-        self.model = model
-        if not recipe.training:
-            model.eval()
-        self.weights = self._counterparts(trained)
+                if switch.model:
+                    self.copy.patch(switch.model)
+                if switch.batch and (batch := switch.batch(self.batch)) is not None:
+                    self.batch = batch
+        self.model = model = self.copy.model if recipe.training else self.copy.model.eval()
+        self.weights = self.copy.trained_weights()
         self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
         self._scale, self._in_backward = recipe.loss_scale, False
-
-    def modules(self) -> dict[str, nn.Module]:
-        """Its modules, under the names that they or what they replace have in the user's model."""
-        named = {_WRAPPERS.sub("", name).rstrip("."): x for name, x in self.model.named_modules()}
-        kept = {self._names[x]: x for x in named.values() if x in self._names}
-        return {name: x for name, x in named.items() if x not in self._names} | kept
 
     def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
         """One pass inside `watchers`. Without any, it is exactly what a training loop would do."""
@@ -110,7 +104,7 @@ class Variant:
             step = partial(switch.step, step) if switch.step else step
         batch = map_tensors(_leaf, self.batch)
         self._restart()
-        before = generator_states(self.device), _python_generator_states()
+        before = generator_states(self.device), python_generator_states()
         with self._telling_refusals(), warnings.catch_warnings(action="ignore"), ExitStack() as on:
             if recipe.outputs:
                 on.enter_context(self.model.register_forward_hook(lambda *x: outputs.append(x[2])))
@@ -122,7 +116,7 @@ class Variant:
             total, seen.count = step(self.model, batch, recipe.loss)
 
         seen.generators = generator_states(self.device)
-        seen.drew_in_python = _python_generator_states() != before[1]
+        seen.drew_in_python = python_generator_states() != before[1]
         moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
         seen.drew = seen.generators != before[0] or seen.drew_in_python or any(moved)
         for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):
@@ -174,7 +168,7 @@ class Variant:
 
     def _written_nodes(self, total: Tensor) -> set[str]:
         """Walks the graph before backward, which must never reach the caller's own weights."""
-        theirs = set(self.recipe.model.parameters())
+        theirs = set(self.recipe.given.parameters())
         nodes, waiting = set[Any](), [total.grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and node not in nodes:
@@ -189,24 +183,6 @@ class Variant:
         written = torch.autograd.function.BackwardCFunction
         return {type(node).__name__ for node in nodes if isinstance(node, written)}
 
-    def _counterparts(self, trained: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
-        """Each trained weight itself if the switches kept it, and else the one in its place."""
-        kept = set(self.model.parameters())
-        by_name = {
-            f"{prefix}.{name}".lstrip("."): x
-            for prefix, module in self.modules().items()
-            for name, x in module.named_parameters(recurse=False)
-        }
-        if kept & set(self.recipe.model.parameters()):
-            raise Declined("a switch returned the model that you passed in, and not its copy")
-        for name, x in trained.items():
-            if x not in kept and (name not in by_name or by_name[name].shape != x.shape):
-                raise Declined(
-                    f"with the switches on, the model has no {tuple(x.shape)} weight {name}, so "
-                    "their gradients can't be compared"
-                )
-        return {name: x if x in kept else by_name[name] for name, x in trained.items()}
-
     @contextmanager
     def _telling_refusals(self) -> Iterator[None]:
         try:
@@ -220,24 +196,12 @@ class Variant:
             raise Refused(f"it raised {one_line(error)}") from error
 
 
-def generator_states(device: torch.device) -> bytes:
-    return states_of([torch.default_generator, generator_of(device)])
-
-
-def states_of(generators: Iterable[torch.Generator]) -> bytes:
-    return b"".join(x.get_state().numpy().tobytes() for x in generators)
-
-
 def observed(x: Tensor) -> Tensor:
     """A dense copy of real numbers, in at least fp32."""
     x = x.detach()
     x = x.to_padded_tensor(0.0) if x.is_nested else x.to_dense()
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     return x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 @contextmanager
@@ -250,35 +214,16 @@ def _applying(switch: Switch) -> Iterator[None]:
         raise Declined(message, setting=str(switch), reason=reason) from error
 
 
-def _changed_model(switch: Switch, model: nn.Module) -> nn.Module:
-    """Methods that work in place return their own module, so a part of it is no replacement."""
-    answer = switch.model(model) if switch.model else None
-    return answer if isinstance(answer, nn.Module) and answer not in model.modules() else model
-
-
-def _changed_batch(switch: Switch, batch: Any) -> Any:
-    answer = switch.batch(batch) if switch.batch else None
-    return batch if answer is None else answer
-
-
 def _total_and_count(answer: Any, samples: int) -> tuple[Tensor, float]:
     if isinstance(answer, Tensor) and answer.numel() == 1:
-        return _widened(answer).reshape(()) * samples, samples
+        return at_least_fp32(answer).reshape(()) * samples, samples
     if isinstance(answer, tuple) and len(answer) == 2:
         total, count = answer
         if isinstance(total, Tensor) and total.numel() == 1 == torch.as_tensor(count).numel():
-            return _widened(total).reshape(()), float(count)
+            return at_least_fp32(total).reshape(()), float(count)
     got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
     raise UsageError(f"The loss must return a scalar tensor, or (sum, count). It gave {got}.")
 
 
 def _leaf(x: Tensor) -> Tensor:
     return x.detach().clone().requires_grad_(x.requires_grad)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
-
-
-def _python_generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -1,20 +1,20 @@
 """Refuses, before any check runs, a subject that the gates couldn't give a true verdict on."""
 
-import copy
 from collections.abc import Collection, Mapping
 
 from torch import nn
 from torch.nn.attention import sdpa_kernel
 
-from orthotrain.errors import UsageError
+from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import difference, is_gradient, size_of
 from orthotrain.gates.subjects.module.batches import sample_count, tensors_in
 from orthotrain.gates.subjects.module.context import ModuleContext, Trial
+from orthotrain.gates.subjects.module.copies import copy_of
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.subject import Subject
 from orthotrain.gates.subjects.module.switches import DDP, MICRO_BATCHES, SDPA
-from orthotrain.gates.subjects.module.variants import Refused, Variant, one_line
+from orthotrain.gates.subjects.module.variants import Refused, Variant
 from orthotrain.registry import Registry
 from orthotrain.training.memory import capacity
 
@@ -64,7 +64,7 @@ def _vet_model(model: object) -> None:
     if device.type not in ("cpu", "cuda") or any(weight.is_meta for weight in weights):
         raise UsageError(f"The model's weights must be on the CPU or a CUDA device, not {device}.")
     try:
-        copy.deepcopy(model)
+        copy_of(model)
     except Exception as error:
         raise UsageError(
             f"The gates work on copies of the model, and copy.deepcopy raised {one_line(error)}"
