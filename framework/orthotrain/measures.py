@@ -41,10 +41,17 @@ class Measure:
         return 0.0 if self.holds else math.inf
 
     def __str__(self) -> str:
+        error, bound = apart(self.error, self.bound, digits=3)
         if self.at_least:
-            return f"{self.what}: {self.error:.3g}, must be above {self.bound:.3g}"
+            return f"{self.what}: {error}, must be above {bound}"
         place = f", shape {self.shape}, worst at index {self.index}" if self.shape else ""
-        return f"{self.what}: error {self.error:.3g}, bound {self.bound:.3g}{place}"
+        return f"{self.what}: error {error}, bound {bound}{place}"
+
+
+def apart(a: float, b: float, digits: int = 2) -> tuple[str, str]:
+    """Two numbers in these digits, or in as many more as it takes to tell them apart."""
+    texts = [(f"{a:.{n}g}", f"{b:.{n}g}") for n in range(digits, 18)]
+    return next((pair for pair in texts if pair[0] != pair[1]), texts[0])
 
 
 def located(what: str, error: float, bound: float, difference: Tensor) -> Measure:

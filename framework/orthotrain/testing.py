@@ -41,14 +41,12 @@ def gate_tests(
     """
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
-    only_named = any(name != "auto" for name in config.ops.values())
     suite = make_suite(
         config,
         GateConfig(**gate),
         registry,
         subject=subject() if callable(subject) else subject,
         caller=sys._getframe(1),
-        only_named=only_named,
     )
     checks, perform_here = _all_checks(suite), partial(perform, context=suite.context)
     results: list[Result] = []

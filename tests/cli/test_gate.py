@@ -62,7 +62,8 @@ def test_the_built_ins_pass_and_every_report_is_written(gate, tmp_path, capsys):
     assert len(suite.findall("testcase")) == int(suite.get("tests")) == len(report["checks"])
     assert len(suite.findall("testcase/skipped")) == report["skipped"]
     images = EventAccumulator(str(tmp_path / "out")).Reload().Tags()["images"]
-    assert sorted(images) == [f"gates/matrix/{name}" for name in ("bf16", "fp16", "fp32")]
+    matrices = [f"gates/matrix/{name}" for name in ("bf16", "fp16", "fp32")]
+    assert sorted(images) == ["gates/Verdict", *matrices]
 
 
 def test_the_printed_command_reproduces_an_interaction(installed, gate, capsys):
@@ -141,7 +142,7 @@ def test_ranks_that_draw_one_mask_are_caught(installed, gate):
     ("overrides", "message"),
     [
         (["ops.dropout=fused"], "runs on cuda"),
-        (["ops.attention=sdpa", "model.dropout=0.1"], "draw their own masks"),
+        (["ops.attention=native", "trainer.precision=bf16"], "ops.attention=native can't"),
         (["ops.attention=typo"], "not installed"),
         (["gate.level=most"], "gate.level"),
         (["model._target_=no.Such"], "can't be imported"),

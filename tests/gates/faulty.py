@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 
-from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, keep_mask, keep_scale
+from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, Sites, keep_mask, keep_scale
 
 right = {name: op.reference for name, op in BUILT_IN_OPS.items()}
+_PARTS = SimpleNamespace(**right)
+_unseeded = torch.Generator()
 
 
 class Fault(NamedTuple):
@@ -448,6 +451,77 @@ def silu_approximated(x, gate_up, down):
     return linear(gelu(gate / 1.702) * 1.702 * up, down)
 
 
+_casts = {}
+
+
+@fault("mlp", "round.updated")
+def weight_cached_by_pointer_and_version(x, gate_up, down):
+    """The entry keeps the weight alive, so that no other tensor can come to have its address."""
+    _, copy = _casts.setdefault((down.data_ptr(), down._version), (down, down.detach().clone()))
+    return right["mlp"](x, gate_up, copy + (down - down.detach()), ops=_PARTS)
+
+
+@fault("mlp", "round.updated")
+def weight_cached_for_validation(x, gate_up, down):
+    if not torch.is_grad_enabled():
+        down = vars(down).setdefault("kept", down.clone())
+    return right["mlp"](x, gate_up, down, ops=_PARTS)
+
+
+@fault("mlp", "round.each-frozen")
+def wrong_when_the_second_weight_alone_is_frozen(x, gate_up, down):
+    if gate_up.requires_grad and not down.requires_grad:
+        x = in_backward(x, lambda g: g * 2)
+    return right["mlp"](x, gate_up, down, ops=_PARTS)
+
+
+def truncated(x, dtype):
+    """Towards zero, with the gradient of a cast."""
+    spare = 16 if dtype == torch.bfloat16 else 13
+    cut = (x.detach().float().view(torch.int32) >> spare << spare).view(torch.float32)
+    return (x + (cut - x.detach())).to(dtype)
+
+
+@fault("swiglu", "odd.signed", "bf16")
+def store_truncates(gate, up):
+    return truncated(right["swiglu"](gate.float(), up.float()), gate.dtype)
+
+
+@fault("swiglu", "odd.signed", "fp16")
+def gradient_store_truncates(gate, up):
+    wide = in_backward(up.float(), lambda g: truncated(g, up.dtype).float())
+    return right["swiglu"](gate, wide)
+
+
+@fault("swiglu", "odd.signed", "bf16")
+def store_rounds_up(gate, up):
+    y = right["swiglu"](gate.float(), up.float())
+    near = y.detach().to(gate.dtype)
+    above = near.where(near >= y, near.nextafter(torch.full_like(near, torch.inf)))
+    return (y + (above - y.detach())).to(gate.dtype)
+
+
+@fault("mlp", "round.signed", "bf16")
+def hidden_activation_truncates(x, gate_up, down):
+    return right["mlp"](x, gate_up, down, ops=SimpleNamespace(swiglu=store_truncates))
+
+
+@fault("loss", "odd.followed")
+def gradient_in_a_static_buffer(hidden, weight, targets):
+    def stored(gradient):
+        return _buffers.setdefault(gradient.shape, torch.empty(gradient.shape)).copy_(gradient)
+
+    return right["loss"](hidden, in_backward(weight, stored), targets)
+
+
+@fault("rmsnorm", "many-rows")
+def many_rows_are_summed_in_any_order(x, weight, bias=None, *, eps=1e-5):
+    if x.ndim != 2 or len(x) < 4096:
+        return right["rmsnorm"](x, weight, bias, eps=eps)
+    order = torch.randperm(len(x), generator=_unseeded)
+    return right["rmsnorm"](x[order], weight, bias, eps=eps)[order.argsort()]
+
+
 class _Rerun(torch.autograd.Function):
     """Runs a block again in backward, with no thought for autocast."""
 
@@ -517,10 +591,37 @@ class DropsInEval(Decoder):
         return self
 
 
+class IgnoresTheStep(Decoder):
+    def forward(self, tokens, targets=None, *, key=None):
+        return super().forward(tokens, targets, key=key and dataclasses.replace(key, step=1))
+
+
+class SharesASite(Decoder):
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        for block in self.blocks:
+            block.mlp_norm.site = Sites().next()
+
+
 class UsesTheGlobalGenerator(Decoder):
+    """Sound, though its masks aren't the contract's."""
+
     def __init__(self, config, ops):
         super().__init__(config, ops)
         drop = functools.partial(torch_dropout, p=config.dropout)
         self.norm.register_forward_hook(
             lambda norm, _, out: (out[0], drop(out[1], training=norm.training))
         )
+
+
+class ScalesWhenRecomputed(Decoder):
+    """Has `nn.Dropout` in each block, and with a `gain` other than 1 a wrong gradient."""
+
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        self.drop, gain = torch.nn.Dropout(0.5), config.options["gain"]
+        gain = 1.0 if ops.names["recompute"] == "off" else gain
+        for block in self.blocks:
+            block.register_forward_hook(
+                lambda _, __, out: (in_backward(self.drop(out[0]), lambda g: g * gain), out[1])
+            )

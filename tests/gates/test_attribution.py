@@ -120,7 +120,8 @@ def test_a_kernel_for_one_head_size_gets_a_model_that_it_can_serve():
     [
         ("AveragesMeans", "orthogonality", "", {"trainer.micro_batch_size": 1}),
         ("DropsInEval", "invariants", "eval-drops-nothing", {"model.dropout": 0.2}),
-        ("UsesTheGlobalGenerator", "invariants", "masks-follow-the-step", {"model.dropout": 0.2}),
+        ("IgnoresTheStep", "invariants", "masks-follow-the-step", {"model.dropout": 0.2}),
+        ("SharesASite", "invariants", "sites-are-distinct", {"model.dropout": 0.2}),
     ],
 )
 def test_a_fault_in_a_users_model(model, layer, label, settings):

@@ -33,6 +33,14 @@ class Capped(nn.Module):
         return self.ops.loss(hidden, self.embedding.weight, targets)
 
 
+def test_naming_what_the_model_never_calls_is_refused():
+    config = on_cpu({"recompute": "on"}, model={"_target_": f"{__name__}.Capped"})
+    registry = registry_with(ops=[SOFTCAP])
+    with pytest.raises(orthotrain.Declined, match=r"never calls ops\.recompute"):
+        run_gates(config, registry=registry)
+    assert run_gates(config, GateConfig(op="recompute", case="block"), registry=registry).passed
+
+
 def test_a_new_op_in_a_users_model_is_gated_in_every_layer():
     by_sigmoid = Implementation(
         "softcap",

@@ -49,8 +49,8 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
         rows = [(*map(x.get, keys), tuple(map(x.get, dropout))) for x in combinations(plan)]
         return choices(rows, 3)
 
-    # sdpa declines one of the three kinds of dropout, and native takes one of three precisions.
-    expected = ((3 * 3 - 1) * 3 + 3) * 3 * 2
+    # Of the four attentions, native takes only one of the three precisions.
+    expected = (3 * 3 * 3 + 3) * 3 * 2
     assert len(combinations(whole)) == expected > 3 * len(combinations(covering))
     assert triples(covering) == triples(whole)
     assert {"ops.attention": "native", "model.dropout": 0.1} in combinations(covering)  # all fast
@@ -69,6 +69,13 @@ def test_named_switches_are_held():
     )
     held = {"ops.attention": "flash", "trainer.precision": "bf16", "trainer.micro_batch_size": 2}
     assert combinations(planned(config, vary_dropout=False)) == [held | {"model.dropout": 0.1}]
+
+
+def test_naming_an_implementation_plans_only_checks_that_involve_it():
+    plan = planned(on_cpu({"rmsnorm": "sound"}, precision="auto"), registry_with(*SOUND))
+    checks = [check for check in plan.checks if check.layer != "omitted"]
+    assert {check.layer for check in checks} == {"conformance", "invariants", "orthogonality"}
+    assert all(check.settings["ops.rmsnorm"] == "sound" for check in checks)
 
 
 def test_slow_axes_and_large_cases_take_the_full_level():
@@ -91,7 +98,7 @@ def test_a_named_slow_switch_is_in_every_combination():
     [
         (on_cpu(cuda_graphs=True), {}, "not on a GPU"),
         (on_cpu({"rmsnorm": "fused"}), {}, "gate.interpreter=true"),
-        (on_cpu({"attention": "sdpa"}), {"vary_dropout": False}, "draw their own masks"),
+        (on_cpu({"attention": "sdpa"}, compile=True), {"vary_dropout": False}, "can't be read"),
     ],
 )
 def test_what_is_named_and_cannot_run_is_refused(config, gate, message):

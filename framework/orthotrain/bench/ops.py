@@ -20,6 +20,7 @@ from orthotrain.bench.measuring import (
 from orthotrain.bench.peers import OP_PEERS, Function, peers_of
 from orthotrain.bench.settings import BenchConfig, require_known
 from orthotrain.bench.trial import Trial, error_bound, relative_error
+from orthotrain.bench.turns import announce
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import Declined, UsageError
 from orthotrain.ops.contract import Request, Workload
@@ -73,12 +74,21 @@ class OpBench:
 
     def run(self, ceilings: Ceilings, wait_for_turn: Callable[[], None]) -> list[OpResult]:
         contenders = list(self._contenders())
-        for workload, contender in itertools.product(self.workloads, contenders):
-            if self.device.type == "cuda" or contender.name == "compiled":
-                self._compile(contender, workload)
+        on_gpu, op = self.device.type == "cuda", self.op.name
+        # The baseline has nothing to compile, and it can fill the card.
+        slow = [
+            x for x in contenders if x.name == "compiled" or (on_gpu and x.name != self.op.baseline)
+        ]
+        pairs = list(itertools.product(self.workloads, slow))
+        for number, (workload, contender) in enumerate(pairs, start=1):
+            announce(
+                f"{op}: compiling {contender.name} for {workload.name} ({number} of {len(pairs)})"
+            )
+            self._compile(contender, workload)
         wait_for_turn()
         results = []
-        for workload in self.workloads:
+        for number, workload in enumerate(self.workloads, start=1):
+            announce(f"{op}: timing {workload.name} ({number} of {len(self.workloads)})")
             expected: dict[bool, list[Tensor] | None] = {}  # by whether dropout is turned off
             least = ceilings.least_ms(workload.flops, workload.elements_moved * self.dtype.itemsize)
             for contender in contenders:
@@ -133,8 +143,6 @@ class OpBench:
         return trial
 
     def _compile(self, contender: _Contender, workload: Workload) -> None:
-        if contender.name == self.op.baseline:  # nothing to compile, and it can fill the card
-            return
         with contextlib.suppress(Exception):  # it will fail again in its turn, and be reported
             for no_dropout in {False, contender.peer}:
                 self._trial(contender.function, workload, no_dropout=no_dropout).forward_backward()

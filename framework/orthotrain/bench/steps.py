@@ -13,6 +13,7 @@ from torch import Tensor
 from orthotrain.bench.llama import STEP_PEERS, LlamaStep, build_llama, llama_class
 from orthotrain.bench.measuring import median_ms_in_turns, memory_of, synchronize
 from orthotrain.bench.settings import SCALING_LENGTHS, BenchConfig, require_known
+from orthotrain.bench.turns import announce
 from orthotrain.config import Config
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
@@ -120,6 +121,7 @@ def measure_step(
         number = next(numbers)
         return step(number, batches.train(number))
 
+    announce(f"{name} at {result.shape}: building, compiling and taking the first step")
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     start = time.perf_counter()
     step: TrainStep | LlamaStep
@@ -135,6 +137,7 @@ def measure_step(
     synchronize(device)
     result.first_step_seconds = time.perf_counter() - start
     wait_for_turn()
+    announce(f"{name} at {result.shape}: timing")
 
     def warm_up() -> None:  # graphs are captured here, so the peak has their memory in it
         for _ in range(WARM_UP_CALLS + 1 if device.type == "cuda" else 1):

@@ -20,7 +20,7 @@ from orthotrain.bench.ops import OpResult, bench_op, chosen_ops
 from orthotrain.bench.peers import OP_PEERS
 from orthotrain.bench.settings import BenchConfig
 from orthotrain.bench.steps import StepResult, bind_config, measure_step, step_contenders
-from orthotrain.bench.turns import Crash, run_in_turns
+from orthotrain.bench.turns import Crash, announce, run_in_turns
 from orthotrain.config import Config
 from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
@@ -43,6 +43,7 @@ def run_benchmarks(config: BenchConfig, folder: Path) -> None:
         contenders = list(step_contenders(config, registry))
         _refuse_mistakes(contenders)
         suite = partial(_step_results, contenders)
+    announce("Measuring what the device can do at most")
     ceilings = Ceilings.measure(device, dtype)
     torch.cuda.empty_cache()
     machine = describe_machine(device, dtype)

@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,11 @@ class Crash:
     """What a job gives in place of its result."""
 
     reason: str
+
+
+def announce(doing: str) -> None:
+    """A line of progress, from any process. It goes to stderr, so that the tables stay clean."""
+    print(f"  {doing}", file=sys.stderr, flush=True)
 
 
 def run_in_turns(

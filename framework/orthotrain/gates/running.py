@@ -128,7 +128,6 @@ def make_suite(
     *,
     subject: Subject | str | None = None,
     caller: FrameType | None = None,
-    only_named: bool = False,
 ) -> Suite:
     """`caller` is the frame that has a name for `subject`, if that is no name itself."""
     config, gate = config or Config(), gate or GateConfig()
@@ -137,7 +136,9 @@ def make_suite(
             raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
         if gate.interpreter:
             _choose_interpreter(config, registry)
-        return DecoderSuite(DecoderContext(config, gate, registry, folder), only_named=only_named)
+        suite = DecoderSuite(DecoderContext(config, gate, registry, folder))
+        suite.refuse_uncalled()
+        return suite
 
     _refuse_decoder_settings(config)
     registry = registry or default_registry()

@@ -116,6 +116,8 @@ class Op:
     read_mask: Callable[[Callable[..., Any], Call], Tensor | None] | None = None
     # How preflight and audits split a large call, so that its reference fits in memory.
     pieces: Splitter = whole
+    # Whether a plugin's op is also tried on its first case at extreme values and at other sizes.
+    derive_cases: bool = True
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
 

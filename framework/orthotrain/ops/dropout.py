@@ -19,7 +19,7 @@ from orthotrain.masks import (
     unpack_mask,
 )
 from orthotrain.masks.reading import filled_like
-from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
+from orthotrain.measures import FP32_EPSILON, Measure, largest, located, rms
 from orthotrain.ops.contract import (
     Case,
     Exact,
@@ -132,9 +132,10 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         if not want.is_floating_point():
             continue
         wrong = torch.where(want == 0, values != 0, (values == 0) & (want.abs() > subnormal))
-        yield Measure(f"{name}, wrong mask bits", wrong.sum().item(), 0)
+        yield located(f"{name}, wrong mask bits", wrong.sum().item(), 0, wrong.float())
         error, want = (values - want).where(values != want, 0), want.nan_to_num(0, 0, 0)
-        yield Measure(f"{name}, roundings", largest(error / (rounding * want.abs() + subnormal)), 1)
+        roundings = error / (rounding * want.abs() + subnormal)
+        yield located(f"{name}, roundings", largest(roundings), 1, roundings)
         yield Measure(f"{name}, RMS", rms(error), 80 * exact.epsilon * largest(want))
 
 

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from orthotrain.measures import Measure, largest
-from orthotrain.ops.contract import FLOATS, Case, Op, Property, Request, Workload, expect
+from orthotrain.ops.contract import FLOATS, Case, Op, Property, Request, Workload, expect, widened
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import Function, huge
+
+# On a GPU, the backward of one lookup of more tokens than this sums in any order.
+REPEATABLE_TOKENS = 3072
 
 
 def embedding(
@@ -20,6 +23,10 @@ def embedding(
     dtype: torch.dtype,
 ) -> Tensor:
     """weight[tokens], in `dtype`."""
+    if tokens.is_cuda and tokens.numel() > REPEATABLE_TOKENS and not torch.compiler.is_compiling():
+        table, parts = widened(weight), tokens.flatten().split(REPEATABLE_TOKENS)
+        rows = torch.cat([functional.embedding(part, table).to(dtype) for part in parts])
+        return rows.view(*tokens.shape, -1)
     return functional.embedding(tokens, weight).to(dtype)
 
 
@@ -68,8 +75,6 @@ def cases() -> Iterator[Case]:
     yield Case("high-tokens", _high_tokens)
     yield Case("int32", partial(odd, token_dtype=torch.int32))
     yield Case("narrow-weights", partial(odd, narrow=True), precisions=("bf16", "fp16"))
-    # On a GPU the reference repeats only up to 3,072 tokens. It is still declared repeatable, since
-    # the gates' models are smaller than that, and would else lose their bit-for-bit invariants.
     yield Case("common-classes", partial(odd, shape=(3, 343)), size="medium", varied=True)
     yield Case("width-1025", partial(odd, vocabulary=5, width=1025), size="medium")
     yield Case("many-tokens", partial(odd, shape=(4099,)), size="medium")

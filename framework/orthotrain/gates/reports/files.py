@@ -1,8 +1,9 @@
-"""A report as files: gates.json, JUnit XML, and the matrix as a picture and in TensorBoard."""
+"""A report as files: gates.json, JUnit XML, pictures, and events for TensorBoard."""
 
 import json
 import math
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -13,8 +14,10 @@ import torch
 from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.report import GateReport
-from orthotrain.gates.reports.picture import draw_matrix
+from orthotrain.gates.reports.picture import draw_matrices, draw_verdict
+from orthotrain.gates.reports.wording import failures, verdict
 from orthotrain.measures import Measure
+from orthotrain.model.sampling import printable
 
 FORMAT_VERSION = 1
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -22,8 +25,18 @@ _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 def discard_reports(folder: Path) -> None:
     """An earlier run's verdict must not stand for one that is refused, or that crashes."""
-    for name in "gates.json", "junit.xml":
-        (folder / name).unlink(missing_ok=True)
+    for pattern in (
+        "gates.json",
+        "junit.xml",
+        "verdict.png",
+        "matrix-*.png",
+        "failures/*.safetensors",
+    ):
+        for path in folder.glob(pattern):
+            path.unlink()
+    for path in folder.glob("events.out.tfevents.*"):  # a training run's may be among them
+        if b"gates/passed" in path.read_bytes():
+            path.unlink()
 
 
 def write_reports(report: GateReport, folder: Path) -> None:
@@ -32,7 +45,7 @@ def write_reports(report: GateReport, folder: Path) -> None:
         json.dumps(_document(report), indent=1, allow_nan=False, default=str)
     )
     _junit(report).write(folder / "junit.xml", encoding="utf-8", xml_declaration=True)
-    _matrix(report, folder)
+    _pictures(report, folder)
 
 
 def _document(report: GateReport) -> dict[str, Any]:
@@ -129,12 +142,24 @@ def _junit(report: GateReport) -> ElementTree.ElementTree:
     return ElementTree.ElementTree(root)
 
 
-def _matrix(report: GateReport, folder: Path) -> None:
+def _pictures(report: GateReport, folder: Path) -> None:
     from torch.utils.tensorboard import SummaryWriter  # slow to import
 
+    # TensorBoard sorts its cards by tag, with capitals first.
+    pictures = {("verdict.png", "gates/Verdict"): draw_verdict(report)}
+    for precision, picture in draw_matrices(report).items():
+        pictures[f"matrix-{precision}.png", f"gates/matrix/{precision}"] = picture
     with SummaryWriter(folder) as writer:
-        for precision, picture in draw_matrix(report.results).items():
-            picture.save(folder / f"matrix-{precision}.png")
-            writer.add_image(f"gates/matrix/{precision}", np.array(picture), 0, dataformats="HWC")
         for status in "passed", "failed", "skipped":
             writer.add_scalar(f"gates/{status}", getattr(report, status), 0)
+        writer.add_text("gates/report", _text(report), 0)
+        for (name, tag), picture in pictures.items():
+            picture.save(folder / name)
+            writer.add_image(tag, np.array(picture), 0, dataformats="HWC")
+
+
+def _text(report: GateReport) -> str:
+    """As a code block, since TensorBoard reads text as Markdown."""
+    failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
+    parts = verdict(report), repr(report), report.explain(), failed
+    return textwrap.indent(printable("\n\n".join(filter(None, parts))), "    ", lambda line: True)

@@ -1,27 +1,95 @@
-"""Error over bound as a heat map: a row for each combination, and a column for each tensor."""
+"""A report as pictures: the verdict on a card, and error over bound as a heat map."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from orthotrain.gates.engine.checks import Check, Result
-from orthotrain.gates.engine.settings import abbreviate
+from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.settings import abbreviate, describe
+from orthotrain.gates.reports.wording import failures, ratio_text, verdict, worst_ratio
 
-CELL = 16  # pixels
+CARD = 400, 330  # pixels, which is about the room that TensorBoard gives a picture at first
+CELL = 16
 MARGIN = 8
 LEGEND = 0.0, 0.25, 0.5, 0.75, 1.0, 2.0, 100.0
+MOST_ROWS, MOST_COLUMNS = 64, 32  # of a heat map; it keeps the worst, and gates.json has them all
+RED, GREEN = (178, 24, 32), (24, 122, 62)
 
 
-def draw_matrix(results: Sequence[Result]) -> dict[str, Image.Image]:
-    """A picture for each precision. With no combinations, the rows are conformance cases."""
-    ran = [result for result in results if result.status != "skipped"]
-    shown = [x for x in ran if x.check.layer == "orthogonality"]
+def draw_verdict(report: GateReport) -> Image.Image:
+    """The verdict, the culprits, and as many failed checks as can be read without zooming."""
+    width, height = CARD
+    picture = Image.new("RGB", CARD, "white")
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(15)
+    y, step = _banner(pen, report, width) + MARGIN, 19
+    entries = list(_entries(report))
+    for number, (text, ink) in enumerate(entries):
+        lines = _wrapped(text, font, width - 2 * MARGIN)[:4]
+        left = len(entries) - number
+        if y + step * (len(lines) + (left > 1)) > height:
+            pen.text(
+                (MARGIN, y), f"and {left:,} more, under TEXT and in gates.json", "dimgrey", font
+            )
+            break
+        for line in lines:
+            pen.text((MARGIN, y), line, ink, font)
+            y += step
+        y += 3
+    return picture
+
+
+def _entries(report: GateReport) -> Iterator[tuple[str, Any]]:
+    for culprit in report.culprits:
+        yield f"Culprit: {describe(culprit)}", RED
+    for result in failures(report):
+        ratio = worst_ratio(result)
+        size = f"{ratio_text(ratio)} x its bound" if ratio < math.inf else result.detail[:70]
+        yield f"{result.check.name}: {size}", "black"
+    if not report.failed:
+        layers = defaultdict(list)
+        for result in (x for x in report.results if x.status == "passed"):
+            layers[result.check.layer].append(worst_ratio(result))
+        for layer, ratios in layers.items():
+            closest = ratio_text(max(ratios))
+            yield f"{layer}: {len(ratios):,} passed, at most {closest} x the bound", "black"
+        yield f"On {report.device}, at level {report.level}.", "dimgrey"
+
+
+def _banner(pen: ImageDraw.ImageDraw, report: GateReport, width: int) -> int:
+    """Returns its height, which grows with the width so that it survives being scaled down."""
+    size = round(21 * width / CARD[0])
+    pen.rectangle((0, 0, width, 2 * size), RED if report.failed else GREEN)
+    pen.text((MARGIN, size), verdict(report), "white", ImageFont.load_default(size), anchor="lm")
+    return 2 * size
+
+
+def _wrapped(text: str, font: Any, width: int) -> list[str]:
+    """Names have few spaces, so a line may also end after a comma or a slash."""
+    lines, text = [], " ".join(text.split())[:400]
+    while font.getlength(text) > width:
+        fits = next(n for n in range(len(text)) if font.getlength(text[: n + 1]) > width)
+        end = max(text.rfind(mark, fits // 2, fits) for mark in " ,/") + 1 or fits
+        lines.append(text[:end])
+        text = "   " + text[end:]
+    return [*lines, text]
+
+
+def draw_matrices(report: GateReport) -> dict[str, Image.Image]:
+    """For each precision, a row for each failed check and each combination, the worst first.
+
+    With no combinations, every check that ran has a row.
+    """
+    ran = [result for result in report.results if result.status != "skipped"]
+    main = {x.check.layer for x in ran} & {"orthogonality"} or {x.check.layer for x in ran}
     groups = defaultdict(list)
-    for result in shown or [x for x in ran if x.check.layer == "conformance"]:
-        groups[result.check.precision].append(result)
-    return {precision: _draw(precision, rows) for precision, rows in groups.items()}
+    for result in sorted(ran, key=lambda x: (x.status != "failed", -worst_ratio(x))):
+        if result.status == "failed" or result.check.layer in main:
+            groups[result.check.precision].append(result)
+    return {precision: _draw(report, precision, rows) for precision, rows in groups.items()}
 
 
 def _colour(ratio: float) -> tuple[int, ...]:
@@ -36,38 +104,61 @@ def _colour(ratio: float) -> tuple[int, ...]:
 def _label(check: Check) -> str:
     """Its settings, less the one that the picture's title gives."""
     rest = {key: value for key, value in check.settings.items() if value != check.precision}
-    return f"{abbreviate(rest)} {check.label}"
+    return f"{abbreviate(rest)} {check.label}"[:140]
 
 
-def _draw(precision: str, rows: list[Result]) -> Image.Image:
-    font = ImageFont.load_default(12)
-    columns = list(dict.fromkeys(measure.what for row in rows for measure in row.measures))
-    labels = [_label(row.check) for row in rows]
+def _columns(rows: list[Result]) -> list[str]:
+    """The tensors that come closest to their bounds, in the order in which they were measured."""
+    worst: dict[str, float] = defaultdict(float)
+    for measure in (measure for row in rows for measure in row.measures):
+        worst[measure.what] = max(worst[measure.what], measure.ratio)
+    kept = sorted(worst, key=lambda what: -worst[what])[:MOST_COLUMNS]
+    return [what for what in worst if what in kept]
+
+
+def _draw(report: GateReport, precision: str, results: list[Result]) -> Image.Image:
+    font, rows = ImageFont.load_default(12), results[:MOST_ROWS]
+    columns, labels = _columns(rows), [_label(row.check) for row in rows]
+    headings = [
+        "worst",
+        *(what if len(what) < 44 else f"{what[:16]}...{what[-24:]}" for what in columns),
+    ]
     left = round(max(map(font.getlength, labels))) + 2 * MARGIN
-    header = round(max(map(font.getlength, ["worst", *columns]))) + MARGIN
-    top, right = 3 * CELL + header, left + CELL * (len(columns) + 1)
-    size = max(right + 7 * MARGIN, 60 * len(LEGEND) + 200), top + CELL * len(rows) + MARGIN
-    picture = Image.new("RGB", size, "white")
+    header = round(max(map(font.getlength, headings))) + MARGIN
+    first = left + CELL + 7 * MARGIN  # the worst ratio and its figure come before the tensors
+    width = max(first + CELL * len(columns) + MARGIN, 60 * len(LEGEND) + 200)
+    picture = Image.new(
+        "RGB", (width, width // 9 + 3 * CELL + header + CELL * (len(rows) + 1)), "white"
+    )
     pen = ImageDraw.Draw(picture)
+    legend = _banner(pen, report, width) + MARGIN
+    top = legend + 2 * CELL + header
 
     def cell(x: int, y: int, ratio: float) -> None:
         pen.rectangle((x, y, x + CELL - 2, y + CELL - 2), _colour(ratio), outline="lightgrey")
 
-    pen.text((MARGIN, MARGIN), f"{precision}: error / bound", "black", font)
+    pen.text((MARGIN, legend), f"{precision}: error / bound", "black", font)
     for i, ratio in enumerate(LEGEND):
-        cell(160 + 60 * i, MARGIN, ratio)
-        pen.text((160 + 60 * i + CELL + 2, MARGIN), f"{ratio:g}", "black", font)
-    titles = Image.new("RGB", (header, right - left), "white")
-    for i, title in enumerate([*columns, "worst"]):
-        ImageDraw.Draw(titles).text((MARGIN // 2, i * CELL), title, "black", font)
-    picture.paste(titles.rotate(90, expand=True), (left, top - header))
+        cell(160 + 60 * i, legend, ratio)
+        pen.text((160 + 60 * i + CELL + 2, legend), f"{ratio:g}", "black", font)
+    for i, heading in enumerate(headings):
+        strip = Image.new("RGB", (header, CELL), "white")
+        ImageDraw.Draw(strip).text((MARGIN // 2, 0), heading, "black", font)
+        x = first + CELL * (i - 1) if i else left
+        picture.paste(strip.rotate(90, expand=True), (x, top - header))
 
     for i, (label, row) in enumerate(zip(labels, rows, strict=True)):
         y, ink = top + i * CELL, "black" if row.status == "passed" else "firebrick"
         pen.text((left - MARGIN, y), label, ink, font, anchor="ra")
-        for measure in row.measures:
-            cell(left + CELL * columns.index(measure.what), y, measure.ratio)
-        worst = max((measure.ratio for measure in row.measures), default=math.inf)
-        cell(right - CELL, y, worst)
-        pen.text((right + 2, y), f"{worst:.2g}" if row.measures else "raised", ink, font)
+        for measure in sorted(row.measures, key=lambda measure: measure.ratio):
+            if measure.what in columns:
+                cell(first + CELL * columns.index(measure.what), y, measure.ratio)
+        cell(left, y, worst := worst_ratio(row))
+        pen.text(
+            (left + CELL + 2, y), ratio_text(worst) if worst < math.inf else "failed", ink, font
+        )
+    if more := len(results) - len(rows):
+        pen.text(
+            (MARGIN, top + len(rows) * CELL), f"and {more:,} more, none worse", "dimgrey", font
+        )
     return picture

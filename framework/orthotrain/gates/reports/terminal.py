@@ -10,6 +10,7 @@ from rich.text import Text
 from orthotrain.gates.engine.checks import Omitted
 from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import describe
+from orthotrain.gates.reports.wording import error_and_bound
 from orthotrain.model.sampling import printable
 
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all
@@ -32,7 +33,7 @@ def show(report: GateReport, console: Console) -> None:
         say(f"Skipped {', '.join(names)}: {reason}", "yellow")
     for finding in report.findings:
         say(f"\n{finding}", "red")
-        others = [result for result in finding.failures if result is not finding.example]
+        others = [one for one in finding.failures if one.check != finding.example.check]
         for result in others[:: max(1, len(others) // FAILURES_LISTED)][:FAILURES_LISTED]:
             say(f"  {result.check.name}: {' '.join(result.detail.split())}"[:LONGEST_LINE], "dim")
     for note in report.notes:
@@ -61,7 +62,7 @@ def _table(report: GateReport) -> Table:
             layer if layer != previous else "",
             Text(subject),
             *(str(counts[status] or "") for status in ("passed", "failed", "skipped")),
-            *((f"{worst.error:.2g}", ">" * worst.at_least + f"{worst.bound:.2g}") if worst else ()),
+            *(error_and_bound(worst) if worst else ()),
             style="red" if counts["failed"] else "",
         )
         previous = layer

@@ -8,8 +8,10 @@ from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
+from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.passes import Experiment
+from orthotrain.gates.subjects.decoder.randomness import own_mask_ops, refuse_unreadable
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
     COMPILE,
@@ -45,7 +47,7 @@ class TrainerSwitches:
         return Axes(values or self.values, self.allows, enabling=(PRECISION, DROPOUT))
 
     def _op_axes(self) -> Iterator[tuple[str, Axis]]:
-        context, called = self.context, _ops_called(self.context)
+        context, called = self.context, ops_called(self.context)
         for op in context.registry.ops.values():
             names = [x for x in context.candidates(op.name) if not context.obstacle(op.name, x)]
             axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
@@ -132,6 +134,12 @@ class TrainerSwitches:
             if not self.context.find(op, name).capturable:
                 self.omitted[f"ops.{op}={name} with {GRAPHS}"] = "it declares capturable=False"
                 return False
+        try:
+            if settings.keys() & {GRAPHS, *SLOW}:
+                refuse_unreadable(settings, own_mask_ops(self.context, settings))
+        except Declined as refusal:
+            self.omitted[refusal.setting] = refusal
+            return False
         return not (GRAPHS in settings and PROCESSES in settings)
 
     def bind(self, choices: dict[str, str], shape: ModelConfig, settings: Settings) -> Ops:
@@ -143,11 +151,16 @@ class TrainerSwitches:
             dtype=dtype_of(settings),
             plugins=context.config.plugins,
             registry=context.registry,
+            own_masks=True,
         )
 
 
-def _ops_called(context: DecoderContext) -> set[str]:
+def ops_called(context: DecoderContext) -> set[str]:
     """The ops that the model uses, found by running it once on their references."""
+    return context.cache.get("ops called", lambda: _watch_calls(context))
+
+
+def _watch_calls(context: DecoderContext) -> set[str]:
     called = set()
 
     def wrap(op: str, function: Function) -> Function:
@@ -160,7 +173,8 @@ def _ops_called(context: DecoderContext) -> set[str]:
     experiment = Experiment(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
     ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
     try:
-        experiment.build(ops)(*experiment.batch(1), key=experiment.key(torch.tensor(1)))
+        with keeping_generators(context.device):
+            experiment.build(ops)(*experiment.batch(1), key=experiment.key(torch.tensor(1)))
     except UsageError:
         raise
     except Exception:  # the checks will report it

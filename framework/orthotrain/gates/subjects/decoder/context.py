@@ -54,7 +54,7 @@ class SmallModels:
     def _refusal(self, settings: Settings, shape: ModelConfig) -> Declined | None:
         for op, name in chosen_ops(settings).items():
             request = model_request(op, shape, self.context.device, dtype_of(settings))
-            if reasons := self._reasons(op, name, request):
+            if reasons := self._reasons(op, name, dataclasses.replace(request, own_masks=True)):
                 return self.context.find(op, name).declined("declines", reasons)
         return None
 

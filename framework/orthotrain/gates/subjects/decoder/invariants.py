@@ -1,6 +1,7 @@
 """The invariants layer: what must hold of a model, whichever implementations it has."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ import torch
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.orthogonality import loss_scale, target
 from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.randomness import Randomness, draws_for_itself
 from orthotrain.gates.subjects.decoder.settings import DROPOUT, ModelCheck
+from orthotrain.gates.subjects.decoder.sites import repeated_sites
+from orthotrain.gates.subjects.decoder.targets import loss_scale, target, truth
 from orthotrain.gates.subjects.op.settings import dtype_of
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
@@ -53,15 +57,27 @@ class Passes:
         """Bit for bit, unless an implementation has declared that it sums in any order."""
         if self.repeatable:
             yield from (Measure(name, largest(a[name] - b[name]), 0) for name in a)
+        elif p and self.randomness.present:
+            yield from self.under_its_own_masks()
         else:
-            derived = target(self.context, self.experiment.with_dropout(p), self.dtype, 1)
+            experiment = dataclasses.replace(self.experiment.with_dropout(p), training=p > 0)
+            derived = target(self.context, experiment, self.dtype, 1)
             yield from (*derived.compare(a), *derived.compare(b))
+
+    @functools.cached_property
+    def randomness(self) -> Randomness:
+        return Randomness(self.context, self.experiment, self.settings | {DROPOUT: self.p})
+
+    def under_its_own_masks(self) -> Iterator[Measure]:
+        """Where two passes draw different masks, a pass can only be held to the reference."""
+        ((seen, derived),) = self.randomness.observe([1])
+        return derived.compare(seen)
 
     def require_dropout(self) -> None:
         """A model of the user's own needn't have any."""
         if self.context.own_model:
             with_it, without_it = (
-                target(self.context, self.experiment.with_dropout(p), self.dtype, 1).truth["logits"]
+                truth(self.context, self.experiment.with_dropout(p), 1)["logits"]
                 for p in (self.p, 0)
             )
             if torch.equal(with_it, without_it):
@@ -77,6 +93,8 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
 
 
 def _zero_is_no_dropout(passes: Passes) -> Iterator[Measure]:
+    if draws_for_itself(passes.context, passes.experiment):
+        raise Declined("the model draws random numbers of its own even at model.dropout=0")
     return passes.identical(passes.run(0), passes.run(0, training=False), p=0)
 
 
@@ -101,6 +119,7 @@ def _masks_follow_the_step(passes: Passes) -> Iterator[Measure]:
     ops, experiment = passes.context.ops(passes.settings), passes.experiment
     model, tokens = experiment.build(ops), experiment.batch(1)[0].to(ops.device)
     first = passes.run(passes.p)
+    experiment.seed_step(2, ops.device)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
         later = model(tokens, key=experiment.key(torch.tensor(2, device=ops.device)))
     change = largest(later.cpu() - first["logits"])
@@ -118,9 +137,23 @@ def _recompute_equals_off(passes: Passes) -> Iterator[Measure]:
 
 
 def _attention_equals_composed(passes: Passes) -> Iterator[Measure]:
+    if passes.randomness.present:
+        yield from passes.under_its_own_masks()
+        return
     composed, other = passes.run(passes.p, baseline="attention"), passes.run(passes.p)
     yield from (_relative(composed, other, x, passes.logit_floor, 1e-3) for x in ("logits", "loss"))
     yield from _gradients(composed, other, 2e-2)
+
+
+def _sites_are_distinct(passes: Passes) -> Iterator[Measure]:
+    passes.require_dropout()
+    if repeated := repeated_sites(passes.context, passes.experiment):
+        site, uses = next(iter(repeated.items()))
+        raise Mismatch(
+            f"dropout site {site} is used {uses} times in one pass, so those places share a mask. "
+            "Make one orthotrain.Sites() for the whole model, and call its next() for each place."
+        )
+    yield Measure("sites used twice", len(repeated), 0)
 
 
 @dataclass(frozen=True)
@@ -129,6 +162,7 @@ class Rule:
     p: float
     varies: str | None = None  # the op whose implementations it holds against their baseline
     fp32_only: bool = False
+    model_only: bool = False  # no implementation bears on it, so it runs once
 
 
 RULES = {
@@ -136,6 +170,7 @@ RULES = {
     "eval-drops-nothing": Rule(_eval_drops_nothing, 0.2),
     "training-drops": Rule(_training_drops, 0.3),
     "masks-follow-the-step": Rule(_masks_follow_the_step, 0.2),
+    "sites-are-distinct": Rule(_sites_are_distinct, 0.2, model_only=True),
     "recompute-equals-off": Rule(_recompute_equals_off, 0.2, "recompute"),
     "attention-equals-composed": Rule(_attention_equals_composed, 0.2, "attention", fp32_only=True),
 }

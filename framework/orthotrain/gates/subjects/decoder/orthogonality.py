@@ -7,12 +7,14 @@ from functools import partial
 import torch
 
 from orthotrain.distributed.world import run_ranks
-from orthotrain.gates.engine.bounds import Observation, Target, derive_target
+from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.checks import Note
 from orthotrain.gates.engine.saving import save_tensors
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.randomness import Randomness
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
     DROPOUT,
@@ -22,50 +24,11 @@ from orthotrain.gates.subjects.decoder.settings import (
     SLOW,
     ModelCheck,
 )
+from orthotrain.gates.subjects.decoder.targets import STEPS, loss_scale, target
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of
-from orthotrain.measures import FP32_EPSILON, Measure, rms
-from orthotrain.optim import INITIAL_LOSS_SCALE
+from orthotrain.measures import Measure
 
-STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
-
-
-def target(
-    context: DecoderContext, experiment: Experiment, dtype: torch.dtype, step: int
-) -> Target:
-    """The truth is the references in float64, and the yardstick is the references in `dtype`."""
-
-    def reference(dtype: torch.dtype) -> Observation:
-        ops, scale = context.references(dtype), loss_scale(context, experiment, dtype)
-        return observe(experiment, experiment.build(ops), ops, [step], loss_scale=scale)[0]
-
-    def derive() -> Target:
-        truth = context.cache.get((repr(experiment), step), lambda: reference(torch.float64))
-        yardstick = {name: rms(x - truth[name]) for name, x in reference(dtype).items()}
-        tokens = len(truth["token losses"])
-        roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
-        derived = derive_target(truth, yardstick, roundings=roundings, neighbours=roundings)
-        # The sum's own error is too noisy to be a yardstick, but it can't pass that of its terms.
-        derived.bounds["loss"] = tokens * derived.bounds["token losses"]
-        return derived
-
-    return context.cache.get((repr(experiment), dtype, step), derive)
-
-
-def loss_scale(context: DecoderContext, experiment: Experiment, dtype: torch.dtype) -> float:
-    """In fp16 the trainer's, which it halves until gradients are finite, with room to spare."""
-
-    def settle() -> float:
-        ops, scale = context.references(dtype), INITIAL_LOSS_SCALE
-        model = experiment.build(ops)
-        while scale > 1:
-            (seen,) = observe(experiment, model, ops, STEPS[:1], loss_scale=scale)
-            if all(x.isfinite().all() for x in seen.values()):
-                break
-            scale /= 2
-        return scale / 8
-
-    plain = experiment.with_dropout(0)
-    return context.cache.get(("scale", repr(plain)), settle) if dtype == torch.float16 else 1.0
+__all__ = ["STEPS", "Orthogonality", "experiment_for", "loss_scale"]
 
 
 def experiment_for(context: DecoderContext, settings: Settings) -> Experiment:
@@ -86,22 +49,32 @@ class Orthogonality(ModelCheck):
         maths = (self.settings.get(key) for key in (PRECISION, DROPOUT, ATTENTION_DROPOUT))
         return "/".join(map(str, (self.layer, *maths)))
 
-    def measure(self, context: DecoderContext) -> list[Measure]:
+    def measure(self, context: DecoderContext) -> list[Measure | Note]:
         experiment, dtype = experiment_for(context, self.settings), dtype_of(self.settings)
         steps = STEPS if GRAPHS in self.settings else STEPS[:2]
-        targets = [target(context, experiment, dtype, step) for step in steps]
-        look = partial(self._observe, experiment, steps, loss_scale(context, experiment, dtype))
-        if PROCESSES in self.settings:
-            in_rank = partial(_in_rank, look, context)
-            seen = run_ranks(in_rank, self.settings[PROCESSES], str(context.device))
+        randomness = Randomness(context, experiment, self.settings)
+        if randomness.present:
+            seen, targets = zip(*randomness.observe(steps), strict=True)
         else:
-            seen = look(context)
+            targets = tuple(target(context, experiment, dtype, step) for step in steps)
+            seen = tuple(self._run(context, experiment, steps))
         by_step = [list(one.compare(got)) for one, got in zip(targets, seen, strict=True)]
         for one, got, measures in zip(targets, seen, by_step, strict=True):
             if not all(measure.holds for measure in measures):
                 save_tensors(context, self, got=got, want=one.truth)
                 break
-        return [max(tensor, key=lambda m: m.ratio) for tensor in zip(*by_step, strict=True)]
+        worst = [max(tensor, key=lambda m: m.ratio) for tensor in zip(*by_step, strict=True)]
+        return [*worst, *randomness.notes()]
+
+    def _run(
+        self, context: DecoderContext, experiment: Experiment, steps: Sequence[int]
+    ) -> list[Observation]:
+        scale = loss_scale(context, experiment, dtype_of(self.settings))
+        look = partial(self._observe, experiment, steps, scale)
+        if PROCESSES not in self.settings:
+            return look(context)
+        in_rank = partial(_in_rank, look, context)
+        return run_ranks(in_rank, self.settings[PROCESSES], str(context.device))
 
     def _observe(
         self, experiment: Experiment, steps: Sequence[int], scale: float, context: DecoderContext

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import _disable_current_modes
 
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
 from orthotrain.gates.engine.bounds import Observation, sharpen
 from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.state import seed_generators
 from orthotrain.gates.subjects.decoder.settings import (
     COMPILE,
     GRAPHS,
@@ -51,9 +53,17 @@ class Experiment:
         """Tokens, then targets. Samples count unequal numbers, so that averaged means show."""
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
-        batch = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
+        with _disable_current_modes():  # or this would be taken for a draw of the model's
+            batch = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
         batch[1, 0, torch.arange(shape[2]) % 7 > 0] = IGNORED_TARGET
         return batch
+
+    def seed_step(self, step: int, device: torch.device) -> None:
+        """For whatever draws from a global generator, as `nn.Dropout` does.
+
+        Evaluation gets another seed, so that noise which outlasts training can't go unseen.
+        """
+        seed_generators(self.seed ^ step ^ self.training << 20, device)
 
     def key(self, step: Tensor) -> DropoutKey:
         return DropoutKey(2**64 - 1 - self.seed, step)  # a seed that no int64 can hold
@@ -108,5 +118,6 @@ def observe(
     for step in steps:
         batch.copy_(experiment.batch(step))
         number.fill_(step)
+        experiment.seed_step(step, ops.device)
         observations.append({name: x.cpu() for name, x in run().items()})
     return observations

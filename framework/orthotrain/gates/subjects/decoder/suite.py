@@ -9,7 +9,7 @@ from orthotrain.gates.config import LAYERS
 from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
 from orthotrain.gates.engine.culprits import Departure, Finding, shrink
 from orthotrain.gates.engine.settings import Settings, without
-from orthotrain.gates.subjects.decoder.axes import TrainerSwitches
+from orthotrain.gates.subjects.decoder.axes import TrainerSwitches, ops_called
 from orthotrain.gates.subjects.decoder.combinations import (
     combinations,
     default_combinations,
@@ -19,6 +19,7 @@ from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.custom import Custom, Gate
 from orthotrain.gates.subjects.decoder.invariants import RULES, Invariant
 from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
+from orthotrain.gates.subjects.decoder.randomness import own_mask_ops
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
     DROPOUT,
@@ -29,7 +30,8 @@ from orthotrain.gates.subjects.decoder.settings import (
 from orthotrain.gates.subjects.decoder.tracing import Trace
 from orthotrain.gates.subjects.op.conformance import Conformance
 from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
-from orthotrain.gates.subjects.op.suite import OpSuite
+from orthotrain.gates.subjects.op.suite import OpSuite, first_dropout_case
+from orthotrain.ops import BUILT_IN_OPS
 
 
 class DecoderSuite(OpSuite):
@@ -41,8 +43,40 @@ class DecoderSuite(OpSuite):
         layers = ({gate.layer} if gate.layer else set(LAYERS)) - {"conformance"}
         if gate.case:
             layers -= {"orthogonality"}  # whose checks have no label to match
-        if layers and not gate.op:
+        if not layers or gate.op:
+            return
+        uncalled = self._uncalled()
+        if uncalled and uncalled == self.context.named and not gate.layer:
+            # No check on the model would involve what was named.
+            for op in uncalled:
+                yield Omitted({}, f"orthogonality/ops.{op}", "the model never calls this op")
+        else:
             yield from self._model_checks(layers)
+
+    def refuse_uncalled(self) -> None:
+        """A pass must not speak for an implementation in a model that never calls it.
+
+        Our own decoder can't know a plugin's new op, so with it conformance is all that is asked.
+        """
+        context, gate = self.context, self.context.gate
+        if gate.op or gate.layer == "conformance":
+            return
+        for op, name in self._uncalled().items():
+            if context.own_model or op in BUILT_IN_OPS or gate.layer:
+                raise Declined(
+                    f"ops.{op}={name} can't be gated in {context.config.model._target_}: with "
+                    f"these settings the model never calls ops.{op}.\nCall it in the model, or "
+                    f"add gate.op={op} to check the implementation alone."
+                )
+
+    def _uncalled(self) -> dict[str, str]:
+        """The named implementations that the model never calls. A baseline changes nothing."""
+        context = self.context
+        return {
+            op: name
+            for op, name in context.named.items()
+            if name != context.registry.op(op).baseline and op not in ops_called(context)
+        }
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         if isinstance(failure.check, Conformance):
@@ -59,19 +93,33 @@ class DecoderSuite(OpSuite):
     def diagnose(self, finding: Finding, perform: Perform) -> None:
         """The op call in the model, if the fault shows in one, and else the tensor that failed."""
         checks = (result.check for result in (finding.example, *finding.failures))
-        if first := next((x for x in checks if isinstance(x, Orthogonality | Invariant)), None):
+        first = next((x for x in checks if isinstance(x, Orthogonality | Invariant)), None)
+        check, worst = finding.example.check, finding.example.worst
+        in_model = isinstance(check, Orthogonality | Invariant)
+        if not in_model:
+            super().diagnose(finding, perform)
+        elif DROPOUT in finding.culprit:
+            finding.cause = self._mask_fault(check.settings, perform)
+        if first and not own_mask_ops(self.context, first.settings | first.implied):
             for measure in perform(Trace(first.settings | first.implied)).measures:
                 if isinstance(measure, Departure):
                     finding.departure = measure
                     return
-        check, worst = finding.example.check, finding.example.worst
-        if not isinstance(check, Orthogonality | Invariant):
-            super().diagnose(finding, perform)
-        elif worst and not (worst.holds or worst.at_least):
+        if in_model and worst and not (worst.holds or worst.at_least):
             op, backward = " or ".join(chosen_ops(finding.culprit)), "grad" in worst.what
             parameter = worst.what.removeprefix("grad ") if backward else ""
             direction = "backward" if backward else "forward"
             finding.departure = Departure.of(worst, op, direction, parameter)
+
+    def _mask_fault(self, settings: Settings, perform: Perform) -> str | None:
+        """What conformance has to say of the masks of these implementations."""
+        for op, name in chosen_ops(settings).items():
+            if case := first_dropout_case(self.context.registry.op(op)):
+                alone = {k: x for k, x in settings.items() if k in (f"ops.{op}", PRECISION)}
+                result = perform(Conformance(alone, op, case))
+                if result.status == "failed" and result.reason:
+                    return f"In ops.{op}={name} alone, {result.reason}"
+        return None
 
     def _reproduce_in_model(self, check: Check) -> str:
         context = self.context
@@ -126,6 +174,8 @@ def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
             key = f"ops.{rule.varies}"
             values = [value for value in switches.ops.get(key, ()) if value]
             chosen = [one | value for one in default_combinations(switches) for value in values]
+        if rule.model_only:
+            chosen = [{}] if switches.context.own_model or not switches.context.named else []
         for settings in chosen:
             if not (rule.fp32_only and PRECISION in settings):
                 yield Invariant(settings, name)

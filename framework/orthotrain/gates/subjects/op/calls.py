@@ -1,6 +1,7 @@
 """One call of an op, forward and backward, and the bound that its results are held to."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.measures import FP32_EPSILON, Measure, largest, located
 from orthotrain.ops.contract import Exact, Op
-from orthotrain.ops.inputs import Call
+from orthotrain.ops.inputs import Call, Inputs
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
+SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
 
 Upstream = list[Tensor | None]
 
@@ -52,6 +54,47 @@ def backward(
     }
 
 
+def random_upstream(draw: Inputs, outputs: list[Any], size: float = 1.0) -> Upstream:
+    def gradient(y: Tensor) -> Tensor:
+        if y.ndim == 0:
+            return torch.full_like(y, SCALAR_UPSTREAM * size)
+        return draw.normal(*y.shape, std=size).to(y.dtype)
+
+    return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs]
+
+
+def evaluate(
+    op: Op, function: Callable[..., Any], call: Call, upstream: Callable[[list[Any]], Upstream]
+) -> tuple[dict[str, Any], Upstream]:
+    """The outputs and gradients by name, and the upstream gradients that gave them."""
+    outputs = named_outputs(function(*call.args, **call.kwargs))
+    given = upstream(list(outputs.values()))
+    return outputs | backward(op, call, outputs, given), given
+
+
+def exactly(
+    context: OpContext,
+    op: Op,
+    call: Call,
+    upstream: Upstream,
+    dtype: torch.dtype,
+    nudge: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Exact:
+    """The reference in float64, on a call in `dtype`. `nudge` may move each of its inputs."""
+
+    def widen(x: Tensor) -> Tensor:
+        widens = x.is_floating_point() and x.itemsize > 1  # FP8 has a meaning of its own
+        return leaf(x, nudge(x.to(torch.float64, copy=True)) if widens else None)
+
+    call = call.map(widen).map(lambda t: torch.float64 if t == dtype else t, torch.dtype)
+    wide = [None if g is None else nudge(g.double()) for g in upstream]
+    tensors, _ = evaluate(
+        op, getattr(context.references(torch.float64), op.name), call, lambda _: wide
+    )
+    detached = {name: x.detach() for name, x in tensors.items() if isinstance(x, Tensor)}
+    return Exact(call.map(Tensor.detach).named(op.reference), wide, detached, dtype)
+
+
 class Expectation:
     """What a call should give: the reference in float64, and a bound for each tensor."""
 
@@ -64,14 +107,14 @@ class Expectation:
         upstream: Callable[[list[Any]], Upstream],
     ) -> None:
         self.op, self.call = op, call
-        self._truth = getattr(context.references(torch.float64), op.name)
         own = call.map(leaf)
         self.outputs = named_outputs(
             getattr(context.references(dtype), op.name)(*own.args, **own.kwargs)
         )
         self.upstream = upstream(list(self.outputs.values()))
         yardstick = self.outputs | backward(op, own, self.outputs, self.upstream)
-        self.exact = self._exactly(dtype, lambda x: x)
+        self._exactly = partial(exactly, context, op, call, self.upstream, dtype)
+        self.exact = self._exactly()
         floors = op.floors(self.exact) if op.floors else self._default_floors()
         underflow = max(
             torch.finfo(dtype).tiny * self.exact.epsilon, torch.finfo(torch.float32).tiny
@@ -81,18 +124,6 @@ class Expectation:
             factor = OUTPUT_FACTOR if name in self.outputs else GRADIENT_FACTOR
             bound = factor * _finite_gap(yardstick[name], want) + floors.get(name, 0.0) + underflow
             self.bounds[name] = bound if want.is_floating_point() else 0.0
-
-    def _exactly(self, dtype: torch.dtype, nudge: Callable[[Tensor], Tensor]) -> Exact:
-        def widen(x: Tensor) -> Tensor:
-            widens = x.is_floating_point() and x.itemsize > 1  # FP8 has a meaning of its own
-            return leaf(x, nudge(x.to(torch.float64, copy=True)) if widens else None)
-
-        call = self.call.map(widen).map(lambda t: torch.float64 if t == dtype else t, torch.dtype)
-        outputs = named_outputs(self._truth(*call.args, **call.kwargs))
-        upstream = [None if g is None else nudge(g.double()) for g in self.upstream]
-        tensors = outputs | backward(self.op, call, outputs, upstream)
-        detached = {name: x.detach() for name, x in tensors.items() if isinstance(x, Tensor)}
-        return Exact(call.map(Tensor.detach).named(self.op.reference), upstream, detached, dtype)
 
     def _default_floors(self) -> dict[str, float]:
         """Rounding the result, summing in fp32 in any order, and rounding each input once more.
@@ -105,7 +136,7 @@ class Expectation:
             signs = torch.randint(2, x.shape, generator=generator, dtype=torch.int8).to(x) - 0.5
             return x * (1 + signs * exact.epsilon)
 
-        nudged = self._exactly(exact.dtype, nudge).tensors
+        nudged = self._exactly(nudge).tensors
         shapes = [x.shape for x in self.call.tensors() if x.ndim]
         terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
         roundings = exact.epsilon + (4 + terms**0.5) * FP32_EPSILON

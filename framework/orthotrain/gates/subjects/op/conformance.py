@@ -1,6 +1,6 @@
 """The conformance layer: each implementation alone, against its op's reference in float64."""
 
-import itertools
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,38 +13,28 @@ from torch import Tensor
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Check, Mismatch
 from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.engine.state import seed_generators
+from orthotrain.gates.subjects.op import bias, own_masks
 from orthotrain.gates.subjects.op.calls import (
     Expectation,
     Upstream,
     argument_names,
-    backward,
+    evaluate,
+    exactly,
     leaf,
-    named_outputs,
+    random_upstream,
 )
 from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out, storage_bytes
+from orthotrain.gates.subjects.op.derived import Extreme, all_cases
+from orthotrain.gates.subjects.op.manners import RefusedSecondBackward, Run, changes, frozen_sets
+from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
 from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
-from orthotrain.measures import Measure
+from orthotrain.masks import GeneratorState
+from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
-VARIANTS = (
-    # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
-    *(f"layouts-{n}" for n in range(len(LAYOUTS))),
-    "no-grad",
-    "first-frozen",  # only some of the arguments take a gradient
-    "rest-frozen",
-    "updated",  # in place, since an earlier call, as an optimizer does to weights
-    "rearranged",  # the upstream gradients in memory, since an earlier backward
-    "other-gpu",  # while the current GPU isn't the tensors'
-    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
-    "repeated",  # twice, with another call between each forward and its backward
-    "retained",  # the graph, for a second backward
-    "faint",  # upstream gradients far below fp16's range, as a mean over many tokens gives
-    "overflowed",  # infinite upstream gradients, which fp16's loss scaling must get to see
-)
 OWN_VALUES = "summed", "repeated", "faint"  # the other variants share one run of the reference
-SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
 FAINT = 2.0**-30
 
 
@@ -85,175 +75,191 @@ class Conformance(Check):
         return f"{self.layer}/{self.op}/{self.case}/{self.precision}"
 
     def measure(self, context: OpContext) -> Iterator[Measure]:
-        op = context.registry.op(self.op)
-        cases: list[Case | Property] = [*op.cases(), *op.properties()]
-        case = next(one for one in cases if one.name == self.case)
+        case = self.find_case(context)
+        seed_generators(context.config.seed, context.device)  # for a kernel that draws from them
         try:
             ops = context.cache.get(repr(self.settings), lambda: context.ops(self.settings))
+            function = getattr(ops, self.op)
             if isinstance(case, Property):
-                yield from case.measure(getattr(ops, self.op), self._inputs(context))
+                yield from case.measure(function, self.inputs(context))
             else:
-                yield from self._compare(context, case, getattr(ops, self.op))
+                yield from _Comparison(self, context, case, function).measures()
+        except RefusedSecondBackward as refusal:
+            setting, reason = f"ops.{self.topic}", "it refuses a second backward"
+            message = f"{setting} declines: {reason}"
+            raise Declined(message, setting=setting, reason=reason) from refusal
         except Declined as refusal:
             if refusal.broken:
                 raise Mismatch(str(refusal)) from refusal
             raise
 
-    def _inputs(self, context: OpContext, other: int = 0) -> Inputs:
+    def find_case(self, context: OpContext) -> Case | Property:
+        cases = all_cases(context, context.registry.op(self.op))
+        return next(one for one in cases if one.name == self.case)
+
+    def inputs(self, context: OpContext, other: int = 0) -> Inputs:
         """A repeated case has values and a key that no earlier call can have left behind."""
         seed = context.config.seed ^ other ^ (self.variant == "repeated")
         return Inputs(context.device, dtype_of(self.settings), seed)
 
-    def _expect(self, context: OpContext, case: Case) -> Expectation:
-        draw = self._inputs(context)
+
+class _Comparison:
+    """Runs one check's case in its variant, and holds the results to the reference's."""
+
+    def __init__(
+        self, check: Conformance, context: OpContext, case: Case, function: Callable[..., Any]
+    ) -> None:
+        self.check, self.context, self.case, self.function = check, context, case, function
+        self.op, self.variant = context.registry.op(check.op), check.variant
+        self.declared = context.find(check.op, check.implementation)
+        self.dtype = dtype_of(check.settings)
+        self.reference = getattr(context.references(self.dtype), check.op)
+
+    def measures(self) -> list[Measure]:
+        check = self.check
+        if self.variant == "signed":
+            return self._signed_errors()
+        key = check.op, check.case, check.precision, self.variant in OWN_VALUES and self.variant
+        expected = self.context.latest.get(key, self._expect)
+        if self.variant == "overflowed":
+            hides = _overflows(expected, self.reference) and not _overflows(expected, self.function)
+            return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
+        learning = [name for name, x in self._arguments(expected).items() if x.requires_grad]
+        measures: list[Measure] = []
+        for frozen in frozen_sets(self.variant, learning):
+            found = self._compare(expected, frozen)
+            suffix = f", with {' and '.join(frozen)} frozen" if frozen else ""
+            measures += (dataclasses.replace(one, what=one.what + suffix) for one in found)
+        return measures
+
+    def _expect(self) -> Expectation:
+        draw = self.check.inputs(self.context)
 
         def upstream(outputs: list[Any]) -> Upstream:
-            return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs]
-
-        def gradient(y: Tensor) -> Tensor:
+            faint = self.variant == "faint" and self.dtype != torch.float16
+            gradients = random_upstream(draw, outputs, FAINT if faint else 1.0)
             if self.variant == "summed":
-                return torch.ones_like(y)
-            size = FAINT if self.variant == "faint" and draw.dtype != torch.float16 else 1.0
-            if y.ndim == 0:
-                return torch.full_like(y, SCALAR_UPSTREAM * size)
-            return draw.normal(*y.shape, std=size).to(y.dtype)
+                return [None if g is None else torch.ones_like(g) for g in gradients]
+            return gradients
 
-        op = context.registry.op(self.op)
-        return Expectation(context, op, case.make(draw), draw.dtype, upstream)
+        context, case = self.context, self.case
+        expected = Expectation(context, self.op, case.make(draw), self.dtype, upstream)
+        if isinstance(case, Extreme) and case.ordinary:
+            call = case.ordinary(self.check.inputs(context))
+            usual, _ = evaluate(self.op, self.reference, call, upstream)
+            for name in expected.bounds:
+                size = largest(usual[name].double().nan_to_num(0, 0, 0))
+                expected.bounds[name] += 4 * FP32_EPSILON * size
+        return expected
 
-    def _compare(
-        self, context: OpContext, case: Case, function: Callable[..., Any]
-    ) -> list[Measure]:
-        key = self.op, self.case, self.precision, self.variant in OWN_VALUES and self.variant
-        expected = context.latest.get(key, lambda: self._expect(context, case))
-        if self.variant == "overflowed":
-            reference = getattr(context.references(dtype_of(self.settings)), self.op)
-            hides = _overflows(expected, reference) and not _overflows(expected, function)
-            return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
-
-        def disturb() -> None:
-            if self.variant == "repeated":
-                other = case.make(self._inputs(context, other=0xD15C))
-                function(*other.args, **other.kwargs)
-
-        def save(got: dict[str, Any]) -> None:
-            names = argument_names(expected.op, expected.call)
-            given = dict(zip(names, expected.call.tensors(), strict=True))
-            upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
-            want = expected.exact.tensors
-            save_tensors(context, self, input=given, upstream=upstream, got=got, want=want)
-
+    def _compare(self, expected: Expectation, frozen: list[str]) -> list[Measure]:
+        start = GeneratorState(self.context.device)
         try:
-            with self._surroundings(context.device):
-                disturb()
-                got, measures = self._run(expected, function, disturb)
+            run = self._run(expected, frozen)
         except Declined:
             raise
         except Exception:
-            save({})
+            self._save(expected, {})
             raise
-        measures += expected.compare(got)
-        if self.variant == "repeated" and context.find(self.op, self.implementation).repeatable:
-            again, _ = self._run(expected, function, disturb)
-            for name in expected.bounds:
+        measures = run.measures
+        if self.declared.own_masks and (mask := self._mask(run)) is not None:
+            measures += own_masks.judge_rate(self.op, self.reference, expected.call, mask)
+            expected = self._under(expected, mask)
+        values = list(expected.compare(run.got))
+        measures += values
+        if self.variant == "updated":
+            run.before.restore()
+            for one in expected.compare(run.without_gradients()):
+                measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
+        # Sums are split, and so can race, only once there is enough to sum.
+        if self.declared.repeatable and (self.variant == "repeated" or self.case.size != "small"):
+            if self.declared.own_masks:
+                start.restore()
+            again = self._run(expected, frozen).got
+            for name in (name for name in expected.bounds if name in again):
                 what = f"{name}, values that change when repeated (repeatable=False allows that)"
-                same = torch.isclose(got[name], again[name], rtol=0, atol=0, equal_nan=True)
-                measures.append(Measure(what, (~same).sum().item(), 0))
+                measures.append(changes(what, run.got[name], again[name]))
         if not all(measure.holds for measure in measures):
-            save(got)
+            self._save(expected, run.got)
+        if not all(measure.holds for measure in values):
+            self._blame_the_mask(expected, run)
         return measures
 
-    def _surroundings(self, device: torch.device) -> Any:
-        if self.variant == "other-gpu":
-            if torch.cuda.device_count() < 2:
-                raise Declined("it takes a second GPU")
-            return torch.cuda.device((device.index + 1) % torch.cuda.device_count())
-        return torch.no_grad() if self.variant == "no-grad" else nullcontext()
+    def _run(self, expected: Expectation, frozen: list[str]) -> Run:
+        def other() -> tuple[Call, Inputs]:
+            draw = self.check.inputs(self.context, other=0xD15C)
+            return self.case.make(draw), draw
 
-    def _run(
-        self, expected: Expectation, function: Callable[..., Any], disturb: Callable[[], None]
-    ) -> tuple[dict[str, Any], list[Measure]]:
-        """The outputs and gradients, and a measure for each argument that was written to."""
-        call, upstream = self._arguments(expected)
-        if self.variant == "updated":
-            _reverse_in_place(call)
-            function(*call.args, **call.kwargs)
-            _reverse_in_place(call)
-        if self.variant == "rearranged":
-            outputs = named_outputs(function(*call.args, **call.kwargs))
-            expected.require_alike(outputs)
-            backward(expected.op, call, outputs, upstream)
-            upstream = [None if g is None else _rearranged(g) for g in upstream]
-        watched = dict(zip(argument_names(expected.op, call), call.tensors(), strict=True))
-        for name, gradient in zip(expected.outputs, upstream, strict=True):
-            if gradient is not None:
-                watched[f"the upstream gradient of {name}"] = gradient
-        before = {name: storage_bytes(x).clone() for name, x in watched.items()}
+        device = self.context.device
+        with _on_another_gpu(device) if self.variant == "other-gpu" else nullcontext():
+            return Run(self.function, expected, self.variant, other, frozen).perform(device)
 
-        got = named_outputs(function(*call.args, **call.kwargs))
-        expected.require_alike(got)
-        disturb()
-        if self.variant != "no-grad":
-            differentiate = partial(backward, expected.op, call, dict(got), upstream)
-            if self.variant == "retained":
-                got |= self._second_backward(differentiate)
-            else:
-                got |= differentiate()
+    def _mask(self, run: Run) -> Tensor | None:
+        with torch.set_grad_enabled(self.variant != "no-grad"):
+            return drawn_mask(self.op, self.function, run.call, run.before)
 
-        changed = {name: storage_bytes(x) != before[name] for name, x in watched.items()}
-        return got, [
-            Measure(f"bytes overwritten in {name}", where.sum().item(), 0)
-            for name, where in changed.items()
-            if where.any()
-        ]
+    def _under(self, expected: Expectation, mask: Tensor) -> Expectation:
+        call = under_mask(expected.call, mask)
+        return Expectation(self.context, self.op, call, self.dtype, lambda _: expected.upstream)
 
-    def _second_backward(
-        self, differentiate: Callable[..., dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
-        """Refusing one is allowed, as PyTorch's selective checkpoints do. A wrong answer is not."""
-        try:
-            differentiate(retain=True)
-            return differentiate()
-        except RuntimeError as error:
-            setting, reason = f"ops.{self.topic}", "it refuses a second backward"
-            message = f"{setting} declines: {reason}"
-            raise Declined(message, setting=setting, reason=reason) from error
+    def _blame_the_mask(self, expected: Expectation, run: Run) -> None:
+        """Raises `Mismatch` if wrong values come from the mask, as an error's size wouldn't say."""
+        mask, again = self._mask(run), self._mask(run)
+        if mask is None or again is None or self.variant.startswith("layouts-"):
+            return
+        if not torch.equal(mask, again):
+            raise Mismatch(own_masks.NOT_REPEATED)
+        contract = drawn_mask(self.op, self.reference, expected.call, run.before)
+        if contract is None or contract.shape != mask.shape or torch.equal(mask, contract):
+            return
+        right = all(one.holds for one in self._under(expected, mask).compare(run.got))
+        if right and not self.declared.own_masks:
+            raise Mismatch(own_masks.undeclared(mask, contract))
 
-    def _arguments(self, expected: Expectation) -> tuple[Call, Upstream]:
-        """Fresh copies, so that no two results can share storage."""
-        layouts: Iterator[str] = itertools.repeat("")
-        if self.variant.startswith("layouts-"):
-            layouts = itertools.islice(itertools.cycle(LAYOUTS), VARIANTS.index(self.variant), None)
+    def _signed_errors(self) -> list[Measure]:
+        context, op, check = self.context, self.op, self.check
 
-        def copy(x: Tensor) -> Tensor:
-            layout = next(layouts)
-            return leaf(x, laid_out(x, layout) if layout else None)
+        def references(call: Call, upstream: Callable[[list[Any]], Upstream]) -> Any:
+            plain, given = evaluate(op, self.reference, call.map(leaf), upstream)
+            exact = exactly(context, op, call, given, self.dtype).tensors
+            return call, given, exact, bias.biases(plain, exact)
 
-        call = expected.call.map(copy)
-        upstream = [None if g is None else copy(g) for g in expected.upstream]
-        if self.variant == "summed":
-            upstream = [None if g is None else g.new_ones(()).expand(g.shape) for g in upstream]
-        learning = [x for x in call.tensors() if x.requires_grad]
-        for x in {"first-frozen": learning[:1], "rest-frozen": learning[1:]}.get(self.variant, ()):
-            x.requires_grad_(False)
-        return call, upstream
+        def draw_all() -> list[Any]:
+            draws = [check.inputs(context, other=2 * n) for n in range(bias.DRAWS)]
+            return [references(self.case.make(x), partial(random_upstream, x)) for x in draws]
+
+        def one_draw(call: Call, upstream: Upstream, exact: Any, plain: bias.Biases) -> Any:
+            before, copies = (
+                GeneratorState(context.device),
+                [g if g is None else leaf(g) for g in upstream],
+            )
+            got, _ = evaluate(op, self.function, call.map(leaf), lambda _: copies)
+            mask = drawn_mask(op, self.function, call, before) if self.declared.own_masks else None
+            if mask is not None:
+                *_, exact, plain = references(under_mask(call, mask), lambda _: upstream)
+            return bias.biases(got, exact), plain
+
+        drawn = context.latest.get((op.name, check.case, check.precision, "signed"), draw_all)
+        got, yardstick = zip(*(one_draw(*one) for one in drawn), strict=True)
+        return list(bias.judge(got, yardstick, self.dtype))
+
+    def _arguments(self, expected: Expectation) -> dict[str, Tensor]:
+        names = argument_names(self.op, expected.call)
+        return dict(zip(names, expected.call.tensors(), strict=True))
+
+    def _save(self, expected: Expectation, got: dict[str, Any]) -> None:
+        upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
+        given, want = self._arguments(expected), expected.exact.tensors
+        save_tensors(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
+
+
+def _on_another_gpu(device: torch.device) -> Any:
+    if torch.cuda.device_count() < 2:
+        raise Declined("it takes a second GPU")
+    return torch.cuda.device((device.index + 1) % torch.cuda.device_count())
 
 
 def _overflows(expected: Expectation, function: Callable[..., Any]) -> bool:
-    call = expected.call.map(leaf)
-    outputs = named_outputs(function(*call.args, **call.kwargs))
     upstream = [None if g is None else torch.full_like(g, torch.inf) for g in expected.upstream]
-    gradients = backward(expected.op, call, outputs, upstream)
-    return not all(gradient.isfinite().all() for gradient in gradients.values())
-
-
-def _rearranged(x: Tensor) -> Tensor:
-    """Its rows stay whole if they can, or most implementations would copy it first."""
-    return laid_out(x, "permuted" if x.ndim > 2 else "transposed")
-
-
-def _reverse_in_place(call: Call) -> None:
-    """Other values in the same tensors, as valid as the old ones. Doing it twice undoes it."""
-    for x in call.tensors():
-        if x.requires_grad:
-            x.detach().copy_(x.detach().flip(list(range(x.ndim))))
+    got, _ = evaluate(expected.op, function, expected.call.map(leaf), lambda _: upstream)
+    return not all(x.isfinite().all() for name, x in got.items() if name not in expected.outputs)

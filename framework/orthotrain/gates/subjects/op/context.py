@@ -100,6 +100,7 @@ class OpContext(Context):
             dtype=dtype_of(settings),
             plugins=self.config.plugins,
             wrap=wrap,
+            own_masks=True,
         )
 
     def references(self, dtype: torch.dtype) -> Ops:

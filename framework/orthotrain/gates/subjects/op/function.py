@@ -1,8 +1,7 @@
 """Any function against the caller's own reference, gated as an implementation of an op is."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +19,7 @@ from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.op.calls import leaf, named_outputs
 from orthotrain.gates.subjects.op.conformance import Conformance
 from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.derived import extremes
 from orthotrain.gates.subjects.op.settings import PRECISION
 from orthotrain.gates.subjects.op.suite import OpSuite
 from orthotrain.hookspecs import hookimpl
@@ -28,28 +28,6 @@ from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Implementation, Registry
 
 OP = "function"
-# What each argument that takes a gradient is multiplied by. Squares of the large ones overflow
-# fp16, and their exponentials overflow fp32. The small ones are where an epsilon matters.
-EXTREMES = {"large-values": 300.0, "small-values": 1e-3, "zeros": 0.0}
-
-
-def with_extremes(case: Case) -> Iterator[Case]:
-    """The case, and the same call on extreme values."""
-    yield case
-    for name, factor in EXTREMES.items():
-        make = partial(_scaled, case.make, factor)
-        yield Case(name, make, size=case.size, precisions=case.precisions)
-
-
-def _scaled(make: Callable[[Inputs], Call], factor: float, draw: Inputs) -> Call:
-    call = make(draw)
-    learns = any(x.requires_grad for x in call.tensors())
-
-    def scale(x: Tensor) -> Tensor:
-        scales = x.requires_grad if learns else x.is_floating_point()
-        return leaf(x, x.detach() * factor) if scales else x
-
-    return call.map(scale)
 
 
 class FunctionSuite(OpSuite):
@@ -68,8 +46,10 @@ class FunctionSuite(OpSuite):
             if not callable(given):
                 raise UsageError(f"gate_function's {name} must be a function, not {given!r}.")
         self.name, self._reproduce = getattr(function, "__name__", "mine"), reproduce
-        cases = list(with_extremes(Case("given", make)))
-        op = Op(name=OP, reference=_with_signature(reference), cases=lambda: cases)
+        cases = [first := Case("given", make), *extremes(first)]
+        op = Op(
+            name=OP, reference=_with_signature(reference), cases=lambda: cases, derive_cases=False
+        )
         offer = Implementation(OP, "mine", lambda *args, **kwargs: function(*args, **kwargs))
         plugin = SimpleNamespace(
             orthotrain_ops=hookimpl(lambda: [op]),
@@ -79,7 +59,7 @@ class FunctionSuite(OpSuite):
         context = OpContext(config, gate, Registry({"gate_function": plugin}), folder)
         with plain_state(context.device):
             _vet(reference, make, context.device)
-        super().__init__(context, only_named=True)
+        super().__init__(context)
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         finding = super().blame(failure, results, perform)

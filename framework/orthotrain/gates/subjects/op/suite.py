@@ -1,8 +1,12 @@
 """The conformance checks that a run's settings come to, and who is to blame when one fails."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+
+import torch
 
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.config import LEVELS
@@ -12,11 +16,14 @@ from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, describe, includes, without
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.engine.workers import workers_for
-from orthotrain.gates.subjects.op.conformance import VARIANTS, Conformance
+from orthotrain.gates.subjects.op.conformance import Conformance
 from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.derived import all_cases
+from orthotrain.gates.subjects.op.manners import DROPOUT_VARIANTS, VARIANTS
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request
+from orthotrain.ops.inputs import Call, Inputs
 
 SIZES = "small", "medium", "large"  # each level adds the next
 
@@ -24,9 +31,8 @@ SIZES = "small", "medium", "large"  # each level adds the next
 class OpSuite(Suite):
     context: OpContext
 
-    def __init__(self, context: OpContext, *, only_named: bool = False) -> None:
-        """`only_named` leaves out the conformance of the ops that are at auto."""
-        self.context, self.only_named, gate = context, only_named, context.gate
+    def __init__(self, context: OpContext) -> None:
+        self.context, gate = context, context.gate
         self._labels: set[str] = set()
         for op, name in context.named.items():
             context.find(op, name)
@@ -44,9 +50,9 @@ class OpSuite(Suite):
     def plan(self) -> Iterator[Check]:
         context, gate = self.context, self.context.gate
         if gate.layer in (None, "conformance"):
-            for op in [context.registry.op(gate.op)] if gate.op else context.registry.ops.values():
-                if op.name in context.named or not self.only_named:
-                    yield from self._conformance(op)
+            # Naming an implementation asks about it, and not about the ops that are at auto.
+            for name in [gate.op] if gate.op else context.named or context.registry.ops:
+                yield from self._conformance(context.registry.op(name))
 
     def selects(self, label: str) -> bool:
         """Whether `gate.case` matches. The labels that were asked about are listed if none does."""
@@ -92,6 +98,13 @@ class OpSuite(Suite):
         if isinstance(check, Conformance) and worst and not (worst.holds or worst.at_least):
             direction = "backward" if "grad" in worst.what else "forward"
             finding.departure = Departure.of(worst, check.op, direction, "")
+        if isinstance(check, Conformance):
+            with suppress(Exception):  # a property has no one call, and a broken case makes none
+                case = check.find_case(self.context)
+                assert isinstance(case, Case)
+                call = case.make(check.inputs(self.context))
+                note = f"The arguments are {_described(self.context.registry.op(check.op), call)}."
+                finding.example = dataclasses.replace(finding.example, notes=(note,))
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
         chosen = [{f"ops.{op}": name} for op, name in self.context.named.items()]
@@ -113,7 +126,7 @@ class OpSuite(Suite):
             else:
                 names.append(name)
         try:
-            cases: list[Case | Property] = [*op.cases(), *op.properties()]
+            cases, dropping = all_cases(context, op), first_dropout_case(op)
         except Exception:  # the plugin's own, which a check will raise again and report
             yield from (Conformance({f"ops.{op.name}": name}, op.name, "cases") for name in names)
             return
@@ -130,9 +143,11 @@ class OpSuite(Suite):
                 variants += [
                     x for x in VARIANTS if x != "other-gpu" or context.device.type != "cpu"
                 ]
+            elif case.name == dropping:
+                variants += DROPOUT_VARIANTS
             wanted = {name: self._precisions(op, name, case) for name in names}
             for precision in context.precisions:
-                for variant in variants:
+                for variant in (x for x in variants if (x, precision) != ("signed", "fp32")):
                     tried = kernels if variant else names
                     for name in (name for name in tried if precision in wanted[name]):
                         settings = {f"ops.{op.name}": name} | precision_setting(precision)
@@ -145,12 +160,33 @@ class OpSuite(Suite):
         context, one = self.context, self.context.find(op.name, name)
         if isinstance(case, Property) and not case.binds(name, context.device.type):
             return []
+        if isinstance(case, Property) and case.contract_masks and one.own_masks:
+            return []
         wanted = [x for x in context.precisions if x in case.precisions]
         on_cpu = context.device.type == "cpu" and context.level != "full"
         if case.size == "large" or (case.size == "medium" and on_cpu):
             requests = {x: Request(context.device, dtype_of({PRECISION: x})) for x in wanted}
             return ([x for x in wanted if not one.reasons(requests[x])] or wanted)[:1]
         return wanted
+
+
+def first_dropout_case(op: Op) -> str | None:
+    for case in op.cases() if op.read_mask else ():
+        call = case.make(Inputs(torch.device("cpu"), torch.float32))
+        if (request := op.check(*call.args, **call.kwargs)) and request.p > 0:
+            return case.name
+    return None
+
+
+def _described(op: Op, call: Call) -> str:
+    def brief(value: object) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{tuple(value.shape)} {value.dtype}".replace("torch.", "")
+        return repr(value) if isinstance(value, int | float | str | torch.dtype) else "..."
+
+    given = (f"{name}={brief(x)}" for name, x in call.named(op.reference).items() if x is not None)
+    by_position = map(brief, [*call.args, *call.kwargs.values()])
+    return ", ".join(by_position if "args" in call.named(op.reference) else given)
 
 
 def _cannot_run(op: str, name: str, why: str, context: OpContext) -> str:

@@ -1,0 +1,183 @@
+"""Passes with masks that aren't the contract's: a kernel's own, or the model's `nn.Dropout`.
+
+No bound is widened for those. The combination runs as it is, the masks of its forward passes are
+read, and the references are run under the same masks.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from orthotrain.errors import Declined
+from orthotrain.gates.engine.bounds import Observation, Target
+from orthotrain.gates.engine.checks import Mismatch, Note
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.settings import (
+    ATTENTION_DROPOUT,
+    COMPILE,
+    DROPOUT,
+    GRAPHS,
+    MICRO_BATCH,
+    PROCESSES,
+)
+from orthotrain.gates.subjects.decoder.targets import bounded, loss_scale, truth
+from orthotrain.gates.subjects.module.draws import NEUTRAL, Draw, Draws, Reader, Replay, in_backward
+from orthotrain.gates.subjects.op.context import References
+from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
+from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
+from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.measures import largest
+from orthotrain.ops.inputs import Call
+from orthotrain.registry.bound import Function
+
+Place = tuple[str, int]  # an op, and the site of its key
+
+MODEL_DRAWS = Note(
+    "The model draws from PyTorch's generator, so the references were given the same draws. With "
+    "micro-batches every such mask was made to keep everything: in a run, those masks change with "
+    "the micro-batch size and the number of processes. ops.dropout's don't."
+)
+UNREADABLE = "the model draws random numbers that can't be read and given to the references"
+
+
+def own_mask_ops(context: DecoderContext, settings: Settings) -> list[str]:
+    """The ops whose implementations draw masks of their own in this combination."""
+    p = settings.get(DROPOUT, 0)
+    rates = {"attention": settings.get(ATTENTION_DROPOUT, p)}
+    chosen = chosen_ops(settings).items()
+    return [op for op, name in chosen if rates.get(op, p) and context.find(op, name).own_masks]
+
+
+def refuse_unreadable(settings: Settings, drawers: Sequence[str]) -> None:
+    for key in (GRAPHS, COMPILE, PROCESSES) if drawers else ():
+        if key in settings:
+            reason = f"masks other than the contract's can't be read under {key}"
+            setting = f"{' and '.join(drawers)} with dropout and {key}"
+            raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
+
+
+def draws_for_itself(context: DecoderContext, experiment: Experiment) -> bool:
+    """Whether the model draws from PyTorch. Noise that no seed fixes is a `Mismatch`."""
+
+    def look() -> bool:
+        ops = context.references(torch.float64)
+        model = experiment.build(ops)
+        with Reader(ops.device) as reader:
+            (seen,) = observe(experiment, model, ops, [1])
+        first = truth(context, experiment, 1)["logits"]
+        if not reader.draws and largest(seen["logits"] - first) > 1e-6 * largest(first):
+            raise Mismatch(
+                "the model gives other logits from the same seed, so it can't be compared. Draw "
+                "its noise from the key, or from PyTorch's generator."
+            )
+        return bool(reader.draws)
+
+    return context.own_model and context.cache.get(("draws", repr(experiment)), look)
+
+
+class Randomness:
+    def __init__(self, context: DecoderContext, experiment: Experiment, settings: Settings) -> None:
+        self.context, self.experiment, self.settings = context, experiment, settings
+        self.ops = own_mask_ops(context, settings)
+        self.in_model = draws_for_itself(context, experiment)
+        self.present = bool(self.ops) or self.in_model
+
+    def notes(self) -> list[Note]:
+        return [MODEL_DRAWS] if self.in_model else []
+
+    def observe(self, steps: Sequence[int]) -> Iterator[tuple[Observation, Target]]:
+        """For each step, what the combination gave and what it should have given."""
+        refuse_unreadable(self.settings, self.ops + ["the model"] * self.in_model)
+        context, experiment, dtype = self.context, self.experiment, dtype_of(self.settings)
+        scale, recorder = loss_scale(context, experiment, dtype), _Recorder(self.ops)
+        ops = context.ops(self.settings, recorder.wrap)
+        model = experiment.build(ops)
+        for step in steps:
+            # Micro-batches draw in other shapes, so only a mask that keeps everything fits both.
+            keeps_all = self.in_model and MICRO_BATCH in self.settings
+            if keeps_all and self.ops:
+                raise Declined("with micro-batches, the model's draws and a kernel's get mixed up")
+            watcher = Replay(ops.device, NEUTRAL) if keeps_all else Reader(ops.device)
+            recorder.calls = []
+            recorder.draws = watcher.draws if isinstance(watcher, Reader) else []
+            with watcher if self.in_model else nullcontext():
+                (seen,) = observe(
+                    experiment, model, ops, [step], switches=self.settings, loss_scale=scale
+                )
+            if isinstance(watcher, Replay) and not watcher.complete:
+                raise Declined(UNREADABLE)
+            masks = recorder.masks(context)
+            draws: Draws = NEUTRAL if keeps_all else recorder.draws
+            exact, plain = (self._replay(x, step, masks, draws) for x in (torch.float64, dtype))
+            yield seen, bounded(exact, plain, dtype)
+
+    def _replay(
+        self, dtype: torch.dtype, step: int, masks: dict[Place, Tensor], draws: Draws
+    ) -> Observation:
+        context, experiment, waiting = self.context, self.experiment, dict(masks)
+
+        def wrap(op: str, function: Function) -> Function:
+            def replayed(*args: Any, **kwargs: Any) -> Any:
+                call = Call(*args, **kwargs)
+                if (place := _place(op, call)) in waiting:
+                    samples, mask = len(call.tensors()[0]), waiting[place]
+                    call, waiting[place] = under_mask(call, mask[:samples]), mask[samples:]
+                return function(*call.args, **call.kwargs)
+
+            return replayed if op in self.ops else function
+
+        ops = References(context.registry, context.device, dtype, wrap)
+        model, scale = experiment.build(ops), loss_scale(context, experiment, dtype)
+        replay = Replay(ops.device, draws)
+        with sdpa_kernel(SDPBackend.MATH), replay if self.in_model else nullcontext():
+            (seen,) = observe(experiment, model, ops, [step], loss_scale=scale)
+        if self.in_model and not replay.complete:
+            raise Declined(UNREADABLE)
+        return seen
+
+
+class _Recorder:
+    """Notes each forward call of some ops, to read their masks once the pass is over.
+
+    Reading takes further calls, which selective recompute would mistake for the model's own.
+    """
+
+    def __init__(self, ops: Sequence[str]) -> None:
+        self.ops = ops
+        self.calls: list[tuple[str, Function, Call, GeneratorState, bool]] = []
+        self.draws: list[Draw] = []  # the model's own, among which a kernel's must not stay
+
+    def wrap(self, op: str, function: Function) -> Function:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            call, known = Call(*args, **kwargs), len(self.draws)
+            if not in_backward():
+                before = GeneratorState(call.tensors()[0].device)
+                self.calls.append((op, function, call, before, torch.is_grad_enabled()))
+            returned = function(*args, **kwargs)
+            del self.draws[known:]
+            return returned
+
+        return recorded if op in self.ops else function
+
+    def masks(self, context: DecoderContext) -> dict[Place, Tensor]:
+        """For each place, the masks of all its calls, one sample after another."""
+        found = defaultdict(list)
+        for op, function, call, before, learning in list(self.calls):
+            with torch.set_grad_enabled(learning):
+                mask = drawn_mask(context.registry.op(op), function, call, before)
+            if mask is not None:
+                found[_place(op, call)].append(mask)
+        return {place: torch.cat(masks) for place, masks in found.items()}
+
+
+def _place(op: str, call: Call) -> Place:
+    keys = (x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, DropoutKey))
+    return op, next((key.site for key in keys), -1)

@@ -1,0 +1,34 @@
+"""Finds dropout sites that a model uses more than once in a pass."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.passes import Experiment
+from orthotrain.masks.keep import ATTENTION
+
+
+def repeated_sites(context: DecoderContext, experiment: Experiment) -> dict[int, int]:
+    """How often each such site is used. Attention's masks are apart from plain dropout's."""
+    ops = context.references(torch.float32)
+    model, batch = experiment.build(ops), experiment.batch(1).to(ops.device)
+    with torch.no_grad(), _MaskCounter() as counter:
+        model(*batch, key=experiment.key(torch.tensor(1, device=ops.device)))
+    return {tag & ~ATTENTION: uses for (tag, *_), uses in counter.uses.items() if uses > 1}
+
+
+class _MaskCounter(TorchDispatchMode):
+    """Every mask of the references comes from one operator, as does a model's own `keep_mask`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.uses: Counter[tuple[int, ...]] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.orthotrain.decide.default:
+            key, tag, _, groups, _ = args
+            self.uses[tag, *key.tolist(), *groups[:1].tolist()] += 1
+        return func(*args, **kwargs or {})

@@ -1,0 +1,207 @@
+"""The manners in which an implementation is called. Each gives its outputs and gradients."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orthotrain.errors import Declined
+from orthotrain.gates.subjects.op.calls import (
+    Expectation,
+    Upstream,
+    argument_names,
+    backward,
+    evaluate,
+    leaf,
+    named_outputs,
+    random_upstream,
+)
+from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out, storage_bytes
+from orthotrain.masks import GeneratorState
+from orthotrain.measures import Measure, located
+from orthotrain.ops.inputs import Call, Inputs
+
+VARIANTS = (
+    # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
+    *(f"layouts-{n}" for n in range(len(LAYOUTS))),
+    "no-grad",
+    "first-frozen",  # only some of the arguments take a gradient
+    "rest-frozen",
+    "each-frozen",  # each of the others alone is frozen, and then alone takes a gradient
+    "updated",  # in place, since earlier calls, as a fused optimizer does to weights
+    "rearranged",  # the upstream gradients in memory, since an earlier backward
+    "other-gpu",  # while the current GPU isn't the tensors'
+    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
+    "repeated",  # twice, with other calls between each forward and its backward
+    "followed",  # by another call, which must leave this one's results alone
+    "retained",  # the graph, for a second backward
+    "faint",  # upstream gradients far below fp16's range, as a mean over many tokens gives
+    "overflowed",  # infinite upstream gradients, which fp16's loss scaling must get to see
+    "signed",  # on many draws of the inputs, in 16 bits, to see whether rounding leans one way
+)
+# Those that also apply to an op's first case with dropout, where a mask can get lost or mixed up.
+DROPOUT_VARIANTS = "repeated", "retained"
+
+
+def frozen_sets(variant: str, learning: list[str]) -> list[list[str]]:
+    """For each call that a variant makes, the arguments that take no gradient in it."""
+    first, rest = learning[:1], learning[1:]
+    if variant != "each-frozen":
+        return [{"first-frozen": first, "rest-frozen": rest}.get(variant, [])]
+    alone = [[name] for name in rest]
+    return alone + [[x for x in learning if x != name] for name in rest if len(rest) > 1] or [[]]
+
+
+class Run:
+    """One call of `function` in one manner, forward and backward, on copies of the arguments.
+
+    `other` makes another call of the same shapes, with its `draw`.
+    """
+
+    got: dict[str, Any]  # the outputs and the gradients
+    before: GeneratorState  # as the call began
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        expected: Expectation,
+        variant: str,
+        other: Callable[[], tuple[Call, Inputs]],
+        frozen: Collection[str] = (),
+    ) -> None:
+        self.function, self.expected, self.variant = function, expected, variant
+        self.op, self._other = expected.op, other
+        self.call, self.upstream = self._arguments()
+        self.arguments = dict(
+            zip(argument_names(self.op, self.call), self.call.tensors(), strict=True)
+        )
+        for name in frozen:
+            self.arguments[name].requires_grad_(False)
+        self.measures: list[Measure] = []  # of harm to anything but the results' values
+
+    def perform(self, device: torch.device) -> "Run":
+        with torch.no_grad() if self.variant == "no-grad" else nullcontext():
+            self._lead_up()
+            watched = self.arguments | {
+                f"the upstream gradient of {name}": gradient
+                for name, gradient in zip(self.expected.outputs, self.upstream, strict=True)
+                if gradient is not None
+            }
+            untouched = {name: storage_bytes(x).clone() for name, x in watched.items()}
+            self.before = GeneratorState(device)
+            self._forward_and_backward()
+        for name, x in watched.items():
+            if changed := (storage_bytes(x) != untouched[name]).sum().item():
+                self.measures.append(Measure(f"bytes overwritten in {name}", changed, 0))
+        return self
+
+    def without_gradients(self) -> dict[str, Any]:
+        """The outputs of the same call in validation, which may keep a cache of its own."""
+        with torch.no_grad():
+            return named_outputs(self.function(*self.call.args, **self.call.kwargs))
+
+    def _arguments(self) -> tuple[Call, Upstream]:
+        """Fresh copies, so that no two results can share storage."""
+        layouts: Iterator[str] = itertools.repeat("")
+        if self.variant.startswith("layouts-"):
+            layouts = itertools.islice(itertools.cycle(LAYOUTS), VARIANTS.index(self.variant), None)
+
+        def copy(x: Tensor) -> Tensor:
+            layout = next(layouts)
+            return leaf(x, laid_out(x, layout) if layout else None)
+
+        call = self.expected.call.map(copy)
+        upstream = [None if g is None else copy(g) for g in self.expected.upstream]
+        if self.variant == "summed":
+            upstream = [None if g is None else g.new_ones(()).expand(g.shape) for g in upstream]
+        if self.variant == "updated":
+            call = call.map(lambda x: torch.nn.Parameter(x) if x.requires_grad else x)
+        return call, upstream
+
+    def _lead_up(self) -> None:
+        """The earlier calls, which may have left something behind."""
+        if self.variant == "repeated":
+            self._call_another()
+        elif self.variant == "rearranged":
+            self._rehearse()
+            self.upstream = [None if g is None else _rearranged(g) for g in self.upstream]
+        elif self.variant == "updated":
+            # A write to `.data` leaves `_version` as it is, and so does the fused AdamW.
+            weights = [(x.data, x.data.clone()) for x in self.call.tensors() if x.requires_grad]
+            for weight, values in weights:
+                weight.copy_(values.flip(list(range(values.ndim))) / 2)
+            self._rehearse()
+            self.without_gradients()
+            for weight, values in weights:
+                weight.copy_(values)
+
+    def _rehearse(self) -> None:
+        backward(self.op, self.call, self._forward(), self.upstream)
+
+    def _forward(self) -> dict[str, Any]:
+        outputs = named_outputs(self.function(*self.call.args, **self.call.kwargs))
+        self.expected.require_alike(outputs)
+        return outputs
+
+    def _forward_and_backward(self) -> None:
+        outputs = self._forward()
+        self.got = dict(outputs)
+        differentiate = partial(backward, self.op, self.call, outputs, self.upstream)
+        if self.variant == "repeated":
+            self._call_another()
+        if self.variant == "retained":
+            self.got |= _second_backward(differentiate)
+        elif self.variant == "followed":
+            self._follow(differentiate)
+        elif self.variant != "no-grad":
+            self.got |= differentiate()
+
+    def _call_another(self) -> None:
+        """As another layer does, and then as a pass that never comes to its backward."""
+        call, draw = self._other()
+        evaluate(self.op, self.function, call, partial(random_upstream, draw))
+        self.function(*call.args, **call.kwargs)
+
+    def _follow(self, differentiate: Callable[[], dict[str, Tensor]]) -> None:
+        """`.grad` is often a copy, so hooks catch the very tensors that backward returned.
+
+        Autograd holds such a tensor for as long as another use of the same weight is to come.
+        """
+        returned = {name: y for name, y in self.got.items() if isinstance(y, Tensor)}
+        for name, x in self.arguments.items():
+            if x.requires_grad:
+                x.register_hook(partial(returned.__setitem__, f"grad {name}"))
+        self.got |= differentiate()
+        copies = {name: x.detach().clone() for name, x in returned.items() if x is not None}
+        self._call_another()
+        for name, copy in copies.items():
+            what = f"{name}, values that a later call overwrote"
+            self.measures.append(changes(what, returned[name], copy))
+
+
+def changes(what: str, a: Tensor, b: Tensor) -> Measure:
+    """How many values differ at all."""
+    differs = (a != b) & ~(a.isnan() & b.isnan())
+    return located(what, differs.sum().item(), 0, differs.float())
+
+
+def _second_backward(differentiate: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Refusing one is allowed, as PyTorch's selective checkpoints do. A wrong answer is not."""
+    try:
+        differentiate(retain=True)
+        return differentiate()
+    except RuntimeError as error:
+        raise RefusedSecondBackward from error
+
+
+class RefusedSecondBackward(Declined):
+    pass
+
+
+def _rearranged(x: Tensor) -> Tensor:
+    """Its rows stay whole if they can, or most implementations would copy it first."""
+    return laid_out(x, "permuted" if x.ndim > 2 else "transposed")
