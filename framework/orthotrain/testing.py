@@ -6,6 +6,7 @@ test_gates = gate_tests({"rmsnorm": "mine"})
 """
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -41,6 +42,8 @@ def gate_tests(
     """
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
+    if inspect.isfunction(subject) and subject.__qualname__.isidentifier():
+        subject = f"{subject.__module__}:{subject.__name__}"  # which a printed command can name
     suite = make_suite(
         config,
         GateConfig(**gate),

@@ -19,7 +19,7 @@ from orthotrain.testing import gate_tests
 from tests.gates.module import models, planted
 from tests.gates.module.models import mean_square, seeded
 
-X = torch.ones(4, 3)
+X = torch.arange(12.0).view(4, 3) / 12
 HARMLESS = Switch("harmless", model=lambda model: None)
 
 
@@ -113,6 +113,16 @@ REFUSED = {
     "both harmless=true": {"switches": [HARMLESS, HARMLESS]},
     "no repeated blocks": {"switches": ["checkpoint", HARMLESS]},
     "never calls scaled_dot_product_attention": {"switches": ["sdpa", HARMLESS]},
+    "never calls the model's repeated blocks": {
+        "model": nn.ModuleDict({"used": nn.Linear(3, 3), "rest": nn.ModuleList([nn.Linear(3, 3)])}),
+        "loss": lambda model, x: model["used"](x).sum(),
+        "switches": ["checkpoint"],
+    },
+    "both halves of the batch give the same": {
+        "loss": lambda model, _: mean_square(model, X),
+        "switches": ["micro_batches"],
+    },
+    "returned a function": {"switches": [Switch("x", model=lambda model: lambda x: 2 * model(x))]},
     "only one sample": {"batch": X[:1], "switches": ["micro_batches"]},
     "x=true can't be applied: it raised ZeroDivisionError": {
         "switches": [HARMLESS, Switch("x", model=lambda model: 1 / 0)]
@@ -204,5 +214,7 @@ def test_in_pytest_each_combination_is_a_test():
     checks = {check.name.partition("/")[2]: check for check in test.pytestmark[0].args[1]}
     assert len(checks) == 5
     test(checks["checkpoint=on"])
-    with pytest.raises(pytest.fail.Exception, match=r"Culprit: +fused=true\n"):
+    with pytest.raises(
+        pytest.fail.Exception, match=r"(?s)Culprit: +fused=true\n.*gate subject=tests"
+    ):
         test(checks["checkpoint=on,fused=True"])

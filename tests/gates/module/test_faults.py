@@ -94,15 +94,18 @@ def test_two_ranks_equal_one_process_but_for_batch_norm():
     assert "SyncBatchNorm" in gate_model(subject, switches=["ddp"]).findings[0].cause
 
 
-def test_an_output_that_the_loss_ignores_is_compared_too():
+@pytest.mark.parametrize("kind", [dict, dataclasses.make_dataclass("Output", ["logits", "extra"])])
+def test_an_output_that_the_loss_ignores_is_compared_too(kind):
     class Two(nn.Linear):
         gain = 1.0
 
         def forward(self, x):
-            return {"logits": super().forward(x), "extra": super().forward(x) * self.gain}
+            self.logits = super().forward(x)
+            return kind(logits=self.logits, extra=self.logits * self.gain)
 
     def loss(model, x):
-        return model(x)["logits"].square().mean()
+        model(x)
+        return model.logits.square().mean()
 
     switch = Switch("gain", model=lambda model: setattr(model, "gain", 1.001))
     report = gate_model(Two(4, 3), torch.randn(5, 4), loss, switches=[switch])
@@ -148,22 +151,80 @@ def test_a_switch_that_changes_the_dropout(change, reason):
 
 
 class OwnDropout(nn.Module):
-    """Draws its masks in a way that can't be told from other noise."""
-
-    def __init__(self, scale):
+    def __init__(self, drop, in_eval=1.0):
         super().__init__()
-        self.scale = scale
+        self.drop, self.in_eval = drop, in_eval
 
     def forward(self, x):
-        return x * (torch.rand_like(x) > 0.1) / 0.9 if self.training else x * self.scale
+        return self.drop(x) if self.training else x * self.in_eval
 
 
-@pytest.mark.parametrize(("scale", "failed"), [(1.0, 0), (1.001, 1)])
-def test_where_masks_cannot_be_read_the_forward_pass_is_still_compared(scale, failed):
-    switch = Switch("own", model=lambda model: model.__setitem__(2, OwnDropout(scale)))
-    report = gate_model(seeded(models.mlp), switches=[switch])
-    assert (report.passed, report.failed) == (1 - failed, failed)
+def with_dropout(*arguments):
+    switch = Switch("own", model=lambda model: model.__setitem__(2, OwnDropout(*arguments)))
+    return gate_model(seeded(models.mlp), switches=[switch])
+
+
+@pytest.mark.parametrize(
+    ("drop", "is_sound"),
+    [
+        (lambda x: x * (torch.rand_like(x) > 0.1) / 0.9, True),
+        (lambda x: x * (torch.rand_like(x) < 0.9) / 0.9, True),
+        (lambda x: x.masked_fill(torch.empty_like(x).bernoulli_(0.1).bool(), 0) / 0.9, True),
+        (lambda x: x * torch.bernoulli(torch.full_like(x, 0.9)) / 0.9, True),
+        (lambda x: x * (torch.rand_like(x) > 0.1), False),
+        (lambda x: x * (torch.rand_like(x) < 0.1) / 0.9, False),
+        (lambda x: x * torch.bernoulli(torch.full_like(x, 0.1)) / 0.9, False),
+        (lambda x: x * torch.bernoulli(torch.full_like(x, 0.7)) / 0.9, False),
+    ],
+)
+def test_dropout_that_is_written_by_hand_is_read_too(drop, is_sound):
+    report = with_dropout(drop)
+    assert (report.passed, report.failed, report.notes) == (is_sound, not is_sound, [])
+
+
+def in_chunks(p, gain=1.0):
+    return lambda x: gain * torch.cat([nn.functional.dropout(y, p) for y in x.chunk(2, -1)], -1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "failure"),
+    [
+        ((in_chunks(0.1),), None),
+        ((in_chunks(0.1), 1.001), "eval mode"),
+        ((in_chunks(0.1, gain=1.5),), "its mean over seeds"),
+        ((in_chunks(0.4),), "its spread over seeds"),
+    ],
+)
+def test_where_masks_cannot_be_matched_the_forward_pass_is_still_compared(arguments, failure):
+    report = with_dropout(*arguments)
     assert "weaker check" in report.explain()
+    assert "notes" in repr(report)
+    assert failure in report.findings[0].example.detail if failure else report.passed == 1
+
+
+def test_a_switch_that_rewrites_the_batch_is_not_its_own_reference():
+    def no_dropout(model):
+        model[2] = OwnDropout(lambda x: x / 0.9)
+
+    switch = Switch("both", model=no_dropout, batch=lambda batch: batch)
+    assert gate_model(seeded(models.mlp), switches=[switch]).culprits == [{"both": True}]
+
+
+def test_a_step_that_runs_forward_twice_under_other_masks():
+    def cached(inner, model, batch, loss):
+        with torch.no_grad():
+            first = loss(model, batch)
+        return inner(model, batch, lambda *args: (x := loss(*args)) - x.detach() + first)
+
+    (finding,) = gate_model(seeded(models.mlp), switches=[Switch("x", step=cached)]).findings
+    assert "other dropout masks" in finding.cause
+
+
+def test_a_replacement_that_trains_what_was_frozen():
+    subject = seeded(models.mlp)
+    subject.model[0].requires_grad_(False)
+    switch = Switch("x", model=lambda model: seeded(models.mlp).model)
+    assert "0.weight is frozen" in gate_model(subject, switches=[switch]).explain()
 
 
 @pytest.mark.parametrize(("gain", "culprits"), [(1.0, []), (1.01, [{"model": "as given"}])])

@@ -63,7 +63,14 @@ def test_weights_of_another_dtype(dtype):
 
 def test_a_switch_of_the_users_own_that_autocasts_gets_the_bound_of_its_type():
     amp = Switch("amp", context=lambda: torch.autocast("cpu", torch.bfloat16))
-    assert passed(gate_model(seeded(models.tied), switches=[amp]))
+    inside = Switch("inside", model=lambda m: setattr(m, "forward", amp.context()(m.forward)))
+    assert len(passed(gate_model(seeded(models.tied), switches=[amp, inside]))) == 3
+
+
+def test_weights_that_the_loss_holds_get_no_gradient():
+    subject, criterion = seeded(models.mlp), nn.Linear(5, 1)
+    assert passed(gate_model(subject, loss=lambda m, x: criterion(m(x[0])).mean(), only={}))
+    assert criterion.weight.grad is None
 
 
 def test_a_switch_that_rewrites_the_batch_or_wraps_the_model():
@@ -74,6 +81,30 @@ def test_a_switch_that_rewrites_the_batch_or_wraps_the_model():
     assert len(passed(gate_model(seeded(models.tied), switches=switches))) == 3
     shuffled = Switch("labels", batch=lambda batch: (batch[0], batch[1].flip(0)))
     assert gate_model(seeded(models.tied), switches=[shuffled]).culprits == [{"labels": True}]
+
+
+def test_a_batch_that_needs_its_switchs_own_change_to_the_model():
+    switch = Switch(
+        "doubled",
+        batch=lambda batch: (2 * batch[0], batch[1]),
+        model=lambda model: model.register_forward_pre_hook(lambda _, args: args[0] / 2),
+    )
+    assert passed(gate_model(seeded(models.mlp), switches=[switch]))
+
+
+def test_the_weaker_check_under_autocast_sees_the_weights_that_it_moves():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.Dropout(0.1), nn.Linear(32, 4))
+
+    def in_chunks(model):
+        model[1].forward = lambda x, drop=model[1].forward: torch.cat(
+            [*map(drop, x.chunk(2, 1))], 1
+        )
+
+    subject = Subject(model, torch.randn(8, 16), models.mean_square, [Switch("x", model=in_chunks)])
+    report = gate_model(subject, only={"autocast": "fp16", "x": True})
+    assert passed(report)
+    assert "weaker" in report.notes[0]
 
 
 def test_a_replacement_that_was_built_beforehand():

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from orthotrain.errors import Declined, UsageError
+from orthotrain.errors import Declined, RunFailed, UsageError
 from orthotrain.gates.engine.context import Context
 from orthotrain.gates.engine.settings import Settings, abbreviate
 from orthotrain.gates.engine.state import plain_state, products_are_coarse
@@ -19,7 +19,7 @@ from orthotrain.measures import Measure
 Status = Literal["passed", "failed", "skipped"]
 
 
-class Mismatch(AssertionError):
+class Mismatch(RunFailed):
     """A failure that has no size, such as a wrong shape."""
 
 

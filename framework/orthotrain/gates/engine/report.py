@@ -50,7 +50,8 @@ class GateReport:
 
     def __repr__(self) -> str:
         counts = f"{self.passed} passed, {self.failed} failed, {self.skipped} skipped"
-        return f"{counts} on {self.device} in {self.seconds:.0f} s."
+        with_notes = ", with notes on how it was checked" if self.notes else ""
+        return f"{counts} on {self.device} in {self.seconds:.0f} s{with_notes}."
 
     def _count(self, status: str) -> int:
         return sum(result.status == status for result in self.results)

@@ -33,7 +33,11 @@ _FLAGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
         for name in ("math", "flash", "mem_efficient", "cudnn")
     ),
     (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    *(
+        (partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind))
+        for kind in ("cpu", "cuda")
+    ),
     (torch.get_num_threads, torch.set_num_threads),
 ]
 
@@ -46,9 +50,10 @@ def plain_state(device: torch.device) -> Iterator[None]:
         keeping_generators(device),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
+        # Not by a context, inside which a check's own autocast would never drop its cast weights.
+        torch.set_autocast_enabled(device.type, False)
         torch.set_float32_matmul_precision("highest")
         _CUDNN.allow_tf32 = False
         yield

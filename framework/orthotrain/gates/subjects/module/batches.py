@@ -1,7 +1,9 @@
-"""A user's batch, which is a tensor or any nest of tuples, lists and mappings of them."""
+"""A user's batch, which is a tensor or any nest of tuples, lists, dicts and dataclasses."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +19,8 @@ def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from tensors_in(item, f"{name}[{index}]")
+    elif _is_record(value):
+        yield from tensors_in(_fields(value), name)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -31,7 +35,22 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple | list):
         items = [map_tensors(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _is_record(value):
+        record = copy.copy(value)
+        for key, item in _fields(value).items():
+            object.__setattr__(record, key, map_tensors(change, item))  # it may be frozen
+        return record
     return value
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if isinstance(record, SimpleNamespace):
+        return vars(record)
+    return {x.name: getattr(record, x.name, None) for x in dataclasses.fields(record)}
 
 
 def sample_count(batch: Any) -> int:

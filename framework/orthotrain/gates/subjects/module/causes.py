@@ -4,9 +4,15 @@ from torch import nn
 
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.subjects.module.checks import OwnBackward
-from orthotrain.gates.subjects.module.comparing import WEAKER
+from orthotrain.gates.subjects.module.differences import AGAINST_DIFFERENCES
 from orthotrain.gates.subjects.module.references import Reference
-from orthotrain.gates.subjects.module.switches import AUTOCAST, CHECKPOINT, DDP, MICRO_BATCHES
+from orthotrain.gates.subjects.module.switches import (
+    AUTOCAST,
+    CHECKPOINT,
+    COMPILE,
+    DDP,
+    MICRO_BATCHES,
+)
 from orthotrain.gates.subjects.module.tracing import BACKWARD, FORWARD, RECOMPUTED
 
 _OWN_BACKWARD = (
@@ -37,8 +43,12 @@ _SAMPLES_INTERACT = (
 )
 _REDRAWN = (
     "The gradient is not that of the loss that was computed, which happens when backward draws "
-    "other dropout masks than forward did. torch.compile does so when activation_memory_budget is "
-    "below 1."
+    "other dropout masks than forward did."
+)
+_MEMORY_BUDGET = " torch.compile does so when activation_memory_budget is below 1."
+_KEEPS_STATE = (
+    "The model changes a buffer in each pass, as spectral norm does, so the second half of the "
+    "batch meets another model."
 )
 _COARSE = (
     "Autocast moves this by more than rounding each result would. Look for a value that 16 bits "
@@ -53,7 +63,7 @@ def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str 
     if redrew or reference.reader.redrew:
         return _LOST_GENERATOR
     if isinstance(finding.example.check, OwnBackward):
-        names = sorted(name.removesuffix("Backward") for name in reference.truth.written)
+        names = sorted(name.removesuffix("Backward") for name in reference.truth.functions)
         return _OWN_BACKWARD.format(functions=" and ".join(names))
     if worst is None:
         return None
@@ -67,8 +77,10 @@ def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str 
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
                 other = "SyncBatchNorm" if DDP in culprit else "GroupNorm or LayerNorm"
                 return _BATCH_NORM.format(name=name, remedy=f"Use {other}, or freeze it.")
+        if reference.truth.keeps_state and MICRO_BATCHES in culprit:
+            return _KEEPS_STATE
         in_a_module = at is not None and at.module and direction == FORWARD
         return _MEAN_OF_MEANS if reference.truth.is_mean and not in_a_module else _SAMPLES_INTERACT
-    if WEAKER in finding.example.notes and "differences" in worst.what:
-        return _REDRAWN
+    if AGAINST_DIFFERENCES in worst.what:
+        return _REDRAWN + (_MEMORY_BUDGET if COMPILE in culprit else "")
     return _COARSE if culprit.keys() == {AUTOCAST} else None

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
@@ -17,7 +18,7 @@ from orthotrain.gates.subjects.module.switches import AUTOCAST
 from orthotrain.gates.subjects.module.variants import Refused, Variant
 from orthotrain.measures import Measure
 
-TOO_SENSITIVE = "rounding alone moves every gradient by so much that a fault couldn't be seen"
+TOO_SENSITIVE = "rounding leaves every gradient so uncertain here that a fault couldn't be seen"
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,6 @@ class Combination(Check):
         reference.target(reference.truth, pairs=1)  # now, before a switch can spoil it
         try:
             return self._compare(context)
-        except Refused as refusal:
-            # PyTorch refuses some of its own switches, but the user's must work where those do.
-            if _runs(context, without(self.settings, *self.suspects)):
-                raise Mismatch(str(refusal).removeprefix("it ")) from refusal
-            raise
         finally:
             if not reference.repeats():
                 raise Abort(
@@ -61,10 +57,13 @@ class Combination(Check):
         found: list[Measure | Note] = []
         telling = False
         for trial in _usable_trials(context, self.settings):
-            comparison = Comparison(context, self.settings, trial)
+            comparison = Comparison(context, self.settings, trial, self.suspects)
             try:
                 new = list(comparison.measures())
             except Declined as refusal:
+                # PyTorch refuses some of its own switches, but the user's must work where those do.
+                if isinstance(refusal, Refused) and self._runs_without_suspects(context, trial):
+                    raise Mismatch(str(refusal).removeprefix("it ")) from refusal
                 if not found:
                     raise
                 found.append(Note(f"{describe(self.settings)} wasn't tried on {trial}: {refusal}."))
@@ -78,6 +77,17 @@ class Combination(Check):
         if not telling:
             raise Declined(TOO_SENSITIVE)
         return _closest(found)
+
+    def _runs_without_suspects(self, context: ModuleContext, trial: Trial) -> bool:
+        others = without(self.settings, *self.suspects)
+        if others == self.settings:
+            return False
+        try:
+            with hosting(context.recipe(trial, context.switches_in(others)), context) as host:
+                host(partial(Variant.run, backward=False))
+        except Declined:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,7 @@ class OwnBackward(Check):
     def measure(self, context: ModuleContext) -> Iterator[Measure]:
         reference = context.reference(Trial())
         recipe = dataclasses.replace(reference.recipe, loss=holding_detached(reference.recipe.loss))
-        measures = check_differences(Variant(recipe), reference.truth.observation)
+        measures = check_differences(Variant(recipe), reference.target(reference.truth, pairs=1))
         if not measures:
             raise Declined("the loss is too rough for its slope to be measured")
         yield from measures
@@ -120,15 +130,6 @@ def _usable_trials(context: ModuleContext, settings: Settings) -> Iterator[Trial
             usable = False
         if usable or not trial.sharper:
             yield trial
-
-
-def _runs(context: ModuleContext, settings: Settings) -> bool:
-    try:
-        with hosting(context.recipe(Trial(), context.switches_in(settings)), context) as host:
-            host(lambda variant: bool(variant.run(backward=False)))
-    except Declined:
-        return False
-    return True
 
 
 def _closest(found: list[Measure | Note]) -> list[Measure | Note]:

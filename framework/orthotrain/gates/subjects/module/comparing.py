@@ -18,6 +18,7 @@ from orthotrain.gates.subjects.module.differences import check_differences
 from orthotrain.gates.subjects.module.draws import MASK, Draw, Reader
 from orthotrain.gates.subjects.module.hosts import Host, hosting
 from orthotrain.gates.subjects.module.references import Reference
+from orthotrain.gates.subjects.module.spreads import SEEDS, compare_spreads, sample_outputs
 from orthotrain.gates.subjects.module.subject import Switch
 from orthotrain.gates.subjects.module.switches import DDP, in_micro_batches
 from orthotrain.gates.subjects.module.tracing import Tracer, first_departure
@@ -26,7 +27,8 @@ from orthotrain.measures import Measure
 
 WEAKER = Note(
     "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
-    "graph: each gradient was held to differences of the loss under a fixed seed."
+    "graph: each gradient was held to differences of the loss under a fixed seed, and the outputs "
+    "were compared over many seeds."
 )
 REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
 COMPILED = "CompiledFunctionBackward"
@@ -37,35 +39,48 @@ class Comparison:
 
     traces = False
 
-    def __init__(self, context: ModuleContext, settings: Settings, trial: Trial) -> None:
-        self.context, self.settings, self.trial = context, settings, trial
+    def __init__(
+        self, context: ModuleContext, settings: Settings, trial: Trial, suspects: Sequence[str] = ()
+    ) -> None:
+        """`suspects` names the switches that the user wrote."""
+        self.context, self.settings, self.trial, self.suspects = context, settings, trial, suspects
         self.switches = context.switches_in(settings)
         self.failed_on: tuple[Observation, Observation] | None = None  # what it got and wanted
         self.telling = False  # whether anything was held tightly enough to mean something
 
     def measures(self) -> Iterator[Measure | Note]:
         reference = self._reference()
-        arrangement = [_in_this_process(x) for x in self.switches if x.rearranges]
-        rearranged = bool(arrangement)
+        if not reference.is_finite:
+            raise Declined("with no switch on, the loss or a gradient is not finite")
+        arranging = [switch for switch in self.switches if switch.rearranges]
         recipe = self.context.recipe(self.trial, self.switches)
         recipe = dataclasses.replace(recipe, loss_scale=reference.loss_scale)
         with hosting(recipe, self.context) as host:
             got = self._observe(host)
-            if reference.truth.drew and arrangement:
+            if recipe.outputs and not self.traces:
+                yield from _lost_outputs(got, reference)
+            if not reference.truth.drew:
+                yield from self._judge(got, reference, rearranged=bool(arranging))
+                return
+            if arranging:
                 # Masks can't be followed from one arrangement of the samples to another. So that
                 # is checked first with masks that keep everything, and then becomes the reference.
-                yield from (found := self._arrangement_alone(arrangement))
+                arrangement, found = self._arrangement(arranging)
+                yield from found
                 if not _hold(found):
                     return
-                reference, rearranged = self._reference(arrangement), False
-            if not reference.truth.drew:
-                yield from self._judge(got, reference, rearranged=rearranged)
-            elif self._drew_alike(got, reference):
+                if any(x.step and x.name in self.suspects for x in arranging):
+                    # It may run forward twice under other masks, as would its own reference.
+                    yield from self._against_differences(host, got, reference)
+                reference = self._reference(arrangement)
+            if self._drew_alike(got, reference, most_pairs=1):
                 yield from self._judge(got, reference)
             elif replayed := self._replaying_its_draws(host, got, reference):
                 yield from self._judge(got, replayed)
+            elif self._drew_alike(got, reference):
+                yield from self._judge(got, reference)
             else:
-                yield from self._without_its_draws(host, reference)
+                yield from self._without_its_draws(host, got, reference)
 
     def _reference(self, switches: Sequence[Switch] = (), neutral: bool = False) -> Reference:
         return self.context.reference(self.trial, switches, neutral=neutral, traces=self.traces)
@@ -86,6 +101,24 @@ class Comparison:
         label = f" ({self.trial})" if str(self.trial) else ""
         return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
 
+    def _arrangement(self, arranging: list[Switch]) -> tuple[list[Switch], list[Measure]]:
+        """Switches that place the samples as these do, and how they compare by themselves.
+
+        A switch's change to the model is left out, so that it won't be its own reference, unless
+        its batch is of no use without that change.
+        """
+        whole = [Switch(DDP, step=in_micro_batches) if x.name == DDP else x for x in arranging]
+        bare = [dataclasses.replace(x, model=None, context=None) for x in whole]
+        if bare != whole:
+            with suppress(Refused):
+                if _hold(found := self._arrangement_alone(bare)):
+                    return bare, found
+            if any(switch.isolated for switch in whole):
+                raise Declined(
+                    "masks can't be followed into a batch that only an isolated patch takes"
+                )
+        return whole, self._arrangement_alone(whole)
+
     def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
         plain, arranged = (self._reference(x, neutral=True) for x in ((), arrangement))
         followed = all(x.replay and x.replay.complete for x in (plain, arranged))
@@ -94,12 +127,15 @@ class Comparison:
                 "the model draws more than masks and noise, so it can't be followed from one "
                 "arrangement of the samples to another"
             )
+        rates, should = (_drop_rates(x.reader.draws) for x in (arranged, plain))
+        if rates != should and any(x.name in self.suspects for x in arrangement):
+            raise Mismatch(f"it drops with p in {rates}, where the reference has p in {should}")
         return self._judge(arranged.truth, plain, rearranged=True)
 
-    def _drew_alike(self, got: Pass, reference: Reference) -> bool:
+    def _drew_alike(self, got: Pass, reference: Reference, most_pairs: int | None = None) -> bool:
         """Under one seed it often does, and then agreeing within rounding is the proof of it."""
         same_end = got.generators == reference.truth.generators
-        return same_end and not self.traces and _hold(reference.compare(got, most_pairs=1))
+        return same_end and not self.traces and _hold(reference.compare(got, most_pairs))
 
     def _replaying_its_draws(self, host: Host, got: Pass, reference: Reference) -> Reference | None:
         """The reference under the draws that the combination made, if those can be read."""
@@ -109,33 +145,51 @@ class Comparison:
         own = reference.reader.draws
         if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
             return reference
-        replayed = Reference(reference.recipe, draws, traces=self.traces)
-        assert replayed.replay
-        if replayed.replay.rates:
-            drops, should = (1 - keep for keep in replayed.replay.rates)
-            raise Mismatch(f"it drops with p={drops:.4g} where the reference has p={should:.4g}")
-        if replayed.replay.complete:
-            return replayed
-        if _differ_by_whole_masks(draws, own):
-            raise Mismatch(f"it draws {len(draws)} dropout masks, and the reference {len(own)}")
-        return None
+        replaying = partial(Reference, reference.recipe, draws, traces=self.traces)
+        replayed = replaying()
+        replay = replayed.replay
+        assert replay
+        if not replay.complete:
+            if _differ_by_whole_masks(draws, own):
+                count, should = (sum(draw.kind == MASK for draw in x) for x in (draws, own))
+                raise Mismatch(f"it draws {count} dropout masks, and the reference {should}")
+            return None
+        if replay.rates:
+            drops, should_drop = (1 - keep for keep in replay.rates)
+            raise Mismatch(
+                f"it drops with p={drops:.4g} where the reference has p={should_drop:.4g}"
+            )
+        if replay.ambiguous:
+            return min(replayed, replaying(other_way=True), key=lambda one: _loss_gap(got, one))
+        return replayed
 
-    def _without_its_draws(self, host: Host, reference: Reference) -> Iterator[Measure | Note]:
+    def _without_its_draws(
+        self, host: Host, got: Pass, reference: Reference
+    ) -> Iterator[Measure | Note]:
+        """Differences hold backward to forward. The rest holds forward to the reference."""
         yield WEAKER
-        check = partial(check_differences, guide=reference.truth.observation)
+        yield from (slopes := self._against_differences(host, got, reference))
+        self.telling = bool(slopes)
+        if not _hold(slopes):
+            return
+        ours = host(partial(sample_outputs, first_seed=1))[0]
+        theirs = sample_outputs(Variant(reference.recipe), first_seed=1 + SEEDS)
+        rounding = reference.target(got, pairs=1).bounds
+        yield from self._labelled(list(compare_spreads(ours, theirs, rounding)))
+        if self.trial.training:
+            trial = dataclasses.replace(self.trial, training=False)
+            with suppress(Declined):
+                if not self.context.reference(trial).truth.drew:
+                    yield from Comparison(self.context, self.settings, trial).measures()
+
+    def _against_differences(self, host: Host, got: Pass, reference: Reference) -> list[Measure]:
+        check = partial(check_differences, guide=reference.target(got, pairs=1))
         measures: list[Measure] = host(check)[0]
         if not _hold(measures):
             # A gradient that the model stops on purpose is no slope of the reference either.
             excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
-        yield from self._labelled(measures)
-        self.telling = bool(measures)
-        # Differences can't tell if the forward pass is wrong. Without dropout the reference can.
-        if _hold(measures) and self.trial.training:
-            trial = dataclasses.replace(self.trial, training=False)
-            with suppress(Declined):
-                if not self.context.reference(trial).truth.drew:
-                    yield from Comparison(self.context, self.settings, trial).measures()
+        return self._labelled(measures)
 
 
 class Trace(Comparison):
@@ -163,7 +217,9 @@ class Trace(Comparison):
         departure = first_departure(got, target, self.context.subject.model, rearranged=rearranged)
         return self._labelled([departure] if departure else [])
 
-    def _without_its_draws(self, host: Host, reference: Reference) -> Iterator[Measure | Note]:
+    def _without_its_draws(
+        self, host: Host, got: Pass, reference: Reference
+    ) -> Iterator[Measure | Note]:
         return iter(())
 
 
@@ -171,16 +227,23 @@ def _hold(measures: Sequence[Measure]) -> bool:
     return all(measure.holds for measure in measures)
 
 
-def _in_this_process(switch: Switch) -> Switch:
-    """A switch that arranges the samples as this one does, and that a reference can have."""
-    if switch.name == DDP:
-        return Switch(DDP, step=in_micro_batches)
-    return dataclasses.replace(switch, model=None, context=None) if switch.isolated else switch
+def _lost_outputs(got: Pass, reference: Reference) -> Iterator[Note]:
+    """That is no fault, since a fused loss is meant to leave the logits out."""
+    if lost := [name for name in reference.truth.observation if name not in got.observation]:
+        yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
+
+
+def _loss_gap(got: Pass, reference: Reference) -> float:
+    return float((got.observation["loss"] - reference.truth.observation["loss"]).abs())
+
+
+def _drop_rates(draws: list[Draw]) -> list[float]:
+    return sorted({round(1 - draw.keep, 2) for draw in draws if draw.keep is not None})
 
 
 def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
     """Reading takes a second pass, and can be trusted only if that pass repeats the first."""
-    if COMPILED in got.written:
+    if COMPILED in got.functions:
         return None if got.drew else []
     try:
         readings: list[tuple[Pass, list[Draw] | None]] = host(_read)
@@ -204,8 +267,9 @@ def _read(variant: Variant) -> tuple[Pass, list[Draw] | None]:
 
 
 def _differ_by_whole_masks(a: list[Draw], b: list[Draw]) -> bool:
-    """Whether one list of masks is the other with some left out."""
+    """Whether one list of draws is the other with some masks left out."""
     fewer, more = sorted((a, b), key=len)
     remaining = iter(more)
     within = all(any(draw.fits(other) for other in remaining) for draw in fewer)
-    return within and len(fewer) < len(more) and all(draw.kind == MASK for draw in (*a, *b))
+    others = [sum(draw.kind != MASK for draw in draws) for draws in (a, b)]
+    return within and len(fewer) < len(more) and others[0] == others[1]

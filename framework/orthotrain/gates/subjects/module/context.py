@@ -106,7 +106,7 @@ class ModuleContext(Context):
         """`switches` arrange its samples, and `neutral` replaces its draws by constants."""
         recipe = self.recipe(trial, switches, widened=True)
         draws: Draws | None = NEUTRAL if neutral else None
-        key = trial, neutral, traces, *map(str, switches)
+        key = trial, neutral, traces, *((str(x), bool(x.model or x.context)) for x in switches)
         return self.cache.get(key, lambda: Reference(recipe, draws, traces=traces))
 
     @cached_property

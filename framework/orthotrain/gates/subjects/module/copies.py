@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.errors import Declined
+from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.subjects.module.batches import tensors_in
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
@@ -38,6 +39,13 @@ class PatchedCopy:
 
     def patch(self, change: Callable[[Any], object]) -> None:
         answer = change(self.model)
+        parts = answer if isinstance(answer, tuple | list) else ()
+        hides_one = any(isinstance(x, nn.Module) and x not in self.model.modules() for x in parts)
+        if hides_one or (callable(answer) and not isinstance(answer, nn.Module)):
+            raise Declined(
+                f"model= returned a {type(answer).__name__}, and must return an nn.Module or "
+                "change the model in place"
+            )
         # Methods that work in place return their own module, so a part of it is no replacement.
         if not isinstance(answer, nn.Module) or answer in self.model.modules():
             return
@@ -65,6 +73,8 @@ class PatchedCopy:
             new = old if old in kept else by_name.get(name)
             if new is not None and new.shape == old.shape:
                 found[name] = new
+                if new.requires_grad and name not in self._trained:
+                    raise Mismatch(f"{name} is frozen in the reference, and is trained here")
                 # A replacement that was loaded from the given model needs this copy's weights.
                 if new is not old and torch.equal(new, self.given.get_parameter(name).to(new)):
                     new.detach().copy_(self.source.get_parameter(name))

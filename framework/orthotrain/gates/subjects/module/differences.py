@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.gates.engine.bounds import FACTOR, Observation
+from orthotrain.gates.engine.bounds import FACTOR, Target
 from orthotrain.gates.subjects.module.references import USELESS
 from orthotrain.gates.subjects.module.subject import Loss
 from orthotrain.gates.subjects.module.variants import Variant
@@ -29,14 +29,15 @@ LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
 # A ReLU near its tie spoils a slope at one point, where a fault spoils it at any. So a slope fails
 # only if it also does at this many other points, each this share of the weights away.
 OTHER_POINTS, APART = 2, 0.03
+AGAINST_DIFFERENCES = "against differences of the loss"
 ALL = "of all weights"
 
 
-def check_differences(variant: Variant, guide: Observation) -> list[Measure]:
+def check_differences(variant: Variant, guide: Target) -> list[Measure]:
     """A measure of each weight's slope that can be found well enough to mean something.
 
-    The direction is between the pass's own gradient and that in `guide`, so that a gradient of zero
-    gets one too.
+    `guide` is the reference under other draws, and says how far rounding may take each gradient.
+    The direction is between its gradient and the pass's own, so that a gradient of zero gets one.
     """
     slopes = _Slopes(variant, guide)
     if broken := [name for name, x in slopes.gradients.items() if not x.isfinite().all()]:
@@ -54,14 +55,20 @@ def check_differences(variant: Variant, guide: Observation) -> list[Measure]:
 class _Slopes:
     """The gradient at the variant's present weights, and the loss around them."""
 
-    def __init__(self, variant: Variant, guide: Observation) -> None:
+    def __init__(self, variant: Variant, guide: Target) -> None:
         self.variant, seen = variant, variant.run()
         self.weights = {k: x.detach() for k, x in variant.weights.items() if x.is_floating_point()}
         self.gradients = {name: seen.observation[f"grad {name}"] for name in self.weights}
-        self.guides = {name: guide[f"grad {name}"] for name in self.weights}
+        self.guides = {name: guide.truth[f"grad {name}"] for name in self.weights}
+        # The norm of each gradient's rounding error, which no slope's error can pass.
+        self.rounding = {
+            k: guide.bounds[f"grad {k}"] * x.numel() ** 0.5 for k, x in self.weights.items()
+        }
         self.loss, self.epsilon = float(seen.observation["loss"]), seen.epsilon
         changes = (self._change(self.jitter(self.epsilon, seed)) for seed in range(3))
-        self.noise = FP32_EPSILON * abs(self.loss) + max(map(abs, changes))
+        # A loss in 16 bits may not move at all, and is then known only to its last digit.
+        noise = max(map(abs, changes)) or self.epsilon * abs(self.loss)
+        self.noise = noise + FP32_EPSILON * abs(self.loss)
 
     def measure(self, group: str) -> Measure | None:
         names = list(self.weights) if group == ALL else [group]
@@ -79,9 +86,9 @@ class _Slopes:
         if expected and self.noise:
             step = min(step, LARGEST_CHANGE * self.noise / expected)
 
-        rounding = 4 * self.epsilon * expected
+        rounding = math.hypot(*(self.rounding[name] for name in names))
         found, bound = self._slope(direction, step, claimed=slope, slack=rounding)
-        what = f"grad {group}, against differences of the loss"
+        what = f"grad {group}, {AGAINST_DIFFERENCES}"
         measure = Measure(what, abs(found - slope), bound + rounding)
         return measure if not measure.holds or measure.bound < USELESS * abs(slope) else None
 

@@ -17,6 +17,9 @@ from orthotrain.gates.engine.state import generator_of, generator_states, states
 from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
+UNIFORM = "rand"
+SAME_RATE = 0.004  # two rates are one if they are this close, as bf16 may have rounded either
+_SYNONYMS = {"uniform": UNIFORM, "normal": "randn"}
 # Operators whose result is nothing but the numbers that they drew.
 _PLAIN = (
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial"),
@@ -139,8 +142,10 @@ class Reader(_Watcher):
 class Replay(_Watcher):
     """Overwrites each draw of a forward pass with the next of `draws`."""
 
-    def __init__(self, device: torch.device, draws: Draws) -> None:
+    def __init__(self, device: torch.device, draws: Draws, *, other_way: bool = False) -> None:
+        """Some draws can be made into a mask in two ways, and `other_way` takes the second."""
         super().__init__(device)
+        self.other_way, self.ambiguous = other_way, False
         self._waiting = None if draws == NEUTRAL else list(draws)
         self._given: dict[bytes, Draw] = {}
         self._stuck = False
@@ -169,28 +174,49 @@ class Replay(_Watcher):
         return result[0].copy_(named["input"] * mask * scale), mask
 
     def _next(self, own: Draw) -> Draw | None:
+        """What to put in the place of the pass's `own` draw."""
         if own.values is None or self._stuck:
             return None
         if self._waiting is None:
             if own.kind != MASK and not own.values.is_floating_point():
                 return None
             return Draw(own.kind, torch.full_like(own.values, 1 if own.kind == MASK else 0.5))
-        if not (self._waiting and self._waiting[0].fits(own)):
+        if not self._waiting:
             return None
-        draw = self._waiting.pop(0)
-        if draw.keep is not None and own.keep is not None and abs(draw.keep - own.keep) > 1e-6:
-            self.rates = draw.keep, own.keep
+        draw = self._waiting[0]
+        if own.kind == MASK and own.keep is not None and draw.values is not None:
+            draw = self._as_mask(draw.kind, draw.values, draw.keep, own.keep)
+        if not draw.fits(own):
+            return None
+        del self._waiting[0]
         return draw
+
+    def _as_mask(self, kind: str, values: Tensor, rate: float | None, keep: float) -> Draw:
+        """Dropout by hand may compare uniform numbers with its rate, or draw what it drops."""
+        if kind == UNIFORM:
+            self.ambiguous = True
+            return Draw(MASK, values < keep if self.other_way else values > 1 - keep)
+        if kind == MASK and rate is not None:
+            keeps, drops = (abs(rate - one) < SAME_RATE for one in (keep, 1 - keep))
+            self.ambiguous |= keeps and drops
+            if not (keeps or drops):
+                self.rates = rate, keep
+            elif drops and (self.other_way or not keeps):
+                return Draw(MASK, ~values)
+        return Draw(kind, values)
 
 
 def _read(name: str, named: dict[str, Any], result: Any) -> Draw:
     if name == "native_dropout":
         return Draw(MASK, result[1].clone(), 1 - named["p"])
     if name.startswith("bernoulli"):
-        keep = named.get("p", 0.5 if name == "bernoulli_" else None)
-        return Draw(MASK, result != 0, keep if isinstance(keep, float) else None)
-    kind = name.removesuffix("_like").rstrip("_")
-    return Draw(kind, result.clone() if name.startswith(_PLAIN) else None)
+        rates = named.get("p", 0.5 if name == "bernoulli_" else named["self"])
+        return Draw(MASK, result != 0, float(torch.as_tensor(rates).double().mean()))
+    # Draws are of one kind only if they have one distribution, which other arguments may set.
+    names = "mean", "std", "from", "to", "low", "high", "lambd", "median", "sigma", "p"
+    parameters = [f"{key}={named[key]}" for key in names if isinstance(named.get(key), int | float)]
+    kind = " ".join([name.removesuffix("_like").rstrip("_"), *parameters])
+    return Draw(_SYNONYMS.get(kind, kind), result.clone() if name.startswith(_PLAIN) else None)
 
 
 def _attention_mask(named: dict[str, Any], again: Callable[..., Any]) -> Tensor:

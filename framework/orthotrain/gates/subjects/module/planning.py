@@ -31,9 +31,9 @@ class Planner:
         inapplicable = [x.check.settings for x in results if x.declined]
         self.switches = [x for x in switches if x.setting not in inapplicable]
 
-    def next_round(self, written: Collection[str]) -> list[Settings]:
-        """`written` names the switches that the user wrote."""
-        for plan in self._pairs(written), self._covers(), iter([self.largest()]):
+    def next_round(self, own: Collection[str]) -> list[Settings]:
+        """`own` names the switches that the user wrote."""
+        for plan in self._pairs(own), self._covers(), iter([self.largest()]):
             if new := [one for one in distinct(plan) if one and one not in self.tried]:
                 return new
         return []
@@ -46,7 +46,7 @@ class Planner:
                 settings |= switch.setting
         return {x.name: settings[x.name] for x in self.switches if x.name in settings}
 
-    def _pairs(self, written: Collection[str]) -> Iterator[Settings]:
+    def _pairs(self, own: Collection[str]) -> Iterator[Settings]:
         for a, b in itertools.combinations(self.switches, 2):
             if a.name == b.name or any(x.slow or x.isolated for x in (a, b)):
                 continue
@@ -54,7 +54,7 @@ class Planner:
             if len(passed) == 2:
                 wanted = AUTOCAST not in (a.name, b.name) and self.gate.level != "brief"
             else:  # what was refused alone may need the other, as some kernels need 16 bits
-                enables = any(x.name == AUTOCAST or x.name in written for x in passed)
+                enables = any(x.name == AUTOCAST or x.name in own for x in passed)
                 wanted = enables and any(x.setting in self.refused for x in (a, b))
             if wanted:
                 yield a.setting | b.setting

@@ -21,7 +21,7 @@ from orthotrain.gates.subjects.module.batches import tensors_in
 from orthotrain.gates.subjects.module.draws import NEUTRAL, Draws, Reader, Replay
 from orthotrain.gates.subjects.module.rounding import Rounding
 from orthotrain.gates.subjects.module.tracing import Tracer
-from orthotrain.gates.subjects.module.variants import Pass, Recipe, Refused, Variant
+from orthotrain.gates.subjects.module.variants import SMALLEST_FP16, Pass, Recipe, Refused, Variant
 from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 
 
@@ -40,8 +40,15 @@ USELESS = 0.5  # a bound of this share of a gradient's size could hardly be fail
 class Reference:
     """The pass of a recipe under plain attention, with its own draws or with `draws` replayed."""
 
-    def __init__(self, recipe: Recipe, draws: Draws | None = None, *, traces: bool = False) -> None:
-        self.recipe, self.draws, self.traces = recipe, draws, traces
+    def __init__(
+        self,
+        recipe: Recipe,
+        draws: Draws | None = None,
+        *,
+        other_way: bool = False,  # as `Replay` has it
+        traces: bool = False,
+    ) -> None:
+        self.recipe, self.draws, self.other_way, self.traces = recipe, draws, other_way, traces
         self.reader = Reader(recipe.device)
         self.truth, self.replay = self.run(self.reader)
         self.sizes = sizes_of(self.truth.observation)
@@ -52,7 +59,9 @@ class Reference:
         variant, replay = Variant(self.recipe), None
         inside = [sdpa_kernel(SDPBackend.MATH), *watchers]
         if self.draws is not None:
-            inside.append(replay := Replay(self.recipe.device, self.draws))
+            inside.append(
+                replay := Replay(self.recipe.device, self.draws, other_way=self.other_way)
+            )
         if self.draws == NEUTRAL:  # cuDNN's recurrent layers would hide their masks
             inside.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
         if size:
@@ -71,7 +80,7 @@ class Reference:
         """A power of two that takes the largest gradient near the top of fp16's range."""
         seen = self.truth.observation
         top = self.truth.count * max(largest(x) for name, x in seen.items() if is_gradient(name))
-        return min(2.0 ** math.floor(math.log2(2**12 / top)), 2.0**24) if top > 0 else 1.0
+        return min(2.0 ** math.floor(math.log2(2**12 / top)), 2.0**64) if top > 0 else 1.0
 
     def repeats(self) -> bool:
         """Whether the same pass still gives the same."""
@@ -115,6 +124,7 @@ class Reference:
         )
         for name in filter(is_gradient, truth):
             target.bounds[name] += got.underflow * terms**0.5
+        target.bounds["loss"] += SMALLEST_FP16 if got.underflow else 0
         return target
 
     def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:

@@ -23,7 +23,7 @@ class Selection:
             arguments = {"model": subject.model, "batch": subject.batch}
             axes |= _axes(plugin.collect("orthotrain_switches", Switch, **arguments))
         axes |= _axes(own)
-        self.written = list(_axes(own))  # the names of the axes that the user wrote
+        self.own = list(_axes(own))  # the names of the axes that the user wrote
         self.built_in = {x.name for x in built_in if any(x is y for y in axes[x.name])}
         self.omitted: list[tuple[str, str]] = []  # the name of an axis, and why it isn't varied
 
@@ -36,7 +36,7 @@ class Selection:
             names = list(self.only)
         elif names is not None and not names:
             raise UsageError(f"No switch was named. Choose from {', '.join(axes)}.")
-        for name in (name for name in names or () if name not in axes):
+        for name in (x for x in names or subject.default_switches or () if x not in axes):
             closest = "".join(
                 f" Did you mean {x}?" for x in difflib.get_close_matches(name, axes, 1)
             )

@@ -48,7 +48,9 @@ class ModuleSuite(Suite):
             selection.leave_out(inapplicable(self.context, selection.built_in))
 
         self.checks = []
-        is_hand_written = self.reference.truth.written - {COMPILED} or self.reference.reader.redrew
+        is_hand_written = (
+            self.reference.truth.functions - {COMPILED} or self.reference.reader.redrew
+        )
         if is_hand_written and gate.layer in (None, "invariants") and not selection.only_one:
             self.checks.append(OwnBackward({}))
         if gate.layer in (None, "orthogonality"):
@@ -66,7 +68,7 @@ class ModuleSuite(Suite):
         planner = self._planner(results, findings)
         if self.selection.only_one or not planner.tried:
             return []
-        return [self._check(one) for one in planner.next_round(self.selection.written)]
+        return [self._check(one) for one in planner.next_round(self.selection.own)]
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         # A reference whose backward draws other masks makes any switch look wrong.
@@ -111,7 +113,7 @@ class ModuleSuite(Suite):
         selection = self.selection
         named: dict[str, Callable[[Settings], bool]] = {}
         for switch in () if selection.only_one else selection.switches:
-            if switch.name in selection.written:
+            if switch.name in selection.own:
                 named[str(switch)] = partial(includes, part=switch.setting)
             elif switch.name in selection.named:
                 named[switch.name] = partial(_varies, switch.name)
@@ -119,7 +121,7 @@ class ModuleSuite(Suite):
 
     def _check(self, settings: Settings) -> Combination:
         ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
-        return Combination(ordered, tuple(self.selection.written))
+        return Combination(ordered, tuple(self.selection.own))
 
     def _planner(self, results: list[Result], findings: list[Finding]) -> Planner:
         tried = [result for result in results if isinstance(result.check, Combination)]

@@ -30,8 +30,8 @@ def built_in_switches(device: torch.device) -> list[Switch]:
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
     backends = _BACKENDS | (_GPU_BACKENDS if device.type == "cuda" else {})
     return [
-        Switch(CHECKPOINT, "on", model=partial(checkpoint_blocks, reentrant=False)),
-        Switch(CHECKPOINT, "reentrant", model=partial(checkpoint_blocks, reentrant=True)),
+        _Checkpoints(reentrant=False).switch("on"),
+        _Checkpoints(reentrant=True).switch("reentrant"),
         *(
             Switch(AUTOCAST, name, context=partial(torch.autocast, device.type, dtype))
             for name, dtype in dtypes.items()
@@ -43,13 +43,37 @@ def built_in_switches(device: torch.device) -> list[Switch]:
     ]
 
 
-def checkpoint_blocks(model: nn.Module, *, reentrant: bool) -> None:
-    blocks = dict.fromkeys(_repeated_blocks(model))  # a shared block is wrapped only once
-    if not blocks:
-        raise Declined("the model has no repeated blocks to checkpoint")
-    all_train = all(weight.requires_grad for weight in model.parameters())
-    for block in blocks:
-        block.forward = partial(_checkpointed, block.forward, reentrant, all_train)
+class _Checkpoints:
+    """Puts one around each repeated block, and declines if the loss reaches none of them."""
+
+    def __init__(self, *, reentrant: bool) -> None:
+        self.reentrant, self._reached = reentrant, False
+
+    def switch(self, value: str) -> Switch:
+        return Switch(CHECKPOINT, value, model=self._wrap, context=self._requiring_a_call)
+
+    def _wrap(self, model: nn.Module) -> None:
+        blocks = dict.fromkeys(_repeated_blocks(model))  # a shared block is wrapped only once
+        if not blocks:
+            raise Declined("the model has no repeated blocks to checkpoint")
+        all_train = all(weight.requires_grad for weight in model.parameters())
+        for block in blocks:
+            block.forward = partial(self._call, block.forward, all_train)
+
+    def _call(
+        self, forward: Callable[..., Any], all_train: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._reached = True
+        if self.reentrant:
+            return _reentrant(forward, all_train, args, kwargs)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+    @contextmanager
+    def _requiring_a_call(self) -> Iterator[None]:
+        self._reached = False
+        yield
+        if not self._reached:
+            raise Declined("the loss never calls the model's repeated blocks")
 
 
 def _repeated_blocks(parent: nn.Module) -> Iterator[nn.Module]:
@@ -68,12 +92,10 @@ def _repeated_blocks(parent: nn.Module) -> Iterator[nn.Module]:
             yield from _repeated_blocks(child)
 
 
-def _checkpointed(
-    forward: Callable[..., Any], reentrant: bool, all_train: bool, /, *args: Any, **kwargs: Any
+def _reentrant(
+    forward: Callable[..., Any], all_train: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if not reentrant:
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-    # A reentrant checkpoint follows only tensors that are passed and returned one by one.
+    """A reentrant checkpoint follows only tensors that are passed and returned one by one."""
     inputs, input_tree = tree_flatten((args, kwargs))
     if all_train and not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         # The block is fed the batch itself, which a script has to mark as taking a gradient.

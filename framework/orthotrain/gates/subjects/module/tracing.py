@@ -15,7 +15,7 @@ from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.module.batches import tensors_in
 from orthotrain.gates.subjects.module.draws import in_backward
-from orthotrain.gates.subjects.module.variants import Pass, Variant, observed
+from orthotrain.gates.subjects.module.variants import Pass, Variant, observed, takes_hooks
 from orthotrain.measures import Measure
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
@@ -55,7 +55,7 @@ class Tracer:
     def run(self, *watchers: Any) -> Pass:
         with ExitStack() as hooks:
             for name, module in self.variant.copy.modules().items():
-                if not isinstance(module, torch.jit.ScriptModule):
+                if takes_hooks(module):
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(self._enter, name))
                     )

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from orthotrain.errors import Declined, UsageError, one_line
 from orthotrain.gates.engine.bounds import Observation, is_gradient
@@ -26,10 +28,11 @@ from orthotrain.gates.subjects.module.switches import AUTOCAST
 
 # Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
 BACK_OFF, MOST_BACK_OFFS = 16, 4
+SMALLEST_FP16 = 2.0**-24
 
 
 class Refused(Declined):
-    """The model raised an error in its forward pass, so it gave no result that could be wrong."""
+    """Forward raised an error, or backward isn't implemented, so no result could be wrong."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Pass:
     underflow: float = 0.0  # the smallest gradient that fp16 could hold in it
     count: float = 1.0  # that its summed loss and gradients were divided by
     is_mean: bool = False  # whether the loss gave a scalar, and no count
-    written: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
+    functions: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
+    keeps_state: bool = False  # whether it changed a buffer
     generators: bytes = b""  # the state that it left PyTorch's generators in
     drew: bool = False  # from those
     drew_in_python: bool = False  # from Python's generator or NumPy's, which can't be followed
@@ -67,7 +71,7 @@ class Variant:
     """Raises `Declined` if a switch can't be applied. Each pass starts from the same state."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.device = recipe, recipe.device
+        self.recipe, self.device, self.seed = recipe, recipe.device, recipe.seed
         seed_generators(recipe.seed, self.device)
         self.copy = PatchedCopy(recipe.model, recipe.given, widened=recipe.widened)
         self.batch = map_tensors(_leaf, recipe.batch)
@@ -84,6 +88,11 @@ class Variant:
         self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
+        self._autocast_to: set[torch.dtype] = set()
+        if any(switch.model for switch in recipe.switches):  # which may autocast inside forward
+            for module in model.modules():
+                if [*module.parameters(recurse=False)] and takes_hooks(module):
+                    module.register_forward_pre_hook(self._note_autocast)
         self._scale, self._in_backward = recipe.loss_scale, False
 
     def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
@@ -106,7 +115,7 @@ class Variant:
         self._restart()
         before = generator_states(self.device), python_generator_states()
         with self._telling_refusals(), warnings.catch_warnings(action="ignore"), ExitStack() as on:
-            if recipe.outputs:
+            if recipe.outputs and takes_hooks(self.model):
                 on.enter_context(self.model.register_forward_hook(lambda *x: outputs.append(x[2])))
             for switch in (switch for switch in recipe.switches if switch.context):
                 with _applying(switch):
@@ -115,6 +124,7 @@ class Variant:
                 on.enter_context(watcher)
             total, seen.count = step(self.model, batch, recipe.loss)
 
+        seen.keeps_state = any(not torch.equal(x, was) for x, was in self._buffers)
         seen.generators = generator_states(self.device)
         seen.drew_in_python = python_generator_states() != before[1]
         moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
@@ -139,49 +149,46 @@ class Variant:
         answer = loss(model, batch)
         seen.is_mean = isinstance(answer, Tensor)
         total, count = _total_and_count(answer, sample_count(batch))
-        dtypes = {x.dtype for x in model.parameters() if x.is_floating_point()}
-        if torch.is_autocast_enabled(self.device.type):
-            dtypes.add(torch.get_autocast_dtype(self.device.type))
+        self._note_autocast()
+        dtypes = self._autocast_to | {x.dtype for x in model.parameters() if x.is_floating_point()}
         tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # it has fp16's digits
         seen.epsilon = max(seen.epsilon, tf32, *(torch.finfo(x).eps for x in dtypes))
         if torch.float16 in dtypes:
-            seen.underflow = torch.finfo(torch.float16).tiny * torch.finfo(torch.float16).eps
-        seen.written |= self._written_nodes(total)
+            seen.underflow = SMALLEST_FP16
+        functions, leaves = _walk(total)
+        seen.functions |= functions
+        if leaves & set(self.recipe.given.parameters()):
+            raise UsageError(
+                "The loss reaches the model that you passed in, and the gates work on copies of "
+                "it.\nHave the loss, each switch and any hooks use the model that they are given."
+            )
         if backward and total.requires_grad:
             self._in_backward = True
-            with ExitStack() as outside:
+            with ExitStack() as stack:
                 if any(switch.name == AUTOCAST for switch in self.recipe.switches):
-                    outside.enter_context(torch.autocast(self.device.type, enabled=False))
+                    stack.enter_context(torch.autocast(self.device.type, enabled=False))
+                for weight in leaves - {*model.parameters(), *self.model.parameters()}:
+                    if isinstance(weight, nn.Parameter):  # the caller's, such as a criterion's
+                        stack.callback(setattr, weight, "grad", weight.grad)
+                        weight.grad = None
                 (total * self._scale if seen.underflow else total).backward()
             self._in_backward = False
         return total.detach(), count
 
+    def _note_autocast(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(self.device.type):
+            self._autocast_to.add(torch.get_autocast_dtype(self.device.type))
+
     def _restart(self) -> None:
         self._in_backward = False
         self.model.zero_grad()
+        torch.clear_autocast_cache()  # which the caller's own autocast would keep between passes
         for buffer, values in self._buffers:
             if not torch.equal(buffer, values):
                 buffer.detach().copy_(values)
         for generator, state in self._generators.items():
             generator.set_state(state)
-        seed_generators(self.recipe.seed, self.device)
-
-    def _written_nodes(self, total: Tensor) -> set[str]:
-        """Walks the graph before backward, which must never reach the caller's own weights."""
-        theirs = set(self.recipe.given.parameters())
-        nodes, waiting = set[Any](), [total.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in nodes:
-                if getattr(node, "variable", None) in theirs:
-                    raise UsageError(
-                        "The loss reaches the model that you passed in, and the gates work on "
-                        "copies of it.\nHave the loss, each switch and any hooks use the model "
-                        "that they are given."
-                    )
-                nodes.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-        written = torch.autograd.function.BackwardCFunction
-        return {type(node).__name__ for node in nodes if isinstance(node, written)}
+        seed_generators(self.seed, self.device)
 
     @contextmanager
     def _telling_refusals(self) -> Iterator[None]:
@@ -194,6 +201,10 @@ class Variant:
             if self._in_backward and not cannot:
                 raise
             raise Refused(f"it raised {one_line(error)}") from error
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
 
 
 def observed(x: Tensor) -> Tensor:
@@ -214,12 +225,24 @@ def _applying(switch: Switch) -> Iterator[None]:
         raise Declined(message, setting=str(switch), reason=reason) from error
 
 
+def _walk(total: Tensor) -> tuple[set[str], set[Tensor]]:
+    """The names of the autograd.Functions in a loss's graph, and the tensors at its leaves."""
+    nodes, waiting = set[Any](), [total.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    functions = {type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)}
+    return functions, {node.variable for node in nodes if hasattr(node, "variable")}
+
+
 def _total_and_count(answer: Any, samples: int) -> tuple[Tensor, float]:
     if isinstance(answer, Tensor) and answer.numel() == 1:
         return at_least_fp32(answer).reshape(()) * samples, samples
     if isinstance(answer, tuple) and len(answer) == 2:
         total, count = answer
-        if isinstance(total, Tensor) and total.numel() == 1 == torch.as_tensor(count).numel():
+        is_number = isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)
+        if isinstance(total, Tensor) and total.numel() == 1 and is_number:
             return at_least_fp32(total).reshape(()), float(count)
     got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
     raise UsageError(f"The loss must return a scalar tensor, or (sum, count). It gave {got}.")

@@ -1,14 +1,17 @@
 """Refuses, before any check runs, a subject that the gates couldn't give a true verdict on."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
+import torch
 from torch import nn
 from torch.nn.attention import sdpa_kernel
 
 from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import difference, is_gradient, size_of
-from orthotrain.gates.subjects.module.batches import sample_count, tensors_in
+from orthotrain.gates.subjects.module.batches import halves, sample_count, tensors_in
 from orthotrain.gates.subjects.module.context import ModuleContext, Trial
 from orthotrain.gates.subjects.module.copies import copy_of
 from orthotrain.gates.subjects.module.references import Reference
@@ -34,6 +37,8 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
         subject = plugin.call("orthotrain_adapt_subject", subject=subject) or subject
     if next(tensors_in(subject.batch), None) is None:
         raise UsageError("The batch must be a tensor, or a tuple or dict of them.")
+    if not isinstance(subject.more_batches, Mapping):
+        raise UsageError("more_batches must be a dict, with a label for each batch.")
     if subject.loss is None and not isinstance(subject.batch, Mapping):
         raise UsageError(
             "The default loss is model(**batch).loss, and this batch is no dict.\nPass one, such "
@@ -47,6 +52,11 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
 def _vet_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UsageError(
+            "A scripted model can't be copied with its weights.\nGate the module that it was made "
+            'from, with Switch("script", model=torch.jit.script).'
+        )
     weights = list(model.parameters())
     if any(map(nn.parameter.is_lazy, weights)):
         raise UsageError("The model has lazy modules. Call it once, to give them their weights.")
@@ -100,10 +110,10 @@ def vetted_reference(context: ModuleContext) -> Reference:
 
 def inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str, str]:
     """The built-in axes that would change nothing here, and so would pass without checking."""
-    chosen, reasons = {switch.name for switch in context.switches} & {*built_in}, {}
-    if sample_count(context.subject.batch) < 2:
-        for name in chosen & {MICRO_BATCHES, DDP}:
-            reasons[name] = "the batch has only one sample"
+    chosen = {switch.name for switch in context.switches} & {*built_in}
+    reasons: dict[str, str] = {}
+    if (splitting := chosen & {MICRO_BATCHES, DDP}) and (why := _cannot_split(context)):
+        reasons |= dict.fromkeys(sorted(splitting), why)
     if SDPA in chosen:
         try:  # with no back end allowed, any call of it raises
             Variant(context.recipe(Trial())).run(sdpa_kernel([]), backward=False)
@@ -113,3 +123,17 @@ def inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str,
         except Refused:
             pass
     return reasons
+
+
+def _cannot_split(context: ModuleContext) -> str | None:
+    recipe = context.recipe(Trial())
+    if sample_count(recipe.batch) < 2:
+        return "the batch has only one sample"
+    with suppress(Refused):
+        parts = (dataclasses.replace(recipe, batch=part) for part in halves(recipe.batch))
+        first, second = (Variant(part).run().observation for part in parts)
+        if all(first[name].equal(second[name]) for name in first if is_gradient(name)):
+            return (
+                "both halves of the batch give the same, as if the loss took its samples elsewhere"
+            )
+    return None
