@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-import torch
-
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.subjects.module.compiling import forget_compiled
 from orthotrain.gates.subjects.module.context import ModuleContext, Trial
 from orthotrain.gates.subjects.module.differences import check_differences
-from orthotrain.gates.subjects.module.draws import MASK, Draw, Reader
+from orthotrain.gates.subjects.module.draws import Draw, Reader
 from orthotrain.gates.subjects.module.hosts import Host, hosting
+from orthotrain.gates.subjects.module.matching import under_its_draws
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.spreads import SEEDS, compare_spreads, sample_outputs
 from orthotrain.gates.subjects.module.subject import Switch
@@ -31,7 +29,6 @@ WEAKER = Note(
     "were compared over many seeds."
 )
 REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
-COMPILED = "CompiledFunctionBackward"
 
 
 class Comparison:
@@ -75,7 +72,7 @@ class Comparison:
                 reference = self._reference(arrangement)
             if self._drew_alike(got, reference, most_pairs=1):
                 yield from self._judge(got, reference)
-            elif replayed := self._replaying_its_draws(host, got, reference):
+            elif replayed := under_its_draws(host, got, reference):
                 yield from self._judge(got, replayed)
             elif self._drew_alike(got, reference):
                 yield from self._judge(got, reference)
@@ -136,32 +133,6 @@ class Comparison:
         """Under one seed it often does, and then agreeing within rounding is the proof of it."""
         same_end = got.generators == reference.truth.generators
         return same_end and not self.traces and _hold(reference.compare(got, most_pairs))
-
-    def _replaying_its_draws(self, host: Host, got: Pass, reference: Reference) -> Reference | None:
-        """The reference under the draws that the combination made, if those can be read."""
-        draws = _read_draws(host, got)
-        if draws is None:
-            return None
-        own = reference.reader.draws
-        if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
-            return reference
-        replaying = partial(Reference, reference.recipe, draws, traces=self.traces)
-        replayed = replaying()
-        replay = replayed.replay
-        assert replay
-        if not replay.complete:
-            if _differ_by_whole_masks(draws, own):
-                count, should = (sum(draw.kind == MASK for draw in x) for x in (draws, own))
-                raise Mismatch(f"it draws {count} dropout masks, and the reference {should}")
-            return None
-        if replay.rates:
-            drops, should_drop = (1 - keep for keep in replay.rates)
-            raise Mismatch(
-                f"it drops with p={drops:.4g} where the reference has p={should_drop:.4g}"
-            )
-        if replay.ambiguous:
-            return min(replayed, replaying(other_way=True), key=lambda one: _loss_gap(got, one))
-        return replayed
 
     def _without_its_draws(
         self, host: Host, got: Pass, reference: Reference
@@ -233,43 +204,5 @@ def _lost_outputs(got: Pass, reference: Reference) -> Iterator[Note]:
         yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
 
 
-def _loss_gap(got: Pass, reference: Reference) -> float:
-    return float((got.observation["loss"] - reference.truth.observation["loss"]).abs())
-
-
 def _drop_rates(draws: list[Draw]) -> list[float]:
     return sorted({round(1 - draw.keep, 2) for draw in draws if draw.keep is not None})
-
-
-def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
-    """Reading takes a second pass, and can be trusted only if that pass repeats the first."""
-    if COMPILED in got.functions:
-        return None if got.drew else []
-    try:
-        readings: list[tuple[Pass, list[Draw] | None]] = host(_read)
-    except Refused:
-        return None
-    again = readings[0][0]
-    first, second = (one.observation["loss"] for one in (got, again))
-    same_loss = torch.allclose(first, second, rtol=64 * got.epsilon, equal_nan=True)
-    if again.generators != got.generators or not same_loss:
-        host(lambda _: forget_compiled())  # which has learned to skip what ran under the reader
-        return None
-    if any(draws is None for _, draws in readings):
-        return None
-    return [draw for _, draws in readings for draw in draws or ()]
-
-
-def _read(variant: Variant) -> tuple[Pass, list[Draw] | None]:
-    reader = Reader(variant.device)
-    seen = variant.run(reader)
-    return seen, reader.draws if reader.saw_all(seen.generators) else None
-
-
-def _differ_by_whole_masks(a: list[Draw], b: list[Draw]) -> bool:
-    """Whether one list of draws is the other with some masks left out."""
-    fewer, more = sorted((a, b), key=len)
-    remaining = iter(more)
-    within = all(any(draw.fits(other) for other in remaining) for draw in fewer)
-    others = [sum(draw.kind != MASK for draw in draws) for draws in (a, b)]
-    return within and len(fewer) < len(more) and others[0] == others[1]

@@ -4,6 +4,8 @@ import sys
 
 import torch
 
+COMPILED = "CompiledFunctionBackward"  # a compiled graph's node in autograd's graph
+
 
 def compiled_graphs() -> int:
     """How many graphs were captured since `forget_compiled`."""

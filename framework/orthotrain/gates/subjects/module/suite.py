@@ -13,7 +13,8 @@ from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.subjects.module.causes import known_cause
 from orthotrain.gates.subjects.module.checks import Combination, FirstDeparture, OwnBackward
-from orthotrain.gates.subjects.module.comparing import COMPILED, REDREW, WEAKER
+from orthotrain.gates.subjects.module.comparing import REDREW, WEAKER
+from orthotrain.gates.subjects.module.compiling import COMPILED
 from orthotrain.gates.subjects.module.context import ModuleContext
 from orthotrain.gates.subjects.module.planning import Planner
 from orthotrain.gates.subjects.module.selecting import Selection
@@ -24,6 +25,10 @@ from orthotrain.gates.subjects.module.vetting import adapted, inapplicable, vett
 from orthotrain.registry import Registry
 
 AS_GIVEN = {"model": "as given"}  # the culprit of a failure that takes no switch
+IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.")
+UNCOMPILED = Note(
+    "Copies of a module lose its .compile(), so it was gated without. Name the switch compile."
+)
 
 
 class ModuleSuite(Suite):
@@ -104,9 +109,12 @@ class ModuleSuite(Suite):
         return f"The largest combination that passed: {describe(safe)}" if findings and safe else ""
 
     def notes(self) -> list[Note]:
-        if any(module.training for module in self.subject.model.modules()):
-            return []
-        return [Note("The model is in eval mode, so it was gated with its dropout off.")]
+        modules = list(self.subject.model.modules())
+        holds = {
+            IN_EVAL: not any(module.training for module in modules),
+            UNCOMPILED: any(module._compiled_call_impl for module in modules),
+        }
+        return [note for note, applies in holds.items() if applies]
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
         """Each switch that the user wrote, and some value of each axis that they named."""
