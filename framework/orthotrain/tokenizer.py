@@ -82,7 +82,7 @@ class Tokenizer(ABC):
 
     def has_start(self, text: str) -> bool:
         """Whether `text` spells out `start` itself, so that adding it would give it twice."""
-        return bool(self._start_text) and text.lstrip().startswith(self._start_text)
+        return bool(self._start_text) and text.startswith(self._start_text)
 
     def has_end_between(self, before: str, after: str) -> bool:
         """Whether two documents already spell out `end` where they meet."""

@@ -107,7 +107,7 @@ class Trainer:
         )
 
         # Load the corpus. Its vocabulary completes the config.
-        corpus = load_corpus(config.data, start.tokenizer)
+        corpus = load_corpus(config.data, start.tokenizer, resuming=history.corpus)
         vocab_size = start.model.vocab_size or corpus.vocab_size
         model_config = replace(start.model, vocab_size=vocab_size)
         config = replace(config, model=model_config, init_from=start.init_from)

@@ -39,6 +39,8 @@ class EventWriter(Listener):
         # The table opens with the first five metrics by name, and val/loss comes last.
         best = summary.scalar("best/val_loss", run.result.best_val_loss)
         self._add(run, summary.scalar("val/loss", loss), best)
+        losses = run.result.source_val_losses
+        self._add(run, *(summary.scalar(f"val/loss/{name}", x) for name, x in losses.items()))
         for name, parameter in run.model.named_parameters() if self.histograms else ():
             values = getattr(parameter, "to_local", parameter.detach)()  # under FSDP, one shard
             self._add(run, summary.histogram(f"weights/{name}", values, bins=64))

@@ -149,7 +149,8 @@ def test_a_fine_tune_takes_its_dropout_and_length_from_the_source(source, text, 
     assert settings("a", f"resume={tmp_path / 'a'}", "trainer.steps=2") == (0, 0.25, 48)
     with pytest.raises(SystemExit, match="2"):
         settings("d")
-    assert "Set init_from" in capsys.readouterr().err
+    assert "resolving" not in (message := capsys.readouterr().err)
+    assert "Set init_from" in message
 
 
 class Initialised(Decoder):

@@ -33,7 +33,7 @@ def test_with_no_arguments_it_learns_more_than_letter_counts(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     assert exit_status("train") == 0
     (folder,) = (tmp_path / "runs").iterdir()
-    tokens = load_corpus(DataConfig()).train
+    tokens = load_corpus(DataConfig()).train[0].tokens
     shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
     outcome = result(folder)
     assert outcome["val_loss"] < -(shares * np.log(shares)).sum() - 0.8

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 
 from orthotrain import DataConfig
@@ -7,11 +10,24 @@ TEXT = "Où est le café?\nIt is here.\n\n" * 40
 
 
 def load(path, **settings):
-    return load_corpus(DataConfig(path=str(path), **{k: str(v) for k, v in settings.items()}))
+    named = {k: str(v) if isinstance(v, Path) else v for k, v in settings.items()}
+    return load_corpus(DataConfig(path=path, **named))
+
+
+def train_ids(corpus, source=0):
+    return np.asarray(corpus.train[source].tokens).tolist()
+
+
+def val_ids(corpus, source=0):
+    return np.asarray(corpus.val[source].tokens).tolist()
 
 
 def all_ids(corpus):
-    return np.concatenate([corpus.train, corpus.val]).tolist()
+    return train_ids(corpus) + val_ids(corpus)
+
+
+def rows(*texts, field="text"):
+    return "".join(json.dumps({"id": 1, field: text}) + "\n" for text in texts)
 
 
 def write(path, content):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from orthotrain import ModelConfig, UsageError
 from orthotrain.data import Batches, Corpus
-from orthotrain.data.corpus import Part
+from orthotrain.data.corpus import Part, Source
 from orthotrain.data.order import sample_starts, windows_in_epoch
 from orthotrain.data.token_files import Summary
 from orthotrain.tokenizer import IdTokenizer
@@ -16,8 +16,9 @@ SEEDS = st.integers(0, 2**64 - 1)
 
 def counting(tokens, *, length=8, batch_size=4, seed=0):
     """Batches of a corpus in which each token is its own position."""
+    train, val = np.split(np.arange(tokens), [tokens * 9 // 10])
     part = Part("counting.npy", np.arange(tokens), Summary(tokens - 1, ""))
-    corpus = Corpus(IdTokenizer(tokens), part)
+    corpus = Corpus(IdTokenizer(tokens), [Source("", train, 1)], [Source("", val, 1)], [part])
     return Batches(corpus, ModelConfig(sequence_length=length), batch_size, seed)
 
 
@@ -82,7 +83,7 @@ def test_validation_counts_each_held_out_target_once_up_to_the_cap(tokens, cap):
         assert inputs.shape == targets.shape == (4, 8)
         assert torch.equal(inputs[targets != -100] + 1, targets[targets != -100])
         counted += targets[targets != -100].tolist()
-    held_out = batches.corpus.val[1:].tolist()
+    held_out = batches.corpus.val[0].tokens[1:].tolist()
     assert len(set(counted)) == len(counted) == min(len(held_out), cap or tokens)
     assert set(counted) <= set(held_out)
 

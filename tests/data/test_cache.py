@@ -1,3 +1,4 @@
+import gzip
 import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from orthotrain import UsageError
-from orthotrain.data import cache, corpus
+from orthotrain.data import cache, reading
 from tests.data.corpora import TEXT, all_ids, load, write
 from tests.data.families import save_tokenizer, trained
 
@@ -15,7 +16,7 @@ from tests.data.families import save_tokenizer, trained
 @pytest.fixture
 def passes():
     """Counts the times that a source is tokenized."""
-    with mock.patch.object(corpus, "tokenize", wraps=corpus.tokenize) as spy:
+    with mock.patch.object(reading, "tokenize", wraps=reading.tokenize) as spy:
         yield spy
 
 
@@ -33,7 +34,7 @@ def test_a_source_is_tokenized_once_until_it_changes(
     path = write(tmp_path / "text" / "a.txt", TEXT)
     first, again = load(path.parent), load(path.parent)
     assert (passes.call_count, again.fingerprint) == (1, first.fingerprint)
-    assert isinstance(again.train, np.memmap)
+    assert isinstance(again.train[0].tokens, np.memmap)
 
     edited, before = TEXT.replace("here", "gone"), path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # until the clock has ticked
@@ -59,7 +60,7 @@ def test_parallel_jobs_share_one_pass(tmp_path, passes):
     with ThreadPoolExecutor(4) as pool:
         corpora = list(pool.map(load, [path] * 4))
     assert passes.call_count == 1
-    assert all(bytes(one.train) + bytes(one.val) == path.read_bytes() for one in corpora)
+    assert all(bytes(one.parts[0].tokens) == path.read_bytes() for one in corpora)
 
 
 @pytest.mark.parametrize("damaged", ["*.tokens", "*.json"])
@@ -68,6 +69,19 @@ def test_a_damaged_entry_is_made_again(tmp_path, folder, damaged):
     load(path)
     os.truncate(next(folder.glob(damaged)), 10)
     assert bytes(all_ids(load(path))) == TEXT.encode()
+
+
+@pytest.mark.parametrize("hashed_up_to", [cache.HASHED_UP_TO, 0], ids=["small", "large"])
+def test_tokens_that_were_overwritten_are_noticed(
+    tmp_path, folder, passes, monkeypatch, hashed_up_to
+):
+    monkeypatch.setattr(cache, "HASHED_UP_TO", hashed_up_to)
+    load(path := write(tmp_path / "a.txt", TEXT))
+    os.utime(tokens := next(folder.glob("*.tokens")), (1, 1))
+    assert (bytes(all_ids(load(path))), passes.call_count) == (TEXT.encode(), 1)
+    with tokens.open("r+b") as stream:
+        stream.write(bytes(100))
+    assert (bytes(all_ids(load(path))), passes.call_count) == (TEXT.encode(), 2)
 
 
 def test_a_failed_pass_leaves_nothing_that_could_pass_for_the_corpus(tmp_path, folder):
@@ -84,11 +98,12 @@ def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path):
         load(path, cache_dir=path / "cache")
 
 
-def test_the_heap_does_not_grow_with_the_source(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "HASHED_UP_TO", 0)
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_the_heap_does_not_grow_with_the_source(tmp_path, name):
     peaks = []
     for megabytes in 10, 40:
-        path = write(tmp_path / "a.txt", b"some text\n" * (megabytes * 100_000))
+        text = b"some text\n" * (megabytes * 100_000)
+        path = write(tmp_path / name, gzip.compress(text, 1) if name.endswith("gz") else text)
         tracemalloc.start()
         load(path)
         peaks.append(tracemalloc.get_traced_memory()[1])

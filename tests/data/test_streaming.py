@@ -41,8 +41,17 @@ def test_tokens_are_those_of_the_whole_text_wherever_it_is_cut(
     tokenizers, family, fragments, chunk, piece
 ):
     text = "".join(fragments) + AWKWARD * 6
+    whole = trained(family).encode(text, add_special_tokens=not text.startswith("<s>")).ids
     with mock.patch.multiple(streaming, PIECE=piece, BATCH=700):
-        assert streamed(tokenizers[family], text, chunk=chunk) == trained(family).encode(text).ids
+        assert streamed(tokenizers[family], text, chunk=chunk) == whole
+
+
+@pytest.mark.parametrize("spaces", range(296, 305))
+def test_a_long_run_before_a_cut_is_paired_up_as_in_the_whole_text(tokenizers, spaces):
+    run = " " * spaces
+    text = ("Don't" * 18 + run + AWKWARD + run + "\n" + run + AWKWARD) * 5
+    with mock.patch.multiple(streaming, PIECE=20, LONGEST_WORD=2000):
+        assert streamed(tokenizers["llama2"], text) == trained("llama2").encode(text).ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,6 +84,17 @@ def test_documents_are_parted_by_the_end_token_and_opened_by_the_start_token(tok
     one, two = (trained("llama2").encode(text).ids for text in ("the first", "the second"))
     assert one[0] == two[0] == 1
     assert streamed(tokenizers["llama2"], "the first", "", "the second") == [*one, 2, *two]
+
+
+@pytest.mark.parametrize("form", ["<s>{}</s>", "<s> {}</s>\n", "{}</s>", "<s>{}"])
+def test_a_document_that_has_its_own_start_or_end_token_gets_no_second_one(tokenizers, form):
+    ids = streamed(tokenizers["llama2"], form.format(PROSE * 2), form.format("two"), "three")
+    assert [token for token in ids if token in (1, 2)] == [1, 2, 1, 2, 1]
+
+
+def test_an_end_token_that_opens_each_document_parts_them_already(tokenizers):
+    ids = streamed(tokenizers["gpt2"], "<|endoftext|>one", "<|endoftext|>two")
+    assert ids == trained("gpt2").encode("<|endoftext|>one<|endoftext|>two").ids
 
 
 def test_without_an_end_token_documents_are_parted_by_one_line_end(tokenizers):

@@ -1,23 +1,36 @@
+import bz2
+import gzip
+import io
 import json
+import lzma
 import os
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
+from backports import zstd
 
 from orthotrain import DataConfig, UsageError
 from orthotrain.data import load_corpus, text
-from tests.data.corpora import TEXT, all_ids, load, write
-from tests.data.families import save_tokenizer, trained
+from tests.data.corpora import TEXT, all_ids, load, rows, train_ids, val_ids, write
+from tests.data.families import save_letters, save_tokenizer, trained
 
-LINES = "".join(json.dumps({"id": 1, "text": line}) + "\n" for line in TEXT.splitlines(True))
+LINES = rows(*TEXT.splitlines(True))
+
+
+def parquet(texts, column="text"):
+    table = pyarrow.table({"id": list(range(len(texts))), column: texts})
+    pyarrow.parquet.write_table(table, buffer := io.BytesIO(), row_group_size=50)
+    return buffer.getvalue()
 
 
 def test_the_default_corpus_is_real_text_with_its_last_tenth_held_out():
     corpus = load_corpus(DataConfig())
-    assert b'The "assert" statement' in bytes(corpus.train)
-    assert len(corpus.val) == pytest.approx(len(corpus.train) / 9, abs=2)
-    assert len(corpus.train) > 350_000
+    train, val = bytes(train_ids(corpus)), val_ids(corpus)
+    assert b'The "assert" statement' in train
+    assert len(val) == pytest.approx(len(train) / 9, abs=2)
+    assert len(train) > 350_000
 
 
 @pytest.mark.parametrize(
@@ -31,6 +44,16 @@ def test_the_default_corpus_is_real_text_with_its_last_tenth_held_out():
         ("unmarked.txt", TEXT.encode("utf-16-le"), "utf-16-le"),
         ("western.txt", TEXT.encode("cp1252"), "cp1252"),
         ("plain.jsonl", LINES.encode(), "utf-8"),
+        ("windows.txt.gz", gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")), "utf-16"),
+        ("c4.json.gz", gzip.compress(LINES.encode("utf-8-sig")), "utf-8"),
+        (
+            "frames.jsonl.zst",
+            b"".join(map(zstd.compress, LINES.encode().splitlines(True))),
+            "utf-8",
+        ),
+        ("plain.bz2", bz2.compress(TEXT.encode()), "utf-8"),
+        ("plain.txt.XZ", lzma.compress(TEXT.encode()), "utf-8"),
+        ("plain.parquet", parquet(TEXT.splitlines(True)), "utf-8"),
         ("LOOSE.JSONL", f"\n{LINES}".replace("\n", "\r\n \r\n").encode("utf-8-sig"), "utf-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -86,10 +109,30 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.jsonl", b'{"body": "a"}', "line 1 has no \"text\" field, only ['body']"),
         ("a.jsonl", b'{"text": null}', 'line 1 has null as its "text"'),
         ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.json", b'[\n {"text": "a"}\n]', "line 1 is not a JSON object, but opens an array"),
         ("a.jsonl", rb'{"text": "\ud83d"}', "half of a character"),
         ("a.jsonl", b'{"text": "%s"}' % (b"a" * 99), "past the limit of 100 characters"),
-        ("a.jsonl.gz", b"\x1f\x8b", "Unpack it"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
+        ("a.jsonl.zst", zstd.compress(LINES.encode())[:-9], "cut short"),
+        ("a.txt.gz", b"never compressed", "not the .gz that its name says"),
+        ("a.txt.zst", b"never compressed", "not the .zst that its name says"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{'), "line 2 is not valid JSON"),
+        ("a.jsonl", gzip.compress(LINES.encode()), "is gzip data"),
+        ("a.parquet", parquet(["a"], "body"), "no \"text\" column, only ['id', 'body']"),
+        ("a.parquet", parquet(["a"] * 300 + [None]), 'row 301 has null as its "text"'),
+        ("a.parquet", parquet([7]), 'row 1 has 7 as its "text"'),
+        ("a.parquet", parquet(["a"])[:-9], "cut short"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.csv", b"id,text\n1,a", "is a table"),
+        ("a.TSV.gz", gzip.compress(b"id\ttext"), "is a table"),
+        ("a.docx", b"PK\x03\x04\xff", "is a document with formatting"),
+        ("a.txt", b"%PDF-1.4 plain ASCII", "is a document with formatting"),
+        ("a.tgz", b"\x1f\x8b\x08", "is an archive"),
+        ("a.tar.gz", b"\x1f\x8b\x08", "is an archive"),
+        ("a.7z", b"7z\xbc\xaf", "is an archive"),
+        ("download", b"PK\x03\x04\xff", "is a zip archive"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, name, content, cause):
     monkeypatch.setattr(text, "LONGEST_JSON_LINE", 100)
@@ -97,6 +140,34 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, name, content
         load(write(tmp_path / name, content))
     assert str(tmp_path / name) in str(refusal.value)
     assert cause in str(refusal.value)
+
+
+def test_data_field_names_the_field_or_the_column(tmp_path, caplog):
+    lines = write(tmp_path / "a.jsonl", '{"text": "one", "body": "two"}')
+    assert [bytes(all_ids(load(lines, field=x))) for x in ("text", "body")] == [b"one", b"two"]
+    table = write(tmp_path / "a.parquet", parquet(["two"], "body"))
+    assert bytes(all_ids(load(table, field="body"))) == b"two"
+    load(write(tmp_path / "a.txt", TEXT), field="body")
+    assert "data.field=body has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("a.parquet", "pyarrow"), ("a.zst", "backports.zstd")]
+)
+def test_a_format_that_needs_the_extra_says_so(tmp_path, monkeypatch, name, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(UsageError, match=rf"(?s)package {package}.*pip install ..\[data\]"):
+        load(write(tmp_path / name, b"x"))
+
+
+def test_characters_that_the_tokenizer_drops_are_reported_to_every_run(tmp_path, caplog):
+    path, letters = write(tmp_path / "a.txt", "café да\n" * 100), save_letters(tmp_path)
+    for _ in range(2):  # the second comes from the cache
+        caplog.clear()
+        assert all_ids(load(path, tokenizer=letters)) == [2, 0, 5] * 100
+        assert "no token for 300 characters of" in caplog.text
+    with pytest.raises(UsageError, match="no token for 2 characters"):
+        load(write(path, "да"), tokenizer=letters)
 
 
 def test_a_bad_setting_is_named(tmp_path):

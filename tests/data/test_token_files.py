@@ -1,14 +1,15 @@
 import io
 import json
+import os
 
 import numpy as np
 import pytest
 
-from orthotrain import ModelConfig, UsageError
-from orthotrain.data import Batches
+from orthotrain import ModelConfig, RunFailed, UsageError
+from orthotrain.data import Batches, token_files
 from orthotrain.tokenizer import IdTokenizer
-from tests.data.corpora import TEXT, all_ids, load, write
-from tests.data.families import save_tokenizer
+from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
+from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
 
 WIDE = [65_535, 65_536, 70_000, 7] * 25
 
@@ -56,16 +57,94 @@ def test_a_nanogpt_folder_keeps_its_own_split(tmp_path):
     write(tmp_path / "input.txt", TEXT)
     write(tmp_path / "meta.pkl", b"\x80")
     corpus = load(tmp_path)
-    assert corpus.train.tolist() == list(range(300, 400))
-    assert corpus.val.tolist() == list(range(50_200, 50_257))
-    assert isinstance(corpus.train, np.memmap)
+    assert train_ids(corpus) == list(range(300, 400))
+    assert val_ids(corpus) == list(range(50_200, 50_257))
+    assert isinstance(corpus.train[0].tokens, np.memmap)
     assert (corpus.vocab_size, corpus.tokenizer.decode([300, 301])) == (50_257, "300 301")
 
     write(tmp_path / "val.bin", np.arange(50_199, 50_256, dtype="<u2"))
     assert load(tmp_path).fingerprint != corpus.fingerprint
     (tmp_path / "val.bin").unlink()
-    with pytest.raises(UsageError, match=r"both train\.bin and val\.bin"):
+    assert val_ids(load(tmp_path)) == list(range(390, 400))
+    (tmp_path / "train.bin").rename(tmp_path / "stray.bin")
+    with pytest.raises(UsageError, match=r"both tokens .*stray\.bin.* and text .*input\.txt"):
         load(tmp_path)
+
+
+def llm_c(ids, magic=20240520, count=None):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, 1, len(ids) if count is None else count
+    return header.tobytes() + np.array(ids, "<u4" if magic == 20240801 else "<u2").tobytes()
+
+
+@pytest.mark.parametrize(("magic", "ids"), [(20240520, [50_256, 7] * 50), (20240801, WIDE)])
+def test_llm_c_s_header_gives_the_type_and_is_no_part_of_the_tokens(tmp_path, magic, ids):
+    path = write(tmp_path / "a.bin", llm_c(ids, magic))
+    assert all_ids(load(path)) == ids
+    with pytest.raises(UsageError, match=r"header for uint.. ids, but data\.bin_dtype=uint8"):
+        load(path, bin_dtype="uint8")
+
+
+def test_shards_give_the_batches_of_the_file_that_they_were_cut_from(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_files, "_BLOCK", 64)
+    ids = np.arange(1000)
+    whole = load(write(tmp_path / "whole.npy", npy(ids)))
+    formats = {"0.bin": lambda x: x.astype("<u2"), "1.bin": llm_c, "2.npy": npy, "3.npy": npy}
+    for (name, encode), part in zip(formats.items(), np.split(ids, [3, 500, 950]), strict=True):
+        write(tmp_path / "shards" / name, encode(part))
+    write(tmp_path / "shards" / "README.md", "About them")
+    sharded = load(tmp_path / "shards")
+    assert sharded.fingerprint == whole.fingerprint
+
+    one, other = (Batches(x, ModelConfig(sequence_length=8), 4, 0) for x in (whole, sharded))
+    for step in range(1, 40):
+        assert one.train(step).tokens.equal(other.train(step).tokens)
+    for ours, theirs in zip(one.validation(), other.validation(), strict=True):
+        assert ours.targets.equal(theirs.targets)
+
+    with pytest.raises(UsageError, match=r"3\.npy holds the token id 999"):
+        Batches(sharded, ModelConfig(vocab_size=999), 4, 0)
+    write(tmp_path / "shards" / "3.npy", npy(ids[:10]))
+    with pytest.raises(RunFailed, match=r"3\.npy has changed since the run opened it"):
+        list(other.validation())
+
+
+def test_a_folder_of_shards_holds_out_those_named_for_it_and_keeps_none_open(tmp_path):
+    write(tmp_path / "fineweb_val_000000.bin", llm_c([900] * 20))
+    for shard in range(1, 101):
+        write(tmp_path / f"fineweb_train_{shard:06d}.bin", llm_c([300 + shard] * 20))
+    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    corpus = load(tmp_path)
+    assert (train_ids(corpus), val_ids(corpus)) == (sorted([*range(301, 401)] * 20), [900] * 20)
+    assert len(os.listdir("/dev/fd")) <= before + 1  # noqa: PTH208
+
+
+@pytest.mark.parametrize("kind", ["text", "short text", "UTF-8", "characters"])
+def test_8_bit_ids_are_not_taken_for_wider_ones(kind, tmp_path):
+    ids = list({"short text": PROSE[:300], "UTF-8": AWKWARD * 9}.get(kind, PROSE).encode())
+    ids = np.unique(ids, return_inverse=True)[1].tolist() if kind == "characters" else ids
+    path = write(tmp_path / "a.bin", ids := ids[: len(ids) // 2 * 2])
+    with pytest.raises(UsageError, match=r"a\.bin seems to hold 8-bit.*data\.bin_dtype=uint8"):
+        load(path)
+    assert all_ids(load(path, bin_dtype="uint8")) == ids
+
+
+@pytest.mark.parametrize("count", [128, 500, 3000])
+def test_16_bit_ids_are_not_taken_for_narrower_ones(count, tmp_path):
+    drawn = np.random.default_rng(0).integers(2**16, size=count).tolist()
+    for ids in trained("gpt2").encode(PROSE).ids[:count], list(PROSE.encode()[:count]), drawn:
+        assert all_ids(load(write(tmp_path / "a.bin", np.array(ids, "<u2")))) == ids
+
+
+def test_numbered_characters_are_shown_as_ids_and_not_as_control_characters(tmp_path, caplog):
+    ids = np.unique(list(PROSE), return_inverse=True)[1].astype("<u2")
+    assert load(write(tmp_path / "train.bin", ids)).tokenizer.decode([0, 1]) == "0 1"
+    as_bytes = write(tmp_path / "val.bin", np.array(list(TEXT.encode()), "<u2"))
+    assert load(as_bytes).tokenizer.decode([65]) == "A"
+    write(tmp_path / "meta.pkl", b"not even a pickle")
+    for path in tmp_path, as_bytes:
+        assert (load(path).tokenizer.decode([65]), load(path).vocab_size) == ("65", 256)
+    assert "meta.pkl may say what these ids stand for" in caplog.text
 
 
 def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
@@ -83,6 +162,11 @@ def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
         ("a.bin", b"", "is empty"),
         ("a.bin", b"abc", "no whole number of uint16 ids"),
         ("a.bin", bytes(np.array(WIDE, "<u4") + 99), "data.bin_dtype=uint32"),
+        ("a.bin", llm_c([1, 2], count=3), "header for 3 uint16 ids.*cut short"),
+        ("a.bin", llm_c([1, 2], magic=20240326), "header for a model"),
+        ("a.bin", b"PK\x03\x04" + bytes(96), "a PyTorch file"),
+        ("a.bin", npy(np.arange(99)), "NumPy data"),
+        ("a.bin.gz", b"\x1f\x8b", "Unpack it"),
         ("a.npy", npy(np.zeros(0, int)), "is empty"),
         ("a.npy", npy(np.ones(9)), "float64"),
         ("a.npy", npy(np.array([1, -100])), "token id -100"),

@@ -37,7 +37,9 @@ def test_every_setting_is_declared_a_switch_or_a_choice():
 def test_a_resume_keeps_the_seed_the_model_the_optimizer_and_the_batch_size():
     config = Config(model=ModelConfig(options={"a": {"b": 1}}), ops={"loss": "fused"})
     for key in [*config.settings(), "model.of_a_later_release", "plugins.gone.option"]:
-        kept = key.startswith(("seed", "model.", "optimizer.", "trainer.batch_size"))
+        kept = key.startswith(
+            ("seed", "model.", "optimizer.", "trainer.batch_size", "data.weights")
+        )
         assert must_stay_equal(key, {}) == kept, key
 
 

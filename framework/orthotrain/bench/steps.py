@@ -164,5 +164,5 @@ def _corpus(config: Config) -> Corpus:
     if config.data.path is None:
         vocabulary = config.model.vocab_size or corpus.vocab_size
         count = max(1 << 20, 2 * config.model.sequence_length)
-        corpus.train = np.random.default_rng(config.seed).integers(vocabulary, size=count)
+        corpus.train[0].tokens = np.random.default_rng(config.seed).integers(vocabulary, size=count)
     return corpus

@@ -150,6 +150,8 @@ def _folder(path: str) -> str:
 def _reworded(error: BaseException, schema: DictConfig) -> str:
     """Hydra would advise `+key=value` for a mistyped key, and leave out why a value is wrong."""
     message = str(error)
+    if ours := re.match(r"(?s)UsageError raised while resolving \w+: (.*?)\n\s+full_key", message):
+        return ours[1]
     unknown = re.match(r"Could not override '([\w.]+)'\.\s+To append", message)
     if unknown and not unknown[1].startswith(("hydra.", "model.options.")):
         return "\n".join([_unknown_key(unknown[1], schema), *default_registry().problems])

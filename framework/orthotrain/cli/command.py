@@ -67,4 +67,6 @@ def _literal(value: Any) -> Any:
     """Keeps a resolved string from being read as an interpolation a second time."""
     if isinstance(value, dict):
         return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value

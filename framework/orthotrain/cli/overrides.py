@@ -11,6 +11,7 @@ from orthotrain.errors import UsageError
 
 PATH_KEYS = (
     "data.path",
+    "data.val_path",
     "data.tokenizer",
     "data.cache_dir",
     "resume",
@@ -19,6 +20,7 @@ PATH_KEYS = (
     "hydra.run.dir",
     "hydra.sweep.dir",
 )
+_LIST_KEYS = "data.path", "data.val_path"  # these also take [a,b]
 
 
 def spell_for_hydra(override: str, *, multirun: bool) -> str:
@@ -30,6 +32,12 @@ def spell_for_hydra(override: str, *, multirun: bool) -> str:
     is_hydras = re.match(r"""['"]|choice\(""", value) is not None
     if (is_hydras or not is_path) and _parses(override):
         return override
+    if key.lstrip("+") in _LIST_KEYS and re.fullmatch(r"\[.*\]", value) and not _exists(value):
+        if re.search(r"""[\[,]\s*['"]""", value) and _parses(override):  # already quoted
+            return override
+        lists = re.split(r"\],\[", value[1:-1]) if multirun else [value[1:-1]]
+        spelled = (",".join(_spell(x.strip()) for x in one.split(",") if one) for one in lists)
+        return f"{key}={','.join(f'[{one}]' for one in spelled)}"
     parts = value.split(",") if multirun and not _exists(value) else [value]
     return f"{key}={','.join(_spell(part) for part in parts)}"
 

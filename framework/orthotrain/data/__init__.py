@@ -1,6 +1,7 @@
 """From `data.path` to batches of tokens."""
 
 from orthotrain.data.batches import Batches
-from orthotrain.data.corpus import Corpus, load_corpus
+from orthotrain.data.corpus import Corpus
+from orthotrain.data.loading import load_corpus
 
 __all__ = ["Batches", "Corpus", "load_corpus"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from orthotrain.data.token_files import Summary
+from orthotrain.data.token_files import Summary, open_bare, summarize
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokens
 
@@ -55,16 +55,32 @@ class Entry:
         finally:
             lock.release()
 
-    def recall(self) -> Summary | None:
-        """What `remember` was told, unless the source or the tokens have changed since."""
+    def recall(self, dtype: str | None = None) -> Summary | None:
+        """What `remember` was told, unless the source or the tokens have changed since.
+
+        `dtype` is that of the entry's own tokens, if it has any.
+        """
         try:
             record = json.loads(self._record.read_bytes())
-            return Summary(*record["summary"]) if record["state"] == self._state() else None
+            if record["state"] != self._state():
+                return None
+            summary = Summary(*record["summary"])
+            if dtype and record.get("tokens") != self._tokens_stamp():  # touched, or copied here
+                if summarize([open_bare(self.tokens, dtype)]).digest != summary.digest:
+                    log.warning("%s is damaged, so it is made again.", self.tokens)
+                    return None
+                self.remember(summary)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+        return summary
 
     def remember(self, summary: Summary) -> None:
-        record = {"source": str(self._source.resolve()), "state": self._state(), "summary": summary}
+        record = {
+            "source": str(self._source.resolve()),
+            "state": self._state(),
+            "summary": summary,
+            "tokens": self._tokens_stamp(),
+        }
         self._record.write_text(json.dumps(record), encoding="utf-8")
 
     def write_tokens(self, blocks: Iterable[Tokens], dtype: str) -> None:
@@ -80,6 +96,9 @@ class Entry:
         finally:
             partial.unlink(missing_ok=True)
 
+    def _tokens_stamp(self) -> str | None:
+        return _stamp(self.tokens, [self.tokens]) if self.tokens.exists() else None
+
     def _state(self) -> list[Any]:
         return [self._stamp, self.tokens.stat().st_size if self.tokens.exists() else None]
 
@@ -89,8 +108,13 @@ def _stamp(source: Path, files: list[Path]) -> str:
     stats = [file.stat() for file in files]
     marks: list[Any] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     if sum(stat.st_size for stat in stats) <= HASHED_UP_TO:
-        marks = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        marks = [_content_digest(file) for file in files]
     return _digest([[str(file.relative_to(source)) for file in files], marks])
+
+
+def _content_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _digest(value: Any) -> str:

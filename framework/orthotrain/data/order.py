@@ -6,6 +6,8 @@ resumed run relies on it, so it uses no library's generator and must not change 
 """
 
 import math
+from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +29,31 @@ def sample_starts(samples: Words, *, seed: int, tokens: int, length: int) -> NDA
     keys = _mix(_mix(np.full_like(samples, seed)) ^ epochs)
     offsets = keys % np.uint64(tokens - windows * length)
     return (offsets + _shuffle(places, windows, keys) * np.uint64(length)).astype(np.int64)
+
+
+def deal(first: int, count: int, weights: Sequence[float]) -> list[tuple[NDArray[np.intp], Words]]:
+    """Shares the samples from `first` on among the sources of a mixture.
+
+    For each source: which of the `count` samples it gives, and their numbers among its own. Of the
+    run's first n samples the first source gives n times its share, rounded down, and the others
+    share the rest in the same way. So the shares hold over any stretch of the run, and each source
+    goes through its own epochs with no sample left out.
+    """
+    places = np.arange(count)
+    numbers = places.astype(object) + first  # Python's integers, since the products can be huge
+    dealt, rest = [], sum(map(Fraction, weights))
+    for weight in map(Fraction, weights):
+        top, bottom = (weight / rest if weight else weight).as_integer_ratio()
+        given = numbers * top // bottom
+        gives = (numbers + 1) * top // bottom > given
+        dealt.append((places[gives], given[gives].astype(np.uint64)))
+        places, numbers, rest = places[~gives], (numbers - given)[~gives], rest - weight
+    return dealt
+
+
+def source_seed(seed: int, source: int) -> int:
+    """The first source has the order that it would have alone."""
+    return (seed + source * 0xD1B54A32D192ED03) % 2**64
 
 
 def _shuffle(places: Words, count: int, keys: Words) -> Words:

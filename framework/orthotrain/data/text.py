@@ -1,92 +1,74 @@
-"""Reads text files and JSON Lines as documents, a chunk at a time."""
+"""Reads text files, JSON Lines and Parquet as documents, a chunk at a time."""
 
 import contextlib
+import io
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from orthotrain.data.formats import (
+    COMPRESSIONS,
+    JSON_LINES,
+    PARQUET,
+    format_of,
+)
+from orthotrain.data.parquet import read_column
 from orthotrain.errors import UsageError
+from orthotrain.hub import import_extra
 
 Document = Iterable[str]  # its text, in chunks of any size
 
 CHUNK = 1 << 20  # characters in one read
 LONGEST_JSON_LINE = 1 << 25  # characters
-TOKEN_SUFFIXES = ".bin", ".npy"
 
-_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
-_PACKED_SUFFIXES = ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".parquet", ".arrow", ".npz"
-_CLUTTER = "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"
-_OUTPUT_MARKS = (  # a folder with all of one row is a run's or a sweep's
-    ("config.json", "result.json"),
-    (".hydra",),
-    ("multirun.yaml",),
-    ("optimization_results.yaml",),
-)
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-def text_files(path: Path) -> list[Path]:
-    """The file itself, or all under a folder but hidden files and runs, in order of name."""
-    files = list(_walk(path)) if path.is_dir() else [path]
-    if not files:
-        raise UsageError(
-            f"data.path={path} is an empty folder, or holds only hidden files and runs."
-        )
-    for file in files:
-        if not file.is_file():
-            raise UsageError(f"{file} is a broken link, a pipe or a device. Use a regular file.")
-        if file.suffix.lower() in _PACKED_SUFFIXES:
-            raise UsageError(f"{file} is a packed format. Unpack it to text or JSON Lines first.")
-        if file.suffix.lower() in TOKEN_SUFFIXES:
-            raise UsageError(
-                f"{file} holds tokens, but data.path={path} is read as a folder of text. "
-                "Name that file itself, or a folder with both train.bin and val.bin."
-            )
-    return files
-
-
 def read_documents(
-    files: Iterable[Path], encoding: str, advance: Callable[[int], None]
+    files: Iterable[Path], encoding: str, field: str, advance: Callable[[int], None]
 ) -> Iterator[tuple[Path, Document]]:
-    """Each text file, and each line of JSON Lines. `advance` hears how many bytes were read."""
+    """Each text file, and `field` of each row. `advance` hears how many bytes were read."""
     for file in files:
-        if file.suffix.lower() in _JSON_SUFFIXES:
+        if format_of(file) in PARQUET:
+            yield from ((file, [text]) for text in read_column(file, field, advance))
+        elif format_of(file) in JSON_LINES:
             lines = _read(file, encoding, advance, lambda text: text.readline(LONGEST_JSON_LINE))
             for number, line in enumerate(lines, start=1):
                 if line.strip():
-                    yield file, [_text_field(line, f"{file}, line {number}")]
+                    yield file, [_text_field(line, field, f"{file}, line {number}")]
         else:
             yield file, _read(file, encoding, advance, lambda text: text.read(CHUNK))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    # Names sort as bytes, so that the order is the same in every locale.
-    for entry in sorted(folder.iterdir(), key=lambda entry: os.fsencode(entry.name)):
-        if entry.name.startswith(".") or entry.name in _CLUTTER:
-            continue
-        if not entry.is_dir():
-            yield entry
-            continue
-        is_loop = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
-        is_output = any(all((entry / name).exists() for name in row) for row in _OUTPUT_MARKS)
-        if not (is_loop or is_output):
-            yield from _walk(entry)
+def first_bytes(file: Path) -> bytes:
+    """Of a text file's content, which may be compressed."""
+    with _explained(file, "utf-8"), file.open("rb") as raw, _decompressed(file, raw) as stream:
+        return bytes(stream.read(64))
 
 
 def _read(
     file: Path, encoding: str, advance: Callable[[int], None], take: Callable[[TextIO], str]
 ) -> Iterator[str]:
-    with _explained(file, encoding), file.open(encoding=encoding) as text:
+    with (
+        _explained(file, encoding),
+        file.open("rb") as raw,
+        io.TextIOWrapper(_decompressed(file, raw), encoding) as text,
+    ):
         done = 0
         while chunk := take(text):
             if "\0" in chunk:  # as UTF-16 with no byte-order mark does, which decodes as UTF-8
                 raise UnicodeError("it holds NUL characters")
             yield chunk if done else chunk.removeprefix(_BYTE_ORDER_MARK)
-            position = os.lseek(text.fileno(), 0, os.SEEK_CUR)  # in bytes, unlike text.tell()
+            position = raw.tell()  # in bytes on the disk, unlike text.tell()
             advance(position - done)
             done = position
+
+
+def _decompressed(file: Path, raw: io.BufferedReader) -> Any:
+    if module := COMPRESSIONS.get(file.suffix.lower()):
+        return import_extra(module, f"Reading {file}", extra="data").open(raw, "rb")
+    return raw
 
 
 @contextlib.contextmanager
@@ -97,18 +79,31 @@ def _explained(file: Path, encoding: str) -> Iterator[None]:
         raise UsageError(
             f"{file} is not text in data.encoding={encoding}: {getattr(error, 'reason', error)}.\n"
             "Set data.encoding to the file's own, such as cp1252 or utf-16 (utf-16-le if it has "
-            "no byte-order mark), or save it as UTF-8."
+            "no byte-order mark), or save it as UTF-8. If it is no text at all, move it away."
         ) from error
     except LookupError as error:
         raise UsageError(
             f"data.encoding={encoding} is not a text encoding. Use one such as utf-8 or cp1252."
         ) from error
-    except OSError as error:
-        raise UsageError(f"{file} can't be read: {error.strerror}.") from error
+    except UsageError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        if isinstance(error, OSError) and error.strerror:
+            raise UsageError(f"{file} can't be read: {error.strerror}.") from error
+        if file.suffix.lower() not in COMPRESSIONS:
+            raise
+        raise UsageError(
+            f"{file} is damaged, cut short, or not the {file.suffix} that its name says: {error}."
+        ) from error
 
 
-def _text_field(line: str, where: str) -> str:
-    shape = 'Each line must be one object, such as {"text": "..."}.'
+def _text_field(line: str, field: str, where: str) -> str:
+    shape = f'Each line must be one object, such as {{"{field}": "..."}}.'
+    if line.lstrip().startswith("["):
+        raise UsageError(
+            f"{where} is not a JSON object, but opens an array. {shape} "
+            "For a file that is one array, `jq -c '.[]'` writes JSON Lines."
+        )
     if len(line) >= LONGEST_JSON_LINE:
         raise UsageError(
             f"{where} is past the limit of {LONGEST_JSON_LINE:,} characters. {shape} "
@@ -123,11 +118,15 @@ def _text_field(line: str, where: str) -> str:
         raise UsageError(f"{where} can't be read: {error}.") from error
     if not isinstance(record, dict):
         raise UsageError(f"{where} is not a JSON object. {shape}")
-    if "text" not in record:
-        raise UsageError(f'{where} has no "text" field, only {list(record)[:8]}. {shape}')
-    text = record["text"]
+    if field not in record:
+        raise UsageError(
+            f'{where} has no "{field}" field, only {list(record)[:8]}. '
+            "Set data.field to the one that holds the text."
+        )
+    text = record[field]
     if not isinstance(text, str):
-        raise UsageError(f'{where} has {json.dumps(text)[:40]} as its "text", which is no string.')
+        value = json.dumps(text)[:40]
+        raise UsageError(f'{where} has {value} as its "{field}", which is no string.')
     try:
         text.encode()
     except UnicodeEncodeError as error:

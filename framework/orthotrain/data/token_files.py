@@ -1,82 +1,145 @@
-"""Files of token ids, mapped into memory and never read whole."""
+"""Files of token ids, which are read where they are and never whole."""
 
 import hashlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from orthotrain.data.formats import refuse_by_content
 from orthotrain.data.progress import byte_progress
-from orthotrain.errors import UsageError
-
-TokenFile = np.memmap[Any, np.dtype[np.integer[Any]]]
+from orthotrain.errors import RunFailed, UsageError
+from orthotrain.tokenizer import Tokens
 
 _BLOCK = 1 << 22  # tokens; part of what a digest means, so checkpoints depend on it
 _ID_LIMIT = 1 << 31
 
+# llm.c starts a file with 256 int32s: a magic number, a version, and the number of tokens.
+_HEADER_BYTES = 1024
+_HEADER_TYPES = {20240520: "uint16", 20240801: "uint32"}
+_OTHER_MAGIC = {20240522: "multiple-choice questions", 20240328: "a tokenizer", 20240326: "a model"}
+
 
 class Summary(NamedTuple):
+    """What a pass over some tokens found."""
+
     largest: int  # id
-    digest: str  # of the ids, whichever integer type holds them
+    digest: str  # of the ids, whichever integer type holds them and wherever files part them
+    holder: str = ""  # the file with the largest id, if there are several
+    warning: str = ""  # for each run that uses the tokens
 
 
-def map_tokens(file: Path, bin_dtype: str) -> TokenFile:
-    """A .npy of integers, or a bare .bin of little-endian `bin_dtype`."""
-    size = file.stat().st_size
-    if size == 0:
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    dtype: np.dtype[Any]
+    offset: int  # bytes before the first id
+    count: int
+    modified: int  # in nanoseconds, when it was opened
+
+    def mapped(self) -> Tokens:
+        return np.memmap(self.path, self.dtype, mode="r", offset=self.offset, shape=self.count)
+
+    def read(self, start: int, stop: int) -> Tokens:
+        size = self.dtype.itemsize
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(self.offset + start * size)
+                content = stream.read((stop - start) * size)
+                modified = os.fstat(stream.fileno()).st_mtime_ns
+        except OSError as error:
+            raise RunFailed(f"{self.path} can't be read any more: {error.strerror}.") from error
+        if modified != self.modified or len(content) != (stop - start) * size:
+            raise RunFailed(f"{self.path} has changed since the run opened it.")
+        return np.frombuffer(content, self.dtype)
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Token files, end to end. A slice is another view of them, which `np.asarray` reads.
+
+    They aren't mapped, since each map holds its file open and a corpus may have thousands.
+    """
+
+    files: list[TokenFile]
+    starts: list[int]  # of each file, among all the tokens
+    span: range
+
+    @classmethod
+    def of(cls, files: list[TokenFile]) -> "Shards":
+        *starts, total = accumulate((file.count for file in files), initial=0)
+        return cls(files, starts, range(total))
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, part: slice) -> "Shards":
+        return replace(self, span=self.span[part])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Tokens:
+        pieces = [ids for _, ids in self.pieces()] or [np.empty(0, np.int64)]
+        return np.concatenate(pieces, dtype=dtype or np.int64, casting="unsafe")
+
+    def pieces(self) -> Iterator[tuple[Path, Tokens]]:
+        position = self.span.start
+        while position < self.span.stop:
+            index = bisect_right(self.starts, position) - 1
+            file, first = self.files[index], self.starts[index]
+            stop = min(self.span.stop, first + file.count)
+            yield file.path, file.read(position - first, stop - first)
+            position = stop
+
+
+def open_bare(file: Path, dtype: str, offset: int = 0) -> TokenFile:
+    """Little-endian ids of `dtype`, from `offset` to the end of the file."""
+    stat, kind = file.stat(), np.dtype(dtype).newbyteorder("<")
+    count, spare = divmod(stat.st_size - offset, kind.itemsize)
+    if spare:
+        raise UsageError(
+            f"{file} has {stat.st_size:,} bytes, which is no whole number of {dtype} ids. "
+            "It is cut short, or data.bin_dtype must name another type, such as uint8."
+        )
+    if count <= 0:
         raise UsageError(f"{file} is empty.")
-    if file.suffix.lower() == ".npy":
-        return _map_npy(file)
-    dtype = np.dtype(bin_dtype).newbyteorder("<")
-    if size % dtype.itemsize:
-        raise UsageError(
-            f"{file} has {size:,} bytes, which is no whole number of {bin_dtype} ids. "
-            "It is cut short, or data.bin_dtype must name another type."
-        )
-    return np.memmap(file, dtype, mode="r")
+    return TokenFile(file.absolute(), kind, offset, count, stat.st_mtime_ns)
 
 
-def refuse_wider_ids(file: Path, tokens: TokenFile) -> None:
-    """Read as a narrower type, ids would train without a fault, on half zeros or more."""
-    head = tokens[:4096].tobytes()
-    wide = np.frombuffer(head, "<u8", len(head) // 8)
-    if len(wide) >= 16 and 0 < wide.max() < 1 << 32:
-        raise UsageError(
-            f"{file} seems to hold 64-bit ids: the last 4 of every 8 bytes are zero. "
-            f"Set data.bin_dtype=int64, or data.bin_dtype={tokens.dtype.name} if that is right."
-        )
-    low, high = tokens[0:4096:2], tokens[1:4096:2]
-    # Vocabularies end before 4 × 2¹⁶.
-    if tokens.itemsize == 2 and len(high) >= 16 and high.max() < 4 <= np.median(low):
-        raise UsageError(
-            f"{file} seems to hold 32-bit ids: read as uint16, every second one is below 4. "
-            "Set data.bin_dtype=uint32, or data.bin_dtype=uint16 if that is right."
-        )
+def open_bin(file: Path, named: str | None, assumed: str) -> TokenFile:
+    """A .bin in the type that its header gives, or else `data.bin_dtype`, or else `assumed`."""
+    with file.open("rb") as stream:
+        head = stream.read(1 << 16)
+    magic, _, count = np.frombuffer(head[:12].ljust(12, b"\0"), "<i4").tolist()
+    if dtype := _HEADER_TYPES.get(magic):
+        if named and np.dtype(named).itemsize != np.dtype(dtype).itemsize:
+            raise UsageError(
+                f"{file} has llm.c's header for {dtype} ids, but data.bin_dtype={named}. "
+                "Leave data.bin_dtype unset."
+            )
+        size, expected = file.stat().st_size, _HEADER_BYTES + count * np.dtype(dtype).itemsize
+        if size != expected:
+            raise UsageError(
+                f"{file} has llm.c's header for {count:,} {dtype} ids, which makes {expected:,} "
+                f"bytes, but it has {size:,}. It is cut short or damaged."
+            )
+        return open_bare(file, dtype, _HEADER_BYTES)
+    if magic in _OTHER_MAGIC:
+        raise UsageError(f"{file} has llm.c's header for {_OTHER_MAGIC[magic]}, not for tokens.")
+    if not named:
+        refuse_by_content(file, head)
+        _refuse_other_width(file, head, assumed)
+    return open_bare(file, named or assumed)
 
 
-def summarize(file: Path, tokens: TokenFile) -> Summary:
-    digest, largest = hashlib.sha256(), 0
-    # Plain reads: a pass through the map would leave the whole file in our resident set.
-    with (
-        file.open("rb") as stream,
-        byte_progress("Checking token ids", tokens.nbytes) as advance,
-    ):
-        stream.seek(tokens.offset)
-        for start in range(0, len(tokens), _BLOCK):
-            block = np.fromfile(stream, tokens.dtype, min(_BLOCK, len(tokens) - start))
-            low, high = int(block.min()), int(block.max())
-            if low < 0 or high >= _ID_LIMIT:
-                wrong = low if low < 0 else high
-                raise UsageError(f"{file} holds the token id {wrong}: ids go from 0 to 2**31 - 1.")
-            digest.update(block.astype(np.min_scalar_type(high).newbyteorder("<")).data)
-            largest = max(largest, high)
-            advance(block.nbytes)
-    return Summary(largest, digest.hexdigest())
-
-
-def _map_npy(file: Path) -> TokenFile:
+def open_npy(file: Path) -> TokenFile:
+    if file.stat().st_size == 0:
+        raise UsageError(f"{file} is empty.")
     try:
-        array: TokenFile = np.lib.format.open_memmap(file, mode="r")
+        array = np.lib.format.open_memmap(file, mode="r")
     except (ValueError, EOFError) as error:
         raise UsageError(f"{file} is not a whole .npy array of token ids: {error}.") from error
     if array.dtype.kind not in "iu":
@@ -85,4 +148,59 @@ def _map_npy(file: Path) -> TokenFile:
         raise UsageError(f"{file} is empty.")
     if not array.flags.c_contiguous:
         raise UsageError(f"{file} is in Fortran order. Save it as np.ascontiguousarray(tokens).")
-    return np.memmap(file, array.dtype, mode="r", offset=array.offset, shape=array.size)
+    modified = file.stat().st_mtime_ns
+    return TokenFile(file.absolute(), array.dtype, array.offset, array.size, modified)
+
+
+def summarize(files: list[TokenFile]) -> Summary:
+    """By plain reads: a pass through a map would leave the whole file in our resident set."""
+    shards, digest, largest, holder = Shards.of(files), hashlib.sha256(), -1, ""
+    size = sum(file.count * file.dtype.itemsize for file in files)
+    with byte_progress("Checking token ids", size) as advance:
+        for start in range(0, len(shards), _BLOCK):
+            block, highest = list(shards[start : start + _BLOCK].pieces()), 0
+            for file, ids in block:
+                low, high = int(ids.min()), int(ids.max())
+                if low < 0 or high >= _ID_LIMIT:
+                    wrong = low if low < 0 else high
+                    raise UsageError(
+                        f"{file} holds the token id {wrong}: ids go from 0 to 2**31 - 1."
+                    )
+                if high > largest:
+                    largest, holder = high, str(file)
+                highest = max(highest, high)
+            for _, ids in block:
+                digest.update(ids.astype(np.min_scalar_type(highest).newbyteorder("<")).data)
+                advance(ids.nbytes)
+    return Summary(largest, digest.hexdigest(), holder if len(files) > 1 else "")
+
+
+def _refuse_other_width(file: Path, head: bytes, assumed: str) -> None:
+    """Read at another width, ids would train without a fault, as nonsense."""
+
+    def refuse(bits: int, dtype: str, sign: str) -> UsageError:
+        return UsageError(
+            f"{file} seems to hold {bits}-bit ids: {sign}. "
+            f"Set data.bin_dtype={dtype}, or data.bin_dtype={assumed} if that is right."
+        )
+
+    wide = np.frombuffer(head, "<u8", len(head) // 8)
+    if len(wide) >= 16 and 0 < wide.max() < 1 << 32:
+        raise refuse(64, "int64", "the last 4 of every 8 bytes are zero")
+    low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
+    # Vocabularies end before 4 × 2¹⁶.
+    if assumed == "uint16" and len(high) >= 16 and high.max() < 4 <= np.median(low):
+        raise refuse(32, "uint32", "read as uint16, every second one is below 4")
+    if len(head) >= 256 and _bytes_are_alike(head):
+        raise refuse(8, "uint8", "its odd and its even bytes are alike")
+
+
+def _bytes_are_alike(head: bytes) -> bool:
+    """A wider id's low byte takes nearly every value, or else other values than its high byte."""
+    values = np.frombuffer(head, np.uint8, len(head) // 2 * 2).reshape(-1, 2)
+    even, odd = (np.bincount(column, minlength=256) for column in values.T)
+    used = np.count_nonzero(even + odd)
+    is_text = np.isin(values, [9, 10, 13, *range(32, 127)]).all()
+    distance = np.abs(even - odd).sum() / (2 * len(values))  # 0 if alike, and 1 if disjoint
+    chance = np.sqrt(used / len(values))  # about twice what sampling alone gives
+    return bool(is_text or (1 < used < min(192, len(values) / 2) and distance < 0.1 + chance))

@@ -37,11 +37,18 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     values = deepcopy(config) if isinstance(config, dict) else asdict(config)
     values["resume"] = None
     data = values.get("data", {})  # a refused job may have no settings
-    paths = (data, "path"), (data, "tokenizer"), (data, "cache_dir"), (values, "init_from")
-    for section, key in paths:
-        if section.get(key) not in (None, "", "bytes") and Path(section[key]).exists():
-            section[key] = str(Path(section[key]).absolute())
+    paths = [(data, key) for key in ("path", "val_path", "tokenizer", "cache_dir")]
+    for section, key in *paths, (values, "init_from"):
+        if key in section:
+            section[key] = _absolute(section[key])
     write_json(folder / CONFIG, values)
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    is_path = isinstance(value, str | Path) and value not in ("", "bytes") and Path(value).exists()
+    return str(Path(value).absolute()) if is_path else value
 
 
 def read_config(folder: Path) -> Config:

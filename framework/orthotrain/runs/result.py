@@ -14,6 +14,7 @@ class RunResult:
     steps: int = 0  # taken so far
     train_loss: float | None = None  # of the last step's batch
     val_loss: float | None = None  # the latest
+    source_val_losses: dict[str, float] = field(default_factory=dict)  # the latest, of a mixture
     best_val_loss: float | None = None
     tokens_per_second: float | None = None  # without warm-up, validation and saves
     utilisation: float | None = None  # of the cards' peak matrix throughput, if that is known

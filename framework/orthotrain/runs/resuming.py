@@ -39,6 +39,12 @@ class History:
             log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
             return cls(folder, latest)
 
+    @property
+    def corpus(self) -> str | None:
+        """The fingerprint of the tokens that the run has trained on so far."""
+        checkpoint = self.latest or self.best
+        return checkpoint.corpus if checkpoint else None
+
     def refuse_other_maths(self, config: Config, corpus: Corpus, registry: Registry) -> None:
         """Refuse what would make the rest of the run another experiment."""
         if checkpoint := self.latest or self.best:

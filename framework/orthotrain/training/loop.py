@@ -162,12 +162,17 @@ class Loop:
 
     def _validate(self) -> None:
         run, result = self.run, self.run.result
-        batches = self.batches.validation(run.config.trainer.eval_tokens)
-        loss = validation_loss(run, batches, self.world)
+        corpus = self.batches.corpus
+        tokens = max(1, run.config.trainer.eval_tokens // len(corpus.val))
+        losses = {
+            source.name: validation_loss(run, self.batches.validation(tokens, source), self.world)
+            for source in corpus.val
+        }
+        loss = corpus.mean_loss(list(losses.values()))
         if not math.isfinite(loss):
             raise self._diverged(f"The validation loss is not finite ({loss}) at step {run.step}")
         is_best = result.best_val_loss is None or loss < result.best_val_loss
-        result.val_loss = loss
+        result.val_loss, result.source_val_losses = loss, losses if len(losses) > 1 else {}
         result.best_val_loss = loss if is_best else result.best_val_loss
         self.listeners.notify("on_validation", loss)
         if is_best:

@@ -47,6 +47,8 @@ class Progress(Listener):
 
     def on_validation(self, run: Run, loss: float) -> None:
         log.info("step %d/%d  validation loss %.4f", run.step, run.config.trainer.steps, loss)
+        for name, own in run.result.source_val_losses.items():
+            log.info("  %.4f on %s", own, printable(name))
 
     def on_sample(self, run: Run, text: str) -> None:
         self._stop_bar()

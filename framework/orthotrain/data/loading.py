@@ -1,0 +1,169 @@
+"""From the `data` settings to a corpus: what is trained on, and what is held out."""
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+
+from orthotrain.config import DataConfig
+from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part, Source
+from orthotrain.data.folders import corpus_files, listed, splits
+from orthotrain.data.formats import TOKENS, format_of
+from orthotrain.data.reading import Reader
+from orthotrain.errors import UsageError
+from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # those that no text has many of
+
+
+def load_corpus(
+    config: DataConfig, tokenizer: Tokenizer | None = None, *, resuming: str | None = None
+) -> Corpus:
+    """Tokenizes on first use, and maps the cache after.
+
+    `tokenizer` replaces `data.tokenizer`. `resuming` is the fingerprint in a checkpoint, which
+    tells by which release's rules the run has read its files so far.
+    """
+    as_released = resuming is not None and not resuming.startswith(FINGERPRINT_PREFIX)
+    try:
+        paths = [_existing("data.path", one) for one in config.for_each_source("path")]
+        val_paths = [_existing("data.val_path", one) for one in config.for_each_source("val_path")]
+        reader = Reader(config, tokenizer or _named_tokenizer(config.tokenizer), as_released)
+        train, val, parts = _read_sources(reader, paths, val_paths)
+    except OSError as error:
+        where = error.filename or config.path
+        raise UsageError(f"{where} can't be read: {error.strerror}.") from error
+
+    tokenizer, setting = reader.tokenizer, f"data.tokenizer={config.tokenizer}"
+    if isinstance(tokenizer, ByteTokenizer):  # the default, so no tokenizer was named
+        if not any(part.is_text for part in parts):
+            tokenizer = _for_bare_ids(parts, [path for path in paths if path], as_released)
+    elif config.tokenizer == "bytes":  # it came with the weights
+        setting = "the model's tokenizer"
+    corpus = Corpus(tokenizer, train, val, parts, as_released)
+    remedy = "Name the tokenizer that made these ids, and check data.bin_dtype for a .bin."
+    corpus.check_vocabulary(tokenizer.vocab_size, setting, remedy)
+    return corpus
+
+
+def _read_sources(
+    reader: Reader, paths: list[Path | None], val_paths: list[Path | None]
+) -> tuple[list[Source], list[Source], list[Part]]:
+    """A source holds out `data.val_path`, or else its own val files, or else its last tenth."""
+    config = reader.config
+    val_files = {path: _val_files(path) for path in val_paths if path}
+    held_out = {file.resolve() for files in val_files.values() for file in files}
+    one_val_for_all = isinstance(config.val_path, str)
+    train: list[Source] = []
+    val: list[Source] = []
+    parts: list[Part] = []
+    rows = zip(_names(paths), paths, val_paths, config.for_each_source("field"), strict=True)
+    for index, (name, path, val_path, field) in enumerate(rows):
+        val_part = None
+        if path is None:
+            part = reader.help_topics()
+        else:
+            files, own_val, is_whole = _divided(path, held_out, reader.as_released)
+            part = reader.read(path, files, field, None if is_whole else "train")
+            if own_val and val_path:
+                log.info("Leaving out %s, since data.val_path is set.", listed(own_val))
+            elif own_val:
+                log.info("Holding out %s.", listed(own_val))
+                val_part = reader.read(path, own_val, field, "val")
+        if val_path and not (one_val_for_all and val):
+            split = "val" if val_path.is_dir() else None
+            val_part = reader.read(val_path, val_files[val_path], field, split)
+        parts += [part, val_part] if val_part else [part]
+
+        size = len(part.tokens) if val_part or val_path else len(part.tokens) * 9 // 10
+        weight = config.weights[index] if config.weights else max(size, 1)
+        train.append(Source(name, part.tokens[:size], weight))
+        if val_part:
+            val.append(Source(name, val_part.tokens, 1 if one_val_for_all else weight))
+        elif not val_path:
+            val.append(Source(name, part.tokens[size:], weight))
+    return train, val, parts
+
+
+def _divided(
+    path: Path, held_out: set[Path], as_released: bool
+) -> tuple[list[Path], list[Path], bool]:
+    """A source's files to train on, its own to validate on, and whether the first are all."""
+    files = corpus_files(path, f"data.path={path}")
+    split = splits(path, files)
+    left = [file for file in files if not held_out or file.resolve() not in held_out]
+    train = [file for file in left if split[file] in ("train", None)]
+    val, test = ([file for file in left if split[file] == name] for name in ("val", "test"))
+    if as_released and format_of(files[0]) not in TOKENS:
+        if val or test:
+            log.warning(
+                "This run began in release 0.1.0, which didn't hold out %s. It goes on as it was.",
+                listed(val + test),
+            )
+        return files, [], True
+    if test:
+        log.info("Leaving out %s, as test data.", listed(test))
+    if not train:
+        raise UsageError(
+            f"data.path={path} leaves nothing to train on: {listed(files)} is held out, by its "
+            "name or by data.val_path.\nAdd other files, or name one in data.path itself."
+        )
+    return train, val, train == files
+
+
+def _val_files(path: Path) -> list[Path]:
+    """All of `data.val_path`, but for a folder that has training files: then its val files."""
+    files = corpus_files(path, f"data.val_path={path}")
+    split = splits(path, files)
+    val = [file for file in files if split[file] == "val"]
+    return val if val and "train" in split.values() else files
+
+
+def _existing(key: str, value: str | None) -> Path | None:
+    if value is None:
+        return None
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if not (value and path.exists()):
+        where = f" (looked for {path.absolute()})" if value else ""
+        raise UsageError(f"{key}={value} doesn't exist{where}.")
+    return path
+
+
+def _names(paths: list[Path | None]) -> list[str]:
+    """The shortest ends of the paths that tell them apart, or else their places in the list."""
+    parts = [Path(os.path.normpath(path.absolute())).parts if path else ("help",) for path in paths]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = ["/".join(one[-depth:]) for one in parts]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{number}-{one[-1]}" for number, one in enumerate(parts, start=1)]
+
+
+def _named_tokenizer(name: str) -> Tokenizer:
+    try:
+        return load_tokenizer(name)
+    except UsageError as error:
+        raise UsageError(
+            f"data.tokenizer={name} can't be loaded: {error}\n"
+            "data.tokenizer takes bytes, a tokenizer.json or its folder, or a hub name."
+        ) from error
+
+
+def _for_bare_ids(parts: list[Part], paths: list[Path], as_released: bool) -> Tokenizer:
+    """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
+    size = max(ByteTokenizer.vocab_size, *(part.summary.largest + 1 for part in parts))
+    if as_released:
+        return IdTokenizer(size) if size > ByteTokenizer.vocab_size else ByteTokenizer()
+    tables = [(path if path.is_dir() else path.parent) / "meta.pkl" for path in paths]
+    if table := next((one for one in tables if one.exists()), None):
+        log.warning(
+            "%s may say what these ids stand for, but it is a pickle, which orthotrain never "
+            "loads. Prompts and samples are ids. For text, train on the text file itself.",
+            table,
+        )
+    controls = np.isin(np.asarray(parts[0].tokens[:4096]), _CONTROL_CHARACTERS).mean()
+    is_bytes = not table and size == ByteTokenizer.vocab_size and controls < 0.05
+    return ByteTokenizer() if is_bytes else IdTokenizer(size)
