@@ -13,13 +13,15 @@ def bench(*overrides, device="cpu"):
     return json.loads(Path("out/bench.json").read_text())
 
 
-def test_an_op_is_timed_beside_its_peers(site, capsys):
+def test_an_op_is_timed_beside_its_peers(site, capfd):
     record = bench("ops.attention=flash", "bench.workloads=12x*p0.1", "bench.peers=[pytorch,cudnn]")
     statuses = {row["name"]: row["status"] for row in record["results"]}
     timed, skipped = ["composed", "native", "flash", "pytorch"], ["sdpa", "cudnn"]
     assert statuses == dict.fromkeys(timed, "timed") | dict.fromkeys(skipped, "skipped")
     assert min(record["ceilings"].values()) > 0
-    assert "skipped: its kernels draw their own masks" in capsys.readouterr().out
+    printed = capfd.readouterr()
+    assert "skipped: its kernels draw their own masks" in printed.out
+    assert "Measuring what the device can do" in printed.err
     assert Path("out/bench.png").read_bytes().startswith(b"\x89PNG")
 
 

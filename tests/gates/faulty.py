@@ -477,7 +477,7 @@ def wrong_when_the_second_weight_alone_is_frozen(x, gate_up, down):
 
 def truncated(x, dtype):
     """Towards zero, with the gradient of a cast."""
-    spare = 16 if dtype == torch.bfloat16 else 13
+    spare = {torch.bfloat16: 16, torch.float16: 13}.get(dtype, 0)
     cut = (x.detach().float().view(torch.int32) >> spare << spare).view(torch.float32)
     return (x + (cut - x.detach())).to(dtype)
 

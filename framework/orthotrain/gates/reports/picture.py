@@ -47,7 +47,7 @@ def _entries(report: GateReport) -> Iterator[tuple[str, Any]]:
         yield f"Culprit: {describe(culprit)}", RED
     for result in failures(report):
         ratio = worst_ratio(result)
-        size = f"{ratio_text(ratio)} x its bound" if ratio < math.inf else result.detail[:70]
+        size = f"{ratio_text(ratio)}x bound" if ratio < math.inf else result.detail[:70]
         yield f"{result.check.name}: {size}", "black"
     if not report.failed:
         layers = defaultdict(list)

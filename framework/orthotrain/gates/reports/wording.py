@@ -30,7 +30,7 @@ def worst_ratio(result: Result) -> float:
 
 def ratio_text(ratio: float) -> str:
     """With enough digits that it never reads as lying on the other side of 1."""
-    return apart(ratio, 1.0)[0] if ratio < 100 else f"{ratio:.2g}"
+    return f"{ratio:,.0f}" if 10 <= ratio < 1e6 else apart(ratio, 1.0)[0]
 
 
 def error_and_bound(measure: Measure) -> tuple[str, str]:

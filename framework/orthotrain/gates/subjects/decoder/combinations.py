@@ -23,6 +23,8 @@ def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:
         found, method = fast.cover(2), "every pair, with the named slow switch"
     elif (product := fast.product(context.gate.max_combinations)) is not None:
         found, method = product, "the whole product"
+    elif about_one_kernel(switches):
+        found, method = fast.cover(2), "every pair, with the named implementation"
     else:
         found, method = fast.cover(3), "a covering array of strength 3"
     if fast.values != values:
@@ -55,6 +57,12 @@ def each_implementation(switches: TrainerSwitches, unvaried: str = "") -> list[S
             if chosen_ops(one).items() - met:
                 found.append(without(one, DROPOUT))
     return found
+
+
+def about_one_kernel(switches: TrainerSwitches) -> bool:
+    """Whether a named implementation is in every row, so that any pair makes three with it."""
+    named = (switches.ops.get(f"ops.{op}", [{}]) for op in switches.context.named)
+    return switches.context.level != "full" and any(axis[0] for axis in named)
 
 
 def _as_train_picks(switches: TrainerSwitches, dropout: Settings) -> list[Settings]:

@@ -60,7 +60,7 @@ def refuse_unreadable(settings: Settings, drawers: Sequence[str]) -> None:
     for key in (GRAPHS, COMPILE, PROCESSES) if drawers else ():
         if key in settings:
             reason = f"masks other than the contract's can't be read under {key}"
-            setting = f"{' and '.join(drawers)} with dropout and {key}"
+            setting = f"{' and '.join(drawers)} with own masks and {key}"
             raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
 
 

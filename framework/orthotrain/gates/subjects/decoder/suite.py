@@ -11,6 +11,7 @@ from orthotrain.gates.engine.culprits import Departure, Finding, shrink
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.axes import TrainerSwitches, ops_called
 from orthotrain.gates.subjects.decoder.combinations import (
+    about_one_kernel,
     combinations,
     default_combinations,
     each_implementation,
@@ -168,12 +169,15 @@ class DecoderSuite(OpSuite):
 def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
     # Recompute has an invariant of its own, so the others needn't vary it.
     everyone = each_implementation(switches, unvaried="ops.recompute")
+    defaults = default_combinations(switches)
+    if about_one_kernel(switches):  # the orthogonality layer still takes it through each precision
+        everyone = defaults = defaults[:1]
     for name, rule in RULES.items():
         chosen = everyone
         if rule.varies:
             key = f"ops.{rule.varies}"
             values = [value for value in switches.ops.get(key, ()) if value]
-            chosen = [one | value for one in default_combinations(switches) for value in values]
+            chosen = [one | value for one in defaults for value in values]
         if rule.model_only:
             chosen = [{}] if switches.context.own_model or not switches.context.named else []
         for settings in chosen:
