@@ -32,3 +32,13 @@ def test_the_adapters_pass_their_gates(site):
     config = orthotrain.Config(ops=dict.fromkeys(OPS, "liger"))
     gate = orthotrain.GateConfig(level="brief", vary=False)
     orthotrain.run_gates(config, gate).raise_if_failed()
+
+
+def test_it_is_a_switch_of_transformers_models_alone(site, monkeypatch):
+    site.pip_install(PROJECT)
+    monkeypatch.setattr("orthotrain_liger.patching.find_spec", lambda name: None)
+    gate = orthotrain.GateConfig(switches=["liger"])
+    with pytest.raises(orthotrain.UsageError, match="liger-kernel isn't installed"):
+        orthotrain.run_gates(gate=gate, subject="transformers:llama")
+    with pytest.raises(orthotrain.UsageError, match="liger is not a switch"):
+        orthotrain.gate_model(torch.nn.Linear(2, 2), torch.ones(2), lambda m, x: m(x), gate=gate)

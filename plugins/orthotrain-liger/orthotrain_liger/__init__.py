@@ -1,4 +1,7 @@
-"""Liger Kernel as the implementation `liger` of RMSNorm, SwiGLU, RoPE and the loss."""
+"""Liger Kernel as the implementation `liger` of RMSNorm, SwiGLU, RoPE and the loss.
+
+It is also the switch `liger` of a Transformers model.
+"""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -6,7 +9,8 @@ from importlib.util import find_spec
 import torch
 
 import orthotrain
-from orthotrain import Implementation, Request, UsageError
+from orthotrain import Implementation, Request, Switch, UsageError
+from orthotrain_liger import patching
 
 MAX_WIDTH = 65536  # RMSNorm and SwiGLU hold a row in one block
 
@@ -47,6 +51,14 @@ def orthotrain_implementations() -> list[Implementation]:
         )
         for op in ("rmsnorm", "swiglu", "rope", "loss")
     ]
+
+
+@orthotrain.hookimpl
+def orthotrain_switches(model: torch.nn.Module, batch: object) -> list[Switch]:
+    if patching.pretrained(model) is None:
+        return []
+    # Where it is sure to decline, that needn't take a process of its own.
+    return [Switch("liger", model=patching.patch, isolated=not patching.why_not(model))]
 
 
 def _declines(request: Request) -> str | None:

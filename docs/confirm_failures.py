@@ -1,0 +1,206 @@
+"""Confirms each kind of failure in the survey, with torch and Transformers alone.
+
+    python docs/confirm_failures.py [CASE ...]
+
+Each case builds a tiny model and computes its gradient in two ways that should agree. It prints
+their relative difference, beside that of a control that lacks the cause. Rounding is about 1e-6.
+"""
+
+import sys
+import tempfile
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+TINY = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "pad_token_id": 0,
+    "use_cache": False,
+}
+GEMMA4 = {"head_dim": 16, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
+BART = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 64, "dropout": 0.0}
+generator = torch.Generator().manual_seed(0)
+SAMPLES = [torch.randint(3, 128, (n,), generator=generator) for n in (29, 11, 22, 17)]
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def tiny(model_type, auto=AutoModelForCausalLM, **fields):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **TINY | fields)
+    return auto.from_config(config, attn_implementation="eager").train()
+
+
+def flat_gradient(model):
+    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    return torch.cat([part.flatten() for part in parts])
+
+
+def gradient(model, *batches):
+    """The gradient of the mean loss over the labels of all `batches`."""
+    model.zero_grad()
+    counts = [(batch["labels"] != -100).sum() for batch in batches]
+    for batch, count in zip(batches, counts, strict=True):
+        (model(**batch).loss * count / sum(counts)).backward()
+    return flat_gradient(model)
+
+
+def difference(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def padded(samples, side="right"):
+    """A batch in which each sample's first token has no label."""
+
+    def pad(rows, value):
+        return torch.nn.utils.rnn.pad_sequence(rows, True, value, padding_side=side)
+
+    labels = [torch.cat([torch.tensor([-100]), ids[1:]]) for ids in samples]
+    mask = pad([torch.ones_like(ids) for ids in samples], 0)
+    batch = {"input_ids": pad(samples, 1), "labels": pad(labels, -100), "attention_mask": mask}
+    return batch | ({"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if side == "left" else {})
+
+
+ALONE = [padded([ids]) for ids in SAMPLES]
+RIGHT, LEFT = padded(SAMPLES), padded(SAMPLES, "left")
+PACKED = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in SAMPLES])
+
+
+def against_alone(model, batch):
+    return difference(gradient(model, batch), gradient(model, *ALONE))
+
+
+def trainer_against_alone(model, batches):
+    """One step of a Trainer that accumulates over `batches`, against the plain gradient."""
+    expected, seen = gradient(model, *batches), []
+
+    class Watch(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            seen.append(flat_gradient(model))
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=len(batches),
+            max_steps=1,
+            max_grad_norm=0,
+            learning_rate=0,
+            save_strategy="no",
+            report_to=[],
+            use_cpu=True,
+        )
+        rows = [{name: value[0] for name, value in batch.items()} for batch in batches]
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Watch()])
+        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return difference(seen[0], expected)
+
+
+@case
+def packing_with_a_cache():
+    """Llama; the control has no cache."""
+    return [against_alone(tiny("llama", use_cache=cache), PACKED) for cache in (True, False)]
+
+
+@case
+def packing_through_state():
+    """LFM2 with a convolution; the control has only attention."""
+    kinds = (["conv", "full_attention"], ["full_attention"] * 2)
+    return [
+        against_alone(tiny("lfm2", layer_types=k, initializer_range=0.2), PACKED) for k in kinds
+    ]
+
+
+@case
+def packing_with_sparse_attention():
+    """DeepSeek-V3.2, whose indexer picks the keys; the control is DeepSeek-V3."""
+    fields = {"q_lora_rank": 16, "kv_lora_rank": 16}
+    return [against_alone(tiny(name, **fields), PACKED) for name in ("deepseek_v32", "deepseek_v3")]
+
+
+@case
+def packing_without_positions():
+    """MPT; the control is padded."""
+    return [against_alone(tiny("mpt"), batch) for batch in (PACKED, RIGHT)]
+
+
+@case
+def left_padding_without_positions():
+    """BART's decoder; the control is padded on the right."""
+    return [against_alone(tiny("bart", **BART), batch) for batch in (LEFT, RIGHT)]
+
+
+@case
+def left_padding_through_state():
+    """RecurrentGemma; the control is padded on the right."""
+    model = tiny("recurrent_gemma", num_hidden_layers=3, lru_width=64)
+    return [against_alone(model, batch) for batch in (LEFT, RIGHT)]
+
+
+@case
+def temperature_by_column():
+    """Llama 4, left-padded past `floor_scale`; the control stays below it."""
+    fields = {"head_dim": 16, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+    models = [tiny("llama4_text", floor_scale=scale, **fields) for scale in (8, 8192)]
+    return [against_alone(model, LEFT) for model in models]
+
+
+@case
+def accumulation_multiplies():
+    """A Llama classifier over 4 steps; the control takes one."""
+    model = tiny("llama", AutoModelForSequenceClassification)
+    batches = [{"input_ids": ids[None], "labels": torch.tensor([1])} for ids in SAMPLES]
+    return [trainer_against_alone(model, batches[:steps]) for steps in (4, 1)]
+
+
+@case
+def accumulation_multiplies_in_a_decoder():
+    """BART's decoder over 4 steps; the control is Llama."""
+    return [trainer_against_alone(m, ALONE) for m in (tiny("bart", **BART), tiny("llama"))]
+
+
+@case
+def accumulation_of_means():
+    """Gemma 4's composite class; the control is its text model."""
+    composite = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("gemma4", text_config=TINY | GEMMA4)
+    )
+    return [trainer_against_alone(m, ALONE) for m in (composite, tiny("gemma4_text", **GEMMA4))]
+
+
+@case
+def reentrant_shared_layers():
+    """Gemma 4 with layers that share keys and values; the control isn't reentrant."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny("gemma4_text", num_kv_shared_layers=2, **layers, **GEMMA4)
+    expected, found = gradient(model, RIGHT), []
+    for reentrant in (True, False):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        found.append(difference(gradient(model, RIGHT), expected))
+    return found
+
+
+@case
+def auxiliary_loss():
+    """Mixtral with its router's loss, in one batch; the control leaves that loss out."""
+    return [against_alone(tiny("mixtral", output_router_logits=on), RIGHT) for on in (True, False)]
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    print(f"Transformers {transformers.__version__}, torch {torch.__version__}")
+    for name in sys.argv[1:] or CASES:
+        found, control = CASES[name]()
+        print(f"{name:38} {found:8.2g}   control {control:8.2g}   {CASES[name].__doc__}")

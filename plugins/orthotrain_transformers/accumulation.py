@@ -1,0 +1,134 @@
+"""Gradient accumulation through one step of a real `Trainer`, which stops before the update."""
+
+import os
+import random
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from orthotrain import Declined
+from orthotrain_transformers import samples
+from orthotrain_transformers.library import pretrained, quiet
+
+
+@quiet()
+def trainer_step(
+    inner: Callable[..., Any], model: Any, batch: samples.Batch, loss: Any
+) -> tuple[Tensor, int]:
+    """A `Switch.step`. It returns the loss that the Trainer would log, which is a mean already."""
+    found, layout = samples.split(model, batch), batch.get(samples.LAYOUT)
+    # A Trainer's micro-batches have one size. Pairs give padding and packing something to do.
+    size = 2 if layout and len(found) > 2 and len(found) % 2 == 0 else 1
+    micro_batches = [
+        samples.collate(model, found[start : start + size], layout)
+        for start in range(0, len(found), size)
+    ]
+    losses: list[Tensor] = []
+    device = next(model.parameters()).device
+    masks_start_here = _generators_restorer(device)
+
+    class OneStep(transformers.Trainer):  # type: ignore[misc]
+        def get_train_dataloader(self) -> Any:
+            return micro_batches  # a DataLoader would draw a seed, and shuffle
+
+        def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+            if not losses:
+                masks_start_here()  # the Trainer has seeded the generators with its own seed
+            losses.append(super().training_step(*args, **kwargs))
+            return losses[-1]
+
+    def backward(value: Tensor, **options: Any) -> None:
+        # Accelerate's own backward, run on a stand-in, shows what it would multiply the loss by.
+        stand_in = value.detach().requires_grad_()
+        type(trainer.accelerator).backward(trainer.accelerator, stand_in, **options)
+        factor: Any = stand_in.grad
+        inner(model, None, lambda *_: (value * factor, 1))
+
+    with _globals_restored(), tempfile.TemporaryDirectory() as folder:
+        trainer = OneStep(
+            model=model,
+            args=_arguments(model, folder, size, len(micro_batches)),
+            train_dataset=micro_batches,
+            optimizers=(_NoUpdate(model.parameters()), None),
+        )
+        trainer.accelerator.backward = backward
+        trainer.accelerator.free_memory = lambda: None  # a collection takes longer than the step
+        with suppress(_StepReached):
+            trainer.train()
+    return torch.stack(losses).sum(), 1
+
+
+def _arguments(model: Any, folder: str, size: int, steps: int) -> Any:
+    device = next(model.parameters()).device
+    newer = {}
+    if hasattr(transformers.TrainingArguments, "use_cache"):  # the Trainer copies it to the config
+        newer["use_cache"] = bool(getattr(pretrained(model).config, "use_cache", False))
+    arguments = transformers.TrainingArguments(
+        output_dir=folder,
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=steps,
+        max_steps=1,
+        max_grad_norm=0,
+        use_cpu=device.type == "cpu",
+        report_to=[],
+        disable_tqdm=True,
+        **newer,
+    )
+    if (arguments.device.type, arguments.device.index or 0) != (device.type, device.index or 0):
+        raise Declined(f"the Trainer would move the model from {device} to {arguments.device}")
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would wrap the model in DataParallel
+    return arguments
+
+
+class _StepReached(Exception):
+    """The Trainer has accumulated every micro-batch's gradients."""
+
+
+class _NoUpdate(torch.optim.SGD):
+    def step(self, closure: Any = None) -> Any:
+        raise _StepReached
+
+
+def _generators_restorer(device: torch.device) -> Callable[[], None]:
+    """A function that puts the generators back to where they are now."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    on_device = module.get_rng_state(device) if module else None
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if module:
+            module.set_rng_state(on_device, device)
+
+    return restore
+
+
+@contextmanager
+def _globals_restored() -> Iterator[None]:
+    """Every Trainer in a process shares state, in Accelerate's classes and the environment."""
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    states = [kind._shared_state for kind in (AcceleratorState, GradientState, PartialState)]
+    saved, environment = [dict(state) for state in states], dict(os.environ)
+    for state in states:
+        state.clear()
+    for name in environment:
+        if name.startswith("ACCELERATE_") or name in ("LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]  # a launcher's settings are for the caller's own Trainer
+    try:
+        yield
+    finally:
+        for state, before in zip(states, saved, strict=True):
+            state.clear()
+            state.update(before)
+        for name in set(os.environ) - set(environment):
+            del os.environ[name]
+        os.environ.update(environment)

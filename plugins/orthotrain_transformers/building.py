@@ -1,0 +1,113 @@
+"""Builds a small, randomly initialised model with the architecture of a full-size config."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+from orthotrain import UsageError
+from orthotrain_transformers import depth, samples, settings
+from orthotrain_transformers.library import Task, first_line, quiet, text_part
+from orthotrain_transformers.loading import class_name
+from orthotrain_transformers.widths import Fields, narrowed
+
+HEAD_SIZES = (16, 32, 48)  # a partial rotation may need a larger head to come out even
+MAX_PARAMETERS = 20_000_000
+
+
+def small_model(config: Any, task: Task, seed: int) -> Any:
+    """A small model that has trained on one sample, or a `UsageError` that says why none has."""
+    # A composite is tried whole first, since its own `forward` computes the loss.
+    choices = [config] if text_part(config) is config else [config, text_part(config)]
+    choices = [each for each in choices if class_name(each.model_type, task)]
+    if not choices:
+        raise UsageError(
+            f"Transformers {transformers.__version__} has no {task} model of the type "
+            f"{config.model_type}. The gates take causal, classifier and masked models."
+        )
+    errors = []
+    with quiet(), torch.random.fork_rng(devices=[]):
+        for choice in choices:
+            for head_size in HEAD_SIZES:
+                try:
+                    return _shallowest(choice, task, head_size, seed)
+                except Exception as error:  # a model may raise anything on sizes that it dislikes
+                    errors.append(error)
+    raise UsageError(
+        f"A small {config.model_type} can't be built and trained. {first_line(errors[0])}"
+    ) from errors[0]
+
+
+def _shallowest(config: Any, task: Task, head_size: int, seed: int) -> Any:
+    text = None if text_part(config) is config else "text_config"
+    fields = depth.with_shallow_parts(narrowed(config, head_size), text)
+
+    def build(layers: Fields, device: str) -> Any:
+        whole = fields | {text: layers} if text else layers
+        with torch.device(device):
+            return _construct(type(config), whole, task)
+
+    def stack(layers: Fields) -> torch.nn.ModuleList:
+        model = build(layers, "meta")
+        return depth.layers_of(model.get_decoder() if text else model, layers)
+
+    def trained(layers: Fields) -> Any:
+        size = sum(parameter.numel() for parameter in build(layers, "meta").parameters())
+        if size > MAX_PARAMETERS:
+            raise ValueError(f"it still has {size:,} parameters, and {MAX_PARAMETERS:,} may be")
+        torch.default_generator.manual_seed(seed)
+        return _tried(_as_if_trained(build(layers, "cpu")))
+
+    deep = fields[text] if text else fields
+    every_layer = stack(deep)
+    lists = depth.lists_of_kinds(deep, len(every_layer))
+    kinds = depth.layer_kinds(every_layer, deep, lists)
+    for layers in depth.shallower(deep, kinds):
+        try:
+            if set(depth.layer_kinds(stack(layers), layers, lists)) == set(kinds):
+                return trained(layers)
+        except Exception:  # the next is deeper, and the last is the config's own depth
+            continue
+    return trained(deep)
+
+
+def _construct(kind: Any, fields: Fields, task: Task) -> Any:
+    config = kind(**_without_kernels(copy.deepcopy(fields)))
+    model_class = getattr(transformers, str(class_name(config.model_type, task)))
+    if model_class.config_class is type(text_part(config)):
+        config = text_part(config)
+    if task == "causal" and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    if getattr(text_part(config), "pad_token_id", None) is None:
+        text_part(config).pad_token_id = 0  # a classifier takes no batch without one
+    return model_class._from_config(config, attn_implementation="eager").float().train()
+
+
+def _without_kernels(fields: Fields) -> Fields:
+    """Drops fields such as `_attn_implementation`, which can name code on the hub to run."""
+    return {
+        name: _without_kernels(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if "_implementation" not in str(name)
+    }
+
+
+@torch.no_grad()
+def _as_if_trained(model: Any) -> Any:
+    """Adds noise to parameters that start as constants. A gate that starts at 0 hides its layer."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.unique().numel() == 1:
+            parameter += 0.02 * torch.randn_like(parameter)
+    return model
+
+
+def _tried(model: Any) -> Any:
+    """`model`, once a copy of it has given a finite loss and finite gradients."""
+    trial = settings.as_reference(copy.deepcopy(model))
+    total, _ = samples.summed_loss(trial, samples.random_batch(trial, (19,), seed=0))
+    total.backward()
+    gradients = [p.grad for p in trial.parameters() if p.grad is not None]
+    if not all(tensor.isfinite().all() for tensor in (total, *gradients)):
+        raise ValueError("its loss or its gradients aren't finite")
+    return model

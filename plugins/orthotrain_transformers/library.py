@@ -1,0 +1,69 @@
+"""Small questions to Transformers and its models, which the other modules share."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import transformers
+
+Task = Literal["causal", "classifier", "masked"]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back Transformers' warnings, which the gates would repeat for every combination."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def pretrained(model: Any) -> Any:
+    """The `PreTrainedModel` inside whatever wraps it, such as PEFT or torch.compile."""
+    return next(m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+
+
+def configs(model: Any) -> list[Any]:
+    """The model's config, and those of its parts."""
+    found = (getattr(module, "config", None) for module in pretrained(model).modules())
+    return list({id(c): c for c in found if isinstance(c, transformers.PretrainedConfig)}.values())
+
+
+def text_part(config: Any) -> Any:
+    """A composite's text config, or else `config` itself."""
+    return getattr(config, "text_config", None) or config
+
+
+def takes(model: Any, argument: str) -> bool:
+    """Whether the model's `forward` names `argument`. Many swallow the rest in `**kwargs`."""
+    return argument in inspect.signature(type(pretrained(model)).forward).parameters
+
+
+def task_of_class(name: str) -> Task | None:
+    if name.endswith("ForSequenceClassification"):
+        return "classifier"
+    if name.endswith("ForMaskedLM"):
+        return "masked"
+    if name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder")):
+        return "causal"
+    return None
+
+
+def task_of(model: Any) -> Task | None:
+    """What the model's `labels` mean, or None for a head whose batches we can't lay out."""
+    inner = pretrained(model)
+    task = next(filter(None, (task_of_class(c.__name__) for c in type(inner).__mro__)), None)
+    if task is None and inner.can_generate():
+        task = "causal"
+    return None if task == "causal" and takes(model, "decoder_input_ids") else task
+
+
+def first_line(error: BaseException) -> str:
+    """An error's type and message, cut to fit a line."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return text if len(text) <= 200 else text[:199] + "…"

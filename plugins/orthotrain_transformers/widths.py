@@ -1,0 +1,184 @@
+"""Makes a config's sizes small, by what each field's name says that it measures.
+
+No rule names a model. A size never grows, a size that is off (None or 0) stays off, and fields
+that don't measure anything, such as activations and rates, stay as they are.
+"""
+
+import copy
+import re
+from typing import Any
+
+Fields = dict[str, Any]
+
+HEADS = 4
+VOCABULARY = 256
+WINDOW = 8  # shorter than most samples
+SOFT_CAP = 2.0  # low enough for a small model's scores to reach
+POSITIONS = 2048
+EXPERTS = 4
+
+HIDDEN = re.compile(r"hidden_size|d_model|n_embd|emb_dim|dim")
+HEAD_COUNT = re.compile(r"(?!.*(key_value|kv|key)_heads)(.*heads(_per_layer)?|n_head)")
+HEAD_SIZE = re.compile(
+    r".*(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim|pre_attn_scalar)"
+)
+TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|unk|mask|bos|eos)_index)")
+POSITION_COUNT = re.compile(r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length")
+
+# The first pattern that matches a whole name gives the most that the field may be.
+LIMITS = {
+    r".*vocab(_size)?(_base|_per_layer_input)?": VOCABULARY,
+    r".*(_per_tok|_per_token|moe_top_?k|top_k_experts|moe_k)": 2,
+    r".*shared_experts": 2,
+    r".*(experts|expert_num)": EXPERTS,
+    r"topk_group": 1,
+    r"index_num_heads": 2,  # these are query heads of one group
+    r"index(er)?_n_heads": 32,  # with few, all of them often give 0, and top-k meets a tie
+    r".*(n_?groups?|expert_group|o_groups|_parts|heads_per_ngram)": 2,
+    r"(?!.*(pattern|layers)).*(window|chunk_size|chunk_length|local_attention).*": WINDOW,
+    r".*(index_topk|_budget|_local_tokens|_pool_size|rel_extent|floor_scale|_n_floor)": WINDOW,
+    r".*(topk_blocks|_sink_tokens)": 2,
+    r".*(block_size|compression|compress_rates?|compress_ratios?)": 4,
+    r".*(state_size|d_state|_rank|lowrank|multiple_of|divisible_by|per_layer_input)": 16,
+}
+# These keep their ratio to the hidden size, up to twice it.
+WIDTH = re.compile(
+    r".*(intermediate_size.*|(hidden|embedding|forward|proj)_(size|dim)|(ffn?|embed|embds|mid)_dim"
+    r"|_inner|_width|d_ssm|dim_ff|d_?ff|d_model)"
+)
+
+
+def narrowed(config: Any, head_size: int) -> Fields:
+    """The fields of a narrow `config`, whose main attention heads have `head_size` channels."""
+    fields: Fields = config.to_dict()
+    parts = {name: part for name, part in vars(config).items() if hasattr(part, "to_diff_dict")}
+    own = {name: value for name, value in fields.items() if name not in parts}
+    small = _with_unset_sizes(_Sizes(own, head_size).shrink(own))
+    small |= {name: narrowed(part, head_size) for name, part in parts.items()}
+    for name in ("auto_map", "quantization_config", "dtype", "torch_dtype"):
+        small.pop(name, None)
+    return _without_derived(type(config), fields, small)
+
+
+class _Sizes:
+    """One config's main sizes, before and after. Each other size is set in proportion to them."""
+
+    def __init__(self, fields: Fields, head_size: int) -> None:
+        self.fields = fields
+        hidden = _first(fields, HIDDEN)
+        self.hidden = hidden or HEADS * head_size
+        self.heads = _first(fields, "num_attention_heads") or _first(fields, HEAD_COUNT) or HEADS
+        self.head_size = (
+            _first(fields, "head_dim") or _first(fields, "qk_rope_head_dim")
+        ) or self.hidden // self.heads
+        # A config that is narrow already keeps its heads and widths, which fit each other.
+        self.narrow = hidden is not None and hidden <= HEADS * head_size
+        self.new_hidden = min(self.hidden, HEADS * head_size)
+        self.new_head_size = self.head_size if self.narrow else head_size
+        self.token_ids: dict[int, int] = {}
+
+    def shrink(self, fields: Fields) -> Fields:
+        return {name: self._shrunk(str(name), value, fields) for name, value in fields.items()}
+
+    def _shrunk(self, name: str, value: Any, siblings: Fields) -> Any:
+        if isinstance(value, dict):
+            if _limit(name):  # such as a rate of compression for each kind of layer
+                return {key: self._shrunk(name, each, siblings) for key, each in value.items()}
+            return self.shrink(value)
+        if isinstance(value, list | tuple):
+            if name in ("short_factor", "long_factor", "mrope_section"):
+                return self._per_frequency(name, list(value))
+            return [self._shrunk(name, each, siblings) for each in value]
+        if re.search("soft_?cap", name) and type(value) in (int, float):
+            return type(value)(min(value, SOFT_CAP))
+        if type(value) is not int or value <= 0:
+            return value
+        return min(value, self._at_most(name, value, siblings))
+
+    def _at_most(self, name: str, value: int, siblings: Fields) -> int:
+        if TOKEN_ID.fullmatch(name):
+            return self._token_id(value)
+        if POSITION_COUNT.fullmatch(name):
+            # Scaled RoPE takes its frequencies from this field, and keeps no table of positions.
+            rope = self.fields.get("rope_parameters") or self.fields.get("rope_scaling")
+            return value if re.search(r"'(long_)?factor'", str(rope)) else POSITIONS
+        if limit := _limit(name):
+            return limit
+        if self.narrow:
+            return 4 * self.hidden if WIDTH.fullmatch(name) else value
+        if HEAD_COUNT.fullmatch(name):
+            return HEADS
+        if name.endswith("heads"):  # multi-head attention stays multi-head, and grouped grouped
+            return HEADS if value >= self._heads_beside(name, siblings) else HEADS // 2
+        if HEAD_SIZE.fullmatch(name):
+            return self._head_size(name, value, siblings)
+        return self._width(value) if HIDDEN.fullmatch(name) or WIDTH.fullmatch(name) else value
+
+    def _width(self, width: int) -> int:
+        return min(2 * self.new_hidden, max(16, width * self.new_hidden // self.hidden // 8 * 8))
+
+    def _head_size(self, name: str, size: int, siblings: Fields) -> int:
+        # Heads that together fill a width, as a state-space layer's must, still fill it.
+        heads = self._heads_beside(name, siblings)
+        inner = _first(siblings, ".*d_ssm") or (_first(siblings, ".*expand") or 1) * self.hidden
+        if heads * size == inner and not name.startswith(("rotary", "qk_", "query_pre")):
+            return self._width(inner) // min(heads, HEADS)
+        return max(4, round(size * self.new_head_size / self.head_size / 4) * 4)
+
+    def _heads_beside(self, name: str, siblings: Fields) -> int:
+        """The count of heads in the kind of layer that a field is about, such as `mamba_`."""
+        kind = name.partition("_")[0]
+        if kind in ("num", "n", "head", "d"):
+            kind = "num_attention"
+        return _first(siblings, f"(?=.*{kind}){HEAD_COUNT.pattern}") or self.heads
+
+    def _token_id(self, token: int) -> int:
+        """Special tokens move to the end of the small vocabulary, and stay distinct."""
+        if token < VOCABULARY:
+            return token
+        return self.token_ids.setdefault(token, VOCABULARY - 1 - len(self.token_ids) % 32)
+
+    def _per_frequency(self, name: str, values: list[Any]) -> list[Any]:
+        """RoPE's lists, which have an entry for each frequency or share the frequencies out."""
+        if name != "mrope_section":
+            count = len(values) * self.new_head_size // self.head_size
+            return [values[i * len(values) // count] for i in range(count)]
+        rest = [n * self.new_head_size // self.head_size for n in values[1:]]
+        return [sum(values) * self.new_head_size // self.head_size - sum(rest), *rest]
+
+
+def _limit(name: str) -> int | None:
+    return next((most for pattern, most in LIMITS.items() if re.fullmatch(pattern, name)), None)
+
+
+def _first(fields: Fields, pattern: str | re.Pattern[str]) -> int | None:
+    """The first size among `fields` whose name matches."""
+    found = (value for name, value in fields.items() if re.fullmatch(pattern, str(name)))
+    return next((value for value in found if type(value) is int and value > 0), None)
+
+
+def _with_unset_sizes(fields: Fields) -> Fields:
+    """Some types' defaults leave out a size that their model can't do without."""
+    heads, hidden = _first(fields, "num_attention_heads"), _first(fields, "hidden_size")
+    usual = {"num_key_value_heads": heads, "head_dim": heads and hidden and hidden // heads}
+    if fields.get("num_experts_per_tok", 0) is None:
+        usual |= {"num_experts_per_tok": 2, "n_routed_experts": EXPERTS, "n_shared_experts": 1}
+    return {name: usual.get(name) if value is None else value for name, value in fields.items()}
+
+
+def _without_derived(kind: Any, fields: Fields, small: Fields) -> Fields:
+    """Leaves out each size that the config's class works out from the others, so that it does."""
+
+    def worked_out(name: str, given: Fields) -> Any:
+        others = {key: copy.deepcopy(value) for key, value in given.items() if key != name}
+        try:
+            return getattr(kind(**others), name)
+        except Exception:  # each class has its own way to say that it needs the field
+            return None
+
+    for name, value in fields.items():
+        if type(value) is int and value > HEADS and worked_out(name, fields) == value:
+            follows = worked_out(name, small)
+            if type(follows) is int and follows < value:
+                small = {key: each for key, each in small.items() if key != name}
+    return small
