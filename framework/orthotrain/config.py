@@ -204,6 +204,10 @@ class TrainerConfig:
     keep_checkpoints: int = switch(3)  # the newest ones, besides the best
     sample_tokens: int = switch(200)  # of generated text at the end; 0 for none
     preflight: bool = switch(True)  # gate a third party's implementation before training with it
+    # Steps between audits of a step's op calls; 0 is off, and auto audits a third party's.
+    audit_every: int | str = switch("auto")
+    # Let a named implementation draw dropout masks of its own, in place of the contract's.
+    own_masks: bool = choice(False)
     profile: bool = switch(False)  # write a profiler trace of a few steps
 
     def __post_init__(self) -> None:
@@ -213,6 +217,9 @@ class TrainerConfig:
             count = getattr(self, name)
             require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")
         require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
+        every = self.audit_every
+        known = every == "auto" or (type(every) is int and every >= 0)
+        require(known, "trainer.audit_every", every, "auto, or a number of steps with 0 for off")
         known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
         require(known, "trainer.device", self.device, "auto, cpu, cuda or cuda:N")
         known = self.precision in ("auto", *PRECISIONS)

@@ -14,20 +14,22 @@ from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype, device_name, precision_name
 from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.gates import preflight
+from orthotrain.gates.auditing import Auditor
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
-from orthotrain.registry import Registry, bind, default_registry
+from orthotrain.registry import Ops, Registry, bind, default_registry, model_request
 from orthotrain.runs.claiming import claiming
 from orthotrain.runs.folder import LOG, read_config
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.resuming import History
 from orthotrain.runs.run import Run
 from orthotrain.runs.starting import choose_start
-from orthotrain.training import memory
+from orthotrain.training import memory, vetting
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
+from orthotrain.training.tap import Tap
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +97,8 @@ class Trainer:
         history = History.read(folder, config)
         start = choose_start(config, history.latest)
 
-        # Choose an implementation of each op.
+        # Choose an implementation of each op. The tap lets an audit see their calls.
+        tap, profiles = Tap(), config.trainer.profile
         ops = bind(
             config.ops,
             model=start.model,
@@ -103,7 +106,8 @@ class Trainer:
             dtype=choose_dtype(config.trainer.precision, device),
             plugins=config.plugins,
             registry=registry,
-            wrap=named_range if config.trainer.profile else None,
+            wrap=lambda op, call: tap.wrap(op, named_range(op, call) if profiles else call),
+            own_masks=config.trainer.own_masks,
         )
 
         # Load the corpus. Its vocabulary completes the config.
@@ -116,13 +120,18 @@ class Trainer:
         history.refuse_other_maths(config, corpus, registry)
         memory.refuse_oversized_state(config, device, world)
         batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
-        if config.trainer.preflight and world.rank == 0:
-            preflight(config, ops, registry=registry)
 
-        # Build the model and its step, and restore what was saved of them.
+        # Build the model, and try it and its implementations before they are trusted with a step.
         model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
         memory.refuse_oversized_batch(model, ops, config, world)
+        if config.trainer.preflight and world.rank == 0:
+            preflight(config, ops, registry=registry, folder=folder, processes=world.size)
+        world.barrier()
+        vetting.refuse_unsummed_loss(model, ops, config)
+        vetting.refuse_uncalled_ops(model, ops, tap, config, world, registry)
+
+        # Build its step, and restore what was saved of the optimizer.
         train_step = TrainStep(model, ops, config, world)
         if history.latest:
             train_step.load_state(history.latest.optimizer_state())
@@ -133,6 +142,8 @@ class Trainer:
             result.ops, result.processes = ops.names, world.size
             result.device, result.precision = device_name(device), precision_name(ops.dtype)
             result.cuda_graphs = train_step.uses_graphs
+            result.own_masks |= _draws_own_masks(ops, config)
+            result.exact_resume = not result.own_masks
         world.barrier()  # every rank has now read the folder, so the first may change it
         if world.rank == 0:
             history.begin_attempt(config)
@@ -147,4 +158,12 @@ class Trainer:
             result=result,
             source_files=start.source_files(corpus.tokenizer),
         )
-        return Loop(run, batches, train_step, world, registry, self.listeners).train()
+        auditor = Auditor(run, train_step, tap, world, registry)
+        return Loop(run, batches, train_step, auditor, world, registry, self.listeners).train()
+
+
+def _draws_own_masks(ops: Ops, config: Config) -> bool:
+    return config.trainer.own_masks and any(
+        one.own_masks and model_request(op, config.model, ops.device, ops.dtype).p > 0
+        for op, one in ops.implementations.items()
+    )

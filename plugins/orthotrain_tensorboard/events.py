@@ -35,6 +35,10 @@ class EventWriter(Listener):
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._add(run, *(summary.scalar(tag, value) for tag, value in metrics.items()))
 
+    def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
+        scalars = (summary.scalar(f"audit/{op}", ratio) for op, ratio in ratios.items())
+        self._append(*(Event(step=step, summary=one) for one in scalars))
+
     def on_validation(self, run: Run, loss: float) -> None:
         # The table opens with the first five metrics by name, and val/loss comes last.
         best = summary.scalar("best/val_loss", run.result.best_val_loss)

@@ -158,7 +158,9 @@ def test_preflight_refuses_a_third_partys_wrong_kernel(saboteur, tmp_path, capsy
     folder = train(tmp_path / "wrong", "ops.rmsnorm=wrong", status=1)
     assert "ops.rmsnorm=wrong" in capsys.readouterr().err
     assert (result(folder)["status"], result(folder)["steps"]) == ("failed", 0)
-    train(tmp_path / "anyway", "ops.rmsnorm=wrong", "trainer.preflight=false")
+    train(
+        tmp_path / "anyway", "ops.rmsnorm=wrong", "trainer.preflight=false", "trainer.audit_every=0"
+    )
     assert result(train(tmp_path / "right", "ops.rmsnorm=right"))["ops"]["rmsnorm"] == "right"
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -84,12 +85,18 @@ def orthotrain_config_path():
 
 @pytest.fixture(name="saboteur")
 def installed(tmp_path_factory, monkeypatch):
-    """Installs this module's entry point, for this process and those that it starts."""
-    site = tmp_path_factory.mktemp("site")
-    info = site / "saboteur-1.dist-info"
+    with installing(__name__, tmp_path_factory.mktemp("site"), monkeypatch):
+        yield
+
+
+@contextmanager
+def installing(module, site, monkeypatch):
+    """Installs a module's entry point, for this process and those that it starts."""
+    name = module.rpartition(".")[2]
+    info = site / f"{name}-1.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: saboteur\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[orthotrain]\nsaboteur = {__name__}\n")
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[orthotrain]\n{name} = {module}\n")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{ROOT}", prepend=os.pathsep)
     default_registry.cache_clear()

@@ -2,12 +2,15 @@ import dataclasses
 
 import pytest
 import torch
+from torch.nn import functional
 
 from orthotrain import (
     Config,
     Declined,
+    Decoder,
     ModelConfig,
     OptimizerConfig,
+    Trainer,
     TrainerConfig,
     bind,
     build_model,
@@ -15,6 +18,7 @@ from orthotrain import (
 from orthotrain.batch import Batch
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.step import TrainStep
+from tests.training.runs import assert_same_weights
 
 SHAPE = ModelConfig(layers=2, width=32, heads=2, mlp_width=48, vocab_size=16, dropout=0.2)
 
@@ -65,3 +69,41 @@ def test_a_function_that_waits_for_the_device_runs_uncaptured_and_says_where(cap
     assert [graphed() for _ in range(5)] == [1, 2, 3, 4, 5]
     assert not graphed.enabled
     assert "test_graphs.py" in caplog.text
+
+
+class Drawing(Decoder):
+    """Each block also drops out with PyTorch's own generator."""
+
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        for block in self.blocks:
+            block.attention.register_forward_hook(lambda _, __, y: functional.dropout(y, 0.5))
+
+
+def trained(folder, model=SHAPE, ops=None, **trainer):
+    pace = {"steps": 9, "batch_size": 4, "eval_tokens": 256, "sample_tokens": 0, "device": "cuda"}
+    model = dataclasses.replace(model, vocab_size=None)
+    config = Config(model=model, trainer=TrainerConfig(**pace, **trainer), ops=ops or {})
+    return Trainer(config, folder).fit()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["off", "on"])
+def test_a_models_own_draws_are_those_of_an_eager_run(recompute, tmp_path):
+    model = dataclasses.replace(SHAPE, _target_=f"{__name__}.Drawing")
+    trained(tmp_path / "eager", model, cuda_graphs=False)
+    result = trained(tmp_path / "auto", model, {"recompute": recompute}, audit_every=3)
+    assert result.cuda_graphs == (recompute == "off")
+    assert_same_weights(tmp_path / "eager", tmp_path / "auto")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["off", "on"])
+def test_audits_change_no_bit_even_if_the_graph_must_make_room(recompute, tmp_path, monkeypatch):
+    ops = {"recompute": recompute}
+    trained(tmp_path / "off", ops=ops, cuda_graphs=True, audit_every=0)
+    trained(tmp_path / "roomy", ops=ops, cuda_graphs=True, audit_every=3)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    trained(tmp_path / "tight", ops=ops, cuda_graphs=True, audit_every=3)
+    for name in "roomy", "tight":
+        assert_same_weights(tmp_path / "off", tmp_path / name)

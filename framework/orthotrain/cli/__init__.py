@@ -15,6 +15,7 @@ COMMANDS = {
     "gate": "check that no switch changes the maths",
     "bench": "time ops or a whole step beside their peers",
     "tune": "find the fastest switches for a model on this machine",
+    "replay": "make the op call that failed an audit again, alone",
     "ops": "list every implementation, and whether it can run here",
     "report": "show the runs in a folder side by side",
     "sample": "generate text from a run",

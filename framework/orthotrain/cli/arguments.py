@@ -19,6 +19,18 @@ def _ops(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _replay(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain replay",
+        description="Make the op call that failed an audit again, and hold it to its reference.",
+    )
+    add = parser.add_argument
+    add("file", metavar="FILE", type=Path, help="a .safetensors file under a run's audits/")
+    add("--implementation", metavar="NAME", help="another one to try (default: the run's)")
+    add("--device", choices=["cpu", "cuda"], help="where to run it (default: as in the run)")
+    return parser.parse_args(argv)
+
+
 def _report(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain report",
@@ -89,6 +101,7 @@ def _new_plugin(argv: list[str]) -> argparse.Namespace:
 
 PARSERS = {
     "ops": _ops,
+    "replay": _replay,
     "report": _report,
     "sample": _sample,
     "export": _export,

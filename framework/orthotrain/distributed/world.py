@@ -63,6 +63,13 @@ class World:
         """Wait until every rank has come this far."""
         self.largest(0)
 
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's `value`, in the order of the ranks."""
+        values = [value] * self.size
+        if self.joined:
+            dist.all_gather_object(values, value)
+        return values
+
     def from_first(self, value: Value) -> Value:
         """The first rank's `value`."""
         box = [value]

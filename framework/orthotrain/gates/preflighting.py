@@ -1,14 +1,21 @@
-"""Gates a third party's implementation briefly, before a run trains with it."""
+"""Gates a third party's implementation before a run trains with it: small, then at full size."""
 
 import dataclasses
+import itertools
 import logging
+import time
+from importlib.metadata import entry_points
+from pathlib import Path
 
 import torch
 
 from orthotrain.config import Config
-from orthotrain.errors import RunFailed
+from orthotrain.data.cache import cache_folder
+from orthotrain.devices import device_name, precision_name
+from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.checks import Check
+from orthotrain.gates.engine.checks import Check, Result, perform
+from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import run_suite
@@ -17,28 +24,74 @@ from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
 from orthotrain.gates.subjects.decoder.settings import GRAPHS
 from orthotrain.gates.subjects.decoder.suite import DecoderSuite
 from orthotrain.gates.subjects.op.conformance import Conformance
-from orthotrain.gates.subjects.op.settings import dtype_of
+from orthotrain.gates.subjects.op.settings import dtype_of, precision_setting
+from orthotrain.gates.subjects.run.caching import CachedPass
+from orthotrain.gates.subjects.run.full_size import FullSize
+from orthotrain.gates.subjects.run.suspects import ops_to_watch, third_party
 from orthotrain.registry import Ops, Registry, default_registry
+from orthotrain.training.backprop import micro_batch_sizes
 
 log = logging.getLogger(__name__)
 
+GPU_SECONDS = 3.0  # after which no further small case is begun
+BYTE_VOCABULARY = 256  # for a config that no corpus has completed
 
-def preflight(config: Config, ops: Ops, *, registry: Registry | None = None) -> GateReport | None:
-    """Gate the combination in `ops` briefly, if it has a third party's implementation.
 
-    Raises `RunFailed` if a check fails. It runs in the run's precision, and in fp32, where small
-    faults show. Compile and further processes would take too long, so it leaves them out.
+def preflight(
+    config: Config,
+    ops: Ops,
+    *,
+    registry: Registry | None = None,
+    folder: Path | None = None,
+    processes: int | None = None,
+) -> GateReport | None:
+    """Gate the combination in `ops`, if it has a third party's implementation.
+
+    Raises `RunFailed` if a check fails, and saves a call that fails at full size under `folder`.
+    Returns None if there is nothing to gate, or if the same code has passed at these shapes before.
     """
     registry = registry or default_registry()
-    suspects = {
-        op: one.name
-        for op, one in ops.implementations.items()
-        if not one.built_in and one.function is not registry.op(op).reference
-    }
+    suspects = third_party(ops, registry)
     if not suspects:
         return None
-    subject = describe({f"ops.{op}": name for op, name in suspects.items()})
+    subject = _describe(suspects)
+    model = dataclasses.replace(config.model, vocab_size=config.model.vocab_size or BYTE_VOCABULARY)
+    context = _context(dataclasses.replace(config, model=model), ops, suspects, registry, folder)
+    captures = ops.device.type == "cuda" and config.trainer.cuda_graphs is not False
+    captures = captures and all(one.capturable for one in ops.implementations.values())
+    full_size = FullSize(
+        {f"ops.{op}": name for op, name in ops.names.items()}
+        | precision_setting(precision_name(ops.dtype)),
+        frozenset(ops_to_watch(suspects, registry)),
+        tuple(micro_batch_sizes(config.trainer, processes or config.trainer.processes)),
+    )
+    cached = _cached_pass(context, ops, full_size, captures)
+    if cached and cached.holds():
+        log.info("Preflight: %s passed before, with this code and these shapes (cached).", subject)
+        return None
+
     log.info("Preflight: gating %s.", subject)
+    small = SmallSuite(context, ops.dtype, suspects, captures)
+    report = run_suite(small)
+    if report.failed:
+        raise _failure(subject, report.explain())
+    result = perform(full_size, context)
+    _refuse_unless_passed(result, report, suspects)
+    seconds = report.seconds + result.seconds
+    report = dataclasses.replace(report, results=[*report.results, result], seconds=seconds)
+    log.info("Preflight: %r The run's own size took %.1f s of that.", report, result.seconds)
+    if small.waiting:
+        left = len(small.waiting)
+        log.info("It left out %d small checks, which `orthotrain gate %s` runs.", left, subject)
+    if cached:
+        cached.remember()
+    return report
+
+
+def _context(
+    config: Config, ops: Ops, suspects: dict[str, str], registry: Registry, folder: Path | None
+) -> DecoderContext:
+    """Compile and further processes would take too long, so it leaves them out."""
     trainer = dataclasses.replace(
         config.trainer,
         device=str(ops.device),
@@ -53,28 +106,89 @@ def preflight(config: Config, ops: Ops, *, registry: Registry | None = None) -> 
     for op in suspects:  # naming a part that a fusion stands in for would be refused
         if not ops.implementations[op].declares("ops"):
             names = without(names, *registry.op(op).parts)
-    context = DecoderContext(
-        dataclasses.replace(config, trainer=trainer, ops=names | suspects), gate, registry
-    )
-    captures = ops.device.type == "cuda" and config.trainer.cuda_graphs is not False
-    captures = captures and all(one.capturable for one in ops.implementations.values())
-    suite = DecoderSuite(context)
-    checks: list[Check] = []
-    for check in suite.checks:
-        if dtype_of(check.settings) not in (torch.float32, ops.dtype):
-            continue
-        if isinstance(check, Conformance) and check.op in suspects:
-            checks.append(check)
-        elif isinstance(check, Orthogonality):
-            checks.append(check)
-            if captures and dtype_of(check.settings) == ops.dtype:
-                checks.append(Orthogonality(check.settings | {GRAPHS: True}))
-    suite.checks, suite.method = checks, "the run's own"
-    report = run_suite(suite)
-    if report.failed:
-        raise RunFailed(
-            f"Preflight failed for {subject}, so training has not started.\n\n{report.explain()}"
-            "\n\nMend or replace it, or set trainer.preflight=false to train with it anyway."
+    config = dataclasses.replace(config, trainer=trainer, ops=names | suspects)
+    return DecoderContext(config, gate, registry, folder)
+
+
+class SmallSuite(DecoderSuite):
+    """The run's combination in a small model, and the suspects' small cases.
+
+    They run in the run's precision, and in fp32, where smaller faults show. On a GPU almost every
+    case compiles kernels of its own, so only the combination is sure to run. The cases then get
+    `GPU_SECONDS`, and each op's first come first.
+    """
+
+    def __init__(
+        self, context: DecoderContext, dtype: torch.dtype, suspects: dict[str, str], captures: bool
+    ) -> None:
+        super().__init__(context)
+        planned = [x for x in self.checks if dtype_of(x.settings) in (torch.float32, dtype)]
+        cases = [x for x in planned if isinstance(x, Conformance) and x.op in suspects]
+        models = [x for x in planned if isinstance(x, Orthogonality)]
+        own = [x for x in models if dtype_of(x.settings) == dtype]
+        captured = [Orthogonality(x.settings | {GRAPHS: True}) for x in own if captures]
+        self.checks, self.method = [*cases, *models, *captured], "the run's own"
+        self.waiting: list[Check] = []
+        self._deadline: float | None = None
+        if context.device.type == "cuda" and own:
+            by_op = ([x for x in cases if x.op == op] for op in suspects)
+            in_turn = [x for row in itertools.zip_longest(*by_op) for x in row if x]
+            self.checks = [*(captured or own)]
+            self.waiting = [*in_turn, *(x for x in models if x not in self.checks)]
+
+    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+        self._deadline = self._deadline or time.monotonic() + GPU_SECONDS
+        if findings or not self.waiting or time.monotonic() > self._deadline:
+            return []
+        return [self.waiting.pop(0)]
+
+
+def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[str, str]) -> None:
+    if full_size.status == "skipped":  # so the run's first step would be declined too
+        raise Declined(full_size.reason)
+    if full_size.status == "failed":
+        worst = full_size.worst
+        if isinstance(worst, Departure) and worst.op in suspects:
+            suspects = {worst.op: suspects[worst.op]}
+        label = "Departs at:" if worst else "Failure:"
+        lines = "At the run's own size:", f"{label:<12}{full_size.detail}", *full_size.notes
+        raise _failure(_describe(suspects), "\n".join(lines))
+    checked = {one.op for one in full_size.measures if isinstance(one, Departure)}
+    for result in small.results:
+        if result.status == "passed" and isinstance(result.check, Conformance):
+            checked.add(result.check.op)
+    if unchecked := without(suspects, *checked):
+        raise Declined(
+            f"Preflight could check nothing of {_describe(unchecked)}: none of the op's cases ran, "
+            "and the model never calls it.\nLeave it out."
         )
-    log.info("Preflight: %r", report)
-    return report
+
+
+def _cached_pass(
+    context: DecoderContext, ops: Ops, full_size: FullSize, captures: bool
+) -> CachedPass | None:
+    """None for a plugin or a model that was made in memory, whose source doesn't define it."""
+    if not context.portable:
+        return None
+    config = context.config
+    strangers = [one for one in ops.implementations.values() if not one.built_in]
+    plugins = {one.plugin for one in strangers}
+    modules = [x.module for x in entry_points(group="orthotrain") if x.name in plugins]
+    if context.own_model:
+        modules.append(config.model._target_.replace(":", "."))
+    shapes = config.model, full_size.samples, config.trainer.batch_size
+    switches = full_size.settings, config.plugins, config.trainer.own_masks, captures
+    recipe = shapes, switches, device_name(ops.device)
+    return CachedPass(cache_folder(config.data.cache_dir), recipe, modules)
+
+
+def _describe(suspects: dict[str, str]) -> str:
+    return describe({f"ops.{op}": name for op, name in suspects.items()})
+
+
+def _failure(subject: str, explanation: str) -> RunFailed:
+    return RunFailed(
+        f"Preflight failed for {subject}, so training has not started.\n\n{explanation}\n\n"
+        "Mend or replace it, or set trainer.preflight=false trainer.audit_every=0 to train with it "
+        "anyway."
+    )

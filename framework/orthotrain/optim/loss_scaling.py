@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 INITIAL_LOSS_SCALE = 2.0**16
+LEAST_LOSS_SCALE = 2.0**-4  # gradients that overflow even at this scale are at fault themselves
 LOSS_SCALE_PATIENCE = 1000  # finite steps in a row before the scale doubles
 
 

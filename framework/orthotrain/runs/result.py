@@ -24,6 +24,8 @@ class RunResult:
     precision: str | None = None
     processes: int = 1
     cuda_graphs: bool = False
+    own_masks: bool = False  # whether an implementation has drawn dropout masks of its own
+    exact_resume: bool = True  # False with those, since they depend on the switches and the device
     error: str | None = None  # why it was declined or failed
 
 

@@ -1,5 +1,6 @@
 """The gradients of one batch. The trainer and the gates both come through here."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.config import TrainerConfig
 from orthotrain.distributed.sharding import shard
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
@@ -23,6 +25,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 def counted_targets(targets: Tensor) -> Tensor:
     """What a summed loss is divided by: the targets that count, and at least 1."""
     return (targets != IGNORED_TARGET).sum().clamp(min=1)
+
+
+def micro_batch_sizes(trainer: TrainerConfig, processes: int) -> list[int]:
+    """The samples in a process's micro-batches: the usual number, and then a shorter last one."""
+    share = -(-trainer.batch_size // processes)
+    size = min(share, trainer.micro_batch_size or share)
+    return [size, share % size] if share % size else [size]
 
 
 class Backprop:
@@ -46,12 +55,19 @@ class Backprop:
         self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
         if strategy == "fsdp":
             shard(model)
+        self.model = model
         self.forward: Callable[..., Tensor] = model
         if compile:
             self.forward = torch.compile(model, dynamic=False)
         if strategy == "ddp":
             replica = DistributedDataParallel(self.forward, gradient_as_bucket_view=True)
             self.forward, self._deferring_sync = replica, replica.no_sync
+
+    def plain(self) -> "Backprop":
+        """The same work on the model itself, with no compiler and no DDP around it."""
+        plain = copy.copy(self)
+        plain.forward, plain._deferring_sync = self.model, nullcontext
+        return plain
 
     def __call__(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Tensor:
         """The summed loss. The gradients are those of `weight` times it.

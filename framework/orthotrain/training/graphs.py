@@ -9,6 +9,7 @@ import torch
 
 from orthotrain.errors import Declined
 from orthotrain.registry import Ops
+from orthotrain.training.randomness import generators
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -45,13 +46,20 @@ class Graphed(Generic[Result]):
 
     Every call does the function's work once. The function must read its inputs from tensors that
     the caller overwrites in place, and each replay overwrites the tensors that it returned.
+    `recomputes` says that its backward runs parts of its forward again.
     """
 
     def __init__(
-        self, function: Callable[[], Result], device: torch.device, *, required: bool = True
+        self,
+        function: Callable[[], Result],
+        device: torch.device,
+        *,
+        required: bool = True,
+        recomputes: bool = False,
     ) -> None:
         self.function, self.device, self.required = function, device, required
-        self.enabled = True  # until the function turns out to wait for the device
+        self.recomputes = recomputes
+        self.enabled = True  # until the function turns out to do what a graph can't hold
         self._calls = 0
         self._stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -72,6 +80,18 @@ class Graphed(Generic[Result]):
             self._graph.replay()
         return self._result
 
+    def make_room(self) -> None:
+        """Free the graph's memory, unless the GPU has as much again for work outside the graph.
+
+        The next call then captures it anew.
+        """
+        free, _ = torch.cuda.mem_get_info(self.device)
+        if self._graph is not None and free < torch.cuda.memory_reserved(self.device):
+            torch.cuda.synchronize(self.device)
+            self._graph = None
+            del self._result
+            torch.cuda.empty_cache()
+
     def _warm_up(self, *, watch: bool) -> Result:
         """Run on the stream that will capture, and watch for what would break the capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -82,6 +102,7 @@ class Graphed(Generic[Result]):
 
     def _watched(self) -> Result:
         mode = torch.cuda.get_sync_debug_mode()
+        states = [(one, one.get_state()) for one in generators(self.device)]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -89,10 +110,15 @@ class Graphed(Generic[Result]):
                 result = self.function()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        for warning in caught:
-            if "called a synchronizing" in str(warning.message):
-                self.enabled = False
-                place = f"{warning.filename}:{warning.lineno}"
-                _give_up(f"{place} waits for the device", required=self.required)
-                break
+        waits = [one for one in caught if "called a synchronizing" in str(one.message)]
+        obstacles = [f"{one.filename}:{one.lineno} waits for the device" for one in waits]
+        drew = [not torch.equal(one.get_state(), before) for one, before in states]
+        # A capture can't rewind the generator, so backward would draw another mask.
+        if self.recomputes and any(drew):
+            obstacles.append("ops.recompute must repeat what the model draws from a generator")
+        if drew[0]:
+            obstacles.append("the model draws from the CPU's generator, which a replay would not")
+        if obstacles:
+            self.enabled = False
+            _give_up(obstacles[0], required=self.required)
         return result

@@ -19,6 +19,9 @@ class Listener:
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         """Every `trainer.log_every` steps, and at the last. Keys are tags such as train/loss."""
 
+    def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
+        """Before `step` is taken, with each audited op's worst error over its bound."""
+
     def on_validation(self, run: Run, loss: float) -> None:
         """After each pass over the held-out tokens."""
 

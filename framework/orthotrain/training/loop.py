@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from orthotrain.batch import Batch
 from orthotrain.config import as_typed
 from orthotrain.data import Batches
 from orthotrain.distributed.sharding import whole
@@ -17,6 +19,7 @@ from orthotrain.distributed.world import World
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.logs import explain
 from orthotrain.optim import learning_rate
+from orthotrain.optim.loss_scaling import LEAST_LOSS_SCALE
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.runs.folder import RESULT, write_json
@@ -30,12 +33,27 @@ from orthotrain.training.memory import peak_memory, reset_peak_memory
 from orthotrain.training.meter import Meter, flops_per_token, peak_flops
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
 from orthotrain.training.progress import Progress
+from orthotrain.training.randomness import restoring_generators
 from orthotrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 WARM_UP_STEPS = WARM_UP_CALLS + 1  # steps that compile kernels and capture the CUDA graph
 RESULT_SECONDS = 5.0  # the least time between two log steps' writes of result.json
+
+
+@dataclass
+class Audit:
+    ratios: dict[str, float]  # each audited op's worst error over its bound
+    failure: str | None  # the report of a call that failed
+
+
+class Auditing(Protocol):
+    """What the loop needs of the gates' auditor."""
+
+    def is_due(self, step: int) -> bool: ...
+
+    def __call__(self, step: int, batch: Batch) -> Audit: ...
 
 
 class Loop:
@@ -46,12 +64,13 @@ class Loop:
         run: Run,
         batches: Batches,
         train_step: TrainStep,
+        auditor: Auditing,
         world: World,
         registry: Registry,
         listeners: Sequence[Listener],
     ) -> None:
         self.run, self.batches, self.train_step = run, batches, train_step
-        self.world, self.registry = world, registry
+        self.auditor, self.world, self.registry = auditor, world, registry
         self.is_first_rank = world.rank == 0
         self.listeners = Listeners(run)
         if self.is_first_rank:
@@ -78,7 +97,7 @@ class Loop:
         try:
             self._write_result()
             self.listeners.notify("on_start")
-            with deferring_signals() as request:
+            with deferring_signals() as request, restoring_generators(self.run.ops.device):
                 self._take_steps(request)
                 self._sample()
             result.status = "finished"
@@ -98,18 +117,24 @@ class Loop:
         reset_peak_memory(run.ops.device)
         self.meter.restart(run.step)
         for step in range(run.step + 1, trainer.steps + 1):
+            batch = self.batches.train(step)
+            if self.auditor.is_due(step):
+                self._audit(step, batch)
             self.profiler.before(step)
-            self._unread.append(self.train_step(step, self.batches.train(step)))
+            self._unread.append(self.train_step(step, batch))
 
             signal, last = self.world.largest(request.signal), step == trainer.steps
             should_log = last or _is_due(step, trainer.log_every)
             should_validate = last or _is_due(step, trainer.eval_every)
             should_save = last or _is_due(step, trainer.checkpoint_every) or bool(signal)
             warmed_up = step == self.meter.warm_step
-            if not (should_log or should_validate or should_save or warmed_up):
+            audit_is_next = self.auditor.is_due(step + 1)
+            if not (should_log or should_validate or should_save or warmed_up or audit_is_next):
                 continue  # nothing needs a result yet, so the CPU may run ahead of the GPU
 
             metrics = self._read_metrics()
+            if "train/grad_norm" not in metrics:
+                self._refuse_lasting_overflow(batch, last=last)
             if should_log:
                 self.listeners.notify("on_step", metrics)
             if warmed_up:
@@ -129,6 +154,25 @@ class Loop:
         # A run that was resumed with no step left may not have been validated yet.
         if None in (run.result.val_loss, run.result.best_val_loss):
             self._validate()
+
+    def _audit(self, step: int, batch: Batch) -> None:
+        audit = self.auditor(step, batch)
+        self.listeners.notify("on_audit", step, audit.ratios)
+        if audit.failure:
+            raise RunFailed(audit.failure)
+        self.meter.restart(step - 1)  # that time doesn't count as training
+
+    def _refuse_lasting_overflow(self, batch: Batch, *, last: bool) -> None:
+        """fp16 has just skipped a step. Fail if a lower loss scale is no cure for that."""
+        lasts = float(self.train_step.scaler.scale) < LEAST_LOSS_SCALE
+        if last and not lasts:  # the run ends before its scale has fallen that far, so try it now
+            norm = self.train_step.rehearse(self.run.step, batch, LEAST_LOSS_SCALE)
+            lasts = bool(self.world.largest(int(not norm.isfinite())))
+        if lasts:
+            raise self._diverged(
+                f"The gradients are not finite at step {self.run.step}, even with a loss scale "
+                f"of {LEAST_LOSS_SCALE}, so fp16 can only skip its steps"
+            )
 
     def _read_metrics(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""

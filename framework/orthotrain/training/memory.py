@@ -16,7 +16,8 @@ from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.registry import Ops
-from orthotrain.training.backprop import autocast
+from orthotrain.training.backprop import autocast, micro_batch_sizes
+from orthotrain.training.rehearsing import leaving_no_trace
 
 BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and AdamW's two moments
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
@@ -68,8 +69,7 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
     It measures what a small forward pass keeps, so it holds for any model and implementations.
     """
     shape, trainer = config.model, config.trainer
-    share = -(-trainer.batch_size // world.size)
-    samples, length = min(share, trainer.micro_batch_size or share), shape.sequence_length
+    samples, length = micro_batch_sizes(trainer, world.size)[0], shape.sequence_length
     state = _state_bytes(sum(p.numel() for p in model.parameters()), config, world)
     layer = 24 * shape.width + 6 * shape.mlp_width + 4 * shape.heads * length
     at_most = 4 * samples * length * (shape.layers * layer + 3 * (shape.vocab_size or 0))
@@ -103,7 +103,7 @@ def _kept_bytes(model: nn.Module, ops: Ops, samples: int, length: int) -> int:
 
     tokens = torch.zeros(samples, length, dtype=torch.int64, device=ops.device)
     hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: tokens)  # no backward follows
-    with hooks, autocast(ops.device, ops.dtype):
+    with leaving_no_trace(model, ops.device), hooks, autocast(ops.device, ops.dtype):
         model(tokens, tokens, key=DropoutKey(0))
     return sum(storage.nbytes() for storage in storages.values())
 

@@ -29,6 +29,8 @@ class Progress(Listener):
         log.info("%s", " ".join(f"ops.{op}={name}" for op, name in result.ops.items()))
         if run.ops.device.type == "cuda":
             log.info("CUDA graphs are %s.", "on" if result.cuda_graphs else "off")
+        if result.own_masks:
+            log.info("Dropout masks are an implementation's own, so exact resume is off.")
         if sys.stdout.isatty():
             columns = progress.BarColumn(24), progress.TextColumn("{task.description}")
             self._bar = progress.Progress(*columns, refresh_per_second=4)
@@ -44,6 +46,11 @@ class Progress(Listener):
         log.info("%s", line, extra=UNPRINTED if self._bar else None)
         if self._bar:
             self._bar.update(self._task, completed=run.step, description=line)
+
+    def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
+        shares = ", ".join(f"{op} {ratio:.2f}" for op, ratio in ratios.items())
+        found = f"error over bound: {shares}" if ratios else "no call could be checked"
+        log.info("step %d/%d  audit, %s", step, run.config.trainer.steps, found)
 
     def on_validation(self, run: Run, loss: float) -> None:
         log.info("step %d/%d  validation loss %.4f", run.step, run.config.trainer.steps, loss)

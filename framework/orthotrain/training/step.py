@@ -10,10 +10,13 @@ from orthotrain.config import Config
 from orthotrain.distributed.sharding import assign
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
+from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.optim import AdamW, LossScaler, clip_divisor, gradient_norm, learning_rate
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, counted_targets
 from orthotrain.training.graphs import Graphed, wants_graphs
+from orthotrain.training.randomness import seed_step
+from orthotrain.training.rehearsing import leaving_no_trace
 
 
 class TrainStep:
@@ -23,7 +26,7 @@ class TrainStep:
         self, model: nn.Module, ops: Ops, config: Config, world: World | None = None
     ) -> None:
         trainer, device = config.trainer, ops.device
-        self.config = config
+        self.config, self.device, self._rank = config, device, world.rank if world else 0
         strategy = trainer.strategy if world and world.joined else None
         self._backprop = Backprop(
             model,
@@ -43,21 +46,43 @@ class TrainStep:
         if trainer.profile:
             obstacle = "a replay would hide the ranges that trainer.profile records"
         if wants_graphs(trainer.cuda_graphs, ops, obstacle):
-            self._run = Graphed(self._take_step, device, required=trainer.cuda_graphs is True)
+            recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
+            required = trainer.cuda_graphs is True
+            self._run = Graphed(self._take_step, device, required=required, recomputes=recomputes)
 
     def __call__(self, step: int, batch: Batch) -> Tensor:
         """Take `step`, counted from 1. Returns (mean loss, gradient norm), still on the device."""
+        self._prepare(step, batch)
+        return self._run().clone()
+
+    def rehearse(self, step: int, batch: Batch, loss_scale: float | None = None) -> Tensor:
+        """The forward and backward of `step`, outside any graph or compiler, leaving no trace.
+
+        Returns the norm of the gradients, which under DDP are this rank's alone.
+        """
+        if isinstance(self._run, Graphed):
+            self._run.make_room()
+        backprop = self._backprop.plain()
+        with leaving_no_trace(backprop.model, self.device):
+            self._prepare(step, batch)
+            self._differentiate(backprop, loss_scale or self.scaler.scale)
+            return gradient_norm(self._parameters.values())
+
+    def _prepare(self, step: int, batch: Batch) -> None:
         config = self.config
         self._batch.copy_(batch)
         self._step.fill_(step)
         self.optimizer.lr.fill_(learning_rate(config.optimizer, step, config.trainer.steps))
-        return self._run().clone()
+        seed_step(config.seed, step, self._rank, self.device)
 
     def _take_step(self) -> Tensor:
+        loss = self._differentiate(self._backprop, self.scaler.scale)
+        return torch.stack((loss, self.apply_gradients()))
+
+    def _differentiate(self, backprop: Backprop, loss_scale: Tensor | float) -> Tensor:
         count = counted_targets(self._batch.targets)
         key = DropoutKey(self.config.seed, self._step)
-        loss = self._backprop(self._batch, key, self.scaler.scale / count)
-        return torch.stack((loss / count, self.apply_gradients()))
+        return backprop(self._batch, key, loss_scale / count) / count
 
     @torch.no_grad()
     def apply_gradients(self) -> Tensor:

@@ -1,0 +1,60 @@
+"""Remembers that a preflight passed, until the code or the shapes change."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orthotrain.runs.folder import read_json, write_json
+
+SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx"
+
+
+class CachedPass:
+    """A pass of `recipe` by the code of `modules`, which is a file in `folder` once it is earned.
+
+    Its name comes from the recipe and from the source of the modules' packages. It lists every
+    other module that was loaded, so a change to a helper or to a library's version voids it too.
+    """
+
+    def __init__(self, folder: Path, recipe: Any, modules: Iterable[str]) -> None:
+        packages = sorted({module.partition(".")[0] for module in modules})
+        versions = version("orthotrain"), torch.__version__, sys.version, sys.prefix
+        digest = hashlib.sha256(json.dumps([recipe, versions], default=repr).encode())
+        for file in (file for package in packages for file in _sources(package)):
+            digest.update(bytes(file) + file.read_bytes())
+        self.path = folder / "preflight" / f"{digest.hexdigest()[:32]}.json"
+
+    def holds(self) -> bool:
+        stamps = read_json(self.path)
+        # A library may load a module from a temporary file, so one that is gone proves nothing.
+        return bool(stamps) and all(_stamp(file) in (was, None) for file, was in stamps.items())
+
+    def remember(self) -> None:
+        files = (getattr(x, "__dict__", {}).get("__file__") for x in list(sys.modules.values()))
+        stamps = {file: _stamp(file) for file in files if isinstance(file, str)}
+        with suppress(OSError):  # with no cache, the next run only has to check again
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(self.path, stamps)
+
+
+def _sources(package: str) -> list[Path]:
+    module = sys.modules.get(package)
+    if folders := getattr(module, "__path__", None):
+        files = (file for folder in folders for file in Path(folder).rglob("*"))
+        return sorted(file for file in files if file.suffix in SOURCES and file.is_file())
+    file = Path(getattr(module, "__file__", None) or "")
+    return [file] if file.is_file() else []
+
+
+def _stamp(file: str) -> list[int] | None:
+    with suppress(OSError):
+        status = Path(file).stat()
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return None

@@ -1,0 +1,112 @@
+"""Preflight's check of a third party's implementations in the run's own model, at its own size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from orthotrain.batch import Batch
+from orthotrain.config import ModelConfig
+from orthotrain.gates.engine.bounds import sharpen
+from orthotrain.gates.engine.checks import Check, Note
+from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
+from orthotrain.gates.subjects.run.comparing import Judge
+from orthotrain.gates.subjects.run.recording import Recorder
+from orthotrain.gates.subjects.run.replaying import FOLDER, save_for_replay
+from orthotrain.masks import DropoutKey
+from orthotrain.model import build_model
+from orthotrain.ops.inputs import Call
+from orthotrain.registry import Ops
+from orthotrain.training.backprop import Backprop, autocast
+from orthotrain.training.tap import Tap
+
+FP16_LOSS_SCALE = 2.0**12  # low enough that no sound kernel overflows on the way to a gradient
+
+
+@dataclass(frozen=True)
+class FullSize(Check):
+    """Trains and validates on one micro-batch of each size, and compares each kind of call once.
+
+    Its settings name every op's implementation, and the precision.
+    """
+
+    layer = "conformance"
+    watched: frozenset[str]  # the ops whose calls are compared
+    samples: tuple[int, ...]  # in each of the run's micro-batches
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}/{self.precision}/the-runs-own-size"
+
+    @property
+    def precision(self) -> str:
+        return precision_of(self.settings)
+
+    def measure(self, context: OpContext) -> Iterator[Departure | Note]:
+        config, registry, tap = context.config, context.registry, Tap()
+        ops = Ops(
+            registry,
+            {op: context.find(op, self.settings[f"ops.{op}"]) for op in registry.ops},
+            device=context.device,
+            dtype=dtype_of(self.settings),
+            plugins=config.plugins,
+            wrap=tap.wrap,
+            own_masks=config.trainer.own_masks,
+        )
+        model, seen = build_model(config.model, ops, seed=config.seed), set()
+        sharpen(model, config.seed)
+        for weight in (x for x in model.parameters() if x.requires_grad):
+            weight.register_post_accumulate_grad_hook(_drop_gradient)
+
+        def is_new(op: str, call: Call) -> bool:
+            kind = op, torch.is_grad_enabled(), *map(_kind, tree_leaves((call.args, call.kwargs)))
+            new = op in self.watched and kind not in seen
+            seen.add(kind)
+            return new
+
+        tokens = self.samples[0] * config.model.sequence_length
+        scale = FP16_LOSS_SCALE if ops.dtype == torch.float16 else 1.0
+        for samples, training in *((n, True) for n in self.samples), (self.samples[0], False):
+            batch = _far_reaching(config.model, samples, config.seed).to(ops.device)
+            recorder = Recorder(registry, ops.device, is_new)
+            with recorder.watching(model.train(training), tap):
+                if training:  # as the last samples of the last step
+                    first = max(config.trainer.batch_size - samples, 0)
+                    key = DropoutKey(config.seed, config.trainer.steps, first_sample=first)
+                    Backprop(model, ops.dtype)(batch, key, scale / tokens)
+                else:
+                    with torch.no_grad(), autocast(ops.device, ops.dtype):
+                        model(batch.tokens, batch.targets)
+            judge = Judge(ops, registry)
+            for record in recorder.records:
+                measures = judge(record)
+                yield from measures
+                if not all(measure.holds for measure in measures):
+                    if context.folder:
+                        path = context.folder / FOLDER / f"preflight-{record.op.name}.safetensors"
+                        yield Note(save_for_replay(record, ops, config.plugins, path))
+                    return
+            recorder.events.clear()
+
+
+def _far_reaching(model: ModelConfig, samples: int, seed: int) -> Batch:
+    """Tokens from all over the vocabulary. Every sample has its first id, and ends on its last."""
+    generator, vocabulary = torch.Generator().manual_seed(seed), model.vocab_size or 1
+    ids = torch.randint(vocabulary, (2, samples, model.sequence_length), generator=generator)
+    ids[..., 0], ids[..., -1] = 0, vocabulary - 1
+    return Batch(*ids)
+
+
+def _kind(value: object) -> object:
+    """What tells one kind of call from another: all but the values of tensors and keys."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.requires_grad
+    return value if isinstance(value, bool | int | float | str | torch.dtype) else type(value)
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None

@@ -1,0 +1,252 @@
+"""Keeps copies of what op calls were given and what they gave, forward and backward."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from orthotrain.gates.subjects.op.calls import argument_names, named_outputs
+from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.ops.contract import Op
+from orthotrain.ops.inputs import Call
+from orthotrain.registry import Registry
+from orthotrain.registry.bound import Function
+from orthotrain.training.tap import Tap
+
+
+@dataclass(eq=False)
+class Record:
+    """One call. Its tensors are copies, and have no history."""
+
+    op: Op
+    function: Function
+    module: str  # the innermost one that was running
+    call: Call
+    generators: GeneratorState  # as the call found them
+    original: "Record | None" = None  # the call that this one recomputes
+    learning: set[str] = field(default_factory=set)  # the arguments that take a gradient
+    outputs: dict[str, Any] = field(default_factory=dict)
+    upstream: dict[str, Tensor] = field(default_factory=dict)  # by output
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # by argument
+    # Of the real tensors, by argument, and by output for the upstream gradients.
+    strides: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    error: str = ""
+
+    @property
+    def arguments(self) -> dict[str, Tensor]:
+        return dict(zip(argument_names(self.op, self.call), self.call.tensors(), strict=True))
+
+    def as_called(self) -> Call:
+        """Fresh arguments with the strides of the real ones, which may decide a kernel's path."""
+        names = iter(self.arguments)
+
+        def fresh(x: Tensor) -> Tensor:
+            name = next(names)
+            return with_strides(x, self.strides[name]).requires_grad_(name in self.learning)
+
+        return self.call.map(fresh)
+
+
+def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    copy = x.new_empty_strided(x.shape, strides)
+    once = tuple(slice(None if step else 1) for step in strides)  # a stride of 0 repeats a value
+    copy[once] = x[once]
+    return copy
+
+
+class Recorder:
+    """Records the calls for which `wanted(op, call)` holds.
+
+    An implementation gets the model's own tensors, so one that recognises a weight by its address
+    or its identity behaves as it does in training. Only with `recomputations` are calls kept that
+    backward makes again.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        device: torch.device,
+        wanted: Callable[[str, Call], bool] = lambda op, call: True,
+        *,
+        recomputations: bool = False,
+    ) -> None:
+        self.registry, self.device = registry, device
+        self.wanted, self.recomputations = wanted, recomputations
+        # ("forward", record) as a call ends, and ("backward", record) as its gradients begin.
+        self.events: list[tuple[str, Record]] = []
+        self._modules: list[tuple[str, Counter[str]]] = []
+        # The forward pass's calls by module, op and number within the module. None if unwanted.
+        self._places: dict[tuple[str, str, int], list[Record | None]] = defaultdict(list)
+
+    @property
+    def records(self) -> list[Record]:
+        """The calls that ended, in order."""
+        return [record for direction, record in self.events if direction == "forward"]
+
+    @contextmanager
+    def watching(self, model: nn.Module, tap: Tap) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._places.clear)
+            stack.enter_context(tap.listening(self))
+            for name, module in model.named_modules():
+                stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def _enter(self, name: str, *_: object) -> None:
+        if not name:  # the model itself begins another pass
+            self._places.clear()
+        self._modules.append((name, Counter()))
+
+    def _leave(self, *_: object) -> None:
+        self._modules.pop()
+
+    def __call__(
+        self, op: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if any(map(callable, args)):  # a block is checked through the calls inside it
+            return function(*args, **kwargs)
+        call = Call(*args, **kwargs)
+        module, calls = self._modules[-1] if self._modules else ("", Counter())
+        calls[op] += 1
+        here, in_backward = self._places[module, op, calls[op]], _in_backward()
+        # Outside any module, or in one that ran twice, there is no telling which call is redone.
+        if in_backward and self._modules and len(here) == 1:
+            original = here[0]
+            if original is None:
+                return function(*args, **kwargs)
+            record = self._begin(op, function, module, call, original)
+            return self._run(function, call, record, original)
+        record = self._begin(op, function, module, call) if self.wanted(op, call) else None
+        if not in_backward:
+            here.append(record)
+        return self._run(function, call, record, record) if record else function(*args, **kwargs)
+
+    def _begin(
+        self, op: str, function: Function, module: str, call: Call, original: Record | None = None
+    ) -> Record | None:
+        if original and not self.recomputations:
+            return None
+        with _unseen():
+            kept = call.map(_copy).map(lambda key: key.snapshot(self.device), DropoutKey)
+            generators = GeneratorState(self.device)
+        record = Record(self.registry.op(op), function, module, kept, generators, original)
+        record.strides = dict(
+            zip(record.arguments, map(Tensor.stride, call.tensors()), strict=True)
+        )
+        return record
+
+    def _run(self, function: Function, call: Call, record: Record | None, first: Record) -> Any:
+        """The outputs go to `record`, and the gradients to `first`, the forward pass's record.
+
+        A reentrant checkpoint takes its gradients from the recomputed call. They are held to the
+        forward pass's inputs all the same, since they must be the gradients of what that did.
+        """
+        with _unseen():
+            call = _distinct(call)
+            edges = {
+                tuple(get_gradient_edge(x)[:2]): name
+                for name, x in zip(first.arguments, call.tensors(), strict=False)
+                if x.requires_grad and torch.is_grad_enabled()
+            }
+        first.learning.update(edges.values())
+        try:
+            returned = function(*call.args, **call.kwargs)
+        except Exception as error:
+            # A checkpoint raises one of these to cut short a recomputation that has all it needs.
+            if record and type(error).__name__ != "_StopRecomputationError":
+                record.error = f"raised {type(error).__name__}"
+                self.events.append(("forward", record))
+            raise
+        outputs = named_outputs(returned)
+        with _unseen():
+            if record:
+                record.outputs = {name: _copy(y) for name, y in outputs.items()}
+                self.events.append(("forward", record))
+            ends = []
+            for name, y in outputs.items():
+                if getattr(y, "requires_grad", False) and torch.is_grad_enabled():
+                    keep = partial(self._keep_upstream, first, name)
+                    outputs[name] = _Watched.apply(y, keep)  # type: ignore[no-untyped-call]
+                    ends.append(outputs[name].grad_fn)
+        _hook_gradients(ends, edges, first)
+        return tree_unflatten(outputs.values(), tree_flatten(returned)[1])
+
+    def _keep_upstream(self, record: Record, name: str, gradient: Tensor) -> None:
+        if not record.upstream:
+            self.events.append(("backward", record))
+        record.strides[name] = gradient.stride()
+        _add(record.upstream, name, gradient)
+
+
+class _Watched(torch.autograd.Function):
+    """Shows the gradient that an output gets from outside the op, and not from inside it."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, keep: Callable[[Tensor], None]) -> Tensor:
+        ctx.keep = keep
+        ctx.set_materialize_grads(False)
+        return y.detach()  # the same memory, but no view, which a model couldn't write to
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is not None:
+            ctx.keep(gradient)
+        return gradient, None
+
+
+def _hook_gradients(ends: list[Node], edges: Mapping[Any, str], record: Record) -> None:
+    """Walk the call's own part of the graph, and collect what flows out of it to each argument."""
+
+    def collect(names: dict[int, str], gradients: tuple[Tensor | None, ...], _: object) -> None:
+        for index, name in names.items():
+            if (gradient := gradients[index]) is not None:
+                _add(record.gradients, name, gradient)
+
+    waiting, seen = list(ends), set(ends)
+    while waiting:
+        node = waiting.pop()
+        if names := {i: edges[edge] for i, edge in enumerate(node.next_functions) if edge in edges}:
+            node.register_hook(partial(collect, names))
+        for edge in node.next_functions:
+            if edge not in edges and edge[0] is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                waiting.append(edge[0])
+
+
+def _add(totals: dict[str, Tensor], name: str, x: Tensor) -> None:
+    x = x.detach().to_dense()
+    totals[name] = totals[name] + x if name in totals else x.clone()
+
+
+def _distinct(call: Call) -> Call:
+    """A tensor that is given twice gets an alias, so that each argument has its own gradient."""
+    seen: set[int] = set()
+
+    def alias(x: Tensor) -> Tensor:
+        repeated = id(x) in seen
+        seen.add(id(x))
+        return x.view_as(x) if repeated else x
+
+    return call.map(alias)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _unseen() -> Any:
+    """Hides our own operators from a selective checkpoint, which counts those that it sees."""
+    return _disable_current_modes()

@@ -1,0 +1,148 @@
+"""Saves a recorded call as one safetensors file, and makes that call again from it."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from orthotrain.devices import choose_device
+from orthotrain.errors import UsageError
+from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.state import plain_state
+from orthotrain.gates.subjects.op.calls import named_outputs
+from orthotrain.gates.subjects.run.comparing import Judge
+from orthotrain.gates.subjects.run.recording import Record, Recorder, with_strides
+from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.ops.inputs import Call
+from orthotrain.registry import Ops, Registry, default_registry
+
+FORMAT_VERSION = 1
+FOLDER = "audits"  # within a run's
+
+
+def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
+    """Write the call to `path`. Returns the lines of a report that say so, or why it failed."""
+    groups = {
+        "input": record.arguments,
+        "upstream": record.upstream,
+        "got": record.outputs | {f"grad {name}": x for name, x in record.gradients.items()},
+    }
+    tensors = {
+        f"{group}/{name}": x.cpu().contiguous()
+        for group, members in groups.items()
+        for name, x in members.items()
+        if isinstance(x, Tensor)
+    }
+    names = {id(x): name for name, x in record.arguments.items()}
+    description = {
+        "format_version": FORMAT_VERSION,
+        "op": record.op.name,
+        "module": record.module,
+        "ops": {op: ops.names[op] for op in (record.op.name, *record.op.parts)},
+        "plugins": {k: asdict(v) if is_dataclass(v) else v for k, v in plugins.items()},  # type: ignore[arg-type]
+        "device": ops.device.type,
+        "dtype": _encode(ops.dtype, names),
+        "args": _encode(record.call.args, names),
+        "kwargs": _encode(record.call.kwargs, names),
+        "learning": sorted(record.learning),
+        "strides": record.strides,
+    }
+    try:
+        path.parent.mkdir(exist_ok=True)
+        save_file(tensors, path, {"call": json.dumps(description, default=str)})
+    except (OSError, SafetensorError) as error:  # which must not hide the fault that was found
+        return f"{'Tensors:':<12}not saved: {error}"
+    return f"{'Tensors:':<12}{path}\n{'Replay:':<12}orthotrain replay {shlex.quote(str(path))}"
+
+
+def replay(
+    path: Path,
+    *,
+    implementation: str | None = None,
+    device: str | None = None,
+    registry: Registry | None = None,
+) -> tuple[str, list[Departure]]:
+    """Make a saved call again, forward and backward. Returns the setting that ran, and measures."""
+    saved, registry = _read_description(path), registry or default_registry()
+    place, op = choose_device(device or saved["device"]), registry.op(saved["op"])
+    names = {name: one.baseline for name, one in registry.ops.items()} | saved["ops"]
+    names[op.name] = implementation or names[op.name]
+    chosen = {other: registry.find(other, name, place) for other, name in names.items()}
+    dtype, plugins = _decode(saved["dtype"], {}), saved["plugins"]
+    ops = Ops(registry, chosen, device=place, dtype=dtype, plugins=plugins, own_masks=True)
+
+    tensors, function = load_file(path, str(place)), getattr(ops, op.name)
+    call = Call(*_decode(saved["args"], tensors), **_decode(saved["kwargs"], tensors))
+    strides = {name: tuple(steps) for name, steps in saved["strides"].items()}
+    before = Record(op, function, "", call, GeneratorState(place), strides=strides)
+    before.learning = set(saved["learning"])
+    recorder, call = Recorder(registry, place), before.as_called()
+    with plain_state(place):
+        with torch.set_grad_enabled(bool(before.learning)):
+            outputs = named_outputs(recorder(op.name, function, call.args, call.kwargs))
+        upstream = {
+            y: with_strides(tensors[f"upstream/{name}"], strides[name])
+            for name, y in outputs.items()
+            if f"upstream/{name}" in tensors and y.requires_grad
+        }
+        if upstream:
+            torch.autograd.backward(list(upstream), list(upstream.values()))
+        (record,) = recorder.records
+        record.module = saved["module"]
+        return f"ops.{op.name}={names[op.name]}", Judge(ops, registry)(record)
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            saved: dict[str, Any] = json.loads((file.metadata() or {})["call"])
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        why = "is not a call that an audit saved" if path.exists() else "doesn't exist"
+        raise UsageError(f"{path} {why}. Name a file under a run's {FOLDER}/.") from error
+    if saved.get("format_version", math.inf) > FORMAT_VERSION:
+        raise UsageError(f"{path} was saved by a later release. Upgrade orthotrain.")
+    return saved
+
+
+def _encode(value: Any, names: Mapping[int, str]) -> Any:
+    """As JSON, where anything but a plain value is a pair of its kind and its content."""
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case Tensor():
+            return "tensor", names[id(value)]
+        case torch.dtype():
+            return "dtype", str(value).removeprefix("torch.")
+        case DropoutKey():
+            return "key", (value.seed, int(value.step), value.site, int(value.first_sample))
+        case list() | tuple():
+            kind = "list" if isinstance(value, list) else "tuple"
+            return kind, [_encode(x, names) for x in value]
+        case dict():
+            return "dict", {name: _encode(x, names) for name, x in value.items()}
+    return "object", type(value).__name__
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case "tensor", name:
+            return tensors[f"input/{name}"]
+        case "dtype", name:
+            return getattr(torch, name)
+        case "key", fields:
+            return DropoutKey(*fields)
+        case "list" | "tuple" as kind, items:
+            return (list if kind == "list" else tuple)(_decode(x, tensors) for x in items)
+        case "dict", items:
+            return {name: _decode(x, tensors) for name, x in items.items()}
+        case "object", kind:
+            raise UsageError(f"The call can't be replayed: it took a {kind}, which isn't saved.")
+    return value

@@ -1,0 +1,25 @@
+"""Which of a run's implementations have yet to earn trust."""
+
+import inspect
+
+from orthotrain.ops.contract import Op
+from orthotrain.registry import Ops, Registry
+
+
+def third_party(ops: Ops, registry: Registry) -> dict[str, str]:
+    """The implementations, by op, that are neither built in nor their op's own reference."""
+    return {
+        op: one.name
+        for op, one in ops.implementations.items()
+        if not one.built_in and one.function is not registry.op(op).reference
+    }
+
+
+def ops_to_watch(suspects: dict[str, str], registry: Registry) -> set[str]:
+    """An op that runs a block, as recompute does, shows its faults in every op of the block."""
+    runs_blocks = any(_takes_a_block(registry.op(op)) for op in suspects)
+    return set(registry.ops if runs_blocks else suspects)
+
+
+def _takes_a_block(op: Op) -> bool:
+    return next(iter(inspect.signature(op.reference).parameters), "") == "block"

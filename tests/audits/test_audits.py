@@ -1,0 +1,97 @@
+import shlex
+from functools import partial
+
+import pytest
+import torch
+
+from orthotrain.gates import auditing
+from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
+
+PLAIN = "model._target_=tests.audits.kernels.Plain"
+UNGATED = "trainer.preflight=false"
+
+
+def test_a_kernel_that_turns_wrong_once_the_weights_move_stops_the_run(tmp_path, capsys):
+    pace = "trainer.audit_every=4", "trainer.checkpoint_every=2"
+    train(tmp_path, "ops.rmsnorm=once_weights_move", UNGATED, *pace, status=1)
+    ending = result(tmp_path)
+    assert (ending["status"], ending["steps"]) == ("failed", 3)
+    for part in (
+        "The audit of step 4 failed for ops.rmsnorm=once_weights_move",
+        "layer 0 (blocks.0.attention_norm), rmsnorm, forward",
+        "passed at step 1",
+        str(tmp_path / "checkpoints/step-00000002"),
+    ):
+        assert part in ending["error"]
+    (_, early), (step, late) = curve(tmp_path, "audit/rmsnorm")
+    assert early < 1 < late
+    assert step == 4
+
+    command = shlex.split(ending["error"].partition("Replay:")[2].splitlines()[0])[1:]
+    assert exit_status(*command) == 1
+    assert "FAILED  layer 0" in capsys.readouterr().out
+    assert exit_status(*command, "--implementation", "sound") == 0
+    assert exit_status("replay", tmp_path / "checkpoints/step-00000002/model.safetensors") == 2
+    resume(tmp_path, "ops.rmsnorm=sound")
+
+
+def test_auto_audits_a_third_partys_ops_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(auditing, "AUTO_INTERVAL", 3)
+    theirs = train(tmp_path / "theirs", "ops.rmsnorm=sound", UNGATED)
+    assert [step for step, _ in curve(theirs, "audit/rmsnorm")] == [1, 3, 6]
+    assert "attention 0." not in (theirs / "train.log").read_text()
+    assert "audit," not in (train(tmp_path / "ours") / "train.log").read_text()
+    monkeypatch.setattr(auditing, "_is_untried", lambda device: True)
+    assert [step for step, _ in curve(train(tmp_path / "new"), "audit/attention")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "departure"),
+    [
+        (["ops.mlp=stale"], "step 2 failed for ops.mlp=stale"),
+        (["ops.recompute=reentrant_with_other_inputs"], "backward"),
+        (["ops.dropout=own_dropout_redrawn", "trainer.own_masks=true"], "dropout, backward"),
+    ],
+)
+def test_faults_that_need_the_runs_own_state_are_caught(settings, departure, tmp_path):
+    train(tmp_path, *settings, UNGATED, "trainer.audit_every=1", status=1)
+    assert departure in result(tmp_path)["error"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["trainer.micro_batch_size=3", "ops.recompute=on", "trainer.precision=bf16"],
+        ["ops.recompute=selective", "trainer.precision=fp16", "model.qk_norm=true"],
+        ["ops.recompute=reentrant", "ops.dropout=own_dropout", "trainer.own_masks=true"],
+        ["ops.attention=sdpa", "ops.recompute=on", "trainer.own_masks=true", "model.kv_heads=1"],
+        [PLAIN],
+        ["trainer.compile=true"],
+        ["trainer.processes=2"],
+        pytest.param(["trainer.processes=2", "trainer.strategy=fsdp"], marks=pytest.mark.slow),
+    ],
+    ids=" ".join,
+)
+def test_audits_change_no_bit_of_the_weights(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    for every in 0, 2:
+        settings = [*settings, UNGATED, "trainer.steps=4", f"trainer.audit_every={every}"]
+        train(tmp_path / str(every), *settings)
+    assert_same_weights(tmp_path / "0", tmp_path / "2")
+    audited = "audit/softcap" if PLAIN in settings else "audit/attention"
+    assert [step for step, _ in curve(tmp_path / "2", audited)] == [1, 2, 4]
+
+
+def test_a_large_models_calls_take_turns():
+    turns = auditing.Turns()
+    call = auditing.Call(torch.empty(auditing.ELEMENTS_PER_OP // 2, device="meta"))
+    audits = []
+    for _ in range(4):
+        audits.append([layer for layer in range(5) if turns.takes({"mlp"}, "mlp", call)])
+        turns.advance()
+    assert audits == [[0, 1], [2, 3], [4], [0, 1]]
+
+
+@pytest.mark.parametrize("value", ["-1", "often", "true"])
+def test_a_bad_interval_is_refused(value, tmp_path):
+    train(tmp_path, f"trainer.audit_every={value}", status=2)

@@ -1,0 +1,48 @@
+"""In pieces, the reference must still be the reference, and a fault must keep its place."""
+
+import pytest
+import torch
+
+import orthotrain
+from orthotrain import BUILT_IN_OPS, Inputs
+from orthotrain.gates.subjects.run.comparing import Judge
+from orthotrain.gates.subjects.run.recording import Recorder
+from orthotrain.registry import default_registry
+
+CPU = torch.device("cpu")
+SPLIT = [op for op in BUILT_IN_OPS.values() if op.name not in ("embedding", "recompute")]
+
+
+def recorded(op, case):
+    registry = default_registry()
+    ops = orthotrain.bind({name: one.baseline for name, one in registry.ops.items()})
+    draw, recorder = Inputs(CPU, torch.float32), Recorder(registry, CPU)
+    call = case.make(draw)
+    returned = recorder(op.name, getattr(ops, op.name), call.args, call.kwargs)
+    for y in returned if isinstance(returned, tuple) else [returned]:
+        if y.requires_grad:
+            y.backward(draw.normal(*y.shape), retain_graph=True)
+    judge = Judge(ops, registry)
+    judge.elements = max(x.numel() for x in call.tensors()) // 3
+    return judge, *recorder.records
+
+
+@pytest.mark.parametrize("op", SPLIT, ids=lambda op: op.name)
+def test_each_small_case_passes_in_pieces(op):
+    counts = []
+    for case in op.cases():
+        if case.size == "small" and "fp32" in case.precisions:
+            judge, record = recorded(op, case)
+            measures = judge.measures(record, cancelling=True)
+            assert [str(one) for one in measures if not one.holds] == [], case.name
+            counts.append(len(list(op.pieces(record.call.named(op.reference), judge.elements))))
+    assert max(counts) > 1
+
+
+@pytest.mark.parametrize("argument", "qk")
+def test_one_wrong_element_is_found_where_it_is(argument):
+    op = BUILT_IN_OPS["attention"]
+    judge, record = recorded(op, next(case for case in op.cases() if case.name == "dropout"))
+    record.gradients[argument][1, 1, 120, 7] += 0.01
+    (failure,) = (measure for measure in judge(record) if not measure.holds)
+    assert (failure.what, failure.index) == (f"grad {argument}", (1, 1, 120, 7))

@@ -1,0 +1,86 @@
+import importlib
+import sys
+
+import pytest
+
+from orthotrain.registry import default_registry
+from tests.training.runs import exit_status, result, train
+from tests.training.saboteur import installing
+
+PLAIN = "model._target_=tests.audits.kernels.Plain"
+NARROW = "model.layers=1", "trainer.steps=1", "model.dropout=0"
+
+
+def size(samples, length):
+    return f"trainer.batch_size={samples}", f"model.sequence_length={length}"
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [
+        ("rmsnorm=past_row_4096", size(80, 64)),
+        ("attention=past_key_1024", size(1, 1100)),
+        ("rope=past_position_2048", size(1, 2050)),
+        ("loss=past_id_32767", ["model.vocab_size=32769"]),
+        ("attention=only_multiples_of_256", size(2, 256)),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_at_the_runs_size_is_stopped(
+    kernel, shape, precision, tmp_path
+):
+    train(tmp_path, *NARROW, *shape, f"ops.{kernel}", f"trainer.precision={precision}", status=1)
+    ending = result(tmp_path)
+    assert ending["steps"] == 0
+    assert f"Preflight failed for ops.{kernel}" in ending["error"]
+    assert "At the run's own size" in ending["error"]
+    (saved,) = (tmp_path / "audits").iterdir()
+    assert exit_status("replay", saved) == 1
+
+
+def test_a_plugins_own_op_is_checked_in_a_users_own_model(tmp_path):
+    settings = PLAIN, "ops.softcap=softcap_past_row_100", *size(8, 16)
+    train(tmp_path, *settings, "trainer.preflight=false", status=1)
+    assert "softcap, forward: output" in result(tmp_path)["error"]
+
+
+def test_a_kernel_that_declines_the_runs_size_does_not_pass_on_skips(tmp_path):
+    train(tmp_path, *NARROW, "ops.attention=only_multiples_of_256", status=2)
+    assert (result(tmp_path)["status"], result(tmp_path)["steps"]) == ("declined", 0)
+
+
+PLUGIN = """
+import orthotrain
+import cached_helper
+
+def rmsnorm(x, weight, bias=None, *, eps=1e-5):
+    reference = orthotrain.BUILT_IN_OPS["rmsnorm"].reference
+    return {factor} * cached_helper.FACTOR * reference(x, weight, bias, eps=eps)
+
+@orthotrain.hookimpl
+def orthotrain_implementations():
+    return [orthotrain.Implementation("rmsnorm", "mine", rmsnorm)]
+"""
+
+
+def test_a_pass_is_remembered_until_a_shape_or_a_source_changes(tmp_path, monkeypatch):
+    def preflight(*settings, status=0):
+        for name in "cached_plugin", "cached_helper":
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        default_registry.cache_clear()
+        folder = tmp_path / f"run-{len(list(tmp_path.iterdir()))}"
+        train(folder, *NARROW, "ops.rmsnorm=mine", *settings, status=status)
+        return "cached" if "(cached)" in (folder / "train.log").read_text() else "ran"
+
+    plugin, helper = tmp_path / "cached_plugin.py", tmp_path / "cached_helper.py"
+    plugin.write_text(PLUGIN.format(factor=1))
+    helper.write_text("FACTOR = 1")
+    with installing("cached_plugin", tmp_path, monkeypatch):
+        assert [preflight(), preflight("seed=1")] == ["ran", "cached"]
+        assert preflight("model.sequence_length=32") == "ran"
+        helper.write_text("FACTOR = 1.5")
+        assert [preflight(status=1), preflight(status=1)] == ["ran", "ran"]
+        helper.write_text("FACTOR = 1")
+        plugin.write_text(PLUGIN.format(factor=1.5))
+        assert preflight(status=1) == "ran"
