@@ -70,7 +70,8 @@ def reentrant_with_other_inputs(block, *args):
 
 
 def own_dropout(x, *, p, key=None):
-    return nn.functional.dropout(x, p)
+    factor = nn.functional.dropout(torch.ones(x.shape), p)
+    return torch.where(factor > 0, x * factor, 0).to(x.dtype)
 
 
 def own_dropout_redrawn(x, *, p, key=None):
@@ -84,13 +85,23 @@ def never_finite_gradients(x, weight, bias=None, *, eps=1e-5):
     return y
 
 
+OUT_OF_MEMORY = []  # an item for each time that the next kernel is to run out
+
+
+def out_of_memory_once(x, weight, bias=None, *, eps=1e-5):
+    if x.shape[:-1].numel() == 7 * 16 and x.requires_grad and OUT_OF_MEMORY:
+        OUT_OF_MEMORY.pop()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return rmsnorm(x, weight, bias, eps=eps)
+
+
 def softcap(x, cap):
     return cap * (x / cap).tanh()
 
 
-def softcap_past_row_100(x, cap):
+def softcap_past_row_5000(x, cap):
     rows = x.reshape(-1, x.shape[-1])
-    return torch.cat((softcap(rows[:100], cap), rows[100:])).view(x.shape)
+    return torch.cat((softcap(rows[:5000], cap), rows[5000:])).view(x.shape)
 
 
 def unfused(x, weight, cos, sin, *, heads, kv_heads, ops):
@@ -104,13 +115,14 @@ class Plain(nn.Module):
     def __init__(self, config, ops):
         super().__init__()
         self.reduction = config.options.get("reduction", "sum")
+        self.counts = config.options.get("counts", False)
         self.cap = ops.softcap if config.options.get("capped", True) else lambda x, cap: x.clone()
         self.embedding = nn.Embedding(config.vocab_size, config.width)
         self.norm, self.dropout = nn.BatchNorm1d(config.width), nn.Dropout(0.2)
         self.head, self.passes = nn.Linear(config.width, config.vocab_size), 0
 
     def forward(self, tokens, targets=None, *, key=None):
-        self.passes += self.training
+        self.passes += self.training and self.counts
         x = self.cap(self.dropout(self.norm(self.embedding(tokens).mT).mT), 2.0)
         logits = self.head(x.mul_(1 + 1 / (1 + self.passes)))
         if targets is None:
@@ -126,7 +138,13 @@ class Plain(nn.Module):
 
 
 KERNELS = {
-    "rmsnorm": [sound, past_row_4096, once_weights_move, never_finite_gradients],
+    "rmsnorm": [
+        sound,
+        past_row_4096,
+        once_weights_move,
+        never_finite_gradients,
+        out_of_memory_once,
+    ],
     "attention": [past_key_1024, only_multiples_of_256],
     "rope": [past_position_2048],
     "loss": [past_id_32767],
@@ -134,7 +152,7 @@ KERNELS = {
     "qkv_rope": [unfused],
     "recompute": [reentrant, reentrant_with_other_inputs],
     "dropout": [own_dropout, own_dropout_redrawn],
-    "softcap": [softcap_past_row_100],
+    "softcap": [softcap_past_row_5000],
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from orthotrain.gates import auditing
+from tests.audits import kernels
 from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
 
 PLAIN = "model._target_=tests.audits.kernels.Plain"
@@ -65,7 +66,7 @@ def test_faults_that_need_the_runs_own_state_are_caught(settings, departure, tmp
         ["ops.recompute=selective", "trainer.precision=fp16", "model.qk_norm=true"],
         ["ops.recompute=reentrant", "ops.dropout=own_dropout", "trainer.own_masks=true"],
         ["ops.attention=sdpa", "ops.recompute=on", "trainer.own_masks=true", "model.kv_heads=1"],
-        [PLAIN],
+        [PLAIN, "+model.options.counts=true"],
         ["trainer.compile=true"],
         ["trainer.processes=2"],
         pytest.param(["trainer.processes=2", "trainer.strategy=fsdp"], marks=pytest.mark.slow),
@@ -80,6 +81,16 @@ def test_audits_change_no_bit_of_the_weights(settings, tmp_path, monkeypatch):
     assert_same_weights(tmp_path / "0", tmp_path / "2")
     audited = "audit/softcap" if PLAIN in settings else "audit/attention"
     assert [step for step, _ in curve(tmp_path / "2", audited)] == [1, 2, 4]
+
+
+def test_a_check_that_runs_out_of_memory_is_neither_a_pass_nor_the_kernels_fault(tmp_path):
+    settings = "ops.rmsnorm=out_of_memory_once", "trainer.batch_size=7", "trainer.audit_every=8"
+    kernels.OUT_OF_MEMORY.append(True)
+    assert "out of memory" in result(train(tmp_path / "gated", *settings, status=2))["error"]
+    kernels.OUT_OF_MEMORY.append(True)
+    run = train(tmp_path / "audited", *settings, UNGATED)
+    assert "step 1 had no memory" in (run / "train.log").read_text()
+    assert [step for step, _ in curve(run, "audit/rmsnorm")] == [8]
 
 
 def test_a_large_models_calls_take_turns():

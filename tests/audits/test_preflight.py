@@ -39,9 +39,8 @@ def test_a_kernel_that_is_wrong_only_at_the_runs_size_is_stopped(
 
 
 def test_a_plugins_own_op_is_checked_in_a_users_own_model(tmp_path):
-    settings = PLAIN, "ops.softcap=softcap_past_row_100", *size(8, 16)
-    train(tmp_path, *settings, "trainer.preflight=false", status=1)
-    assert "softcap, forward: output" in result(tmp_path)["error"]
+    train(tmp_path, PLAIN, "ops.softcap=softcap_past_row_5000", *size(80, 64), status=1)
+    assert "own size:\nDeparts at: softcap, forward: output" in result(tmp_path)["error"]
 
 
 def test_a_kernel_that_declines_the_runs_size_does_not_pass_on_skips(tmp_path):

@@ -25,7 +25,7 @@ def test_a_model_must_return_its_summed_loss(reduction, tmp_path):
     [
         ([PLAIN, "ops.recompute=on"], "never calls ops.recompute"),
         ([PLAIN, "+model.options.capped=false", "ops.softcap=composed"], "never calls ops.softcap"),
-        (["ops.softcap=softcap_past_row_100"], "never calls ops.softcap"),
+        (["ops.softcap=softcap_past_row_5000"], "never calls ops.softcap"),
         (["model.qk_norm=true", "ops.qkv_rope=unfused"], "model.qk_norm=true"),
     ],
 )

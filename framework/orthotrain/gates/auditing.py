@@ -74,8 +74,14 @@ class Auditor:
     def _record(self, step: int, batch: Batch) -> list[Record]:
         audited = self.at_first if step == self.first_step else self.later
         recorder = Recorder(self.registry, self.run.ops.device, partial(self._turns.takes, audited))
-        with recorder.watching(self.run.model, self.tap):
-            self.train_step.rehearse(step, batch)
+        try:
+            with recorder.watching(self.run.model, self.tap):
+                self.train_step.rehearse(step, batch)
+        except torch.OutOfMemoryError:
+            if self.world.joined:  # the other ranks are waiting for this one's part of the pass
+                raise
+            log.warning("The audit of step %d had no memory to rehearse the step.", step)
+            recorder.events.clear()
         self._turns.advance()
         records = recorder.records
         recorder.events.clear()

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from orthotrain.batch import Batch
 from orthotrain.config import ModelConfig
 from orthotrain.gates.engine.bounds import sharpen
-from orthotrain.gates.engine.checks import Check, Note
+from orthotrain.gates.engine.checks import Abort, Check, Note
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
@@ -47,6 +47,15 @@ class FullSize(Check):
         return precision_of(self.settings)
 
     def measure(self, context: OpContext) -> Iterator[Departure | Note]:
+        try:
+            yield from self._measure(context)
+        except torch.OutOfMemoryError as error:  # which says nothing against an implementation
+            raise Abort(
+                "Preflight is out of memory at the run's own size.\nUse a smaller "
+                "trainer.micro_batch_size, or set trainer.preflight=false."
+            ) from error
+
+    def _measure(self, context: OpContext) -> Iterator[Departure | Note]:
         config, registry, tap = context.config, context.registry, Tap()
         ops = Ops(
             registry,
