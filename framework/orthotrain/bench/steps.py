@@ -95,6 +95,7 @@ def bind_config(config: Config, registry: Registry | None = None) -> Ops:
         dtype=dtype,
         plugins=config.plugins,
         registry=registry,
+        own_masks=config.trainer.own_masks,
     )
 
 
