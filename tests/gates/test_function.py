@@ -23,6 +23,13 @@ def test_a_sound_function_passes_in_every_precision_layout_and_extreme():
         assert labels >= {"given", "given.layouts-3", "given.no-grad", "large-values", "zeros"}
 
 
+@pytest.mark.parametrize("drawn", ["normal", "activation"])
+def test_a_call_without_gradients_is_told_that_none_was_checked(drawn):
+    report = gate_function(by_erf, gelu, lambda draw: Call(getattr(draw, drawn)(5)), case="given")
+    assert report.passed > 0 == report.failed
+    assert ("no gradient was checked" in report.explain()) == (drawn == "normal")
+
+
 def test_keywords_and_several_arguments():
     def mine(x, weight, *, eps):
         wide = x.float() - x.float().mean(-1, keepdim=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.checks import Perform, Result
+from orthotrain.gates.engine.checks import Note, Perform, Result
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
@@ -28,6 +28,10 @@ from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Implementation, Registry
 
 OP = "function"
+NO_GRADIENT = (
+    "No tensor of the call takes a gradient, so no gradient was checked. To check backward, draw "
+    "its arguments with draw.activation(...) or draw.weight(...)."
+)
 
 
 class FunctionSuite(OpSuite):
@@ -58,7 +62,8 @@ class FunctionSuite(OpSuite):
         config.ops = {OP: offer.name}
         context = OpContext(config, gate, Registry({"gate_function": plugin}), folder)
         with plain_state(context.device):
-            _vet(reference, make, context.device)
+            call = _vet(reference, make, context.device)
+        self._learns = any(x.requires_grad for x in call.tensors())
         super().__init__(context)
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
@@ -66,6 +71,9 @@ class FunctionSuite(OpSuite):
         precision = finding.culprit.get(PRECISION)
         finding.culprit = {OP: self.name} | ({"precision": precision} if precision else {})
         return finding
+
+    def notes(self) -> list[Note]:
+        return [] if self._learns else [Note(NO_GRADIENT)]
 
     def reproduce(self, check: Conformance) -> str:
         return self._reproduce({"precision": check.precision, "case": check.label})
@@ -82,8 +90,8 @@ def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _vet(
     reference: Callable[..., Any], make: Callable[[Inputs], Call], device: torch.device
-) -> None:
-    """A mistake in `make` or in the reference must not be blamed on the function."""
+) -> Call:
+    """The call. A mistake in `make` or in the reference must not be blamed on the function."""
     call = make(Inputs(device, torch.float32))
     if not (isinstance(call, Call) and call.tensors()):
         raise UsageError("make(draw) must return an orthotrain.Call(...) that holds a tensor.")
@@ -96,3 +104,4 @@ def _vet(
         ) from error
     if not any(isinstance(y, Tensor) and y.isfinite().any() for y in outputs.values()):
         raise UsageError("The reference returns no tensor with a finite value to compare.")
+    return call
