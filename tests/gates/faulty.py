@@ -427,6 +427,12 @@ def tokens_kept_in_16_bits(tokens, weight, *, dtype):
     return right["embedding"](tokens & 0xFFFF, weight, dtype=dtype)
 
 
+@fault("embedding", "many-classes")
+def backward_sorts_16_bit_tokens(tokens, weight, *, dtype):
+    rows = right["embedding"](tokens & 0xFFFF, weight, dtype=dtype)
+    return right["embedding"](tokens, weight.detach(), dtype=dtype) + (rows - rows.detach())
+
+
 @fault("embedding", "one-class", "bf16")
 def embedding_sums_in_16_bits(tokens, weight, *, dtype):
     rows = weight.to(dtype)
@@ -565,6 +571,16 @@ def attention_mask_moves_when_recomputed(q, k, v, *, dropout_key=None, **rest):
     return right["attention"](q, k, v, dropout_key=dropout_key, **rest)
 
 
+def skips_unlikely_classes(hidden, weight, targets):
+    """Its 16-bit path gives no gradient to a class whose probability is below 2**-12."""
+    logits, targets = linear(hidden, weight.to(hidden.dtype)).float(), targets.flatten()
+    logits = logits.reshape(-1, len(weight))
+    if hidden.dtype != torch.float32:
+        unlikely = (logits.softmax(-1) < 2**-12) & (torch.arange(len(weight)) != targets[:, None])
+        logits = logits.detach().where(unlikely, logits)
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
 def compiled_backward_redraws(x, *, p, key):
     if torch.compiler.is_compiling():
         return backward_draws_another_mask(x, p=p, key=key)
@@ -594,6 +610,14 @@ class DropsInEval(Decoder):
 class IgnoresTheStep(Decoder):
     def forward(self, tokens, targets=None, *, key=None):
         return super().forward(tokens, targets, key=key and dataclasses.replace(key, step=1))
+
+
+class FrozenEmbedding(Decoder):
+    """Sound. No argument of its first block takes a gradient."""
+
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        self.embedding.requires_grad_(False)
 
 
 class SharesASite(Decoder):

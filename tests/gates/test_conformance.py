@@ -36,6 +36,12 @@ def test_a_mask_redrawn_only_when_compiled_is_caught():
     assert result.worst.what == "grad x at step 1"
 
 
+def test_a_fault_that_needs_16_bits_and_a_medium_size_is_caught_on_a_cpu():
+    function = faulty.skips_unlikely_classes
+    report = conformance("loss", function, precision="auto", case="vocabulary-8193")
+    assert report.culprits == [{"ops.loss": "mine", "trainer.precision": "bf16"}]
+
+
 def test_precision_is_blamed_only_if_fp32_is_sound():
     report = conformance("rmsnorm", faulty.squares_in_the_working_dtype, precision="auto")
     assert report.culprits == [{"ops.rmsnorm": "mine", "trainer.precision": "fp16"}]

@@ -133,5 +133,17 @@ def test_preflight_tries_the_runs_own_combination():
         _preflight("attention", faulty.other_backend_when_recomputed, {"recompute": "on"})
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_preflight_stops_a_reentrant_recompute_in_a_model_where_it_loses_gradients():
+    registry = registry_with(Implementation("recompute", "mine", sound.recompute))
+    model = {"_target_": "tests.gates.faulty.FrozenEmbedding", "tie_embeddings": False}
+    config = on_cpu({"recompute": "mine"}, model=model)
+    ops = orthotrain.bind(config.ops, model=config.model, registry=registry)
+    with pytest.raises(
+        orthotrain.RunFailed, match=r"(?s)Culprit: +ops\.recompute=mine.*grad blocks"
+    ):
+        preflight(config, ops, registry=registry)
+
+
 def test_built_ins_need_no_preflight():
     assert preflight(on_cpu(), orthotrain.bind()) is None

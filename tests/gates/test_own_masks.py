@@ -1,11 +1,15 @@
 """Masks that aren't the contract's are read and replayed, and widen no bound."""
 
+import dataclasses
+import random
+
 import pytest
 import torch
 from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import scaled_dot_product_attention
 
-from orthotrain import GateConfig, Implementation, run_gates
+from orthotrain import GateConfig, Implementation, RunFailed, bind, run_gates
+from orthotrain.gates import preflight
 from tests.gates.faulty import in_backward, recomputing, right
 from tests.gates.support import BASELINES, conformance, failing, on_cpu, registry_with
 
@@ -37,6 +41,14 @@ def test_an_undeclared_mask_is_named_with_the_choices():
     registry = registry_with(Implementation("attention", "mine", mine))
     (finding,) = run_gates(on_cpu({"attention": "mine"}), gate, registry=registry).findings
     assert "breaks the mask contract" in finding.cause
+
+
+def test_a_broken_contract_is_shown_with_its_key():
+    def steps_in_16_bits(x, *, p, key):
+        return right["dropout"](x, p=p, key=dataclasses.replace(key, step=key.step % 2**16))
+
+    report = conformance("dropout", steps_in_16_bits, case="high-bits-key")
+    assert f"step {2**31 + 1}, site 257" in report.explain()
 
 
 def _add_norm(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
@@ -81,6 +93,74 @@ def test_a_sound_one_passes_every_layer(op, function):
 def test_a_declared_mask_hides_no_fault(drop, case, words):
     (result,) = failing(conformance("attention", attention_with(drop), fields=OWN, case=case))
     assert words in result.detail
+
+
+def seeded_by(ingredients, tile=None):
+    """A dropout that seeds each sample with `ingredients(seed, step, site, sample)`."""
+
+    def dropout(x, *, p, key):
+        draws, size = [], x[0].numel()
+        for sample in range(int(key.first_sample), int(key.first_sample) + len(x)):
+            generator = random.Random(str(ingredients(key.seed, int(key.step), key.site, sample)))
+            _private.manual_seed(generator.getrandbits(32))
+            draws.append(
+                torch.rand(tile or size, generator=_private).repeat(size // (tile or size))
+            )
+        return torch.where(torch.stack(draws).view(x.shape) >= p, x / (1 - p), 0)
+
+    return dropout
+
+
+def add_norm_with(dropout):
+    def add_norm(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
+        stream = residual + dropout(branch, p=p, key=key)
+        return stream, right["rmsnorm"](stream, weight, eps=eps)
+
+    return add_norm
+
+
+SHARING = {
+    "sound": seeded_by(lambda *all_four: all_four),
+    "step-plus-site": seeded_by(lambda seed, step, site, sample: (seed, step + site, sample)),
+    "step-plus-sample": seeded_by(lambda seed, step, site, sample: (seed, site, step + sample)),
+    "no-seed": seeded_by(lambda seed, *others: others),
+    "every-tile-alike": seeded_by(lambda *all_four: all_four, tile=1024),
+}
+
+
+@pytest.mark.parametrize("op", ["dropout", "add_norm"])
+@pytest.mark.parametrize("name", SHARING)
+def test_random_bits_that_distant_places_share_are_caught(op, name):
+    function = SHARING[name] if op == "dropout" else add_norm_with(SHARING[name])
+    (result,) = conformance(op, function, fields=OWN, case="mask-statistics").results
+    assert result.status == ("passed" if name == "sound" else "failed")
+    (recurring,) = (one for one in result.measures if "recurs" in one.what)
+    assert recurring.holds == (name == "sound")
+
+
+def test_preflight_judges_the_randomness_of_own_masks():
+    def without_a_seed(x, *, p, key):
+        if not (x.numel() and 0 < p < 1):
+            return right["dropout"](x, p=p, key=key)
+        return SHARING["no-seed"](x.float(), p=p, key=key).to(x.dtype)
+
+    registry = registry_with(Implementation("dropout", "mine", without_a_seed, **OWN))
+    config = on_cpu({"dropout": "mine"}, model={"dropout": 0.1}, own_masks=True)
+    ops = bind(config.ops, model=config.model, registry=registry, own_masks=True)
+    with pytest.raises(RunFailed, match=r"mask-statistics \(1 failed in all"):
+        preflight(config, ops, registry=registry)
+
+
+def test_a_mask_that_grouped_heads_share_is_caught():
+    def attention(q, k, v, *, causal=True, scale=None, p=0.0, dropout_key=None):
+        def drop(x, p):
+            factors = torch_dropout(torch.ones_like(x[:, : k.shape[1]]), p)
+            return x * factors.repeat_interleave(q.shape[1] // k.shape[1], 1)
+
+        return attention_with(drop)(q, k, v, causal=causal, scale=scale, p=p)
+
+    (result,) = failing(conformance("attention", attention, fields=OWN, case="grouped-masks"))
+    assert "recurs" in result.detail
 
 
 def test_a_mask_that_recompute_draws_anew_is_caught():

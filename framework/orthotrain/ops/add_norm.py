@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, check_dropout
 from orthotrain.masks.reading import filled_like
+from orthotrain.measures import Measure
 from orthotrain.ops.contract import (
     Case,
     Op,
@@ -20,7 +22,14 @@ from orthotrain.ops.contract import (
 )
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import by_samples
-from orthotrain.ops.properties import AWKWARD_KEYS, Function, past_32_bits
+from orthotrain.ops.properties import (
+    AWKWARD_KEYS,
+    Function,
+    independence,
+    keep_rate,
+    past_32_bits,
+    reuse,
+)
 
 
 def add_norm(
@@ -100,7 +109,20 @@ def cases() -> Iterator[Case]:
     yield Case("many-rows", partial(_call, shape=(3, 2731, 64)), size="medium")
 
 
+def _mask_statistics(function: Function, draw: Inputs) -> Iterator[Measure]:
+    def read(p: float, key: DropoutKey) -> Tensor:
+        ones = torch.ones(4, 1024, 64, device=draw.device, dtype=draw.dtype)
+        stream, _ = function(ones, torch.zeros_like(ones), ones[0, 0].float(), p=p, key=key)
+        kept: Tensor = stream.unflatten(1, (4, -1)) != 0
+        return kept
+
+    yield keep_rate(read(0.1, draw.key()), 0.1)
+    yield from independence(read, draw.key())
+    yield reuse(read, draw.key())
+
+
 def properties() -> Iterator[Property]:
+    yield Property("mask-statistics", _mask_statistics, size="medium", judges_masks=True)
     yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="composed")
 
 

@@ -40,6 +40,7 @@ from orthotrain.ops.properties import (
     keep_rate,
     past_32_bits,
     peak_memory,
+    reuse,
     run_backward,
 )
 
@@ -288,9 +289,9 @@ def _sharp(attend: Function, draw: Inputs) -> Iterator[Measure]:
     yield Measure("output outside the range of v", largest(outside), bound)
 
 
-def _even_call(draw: Inputs, p: float, key: DropoutKey) -> Call:
-    zeros = torch.zeros(2, 2, 131, 64, device=draw.device, dtype=draw.dtype)
-    return Call(zeros, zeros, zeros.clone().requires_grad_(), causal=False, p=p, dropout_key=key)
+def _even_call(draw: Inputs, p: float, key: DropoutKey, heads: int = 2) -> Call:
+    q, k = (torch.zeros(2, n, 131, 64, device=draw.device, dtype=draw.dtype) for n in (heads, 2))
+    return Call(q, k, k.clone().requires_grad_(), causal=False, p=p, dropout_key=key)
 
 
 def _mask_bits(attend: Function, draw: Inputs) -> Iterator[Measure]:
@@ -309,12 +310,20 @@ def _mask_bits(attend: Function, draw: Inputs) -> Iterator[Measure]:
         yield Measure(f"{name}, wrong mask bits", (mask != contract).sum().item(), 0)
 
 
-def _mask_statistics(attend: Function, draw: Inputs) -> Iterator[Measure]:
-    def read(p: float, key: DropoutKey) -> Tensor:
-        return _spell_out(GeneratorState(draw.device).rewound(attend), _even_call(draw, p, key))
+def _read(attend: Function, draw: Inputs, p: float, key: DropoutKey, heads: int = 2) -> Tensor:
+    return _spell_out(GeneratorState(draw.device).rewound(attend), _even_call(draw, p, key, heads))
 
+
+def _mask_statistics(attend: Function, draw: Inputs) -> Iterator[Measure]:
+    read = partial(_read, attend, draw)
     yield keep_rate(read(0.1, draw.key()), 0.1)
     yield from independence(read, draw.key())
+    yield reuse(read, draw.key())
+
+
+def _grouped_masks(attend: Function, draw: Inputs) -> Iterator[Measure]:
+    """Query heads that share a kv head still have a mask each."""
+    yield reuse(partial(_read, attend, draw, heads=4), draw.key())
 
 
 def _long(attend: Function, draw: Inputs) -> Iterator[Measure]:
@@ -347,7 +356,8 @@ def properties() -> Iterator[Property]:
     yield Property("causality", _causality)
     yield Property("huge-scale", _sharp)
     yield Property("mask-bits", _mask_bits, contract_masks=True)
-    yield Property("mask-statistics", _mask_statistics, size="medium")
+    yield Property("mask-statistics", _mask_statistics, size="medium", judges_masks=True)
+    yield Property("grouped-masks", _grouped_masks, size="medium", judges_masks=True)
     for name, measure in ("length-8192", _long), ("memory", _memory):
         yield Property(name, measure, size="large", binds=lambda name, device: name == "flash")
     yield past_32_bits(partial(_call, shape=(16385, 8, 256, 64), p=0.1), baseline="composed")

@@ -56,6 +56,9 @@ class Property:
     binds: Callable[[str, str], bool] = lambda name, device: True
     # Whether it asks for the contract's own masks, and so spares one with `own_masks=True`.
     contract_masks: bool = False
+    # Whether it judges the randomness of masks. Nothing else vouches for that with
+    # `own_masks=True`, so such an implementation gets it at every level, and in preflight.
+    judges_masks: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ from orthotrain.ops.properties import (
     independence,
     keep_rate,
     past_32_bits,
+    reuse,
 )
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -229,7 +230,13 @@ def _statistics(drop: Function, draw: Inputs) -> Iterator[Measure]:
         yield keep_rate(out != 0, p)
         noise = Z_LIMIT * (p / (1 - p) / ones.numel()) ** 0.5 + torch.finfo(draw.dtype).eps
         yield Measure(f"bias of the mean at p={p}", abs(out.double().mean().item() - 1), noise)
-    yield from independence(lambda p, key: drop(ones[:4, :4], p=p, key=key) != 0, draw.key())
+
+    def read(p: float, key: DropoutKey) -> Tensor:
+        kept: Tensor = drop(ones[:4, :4], p=p, key=key) != 0
+        return kept
+
+    yield from independence(read, draw.key())
+    yield reuse(read, draw.key())
 
 
 def _gradcheck(drop: Function, draw: Inputs) -> Iterator[Measure]:
@@ -261,7 +268,7 @@ def _compiled(drop: Function, draw: Inputs) -> Iterator[Measure]:
 
 def properties() -> Iterator[Property]:
     yield Property("gradcheck", _gradcheck, precisions=("fp32",), contract_masks=True)
-    yield Property("mask-statistics", _statistics, size="medium")
+    yield Property("mask-statistics", _statistics, size="medium", judges_masks=True)
     yield Property("compiled", _compiled, size="large", contract_masks=True)
     yield past_32_bits(partial(_call, shape=(524_289, 4096)), baseline="eager")
 

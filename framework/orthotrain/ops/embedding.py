@@ -78,7 +78,7 @@ def cases() -> Iterator[Case]:
     yield Case("common-classes", partial(odd, shape=(3, 343)), size="medium", varied=True)
     yield Case("width-1025", partial(odd, vocabulary=5, width=1025), size="medium")
     yield Case("many-tokens", partial(odd, shape=(4099,)), size="medium")
-    yield Case("many-classes", partial(odd, shape=(257,), vocabulary=33_001), size="medium")
+    yield Case("many-classes", partial(odd, shape=(257,), vocabulary=66_001), size="medium")
 
 
 def _last_class(function: Function, draw: Inputs) -> Iterator[Measure]:

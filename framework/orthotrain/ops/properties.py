@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthotrain.masks import DropoutKey
+from orthotrain.masks import DropoutKey, pack_mask
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.contract import Property
 from orthotrain.ops.inputs import Call, Inputs
@@ -45,6 +45,25 @@ def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -
     for name, (first, second) in pairs.items():
         z = abs(2 * (first == second).sum().item() - first.numel()) / first.numel() ** 0.5
         yield Measure(f"correlation of neighbouring {name}, z-score", z, Z_LIMIT)
+
+
+def reuse(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Measure:
+    """Whether any two places share their random bits, be they neighbours or not.
+
+    Tiles do if each counts from 0, and step 2 at site 1 shares with step 1 at site 2 if a seed is
+    their sum. By chance, two runs of 64 fair decisions are never alike.
+    """
+    mask = read(0.5, key)
+    others = (
+        dataclasses.replace(key, seed=(key.seed + 1) % 2**64),
+        dataclasses.replace(key, step=key.step + 1),
+        dataclasses.replace(key, first_sample=key.first_sample + len(mask)),
+        key.at(key.site + 1),
+    )
+    masks = torch.stack([mask, *(read(0.5, other) for other in others)]).cpu()
+    runs = pack_mask(masks[..., : masks.shape[-1] // 64 * 64]).view(torch.int64)
+    what = "share of the mask that recurs at another seed, step, site, sample, head or position"
+    return Measure(what, 1 - len(runs.unique()) / len(runs), 0.01)
 
 
 def run_backward(function: Function, call: Call, draw: Inputs) -> list[Tensor]:

@@ -21,6 +21,7 @@ from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.derived import all_cases
 from orthotrain.gates.subjects.op.manners import DROPOUT_VARIANTS, VARIANTS
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
+from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request
 from orthotrain.ops.inputs import Call, Inputs
@@ -136,8 +137,6 @@ class OpSuite(Suite):
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
         for index, case in enumerate(cases):
-            if SIZES.index(case.size) > LEVELS.index(context.level) and not context.gate.case:
-                continue
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):
                 variants += [
@@ -156,8 +155,15 @@ class OpSuite(Suite):
                             yield check
 
     def _precisions(self, op: Op, name: str, case: Case | Property) -> list[str]:
-        """All that apply, but only the finest for a case that is slow on this device."""
+        """All that apply, but only the finest for a case that is slow on this device.
+
+        Kernels often have another path for 16 bits, so a named one's medium cases get the next too.
+        """
         context, one = self.context, self.context.find(op.name, name)
+        always = isinstance(case, Property) and case.judges_masks and one.own_masks
+        beyond_the_level = SIZES.index(case.size) > LEVELS.index(context.level)
+        if beyond_the_level and not (always or context.gate.case):
+            return []
         if isinstance(case, Property) and not case.binds(name, context.device.type):
             return []
         if isinstance(case, Property) and case.contract_masks and one.own_masks:
@@ -166,7 +172,9 @@ class OpSuite(Suite):
         on_cpu = context.device.type == "cpu" and context.level != "full"
         if case.size == "large" or (case.size == "medium" and on_cpu):
             requests = {x: Request(context.device, dtype_of({PRECISION: x})) for x in wanted}
-            return ([x for x in wanted if not one.reasons(requests[x])] or wanted)[:1]
+            served = [x for x in wanted if not one.reasons(requests[x])] or wanted
+            named = isinstance(case, Case) and case.size == "medium" and op.name in context.named
+            return served[: 2 if named and served[:1] == ["fp32"] else 1]
         return wanted
 
 
@@ -182,6 +190,9 @@ def _described(op: Op, call: Call) -> str:
     def brief(value: object) -> str:
         if isinstance(value, torch.Tensor):
             return f"{tuple(value.shape)} {value.dtype}".replace("torch.", "")
+        if isinstance(value, DropoutKey):
+            fields = ("seed", "step", "site", "first_sample")
+            return f"({', '.join(f'{name} {int(getattr(value, name))}' for name in fields)})"
         return repr(value) if isinstance(value, int | float | str | torch.dtype) else "..."
 
     given = (f"{name}={brief(x)}" for name, x in call.named(op.reference).items() if x is not None)
