@@ -122,12 +122,12 @@ def verdict(bug: Bug, report: orthotrain.GateReport) -> str:
     return {"passed": "absent", "skipped": "refused"}.get(next(iter(statuses), ""), "missed")
 
 
-def _run_there(name: str, version: str | None, root: Path) -> dict[str, Any]:
+def _run_there(name: str, version: str | None, root: Path, level: str) -> dict[str, Any]:
     environment = dict(os.environ)
     if version:
         paths = [str(install(version, root).resolve()), os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here"]
+    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here", f"--level={level}"]
     done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
     result: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     if version and result["version"] != version:
@@ -136,10 +136,12 @@ def _run_there(name: str, version: str | None, root: Path) -> dict[str, Any]:
     return result
 
 
-def _run_here(name: str) -> None:
-    report = orthotrain.gate_model(subject_of(BUGS[name]), workers=0)
+def _run_here(name: str, level: str) -> None:
+    report = orthotrain.gate_model(subject_of(BUGS[name]), level=level, workers=0)
     failures = [
-        each.example.detail for each in report.findings if each.culprit == BUGS[name].culprit
+        str(each.size or each.example.detail)
+        for each in report.findings
+        if each.culprit == BUGS[name].culprit
     ]
     result = {
         "version": getattr(sys.modules.get("transformers"), "__version__", None),
@@ -154,12 +156,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="for the versions, and each gate's report")
     parser.add_argument("bugs", nargs="*", help=f"all by default: {', '.join(BUGS)}")
+    parser.add_argument("--level", default="default", help="gate.level; brief tries few pairs")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.bugs) - set(BUGS):
         parser.error(f"no bug is called {', '.join(unknown)}; choose from {', '.join(BUGS)}")
     if arguments.here:
-        _run_here(*arguments.bugs)
+        _run_here(arguments.bugs[0], arguments.level)
         return 0
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -169,7 +172,7 @@ def main() -> int:
         runs = [(bug.broken, {"found"})] + [(bug.right, {"absent", "refused"})] * bool(bug.right)
         for version, expected in runs:
             try:
-                result = _run_there(name, version, arguments.folder)
+                result = _run_there(name, version, arguments.folder, arguments.level)
             except subprocess.CalledProcessError as error:
                 result = {"verdict": "error", "failure": error.stderr.strip().rpartition("\n")[2]}
             if result["verdict"] not in expected:

@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for each type's result")
     parser.add_argument("types", nargs="*", help="gate only these, even if they have a result")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for one type")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.types) - set(causal_types()):
         parser.error(f"Transformers has no causal model of the type {', '.join(unknown)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
