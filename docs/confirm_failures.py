@@ -150,6 +150,23 @@ def left_padding_through_state():
 
 
 @case
+def right_padding_is_read():
+    """CPM-Ant, which ignores the attention mask; the control is Llama."""
+    cpmant = tiny("cpmant", dim_head=16, dim_ff=64)
+    return [against_alone(model, RIGHT) for model in (cpmant, tiny("llama"))]
+
+
+@case
+def right_padding_with_an_indexer():
+    """Kolibri, whose indexer assumes padding on the left; the control has it there."""
+    fields = {"head_dim": 16, "num_hidden_layers": 5, "num_experts": 4, "num_experts_per_tok": 2}
+    fields |= {"moe_intermediate_size": 16, "index_num_heads": 2, "num_key_value_heads": 2}
+    fields |= {"index_num_local_tokens": 8, "index_num_sink_tokens": 2, "index_compression": 4}
+    model = tiny("kolibri1_1", index_topk=8, index_pool_size=8, **fields)
+    return [against_alone(model, batch) for batch in (RIGHT, LEFT)]
+
+
+@case
 def temperature_by_column():
     """Llama 4, left-padded past `floor_scale`; the control stays below it."""
     fields = {"head_dim": 16, "num_local_experts": 2, "no_rope_layers": [1, 0]}

@@ -122,12 +122,13 @@ def verdict(bug: Bug, report: orthotrain.GateReport) -> str:
     return {"passed": "absent", "skipped": "refused"}.get(next(iter(statuses), ""), "missed")
 
 
-def _run_there(name: str, version: str | None, root: Path, level: str) -> dict[str, Any]:
+def _run_there(name: str, version: str | None, root: Path, narrow: bool) -> dict[str, Any]:
     environment = dict(os.environ)
     if version:
         paths = [str(install(version, root).resolve()), os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here", f"--level={level}"]
+    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here"]
+    command += ["--narrow"] * narrow
     done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
     result: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     if version and result["version"] != version:
@@ -136,19 +137,20 @@ def _run_there(name: str, version: str | None, root: Path, level: str) -> dict[s
     return result
 
 
-def _run_here(name: str, level: str) -> None:
-    report = orthotrain.gate_model(subject_of(BUGS[name]), level=level, workers=0)
-    failures = [
-        str(each.size or each.example.detail)
-        for each in report.findings
-        if each.culprit == BUGS[name].culprit
-    ]
-    result = {
-        "version": getattr(sys.modules.get("transformers"), "__version__", None),
-        "verdict": verdict(BUGS[name], report),
-        "failure": "".join(failures),
-        "report": f"{report!r}\n\n{report.explain()}\n",
-    }
+def _run_here(name: str, narrow: bool) -> None:
+    bug = BUGS[name]
+    subject, only = subject_of(bug), bug.culprit if narrow else None
+    result = {"version": getattr(sys.modules.get("transformers"), "__version__", None)}
+    try:
+        report = orthotrain.gate_model(subject, only=only, workers=0)
+    except orthotrain.Declined as refusal:
+        if not narrow:
+            raise
+        result |= {"verdict": "refused", "failure": "", "report": str(refusal)}
+    else:
+        sizes = [x.size or x.example.detail for x in report.findings if x.culprit == bug.culprit]
+        result |= {"verdict": verdict(bug, report), "failure": "".join(sizes)}
+        result["report"] = f"{report!r}\n\n{report.explain()}\n"
     print(json.dumps(result))
 
 
@@ -156,13 +158,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="for the versions, and each gate's report")
     parser.add_argument("bugs", nargs="*", help=f"all by default: {', '.join(BUGS)}")
-    parser.add_argument("--level", default="default", help="gate.level; brief tries few pairs")
+    parser.add_argument(
+        "--narrow", action="store_true", help="try only each known culprit: quick, but no search"
+    )
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.bugs) - set(BUGS):
         parser.error(f"no bug is called {', '.join(unknown)}; choose from {', '.join(BUGS)}")
     if arguments.here:
-        _run_here(arguments.bugs[0], arguments.level)
+        _run_here(arguments.bugs[0], arguments.narrow)
         return 0
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -172,7 +176,7 @@ def main() -> int:
         runs = [(bug.broken, {"found"})] + [(bug.right, {"absent", "refused"})] * bool(bug.right)
         for version, expected in runs:
             try:
-                result = _run_there(name, version, arguments.folder, arguments.level)
+                result = _run_there(name, version, arguments.folder, arguments.narrow)
             except subprocess.CalledProcessError as error:
                 result = {"verdict": "error", "failure": error.stderr.strip().rpartition("\n")[2]}
             if result["verdict"] not in expected:

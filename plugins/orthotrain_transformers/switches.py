@@ -19,7 +19,12 @@ def offered(model: Any, batch: Any) -> list[Switch]:
     refusal = _why_not_rebatched(model, batch)
     return [
         *(
-            Switch("attention", name, model=partial(settings.with_attention, name=name))
+            Switch(
+                "attention",
+                name,
+                model=partial(settings.with_attention, name=name),
+                slow=name == "flex_attention",  # it compiles, so it joins fewer combinations
+            )
             for name in ("sdpa", "flex_attention", *_installed_flash_attention())
         ),
         _checkpoint("on", reentrant=False),
