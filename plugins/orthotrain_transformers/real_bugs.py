@@ -59,7 +59,7 @@ BUGS = {
     "left_padding": Bug({"batching": "left_padded"}, {"model_type": "qwen3_5"}, "5.14.1", "5.15.0"),
     "rope_autocast": Bug({"autocast": "bf16"}, LLAMA, "4.38.1", "4.38.2"),
     "lora_checkpoint": Bug({"checkpoint": "reentrant"}, CLASSIFIER, "4.57.6", "5.0.0", lora=True),
-    "memory_budget": Bug({"compile": True, "memory_budget": 0.5}),
+    "memory_budget": Bug({"compile": True, "memory_budget": 0.0}),
 }
 
 
@@ -105,12 +105,12 @@ def _an_mlp() -> orthotrain.Subject:
     torch.manual_seed(0)
     blocks = [(nn.Linear(32, 32), nn.GELU(), nn.Dropout(0.2)) for _ in range(3)]
     model = nn.Sequential(*(nn.Sequential(*block) for block in blocks))
-    budget = partial(config.patch, activation_memory_budget=0.5)
+    budget = partial(config.patch, activation_memory_budget=0.0)
     return orthotrain.Subject(
         model,
         torch.randn(16, 32),
         lambda model, batch: model(batch).square().mean(),
-        switches=["compile", orthotrain.Switch("memory_budget", 0.5, context=budget)],
+        switches=["compile", orthotrain.Switch("memory_budget", 0.0, context=budget)],
     )
 
 

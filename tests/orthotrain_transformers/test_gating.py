@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 import orthotrain
 from orthotrain import Subject, Switch, UsageError, gate_model
 from orthotrain_transformers import real_bugs, samples, settings, subjects, survey
+from tests.docs.test_run_pages import blocks
 
 PACKED_WITH_A_CACHE = {"batching": "packed", "use_cache": True}
 PRESENT = [name for name, bug in real_bugs.BUGS.items() if bug.broken == "5.27.1"]
@@ -174,4 +175,10 @@ def test_each_kind_of_failure_is_confirmed_without_orthotrain():
     script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "confirm_failures.py"))
     for name, case in script["CASES"].items():
         found, control = case()
-        assert control < 1e-5 < 10 * 1e-5 < found, name
+        assert control < 1e-5 and found > 1e-4, name  # noqa: PT018
+
+
+def test_the_guides_example_runs(capsys):
+    (example,) = blocks("transformers", "python")
+    exec(example, {})
+    assert "activation_checkpointing=True" in capsys.readouterr().out
