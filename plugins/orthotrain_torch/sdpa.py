@@ -1,9 +1,12 @@
 """`ops.attention=sdpa`: PyTorch's own fused attention, which draws its own dropout masks."""
 
+import itertools
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from orthotrain import DropoutKey, Implementation
@@ -34,12 +37,27 @@ def attention(
     guards = q.is_cuda and not torch.compiler.is_compiling()
     if guards:
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
-    out = scaled_dot_product_attention(
-        q, k, v, attn_mask=seen, dropout_p=p, is_causal=square, scale=scale, enable_gqa=grouped
-    )
+    with _without_cudnn() if p and q.is_cuda else nullcontext():
+        out = scaled_dot_product_attention(
+            q, k, v, attn_mask=seen, dropout_p=p, is_causal=square, scale=scale, enable_gqa=grouped
+        )
     if guards and out.requires_grad:
         out.register_hook(partial(_with_strides, out.stride()))
     return out
+
+
+def _without_cudnn() -> AbstractContextManager[object]:
+    """cuDNN 9.19 gives four queries one dropout mask. It runs only if no other is allowed."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if not torch.compiler.is_compiling():
+        cuda = torch.backends.cuda
+        allowed = (
+            cuda.flash_sdp_enabled(),
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.math_sdp_enabled(),
+        )
+        others = list(itertools.compress(others, allowed))
+    return sdpa_kernel(others) if others else nullcontext()
 
 
 def _aligned(x: Tensor) -> Tensor:

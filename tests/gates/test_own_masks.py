@@ -5,10 +5,11 @@ import random
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import scaled_dot_product_attention
 
-from orthotrain import GateConfig, Implementation, RunFailed, bind, run_gates
+from orthotrain import DropoutKey, GateConfig, Implementation, RunFailed, bind, run_gates
 from orthotrain.gates import preflight
 from tests.gates.faulty import in_backward, recomputing, right
 from tests.gates.support import BASELINES, conformance, failing, on_cpu, registry_with
@@ -195,14 +196,34 @@ def test_a_sound_model_with_its_own_dropout_passes_and_is_told_what_that_costs()
     assert "micro-batch size" in reports[1].explain()
 
 
+def on_gpu(case):
+    config = on_cpu({"attention": "sdpa"}, precision="bf16")
+    config.trainer.device = "cuda"
+    return run_gates(config, GateConfig(op="attention", case=case, workers=0))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION"])
 def test_the_dropout_of_pytorchs_gpu_kernels(backend):
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    config = on_cpu({"attention": "sdpa"}, precision="bf16")
-    config.trainer.device = "cuda"
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        for case in "dropout", "dropout-whole-tiles", "mask-statistics":
-            report = run_gates(config, GateConfig(op="attention", case=case, workers=0))
+        for case in "dropout", "dropout-whole-tiles":
+            report = on_gpu(case)
             assert (report.passed, report.failed) == (1, 0), report.explain()
+        zeros = torch.zeros(1, 1, 64, 64, device="cuda", dtype=torch.bfloat16)
+        one_hot = zeros + torch.eye(64).to(zeros)
+        mask = scaled_dot_product_attention(zeros, zeros, one_hot, dropout_p=0.5)[0, 0] != 0
+        shares_masks = len(mask.unique(dim=0)) < len(mask)  # as cuDNN 9.19 does
+        assert on_gpu("mask-statistics").failed == shares_masks
+
+
+@pytest.mark.gpu
+def test_sdpa_left_to_itself_gives_each_query_a_mask_compiled_or_not():
+    assert on_gpu("mask-statistics").passed == 1
+    attend = bind(
+        {"attention": "sdpa"}, device="cuda", dtype=torch.bfloat16, own_masks=True
+    ).attention
+    zeros = torch.zeros(1, 1, 64, 64, device="cuda", dtype=torch.bfloat16)
+    options = {"causal": False, "p": 0.5, "dropout_key": DropoutKey(0)}
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    mask = compiled(zeros, zeros, zeros + torch.eye(64).to(zeros), **options)[0, 0] != 0
+    assert len(mask.unique(dim=0)) == len(mask)

@@ -133,14 +133,23 @@ class SmallSuite(DecoderSuite):
         if context.device.type == "cuda" and own:
             by_op = ([x for x in cases if x.op == op] for op in suspects)
             in_turn = [x for row in itertools.zip_longest(*by_op) for x in row if x]
-            self.checks = [*(captured or own)]
-            self.waiting = [*in_turn, *(x for x in models if x not in self.checks)]
+            # Nothing at the run's own size looks at how random a kernel's own masks are.
+            masks = [
+                x for x in cases if _judges_masks(context, x) and dtype_of(x.settings) == dtype
+            ]
+            self.checks = [*masks, *(captured or own)]
+            self.waiting = [x for x in (*in_turn, *models) if x not in self.checks]
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         self._deadline = self._deadline or time.monotonic() + GPU_SECONDS
         if findings or not self.waiting or time.monotonic() > self._deadline:
             return []
         return [self.waiting.pop(0)]
+
+
+def _judges_masks(context: DecoderContext, check: Conformance) -> bool:
+    properties = context.registry.op(check.op).properties()
+    return any(one.judges_masks for one in properties if one.name == check.case)
 
 
 def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[str, str]) -> None:
