@@ -210,6 +210,33 @@ def reentrant_shared_layers():
 
 
 @case
+def checkpoints_with_a_cache():
+    """RoFormer's decoder, which keeps its cache under checkpoints; the control has no cache."""
+    found = []
+    for cache in (True, False):
+        rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        model = tiny("roformer", is_decoder=True, use_cache=cache, **rates)
+        expected = gradient(model, RIGHT)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        try:
+            found.append(difference(gradient(model, RIGHT), expected))
+        except RuntimeError:  # in backward, where the recomputed layer finds its own keys cached
+            found.append(float("inf"))
+    return found
+
+
+@case
+def right_padding_in_prophetnet():
+    """ProphetNet's decoder; the control is Llama."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 128, "hidden_size": 64, "decoder_ffn_dim": 64, "num_decoder_layers": 2}
+    rates = dict.fromkeys(["dropout", "attention_dropout", "activation_dropout"], 0.0)
+    config = AutoConfig.for_model("prophetnet", use_cache=False, **sizes, **rates)
+    prophetnet = AutoModelForCausalLM.from_config(config).train()
+    return [against_alone(model, RIGHT) for model in (prophetnet, tiny("llama"))]
+
+
+@case
 def auxiliary_loss():
     """Mixtral with its router's loss, in one batch; the control leaves that loss out."""
     return [against_alone(tiny("mixtral", output_router_logits=on), RIGHT) for on in (True, False)]
