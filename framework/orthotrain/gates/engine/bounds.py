@@ -77,7 +77,10 @@ def derive_target(
 def sharpen(model: nn.Module, seed: int) -> None:
     """Add noise to the weights. Fresh ones attend evenly, scale by 1 or are 0, and hide faults."""
     generator = torch.Generator().manual_seed(seed)
-    for weight in (x.detach() for x in model.parameters() if x.is_floating_point()):
+    # A frozen table may be one of rotations, whose structure the model relies on.
+    tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
+    learned = (x for x in model.parameters() if x.requires_grad or x not in tables)
+    for weight in (x.detach() for x in learned if x.is_floating_point()):
         std = max(weight.shape[1:].numel(), 1) ** -0.5 if weight.ndim > 1 else 0.1
         weight.add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
         weight.copy_(weight.float())  # a float64 model must get the same weights as an fp32 one

@@ -20,7 +20,7 @@ def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         for index, item in enumerate(value):
             yield from tensors_in(item, f"{name}[{index}]")
     elif _is_record(value):
-        yield from tensors_in(_fields(value), name)
+        yield from tensors_in(vars(value), name)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -37,20 +37,15 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if _is_record(value):
         record = copy.copy(value)
-        for key, item in _fields(value).items():
+        for key, item in vars(value).items():
             object.__setattr__(record, key, map_tensors(change, item))  # it may be frozen
         return record
     return value
 
 
 def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    if isinstance(record, SimpleNamespace):
-        return vars(record)
-    return {x.name: getattr(record, x.name, None) for x in dataclasses.fields(record)}
+    is_record = dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
+    return is_record and hasattr(value, "__dict__")
 
 
 def sample_count(batch: Any) -> int:
