@@ -72,6 +72,13 @@ def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_
     assert_same_weights(tmp_path, unbroken)
 
 
+def test_a_signal_as_training_is_announced_saves_the_first_step(settings, tmp_path, monkeypatch):
+    stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731
+    monkeypatch.setattr("orthotrain.training.progress.Progress.on_start", stop)
+    train(tmp_path, *settings, status=143)
+    assert read_checkpoint(tmp_path).step == 1
+
+
 def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
     for folder in copy.glob("checkpoints/step-*"):
         shutil.rmtree(folder)

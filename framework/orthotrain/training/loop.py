@@ -96,10 +96,11 @@ class Loop:
         result = self.run.result
         try:
             self._write_result()
-            self.listeners.notify("on_start")
-            with deferring_signals() as request, restoring_generators(self.run.ops.device):
-                self._take_steps(request)
-                self._sample()
+            with deferring_signals() as request:  # a run that says it has started saves on a signal
+                self.listeners.notify("on_start")
+                with restoring_generators(self.run.ops.device):
+                    self._take_steps(request)
+                    self._sample()
             result.status = "finished"
             self._write_result()
         except BaseException as error:
