@@ -42,8 +42,10 @@ def gate_tests(
     """
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
-    if inspect.isfunction(subject) and subject.__qualname__.isidentifier():
-        subject = f"{subject.__module__}:{subject.__name__}"  # which a printed command can name
+    if inspect.isfunction(subject):
+        module = sys.modules.get(subject.__module__)
+        if getattr(module, subject.__name__, None) is subject:
+            subject = f"{subject.__module__}:{subject.__name__}"  # which a printed command can name
     suite = make_suite(
         config,
         GateConfig(**gate),
