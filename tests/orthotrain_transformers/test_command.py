@@ -64,7 +64,7 @@ def test_a_missing_extra_gets_one_line_and_status_2(gate, monkeypatch):
 def test_transformers_is_imported_only_when_it_is_used():
     script = """
 import sys, torch, orthotrain
-model, batch = torch.nn.Linear(2, 2), torch.ones(2, 2)
+model, batch = torch.nn.Linear(2, 2), torch.eye(2)
 orthotrain.gate_model(model, batch, lambda m, x: m(x).sum(), switches=["micro_batches"])
 assert "orthotrain_transformers" in sys.modules and "transformers" not in sys.modules
 """
