@@ -43,9 +43,9 @@ def gate_tests(
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     if inspect.isfunction(subject):
-        module = sys.modules.get(subject.__module__)
-        if getattr(module, subject.__name__, None) is subject:
-            subject = f"{subject.__module__}:{subject.__name__}"  # which a printed command can name
+        module, name = subject.__module__, subject.__name__
+        if getattr(sys.modules.get(module), name, None) is subject:
+            subject = f"{module}:{name}"  # which a printed command can name
     suite = make_suite(
         config,
         GateConfig(**gate),
