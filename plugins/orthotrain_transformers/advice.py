@@ -1,12 +1,13 @@
 """Words a finding's known cause, and a safe combination as settings of Transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import transformers
 from torch import nn
 
 from orthotrain_transformers.library import pretrained, takes, task_of, text_part
+from orthotrain_transformers.samples import first_position
 
 COLLATORS = {
     "right_padded": "Pad on the right.",
@@ -16,8 +17,14 @@ COLLATORS = {
 }
 
 
-def advise(model: Any, safe: Mapping[str, Any]) -> str:
+def advise(model: Any, safe: Mapping[str, Any], culprits: Sequence[Mapping[str, Any]]) -> str:
     """`safe` as settings. One that is off is spelled out where Transformers' default is on."""
+    config = text_part(pretrained(model).config)
+    if {"use_cache": True} in culprits and getattr(config, "num_kv_shared_layers", None):
+        return (
+            "No combination is advised, since the reference runs without a cache and may be the "
+            "wrong one. Upgrade Transformers, and gate again."
+        )
     cache = bool(safe.get("use_cache"))
     loading = {"attn_implementation": safe.get("attention", "eager")}
     inner, after_loading = pretrained(model), []
@@ -48,6 +55,8 @@ def advise(model: Any, safe: Mapping[str, Any]) -> str:
         f"TrainingArguments({_keywords(training)})",
         COLLATORS[safe.get("batching")],
     ]
+    if safe.get("batching") in ("packed", "left_padded") and (first := first_position(model)):
+        lines.append(f"Start each sample's position_ids at {first}, and not at 0 as collators do.")
     return "\n  ".join(lines)
 
 

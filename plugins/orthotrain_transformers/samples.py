@@ -95,6 +95,24 @@ def right_padded(model: Any, batch: Batch) -> Batch:
     return _padded(model, found, "right", 0) | {LAYOUT: None}
 
 
+def with_unequal_samples(model: Any, batch: Batch) -> Batch:
+    """`batch`, with two more samples if its own would hide a fault in how samples are grouped.
+
+    One sample has nothing to be packed with, and equal counts of labels hide a mean of means.
+    """
+    found, classifier = split(model, batch), task_of(model) == "classifier"
+    counts = {label_count(model, [sample]) for sample in found}
+    if len(found if classifier else counts) > 1:
+        return batch
+    for sample in split(model, random_batch(model, LENGTHS[:2], seed=0)):
+        if "token_type_ids" in batch:
+            sample["token_type_ids"] = torch.zeros_like(sample["input_ids"])
+        if classifier:
+            sample["labels"] = found[0]["labels"]  # the caller's has the shape that the head takes
+        found.append(sample)
+    return _padded(model, found, "right", 0) | {LAYOUT: None}
+
+
 def shortest_alone(model: Any, batch: Batch) -> Batch:
     shortest = min(split(model, batch), key=lambda sample: len(sample["input_ids"]))
     return _padded(model, [shortest], "right", 0)
@@ -110,6 +128,11 @@ def split(model: Any, batch: Batch) -> list[Sample]:
         if "position_ids" in batch and task != "classifier":
             positions = batch["position_ids"].expand_as(batch["input_ids"])[row, places]
             starts = ((positions.diff() < 1).nonzero().flatten() + 1).tolist()
+        if starts and "attention_mask" in batch:
+            raise UsageError(
+                "The batch has a packed row and an attention_mask. With a mask, eager and sdpa "
+                "ignore restarts in position_ids, so the samples run together. Drop the mask."
+            )
         for part in places.tensor_split(starts):
             sample = {name: batch[name][row, part] for name in PER_TOKEN if name in batch}
             labels = batch["labels"][row]
@@ -139,7 +162,7 @@ def collate(model: Any, samples: list[Sample], layout: str | None) -> Batch:
     inputs = _padded(model, samples, side, EXTRA_PADDING if layout and even else 0)
     if side == "left" and takes(model, "position_ids"):
         counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-        inputs["position_ids"] = counted + _first_position(model)
+        inputs["position_ids"] = counted + first_position(model)
     return inputs
 
 
@@ -163,7 +186,7 @@ def _packed(model: Any, samples: list[Sample]) -> Batch:
         raise Declined("a classifier gives one label for a row, so its samples can't be packed")
     inputs = {name: torch.cat([sample[name] for sample in samples])[None] for name in samples[0]}
     positions = torch.cat([torch.arange(len(sample["input_ids"])) for sample in samples])
-    inputs["position_ids"] = positions[None].to(inputs["input_ids"]) + _first_position(model)
+    inputs["position_ids"] = positions[None].to(inputs["input_ids"]) + first_position(model)
     return inputs
 
 
@@ -173,7 +196,7 @@ def padding_token(model: Any) -> int:
     return token if isinstance(token, int) and 0 <= token < config.vocab_size else 0
 
 
-def _first_position(model: Any) -> int:
+def first_position(model: Any) -> int:
     """0, unless the model's table of positions starts after a row for padding, as RoBERTa's."""
     for name, module in pretrained(model).named_modules():
         if (

@@ -44,7 +44,7 @@ def adapted(subject: Subject) -> Subject:
     if not _can_be_rebatched(subject):
         return subject
 
-    batch = samples.right_padded(model, batch)
+    batch = samples.with_unequal_samples(model, samples.right_padded(model, batch))
     more = subject.more_batches or _more_batches(model, batch)
     return dataclasses.replace(
         subject,
@@ -56,9 +56,7 @@ def adapted(subject: Subject) -> Subject:
 
 def _more_batches(model: Any, batch: samples.Batch) -> dict[str, samples.Batch]:
     """Some faults show only at a batch size of 1, and some only at high positions."""
-    more = {}
-    if len(batch["input_ids"]) > 1:
-        more["one sample"] = samples.shortest_alone(model, batch)
+    more = {"one sample": samples.shortest_alone(model, batch)}
     if (length := samples.longest(model)) > batch["input_ids"].shape[1]:
         more[f"{length} tokens"] = samples.random_batch(
             model, [length], int(batch["input_ids"].sum())

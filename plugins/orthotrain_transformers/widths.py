@@ -13,7 +13,7 @@ Fields = dict[str, Any]
 HEADS = 4
 VOCABULARY = 256
 WINDOW = 8  # shorter than most samples
-SOFT_CAP = 2.0  # low enough for a small model's scores to reach
+SOFT_CAP = 2.0  # low enough for fp32 to show that a small model's cap was dropped
 POSITIONS = 2048
 EXPERTS = 4
 

@@ -14,7 +14,7 @@ from accelerate.state import AcceleratorState
 
 import orthotrain
 from orthotrain import Subject, Switch, UsageError, gate_model
-from orthotrain_transformers import real_bugs, samples, settings, subjects, survey
+from orthotrain_transformers import advice, real_bugs, samples, settings, subjects, survey
 from tests.docs.test_run_pages import blocks
 
 PACKED_WITH_A_CACHE = {"batching": "packed", "use_cache": True}
@@ -132,6 +132,40 @@ def test_a_callers_own_layout_reaches_the_model():
     batch["labels"] = batch["labels"].index_fill(1, torch.tensor([0]), -100)
     report = gate_model(llama(), batch, switches=[Switch("mine", batch=pack), "use_cache"])
     assert report.culprits == [{"mine": True, "use_cache": True}]
+
+
+@pytest.mark.parametrize("name", ["packing_cache", "classifier_accumulation"])
+def test_a_batch_of_one_sample_hides_no_bug(name):
+    bug = real_bugs.BUGS[name]
+    subject = real_bugs.subject_of(bug)
+    batch = {key: value[:1] for key, value in subject.batch.items()}
+    assert gate_model(subject.model, batch, only=bug.culprit).culprits == [bug.culprit]
+
+
+def test_samples_with_equal_counts_of_labels_get_unequal_ones_beside_them():
+    subject = subjects.adapted(Subject(llama(), tokens()))
+    counts = (subject.batch["labels"] != samples.IGNORED).sum(1).tolist()
+    assert counts == [23, 23, 23, 9]
+
+
+def test_a_packed_row_with_a_mask_is_refused():
+    batch = tokens() | {"position_ids": torch.arange(12).repeat(2)[None]}
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    with pytest.raises(UsageError, match="packed row and an attention_mask"):
+        gate_model(llama(), batch, switches=["batching"])
+
+
+def test_nothing_is_advised_when_the_reference_may_be_the_wrong_run():
+    model, safe = llama(), {"checkpoint": "on"}
+    model.config.num_kv_shared_layers = 1
+    assert "TrainingArguments" in advice.advise(model, safe, [PACKED_WITH_A_CACHE])
+    assert "TrainingArguments" not in advice.advise(model, safe, [{"use_cache": True}])
+
+
+def test_the_advice_to_pack_names_where_positions_start():
+    model = subjects.named("roberta:causal", seed=0).model
+    assert "position_ids at 2" in advice.advise(model, {"batching": "packed"}, [])
+    assert "position_ids at" not in advice.advise(llama(), {"batching": "packed"}, [])
 
 
 def test_padding_that_leaks_shows_though_a_fresh_model_embeds_it_as_zero():

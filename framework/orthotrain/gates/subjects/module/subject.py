@@ -83,4 +83,5 @@ class Subject:
     compare_outputs: bool = True  # false if the model's outputs hold values that mean nothing
     default_switches: Sequence[str] | None = None  # the built-in ones that `switches=None` has
     explain: Callable[[Settings], str | None] | None = None  # the known cause of a culprit
-    advise: Callable[[Settings], str] | None = None  # words the largest combination that passed
+    # Words the largest combination that passed. It is also given the culprits.
+    advise: Callable[[Settings, Sequence[Settings]], str] | None = None

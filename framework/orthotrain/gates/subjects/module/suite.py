@@ -105,7 +105,7 @@ class ModuleSuite(Suite):
         if unchecked or any(finding.culprit == AS_GIVEN for finding in findings):
             return ""
         if self.subject.advise:
-            return self.subject.advise(safe)
+            return self.subject.advise(safe, [finding.culprit for finding in findings])
         return f"The largest combination that passed: {describe(safe)}" if findings and safe else ""
 
     def notes(self) -> list[Note]:
