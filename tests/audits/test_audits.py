@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from orthotrain.gates import auditing
+from orthotrain.training.rehearsing import leaving_no_trace
 from tests.audits import kernels
 from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
 
@@ -106,3 +107,11 @@ def test_a_large_models_calls_take_turns():
 @pytest.mark.parametrize("value", ["-1", "often", "true"])
 def test_a_bad_interval_is_refused(value, tmp_path):
     train(tmp_path, f"trainer.audit_every={value}", status=2)
+
+
+def test_a_rehearsal_restores_a_tensor_that_is_no_buffer():
+    model = torch.nn.Linear(1, 1)
+    model.calls, model.expanded = torch.zeros(()), torch.zeros(1).expand(3)
+    with leaving_no_trace(model, torch.device("cpu")):
+        model.calls += 1
+    assert model.calls == 0

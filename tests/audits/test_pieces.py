@@ -46,3 +46,13 @@ def test_one_wrong_element_is_found_where_it_is(argument):
     record.gradients[argument][1, 1, 120, 7] += 0.01
     (failure,) = (measure for measure in judge(record) if not measure.holds)
     assert (failure.what, failure.index) == (f"grad {argument}", (1, 1, 120, 7))
+
+
+@pytest.mark.parametrize(("value", "blamed"), [("-inf", True), ("inf", False), ("nan", False)])
+def test_a_masks_minus_infinity_excuses_no_call(value, blamed):
+    op = BUILT_IN_OPS["swiglu"]
+    judge, record = recorded(op, next(case for case in op.cases() if case.size == "small"))
+    argument, (output,) = next(iter(record.call.tensors())), record.outputs.values()
+    argument.data[(0,) * argument.ndim] = float(value)
+    output.data[(-1,) * output.ndim] += 1
+    assert any(not measure.holds for measure in judge(record)) == blamed

@@ -27,7 +27,13 @@ def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
             for value in vars(module).values():
                 if isinstance(value, torch.Generator):
                     undo.callback(value.set_state, value.get_state())
+                elif type(value) is torch.Tensor and _can_be_written(value):
+                    undo.callback(value.data.copy_, value.detach().clone())
         yield
+
+
+def _can_be_written(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and 0 not in x.stride() and not x.is_inference()
 
 
 def _refill(names: dict[str, Any], before: dict[str, Any]) -> None:

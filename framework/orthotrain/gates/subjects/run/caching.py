@@ -13,7 +13,7 @@ import torch
 
 from orthotrain.runs.folder import read_json, write_json
 
-SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx"
+SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"
 
 
 class CachedPass:
@@ -32,16 +32,26 @@ class CachedPass:
         self.path = folder / "preflight" / f"{digest.hexdigest()[:32]}.json"
 
     def holds(self) -> bool:
-        stamps = read_json(self.path)
-        # A library may load a module from a temporary file, so one that is gone proves nothing.
-        return bool(stamps) and all(_stamp(file) in (was, None) for file, was in stamps.items())
+        stamps, loaded = read_json(self.path), _loaded_files()
+        for name, (file, was) in stamps.items():
+            now = _stamp(file)
+            # A library may load a module from a temporary file, so one that is gone proves nothing.
+            if now and (now != was or loaded.get(name, file) != file):
+                return False
+        return bool(stamps)
 
     def remember(self) -> None:
-        files = (getattr(x, "__dict__", {}).get("__file__") for x in list(sys.modules.values()))
-        stamps = {file: _stamp(file) for file in files if isinstance(file, str)}
+        stamps = {name: (file, _stamp(file)) for name, file in _loaded_files().items()}
         with suppress(OSError):  # with no cache, the next run only has to check again
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_json(self.path, stamps)
+
+
+def _loaded_files() -> dict[str, str]:
+    """Each loaded module's file, by the module's name."""
+    modules = sys.modules.copy()
+    files = {name: getattr(x, "__dict__", {}).get("__file__") for name, x in modules.items()}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
 
 
 def _sources(package: str) -> list[Path]:

@@ -51,15 +51,15 @@ class Judge:
     def __call__(self, record: Record, *, may_overflow: bool = False) -> list[Departure]:
         """A measure for each output, and then for each gradient if backward reached the call.
 
-        A call isn't blamed for what it makes of values that aren't finite. With `may_overflow`,
-        nor is it for a gradient that isn't, since fp16's loss scaling looks for just that.
+        A call isn't blamed for what it makes of NaN or +inf. With `may_overflow`, nor is it for
+        a gradient that isn't finite, since fp16's loss scaling looks for just that.
         """
         measures = self.measures(record)
         if not all(measure.holds for measure in measures):
             # The allowance for cancellation takes a second reference, and is seldom needed.
             if not record.op.floors:
                 measures = self.measures(record, cancelling=True)
-            if not _finite(*record.call.tensors()):
+            if any(map(_is_spoilt, record.call.tensors())):
                 measures = [measure for measure in measures if measure.holds]
             overflowed = may_overflow and not _finite(*record.gradients.values())
             if overflowed or not _finite(*record.upstream.values()):
@@ -304,6 +304,11 @@ def _floats(tensors: dict[str, Tensor]) -> list[str]:
 
 def _finite(*tensors: Tensor) -> bool:
     return all(x.isfinite().all() for x in tensors if x.is_floating_point() and x.itemsize > 1)
+
+
+def _is_spoilt(x: Tensor) -> bool:
+    """Whether an argument has NaN or +inf. An additive mask has -inf on purpose."""
+    return x.is_floating_point() and x.itemsize > 1 and not (x < math.inf).all()
 
 
 def _is_gradient(name: str) -> bool:
