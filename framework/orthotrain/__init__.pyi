@@ -1,6 +1,7 @@
 # The public API. Type checkers read this file, and so does __init__.py.
 
 from orthotrain import tolerances as tolerances
+from orthotrain.batch import Output as Output
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig

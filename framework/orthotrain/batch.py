@@ -1,7 +1,8 @@
-"""The samples of one step, as they travel from the corpus to the model."""
+"""The samples of one step, as they travel from the corpus to the model, and what comes back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +17,18 @@ class Batch:
 
     tokens: Tensor  # (samples, sequence_length), in int64
     targets: Tensor  # like tokens: what should follow each token, or IGNORED_TARGET
+    # Like tokens: the number of each one's document, which never decreases along a sample.
+    documents: Tensor | None = None
 
-    @classmethod
-    def zeros(cls, samples: int, sequence_length: int, device: torch.device) -> "Batch":
-        tokens = torch.zeros(samples, sequence_length, dtype=torch.int64, device=device)
-        return cls(tokens, torch.zeros_like(tokens))
+    def keywords(self) -> dict[str, Tensor]:
+        """What a model is given besides tokens and targets. One that isn't used is left out."""
+        return {} if self.documents is None else {"documents": self.documents}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, samples: slice) -> "Batch":
-        return self._map(lambda x: x[samples])
+        return self.map(lambda x: x[samples])
 
     def split(self, size: int | None) -> list["Batch"]:
         """Micro-batches of `size` samples, of which the last may be short. None is no split."""
@@ -37,18 +39,42 @@ class Batch:
         """Filled up to this many samples, with ones that the loss ignores."""
         if samples == len(self):
             return self
-        padded = self._map(lambda x: pad(x, (0, 0, 0, samples - len(self))))
+        padded = self.map(lambda x: pad(x, (0, 0, 0, samples - len(self))))
         padded.targets[len(self) :] = IGNORED_TARGET
         return padded
 
     def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda x: x.to(device))
+        return self.map(lambda x: x.to(device))
 
     def copy_(self, source: "Batch") -> None:
         """Overwrite these tensors from a batch on the CPU, without waiting for a GPU."""
-        for name, x in vars(self).items():
+        for name, x in self._tensors().items():
             new = getattr(source, name)
             x.copy_(new.pin_memory() if x.is_cuda else new, non_blocking=True)
 
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(**{name: function(x) for name, x in vars(self).items()})
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(**{name: function(x) for name, x in self._tensors().items()})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if x is not None}
+
+
+class Output(NamedTuple):
+    """What a model or one of its parts returns, when it has more to report than its `value`.
+
+    Each loss and metric is a mean, or has a row for each sample, and the trainer takes the mean.
+    """
+
+    value: Any  # what would otherwise be returned alone, such as a model's summed loss
+    losses: dict[str, Tensor] = {}  # noqa: RUF012  # trained on and logged, but not validated
+    metrics: dict[str, Tensor] = {}  # noqa: RUF012  # only logged
+
+
+def as_output(returned: Any) -> Output:
+    return returned if isinstance(returned, Output) else Output(returned)
+
+
+def summed_loss(returned: Tensor | Output) -> Tensor:
+    """The loss on the targets, from whatever a model returned for them."""
+    loss: Tensor = as_output(returned).value
+    return loss

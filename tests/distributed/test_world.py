@@ -58,7 +58,7 @@ def gradients(splits, device):
         model = build_model(config, ops)
         backprop = Backprop(model, ops.dtype, micro_batch_size=micro, strategy=strategy)
         weight = 1 / counted_targets(targets[:batch])
-        loss = backprop(Batch(tokens, targets)[:batch], DropoutKey(3, 9), weight)
+        loss = backprop(Batch(tokens, targets)[:batch], DropoutKey(3, 9), weight).value
         grads = {name: whole(p.grad) for name, p in model.named_parameters()}
         found[strategy, micro, recompute, batch] = {"loss": loss, **grads}
     return found

@@ -84,7 +84,7 @@ def test_it_compiles_to_one_graph_for_every_step_and_micro_batch(device, recompu
     torch.compiler.reset()
     backprop.forward = torch.compile(backprop.forward, backend=backend, fullgraph=True)
     losses = {
-        backprop(Batch(tokens, tokens), DropoutKey(2**64 - 1, step), 1.0).item()
+        backprop(Batch(tokens, tokens), DropoutKey(2**64 - 1, step), 1.0).value.item()
         for step in range(3)
     }
     assert (len(graphs), len(losses)) == (1, 3)

@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
 
-from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output
 from orthotrain.config import TrainerConfig
 from orthotrain.distributed.sharding import shard
 from orthotrain.distributed.world import World
+from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 
 
@@ -56,7 +58,7 @@ class Backprop:
         if strategy == "fsdp":
             shard(model)
         self.model = model
-        self.forward: Callable[..., Tensor] = model
+        self.forward: Callable[..., Tensor | Output] = model
         if compile:
             self.forward = torch.compile(model, dynamic=False)
         if strategy == "ddp":
@@ -69,10 +71,12 @@ class Backprop:
         plain.forward, plain._deferring_sync = self.model, nullcontext
         return plain
 
-    def __call__(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Tensor:
-        """The summed loss. The gradients are those of `weight` times it.
+    def __call__(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Output:
+        """The summed loss, with the batch's mean of each auxiliary loss and metric.
 
-        Summing, and weighting by the whole batch's count, is what makes any split equal no split.
+        The gradients are those of `weight` times the summed loss, in which an auxiliary loss counts
+        once for each target. Summing, and weighting by the whole batch's count, is what makes any
+        split equal no split.
         """
         share, offset = self.world.share(batch)
         if self.world.size > 1:
@@ -80,13 +84,43 @@ class Backprop:
         device, parts = share.tokens.device, share.split(self.micro_batch_size)
         # As tensors, so that a compiled model sees nothing change between calls.
         _, step, first_sample = key.tensor(device)
-        losses = []
+        outputs = []
         for part in parts:
             part_key = DropoutKey(key.seed, step, first_sample=first_sample + offset)
             with nullcontext() if part is parts[-1] else self._deferring_sync():
                 with autocast(device, self.dtype):
-                    loss = self.forward(part.tokens, part.targets, key=part_key)
-                (loss * weight).backward()
-            losses.append(loss.detach())
+                    got = self.forward(part.tokens, part.targets, key=part_key, **part.keywords())
+                output = self._share_of_means(as_output(got), len(part), offset, len(batch))
+                objective = output.value
+                if output.losses:
+                    auxiliary = sum(output.losses.values()) * counted_targets(batch.targets)
+                    objective = objective + auxiliary
+                (objective * weight).backward()
+            outputs.append(tree_map(Tensor.detach, output))
             offset += len(part)
-        return self.world.sum(sum(losses[1:], losses[0]))
+        total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)
+        return total
+
+    def _share_of_means(self, output: Output, samples: int, offset: int, total: int) -> Output:
+        """What `samples` samples, from number `offset` on, add to each mean over all `total`."""
+
+        def share(name: str, x: Tensor) -> Tensor:
+            if not isinstance(x, Tensor) or x.shape[:1] not in ((), (samples,)):
+                got = f"the shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+                raise UsageError(
+                    f"The model's {name!r} must be a tensor, with one number or with a row for "
+                    f"each of the {samples} samples, but it is {got}."
+                )
+            if x.ndim == 0 and total % self.world.size:
+                raise UsageError(
+                    f"The model's {name!r} is one number, so it would count the blank samples "
+                    f"that fill a batch of {total} up for {self.world.size} processes.\nGive it a "
+                    "row for each sample, or make trainer.batch_size a multiple of the processes."
+                )
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+            by_sample = x.reshape(samples, -1).mean(1) if x.ndim else x.expand(samples)
+            return by_sample[: max(total - offset, 0)].sum() / total
+
+        # Sorted, so that every rank adds them up in one order.
+        losses, metrics = ({name: share(name, x[name]) for name in sorted(x)} for x in output[1:])
+        return Output(output.value, losses, metrics)

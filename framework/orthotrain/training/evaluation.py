@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.batch import IGNORED_TARGET, Batch, summed_loss
 from orthotrain.distributed.world import World
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
@@ -25,7 +25,7 @@ def validation_loss(run: Run, batches: Iterable[Batch], world: World) -> float:
         share, _ = world.share(batch)
         for part in share.to(device).split(run.config.trainer.micro_batch_size):
             with autocast(device, run.ops.dtype):
-                total += run.model(part.tokens, part.targets)
+                total += summed_loss(run.model(part.tokens, part.targets, **part.keywords()))
     run.model.train()
     return float(world.sum(total)) / count
 

@@ -88,7 +88,7 @@ class Loop:
         peak = peak_flops(run.ops.device, run.ops.dtype)
         # Tokens a second at full utilisation.
         self.top_speed = peak and peak * self.world.size / flops_per_token(run.model, config.model)
-        self._unread: list[Tensor] = []  # each step's (loss, gradient norm), still on the device
+        self._unread: list[Tensor] = []  # what each step returned, still on the device
         self._result_written_at = 0.0
 
     def train(self) -> RunResult:
@@ -178,7 +178,8 @@ class Loop:
     def _read_metrics(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""
         run, result, config = self.run, self.run.result, self.run.config
-        readings = torch.stack(self._unread).tolist()
+        readings = torch.stack([x[:2] for x in self._unread]).tolist()
+        extras = dict(zip(self.train_step.extra_tags, self._unread[-1][2:].tolist(), strict=True))
         self._unread.clear()
         for loss, norm in readings:
             if not math.isfinite(loss):
@@ -195,6 +196,7 @@ class Loop:
             "train/lr": learning_rate(config.optimizer, run.step, config.trainer.steps),
             "perf/tokens_per_second": self.meter.latest,
             "perf/peak_memory_gib": used / 2**30,
+            **extras,
         }
         if math.isfinite(norm):  # fp16 skips a step that overflows, and lowers its scale
             metrics["train/grad_norm"] = norm

@@ -1,11 +1,12 @@
 """One training step: a batch in, new weights out, and no wait for the device."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from orthotrain.batch import Batch
+from orthotrain.batch import Batch, Output
 from orthotrain.config import Config
 from orthotrain.distributed.sharding import assign
 from orthotrain.distributed.world import World
@@ -39,7 +40,8 @@ class TrainStep:
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = AdamW(self._parameters, config.optimizer, device)
         self.scaler = LossScaler(device, ops.dtype)
-        self._batch = Batch.zeros(trainer.batch_size, config.model.sequence_length, device)
+        self._batch: Batch | None = None  # made like the first batch
+        self.extra_tags: list[str] = []  # of the model's auxiliary losses and metrics
         self._step = torch.zeros((), dtype=torch.int64, device=device)
         self._run: Callable[[], Tensor] = self._take_step
         obstacle = strategy and f"trainer.strategy={strategy} is not captured"
@@ -51,7 +53,11 @@ class TrainStep:
             self._run = Graphed(self._take_step, device, required=required, recomputes=recomputes)
 
     def __call__(self, step: int, batch: Batch) -> Tensor:
-        """Take `step`, counted from 1. Returns (mean loss, gradient norm), still on the device."""
+        """Take `step`, counted from 1.
+
+        Returns the mean loss, the gradient norm and a value for each of `extra_tags`, as one
+        tensor that is still on the device.
+        """
         self._prepare(step, batch)
         return self._run().clone()
 
@@ -70,19 +76,26 @@ class TrainStep:
 
     def _prepare(self, step: int, batch: Batch) -> None:
         config = self.config
+        if self._batch is None:
+            self._batch = batch.map(partial(torch.empty_like, device=self.device))
         self._batch.copy_(batch)
         self._step.fill_(step)
         self.optimizer.lr.fill_(learning_rate(config.optimizer, step, config.trainer.steps))
         seed_step(config.seed, step, self._rank, self.device)
 
     def _take_step(self) -> Tensor:
-        loss = self._differentiate(self._backprop, self.scaler.scale)
-        return torch.stack((loss, self.apply_gradients()))
+        loss, losses, metrics = self._differentiate(self._backprop, self.scaler.scale)
+        extras = {f"losses/{name}": x for name, x in losses.items()}
+        extras |= {f"metrics/{name}": x for name, x in metrics.items()}
+        self.extra_tags = list(extras)
+        return torch.stack((loss, self.apply_gradients(), *extras.values()))
 
-    def _differentiate(self, backprop: Backprop, loss_scale: Tensor | float) -> Tensor:
+    def _differentiate(self, backprop: Backprop, loss_scale: Tensor | float) -> Output:
+        assert self._batch is not None
         count = counted_targets(self._batch.targets)
         key = DropoutKey(self.config.seed, self._step)
-        return backprop(self._batch, key, loss_scale / count) / count
+        output = backprop(self._batch, key, loss_scale / count)
+        return output._replace(value=output.value / count)
 
     @torch.no_grad()
     def apply_gradients(self) -> Tensor:

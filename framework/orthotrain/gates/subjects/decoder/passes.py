@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
-from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.batch import IGNORED_TARGET, Batch, as_output
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
 from orthotrain.gates.engine.bounds import Observation, sharpen
@@ -99,9 +99,9 @@ def observe(
         tokens, targets = batch
         model.zero_grad()
         with torch.no_grad(), autocast(ops.device, ops.dtype):
-            logits = backprop.forward(tokens, key=experiment.key(number))
+            logits = as_output(backprop.forward(tokens, key=experiment.key(number))).value
         weight = loss_scale / counted_targets(targets).double()
-        loss = backprop(Batch(tokens, targets), experiment.key(number), weight)
+        loss = backprop(Batch(tokens, targets), experiment.key(number), weight).value
         losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
         seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
         for name, x in reversed(list(model.named_parameters())):  # as backward meets them

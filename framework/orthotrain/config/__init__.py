@@ -1,0 +1,27 @@
+"""The settings of a run, as plain dataclasses. Each one refuses a bad value by name.
+
+Each setting is declared as a `switch`, which keeps the maths, or as a `choice`, which is the maths.
+"""
+
+from orthotrain.config.data import DataConfig
+from orthotrain.config.fields import as_typed, choice, require, require_at_least, switch
+from orthotrain.config.model import ModelConfig
+from orthotrain.config.optimizer import OptimizerConfig
+from orthotrain.config.run import Config, flatten, must_stay_equal
+from orthotrain.config.trainer import PRECISIONS, TrainerConfig
+
+__all__ = [
+    "PRECISIONS",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "TrainerConfig",
+    "as_typed",
+    "choice",
+    "flatten",
+    "must_stay_equal",
+    "require",
+    "require_at_least",
+    "switch",
+]

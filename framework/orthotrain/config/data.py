@@ -1,0 +1,58 @@
+"""The settings under `data`."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from orthotrain.config.fields import choice, require, switch
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """The corpus. A resume compares its tokens.
+
+    The first three settings each take a string, or a list with one for each source of a mixture.
+    Their type is Any because Hydra's schemas have no union of a string and a list.
+    """
+
+    # A file or a folder; Python's own help topics when unset.
+    path: Any = choice(None, by_value=False)
+    # Held-out data; when unset, a folder's val files or else the last tenth of the tokens.
+    val_path: Any = choice(None, by_value=False)
+    field: Any = choice("text", by_value=False)  # of JSON Lines, or the column of Parquet
+    weights: list[float] | None = choice(None)  # each source's share of samples; by size when unset
+    document_masks: bool = choice(False)  # a token attends only within its own document
+    tokenizer: str = choice("bytes", by_value=False)  # `bytes`, a tokenizer.json, or a hub name
+    encoding: str = choice("utf-8", by_value=False)  # of text files
+    # The type of a .bin's ids; uint16 or what the tokenizer needs when unset.
+    bin_dtype: str | None = choice(None, by_value=False)
+    # Where tokens are cached; $ORTHOTRAIN_CACHE or ~/.cache/orthotrain when unset.
+    cache_dir: str | None = switch(None)
+
+    def __post_init__(self) -> None:
+        known = self.bin_dtype in (None, "uint8", "uint16", "uint32", "int32", "int64")
+        require(known, "data.bin_dtype", self.bin_dtype, "uint8, uint16, uint32, int32 or int64")
+        sources = len(self.path) if isinstance(self.path, list | tuple) else 1
+        require(sources > 0, "data.path", self.path, "a path, or a list of one or more")
+        for name in "path", "val_path", "field":
+            value, key = getattr(self, name), f"data.{name}"
+            is_list = isinstance(value, list | tuple)
+            items = list(value) if is_list else [value]
+            may_be_unset = name == "val_path" or (name == "path" and not is_list)
+            kinds = (str, int, float, os.PathLike, *[type(None)] * may_be_unset)
+            fits = all(isinstance(x, kinds) for x in items) and (
+                not is_list or len(items) == sources
+            )
+            require(fits, key, value, f"a string, or a list of {sources}, one for each source")
+            items = [None if item is None else str(item) for item in items]
+            setattr(self, name, items if is_list else items[0])
+        if (weights := self.weights) is not None:
+            fits = len(weights) == sources and all(0 <= x < math.inf for x in weights)
+            expected = f"a list of {sources}, one for each of data.path: 0 or more, and not all 0"
+            require(fits and any(weights), "data.weights", weights, expected)
+
+    def for_each_source(self, name: str) -> list[Any]:
+        """The setting `path`, `val_path` or `field`, as a list with an item for each source."""
+        value, sources = getattr(self, name), len(self.path) if isinstance(self.path, list) else 1
+        return value if isinstance(value, list) else [value] * sources

@@ -1,0 +1,52 @@
+"""How a setting is declared, and how a bad value is refused."""
+
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import MISSING, field
+from typing import Any, TypeVar
+
+from orthotrain.errors import UsageError
+
+Value = TypeVar("Value")
+_UNSET: Any = MISSING
+
+
+def switch(default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET) -> Value:
+    """A field that keeps the maths of training, so a resumed run may change it."""
+    return _marked(default, factory, must_stay_equal=False)
+
+
+def choice(
+    default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET, by_value: bool = True
+) -> Value:
+    """A field that is part of the maths, so a resume with another value is refused.
+
+    `by_value=False` is for one that a resume checks in another way. A corpus, for example, may move
+    to another path, as long as it gives the same tokens.
+    """
+    return _marked(default, factory, must_stay_equal=by_value)
+
+
+def _marked(default: Value, factory: Any, **metadata: bool) -> Value:
+    marked: Value = field(default=default, default_factory=factory, metadata=metadata)
+    return marked
+
+
+def require(holds: bool, key: str, value: object, expected: str) -> None:
+    """Refuse the setting `key=value` unless `holds`."""
+    if not holds:
+        raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def as_typed(key: str, value: object) -> str:
+    """A setting for a message to suggest, which can be pasted into a shell."""
+    return f"{key}={shlex.quote(str(value))}"
+
+
+def require_at_least(least: float, section: str, config: object, *names: str) -> None:
+    """Refuse each named field that is set and is not a finite number of at least `least`."""
+    for name in names:
+        value = getattr(config, name)
+        holds = value is None or least <= value < math.inf
+        require(holds, f"{section}.{name}", value, f"at least {least}")

@@ -1,0 +1,77 @@
+"""All the settings of a run together, and their dotted keys."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any
+
+from orthotrain.config.data import DataConfig
+from orthotrain.config.fields import choice, require, switch
+from orthotrain.config.model import ModelConfig
+from orthotrain.config.optimizer import OptimizerConfig
+from orthotrain.config.trainer import TrainerConfig
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Everything that a run needs to know."""
+
+    seed: int = choice(0)  # of the weights, the data order and the masks
+    model: ModelConfig = choice(factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = choice(factory=OptimizerConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    ops: dict[str, Any] = switch(factory=dict)  # op → implementation; auto when left out
+    plugins: dict[str, Any] = field(default_factory=dict)  # plugin → its options
+    resume: str | None = switch(None)  # a run's folder to go on in, or auto
+    # A run's folder, or a Hugging Face Llama, to take weights from.
+    init_from: str | None = choice(None, by_value=False)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**64, "seed", self.seed, "from 0 to 2**64 - 1")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
+        """The inverse of `dataclasses.asdict`."""
+        sections = {
+            "model": ModelConfig(**values["model"]),
+            "data": DataConfig(**values["data"]),
+            "optimizer": OptimizerConfig(**values["optimizer"]),
+            "trainer": TrainerConfig(**values["trainer"]),
+        }
+        return cls(**{**values, **sections})
+
+    def settings(self) -> dict[str, Any]:
+        """Every value, by the key that sets it on the command line."""
+        return flatten(asdict(self))
+
+
+def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:
+    """Whether a resume must keep the value of a dotted key, such as `optimizer.lr`.
+
+    The innermost marked field on the key's path decides, and a key with no mark is a switch.
+    `plugin_options` has an instance of each plugin's options, from which their marks are read.
+    """
+    section: object = Config()
+    for plugin, options in plugin_options.items():
+        if key.startswith(prefix := f"plugins.{plugin}."):
+            section, key = options, key.removeprefix(prefix)
+            break
+    must = False
+    for name in key.split("."):
+        declared = {one.name: one for one in fields(section)} if is_dataclass(section) else {}
+        if name not in declared:
+            break
+        must = declared[name].metadata.get("must_stay_equal", must)
+        section = getattr(section, name)
+    return must
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

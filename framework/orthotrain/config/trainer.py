@@ -1,0 +1,58 @@
+"""The settings under `trainer`."""
+
+import re
+from dataclasses import dataclass
+
+from orthotrain.config.fields import choice, require, require_at_least, switch
+
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(kw_only=True)
+class TrainerConfig:
+    """How long to train, where, and how often to report."""
+
+    steps: int = choice(150, by_value=False)  # optimizer steps; a resume may change this
+    batch_size: int = choice(12)  # samples in a step, over all processes
+    # Samples in a forward pass; a process's share when unset.
+    micro_batch_size: int | None = switch(None)
+    device: str = switch("auto")  # auto, cpu, cuda or cuda:N
+    precision: str = switch("auto")  # auto, fp32, bf16 or fp16
+    compile: bool | str = switch("auto")  # torch.compile the model; auto is false
+    # Capture the whole step; auto is true wherever that is safe.
+    cuda_graphs: bool | str = switch("auto")
+    processes: int = switch(1)  # local processes
+    strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
+    log_every: int = switch(10)  # steps
+    eval_every: int = switch(250)  # steps; 0 validates at the end only
+    eval_tokens: int = switch(2_000_000)  # the most held-out tokens that a validation covers
+    checkpoint_every: int = switch(1000)  # steps; 0 saves at the end only
+    keep_checkpoints: int = switch(3)  # the newest ones, besides the best
+    sample_tokens: int = switch(200)  # of generated text at the end; 0 for none
+    preflight: bool = switch(True)  # gate a third party's implementation before training with it
+    # Steps between audits of a step's op calls; 0 is off, and auto audits a third party's.
+    audit_every: int | str = switch("auto")
+    # Let a named implementation draw dropout masks of its own, in place of the contract's.
+    own_masks: bool = choice(False)
+    profile: bool = switch(False)  # write a profiler trace of a few steps
+
+    def __post_init__(self) -> None:
+        counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
+        require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
+        for name in "steps", "batch_size":
+            count = getattr(self, name)
+            require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")
+        require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
+        every = self.audit_every
+        known = every == "auto" or (type(every) is int and every >= 0)
+        require(known, "trainer.audit_every", every, "auto, or a number of steps with 0 for off")
+        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
+        require(known, "trainer.device", self.device, "auto, cpu, cuda or cuda:N")
+        known = self.precision in ("auto", *PRECISIONS)
+        require(known, "trainer.precision", self.precision, "auto, fp32, bf16 or fp16")
+        known = self.strategy in ("ddp", "fsdp")
+        require(known, "trainer.strategy", self.strategy, "ddp or fsdp")
+        for name in "compile", "cuda_graphs":
+            value = {"on": True, "off": False}.get(getattr(self, name), getattr(self, name))
+            require(value in (True, False, "auto"), f"trainer.{name}", value, "true, false or auto")
+            setattr(self, name, value)
