@@ -1,6 +1,7 @@
 """What an op is made of."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol
 
@@ -106,6 +107,8 @@ class Op:
     later_arguments: tuple[str, ...] = ()
     # The smaller ops that a fusion is made of.
     parts: tuple[str, ...] = ()
+    # Whether a call reaches this part, given the later arguments that it uses.
+    uses_part: Callable[[str, Collection[str]], bool] = lambda part, arguments: True
     # The implementation that the gates hold every other against.
     baseline: str = "composed"
     properties: Callable[[], Iterable[Property]] = lambda: ()
@@ -123,6 +126,20 @@ class Op:
     derive_cases: bool = True
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
+
+    def parts_in_use(self, arguments: Collection[str]) -> tuple[str, ...]:
+        """The parts that a call with these later arguments reaches."""
+        return tuple(part for part in self.parts if self.uses_part(part, arguments))
+
+    def arguments_in_use(self, keywords: Mapping[str, Any]) -> frozenset[str]:
+        """The later arguments that a call's keywords set to something other than the default."""
+        parameters = inspect.signature(self.reference).parameters
+        given = keywords.keys() & self.later_arguments
+        return frozenset(x for x in given if not is_default(keywords[x], parameters[x].default))
+
+
+def is_default(value: Any, default: Any) -> bool:
+    return not isinstance(value, Tensor) and value == default
 
 
 def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> None:

@@ -1,5 +1,6 @@
 """The output projection and its cross-entropy, as one op so that the logits need never be whole."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from orthotrain.batch import IGNORED_TARGET
+from orthotrain.errors import UsageError
 from orthotrain.ops.contract import (
     Case,
     Op,
@@ -27,13 +29,41 @@ def loss(
     hidden: Tensor,  # (..., width)
     weight: Tensor,  # (vocabulary, width)
     targets: Tensor,  # (...), int64
+    *,
+    cap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
-    """Cross-entropy in nats, summed over the targets that aren't -100. At least fp32."""
+    """Cross-entropy in nats, summed over the targets that aren't -100. At least fp32.
+
+    `cap` first turns the logits into cap · tanh(logits / cap). `z_loss` adds z_loss · logsumexp²
+    of those logits for each target that counts.
+    """
     logits = widened(linear(hidden, weight.to(hidden.dtype))).reshape(-1, len(weight))
-    return cross_entropy(logits, targets.flatten(), ignore_index=IGNORED_TARGET, reduction="sum")
+    logits, targets = capped(logits, cap), targets.flatten()
+    total = cross_entropy(logits, targets, ignore_index=IGNORED_TARGET, reduction="sum")
+    if z_loss:
+        squares = logits.logsumexp(-1).square()
+        total = total + z_loss * squares.where(targets != IGNORED_TARGET, 0).sum()
+    return total
 
 
-def check(hidden: Tensor, weight: Tensor, targets: Tensor) -> Request:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """cap · tanh(logits / cap) in the logits' dtype, or the logits themselves without a cap."""
+    return logits if cap is None else (cap * torch.tanh(widened(logits) / cap)).to(logits.dtype)
+
+
+def check(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    cap: float | None = None,
+    z_loss: float = 0.0,
+) -> Request:
+    if cap is not None and not 0 < cap < math.inf:
+        raise UsageError(f"loss expects a finite cap above 0, or None, but got {cap}.")
+    if not 0 <= z_loss < math.inf:
+        raise UsageError(f"loss expects a finite z_loss of at least 0, but got {z_loss}.")
     expect_floats("loss", {"hidden": hidden}, weight=weight)
     fits = weight.ndim == 2 and weight.shape[1:] == hidden.shape[-1:] and weight.numel() > 0
     expect(fits, "loss", "weight as (vocabulary, width)", hidden=hidden, weight=weight)
@@ -126,6 +156,7 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    later_arguments=("cap", "z_loss"),
     pieces=by_rows("hidden", "targets", weight="weight"),
     workloads=workloads,
 )

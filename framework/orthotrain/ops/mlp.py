@@ -1,11 +1,12 @@
-"""A fusion: the merged gate and up projection, SwiGLU, and the down projection."""
+"""A fusion: the merged gate and up projection, the activation, and the down projection."""
 
 from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
+from orthotrain.errors import UsageError
 from orthotrain.ops.contract import (
     Case,
     Op,
@@ -15,29 +16,49 @@ from orthotrain.ops.contract import (
     Workload,
     expect,
     expect_floats,
+    widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
+# How many projections of the input each activation takes: a gate and up, or up alone.
+PROJECTIONS = {"swiglu": 2, "geglu": 2, "relu2": 1}
+
 
 def mlp(
     x: Tensor,  # (..., width)
-    gate_up: Tensor,  # (2 · hidden, width): the gate's rows, then up's
+    gate_up: Tensor,  # (2 · hidden, width): the gate's rows, then up's. relu2 has only up's.
     down: Tensor,  # (width, hidden)
     *,
+    activation: str = "swiglu",
     ops: Parts,
 ) -> Tensor:
-    """swiglu(x gateᵀ, x upᵀ) downᵀ."""
-    gate, up = linear(x, gate_up.to(x.dtype)).chunk(2, dim=-1)
-    return linear(ops.swiglu(gate, up), down.to(x.dtype))
+    """activation(x gateᵀ, x upᵀ) downᵀ.
+
+    swiglu is silu(gate) · up. geglu is gelu(gate) · up, in the tanh approximation that Gemma has.
+    relu2 is max(up, 0)².
+    """
+    projected = linear(x, gate_up.to(x.dtype))
+    if activation == "swiglu":
+        hidden = ops.swiglu(*projected.chunk(2, dim=-1))
+    elif activation == "geglu":
+        gate, up = widened(projected).chunk(2, dim=-1)
+        hidden = (gelu(gate, approximate="tanh") * up).to(x.dtype)
+    else:
+        hidden = widened(projected).relu().square().to(x.dtype)
+    return linear(hidden, down.to(x.dtype))
 
 
-def check(x: Tensor, gate_up: Tensor, down: Tensor) -> Request:
+def check(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Request:
+    if activation not in PROJECTIONS:
+        known = ", ".join(PROJECTIONS)
+        raise UsageError(f"mlp expects an activation among {known}, but got {activation!r}.")
     expect_floats("mlp", {"x": x}, gate_up=gate_up, down=down)
     fits = down.ndim == 2 and down.shape[:1] == x.shape[-1:] and down.numel() > 0
-    fits = fits and gate_up.shape == (2 * down.shape[1], down.shape[0])
-    expectation = "gate_up as (2 · hidden, width) and down as (width, hidden)"
+    fits = fits and gate_up.shape == (PROJECTIONS[activation] * down.shape[1], down.shape[0])
+    rows = "2 · hidden" if PROJECTIONS[activation] == 2 else "hidden"
+    expectation = f"gate_up as ({rows}, width) and down as (width, hidden) for {activation}"
     expect(fits, "mlp", expectation, x=x, gate_up=gate_up, down=down)
     return Request(x.device, x.dtype, width=x.shape[-1])
 
@@ -80,7 +101,9 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
+    later_arguments=("activation",),
     parts=("swiglu",),
+    uses_part=lambda part, arguments: "activation" not in arguments,
     pieces=by_rows("x", weight="gate_up"),
     workloads=workloads,
 )

@@ -1,4 +1,4 @@
-"""A fusion: the merged q, k and v projection, its split into heads, and RoPE."""
+"""A fusion: the merged q, k and v projection, its split into heads, QK-norm, and RoPE."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -30,30 +30,55 @@ def qkv_rope(
     *,
     heads: int,
     kv_heads: int,
+    bias: Tensor | None = None,  # one for each row of weight
+    q_norm: Tensor | None = None,  # (dim,): the weight of an RMSNorm over each head of q
+    k_norm: Tensor | None = None,  # the same for k; give both or neither
+    eps: float = 1e-5,  # of those norms
     ops: Parts,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as attention takes them, with q and k rotated."""
-    q, k, v = project_heads(x, weight, heads, kv_heads)
+    """q, k and v as attention takes them, with q and k normalised if asked, and then rotated."""
+    q, k, v = project_heads(x, weight, heads, kv_heads, bias)
+    if q_norm is not None:
+        q, k = ops.rmsnorm(q, q_norm, eps=eps), ops.rmsnorm(k, k_norm, eps=eps)
     q, k = ops.rope(q, k, cos, sin)
     return q, k, v
 
 
-def project_heads(x: Tensor, weight: Tensor, heads: int, kv_heads: int) -> list[Tensor]:
+def project_heads(
+    x: Tensor, weight: Tensor, heads: int, kv_heads: int, bias: Tensor | None = None
+) -> list[Tensor]:
     """q, k and v, each as (batch, its heads, tokens, dim)."""
-    packed = linear(x, weight.to(x.dtype)).unflatten(-1, (heads + 2 * kv_heads, -1))
+    packed = linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    packed = packed.unflatten(-1, (heads + 2 * kv_heads, -1))
     return [part.transpose(1, 2) for part in packed.split([heads, kv_heads, kv_heads], dim=2)]
 
 
 def check(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    heads: int,
+    kv_heads: int,
+    bias: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Request:
-    expect_floats("qkv_rope", {"x": x}, weight=weight, cos=cos, sin=sin)
+    norms = {"q_norm": q_norm, "k_norm": k_norm}
+    expect_floats("qkv_rope", {"x": x}, weight=weight, cos=cos, sin=sin, bias=bias, **norms)
     fits = x.ndim == 3 and weight.ndim == 2 and weight.shape[1] == x.shape[2]
     fits = fits and min(heads, kv_heads) > 0 and len(weight) % (2 * (heads + 2 * kv_heads)) == 0
     expectation = "x as (batch, tokens, width), weight as ((heads + 2 kv_heads) · even dim, width)"
     expect(fits, "qkv_rope", expectation, x=x, weight=weight)
     dim = len(weight) // (heads + 2 * kv_heads)
     check_tables("qkv_rope", cos, sin, x.shape[1], dim)
+    fits = bias is None or bias.shape == weight.shape[:1]
+    expect(fits, "qkv_rope", "a bias for each row of weight", weight=weight, bias=bias)
+    if q_norm is not None or k_norm is not None:
+        fits = all(norm is not None and norm.shape == (dim,) for norm in norms.values())
+        expect(fits, "qkv_rope", "both q_norm and k_norm as (dim,), or neither", **norms)
     return Request(x.device, x.dtype, head_dim=dim, width=x.shape[2])
 
 
@@ -103,7 +128,9 @@ OP = Op(
     check=check,
     cases=cases,
     properties=properties,
-    parts=("rope",),
+    later_arguments=("bias", "q_norm", "k_norm", "eps"),
+    parts=("rope", "rmsnorm"),
+    uses_part=lambda part, arguments: part == "rope" or "q_norm" in arguments,
     pieces=by_samples("x"),
     workloads=workloads,
 )

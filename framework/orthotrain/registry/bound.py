@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey
-from orthotrain.ops.contract import Op, Request
+from orthotrain.ops.contract import Op, Request, is_default
 from orthotrain.registry.implementations import OWN_MASKS, Implementation
 from orthotrain.registry.registry import Registry
 
@@ -84,7 +84,7 @@ def checked(
 
     def call(*args: Any, **kwargs: Any) -> Any:
         request = op.check(*args, **kwargs)
-        kwargs = {k: v for k, v in kwargs.items() if k not in unused or not _is(v, unused[k])}
+        kwargs = {k: v for k, v in kwargs.items() if not (k in unused and is_default(v, unused[k]))}
         first = first_tensor(args, kwargs)
         if first is None:
             return function(*args, **kwargs, **given)
@@ -114,10 +114,6 @@ def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | N
         if isinstance(value, Tensor):
             return value
     return None
-
-
-def _is(value: Any, default: Any) -> bool:
-    return not isinstance(value, Tensor) and value == default
 
 
 def _held(value: Any, beside: Tensor) -> Any:

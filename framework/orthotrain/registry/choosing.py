@@ -40,7 +40,8 @@ def bind(
     chosen = {}
     for op in registry.ops:
         request = model_request(op, model or ModelConfig(), device, dtype)
-        parts = [named[part] for part in registry.op(op).parts if part in named]
+        in_use = registry.op(op).parts_in_use(request.arguments)
+        parts = [named[part] for part in in_use if part in named]
         if op in named:
             asked = dataclasses.replace(request, own_masks=own_masks)
             _refuse_unless_serves(registry, named[op], asked)

@@ -56,8 +56,9 @@ def refuse_uncalled_ops(
 
     def note(op: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         uncalled.pop(op, None)
-        fusion = ops.implementations[op]
-        for part in registry.op(op).parts:  # a plugin's fusion may stand in for its own parts
+        fusion, contract = ops.implementations[op], registry.op(op)
+        for part in contract.parts_in_use(contract.arguments_in_use(kwargs)):
+            # A plugin's fusion may stand in for its own parts.
             if not fusion.declares("ops") and ops.implementations[part].plugin == fusion.plugin:
                 uncalled.pop(part, None)
         return function(*args, **kwargs)
