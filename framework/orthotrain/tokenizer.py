@@ -70,6 +70,10 @@ class Tokenizer(ABC):
         """The characters of `text` that get no token, not even the unknown one."""
         return Counter()
 
+    def byte_length(self, token: int) -> int:
+        """How many bytes of UTF-8 text a token stands for. It is 0 for one that isn't text."""
+        return 0
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone, without `start` or `end`."""
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -132,6 +136,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         # 0xFF is never valid UTF-8, so an id past the bytes shows as a replacement character.
         return bytes(min(int(token), 0xFF) for token in ids).decode(errors="replace")
+
+    def byte_length(self, token: int) -> int:
+        return 1
 
     def definition(self) -> dict[str, Any]:
         # ByteLevel spells a visible Latin-1 byte as itself, and the others as U+0100 onward.
@@ -221,6 +228,17 @@ class LibraryTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._inner.decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def byte_length(self, token: int) -> int:
+        # A decoder drops the space before a text's first token, so this measures a second one.
+        once, twice = (self._inner.decode([token] * n, skip_special_tokens=True) for n in (1, 2))
+        if "\N{REPLACEMENT CHARACTER}" not in once:
+            return len(twice.encode()) - len(once.encode())
+        # Part of a character is spelled as <0xE2>, or with one letter for each of its bytes.
+        spelling = self._inner.id_to_token(token)
+        if "\N{REPLACEMENT CHARACTER}" in spelling:
+            return len(spelling.encode())
+        return 1 if re.fullmatch(r"<0x\w\w>", spelling) else len(spelling)
 
     def definition(self) -> dict[str, Any]:
         return self._definition  # as it was read: the library's own copy rounds Unigram scores

@@ -49,6 +49,20 @@ def load_corpus(
     return corpus
 
 
+def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
+    """All of `data.path` as held-out tokens, whatever its files are called."""
+    path = _existing("--data", config.path)
+    assert path is not None
+    try:
+        files = corpus_files(path, f"--data={path}")
+        part = Reader(config, tokenizer).read(path, files, config.field)
+    except OSError as error:
+        raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
+    if len(part.tokens) < 2:
+        raise UsageError(f"{path} is too short: a loss needs 2 tokens or more.")
+    return Corpus(tokenizer, [], [Source(path.name, part.tokens, 1)], [part])
+
+
 def _read_sources(
     reader: Reader, paths: list[Path | None], val_paths: list[Path | None]
 ) -> tuple[list[Source], list[Source], list[Part]]:
