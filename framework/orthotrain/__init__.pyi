@@ -32,6 +32,9 @@ from orthotrain.masks import keep_scale as keep_scale
 from orthotrain.masks import pack_mask as pack_mask
 from orthotrain.masks import unpack_mask as unpack_mask
 from orthotrain.measures import Measure as Measure
+from orthotrain.model import AddNorm as AddNorm
+from orthotrain.model import Attention as Attention
+from orthotrain.model import Block as Block
 from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model.sampling import generate as generate

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from orthotrain.errors import UsageError
+
 IGNORED_TARGET = -100  # the loss leaves out a position that has this target
+
+
+def keywords_in_use(**keywords: Any) -> dict[str, Any]:
+    """Those that aren't None, so that code which has never heard of one works until it is used."""
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +29,7 @@ class Batch:
 
     def keywords(self) -> dict[str, Tensor]:
         """What a model is given besides tokens and targets. One that isn't used is left out."""
-        return {} if self.documents is None else {"documents": self.documents}
+        return keywords_in_use(documents=self.documents)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -76,5 +83,11 @@ def as_output(returned: Any) -> Output:
 
 def summed_loss(returned: Tensor | Output) -> Tensor:
     """The loss on the targets, from whatever a model returned for them."""
-    loss: Tensor = as_output(returned).value
+    loss = as_output(returned).value
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        got = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UsageError(
+            f"Given targets, the model must return its summed loss as one number, but gave {got}."
+            "\nReturn the loss alone, or with more as orthotrain.Output(loss, losses, metrics)."
+        )
     return loss

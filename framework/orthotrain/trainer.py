@@ -30,6 +30,7 @@ from orthotrain.training.loop import Loop
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
 from orthotrain.training.tap import Tap
+from orthotrain.training.unread_settings import UnreadSettings
 
 log = logging.getLogger(__name__)
 
@@ -122,13 +123,15 @@ class Trainer:
         batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
 
         # Build the model, and try it and its implementations before they are trusted with a step.
-        model = build_model(config.model, ops, seed=config.seed).train()
+        unread = UnreadSettings(config.model)
+        with unread.watching():
+            model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
+        vetting.try_model(model, ops, config.model, unread)
         memory.refuse_oversized_batch(model, ops, config, world)
         if config.trainer.preflight and world.rank == 0:
             preflight(config, ops, registry=registry, folder=folder, processes=world.size)
         world.barrier()
-        vetting.refuse_unsummed_loss(model, ops, config)
         vetting.refuse_uncalled_ops(model, ops, tap, config, world, registry)
 
         # Build its step, and restore what was saved of the optimizer.

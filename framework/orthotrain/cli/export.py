@@ -3,10 +3,12 @@
 import argparse
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from orthotrain.batch import as_output
 from orthotrain.config import Config, ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.exporting import export_model
@@ -16,14 +18,13 @@ from orthotrain.runs.checkpoints import read_checkpoint
 
 log = logging.getLogger(__name__)
 
-_DECODER = "orthotrain.Decoder", "orthotrain.model.Decoder"
 _LOGIT_TOLERANCE = 1e-3  # as between our decoder and Transformers
 
 
 def main(arguments: argparse.Namespace) -> None:
     checkpoint = read_checkpoint(arguments.run, best=arguments.best)
     config, weights = checkpoint.config, checkpoint.weights()
-    if config.model._target_ not in _DECODER and not arguments.as_decoder:
+    if config.model.own_classes and not arguments.as_decoder:
         _refuse_other_logits(config, weights)
     out = arguments.out.expanduser()
     tokenizer, source = checkpoint.tokenizer(), checkpoint.model_files()
@@ -34,13 +35,15 @@ def main(arguments: argparse.Namespace) -> None:
 def _refuse_other_logits(config: Config, weights: dict[str, Tensor]) -> None:
     """A class of the user's own is exported as a `Decoder`, so it must compute what that does."""
     own = config.model
-    refusal = f"model._target_={own._target_} can't be exported"
+    named = " ".join(f"{key}={path}" for key, path in own.own_classes.items())
+    refusal = f"{named} can't be exported"
     way_round = "To export its weights as those of a plain Llama all the same, add --as-decoder."
     try:
         expected = _logits(config, own, weights)
     except UsageError as error:
         raise UsageError(f"{refusal} unchecked: {error}\n{way_round}") from error
-    plain = _logits(config, replace(own, _target_=_DECODER[0], options={}), weights)
+    built_in: dict[str, Any] = {"_target_": ModelConfig._target_, "block": ModelConfig.block}
+    plain = _logits(config, replace(own, **built_in, options={}), weights)
     alike = plain.shape == expected.shape
     difference = float((plain - expected).abs().max()) if alike else torch.inf
     if not difference <= _LOGIT_TOLERANCE:
@@ -48,7 +51,7 @@ def _refuse_other_logits(config: Config, weights: dict[str, Tensor]) -> None:
             f"{refusal}: its logits differ by {difference:.2g} from those of orthotrain.Decoder "
             f"with the same weights.\n{way_round}"
         )
-    log.info("%s gives the logits of orthotrain.Decoder, so it is exported as one.", own._target_)
+    log.info("%s gives the logits of orthotrain.Decoder, so it is exported as one.", named)
 
 
 @torch.no_grad()
@@ -59,11 +62,12 @@ def _logits(config: Config, shape: ModelConfig, weights: dict[str, Tensor]) -> T
     for name, needed in model.state_dict().items():
         if name not in weights or weights[name].shape != needed.shape:
             raise UsageError(
-                f"model._target_={config.model._target_} can't be exported: it has no weight "
-                f"{name} of shape {tuple(needed.shape)}, as {shape._target_} has.\n"
+                f"This model can't be exported: it has no weight {name} of shape "
+                f"{tuple(needed.shape)}, as {shape._target_} has.\n"
                 "The weights are in the run's checkpoint, as safetensors."
             )
     model.load_state_dict(weights, strict=False)  # a subclass may have more, such as a second head
     size, generator = (1, shape.sequence_length), torch.Generator().manual_seed(0)
-    logits: Tensor = model.eval()(torch.randint(shape.vocab_size or 1, size, generator=generator))
+    tokens = torch.randint(shape.vocab_size or 1, size, generator=generator)
+    logits: Tensor = as_output(model.eval()(tokens)).value
     return logits

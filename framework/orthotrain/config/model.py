@@ -47,6 +47,8 @@ class ModelConfig:
     options: dict[str, Any] = choice(factory=dict)  # for a `_target_` or a `block` of your own
 
     def __post_init__(self) -> None:
+        for name in "_target_", "block":
+            setattr(self, name, _import_path(f"model.{name}", getattr(self, name)))
         sizes = "layers", "heads", "kv_heads", "head_dim", "width", "mlp_width", "sequence_length"
         require_at_least(1, "model", self, *sizes, "vocab_size", "rope_theta")
         require_at_least(0, "model", self, "norm_eps", "z_loss")
@@ -86,9 +88,10 @@ class ModelConfig:
         return size if size is not None and size < self.sequence_length else None
 
     @property
-    def is_built_in(self) -> bool:
-        """Whether the model is our decoder, with no class of the user's in it."""
-        return (self._target_, self.block) == (ModelConfig._target_, ModelConfig.block)
+    def own_classes(self) -> dict[str, str]:
+        """The settings that name a class of the user's. With none, the model is our decoder."""
+        paths = {name: getattr(self, name) for name in ("_target_", "block")}
+        return {f"model.{k}": path for k, path in paths.items() if path != getattr(ModelConfig, k)}
 
     @property
     def key_value_heads(self) -> int:
@@ -101,6 +104,15 @@ class ModelConfig:
     @property
     def attention_p(self) -> float:
         return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+
+def _import_path(key: str, value: Any) -> str:
+    """A run records a class by its import path, so that a resume and other processes find it."""
+    if isinstance(value, type):
+        value = f"{value.__module__}.{value.__qualname__}"
+    is_path = isinstance(value, str) and "<locals>" not in value
+    require(is_path, key, value, "a class at the top level of a module, or its import path")
+    return str(value)
 
 
 def _check_rope_scaling(scaling: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ from orthotrain.gates.subjects.op.settings import dtype_of, precision_setting
 from orthotrain.gates.subjects.run.caching import CachedPass
 from orthotrain.gates.subjects.run.full_size import FullSize
 from orthotrain.gates.subjects.run.suspects import ops_to_watch, third_party
-from orthotrain.registry import Ops, Registry, default_registry
+from orthotrain.registry import Ops, Registry, default_registry, model_request
 from orthotrain.training.backprop import micro_batch_sizes
 
 log = logging.getLogger(__name__)
@@ -105,8 +105,10 @@ def _context(
     names = {op: name for op, name in ops.names.items() if name != registry.op(op).baseline}
     for op in suspects:  # naming a part that a fusion stands in for would be refused
         if not ops.implementations[op].declares("ops"):
-            names = without(names, *registry.op(op).parts)
-    config = dataclasses.replace(config, trainer=trainer, ops=names | suspects)
+            request = model_request(op, config.model, ops.device, ops.dtype)
+            names = without(names, *registry.op(op).parts_in_use(request.arguments))
+    data = dataclasses.replace(config.data, document_masks=ops.documents)
+    config = dataclasses.replace(config, trainer=trainer, data=data, ops=names | suspects)
     return DecoderContext(config, gate, registry, folder)
 
 
@@ -183,9 +185,8 @@ def _cached_pass(
     strangers = [one for one in ops.implementations.values() if not one.built_in]
     plugins = {one.plugin for one in strangers}
     modules = [x.module for x in entry_points(group="orthotrain") if x.name in plugins]
-    if context.own_model:
-        modules.append(config.model._target_.replace(":", "."))
-    shapes = config.model, full_size.samples, config.trainer.batch_size
+    modules += [path.replace(":", ".") for path in config.model.own_classes.values()]
+    shapes = config.model, ops.documents, full_size.samples, config.trainer.batch_size
     switches = full_size.settings, config.plugins, config.trainer.own_masks, captures
     recipe = shapes, switches, device_name(ops.device)
     return CachedPass(cache_folder(config.data.cache_dir), recipe, modules)

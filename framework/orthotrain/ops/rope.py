@@ -36,10 +36,15 @@ def rope(
     return turned(q), turned(k)
 
 
+def rope_frequencies(dim: int, theta: float) -> Tensor:
+    """The angle by which each pair of channels turns from one position to the next, in fp32."""
+    frequencies: Tensor = 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+    return frequencies
+
+
 def rope_tables(tokens: int, dim: int, theta: float = 10000.0) -> tuple[Tensor, Tensor]:
     """The cosines and sines for positions 0 to `tokens` - 1, in fp32."""
-    frequencies = 1 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    angles = torch.arange(tokens, dtype=torch.float32)[:, None] * frequencies
+    angles = torch.arange(tokens, dtype=torch.float32)[:, None] * rope_frequencies(dim, theta)
     return angles.cos(), angles.sin()
 
 

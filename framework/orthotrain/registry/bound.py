@@ -23,7 +23,8 @@ class Ops:
 
     They belong to the model that is given them, so models with other choices can live beside it.
     `wrap(op, function)` may put a tracer or a profiler around each. With `own_masks`, an
-    implementation that draws its own dropout masks may serve p > 0.
+    implementation that draws its own dropout masks may serve p > 0. `documents` says that the
+    model will be given document masks.
     """
 
     def __init__(
@@ -36,11 +37,12 @@ class Ops:
         plugins: Mapping[str, Any] | None = None,
         wrap: Wrapper | None = None,
         own_masks: bool = False,
+        documents: bool = False,
     ) -> None:
         self.implementations = dict(implementations)
         self.device = device
         self.dtype = dtype  # of the model's activations
-        self.own_masks = own_masks
+        self.own_masks, self.documents = own_masks, documents
         for name, implementation in implementations.items():
             given = {"ops": self, "options": registry.options(implementation.plugin, plugins)}
             given = {key: value for key, value in given.items() if implementation.declares(key)}

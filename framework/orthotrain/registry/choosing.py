@@ -27,24 +27,28 @@ def bind(
     registry: Registry | None = None,
     wrap: Wrapper | None = None,
     own_masks: bool = False,
+    documents: bool = False,
 ) -> Ops:
     """The ops for one model. An op that `choices` leaves out is `auto`.
 
     Raises `Declined` if a named implementation can't serve `model` on `device` in `dtype`.
     `own_masks` lets a named one that draws its own dropout masks serve p > 0. `auto` never does.
+    `documents` says that the model will be given document masks.
     """
     registry, device = registry or default_registry(), torch.device(device)
     named = {
         op: registry.find(op, name, device) for op, name in named_choices(choices, registry).items()
     }
-    chosen = {}
+    model, chosen = model or ModelConfig(), {}
     for op in registry.ops:
-        request = model_request(op, model or ModelConfig(), device, dtype)
+        request = model_request(op, model, device, dtype, documents=documents)
         in_use = registry.op(op).parts_in_use(request.arguments)
         parts = [named[part] for part in in_use if part in named]
         if op in named:
             asked = dataclasses.replace(request, own_masks=own_masks)
-            _refuse_unless_serves(registry, named[op], asked)
+            _refuse_unless_serves(
+                registry, named[op], asked, _settings_behind(op, model, documents)
+            )
             _refuse_bypass(registry, named[op], parts)
         chosen[op] = named.get(op) or _auto(registry, op, request, has_named_part=bool(parts))
     return Ops(
@@ -55,6 +59,7 @@ def bind(
         plugins=plugins,
         wrap=wrap,
         own_masks=own_masks,
+        documents=documents,
     )
 
 
@@ -89,7 +94,9 @@ def implementation(
         if device.type in ready:
             return ready[device.type](*args, **kwargs)
         known.op(op).check(*args, **kwargs)
-        _refuse_unless_serves(known, known.find(op, name, device), Request(device, torch.float32))
+        _refuse_unless_serves(
+            known, known.find(op, name, device), Request(device, torch.float32), {}
+        )
         return on(device)(*args, **kwargs)
 
     return call
@@ -105,11 +112,37 @@ def named_choices(choices: Mapping[str, Any] | None, registry: Registry) -> dict
     return {op: name for op, name in names.items() if name != "auto"}
 
 
-def model_request(op: str, model: ModelConfig, device: torch.device, dtype: torch.dtype) -> Request:
+def model_request(
+    op: str,
+    model: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    documents: bool = False,
+) -> Request:
     """What training `model` asks of an op."""
     p = model.attention_p if op == "attention" else model.dropout
     width = model.mlp_width if op == "swiglu" else model.width
-    return Request(device, dtype, p=p, head_dim=model.head_size, width=width)
+    arguments = frozenset(_settings_behind(op, model, documents))
+    return Request(device, dtype, p=p, head_dim=model.head_size, width=width, arguments=arguments)
+
+
+def _settings_behind(op: str, model: ModelConfig, documents: bool) -> dict[str, str]:
+    """Each later argument that the decoder gives this op, with the setting that asks for it."""
+    has_window = any(map(model.window_of, range(model.layers)))
+    has_eps = model.qk_norm and model.norm_eps != ModelConfig.norm_eps
+    rows = [
+        ("attention", "window", has_window, f"model.window={model.window}"),
+        ("attention", "documents", documents, "document masks"),
+        ("qkv_rope", "bias", model.qkv_bias, "model.qkv_bias=true"),
+        ("qkv_rope", "q_norm", model.qk_norm, "model.qk_norm=true"),
+        ("qkv_rope", "k_norm", model.qk_norm, "model.qk_norm=true"),
+        ("qkv_rope", "eps", has_eps, "model.qk_norm=true"),
+        ("mlp", "activation", model.activation != "swiglu", f"model.activation={model.activation}"),
+        ("loss", "cap", model.logit_cap is not None, f"model.logit_cap={model.logit_cap}"),
+        ("loss", "z_loss", model.z_loss > 0, f"model.z_loss={model.z_loss}"),
+    ]
+    return {argument: setting for owner, argument, used, setting in rows if owner == op and used}
 
 
 def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool) -> Implementation:
@@ -122,7 +155,10 @@ def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool
     return next((one for one in ranked if not one.reasons(request)), baseline)
 
 
-def _refuse_unless_serves(registry: Registry, named: Implementation, request: Request) -> None:
+def _refuse_unless_serves(
+    registry: Registry, named: Implementation, request: Request, settings: Mapping[str, str]
+) -> None:
+    """`settings` has the setting behind each of the request's later arguments."""
     reasons = named.reasons(request)
     if not reasons:
         return
@@ -134,6 +170,15 @@ def _refuse_unless_serves(registry: Registry, named: Implementation, request: Re
         if not named.reasons(dataclasses.replace(request, own_masks=True)):
             advice += " Or set trainer.own_masks=true, which gives up exact resume."
         raise named.declined(f"can't run with {key}={request.p}", reasons, advice)
+    plain = dataclasses.replace(request, arguments=frozenset())
+    if not named.reasons(plain):
+        causes = dict.fromkeys(
+            setting
+            for argument, setting in settings.items()
+            if named.reasons(dataclasses.replace(plain, arguments=frozenset([argument])))
+        )
+        cause = " and ".join(causes or dict.fromkeys(settings.values()))
+        raise named.declined(f"can't run with {cause}", reasons, f"Use {other}.")
     for precision, dtype in PRECISIONS.items():
         if not named.reasons(dataclasses.replace(request, dtype=getattr(torch, dtype))):
             other += f", or set trainer.precision={precision}"

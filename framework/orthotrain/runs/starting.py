@@ -16,7 +16,7 @@ from orthotrain.runs.folder import MANIFEST, RESULT
 from orthotrain.tokenizer import Tokenizer
 
 # The settings of a model that its weights don't fix.
-_FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length"
+_FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from orthotrain.config import Config, ModelConfig
 from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
+from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import autocast, micro_batch_sizes
 from orthotrain.training.rehearsing import leaving_no_trace
@@ -46,7 +47,9 @@ def capacity(device: torch.device) -> int:
 
 def decoder_parameters(model: ModelConfig) -> int:
     heads = 2 * (model.heads + model.key_value_heads) * model.head_size
-    block = model.width * (heads + 3 * model.mlp_width + 2) + 2 * model.head_size * model.qk_norm
+    mlp = (PROJECTIONS[model.activation] + 1) * model.mlp_width
+    bias = (model.heads + 2 * model.key_value_heads) * model.qkv_bias
+    block = model.width * (heads + mlp + 2) + (2 * model.qk_norm + bias) * model.head_size
     tables = (model.vocab_size or 0) * (1 if model.tie_embeddings else 2)
     return model.layers * block + (tables + 1) * model.width
 
@@ -54,7 +57,7 @@ def decoder_parameters(model: ModelConfig) -> int:
 def refuse_oversized_state(config: Config, device: torch.device, world: World) -> None:
     """Refuse a model or a batch that can't fit, from the config, before either is allocated."""
     model, batch_size = config.model, config.trainer.batch_size
-    if model._target_ == ModelConfig._target_:
+    if not model.own_classes:
         count = decoder_parameters(model)
         what = f"A model of {count:,} parameters, with its gradients and optimizer state,"
         _refuse_over(_state_bytes(count, config, world), device, what, _SMALLER_STATE)

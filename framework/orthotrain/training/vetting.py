@@ -1,33 +1,57 @@
 """Refuses, before step 1, a model that would train on something other than what was asked for."""
 
+import inspect
 import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from orthotrain.batch import summed_loss
 from orthotrain.config import Config, ModelConfig
 from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
+from orthotrain.model import Block
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Ops, Registry, named_choices
 from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import autocast, micro_batch_sizes
 from orthotrain.training.rehearsing import leaving_no_trace
 from orthotrain.training.tap import Tap
+from orthotrain.training.unread_settings import UnreadSettings
 
 
-def refuse_unsummed_loss(model: nn.Module, ops: Ops, config: Config) -> None:
+def try_model(model: nn.Module, ops: Ops, shape: ModelConfig, unread: UnreadSettings) -> None:
+    """Run a model that has a class of the user's in it, and see that it keeps to the contract."""
+    if ops.documents:
+        _refuse_without_documents(model)
+    with unread.watching():
+        if shape.own_classes:
+            _refuse_unsummed_loss(model, ops, shape)
+            if unread.names:
+                _loss(model, ops, shape, 1, training=False)
+        else:  # our decoder reads every setting but this one, as it is built or as it runs
+            unread.names = ["options"] if "options" in unread.names else []
+    unread.warn()
+
+
+def _refuse_without_documents(model: nn.Module) -> None:
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    for module in model, *blocks, *(block.attention for block in blocks):
+        try:
+            inspect.signature(module.forward).bind_partial(documents=None)
+        except TypeError:
+            raise UsageError(
+                f"This run has document masks, but {type(module).__name__}.forward takes no "
+                "`documents`.\nAdd the parameter documents=None, and pass it on to ops.attention."
+            ) from None
+
+
+def _refuse_unsummed_loss(model: nn.Module, ops: Ops, shape: ModelConfig) -> None:
     """The trainer divides by the number of targets, so a mean would be divided twice."""
-    shape = config.model
-    if shape._target_ == ModelConfig._target_:
-        return
-    one, two = (_loss(model, ops, shape, samples) for samples in (1, 2))
+    one, two = (summed_loss(_loss(model, ops, shape, samples)) for samples in (1, 2))
     name = f"model._target_={shape._target_}"
-    if not (isinstance(one, Tensor) and one.numel() == 1):
-        got = f"the shape {tuple(one.shape)}" if isinstance(one, Tensor) else type(one).__name__
-        raise UsageError(f"{name} must return its summed loss as one number, but gave {got}.")
     # On random targets no model can do much better than this, for each token.
     chance, tokens = math.log(shape.vocab_size or 1), shape.sequence_length
     over_tokens = tokens >= 16 and 0 < one < chance * math.sqrt(tokens)
@@ -69,10 +93,10 @@ def refuse_uncalled_ops(
                 samples = micro_batch_sizes(config.trainer, world.size)[0]
                 _loss(model, ops, config.model, samples, training=training)
     for op, name in uncalled.items():
-        why = f"model._target_={config.model._target_} never calls ops.{op}"
-        if op == "qkv_rope" and config.model.qk_norm:
-            why = "with model.qk_norm=true a norm comes between the projection and RoPE"
-        raise UsageError(f"ops.{op}={name} would never run: {why}.\nUse ops.{op}=auto.")
+        raise UsageError(
+            f"ops.{op}={name} would never run: with these settings, model._target_="
+            f"{config.model._target_} never calls ops.{op}.\nUse ops.{op}=auto."
+        )
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from orthotrain.batch import summed_loss
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.engine.combinations import Axes, Axis
@@ -15,12 +16,14 @@ from orthotrain.gates.subjects.decoder.randomness import own_mask_ops, refuse_un
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
     COMPILE,
+    DOCUMENTS,
     DROPOUT,
     GRAPHS,
     MICRO_BATCH,
     PROCESSES,
     SLOW,
     STRATEGY,
+    WINDOW,
 )
 from orthotrain.gates.subjects.op.context import References
 from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops, dtype_of, precision_setting
@@ -40,6 +43,7 @@ class TrainerSwitches:
         self.values = self.ops | {
             PRECISION: [precision_setting(name) for name in context.precisions],
             DROPOUT: self._dropout_axis(),
+            **self._mask_axes(),
             **self._trainer_axes(),
         }
 
@@ -65,6 +69,23 @@ class TrainerSwitches:
         if model.attention_p != model.dropout:
             held[ATTENTION_DROPOUT] = model.attention_p
         return [held]
+
+    def _mask_axes(self) -> dict[str, Axis]:
+        """What attention may not see. The config's own window and document masks are always on.
+
+        The others are varied in our own decoder, unless the gate is about another op alone.
+        """
+        context = self.context
+        about_attention = not context.named or "attention" in context.named
+        varies = context.gate.vary and about_attention and not context.own_model
+        axes: dict[str, Axis] = {WINDOW: [{}], DOCUMENTS: [{}]}
+        if varies and context.config.model.window is None:
+            axes[WINDOW].append({WINDOW: context.models.widest_window})
+        if context.config.data.document_masks:
+            axes[DOCUMENTS] = [{DOCUMENTS: True}]
+        elif varies:
+            axes[DOCUMENTS].append({DOCUMENTS: True})
+        return axes
 
     def _trainer_axes(self) -> dict[str, Axis]:
         context, trainer = self.context, self.context.config.trainer
@@ -110,7 +131,7 @@ class TrainerSwitches:
         """Whether the combination can run, and would exercise each implementation in it."""
         context, chosen = self.context, chosen_ops(settings)
         for op, name in chosen.items():
-            parts = {*context.registry.op(op).parts} & {*chosen, *context.named}
+            parts = {*context.parts_in_use(op)} & {*chosen, *context.named}
             both_named = op in context.named and parts <= context.named.keys()
             if parts and not both_named and not self._calls_its_parts(op, name):
                 return False
@@ -152,6 +173,7 @@ class TrainerSwitches:
             plugins=context.config.plugins,
             registry=context.registry,
             own_masks=True,
+            documents=DOCUMENTS in settings,
         )
 
 
@@ -174,7 +196,7 @@ def _watch_calls(context: DecoderContext) -> set[str]:
     ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
     try:
         with keeping_generators(context.device):
-            experiment.build(ops)(*experiment.batch(1), key=experiment.key(torch.tensor(1)))
+            summed_loss(experiment.forward(experiment.build(ops), ops.device, 1))
     except UsageError:
         raise
     except Exception:  # the checks will report it

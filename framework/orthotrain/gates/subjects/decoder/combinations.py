@@ -7,7 +7,7 @@ from orthotrain.errors import Declined
 from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.axes import TrainerSwitches
-from orthotrain.gates.subjects.decoder.settings import DROPOUT, GRAPHS, MICRO_BATCH, SLOW
+from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, GRAPHS, MICRO_BATCH, SLOW
 from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
 
 
@@ -31,7 +31,7 @@ def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:
         found += everything.cover(3, given=found)
         method += ", and strength 3 with the slow switches"
     held = {k: v for key in (MICRO_BATCH, *SLOW) for k, v in values[key][0].items()}
-    for one in _as_train_picks(switches, values[DROPOUT][-1]):
+    for one in _as_train_picks(switches, values[DROPOUT][-1] | values[DOCUMENTS][0]):
         options = (one | graphs | held for graphs in reversed(values[GRAPHS]))
         found += itertools.islice(filter(switches.runs, options), 1)
     return distinct(found), method
@@ -65,21 +65,21 @@ def about_one_kernel(switches: TrainerSwitches) -> bool:
     return switches.context.level != "full" and any(axis[0] for axis in named)
 
 
-def _as_train_picks(switches: TrainerSwitches, dropout: Settings) -> list[Settings]:
+def _as_train_picks(switches: TrainerSwitches, maths: Settings) -> list[Settings]:
     """What `train` would pick, at each precision that it can."""
     context, found = switches.context, []
     choices = context.named
     if not context.gate.vary:
         choices = {op.name: op.baseline for op in context.registry.ops.values()} | choices
     for precision in switches.values[PRECISION]:
-        for shape in context.models.candidates(dropout):
+        for shape in context.models.candidates(maths):
             with suppress(Declined):
-                names = switches.bind(choices, shape, precision).names
+                names = switches.bind(choices, shape, precision | maths).names
                 picked = {
                     f"ops.{op}": name
                     for op, name in names.items()
                     if {f"ops.{op}": name} in switches.ops.get(f"ops.{op}", ())
                 }
-                found.append(picked | precision | dropout)
+                found.append(picked | precision | maths)
                 break
     return found

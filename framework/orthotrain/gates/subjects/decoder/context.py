@@ -4,10 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+import torch
+
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.subjects.decoder.settings import ATTENTION_DROPOUT, DROPOUT
+from orthotrain.gates.subjects.decoder.settings import ATTENTION_DROPOUT, DOCUMENTS, DROPOUT, WINDOW
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
 from orthotrain.ops.contract import Request
@@ -20,8 +22,13 @@ INTERPRETED_LENGTH = 37  # the interpreter takes milliseconds for each row
 class DecoderContext(OpContext):
     @property
     def own_model(self) -> bool:
-        """Whether the model is a class of the user's own."""
-        return self.config.model._target_ != ModelConfig._target_
+        """Whether the model has a class of the user's own in it."""
+        return bool(self.config.model.own_classes)
+
+    def parts_in_use(self, op: str) -> tuple[str, ...]:
+        """The ops that a fusion stands in for, with the settings of this model."""
+        request = model_request(op, self.config.model, self.device, torch.float32)
+        return self.registry.op(op).parts_in_use(request.arguments)
 
     @functools.cached_property
     def models(self) -> "SmallModels":
@@ -33,6 +40,8 @@ class SmallModels:
 
     def __init__(self, context: OpContext) -> None:
         self.context = context
+        self.length = INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH
+        self.widest_window = self.length // 3 + 2  # a wider one would hide too little to show
         self._reasons = functools.cache(self._ask)
         self._shapes = {narrow: list(self._shrunk(narrow)) for narrow in (False, True)}
 
@@ -49,11 +58,18 @@ class SmallModels:
     def candidates(self, settings: Settings, *, narrow: bool = False) -> Iterator[ModelConfig]:
         p, attention_p = settings.get(DROPOUT, 0.0), settings.get(ATTENTION_DROPOUT)
         for shape in self._shapes[narrow]:
-            yield dataclasses.replace(shape, dropout=p, attention_dropout=attention_p)
+            window = settings.get(WINDOW, shape.window)
+            yield dataclasses.replace(
+                shape, dropout=p, attention_dropout=attention_p, window=window
+            )
+
+    def request(self, op: str, shape: ModelConfig, settings: Settings) -> Request:
+        device, dtype = self.context.device, dtype_of(settings)
+        return model_request(op, shape, device, dtype, documents=DOCUMENTS in settings)
 
     def _refusal(self, settings: Settings, shape: ModelConfig) -> Declined | None:
         for op, name in chosen_ops(settings).items():
-            request = model_request(op, shape, self.context.device, dtype_of(settings))
+            request = self.request(op, shape, settings)
             if reasons := self._reasons(op, name, dataclasses.replace(request, own_masks=True)):
                 return self.context.find(op, name).declined("declines", reasons)
         return None
@@ -61,14 +77,22 @@ class SmallModels:
     def _ask(self, op: str, name: str, request: Request) -> list[str]:
         return self.context.find(op, name).reasons(request)
 
+    def _shrunk_windows(self, model: ModelConfig) -> list[int | None]:
+        """One of each kind that the model has, the narrowest first and full attention last."""
+        sizes = model.window if isinstance(model.window, list) else [model.window]
+        windows = sorted({min(size, self.widest_window) for size in sizes if size})
+        return [*windows[:1], None] if None in sizes else [*windows]
+
     def _shrunk(self, narrow: bool) -> Iterator[ModelConfig]:
         """The user's model made small. `narrow` starts from the size that the invariants assume."""
         context = self.context
         yours = context.config.model
+        layers = (1 if context.interpreted else 2) * (2 if narrow else 1)
         short = dataclasses.replace(
             yours,
-            layers=(1 if context.interpreted else 2) * (2 if narrow else 1),
-            sequence_length=INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH,
+            layers=layers,
+            window=self._shrunk_windows(yours)[:layers],
+            sequence_length=self.length,
             vocab_size=16 if narrow else 61,
         )
 

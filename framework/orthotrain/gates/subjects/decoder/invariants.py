@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
+from orthotrain.batch import as_output
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.bounds import Observation, Target
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
+from orthotrain.gates.subjects.decoder.packing import documents_alone
 from orthotrain.gates.subjects.decoder.passes import Experiment, observe
 from orthotrain.gates.subjects.decoder.randomness import Randomness, draws_for_itself
-from orthotrain.gates.subjects.decoder.settings import DROPOUT, ModelCheck
+from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, ModelCheck
 from orthotrain.gates.subjects.decoder.sites import repeated_sites
 from orthotrain.gates.subjects.decoder.targets import loss_scale, target, truth
 from orthotrain.gates.subjects.op.settings import dtype_of
@@ -36,7 +38,10 @@ class Passes:
         self.context, self.settings, self.p = context, settings, p
         self.dtype = dtype_of(settings)
         model = context.models.serving(settings | {DROPOUT: p}, narrow=True)
-        self.experiment = Experiment(model, BATCH_SIZE, context.config.seed, sharpened=False)
+        # The z-loss is left out, since it is meant to set training apart from evaluation.
+        model, packed = dataclasses.replace(model, z_loss=0.0), DOCUMENTS in settings
+        seed = context.config.seed
+        self.experiment = Experiment(model, BATCH_SIZE, seed, sharpened=False, documents=packed)
         self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
         # Larger logits carry larger absolute errors to the few that happen to lie near 0.
         self.logit_floor = 1e-4 if model.width <= 32 and not context.own_model else 1e-2
@@ -95,7 +100,10 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
 def _zero_is_no_dropout(passes: Passes) -> Iterator[Measure]:
     if draws_for_itself(passes.context, passes.experiment):
         raise Declined("the model draws random numbers of its own even at model.dropout=0")
-    return passes.identical(passes.run(0), passes.run(0, training=False), p=0)
+    training, evaluating = passes.run(0), passes.run(0, training=False)
+    if training.keys() != evaluating.keys():  # it has an auxiliary loss only while it trains
+        return iter([Measure("logits", largest(training["logits"] - evaluating["logits"]), 0)])
+    return passes.identical(training, evaluating, p=0)
 
 
 def _eval_drops_nothing(passes: Passes) -> Iterator[Measure]:
@@ -117,11 +125,13 @@ def _training_drops(passes: Passes) -> Iterator[Measure]:
 def _masks_follow_the_step(passes: Passes) -> Iterator[Measure]:
     passes.require_dropout()
     ops, experiment = passes.context.ops(passes.settings), passes.experiment
-    model, tokens = experiment.build(ops), experiment.batch(1)[0].to(ops.device)
+    model, tokens = experiment.build(ops), experiment.batch(1).tokens.to(ops.device)
     first = passes.run(passes.p)
     experiment.seed_step(2, ops.device)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
-        later = model(tokens, key=experiment.key(torch.tensor(2, device=ops.device)))
+        later = as_output(
+            model(tokens, key=experiment.key(torch.tensor(2, device=ops.device)))
+        ).value
     change = largest(later.cpu() - first["logits"])
     yield Measure("change of the logits at the next step", change, VISIBLE_CHANGE, at_least=True)
     scale = loss_scale(passes.context, experiment, passes.dtype)
@@ -156,6 +166,13 @@ def _sites_are_distinct(passes: Passes) -> Iterator[Measure]:
     yield Measure("sites used twice", len(repeated), 0)
 
 
+def _packed_equals_alone(passes: Passes) -> Iterator[Measure]:
+    experiment = dataclasses.replace(passes.experiment, training=False)
+    alone = documents_alone(passes.context, experiment)
+    bounds = target(passes.context, experiment, passes.dtype, 1).bounds
+    return Target(alone, bounds).compare(passes.run(0, training=False))
+
+
 @dataclass(frozen=True)
 class Rule:
     measure: Callable[[Passes], Iterator[Measure]]
@@ -163,6 +180,7 @@ class Rule:
     varies: str | None = None  # the op whose implementations it holds against their baseline
     fp32_only: bool = False
     model_only: bool = False  # no implementation bears on it, so it runs once
+    packed: bool = False  # it is about document masks
 
 
 RULES = {
@@ -173,6 +191,7 @@ RULES = {
     "sites-are-distinct": Rule(_sites_are_distinct, 0.2, model_only=True),
     "recompute-equals-off": Rule(_recompute_equals_off, 0.2, "recompute"),
     "attention-equals-composed": Rule(_attention_equals_composed, 0.2, "attention", fp32_only=True),
+    "packed-equals-alone": Rule(_packed_equals_alone, 0.0, "attention", packed=True),
 }
 
 
@@ -187,8 +206,9 @@ class Invariant(ModelCheck):
 
     @property
     def implied(self) -> Settings:
-        return {DROPOUT: p} if (p := RULES[self.rule].p) else {}
+        rule = RULES[self.rule]
+        return {DOCUMENTS: True} if rule.packed else {DROPOUT: rule.p} if rule.p else {}
 
     def measure(self, context: DecoderContext) -> Iterator[Measure]:
         rule = RULES[self.rule]
-        return rule.measure(Passes(context, self.settings, rule.p))
+        return rule.measure(Passes(context, self.settings | without(self.implied, DROPOUT), rule.p))

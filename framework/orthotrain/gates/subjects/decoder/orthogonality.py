@@ -16,9 +16,9 @@ from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.passes import Experiment, observe
 from orthotrain.gates.subjects.decoder.randomness import Randomness
 from orthotrain.gates.subjects.decoder.settings import (
-    ATTENTION_DROPOUT,
-    DROPOUT,
+    DOCUMENTS,
     GRAPHS,
+    MATHS,
     MICRO_BATCH,
     PROCESSES,
     SLOW,
@@ -34,7 +34,8 @@ __all__ = ["STEPS", "Orthogonality", "experiment_for", "loss_scale"]
 def experiment_for(context: DecoderContext, settings: Settings) -> Experiment:
     """Each process has one sample more than a micro-batch."""
     batch_size = settings.get(PROCESSES, 1) * (settings.get(MICRO_BATCH, 1) + 1)
-    return Experiment(context.models.serving(settings), batch_size, context.config.seed)
+    model = context.models.serving(settings)
+    return Experiment(model, batch_size, context.config.seed, documents=DOCUMENTS in settings)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Orthogonality(ModelCheck):
         # A slow check can go to any worker, since working out the reference is cheap next to it.
         if self.settings.keys() & SLOW:
             return self.name
-        maths = (self.settings.get(key) for key in (PRECISION, DROPOUT, ATTENTION_DROPOUT))
+        maths = (self.settings.get(key) for key in (PRECISION, *MATHS))
         return "/".join(map(str, (self.layer, *maths)))
 
     def measure(self, context: DecoderContext) -> list[Measure | Note]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
-from orthotrain.batch import IGNORED_TARGET, Batch, as_output
+from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
 from orthotrain.gates.engine.bounds import Observation, sharpen
@@ -28,6 +28,8 @@ from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, autocast, counted_targets
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
 
+AUXILIARY = "auxiliary loss "  # starts the name of each in an observation
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -38,6 +40,7 @@ class Experiment:
     seed: int
     training: bool = True
     sharpened: bool = True
+    documents: bool = False
 
     def with_dropout(self, p: float) -> "Experiment":
         model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
@@ -49,14 +52,26 @@ class Experiment:
             sharpen(model, self.seed)
         return model
 
-    def batch(self, step: int) -> Tensor:
-        """Tokens, then targets. Samples count unequal numbers, so that averaged means show."""
+    def batch(self, step: int) -> Batch:
+        """Samples count unequal numbers of targets, so that averaged means show.
+
+        Each has three documents, which end elsewhere in each sample and at each step.
+        """
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
         with _disable_current_modes():  # or this would be taken for a draw of the model's
-            batch = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
-        batch[1, 0, torch.arange(shape[2]) % 7 > 0] = IGNORED_TARGET
-        return batch
+            tokens, targets = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
+            starts = torch.randint(shape[2], shape[:2], generator=generator)
+        positions = torch.arange(shape[2])
+        targets[0, positions % 7 > 0] = IGNORED_TARGET
+        documents = (positions >= starts[..., None]).sum(0)
+        return Batch(tokens, targets, documents if self.documents else None)
+
+    def forward(self, model: nn.Module, device: torch.device, step: int) -> Tensor | Output:
+        """What the model returns for a step's tokens and targets."""
+        batch, key = self.batch(step).to(device), self.key(torch.tensor(step, device=device))
+        returned: Tensor | Output = model(batch.tokens, batch.targets, key=key, **batch.keywords())
+        return returned
 
     def seed_step(self, step: int, device: torch.device) -> None:
         """For whatever draws from a global generator, as `nn.Dropout` does.
@@ -81,6 +96,7 @@ def observe(
     """One observation for each step, all with the same weights.
 
     Each has "logits", "token losses", "loss", and "grad <parameter>" of the mean loss, in float64.
+    It also has any auxiliary losses, which the gradients include.
     """
     switches = switches or {}
     if switches.get(COMPILE):
@@ -96,14 +112,15 @@ def observe(
     number = torch.zeros((), dtype=torch.int64, device=ops.device)
 
     def work() -> Observation:
-        tokens, targets = batch
+        targets, key = batch.targets, experiment.key(number)
         model.zero_grad()
         with torch.no_grad(), autocast(ops.device, ops.dtype):
-            logits = as_output(backprop.forward(tokens, key=experiment.key(number))).value
+            logits = as_output(backprop.forward(batch.tokens, key=key, **batch.keywords())).value
         weight = loss_scale / counted_targets(targets).double()
-        loss = backprop(Batch(tokens, targets), experiment.key(number), weight).value
+        loss, auxiliary, _ = backprop(batch, key, weight)
         losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
         seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
+        seen |= {f"{AUXILIARY}{name}": x.double() for name, x in auxiliary.items()}
         for name, x in reversed(list(model.named_parameters())):  # as backward meets them
             gradient = torch.zeros_like(x) if x.grad is None else x.grad
             seen[f"grad {name}"] = whole(gradient).double() / loss_scale

@@ -11,12 +11,15 @@ from orthotrain.gates.subjects.op.settings import precision_of
 
 DROPOUT = "model.dropout"
 ATTENTION_DROPOUT = "model.attention_dropout"
+WINDOW = "model.window"
+DOCUMENTS = "data.document_masks"
 MICRO_BATCH = "trainer.micro_batch_size"
 GRAPHS = "trainer.cuda_graphs"
 COMPILE = "trainer.compile"
 PROCESSES = "trainer.processes"
 STRATEGY = "trainer.strategy"
 SLOW = COMPILE, PROCESSES
+MATHS = DROPOUT, ATTENTION_DROPOUT, WINDOW, DOCUMENTS  # these change the reference too
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from orthotrain.masks.keep import ATTENTION
 def repeated_sites(context: DecoderContext, experiment: Experiment) -> dict[int, int]:
     """How often each such site is used. Attention's masks are apart from plain dropout's."""
     ops = context.references(torch.float32)
-    model, batch = experiment.build(ops), experiment.batch(1).to(ops.device)
+    model = experiment.build(ops)
     with torch.no_grad(), _MaskCounter() as counter:
-        model(*batch, key=experiment.key(torch.tensor(1, device=ops.device)))
+        experiment.forward(model, ops.device, 1)
     return {tag & ~ATTENTION: uses for (tag, *_), uses in counter.uses.items() if uses > 1}
 
 

@@ -7,6 +7,7 @@ from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined
 from orthotrain.gates.config import LAYERS
 from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
+from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.culprits import Departure, Finding, shrink
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.axes import TrainerSwitches, ops_called
@@ -23,6 +24,7 @@ from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
 from orthotrain.gates.subjects.decoder.randomness import own_mask_ops
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
+    DOCUMENTS,
     DROPOUT,
     PROCESSES,
     SLOW,
@@ -88,7 +90,8 @@ class DecoderSuite(OpSuite):
         if not check.settings and isinstance(check, Custom):
             culprit = {"gate.case": check.gate}
         elif not chosen_ops(check.settings) and (context.own_model or not check.settings):
-            culprit = {"model._target_": context.config.model._target_} | culprit
+            model = context.config.model
+            culprit = (model.own_classes or {"model._target_": model._target_}) | culprit
         return Finding(culprit, failure, self._reproduce_in_model(check), any_value=[DROPOUT])
 
     def diagnose(self, finding: Finding, perform: Perform) -> None:
@@ -130,7 +133,7 @@ class DecoderSuite(OpSuite):
         if isinstance(check, Orthogonality):
             settings[DROPOUT] = check.settings.get(DROPOUT, 0)
         else:
-            settings["gate.case"] = check.label
+            settings |= without(check.implied, DROPOUT) | {"gate.case": check.label}
         if context.gate.level != "default":
             settings["gate.level"] = context.gate.level
         return self.command(settings)
@@ -178,6 +181,10 @@ def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
             key = f"ops.{rule.varies}"
             values = [value for value in switches.ops.get(key, ()) if value]
             chosen = [one | value for one in defaults for value in values]
+        if rule.packed:  # the baseline is tried too, since it holds the model itself to the rule
+            packs = {DOCUMENTS: True} in switches.values[DOCUMENTS]
+            everywhere = distinct([{}, *chosen]) if packs else []
+            chosen = [one for one in everywhere if switches.runs(one | {DOCUMENTS: True})]
         if rule.model_only:
             chosen = [{}] if switches.context.own_model or not switches.context.named else []
         for settings in chosen:
@@ -192,7 +199,7 @@ def _refuse_unless_trainable(switches: TrainerSwitches) -> None:
         for dropout in switches.values[DROPOUT]:
             for shape in context.models.candidates(dropout):
                 try:
-                    switches.bind(context.named, shape, precision)
+                    switches.bind(context.named, shape, precision | switches.values[DOCUMENTS][0])
                 except Declined as refusal:
                     refusals.append(refusal)
                 else:
@@ -215,4 +222,6 @@ def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
     for name, default in vars(ModelConfig()).items():
         if name not in replaced and getattr(model, name) != default:
             yield f"model.{name}", getattr(model, name)
+    if isinstance(model.window, list) and len(model.window) > ModelConfig.layers:
+        yield "model.layers", model.layers
     yield from ((f"++model.options.{name}", value) for name, value in model.options.items())

@@ -6,7 +6,7 @@ import torch
 
 from orthotrain.gates.engine.bounds import Observation, Target, derive_target
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.passes import AUXILIARY, Experiment, observe
 from orthotrain.measures import FP32_EPSILON, rms
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops
@@ -47,6 +47,10 @@ def bounded(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> T
     derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
     # The sum's own error is too noisy to be a yardstick, but it can't pass that of its terms.
     derived.bounds["loss"] = tokens * derived.bounds["token losses"]
+    # Nor can an auxiliary loss's, which is a mean, be much further off than the logits are.
+    relative = derived.bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
+    for name in (name for name in exact if name.startswith(AUXILIARY)):
+        derived.bounds[name] += relative * rms(exact[name])
     return derived
 
 

@@ -59,7 +59,8 @@ class OpContext(Context):
         """Whether another process can import the same plugins and model."""
         installed = entry_points(group="orthotrain").names
         in_memory = any(plugin.name not in installed for plugin in self.registry.plugins)
-        return not in_memory and not self.config.model._target_.startswith("__main__")
+        classes = self.config.model.own_classes.values()
+        return not in_memory and not any(path.startswith("__main__") for path in classes)
 
     @property
     def precisions(self) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
-from orthotrain.config import ModelConfig
+from orthotrain.config import Config
 from orthotrain.gates.engine.bounds import sharpen
 from orthotrain.gates.engine.checks import Abort, Check, Note
 from orthotrain.gates.engine.culprits import Departure
@@ -80,7 +80,7 @@ class FullSize(Check):
         tokens = self.samples[0] * config.model.sequence_length
         scale = FP16_LOSS_SCALE if ops.dtype == torch.float16 else 1.0
         for samples, training in *((n, True) for n in self.samples), (self.samples[0], False):
-            batch = _far_reaching(config.model, samples, config.seed).to(ops.device)
+            batch = _far_reaching(config, samples).to(ops.device)
             recorder = Recorder(registry, ops.device, is_new)
             with recorder.watching(model.train(training), tap):
                 if training:  # as the last samples of the last step
@@ -89,7 +89,7 @@ class FullSize(Check):
                     Backprop(model, ops.dtype)(batch, key, scale / tokens)
                 else:
                     with torch.no_grad(), autocast(ops.device, ops.dtype):
-                        model(batch.tokens, batch.targets)
+                        model(batch.tokens, batch.targets, **batch.keywords())
             judge = Judge(ops, registry)
             for record in recorder.records:
                 measures = judge(record)
@@ -102,12 +102,21 @@ class FullSize(Check):
             recorder.events.clear()
 
 
-def _far_reaching(model: ModelConfig, samples: int, seed: int) -> Batch:
-    """Tokens from all over the vocabulary. Every sample has its first id, and ends on its last."""
-    generator, vocabulary = torch.Generator().manual_seed(seed), model.vocab_size or 1
-    ids = torch.randint(vocabulary, (2, samples, model.sequence_length), generator=generator)
+def _far_reaching(config: Config, samples: int) -> Batch:
+    """Tokens from all over the vocabulary. Every sample has its first id, and ends on its last.
+
+    Under document masks the first sample has one long document and a short one at its very end,
+    and the others have many.
+    """
+    generator = torch.Generator().manual_seed(config.seed)
+    vocabulary, length = config.model.vocab_size or 1, config.model.sequence_length
+    ids = torch.randint(vocabulary, (2, samples, length), generator=generator)
     ids[..., 0], ids[..., -1] = 0, vocabulary - 1
-    return Batch(*ids)
+    if not config.data.document_masks:
+        return Batch(*ids)
+    starts = torch.rand(samples, length, generator=generator) < length**-0.5
+    starts[0] = torch.arange(length) == length - 3
+    return Batch(ids[0], ids[1], starts.cumsum(1))
 
 
 def _kind(value: object) -> object:

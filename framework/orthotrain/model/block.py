@@ -1,0 +1,128 @@
+"""One layer of the decoder and its parts, written in ops. A subclass of `Block` can swap any part.
+
+The parts never ask which implementations they have. Each is built as `cls(config, ops, sites)`,
+and attention is also given the index of its layer.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from orthotrain.batch import Output, keywords_in_use
+from orthotrain.config import ModelConfig
+from orthotrain.masks import DropoutKey, Sites
+from orthotrain.model.cache import KeyValueCache
+from orthotrain.ops.mlp import PROJECTIONS
+from orthotrain.registry import Ops
+
+
+def matrix(rows: int, columns: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, columns).normal_(std=0.02))
+
+
+class AddNorm(nn.Module):
+    """Drops out a branch, adds it to the residual stream, and normalises the sum."""
+
+    def __init__(self, config: ModelConfig, ops: Ops, sites: Sites) -> None:
+        super().__init__()
+        self.config, self.ops, self.site = config, ops, sites.next()
+        self.weight = nn.Parameter(torch.ones(config.width))
+
+    def forward(
+        self, branch: Tensor, stream: Tensor, key: DropoutKey | None
+    ) -> tuple[Tensor, Tensor]:
+        """The new stream, and its norm."""
+        p, eps = self.config.dropout if self.training else 0.0, self.config.norm_eps
+        key = key.at(self.site) if key and p else None
+        stream, normed = self.ops.add_norm(branch, stream, self.weight, eps=eps, p=p, key=key)
+        return stream, normed
+
+
+class Attention(nn.Module):
+    """Causal self-attention with RoPE, from the projection to q, k and v to the one back."""
+
+    def __init__(self, config: ModelConfig, ops: Ops, sites: Sites, layer: int = 0) -> None:
+        super().__init__()
+        self.config, self.ops, self.site = config, ops, sites.next()
+        self.window = config.window_of(layer)
+        rows = (config.heads + 2 * config.key_value_heads) * config.head_size
+        self.qkv = matrix(rows, config.width)
+        self.out = matrix(config.width, config.heads * config.head_size)
+        self.qkv_bias = nn.Parameter(torch.zeros(rows)) if config.qkv_bias else None
+        self.q_norm = nn.Parameter(torch.ones(config.head_size)) if config.qk_norm else None
+        self.k_norm = nn.Parameter(torch.ones(config.head_size)) if config.qk_norm else None
+
+    def forward(
+        self,
+        x: Tensor,  # (batch, tokens, width)
+        cos: Tensor,
+        sin: Tensor,
+        key: DropoutKey | None,
+        cache: KeyValueCache | None,
+        documents: Tensor | None = None,  # (batch, keys)
+    ) -> Tensor:
+        q, k, v = self.project(x, cos, sin)
+        if cache is not None:
+            k, v = cache.extend(self, k, v)
+        p = self.config.attention_p if self.training else 0.0
+        key = key.at(self.site) if key and p else None
+        masks = keywords_in_use(window=self.window, documents=documents)
+        mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **masks)
+        return linear(mixed.transpose(1, 2).flatten(2), self.out.to(x.dtype))
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, each as (batch, its heads, tokens, dim)."""
+        config = self.config
+        eps = config.norm_eps if config.qk_norm else None
+        extras = keywords_in_use(
+            bias=self.qkv_bias, q_norm=self.q_norm, k_norm=self.k_norm, eps=eps
+        )
+        q, k, v = self.ops.qkv_rope(
+            x, self.qkv, cos, sin, heads=config.heads, kv_heads=config.key_value_heads, **extras
+        )
+        return q, k, v
+
+
+class Block(nn.Module):
+    """Takes the stream and the branch that is yet to join it, and returns the same.
+
+    Leaving the add to the next norm is what lets the two be one kernel.
+    """
+
+    norm_class: type[nn.Module] = AddNorm
+    attention_class: type[nn.Module] = Attention
+    # With None, the block holds the two matrices of `ops.mlp` itself.
+    mlp_class: type[nn.Module] | None = None
+
+    def __init__(self, config: ModelConfig, ops: Ops, sites: Sites, layer: int = 0) -> None:
+        super().__init__()
+        self.config, self.ops, self.layer = config, ops, layer
+        self.attention_norm = self.norm_class(config, ops, sites)
+        self.attention = self.attention_class(config, ops, sites, layer)
+        self.mlp_norm = self.norm_class(config, ops, sites)
+        if self.mlp_class is None:
+            self.gate_up = matrix(PROJECTIONS[config.activation] * config.mlp_width, config.width)
+            self.down = matrix(config.width, config.mlp_width)
+        else:
+            self.mlp = self.mlp_class(config, ops, sites)
+
+    def forward(
+        self,
+        branch: Tensor,  # (batch, tokens, width)
+        stream: Tensor,  # like branch
+        cos: Tensor,
+        sin: Tensor,
+        key: DropoutKey | None,
+        cache: KeyValueCache | None,
+        documents: Tensor | None = None,  # (batch, keys)
+    ) -> tuple[Tensor, Tensor] | Output:
+        stream, x = self.attention_norm(branch, stream, key)
+        attended = self.attention(x, cos, sin, key, cache, **keywords_in_use(documents=documents))
+        stream, x = self.mlp_norm(attended, stream, key)
+        if hasattr(self, "mlp"):
+            branch = self.mlp(x)
+        else:
+            branch = self.ops.mlp(x, self.gate_up, self.down, activation=self.config.activation)
+        if isinstance(branch, Output):
+            return Output((branch.value, stream), branch.losses, branch.metrics)
+        return branch, stream
