@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from orthotrain import Listener, Sites, Trainer, UsageError
-from tests.training.runs import ROOT, assert_same_weights, result, small_config
+from tests.training.runs import ROOT, assert_same_weights, curve, result, small_config
 
 
 class Diary(Listener):
@@ -87,3 +87,54 @@ def test_a_script_trains_without_hydra(tmp_path):
         "assert not {'hydra', 'omegaconf'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
+
+
+def test_a_scalar_of_ones_own_reaches_every_listener(tmp_path):
+    heard, with_metrics = [], {}
+
+    class Probe(Listener):
+        def on_start(self, run):
+            run.log("probe/start", 1)
+
+        def on_validation(self, run, loss):
+            run.log("probe/step", torch.tensor(float(run.step), requires_grad=True))
+            for tag, value in ("val/loss", 1), ("probe/many", torch.ones(2)), ("probe/no", None):
+                with pytest.raises(UsageError, match=tag):
+                    run.log(tag, value)
+
+        def on_log(self, run, tag, value):
+            heard.append((run.step, tag, value))
+
+    class Released(Listener):
+        def on_step(self, run, metrics):
+            with_metrics[run.step] = {k: x for k, x in metrics.items() if k.startswith("probe/")}
+
+    Trainer(small_config(steps=3, eval_every=2), tmp_path, listeners=[Probe(), Released()]).fit()
+    assert heard == [(0, "probe/start", 1), (2, "probe/step", 2), (3, "probe/step", 3)]
+    assert with_metrics == {1: {"probe/start": 1}, 2: {}, 3: {"probe/step": 2}}
+    assert curve(tmp_path, "probe/start") == [(0, 1)]
+    assert curve(tmp_path, "probe/step") == [(2, 2), (3, 3)]
+
+
+def test_a_run_records_its_software_its_commit_and_its_tokens(tmp_path, monkeypatch):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    def record(name):
+        Trainer(small_config(steps=2), tmp_path / name).fit()
+        return result(tmp_path / name)
+
+    monkeypatch.chdir(tmp_path)
+    outside = record("outside")
+    assert (outside["git_commit"], outside["tokens_seen"]) == (None, 2 * 4 * 16)
+    assert outside["versions"]["torch"] == torch.__version__
+    assert outside["versions"].keys() >= {"python", "orthotrain", "numpy"}
+    (tmp_path / "model.py").write_text("a = 1")
+    git("init")
+    git("add", "model.py")
+    git("commit", "-m", "Start")
+    clean = record("clean")
+    assert (clean["git_commit"], clean["git_dirty"]) == (git("rev-parse", "HEAD"), False)
+    (tmp_path / "model.py").write_text("a = 22")
+    assert record("dirty")["git_dirty"] is True

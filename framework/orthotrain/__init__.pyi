@@ -56,6 +56,7 @@ from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
 from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
+from orthotrain.runs.loading import load_model as load_model
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer

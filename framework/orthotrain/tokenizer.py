@@ -275,10 +275,12 @@ class LibraryTokenizer(Tokenizer):
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that holds one, a checkpoint, or a hub name."""
+    """`bytes`, a tokenizer.json, a folder that holds one, a run, a checkpoint, or a hub name."""
     if name == "bytes":
         return ByteTokenizer()
     local = Path(name).expanduser()
+    # All of a run's checkpoints have the same tokenizer.
+    local = max(local.glob("checkpoints/step-*/tokenizer.json"), default=local)
     source = str(local.parent if local.is_file() else local if local.is_dir() else name)
     path = local if local.is_file() else find_file(source, "tokenizer.json")
     if path and (path.parent / "checkpoint.json").exists():

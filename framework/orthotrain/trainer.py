@@ -19,6 +19,7 @@ from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, Registry, bind, default_registry, model_request
 from orthotrain.runs.claiming import claiming
+from orthotrain.runs.environment import git_state, package_versions
 from orthotrain.runs.folder import LOG, read_config
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.resuming import History
@@ -147,6 +148,8 @@ class Trainer:
             result.cuda_graphs = train_step.uses_graphs
             result.own_masks |= _draws_own_masks(ops, config)
             result.exact_resume = not result.own_masks
+            result.versions = package_versions(registry)
+            result.git_commit, result.git_dirty = git_state()
         world.barrier()  # every rank has now read the folder, so the first may change it
         if world.rank == 0:
             history.begin_attempt(config)

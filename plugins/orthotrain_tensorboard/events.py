@@ -25,7 +25,8 @@ class EventWriter(Listener):
         # TensorBoard reads a folder's files in the order of their names.
         self.path = run.folder / f"events.out.tfevents.{time.time():.6f}"
         # A start hides what a killed run logged from that step on, so no curve doubles back.
-        start = Event(step=run.step + 1, session_log=SessionLog(status=SessionLog.START))
+        first = run.step + 1 if run.step else 0  # a run that starts from weights validates at 0
+        start = Event(step=first, session_log=SessionLog(status=SessionLog.START))
         self._append(Event(file_version="brain.Event:2"), start)
         settings = run.config.settings()
         config = "\n".join(f"{key}: {json.dumps(x, default=str)}" for key, x in settings.items())
@@ -35,6 +36,9 @@ class EventWriter(Listener):
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._add(run, *(summary.scalar(tag, value) for tag, value in metrics.items()))
 
+    def on_log(self, run: Run, tag: str, value: float) -> None:
+        self._add(run, summary.scalar(tag, value))
+
     def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
         scalars = (summary.scalar(f"audit/{op}", ratio) for op, ratio in ratios.items())
         self._append(*(Event(step=step, summary=one) for one in scalars))
@@ -43,6 +47,8 @@ class EventWriter(Listener):
         # The table opens with the first five metrics by name, and val/loss comes last.
         best = summary.scalar("best/val_loss", run.result.best_val_loss)
         self._add(run, summary.scalar("val/loss", loss), best)
+        if (bits := run.result.val_bits_per_byte) is not None:
+            self._add(run, summary.scalar("val/bits_per_byte", bits))
         losses = run.result.source_val_losses
         self._add(run, *(summary.scalar(f"val/loss/{name}", x) for name, x in losses.items()))
         for name, parameter in run.model.named_parameters() if self.histograms else ():

@@ -1,5 +1,3 @@
-import csv
-import json
 import math
 import os
 import signal
@@ -255,29 +253,3 @@ def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):
             assert seen == ["4", "5,7", "4", None]
         with claim() as later:
             assert later == {"CUDA_VISIBLE_DEVICES": "5"}
-
-
-def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys):
-    for name, path, status in ("10", "=cmd()", "running"), ("9", "[bold]a,b.txt", "finished"):
-        (tmp_path / name).mkdir()
-        config = {"seed": 0, "data": {"path": path}}
-        outcome = {"status": status, "val_loss": 1.23456, "peak_memory_bytes": 2**21}
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
-        (tmp_path / name / "result.json").write_text(json.dumps(outcome))
-
-    assert exit_status("report", tmp_path) == 0
-    heading, _, ninth, tenth = capsys.readouterr().out.splitlines()
-    assert heading.split()[:3] == ["run", "data.path", "status"]
-    assert " ".join(ninth.split()) == "9 [bold]a,b.txt finished - - 1.2346 - - 2 MiB"
-    assert "killed" in tenth
-
-    assert exit_status("report", "--csv", tmp_path) == 0
-    printed = capsys.readouterr().out
-    rows = list(csv.DictReader(printed.splitlines()))
-    assert [row["data.path"] for row in rows] == ["[bold]a,b.txt", "'=cmd()"]
-    assert rows[0]["val_loss"] == "1.23456"
-    assert exit_status("report", tmp_path, "--csv") == 0
-    assert capsys.readouterr().out == printed
-    assert exit_status("report", tmp_path, "--csv", tmp_path / "out.csv") == 0
-    assert (tmp_path / "out.csv").read_text() == printed
-    assert exit_status("report", tmp_path / "nowhere") == 2

@@ -19,7 +19,7 @@ def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", text)
 
 
-@pytest.mark.parametrize("page", ["runs", "huggingface"])
+@pytest.mark.parametrize("page", ["runs", "evaluating", "huggingface"])
 def test_the_python_example_runs(page):
     (example,) = blocks(page, "python")
     exec(compile(example, f"{page}.md", "exec"), {"__name__": "__main__"})

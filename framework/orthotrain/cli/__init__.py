@@ -18,6 +18,7 @@ COMMANDS = {
     "replay": "make the op call that failed an audit again, alone",
     "ops": "list every implementation, and whether it can run here",
     "report": "show the runs in a folder side by side",
+    "eval": "measure a model's loss on a file or a folder",
     "sample": "generate text from a run",
     "export": "write a run as a Hugging Face model",
     "new-plugin": "write a plugin package to start from",

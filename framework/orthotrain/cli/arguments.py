@@ -34,12 +34,15 @@ def _replay(argv: list[str]) -> argparse.Namespace:
 def _report(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain report",
-        usage="%(prog)s [-h] folder [--csv [FILE]]",
+        usage="%(prog)s [-h] folder [--csv [FILE]] [--plot FILE]",
         description="Show the runs in a folder side by side.",
     )
     parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
     parser.add_argument(
         "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="draw the loss curves, as .png, .svg or .pdf"
     )
     arguments = parser.parse_args(argv)
     if arguments.folder is None:
@@ -47,6 +50,39 @@ def _report(argv: list[str]) -> argparse.Namespace:
             parser.error("name a folder of runs")
         arguments.folder, arguments.csv = arguments.csv, "-"  # `--csv FOLDER`
     return arguments
+
+
+def _eval(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain eval",
+        description="Measure a model's loss, perplexity and bits per byte over all of PATH.",
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or name")
+    add("--data", metavar="PATH", required=True, help="a file or a folder, as for data.path")
+    add("--json", action="store_true", help="print the figures as one JSON object")
+    add("--best", action="store_true", help="use the best checkpoint, and not the newest")
+    add(
+        "--sequence-length",
+        metavar="N",
+        type=_count,
+        help="tokens in a window (default: the run's, or the model's context up to 2048)",
+    )
+    add("--batch-size", metavar="N", type=_count, help="windows at a time (default: 4096 tokens)")
+    add("--tokenizer", metavar="NAME", help="as for data.tokenizer (default: the model's own)")
+    add("--field", metavar="NAME", default="text", help="the text's field or column in rows")
+    add("--encoding", metavar="NAME", default="utf-8", help="of text files (default: utf-8)")
+    add("--bin-dtype", metavar="TYPE", help="of the ids in a .bin, as for data.bin_dtype")
+    add("--cache-dir", metavar="FOLDER", help="where tokens are cached (default: the run's)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--precision", default="auto", choices=["auto", *PRECISIONS])
+    return parser.parse_args(argv)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 2**20):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {2**20}")
+    return int(text)
 
 
 def _sample(argv: list[str]) -> argparse.Namespace:
@@ -103,6 +139,7 @@ PARSERS = {
     "ops": _ops,
     "replay": _replay,
     "report": _report,
+    "eval": _eval,
     "sample": _sample,
     "export": _export,
     "new-plugin": _new_plugin,

@@ -2,8 +2,10 @@
 
 import argparse
 import csv
+import logging
 import re
 import sys
+import textwrap
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from orthotrain.cli.curves import Curve, draw_curves
 from orthotrain.config import flatten
 from orthotrain.errors import UsageError
+from orthotrain.model.sampling import printable
 from orthotrain.runs.folder import CONFIG, RESULT, is_locked, read_json
 
+log = logging.getLogger(__name__)
+
 Row = dict[str, Any]
+_IN_BYTES = "val_bits_per_byte"  # shown where the runs' tokens differ, so that their losses compare
 
 # A key of result.json: its heading, and how the table shows it.
 MEASURES = {
@@ -25,6 +32,7 @@ MEASURES = {
     "train_loss": ("train loss", "{:.4f}".format),
     "val_loss": ("val loss", "{:.4f}".format),
     "best_val_loss": ("best val", "{:.4f}".format),
+    _IN_BYTES: ("bits/byte", "{:.4f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "peak_memory_bytes": ("memory", lambda size: f"{size / 2**20:,.0f} MiB"),
 }
@@ -32,17 +40,28 @@ MEASURES = {
 
 def main(arguments: argparse.Namespace) -> None:
     rows = read_rows(Path(arguments.folder).expanduser())
+    if arguments.plot:
+        curves = [Curve(run, _label(row)) for run, row in rows.items()]
+        in_bytes = any(_IN_BYTES in row for row in rows.values())
+        draw_curves(curves, arguments.plot.expanduser(), bits_per_byte=in_bytes)
     if arguments.csv:
-        _write_csv(rows, arguments.csv)
+        _write_csv(list(rows.values()), arguments.csv)
     else:
-        _print_table(rows)
+        _print_table(list(rows.values()))
 
 
-def read_rows(folder: Path) -> list[Row]:
-    """A row for each run: its name, the settings that vary, its status and its measures."""
-    runs = sorted((path.parent for path in folder.rglob(RESULT)), key=_natural_order)
+def read_rows(folder: Path) -> dict[Path, Row]:
+    """A row for each run's folder: its name, the settings that vary, its status and figures."""
+    found = sorted((path.parent for path in folder.rglob(RESULT)), key=_natural_order)
+    runs = [run for run in found if _is_ours(run)]
+    if others := [str(run / RESULT) for run in found if run not in runs]:
+        log.warning("Leaving out what orthotrain didn't write: %s", printable(", ".join(others)))
     if not runs:
-        why = f"holds no run: there is no {RESULT} in it" if folder.exists() else "doesn't exist"
+        why = (
+            f"holds no run: there is no run's {RESULT} in it"
+            if folder.exists()
+            else "doesn't exist"
+        )
         raise UsageError(f"{folder} {why}. Name a sweep's folder, such as one under runs/.")
     settings = [flatten(read_json(run / CONFIG)) for run in runs]
     results = [read_json(run / RESULT) for run in runs]
@@ -53,14 +72,32 @@ def read_rows(folder: Path) -> list[Row]:
         for key in dict.fromkeys(key for one in settings for key in one)
         if _varies(key, begun if key == "model.vocab_size" else settings)
     ]
-    rows = []
+    tokens_differ = bool({"data.tokenizer", "model.vocab_size"} & set(varied))
+    measures = [key for key in MEASURES if key != _IN_BYTES or tokens_differ]
+    rows = {}
     for run, own, result in zip(runs, settings, results, strict=True):
         status = result.get("status", "unreadable")
         name = run.absolute().name if run == folder else run.relative_to(folder).as_posix()
         row: Row = {"run": name, **{key: own.get(key) for key in varied}}
         row["status"] = "killed" if status == "running" and not is_locked(run) else status
-        rows.append(row | {key: result.get(key) for key in (*MEASURES, "error")})
+        numbers = {key: x for key, x in result.items() if type(x) in (int, float)}
+        rows[run] = row | {key: numbers.get(key) for key in measures}
+        rows[run]["error"] = result.get("error")
     return rows
+
+
+def _is_ours(run: Path) -> bool:
+    """Other tools, such as Ray Tune, write a result.json too."""
+    keys = read_json(run / RESULT).keys()
+    return keys >= {"status", "val_loss"} or "trainer" in read_json(run / CONFIG)
+
+
+def _label(row: Row) -> str:
+    """The settings that set a run apart, but for its seed. Where none does, its name."""
+    shown = ("run", "seed", "status", "error", *MEASURES)
+    settings = [f"{key}={_cell(key, x).plain}" for key, x in row.items() if key not in shown]
+    label = " ".join(settings) or (f"seed={row['seed']}" if "seed" in row else row["run"])
+    return textwrap.fill(printable(label), 120, max_lines=3)
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
@@ -77,14 +114,14 @@ def _print_table(rows: list[Row]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for key in keys:
         heading, justify = (MEASURES[key][0], "right") if key in MEASURES else (key, "left")
-        table.add_column(Text(heading), justify=justify, no_wrap=True)  # type: ignore[arg-type]
+        table.add_column(_plain(heading), justify=justify, no_wrap=True)  # type: ignore[arg-type]
     for row in rows:
         table.add_row(*(_cell(key, row[key]) for key in keys))
     console = Console(width=10_000)  # a cut number would mislead, so let the terminal wrap
     console.print(table)
     for row in rows:
         if row["error"] and row["status"] != "interrupted":
-            console.print(Text(f"\n{row['run']} {row['status']}: {row['error']}"))
+            console.print(Text(printable(f"\n{row['run']} {row['status']}: {row['error']}")))
 
 
 def _cell(key: str, value: Any) -> Text:
@@ -92,7 +129,12 @@ def _cell(key: str, value: Any) -> Text:
         return Text("-")
     if key in MEASURES:
         return Text(MEASURES[key][1](value))
-    return Text(f"{value:g}" if isinstance(value, float) else str(value))
+    return _plain(f"{value:g}" if isinstance(value, float) else str(value))
+
+
+def _plain(text: str) -> Text:
+    """On one line, and with nothing that could drive the terminal."""
+    return Text(printable(text).replace("\n", " "))
 
 
 def _write_csv(rows: list[Row], target: str) -> None:
@@ -111,5 +153,7 @@ def _write_csv(rows: list[Row], target: str) -> None:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    is_formula = value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return "'" * is_formula + printable(value)  # CSV is often printed to a terminal too

@@ -87,7 +87,9 @@ def holds_a_run(folder: Path) -> bool:
     """Whether a new run would overwrite one. An attempt that failed before step 1 is no loss."""
     result = read_json(folder / RESULT)
     never_began = result.get("status") in ("declined", "failed") and not result.get("steps")
-    return any(folder.glob(f"{CHECKPOINTS}/*")) or (bool(result) and not never_began)
+    # The best checkpoint of step 0 is only a copy of the weights in `init_from`.
+    saved = [one for one in folder.glob(f"{CHECKPOINTS}/*") if one.name != "best-00000000"]
+    return bool(saved) or (bool(result) and not never_began)
 
 
 @contextmanager

@@ -12,8 +12,10 @@ class RunResult:
 
     status: Literal["running", "finished", "interrupted", "declined", "failed"] = "running"
     steps: int = 0  # taken so far
+    tokens_seen: int = 0  # steps × batch size × sequence length
     train_loss: float | None = None  # of the last step's batch
     val_loss: float | None = None  # the latest
+    val_bits_per_byte: float | None = None  # the latest; None for ids that came with no tokenizer
     source_val_losses: dict[str, float] = field(default_factory=dict)  # the latest, of a mixture
     best_val_loss: float | None = None
     tokens_per_second: float | None = None  # without warm-up, validation and saves
@@ -26,6 +28,9 @@ class RunResult:
     cuda_graphs: bool = False
     own_masks: bool = False  # whether an implementation has drawn dropout masks of its own
     exact_resume: bool = True  # False with those, since they depend on the switches and the device
+    versions: dict[str, str] = field(default_factory=dict)  # of Python and the packages that matter
+    git_commit: str | None = None  # of the directory that the run was started from
+    git_dirty: bool | None = None  # whether a tracked file there differed from that commit
     error: str | None = None  # why it was declined or failed
 
 

@@ -58,6 +58,8 @@ class History:
             status="running",
             best_val_loss=self.best.result.best_val_loss if self.best else None,
         )
+        # A checkpoint of release 0.1.0 has no count of tokens.
+        result.tokens_seen = result.steps * config.trainer.batch_size * config.model.sequence_length
         if self.latest and self.latest.config.trainer.steps != config.trainer.steps == result.steps:
             result.val_loss = (
                 None  # the run is cut short to a step that may not have been validated

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import SupportsFloat
 
+import torch
 from torch import nn
 
 from orthotrain.config import Config
+from orthotrain.errors import UsageError
 from orthotrain.hub import Files
 from orthotrain.registry import Ops
 from orthotrain.runs.result import RunResult
 from orthotrain.tokenizer import Tokenizer
+
+_OUR_CURVES = "train/loss", "train/lr", "train/grad_norm", "val/loss", "val/bits_per_byte"
 
 
 @dataclass(kw_only=True)
@@ -21,8 +26,23 @@ class Run:
     tokenizer: Tokenizer
     result: RunResult  # so far
     source_files: Files = field(default_factory=dict)  # what came with the model and the tokenizer
+    # What `log` was given, until the listeners have heard of it.
+    logged: list[tuple[str, float]] = field(default_factory=list, init=False, repr=False)
 
     @property
     def step(self) -> int:
         """The last step taken. At the start it is 0, or the step that the run resumes from."""
         return self.result.steps
+
+    def log(self, tag: str, value: SupportsFloat) -> None:
+        """Give every listener a scalar of your own, which TensorBoard shows at the current step."""
+        if not (isinstance(tag, str) and tag) or tag in _OUR_CURVES:
+            raise UsageError(
+                f"run.log can't take the tag {tag!r}. It needs a name that the run doesn't log "
+                "itself, such as 'probe/accuracy'."
+            )
+        try:
+            with torch.no_grad():
+                self.logged.append((tag, float(value)))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"run.log({tag!r}, ...) needs one number: {error}") from error

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from orthotrain.config import Config, ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
-from orthotrain.huggingface.importing import Pretrained
 from orthotrain.huggingface.source import for_other_tokenizer
-from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
-from orthotrain.runs.folder import MANIFEST, RESULT
+from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.loading import open_source
 from orthotrain.tokenizer import Tokenizer
 
 # The settings of a model that its weights don't fix.
@@ -57,7 +56,7 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
     if config.init_from is None:
         return Start(config.model)
 
-    source = _open_source(config.init_from)
+    source = open_source(config.init_from)
     shape = (
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
@@ -70,14 +69,8 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
 
 def as_trained(init_from: str) -> ModelConfig:
     """The model that `init_from` names, with its own dropout and context length."""
-    source = _open_source(init_from)
+    source = open_source(init_from)
     return source.config.model if isinstance(source, Checkpoint) else source.as_trained()
-
-
-def _open_source(init_from: str) -> Checkpoint | Pretrained:
-    path = Path(init_from).expanduser()
-    is_ours = (path / RESULT).exists() or (path / MANIFEST).exists()
-    return read_checkpoint(path) if is_ours else Pretrained(init_from)
 
 
 def _same_place(one: str, other: str) -> bool:

@@ -1,33 +1,73 @@
 """What a model has learned: its loss on held-out tokens, and text of its own."""
 
+import functools
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, summed_loss
 from orthotrain.distributed.world import World
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
-from orthotrain.registry import Registry, bind
+from orthotrain.registry import Ops, Registry, bind
 from orthotrain.runs.run import Run
+from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
 
 
-@torch.no_grad()
-def validation_loss(run: Run, batches: Iterable[Batch], world: World) -> float:
-    """The mean over all ranks, in nats per token. Leaves the model in training mode."""
-    device = run.ops.device
-    total, count = torch.zeros((), dtype=torch.float64, device=device), 0
-    run.model.eval()
-    for batch in batches:
-        count += int((batch.targets != IGNORED_TARGET).sum())
-        share, _ = world.share(batch)
-        for part in share.to(device).split(run.config.trainer.micro_batch_size):
-            with autocast(device, run.ops.dtype):
-                total += summed_loss(run.model(part.tokens, part.targets, **part.keywords()))
-    run.model.train()
-    return float(world.sum(total)) / count
+@dataclass(frozen=True)
+class Score:
+    nats: float  # the loss, summed over the targets that count
+    tokens: int  # those targets
+    bytes: int  # of the text that they stand for
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        """Unlike `loss`, this compares across tokenizers. It is None for ids that aren't text."""
+        return self.nats / math.log(2) / self.bytes if self.bytes else None
+
+
+class Scorer:
+    """Scores batches with a model, in eval mode. Every rank is given all of each batch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ops: Ops,
+        tokenizer: Tokenizer,
+        world: World | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.model, self.ops, self.world = model, ops, world or World()
+        self.micro_batch_size = micro_batch_size
+        self._byte_length = functools.cache(tokenizer.byte_length)
+
+    @torch.no_grad()
+    def __call__(self, batches: Iterable[Batch]) -> Score:
+        device, was_training = self.ops.device, self.model.training
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        counts = np.zeros(0, np.int64)  # how often each id is a target
+        self.model.eval()
+        for batch in batches:
+            targets = batch.targets.numpy()
+            found = np.bincount(targets[targets != IGNORED_TARGET], minlength=len(counts))
+            found[: len(counts)] += counts
+            counts = found
+            share, _ = self.world.share(batch)
+            for part in share.to(device).split(self.micro_batch_size):
+                with autocast(device, self.ops.dtype):
+                    total += summed_loss(self.model(part.tokens, part.targets, **part.keywords()))
+        self.model.train(was_training)
+        size = sum(self._byte_length(token) * n for token, n in enumerate(counts.tolist()) if n)
+        return Score(float(self.world.sum(total)), int(counts.sum()), size)
 
 
 def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:

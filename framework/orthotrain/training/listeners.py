@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from orthotrain.registry.plugins import Plugin
 from orthotrain.runs.run import Run
@@ -18,6 +19,12 @@ class Listener:
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         """Every `trainer.log_every` steps, and at the last. Keys are tags such as train/loss."""
+
+    def on_log(self, run: Run, tag: str, value: float) -> None:
+        """With a scalar that a listener gave to `run.log`.
+
+        A listener that doesn't override this finds it among the metrics of its next `on_step`.
+        """
 
     def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
         """Before `step` is taken, with each audited op's worst error over its bound."""
@@ -46,6 +53,7 @@ class Listeners:
     ) -> None:
         self.run = run
         self._listeners: list[tuple[Listener, str | None]] = [(one, None) for one in own]
+        self._owed: dict[int, dict[str, float]] = {}  # by each listener's id, for its next on_step
         for plugin in plugins:
             try:
                 offered = plugin.collect("orthotrain_listeners", Listener, run=run)
@@ -54,11 +62,27 @@ class Listeners:
                 log.warning("The plugin %s gave no listeners: %r", plugin.name, error)
 
     def notify(self, event: str, *arguments: object) -> None:
+        """Tell each listener of the event, and then of what they gave to `run.log` meanwhile."""
+        self._tell_all(event, *arguments)
+        logged, self.run.logged = self.run.logged, []
+        for tag, value in logged:
+            self._tell_all("on_log", tag, value)
+
+    def _tell_all(self, event: str, *arguments: Any) -> None:
         for listener, plugin in self._listeners[:]:
             try:
-                getattr(listener, event)(self.run, *arguments)
+                self._tell(listener, event, arguments)
             except Exception as error:
                 if plugin is None:
                     raise
                 log.warning("Dropped a listener of %s, whose %s raised %r", plugin, event, error)
                 self._listeners.remove((listener, plugin))
+
+    def _tell(self, listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+        owed, method = self._owed.setdefault(id(listener), {}), getattr(listener, event, None)
+        if event == "on_log" and getattr(method, "__func__", method) in (None, Listener.on_log):
+            owed.update([arguments])
+        elif event == "on_step" and owed:
+            listener.on_step(self.run, {**self._owed.pop(id(listener)), **arguments[0]})
+        else:
+            getattr(listener, event)(self.run, *arguments)

@@ -26,14 +26,14 @@ from orthotrain.runs.folder import RESULT, write_json
 from orthotrain.runs.result import RunResult, failure_status
 from orthotrain.runs.run import Run
 from orthotrain.signals import StopRequest, deferring_signals
-from orthotrain.training.evaluation import sample_text, validation_loss
+from orthotrain.training.evaluation import Scorer, sample_text
 from orthotrain.training.graphs import WARM_UP_CALLS
 from orthotrain.training.listeners import Listener, Listeners
 from orthotrain.training.memory import peak_memory, reset_peak_memory
 from orthotrain.training.meter import Meter, flops_per_token, peak_flops
 from orthotrain.training.profiling import PROFILED_STEPS, Profiler
 from orthotrain.training.progress import Progress
-from orthotrain.training.randomness import restoring_generators
+from orthotrain.training.randomness import restoring_generators, seed_step
 from orthotrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -76,8 +76,12 @@ class Loop:
         if self.is_first_rank:
             self.listeners = Listeners(run, [Progress(), *listeners], registry.plugins)
 
-        # The run's speed is measured after the steps that warm up and those that are profiled.
         config = run.config
+        self.scorer = Scorer(
+            run.model, run.ops, run.tokenizer, world, config.trainer.micro_batch_size
+        )
+
+        # The run's speed is measured after the steps that warm up and those that are profiled.
         warm_step = run.step + WARM_UP_STEPS + PROFILED_STEPS * config.trainer.profile
         warm_step = min(warm_step, config.trainer.steps)
         tokens = config.trainer.batch_size * config.model.sequence_length
@@ -116,6 +120,9 @@ class Loop:
     def _take_steps(self, request: StopRequest) -> None:
         run, trainer = self.run, self.run.config.trainer
         reset_peak_memory(run.ops.device)
+        seed_step(run.config.seed, run.step, self.world.rank, run.ops.device)
+        if run.step == 0 and run.config.init_from:  # what the training has to improve on
+            self._validate()
         self.meter.restart(run.step)
         for step in range(run.step + 1, trainer.steps + 1):
             batch = self.batches.train(step)
@@ -187,6 +194,7 @@ class Loop:
             if not math.isfinite(norm) and not self.train_step.scaler.enabled:
                 raise self._diverged(f"The gradients are not finite at step {run.step + 1}")
             result.steps, result.train_loss = result.steps + 1, loss
+        result.tokens_seen = run.step * self.meter.tokens_per_step
         self.meter.lap(run.step)
         result.tokens_per_second = self.meter.steady
         result.cuda_graphs = self.train_step.uses_graphs
@@ -194,6 +202,7 @@ class Loop:
         metrics = {
             "train/loss": loss,
             "train/lr": learning_rate(config.optimizer, run.step, config.trainer.steps),
+            "train/tokens_seen": result.tokens_seen,
             "perf/tokens_per_second": self.meter.latest,
             "perf/peak_memory_gib": used / 2**30,
             **extras,
@@ -211,15 +220,15 @@ class Loop:
         run, result = self.run, self.run.result
         corpus = self.batches.corpus
         tokens = max(1, run.config.trainer.eval_tokens // len(corpus.val))
-        losses = {
-            source.name: validation_loss(run, self.batches.validation(tokens, source), self.world)
-            for source in corpus.val
-        }
+        scores = {one.name: self.scorer(self.batches.validation(tokens, one)) for one in corpus.val}
+        losses = {name: score.loss for name, score in scores.items()}
         loss = corpus.mean_loss(list(losses.values()))
         if not math.isfinite(loss):
             raise self._diverged(f"The validation loss is not finite ({loss}) at step {run.step}")
         is_best = result.best_val_loss is None or loss < result.best_val_loss
         result.val_loss, result.source_val_losses = loss, losses if len(losses) > 1 else {}
+        bits = [x for score in scores.values() if (x := score.bits_per_byte) is not None]
+        result.val_bits_per_byte = corpus.mean_loss(bits) if len(bits) == len(scores) else None
         result.best_val_loss = loss if is_best else result.best_val_loss
         self.listeners.notify("on_validation", loss)
         if is_best:

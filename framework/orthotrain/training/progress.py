@@ -27,6 +27,9 @@ class Progress(Listener):
             place += f" with {result.processes} {trainer.strategy} processes"
         log.info("Training %s parameters on %s, into %s", f"{parameters:,}", place, run.folder)
         log.info("%s", " ".join(f"ops.{op}={name}" for op, name in result.ops.items()))
+        versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+        commit = f"{result.git_commit}{', with changes' * bool(result.git_dirty)}"
+        log.info("Versions: %s. Git commit: %s", versions, commit, extra=UNPRINTED)
         if run.ops.device.type == "cuda":
             log.info("CUDA graphs are %s.", "on" if result.cuda_graphs else "off")
         if result.own_masks:
@@ -53,7 +56,9 @@ class Progress(Listener):
         log.info("step %d/%d  audit, %s", step, run.config.trainer.steps, found)
 
     def on_validation(self, run: Run, loss: float) -> None:
-        log.info("step %d/%d  validation loss %.4f", run.step, run.config.trainer.steps, loss)
+        line = f"step {run.step}/{run.config.trainer.steps}  validation loss {loss:.4f}"
+        bits = run.result.val_bits_per_byte
+        log.info("%s", line if bits is None else f"{line}  {bits:.4f} bits per byte")
         for name, own in run.result.source_val_losses.items():
             log.info("  %.4f on %s", own, printable(name))
 

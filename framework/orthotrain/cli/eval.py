@@ -1,0 +1,102 @@
+"""`orthotrain eval`: a model's loss over the whole of a file or a folder."""
+
+import argparse
+import json
+import logging
+import math
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from operator import itemgetter
+
+from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.config import Config, DataConfig, TrainerConfig
+from orthotrain.data import Batches, load_held_out
+from orthotrain.errors import RunFailed, UsageError
+from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.loading import Source, config_of, open_source, restore
+from orthotrain.tokenizer import load_tokenizer
+from orthotrain.training import memory
+from orthotrain.training.evaluation import Score, Scorer
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+LONGEST_DEFAULT = 2048  # tokens in a window, for a model whose config.json allows more
+TOKENS_IN_A_BATCH = 4096
+
+
+def main(arguments: argparse.Namespace) -> None:
+    # Standard output holds the figures alone, so that a program can read them.
+    with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
+        source = open_source(arguments.source, best=arguments.best)
+        config = _settings(source, arguments)
+        score = _score(source, config, arguments.tokenizer)
+    figures = {
+        "loss": score.loss,
+        "perplexity": math.exp(score.loss) if score.loss < 700 else None,
+        "bits_per_byte": score.bits_per_byte,
+        "tokens": score.tokens,
+        "bytes": score.bytes or None,
+        "sequence_length": config.model.sequence_length,
+    }
+    if arguments.json:
+        print(json.dumps(figures))
+        return
+    for name, x in figures.items():
+        shown = "-" if x is None else f"{x:,}" if isinstance(x, int) else f"{x:,.4f}"
+        print(f"{name.replace('_', ' '):<16} {shown}")
+
+
+def _settings(source: Source, arguments: argparse.Namespace) -> Config:
+    """The source's own settings, under the flags."""
+    config = config_of(source)
+    length = config.model.sequence_length
+    if not isinstance(source, Checkpoint):
+        length = min(length, LONGEST_DEFAULT)
+    length = arguments.sequence_length or length
+    trainer = TrainerConfig(
+        device=arguments.device,
+        precision=arguments.precision,
+        batch_size=arguments.batch_size or max(1, TOKENS_IN_A_BATCH // length),
+    )
+    data = DataConfig(
+        path=arguments.data,
+        field=arguments.field,
+        encoding=arguments.encoding,
+        bin_dtype=arguments.bin_dtype,
+        cache_dir=arguments.cache_dir or config.data.cache_dir,
+        document_masks=config.data.document_masks,
+    )
+    model = replace(config.model, sequence_length=length)
+    return replace(config, model=model, data=data, trainer=trainer)
+
+
+def _score(source: Source, config: Config, tokenizer_name: str | None) -> Score:
+    tokenizer = None if tokenizer_name else source.tokenizer()
+    corpus = load_held_out(config.data, tokenizer or load_tokenizer(tokenizer_name or "bytes"))
+    remedy = "Use the tokenizer that the model was trained with, and check --bin-dtype for a .bin."
+    corpus.check_vocabulary(config.model.vocab_size or corpus.vocab_size, "the model", remedy)
+    batches = Batches(corpus, config.model, config.trainer.batch_size, seed=0).validation()
+    scorer = Scorer(*restore(source, config), corpus.tokenizer)
+    score = scorer(_trimmed(batches, total=len(corpus.val[0].tokens)))
+    if not score.tokens:
+        raise UsageError(f"{corpus.name} has no token that counts in the loss.")
+    if not math.isfinite(score.loss):
+        raise RunFailed(f"The loss is not finite ({score.loss}). Try --precision fp32.")
+    return score
+
+
+def _trimmed(batches: Iterable[Batch], total: int) -> Iterator[Batch]:
+    """Each batch without the samples that only fill it up. A long pass says how far it is."""
+    done, last_line = 0, time.monotonic()
+    for batch in batches:
+        counts = (batch.targets != IGNORED_TARGET).any(dim=1)
+        if counts.any():
+            yield batch.map(itemgetter(counts))
+        done += batch.tokens.numel()
+        if time.monotonic() > last_line + SECONDS_BETWEEN_LINES and done < total:
+            last_line = time.monotonic()
+            log.info("%s of %s tokens", f"{done:,}", f"{total:,}")

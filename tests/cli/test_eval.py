@@ -1,0 +1,134 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from orthotrain import UsageError, load_model, load_tokenizer
+from tests.data.families import AWKWARD, PROSE, save_tokenizer
+from tests.huggingface.llamas import TOKENS, save_llama, their_logits
+from tests.training.runs import checkpoints, curve, exit_status, result, resume, train, write_corpus
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("text") / "squares.txt", lines=9)
+
+
+@pytest.fixture(scope="module")
+def run(text, tmp_path_factory):
+    held_out = f"data.val_path={text}", "trainer.eval_tokens=1000"
+    return train(tmp_path_factory.mktemp("run"), *held_out, "model.z_loss=0.1")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"), max_position_embeddings=32)
+
+
+def evaluate(capsys, source, data, *flags):
+    capsys.readouterr()
+    assert exit_status("eval", source, "--data", data, "--json", "--device", "cpu", *flags) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def summed_loss(logits_of, ids, length):
+    ids = torch.tensor(ids)
+    windows = zip(ids[:-1].split(length), ids[1:].split(length), strict=True)
+    with torch.no_grad():
+        return sum(float(cross_entropy(logits_of(x[None])[0], y)) * len(y) for x, y in windows)
+
+
+@pytest.mark.parametrize(("length", "batch"), [(16, 256), (16, 3), (7, 1), (500, 2)])
+def test_each_token_is_scored_once(length, batch, run, text, capsys):
+    figures = evaluate(capsys, run, text, "--sequence-length", length, "--batch-size", batch)
+    ids = list(text.read_bytes())
+    if length <= 16:
+        loss = summed_loss(load_model(run), ids, length) / (len(ids) - 1)
+        assert figures["loss"] == pytest.approx(loss, rel=1e-5)
+    assert figures["tokens"] == figures["bytes"] == len(ids) - 1
+    assert figures["perplexity"] == pytest.approx(math.exp(figures["loss"]))
+    assert figures["bits_per_byte"] == pytest.approx(figures["loss"] / math.log(2))
+
+
+def test_a_runs_held_out_file_gives_its_validation(run, text, capsys):
+    figures = evaluate(capsys, run, text)
+    assert figures["loss"] == pytest.approx(result(run)["val_loss"], rel=1e-6)
+    assert figures["bits_per_byte"] == pytest.approx(result(run)["val_bits_per_byte"], rel=1e-6)
+    assert curve(run, "val/bits_per_byte") == [(8, pytest.approx(figures["bits_per_byte"]))]
+    assert exit_status("eval", run, "--data", text) == 0
+    assert f"{figures['loss']:.4f}" in capsys.readouterr().out
+
+
+def test_all_of_a_folder_is_scored_whatever_its_files_are_called(run, tmp_path, capsys):
+    for name in "train_0", "val_0", "test_0":
+        np.arange(40, dtype=np.uint16).tofile(tmp_path / f"{name}.bin")
+    assert evaluate(capsys, run, tmp_path)["tokens"] == 119
+
+
+def test_a_hugging_face_model_has_the_loss_that_transformers_gives(llama, tmp_path, capsys):
+    words = PROSE[:600] + " café 日本語 🙂 ΩЖ"
+    (tmp_path / "a.txt").write_text(words, encoding="utf-8")
+    figures = evaluate(capsys, llama, tmp_path / "a.txt")
+    ids = load_tokenizer(llama).encode(words)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    nats = summed_loss(lambda x: theirs(x).logits, ids, 32)
+    size = len(words.encode()) - len(load_tokenizer(llama).decode(ids[:1]))
+    assert (figures["tokens"], figures["bytes"]) == (len(ids) - 1, size)
+    assert figures["loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
+    assert figures["bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+
+
+@pytest.mark.parametrize(("family", "opening"), [("gpt2", 0), ("llama3", 0), ("llama2", 1)])
+def test_a_texts_tokens_stand_for_its_bytes(family, opening, tmp_path):
+    """`opening` is the space that a tokenizer puts before a text."""
+    tokenizer = load_tokenizer(save_tokenizer(family, tmp_path))
+    text = AWKWARD.partition("<|endoftext|>")[0] + (
+        "" if opening else "ΩЖ한\N{REPLACEMENT CHARACTER}"
+    )
+    ids = [*tokenizer.start, *tokenizer.encode(text), tokenizer.end]
+    assert sum(map(tokenizer.byte_length, ids)) == len(text.encode()) + opening
+
+
+def test_mistakes_are_short_errors(run, llama, text, tmp_path, capsys):
+    (tmp_path / "one.txt").write_text("a")
+    np.full(9, 256, np.uint16).tofile(tmp_path / "wide.bin")
+    for source, data, *flags, message in [
+        (run, tmp_path / "absent", "doesn't exist"),
+        (run, tmp_path / "one.txt", "too short"),
+        (run, tmp_path / "wide.bin", "token id 256"),
+        (tmp_path / "absent", text, "doesn't exist"),
+        (llama, text, "--best", "no best checkpoint"),
+        (run, text, "--batch-size=0", "whole number"),
+    ]:
+        assert exit_status("eval", source, "--data", data, *flags) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_loaded_model_is_ready_and_leaves_the_generator_alone(run, llama, tmp_path):
+    state = torch.get_rng_state()
+    model = load_model(run)
+    assert torch.equal(state, torch.get_rng_state())
+    assert not model.training
+    same = load_model(run / "checkpoints/step-00000008")
+    assert torch.equal(model(TOKENS[:, :16]), same(TOKENS[:, :16]))
+    short = TOKENS[:, :32]
+    torch.testing.assert_close(
+        load_model(llama)(short), their_logits(llama, short), atol=1e-4, rtol=0
+    )
+    with pytest.raises(UsageError, match="doesn't exist"):
+        load_model(tmp_path / "absent")
+
+
+def test_a_run_that_starts_from_weights_validates_them_first(run, text, tmp_path):
+    settings = f"init_from={run}", f"data.val_path={text}", "trainer.eval_tokens=1000"
+    train(tmp_path, *settings, "model.z_loss=0.1", "optimizer.lr=10", "trainer.steps=2")
+    resume(tmp_path, "trainer.steps=3")
+    steps, losses = zip(*curve(tmp_path, "val/loss"), strict=True)
+    assert steps == (0, 2, 3)
+    assert losses[0] == pytest.approx(result(run)["val_loss"]) == result(tmp_path)["best_val_loss"]
+    assert checkpoints(tmp_path)[0] == "best-00000000"
+    assert [step for step, _ in curve(run, "val/loss")] == [8]
