@@ -27,20 +27,6 @@ static void drop(float *out, const float *x, i64 count, i64 sample, i64 position
     }
 }
 
-// The mean of a * b * c, or of a * b. Short sums in fp32 are fast, and their total in fp64 is exact
-// enough at any width.
-INLINE float mean_product(const float *a, const float *b, const float *c, i64 width) {
-    double total = 0;
-    for (i64 first = 0; first < width; first += 256) {
-        float sum = 0;
-        i64 stop = least(first + 256, width);
-#pragma omp simd reduction(+ : sum)
-        for (i64 i = first; i < stop; i++) sum += a[i] * b[i] * (c ? c[i] : 1);
-        total += sum;
-    }
-    return total / width;
-}
-
 void add_norm(int threads, float *stream, float *normed, float *inverse_rms, const float *branch,
               const float *residual, const float *weight, i64 rows, i64 sample_rows, i64 width,
               double eps, Mask mask) {
@@ -88,9 +74,5 @@ void add_norm_backward(int threads, float *d_residual, float *d_branch, float *d
                      row % sample_rows * width, mask, &drawn);
         }
     }
-    for (i64 i = 0; i < width; i++) {
-        double total = 0;
-        for (i64 c = 0; c < chunks; c++) total += shares[c * width + i];
-        d_weight[i] = total;
-    }
+    add_shares(d_weight, shares, chunks, width);
 }

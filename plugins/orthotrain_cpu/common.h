@@ -1,4 +1,4 @@
-// What the kernels share: a strided view, mask version 1 (docs/masks.md) and an exponential.
+// What the kernels share: a strided view, mask version 1 (docs/masks.md), an exponential and sums.
 #pragma once
 
 #include <math.h>
@@ -65,4 +65,27 @@ INLINE float decay(float x) {
     float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
     power.bits <<= 23;
     return x < -87 ? 0 : series * power.value;
+}
+
+// The mean of a * b * c, or of a * b. Short sums in fp32 are fast, and their total in fp64 is exact
+// enough at any width.
+INLINE float mean_product(const float *a, const float *b, const float *c, i64 width) {
+    double total = 0;
+    for (i64 first = 0; first < width; first += 256) {
+        float sum = 0;
+        i64 stop = least(first + 256, width);
+#pragma omp simd reduction(+ : sum)
+        for (i64 i = first; i < stop; i++) sum += a[i] * b[i] * (c ? c[i] : 1);
+        total += sum;
+    }
+    return total / width;
+}
+
+// Adds up the rows of `shares`, in an order that doesn't depend on the number of threads.
+INLINE void add_shares(float *d_weight, const float *shares, i64 chunks, i64 width) {
+    for (i64 i = 0; i < width; i++) {
+        double total = 0;
+        for (i64 c = 0; c < chunks; c++) total += shares[c * width + i];
+        d_weight[i] = total;
+    }
 }

@@ -1,4 +1,7 @@
-"""`ops.qkv_rope=native`: one product, whose q and k are then rotated where they lie."""
+"""`ops.qkv_rope=native`: one product, whose q and k are then rotated where they lie.
+
+Under QK-norm backward needs the product as it was, so q and k go to a second buffer.
+"""
 
 from typing import Any
 
@@ -8,6 +11,8 @@ from torch.nn.functional import linear
 
 from orthotrain import custom_op
 from orthotrain_cpu.calling import by_head, call, dense_rows
+
+CHUNK = 16  # tokens that add to one share of a norm's gradient
 
 
 def _split(packed: Tensor, *heads: int) -> tuple[Tensor, ...]:
@@ -20,21 +25,67 @@ def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, direction: float) 
 
 
 @custom_op("orthotrain_cpu::rotary_projection")
-def _project(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, turned: int, rest: int) -> Tensor:
-    packed = linear(x, weight).contiguous()
+def _project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, cos: Tensor, sin: Tensor, turned: int, rest: int
+) -> Tensor:
+    packed = linear(x, weight, bias).contiguous()
     q_and_k, _ = _split(packed, turned, rest)
     _rotate(q_and_k, q_and_k, cos, sin, 1.0)
     return packed
 
 
-@custom_op("orthotrain_cpu::unrotate_and_pack")
-def _pack(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+@custom_op("orthotrain_cpu::norm_and_rotate")
+def _norm_and_rotate(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+    x, out = dense_rows(x), _empty_heads(x)
+    vectors = weight.contiguous(), cos.contiguous(), sin.contiguous()
+    call("norm_and_rotate", by_head(out), by_head(x), *vectors, *x.shape[:3], cos.shape[1], eps)
+    return out
+
+
+def _unrotated(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     packed = _empty_packed(dq, dk)
     q, k, v = _split(packed, dq.shape[1], dk.shape[1], dv.shape[1])
     _rotate(q, dq, cos, sin, -1.0)
     _rotate(k, dk, cos, sin, -1.0)
     v.copy_(dv)
     return packed
+
+
+_pack = custom_op("orthotrain_cpu::unrotate_and_pack")(_unrotated)
+
+
+@custom_op("orthotrain_cpu::norm_and_rotate_backward")
+def _pack_through_norms(
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    packed: Tensor,
+    q_norm: Tensor,
+    k_norm: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `packed`, and those of the two norms' weights as the rows of a matrix."""
+    d_packed, (batch, _, tokens, dim) = _unrotated(dq, dk, dv, cos, sin), dq.shape
+    d_norms, counts = dq.new_empty((2, dim)), [x.shape[1] for x in (dq, dk, dv)]
+    parts = _split(d_packed, *counts), _split(packed.contiguous(), *counts)
+    for weight, d_weight, gradient, x in zip((q_norm, k_norm), d_norms, *parts, strict=False):
+        sums = d_weight, dq.new_zeros((-(-batch * tokens // CHUNK), dim))
+        inputs = by_head(x), weight.contiguous()
+        call("head_norm_backward", by_head(gradient), *sums, *inputs, *x.shape, CHUNK, eps)
+    return d_packed, d_norms
+
+
+@_norm_and_rotate.register_fake
+def _empty_heads(x: Tensor, *_: Any) -> Tensor:
+    batch, heads, tokens, dim = x.shape
+    return x.new_empty((batch, tokens, heads, dim)).transpose(1, 2)
+
+
+@_pack_through_norms.register_fake
+def _(dq: Tensor, dk: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_packed(dq, dk), dq.new_empty((2, dq.shape[3]))
 
 
 @_project.register_fake
@@ -50,22 +101,59 @@ def _empty_packed(dq: Tensor, dk: Tensor, *_: Any) -> Tensor:
 class _QkvRope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        heads: int,
+        kv_heads: int,
+        eps: float,
     ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x, weight, cos, sin)
-        packed = _project(x, weight, cos, sin, heads + kv_heads, kv_heads)
-        return _split(packed, heads, kv_heads, kv_heads)
+        ctx.has_bias, ctx.eps = bias is not None, eps
+        if q_norm is None:
+            ctx.save_for_backward(x, weight, cos, sin)
+            packed = _project(x, weight, bias, cos, sin, heads + kv_heads, kv_heads)
+            return _split(packed, heads, kv_heads, kv_heads)
+        packed = linear(x, weight, bias)
+        ctx.save_for_backward(x, weight, cos, sin, packed, q_norm, k_norm)
+        q, k, v = _split(packed, heads, kv_heads, kv_heads)
+        q, k = (
+            _norm_and_rotate(q, q_norm, cos, sin, eps),
+            _norm_and_rotate(k, k_norm, cos, sin, eps),
+        )
+        return q, k, v
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, cos, sin = ctx.saved_tensors
-        d_packed = _pack(dq, dk, dv, cos, sin)
-        return d_packed @ weight, d_packed.flatten(0, 1).T @ x.flatten(0, 1), *[None] * 4
+        x, weight, cos, sin, *normed = ctx.saved_tensors
+        if normed:
+            d_packed, (d_q_norm, d_k_norm) = _pack_through_norms(
+                dq, dk, dv, *normed, cos, sin, ctx.eps
+            )
+        else:
+            d_packed, d_q_norm, d_k_norm = _pack(dq, dk, dv, cos, sin), None, None
+        d_bias = d_packed.sum((0, 1)) if ctx.has_bias else None
+        dx, d_weight = d_packed @ weight, d_packed.flatten(0, 1).T @ x.flatten(0, 1)
+        return dx, d_weight, d_bias, d_q_norm, d_k_norm, *[None] * 5
 
 
 def qkv_rope(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    heads: int,
+    kv_heads: int,
+    bias: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = x, weight.float(), cos.float(), sin.float()
-    q, k, v = _QkvRope.apply(*inputs, heads, kv_heads)  # type: ignore[no-untyped-call]
+    floats = [w if w is None else w.float() for w in (weight, bias, q_norm, k_norm, cos, sin)]
+    q, k, v = _QkvRope.apply(x, *floats, heads, kv_heads, eps)  # type: ignore[no-untyped-call]
     return q, k, v

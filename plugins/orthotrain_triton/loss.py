@@ -3,6 +3,7 @@
 So forward does all three matrix products, and backward only scales their results.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -27,41 +28,67 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0, where the quotient would cancel, a series keeps fp32's precision."""
+    decay, square = _exp(-2 * tl.abs(x)), x * x
+    quotient = tl.fdiv(1 - decay, 1 + decay)
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    return tl.where(square < 1 / 16, x + x * square * series, tl.where(x < 0, -quotient, quotient))
+
+
+@triton.jit
+def _capped(logits: tl.tensor, cap: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """The logits under the cap, if there is one, and its slope. Padding stays at -inf."""
+    logits, slope = logits.to(tl.float32), 1.0
+    if cap is not None:
+        tanh = _tanh(logits * (1 / cap))
+        logits, slope = tl.where(real, cap * tanh, float("-inf")), 1 - tanh * tanh
+    return logits, slope
+
+
+@triton.jit
 def _cross_entropy_kernel(
     logits: tl.tensor,  # (tokens, padded), with -inf past the vocabulary
     targets: tl.tensor,
     losses: tl.tensor,
     vocabulary: tl.tensor,
     padded: tl.tensor,
+    cap: tl.tensor,
+    z_loss: tl.tensor,
     gain: tl.tensor,  # 0 if no gradient is wanted
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     row, target = logits + token.to(tl.int64) * padded, tl.load(targets + token)
     counts, known = target != -100, (target >= 0) & (target < vocabulary)
-    chosen = tl.load(row + target, known, float("nan")).to(tl.float32)
+    chosen, chosen_slope = _capped(tl.load(row + target, known, float("nan")), cap, True)
 
     # Each thread keeps a running softmax of its own, so the loop needs no barrier.
     within = 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
     tops, totals = tl.full((BLOCK // 8,), -3e38, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
     for first in range(0, padded, BLOCK):
-        x = tl.load(row + first + within, first + within < padded, float("-inf")).to(tl.float32)
+        column = first + within
+        x = tl.load(row + column, column < padded, float("-inf"))
+        x, _ = _capped(x, cap, column < vocabulary)
         new_tops = tl.maximum(tops, tl.max(x, 1))
         totals = totals * _exp(tops - new_tops) + tl.sum(_exp(x - new_tops[:, None]), 1)
         tops = new_tops
     top = tl.max(tops)
     total = tl.sum(totals * _exp(tops - top))
-    tl.store(losses + token, tl.where(counts, top - chosen + tl.log(total), 0.0))
+    logsumexp = top + tl.log(total)
+    loss = top - chosen + tl.log(total) + z_loss * logsumexp * logsumexp
+    tl.store(losses + token, tl.where(counts, loss, 0.0))
 
     if gain != 0:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-        share, blocks = tl.where(counts, gain / total, 0.0), tl.cdiv(padded, BLOCK)
+        share = tl.where(counts, gain * (1 + 2 * z_loss * logsumexp) / total, 0.0)
+        blocks = tl.cdiv(padded, BLOCK)
         for done in range(blocks):
             column = (blocks - 1 - done) * BLOCK + within  # backwards, while the cache has them
-            x = tl.load(row + column, column < padded).to(tl.float32)
-            tl.store(row + column, _exp(x - top) * share, column < padded)
+            x, slope = _capped(tl.load(row + column, column < padded), cap, column < vocabulary)
+            tl.store(row + column, _exp(x - top) * share * slope, column < padded)
         tl.debug_barrier()
-        tl.store(row + target, _exp(chosen - top) * share - gain, known)
+        tl.store(row + target, (_exp(chosen - top) * share - gain) * chosen_slope, known)
 
 
 def chunk_tokens(tokens: int, row_bytes: int) -> int:
@@ -70,12 +97,19 @@ def chunk_tokens(tokens: int, row_bytes: int) -> int:
     return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
 
 
+def _gain(cap: float | None, z_loss: float) -> float:
+    """GAIN, halved until a z-loss can't carry any logit's gradient out of fp16's range."""
+    largest = torch.finfo(torch.float16).max
+    logsumexp = min(cap or largest, largest) + 32  # for any vocabulary below e³²
+    return min(GAIN, 2.0 ** math.floor(math.log2(largest / (2 + 2 * z_loss * logsumexp))))
+
+
 @custom_op("orthotrain_triton::loss")
 def _loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, gain: float, cap: float | None, z_loss: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, and GAIN times its gradients in fp32."""
-    _, d_hidden, d_weight = _outputs(hidden, weight, targets, with_gradients)
+    """The summed loss, and `gain` times its gradients in fp32. A gain of 0 leaves them out."""
+    _, d_hidden, d_weight = _outputs(hidden, weight, targets, gain)
     tokens, vocabulary = len(hidden), len(weight)
     weight = weight.to(hidden.dtype)
     if vocabulary % 16:  # rows of logits that start off a boundary would slow every product
@@ -94,10 +128,10 @@ def _loss(
             (len(logits),),
             logits,
             *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
-            *(GAIN if with_gradients else 0.0, block),
+            *(cap, z_loss, gain, block),
             num_warps=max(1, WARPS * block // BLOCK),
         )
-        if with_gradients:
+        if gain:
             multiply_into(d_hidden[rows], logits, weight)
             multiply_into(d_weight, logits[:, :vocabulary].T, hidden[rows], add=first > 0)
     return losses.sum(), d_hidden, d_weight
@@ -105,31 +139,38 @@ def _loss(
 
 @_loss.register_fake
 def _outputs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradients: bool
+    hidden: Tensor, weight: Tensor, targets: Tensor, gain: float, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shapes = [x.shape if with_gradients else (0,) for x in (hidden, weight)]
+    shapes = [x.shape if gain else (0,) for x in (hidden, weight)]
     loss, d_hidden, d_weight = (hidden.new_empty(s, dtype=torch.float32) for s in [(), *shapes])
     return loss, d_hidden, d_weight
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.dtypes = inputs[0].dtype, inputs[1].dtype
+    ctx.dtypes, ctx.gain = (inputs[0].dtype, inputs[1].dtype), inputs[3]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill a weight's worth of zeros
     ctx.save_for_backward(*output[1:])
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    factor, pairs = grad / GAIN, zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-    return *((gradient * factor).to(dtype) for gradient, dtype in pairs), None, None
+    factor, pairs = grad / ctx.gain, zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    return *((gradient * factor).to(dtype) for gradient, dtype in pairs), *[None] * 4
 
 
 _loss.register_autograd(_differentiate, setup_context=_save)
 
 
-def loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    cap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
     """A target outside the vocabulary makes the loss NaN: refusing it would stall the device."""
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    rows = hidden.reshape(-1, hidden.shape[-1])
-    total: Tensor = _loss(rows, weight, targets.flatten(), with_gradients)[0]
+    rows, gain = hidden.reshape(-1, hidden.shape[-1]), _gain(cap, z_loss) if with_gradients else 0.0
+    total: Tensor = _loss(rows, weight, targets.flatten(), gain, cap, z_loss)[0]
     return total

@@ -223,10 +223,16 @@ def backward(
         *(int(bias), width, block, plan.rows, plan.stages),
         num_warps=plan.warps,
     )
+    return dx, d_branch, sum_rows(partial_sums)
+
+
+def sum_rows(partial_sums: Tensor) -> Tensor:
+    """The sum of a dense fp32 tensor over its first axis, always in the same order."""
     sums = partial_sums.new_empty(partial_sums.shape[1:])
+    sizes = len(partial_sums), sums.numel(), 8
     grid = (triton.cdiv(sums.numel(), 8),)
-    launch(_sum_rows_kernel, grid, x, partial_sums, sums, programs, sums.numel(), 8, num_warps=8)
-    return dx, d_branch, sums
+    launch(_sum_rows_kernel, grid, sums, partial_sums, sums, *sizes, num_warps=8)
+    return sums
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:

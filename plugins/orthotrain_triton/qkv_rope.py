@@ -1,4 +1,7 @@
-"""`ops.qkv_rope=fused`: q, k and v stay in the one buffer that their projection wrote."""
+"""`ops.qkv_rope=fused`: q, k and v stay in the one buffer that their projection wrote.
+
+Under QK-norm backward needs that buffer as it was, so q and k go to a second one.
+"""
 
 from typing import Any
 
@@ -7,21 +10,24 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from orthotrain import custom_op
+from orthotrain_triton import qk_norm
 from orthotrain_triton.products import weight_gradient
+from orthotrain_triton.qk_norm import split
 from orthotrain_triton.rope import turn
-
-
-def _split(packed: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
-    by_head = packed.unflatten(-1, (heads + 2 * kv_heads, -1)).transpose(1, 2)
-    return tuple(by_head.split([heads, kv_heads, kv_heads], dim=1))
 
 
 @custom_op("orthotrain_triton::rotary_projection")
 def _project(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    heads: int,
+    kv_heads: int,
 ) -> Tensor:
-    packed = linear(x, weight).contiguous()
-    q, k, _ = _split(packed, heads, kv_heads)
+    packed = linear(x, weight, bias).contiguous()
+    q, k, _ = split(packed, heads, kv_heads)
     turn((q, k), (q, k), cos, sin, 1.0)
     return packed
 
@@ -29,7 +35,7 @@ def _project(
 @custom_op("orthotrain_triton::unrotate_and_pack")
 def _pack(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     packed = _empty_packed(dq, dk)
-    turn((dq, dk, dv), _split(packed, dq.shape[1], dk.shape[1]), cos, sin, -1.0)
+    turn((dq, dk, dv), split(packed, dq.shape[1], dk.shape[1]), cos, sin, -1.0)
     return packed
 
 
@@ -47,21 +53,56 @@ def _empty_packed(dq: Tensor, dk: Tensor, *_: Any) -> Tensor:
 class _QkvRope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        heads: int,
+        kv_heads: int,
+        eps: float,
     ) -> tuple[Tensor, ...]:
-        ctx.weight_dtype, cast = weight.dtype, weight.to(x.dtype)
-        ctx.save_for_backward(x, cast, cos, sin)
-        return _split(_project(x, cast, cos, sin, heads, kv_heads), heads, kv_heads)
+        ctx.weight_dtype, ctx.has_bias, ctx.eps = weight.dtype, bias is not None, eps
+        cast, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        if q_norm is None:
+            ctx.save_for_backward(x, cast, cos, sin)
+            return split(_project(x, cast, bias, cos, sin, heads, kv_heads), heads, kv_heads)
+        packed = linear(x, cast, bias)
+        ctx.save_for_backward(x, cast, cos, sin, packed, q_norm, k_norm)
+        q, k = qk_norm.forward(packed, q_norm, k_norm, cos, sin, heads, kv_heads, eps)
+        return q, k, split(packed, heads, kv_heads)[2]
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
-        x, cast, cos, sin = ctx.saved_tensors
-        d_packed = _pack(dq, dk, dv, cos, sin)
-        return d_packed @ cast, weight_gradient(d_packed, x, ctx.weight_dtype), *[None] * 4
+        """Autograd casts each vector's fp32 gradient to that vector's dtype."""
+        x, cast, cos, sin, *normed = ctx.saved_tensors
+        if normed:
+            d_packed, (d_q_norm, d_k_norm) = qk_norm.backward(
+                dq, dk, dv, *normed, cos, sin, ctx.eps
+            )
+        else:
+            d_packed, d_q_norm, d_k_norm = _pack(dq, dk, dv, cos, sin), None, None
+        d_bias = d_packed.sum((0, 1), dtype=torch.float32) if ctx.has_bias else None
+        dx, d_weight = d_packed @ cast, weight_gradient(d_packed, x, ctx.weight_dtype)
+        return dx, d_weight, d_bias, d_q_norm, d_k_norm, *[None] * 5
 
 
 def qkv_rope(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, heads: int, kv_heads: int
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    heads: int,
+    kv_heads: int,
+    bias: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _QkvRope.apply(x, weight, cos, sin, heads, kv_heads)  # type: ignore[no-untyped-call]
+    tensors = x, weight, bias, q_norm, k_norm, cos, sin
+    q, k, v = _QkvRope.apply(*tensors, heads, kv_heads, eps)  # type: ignore[no-untyped-call]
     return q, k, v

@@ -558,6 +558,127 @@ def recompute_outside_autocast(block, *args):
     return _Rerun.apply(block, lambda x: x, *args)
 
 
+# The decoder's options
+
+
+def _loss_with(change=None, *, counted=True, padding=0):
+    """A loss in which `change(logits, cap)` takes the place of the cap."""
+
+    def loss(hidden, weight, targets, *, cap=None, z_loss=0.0):
+        logits = pad(linear(hidden, weight).flatten(0, -2), (0, padding), value=-1e30)
+        if cap:
+            logits = change(logits, cap) if change else cap * torch.tanh(logits / cap)
+        targets, sums = targets.flatten(), logits.logsumexp(1)
+        total = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        return total + z_loss * (sums**2 * (targets >= 0 if counted else 1)).sum()
+
+    return loss
+
+
+def _straight_through(logits, cap):
+    return logits + (cap * torch.tanh(logits / cap) - logits).detach()
+
+
+def _tanh_by_a_sigmoid(logits, cap):
+    return cap * (2 * torch.sigmoid(2 * logits / cap) - 1)
+
+
+def _tanh_by_exp(logits, cap):
+    grown = torch.exp(2 * logits / cap)
+    return cap * (grown - 1) / (grown + 1)
+
+
+KERNEL_FAULTS |= {
+    "cap_has_no_slope": Fault("loss", _loss_with(_straight_through), "cap"),
+    "tanh_cancels": Fault("loss", _loss_with(_tanh_by_a_sigmoid), "cap-far-away"),
+    "tanh_overflows": Fault("loss", _loss_with(_tanh_by_exp), "cap-saturated"),
+    "padding_is_capped_too": Fault("loss", _loss_with(padding=15), "cap-one-past-a-tile"),
+    "z_loss_counts_ignored_targets": Fault("loss", _loss_with(counted=False), "z-loss"),
+}
+
+
+@fault("loss", "cap-and-z-loss")
+def z_loss_comes_before_the_cap(hidden, weight, targets, *, cap=None, z_loss=0.0):
+    plain = functools.partial(right["loss"], hidden, weight, targets)
+    return plain(cap=cap) + plain(z_loss=z_loss) - plain()
+
+
+@fault("loss", "z-loss")
+def z_loss_has_no_gradient(hidden, weight, targets, *, z_loss=0.0):
+    plain = functools.partial(right["loss"], hidden, weight, targets)
+    return plain() + (plain(z_loss=z_loss) - plain()).detach()
+
+
+@fault("loss", "z-loss-large-logits", "fp16")
+def z_loss_overflows_a_fixed_gain(hidden, weight, targets, *, z_loss=0.0):
+    logits = linear(hidden, weight.to(hidden.dtype))
+    logits = in_backward(logits, lambda g: g / 3 * 4096 / 4096 * 3)
+    return right["loss"](logits, torch.eye(len(weight)), targets, z_loss=z_loss)
+
+
+@fault("mlp", "geglu")
+def gelu_is_exact(x, gate_up, down, *, activation="swiglu"):
+    gate, up = linear(x, gate_up).chunk(2, dim=-1)
+    return linear(gelu(gate) * up, down)
+
+
+@fault("mlp", "relu2")
+def negative_values_keep_their_slope(x, gate_up, down, *, activation="swiglu"):
+    up = linear(x, gate_up)
+    return linear(up**2 + (up.relu() ** 2 - up**2).detach(), down)
+
+
+@fault("rope", "scaled-tables")
+def backward_inverts_the_turn(q, k, cos, sin):
+    q, k = (in_backward(x, lambda g: g / (cos**2 + sin**2).mean()) for x in (q, k))
+    return right["rope"](q, k, cos, sin)
+
+
+def _qkv_rope_with(change):
+    """A qkv_rope whose keywords are updated with what `change(keywords)` returns."""
+
+    def qkv_rope(
+        x, weight, cos, sin, *, heads, kv_heads, bias=None, q_norm=None, k_norm=None, eps=1e-5
+    ):
+        given = {"bias": bias, "q_norm": q_norm, "k_norm": k_norm, "eps": eps}
+        given |= change(SimpleNamespace(**given))
+        tensors = x, weight, cos, sin
+        return right["qkv_rope"](*tensors, heads=heads, kv_heads=kv_heads, ops=_PARTS, **given)
+
+    return qkv_rope
+
+
+def _no_bias_for_v(given):
+    return {"bias": pad(given.bias[:-64], (0, 64))}
+
+
+def _k_norm_learns_only_beside_q_norm(given):
+    return {} if given.q_norm.requires_grad else {"k_norm": given.k_norm.detach()}
+
+
+def _divided_by_the_weight(given):
+    return {"q_norm": in_backward(given.q_norm, lambda g: g * given.q_norm / given.q_norm)}
+
+
+KERNEL_FAULTS |= {
+    name: Fault("qkv_rope", _qkv_rope_with(change), case)
+    for name, change, case in [
+        ("v_has_no_bias", _no_bias_for_v, "bias"),
+        ("k_takes_the_norm_of_q", lambda given: {"k_norm": given.q_norm}, "qk-norm"),
+        ("qk_norm_ignores_eps", lambda given: {"eps": 1e-5}, "qk-norm-and-bias"),
+        ("qk_norm_has_another_eps", lambda given: {"eps": 1e-6}, "qk-norm-small-values"),
+        ("qk_norm_divides_by_its_weight", _divided_by_the_weight, "qk-norm-signed-weights"),
+        ("k_norm_frozen_with_q", _k_norm_learns_only_beside_q_norm, "qk-norm-and-bias.each-frozen"),
+    ]
+}
+
+
+@fault("qkv_rope", "qk-norm")
+def norm_comes_after_the_turn(x, weight, cos, sin, *, heads, kv_heads, q_norm=None, k_norm=None):
+    q, k, v = right["qkv_rope"](x, weight, cos, sin, heads=heads, kv_heads=kv_heads, ops=_PARTS)
+    return right["rmsnorm"](q, q_norm), right["rmsnorm"](k, k_norm), v
+
+
 # Faults that no implementation shows alone
 
 

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
 from torch.utils.checkpoint import checkpoint
 
 from orthotrain import BUILT_IN_OPS, Implementation, attention_keep_mask, keep_mask, keep_scale
@@ -68,15 +68,17 @@ def swiglu(gate, up):
     return silu(gate) * up
 
 
-def loss(hidden, weight, targets):
+def loss(hidden, weight, targets, *, cap=None, z_loss=0.0):
     """In chunks, through a log-sum-exp, with logits that stay in fp32."""
     total, weight = 0, weight.to(hidden.dtype).float()
     for rows, wanted in zip(
         hidden.flatten(0, -2).split(50), targets.flatten().split(50), strict=True
     ):
         logits = linear(rows.float(), weight)
+        logits = torch.tanh(logits * (1 / cap)) * cap if cap else logits
         picked = logits.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
-        total = total + ((logits.logsumexp(1) - picked) * (wanted >= 0)).sum()
+        sums = logits.logsumexp(1)
+        total = total + ((sums - picked + z_loss * sums * sums) * (wanted >= 0)).sum()
     return total
 
 
@@ -86,10 +88,15 @@ def add_norm(branch, residual, weight, *, eps=1e-5, p=0.0, key=None):
     return stream.to(branch.dtype), rmsnorm(stream, weight, eps=eps).to(branch.dtype)
 
 
-def qkv_rope(x, weight, cos, sin, *, heads, kv_heads):
+def qkv_rope(
+    x, weight, cos, sin, *, heads, kv_heads, bias=None, q_norm=None, k_norm=None, eps=1e-5
+):
     """Rounds once, at the end."""
-    packed = linear(x.float(), weight.float()).unflatten(-1, (heads + 2 * kv_heads, -1))
+    packed = linear(x.float(), weight.float()) + (0 if bias is None else bias)
+    packed = packed.unflatten(-1, (heads + 2 * kv_heads, -1))
     q, k, v = packed.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
+    if q_norm is not None:
+        q, k = rmsnorm(q, q_norm, eps=eps), rmsnorm(k, k_norm, eps=eps)
     return tuple(y.to(x.dtype) for y in (*rope(q, k, cos, sin), v))
 
 
@@ -99,9 +106,13 @@ def embedding(tokens, weight, *, dtype):
     return rows.to(dtype).reshape(*tokens.shape, weight.shape[1])
 
 
-def mlp(x, gate_up, down):
+def mlp(x, gate_up, down, *, activation="swiglu"):
+    if activation == "relu2":
+        up = linear(x, gate_up.to(x.dtype))
+        return linear(up.relu() * up, down.to(x.dtype))
     gate, up = (linear(x, half.to(x.dtype)) for half in gate_up.chunk(2))
-    return linear(swiglu(gate, up), down.to(x.dtype))
+    hidden = swiglu(gate, up) if activation == "swiglu" else gelu(gate, approximate="tanh") * up
+    return linear(hidden, down.to(x.dtype))
 
 
 def recompute(block, *args):

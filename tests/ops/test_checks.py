@@ -12,6 +12,7 @@ from orthotrain.registry import default_registry
 
 KEY = DropoutKey(0)
 X, HEADS, TABLE = ones(2, 8), ones(1, 2, 3, 8), ones(3, 4)
+PROJECTION = ones(1, 3, 8), ones(24, 8), TABLE, TABLE
 FP8 = X.to(torch.float8_e4m3fn)
 
 BAD_CALLS = [
@@ -65,7 +66,14 @@ BAD_CALLS = [
     ("add_norm", Call(X, X[:1], ones(8)), "branch and residual"),
     ("add_norm", Call(X, X, ones(8), p=0.1), "needs key="),
     ("qkv_rope", Call(ones(1, 3, 8), ones(25, 8), TABLE, TABLE, heads=1, kv_heads=1), "even dim"),
+    ("qkv_rope", Call(*PROJECTION, heads=1, kv_heads=1, bias=ones(8)), "a bias for each row"),
+    ("qkv_rope", Call(*PROJECTION, heads=1, kv_heads=1, q_norm=ones(8)), "both q_norm and k_norm"),
+    ("qkv_rope", Call(*PROJECTION, heads=1, kv_heads=1, q_norm=X, k_norm=X), r"as \(dim,\)"),
     ("mlp", Call(X, ones(5, 8), ones(8, 3)), "gate_up as"),
+    ("mlp", Call(X, ones(6, 8), ones(8, 3), activation="relu2"), r"gate_up as \(hidden, width"),
+    ("mlp", Call(X, ones(6, 8), ones(8, 3), activation="gelu"), "swiglu, geglu, relu2"),
+    *(("loss", Call(X, X, ones(2).long(), cap=x), "cap above 0") for x in (0, math.inf, math.nan)),
+    *(("loss", Call(X, X, ones(2).long(), z_loss=x), "at least 0") for x in (-1, math.nan)),
 ]
 
 

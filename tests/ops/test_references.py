@@ -7,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 import orthotrain
-from orthotrain import BUILT_IN_OPS, DropoutKey, Inputs
+from orthotrain import BUILT_IN_OPS, Call, DropoutKey, Inputs
 
 KEY = DropoutKey(7, 2, 1)
 
@@ -22,7 +22,7 @@ def _seeded():
 
 
 def assert_same(op, built_in, *args, **kwargs):
-    leaves = [x for x in args if x.requires_grad]
+    leaves = [x for x in Call(*args, **kwargs).tensors() if x.requires_grad]
     results = []
     for y in orthotrain.implementation(op, "composed")(*args, **kwargs), built_in(*args):
         flat = torch.cat([part.flatten() for part in (y if isinstance(y, tuple) else [y])])
@@ -106,6 +106,19 @@ def test_qkv_rope():
     )
 
 
+def test_qkv_rope_adds_its_bias_and_then_normalises_and_then_turns():
+    options = {"bias": normal(32), "q_norm": normal(8), "k_norm": normal(8), "eps": 0.1}
+
+    def built_in(x, weight, cos, sin):
+        packed = (x @ weight.T + options["bias"]).view(2, 5, 4, 8).transpose(1, 2)
+        q = functional.rms_norm(packed[:, :2], (8,), options["q_norm"], eps=0.1)
+        k = functional.rms_norm(packed[:, 2:3], (8,), options["k_norm"], eps=0.1)
+        return turned(q, cos, sin), turned(k, cos, sin), packed[:, 3:]
+
+    arguments = normal(2, 5, 6), normal(32, 6), *(1.2 * table for table in tables())
+    assert_same("qkv_rope", built_in, *arguments, heads=2, kv_heads=1, **options)
+
+
 def gated(gate, up):
     return functional.glu(torch.cat((gate * up, gate), -1))
 
@@ -118,12 +131,35 @@ def test_swiglu_and_mlp():
     assert_same("mlp", built_in, normal(3, 7), normal(8, 7), normal(7, 4))
 
 
+def test_the_other_activations():
+    def geglu(x, gate_up, down):
+        gate, up = x @ gate_up[:4].T, x @ gate_up[4:].T
+        bent = torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))
+        return (gate * (1 + bent) / 2 * up) @ down.T
+
+    def relu2(x, up, down):
+        return (x @ up.T).clamp(min=0) ** 2 @ down.T
+
+    assert_same("mlp", geglu, normal(3, 7), normal(8, 7), normal(7, 4), activation="geglu")
+    assert_same("mlp", relu2, normal(3, 7), normal(4, 7), normal(7, 4), activation="relu2")
+
+
 def test_add_norm():
     def built_in(branch, residual, weight):
         stream = residual + 2 * branch * orthotrain.keep_mask((3, 7), p=0.5, key=KEY)
         return stream, functional.rms_norm(stream, (7,), weight, eps=1e-5)
 
     assert_same("add_norm", built_in, normal(3, 7), normal(3, 7), normal(7), p=0.5, key=KEY)
+
+
+def test_the_z_loss_is_of_the_capped_logits_of_the_targets_that_count():
+    def built_in(hidden, weight, targets):
+        logits = 2 * torch.tanh(hidden[[0, 2]] @ weight.T / 2)
+        sums = logits.exp().sum(1).log()
+        return (sums + 0.3 * sums**2).sum() - logits[0, 1] - logits[1, 4]
+
+    targets = torch.tensor([1, -100, 4])
+    assert_same("loss", built_in, normal(3, 7), normal(5, 7), targets, cap=2.0, z_loss=0.3)
 
 
 def test_loss():

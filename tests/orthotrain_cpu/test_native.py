@@ -8,18 +8,19 @@ from orthotrain import BUILT_IN_OPS, Declined, Inputs, ModelConfig, UsageError, 
 from orthotrain_cpu import building
 
 CASES = {"attention": "dropout", "add_norm": "one-past-a-tile", "qkv_rope": "odd", "mlp": "odd"}
-each_op = pytest.mark.parametrize("op", CASES)
+OPTIONS = [("qkv_rope", "qk-norm-odd"), ("mlp", "geglu"), ("mlp", "relu2")]
+each_op = pytest.mark.parametrize(("op", "case"), [*CASES.items(), *OPTIONS])
 
 
-def call_of(op):
-    case = next(case for case in BUILT_IN_OPS[op].cases() if case.name == CASES[op])
+def call_of(op, name):
+    case = next(case for case in BUILT_IN_OPS[op].cases() if case.name == name)
     return case.make(Inputs(torch.device("cpu"), torch.float32))
 
 
 def results(function, call):
     outputs = function(*call.args, **call.kwargs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    leaves = [x for x in call.args if x.requires_grad]
+    leaves = [x for x in call.tensors() if x.requires_grad]
     return *outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), leaves)
 
 
@@ -35,33 +36,33 @@ class Recorder(TorchDispatchMode):
 
 
 @each_op
-def test_both_operators_pass_opcheck(op):
+def test_every_operator_passes_opcheck(op, case):
     with Recorder() as recorder:
-        results(implementation(op, "native"), call_of(op))
-    assert len(recorder.calls) == 2
+        results(implementation(op, "native"), call_of(op, case))
+    assert len({operator for operator, _ in recorder.calls}) == 2
     for operator, args in recorder.calls:
         assert set(torch.library.opcheck(operator, tuple(args)).values()) == {"SUCCESS"}
 
 
 @each_op
-def test_compiled_whole_it_gives_the_same_results(op):
+def test_compiled_whole_it_gives_the_same_results(op, case):
     torch.compiler.reset()
-    native, call = implementation(op, "native"), call_of(op)
+    native, call = implementation(op, "native"), call_of(op, case)
     compiled = torch.compile(native, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(results(compiled, call), results(native, call))
 
 
 @each_op
-def test_a_second_derivative_is_refused_rather_than_wrong(op):
-    call = call_of(op)
+def test_a_second_derivative_is_refused_rather_than_wrong(op, case):
+    call = call_of(op, case)
     total = sum(y.square().sum() for y in implementation(op, "native")(*call.args, **call.kwargs))
     with pytest.raises(UsageError, match="second derivative"):
         torch.autograd.grad(total, call.args[0], create_graph=True)
 
 
 @each_op
-def test_the_kernels_give_the_same_bits_on_any_number_of_threads(op, monkeypatch):
-    native, call, runs = implementation(op, "native"), call_of(op), []
+def test_the_kernels_give_the_same_bits_on_any_number_of_threads(op, case, monkeypatch):
+    native, call, runs = implementation(op, "native"), call_of(op, case), []
     for threads in 1, 3:  # for the kernels alone: PyTorch's own products promise no such thing
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         runs.append(results(native, call))
@@ -69,8 +70,8 @@ def test_the_kernels_give_the_same_bits_on_any_number_of_threads(op, monkeypatch
 
 
 @each_op
-def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference(op):
-    call = call_of(op)
+def test_nan_reaches_the_outputs_that_it_reaches_in_the_reference(op, case):
+    call = call_of(op, case)
     call.args[0].detach()[1, 2] = torch.nan
     got, want = (results(implementation(op, name), call)[0] for name in ("native", "composed"))
     assert want.isnan().any()

@@ -29,6 +29,20 @@ def call_of(op, draw, key=KEY):
 OPS = [op for op in BUILT_IN_OPS if op != "recompute"]
 
 
+def with_options(op, draw):
+    """The op's call, with the later arguments that take it through other kernels."""
+    call, w = call_of(op, draw), draw.weight
+    call.kwargs |= {
+        "loss": {"cap": 5.0, "z_loss": 0.05},
+        "mlp": {"activation": "geglu"},
+        "qkv_rope": {"bias": w(64), "q_norm": w(16), "k_norm": w(16)},
+    }[op]
+    return call
+
+
+WITH_OPTIONS = ["loss", "mlp", "qkv_rope"]
+
+
 def results(function, call):
     """The outputs and the gradients, for upstream gradients that depend on the place alone."""
     outputs = function(*call.args, **call.kwargs)
@@ -36,5 +50,5 @@ def results(function, call):
     upstream = [
         torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view(y.shape) for y in outputs
     ]
-    inputs = [x for x in call.args if x.requires_grad]
+    inputs = [x for x in call.tensors() if x.requires_grad]
     return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, inputs, upstream)]

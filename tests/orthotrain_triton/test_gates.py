@@ -25,7 +25,15 @@ CHOSEN = {
         ("fp16", "dropout-more-queries"),
         ("fp16", "dropout-all"),
     ],
-    "loss": [("fp32", "half-ignored"), ("fp32", "large-logits"), ("fp16", "narrow-weights")],
+    "loss": [
+        ("fp32", "half-ignored"),
+        ("fp32", "large-logits"),
+        ("fp16", "narrow-weights"),
+        ("fp32", "cap-far-away"),
+        ("fp32", "cap-saturated"),
+        ("fp32", "cap-one-past-a-tile"),
+        ("fp16", "z-loss-large-logits"),
+    ],
 }
 
 
@@ -61,3 +69,9 @@ def test_values_and_gradients(gate, op, precision, case):
 def test_other_manners_of_calling_in_fp16(gate, op, manner):
     """Between them, the two layouts give every tensor strides that aren't dense."""
     gate(op, "fp16", f"{next(iter(BUILT_IN_OPS[op].cases())).name}.{manner}")
+
+
+@pytest.mark.parametrize("manner", ["layouts-[12]", "summed"])
+@pytest.mark.parametrize(("op", "case"), [("qkv_rope", "qk-norm-and-bias"), ("mlp", "relu2")])
+def test_other_manners_of_calling_with_options(gate, op, case, manner):
+    gate(op, "fp16", f"{case}.{manner}")

@@ -6,7 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain import DropoutKey, Inputs
 from orthotrain.training.graphs import Graphed
-from tests.orthotrain_triton.calls import OPS, call_of, results
+from tests.orthotrain_triton.calls import OPS, WITH_OPTIONS, call_of, results, with_options
+
+each_call = pytest.mark.parametrize(
+    ("op", "make"), [(op, call_of) for op in OPS] + [(op, with_options) for op in WITH_OPTIONS]
+)
 
 
 @pytest.fixture
@@ -25,11 +29,11 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_every_operator_passes_opcheck(op, kernel, draw):
+@each_call
+def test_every_operator_passes_opcheck(op, make, kernel, draw):
     function = kernel(op)
     with Recorder() as recorder:
-        results(function, call_of(op, draw))
+        results(function, make(op, draw))
     assert recorder.calls
     for index, (operator, args) in enumerate(recorder.calls):
         # Only an op's first operator is differentiated, and a fusion does even that by itself.
@@ -38,12 +42,12 @@ def test_every_operator_passes_opcheck(op, kernel, draw):
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_compiled_whole_it_gives_the_same_results(op, kernel, draw):
+@each_call
+def test_compiled_whole_it_gives_the_same_results(op, make, kernel, draw):
     torch.compiler.reset()
     backend = "inductor" if draw.device.type == "cuda" else "aot_eager"
     compiled = torch.compile(kernel(op), fullgraph=True, backend=backend)
-    call = call_of(op, draw)
+    call = make(op, draw)
     torch.testing.assert_close(results(compiled, call), results(kernel(op), call))
 
 

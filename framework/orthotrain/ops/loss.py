@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,9 +74,9 @@ def check(
     return Request(hidden.device, hidden.dtype, width=hidden.shape[-1])
 
 
-def _call(draw: Inputs, *, tokens: int, width: int, vocabulary: int) -> Call:
+def _call(draw: Inputs, *, tokens: int, width: int, vocabulary: int, **options: Any) -> Call:
     hidden, weight = draw.activation(tokens, width), draw.weight(vocabulary, width, std=width**-0.5)
-    return Call(hidden, weight, draw.integers(tokens, below=vocabulary))
+    return Call(hidden, weight, draw.integers(tokens, below=vocabulary), **options)
 
 
 def _awkward(
@@ -88,6 +89,7 @@ def _awkward(
     std: float = 1.0,
     logit_shift: float = 0.0,
     narrow: bool = False,
+    **options: Any,
 ) -> Call:
     hidden = draw.activation(*shape, std=std)
     weight = draw.weight(vocabulary, shape[-1], std=shape[-1] ** -0.5, narrow=narrow)
@@ -98,7 +100,7 @@ def _awkward(
     if ignore_every:
         targets.view(-1)[ignore_every - 1 :: ignore_every] = IGNORED_TARGET
     targets.view(-1)[:ignore_first] = IGNORED_TARGET
-    return Call(hidden, weight, targets)
+    return Call(hidden, weight, targets, **options)
 
 
 def _late_peak(draw: Inputs) -> Call:
@@ -131,6 +133,26 @@ def cases() -> Iterator[Case]:
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
     both = partial(_awkward, shape=(4099, 64), vocabulary=16385, ignore_every=7)
     yield Case("many-tokens-and-classes", both, size="large")
+    yield from _cases_with_options()
+
+
+def _cases_with_options() -> Iterator[Case]:
+    few = partial(_awkward, shape=(2, 9, 24), ignore_every=4, std=3)
+    both = partial(few, cap=5.0, z_loss=0.05)
+    yield Case("cap", partial(few, cap=5.0))
+    yield Case("z-loss", partial(few, z_loss=0.05))
+    yield Case("cap-and-z-loss", both, varied=True)
+    yield Case("cap-saturated", partial(few, std=200, cap=2.0))  # exp() overflows inside tanh
+    yield Case("cap-far-away", partial(few, cap=1e5))  # a tanh made of exp() cancels near 0
+    # Padding at -inf comes out of the cap level with the real logits.
+    yield Case("cap-one-past-a-tile", partial(both, vocabulary=129, logit_shift=-12))
+    # A logit's gradient is then far above 1, or the z term's is below 0.
+    yield Case("z-loss-large-logits", partial(few, std=40, z_loss=0.1))
+    yield Case("z-loss-negative-logits", partial(few, logit_shift=-40, z_loss=0.05))
+    yield Case("z-loss-all-ignored", partial(both, ignore_every=1))
+    yield Case("cap-and-z-loss-tokens-1025", partial(both, shape=(1025, 32)), size="medium")
+    blocks = partial(both, shape=(9, 8), vocabulary=33_001, logit_shift=-4)
+    yield Case("cap-and-z-loss-vocabulary-33001", blocks, size="medium")
 
 
 def properties() -> Iterator[Property]:
@@ -148,6 +170,8 @@ def workloads(device: str) -> Iterator[Workload]:
         make = partial(_call, tokens=tokens, width=width, vocabulary=vocabulary)
         flops = 6 * tokens * width * vocabulary
         yield Workload(f"{tokens}x{width}x{vocabulary}", make, flops=flops)
+    options = partial(make, cap=30.0, z_loss=1e-4)
+    yield Workload(f"{tokens}x{width}x{vocabulary}-cap-z", options, flops=flops)
 
 
 OP = Op(

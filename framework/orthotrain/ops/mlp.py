@@ -64,12 +64,18 @@ def check(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu
 
 
 def _call(
-    draw: Inputs, *, shape: tuple[int, ...], hidden: int, std: float = 1.0, narrow: bool = False
+    draw: Inputs,
+    *,
+    shape: tuple[int, ...],
+    hidden: int,
+    std: float = 1.0,
+    narrow: bool = False,
+    **options: str,
 ) -> Call:
-    width = shape[-1]
-    gate_up = draw.weight(2 * hidden, width, std=width**-0.5, narrow=narrow)
+    width, projections = shape[-1], PROJECTIONS[options.get("activation", "swiglu")]
+    gate_up = draw.weight(projections * hidden, width, std=width**-0.5, narrow=narrow)
     down = draw.weight(width, hidden, std=hidden**-0.5, narrow=narrow)
-    return Call(draw.activation(*shape, std=std), gate_up, down)
+    return Call(draw.activation(*shape, std=std), gate_up, down, **options)
 
 
 def cases() -> Iterator[Case]:
@@ -82,6 +88,13 @@ def cases() -> Iterator[Case]:
     yield Case("narrow-weights", partial(aligned, narrow=True), precisions=("bf16", "fp16"))
     yield Case("hidden-4104", partial(_call, shape=(5, 32), hidden=4104), size="medium")
     yield Case("many-rows", partial(_call, shape=(4099, 32), hidden=40), size="medium")
+    for name in "geglu", "relu2":
+        other = partial(aligned, activation=name)
+        yield Case(name, other, varied=True)
+        yield Case(f"{name}-one-past-a-tile", partial(other, shape=(129, 65), hidden=129))
+        yield Case(f"{name}-large-values", partial(other, std=30))  # whose cubes overflow fp16
+        yield Case(f"{name}-zeros", partial(other, std=0))
+        yield Case(f"{name}-hidden-4104", partial(other, shape=(5, 32), hidden=4104), size="medium")
 
 
 def properties() -> Iterator[Property]:
@@ -93,6 +106,11 @@ def workloads(device: str) -> Iterator[Workload]:
     for rows, width, hidden in on_gpu if device == "cuda" else ((768, 128, 352), (1024, 384, 1024)):
         make = partial(_call, shape=(rows, width), hidden=hidden)
         yield Workload(f"{rows}x{width}x{hidden}", make, flops=18 * rows * width * hidden)
+    for name in "geglu", "relu2":
+        flops = 6 * (PROJECTIONS[name] + 1) * rows * width * hidden
+        yield Workload(
+            f"{rows}x{width}x{hidden}-{name}", partial(make, activation=name), flops=flops
+        )
 
 
 OP = Op(

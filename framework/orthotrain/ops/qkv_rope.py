@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import linear
@@ -90,11 +91,29 @@ def _call(
     kv_heads: int,
     dim: int,
     narrow: bool = False,
+    std: float = 1.0,
+    table_scale: float = 1.0,
+    biased: bool = False,
+    normed: bool = False,
+    **options: Any,
 ) -> Call:
-    _, tokens, width = shape
-    weight = draw.weight((heads + 2 * kv_heads) * dim, width, std=width**-0.5, narrow=narrow)
-    cos, sin = draw_tables(draw, tokens, dim)
-    return Call(draw.activation(*shape), weight, cos, sin, heads=heads, kv_heads=kv_heads)
+    (_, tokens, width), rows = shape, (heads + 2 * kv_heads) * dim
+    weight = draw.weight(rows, width, std=width**-0.5, narrow=narrow)
+    cos, sin = draw_tables(draw, tokens, dim, scale=table_scale)
+    x = draw.activation(*shape, std=std)
+    if biased:
+        options["bias"] = draw.weight(rows, narrow=narrow)
+    for name in ("q_norm", "k_norm") if normed else ():
+        options[name] = draw.weight(dim, mean=1, std=0.3, narrow=narrow)
+    return Call(x, weight, cos, sin, heads=heads, kv_heads=kv_heads, **options)
+
+
+def _signed_norms(draw: Inputs) -> Call:
+    """A backward that recovers q and k from the outputs divides by the norms' weights."""
+    call = _call(draw, shape=(2, 9, 32), heads=2, kv_heads=1, dim=32, normed=True)
+    for name in "q_norm", "k_norm":
+        call.kwargs[name].detach().sub_(1)[::5] = 0
+    return call
 
 
 def cases() -> Iterator[Case]:
@@ -107,11 +126,36 @@ def cases() -> Iterator[Case]:
     for dim in 16, 80, 96, 128, 256:
         yield Case(f"head-{dim}", partial(grouped, dim=dim), size="medium")
     yield Case("many-tokens", partial(grouped, shape=(1, 2051, 32), dim=16), size="medium")
+    yield from _cases_with_options()
+
+
+def _cases_with_options() -> Iterator[Case]:
+    plain = partial(_call, shape=(2, 9, 32), heads=4, kv_heads=2, dim=32)
+    normed = partial(plain, normed=True)
+    everything = partial(normed, biased=True, table_scale=1.3, eps=0.1)
+    yield Case("scaled-tables", partial(plain, table_scale=1.3))
+    yield Case("bias", partial(plain, biased=True), varied=True)
+    yield Case("qk-norm", normed)
+    yield Case("qk-norm-and-bias", everything, varied=True)
+    yield Case("qk-norm-odd", partial(everything, shape=(2, 35, 41), heads=3, kv_heads=3, dim=24))
+    yield Case("qk-norm-one-token", partial(normed, shape=(3, 1, 32), eps=0.0))
+    yield Case("qk-norm-small-values", partial(normed, std=2e-3))  # where the default eps matters
+    yield Case("qk-norm-large-values", partial(normed, std=300))  # whose squares overflow fp16
+    yield Case("qk-norm-zeros", partial(normed, std=0))
+    yield Case("qk-norm-signed-weights", _signed_norms)
+    narrow = partial(everything, narrow=True)
+    yield Case("qk-norm-narrow-weights", narrow, precisions=("bf16", "fp16"))
+    for dim in 80, 128, 256:
+        yield Case(f"qk-norm-head-{dim}", partial(normed, dim=dim), size="medium")
+    many = partial(everything, shape=(3, 2051, 32), heads=2, kv_heads=1, dim=64)
+    yield Case("qk-norm-many-tokens", many, size="medium")
 
 
 def properties() -> Iterator[Property]:
     make = partial(_call, shape=(4097, 128, 64), heads=64, kv_heads=2, dim=64)
     yield past_32_bits(make, baseline="composed")
+    normed = partial(make, normed=True)
+    yield past_32_bits(normed, baseline="composed", name="qk-norm-past-32-bits")
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -120,6 +164,10 @@ def workloads(device: str) -> Iterator[Workload]:
         heads = width // 64
         make = partial(_call, shape=(batch, tokens, width), heads=heads, kv_heads=heads, dim=64)
         yield Workload(f"{batch}x{tokens}x{width}", make, flops=18 * batch * tokens * width**2)
+    batch, tokens, width = (4, 2048, 1024) if device == "cuda" else (4, 256, 256)
+    heads = {"heads": width // 64, "kv_heads": width // 128, "dim": 128}
+    make = partial(_call, shape=(batch, tokens, width), normed=True, **heads)
+    yield Workload(f"{batch}x{tokens}x{width}-qk-norm", make, flops=24 * batch * tokens * width**2)
 
 
 OP = Op(

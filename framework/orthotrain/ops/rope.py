@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,18 +65,20 @@ def check_tables(op: str, cos: Tensor, sin: Tensor, tokens: int, dim: int) -> No
     expect(constant, op, "cos and sin that require no gradient", cos=cos, sin=sin)
 
 
-def draw_tables(draw: Inputs, tokens: int, dim: int, *, narrow: bool = False) -> list[Tensor]:
+def draw_tables(
+    draw: Inputs, tokens: int, dim: int, *, narrow: bool = False, scale: float = 1.0
+) -> list[Tensor]:
     """Tables of arbitrary angles, which a kernel can't work out for itself."""
     angles = draw.normal(tokens, dim // 2, std=3)
-    return [x.to(draw.dtype if narrow else x.dtype) for x in (angles.cos(), angles.sin())]
+    return [(x * scale).to(draw.dtype if narrow else x.dtype) for x in (angles.cos(), angles.sin())]
 
 
 def _call(
-    draw: Inputs, *, shape: tuple[int, ...], kv_heads: int | None = None, narrow: bool = False
+    draw: Inputs, *, shape: tuple[int, ...], kv_heads: int | None = None, **tables: Any
 ) -> Call:
     batch, heads, tokens, dim = shape
     k = draw.activation(batch, kv_heads or heads, tokens, dim)
-    return Call(draw.activation(*shape), k, *draw_tables(draw, tokens, dim, narrow=narrow))
+    return Call(draw.activation(*shape), k, *draw_tables(draw, tokens, dim, **tables))
 
 
 def cases() -> Iterator[Case]:
@@ -85,6 +88,8 @@ def cases() -> Iterator[Case]:
     yield Case("one-past-a-tile", partial(_call, shape=(1, 2, 129, 32)))
     narrow = partial(_call, shape=(2, 2, 19, 64), narrow=True)
     yield Case("narrow-tables", narrow, precisions=("bf16", "fp16"))
+    # YaRN scales the tables, so that turning back is no longer the inverse of turning.
+    yield Case("scaled-tables", partial(_call, shape=(2, 2, 19, 64), scale=1.3))
     for dim in 2, 16, 80, 96, 128, 256:
         yield Case(f"head-{dim}", partial(_call, shape=(2, 3, 19, dim)), size="medium")
     yield Case("many-tokens", partial(_call, shape=(1, 2, 4099, 16), kv_heads=1), size="medium")

@@ -49,11 +49,20 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 
 @torch.compiler.disable
-def loss(hidden: Tensor, weight: Tensor, targets: Tensor, *, options: Options) -> Tensor:
+def loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    cap: float | None = None,
+    z_loss: float = 0.0,
+    options: Options,
+) -> Tensor:
     rows = hidden.reshape(-1, hidden.shape[-1]).contiguous()
+    settings = {"softcap": cap, "lse_square_scale": z_loss, "chunk_mem_const": options.loss_memory}
     with torch.cuda.device_of(hidden):
         total: Tensor = _Loss.apply(
-            rows, weight, targets.flatten(), options.loss_memory, torch.is_grad_enabled()
+            rows, weight, targets.flatten(), settings, torch.is_grad_enabled()
         )
     return total
 
@@ -63,7 +72,12 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, memory: int, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        settings: dict[str, Any],
+        training: bool,
     ) -> Any:
         total, *_, d_hidden, d_weight, _ = fused_linear_cross_entropy_forward(
             hidden,
@@ -73,7 +87,7 @@ class _Loss(torch.autograd.Function):
             accum_dtype=torch.float32,
             compute_gradients=training and any(ctx.needs_input_grad),
             weight_requires_grad=ctx.needs_input_grad[1],
-            chunk_mem_const=memory,
+            **settings,
         )
         ctx.save_for_backward(d_hidden, d_weight)
         return total

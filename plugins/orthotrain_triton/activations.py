@@ -1,0 +1,117 @@
+"""The MLP's activations. Gate and up are read where they lie, often in one product's halves."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from orthotrain_triton.launching import from_the_end, launch
+
+ELEMENTS, WARPS = 2048, 8  # in a program
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """In half the instructions of `tl.sigmoid`, which takes care over subnormal results."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def _curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The function that the activation applies to its first input, and that function's slope."""
+    if ACTIVATION == "swiglu":
+        sigmoid = _sigmoid(x)
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid)
+    elif ACTIVATION == "geglu":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+        sigmoid = _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid) * (1.5957691216057308 + 0.21406444881780073 * x * x)
+    else:
+        positive = tl.where(x < 0, 0.0, x)  # `tl.maximum` would hide a NaN
+        value, slope = positive * positive, 2 * positive
+    return value, slope
+
+
+@triton.jit
+def _tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    across = tl.cdiv(width, COLUMNS).to(tl.int32)
+    row = (from_the_end() // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = (from_the_end() % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+@triton.jit
+def _read(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    data, row_stride, column_stride = matrix
+    return tl.load(data + row * row_stride + column * column_stride, inside).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward_kernel(
+    inputs: tl.tuple,  # gate and up, or up alone
+    y: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, width, ROWS, COLUMNS)
+    value, _ = _curve(_read(inputs[0], row, column, inside), ACTIVATION)
+    if len(inputs) == 2:
+        value *= _read(inputs[1], row, column, inside)
+    tl.store(y + row * width + column, value, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward_kernel(
+    inputs: tl.tuple,  # the output's gradient, and then forward's inputs
+    d_inputs: tl.tensor,  # (rows, width for each of forward's inputs)
+    y: tl.tensor,  # None, or where to write forward's output again
+    rows: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(rows, width, ROWS, COLUMNS)
+    grad = _read(inputs[0], row, column, inside)
+    value, slope = _curve(_read(inputs[1], row, column, inside), ACTIVATION)
+    d_first = d_inputs + (len(inputs) - 1) * row * width + column
+    if len(inputs) == 3:
+        up = _read(inputs[2], row, column, inside)
+        tl.store(d_first + width, grad * value, inside)
+        grad, value = grad * up, value * up
+    tl.store(d_first, grad * slope, inside)
+    if y is not None:
+        tl.store(y + row * width + column, value, inside)
+
+
+def _launch(kernel: Any, activation: str, inputs: list[Tensor], *outputs: Tensor | None) -> None:
+    rows, width = inputs[0].shape[:-1].numel(), inputs[0].shape[-1]
+    columns = min(512, triton.next_power_of_2(max(1, width)))
+    height = ELEMENTS // columns
+    matrices = tuple((m := x.reshape(rows, width), *m.stride()) for x in inputs)
+    launch(
+        kernel,
+        (triton.cdiv(rows, height) * triton.cdiv(width, columns),),
+        inputs[0],
+        *(matrices, *outputs, rows, width, activation, height, columns),
+        num_warps=WARPS,
+    )
+
+
+def forward(activation: str, *inputs: Tensor) -> Tensor:
+    y = inputs[0].new_empty(inputs[0].shape)
+    _launch(_forward_kernel, activation, [*inputs], y)
+    return y
+
+
+def backward(activation: str, dy: Tensor, *inputs: Tensor, y: Tensor | None = None) -> Tensor:
+    """The gradients of the inputs, side by side. Forward's output is written again into `y`."""
+    d_inputs = dy.new_empty((*dy.shape[:-1], len(inputs) * dy.shape[-1]))
+    _launch(_backward_kernel, activation, [dy, *inputs], d_inputs, y)
+    return d_inputs
