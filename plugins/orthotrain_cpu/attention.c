@@ -22,7 +22,7 @@ typedef float Row[QUERIES];
 
 typedef struct {
     i64 batch, heads, kv_heads, queries, keys, dim;
-    i64 lead;  // query i sees the keys up to i + lead
+    const i64 *seen;  // (2, batch, queries): each query's first key, and the one after its last
     float scale;
 } Problem;
 
@@ -92,26 +92,49 @@ static void draw_tile(uint32_t bits[KEYS][QUERIES], Mask mask, i64 sample, i64 h
         }
 }
 
-// The first column of a tile that sees a key.
-INLINE int first_seeing(Problem n, i64 query, i64 key) {
-    return key - n.lead < query ? 0 : key - n.lead - query;
+// The keys that a tile's queries see: column i sees those from first[i] up to stop[i].
+typedef struct {
+    int first[QUERIES], stop[QUERIES];
+} Sight;
+
+// Columns past `count` repeat the last query, so neither array decreases.
+static Sight sight_of(Problem n, i64 sample, i64 query, i64 count) {
+    const i64 *first = n.seen + sample * n.queries + query, *stop = first + n.batch * n.queries;
+    Sight sight;
+    for (int i = 0; i < QUERIES; i++)
+        sight.first[i] = first[least(i, count - 1)], sight.stop[i] = stop[least(i, count - 1)];
+    return sight;
+}
+
+// Where the tiles of keys begin: at the start of one of the mask's spans.
+INLINE i64 first_key(const Sight *sight) { return sight->first[0] / 32 * 32; }
+
+// Hidden scores become minus infinity. Only keys that some of the queries don't see take any work.
+static void hide(Row *tile, const Sight *sight, i64 first, i64 keys) {
+    for (int j = 0, key = first; j < keys; j++, key++)
+        if (key < sight->first[QUERIES - 1] || key >= sight->stop[0]) EACH_QUERY(i) {
+            int hidden = (key < sight->first[i]) | (key >= sight->stop[i]);
+            tile[j][i] = hidden ? -INFINITY : tile[j][i];
+        }
 }
 
 // q takes the scale's sign, and a score takes its size only once the peak is off, so huge scores
 // stay finite.
 INLINE float sign(float scale) { return (scale > 0) - (scale < 0); }
+INLINE float size_of(float scale) { return scale == 0 ? 1 : fabsf(scale); }
 
 // `statistics` is (batch, heads, tiles, 2, QUERIES): each query's peak score, then 1 / its total.
 // `scratch` is (threads, 2, dim, QUERIES).
 void attention(int threads, Heads out, Row *statistics, Row *scratch, Heads q, Heads k, Heads v,
                Problem n, Mask mask) {
     i64 tiles = (n.queries + QUERIES - 1) / QUERIES;
-    float size = fabsf(n.scale);
+    float size = size_of(n.scale);
 #pragma omp parallel for schedule(dynamic, 2) num_threads(threads)
     for (i64 task = 0; task < n.batch * n.heads * tiles; task++) {
         i64 b = task / tiles / n.heads, h = task / tiles % n.heads, query = task % tiles * QUERIES;
         i64 kv = h / (n.heads / n.kv_heads), count = least(QUERIES, n.queries - query);
-        i64 seen = least(n.keys, query + count + n.lead);
+        Sight sight = sight_of(n, b, query, count);
+        i64 end = sight.stop[QUERIES - 1];
         Row *qs = scratch + omp_get_thread_num() * 2 * n.dim, *mixed = qs + n.dim;
         ALIGNED Row tile[KEYS], peak, total = {0}, fade;
         ALIGNED uint32_t bits[KEYS][QUERIES];
@@ -119,25 +142,16 @@ void attention(int threads, Heads out, Row *statistics, Row *scratch, Heads q, H
         memset(mixed, 0, n.dim * sizeof(Row));
         EACH_QUERY(i) peak[i] = -FLT_MAX;
 
-        for (i64 key = 0; key < seen; key += KEYS) {
-            i64 keys = least(KEYS, seen - key);
+        for (i64 key = first_key(&sight); key < end; key += KEYS) {
+            i64 keys = least(KEYS, end - key);
             ALIGNED Row before, sum = {0};
             memcpy(before, peak, sizeof(Row));
             score(tile, at(k, b, kv, key), k.token, qs, keys, n.dim);
-            for (i64 j = 0; j < keys; j++) {
-                int first = first_seeing(n, query, key + j);
-                EACH_QUERY(i) {
-                    float x = tile[j][i], candidate = i < first ? -FLT_MAX : x;
-                    peak[i] = candidate > peak[i] ? candidate : peak[i];
-                }
-            }
-            for (i64 j = 0; j < keys; j++) {
-                int first = first_seeing(n, query, key + j);
-                EACH_QUERY(i) {
-                    float weight = decay((tile[j][i] - peak[i]) * size);
-                    sum[i] += tile[j][i] = i < first ? 0 : weight;
-                }
-            }
+            hide(tile, &sight, key, keys);
+            for (i64 j = 0; j < keys; j++)
+                EACH_QUERY(i) peak[i] = tile[j][i] > peak[i] ? tile[j][i] : peak[i];
+            for (i64 j = 0; j < keys; j++)
+                EACH_QUERY(i) sum[i] += tile[j][i] = decay((tile[j][i] - peak[i]) * size);
             if (mask.key) {
                 draw_tile(bits, mask, b, h, query, key, keys);
                 for (i64 j = 0; j < keys; j++)
@@ -152,9 +166,8 @@ void attention(int threads, Heads out, Row *statistics, Row *scratch, Heads q, H
         }
 
         float *inverse = statistics[2 * task + 1];
-        int first = seen > 0 ? first_seeing(n, query, 0) : QUERIES;
         memcpy(statistics[2 * task], peak, sizeof(Row));
-        EACH_QUERY(i) inverse[i] = i < first ? 0 : 1 / total[i];
+        EACH_QUERY(i) inverse[i] = sight.first[i] == sight.stop[i] ? 0 : 1 / total[i];
         for (i64 d = 0; d < n.dim; d++) EACH_QUERY(i) mixed[d][i] *= inverse[i];
         to_rows(at(out, b, h, query), out.token, mixed, count, n.dim);
     }
@@ -166,7 +179,7 @@ void attention_backward(int threads, Heads dq, Heads dk, Heads dv, Heads q, Head
                         Heads out, Heads d_out, Row *statistics, Row *scratch, Problem n,
                         Mask mask) {
     i64 tiles = (n.queries + QUERIES - 1) / QUERIES, group = n.heads / n.kv_heads;
-    float size = fabsf(n.scale);
+    float size = size_of(n.scale);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (i64 task = 0; task < n.batch * n.kv_heads; task++) {
         i64 b = task / n.kv_heads, kv = task % n.kv_heads;
@@ -178,7 +191,8 @@ void attention_backward(int threads, Heads dq, Heads dk, Heads dv, Heads q, Head
         for (i64 part = 0; part < group * tiles; part++) {
             i64 h = kv * group + part / tiles, query = part % tiles * QUERIES;
             i64 count = least(QUERIES, n.queries - query);
-            i64 seen = least(n.keys, query + count + n.lead);
+            Sight sight = sight_of(n, b, query, count);
+            i64 end = sight.stop[QUERIES - 1];
             const float *peak = statistics[2 * (task * group * tiles + part)];
             const float *inverse = peak + QUERIES;
             const float *q_rows = at(q, b, h, query), *d_out_rows = at(d_out, b, h, query);
@@ -195,18 +209,17 @@ void attention_backward(int threads, Heads dq, Heads dk, Heads dv, Heads q, Head
                 along[i] = sum;
             }
 
-            for (i64 key = 0; key < seen; key += KEYS) {
-                i64 keys = least(KEYS, seen - key);
+            for (i64 key = first_key(&sight); key < end; key += KEYS) {
+                i64 keys = least(KEYS, end - key);
                 score(tile, at(k, b, kv, key), k.token, qs, keys, n.dim);
                 score(d_tile, at(v, b, kv, key), v.token, d_outs, keys, n.dim);
+                hide(tile, &sight, key, keys);
                 if (mask.key) draw_tile(bits, mask, b, h, query, key, keys);
                 for (i64 j = 0; j < keys; j++) {
-                    int first = first_seeing(n, query, key + j);
                     if (mask.key)
                         EACH_QUERY(i) d_tile[j][i] = dropped(d_tile[j][i], bits[j][i], mask);
                     EACH_QUERY(i) {
-                        float weight = decay((tile[j][i] - peak[i]) * size) * inverse[i];
-                        tile[j][i] = i < first ? 0 : weight;
+                        tile[j][i] = decay((tile[j][i] - peak[i]) * size) * inverse[i];
                         d_tile[j][i] = tile[j][i] * (d_tile[j][i] - along[i]) * n.scale;
                     }
                     if (mask.key) EACH_QUERY(i) tile[j][i] = dropped(tile[j][i], bits[j][i], mask);

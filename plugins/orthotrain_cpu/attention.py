@@ -1,26 +1,26 @@
 """`ops.attention=native`: tiled online softmax, with the contract's dropout inside."""
 
-from ctypes import Structure, c_float, c_int64
+from ctypes import Structure, c_float, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orthotrain import DropoutKey, custom_op
+from orthotrain import DropoutKey, custom_op, visible_keys
 from orthotrain_cpu.calling import by_head, call, dense_rows, key_arguments, mask
 
 _TILE = 32  # QUERIES in attention.c
 
 
 class _Problem(Structure):
-    _fields_ = (("sizes", c_int64 * 6), ("lead", c_int64), ("scale", c_float))
+    _fields_ = (("sizes", c_int64 * 6), ("seen", c_void_p), ("scale", c_float))
 
 
-def _problem(q: Tensor, k: Tensor, causal: bool, scale: float) -> _Problem:
+def _problem(q: Tensor, k: Tensor, seen: Tensor, scale: float) -> _Problem:
+    """The caller keeps `seen` alive."""
     (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
-    lead = keys - queries if causal else keys
-    return _Problem((batch, heads, kv_heads, queries, keys, dim), lead, scale)
+    return _Problem((batch, heads, kv_heads, queries, keys, dim), seen.data_ptr(), scale)
 
 
 def _scratch(q: Tensor, tiles: int) -> Tensor:
@@ -32,7 +32,7 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: bool,
+    seen: Tensor,
     scale: float,
     key: Tensor | None,
     site: int,
@@ -40,7 +40,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     out, statistics = _empty_outputs(q)
     inputs = [dense_rows(x) for x in (q, k, v)]
-    settings = _problem(q, k, causal, scale), mask(key, site, p)
+    seen = seen.expand(2, len(q), -1).contiguous()
+    settings = _problem(q, k, seen, scale), mask(key, site, p)
     call("attention", by_head(out), statistics, _scratch(q, 2), *map(by_head, inputs), *settings)
     return out, statistics
 
@@ -53,7 +54,7 @@ def _backward(
     out: Tensor,
     d_out: Tensor,
     statistics: Tensor,
-    causal: bool,
+    seen: Tensor,
     scale: float,
     key: Tensor | None,
     site: int,
@@ -62,7 +63,8 @@ def _backward(
     grads = _empty_grads(q, k)
     inputs = [dense_rows(x) for x in (q, k, v, out, d_out)]
     views = map(by_head, (*grads, *inputs))
-    settings = _problem(q, k, causal, scale), mask(key, site, p)
+    seen = seen.expand(2, len(q), -1).contiguous()
+    settings = _problem(q, k, seen, scale), mask(key, site, p)
     call("attention_backward", *views, statistics.contiguous(), _scratch(q, 3), *settings)
     return grads
 
@@ -84,17 +86,17 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
         outputs: tuple[Tensor, Tensor] = _forward(q, k, v, *settings)
-        ctx.causal, ctx.scale, key, ctx.site, ctx.p = settings
-        ctx.save_for_backward(q, k, v, *outputs, key)
+        seen, ctx.scale, key, ctx.site, ctx.p = settings
+        ctx.save_for_backward(q, k, v, *outputs, seen, key)
         return outputs[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        *rows, statistics, key = ctx.saved_tensors
+        *rows, statistics, seen, key = ctx.saved_tensors
         dim = d_out.shape[3]
         spare = -dim % _TILE  # backward's products run along the head, a whole tile at a time
         rows = [pad(x, (0, spare)) if spare else x for x in (*rows, d_out)]
-        grads = _backward(*rows, statistics, ctx.causal, ctx.scale, key, ctx.site, ctx.p)
+        grads = _backward(*rows, statistics, seen, ctx.scale, key, ctx.site, ctx.p)
         return *(grad[..., :dim] if spare else grad for grad in grads), *[None] * 5
 
 
@@ -107,8 +109,13 @@ def attention(
     scale: float | None = None,
     p: float = 0.0,
     dropout_key: DropoutKey | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    settings = causal, scale, *key_arguments(dropout_key, p)
+    seen = visible_keys(
+        q.shape[2], k.shape[2], causal=causal, window=window, documents=documents, device=q.device
+    )
+    settings = seen, scale, *key_arguments(dropout_key, p)
     out: Tensor = _Attention.apply(q, k, v, *settings)  # type: ignore[no-untyped-call]
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from orthotrain import DropoutKey, Implementation
+from orthotrain import DropoutKey, Implementation, visible_keys
 
 
 def attention(
@@ -21,19 +21,26 @@ def attention(
     scale: float | None = None,
     p: float = 0.0,
     dropout_key: DropoutKey | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
+    again = partial(attention, causal=causal, scale=scale, window=window, documents=documents)
     if p == 1:  # the kernels would divide by 1 - p
-        return attention(q, k, v, causal=causal, scale=scale) * 0
+        return again(q, k, v) * 0
     queries, keys = q.shape[2], k.shape[2]
-    if causal and queries > keys:  # the first queries see no key
-        seeing = attention(q[:, :, queries - keys :], k, v, scale=scale, p=p)
-        return pad(seeing, (0, 0, queries - keys, 0))
+    if (causal or documents is not None) and queries > keys:  # the first queries see no key
+        return pad(again(q[:, :, queries - keys :], k, v, p=p), (0, 0, queries - keys, 0))
     if scale is not None and scale <= 0:  # the kernels scale their -inf too
         q, scale = q * (-1 if scale else 0), -scale or 1.0
     seen = None
-    if causal and 1 < queries < keys:  # `is_causal` would align top-left
-        seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-    square, grouped = causal and queries == keys, q.shape[1] != k.shape[1]
+    hides_more = documents is not None or (window is not None and window < keys)
+    if hides_more or (causal and 1 < queries < keys):  # `is_causal` would align top-left
+        first, stop = visible_keys(
+            queries, keys, causal=causal, window=window, documents=documents, device=q.device
+        )[:, :, None, :, None]
+        key = torch.arange(keys, device=q.device)
+        seen = (first <= key) & (key < stop)
+    square, grouped = causal and queries == keys and seen is None, q.shape[1] != k.shape[1]
     guards = q.is_cuda and not torch.compiler.is_compiling()
     if guards:
         q, k, v = _aligned(q), _aligned(k), _aligned(v)

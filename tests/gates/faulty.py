@@ -126,6 +126,73 @@ def attention_mask_ignores_first_sample(q, k, v, *, dropout_key=None, **rest):
     return right["attention"](q, k, v, dropout_key=key, **rest)
 
 
+@fault("attention", "window")
+def window_one_too_long(q, k, v, *, window=None, **rest):
+    return right["attention"](q, k, v, window=window and window + 1, **rest)
+
+
+@fault("attention", "window-of-all-but-one")
+def window_ignored_near_the_length(q, k, v, *, window=None, **rest):
+    near = window and window + 1 >= k.shape[2]
+    return right["attention"](q, k, v, window=None if near else window, **rest)
+
+
+@fault("attention", "window-past-tiles")
+def window_rounded_to_tiles(q, k, v, *, window=None, **rest):
+    return right["attention"](q, k, v, window=window and window // 32 * 32, **rest)
+
+
+@fault("attention", "window-one-query")
+def window_ignored_with_a_cache(q, k, v, *, window=None, **rest):
+    return right["attention"](q, k, v, window=window if q.shape[2] > 1 else None, **rest)
+
+
+@fault("attention", "window-dropout")
+def mask_starts_where_the_window_does(q, k, v, *, window=None, **rest):
+    """The last tile of queries is given only the keys that it sees, and numbers them from 0."""
+    out, seen = right["attention"](q, k, v, window=window, **rest), -(window + 64)
+    last = right["attention"](q, k[:, :, seen:], v[:, :, seen:], window=window, **rest)
+    return torch.cat([out[:, :, :-64], last[:, :, -64:]], 2)
+
+
+@fault("attention", "documents")
+def documents_ignored_in_backward(q, k, v, *, documents=None, **rest):
+    unmasked = right["attention"](q, k, v, **rest)
+    return unmasked + (right["attention"](q, k, v, documents=documents, **rest) - unmasked).detach()
+
+
+@fault("attention", "documents")
+def documents_of_the_first_sample(q, k, v, *, documents=None, **rest):
+    return right["attention"](q, k, v, documents=documents[:1].expand_as(documents), **rest)
+
+
+@fault("attention", "documents-on-tiles")
+def documents_start_one_late(q, k, v, *, documents=None, **rest):
+    late = torch.cat([documents[:, :1], documents[:, :-1]], 1)
+    return right["attention"](q, k, v, documents=late, **rest)
+
+
+@fault("attention", "documents-that-jump")
+def documents_cut_to_32_bits(q, k, v, *, documents=None, **rest):
+    return right["attention"](q, k, v, documents=documents.int(), **rest)
+
+
+@fault("attention", "window-documents.layouts-5")
+def documents_read_as_if_dense(q, k, v, *, window=None, documents=None, **rest):
+    dense = documents.as_strided(documents.shape, (documents.shape[1], 1))
+    return right["attention"](q, k, v, window=window, documents=dense, **rest)
+
+
+@fault("attention", "documents-not-causal")
+def documents_only_look_back(q, k, v, *, causal=True, documents=None, **rest):
+    return right["attention"](q, k, v, documents=documents, **rest)
+
+
+@fault("attention", "window-documents")
+def documents_replace_the_window(q, k, v, *, window=None, documents=None, **rest):
+    return right["attention"](q, k, v, documents=documents, **rest)
+
+
 @fault("attention", "causal")
 def products_in_tf32(q, k, v, **rest):
     q, k = (x + (x.half().to(x.dtype) - x).detach() for x in (q, k))

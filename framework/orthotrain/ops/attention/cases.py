@@ -1,13 +1,50 @@
 """The calls on which attention is compared with its reference, and those that are timed."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from orthotrain.masks import DropoutKey
-from orthotrain.ops.contract import Case, Workload
+from orthotrain.ops.attention.visibility import visible_keys
+from orthotrain.ops.contract import Case, Size, Workload
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import AWKWARD_KEYS
+
+_CPU = torch.device("cpu")
+Documents = Callable[[Inputs, int, int], Tensor]  # given the batch and the number of keys
+
+
+def starting_at(
+    *starts: Sequence[int], step: int = 1, dtype: torch.dtype = torch.int64
+) -> Documents:
+    """Documents that begin at these keys, with a sequence for each sample. Ids go up by `step`."""
+
+    def documents(draw: Inputs, batch: int, keys: int) -> Tensor:
+        begins = torch.zeros(batch, keys, dtype=torch.int64)
+        for row, places in zip(begins, starts, strict=True):
+            row[list(places)] = 1
+        return ((begins.cumsum(1) - 1) * step).to(draw.device, dtype)
+
+    return documents
+
+
+def log_normal(mean: float) -> Documents:
+    """A stream of documents cut into samples. Their lengths are log-normal, with a sigma of 1."""
+
+    def documents(draw: Inputs, batch: int, keys: int) -> Tensor:
+        generator = torch.Generator().manual_seed(draw.seed)  # the same lengths on any device
+        lengths = torch.empty(batch * keys).log_normal_(
+            math.log(mean) - 0.5, 1, generator=generator
+        )
+        ends = lengths.ceil().long().cumsum(0)
+        ids = torch.searchsorted(ends, torch.arange(batch * keys), right=True)
+        return ids.view(batch, keys).to(draw.device)
+
+    return documents
 
 
 def make_call(
@@ -20,6 +57,7 @@ def make_call(
     stds: tuple[float, ...] = (1, 1, 1),
     p: float = 0.0,
     key: DropoutKey | None = None,
+    documents: Documents | None = None,
     **options: Any,
 ) -> Call:
     batch, heads, queries, dim = shape
@@ -28,11 +66,22 @@ def make_call(
         draw.activation(*sizes, mean=mean, std=std)
         for sizes, mean, std in zip((shape, kv_shape, kv_shape), means, stds, strict=True)
     )
+    if documents:
+        options["documents"] = documents(draw, batch, kv_shape[2])
     return Call(q, k, v, p=p, dropout_key=key or (draw.key() if p else None), **options)
 
 
 def cases() -> Iterator[Case]:
     """Most have heads of 64, since a GPU kernel is compiled anew for each head size."""
+    yield from _plain_cases()
+    yield from _window_and_document_cases()
+
+
+def _of_size(size: Size, calls: dict[str, dict[str, Any]]) -> Iterator[Case]:
+    return (Case(name, partial(make_call, **how), size=size) for name, how in calls.items())
+
+
+def _plain_cases() -> Iterator[Case]:
     whole_tiles = {"shape": (2, 4, 128, 64), "kv_heads": 2}  # often a fast path of its own
     small: dict[str, dict[str, Any]] = {
         "grouped": {"shape": (2, 4, 67, 64), "kv_heads": 2},
@@ -74,10 +123,69 @@ def cases() -> Iterator[Case]:
     }
     for dim in 16, 32, 80, 96, 128, 256:
         medium[f"head-{dim}"] = {"shape": (1, 2, 131, dim)}
-    yield from (Case(name, partial(make_call, **how)) for name, how in small.items())
-    yield from (
-        Case(name, partial(make_call, **how), size="medium") for name, how in medium.items()
-    )
+    yield from _of_size("small", small)
+    yield from _of_size("medium", medium)
+
+
+def _window_and_document_cases() -> Iterator[Case]:
+    """Tiles are 32, 64 or 128 tokens long, so the edges fall on those, and one to either side."""
+    two, long = (2, 2, 131, 64), (1, 1, 323, 64)
+    uneven = starting_at([1, 31, 65, 130], [63, 97, 129])
+    cached = {"shape": (2, 4, 37, 64), "kv_heads": 2, "keys": 200}
+    small: dict[str, dict[str, Any]] = {
+        "window": {"window": 37},
+        "window-of-one": {"window": 1},
+        "window-of-tiles": {"shape": long, "window": 128},
+        "window-past-tiles": {"shape": long, "window": 194},
+        "window-of-all-but-one": {"window": 130},
+        "window-past-the-length": {"window": 2**40},
+        "window-one-query": {"shape": (2, 6, 1, 64), "kv_heads": 1, "keys": 200, "window": 65},
+        "window-more-queries": {"shape": (1, 2, 150, 64), "keys": 70, "window": 9},
+        "window-dropout": {"shape": (1, 2, 323, 64), "kv_heads": 1, "window": 63, "p": 0.3},
+        "documents": {"shape": two, "documents": uneven},
+        "documents-on-tiles": {"shape": (1, 1, 384, 64), "documents": starting_at([128, 192])},
+        "documents-of-one-token": {"documents": starting_at(range(131))},
+        "one-document": {"documents": starting_at([])},
+        # Neither 32 bits nor a float tells these ids apart.
+        "documents-that-jump": {"documents": _ids_that_jump},
+        "documents-int32": {"documents": starting_at([5, 70], step=2**30, dtype=torch.int32)},
+        "documents-not-causal": {"shape": two, "documents": uneven, "causal": False},
+        "documents-more-queries": {
+            "shape": (1, 2, 150, 64),
+            "keys": 70,
+            "documents": starting_at([9]),
+            "causal": False,
+        },
+        # The highest score of most queries is a hidden one, which must not set the softmax's scale.
+        "documents-large-values": {"shape": two, "documents": uneven, "stds": (100, -100, 50)},
+        "documents-dropout": {"shape": (2, 1, 259, 64), "documents": log_normal(70), "p": 0.3},
+        "window-documents-fewer-queries": {
+            **cached,
+            "documents": starting_at([70, 170], [163]),
+            "window": 50,
+            "p": 0.5,
+        },
+    }
+    packed = {"documents": log_normal(300)}
+    medium: dict[str, dict[str, Any]] = {
+        "window-many-tiles": {"shape": (1, 1, 1031, 64), "window": 300, "p": 0.1},
+        "window-head-128": {"shape": (1, 2, 515, 128), "kv_heads": 1, "window": 257},
+        "documents-many-tiles": {"shape": (2, 1, 1031, 64), **packed},
+        "documents-many-keys": {
+            "shape": (2, 2, 5, 64),
+            "keys": 4099,
+            "documents": starting_at([3], [2050, 4096]),
+        },
+        "documents-head-128": {"shape": (2, 2, 512, 128), "kv_heads": 1, **packed, "p": 0.1},
+    }
+    both = {"shape": (2, 4, 67, 64), "kv_heads": 2, "window": 20, "documents": log_normal(20)}
+    yield Case("window-documents", partial(make_call, **both), varied=True)
+    yield from _of_size("small", small)
+    yield from _of_size("medium", medium)
+
+
+def _ids_that_jump(draw: Inputs, batch: int, keys: int) -> Tensor:
+    return starting_at([40, 90], step=2**32)(draw, batch, keys) + 2**62
 
 
 def workloads(device: str) -> Iterator[Workload]:
@@ -85,7 +193,33 @@ def workloads(device: str) -> Iterator[Workload]:
     on_cpu = (12, 4, 64, 32), (4, 4, 256, 32), (1, 4, 1024, 64)
     for p in 0.1, 0.0:
         for shape in on_gpu if device == "cuda" else on_cpu:
-            batch, heads, length, dim = shape
-            flops = 7 * batch * heads * length**2 * dim  # 7 products, each over half the square
-            name = f"{batch}x{heads}x{length}x{dim}-p{p:g}"
-            yield Workload(name, partial(make_call, shape=shape, p=p), flops=flops)
+            yield _workload(shape, p=p)
+    if device == "cuda":
+        yield _workload((8, 12, 2048, 64), mean_document=600)
+        yield _workload((2, 16, 8192, 128), mean_document=600)
+        yield _workload((2, 12, 8192, 64), window=1024)
+    else:
+        yield _workload((1, 4, 1024, 64), mean_document=150)
+        yield _workload((1, 4, 1024, 64), window=128)
+
+
+def _workload(
+    shape: tuple[int, int, int, int],
+    *,
+    p: float = 0.0,
+    window: int | None = None,
+    mean_document: int | None = None,
+) -> Workload:
+    """Its documents are the same under any seed, since they decide how much work there is."""
+    batch, heads, length, dim = shape
+    name, options, ids = "x".join(map(str, shape)), dict[str, Any](), None
+    if window:
+        name, options["window"] = f"{name}-window{window}", window
+    if mean_document:
+        name = f"{name}-documents{mean_document}"
+        ids = fixed = log_normal(mean_document)(Inputs(_CPU, torch.float32), batch, length)
+        options["documents"] = lambda draw, *_: fixed.to(draw.device)
+    first, stop = visible_keys(length, length, window=window, documents=ids)
+    scores = heads * int((stop - first).expand(batch, length).sum())
+    make = partial(make_call, shape=shape, p=p, **options)
+    return Workload(f"{name}-p{p:g}", make, flops=7 * 2 * scores * dim)  # there are 7 products
