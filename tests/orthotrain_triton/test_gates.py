@@ -24,6 +24,10 @@ CHOSEN = {
         ("fp16", "large-values"),
         ("fp16", "dropout-more-queries"),
         ("fp16", "dropout-all"),
+        ("fp16", "window-past-tiles"),
+        ("fp16", "documents-that-jump"),
+        ("fp16", "documents-more-queries"),
+        ("fp16", "window-documents-fewer-queries"),
     ],
     "loss": [
         ("fp32", "half-ignored"),

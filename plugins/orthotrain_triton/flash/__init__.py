@@ -12,6 +12,7 @@ from orthotrain import DropoutKey, custom_op, drop_threshold, keep_scale
 from orthotrain_triton.flash.backward import dkdv_kernel, dq_kernel
 from orthotrain_triton.flash.dropout import draw_kernel
 from orthotrain_triton.flash.forward import forward_kernel
+from orthotrain_triton.flash.sight import fill_table
 from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
 from orthotrain_triton.launching import empty_heads, heads, key_arguments, launch, shared_memory
 
@@ -27,22 +28,26 @@ class _Launcher:
         q: Tensor,
         k: Tensor,
         bits: Tensor,
+        table: Tensor,
         key: Tensor | None,
         site: int,
         p: float,
         causal: bool,
+        window: int | None,
         scale: float,
     ) -> None:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
         block_dim = max(16, triton.next_power_of_2(dim))
         self.beside, self.tiles = q, choose_tiles(block_dim, q.itemsize, shared_memory(q.device))
         self.block_dim = block_dim
-        self.lead = self.keys - self.queries if causal else self.keys
+        lead = self.keys - self.queries if causal else self.keys
+        self.sight = self.queries, self.keys, lead, window
+        self.table = table if table.numel() else None
         band = max(1, BAND_BYTES // (2 * max(PADDING, self.keys) * block_dim * q.itemsize))
         self.arguments = (
-            *((bits, None) if bits.numel() else (None, key)),
+            *((bits, bits.shape[1], None) if bits.numel() else (None, 0, key)),
             *(site, drop_threshold(p), keep_scale(p), scale * math.log2(math.e)),
-            *(self.heads, self.heads // k.shape[1], self.queries, self.keys, self.lead),
+            *(self.heads, self.heads // k.shape[1], *self.sight, self.table),
             *(min(band, self.batch * self.heads), dim, block_dim),
         )
 
@@ -93,20 +98,24 @@ def _forward(
     k: Tensor,
     v: Tensor,
     key: Tensor | None,
+    documents: Tensor | None,
     site: int,
     p: float,
     causal: bool,
+    window: int | None,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    out, log_sums, bits = _outputs(q, k, v, key)
-    run = _Launcher(q, k, bits, key, site, p, causal, scale)
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    out, log_sums, bits, table = _outputs(q, k, v, key, documents, site, p, causal, window)
+    run = _Launcher(q, k, bits, table, key, site, p, causal, window, scale)
+    if documents is not None:
+        fill_table(table, documents, *run.sight)
     if bits.numel():
-        grid = len(bits) * _padded(run.queries) // PADDING, min(8, _padded(run.keys) // 128)
-        sizes = run.heads, run.queries, run.keys, run.lead
-        launch(draw_kernel, grid, q, bits, key, site, drop_threshold(p), *sizes)
+        grid = len(bits) * _padded(run.queries) // PADDING, min(8, bits.shape[1] // 4)
+        sizes = run.heads, *run.sight, run.table
+        launch(draw_kernel, grid, q, bits, bits.shape[1], key, site, drop_threshold(p), *sizes)
     tile = run.tiles.forward
     run(forward_kernel, tile, run.query_tiles(tile), q=q, k=k, v=v, out=out, log_sums=log_sums)
-    return out, log_sums, bits
+    return out, log_sums, bits, table
 
 
 @custom_op("orthotrain_triton::flash_backward")
@@ -115,6 +124,7 @@ def _backward(
     out: Tensor,
     log_sums: Tensor,
     bits: Tensor,
+    table: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -122,10 +132,11 @@ def _backward(
     site: int,
     p: float,
     causal: bool,
+    window: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = _gradients(d_out, out, log_sums, bits, q, k, v)
-    run = _Launcher(q, k, bits, key, site, p, causal, scale)
+    dq, dk, dv = _gradients(d_out, out, log_sums, bits, table, q, k, v)
+    run = _Launcher(q, k, bits, table, key, site, p, causal, window, scale)
     stats = log_sums.new_empty((*log_sums.shape, 2))
     inputs = {"q": q, "k": k, "v": v, "d_out": d_out}
     tile = run.tiles.dq
@@ -140,23 +151,33 @@ def _backward(
         stats=stats,
     )
     tile = run.tiles.dkdv
-    key_tiles = k.shape[1] * triton.cdiv(run.keys, tile.keys)
+    key_tiles = k.shape[1] * _padded(run.keys) // tile.keys
     run(dkdv_kernel, tile, key_tiles, **inputs, dk=dk, dv=dv, stats=stats)
     return dq, dk, dv
 
 
 @_forward.register_fake
 def _outputs(
-    q: Tensor, k: Tensor, v: Tensor, key: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    all_heads, queries, spans = (
-        q.shape[0] * q.shape[1],
-        _padded(q.shape[2]),
-        _padded(k.shape[2]) // 32,
-    )
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key: Tensor | None,
+    documents: Tensor | None,
+    site: int,
+    p: float,
+    causal: bool,
+    window: int | None,
+    *_: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, and for backward the log sums, the mask's bits and the documents' table."""
+    all_heads, queries, keys = q.shape[0] * q.shape[1], _padded(q.shape[2]), _padded(k.shape[2])
+    spans = keys // 32
+    if window is not None:  # a block of queries meets two blocks of keys more than its window holds
+        spans = min(spans, 1 << (int(_padded(window) + 2 * PADDING) // 32 - 1).bit_length())
     keeps_bits = key is not None and 4 * all_heads * spans * queries <= MAX_MASK_BYTES
     bits = q.new_empty((all_heads, spans, queries) if keeps_bits else 0, dtype=torch.int32)
-    return empty_heads(q), q.new_empty((all_heads, queries), dtype=torch.float32), bits
+    table = bits.new_empty(0 if documents is None else (q.shape[0], 2, 3, max(queries, keys)))
+    return empty_heads(q), q.new_empty((all_heads, queries), dtype=torch.float32), bits, table
 
 
 @_backward.register_fake
@@ -165,6 +186,7 @@ def _gradients(
     out: Tensor,
     log_sums: Tensor,
     bits: Tensor,
+    table: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -173,15 +195,15 @@ def _gradients(
     return empty_heads(q), empty_heads(k), empty_heads(v)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[:4])
-    ctx.settings = inputs[4:]
+    ctx.settings = inputs[5:]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return *_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+    return *_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 7
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -196,9 +218,14 @@ def attention(
     scale: float | None = None,
     p: float = 0.0,
     dropout_key: DropoutKey | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if scale <= 0:  # the kernels take the largest score before they scale it
         q, scale = q * (-1 if scale else 0), -scale or 1.0
-    out: Tensor = _forward(q, k, v, *key_arguments(dropout_key, p, q), p, causal, scale)[0]
+    if window is not None and window >= k.shape[2]:
+        window = None
+    key, site = key_arguments(dropout_key, p, q)
+    out: Tensor = _forward(q, k, v, key, documents, site, p, causal, window, scale)[0]
     return out

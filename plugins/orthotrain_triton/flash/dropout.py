@@ -1,26 +1,24 @@
 """Attention's mask: drawn where it is used, or drawn once and kept at one bit a score.
 
 The bits are (batch · heads, spans, queries) words from `keep_attention_bits`. In a span of 32
-keys, key 8w + 2g + h is bit 8g + 4h + w.
+keys, key 8w + 2g + h is bit 8g + 4h + w. A window needs only a few spans for each query, so they
+are kept in a ring whose size is a power of two.
 """
 
 import triton
 import triton.language as tl
 
 from orthotrain.masks.triton import keep_attention, keep_attention_bits, load_stream
-from orthotrain_triton.flash.tiles import PADDING
+from orthotrain_triton.flash.sight import OF_QUERIES, tiles_seen
+from orthotrain_triton.flash.tiles import PADDING, SIZES, padded
 
 _PADDING = tl.constexpr(PADDING)
 
 
-@triton.jit
-def padded(length: tl.tensor) -> tl.tensor:
-    return tl.cdiv(length, _PADDING) * _PADDING
-
-
-@triton.jit(do_not_specialize=["heads", "queries", "keys", "lead", "site", "threshold"])
+@triton.jit(do_not_specialize=[name for name in SIZES if name != "band"])
 def draw_kernel(
     bits: tl.tensor,
+    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
@@ -28,25 +26,37 @@ def draw_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     lead: tl.tensor,
+    window: tl.tensor,
+    table: tl.tensor,
 ) -> None:
-    """A thread takes one query, and a program every few spans. Spans that none sees are zero."""
+    """A thread takes one query, and a program every few spans. Hidden blocks are left unset."""
     tiles = tl.cdiv(queries, _PADDING)
     all_heads = tl.num_programs(0) // tiles
     index, tile = tl.program_id(0) % all_heads, tl.program_id(0) // all_heads
-    first_query = (tiles - 1 - tile) * _PADDING
-    stream, query = load_stream(key, site, threshold), first_query + tl.arange(0, _PADDING)
-    mine = bits + index.to(tl.int64) * (padded(keys) // 32) * padded(queries) + query
-    seen = tl.minimum(keys, first_query + _PADDING + lead)
-    for span in range(tl.program_id(1), padded(keys) // 32, tl.num_programs(1)):
+    start, sample = (tiles - 1 - tile) * _PADDING, (index // heads).to(tl.int64)
+    stream, query = load_stream(key, site, threshold), start + tl.arange(0, _PADDING)
+    mine = bits + index.to(tl.int64) * spans * padded(queries) + query
+    begin, _, _, end = tiles_seen(
+        OF_QUERIES, start, sample, queries, keys, lead, window, table, _PADDING, 32
+    )
+    first_span = begin // _PADDING * _PADDING // 32 + tl.program_id(1)
+    for span in range(first_span, padded(end) // 32, tl.num_programs(1)):
         word = tl.zeros((_PADDING,), tl.uint32)
-        if 32 * span < seen:
-            word = keep_attention_bits(stream, index // heads, index % heads, query, span)
-        tl.store(mine + span * padded(queries), word)
+        if (begin <= 32 * span) & (32 * span < end):
+            word = keep_attention_bits(stream, sample, index % heads, query, span)
+        tl.store(mine + (span & _wrap(spans, keys)) * padded(queries), word)
+
+
+@triton.jit
+def _wrap(spans: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """The bits of a span's number that say where it is kept."""
+    return tl.where(32 * spans < padded(keys), spans - 1, -1)
 
 
 @triton.jit
 def head_mask(
     bits: tl.tensor,
+    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
@@ -59,11 +69,12 @@ def head_mask(
     """One head's mask, for `dropped`: nothing, its bits, or what it takes to draw it."""
     if bits is not None:
         mask: tl.tuple = (
-            bits + (sample * heads + head) * (padded(keys) // 32) * padded(queries),
+            bits + (sample * heads + head) * spans * padded(queries),
             padded(queries),
+            _wrap(spans, keys),
         )
     elif key is not None:
-        mask = load_stream(key, site, threshold), sample, head
+        mask = load_stream(key, site, threshold), (sample, head)
     else:
         mask = (sample,)
     return mask
@@ -77,17 +88,18 @@ def dropped(
     QUERIES: tl.constexpr = x.shape[0]
     KEYS: tl.constexpr = x.shape[1]
     query = first_query + tl.arange(0, QUERIES)
-    if len(mask) == 2:
-        bits, stride = mask
-        span = first_key // 32 + tl.arange(0, KEYS // 32)
+    if len(mask) == 3:
+        bits, stride, wrap = mask
+        span = (first_key // 32 & wrap) + tl.arange(0, KEYS // 32)
         words = tl.load(bits + span[None, :] * stride + query[:, None])
         # Axes (query, span, w, g, h). A thread holds one g, so it tests bits that are constants.
         mine = words[:, :, None, None, None] >> (8 * tl.arange(0, 4))[None, None, None, :, None]
         place = tl.arange(0, 4)[:, None, None] + 4 * tl.arange(0, 2)[None, None, :]
         keep = tl.reshape((mine >> place[None, None, :, :, :]) & 1, QUERIES, KEYS)
         x = tl.where(keep != 0, x, 0.0)
-    elif len(mask) == 3:
-        x = tl.where(keep_attention(mask[0], mask[1], mask[2], query, first_key, KEYS), x, 0.0)
+    elif len(mask) == 2:
+        stream, place = mask
+        x = tl.where(keep_attention(stream, place[0], place[1], query, first_key, KEYS), x, 0.0)
     return x
 
 
@@ -99,15 +111,16 @@ def dropped_transposed(
     KEYS: tl.constexpr = x.shape[0]
     QUERIES: tl.constexpr = x.shape[1]
     query = first_query + tl.arange(0, QUERIES)
-    if len(mask) == 2:
-        bits, stride = mask
-        span = first_key // 32 + tl.arange(0, KEYS // 32)
+    if len(mask) == 3:
+        bits, stride, wrap = mask
+        span = (first_key // 32 & wrap) + tl.arange(0, KEYS // 32)
         words = tl.load(bits + span[:, None] * stride + query[None, :])
         key = tl.arange(0, 32)
         place = 8 * (key // 2 % 4) + 4 * (key % 2) + key // 8
         keep = words[:, None, :] & (1 << place)[None, :, None] != 0
         x = tl.where(tl.reshape(keep, KEYS, QUERIES), x, 0.0)
-    elif len(mask) == 3:
-        keep = keep_attention(mask[0], mask[1], mask[2], query, first_key, KEYS)
+    elif len(mask) == 2:
+        stream, place = mask
+        keep = keep_attention(stream, place[0], place[1], query, first_key, KEYS)
         x = tl.where(tl.trans(keep), x, 0.0)
     return x

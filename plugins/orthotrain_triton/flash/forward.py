@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from orthotrain_triton.flash.dropout import dropped, head_mask, padded
-from orthotrain_triton.flash.tiles import SIZES, keys_seen, my_tile, read, tiles_of, write
+from orthotrain_triton.flash.dropout import dropped, head_mask
+from orthotrain_triton.flash.sight import OF_QUERIES, masked, my_tokens, span, tiles_seen
+from orthotrain_triton.flash.tiles import SIZES, padded, read, tiles_of, write
 from orthotrain_triton.launching import Heads
 
 
@@ -16,6 +17,7 @@ def forward_kernel(
     out: Heads,
     log_sums: tl.tensor,  # (batch · heads, padded queries), in the units of unscaled scores
     bits: tl.tensor,
+    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
@@ -26,30 +28,33 @@ def forward_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     lead: tl.tensor,  # query i sees the keys up to i + lead
+    window: tl.tensor,
+    table: tl.tensor,  # of documents, as sight.py describes
     band: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    tiles = padded(queries) // QUERIES
-    tile, sample, head = my_tile(tiles, heads, band)
-    first_query = (tiles - 1 - tile) * QUERIES
+    first_query, sample, head = my_tokens(OF_QUERIES, heads, band, queries, keys, table, QUERIES)
     query = first_query + tl.arange(0, QUERIES)
     q_tile = read(tiles_of(q, sample, head, QUERIES, BLOCK_DIM), first_query, queries, DIM)
     k_tiles = tiles_of(k, sample, head // group, KEYS, BLOCK_DIM)
     v_tiles = tiles_of(v, sample, head // group, KEYS, BLOCK_DIM)
-    mask = head_mask(bits, key, site, threshold, sample, head, heads, queries, keys)
+    mask = head_mask(bits, spans, key, site, threshold, sample, head, heads, queries, keys)
 
     mixed, total = tl.zeros((QUERIES, BLOCK_DIM), tl.float32), tl.zeros((QUERIES,), tl.float32)
     top = tl.full((QUERIES,), -3e38, tl.float32)  # finite, so a row that sees no key isn't NaN
-    whole, end = keys_seen(first_query, keys, lead, QUERIES, KEYS)
-    for first_key in range(0, end, KEYS):
+    BOUNDED: tl.constexpr = window is not None or table is not None
+    first, stop = span(OF_QUERIES, query, sample, queries, keys, lead, window, table)
+    begin, whole_begin, whole_end, end = tiles_seen(
+        OF_QUERIES, first_query, sample, queries, keys, lead, window, table, QUERIES, KEYS
+    )
+    for first_key in range(begin, end, KEYS):
         k_tile = read(k_tiles, first_key, keys, DIM)
         scores = tl.dot(q_tile, k_tile.T, input_precision="ieee")
-        if first_key >= whole:
-            last = tl.minimum(query + lead, keys - 1) - first_key
-            scores = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], scores, -float("inf"))
+        if (first_key < whole_begin) | (first_key >= whole_end):
+            scores = masked(scores, -float("inf"), first, stop, first_key, BOUNDED, True)
         new_top = tl.maximum(top, tl.max(scores, 1))
         # Subtract, then scale: one fused multiply-add would overflow on huge scores.
         weights = tl.exp2((scores - new_top[:, None]) * scale)

@@ -8,7 +8,8 @@ import triton.language as tl
 from orthotrain_triton.launching import Heads
 
 PADDING = 128  # per-query buffers are padded to the largest tile, so reading them takes no mask
-SIZES = ["heads", "queries", "keys", "lead", "band", "site", "threshold"]
+SIZES = ["heads", "queries", "keys", "lead", "window", "band", "spans", "site", "threshold"]
+_PADDING = tl.constexpr(PADDING)
 
 
 class Tile(NamedTuple):
@@ -58,11 +59,16 @@ def choose_tiles(block_dim: int, itemsize: int, shared_memory: int) -> Tiles:
 
 
 @triton.jit
+def padded(length: tl.tensor) -> tl.tensor:
+    return tl.cdiv(length, _PADDING) * _PADDING
+
+
+@triton.jit
 def my_tile(tiles: tl.tensor, heads: tl.tensor, band: tl.tensor) -> tl.tuple:
     """This program's (tile, sample, head).
 
     Programs start in order. They take a band of heads that fits in the L2 cache, and within it
-    go tile by tile, so that a causal mask's longest tiles can all come first.
+    go tile by tile, so that the tiles with the most work can all come first.
     """
     all_heads = tl.num_programs(0) // tiles
     first = tl.program_id(0) // (band * tiles) * band
@@ -110,16 +116,3 @@ def _locate(tiles: tl.tuple, first: tl.tensor, length: tl.tensor, DIM: tl.conste
     start, within, stride = tiles
     token, channel = first + tl.arange(0, within.shape[0]), tl.arange(0, within.shape[1])
     return start + first * stride + within, (token[:, None] < length) & (channel[None, :] < DIM)
-
-
-@triton.jit
-def keys_seen(
-    first_query: tl.tensor,
-    keys: tl.tensor,
-    lead: tl.tensor,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Where the whole tiles that all these queries see end, and where the last one's keys end."""
-    by_all = tl.maximum(0, tl.minimum(keys, first_query + lead + 1))
-    return by_all // KEYS * KEYS, tl.minimum(keys, first_query + QUERIES + lead)
