@@ -26,8 +26,10 @@ from orthotrain.runs.resuming import History
 from orthotrain.runs.run import Run
 from orthotrain.runs.starting import choose_start
 from orthotrain.training import memory, vetting
+from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
+from orthotrain.training.precompiling import precompile
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
 from orthotrain.training.tap import Tap
@@ -128,6 +130,7 @@ class Trainer:
         with unread.watching():
             model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
+        precompile(model, ops, tap, batches, micro_batch_sizes(config.trainer, world.size)[0])
         vetting.try_model(model, ops, config.model, unread)
         memory.refuse_oversized_batch(model, ops, config, world)
         if config.trainer.preflight and world.rank == 0:

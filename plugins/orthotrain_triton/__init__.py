@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -25,6 +26,7 @@ def orthotrain_implementations() -> list[Implementation]:
             devices=("cuda", "cpu") if interpreted else ("cuda",),
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
             declines=lambda request: _past(limits, request) or _cannot_launch(request),
+            precompiling=None if interpreted else _precompiling,
             priority=30,
             description=f"Triton{' (interpreter)' if interpreted else ''}: {description}",
         )
@@ -43,17 +45,10 @@ def orthotrain_implementations() -> list[Implementation]:
     ]
 
 
-@orthotrain.hookimpl
-def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
-    # A rehearsal feeds noise to the model and its ops, in one rank. Only our own are known to cope.
-    chosen = run.ops.implementations.values()
-    is_ours = type(run.model) is orthotrain.Decoder and all(one.built_in for one in chosen)
-    compiles = run.ops.device.type == "cuda" and any(one.plugin == "triton" for one in chosen)
-    if not (is_ours and compiles) or torch.distributed.is_initialized():
-        return []
-    from orthotrain_triton.precompiling import Precompiler
+def _precompiling() -> AbstractContextManager[None]:
+    from orthotrain_triton.precompiling import compiling_in_threads
 
-    return [Precompiler()]
+    return compiling_in_threads()
 
 
 def _past(limits: dict[str, int], request: Request) -> str | None:

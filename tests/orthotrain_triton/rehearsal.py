@@ -1,4 +1,4 @@
-"""A script that rehearses a model for a card that isn't here, and then takes a step with it."""
+"""A script that rehearses a model for a card that isn't here, and then takes a step."""
 
 import dataclasses
 import threading
@@ -6,26 +6,28 @@ import threading
 import torch
 import triton
 
-from orthotrain import DropoutKey, ModelConfig, Ops, Registry, build_model
-from orthotrain_triton.precompiling import rehearse
+from orthotrain import DataConfig, Decoder, DropoutKey, ModelConfig, Ops, Registry
+from orthotrain.data import Batches, load_corpus
+from orthotrain.training.precompiling import precompile
+from orthotrain.training.tap import Tap
 from tests.orthotrain_triton.offline import compiling_for, pretend_card
 
 if __name__ == "__main__":
-    cpu, registry = torch.device("cpu"), Registry()
+    cpu, registry, tap = torch.device("cpu"), Registry(), Tap()
     chosen = {name: registry.find(name, op.baseline, cpu) for name, op in registry.ops.items()}
     for op in "swiglu", "loss":  # the quickest to compile
-        chosen[op] = dataclasses.replace(chosen[op], function=f"orthotrain_triton.{op}:{op}")
-    ops = Ops(registry, chosen, device=cpu, dtype=torch.bfloat16)
-    model = build_model(ModelConfig(layers=2, vocab_size=256), ops)
-    tokens = torch.zeros(2, 64, dtype=torch.int64)
+        kernel = registry.find(op, "fused", cpu)
+        chosen[op] = dataclasses.replace(kernel, devices=None, declines=None)
+    ops = Ops(registry, chosen, device=cpu, dtype=torch.bfloat16, wrap=tap.wrap)
+    shape = ModelConfig(layers=2, vocab_size=256)
+    model, batches = Decoder(shape, ops), Batches(load_corpus(DataConfig()), shape, 4, 0)
 
     threads, builders = [], []
     triton.knobs.compilation.listener = lambda **_: threads.append(threading.current_thread())
     pretend_card(90, launcher_cls=lambda *_: builders.append(threading.current_thread()))
-    rehearse(model, tokens)
-    assert model.training
-    assert all(x.grad is None for x in model.parameters())
+    precompile(model, ops, tap, batches, 2)
     with compiling_for(90):
-        model(tokens, tokens, key=DropoutKey(3, 1)).backward()
+        batch = batches.train(7)[:2]
+        model(batch.tokens, batch.targets, key=DropoutKey(3, 1)).backward()
     in_main = (threads + builders).count(threading.main_thread())
     print(len(threads), "kernels,", len(builders), "launchers,", in_main, "in the main thread")

@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -38,6 +39,9 @@ class Implementation:
     # It draws dropout masks its own way, from PyTorch's generator or from the key. It then serves
     # p > 0 only where it is named and the caller accepts that, as trainer.own_masks=true does.
     own_masks: bool = False
+    # Makes a context in which calls only compile their kernels, and may leave their outputs unset.
+    # A run rehearses a step in it, so that many kernels can compile at once.
+    precompiling: Callable[[], AbstractContextManager[object]] | None = None
     priority: int = 0  # `auto` takes the highest among the built-ins that can serve
     description: str = ""
     plugin: str = ""  # the entry point's name, filled in by the registry
