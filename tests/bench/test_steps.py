@@ -1,7 +1,8 @@
+import pytest
 import torch
 
 import orthotrain
-from orthotrain.bench.llama import build_llama, llama_class
+from orthotrain.bench.llama import build_llama, llama_class, require_llama
 from orthotrain.bench.settings import BenchConfig, BenchSettings
 from orthotrain.bench.steps import StepResult, measure_step, step_contenders
 from orthotrain.registry import default_registry
@@ -33,15 +34,26 @@ def test_recompute_shows_in_activations_and_not_in_the_rest():
     assert {x.peak_memory_bytes - x.activation_bytes for x in (off, on)} == {12 * parameters}
 
 
-def test_the_llama_has_our_shape_and_drops_out_its_branches():
+@pytest.mark.parametrize("more", [{}, {"qk_norm": True, "head_dim": 16}])
+def test_the_llama_has_our_shape_and_drops_out_its_branches(more):
     shape = orthotrain.ModelConfig(
-        layers=1, width=32, kv_heads=2, vocab_size=50, dropout=0.5, attention_dropout=0
+        layers=1, width=32, kv_heads=2, vocab_size=50, dropout=0.5, attention_dropout=0, **more
     )
     llama, ours = (
-        build_llama(llama_class("llama"), shape),
+        build_llama(llama_class("llama", shape), shape),
         orthotrain.Decoder(shape, orthotrain.bind()),
     )
     assert len({sum(p.numel() for p in model.parameters()) for model in (llama, ours)}) == 1
     tokens = torch.arange(8)[None]
     assert not torch.equal(llama(tokens).logits, llama(tokens).logits)
     assert torch.equal(llama.eval()(tokens).logits, llama(tokens).logits)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [({"z_loss": 1e-4}, "model.z_loss"), ({"block": "mine.Block"}, "model.block")],
+)
+def test_a_peer_that_would_do_other_work_is_skipped(model, reason):
+    config = orthotrain.Config(model=orthotrain.ModelConfig(**model))
+    with pytest.raises(orthotrain.Declined, match=reason):
+        require_llama("llama", config, torch.device("cpu"))

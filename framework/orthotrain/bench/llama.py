@@ -1,5 +1,9 @@
-"""The peer of a whole step: Transformers' Llama in our shape, trained as its users train it."""
+"""The peer of a whole step: our model as Transformers has it, trained as its users train it.
 
+That is a Llama, or a relative such as Qwen3 where the model has QK-norm.
+"""
+
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,17 +13,26 @@ from torch import Tensor, nn
 from orthotrain.batch import Batch
 from orthotrain.bench.peers import require_liger
 from orthotrain.config import Config, ModelConfig
-from orthotrain.errors import Declined
+from orthotrain.errors import Declined, UsageError
 from orthotrain.huggingface.llama import to_transformers
 from orthotrain.training.backprop import autocast
 
 STEP_PEERS = ["llama", "llama-liger", "llama-compiled", "llama-graphs"]
 
 
-def require_llama(peer: str, model: ModelConfig, device: torch.device) -> None:
-    """Raise `Declined` unless this peer can take the model's step here."""
-    if model.qk_norm or model.width % model.heads or model._target_ != ModelConfig._target_:
-        raise Declined("no Llama has this model's shape")
+def require_llama(peer: str, config: Config, device: torch.device) -> None:
+    """Raise `Declined` unless this peer can take the same step as ours here."""
+    model = config.model
+    try:
+        to_transformers(model)
+    except UsageError as error:
+        raise Declined("no Llama has this model's shape") from error
+    lacking = model.own_classes | {
+        "model.z_loss": model.z_loss,
+        "data.document_masks": config.data.document_masks,
+    }
+    if keys := [key for key, value in lacking.items() if value]:
+        raise Declined(f"it has nothing like {' or '.join(keys)}")
     if find_spec("transformers") is None:
         raise Declined('it needs the bench extra: pip install ".[bench]" in a clone')
     if peer == "llama-liger":
@@ -28,15 +41,14 @@ def require_llama(peer: str, model: ModelConfig, device: torch.device) -> None:
         raise Declined("it needs a GPU")
 
 
-def llama_class(peer: str) -> Any:
-    """`LlamaForCausalLM`. Liger patches it for the whole process."""
-    from transformers import LlamaForCausalLM
-
+def llama_class(peer: str, shape: ModelConfig) -> Any:
+    """`LlamaForCausalLM` or its relative. Liger patches it for the whole process."""
+    settings = to_transformers(shape)
+    llama = getattr(import_module("transformers"), settings["architectures"][0])
     if peer == "llama-liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama()
-    return LlamaForCausalLM
+        liger = import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{settings['model_type']}")()
+    return llama
 
 
 def build_llama(llama: Any, shape: ModelConfig) -> nn.Module:

@@ -20,9 +20,13 @@ from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import RunFailed
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, Registry, bind, named_choices
+from orthotrain.registry.bound import Wrapper
+from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.graphs import WARM_UP_CALLS
 from orthotrain.training.meter import flops_per_token
+from orthotrain.training.precompiling import precompile
 from orthotrain.training.step import TrainStep
+from orthotrain.training.tap import Tap
 
 OURS = "orthotrain"
 
@@ -85,7 +89,9 @@ def step_contenders(config: BenchConfig, registry: Registry) -> Iterator[tuple[s
             yield peer, shaped
 
 
-def bind_config(config: Config, registry: Registry | None = None) -> Ops:
+def bind_config(
+    config: Config, registry: Registry | None = None, wrap: Wrapper | None = None
+) -> Ops:
     device = choose_device(config.trainer.device)
     dtype = choose_dtype(config.trainer.precision, device)
     return bind(
@@ -95,7 +101,9 @@ def bind_config(config: Config, registry: Registry | None = None) -> Ops:
         dtype=dtype,
         plugins=config.plugins,
         registry=registry,
+        wrap=wrap,
         own_masks=config.trainer.own_masks,
+        documents=bool(config.data.document_masks),
     )
 
 
@@ -115,7 +123,7 @@ def measure_step(
     result = StepResult.of(name, config)
     # No contender's clock counts imports. PyTorch would make this one in step 1.
     importlib.import_module("torch._dynamo")
-    llama = llama_class(name) if result.peer else None
+    llama = llama_class(name, shape) if result.peer else None
     numbers = itertools.count(1)
 
     def take_step() -> Tensor:
@@ -127,12 +135,15 @@ def measure_step(
     start = time.perf_counter()
     step: TrainStep | LlamaStep
     if llama is None:
-        ops = bind_config(config, registry)
+        tap = Tap()
+        ops = bind_config(config, registry, tap.wrap)
         model = build_model(shape, ops, seed=config.seed)
+        precompile(model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0])
         step = TrainStep(model, ops, config)
         result.ops = ops.names
     else:
-        model = build_llama(llama, shape).to(device)
+        with device:
+            model = build_llama(llama, shape)
         step = LlamaStep(name, model, config, choose_dtype(config.trainer.precision, device))
     take_step()
     synchronize(device)

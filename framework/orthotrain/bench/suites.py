@@ -107,7 +107,7 @@ def _step_results(
     for row, (name, shaped) in zip(rows, contenders, strict=True):
         try:
             if row.peer:
-                require_llama(name, shaped.model, device)
+                require_llama(name, shaped, device)
         except Declined as reason:
             row.status, row.note = "skipped", str(reason)
     yield [row for row in rows if row.note]
