@@ -3,9 +3,12 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,8 @@ from orthotrain.hub import (
 )
 
 Tokens = NDArray[np.integer[Any]]
+Span = tuple[int, int]  # of a text: its first character, and the one after its last
+Flagged = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
 
 # Each of these can add to a tokenizer.json or overrule it, by rules that are Transformers' own.
 SIDE_FILES = (
@@ -78,6 +83,20 @@ class Tokenizer(ABC):
         """The ids of `text` alone, without `start` or `end`."""
         ids: list[int] = self.encode_batch([text])[0].tolist()
         return ids
+
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[Flagged]:
+        """The ids of each text, flagged where they hold a character of one of its spans."""
+        encoded = []
+        for text, own in zip(texts, spans, strict=True):
+            cuts = pairwise([0, *chain(*own), len(text)])  # no token of ours crosses a cut
+            pieces = self.encode_batch([text[first:stop] for first, stop in cuts])
+            flags = np.repeat(np.arange(len(pieces)) % 2 == 1, [len(ids) for ids in pieces])
+            encoded.append((np.concatenate(pieces), flags))
+        return encoded
+
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched whole, such as the special ones, with their ids."""
+        return {}
 
     def encode_prompt(self, text: str = "") -> list[int]:
         """At least one id for a model to go on from. With no text, what precedes a document."""
@@ -204,7 +223,7 @@ class LibraryTokenizer(Tokenizer):
 
         self._settings = {key: x for key, x in settings.items() if x and key not in _PLAIN_CLASS}
         added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
-        named = self._settings.get("eos_token")
+        self._added, named = added, self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
         if end := next((token for token in (named, *_USUAL_ENDS) if token in added), None):
             self.end, self._settings["eos_token"] = added[end], end
@@ -218,13 +237,34 @@ class LibraryTokenizer(Tokenizer):
         return tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
 
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        encodings = self._encodings(self._inner.encode_batch_fast, texts)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[Flagged]:
+        encoded, added = [], set(self._added.values())
+        encodings = self._encodings(self._inner.encode_batch, texts)
+        for text, encoding, own in zip(texts, encodings, spans, strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            flags = np.zeros(len(ids), np.bool_)
+            for start, stop in own:
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                # A special token before the span may have swallowed the span's first spaces.
+                if first < len(ids) and ids[first] in added:
+                    first += bool(text[offsets[first][0] : start].strip())
+                flags[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
+            encoded.append((np.array(ids, dtype=np.uint32), flags))
+        return encoded
+
+    def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
         try:
-            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:  # as when a word is unknown and there is no token for that
             raise UsageError(
                 f"The tokenizer {self._path} can't encode the text: {error}."
             ) from error
-        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def added_tokens(self) -> dict[str, int]:
+        return self._added
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._inner.decode([int(token) for token in ids], skip_special_tokens=False))
@@ -256,7 +296,7 @@ class LibraryTokenizer(Tokenizer):
         present = set(text)
         self._lacks |= {one: self._has_no_token(one) for one in present.difference(self._lacks)}
         if lacking := [one for one in present if self._lacks[one]]:
-            text = self._added_tokens.sub("", text)  # these are matched whole
+            text = self._any_added.sub("", text)  # these are matched whole
         return +Counter({one: text.count(one) for one in lacking})
 
     def _has_no_token(self, text: str) -> bool:
@@ -269,9 +309,8 @@ class LibraryTokenizer(Tokenizer):
         return not all(inner.model.tokenize(symbol) for symbol in text)
 
     @cached_property
-    def _added_tokens(self) -> re.Pattern[str]:
-        added = self._definition.get("added_tokens", [])
-        return re.compile("|".join(re.escape(token["content"]) for token in added))
+    def _any_added(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._added)))
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
@@ -348,6 +387,7 @@ def _through_transformers(source: str, path: Path | None, side_files: Files) -> 
     settings = theirs.special_tokens_map | {
         "additional_special_tokens": [str(token) for token in theirs.extra_special_tokens],
         "split_special_tokens": theirs.split_special_tokens,
+        "sanitize_control_tokens": getattr(theirs, "sanitize_control_tokens", False),
         "chat_template": templates,
     }
     definition = json.loads(theirs.backend_tokenizer.to_str())

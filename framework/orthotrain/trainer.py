@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -103,7 +104,8 @@ class Trainer:
 
         # Choose an implementation of each op. The tap lets an audit see their calls.
         tap, profiles = Tap(), config.trainer.profile
-        ops = bind(
+        bind_ops = partial(
+            bind,
             config.ops,
             model=start.model,
             device=device,
@@ -113,12 +115,16 @@ class Trainer:
             wrap=lambda op, call: tap.wrap(op, named_range(op, call) if profiles else call),
             own_masks=config.trainer.own_masks,
         )
+        ops = bind_ops(documents=config.data.document_masks)
 
         # Load the corpus. Its vocabulary completes the config.
         corpus = load_corpus(config.data, start.tokenizer, resuming=history.corpus)
         vocab_size = start.model.vocab_size or corpus.vocab_size
         model_config = replace(start.model, vocab_size=vocab_size)
         config = replace(config, model=model_config, init_from=start.init_from)
+        if corpus.has_documents and not ops.documents:  # conversations bring document masks
+            config = replace(config, data=replace(config.data, document_masks=True))
+            ops = bind_ops(documents=True)
 
         # Refuse what can't work or would be wrong, before the model is allocated.
         history.refuse_other_maths(config, corpus, registry)

@@ -28,7 +28,7 @@ def streamed(tokenizer, *texts, chunk=1000):
         (Path("a.txt"), [text[at : at + chunk] for at in range(0, len(text), chunk)])
         for text in texts
     ]
-    return np.concatenate(list(streaming.tokenize(documents, tokenizer))).tolist()
+    return np.concatenate([x["tokens"] for x in streaming.tokenize(documents, tokenizer)]).tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -118,7 +118,8 @@ def measure_step(
     device = choose_device(config.trainer.device)
     corpus = _corpus(config)
     shape = replace(config.model, vocab_size=config.model.vocab_size or corpus.vocab_size)
-    config = replace(config, model=shape)
+    data = replace(config.data, document_masks=corpus.has_documents)  # conversations bring them
+    config = replace(config, model=shape, data=data)
     batches = Batches(corpus, shape, config.trainer.batch_size, config.seed)
     result = StepResult.of(name, config)
     # No contender's clock counts imports. PyTorch would make this one in step 1.

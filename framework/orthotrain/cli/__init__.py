@@ -12,6 +12,7 @@ from orthotrain.logs import printing_logs
 
 COMMANDS = {
     "train": "train a model",
+    "preview": "print a few samples as the model sees them in training",
     "gate": "check that no switch changes the maths",
     "bench": "time ops or a whole step beside their peers",
     "tune": "find the fastest switches for a model on this machine",

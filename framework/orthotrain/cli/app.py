@@ -80,7 +80,7 @@ def _run_once(
     app: Hydra, command: Command[Any], name: str, overrides: list[str], composed: DictConfig
 ) -> None:
     config = command.configure(composed)  # before a folder is made for it
-    if launched_rank():  # the first rank has the job's folder
+    if launched_rank() or not command.needs_folder:  # the first rank has the job's folder
         command.task(config, Path())
         return
     if folder := command.existing_folder(config):

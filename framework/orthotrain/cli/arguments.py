@@ -93,6 +93,8 @@ def _sample(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("run", metavar="RUN", help="a run's folder, or one checkpoint's")
     add("--prompt", metavar="TEXT", default="", help="the text to go on from")
+    add("--chat", action="store_true", help="answer the prompt, by the tokenizer's chat template")
+    add("--system", metavar="TEXT", help="a system prompt, for --chat")
     add("--max-tokens", metavar="N", type=int, default=200, help="the most to add (default: 200)")
     add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
     add("--top-k", metavar="K", type=int, help="draw from the K likeliest tokens (default: all)")

@@ -22,6 +22,7 @@ class Command(Generic[Schema]):
     name: str
     schema: type[Schema]
     task: Callable[[Schema, Path], float | None]
+    needs_folder: bool = True  # a command that only prints needs none
 
     def defaults(self) -> DictConfig:
         """The schema, with a key for each op in the registry and each plugin that has options."""

@@ -80,6 +80,7 @@ def _score(source: Source, config: Config, tokenizer_name: str | None) -> Score:
     remedy = "Use the tokenizer that the model was trained with, and check --bin-dtype for a .bin."
     corpus.check_vocabulary(config.model.vocab_size or corpus.vocab_size, "the model", remedy)
     batches = Batches(corpus, config.model, config.trainer.batch_size, seed=0).validation()
+    config.data.document_masks = corpus.has_documents  # conversations bring them
     scorer = Scorer(*restore(source, config), corpus.tokenizer)
     score = scorer(_trimmed(batches, total=len(corpus.val[0].tokens)))
     if not score.tokens:

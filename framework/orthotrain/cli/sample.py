@@ -5,15 +5,16 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from orthotrain.config import TrainerConfig
-from orthotrain.devices import choose_device, choose_dtype
+from orthotrain.config import DataConfig, TrainerConfig
+from orthotrain.data.templates import ChatTemplate, TemplateProblem, has_template
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.source import stop_ids
-from orthotrain.model import build_model
 from orthotrain.model.sampling import generate, printable
-from orthotrain.registry import bind
 from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
+from orthotrain.runs.loading import restore
+from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
 
 
@@ -25,31 +26,32 @@ def main(arguments: argparse.Namespace) -> None:
 def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str]:
     tokenizer, config = checkpoint.tokenizer(), checkpoint.config.model
     try:
-        arguments.prompt.encode()
+        (arguments.prompt + (arguments.system or "")).encode()
     except UnicodeError as error:
         raise UsageError("--prompt holds bytes that aren't text in this locale.") from error
-    prompt = tokenizer.encode_prompt(arguments.prompt)
+    stops = stop_ids(checkpoint.model_files()) + ([] if tokenizer.end is None else [tokenizer.end])
+    if arguments.chat:
+        prompt, turn_ends = _chat_prompt(tokenizer, arguments.system, arguments.prompt)
+        stops += turn_ends
+    elif arguments.system is not None:
+        raise UsageError("--system is a message of a conversation, so it needs --chat.")
+    else:
+        prompt = tokenizer.encode_prompt(arguments.prompt)
     if config.vocab_size and max(prompt) >= config.vocab_size:
         raise UsageError(
             f"--prompt has the token id {max(prompt)}, which is past this run's "
             f"model.vocab_size={config.vocab_size}."
         )
 
-    # Every op is left at auto: what the run named may not be here, and no choice changes the maths.
     where = TrainerConfig(device=arguments.device, precision=arguments.precision)
-    device = choose_device(where.device)
-    dtype = choose_dtype(where.precision, device)
-    ops = bind(model=config, device=device, dtype=dtype, plugins=checkpoint.config.plugins)
-    model = build_model(config, ops).eval()
-    model.load_state_dict(checkpoint.weights())
-    stops = stop_ids(checkpoint.model_files())
+    model, ops = restore(checkpoint, replace(checkpoint.config, trainer=where, data=DataConfig()))
     ids = generate(
         model,
         prompt,
         max_tokens=arguments.max_tokens,
         sequence_length=config.sequence_length,
         vocab_size=tokenizer.vocab_size,
-        end=stops if tokenizer.end is None else [*stops, tokenizer.end],
+        end=stops,
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         seed=arguments.seed,
@@ -59,10 +61,28 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
         print(f"The prompt has {len(prompt)} tokens, and the model sees {seen}.", file=sys.stderr)
     if dropped := "".join(sorted(tokenizer.dropped(arguments.prompt))):
         print(f"The tokenizer has no token for {dropped!r}, and leaves it out.", file=sys.stderr)
-    yield arguments.prompt
-    with autocast(device, dtype):  # as in training, for a model that has plain torch layers
+    if not arguments.chat:
+        yield arguments.prompt
+    with autocast(ops.device, ops.dtype):  # as in training, for a model that has plain torch layers
         yield from tokenizer.decode_stream(ids, after=prompt)
     yield "\n"
+
+
+def _chat_prompt(
+    tokenizer: Tokenizer, system: str | None, user: str
+) -> tuple[list[int], list[int]]:
+    """The ids that ask for the assistant's answer, and those that end it."""
+    if not has_template(tokenizer):
+        raise UsageError("--chat needs a chat template, and the run's tokenizer has none.")
+    if not user:
+        raise UsageError("--chat needs the user's message. Give it with --prompt.")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    template = ChatTemplate(tokenizer)
+    try:
+        text = template.render([*messages, {"role": "user", "content": user}], prompt=True)
+        return tokenizer.encode(text), template.stop_ids
+    except TemplateProblem as problem:
+        raise UsageError(f"The conversation {problem}") from problem
 
 
 def _show(pieces: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """Batches of tokens and their targets, on the CPU."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.data.corpus import Corpus, Source
-from orthotrain.data.order import deal, sample_starts, source_seed
+from orthotrain.data.order import deal, source_seed
+from orthotrain.data.samples import Packs, Row, Windows
 from orthotrain.errors import UsageError
 
 _PLANNED_STEPS = 32  # steps whose samples are chosen at once, to share NumPy's cost for a call
@@ -23,24 +25,15 @@ class Batches:
 
     def __init__(self, corpus: Corpus, model: ModelConfig, batch_size: int, seed: int) -> None:
         self.corpus, self.batch_size, self.seed = corpus, batch_size, seed
-        self.length = length = model.sequence_length
+        self.length = model.sequence_length
         for index, source in enumerate(corpus.train):
-            train, val = len(source.tokens), len(corpus.val[index % len(corpus.val)].tokens)
-            if (train <= length and source.weight) or val < 2:
-                name = source.name if len(corpus.train) > 1 else corpus.name
-                raise UsageError(
-                    f"{name} is too short: it has {train + val:,} tokens, {train:,} to train on "
-                    f"and {val:,} held out. model.sequence_length={length} needs {length + 1:,} "
-                    "and 2.\nUse more text, or a smaller model.sequence_length."
-                )
+            self._refuse_too_short(source, corpus.val[index % len(corpus.val)])
         if size := model.vocab_size:
             remedy = f"Set model.vocab_size={corpus.vocab_size}, or leave it unset."
             corpus.check_vocabulary(size, f"model.vocab_size={size}", remedy)
-        # A plain array is sliced several times faster than a map of the same memory.
-        self._tokens = [
-            np.asarray(one.tokens) if isinstance(one.tokens, np.memmap) else one.tokens
-            for one in corpus.train
-        ]
+        self._train = [self._cut(one, one.name, bool(one.weight)) for one in corpus.train]
+        held_out = "the held-out part of {}" if corpus.train else "{}"
+        self._val = [self._cut(one, held_out.format(one.name), True) for one in corpus.val]
         self._plan: tuple[int, NDArray[np.int64]] | None = None
 
     def train(self, step: int) -> Batch:
@@ -50,42 +43,64 @@ class Batches:
         group, row = divmod(step - 1, _PLANNED_STEPS)
         if self._plan is None or self._plan[0] != group:
             self._plan = group, self._planned(group)
+        plan = self._plan[1][row].tolist()
+        self.corpus.check_unchanged()
+        if self.corpus.has_documents:
+            return self._filled([(self._train[n], sample, self.length) for n, sample in plan])
+        # Every sample is a window of text, which this copies in half the time.
         rows = np.empty((self.batch_size, self.length + 1), np.int64)
-        for sample, (source, start) in zip(rows, self._plan[1][row].tolist(), strict=True):
-            sample[:] = self._tokens[source][start : start + self.length + 1]
+        tokens = [one.tokens for one in self._train]
+        for sample, (source, start) in zip(rows, plan, strict=True):
+            sample[:] = tokens[source][start : start + self.length + 1]
         return Batch(torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy()))
 
     def validation(
         self, max_tokens: int | None = None, source: Source | None = None
     ) -> Iterator[Batch]:
-        """Every held-out target once, or at most `max_tokens` from windows spread evenly.
+        """Every held-out target once, or about `max_tokens` positions of samples spread evenly.
 
         `source` is one of `corpus.val`, and may be left out if that has no other. All batches have
         one shape. What fills them has the target -100, which the loss ignores.
         """
         (source,) = [source] if source else self.corpus.val
-        val, length = source.tokens, self.length
-        last = len(val) - 1  # also the number of targets
-        budget = last if max_tokens is None else min(last, max_tokens)
-        available, used = -(-last // length), -(-budget // length)
-        for first in range(0, used, self.batch_size):
-            tokens = np.full((self.batch_size, length), np.asarray(val[:1]), np.int64)
-            targets = np.full_like(tokens, IGNORED_TARGET)
-            for row, window in enumerate(range(first, min(first + self.batch_size, used))):
-                start = window * available // used * length
-                count = min(length, budget - window * length, last - start)
-                ids = np.asarray(val[start : start + count + 1])
-                tokens[row, :count], targets[row, :count] = ids[:-1], ids[1:]
-            yield Batch(torch.from_numpy(tokens), torch.from_numpy(targets))
+        cut = self._val[self.corpus.val.index(source)]
+        samples = ((cut, sample, count) for sample, count in cut.held_out(max_tokens))
+        while chosen := list(islice(samples, self.batch_size)):
+            self.corpus.check_unchanged()
+            yield self._filled(chosen)
+
+    def _filled(self, samples: list[tuple[Windows | Packs, int, int]]) -> Batch:
+        """A batch of these samples, each with its number of positions, and padding for the rest."""
+        shape, padding = (self.batch_size, self.length), np.asarray(samples[0][0].tokens[:1])
+        tokens, targets = (np.full(shape, x, np.int64) for x in (padding[0], IGNORED_TARGET))
+        documents = np.zeros(shape, np.int64) if self.corpus.has_documents else None
+        for row, (cut, sample, count) in enumerate(samples):
+            numbers: Row | None = None if documents is None else documents[row]
+            cut.fill(sample, tokens[row, :count], targets[row, :count], numbers)
+        return Batch(*(torch.from_numpy(x) for x in (tokens, targets, documents) if x is not None))
+
+    def _cut(self, source: Source, name: str, needed: bool) -> Windows | Packs:
+        if source.conversations is None:
+            return Windows(source, self.length)
+        return Packs(source.conversations, self.length, name, needed=needed)
+
+    def _refuse_too_short(self, source: Source, held_out: Source) -> None:
+        train, val, length = len(source.tokens), len(held_out.tokens), self.length
+        if (train <= length and source.weight and source.conversations is None) or val < 2:
+            name = source.name if len(self.corpus.train) > 1 else self.corpus.name
+            raise UsageError(
+                f"{name} is too short: it has {train + val:,} tokens, {train:,} to train on "
+                f"and {val:,} held out. model.sequence_length={length} needs {length + 1:,} "
+                "and 2.\nUse more text, or a smaller model.sequence_length."
+            )
 
     def _planned(self, group: int) -> NDArray[np.int64]:
-        """The source and the first token of each sample, as (steps, samples, 2)."""
-        sources, count = self.corpus.train, _PLANNED_STEPS * self.batch_size
+        """The source of each sample and which of its samples that is, as (steps, samples, 2)."""
+        count = _PLANNED_STEPS * self.batch_size
         plan = np.empty((count, 2), np.int64)
-        dealt = deal(group * count, count, [source.weight for source in sources])
-        for index, (places, samples) in enumerate(dealt):
+        dealt = deal(group * count, count, [source.weight for source in self.corpus.train])
+        for index, (places, numbers) in enumerate(dealt):
             if len(places):
-                seed, tokens = source_seed(self.seed, index), len(sources[index].tokens)
-                starts = sample_starts(samples, seed=seed, tokens=tokens, length=self.length)
-                plan[places, 0], plan[places, 1] = index, starts
+                samples = self._train[index].choose(numbers, source_seed(self.seed, index))
+                plan[places, 0], plan[places, 1] = index, samples
         return plan.reshape(_PLANNED_STEPS, self.batch_size, 2)

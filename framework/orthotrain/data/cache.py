@@ -10,15 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+from numpy.typing import NDArray
 
 from orthotrain.data.token_files import Summary, open_bare, summarize
 from orthotrain.errors import UsageError
-from orthotrain.tokenizer import Tokens
 
 log = logging.getLogger(__name__)
 
 _VERSION = 2  # raise it when the same source would give other tokens
 HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
+
+ARRAYS = {
+    "starts": "<i8",  # the first token of each document or conversation
+    "counted": "u1",  # for each token of a conversation, whether the loss counts it
+    "places": "<i8",  # the file and the row of each conversation
+}
+Block = dict[str, NDArray[Any]]  # the next values of "tokens", and of some of `ARRAYS`
 
 
 def cache_folder(setting: str | None) -> Path:
@@ -27,13 +35,20 @@ def cache_folder(setting: str | None) -> Path:
 
 
 class Entry:
-    """The cache's files for one source, read in one way. A changed source replaces them."""
+    """The cache's files for one source, read in one way. A changed source replaces them.
 
-    def __init__(self, folder: Path, source: Path, files: list[Path], recipe: Any) -> None:
+    Beside the tokens it can hold an array of each kind in `ARRAYS`. A new `version` replaces the
+    files too, where a new `recipe` gets files of its own.
+    """
+
+    def __init__(
+        self, folder: Path, source: Path, files: list[Path], recipe: Any, version: str = ""
+    ) -> None:
         name = _digest([_VERSION, str(source.resolve()), recipe])[:32]
         self.tokens = folder / f"{name}.tokens"
-        self._record = folder / f"{name}.json"  # written last: it vouches for the tokens
-        self._source, self._stamp = source, _stamp(source, files)
+        self._record = folder / f"{name}.json"  # written last: it vouches for the others
+        self._source, self._stamp = source, _stamp(source, files) + version
+        self._arrays: dict[str, list[str]] = {}  # the stamp and the digest of each
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -46,6 +61,9 @@ class Entry:
             except filelock.Timeout:
                 log.info("Waiting for another job that is preparing %s", self._source)
                 lock.acquire()
+            except OSError:
+                if not self._record.exists():  # a finished entry serves from a read-only cache
+                    raise
             yield
         except OSError as error:
             raise UsageError(
@@ -55,21 +73,28 @@ class Entry:
         finally:
             lock.release()
 
-    def recall(self, dtype: str | None = None) -> Summary | None:
-        """What `remember` was told, unless the source or the tokens have changed since.
+    def recall(self, dtype: str | None = None, arrays: Iterable[str] = ()) -> Summary | None:
+        """What `remember` was told, unless the source or the entry has changed since.
 
-        `dtype` is that of the entry's own tokens, if it has any.
+        `dtype` is that of the entry's own tokens, if it has any. It must also have `arrays`.
         """
         try:
             record = json.loads(self._record.read_bytes())
             if record["state"] != self._state():
                 return None
-            summary = Summary(*record["summary"])
-            if dtype and record.get("tokens") != self._tokens_stamp():  # touched, or copied here
+            summary, self._arrays = Summary(*record["summary"]), dict(record.get("arrays", {}))
+            # A file whose stamp differs was touched or copied here, or else it is damaged.
+            for kind in arrays:
+                (stamp, digest), file = self._arrays[kind], self._file(kind)
+                if stamp != _stamp(file, [file]) and digest != _content_digest(file):
+                    log.warning("%s is damaged, so it is made again.", file)
+                    return None
+            if dtype and record.get("tokens") != self._tokens_stamp():
                 if summarize([open_bare(self.tokens, dtype)]).digest != summary.digest:
                     log.warning("%s is damaged, so it is made again.", self.tokens)
                     return None
-                self.remember(summary)
+                with contextlib.suppress(OSError):  # it only saves the next run this check
+                    self.remember(summary)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
         return summary
@@ -80,21 +105,39 @@ class Entry:
             "state": self._state(),
             "summary": summary,
             "tokens": self._tokens_stamp(),
+            "arrays": self._arrays,
         }
         self._record.write_text(json.dumps(record), encoding="utf-8")
 
-    def write_tokens(self, blocks: Iterable[Tokens], dtype: str) -> None:
-        partial = self.tokens.with_suffix(".partial")
+    def write(self, blocks: Iterable[Block], arrays: Iterable[str], dtype: str = "") -> None:
+        """Join the blocks into a file for each of `arrays`, and with a `dtype` one of tokens."""
+        dtypes = {kind: ARRAYS[kind] for kind in arrays} | ({"tokens": dtype} if dtype else {})
+        partial = {kind: self._file(f"{kind}-partial") for kind in dtypes}
         try:
-            with partial.open("wb") as stream:
+            with contextlib.ExitStack() as stack:
+                streams = {kind: stack.enter_context(partial[kind].open("wb")) for kind in dtypes}
                 for block in blocks:
-                    stream.write(block.astype(dtype).data)
-                stream.flush()
-                os.fsync(stream.fileno())
+                    for kind, values in block.items():
+                        streams[kind].write(values.astype(dtypes[kind]).data)
+                for stream in streams.values():
+                    stream.flush()
+                    os.fsync(stream.fileno())
             self._record.unlink(missing_ok=True)
-            partial.replace(self.tokens)
+            files = {kind: file.replace(self._file(kind)) for kind, file in partial.items()}
         finally:
-            partial.unlink(missing_ok=True)
+            for file in partial.values():
+                file.unlink(missing_ok=True)
+        files.pop("tokens", None)
+        self._arrays = {kind: [_stamp(x, [x]), _content_digest(x)] for kind, x in files.items()}
+
+    def array(self, kind: str) -> NDArray[Any]:
+        return np.asarray(np.memmap(self._file(kind), ARRAYS[kind], mode="r"))
+
+    def digest(self, *kinds: str) -> str:
+        return " ".join(self._arrays[kind][1] for kind in kinds)
+
+    def _file(self, kind: str) -> Path:
+        return self.tokens.with_suffix(f".{kind}")
 
     def _tokens_stamp(self) -> str | None:
         return _stamp(self.tokens, [self.tokens]) if self.tokens.exists() else None

@@ -1,14 +1,43 @@
 """Tokens to train on and tokens held out, from one source or a mixture of them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
 
-from orthotrain.data.token_files import Shards, Summary
+import numpy as np
+from numpy.typing import NDArray
+
+from orthotrain.data.conversations import ROWS_IN_A_FILE
+from orthotrain.data.formats import place_of
+from orthotrain.data.token_files import Shards, Summary, TokenFile
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
 # A fingerprint without this is of a run that release 0.1.0 began, which read some files otherwise.
 FINGERPRINT_PREFIX = "2-"
+
+
+@dataclass(frozen=True)
+class Conversations:
+    """Tokenized conversations, end to end. A slice is some of them, and copies nothing."""
+
+    tokens: Tokens  # of the whole part, whatever the slice
+    counted: Tokens  # for each of those, 1 if the loss counts it as a target
+    bounds: NDArray[np.int64]  # each conversation's first token, and then the end of the last
+    places: NDArray[np.int64]  # each conversation's file and row, as one number
+    files: list[Path]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, part: slice) -> "Conversations":
+        first, stop, _ = part.indices(len(self))
+        return replace(self, bounds=self.bounds[first : stop + 1], places=self.places[part])
+
+    def place(self, conversation: int) -> str:
+        file, row = divmod(int(self.places[conversation]), ROWS_IN_A_FILE)
+        return place_of(self.files[file], row)
 
 
 @dataclass(frozen=True)
@@ -19,15 +48,35 @@ class Part:
     tokens: Tokens | Shards
     summary: Summary
     is_text: bool = True  # whether we tokenized it
+    starts: NDArray[np.int64] | None = None  # each document's first token, under document masks
+    conversations: Conversations | None = None
+    layout: str = ""  # a digest of those two
+    mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
+
+    def source(self, name: str, weight: float, first: int = 0, stop: int | None = None) -> "Source":
+        """Its tokens from `first` to `stop`, or those of its conversations if it has any."""
+        if self.conversations is None:
+            return Source(name, self.tokens[first:stop], weight, self.starts, first)
+        chats = self.conversations[first:stop]
+        tokens = self.tokens[chats.bounds[0] : chats.bounds[-1]]
+        return Source(name, tokens, weight, conversations=chats)
+
+    @property
+    def size(self) -> int:
+        """In the unit that `source` cuts by."""
+        return len(self.tokens if self.conversations is None else self.conversations)
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """One member of a mixture, to train on or to validate on."""
 
     name: str  # short, and unlike the others'
     tokens: Tokens | Shards
     weight: float  # its share is this over the sum of the weights
+    starts: NDArray[np.int64] | None = None  # of documents, among all the tokens of its part
+    offset: int = 0  # where among those its own tokens begin
+    conversations: Conversations | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +86,7 @@ class Corpus:
     val: list[Source]  # one for each of `train`, or one for all
     parts: list[Part]  # what those were cut from
     as_released: bool = False  # read by the rules of release 0.1.0
+    today: date | None = None  # what a chat template that prints the date was told
 
     @property
     def name(self) -> str:
@@ -47,13 +97,26 @@ class Corpus:
         return self.tokenizer.vocab_size
 
     @property
+    def has_documents(self) -> bool:
+        """Whether its batches carry `documents`, by `data.document_masks` or for chat data."""
+        return any(part.layout for part in self.parts)
+
+    @property
     def fingerprint(self) -> str:
-        """Follows from the ids alone: not from a path, a file format or a line ending."""
+        """Follows from what the model is given: not from a path, a format or a line ending."""
         marks = [part.summary.digest for part in self.parts]
         if self.as_released:
             return hashlib.sha256(" ".join(marks).encode()).hexdigest()
         marks += [str([len(one.tokens) for one in split]) for split in (self.train, self.val)]
-        return FINGERPRINT_PREFIX + hashlib.sha256(" ".join(marks).encode()).hexdigest()
+        marks += [part.layout for part in self.parts if part.layout]
+        digest = hashlib.sha256(" ".join(marks).encode()).hexdigest()
+        return FINGERPRINT_PREFIX + digest + (f"@{self.today}" if self.today else "")
+
+    def check_unchanged(self) -> None:
+        """Reading the map of a file that was rewritten gives other tokens, or a bus error."""
+        for part in self.parts:
+            if part.mapped:
+                part.mapped.check_unchanged()
 
     def mean_loss(self, losses: list[float]) -> float:
         """The validation losses of the sources as one, with the weights that they train with."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from orthotrain.data.formats import PARQUET, TOKENS, format_of, uncompressed
+from orthotrain.data.formats import PARQUET, TOKENS, format_of, has_rows, uncompressed
 from orthotrain.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,19 @@ def splits(path: Path, files: list[Path]) -> dict[Path, str | None]:
         return "train" if any(word in _TRAIN for word, _ in words[file]) else None
 
     return {file: split(file) for file in files}
+
+
+def only_rows(files: list[Path]) -> list[Path]:
+    """The files of a folder of chat data, without those that describe it."""
+    if notes := [file for file in files if _NOTES.fullmatch(file.name) and len(files) > 1]:
+        log.info("Passing over %s, as no part of the data set.", listed(notes))
+    kept = [file for file in files if file not in notes]
+    if texts := [file for file in kept if not has_rows(file)]:
+        raise UsageError(
+            f"{listed(texts)} is text, in a folder of conversations.\n"
+            "Keep one kind in a folder, or mix them with data.path=[a,b]."
+        )
+    return kept
 
 
 def listed(files: list[Path]) -> str:

@@ -62,6 +62,15 @@ def format_of(file: Path) -> str:
     return uncompressed(file).suffix.lower()
 
 
+def has_rows(file: Path) -> bool:
+    return format_of(file) in (*JSON_LINES, *PARQUET)
+
+
+def place_of(file: Path, number: int) -> str:
+    """A row of a file, for a message."""
+    return f"{file}, {'row' if format_of(file) in PARQUET else 'line'} {number}"
+
+
 def refuse_by_name(file: Path) -> None:
     suffix = format_of(file)
     for cause, suffixes in _SUFFIXES.items():

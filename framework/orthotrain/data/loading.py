@@ -2,6 +2,8 @@
 
 import logging
 import os
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part, Source
 from orthotrain.data.folders import corpus_files, listed, splits
 from orthotrain.data.formats import TOKENS, format_of
 from orthotrain.data.reading import Reader
+from orthotrain.data.templates import prints_date
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tokenizer
 
@@ -31,19 +34,21 @@ def load_corpus(
     try:
         paths = [_existing("data.path", one) for one in config.for_each_source("path")]
         val_paths = [_existing("data.val_path", one) for one in config.for_each_source("val_path")]
-        reader = Reader(config, tokenizer or _named_tokenizer(config.tokenizer), as_released)
+        tokenizer = tokenizer or _named_tokenizer(config.tokenizer)
+        reader = Reader(config, tokenizer, as_released, _today(tokenizer, resuming))
         train, val, parts = _read_sources(reader, paths, val_paths)
     except OSError as error:
         where = error.filename or config.path
         raise UsageError(f"{where} can't be read: {error.strerror}.") from error
 
-    tokenizer, setting = reader.tokenizer, f"data.tokenizer={config.tokenizer}"
+    setting = f"data.tokenizer={config.tokenizer}"
     if isinstance(tokenizer, ByteTokenizer):  # the default, so no tokenizer was named
         if not any(part.is_text for part in parts):
             tokenizer = _for_bare_ids(parts, [path for path in paths if path], as_released)
     elif config.tokenizer == "bytes":  # it came with the weights
         setting = "the model's tokenizer"
-    corpus = Corpus(tokenizer, train, val, parts, as_released)
+    today = reader.today if any(part.conversations for part in parts) else None
+    corpus = Corpus(tokenizer, train, val, parts, as_released, today)
     remedy = "Name the tokenizer that made these ids, and check data.bin_dtype for a .bin."
     corpus.check_vocabulary(tokenizer.vocab_size, setting, remedy)
     return corpus
@@ -55,12 +60,12 @@ def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     assert path is not None
     try:
         files = corpus_files(path, f"--data={path}")
-        part = Reader(config, tokenizer).read(path, files, config.field)
+        part = Reader(config, tokenizer, today=_today(tokenizer)).read(path, files, config.field)
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
     if len(part.tokens) < 2:
         raise UsageError(f"{path} is too short: a loss needs 2 tokens or more.")
-    return Corpus(tokenizer, [], [Source(path.name, part.tokens, 1)], [part])
+    return Corpus(tokenizer, [], [part.source(path.name, 1)], [part])
 
 
 def _read_sources(
@@ -71,16 +76,25 @@ def _read_sources(
     val_files = {path: _val_files(path) for path in val_paths if path}
     held_out = {file.resolve() for files in val_files.values() for file in files}
     one_val_for_all = isinstance(config.val_path, str)
+    fields = config.for_each_source("field")
+    divided = {path: _divided(path, held_out, reader.as_released) for path in paths if path}
+    if not config.document_masks and any(
+        reader.holds_conversations(files, field)
+        for path, val_path, field in zip(paths, val_paths, fields, strict=True)
+        for files in [*(divided[path][:2] if path else ()), val_files[val_path] if val_path else []]
+    ):
+        log.info("The corpus has conversations, so data.document_masks is on.")
+        reader = replace(reader, config=replace(config, document_masks=True))
     train: list[Source] = []
     val: list[Source] = []
     parts: list[Part] = []
-    rows = zip(_names(paths), paths, val_paths, config.for_each_source("field"), strict=True)
+    rows = zip(_names(paths), paths, val_paths, fields, strict=True)
     for index, (name, path, val_path, field) in enumerate(rows):
         val_part = None
         if path is None:
             part = reader.help_topics()
         else:
-            files, own_val, is_whole = _divided(path, held_out, reader.as_released)
+            files, own_val, is_whole = divided[path]
             part = reader.read(path, files, field, None if is_whole else "train")
             if own_val and val_path:
                 log.info("Leaving out %s, since data.val_path is set.", listed(own_val))
@@ -92,14 +106,34 @@ def _read_sources(
             val_part = reader.read(val_path, val_files[val_path], field, split)
         parts += [part, val_part] if val_part else [part]
 
-        size = len(part.tokens) if val_part or val_path else len(part.tokens) * 9 // 10
-        weight = config.weights[index] if config.weights else max(size, 1)
-        train.append(Source(name, part.tokens[:size], weight))
+        size = part.size if val_part or val_path else part.size * 9 // 10
+        if part.conversations and not size:
+            raise UsageError(
+                f"{part.name} has only one conversation, which would be held out.\n"
+                "Add more, or name held-out data of its own in data.val_path."
+            )
+        source = part.source(name, 1, 0, size)
+        source.weight = config.weights[index] if config.weights else max(len(source.tokens), 1)
+        train.append(source)
         if val_part:
-            val.append(Source(name, val_part.tokens, 1 if one_val_for_all else weight))
+            val.append(val_part.source(name, 1 if one_val_for_all else source.weight))
         elif not val_path:
-            val.append(Source(name, part.tokens[size:], weight))
+            val.append(part.source(name, source.weight, size))
+        if part.starts is not None and part.starts.searchsorted(size) < 2:
+            log.warning(
+                "data.document_masks=true hides nothing in %s, which is one document. Documents "
+                "are the rows or files of a corpus, or what the tokenizer's end token parts.",
+                part.name,
+            )
     return train, val, parts
+
+
+def _today(tokenizer: Tokenizer, resuming: str | None = None) -> date | None:
+    """For a chat template that prints the date. A resumed run keeps that of its first day."""
+    if not prints_date(tokenizer):
+        return None
+    began = (resuming or "").partition("@")[2]
+    return date.fromisoformat(began) if began else date.today()
 
 
 def _divided(

@@ -31,6 +31,13 @@ def sample_starts(samples: Words, *, seed: int, tokens: int, length: int) -> NDA
     return (offsets + _shuffle(places, windows, keys) * np.uint64(length)).astype(np.int64)
 
 
+def shuffled(samples: Words, *, seed: int, count: int) -> NDArray[np.int64]:
+    """For a source of `count` ready-made samples: which of them each of `samples` is."""
+    epochs, places = np.divmod(samples, np.uint64(count))
+    keys = _mix(_mix(np.full_like(samples, seed)) ^ epochs)
+    return _shuffle(places, count, keys).astype(np.int64)
+
+
 def deal(first: int, count: int, weights: Sequence[float]) -> list[tuple[NDArray[np.intp], Words]]:
     """Shares the samples from `first` on among the sources of a mixture.
 

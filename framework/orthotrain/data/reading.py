@@ -3,7 +3,10 @@
 import hashlib
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +14,26 @@ import numpy as np
 
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import Entry, cache_folder
-from orthotrain.data.corpus import Part
-from orthotrain.data.folders import listed
+from orthotrain.data.conversations import ConversationReader, holds_conversations
+from orthotrain.data.corpus import Conversations, Part
+from orthotrain.data.folders import listed, only_rows
 from orthotrain.data.formats import (
-    JSON_LINES,
     PARQUET,
     TOKENS,
     format_of,
+    has_rows,
     refuse_by_content,
     refuse_by_name,
 )
 from orthotrain.data.progress import byte_progress
 from orthotrain.data.streaming import tokenize
+from orthotrain.data.templates import has_template
 from orthotrain.data.text import first_bytes, read_documents
 from orthotrain.data.token_files import (
     Shards,
     Summary,
     TokenFile,
+    document_starts,
     open_bare,
     open_bin,
     open_npy,
@@ -37,6 +43,9 @@ from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+_CHAT_ARRAYS = "starts", "counted", "places"
 
 
 @dataclass(frozen=True)
@@ -50,16 +59,24 @@ class Reader:
     config: DataConfig
     tokenizer: Tokenizer
     as_released: bool = False
+    today: date | None = None  # for a chat template that prints the date
+
+    def holds_conversations(self, files: list[Path], field: str) -> bool:
+        return not self.as_released and holds_conversations(files, self.config.encoding, field)
 
     def read(self, path: Path, files: list[Path], field: str, split: str | None = None) -> Part:
         """The tokens of `files`, which are `path` or lie under it. `split` names a part of it."""
         for file in () if self.as_released else files:
             refuse_by_name(file)
-        if field != "text" and not any(format_of(x) in (*JSON_LINES, *PARQUET) for x in files):
+        if field != "text" and not any(map(has_rows, files)):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
         if format_of(files[0]) in TOKENS:
             return self._tokens(path, files, split)
-        part = self._text(path, files, field, split)
+        for file in () if self.as_released else files:
+            if format_of(file) not in PARQUET:
+                refuse_by_content(file, first_bytes(file))
+        read = self._conversations if self.holds_conversations(files, field) else self._text
+        part = read(path, files, field, split)
         if part.summary.warning:
             log.warning("%s", part.summary.warning)
         return part
@@ -69,37 +86,72 @@ class Reader:
 
         name, dropped = "Python's help topics (data.path is unset)", Counter[str]()
         documents = [(Path(topic), [topics[topic]]) for topic in sorted(topics)]
-        tokens = np.concatenate(list(tokenize(documents, self.tokenizer, dropped=dropped)))
+        blocks = list(tokenize(documents, self.tokenizer, dropped=dropped))
+        tokens, starts = (
+            np.concatenate([x[kind] for x in blocks]) for kind in ("tokens", "starts")
+        )
         if dropped:
             log.warning("%s", _dropped_warning(name, dropped))
         digest = hashlib.sha256(tokens.astype("<u4").data).hexdigest()
-        return Part(name, tokens, Summary(int(tokens.max()), digest))
+        part = Part(name, tokens, Summary(int(tokens.max()), digest))
+        if not self.config.document_masks:
+            return part
+        return replace(part, starts=starts, layout=hashlib.sha256(starts.data).hexdigest())
 
     def _text(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
-        tokenizer, name = self.tokenizer, listed(files) if split else str(path)
-        dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<").str
-        for file in () if self.as_released else files:
-            if format_of(file) not in PARQUET:
-                refuse_by_content(file, first_bytes(file))
-        entry = Entry(cache_folder(self.config.cache_dir), path, files, self._recipe(field, split))
+        name, dropped = listed(files) if split else str(path), Counter[str]()
+        entry = Entry(self._cache, path, files, self._recipe(field, split))
+        masks = self.config.document_masks
         with entry.locked():
-            if summary := entry.recall(dtype):
-                return Part(name, open_bare(entry.tokens, dtype).mapped(), summary)
-            size, dropped = sum(file.stat().st_size for file in files), Counter[str]()
-            with byte_progress(f"Tokenizing {path.name}", size) as advance:
-                documents = read_documents(files, self.config.encoding, field, advance)
-                blocks = tokenize(
-                    documents, tokenizer, dropped=dropped, as_released=self.as_released
-                )
-                entry.write_tokens(blocks, dtype)
-            warning = _dropped_warning(name, dropped) if dropped else ""
-            if entry.tokens.stat().st_size == 0:
-                raise UsageError(warning or f"{name} is empty: it holds no text.")
-            cached = open_bare(entry.tokens, dtype)
-            entry.remember(summary := summarize([cached])._replace(warning=warning))
-            tokens = cached.mapped()
-        log.info("Tokenized %s: %s tokens, cached in %s", name, f"{len(tokens):,}", entry.tokens)
-        return Part(name, tokens, summary)
+            # An entry of release 0.1.0 has no starts, and serves a run that needs none.
+            if not (summary := entry.recall(self._dtype, ["starts"] if masks else [])):
+                with _tokenizing(path, files) as advance:
+                    documents = read_documents(files, self.config.encoding, field, advance)
+                    blocks = tokenize(
+                        documents, self.tokenizer, dropped=dropped, as_released=self.as_released
+                    )
+                    entry.write(blocks, ["starts"], self._dtype)
+                summary = self._finish(entry, name, dropped)
+            part = Part(name, open_bare(entry.tokens, self._dtype).mapped(), summary)
+            return _with_starts(part, entry) if masks else part
+
+    def _conversations(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
+        files, tokenizer = only_rows(files), self.tokenizer
+        name = listed(files) if split else str(path)
+        if not has_template(tokenizer):
+            log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
+        recipe = [*self._recipe(field, split), "conversations", tokenizer.settings()]
+        entry = Entry(self._cache, path, files, recipe, version=str(self.today or ""))
+        with entry.locked():
+            if not (summary := entry.recall(self._dtype, _CHAT_ARRAYS)):
+                reader = ConversationReader(tokenizer, field, self.today)
+                with _tokenizing(path, files) as advance:
+                    blocks = reader.blocks(files, self.config.encoding, advance)
+                    entry.write(blocks, _CHAT_ARRAYS, self._dtype)
+                summary = self._finish(entry, name, reader.dropped)
+            tokens = np.asarray(open_bare(entry.tokens, self._dtype).mapped())
+            bounds, counted, places = map(entry.array, _CHAT_ARRAYS)
+        chats = Conversations(tokens, counted, bounds, places, files)
+        layout = entry.digest("starts", "counted")
+        return Part(name, tokens, summary, conversations=chats, layout=layout)
+
+    def _finish(self, entry: Entry, name: str, dropped: Counter[str]) -> Summary:
+        """Check and record the tokens that were just written."""
+        warning = _dropped_warning(name, dropped) if dropped else ""
+        if entry.tokens.stat().st_size == 0:
+            raise UsageError(warning or f"{name} is empty: it holds no text.")
+        cached = open_bare(entry.tokens, self._dtype)
+        entry.remember(summary := summarize([cached])._replace(warning=warning))
+        log.info("Tokenized %s: %s tokens, cached in %s", name, f"{cached.count:,}", entry.tokens)
+        return summary
+
+    @property
+    def _cache(self) -> Path:
+        return cache_folder(self.config.cache_dir)
+
+    @property
+    def _dtype(self) -> str:
+        return np.min_scalar_type(self.tokenizer.vocab_size - 1).newbyteorder("<").str
 
     def _recipe(self, field: str, split: str | None) -> list[Any]:
         """All that decides a text's tokens. Where 0.1.0 gave the same ones, its entry is found."""
@@ -118,12 +170,29 @@ class Reader:
         types = [file.dtype.str + " after a header" * _has_header(file) for file in files]
         # A file's entry is the same whether it is named itself or through its folder.
         place, recipe = (paths[0], types[0]) if len(files) == 1 else (path, [types, split])
-        entry = Entry(cache_folder(self.config.cache_dir), place, paths, recipe)
+        entry = Entry(self._cache, place, paths, recipe)
         with entry.locked():
             if not (summary := entry.recall()):
                 entry.remember(summary := summarize(files))
-        tokens = files[0].mapped() if len(files) == 1 else Shards.of(files)
-        return Part(listed(paths), tokens, summary, is_text=False)
+        mapped = files[0] if len(files) == 1 else None
+        tokens = mapped.mapped() if mapped else Shards.of(files)
+        part = Part(listed(paths), tokens, summary, is_text=False, mapped=mapped)
+        if not self.config.document_masks:
+            return part
+
+        end, start = self.tokenizer.end, next(iter(self.tokenizer.start), None)
+        if end is None:
+            raise UsageError(
+                f"data.document_masks=true can't find the documents of {part.name}: in token files "
+                "an end token parts them, and the tokenizer has none.\nName the data.tokenizer "
+                "that made these ids, or set data.document_masks=false."
+            )
+        entry = Entry(self._cache, place, paths, [recipe, "starts", end, start])
+        with entry.locked():
+            if not entry.recall(arrays=["starts"]):
+                entry.write(({"starts": x} for x in document_starts(files, end, start)), ["starts"])
+                entry.remember(summary)
+            return _with_starts(part, entry)
 
     def _open(self, file: Path) -> TokenFile:
         if format_of(file) == ".npy":
@@ -133,6 +202,14 @@ class Reader:
         if self.as_released:
             return open_bare(file, named or assumed)
         return open_bin(file, named, assumed)
+
+
+def _tokenizing(path: Path, files: list[Path]) -> AbstractContextManager[Callable[[int], None]]:
+    return byte_progress(f"Tokenizing {path.name}", sum(file.stat().st_size for file in files))
+
+
+def _with_starts(part: Part, entry: Entry) -> Part:
+    return replace(part, starts=entry.array("starts"), layout=entry.digest("starts"))
 
 
 def _has_header(file: TokenFile) -> bool:

@@ -9,10 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from orthotrain.data.cache import Block
+from orthotrain.data.formats import has_rows
 from orthotrain.data.text import Document
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, Tokens
@@ -31,7 +33,18 @@ _SPACE = re.compile(r"\s")
 class Piece(NamedTuple):
     text: str
     overlap: int = 0  # how many of its first tokens belong to the piece before
-    before: tuple[int, ...] = ()  # ids that go in front of it
+    opens: bool = False  # whether it is the first of a document
+    closing: tuple[int, ...] = ()  # ids in front of it that end the document before
+    opening: tuple[int, ...] = ()  # ids in front of it that are its own document's
+    is_row: bool = False  # a row is one document, whereas an end token parts those of a text file
+
+
+class _Text(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+HasText = TypeVar("HasText", bound=_Text)
 
 
 def tokenize(
@@ -40,8 +53,8 @@ def tokenize(
     *,
     dropped: Counter[str] | None = None,
     as_released: bool = False,
-) -> Iterator[Tokens]:
-    """The ids of all the documents, in blocks of any size.
+) -> Iterator[Block]:
+    """The ids of all the documents, and where among them each starts, in blocks of any size.
 
     Characters that get no token are counted in `dropped`. A document that spells out its own start
     or end token isn't given a second one. `as_released` gives the ids of release 0.1.0, which did
@@ -49,15 +62,23 @@ def tokenize(
     """
     if dropped is not None:
         documents = ((file, _counting(chunks, tokenizer, dropped)) for file, chunks in documents)
+    position = 0
+    for batch in batched(_pieces(documents, tokenizer, as_released), BATCH):
+        yield (block := _encode(batch, tokenizer, position))
+        position += len(block["tokens"])
+
+
+def batched(items: Iterable[HasText], characters: int) -> Iterator[list[HasText]]:
+    """Lists with about this many characters each, to encode at once."""
     batch, size = [], 0
-    for piece in _pieces(documents, tokenizer, as_released):
-        batch.append(piece)
-        size += len(piece.text) + CONTEXT  # a piece costs something, however short
-        if size >= BATCH:
-            yield _encode(batch, tokenizer)
+    for item in items:
+        batch.append(item)
+        size += len(item.text) + CONTEXT  # an item costs something, however short
+        if size >= characters:
+            yield batch
             batch, size = [], 0
     if batch:
-        yield _encode(batch, tokenizer)
+        yield batch
 
 
 def _counting(chunks: Document, tokenizer: Tokenizer, dropped: Counter[str]) -> Document:
@@ -74,21 +95,27 @@ def _pieces(
     line_end = tuple(tokenizer.encode("\n"))
     anywhere, once = isinstance(tokenizer, ByteTokenizer), not as_released
 
-    def opening(before: str, text: str) -> tuple[int, ...]:
-        start = () if once and tokenizer.has_start(text) else tokenizer.start
+    def closing(before: str, text: str) -> tuple[int, ...]:
         if not before or (once and tokenizer.has_end_between(before, text)):
-            return start
+            return ()
         if tokenizer.end is not None:
-            return (tokenizer.end, *start)
-        return start if before.endswith("\n") else line_end + start
+            return (tokenizer.end,)
+        return () if before.endswith("\n") else line_end
 
     before = ""  # the text of the last piece
+    last_file, is_row = None, False
     for file, document in documents:
+        if file is not last_file:
+            last_file, is_row = file, has_rows(file)
         chunks = filter(None, document)
         pieces = map(Piece, chunks) if anywhere else _cut(chunks, tokenizer, file, as_released)
-        for index, piece in enumerate(pieces):
-            yield piece if index else piece._replace(before=opening(before, piece.text))
-            before = piece.text
+        for index, (text, overlap, *_) in enumerate(pieces):
+            if index:
+                yield Piece(text, overlap, is_row=is_row)
+            else:
+                opening = () if once and tokenizer.has_start(text) else tokenizer.start
+                yield Piece(text, overlap, True, closing(before, text), opening, is_row)
+            before = text
 
 
 def _cut(
@@ -139,8 +166,17 @@ def _before_run(text: str, position: int, start: int) -> int:
     return start + (before.rfind(word[0]) if word else max(0, len(before) - 1))
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Tokens:
+def _encode(batch: list[Piece], tokenizer: Tokenizer, position: int) -> Block:
+    """`position` is the number of tokens that came before these."""
     parts: list[Tokens] = []
+    starts: list[int] = []
     for piece, ids in zip(batch, tokenizer.encode_batch([p.text for p in batch]), strict=True):
-        parts += np.array(piece.before, dtype=ids.dtype), ids[piece.overlap :]
-    return np.concatenate(parts)
+        if piece.opens:
+            starts.append(position + len(piece.closing))
+        before, ids = np.array(piece.closing + piece.opening, ids.dtype), ids[piece.overlap :]
+        position += len(before)
+        if tokenizer.end is not None and not piece.is_row:
+            starts += (position + 1 + np.flatnonzero(ids == tokenizer.end)).tolist()
+        position += len(ids)
+        parts += before, ids
+    return {"tokens": np.concatenate(parts), "starts": np.array(starts, np.int64)}

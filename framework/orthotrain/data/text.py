@@ -3,17 +3,12 @@
 import contextlib
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from orthotrain.data.formats import (
-    COMPRESSIONS,
-    JSON_LINES,
-    PARQUET,
-    format_of,
-)
-from orthotrain.data.parquet import read_column
+from orthotrain.data.formats import COMPRESSIONS, PARQUET, format_of, has_rows, place_of
+from orthotrain.data.parquet import read_columns, require_column
 from orthotrain.errors import UsageError
 from orthotrain.hub import import_extra
 
@@ -30,15 +25,35 @@ def read_documents(
 ) -> Iterator[tuple[Path, Document]]:
     """Each text file, and `field` of each row. `advance` hears how many bytes were read."""
     for file in files:
-        if format_of(file) in PARQUET:
-            yield from ((file, [text]) for text in read_column(file, field, advance))
-        elif format_of(file) in JSON_LINES:
-            lines = _read(file, encoding, advance, lambda text: text.readline(LONGEST_JSON_LINE))
-            for number, line in enumerate(lines, start=1):
-                if line.strip():
-                    yield file, [_text_field(line, field, f"{file}, line {number}")]
-        else:
+        if not has_rows(file):
             yield file, _read(file, encoding, advance, lambda text: text.read(CHUNK))
+            continue
+        if format_of(file) in PARQUET:
+            require_column(file, field)
+        for number, row in read_rows(file, encoding, [field], advance):
+            yield file, [_text_field(row, field, file, number)]
+
+
+def read_rows(
+    file: Path, encoding: str, fields: list[str], advance: Callable[[int], None]
+) -> Generator[tuple[int, dict[str, Any]], None, None]:
+    """Each row of JSON Lines or Parquet, with its number. Of Parquet, only `fields` are read."""
+    if format_of(file) in PARQUET:
+        yield from enumerate(read_columns(file, fields, advance), start=1)
+        return
+    lines = _read(file, encoding, advance, lambda text: text.readline(LONGEST_JSON_LINE))
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            yield number, _parsed(line, fields[0], f"{file}, line {number}")
+
+
+def require_whole_characters(text: str, where: str) -> None:
+    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise UsageError(f"{where} holds {half}, which is half of a character.") from error
 
 
 def first_bytes(file: Path) -> bytes:
@@ -97,7 +112,7 @@ def _explained(file: Path, encoding: str) -> Iterator[None]:
         ) from error
 
 
-def _text_field(line: str, field: str, where: str) -> str:
+def _parsed(line: str, field: str, where: str) -> dict[str, Any]:
     shape = f'Each line must be one object, such as {{"{field}": "..."}}.'
     if line.lstrip().startswith("["):
         raise UsageError(
@@ -118,18 +133,19 @@ def _text_field(line: str, field: str, where: str) -> str:
         raise UsageError(f"{where} can't be read: {error}.") from error
     if not isinstance(record, dict):
         raise UsageError(f"{where} is not a JSON object. {shape}")
-    if field not in record:
-        raise UsageError(
-            f'{where} has no "{field}" field, only {list(record)[:8]}. '
-            "Set data.field to the one that holds the text."
-        )
-    text = record[field]
-    if not isinstance(text, str):
-        value = json.dumps(text)[:40]
+    return record
+
+
+def _text_field(row: dict[str, Any], field: str, file: Path, number: int) -> str:
+    if isinstance(text := row.get(field), str):
+        if not text.isascii():
+            require_whole_characters(text, f"{file}, line {number}")
+        return text
+    where = place_of(file, number)
+    if field in row:
+        value = json.dumps(text, default=repr, skipkeys=True)[:40]
         raise UsageError(f'{where} has {value} as its "{field}", which is no string.')
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise UsageError(f"{where} holds {half}, which is half of a character.") from error
-    return text
+    remedy = "Set data.field to the one that holds the text."
+    if field == "text" and ("messages" in row or "completion" in row):
+        remedy = "Keep conversations in files of their own, and mix the two with data.path=[a,b]."
+    raise UsageError(f'{where} has no "{field}" field, only {list(row)[:8]}. {remedy}')

@@ -1,5 +1,6 @@
 """Files of token ids, which are read where they are and never whole."""
 
+import contextlib
 import hashlib
 import os
 from bisect import bisect_right
@@ -44,6 +45,14 @@ class TokenFile:
 
     def mapped(self) -> Tokens:
         return np.memmap(self.path, self.dtype, mode="r", offset=self.offset, shape=self.count)
+
+    def check_unchanged(self) -> None:
+        """A map outlives the removal of its file, so only a file that is there can fail this."""
+        with contextlib.suppress(OSError):
+            stat = self.path.stat()
+            is_short = stat.st_size < self.offset + self.count * self.dtype.itemsize
+            if is_short or stat.st_mtime_ns != self.modified:
+                raise RunFailed(f"{self.path} has changed since the run opened it.")
 
     def read(self, start: int, stop: int) -> Tokens:
         size = self.dtype.itemsize
@@ -173,6 +182,21 @@ def summarize(files: list[TokenFile]) -> Summary:
                 digest.update(ids.astype(np.min_scalar_type(highest).newbyteorder("<")).data)
                 advance(ids.nbytes)
     return Summary(largest, digest.hexdigest(), holder if len(files) > 1 else "")
+
+
+def document_starts(files: list[TokenFile], end: int, start: int | None) -> Iterator[Tokens]:
+    """Where documents begin: at the first token, after each `end`, and at each `start`."""
+    shards, closed = Shards.of(files), True
+    with byte_progress("Finding documents", sum(x.count * x.dtype.itemsize for x in files)) as step:
+        position = 0
+        for first in range(0, len(shards), _BLOCK):
+            for _, ids in shards[first : first + _BLOCK].pieces():
+                opens = np.concatenate(([closed], ids[:-1] == end))
+                if start not in (None, end):
+                    opens |= ids == start
+                yield position + np.flatnonzero(opens)
+                position, closed = position + len(ids), ids[-1] == end
+                step(ids.nbytes)
 
 
 def _refuse_other_width(file: Path, head: bytes, assumed: str) -> None:

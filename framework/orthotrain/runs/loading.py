@@ -56,7 +56,10 @@ def restore(source: Source, config: Config) -> tuple[nn.Module, Ops]:
     """
     device = choose_device(config.trainer.device)
     dtype = choose_dtype(config.trainer.precision, device)
-    ops = bind(model=config.model, device=device, dtype=dtype, plugins=config.plugins)
+    masks = config.data.document_masks
+    ops = bind(
+        model=config.model, device=device, dtype=dtype, plugins=config.plugins, documents=masks
+    )
     model = build_model(config.model, ops)
     try:
         model.load_state_dict(source.weights())
