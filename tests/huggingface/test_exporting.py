@@ -28,8 +28,19 @@ def export(out, tokenizer="bytes", **changes):
         {"qk_norm": True},
         {"kv_heads": 1, "head_dim": 12, "tie_embeddings": False},
         {"qk_norm": True, "heads": 6, "kv_heads": 2, "head_dim": 4, "tie_embeddings": False},
+        {"window": 5, "activation": "geglu", "z_loss": 0.1},
+        {"window": [5, None]},
+        {"window": [None, 7], "qkv_bias": True, "head_dim": 12},
+        {"window": 5, "qk_norm": True},
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 4,
+                "original_max_position_embeddings": 16,
+            }
+        },
     ],
-    ids=["plain", "qk-norm", "grouped", "qk-norm, grouped"],
+    ids=lambda changes: ",".join(changes) or "plain",
 )
 def test_transformers_gives_the_same_logits_and_so_does_importing_again(tmp_path, changes):
     expected = export(tmp_path / "new" / "out", **changes)(TOKENS).detach()
@@ -37,11 +48,34 @@ def test_transformers_gives_the_same_logits_and_so_does_importing_again(tmp_path
         torch.testing.assert_close(logits(tmp_path / "new" / "out"), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("qk_norm", [False, True])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"activation": "relu2"},
+        {"logit_cap": 30},
+        {"window": [4, 8]},
+        {"qkv_bias": True, "qk_norm": True},
+    ],
+    ids=",".join,
+)
+def test_a_model_that_transformers_has_no_twin_for_is_refused_by_name(tmp_path, changes):
+    with pytest.raises(UsageError, match=f"can't be exported.*model.{next(iter(changes))}"):
+        export(tmp_path / "out", **changes)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_export_as_qwen2_says_how_to_load_a_tokenizer_that_is_not_qwen_s(tmp_path, caplog):
+    export(tmp_path, qkv_bias=True)
+    assert "transformers.PreTrainedTokenizerFast" in caplog.text
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert theirs(AWKWARD).input_ids == list(AWKWARD.encode())
+
+
+@pytest.mark.parametrize("changes", [{}, {"qk_norm": True}, {"window": 5}], ids=",".join)
 @pytest.mark.parametrize("family", ["bytes", "prefix_space", "llama2"])
-def test_transformers_gives_the_same_tokens(tmp_path, family, qk_norm):
+def test_transformers_gives_the_same_tokens(tmp_path, family, changes):
     name = family if family == "bytes" else save_tokenizer(family, tmp_path)
-    export(tmp_path / "out", name, qk_norm=qk_norm)
+    export(tmp_path / "out", name, **changes)
     ours, theirs = (
         load_tokenizer(name),
         transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),

@@ -42,10 +42,9 @@ def test_logits_match_transformers(original, attention, device):
     "settings",
     [
         {"tie_word_embeddings": True},
-        {"family": "qwen3"},
         {"dtype": torch.bfloat16, "shard": "30KB"},
     ],
-    ids=["tied", "qwen3", "bf16 shards"],
+    ids=["tied", "bf16 shards"],
 )
 def test_other_layouts_match_too(tmp_path, settings):
     assert_same_logits(save_llama(tmp_path, **settings))
@@ -79,8 +78,11 @@ def test_it_brings_its_shape_and_tokenizer_and_leaves_the_training_settings(llam
         ("hidden_act", "gelu"),
         ("attention_bias", True),
         ("mlp_bias", True),
-        ("rope_scaling", {"type": "linear", "factor": 2.0}),
-        ("rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0}),
+        ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("rope_scaling", {"type": "yarn", "factor": 4, "mscale": 1, "mscale_all_dim": 0.5}),
+        ("rope_parameters", {"rope_type": "longrope", "rope_theta": 5e5, "factor": 8.0}),
+        ("rope_parameters", {"full_attention": {"rope_theta": 5e5}}),
         ("partial_rotary_factor", 0.5),
         ("sliding_window", 16),
         ("layer_types", ["full_attention", "sliding_attention"]),

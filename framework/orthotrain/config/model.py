@@ -6,12 +6,12 @@ from typing import Any
 
 from orthotrain.config.fields import choice, require, require_at_least
 
-_CONTEXT = "original_max_position_embeddings"
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # The keys of each kind of `rope_scaling`: those that it needs, and those that it may have.
 ROPE_SCALINGS = {
     "linear": (["factor"], []),
-    "llama3": (["factor", "low_freq_factor", "high_freq_factor", _CONTEXT], []),
-    "yarn": (["factor", _CONTEXT], ["beta_fast", "beta_slow", "attention_factor"]),
+    "llama3": (["factor", "low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT], []),
+    "yarn": (["factor", ORIGINAL_CONTEXT], ["beta_fast", "beta_slow", "attention_factor"]),
 }
 
 
@@ -81,10 +81,15 @@ class ModelConfig:
         expected = f"a list of 1 to model.layers={self.layers} windows"
         require(1 <= len(sizes) <= self.layers, "model.window", self.window, expected)
 
-    def window_of(self, layer: int) -> int | None:
-        """The window of the layer with this index, or None if it hides no key."""
+    @property
+    def windows(self) -> list[int | None]:
+        """The window of each layer."""
         sizes = self.window if isinstance(self.window, list) else [self.window]
-        size: int | None = sizes[layer % len(sizes)]
+        return [sizes[layer % len(sizes)] for layer in range(self.layers)]
+
+    def window_of(self, layer: int) -> int | None:
+        """The window of the layer with this index, or None if it hides no key of a sample."""
+        size = self.windows[layer % self.layers]
         return size if size is not None and size < self.sequence_length else None
 
     @property

@@ -16,8 +16,14 @@ from torch import Tensor
 from orthotrain.config import PRECISIONS, ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files, json_bytes, write_files
-from orthotrain.huggingface.llama import to_transformers, weight_layout
+from orthotrain.huggingface.llama import (
+    architectures,
+    rope_settings,
+    to_transformers,
+    with_defaults,
+)
 from orthotrain.huggingface.source import special_ids
+from orthotrain.huggingface.weights import weight_layout
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -53,7 +59,7 @@ def export_model(
         if out.is_file() or (existed and any(out.iterdir())):
             raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
         write_files(partial, source | {"config.json": json_bytes(config)})
-        _write_tokenizer(tokenizer, partial)
+        _write_tokenizer(tokenizer, partial, config["model_type"])
         save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")  # it starts private
         if existed:
@@ -69,12 +75,14 @@ def export_model(
 
 def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
     """The source's config.json, but for what the run has made untrue."""
-    if model.sequence_length > (config.get("max_position_embeddings") or model.sequence_length):
+    if model.sequence_length > with_defaults(config)["max_position_embeddings"]:
         config["max_position_embeddings"] = model.sequence_length
+        if model.rope_scaling:  # whose original context may have been left to default to that
+            config |= rope_settings(model)
     if model.tie_embeddings != bool(config.get("tie_word_embeddings")):
         config["tie_word_embeddings"] = model.tie_embeddings
     # The source may have been saved without its head, as a `LlamaModel`.
-    return config | {"architectures": to_transformers(model)["architectures"]}
+    return config | {"architectures": architectures(config["model_type"])}
 
 
 def _source_dtype(config: dict[str, Any]) -> str:
@@ -107,7 +115,7 @@ def _their_weights(
     return tensors
 
 
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
     """Its own files, if they give the same tokenizer beside the config.json in `folder`.
 
     They may not, since Transformers also goes by the type of the model that they come with.
@@ -124,3 +132,8 @@ def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         for name in files:
             (folder / name).unlink()
     tokenizer.save(folder)
+    if family == "qwen2":
+        log.warning(
+            "Beside a Qwen2, AutoTokenizer splits text in Qwen's way whatever the files say. Load "
+            "this export's tokenizer with transformers.PreTrainedTokenizerFast instead."
+        )

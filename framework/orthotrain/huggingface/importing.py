@@ -1,4 +1,4 @@
-"""Reads a Hugging Face Llama for `init_from`."""
+"""Reads a Hugging Face model for `init_from`."""
 
 import contextlib
 import logging
@@ -14,8 +14,9 @@ from torch import Tensor
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.hub import MODEL_FILES, Files, find_file, read_files, read_json
-from orthotrain.huggingface.llama import from_transformers, weight_layout
+from orthotrain.huggingface.llama import from_transformers, with_defaults
 from orthotrain.huggingface.source import stop_ids
+from orthotrain.huggingface.weights import weight_layout
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,10 @@ class Pretrained:
         path = find_file(self.source, "config.json")
         if path is None:
             raise UsageError(
-                f"{source} has no config.json. Name a run's folder, or a Hugging Face Llama's "
+                f"{source} has no config.json. Name a run's folder, or a Hugging Face model's "
                 "folder or hub name."
             )
-        self._config = read_json(path)
+        self._config = with_defaults(read_json(path))
         self._shape = from_transformers(self._config, ModelConfig(), self.source)
 
     def model_config(self, base: ModelConfig) -> ModelConfig:
@@ -47,7 +48,7 @@ class Pretrained:
     def as_trained(self) -> ModelConfig:
         """Its config.json alone, with the dropout and the context length that it states."""
         dropout = self._config.get("attention_dropout") or 0.0
-        length = self._config.get("max_position_embeddings") or 2048  # as in LlamaConfig
+        length = self._config["max_position_embeddings"]
         if type(dropout) not in (int, float) or type(length) is not int:
             raise UsageError(
                 f"{self.source} has attention_dropout={dropout} and max_position_embeddings="

@@ -1,10 +1,28 @@
-"""How Transformers spells our decoder: as Llama, or as Qwen3 when it has QK-norm."""
+"""How a config.json spells our decoder: as Llama, or as one of its close relatives."""
 
 import dataclasses
 from typing import Any
 
 from orthotrain.config import ModelConfig
+from orthotrain.config.model import ORIGINAL_CONTEXT, ROPE_SCALINGS
 from orthotrain.errors import UsageError
+
+# Each `model_type`, with what Transformers takes a key to be when a config.json leaves it out.
+_QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,  # a Mistral in which only some layers have the window
+    "qwen2": _QWEN,  # with a bias on q, k and v
+    "qwen3": _QWEN | {"head_dim": 128},  # with QK-norm
+}
 
 # Ours → theirs.
 _SIZES = {
@@ -14,55 +32,18 @@ _SIZES = {
     "mlp_width": "intermediate_size",
     "vocab_size": "vocab_size",
 }
-# The one value that we implement, which is also the value when a key is left out.
-_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_ABSENT = "quantization_config", "auto_map", "rope_interleaved"
-
-
-def weight_layout(model: ModelConfig) -> dict[str, dict[str, tuple[int, ...]]]:
-    """For each of our weights, the names and shapes of theirs whose rows it stacks."""
-    width, hidden, dim = model.width, model.mlp_width, model.head_size
-    q, kv = model.heads * dim, model.key_value_heads * dim
-    block: dict[str, dict[str, tuple[int, ...]]] = {
-        "attention_norm.weight": {"input_layernorm": (width,)},
-        "attention.qkv": {
-            "self_attn.q_proj": (q, width),
-            "self_attn.k_proj": (kv, width),
-            "self_attn.v_proj": (kv, width),
-        },
-        "attention.out": {"self_attn.o_proj": (width, q)},
-        "mlp_norm.weight": {"post_attention_layernorm": (width,)},
-        "gate_up": {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width)},
-        "down": {"mlp.down_proj": (width, hidden)},
-    }
-    if model.qk_norm:
-        block |= {f"attention.{x}_norm": {f"self_attn.{x}_norm": (dim,)} for x in "qk"}
-
-    table = (model.vocab_size or 0, width)
-    layout: dict[str, dict[str, tuple[int, ...]]] = {
-        "embedding": {"model.embed_tokens.weight": table},
-        "norm.weight": {"model.norm.weight": (width,)},
-    }
-    if not model.tie_embeddings:
-        layout["head"] = {"lm_head.weight": table}
-    for layer in range(model.layers):
-        for ours, parts in block.items():
-            theirs = {f"model.layers.{layer}.{name}.weight": shape for name, shape in parts.items()}
-            layout[f"blocks.{layer}.{ours}"] = theirs
-    return layout
+_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+# What we don't implement, so each must be false or left out.
+_LACKING = "attention_bias", "mlp_bias", "quantization_config", "auto_map", "rope_interleaved"
 
 
 def to_transformers(model: ModelConfig) -> dict[str, Any]:
     """A config.json that Transformers 4 and 5 both read."""
-    family = "Qwen3" if model.qk_norm else "Llama"
-    if not model.qk_norm and model.width % model.heads:
-        raise UsageError(
-            f"Transformers' Llama needs model.width={model.width} to be a multiple of "
-            f"model.heads={model.heads}, so this model can't be exported."
-        )
-    return {
-        "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
+    family = _family(model)
+    config = {
+        "architectures": architectures(family),
+        "model_type": family,
         **{theirs: getattr(model, ours) for ours, theirs in _SIZES.items()},
         "num_key_value_heads": model.key_value_heads,
         "head_dim": model.head_size,
@@ -70,71 +51,152 @@ def to_transformers(model: ModelConfig) -> dict[str, Any]:
         "tie_word_embeddings": model.tie_embeddings,
         "rms_norm_eps": float(model.norm_eps),
         "attention_dropout": float(model.attention_p),
-        "rope_theta": float(model.rope_theta),
-        "rope_parameters": {"rope_type": "default", "rope_theta": float(model.rope_theta)},
-        **_FIXED,
+        "hidden_act": _ACTIVATIONS[model.activation],
+        "attention_bias": False,
+        "mlp_bias": False,
+        **rope_settings(model),
     }
+    if window := next(filter(None, model.windows), None):
+        config["sliding_window"] = window
+        if family != "mistral":
+            config["use_sliding_window"] = True
+            config["layer_types"] = [_SLIDING if size else _FULL for size in model.windows]
+    return config
+
+
+def architectures(family: str) -> list[str]:
+    return [f"{family.capitalize()}ForCausalLM"]
+
+
+def rope_settings(model: ModelConfig) -> dict[str, Any]:
+    """Transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has both in one."""
+    theta, scaling = {"rope_theta": float(model.rope_theta)}, model.rope_scaling
+    both = {"rope_parameters": (scaling or {"rope_type": "default"}) | theta}
+    return theta | both | ({"rope_scaling": scaling} if scaling else {})
+
+
+def _family(model: ModelConfig) -> str:
+    """The `model_type` that computes what this decoder does."""
+    windows = set(model.windows)
+    if model.qk_norm or model.qkv_bias:
+        family = "qwen3" if model.qk_norm else "qwen2"
+    else:
+        family = "llama" if windows == {None} else "ministral" if None in windows else "mistral"
+    if family == "llama" and model.width % model.heads:
+        raise UsageError(
+            f"Transformers' Llama needs model.width={model.width} to be a multiple of "
+            f"model.heads={model.heads}, so this model can't be exported."
+        )
+    obstacles = {
+        f"model.activation={model.activation}": model.activation not in _ACTIVATIONS,
+        f"model.logit_cap={model.logit_cap}": model.logit_cap is not None,
+        "both model.qk_norm and model.qkv_bias": model.qk_norm and model.qkv_bias,
+        f"windows of several sizes (model.window={model.window})": len(windows - {None}) > 1,
+    }
+    if found := [name for name, applies in obstacles.items() if applies]:
+        raise UsageError(
+            f"This model can't be exported, since Transformers has no Llama, Mistral or Qwen with "
+            f"{' or with '.join(found)}.\northotrain.load_model opens the run itself."
+        )
+    return family
+
+
+def with_defaults(theirs: dict[str, Any]) -> dict[str, Any]:
+    return FAMILIES.get(str(theirs.get("model_type")), {}) | theirs
 
 
 def from_transformers(theirs: dict[str, Any], base: ModelConfig, source: str) -> ModelConfig:
     """`base` in the shape that a config.json gives. Its sequence length and dropout stay."""
+    theirs = with_defaults(theirs)
     if features := _unsupported(theirs):
         raise UsageError(
             f"{source} uses what orthotrain's decoder doesn't implement: {', '.join(features)}.\n"
-            "Start from a plain Llama or Qwen3, such as HuggingFaceTB/SmolLM2-135M."
+            "Start from a plain Llama, Mistral, Qwen2 or Qwen3, such as HuggingFaceTB/SmolLM2-135M."
         )
-    qwen = theirs["model_type"] == "qwen3"
 
     def read(key: str, value: Any, *kinds: type) -> Any:
         if type(value) not in kinds:
-            raise UsageError(
-                f"{source} has {key}={value} in config.json: expected {kinds[0].__name__}."
-            )
+            raise UsageError(f"{key}={value}, where {kinds[0].__name__} was expected.")
         return value
 
     def optional(key: str, default: Any, *kinds: type) -> Any:
         return default if theirs.get(key) is None else read(key, theirs[key], *kinds)
 
-    theta = _rope(theirs).get("rope_theta") or optional("rope_theta", 10000.0, float, int)
-    return dataclasses.replace(
-        base,
-        **{ours: read(key, theirs.get(key), int) for ours, key in _SIZES.items()},
-        kv_heads=optional("num_key_value_heads", None, int),
-        head_dim=optional("head_dim", 128 if qwen else None, int),
-        qk_norm=qwen,
-        tie_embeddings=optional("tie_word_embeddings", False, bool),
-        norm_eps=float(optional("rms_norm_eps", 1e-6, float, int)),
-        rope_theta=float(read("rope_theta", theta, float, int)),
-    )
+    try:
+        theta = _rope(theirs).get("rope_theta") or optional("rope_theta", 10000.0, float, int)
+        sizes = {ours: read(key, theirs.get(key), int) for ours, key in _SIZES.items()}
+        return dataclasses.replace(
+            base,
+            **sizes,
+            kv_heads=optional("num_key_value_heads", None, int),
+            head_dim=optional("head_dim", None, int),
+            window=_windows(theirs, optional("max_window_layers", 0, int)),
+            activation="swiglu" if theirs.get("hidden_act", "silu") == "silu" else "geglu",
+            qkv_bias=theirs["model_type"] == "qwen2",
+            qk_norm=theirs["model_type"] == "qwen3",
+            tie_embeddings=optional("tie_word_embeddings", False, bool),
+            norm_eps=float(optional("rms_norm_eps", 1e-6, float, int)),
+            rope_theta=float(read("rope_theta", theta, float, int)),
+            rope_scaling=_rope_scaling(theirs),
+            logit_cap=None,
+        )
+    except UsageError as error:
+        raise UsageError(f"{source} has a config.json that can't be used: {error}") from error
 
 
-def _rope_key(theirs: dict[str, Any]) -> str:
-    """Transformers 4 has `rope_scaling` beside `rope_theta`, and 5 has both in one."""
-    return "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
+def _windows(theirs: dict[str, Any], full_layers: int) -> int | list[int | None] | None:
+    """Qwen has a switch for its window, and by default leaves its first layers without one."""
+    size, layers = theirs.get("sliding_window"), theirs["num_hidden_layers"]
+    is_qwen = theirs["model_type"].startswith("qwen")
+    if not size or (is_qwen and not theirs["use_sliding_window"]):
+        return None
+    by_default = [_FULL if is_qwen and i < full_layers else _SLIDING for i in range(layers)]
+    kinds = theirs.get("layer_types") or by_default
+    if len(kinds) != layers:
+        raise UsageError(f"layer_types has {len(kinds)} entries for {layers} layers.")
+    sizes = [size if kind == _SLIDING else None for kind in kinds]
+    return sizes if len(set(kinds)) > 1 else sizes[0]
 
 
 def _rope(theirs: dict[str, Any]) -> dict[str, Any]:
-    rope = theirs.get(_rope_key(theirs)) or {}
-    return rope if isinstance(rope, dict) else {"rope_type": rope}
+    """RoPE's settings, in the spelling of Transformers 5."""
+    given = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
+    rope = given if isinstance(given, dict) else {"rope_type": given}
+    rope = {"rope_type": rope.get("type", "default")} | rope
+    return {key: value for key, value in rope.items() if key != "type" and value is not None}
+
+
+def _rope_scaling(theirs: dict[str, Any]) -> dict[str, Any] | None:
+    rope = _rope(theirs)
+    if (kind := rope["rope_type"]) == "default":
+        return None
+    rope.setdefault(ORIGINAL_CONTEXT, theirs["max_position_embeddings"])
+    rope[ORIGINAL_CONTEXT] = theirs.get(ORIGINAL_CONTEXT) or rope[ORIGINAL_CONTEXT]
+    needed, optional = ROPE_SCALINGS[kind]
+    return {key: rope[key] for key in ("rope_type", *needed, *optional) if key in rope}
 
 
 def _unsupported(theirs: dict[str, Any]) -> list[str]:
     """Each setting that would change the logits and that we would otherwise ignore."""
-    if theirs.get("model_type") not in ("llama", "qwen3"):
-        return [f"model_type={theirs.get('model_type')}"]
-    found = [
-        f"{key}={theirs[key]}" for key, ours in _FIXED.items() if theirs.get(key, ours) != ours
-    ]
-    found += [key for key in _ABSENT if theirs.get(key)]
+    family, rope = str(theirs.get("model_type")), _rope(theirs)
+    if family not in FAMILIES:
+        return [f"model_type={family}"]
+    found = [key for key in _LACKING if theirs.get(key)]
+    if theirs.get("hidden_act", "silu") not in _ACTIVATIONS.values():
+        found.append(f"hidden_act={theirs['hidden_act']}")
 
-    rope = _rope(theirs)
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+    if (kind := str(rope.get("rope_type"))) not in ("default", *ROPE_SCALINGS):
         found.append(f"RoPE scaling (rope_scaling or rope_parameters, with rope_type={kind})")
+    if rope.get("truncate") is False or (rope.get("mscale") and rope.get("mscale_all_dim")):
+        found.append("a YaRN with mscale_all_dim or truncate=false in rope_scaling")
+    if any(isinstance(value, dict) for value in rope.values()):
+        found.append("rope_parameters for each kind of layer")
     for place in theirs, rope:
         if place.get("partial_rotary_factor") not in (None, 1):
             found.append(f"partial_rotary_factor={place['partial_rotary_factor']}")
 
-    if theirs.get("sliding_window") and theirs.get("use_sliding_window", True):
-        found.append(f"sliding_window={theirs['sliding_window']}")
-    kinds = {str(kind) for kind in theirs.get("layer_types") or ()} - {"full_attention"}
-    return found + [f"layer_types={kind}" for kind in sorted(kinds)]
+    kinds = {_FULL} if family == "llama" else {_FULL, _SLIDING}
+    if family == "llama" and theirs.get("sliding_window") and theirs.get("use_sliding_window", 1):
+        found.append(f"sliding_window={theirs['sliding_window']} in a Llama")
+    others = {str(kind) for kind in theirs.get("layer_types") or ()} - kinds
+    return found + [f"layer_types={kind}" for kind in sorted(others)]

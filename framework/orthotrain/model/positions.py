@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.config import ModelConfig
+from orthotrain.config.model import ORIGINAL_CONTEXT
 from orthotrain.ops.rope import rope_frequencies
 
 
@@ -29,7 +30,7 @@ def _share_slowed(frequencies: Tensor, scaling: dict[str, Any], theta: float) ->
     """
     if scaling["rope_type"] == "linear":
         return torch.ones_like(frequencies)
-    context, pairs = scaling["original_max_position_embeddings"], len(frequencies)
+    context, pairs = scaling[ORIGINAL_CONTEXT], len(frequencies)
     if scaling["rope_type"] == "llama3":  # it ramps over the number of turns
         turns = context / (2 * math.pi / frequencies)
         few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]

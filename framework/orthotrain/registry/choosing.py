@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -132,7 +133,7 @@ def _settings_behind(op: str, model: ModelConfig, documents: bool) -> dict[str, 
     has_window = any(map(model.window_of, range(model.layers)))
     has_eps = model.qk_norm and model.norm_eps != ModelConfig.norm_eps
     rows = [
-        ("attention", "window", has_window, f"model.window={model.window}"),
+        ("attention", "window", has_window, f"model.window={json.dumps(model.window)}"),
         ("attention", "documents", documents, "document masks"),
         ("qkv_rope", "bias", model.qkv_bias, "model.qkv_bias=true"),
         ("qkv_rope", "q_norm", model.qk_norm, "model.qk_norm=true"),

@@ -79,9 +79,8 @@ class SmallModels:
 
     def _shrunk_windows(self, model: ModelConfig) -> list[int | None]:
         """One of each kind that the model has, the narrowest first and full attention last."""
-        sizes = model.window if isinstance(model.window, list) else [model.window]
-        windows = sorted({min(size, self.widest_window) for size in sizes if size})
-        return [*windows[:1], None] if None in sizes else [*windows]
+        windows = sorted({min(size, self.widest_window) for size in model.windows if size})
+        return [*windows[:1], None] if None in model.windows else [*windows]
 
     def _shrunk(self, narrow: bool) -> Iterator[ModelConfig]:
         """The user's model made small. `narrow` starts from the size that the invariants assume."""
