@@ -1,6 +1,7 @@
 """The settings under `model`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,8 @@ class ModelConfig:
     qk_norm: bool = choice(False)  # RMSNorm over each head of q and k, before RoPE
     tie_embeddings: bool = choice(True)  # the output projection is the embedding matrix
     rope_theta: float = choice(10000.0)
-    rope_scaling: dict[str, Any] | None = choice(None)  # as a Hugging Face config has it
+    # A mapping as a Hugging Face config has it. Hydra can't override an optional dict, hence Any.
+    rope_scaling: Any = choice(None)
     norm_eps: float = choice(1e-5)
     logit_cap: float | None = choice(None)  # the logits become cap · tanh(logits / cap)
     z_loss: float = choice(0.0)  # the weight of logsumexp(logits)² in the training loss
@@ -58,7 +60,7 @@ class ModelConfig:
         require(known, "model.activation", self.activation, "swiglu, geglu or relu2")
         self._check_window()
         if self.rope_scaling is not None:
-            _check_rope_scaling(self.rope_scaling)
+            self.rope_scaling = _checked_rope_scaling(self.rope_scaling)
         for name in "dropout", "attention_dropout":
             p = getattr(self, name)
             require(p is None or 0 <= p <= 1, f"model.{name}", p, "between 0 and 1")
@@ -120,9 +122,11 @@ def _import_path(key: str, value: Any) -> str:
     return str(value)
 
 
-def _check_rope_scaling(scaling: dict[str, Any]) -> None:
+def _checked_rope_scaling(scaling: Any) -> dict[str, Any]:
+    example = "null, or a mapping such as {rope_type:linear,factor:4}"
+    require(isinstance(scaling, Mapping), "model.rope_scaling", scaling, example)
     values = dict(scaling)
-    kind = values.pop("rope_type", None)
+    kind = values.pop("rope_type", values.pop("type", None))  # older configs call it `type`
     known = isinstance(kind, str) and kind in ROPE_SCALINGS
     require(known, "model.rope_scaling.rope_type", kind, "linear, llama3 or yarn")
     needed, optional = ROPE_SCALINGS[kind]
@@ -135,3 +139,4 @@ def _check_rope_scaling(scaling: dict[str, Any]) -> None:
     if kind == "llama3":
         low, high = values["low_freq_factor"], values["high_freq_factor"]
         require(high > low, "model.rope_scaling.high_freq_factor", high, "above low_freq_factor")
+    return {"rope_type": kind} | values

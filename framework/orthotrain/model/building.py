@@ -1,7 +1,6 @@
 """Builds the modules that `model._target_` and `model.block` name."""
 
 import inspect
-import pkgutil
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
+from orthotrain.naming import import_named
 from orthotrain.registry import Ops
 
 
@@ -29,7 +29,7 @@ def build_module(field: str, path: str, **arguments: Any) -> nn.Module:
     """Call the class at `path`, which is the value of `model.<field>`, with these in order."""
     setting, call = f"model.{field}={path}", f"cls({', '.join(arguments)})"
     try:
-        target = pkgutil.resolve_name(path)
+        target = import_named(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"{setting} can't be imported: {error}") from error
     if getattr(target, "__module__", "").startswith("torch."):

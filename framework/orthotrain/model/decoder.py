@@ -14,6 +14,7 @@ from orthotrain.model.block import AddNorm, matrix
 from orthotrain.model.building import build_module
 from orthotrain.model.cache import KeyValueCache
 from orthotrain.model.positions import position_tables
+from orthotrain.ops.contract import widened
 from orthotrain.ops.loss import capped
 from orthotrain.registry import Ops
 
@@ -56,6 +57,12 @@ class Decoder(nn.Module):
 
         If the blocks report losses or metrics, the loss comes in an `Output` with those.
         """
+        device = tokens.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != self.ops.dtype:
+            with torch.autocast(device, enabled=False):  # the ops were bound for another precision
+                return Decoder.forward(
+                    self, tokens, targets, key=key, cache=cache, documents=documents
+                )
         start = 0 if cache is None else cache.length
         stop = start + tokens.shape[1]
         if stop > len(self.cos):
@@ -80,16 +87,15 @@ class Decoder(nn.Module):
             return capped(linear(hidden, head.to(hidden.dtype)), cap)
         z_loss = self.config.z_loss if self.training else 0.0
         loss: Tensor = self.ops.loss(hidden, head, targets, cap=cap, z_loss=z_loss)
-        losses = {name: x.sum(0) for name, x in _stacked(layer_losses).items()}
-        metrics = {name: x.mean(0) for name, x in _stacked(layer_metrics).items()}
+        losses = {name: sum(x[1:], x[0]) for name, x in _by_name(layer_losses).items()}
+        metrics = {name: torch.stack(x).mean(0) for name, x in _by_name(layer_metrics).items()}
         return Output(loss, losses, metrics) if losses or metrics else loss
 
 
-def _stacked(layers: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """For each name, the values of the layers that report it, along a new first axis."""
+def _by_name(layers: Iterable[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
+    """For each name, the values of the layers that report it, in fp32 or wider."""
     by_name: dict[str, list[Tensor]] = {}
     for layer in layers:
         for name, value in layer.items():
-            wide = torch.promote_types(value.dtype, torch.float32)
-            by_name.setdefault(name, []).append(value.to(wide))
-    return {name: torch.stack(values) for name, values in by_name.items()}
+            by_name.setdefault(name, []).append(widened(value))
+    return by_name

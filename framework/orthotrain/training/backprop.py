@@ -20,7 +20,7 @@ from orthotrain.masks import DropoutKey
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     """Casts for the plain PyTorch layers of a user's own model. Ops cast for themselves."""
     if dtype not in (torch.bfloat16, torch.float16):
-        return nullcontext()
+        return torch.autocast(device.type, enabled=False)  # which also undoes a caller's own
     return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph can't hold the cache
 
 
@@ -95,7 +95,8 @@ class Backprop:
                 if output.losses:
                     auxiliary = sum(output.losses.values()) * counted_targets(batch.targets)
                     objective = objective + auxiliary
-                (objective * weight).backward()
+                with torch.autocast(device.type, enabled=False):
+                    (objective * weight).backward()
             outputs.append(tree_map(Tensor.detach, output))
             offset += len(part)
         total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)

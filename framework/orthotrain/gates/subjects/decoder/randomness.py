@@ -7,6 +7,7 @@ read, and the references are run under the same masks.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from orthotrain.gates.subjects.decoder.settings import (
     MICRO_BATCH,
     PROCESSES,
 )
-from orthotrain.gates.subjects.decoder.targets import bounded, loss_scale, truth
+from orthotrain.gates.subjects.decoder.targets import allowing_ties, bounded, loss_scale, truth
 from orthotrain.gates.subjects.module.draws import NEUTRAL, Draw, Draws, Reader, Replay, in_backward
 from orthotrain.gates.subjects.op.context import References
 from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
@@ -116,8 +117,9 @@ class Randomness:
                 raise Declined(UNREADABLE)
             masks = recorder.masks(context)
             draws: Draws = NEUTRAL if keeps_all else recorder.draws
-            exact, plain = (self._replay(x, step, masks, draws) for x in (torch.float64, dtype))
-            yield seen, bounded(exact, plain, dtype)
+            exact = partial(self._replay, torch.float64, step, masks, draws)
+            derived = bounded(exact(), self._replay(dtype, step, masks, draws), dtype)
+            yield seen, allowing_ties(derived, exact, dtype) if context.own_model else derived
 
     def _replay(
         self, dtype: torch.dtype, step: int, masks: dict[Place, Tensor], draws: Draws

@@ -1,17 +1,28 @@
 """What a pass of the small model should give: the references in float64, and a bound."""
 
+import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from orthotrain.gates.engine.bounds import Observation, Target, derive_target
+from orthotrain.gates.engine.bounds import (
+    FACTOR,
+    Observation,
+    Target,
+    derive_target,
+    difference,
+    is_gradient,
+)
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.passes import AUXILIARY, Experiment, observe
+from orthotrain.gates.subjects.decoder.ties import FlippedTies
 from orthotrain.measures import FP32_EPSILON, rms
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops
 
 STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
+FEW = 8  # numbers in a tensor
 
 
 def truth(context: DecoderContext, experiment: Experiment, step: int) -> Observation:
@@ -27,7 +38,11 @@ def target(
 
     def derive() -> Target:
         yardstick = reference_pass(context, experiment, context.references(dtype), step)
-        return bounded(truth(context, experiment, step), yardstick, dtype)
+        exact = partial(
+            reference_pass, context, experiment, context.references(torch.float64), step
+        )
+        derived = bounded(truth(context, experiment, step), yardstick, dtype)
+        return allowing_ties(derived, exact, dtype) if context.own_model else derived
 
     return context.cache.get((repr(experiment), dtype, step), derive)
 
@@ -45,6 +60,12 @@ def bounded(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> T
     tokens = len(exact["token losses"])
     roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
     derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
+    # A gradient of a few numbers, such as a gate's, can be right by chance in the yardstick. It
+    # gathers the rounding of a whole layer, so it may have a typical gradient's whole error.
+    counts = {name: x.numel() for name, x in exact.items() if is_gradient(name)}
+    typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
+    for name in (name for name, count in counts.items() if 0 < count <= FEW):
+        derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
     # The sum's own error is too noisy to be a yardstick, but it can't pass that of its terms.
     derived.bounds["loss"] = tokens * derived.bounds["token losses"]
     # Nor can an auxiliary loss's, which is a mean, be much further off than the logits are.
@@ -52,6 +73,19 @@ def bounded(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> T
     for name in (name for name in exact if name.startswith(AUXILIARY)):
         derived.bounds[name] += relative * rms(exact[name])
     return derived
+
+
+def allowing_ties(derived: Target, exact: Callable[[], Observation], dtype: torch.dtype) -> Target:
+    """A router may choose either side of a near tie. Each bound grows by what all of those can do.
+
+    `exact` runs the references in float64. For a model that makes no such choice, nothing changes.
+    """
+    with FlippedTies(dtype):
+        flipped = exact()
+    moved = {name: rms(difference(flipped[name], x)) for name, x in derived.truth.items()}
+    moved["loss"] = len(flipped["token losses"]) * moved["token losses"]
+    # Doubled, because flips that partly cancel when all are taken may not when only some are.
+    return Target(derived.truth, {name: derived.bounds[name] + 2 * x for name, x in moved.items()})
 
 
 def loss_scale(context: DecoderContext, experiment: Experiment, dtype: torch.dtype) -> float:

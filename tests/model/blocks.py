@@ -1,0 +1,51 @@
+"""Blocks as users write them, sound and unsound."""
+
+import torch
+from torch import nn
+
+import orthotrain
+from orthotrain import Output
+
+
+class TopOne(nn.Module):
+    """A router whose choice flips on a tie, with a loss that depends on the whole micro-batch."""
+
+    def __init__(self, config, ops, sites):
+        super().__init__()
+        self.ops, self.over_the_batch = ops, config.options.get("over_the_batch", False)
+        self.router = nn.Linear(config.width, 4, bias=False)
+        self.gate_up = nn.Parameter(0.02 * torch.randn(4, 2 * config.mlp_width, config.width))
+        self.down = nn.Parameter(0.02 * torch.randn(4, config.width, config.mlp_width))
+
+    def forward(self, x):
+        scores = self.router(x).softmax(-1)
+        weight, chosen = scores.topk(1)
+        outputs = (self.ops.mlp(x, self.gate_up[i], self.down[i]) * (chosen == i) for i in range(4))
+        load = scores.mean((0, 1) if self.over_the_batch else 1)
+        return Output(weight.to(x.dtype) * sum(outputs), {"balance": load.square().sum(-1)})
+
+
+class Routed(orthotrain.Block):
+    mlp_class = TopOne
+
+
+class Pulled(orthotrain.Block):
+    """Its auxiliary loss is the only thing that reaches `spare`, whose gradient is 1 from it."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.spare = nn.Parameter(torch.tensor(3.0))
+
+    def forward(self, *args):
+        layer = torch.tensor(float(self.layer))
+        return Output(super().forward(*args), {"pull": self.spare + 0}, {"layer": layer})
+
+
+class Unaware(orthotrain.Block):
+    def forward(self, branch, stream, cos, sin, key, cache):
+        return super().forward(branch, stream, cos, sin, key, cache)
+
+
+class Leaking(orthotrain.Block):
+    def forward(self, branch, stream, cos, sin, key, cache, documents=None):
+        return super().forward(branch, stream, cos, sin, key, cache)
