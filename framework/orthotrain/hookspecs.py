@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import nn, optim
 
     from orthotrain import Gate, Implementation, Listener, Op, Run, Subject, Switch
 
@@ -33,6 +33,14 @@ def orthotrain_implementations() -> list[Implementation]:
 @hookspec
 def orthotrain_ops() -> list[Op]:
     """New ops. Each gets a key under `ops`, and its reference becomes its first implementation."""
+
+
+@hookspec
+def orthotrain_optimizers() -> dict[str, type[optim.Optimizer]]:
+    """Optimizer classes, each by the value of `optimizer.name` that chooses it.
+
+    One whose `__init__` has a parameter `ops` is passed the run's ops, so its update can be an op.
+    """
 
 
 @hookspec

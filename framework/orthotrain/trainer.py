@@ -145,7 +145,7 @@ class Trainer:
         vetting.refuse_uncalled_ops(model, ops, tap, config, world, registry)
 
         # Build its step, and restore what was saved of the optimizer.
-        train_step = TrainStep(model, ops, config, world)
+        train_step = TrainStep(model, ops, config, world, registry)
         if history.latest:
             train_step.load_state(history.latest.optimizer_state())
 

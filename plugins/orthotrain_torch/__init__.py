@@ -2,7 +2,7 @@
 
 import orthotrain
 from orthotrain import Implementation
-from orthotrain_torch import dropout, flash, recompute, sdpa
+from orthotrain_torch import adamw, dropout, flash, recompute, sdpa
 
 
 @orthotrain.hookimpl
@@ -14,6 +14,7 @@ def orthotrain_implementations() -> list[Implementation]:
     ]
     return [
         *composed,
+        *adamw.IMPLEMENTATIONS,
         *dropout.IMPLEMENTATIONS,
         *flash.IMPLEMENTATIONS,
         *recompute.IMPLEMENTATIONS,

@@ -10,7 +10,7 @@ from orthotrain.gates.subjects.run.recording import Recorder
 from orthotrain.registry import default_registry
 
 CPU = torch.device("cpu")
-SPLIT = [op for op in BUILT_IN_OPS.values() if op.name not in ("embedding", "recompute")]
+SPLIT = [op for op in BUILT_IN_OPS.values() if op.name not in ("embedding", "recompute", "muon")]
 
 
 def recorded(op, case):

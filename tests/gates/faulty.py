@@ -34,6 +34,54 @@ def fault(op, case, precision="fp32"):
     return register
 
 
+@fault("adamw", "odd", "bf16")
+def copies_the_old_weights(weights, gradients, means, squares, steps, copies=(), **settings):
+    for copy, weight in zip(copies, weights, strict=False):
+        copy.copy_(weight)
+    right["adamw"](weights, gradients, means, squares, steps, **settings)
+
+
+@fault("adamw", "odd")
+def returns_new_weights(weights, *rest, **settings):
+    weights = [weight.clone() for weight in weights]
+    right["adamw"](weights, *rest, **settings)
+    return weights
+
+
+@fault("adamw", "odd")
+def one_step_for_all(weights, gradients, means, squares, steps, copies=(), **settings):
+    right["adamw"](weights, gradients, means, squares, steps[:1] * len(steps), copies, **settings)
+
+
+@fault("adamw", "faint-gradients")
+def no_eps_in_the_denominator(*tensors, eps, **settings):
+    right["adamw"](*tensors, eps=1e-30, **settings)
+
+
+@fault("adamw", "skipped")
+def never_skips(*tensors, skip, **settings):
+    right["adamw"](*tensors, skip=skip & False, **settings)
+
+
+@fault("adamw", "odd.layouts-2")
+def writes_between_rows(weights, *rest, **settings):
+    right["adamw"](weights, *rest, **settings)
+    if weights[0].stride(0) > weights[0].shape[1] and weights[0].stride(1) == 1:
+        weights[0].as_strided((1,), (1,), weights[0].shape[1]).zero_()
+
+
+@fault("muon", "tall")
+def orthogonalises_each_half(weights, gradients, momenta, copies=(), **settings):
+    for half in slice(None, len(weights[0]) // 2), slice(len(weights[0]) // 2, None):
+        lists = weights, gradients, momenta, copies
+        right["muon"](*([x[half] for x in tensors] for tensors in lists), **settings)
+
+
+@fault("muon", "wide", "bf16")
+def one_iteration_short(*tensors, iterations, **settings):
+    right["muon"](*tensors, iterations=iterations - 1, **settings)
+
+
 class _InBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, change):

@@ -119,4 +119,36 @@ def recompute(block, *args):
     return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
 
 
+def adamw(weights, gradients, means, squares, steps, copies=(), *, lr, divisor, skip, **settings):
+    """It rounds the betas to fp32 first, and multiplies by reciprocals."""
+    beta1, beta2 = (torch.tensor(settings[name]) for name in ("beta1", "beta2"))
+    tensors = zip(weights, gradients, means, squares, steps, strict=True)
+    for weight, gradient, mean, square, step in () if skip else tensors:
+        gradient = gradient * (1 / divisor)
+        mean.mul_(beta1).add_((1 - beta1) * gradient)
+        square.lerp_(gradient.square(), 1 - beta2)
+        spread = (square * (1 / (1 - beta2**step))).sqrt() + settings["eps"]
+        weight.mul_(1 - lr * settings["weight_decay"]).sub_(mean / spread * lr / (1 - beta1**step))
+    for copy, weight in zip(copies, weights, strict=False):
+        copy.copy_(weight)
+
+
+def muon(weights, gradients, momenta, copies=(), *, lr, divisor, skip, dtype, **settings):
+    """A matrix at a time, with its sums in reverse."""
+    beta, (a, b, c) = settings["momentum"], settings["coefficients"]
+    for weight, gradient, mean in () if skip else zip(weights, gradients, momenta, strict=True):
+        mean.mul_(beta).add_((1 - beta) / divisor * gradient)
+        x = beta * mean + (1 - beta) / divisor * gradient if settings["nesterov"] else mean
+        tall = x.shape[0] > x.shape[1]
+        x = (x / x.norm().clamp(min=1e-7)).to(dtype).float()
+        x = (x.T if tall else x).flip(0, 1)
+        for _ in range(settings["iterations"]):
+            gram = (x @ x.T).to(dtype).float()
+            x = (a * x + (b * gram + c * gram @ gram).to(dtype).float() @ x).to(dtype).float()
+        x = (x.T if tall else x).flip(0, 1)
+        weight.mul_(1 - lr * settings["weight_decay"]).sub_(lr * settings["scale"] * x)
+    for copy, weight in zip(copies, weights, strict=False):
+        copy.copy_(weight)
+
+
 SOUND = [Implementation(op, "sound", globals()[op]) for op in BUILT_IN_OPS]

@@ -26,7 +26,7 @@ def call_of(op, draw, key=KEY):
     }[op]()
 
 
-OPS = [op for op in BUILT_IN_OPS if op != "recompute"]
+OPS = [op for op in BUILT_IN_OPS if op != "recompute" and not BUILT_IN_OPS[op].writes]
 
 
 def with_options(op, draw):

@@ -33,7 +33,7 @@ def peers_of(op: str, registry: Registry) -> dict[str, Function]:
         peers["flash2"] = partial(_attention_in, SDPBackend.FLASH_ATTENTION)
     if op in _LIGER:
         peers["liger"] = _LIGER[op]
-    return peers
+    return {name: registry.op(op).with_outputs(peer) for name, peer in peers.items()}
 
 
 def require_liger(device: torch.device) -> None:

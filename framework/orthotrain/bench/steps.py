@@ -140,7 +140,7 @@ def measure_step(
         ops = bind_config(config, registry, tap.wrap)
         model = build_model(shape, ops, seed=config.seed)
         precompile(model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0])
-        step = TrainStep(model, ops, config)
+        step = TrainStep(model, ops, config, registry=registry)
         result.ops = ops.names
     else:
         with device:

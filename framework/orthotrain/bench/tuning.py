@@ -16,6 +16,7 @@ from orthotrain.config import PRECISIONS, Config, require, require_at_least
 from orthotrain.data import Batches, load_corpus
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.gates import GateConfig, GateReport, run_gates
+from orthotrain.optim import update_ops
 from orthotrain.registry import Registry, default_registry, named_choices
 from orthotrain.runs.starting import choose_start
 
@@ -59,9 +60,10 @@ class Tuner:
         self._rejected: set[tuple[str, object]] = set()  # settings that the gates blame
         self._shape = choose_start(config, None).model  # `init_from` brings its own
         self._share = -(-config.trainer.batch_size // config.trainer.processes)
-        self._free = [
-            op for op in self.registry.ops if op not in named_choices(config.ops, self.registry)
-        ]
+        updates = {name for name, op in self.registry.ops.items() if op.writes}
+        self._unused = updates - update_ops(config.optimizer, self.registry)  # other optimizers'
+        settled = {*named_choices(config.ops, self.registry), *self._unused}
+        self._free = [op for op in self.registry.ops if op not in settled]
         # These two refuse what `train` would.
         self._device = bind_config(self._measurable(config), self.registry).device
         Batches(load_corpus(config.data), self._shape, self._share, config.seed)
@@ -83,7 +85,7 @@ class Tuner:
         chosen = bind_config(self._measurable(candidate.config), self.registry).implementations
         fusions = (one for one in chosen.values() if not one.declares("ops"))
         inside = {part for one in fusions for part in self.registry.op(one.op).parts}
-        names = {op: one.name for op, one in chosen.items() if op not in inside}
+        names = {op: one.name for op, one in chosen.items() if op not in inside | self._unused}
         return replace(
             candidate.config, ops=names | named_choices(candidate.config.ops, self.registry)
         )

@@ -1,22 +1,38 @@
 """The settings under `optimizer`."""
 
+import math
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from orthotrain.config.fields import choice, require, require_at_least
+from orthotrain.errors import UsageError
+
+SCHEDULES = "cosine", "wsd", "linear", "constant"
+GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
 
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """AdamW, with a linear warm-up and then a cosine decay."""
+    """The update rule, its learning rate, and the parameters that it treats apart."""
 
+    # adamw, muon, a plugin's name for its own, or the import path of a torch.optim.Optimizer.
+    name: str = choice("adamw")
+    options: dict[str, Any] = choice(factory=dict)  # that optimizer's own keywords
     lr: float = choice(1e-3)  # the peak learning rate
+    # cosine, wsd, linear, constant, or the import path of f(step, steps), a factor on lr.
+    schedule: str = choice("cosine")
     final_lr_fraction: float = choice(0.1)  # of the peak, reached at the last step
     warmup_steps: int | None = choice(None)  # a tenth of the run, and at most 100, when unset
+    decay_fraction: float = choice(0.2)  # the share of the run's steps over which wsd decays
     beta1: float = choice(0.9)
     beta2: float = choice(0.99)
     eps: float = choice(1e-8)
     weight_decay: float = choice(0.1)  # on matrices only
     clip_norm: float = choice(1.0)  # the largest global gradient norm; 0 turns clipping off
+    # Each is {match, lr_scale, weight_decay, frozen}, where match is a glob on parameter names.
+    groups: list[Any] = choice(factory=list)
 
     def __post_init__(self) -> None:
         names = "lr", "final_lr_fraction", "warmup_steps", "eps", "weight_decay", "clip_norm"
@@ -27,3 +43,63 @@ class OptimizerConfig:
         for name in "beta1", "beta2":
             beta = getattr(self, name)
             require(0 <= beta < 1, f"optimizer.{name}", beta, "at least 0 and below 1")
+        require(isinstance(self.name, str), "optimizer.name", self.name, "a name or an import path")
+        require(isinstance(self.options, Mapping), "optimizer.options", self.options, "a mapping")
+        self._check_schedule()
+        is_list = isinstance(self.groups, list | tuple)
+        require(is_list, "optimizer.groups", self.groups, "a list, such as [{match: head, ...}]")
+        for index, group in enumerate(self.groups):
+            _check_group(f"optimizer.groups[{index}]", group)
+
+    def is_set(self, name: str) -> bool:
+        """Whether a field has another value than its default."""
+        return bool(getattr(self, name) != getattr(OptimizerConfig, name))
+
+    def refuse_unused(self, name: str, why: str) -> None:
+        """Refuse a field that is set although, as `why` says, nothing would read it."""
+        if self.is_set(name):
+            raise UsageError(
+                f"optimizer.{name}={getattr(self, name)} would be ignored: {why}.\n"
+                f"Leave it at its default, optimizer.{name}={getattr(OptimizerConfig, name)}."
+            )
+
+    def _check_schedule(self) -> None:
+        schedule, fraction = self.schedule, self.decay_fraction
+        expected = f"{', '.join(SCHEDULES)}, or the import path of a function f(step, steps)"
+        known = schedule in SCHEDULES or is_import_path(schedule)
+        require(known, "optimizer.schedule", schedule, expected)
+        require(0 < fraction <= 1, "optimizer.decay_fraction", fraction, "above 0 and at most 1")
+        if schedule != "wsd":
+            self.refuse_unused("decay_fraction", f"optimizer.schedule is {schedule}, not wsd")
+        if schedule not in SCHEDULES:
+            self.refuse_unused("final_lr_fraction", f"{schedule} gives the last step's rate")
+        if schedule == "constant" and self.final_lr_fraction != 1:
+            self.refuse_unused("final_lr_fraction", "optimizer.schedule=constant never decays")
+
+
+def is_import_path(value: object) -> bool:
+    return isinstance(value, str) and ("." in value or ":" in value)
+
+
+def import_setting(key: str, path: str) -> Any:
+    """What the import path in the setting `key` names."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{key}={path} can't be imported: {error}") from error
+
+
+def is_amount(value: object) -> bool:
+    """Whether it is a finite number of at least 0."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _check_group(key: str, group: Any) -> None:
+    fits = isinstance(group, Mapping) and "match" in group and len(group) > 1
+    fits = fits and all(name in GROUP_KEYS for name in group)
+    require(fits, key, group, "a mapping with match, and lr_scale, weight_decay or frozen")
+    require(isinstance(group["match"], str), f"{key}.match", group["match"], "a glob on names")
+    for name in "lr_scale", "weight_decay":
+        require(is_amount(group.get(name, 0)), f"{key}.{name}", group.get(name), "at least 0")
+    frozen = group.get("frozen", False)
+    require(isinstance(frozen, bool), f"{key}.frozen", frozen, "true or false")

@@ -24,6 +24,7 @@ class TrainerConfig:
     processes: int = switch(1)  # local processes
     strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
     log_every: int = switch(10)  # steps
+    log_layers: bool = switch(False)  # also log the norms of each layer's gradient and update
     eval_every: int = switch(250)  # steps; 0 validates at the end only
     eval_tokens: int = switch(2_000_000)  # the most held-out tokens that a validation covers
     checkpoint_every: int = switch(1000)  # steps; 0 saves at the end only

@@ -76,7 +76,8 @@ class Auditor:
         recorder = Recorder(self.registry, self.run.ops.device, partial(self._turns.takes, audited))
         try:
             with recorder.watching(self.run.model, self.tap):
-                self.train_step.rehearse(step, batch)
+                update = any(self.registry.op(op).writes for op in audited)
+                self.train_step.rehearse(step, batch, update=update)
         except torch.OutOfMemoryError:
             if self.world.joined:  # the other ranks are waiting for this one's part of the pass
                 raise

@@ -188,7 +188,9 @@ def _cached_pass(
     modules += [path.replace(":", ".") for path in config.model.own_classes.values()]
     shapes = config.model, ops.documents, full_size.samples, config.trainer.batch_size
     switches = full_size.settings, config.plugins, config.trainer.own_masks, captures
-    recipe = shapes, switches, device_name(ops.device)
+    updates = any(context.registry.op(op).writes for op in full_size.watched)
+    optimizer = config.optimizer.name, config.optimizer.options, config.optimizer.groups
+    recipe = shapes, switches, updates and optimizer, device_name(ops.device)
     return CachedPass(cache_folder(config.data.cache_dir), recipe, modules)
 
 

@@ -1,12 +1,14 @@
 """The built-in ops, one contract to a file."""
 
 from orthotrain.ops import (
+    adamw,
     add_norm,
     attention,
     dropout,
     embedding,
     loss,
     mlp,
+    muon,
     qkv_rope,
     recompute,
     rmsnorm,
@@ -16,4 +18,5 @@ from orthotrain.ops import (
 
 _BASIC = attention, dropout, embedding, rmsnorm, rope, swiglu, loss, recompute
 _FUSIONS = add_norm, qkv_rope, mlp
-BUILT_IN_OPS = {module.OP.name: module.OP for module in (*_BASIC, *_FUSIONS)}
+_UPDATES = adamw, muon
+BUILT_IN_OPS = {module.OP.name: module.OP for module in (*_BASIC, *_FUSIONS, *_UPDATES)}

@@ -105,6 +105,9 @@ class Op:
     check: Callable[..., Request | None] = lambda *args, **kwargs: None
     # Keywords that an implementation is given only when they are used, and declines by omitting.
     later_arguments: tuple[str, ...] = ()
+    # For an optimizer's update: the arguments that it overwrites, each a tensor or a list of them.
+    # An implementation returns nothing, and those tensors count as its outputs, in this order.
+    writes: tuple[str, ...] = ()
     # The smaller ops that a fusion is made of.
     parts: tuple[str, ...] = ()
     # Whether a call reaches this part, given the later arguments that it uses.
@@ -126,6 +129,20 @@ class Op:
     derive_cases: bool = True
     # Sizes to benchmark, given the device's type.
     workloads: Callable[[str], Iterable[Workload]] = lambda device: ()
+
+    def written(self, call: Call) -> list[Tensor]:
+        """The tensors that a call overwrites."""
+        arguments = call.named(self.reference) if self.writes else {}
+        return Call(*(arguments[name] for name in self.writes)).tensors()
+
+    def with_outputs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """An implementation that also returns what it overwrites, if the op works in place."""
+
+        def returning(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+            function(*args, **kwargs)
+            return tuple(self.written(Call(*args, **kwargs)))
+
+        return returning if self.writes else function
 
     def parts_in_use(self, arguments: Collection[str]) -> tuple[str, ...]:
         """The parts that a call with these later arguments reaches."""

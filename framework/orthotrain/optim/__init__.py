@@ -1,19 +1,26 @@
-"""From gradients to new weights: loss scaling, clipping, the update rule and its schedule.
+"""From gradients to new weights: loss scaling, clipping, the update rules and their schedule.
 
-All that changes from step to step is in tensors on the device, and nothing here waits for it, so a
-CUDA graph can hold an update.
+All that changes from step to step is in tensors on the device, and the built-in rules never wait
+for it, so a CUDA graph can hold an update.
 """
 
-from orthotrain.optim.adamw import AdamW
+from orthotrain.optim.choosing import update_ops
 from orthotrain.optim.clipping import clip_divisor, gradient_norm
+from orthotrain.optim.groups import freeze
+from orthotrain.optim.layer_norms import LayerNorms
 from orthotrain.optim.loss_scaling import INITIAL_LOSS_SCALE, LossScaler
-from orthotrain.optim.schedules import learning_rate
+from orthotrain.optim.optimizer import Optimizer
+from orthotrain.optim.schedules import check_schedule, learning_rate
 
 __all__ = [
     "INITIAL_LOSS_SCALE",
-    "AdamW",
+    "LayerNorms",
     "LossScaler",
+    "Optimizer",
+    "check_schedule",
     "clip_divisor",
+    "freeze",
     "gradient_norm",
     "learning_rate",
+    "update_ops",
 ]

@@ -1,60 +1,65 @@
-"""The AdamW update rule, through PyTorch's fused kernel."""
+"""AdamW's state, and its calls of `ops.adamw`."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from orthotrain.config import OptimizerConfig
 from orthotrain.distributed.sharding import local
+from orthotrain.optim.groups import Group
+from orthotrain.optim.rule import Rule, Update
+from orthotrain.registry import Ops
 
 
-class AdamW:
-    """Updates the named parameters at the rate in the tensor `lr`. Only matrices decay."""
+class AdamW(Rule):
+    """It treats each element alone, so under FSDP each rank updates its own shards."""
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], config: OptimizerConfig, device: torch.device
+        self,
+        parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        ops: Ops,
+        config: OptimizerConfig,
     ) -> None:
-        self.parameters, self.config = parameters, config
-        self.lr = torch.tensor(config.lr, device=device)
+        super().__init__(parameters, groups, ops)
+        self.config = config
         self._means = {name: torch.zeros_like(p) for name, p in parameters.items()}
         self._squares = {name: torch.zeros_like(p) for name, p in parameters.items()}
-        self._updates = {name: torch.zeros((), device=device) for name in parameters}
+        # Each parameter counts its own steps. They share a tensor, so that one kernel adds to all.
+        self._counts = torch.zeros(len(parameters), device=ops.device)
+        self._steps = dict(zip(parameters, self._counts, strict=True))
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint saves and restores, by name."""
-        kinds = {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._updates}
+        kinds = {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._steps}
         return {f"{kind}/{name}": x for kind, named in kinds.items() for name, x in named.items()}
 
-    @torch.no_grad()
-    def step(self, *, divisor: Tensor, skip: Tensor) -> None:
-        """Update from each `.grad` divided by `divisor`. If `skip` is true, change nothing.
-
-        The kernel applies both as it goes, as it does for a GradScaler, so that unscaling and
-        clipping cost no pass over the gradients.
-        """
-        config, grad_scale, found_inf = self.config, divisor.float(), skip.float()
-        gradients = {n: local(p.grad) for n, p in self.parameters.items() if p.grad is not None}
-        for decays in True, False:
-            names = [name for name in gradients if (self.parameters[name].ndim >= 2) == decays]
-            # We call PyTorch's function, since its class spends seconds importing torch.compile.
-            adamw(
-                [local(self.parameters[name]) for name in names],
-                [gradients[name] for name in names],
-                [local(self._means[name]) for name in names],
-                [local(self._squares[name]) for name in names],
-                [],
-                [self._updates[name] for name in names],
-                fused=True,
-                capturable=self.lr.is_cuda,
-                grad_scale=grad_scale,
-                found_inf=found_inf,
-                amsgrad=False,
+    def step(self, update: Update) -> None:
+        config, gradients = self.config, self.gradients()
+        if not update.rehearsal:
+            if len(gradients) == len(self.parameters):
+                self._counts += ~update.skip
+            else:
+                for name in gradients:
+                    self._steps[name] += ~update.skip
+        for names in self.calls(gradients, kind=lambda name: name in update.copies):
+            weights, means, squares, copies = (
+                [update.target(local(tensors[name])) for name in names if name in tensors]
+                for tensors in (self.parameters, self._means, self._squares, update.copies)
+            )
+            steps, group = [self._steps[name] for name in names], self.groups[names[0]]
+            self.ops.adamw(
+                weights,
+                [local(gradients[name]) for name in names],
+                means,
+                squares,
+                [step + 1 for step in steps] if update.rehearsal else steps,
+                copies,
+                lr=update.lr_of(group),
+                divisor=update.divisor,
+                skip=update.skip,
                 beta1=config.beta1,
                 beta2=config.beta2,
-                lr=self.lr,
-                weight_decay=config.weight_decay if decays else 0.0,
                 eps=config.eps,
-                maximize=False,
+                weight_decay=group.weight_decay,
             )

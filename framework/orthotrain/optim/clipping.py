@@ -17,6 +17,6 @@ def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     return norm
 
 
-def clip_divisor(norm: Tensor, limit: float) -> Tensor | float:
+def clip_divisor(norm: Tensor, limit: float) -> Tensor:
     """What to divide gradients of this norm by, to bring it within `limit`. 0 is no limit."""
-    return (norm / limit).clamp(min=1) if limit else 1.0
+    return (norm / limit).clamp(min=1) if limit else norm.new_ones(())

@@ -1,7 +1,11 @@
 """Dynamic loss scaling, which keeps small gradients from rounding to zero in fp16."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
+
+from orthotrain.optim.rule import lacking
 
 INITIAL_LOSS_SCALE = 2.0**16
 LEAST_LOSS_SCALE = 2.0**-4  # gradients that overflow even at this scale are at fault themselves
@@ -21,6 +25,15 @@ class LossScaler:
         if not self.enabled:
             return {}
         return {"loss_scale": self.scale, "finite_steps": self._finite_steps}
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        state = self.state()
+        if saved.keys().isdisjoint(state):
+            return  # a run that wasn't in fp16 saved no loss scale
+        for name, tensor in state.items():
+            if name not in saved:
+                raise lacking(name)
+            tensor.copy_(saved[name])
 
     def update(self, overflowed: Tensor) -> None:
         """Halve the scale after an overflow, and double it after many steps without one."""

@@ -107,7 +107,7 @@ def checked(
                 return function(*args, **kwargs, **given)
         return function(*args, **kwargs, **given)
 
-    return call
+    return op.with_outputs(call)
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:

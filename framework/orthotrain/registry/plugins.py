@@ -28,6 +28,7 @@ class Plugin:
     pending: bool = False  # it asked for the registry while it was itself loading
     implementations: list[Implementation] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
+    optimizers: dict[str, type] = field(default_factory=dict)
     options: type | None = None
     config_path: str | None = None
     # A manager of its own, since two packages may give their entry points one name.
@@ -114,6 +115,8 @@ def _read(plugin: Plugin, module: object) -> Plugin:
         vetting.check_implementation(one)
         owned = dataclasses.replace(one, plugin=plugin.name, package=plugin.package)
         plugin.implementations.append(owned)
+    if plugin.implements("orthotrain_optimizers"):
+        plugin.optimizers |= vetting.checked_optimizers(plugin.call("orthotrain_optimizers"))
     if plugin.implements("orthotrain_options"):
         plugin.options = vetting.checked_options(plugin.call("orthotrain_options"))
     if plugin.implements("orthotrain_config_path"):

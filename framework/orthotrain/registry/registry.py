@@ -94,6 +94,20 @@ class Registry:
                 raise UsageError(_clash(variants[0].package, variant))
         return max(variants, key=lambda one: (one.runs_on(device), one.priority))
 
+    def optimizer(self, name: str, *, built_in: list[str]) -> type:
+        """The class that a plugin offers under this name."""
+        offering = [plugin for plugin in self.plugins if name in plugin.optimizers]
+        if not offering:
+            known = [*built_in, *(x for plugin in self.plugins for x in plugin.optimizers)]
+            raise self._unknown(
+                f"optimizer.name={name} is not installed. Choose from {', '.join(known)}, or give "
+                "the import path of a class, such as torch.optim.SGD."
+            )
+        if len(offering) > 1:
+            both = " and ".join(plugin.package for plugin in offering[:2])
+            raise UsageError(f"{both} both claim optimizer.name={name}. Give an import path.")
+        return offering[0].optimizers[name]
+
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:
         """A plugin's options dataclass, filled in from the settings under `plugins`."""
         values = (settings or {}).get(plugin, {})

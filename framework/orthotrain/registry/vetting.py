@@ -48,6 +48,26 @@ def check_op(op: Op) -> None:
             raise UsageError(f"{field} of the op {op.name} must be a function")
     for name in set(op.later_arguments) - set(inspect.signature(op.reference).parameters):
         raise UsageError(f"the reference of the op {op.name} lacks its later argument {name}")
+    for name in set(op.writes) - set(inspect.signature(op.reference).parameters):
+        raise UsageError(f"the op {op.name} writes {name}, which its reference doesn't take")
+
+
+def checked_optimizers(offered: Any) -> dict[str, type[torch.optim.Optimizer]]:
+    fits = isinstance(offered, dict) and all(
+        isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
+        for kind in offered.values()
+    )
+    if not fits:
+        raise UsageError(
+            "orthotrain_optimizers must return a dict from names to subclasses of "
+            f"torch.optim.Optimizer, not {offered!r}"
+        )
+    for name in offered:
+        if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
+            raise UsageError(f"{name!r} can't name an optimizer: use an identifier")
+        if name in ("adamw", "muon") or name.lower() in RESERVED_NAMES:
+            raise UsageError(f"optimizer.name={name} has a meaning already: choose another name")
+    return dict(offered)
 
 
 def check_implementation(one: Implementation) -> None:

@@ -18,7 +18,6 @@ from orthotrain.distributed.sharding import whole
 from orthotrain.distributed.world import World
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.logs import explain
-from orthotrain.optim import learning_rate
 from orthotrain.optim.loss_scaling import LEAST_LOSS_SCALE
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
@@ -184,7 +183,7 @@ class Loop:
 
     def _read_metrics(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""
-        run, result, config = self.run, self.run.result, self.run.config
+        run, result = self.run, self.run.result
         readings = torch.stack([x[:2] for x in self._unread]).tolist()
         extras = dict(zip(self.train_step.extra_tags, self._unread[-1][2:].tolist(), strict=True))
         self._unread.clear()
@@ -201,7 +200,7 @@ class Loop:
         result.peak_memory_bytes = used = self.world.largest(peak_memory(run.ops.device))
         metrics = {
             "train/loss": loss,
-            "train/lr": learning_rate(config.optimizer, run.step, config.trainer.steps),
+            "train/lr": self.train_step.optimizer.rate,
             "train/tokens_seen": result.tokens_seen,
             "perf/tokens_per_second": self.meter.latest,
             "perf/peak_memory_gib": used / 2**30,

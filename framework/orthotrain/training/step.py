@@ -8,12 +8,20 @@ from torch import Tensor, nn
 
 from orthotrain.batch import Batch, Output
 from orthotrain.config import Config
-from orthotrain.distributed.sharding import assign
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.optim import AdamW, LossScaler, clip_divisor, gradient_norm, learning_rate
-from orthotrain.registry import Ops
+from orthotrain.optim import (
+    LayerNorms,
+    LossScaler,
+    Optimizer,
+    check_schedule,
+    clip_divisor,
+    freeze,
+    gradient_norm,
+    learning_rate,
+)
+from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.training.backprop import Backprop, counted_targets
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.randomness import seed_step
@@ -24,11 +32,18 @@ class TrainStep:
     """Whatever changes between steps is copied into fixed tensors, which a CUDA graph can read."""
 
     def __init__(
-        self, model: nn.Module, ops: Ops, config: Config, world: World | None = None
+        self,
+        model: nn.Module,
+        ops: Ops,
+        config: Config,
+        world: World | None = None,
+        registry: Registry | None = None,
     ) -> None:
         trainer, device = config.trainer, ops.device
         self.config, self.device, self._rank = config, device, world.rank if world else 0
         strategy = trainer.strategy if world and world.joined else None
+        check_schedule(config.optimizer, trainer.steps)
+        freeze(model, config.optimizer)
         self._backprop = Backprop(
             model,
             ops.dtype,
@@ -38,13 +53,16 @@ class TrainStep:
         )
         # These are read only now, since under FSDP the Backprop has replaced them with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimizer = AdamW(self._parameters, config.optimizer, device)
+        self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
         self.scaler = LossScaler(device, ops.dtype)
         self._batch: Batch | None = None  # made like the first batch
-        self.extra_tags: list[str] = []  # of the model's auxiliary losses and metrics
+        self.extra_tags: list[str] = []  # of auxiliary losses, metrics and the layers' norms
+        self._layer_norms: dict[str, Tensor] = {}
         self._step = torch.zeros((), dtype=torch.int64, device=device)
         self._run: Callable[[], Tensor] = self._take_step
-        obstacle = strategy and f"trainer.strategy={strategy} is not captured"
+        obstacle = self.optimizer.obstacle
+        if strategy:
+            obstacle = f"trainer.strategy={strategy} is not captured"
         if trainer.profile:
             obstacle = "a replay would hide the ranges that trainer.profile records"
         if wants_graphs(trainer.cuda_graphs, ops, obstacle):
@@ -61,9 +79,12 @@ class TrainStep:
         self._prepare(step, batch)
         return self._run().clone()
 
-    def rehearse(self, step: int, batch: Batch, loss_scale: float | None = None) -> Tensor:
+    def rehearse(
+        self, step: int, batch: Batch, loss_scale: float | None = None, *, update: bool = False
+    ) -> Tensor:
         """The forward and backward of `step`, outside any graph or compiler, leaving no trace.
 
+        With `update`, the optimizer's op calls are made too, on copies of what they overwrite.
         Returns the norm of the gradients, which under DDP are this rank's alone.
         """
         if isinstance(self._run, Graphed):
@@ -72,7 +93,10 @@ class TrainStep:
         with leaving_no_trace(backprop.model, self.device):
             self._prepare(step, batch)
             self._differentiate(backprop, loss_scale or self.scaler.scale)
-            return gradient_norm(self._parameters.values())
+            norm, divisor, overflowed = self._measure_gradients(loss_scale or self.scaler.scale)
+            if update:
+                self.optimizer.step(divisor=divisor, skip=overflowed, rehearsal=True)
+            return norm
 
     def _prepare(self, step: int, batch: Batch) -> None:
         config = self.config
@@ -80,15 +104,17 @@ class TrainStep:
             self._batch = batch.map(partial(torch.empty_like, device=self.device))
         self._batch.copy_(batch)
         self._step.fill_(step)
-        self.optimizer.lr.fill_(learning_rate(config.optimizer, step, config.trainer.steps))
+        self.optimizer.set_rate(learning_rate(config.optimizer, step, config.trainer.steps))
         seed_step(config.seed, step, self._rank, self.device)
 
     def _take_step(self) -> Tensor:
         loss, losses, metrics = self._differentiate(self._backprop, self.scaler.scale)
         extras = {f"losses/{name}": x for name, x in losses.items()}
         extras |= {f"metrics/{name}": x for name, x in metrics.items()}
+        norm = self.apply_gradients()
+        extras |= self._layer_norms
         self.extra_tags = list(extras)
-        return torch.stack((loss, self.apply_gradients(), *extras.values()))
+        return torch.stack((loss, norm, *extras.values()))
 
     def _differentiate(self, backprop: Backprop, loss_scale: Tensor | float) -> Output:
         assert self._batch is not None
@@ -103,24 +129,29 @@ class TrainStep:
 
         Gradients that aren't finite leave the weights as they were. Either way they are freed.
         """
-        norm = gradient_norm(self._parameters.values()) / self.scaler.scale
-        overflowed = ~norm.isfinite()
-        divisor = self.scaler.scale * clip_divisor(norm, self.config.optimizer.clip_norm)
+        norm, divisor, overflowed = self._measure_gradients(self.scaler.scale)
+        layers = self.config.trainer.log_layers and LayerNorms(self._parameters, self.scaler.scale)
         self.optimizer.step(divisor=divisor, skip=overflowed)
+        self._layer_norms = layers.after_update() if layers else {}
         self.scaler.update(overflowed)
         for parameter in self._parameters.values():
             parameter.grad = None
         return norm
+
+    def _measure_gradients(self, loss_scale: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        """Their true norm, what unscales and clips them, and whether they have overflowed."""
+        norm = gradient_norm(self._parameters.values()) / loss_scale
+        divisor = loss_scale * clip_divisor(norm, self.config.optimizer.clip_norm)
+        return norm, divisor, ~norm.isfinite()
 
     @property
     def uses_graphs(self) -> bool:
         return isinstance(self._run, Graphed) and self._run.enabled
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a resume needs besides the weights, by name."""
+        """The tensors that a resume needs besides the weights, by name."""
         return self.optimizer.state() | self.scaler.state()
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.state().items():
-            if name in saved:  # a run that wasn't in fp16 saved no loss scale
-                assign(tensor, saved[name])
+        self.optimizer.load_state(saved)
+        self.scaler.load_state(saved)

@@ -14,6 +14,7 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import Block
 from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.optim import update_ops
 from orthotrain.registry import Ops, Registry, named_choices
 from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import autocast, micro_batch_sizes
@@ -77,6 +78,8 @@ def refuse_uncalled_ops(
     }
     if config.model.dropout == 0:  # which turns the op off, as a sweep over both settings may
         uncalled.pop("dropout", None)
+    for op in update_ops(config.optimizer, registry):
+        uncalled.pop(op, None)
 
     def note(op: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         uncalled.pop(op, None)
@@ -93,9 +96,11 @@ def refuse_uncalled_ops(
                 samples = micro_batch_sizes(config.trainer, world.size)[0]
                 _loss(model, ops, config.model, samples, training=training)
     for op, name in uncalled.items():
+        caller = f"with these settings, model._target_={config.model._target_}"
+        if registry.op(op).writes:
+            caller = f"optimizer.name={config.optimizer.name}"
         raise UsageError(
-            f"ops.{op}={name} would never run: with these settings, model._target_="
-            f"{config.model._target_} never calls ops.{op}.\nUse ops.{op}=auto."
+            f"ops.{op}={name} would never run: {caller} never calls ops.{op}.\nUse ops.{op}=auto."
         )
 
 

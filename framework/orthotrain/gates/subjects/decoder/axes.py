@@ -57,7 +57,7 @@ class TrainerSwitches:
             axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
             if op.name in called:
                 yield f"ops.{op.name}", axis or [{}]
-            elif any(axis):
+            elif any(axis) and not op.writes:  # which is the optimizer's to call
                 self.omitted[f"ops.{op.name}"] = "the model never calls this op"
 
     def _dropout_axis(self) -> Axis:

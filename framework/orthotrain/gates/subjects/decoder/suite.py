@@ -65,6 +65,8 @@ class DecoderSuite(OpSuite):
         if gate.op or gate.layer == "conformance":
             return
         for op, name in self._uncalled().items():
+            if context.registry.op(op).writes and not gate.layer:
+                continue  # the optimizer calls it, so conformance is all that there is to check
             if context.own_model or op in BUILT_IN_OPS or gate.layer:
                 raise Declined(
                     f"ops.{op}={name} can't be gated in {context.config.model._target_}: with "

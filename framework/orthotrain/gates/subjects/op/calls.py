@@ -27,7 +27,10 @@ def leaf(x: Tensor, values: Tensor | None = None) -> Tensor:
 
 def argument_names(op: Op, call: Call) -> list[str]:
     """A name for each of `call.tensors()`."""
-    names = {id(value): name for name, value in call.named(op.reference).items()}
+    arguments = call.named(op.reference)
+    lists = {name: value for name, value in arguments.items() if isinstance(value, list)}
+    names = {id(x): f"{name}[{i}]" for name, items in lists.items() for i, x in enumerate(items)}
+    names |= {id(value): name for name, value in arguments.items()}
     return [names.get(id(x), f"argument {i}") for i, x in enumerate(call.tensors())]
 
 

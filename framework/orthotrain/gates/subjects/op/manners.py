@@ -45,6 +45,8 @@ VARIANTS = (
 )
 # Those that also apply to an op's first case with dropout, where a mask can get lost or mixed up.
 DROPOUT_VARIANTS = "repeated", "retained"
+# Those that apply to an op that works in place, which has no backward.
+IN_PLACE_VARIANTS = (*VARIANTS[: len(LAYOUTS)], "other-gpu", "repeated", "followed", "signed")
 
 
 def frozen_sets(variant: str, learning: list[str]) -> list[list[str]]:
@@ -94,7 +96,12 @@ class Run:
             untouched = {name: storage_bytes(x).clone() for name, x in watched.items()}
             self.before = GeneratorState(device)
             self._forward_and_backward()
+        written = {id(x) for x in self.op.written(self.call)}
         for name, x in watched.items():
+            if id(x) in written:  # only the gaps between its elements must stay as they were
+                place = x.shape, x.stride(), x.storage_offset()
+                if x.numel():
+                    untouched[name].view(x.dtype).as_strided(*place).copy_(x.detach())
             if changed := (storage_bytes(x) != untouched[name]).sum().item():
                 self.measures.append(Measure(f"bytes overwritten in {name}", changed, 0))
         return self

@@ -19,7 +19,7 @@ from orthotrain.gates.engine.workers import workers_for
 from orthotrain.gates.subjects.op.conformance import Conformance
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.derived import all_cases
-from orthotrain.gates.subjects.op.manners import DROPOUT_VARIANTS, VARIANTS
+from orthotrain.gates.subjects.op.manners import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
@@ -136,12 +136,11 @@ class OpSuite(Suite):
         kernels = [
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
+        manners = IN_PLACE_VARIANTS if op.writes else VARIANTS
         for index, case in enumerate(cases):
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):
-                variants += [
-                    x for x in VARIANTS if x != "other-gpu" or context.device.type != "cpu"
-                ]
+                variants += [x for x in manners if x != "other-gpu" or context.device.type != "cpu"]
             elif case.name == dropping:
                 variants += DROPOUT_VARIANTS
             wanted = {name: self._precisions(op, name, case) for name in names}
@@ -190,6 +189,8 @@ def _described(op: Op, call: Call) -> str:
     def brief(value: object) -> str:
         if isinstance(value, torch.Tensor):
             return f"{tuple(value.shape)} {value.dtype}".replace("torch.", "")
+        if isinstance(value, list):
+            return f"[{', '.join(map(brief, value[:3]))}{', ...' * (len(value) > 3)}]"
         if isinstance(value, DropoutKey):
             fields = ("seed", "step", "site", "first_sample")
             return f"({', '.join(f'{name} {int(getattr(value, name))}' for name in fields)})"

@@ -237,6 +237,7 @@ def _results_of(
 ) -> dict[str, Any]:
     learns = record.learning if record.upstream else ()
     names = iter(argument_names(record.op, call))
+    call = call.map(Tensor.clone) if record.op.writes else call
     call = call.map(lambda x: x.detach().requires_grad_(next(names) in learns))
     outputs = named_outputs(getattr(references, record.op.name)(*call.args, **call.kwargs))
     if len(outputs) != len(upstream):

@@ -1,10 +1,11 @@
 """Preflight's check of a third party's implementations in the run's own model, at its own size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
@@ -15,12 +16,14 @@ from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
 from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Recorder
+from orthotrain.gates.subjects.run.recording import Record, Recorder
 from orthotrain.gates.subjects.run.replaying import FOLDER, save_for_replay
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model
-from orthotrain.ops.inputs import Call
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.optim import Optimizer, freeze
 from orthotrain.registry import Ops
+from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.tap import Tap
 
@@ -92,14 +95,59 @@ class FullSize(Check):
                         model(batch.tokens, batch.targets, **batch.keywords())
             judge = Judge(ops, registry)
             for record in recorder.records:
-                measures = judge(record)
-                yield from measures
-                if not all(measure.holds for measure in measures):
-                    if context.folder:
-                        path = context.folder / FOLDER / f"preflight-{record.op.name}.safetensors"
-                        yield Note(save_for_replay(record, ops, config.plugins, path))
+                found = _judged(record, judge, context)
+                yield from found
+                if _has_failure(found):
                     return
             recorder.events.clear()
+        if any(registry.op(op).writes for op in self.watched):
+            yield from _updates(model, ops, tap, is_new, context)
+
+
+def _updates(
+    model: nn.Module, ops: Ops, tap: Tap, is_new: Callable[[str, Call], bool], context: OpContext
+) -> list[Departure | Note]:
+    """Compares the optimizer's calls in a second step, when its state is no longer zeros.
+
+    Each is judged as it is made, since records of them all would be many times the model's size.
+    """
+    config, registry = context.config, context.registry
+    recorder, judge = Recorder(registry, ops.device, is_new), Judge(ops, registry)
+    found: list[Departure | Note] = []
+
+    def judging(op: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        returned = recorder(op, function, args, kwargs)
+        for record in recorder.records if not _has_failure(found) else ():
+            found.extend(_judged(record, judge, context))
+        recorder.events.clear()
+        return returned
+
+    def step() -> None:
+        for weight in (x for x in model.parameters() if x.requires_grad):
+            weight.grad = draw.normal(*weight.shape)
+        divisor, skip = (torch.tensor(x, device=ops.device) for x in (3.0, False))
+        optimizer.step(divisor=divisor, skip=skip)
+
+    freeze(model, config.optimizer)
+    optimizer = Optimizer(model, ops, config.optimizer, registry)
+    draw = Inputs(ops.device, ops.dtype, config.seed)
+    step()
+    with tap.listening(judging):
+        step()
+    return found
+
+
+def _judged(record: Record, judge: Judge, context: OpContext) -> list[Departure | Note]:
+    """A call's measures. If it fails, it is saved, and a note says where."""
+    found: list[Departure | Note] = [*judge(record)]
+    if _has_failure(found) and context.folder:
+        path = context.folder / FOLDER / f"preflight-{record.op.name}.safetensors"
+        found.append(Note(save_for_replay(record, judge.ops, context.config.plugins, path)))
+    return found
+
+
+def _has_failure(found: list[Departure | Note]) -> bool:
+    return any(isinstance(one, Departure) and not one.holds for one in found)
 
 
 def _far_reaching(config: Config, samples: int) -> Batch:

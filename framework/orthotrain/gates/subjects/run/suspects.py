@@ -18,7 +18,8 @@ def third_party(ops: Ops, registry: Registry) -> dict[str, str]:
 def ops_to_watch(suspects: dict[str, str], registry: Registry) -> set[str]:
     """An op that runs a block, as recompute does, shows its faults in every op of the block."""
     runs_blocks = any(_takes_a_block(registry.op(op)) for op in suspects)
-    return set(registry.ops if runs_blocks else suspects)
+    in_blocks = {name for name, op in registry.ops.items() if runs_blocks and not op.writes}
+    return in_blocks | set(suspects)
 
 
 def _takes_a_block(op: Op) -> bool:

@@ -1,0 +1,37 @@
+"""The norms of each layer's gradient and update, for `trainer.log_layers`."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from orthotrain.distributed.sharding import is_sharded, local
+from orthotrain.distributed.world import World
+from orthotrain.optim.groups import layer_of
+
+
+class LayerNorms:
+    """Make it just before an update, since it keeps the weights from then."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor) -> None:
+        self.parameters = parameters
+        gradients = {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}
+        self._gradients = self._by_layer(gradients)
+        self._gradients = {name: x / loss_scale for name, x in self._gradients.items()}
+        self._before = {name: local(parameters[name]).clone() for name in gradients}
+
+    def after_update(self) -> dict[str, Tensor]:
+        """The norms by tag. Those of the gradients are from before clipping."""
+        changes = {name: x.sub_(local(self.parameters[name])) for name, x in self._before.items()}
+        kinds = {"grad_norm": self._gradients, "update_norm": self._by_layer(changes)}
+        return {f"{kind}/{name}": x for kind, norms in kinds.items() for name, x in norms.items()}
+
+    def _by_layer(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A parameter outside the numbered layers goes by the first part of its name."""
+        layers: dict[str, list[Tensor]] = {}
+        for name, norm in zip(tensors, torch._foreach_norm(list(tensors.values())), strict=True):
+            layers.setdefault(layer_of(name) or name.partition(".")[0], []).append(norm)
+        squares = torch.stack([torch.stack(norms).square().sum() for norms in layers.values()])
+        if any(map(is_sharded, self.parameters.values())):
+            squares = World.current().sum(squares)
+        return dict(zip(layers, squares.sqrt(), strict=True))

@@ -1,0 +1,53 @@
+"""All of a model's update: its rules, and the rate that they share."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.config import OptimizerConfig
+from orthotrain.optim.choosing import choose_rules
+from orthotrain.optim.rule import Update
+from orthotrain.registry import Ops, Registry
+
+
+class Optimizer:
+    """Updates the parameters that train. Under FSDP, make it once the model is sharded."""
+
+    def __init__(
+        self, model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry
+    ) -> None:
+        self.rules = choose_rules(model, ops, config, registry)
+        self.rate, self._lr = config.lr, torch.tensor(config.lr, device=ops.device)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why a CUDA graph can't hold `step`."""
+        return next((rule.obstacle for rule in self.rules if rule.obstacle), None)
+
+    def set_rate(self, rate: float) -> None:
+        self.rate = rate
+        self._lr.fill_(rate)
+
+    @torch.no_grad()
+    def step(
+        self,
+        *,
+        divisor: Tensor,
+        skip: Tensor,
+        copies: Mapping[str, Tensor] | None = None,
+        rehearsal: bool = False,
+    ) -> None:
+        """Update from each `.grad` divided by `divisor`. `Update` describes the arguments."""
+        update = Update(self.rate, self._lr, divisor.float(), skip, copies or {}, rehearsal)
+        for rule in self.rules:
+            rule.step(update)
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves, by name."""
+        return {name: x for rule in self.rules for name, x in rule.state().items()}
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        """Refuses a checkpoint that lacks any of the state."""
+        for rule in self.rules:
+            rule.load_state(saved)

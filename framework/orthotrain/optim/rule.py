@@ -1,0 +1,92 @@
+"""What the update rules have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from orthotrain.distributed.sharding import assign
+from orthotrain.errors import UsageError
+from orthotrain.optim.groups import Group
+from orthotrain.registry import Ops
+
+# One call of an update op takes at most this many parameters, and elements unless it is one
+# parameter. That bounds the memory of its temporaries, and of an audit's reference.
+MOST_TENSORS, MOST_ELEMENTS = 32, 40 << 20
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step gives a rule, besides each parameter's `.grad`."""
+
+    rate: float
+    lr: Tensor  # the rate again, where a CUDA graph can read it
+    divisor: Tensor  # of every gradient, which undoes the loss scale and clips
+    skip: Tensor  # if true, nothing may change
+    copies: Mapping[str, Tensor]  # of some parameters, in 16 bits, to be kept up to date
+    rehearsal: bool = False  # make the op calls of the step, but change nothing
+
+    def lr_of(self, group: Group) -> Tensor:
+        return self.lr if group.lr_scale == 1 else self.lr * group.lr_scale
+
+    def target(self, x: Tensor) -> Tensor:
+        """What an op is given to overwrite in place of `x`."""
+        return x.clone() if self.rehearsal else x
+
+
+class Rule(ABC):
+    """Updates some of a model's parameters, by name."""
+
+    obstacle: str | None = None  # why a CUDA graph can't hold its step
+    writes_copies = True
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], groups: Mapping[str, Group], ops: Ops
+    ) -> None:
+        self.parameters, self.groups, self.ops = parameters, groups, ops
+
+    @abstractmethod
+    def step(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves, by name."""
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            if name not in saved:
+                raise lacking(name)
+            if saved[name].shape != tensor.shape:
+                raise lacking(f"{name} in the shape {tuple(tensor.shape)}")
+            assign(tensor, saved[name])
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Those of the parameters that took part in the step. The others are left as they are."""
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def calls(self, names: Iterable[str], kind: Callable[[str], Hashable]) -> Iterator[list[str]]:
+        """Split the names into those of one op call each, which are of one group and one kind."""
+        alike: dict[Any, list[str]] = {}
+        for name in names:
+            alike.setdefault((self.groups[name], kind(name)), []).append(name)
+        for members in alike.values():
+            call: list[str] = []
+            elements = 0
+            for name in members:
+                size = self.parameters[name].numel()
+                if call and (len(call) == MOST_TENSORS or elements + size > MOST_ELEMENTS):
+                    yield call
+                    call, elements = [], 0
+                call.append(name)
+                elements += size
+            yield call
+
+
+def lacking(what: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint's optimizer state lacks {what}, so the run can't go on as it would have.\n"
+        "Restore the model's code or the checkpoint, or start a new run from its weights with "
+        "init_from."
+    )

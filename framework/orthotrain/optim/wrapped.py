@@ -1,0 +1,174 @@
+"""Any `torch.optim.Optimizer` as an update rule."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from orthotrain.distributed.sharding import assign, is_sharded, local, whole
+from orthotrain.errors import UsageError, one_line
+from orthotrain.optim.groups import Group
+from orthotrain.optim.keywords import keywords_of
+from orthotrain.optim.packing import pack, unpack
+from orthotrain.optim.rule import Rule, Update, lacking
+from orthotrain.registry import Ops
+
+log = logging.getLogger(__name__)
+
+# PyTorch's classes that treat each element alone, and so give the same result on shards.
+ELEMENTWISE = [
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop")
+] + [torch.optim.ASGD, torch.optim.Rprop, torch.optim.SGD]
+# The entries of a parameter group that belong to this attempt and its device, not to the run.
+UNSAVED = "params", "lr", "capturable"
+
+
+class Wrapped(Rule):
+    """The class sees gradients that are unscaled and clipped, and no step that is skipped.
+
+    Under FSDP, one that may need whole tensors works on whole copies, which every rank keeps.
+    """
+
+    writes_copies = False
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        ops: Ops,
+        name: str,
+        kind: type[Optimizer],
+        keywords: Mapping[str, Any],
+    ) -> None:
+        super().__init__(parameters, groups, ops)
+        self.name, self.kind, self.keywords = name, kind, dict(keywords)
+
+        # A subclass may keep Python state, so `capturable` counts only in the class's own __init__.
+        # It is set whether or not graphs are on, so that turning them off changes no bit.
+        offers = "__init__" in vars(kind) and "capturable" in inspect.signature(kind).parameters
+        if offers and ops.device.type == "cuda":
+            self.keywords.setdefault("capturable", True)
+        if not (offers and self.keywords.get("capturable")):
+            self.obstacle = f"optimizer.name={name} has no capturable=True"
+        elif ops.dtype == torch.float16:
+            self.obstacle = f"in fp16, optimizer.name={name} must wait to see if a step overflowed"
+
+        self._gathers = any(map(is_sharded, parameters.values())) and kind not in ELEMENTWISE
+        if self._gathers:
+            log.info("%s may need whole tensors, so each rank keeps its weights and state.", name)
+        self._weights = self._whole_weights() if self._gathers else parameters
+        self.optimizer = self._build(self._weights)
+        # The names in each of its groups, which a class is free to split further.
+        names = {id(weight): one for one, weight in self._weights.items()}
+        self._members = [[names[id(x)] for x in y["params"]] for y in self.optimizer.param_groups]
+        self._order = [one for members in self._members for one in members]
+        self.state()  # which refuses now what a checkpoint couldn't hold
+
+    def step(self, update: Update) -> None:
+        # In any other case the run ends at a skipped step, so the GPU needn't be waited for.
+        can_wait = self.ops.dtype == torch.float16 or self.ops.device.type == "cpu"
+        if can_wait and update.skip:
+            return
+        optimizer, weights = self.optimizer, self._weights
+        if update.rehearsal:
+            if "ops" not in keywords_of(self.kind):
+                return  # it calls no op, so an audit has nothing to see
+            weights = self._whole_weights()
+            optimizer = self._build(weights)
+            optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
+
+        gradients, apart = self.gradients(), weights is not self.parameters
+        for name, gradient in gradients.items() if apart else ():
+            weights[name].copy_(whole(self.parameters[name]))  # a listener may have changed it
+            weights[name].grad = gradients[name] = whole(gradient)
+        if gradients:
+            torch._foreach_div_([local(x) for x in gradients.values()], update.divisor)
+        on_device = self.keywords.get("capturable")
+        for entry, members in zip(optimizer.param_groups, self._members, strict=True):
+            group = self.groups[members[0]] if members else Group(1, 0)
+            entry["lr"] = update.lr_of(group) if on_device else update.rate * group.lr_scale
+        optimizer.step()
+        for name in gradients if apart and not update.rehearsal else ():
+            assign(self.parameters[name], weights[name])
+            weights[name].grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        """The class's `state_dict`, with the parameters' names in place of their numbers."""
+        saved = self.optimizer.state_dict()
+        state = {self._order[x] if type(x) is int else x: own for x, own in saved["state"].items()}
+        groups = [
+            {key: x for key, x in entry.items() if key not in UNSAVED} | {"params": members}
+            for entry, members in zip(saved["param_groups"], self._members, strict=True)
+        ]
+        return pack(saved | {"state": state, "param_groups": groups}, self.ops.device)
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        tree = unpack(saved, self.ops.device)
+        numbers = {name: index for index, name in enumerate(self._order)}
+        then = [entry["params"] for entry in tree["param_groups"]]
+        if then != self._members:
+            known = {name for members in then for name in members}
+            raise lacking(next((x for x in self._order if x not in known), "these very groups"))
+        for name in tree["state"].keys() & numbers.keys():
+            tree["state"][name] = _split_like(self._weights[name], tree["state"][name])
+        state = {numbers.get(name, name): own for name, own in tree["state"].items()}
+        groups = [
+            entry | {key: current[key] for key in UNSAVED if key in current}
+            for entry, current in zip(
+                tree["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True
+            )
+        ]
+        self.optimizer.load_state_dict(tree | {"state": state, "param_groups": groups})
+        # PyTorch has cast each tensor to its parameter's dtype and device, and rebuilt each
+        # container, which would alter later steps. Only its placing of "step" is wanted.
+        if self.kind.state_dict is Optimizer.state_dict:
+            for name in tree["state"].keys() & numbers.keys():
+                own = {key: x for key, x in tree["state"][name].items() if key != "step"}
+                self.optimizer.state[self._weights[name]].update(own)
+
+    def _whole_weights(self) -> dict[str, Tensor]:
+        return {name: whole(p).requires_grad_() for name, p in self.parameters.items()}
+
+    def _build(self, weights: Mapping[str, Tensor]) -> Optimizer:
+        takes = keywords_of(self.kind)
+        alike: dict[Group, list[Tensor]] = {}
+        for name, weight in weights.items():
+            alike.setdefault(self.groups[name], []).append(weight)
+        entries = [
+            {"params": members}
+            | {"lr": self.keywords["lr"] * group.lr_scale}
+            | ({"weight_decay": group.weight_decay} if "weight_decay" in takes else {})
+            for group, members in alike.items()
+        ]
+        given = self.keywords | ({"ops": self.ops} if "ops" in takes else {})
+        try:
+            optimizer = self.kind(entries, **given)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"optimizer.name={self.name} can't be built with {self.keywords}: "
+                f"{one_line(error)}\nCheck optimizer.options."
+            ) from error
+        # PyTorch would warn of each uncaptured step, such as those that come before the capture.
+        optimizer._warned_capturable_if_run_uncaptured = True
+        return optimizer
+
+
+def _split_like(weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's saved state, with what has the shape of a sharded `weight` sharded alike."""
+
+    def split(x: Tensor) -> Tensor:
+        if not is_sharded(weight) or x.shape != weight.shape:
+            return x
+        shards = torch.empty_like(weight, dtype=x.dtype)
+        assign(shards, x)
+        return shards
+
+    split_state: dict[str, Any] = tree_map_only(Tensor, split, state)
+    return split_state
