@@ -58,6 +58,15 @@ def stale(x, gate_up, down):
     return swiglu(gate, up) @ (down - down.detach() + down.kept).T
 
 
+def stale_in_any_precision(x, gate_up, down):
+    """Keeps its copy until the weight's version changes, which a fused optimizer leaves alone."""
+    key = down.data_ptr(), down._version
+    if getattr(down, "key", None) != key:
+        down.key, down.kept = key, down.detach().clone()
+    gate, up = (x @ gate_up.to(x.dtype).T).chunk(2, -1)
+    return swiglu(gate, up) @ (down - down.detach() + down.kept).to(x.dtype).T
+
+
 def reentrant(block, *args):
     return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
 
@@ -148,7 +157,7 @@ KERNELS = {
     "attention": [past_key_1024, only_multiples_of_256],
     "rope": [past_position_2048],
     "loss": [past_id_32767],
-    "mlp": [stale],
+    "mlp": [stale, stale_in_any_precision],
     "qkv_rope": [unfused],
     "recompute": [reentrant, reentrant_with_other_inputs],
     "dropout": [own_dropout, own_dropout_redrawn],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import orthotrain
-from orthotrain import BUILT_IN_OPS, Inputs
+from orthotrain import BUILT_IN_OPS, Call, Case, Inputs
 from orthotrain.gates.subjects.run.comparing import Judge
 from orthotrain.gates.subjects.run.recording import Recorder
 from orthotrain.registry import default_registry
@@ -56,3 +56,16 @@ def test_a_masks_minus_infinity_excuses_no_call(value, blamed):
     argument.data[(0,) * argument.ndim] = float(value)
     output.data[(-1,) * output.ndim] += 1
     assert any(not measure.holds for measure in judge(record)) == blamed
+
+
+def test_four_turns_compare_each_piece_once():
+    op = BUILT_IN_OPS["swiglu"]
+    case = Case("rows", lambda draw: Call(draw.activation(16, 8), draw.activation(16, 8)))
+    for row in range(0, 16, 3):
+        judge, record = recorded(op, case)
+        judge.elements = 8
+        next(iter(record.outputs.values())).data[row, 0] += 1
+        caught = []
+        for judge.turn in range(4):
+            caught.append(not all(measure.holds for measure in judge(record)))
+        assert caught == [turn == row % 4 for turn in range(4)]

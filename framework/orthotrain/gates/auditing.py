@@ -90,7 +90,10 @@ class Auditor:
 
     def _judge(self, step: int, records: list[Record]) -> tuple[dict[str, float], str | None]:
         """Each op's worst error over its bound, and the report of the first call to fail."""
-        judge, ratios = Judge(self.run.ops, self.registry), dict[str, float]()
+        # At `auto`, later audits spend less. Which pieces they take changes from one to the next.
+        in_part = self.run.config.trainer.audit_every == "auto" and step != self.first_step
+        turn = step // self.interval if in_part else None
+        judge, ratios = Judge(self.run.ops, self.registry, turn=turn), dict[str, float]()
         while records:
             record = records.pop(0)  # so that its tensors are freed once it is judged
             op = record.op.name

@@ -34,6 +34,8 @@ from orthotrain.training.backprop import micro_batch_sizes
 log = logging.getLogger(__name__)
 
 GPU_SECONDS = 3.0  # after which no further small case is begun
+# One pass at the run's own size can't show biased rounding, a stale cache or a reused buffer.
+UNSEEN_AT_FULL_SIZE = "signed", "updated", "followed"
 BYTE_VOCABULARY = 256  # for a config that no corpus has completed
 
 
@@ -116,8 +118,8 @@ class SmallSuite(DecoderSuite):
     """The run's combination in a small model, and the suspects' small cases.
 
     They run in the run's precision, and in fp32, where smaller faults show. On a GPU almost every
-    case compiles kernels of its own, so only the combination is sure to run. The cases then get
-    `GPU_SECONDS`, and each op's first come first.
+    case compiles kernels of its own, so only the combination is sure to run, and the checks of what
+    the run's own size can't show. The cases get `GPU_SECONDS`, and each op's first come first.
     """
 
     def __init__(
@@ -131,22 +133,29 @@ class SmallSuite(DecoderSuite):
         captured = [Orthogonality(x.settings | {GRAPHS: True}) for x in own if captures]
         self.checks, self.method = [*cases, *models, *captured], "the run's own"
         self.waiting: list[Check] = []
+        self._owed: list[Check] = []  # the first of those that are waiting, which always run
         self._deadline: float | None = None
         if context.device.type == "cuda" and own:
             by_op = ([x for x in cases if x.op == op] for op in suspects)
             in_turn = [x for row in itertools.zip_longest(*by_op) for x in row if x]
-            # Nothing at the run's own size looks at how random a kernel's own masks are.
-            masks = [
-                x for x in cases if _judges_masks(context, x) and dtype_of(x.settings) == dtype
+            first = {x.op: x.case for x in reversed(cases)}
+            self._owed = [
+                x
+                for x in cases
+                if dtype_of(x.settings) == dtype
+                if _judges_masks(context, x)
+                or (x.case == first[x.op] and x.variant in UNSEEN_AT_FULL_SIZE)
             ]
-            self.checks = [*masks, *(captured or own)]
-            self.waiting = [x for x in (*in_turn, *models) if x not in self.checks]
+            self.checks = [*(captured or own)]
+            others = (x for x in (*in_turn, *models) if x not in (*self.checks, *self._owed))
+            self.waiting = [*self._owed, *others]
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         self._deadline = self._deadline or time.monotonic() + GPU_SECONDS
-        if findings or not self.waiting or time.monotonic() > self._deadline:
+        if findings or not self.waiting:
             return []
-        return [self.waiting.pop(0)]
+        has_time = self.waiting[0] in self._owed or time.monotonic() < self._deadline
+        return [self.waiting.pop(0)] if has_time else []
 
 
 def _judges_masks(context: DecoderContext, check: Conformance) -> bool:

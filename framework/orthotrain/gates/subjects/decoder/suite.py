@@ -1,5 +1,6 @@
 """What `orthotrain gate` checks with no subject: the installed ops, alone and in the model."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,8 @@ from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
 from orthotrain.gates.subjects.op.suite import OpSuite, first_dropout_case
 from orthotrain.ops import BUILT_IN_OPS
 
+log = logging.getLogger(__name__)
+
 
 class DecoderSuite(OpSuite):
     context: DecoderContext
@@ -64,6 +67,8 @@ class DecoderSuite(OpSuite):
         context, gate = self.context, self.context.gate
         if gate.op or gate.layer == "conformance":
             return
+        if context.config.model.options and not context.own_model:
+            log.warning("model.options has no effect, since orthotrain.Decoder never reads it.")
         for op, name in self._uncalled().items():
             if context.registry.op(op).writes and not gate.layer:
                 continue  # the optimizer calls it, so conformance is all that there is to check

@@ -34,13 +34,17 @@ from orthotrain.registry import Ops, Registry
 
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 21, 1 << 26  # in a piece's largest tensor
 BYTES_PER_ELEMENT = 128  # what a piece's float64 tensors and their gradients take together
+TURNS = 4
 
 
 class Judge:
-    """Compares calls of `ops`. Make it after their pass: pieces fit in what that has freed."""
+    """Compares calls of `ops`. Make it after their pass: pieces fit in what that has freed.
 
-    def __init__(self, ops: Ops, registry: Registry) -> None:
-        self.ops, self.elements = ops, LEAST_ELEMENTS
+    With a `turn`, it takes one in `TURNS` of a call's pieces, unless they overlap.
+    """
+
+    def __init__(self, ops: Ops, registry: Registry, *, turn: int | None = None) -> None:
+        self.ops, self.elements, self.turn = ops, LEAST_ELEMENTS, turn
         if ops.device.type == "cuda":  # where small pieces would wait on their kernels' launches
             peak = torch.cuda.max_memory_allocated(ops.device)
             fitting = (peak - torch.cuda.memory_allocated(ops.device)) // BYTES_PER_ELEMENT
@@ -90,13 +94,16 @@ class Judge:
             mask = drawn_mask(op, record.function, record.as_called(), record.generators)
             call = under_mask(call, mask)
         pieces = partial(op.pieces, call.named(op.reference), self.elements)
-        first = list(itertools.islice(pieces(), 2))  # which show where pieces overlap
+        first = list(itertools.islice(pieces(), TURNS))  # which show where pieces overlap
         tallies = {
             name: _Tally(name, x, self.elements, sums=_overlap(first, name, x))
             for name, x in _results(record).items()
         }
         limits: dict[str, Measure] = {}
-        for piece in pieces():
+        skips = self.turn is not None and len(first) == TURNS
+        skips = skips and not any(tally.sums for tally in tallies.values())
+        start, stride = ((self.turn or 0) % TURNS, TURNS) if skips else (0, 1)
+        for piece in itertools.islice(pieces(), start, None, stride):
             part, upstream = _cut(record, call, piece)
             yardstick = _results_of(self.yardstick, record, part, upstream)
             _require_alike(record, piece, yardstick)
@@ -119,7 +126,10 @@ class Judge:
         terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
         roundings = torch.finfo(dtype).eps + (4 + terms**0.5) * FP32_EPSILON
         for tally in tallies.values():
-            yield tally.measure(dtype, 0 if op.floors else roundings)
+            measure = tally.measure(dtype, 0 if op.floors else roundings)
+            if not skips:
+                tally.require_whole()
+            yield measure
         yield from limits.values()
 
     def _exactly(
@@ -181,13 +191,15 @@ class _Tally:
         self._largest.append(torch.stack((error, place.double(), *sizes)))
         self._regions.append(region)
 
+    def require_whole(self) -> None:
+        if sum(self.got[region].numel() for region in self._regions) != self.got.numel():
+            raise Mismatch(f"{self.name} is {tuple(self.got.shape)}, which its pieces don't tile")
+
     def measure(self, dtype: torch.dtype, roundings: float) -> Measure:
         for region in tiles(self.got.shape, self.elements) if self.sums else ():
             want, yardstick, *allowance = (x[region] for x in self._totals.values())
             self._note(region, want, yardstick, allowance[0] if allowance else None)
         self._totals.clear()
-        if sum(self.got[region].numel() for region in self._regions) != self.got.numel():
-            raise Mismatch(f"{self.name} is {tuple(self.got.shape)}, which its pieces don't tile")
         if not self._largest:
             return Measure(self.name, 0, 0)
         table = torch.stack(self._largest).cpu()
