@@ -1,13 +1,13 @@
 """The settings under `optimizer`."""
 
 import math
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orthotrain.config.fields import choice, require, require_at_least
 from orthotrain.errors import UsageError
+from orthotrain.naming import import_named
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
 GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
@@ -84,7 +84,7 @@ def is_import_path(value: object) -> bool:
 def import_setting(key: str, path: str) -> Any:
     """What the import path in the setting `key` names."""
     try:
-        return pkgutil.resolve_name(path)
+        return import_named(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"{key}={path} can't be imported: {error}") from error
 
