@@ -138,3 +138,33 @@ def test_a_run_records_its_software_its_commit_and_its_tokens(tmp_path, monkeypa
     assert (clean["git_commit"], clean["git_dirty"]) == (git("rev-parse", "HEAD"), False)
     (tmp_path / "model.py").write_text("a = 22")
     assert record("dirty")["git_dirty"] is True
+
+
+class Noisy(Bigrams):
+    """It draws from PyTorch's own generator when it is built, trained and validated."""
+
+    def forward(self, tokens, targets=None, *, key=None):
+        x = nn.functional.dropout(self.embedding(tokens), 0.5)
+        return self.head(x) if targets is None else self.ops.loss(x, self.head.weight, targets)
+
+
+def test_the_seed_fixes_pytorchs_own_generator_at_each_step(tmp_path):
+    class Meddler(Listener):
+        def on_step(self, run, metrics):
+            torch.rand(run.step)
+            if run.step == 3:
+                raise TimeoutError
+
+    def fit(name, *listeners, **trainer):
+        config = small_config(steps=6, checkpoint_every=2, **trainer)
+        config.model._target_, config.model.options = f"{__name__}.Noisy", {"width": 8}
+        torch.seed()
+        Trainer(config, tmp_path / name, listeners=listeners).fit()
+
+    fit("whole")
+    with pytest.raises(TimeoutError):
+        fit("parts", Meddler(), eval_every=1)
+    Trainer.resuming(tmp_path / "parts").fit()
+    assert curve(tmp_path / "parts") == curve(tmp_path / "whole")
+    assert result(tmp_path / "parts")["val_loss"] == result(tmp_path / "whole")["val_loss"]
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")

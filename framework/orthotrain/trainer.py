@@ -16,12 +16,13 @@ from orthotrain.devices import choose_device, choose_dtype, device_name, precisi
 from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.gates import preflight
 from orthotrain.gates.auditing import Auditor
+from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, Registry, bind, default_registry, model_request
 from orthotrain.runs.claiming import claiming
 from orthotrain.runs.environment import git_state, package_versions
-from orthotrain.runs.folder import LOG, read_config
+from orthotrain.runs.folder import LOG, read_config, refuse_second_folder
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.resuming import History
 from orthotrain.runs.run import Run
@@ -30,6 +31,7 @@ from orthotrain.training import memory, vetting
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
+from orthotrain.training.notices import unused_settings
 from orthotrain.training.precompiling import precompile
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
@@ -55,10 +57,13 @@ class Trainer:
         registry: Registry | None = None,
     ) -> None:
         if config.resume not in (None, "auto"):
+            if folder:
+                refuse_second_folder(Path(str(config.resume)), Path(folder), "folder")
             folder = config.resume
         folder = folder or f"runs/train-{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.config, self.folder = config, Path(folder).expanduser().absolute()
         self.listeners, self.registry = listeners, registry
+        self.first_files: Files = {}  # to write into a new run's folder, such as Hydra's record
 
     @classmethod
     def resuming(cls, folder: str | Path, *, listeners: Sequence[Listener] = ()) -> "Trainer":
@@ -70,14 +75,14 @@ class Trainer:
         for section in self.config, *vars(self.config).values():
             if check := getattr(section, "__post_init__", None):
                 check()  # a script may have changed a field since the config was made
-        trainer = self.config.trainer
+        trainer, claim = self.config.trainer, claiming(self.folder, self.config, self.first_files)
         if launched_rank() is not None:  # torchrun has already started the processes
             with torchrun_group(trainer.device) as device:
                 world = World.current()
-                with claiming(self.folder, self.config) if world.rank == 0 else nullcontext():
+                with claim if world.rank == 0 else nullcontext():
                     self.folder = world.from_first(self.folder)
                     return self._run_rank(device, world)
-        with claiming(self.folder, self.config):
+        with claim:
             if trainer.processes > 1:
                 return run_ranks(self._run_rank, trainer.processes, trainer.device)
             return self._run_rank(choose_device(trainer.device), World())
@@ -125,6 +130,9 @@ class Trainer:
         if corpus.has_documents and not ops.documents:  # conversations bring document masks
             config = replace(config, data=replace(config.data, document_masks=True))
             ops = bind_ops(documents=True)
+
+        for note in unused_settings(config, corpus, world):
+            log.warning("%s", note)
 
         # Refuse what can't work or would be wrong, before the model is allocated.
         history.refuse_other_maths(config, corpus, registry)

@@ -1,8 +1,11 @@
 """TensorBoard logging, as a listener."""
 
+import logging
 from dataclasses import dataclass
 
 import orthotrain
+
+log = logging.getLogger("orthotrain.tensorboard")  # so that it reaches the run's own log
 
 
 @dataclass
@@ -21,6 +24,8 @@ def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
     options = run.config.plugins.get("tensorboard", {})
     options = options if isinstance(options, Options) else Options(**options)
     if not options.enabled:
+        if options.histograms:
+            log.warning("plugins.tensorboard.histograms has no effect while enabled is false.")
         return []
     from orthotrain_tensorboard.events import EventWriter  # only a training run pays for this
 

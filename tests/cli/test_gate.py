@@ -1,12 +1,15 @@
 import json
+import os
 import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from orthotrain import Config, GateConfig, TrainerConfig, run_gates
 from orthotrain.cli import main
 from orthotrain.registry import default_registry
 
@@ -170,3 +173,22 @@ def test_a_captured_graph_draws_fresh_masks(gate):
         *ONE_COMBINATION, *switches, "model.dropout=0.2", "gate.workers=0", device="cuda"
     )
     assert (status, report["passed"]) == (0, 1)
+
+
+def test_run_gates_leaves_the_process_as_it_was(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    config, seen = Config(ops={"swiglu": "fused"}, trainer=TrainerConfig(precision="fp32")), []
+    gate = GateConfig(interpreter=True, op="swiglu", level="brief", workers=0)
+    environment, registry = dict(os.environ), default_registry()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        report = run_gates(config, gate, progress=lambda result, total: seen.append(result.status))
+        run_gates(gate=GateConfig(op="swiglu", level="brief", workers=0))
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert report.interpreter
+    assert "passed" in seen
+    assert not report.failed
+    assert dict(os.environ) == environment
+    assert default_registry() is registry

@@ -4,11 +4,13 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 
 from orthotrain import Config, TrainerConfig
+from orthotrain.cli import launchers
 from orthotrain.cli.command import Command
 from orthotrain.cli.sweeps import Sweep
 from tests.training.runs import (
@@ -253,3 +255,38 @@ def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):
             assert seen == ["4", "5,7", "4", None]
         with claim() as later:
             assert later == {"CUDA_VISIBLE_DEVICES": "5"}
+
+
+@reads_proc
+def test_a_preempted_submitit_job_is_requeued_and_goes_on(tmp_path):
+    with endless_sweep(tmp_path, "hydra/launcher=submitit_local") as process:
+        wait_for_steps(tmp_path / "0")
+        os.kill(descendants(process.pid)[1], signal.SIGTERM)
+        wait_for_steps(tmp_path / "0", attempt=2)
+        process.terminate()
+        process.communicate(timeout=60)
+    assert "Resuming from step" in (tmp_path / "0/train.log").read_text()
+
+
+@pytest.mark.parametrize(("state", "requeued"), [("CANCELLED+", False), ("RUNNING", True)])
+def test_a_cancelled_slurm_job_is_not_requeued(state, requeued, tmp_path, monkeypatch):
+    (tmp_path / "sacct").write_text(f"#!/bin/sh\necho {state}\n")
+    (tmp_path / "sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(launchers, "launcher_is", lambda name: name == "submitit")
+    assert launchers.is_preemption(signal.SIGTERM) == requeued
+
+
+def test_a_job_is_never_run_as_several_copies(tmp_path, monkeypatch, capsys):
+    sweep(
+        tmp_path / "a", "hydra/launcher=submitit_local", "hydra.launcher.tasks_per_node=2", status=2
+    )
+    assert "run each job 2 times" in capsys.readouterr().err
+    for variables in {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, {"SLURM_PROCID": "1"}:
+        with mock.patch.dict(os.environ, variables):
+            train(tmp_path / "a", status=2)
+        assert "one of several tasks" in capsys.readouterr().err
+    assert not (tmp_path / "a").exists()
+    with mock.patch.dict(os.environ, SLURM_PROCID="0", SLURM_NTASKS="8"):  # as in a batch script
+        train(tmp_path / "a", "trainer.steps=1")

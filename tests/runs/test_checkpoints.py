@@ -1,12 +1,14 @@
 import json
 import os
+import re
 import resource
 import shutil
 import signal
+import zlib
 
 import pytest
 
-from orthotrain import Trainer
+from orthotrain import Listener, Trainer
 from orthotrain.runs.checkpoints import read_checkpoint
 from tests.training.runs import (
     SMALL,
@@ -17,6 +19,7 @@ from tests.training.runs import (
     read_until,
     result,
     resume,
+    small_config,
     start_command,
     train,
     write_corpus,
@@ -263,3 +266,57 @@ def test_a_run_cut_short_to_its_checkpoint_is_validated_there(eval_every, sabote
     resume(tmp_path, "trainer.steps=3")
     assert result(tmp_path)["status"] == "finished"
     assert curve(tmp_path, "val/loss")[-1] == (3, pytest.approx(result(tmp_path)["val_loss"]))
+
+
+def edit_json(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def test_a_later_releases_fields_are_no_damage(copy, unbroken, capsys):
+    newest = copy / "checkpoints/step-00000008"
+    edit_json(newest / "checkpoint.json", lambda x: x.update(new=1) or x["result"].update(new=2))
+    assert read_checkpoint(copy).step == 8
+
+    edit_json(newest / "config.json", lambda x: x["trainer"].update(novelty=True))
+    checksum = {"config.json": zlib.crc32((newest / "config.json").read_bytes())}
+    edit_json(newest / "checkpoint.json", lambda x: x["crc32"].update(checksum))
+    resume(copy, status=2)
+    assert re.search("newer release.*novelty", capsys.readouterr().err)
+    assert checkpoints(copy) == checkpoints(unbroken)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.update(step=7),
+        lambda x: x["result"].update(steps=7),
+        lambda x: x["result"].update(best_val_loss=0.5),
+        lambda x: x["crc32"].pop("model.safetensors"),
+        lambda x: (x.pop("record_crc32"), x.update(step=7), x["result"].update(steps=7)),
+    ],
+)
+def test_a_changed_value_in_the_manifest_is_noticed(change, copy, capsys):
+    edit_json(copy / "checkpoints/step-00000008/checkpoint.json", change)
+    assert read_checkpoint(copy).step == 6
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+def test_the_best_is_of_the_steps_that_stand(steps, tmp_path):
+    """The run is killed at step 7, with a checkpoint at 4 and its best so far at 6."""
+
+    class Kill(Listener):
+        def on_step(self, run, metrics):
+            if run.step == 7:
+                shutil.copytree(run.folder, tmp_path / "killed")
+
+    config = small_config(checkpoint_every=4, eval_every=2)
+    Trainer(config, tmp_path / "whole", listeners=[Kill()]).fit()
+    folder = tmp_path / "killed"
+    assert checkpoints(folder) == ["best-00000004", "best-00000006", "step-00000004"]
+    resume(folder, f"trainer.steps={steps}")
+    step, lowest = min(curve(folder, "val/loss"), key=lambda point: point[1])
+    assert result(folder)["best_val_loss"] == pytest.approx(lowest)
+    assert read_checkpoint(folder, best=True).step == step <= steps
+    assert ("abandoned-00000006" in checkpoints(folder)) == (steps == 5)

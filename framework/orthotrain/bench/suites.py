@@ -26,6 +26,7 @@ from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.registry import default_registry
+from orthotrain.runs.starting import with_source_shape
 
 FORMAT = 1
 
@@ -40,7 +41,7 @@ def run_benchmarks(config: BenchConfig, folder: Path) -> None:
     if config.bench.suite == "ops":
         suite: Any = partial(_op_results, chosen_ops(config, registry))
     else:
-        contenders = list(step_contenders(config, registry))
+        contenders = list(step_contenders(with_source_shape(config), registry))
         _refuse_mistakes(contenders)
         suite = partial(_step_results, contenders)
     announce("Measuring what the device can do at most")

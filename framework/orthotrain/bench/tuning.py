@@ -163,7 +163,7 @@ class Tuner:
     def _measurable(self, config: Config) -> Config:
         """One process's share of the work."""
         trainer = replace(config.trainer, batch_size=self._share, processes=1, strategy="ddp")
-        return replace(config, model=self._shape, trainer=trainer)
+        return replace(config, model=self._shape, trainer=trainer, init_from=None)
 
     def _failed_gates(self, candidate: Candidate) -> GateReport | None:
         """Gate the combination. A third party's code gets every layer, and in fp32 too."""

@@ -15,17 +15,20 @@ from typing import Any, TypeVar
 
 import hydra.version
 import yaml
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import run_job
 from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from orthotrain.cli import launchers
 from orthotrain.cli.command import Command
 from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.cli.sweeps import Sweep
@@ -33,20 +36,26 @@ from orthotrain.config import Config, flatten
 from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError
 from orthotrain.registry import default_registry
-from orthotrain.runs.folder import holds_a_run
+from orthotrain.runs.folder import refuse_second_folder
+
+log = logging.getLogger(__name__)
 
 Schema = TypeVar("Schema", bound=Config)
 
 
 def run_app(
-    name: str, schema: type[Schema], task: Callable[[Schema, Path], float | None], argv: list[str]
+    name: str,
+    schema: type[Schema],
+    task: Callable[[Schema, Path], float | None],
+    argv: list[str],
+    unused: Callable[[Schema], list[str]] | None = None,
 ) -> None:
     """Compose conf/<name>.yaml over `schema`, and call `task(config, folder)` for each job.
 
     In a sweep each job has a process of its own, so `task` must be a module's function. What it
-    returns is the objective for a sweeper.
+    returns is the objective for a sweeper. `unused` is as in `Command`.
     """
-    run_command(Command(name, schema, task), argv)
+    run_command(Command(name, schema, task, unused=unused), argv)
 
 
 def run_command(command: Command[Any], argv: list[str]) -> None:
@@ -54,7 +63,7 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
     parser.prog = f"orthotrain {command.name}"
     args = parser.parse_intermixed_args(argv)
     name = args.config_name or command.name
-    multirun = args.multirun or any(one.startswith("sweep=") for one in args.overrides)
+    multirun = args.multirun or any(re.match("sweep=(?!null$)", one) for one in args.overrides)
     overrides = [spell_for_hydra(one, multirun=multirun) for one in args.overrides]
     with _application(command, args) as app:
         if args.help or args.hydra_help:
@@ -68,38 +77,67 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
             app.shell_completion(name, overrides)
         else:
             mode = RunMode.MULTIRUN if multirun else RunMode.RUN
-            composed = app.compose_config(name, overrides, mode)
+            launchers.refuse_copies()
+            composed = app.compose_config(
+                name, overrides, mode, with_log_configuration=not multirun
+            )
             HydraConfig.instance().set_config(composed)  # for ${hydra:runtime.cwd} and the like
-            if multirun or composed.hydra.mode == RunMode.MULTIRUN:
+            multirun = multirun or composed.hydra.mode == RunMode.MULTIRUN
+            _say_what_hydra_ignores(overrides, multirun=multirun)
+            if multirun:
                 _sweep(app, command, name, overrides, composed)
             else:
-                _run_once(app, command, name, overrides, composed)
+                _run_once(app, command, name, composed)
 
 
-def _run_once(
-    app: Hydra, command: Command[Any], name: str, overrides: list[str], composed: DictConfig
-) -> None:
-    config = command.configure(composed)  # before a folder is made for it
+def _say_what_hydra_ignores(overrides: list[str], *, multirun: bool) -> None:
+    pattern = r"hydra\.run\." if multirun else r"hydra[./](sweep|launcher)"
+    keys = [one.lstrip("+").partition("=")[0] for one in overrides]
+    if ignored := ", ".join(key for key in keys if re.match(pattern, key)):
+        if multirun:
+            log.warning("A sweep has no use for %s. Its folder is hydra.sweep.dir.", ignored)
+        else:
+            log.warning("Only a sweep uses %s. Add -m to start one.", ignored)
+
+
+def _run_once(app: Hydra, command: Command[Any], name: str, composed: DictConfig) -> None:
+    """As `Hydra.run` does, which would compose the config again and write into any folder."""
+    config, hydra = command.configure(composed), composed.hydra  # before a folder is made for it
     if launched_rank() or not command.needs_folder:  # the first rank has the job's folder
         command.task(config, Path())
         return
+    OmegaConf.set_readonly(hydra, False)
     if folder := command.existing_folder(config):
-        overrides.append(f"hydra.run.dir={quoted(folder)}")
-    if holds_a_run(folder or Path(composed.hydra.run.dir)):
-        overrides.append("hydra.output_subdir=null")  # or Hydra would overwrite the run's .hydra/
+        if any(one.lstrip("+").startswith("hydra.run.dir=") for one in hydra.overrides.hydra):
+            refuse_second_folder(folder, Path(hydra.run.dir), "hydra.run.dir")
+        hydra.run.dir = str(folder).replace("${", r"\${")
+    subfolder, hydra.output_subdir, hydra.mode = hydra.output_subdir, None, RunMode.RUN
 
-    def job(_: DictConfig) -> Exception | None:
+    def job(task_config: DictConfig) -> Exception | None:
+        with read_write(hydra):
+            hydra.output_subdir = subfolder
+        nodes = {
+            "config": task_config,
+            "hydra": OmegaConf.masked_copy(composed, "hydra"),
+            "overrides": hydra.overrides.task,
+        }
+        record = {f"{subfolder}/{k}.yaml": OmegaConf.to_yaml(x).encode() for k, x in nodes.items()}
         try:
-            command.task(config, Path(HydraConfig.get().runtime.output_dir))
+            command.run(config, Path(hydra.runtime.output_dir), record if subfolder else {})
         except Exception as error:  # returned, or Hydra would print a heading of its own
             return error
         return None
 
+    callbacks = Callbacks(composed)
+    callbacks.on_run_start(config=composed, config_name=name)
     try:
-        error = app.run(name, job, overrides).return_value
+        outcome = run_job(
+            job, composed, "hydra.run.dir", None, HydraContext(app.config_loader, callbacks)
+        )
     except OSError as failure:
         raise UsageError(f"The run's folder can't be made: {failure}.") from failure
-    if error:
+    callbacks.on_run_end(config=composed, config_name=name, job_return=outcome)
+    if error := outcome.return_value:
         raise error
 
 
@@ -111,6 +149,7 @@ def _sweep(
             "A sweep can't run under torchrun, since each rank would start all of it.\n"
             "Leave torchrun out, and set trainer.processes."
         )
+    launchers.refuse_several_tasks()
     folder = Path(composed.hydra.sweep.dir).absolute()
     overrides += [f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
     sweep = Sweep(command, folder)

@@ -1,16 +1,22 @@
 """What sets one Hydra command apart from the others."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 
+from orthotrain.cli.given import named_settings
 from orthotrain.cli.resolvers import register_resolvers
 from orthotrain.config import Config
+from orthotrain.hub import Files, write_files
 from orthotrain.logs import append_log, explain
 from orthotrain.registry import default_registry, named_choices
+
+log = logging.getLogger(__name__)
 
 Schema = TypeVar("Schema", bound=Config)
 
@@ -23,6 +29,9 @@ class Command(Generic[Schema]):
     schema: type[Schema]
     task: Callable[[Schema, Path], float | None]
     needs_folder: bool = True  # a command that only prints needs none
+    # Globs on the settings that a job with this config has no use for. The last one that matches a
+    # key decides, and one that starts with ! takes the key back.
+    unused: Callable[[Schema], list[str]] | None = None
 
     def defaults(self) -> DictConfig:
         """The schema, with a key for each op in the registry and each plugin that has options."""
@@ -43,8 +52,14 @@ class Command(Generic[Schema]):
         }
 
     def configure(self, composed: DictConfig) -> Schema:
-        """The typed config of a job. `composed` has the `hydra` section too."""
-        return self.typed(self.values(composed))
+        """The typed config of a job."""
+        config = self.typed(self.values(composed))
+        if self.unused:
+            globs = self.unused(config)
+            named = sorted(named_settings(with_model_size=False))
+            if keys := [key for key in named if _matches(key, globs)]:
+                log.warning("This %s command has no use for %s.", self.name, ", ".join(keys))
+        return config
 
     def typed(self, values: dict[str, Any]) -> Schema:
         config: Any = OmegaConf.to_object(OmegaConf.merge(self.defaults(), _literal(values)))
@@ -52,8 +67,17 @@ class Command(Generic[Schema]):
         config.ops = dict.fromkeys(registry.ops, "auto") | named_choices(config.ops, registry)
         for plugin in config.plugins:
             registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
+        if config.init_from:  # whose shape gives way only to a default that nobody asked for
+            keys = [key.split(".") for key in named_settings() if "." in key]
+            config.model.named = {key[1] for key in keys if key[0] == "model"}
+            config.data.named = {key[1] for key in keys if key[0] == "data"}
         typed: Schema = config
         return typed
+
+    def run(self, config: Schema, folder: Path, record: Files) -> None:
+        """Do a job that is no part of a sweep. `record` has the files of Hydra's .hydra/."""
+        write_files(folder, record)
+        self.task(config, folder)
 
     def existing_folder(self, config: Schema) -> Path | None:
         """The folder that the job goes on in, if it needs no new one."""
@@ -62,6 +86,11 @@ class Command(Generic[Schema]):
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
         """Leave word in the folder of a sweep's job, whose process may have had no chance to."""
         append_log(folder / f"{self.name}.log", explain(error))
+
+
+def _matches(key: str, globs: list[str]) -> bool:
+    matching = [glob for glob in globs if fnmatchcase(key, glob.removeprefix("!"))]
+    return bool(matching) and not matching[-1].startswith("!")
 
 
 def _literal(value: Any) -> Any:

@@ -29,7 +29,19 @@ def main(argv: list[str]) -> None:
     keys = {argument.partition("=")[0].lstrip("+") for argument in argv}
     if keys & {"model.dropout", "model.attention_dropout"} and "gate.vary_dropout" not in keys:
         argv = [*argv, "gate.vary_dropout=false"]
-    run_app("gate", GateRun, gate, argv)
+    run_app("gate", GateRun, gate, argv, unused)
+
+
+def unused(config: GateRun) -> list[str]:
+    """The gates take a few steps of their own, on tokens of their own."""
+    if config.subject:
+        used = "subject", "seed", "trainer.device", "gate.*", "plugins.*"
+        return ["*", *(f"!{glob}" for glob in used), "gate.vary", "plugins.tensorboard.*"]
+    switches = "device precision micro_batch_size compile cuda_graphs processes strategy own_masks"
+    return [
+        *("resume", "optimizer.*", "plugins.tensorboard.*", "data.*", "!data.document_masks"),
+        *("trainer.*", *(f"!trainer.{name}" for name in switches.split())),
+    ]
 
 
 def gate(config: GateRun, folder: Path) -> None:

@@ -20,6 +20,7 @@ PATH_KEYS = (
     "hydra.run.dir",
     "hydra.sweep.dir",
 )
+_GROUPS = "model", "experiment", "sweep"
 _LIST_KEYS = "data.path", "data.val_path"  # these also take [a,b]
 
 
@@ -28,6 +29,12 @@ def spell_for_hydra(override: str, *, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     if not equals and not override.startswith("~"):
         raise UsageError(f"{override} is not a setting. Write settings as key=value.")
+    if key in _GROUPS:  # Hydra spells "none of this group" as an empty list
+        return (
+            f"{key}={','.join('[]' if x == 'null' else x for x in value.split(','))}"
+            if equals
+            else key
+        )
     is_path = key.lstrip("+") in PATH_KEYS and value != "null"
     is_hydras = re.match(r"""['"]|choice\(""", value) is not None
     if (is_hydras or not is_path) and _parses(override):

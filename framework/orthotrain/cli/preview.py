@@ -34,7 +34,13 @@ class PreviewConfig(Config):
 
 
 def main(argv: list[str]) -> None:
-    run_command(Command("preview", PreviewConfig, preview, needs_folder=False), argv)
+    run_command(Command("preview", PreviewConfig, preview, needs_folder=False, unused=unused), argv)
+
+
+def unused(config: PreviewConfig) -> list[str]:
+    """A preview builds no model and takes no step."""
+    of_samples = "!model.sequence_length", "!model.vocab_size", "!trainer.batch_size"
+    return ["model.*", "optimizer.*", "trainer.*", "ops.*", "plugins.*", *of_samples]
 
 
 def preview(config: PreviewConfig, folder: Path) -> None:

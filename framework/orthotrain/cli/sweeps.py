@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from orthotrain.cli import launchers
@@ -87,11 +87,11 @@ class Sweep:
         self._heed_stop()
         try:
             with launchers.watching_time_limit() as time_is_up:
+                is_requeued = (self.ledger / f"{job['number']}.json").exists()
                 self._note(job, "running")
-                composed = OmegaConf.create({"hydra": {"overrides": hydra.overrides}})
-                composed.merge_with(task_config)
                 values = self.command.values(task_config)
-                config = self.command.configure(composed)
+                config = self.command.configure(task_config)
+                config.resume = config.resume or ("auto" if is_requeued else None)
                 job["elsewhere"] = str(self.command.existing_folder(config) or "")
                 with self._claimed_gpus(config.trainer) as environment:
                     (objective,) = run_apart(
@@ -101,10 +101,10 @@ class Sweep:
                     )
         except Interrupted as error:
             self._note(job, "reached its time limit" if time_is_up() else "interrupted", error)
-            if error.signal == signal.SIGINT and launchers.launcher_is("submitit"):
-                time.sleep(2)  # the supervisor sees Ctrl-C only at submitit's next poll, in 1 s
+            if launchers.launcher_is("submitit") and not (time_is_up() or self.stop.exists()):
+                time.sleep(2)  # the supervisor sees a signal only at submitit's next poll, in 1 s
             self._heed_stop()  # or the launcher would make the next job's folder
-            if time_is_up():
+            if time_is_up() or launchers.is_preemption(error.signal):
                 launchers.requeue()
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
-from orthotrain.config import Config, flatten
+from orthotrain.cli.given import named_settings
+from orthotrain.config import Config
 from orthotrain.errors import UsageError
+from orthotrain.hub import Files
 from orthotrain.registry import default_registry, named_choices
 from orthotrain.runs.claiming import record_failure
 from orthotrain.runs.folder import (
@@ -30,8 +30,11 @@ def main(argv: list[str]) -> None:
     run_command(TrainCommand("train", Config, train), argv)
 
 
-def train(config: Config, folder: Path) -> float | None:
-    return Trainer(config, folder).fit().val_loss
+def train(config: Config, folder: Path, record: Files | None = None) -> float | None:
+    goes_on_elsewhere = config.resume not in (None, "auto")
+    trainer = Trainer(config, None if goes_on_elsewhere else folder)
+    trainer.first_files = record or {}
+    return trainer.fit().val_loss
 
 
 class TrainCommand(Command[Config]):
@@ -42,10 +45,6 @@ class TrainCommand(Command[Config]):
             folder = Path(values["resume"]).expanduser()
             saved = asdict(read_config(folder))
             values["resume"] = str(folder.absolute())  # hydra.job.chdir may follow
-            named = {one.lstrip("+").partition("=")[0] for one in composed.hydra.overrides.task}
-            for group, choice in HydraConfig.get().runtime.choices.items():
-                if group in named:
-                    named |= _keys_set_by(group, choice)
             defaults = self.values(self.defaults())
             for section in "ops", "plugins":  # another machine may lack a plugin that went unused
                 saved[section] = {
@@ -53,11 +52,15 @@ class TrainCommand(Command[Config]):
                     for key, value in saved[section].items()
                     if key in defaults[section] or (section == "ops" and value != "auto")
                 }
-            values = _over_saved(values, defaults, saved, named)
+            values = _over_saved(values, defaults, saved, named_settings())
         config, registry = self.typed(values), default_registry()
         for op, name in named_choices(config.ops, registry).items():
             registry.find(op, name, torch.device("cpu"))  # a mistyped name needs no folder
         return config
+
+    def run(self, config: Config, folder: Path, record: Files) -> None:
+        """The record is written only once the folder is known to be this run's."""
+        train(config, folder, record)
 
     def existing_folder(self, config: Config) -> Path | None:
         return None if config.resume in (None, "auto") else Path(str(config.resume))
@@ -65,22 +68,13 @@ class TrainCommand(Command[Config]):
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
         """The trainer has done so, unless it never started or its process was killed."""
         status = read_json(folder / RESULT).get("status")
+        if not folder.is_dir():  # it was moved or deleted
+            return
         if status is None and not holds_a_run(folder):
             write_config(folder, values)
         was_killed = status == "running" and not isinstance(error, UsageError)
         if (status is None or was_killed) and not is_locked(folder):
             record_failure(folder, error)
-
-
-def _keys_set_by(group: str, choice: str) -> set[str]:
-    """The settings in the file that `group=choice` picks."""
-    for source in GlobalHydra.instance().config_loader().get_sources():
-        if source.is_config(path := f"{group}/{choice}"):
-            file = source.load_config(path)
-            values: Any = OmegaConf.to_container(file.config)
-            prefix = f"{file.header.get('package') or group}.".removeprefix("_global_.")
-            return set(flatten(values, prefix))
-    return set()
 
 
 def _over_saved(

@@ -16,7 +16,12 @@ FORMAT = 1
 
 
 def main(argv: list[str]) -> None:
-    run_app("tune", TuneConfig, tune, argv)
+    run_app("tune", TuneConfig, tune, argv, unused)
+
+
+def unused(config: TuneConfig) -> list[str]:
+    """Every other setting is at least passed on to `train`, in tuned.yaml."""
+    return ["resume"]
 
 
 def tune(config: TuneConfig, folder: Path) -> float | None:
@@ -31,6 +36,7 @@ def tune(config: TuneConfig, folder: Path) -> float | None:
     options = {one.name: one.options() for one in tuner.registry.plugins if one.options}
     settings = _departures(asdict(tuner.pinned(winner)), asdict(Config(plugins=options)))
     settings.pop("tune")
+    settings.pop("resume", None)
     content = {"defaults": ["train", "_self_"], **settings}
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     (folder / "tuned.yaml").write_text(

@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from orthotrain.config.fields import choice, require, switch
+from orthotrain.config.fields import Named, choice, require, switch
 
 
 @dataclass(kw_only=True)
-class DataConfig:
+class DataConfig(Named):
     """The corpus. A resume compares its tokens.
 
     The first three settings each take a string, or a list with one for each source of a mixture.

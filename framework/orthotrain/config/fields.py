@@ -3,8 +3,9 @@
 import math
 import shlex
 from collections.abc import Callable
-from dataclasses import MISSING, field
-from typing import Any, TypeVar
+from dataclasses import MISSING, field, fields
+from numbers import Real
+from typing import Any, Self, TypeVar
 
 from orthotrain.errors import UsageError
 
@@ -33,6 +34,30 @@ def _marked(default: Value, factory: Any, **metadata: bool) -> Value:
     return marked
 
 
+class Named:
+    """A section of settings that knows which fields were given, even with their default value.
+
+    `init_from` needs that to tell `ModelConfig(layers=4)`, which asks for 4 layers, from
+    `ModelConfig()`, which leaves the shape to the weights.
+    """
+
+    __slots__ = ("named",)
+    named: set[str]
+
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        self = super().__new__(cls)
+        # `dataclasses.replace` and a config that is read from a file give every field, and so
+        # say nothing about which were meant.
+        gives_all = len(given) == len(fields(cls))  # type: ignore[arg-type]
+        self.named = set() if gives_all else set(given)
+        return self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):  # the first assignment is that of __init__
+            self.named = self.named | {name}
+        super().__setattr__(name, value)
+
+
 def require(holds: bool, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""
     if not holds:
@@ -48,5 +73,7 @@ def require_at_least(least: float, section: str, config: object, *names: str) ->
     """Refuse each named field that is set and is not a finite number of at least `least`."""
     for name in names:
         value = getattr(config, name)
-        holds = value is None or least <= value < math.inf
+        holds = value is None or (
+            isinstance(value, Real) and not value < least and value < math.inf
+        )
         require(holds, f"{section}.{name}", value, f"at least {least}")

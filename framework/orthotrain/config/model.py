@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orthotrain.config.fields import choice, require, require_at_least
+from orthotrain.config.fields import Named, choice, require, require_at_least
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # The keys of each kind of `rope_scaling`: those that it needs, and those that it may have.
@@ -17,7 +17,7 @@ ROPE_SCALINGS = {
 
 
 @dataclass(kw_only=True)
-class ModelConfig:
+class ModelConfig(Named):
     """The decoder's shape. The defaults are those of `model=tiny`."""
 
     _target_: str = choice("orthotrain.Decoder")  # a module class, called as cls(config, ops)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from numbers import Integral
 from typing import Any
 
 from orthotrain.config.data import DataConfig
@@ -27,7 +28,8 @@ class Config:
     init_from: str | None = choice(None, by_value=False)
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**64, "seed", self.seed, "from 0 to 2**64 - 1")
+        fits = isinstance(self.seed, Integral) and 0 <= self.seed < 2**64
+        require(fits, "seed", self.seed, "a whole number from 0 to 2**64 - 1")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,7 +31,9 @@ from orthotrain.gates.subjects.module.subject import Loss, Subject, Switch
 from orthotrain.gates.subjects.module.suite import ModuleSuite
 from orthotrain.gates.subjects.op.function import FunctionSuite
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.processes import Exchange, Worker
 from orthotrain.registry import Registry, default_registry
+from orthotrain.runs.starting import with_source_shape
 
 
 def run_gates(
@@ -48,6 +51,8 @@ def run_gates(
     report is also written there. A failed check doesn't raise; naming what can't run here does.
     """
     folder = _cleared(folder)
+    if gate and gate.interpreter and not (subject or registry or _is_interpreting()):
+        return _run_in_interpreter(config or Config(), gate, folder, progress)
     suite = make_suite(config, gate, registry, folder, subject=subject, caller=sys._getframe(1))
     return _run(suite, progress)
 
@@ -136,7 +141,7 @@ def make_suite(
             raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
         if gate.interpreter:
             _choose_interpreter(config, registry)
-        suite = DecoderSuite(DecoderContext(config, gate, registry, folder))
+        suite = DecoderSuite(DecoderContext(with_source_shape(config), gate, registry, folder))
         suite.refuse_uncalled()
         return suite
 
@@ -203,12 +208,40 @@ def _cleared(folder: Path | str | None) -> Path | None:
     return Path(folder)
 
 
+def _run_in_interpreter(
+    config: Config, gate: GateConfig, folder: Path | None, progress: Progress
+) -> GateReport:
+    """In a process of its own, since one that has used Triton's interpreter can't go back."""
+    needs_main = any(path.startswith("__main__") for path in config.model.own_classes.values())
+    worker = Worker(
+        "The gates' process",
+        partial(_relay_gates, config, gate, folder),
+        environment={"TRITON_INTERPRET": "1"},
+        by_value=not needs_main,
+    )
+    with closing(worker):
+        while not isinstance(answer := worker.receive(), GateReport):
+            progress(*answer)
+            worker.send(None)
+    return answer
+
+
+def _relay_gates(
+    config: Config, gate: GateConfig, folder: Path | None, exchange: Exchange
+) -> GateReport:
+    return run_gates(config, gate, folder=folder, progress=lambda *news: exchange(news))
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _choose_interpreter(config: Config, registry: Registry | None) -> None:
     device = config.trainer.device
     require(device in ("auto", "cpu"), "trainer.device", device, "cpu, under gate.interpreter=true")
     if find_spec("triton") is None:
         raise UsageError("gate.interpreter=true needs Triton. Run: pip install triton")
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not _is_interpreting():
         if "triton" in sys.modules or registry:
             raise UsageError(
                 "gate.interpreter=true comes too late, since Triton or the plugins have been "

@@ -3,13 +3,16 @@
 step-00000500/ holds all that a run needs to go on. best-00000250/ lacks only the optimizer.
 """
 
+import json
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -72,10 +75,16 @@ def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
     """The checkpoint at `path`. In a run's folder that is the newest sound one, or the `best`."""
     path = Path(path).expanduser()
     if (path / MANIFEST).exists():
-        return _open(path)
-    checkpoint = newest_checkpoint(path, "best" if best else "step")
-    if checkpoint := checkpoint or newest_checkpoint(path, "best"):
+        checkpoint = _open(path)
+        if best and (path / OPTIMIZER).exists():
+            raise UsageError(
+                f"{path} is one checkpoint, so there is no best to choose.\n"
+                "Name the run's folder, or leave --best out."
+            )
         return checkpoint
+    found = newest_checkpoint(path, "best" if best else "step")
+    if found := found or newest_checkpoint(path, "best"):
+        return found
     why = f"holds no {'best ' * best}checkpoint" if path.exists() else "doesn't exist"
     raise UsageError(f"{path} {why}. Name a run's folder, or one under its {CHECKPOINTS}/.")
 
@@ -112,7 +121,7 @@ def save_checkpoint(
         write_files(draft / SOURCE, run.source_files)
         write_config(draft, run.config)
         files = sorted(path for path in draft.rglob("*") if path.is_file())
-        manifest = {
+        manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "mask_version": MASK_VERSION,
             "step": run.step,
@@ -120,7 +129,7 @@ def save_checkpoint(
             "result": asdict(run.result),
             "crc32": {file.relative_to(draft).as_posix(): _checksum(file) for file in files},
         }
-        write_json(draft / MANIFEST, manifest)
+        write_json(draft / MANIFEST, manifest | {"record_crc32": _record_checksum(manifest)})
         for path in *draft.rglob("*"), draft:
             _sync(path)
         if folder.exists():  # a best from before a resume, on the same step
@@ -134,19 +143,40 @@ def save_checkpoint(
             "Earlier ones are intact. Free some disk space, and go on with "
             + as_typed("resume", run.folder)
         ) from error
-    others = [other for other in reversed(_listed(run.folder, kind)) if other != folder]
-    for outdated in others[0 if kind == "best" else run.config.trainer.keep_checkpoints - 1 :]:
+    for outdated in _outdated(run.folder, run.config.trainer.keep_checkpoints):
         _remove(outdated)
     return folder
 
 
+def best_up_to(run_folder: Path, step: int) -> Checkpoint | None:
+    """The best checkpoint of a run as it stood at `step`."""
+    earlier = [one for one in _listed(run_folder, "best") if _step_of(one) <= step]
+    return _open(earlier[-1]) if earlier else None
+
+
 def set_aside_after(run_folder: Path, step: int) -> None:
-    """Checkpoints newer than the one resumed are damaged, and must not count among those kept."""
-    for folder in _listed(run_folder, "step"):
-        if _step_of(folder) > step:
-            aside = folder.with_name(f"damaged-{_step_of(folder):08d}")
-            shutil.rmtree(aside, ignore_errors=True)
-            folder.rename(aside)
+    """Rename the checkpoints that are newer than the step from which a run goes on.
+
+    A later `step` one must be damaged, and a later `best` one is from steps that are abandoned.
+    """
+    for kind, name in ("step", "damaged"), ("best", "abandoned"):
+        for folder in _listed(run_folder, kind):
+            if _step_of(folder) > step:
+                aside = folder.with_name(f"{name}-{_step_of(folder):08d}")
+                shutil.rmtree(aside, ignore_errors=True)
+                folder.rename(aside)
+
+
+def _outdated(run_folder: Path, keep: int) -> list[Path]:
+    """All but the newest `keep` steps, the best, and the best that a resume would go back to."""
+    steps, bests = _listed(run_folder, "step"), _listed(run_folder, "best")
+    resumed = _step_of(steps[-1]) if steps else 0
+    kept = bests[-1:] + [one for one in bests if _step_of(one) <= resumed][-1:]
+    # An abandoned best has no more use once the run has a best of that step again.
+    again = [
+        one for one in _listed(run_folder, "abandoned") if _step_of(one) in map(_step_of, bests)
+    ]
+    return steps[:-keep] + [one for one in bests if one not in kept] + again
 
 
 def _open(folder: Path) -> Checkpoint:
@@ -158,14 +188,44 @@ def _open(folder: Path) -> Checkpoint:
             "Upgrade orthotrain."
         )
     try:
-        for name, checksum in manifest["crc32"].items():
-            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-                raise Damaged(f"The checkpoint {folder} is damaged: {name} is not as it was saved.")
-        config = Config.from_dict(read_json(folder / CONFIG))
-        result = RunResult(**manifest["result"])
-        return Checkpoint(folder, config, result, manifest["mask_version"], manifest["corpus"])
-    except (KeyError, TypeError, AttributeError) as error:
+        changed = _changed_file(folder, manifest)
+        # A later release may record more about a run, which this one can do without.
+        known = manifest["result"].keys() & {one.name for one in fields(RunResult)}
+        result = RunResult(**{key: manifest["result"][key] for key in known})
+        mask_version, corpus = manifest["mask_version"], manifest["corpus"]
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} can't be read.") from error
+    if changed:
+        raise Damaged(f"The checkpoint {folder} is damaged: {changed} is not as it was saved.")
+    try:
+        config = Config.from_dict(read_json(folder / CONFIG))
+    except (KeyError, TypeError) as error:  # the file is as it was saved, so it isn't damaged
+        raise UsageError(
+            f"{folder} was saved by a newer release, with a setting that this one doesn't know "
+            f"({error}).\nUpgrade orthotrain."
+        ) from error
+    return Checkpoint(folder, config, result, mask_version, corpus)
+
+
+def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
+    """The name of the first file that isn't as it was saved."""
+    steps, checksums = {manifest["step"], manifest["result"]["steps"]}, manifest["crc32"]
+    named = folder.parent.name == CHECKPOINTS and re.fullmatch(r"(step|best)-(\d+)", folder.name)
+    steps |= {int(named[2])} if named else set()
+    record = _record_checksum(manifest)
+    if len(steps) > 1 or manifest.get("record_crc32", record) != record:  # 0.1.0 saved none
+        return MANIFEST
+    needed = {WEIGHTS, CONFIG, OPTIMIZER} if named and named[1] == "step" else {WEIGHTS, CONFIG}
+    for name in sorted(checksums.keys() | needed):
+        if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]:
+            return str(name)
+    return None
+
+
+def _record_checksum(manifest: dict[str, Any]) -> int:
+    """Of the values in checkpoint.json that a resume builds on. Other fields may be added."""
+    keys = "steps", "train_loss", "val_loss", "best_val_loss", "own_masks"
+    return zlib.crc32(json.dumps([manifest["result"].get(key) for key in keys]).encode())
 
 
 def _listed(run_folder: Path, kind: str) -> list[Path]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError
+from orthotrain.hub import Files, write_files
 from orthotrain.logs import append_log, explain
 from orthotrain.runs.folder import (
     LOG,
@@ -27,8 +28,11 @@ _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 @contextmanager
-def claiming(folder: Path, config: Config) -> Iterator[None]:
-    """Hold the folder's lock. A folder that holds a run is refused, unless `config` resumes it."""
+def claiming(folder: Path, config: Config, first_files: Files) -> Iterator[None]:
+    """Hold the folder's lock. A folder that holds a run is refused, unless `config` resumes it.
+
+    Nothing is written before the lock is held, and `first_files` only for a new run.
+    """
     resume = config.resume
     resume_setting = as_typed("resume", folder)
     refuse_other_folder(folder)
@@ -47,6 +51,7 @@ def claiming(folder: Path, config: Config) -> Iterator[None]:
             if is_new:
                 write_config(folder, config)
                 write_json(folder / RESULT, asdict(RunResult()))
+                write_files(folder, first_files)
             yield
         except BaseException as error:
             # A resume that was refused leaves the record of the run as it was.

@@ -83,6 +83,15 @@ def refuse_other_folder(folder: Path) -> None:
         )
 
 
+def refuse_second_folder(resumed: Path, folder: Path, setting: str) -> None:
+    if resumed.expanduser().resolve() != folder.expanduser().resolve():
+        raise UsageError(
+            f"resume={resumed} goes on in that folder, so {setting}={folder} can't be used.\n"
+            f"Leave {setting} out. To branch off, copy the run's folder and resume the copy, or "
+            "start from its weights with init_from."
+        )
+
+
 def holds_a_run(folder: Path) -> bool:
     """Whether a new run would overwrite one. An attempt that failed before step 1 is no loss."""
     result = read_json(folder / RESULT)

@@ -13,7 +13,13 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.optim import learning_rate
 from orthotrain.registry import Registry
-from orthotrain.runs.checkpoints import Checkpoint, Damaged, newest_checkpoint, set_aside_after
+from orthotrain.runs.checkpoints import (
+    Checkpoint,
+    Damaged,
+    best_up_to,
+    newest_checkpoint,
+    set_aside_after,
+)
 from orthotrain.runs.folder import CONFIG, RESULT, read_json, write_config
 from orthotrain.runs.result import RunResult
 
@@ -26,7 +32,8 @@ class History:
 
     folder: Path
     latest: Checkpoint | None = None  # the one to resume from
-    best: Checkpoint | None = None  # may be from a later step than `latest`, if the run was killed
+    best: Checkpoint | None = None  # a killed run's only checkpoint, if it has no `latest`
+    best_val_loss: float | None = None  # of the steps that stand, which end at `latest`
 
     @classmethod
     def read(cls, folder: Path, config: Config) -> "History":
@@ -34,7 +41,14 @@ class History:
             return cls(folder)
         latest = newest_checkpoint(folder)
         try:
-            return cls(folder, latest, newest_checkpoint(folder, "best"))
+            if latest:
+                lowest = latest.result.best_val_loss
+                if not best_up_to(folder, latest.step) and lowest is not None:
+                    log.warning(
+                        "The weights that had the best loss so far, %.4f, are gone.", lowest
+                    )
+                return cls(folder, latest, best_val_loss=lowest)
+            return cls(folder, best=newest_checkpoint(folder, "best"))
         except Damaged as error:
             log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
             return cls(folder, latest)
@@ -56,7 +70,7 @@ class History:
         result = replace(
             self.latest.result if self.latest else RunResult(),
             status="running",
-            best_val_loss=self.best.result.best_val_loss if self.best else None,
+            best_val_loss=self.best_val_loss,
         )
         # A checkpoint of release 0.1.0 has no count of tokens.
         result.tokens_seen = result.steps * config.trainer.batch_size * config.model.sequence_length
@@ -67,15 +81,19 @@ class History:
         return result
 
     def begin_attempt(self, config: Config) -> None:
-        """Write the run's settings, set damaged checkpoints aside, and say where it starts."""
+        """Write the run's settings, set later checkpoints aside, and say where it starts."""
         latest = self.latest
         if latest and latest.step == config.trainer.steps:
             # No step is left, so the folder keeps the settings with which the steps were taken.
             trainer = replace(latest.config.trainer, steps=latest.step)
-            config = replace(latest.config, trainer=trainer)
+            asked, config = config.settings(), replace(latest.config, trainer=trainer)
+            kept = config.settings()
+            switches = [key for key in asked if key.startswith(("trainer.", "ops."))]
+            if lost := [key for key in switches if asked[key] != kept.get(key, asked[key])]:
+                log.warning("No step is left to take, so %s won't be recorded.", ", ".join(lost))
         write_config(self.folder, config)
+        set_aside_after(self.folder, latest.step if latest else 0)
         if latest:
-            set_aside_after(self.folder, latest.step)
             _announce_resume(config, latest)
         elif config.resume:
             log.info(

@@ -1,8 +1,10 @@
 """Where a run's weights come from: the seed, its own checkpoint, or `init_from`."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +14,11 @@ from orthotrain.hub import Files
 from orthotrain.huggingface.source import for_other_tokenizer
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.loading import open_source
-from orthotrain.tokenizer import Tokenizer
+from orthotrain.tokenizer import ByteTokenizer, Tokenizer
+
+log = logging.getLogger(__name__)
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 # The settings of a model that its weights don't fix.
 _FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
@@ -47,9 +53,14 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
     if resumed:
         saved = resumed.config
         # The first attempt filled in the vocabulary, and any shape from `init_from`. Reuse those.
-        model = replace(config.model, vocab_size=config.model.vocab_size or saved.model.vocab_size)
+        model = config.model
         if config.init_from:
             model = _shaped_like(saved.model, model, f"resume={config.resume}")
+        model = replace(model, vocab_size=model.vocab_size or saved.model.vocab_size)
+        if config.init_from and not _same_place(config.init_from, saved.init_from or ""):
+            log.warning(
+                "init_from=%s isn't used, since the run has a checkpoint.", config.init_from
+            )
         same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
         tokenizer = resumed.tokenizer() if same_tokenizer else None
         return Start(model, tokenizer, resumed.weights, saved.init_from, resumed.model_files())
@@ -61,10 +72,25 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
     model = _shaped_like(shape, config.model, f"init_from={config.init_from}")
-    named = config.data.tokenizer  # `bytes` is the default, so it names none
+    named = config.data.tokenizer  # `bytes` is the default, which gives way to the source's own
     brings_tokenizer = named == "bytes" or _same_place(named, config.init_from)
     tokenizer = source.tokenizer() if brings_tokenizer else None
+    is_other = tokenizer is not None and not isinstance(tokenizer, ByteTokenizer)
+    if is_other and named == "bytes" and "tokenizer" in config.data.named:
+        raise UsageError(
+            f"data.tokenizer=bytes doesn't fit init_from={config.init_from}, which was trained "
+            "with another tokenizer.\nLeave data.tokenizer out, since it comes with the weights."
+        )
     return Start(model, tokenizer, source.weights, config.init_from, source.model_files())
+
+
+def with_source_shape(config: AnyConfig) -> AnyConfig:
+    """For a command that needs no weights: the config with the shape that `init_from` brings."""
+    if config.init_from is None:
+        return config
+    model = choose_start(config, None).model
+    log.info("Taking the model's shape from init_from=%s, and not its weights.", config.init_from)
+    return replace(config, model=model, init_from=None)
 
 
 def as_trained(init_from: str) -> ModelConfig:
@@ -83,9 +109,19 @@ def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> Model
     model = replace(source, **{name: getattr(asked, name) for name in _FREE_OF_THE_WEIGHTS})
     defaults, brought = asdict(ModelConfig()), asdict(model)
     for name, value in asdict(asked).items():
-        if value not in (defaults[name], brought[name]):
+        is_set = name in asked.named or value != defaults[name]
+        if is_set and value != brought[name] and not _comes_to_the_same(asked, model, name):
             raise UsageError(
                 f"model.{name}={value} doesn't fit {setting}, which has {brought[name]}.\n"
                 "Leave the model's shape out, since it comes with the weights."
             )
     return model
+
+
+def _comes_to_the_same(asked: ModelConfig, model: ModelConfig, name: str) -> bool:
+    """A null leaves the vocabulary open, and spells the heads' number or size in another way."""
+    if name == "vocab_size":
+        return asked.vocab_size is None
+    if name == "kv_heads":
+        return (asked.kv_heads or model.heads) == model.key_value_heads
+    return name == "head_dim" and (asked.head_dim or model.width // model.heads) == model.head_size

@@ -1,0 +1,45 @@
+"""What a run tells its user before it starts, because it would otherwise come as a surprise."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+
+from orthotrain.config import Config
+from orthotrain.data import Corpus
+from orthotrain.distributed.world import World, launched_rank
+
+
+def unused_settings(config: Config, corpus: Corpus, world: World) -> Iterator[str]:
+    """A sentence for each setting that was made, and that has no effect on this run."""
+    data, trainer = config.data, config.trainer
+    is_text = [part.is_text for part in corpus.parts]
+    rules = [
+        (
+            trainer.strategy != "ddp" and not world.joined,
+            f"trainer.strategy={trainer.strategy} has no effect on one process. "
+            "Set trainer.processes too.",
+        ),
+        (
+            launched_rank() is not None and trainer.processes not in (1, world.size),
+            f"trainer.processes={trainer.processes} has no effect under torchrun, which has "
+            f"started {world.size}.",
+        ),
+        (
+            data.encoding != "utf-8" and not (any(is_text) and (data.path or data.val_path)),
+            f"data.encoding={data.encoding} has no effect, since no text file is read.",
+        ),
+        (
+            data.bin_dtype is not None and all(is_text),
+            f"data.bin_dtype={data.bin_dtype} has no effect, since no .bin file is read.",
+        ),
+        (
+            data.field != "text" and not (data.path or data.val_path),
+            f"data.field={data.field} has no effect, since data.path is unset.",
+        ),
+    ]
+    yield from (sentence for applies, sentence in rules if applies)
+
+    # A script can assign to any attribute of a dataclass, a mistyped one too.
+    sections = {f"{name}.": x for name, x in vars(config).items() if is_dataclass(x)}
+    for prefix, section in {"": config, **sections}.items():
+        for name in sorted(vars(section).keys() - {one.name for one in fields(section)}):
+            yield f"{prefix}{name} is not a setting, so it has no effect."
