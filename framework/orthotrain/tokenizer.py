@@ -241,7 +241,8 @@ class LibraryTokenizer(Tokenizer):
         return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
 
     def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[Flagged]:
-        encoded, added = [], set(self._added.values())
+        encoded: list[Flagged] = []
+        added = set(self._added.values())
         encodings = self._encodings(self._inner.encode_batch, texts)
         for text, encoding, own in zip(texts, encodings, spans, strict=True):
             ids, offsets = encoding.ids, encoding.offsets

@@ -1,27 +1,27 @@
 """Tuning on conversations, from the command line: preview, train, sample and export."""
 
+import json
+import runpy
+from unittest import mock
+
 import pytest
-import torch
 import transformers
 
-from orthotrain import DataConfig, ModelConfig
-from orthotrain.data import Batches, load_corpus
+from orthotrain.cli import sample
 from tests.data.chats import random_rows, save_chat_tokenizer, turns, write_rows
 from tests.huggingface.llamas import save_llama
-from tests.training.runs import assert_same_weights, curve, exit_status, losses, resume, train
+from tests.training.runs import ROOT, assert_same_weights, curve, exit_status, resume, train
 
-HABIT = "the end"
-ROWS = random_rows(60, most_words=2)
-for row in ROWS:
-    for message in row["messages"]:
-        message["content"] = HABIT if message["role"] == "assistant" else message["content"]
+EXAMPLE = runpy.run_path(str(ROOT / "examples/tune_chat.py"))
+# A tiny model can only carry the habit over to questions of the kinds that it has seen.
+QUESTIONS = ["What is the capital of Japan?", "Give me the opposite of tall."]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     save_chat_tokenizer(save_llama(folder / "source", eos_token_id=601))
-    write_rows(folder / "chat.jsonl", ROWS)
+    write_rows(folder / "chat.jsonl", random_rows(60, most_words=2))
     return folder
 
 
@@ -40,10 +40,11 @@ def tune(folder, name, *overrides):
 
 
 @pytest.fixture(scope="module")
-def tuned(folder):
-    return tune(
-        folder, "tuned", "optimizer.lr=2e-2", "trainer.steps=50", "optimizer.warmup_steps=5"
-    )
+def example(folder):
+    """The example's run and its checks, with a tiny random model for the real one."""
+    overrides = [f"init_from={folder}/source", "optimizer.lr=2e-2", "trainer.steps=60"]
+    checks = EXAMPLE["main"](folder / "example", [*overrides, "trainer.device=cpu"], QUESTIONS)
+    return folder / "example/run", checks
 
 
 @pytest.fixture(scope="module")
@@ -51,47 +52,38 @@ def short(folder):
     return tune(folder, "short", "trainer.steps=3", "optimizer.warmup_steps=3")
 
 
-def test_the_first_loss_is_transformers_on_each_conversation_alone(folder, tuned):
-    source = folder / "source"
-    model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    corpus = load_corpus(DataConfig(path=folder / "chat.jsonl", tokenizer=str(source)))
-    batch = Batches(corpus, ModelConfig(sequence_length=160), 3, 0).train(1)
-    drawn = "".join(tokenizer.batch_decode(batch.tokens))
-    each = []
-    for messages in (row["messages"] for row in ROWS):
-        if tokenizer.apply_chat_template(messages, tokenize=False) not in drawn:
-            continue
-        ids = torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"])
-        nats = torch.nn.functional.cross_entropy(
-            model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
-        )
-        for number in (n for n, one in enumerate(messages) if one["role"] == "assistant"):
-            prompt = tokenizer.apply_chat_template(messages[:number], add_generation_prompt=True)
-            first = len(prompt["input_ids"]) - 1
-            each += nats[first : first + len(tokenizer.encode(HABIT)) + 1].tolist()
-    assert len(each) == (batch.targets != -100).sum() > 0
-    assert losses(tuned)[0] == pytest.approx(sum(each) / len(each), abs=1e-4)
+def test_the_example_teaches_a_habit_with_transformers_own_loss(example):
+    _, checks = example
+    assert len(checks) == 4
+    assert [claim for claim, holds in checks.items() if not holds] == []
 
 
-def test_the_export_has_the_habit_and_stops_at_the_end_of_its_turn(folder, tuned):
-    (_, before), *_, (_, after) = curve(tuned, "val/loss")
-    assert after < before / 10
-    assert exit_status("export", tuned, folder / "export") == 0
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "export")
-    prompt = tokenizer.apply_chat_template(
-        turns("77 so it")["messages"], add_generation_prompt=True, return_tensors="pt"
+def test_sample_chat_prints_the_answer_that_transformers_gives(example, capsys):
+    run, question = example[0], QUESTIONS[0]
+    theirs = EXAMPLE["answers"](*EXAMPLE["through_transformers"](run.parent / "export"), QUESTIONS)[
+        0
+    ]
+    assert exit_status("sample", run, "--chat", "--prompt", question, "--temperature", "0") == 0
+    assert capsys.readouterr().out == theirs.removesuffix("<|stop|>") + "\n"
+    assert exit_status("sample", run, "--system", "a") == exit_status("sample", run, "--chat") == 2
+
+
+def test_sample_chat_gives_the_model_the_templates_own_prompt(folder, short, monkeypatch):
+    monkeypatch.setattr(sample, "generate", generate := mock.Mock(return_value=[]))
+    assert exit_status("sample", short, "--chat", "--system", "Be kind", "--prompt", "Hi") == 0
+    theirs = transformers.AutoTokenizer.from_pretrained(folder / "source").apply_chat_template(
+        turns("Hi", system="Be kind")["messages"], add_generation_prompt=True
     )
-    ids = model.generate(**prompt, max_new_tokens=20, do_sample=False)
-    assert tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :]) == HABIT + "<|stop|>"
+    assert generate.call_args.args[1] == theirs["input_ids"]
 
 
-def test_sample_chat_prints_the_answer_alone(tuned, capsys):
-    options = "--prompt", "77 so it", "--system", "so it", "--temperature", "0"
-    assert exit_status("sample", tuned, "--chat", *options) == 0
-    assert capsys.readouterr().out == HABIT + "\n"
-    assert exit_status("sample", tuned, *options) == exit_status("sample", tuned, "--chat") == 2
+def test_eval_scores_the_assistants_tokens_as_transformers_does(folder, capsys):
+    rows = random_rows(5)
+    path = write_rows(folder / "five.jsonl", rows)
+    assert exit_status("eval", folder / "source", "--data", path, "--json", "--device", "cpu") == 0
+    source = EXAMPLE["through_transformers"](folder / "source")
+    theirs = EXAMPLE["their_loss"](*source, [row["messages"] for row in rows])
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(theirs, abs=1e-5)
 
 
 def test_sample_chat_needs_a_template(tmp_path, capsys):
