@@ -40,7 +40,7 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     for package in needs.values():
         monkeypatch.setitem(sys.modules, package, None)
     for name, package in needs.items():
-        with pytest.raises(UsageError, match=rf"(?s)package {package}.*pip install ..\[hf\]"):
+        with pytest.raises(UsageError, match=rf"package {package}.*hf extra: pip install"):
             load_tokenizer(name)
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from orthotrain.errors import UsageError
+from orthotrain.extras import import_extra
 
 Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
 
@@ -16,16 +17,6 @@ SOURCE = "source"  # a checkpoint's folder for the files that came with its mode
 MODEL_FILES = "config.json", "generation_config.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-
-
-def import_extra(package: str, purpose: str, extra: str = "hf") -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise UsageError(
-            f"{purpose} needs the package {package}, which can't be imported: {error}.\n"
-            f'Install the {extra} extra: pip install ".[{extra}]" in a clone of orthotrain.'
-        ) from error
 
 
 def find_file(source: str, name: str) -> Path | None:

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orthotrain.errors import UsageError
+from orthotrain.extras import import_extra
 from orthotrain.hub import (
     MODEL_FILES,
     SOURCE,
     Files,
     find_file,
-    import_extra,
     read_files,
     read_folder,
     read_json,

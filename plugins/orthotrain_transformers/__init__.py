@@ -22,8 +22,8 @@ def orthotrain_subject(name: str, seed: int) -> "orthotrain.Subject | None":
         return None
     if find_spec("transformers") is None:
         raise orthotrain.UsageError(
-            f'subject={name} needs Transformers: run pip install ".[transformers]" in a clone of '
-            "orthotrain."
+            f"subject={name} needs Transformers, which isn't installed. Add the transformers "
+            f"extra: {orthotrain.install_command('transformers')}"
         )
     from orthotrain_transformers import subjects
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from orthotrain import Declined, Switch
+from orthotrain import Declined, Switch, install_command
 from orthotrain_transformers import samples, settings
 from orthotrain_transformers.accumulation import trainer_step
 from orthotrain_transformers.library import configs, quiet
@@ -67,7 +67,7 @@ def _for_the_trainer(batch: Any, refusal: str | None) -> Any:
     if refusal:
         raise Declined(refusal)
     if find_spec("accelerate") is None:
-        raise Declined('the Trainer needs Accelerate: pip install ".[transformers]"')
+        raise Declined(f"the Trainer needs Accelerate: {install_command('transformers')}")
     return batch
 
 

@@ -82,7 +82,7 @@ def test_switches_take_each_spelling_in_files_and_on_the_command_line(word, tmp_
         ("trainer.steps=4294967296", "below 2**32"),
         ("model.dropout=nan", "model.dropout=nan is not valid"),
         ("model=huge", "model/huge"),
-        ("hydra/launcher=absent", 'pip install ".[sweeps]"'),
+        ("hydra/launcher=absent", "Available options in 'hydra/launcher'"),
         ("+ops.atention=flash", "ops.atention is not an op"),
         ("+plugins.nobody.x=1", "plugins.nobody.x"),
         ("plugins.tensorboard.histograms=maybe", "plugins.tensorboard.histograms"),

@@ -156,7 +156,7 @@ def test_data_field_names_the_field_or_the_column(tmp_path, caplog):
 )
 def test_a_format_that_needs_the_extra_says_so(tmp_path, monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(UsageError, match=rf"(?s)package {package}.*pip install ..\[data\]"):
+    with pytest.raises(UsageError, match=rf"package {package}.*data extra: pip install"):
         load(write(tmp_path / name, b"x"))
 
 

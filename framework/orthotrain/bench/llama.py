@@ -14,6 +14,7 @@ from orthotrain.batch import Batch
 from orthotrain.bench.peers import require_liger
 from orthotrain.config import Config, ModelConfig
 from orthotrain.errors import Declined, UsageError
+from orthotrain.extras import install_command
 from orthotrain.huggingface.llama import to_transformers
 from orthotrain.training.backprop import autocast
 
@@ -34,7 +35,7 @@ def require_llama(peer: str, config: Config, device: torch.device) -> None:
     if keys := [key for key, value in lacking.items() if value]:
         raise Declined(f"it has nothing like {' or '.join(keys)}")
     if find_spec("transformers") is None:
-        raise Declined('it needs the bench extra: pip install ".[bench]" in a clone')
+        raise Declined(f"it needs the bench extra: {install_command('bench')}")
     if peer == "llama-liger":
         require_liger(device)
     if peer == "llama-graphs" and device.type != "cuda":

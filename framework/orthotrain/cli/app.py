@@ -35,12 +35,15 @@ from orthotrain.cli.sweeps import Sweep
 from orthotrain.config import Config, flatten
 from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError
+from orthotrain.extras import install_command
 from orthotrain.registry import default_registry
 from orthotrain.runs.folder import refuse_second_folder
 
 log = logging.getLogger(__name__)
 
 Schema = TypeVar("Schema", bound=Config)
+
+_IN_SWEEPS_EXTRA = "launcher/joblib|launcher/submitit_local|launcher/submitit_slurm|sweeper/optuna"
 
 
 def run_app(
@@ -198,11 +201,8 @@ def _reworded(error: BaseException, schema: DictConfig) -> str:
         message += f": {error.__cause__}"
     noise = r"\n\s+(reference_type|object_type)=.*|\n+Config search path:(.|\n)*"
     message = re.sub(noise, "", message)
-    if re.search(r"Could not find 'hydra/(launcher|sweeper)/", message):
-        message += (
-            "\nFor joblib, submitit and Optuna, install the sweeps extra: "
-            'pip install ".[sweeps]" in a clone of orthotrain.'
-        )
+    if lacking := re.search(rf"Could not find '(hydra/(?:{_IN_SWEEPS_EXTRA}))'", message):
+        return f"{lacking[1]} isn't installed. Add the sweeps extra: {install_command('sweeps')}"
     return message
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from orthotrain.errors import UsageError
-from orthotrain.hub import import_extra
+from orthotrain.extras import import_extra
 
 log = logging.getLogger(__name__)
 

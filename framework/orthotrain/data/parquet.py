@@ -7,7 +7,7 @@ from typing import Any
 
 from orthotrain.data.formats import refuse_by_content
 from orthotrain.errors import UsageError
-from orthotrain.hub import import_extra
+from orthotrain.extras import import_extra
 
 _ROWS = 256  # decoded at once
 _BUFFER = 1 << 20  # bytes; with no buffer, pyarrow reads a whole row group's column at once

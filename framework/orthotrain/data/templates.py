@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from orthotrain.errors import UsageError, one_line
-from orthotrain.hub import import_extra
+from orthotrain.extras import import_extra
 from orthotrain.tokenizer import Span, Tokenizer
 
 Message = dict[str, Any]

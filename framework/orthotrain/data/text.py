@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from orthotrain.data.formats import COMPRESSIONS, PARQUET, format_of, has_rows, place_of
 from orthotrain.data.parquet import read_columns, require_column
 from orthotrain.errors import UsageError
-from orthotrain.hub import import_extra
+from orthotrain.extras import import_extra
 
 Document = Iterable[str]  # its text, in chunks of any size
 
