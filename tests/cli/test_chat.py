@@ -13,8 +13,8 @@ from tests.huggingface.llamas import save_llama
 from tests.training.runs import ROOT, assert_same_weights, curve, exit_status, resume, train
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/tune_chat.py"))
-# A tiny model can only carry the habit over to questions of the kinds that it has seen.
-QUESTIONS = ["What is the capital of Japan?", "Give me the opposite of tall."]
+# A tiny model with random weights knows no words but those of the conversations.
+QUESTIONS = ["What is the capital of Peru?", "Give me the opposite of hot."]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def tune(folder, name, *overrides):
 @pytest.fixture(scope="module")
 def example(folder):
     """The example's run and its checks, with a tiny random model for the real one."""
-    overrides = [f"init_from={folder}/source", "optimizer.lr=2e-2", "trainer.steps=60"]
+    overrides = [f"init_from={folder}/source", "optimizer.lr=2e-2", "trainer.steps=150"]
     checks = EXAMPLE["main"](folder / "example", [*overrides, "trainer.device=cpu"], QUESTIONS)
     return folder / "example/run", checks
 
