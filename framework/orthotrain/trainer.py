@@ -144,7 +144,8 @@ class Trainer:
         with unread.watching():
             model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
-        precompile(model, ops, tap, batches, micro_batch_sizes(config.trainer, world.size)[0])
+        samples = micro_batch_sizes(config.trainer, world.size)[0]
+        precompile(model, ops, tap, batches, samples, config.optimizer)
         vetting.try_model(model, ops, config.model, unread)
         memory.refuse_oversized_batch(model, ops, config, world)
         if config.trainer.preflight and world.rank == 0:

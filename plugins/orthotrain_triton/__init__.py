@@ -42,6 +42,8 @@ def orthotrain_implementations() -> list[Implementation]:
         kernel("add_norm", "fused", "one pass", width=MAX_NORM_WIDTH),
         kernel("qkv_rope", "fused", "rotates in place"),
         kernel("mlp", "fused", "recomputes the activation"),
+        kernel("adamw", "fused", "clips, updates and casts in one pass"),
+        kernel("muon", "fused", "batched, with half of each symmetric product"),
     ]
 
 

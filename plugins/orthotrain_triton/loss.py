@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orthotrain import custom_op
+from orthotrain import cast_weight, custom_op
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
@@ -111,7 +111,7 @@ def _loss(
     """The summed loss, and `gain` times its gradients in fp32. A gain of 0 leaves them out."""
     _, d_hidden, d_weight = _outputs(hidden, weight, targets, gain)
     tokens, vocabulary = len(hidden), len(weight)
-    weight = weight.to(hidden.dtype)
+    weight = cast_weight(weight, hidden.dtype)
     if vocabulary % 16:  # rows of logits that start off a boundary would slow every product
         weight = pad(weight, (0, 0, 0, -vocabulary % 16))
     padded, size = len(weight), chunk_tokens(tokens, len(weight) * hidden.itemsize)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain import custom_op
+from orthotrain import cast_weight, custom_op
 from orthotrain_triton import activations
 from orthotrain_triton.products import weight_gradient
 
@@ -37,7 +37,7 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
         ctx.gate_up_dtype, ctx.down_dtype, ctx.activation = gate_up.dtype, down.dtype, activation
-        gate_up, down = gate_up.to(x.dtype), down.to(x.dtype)
+        gate_up, down = cast_weight(gate_up, x.dtype), cast_weight(down, x.dtype)
         projected = linear(x, gate_up)
         ctx.save_for_backward(x, projected, gate_up, down)
         return linear(_activate(projected, down.shape[1], activation), down)

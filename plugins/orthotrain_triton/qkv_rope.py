@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain import custom_op
+from orthotrain import cast_weight, custom_op
 from orthotrain_triton import qk_norm
 from orthotrain_triton.products import weight_gradient
 from orthotrain_triton.qk_norm import split
@@ -66,7 +66,7 @@ class _QkvRope(torch.autograd.Function):
         eps: float,
     ) -> tuple[Tensor, ...]:
         ctx.weight_dtype, ctx.has_bias, ctx.eps = weight.dtype, bias is not None, eps
-        cast, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        cast, bias = cast_weight(weight, x.dtype), None if bias is None else bias.to(x.dtype)
         if q_norm is None:
             ctx.save_for_backward(x, cast, cos, sin)
             return split(_project(x, cast, bias, cos, sin, heads, kv_heads), heads, kv_heads)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from orthotrain import Listener, Registry, Trainer, hookimpl
+from orthotrain.ops.casting import WeightCopies
 from orthotrain.runs.checkpoints import read_checkpoint
 from tests.docs.test_run_pages import blocks
 from tests.optim import own
@@ -130,3 +131,27 @@ def test_a_plugins_bad_offer_is_reported(offer):
 
     (problem,) = Registry({"bad": Plugin}).problems
     assert "orthotrain_optimizers must" in problem or "has a meaning already" in problem
+
+
+class Shrinking(Listener):
+    """Changes a weight in the way that leaves no mark on the tensor."""
+
+    def shrink(self, run, *_):
+        run.model.blocks[0].attention.out.data.mul_(0.5)
+
+    on_start = on_step = on_audit = on_validation = on_checkpoint = shrink
+
+
+class Hooking(Listener):
+    def on_validation(self, run, loss):
+        run.model.register_forward_pre_hook(lambda *_: Shrinking().shrink(run))
+
+
+@pytest.mark.parametrize("listener", [Shrinking, Hooking])
+def test_a_weight_that_other_code_changes_leaves_no_stale_copy(listener, tmp_path, monkeypatch):
+    config = small_config(precision="bf16", log_every=5, eval_every=4)
+    config.trainer.audit_every = 0 if listener is Hooking else 7
+    Trainer(config, tmp_path / "copies", listeners=[listener()]).fit()
+    monkeypatch.setattr(WeightCopies, "of", lambda *_: None)
+    Trainer(config, tmp_path / "casts", listeners=[listener()]).fit()
+    assert_same_weights(tmp_path / "copies", tmp_path / "casts")

@@ -10,7 +10,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from orthotrain import Call, Inputs
+from orthotrain import BUILT_IN_OPS, Call, Inputs
 from tests.orthotrain_triton.calls import OPS, WITH_OPTIONS, call_of, results, with_options
 
 # For one program, by capability.
@@ -60,6 +60,8 @@ def everything(draw):
         qkv = (draw.activation(1, 2, 128, dim) for _ in "qkv")
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
     yield from widest_norms(draw)
+    for op in "adamw", "muon":
+        yield op, next(iter(BUILT_IN_OPS[op].cases())).make(draw)
 
 
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything
@@ -67,6 +69,10 @@ if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=every
         with compiling_for(int(capability)) as compiled:
             for op, call in globals()[calls](Inputs(torch.device("cpu"), torch.bfloat16)):
                 module = f"orthotrain_triton.{'flash' if op == 'attention' else op}"
-                results(getattr(importlib.import_module(module), op), call)
+                function = getattr(importlib.import_module(module), op)
+                if BUILT_IN_OPS[op].writes:
+                    function(*call.args, **call.kwargs)
+                else:
+                    results(function, call)
         for kernel in compiled:
             print(capability, kernel.name, kernel.metadata.shared)

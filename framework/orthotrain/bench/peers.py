@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from orthotrain.bench import update_peers
 from orthotrain.errors import Declined
 from orthotrain.registry import Registry
 
@@ -133,6 +134,8 @@ def _liger_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Any:
 
 
 _EAGER: dict[str, Function] = {
+    "adamw": update_peers.adamw,
+    "muon": update_peers.muon,
     "attention": _attention,
     "dropout": _dropout,
     "rmsnorm": _rmsnorm,

@@ -139,7 +139,9 @@ def measure_step(
         tap = Tap()
         ops = bind_config(config, registry, tap.wrap)
         model = build_model(shape, ops, seed=config.seed)
-        precompile(model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0])
+        precompile(
+            model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0], config.optimizer
+        )
         step = TrainStep(model, ops, config, registry=registry)
         result.ops = ops.names
     else:
@@ -156,8 +158,11 @@ def measure_step(
         for _ in range(WARM_UP_CALLS + 1 if device.type == "cuda" else 1):
             take_step()
 
-    # The weights, and AdamW's two moments of those that it trains.
-    resident = sum(x.nbytes * (3 if x.requires_grad else 1) for x in model.parameters())
+    # The weights and the optimizer's state, which for a peer is AdamW's two moments.
+    weights = sum(x.nbytes for x in model.parameters())
+    resident = 3 * weights
+    if isinstance(step, TrainStep):
+        resident = weights + sum(x.nbytes for x in step.state().values())
     peak = resident + memory_of(warm_up, device)[0]
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device) - held_before

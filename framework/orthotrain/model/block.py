@@ -12,6 +12,7 @@ from orthotrain.batch import Output, keywords_in_use
 from orthotrain.config import ModelConfig
 from orthotrain.masks import DropoutKey, Sites
 from orthotrain.model.cache import KeyValueCache
+from orthotrain.ops.casting import cast_weight
 from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.registry import Ops
 
@@ -68,7 +69,7 @@ class Attention(nn.Module):
         key = key.at(self.site) if key and p else None
         masks = keywords_in_use(window=self.window, documents=documents)
         mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **masks)
-        return linear(mixed.transpose(1, 2).flatten(2), self.out.to(x.dtype))
+        return linear(mixed.transpose(1, 2).flatten(2), cast_weight(self.out, x.dtype))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each as (batch, its heads, tokens, dim)."""

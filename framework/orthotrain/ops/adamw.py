@@ -153,7 +153,9 @@ def workloads(device: str) -> Iterator[Workload]:
     # Each element has seven fp32 reads and writes, and on a GPU a 16-bit write.
     moved = elements * (15 if device == "cuda" else 7)
     yield Workload(
-        f"{layers}-layers-of-{width}", partial(_call, shapes=shapes), elements_moved=moved
+        f"{layers}-layers-of-{width}",
+        partial(_call, shapes=shapes, divisor=1.0),
+        elements_moved=moved,
     )
 
 

@@ -86,11 +86,11 @@ def check(
 def floors(exact: Exact) -> dict[str, float]:
     """The momenta and weights round in fp32. The direction rounds in each iteration's dtype.
 
-    An fp32 sum may also take its terms in any order.
+    An fp32 sum may also take its terms in any order, and the polynomial's terms mostly cancel.
     """
     given, names = exact.arguments, updates.outputs_by_argument(exact, WRITES)
-    terms = max(given["weights"][0].shape)
-    roundings = given["iterations"] * (exact.epsilon + terms**0.5 * FP32_EPSILON)
+    sums = max(given["weights"][0].shape) ** 0.5 + sum(map(abs, given["coefficients"]))
+    roundings = given["iterations"] * (exact.epsilon + sums * FP32_EPSILON)
     found = {}
     for argument in WRITES:
         for before, name in zip(given[argument], names[argument], strict=True):
@@ -152,7 +152,7 @@ def workloads(device: str) -> Iterator[Workload]:
     for shape in (3 * width, width), (width, width), (2 * hidden, width), (width, hidden):
         # Two of an iteration's three products are symmetric, so half of each is enough.
         flops = 5 * count * min(shape) ** 2 * (3 * max(shape) + min(shape))
-        make = partial(_call, shape=shape, count=count, copies=False)
+        make = partial(_call, shape=shape, count=count, divisor=1.0, copies=False)
         yield Workload(f"{count}x{shape[0]}x{shape[1]}", make, flops=flops)
 
 

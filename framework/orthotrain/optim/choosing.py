@@ -1,7 +1,6 @@
 """From `optimizer.name` and `optimizer.options` to the rules that update a model."""
 
 import inspect
-import logging
 from dataclasses import fields
 
 import torch
@@ -18,8 +17,6 @@ from orthotrain.optim.muon import Muon, MuonOptions, muon_matrices
 from orthotrain.optim.rule import Rule
 from orthotrain.optim.wrapped import Wrapped
 from orthotrain.registry import Ops, Registry
-
-log = logging.getLogger(__name__)
 
 BUILT_IN = {"adamw": [], "muon": [field.name for field in fields(MuonOptions)]}  # with options
 
@@ -50,9 +47,6 @@ def choose_rules(
     elif not kind or _is_muon(kind):
         for setting in "beta1", "beta2", "eps":
             config.refuse_unused(setting, "it is AdamW's, and Muon updates all that trains")
-    if len(rules) > 1:
-        counts = len(rules[0].parameters), len(rest)
-        log.info("Muon updates %d matrices, and AdamW the other %d parameters.", *counts)
     return rules
 
 

@@ -1,5 +1,6 @@
 """All of a model's update: its rules, and the rate that they share."""
 
+import logging
 from collections.abc import Mapping
 
 import torch
@@ -9,6 +10,8 @@ from orthotrain.config import OptimizerConfig
 from orthotrain.optim.choosing import choose_rules
 from orthotrain.optim.rule import Update
 from orthotrain.registry import Ops, Registry
+
+log = logging.getLogger(__name__)
 
 
 class Optimizer:
@@ -25,6 +28,17 @@ class Optimizer:
         """Why a CUDA graph can't hold `step`."""
         return next((rule.obstacle for rule in self.rules if rule.obstacle), None)
 
+    @property
+    def writes_copies(self) -> bool:
+        """Whether `step` can keep 16-bit copies of the weights up to date."""
+        return all(rule.writes_copies for rule in self.rules)
+
+    def announce(self) -> None:
+        """Log what the settings don't show."""
+        if len(self.rules) > 1:
+            counts = (len(rule.parameters) for rule in self.rules)
+            log.info("Muon updates %d matrices, and AdamW the other %d parameters.", *counts)
+
     def set_rate(self, rate: float) -> None:
         self.rate = rate
         self._lr.fill_(rate)
@@ -32,10 +46,10 @@ class Optimizer:
     @torch.no_grad()
     def step(
         self,
-        *,
         divisor: Tensor,
         skip: Tensor,
         copies: Mapping[str, Tensor] | None = None,
+        *,
         rehearsal: bool = False,
     ) -> None:
         """Update from each `.grad` divided by `divisor`. `Update` describes the arguments."""

@@ -142,6 +142,7 @@ class Loop:
             metrics = self._read_metrics()
             if "train/grad_norm" not in metrics:
                 self._refuse_lasting_overflow(batch, last=last)
+            self.train_step.expect_changed_weights()  # the listeners may do that
             if should_log:
                 self.listeners.notify("on_step", metrics)
             if warmed_up:
@@ -165,6 +166,7 @@ class Loop:
     def _audit(self, step: int, batch: Batch) -> None:
         audit = self.auditor(step, batch)
         self.listeners.notify("on_audit", step, audit.ratios)
+        self.train_step.expect_changed_weights()
         if audit.failure:
             raise RunFailed(audit.failure)
         self.meter.restart(step - 1)  # that time doesn't count as training

@@ -20,7 +20,7 @@ from orthotrain.registry import Ops
 from orthotrain.training.backprop import autocast, micro_batch_sizes
 from orthotrain.training.rehearsing import leaving_no_trace
 
-BYTES_PER_PARAMETER = 16  # in fp32: the weight, its gradient and AdamW's two moments
+MOMENTS = {"adamw": 2, "muon": 1}  # the least that each keeps of a parameter; another may keep none
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
 PROBE_LENGTH = 512  # tokens; what a longer sample keeps is extrapolated
 
@@ -95,7 +95,11 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
 
 def _state_bytes(parameters: int, config: Config, world: World) -> int:
     holders = world.size if config.trainer.strategy == "fsdp" else 1
-    return parameters * BYTES_PER_PARAMETER // holders
+    # In fp32, the weight, its gradient and its moments. A frozen one has only the first.
+    tensors = 2 + MOMENTS.get(config.optimizer.name, 0)
+    if any(group.get("frozen") for group in config.optimizer.groups):
+        tensors = 1
+    return parameters * 4 * tensors // holders
 
 
 def _kept_bytes(model: nn.Module, ops: Ops, samples: int, length: int) -> int:

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
+from orthotrain.config import OptimizerConfig
 from orthotrain.data import Batches
 from orthotrain.masks import DropoutKey
-from orthotrain.registry import Ops
+from orthotrain.optim import Optimizer
+from orthotrain.optim.choosing import BUILT_IN
+from orthotrain.registry import Ops, default_registry
 from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.rehearsing import leaving_no_trace
@@ -20,7 +23,14 @@ from orthotrain.training.tap import Tap
 log = logging.getLogger(__name__)
 
 
-def precompile(model: nn.Module, ops: Ops, tap: Tap, batches: Batches, samples: int) -> None:
+def precompile(
+    model: nn.Module,
+    ops: Ops,
+    tap: Tap,
+    batches: Batches,
+    samples: int,
+    optimizer: OptimizerConfig | None = None,
+) -> None:
     """Rehearse training and validation on a micro-batch, with kernels compiled instead of run.
 
     Their outputs are replaced by Gaussian noise, which any model takes for ordinary activations.
@@ -46,16 +56,19 @@ def precompile(model: nn.Module, ops: Ops, tap: Tap, batches: Batches, samples: 
         # The modes hold in this thread alone, so backward has to stay in it.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         try:
-            _rehearse(model, ops, batches.train(1)[:samples].to(ops.device))
+            _rehearse(model, ops, batches.train(1)[:samples].to(ops.device), optimizer)
         except Exception as error:  # if it is more than the noise's doing, the run meets it again
             log.debug("The remaining kernels will compile one at a time: %r", error)
     torch.cuda.empty_cache()  # a captured step has another stream, which can't reuse this memory
 
 
-def _rehearse(model: nn.Module, ops: Ops, batch: Batch) -> None:
+def _rehearse(model: nn.Module, ops: Ops, batch: Batch, optimizer: OptimizerConfig | None) -> None:
     Backprop(model, ops.dtype)(batch, DropoutKey(0), 1.0)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
         model.eval()(batch.tokens, batch.targets, **batch.keywords())
+    if optimizer and optimizer.name in BUILT_IN:
+        divisor, skip = (torch.tensor(x, device=ops.device) for x in (1.0, False))
+        Optimizer(model, ops, optimizer, default_registry()).step(divisor, skip, rehearsal=True)
 
 
 def _floats(values: Any) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """One training step: a batch in, new weights out, and no wait for the device."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from orthotrain.config import Config
 from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.ops.casting import WeightCopies
 from orthotrain.optim import (
     LayerNorms,
     LossScaler,
@@ -54,7 +56,16 @@ class TrainStep:
         # These are read only now, since under FSDP the Backprop has replaced them with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
+        self.optimizer.announce()
         self.scaler = LossScaler(device, ops.dtype)
+        recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
+        # FSDP and the compiler make their own casts, and recompute is chosen to save memory.
+        keeps_copies = ops.dtype.itemsize == 2 and self.optimizer.writes_copies
+        keeps_copies &= not (strategy == "fsdp" or trainer.compile is True or recomputes)
+        self._copies = WeightCopies(
+            dict(model.named_parameters()) if keeps_copies else {}, ops.dtype
+        )
+        self._copies_are_stale, self._uses_copies = True, False
         self._batch: Batch | None = None  # made like the first batch
         self.extra_tags: list[str] = []  # of auxiliary losses, metrics and the layers' norms
         self._layer_norms: dict[str, Tensor] = {}
@@ -66,7 +77,6 @@ class TrainStep:
         if trainer.profile:
             obstacle = "a replay would hide the ranges that trainer.profile records"
         if wants_graphs(trainer.cuda_graphs, ops, obstacle):
-            recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
             required = trainer.cuda_graphs is True
             self._run = Graphed(self._take_step, device, required=required, recomputes=recomputes)
 
@@ -95,11 +105,19 @@ class TrainStep:
             self._differentiate(backprop, loss_scale or self.scaler.scale)
             norm, divisor, overflowed = self._measure_gradients(loss_scale or self.scaler.scale)
             if update:
-                self.optimizer.step(divisor=divisor, skip=overflowed, rehearsal=True)
+                self.optimizer.step(divisor, overflowed, self._copies.by_name, rehearsal=True)
             return norm
+
+    def expect_changed_weights(self) -> None:
+        """Say that other code has had the model, so the next step must cast its weights anew."""
+        self._copies_are_stale = True
 
     def _prepare(self, step: int, batch: Batch) -> None:
         config = self.config
+        if self._copies_are_stale:
+            self._copies.refresh()
+            self._copies_are_stale = False
+            self._uses_copies = _only_our_code_runs_in(self._backprop.model)
         if self._batch is None:
             self._batch = batch.map(partial(torch.empty_like, device=self.device))
         self._batch.copy_(batch)
@@ -120,7 +138,8 @@ class TrainStep:
         assert self._batch is not None
         count = counted_targets(self._batch.targets)
         key = DropoutKey(self.config.seed, self._step)
-        output = backprop(self._batch, key, loss_scale / count)
+        with self._copies.in_use() if self._uses_copies else nullcontext():
+            output = backprop(self._batch, key, loss_scale / count)
         return output._replace(value=output.value / count)
 
     @torch.no_grad()
@@ -131,7 +150,7 @@ class TrainStep:
         """
         norm, divisor, overflowed = self._measure_gradients(self.scaler.scale)
         layers = self.config.trainer.log_layers and LayerNorms(self._parameters, self.scaler.scale)
-        self.optimizer.step(divisor=divisor, skip=overflowed)
+        self.optimizer.step(divisor, overflowed, self._copies.by_name)
         self._layer_norms = layers.after_update() if layers else {}
         self.scaler.update(overflowed)
         for parameter in self._parameters.values():
@@ -155,3 +174,14 @@ class TrainStep:
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         self.optimizer.load_state(saved)
         self.scaler.load_state(saved)
+
+
+def _only_our_code_runs_in(model: nn.Module) -> bool:
+    """A user's module or hook might change a weight in mid-step, and so leave its copy stale."""
+    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
+        (type(module) is nn.ModuleList or type(module).__module__.startswith("orthotrain."))
+        and "forward" not in vars(module)
+        and not any(getattr(module, kind) for kind in hooks)
+        for module in model.modules()
+    )

@@ -1,0 +1,65 @@
+"""The 16-bit copies of the weights, which an update writes so that no forward pass casts them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_in_use: ContextVar["WeightCopies | None"] = ContextVar("weight_copies", default=None)
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`. In a training step it may be the optimizer's copy: don't write to it."""
+    copies = None if torch.compiler.is_compiling() else _in_use.get()
+    copy = copies.of(weight) if copies and dtype == copies.dtype else None
+    if copy is None:
+        return weight.to(dtype)
+    if torch.is_grad_enabled() and weight.requires_grad:
+        copy = _StandIn.apply(weight, copy)  # type: ignore[no-untyped-call]
+    return copy
+
+
+class WeightCopies:
+    """A copy of each parameter that `cast_weight` has been asked for.
+
+    Whoever changes a weight must write its copy in `by_name` too, or call `refresh` afterwards.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self.parameters, self.dtype = parameters, dtype
+        self.by_name: dict[str, Tensor] = {}
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+
+    def of(self, weight: Tensor) -> Tensor | None:
+        name = self._names.get(id(weight))
+        if name is not None and name not in self.by_name:
+            self.by_name[name] = weight.detach().to(self.dtype)
+        return None if name is None else self.by_name[name]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for name, copy in self.by_name.items():
+            copy.copy_(self.parameters[name])
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+
+class _StandIn(torch.autograd.Function):
+    """Gives the weight its copy's gradient, as a cast would. Autograd converts the dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
