@@ -19,7 +19,7 @@ from orthotrain_triton.tensor_lists import (
     written_densely,
 )
 
-BLOCK, WARPS = 2048, 4  # elements that a program updates
+BLOCK, WARPS = 1024, 4  # elements that a program updates
 SLOTS = 32  # the most tensors in a launch
 
 

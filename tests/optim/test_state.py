@@ -119,6 +119,6 @@ def test_on_a_gpu_graphs_and_resumes_change_no_bit(name, caplog):
     eager = trained(name, range(1, 9), cuda_graphs=False, **gpu)
     resumed = trained(name, range(5, 9), trained(name, range(1, 5), **gpu), **gpu)
     resumed.assert_equal(eager)
-    uncaptured = "SGD", "Quirky", "Adagrad", "Adafactor", "Muon"
+    uncaptured = ".SGD", "Quirky", "Adagrad", "Adafactor", "Muon"
     assert resumed.graphs != name.endswith(uncaptured)
     assert resumed.graphs != (f"CUDA graphs are off: optimizer.name={name}" in caplog.text)

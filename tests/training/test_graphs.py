@@ -71,6 +71,24 @@ def test_a_function_that_waits_for_the_device_runs_uncaptured_and_says_where(cap
     assert "test_graphs.py" in caplog.text
 
 
+@pytest.mark.gpu
+def test_garbage_that_holds_an_earlier_graph_does_not_break_a_capture():
+    x = torch.zeros((), device="cuda")
+    earlier = [Graphed(lambda: x + 1, x.device)]
+    assert [earlier[0]().item() for _ in range(4)] == [1] * 4
+
+    def function():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [earlier.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(1_000_000)]  # which would set the collector off
+        return x + 2
+
+    later = Graphed(function, x.device)
+    assert [later().item() for _ in range(4)] == [2] * 4
+
+
 class Drawing(Decoder):
     """Each block also drops out with PyTorch's own generator."""
 

@@ -1,8 +1,10 @@
 """Captures a function as one CUDA graph, which removes the cost of launching its kernels."""
 
+import gc
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
@@ -41,6 +43,18 @@ def _give_up(reason: str, *, required: bool) -> None:
     log.warning("CUDA graphs are off: %s.", reason)
 
 
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """The collector might free an earlier run's graph, which would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Graphed(Generic[Result]):
     """Calls `function` as it is at first, and from then on replays its kernels.
 
@@ -73,9 +87,10 @@ class Graphed(Generic[Result]):
                 return self._warm_up(watch=self._calls == WARM_UP_CALLS)
             if self._graph is None:
                 self._graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(
+                capture = torch.cuda.graph(
                     self._graph, stream=self._stream, capture_error_mode="thread_local"
-                ):
+                )
+                with _collecting_no_garbage(), capture:
                     self._result = self.function()
             self._graph.replay()
         return self._result

@@ -91,9 +91,8 @@ def exactly(
 
     call = call.map(widen).map(lambda t: torch.float64 if t == dtype else t, torch.dtype)
     wide = [None if g is None else nudge(g.double()) for g in upstream]
-    tensors, _ = evaluate(
-        op, getattr(context.references(torch.float64), op.name), call, lambda _: wide
-    )
+    reference = getattr(context.references(torch.float64), op.name)
+    tensors, _ = evaluate(op, reference, call.map(leaf) if op.writes else call, lambda _: wide)
     detached = {name: x.detach() for name, x in tensors.items() if isinstance(x, Tensor)}
     return Exact(call.map(Tensor.detach).named(op.reference), wide, detached, dtype)
 
