@@ -2,6 +2,7 @@
 
 from orthotrain import tolerances as tolerances
 from orthotrain.batch import Output as Output
+from orthotrain.caches import cached_library as cached_library
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.streams import steady_streams
 
 _root = logging.getLogger("orthotrain")
 
@@ -58,7 +59,7 @@ def printing_logs() -> Iterator[None]:
     _root.setLevel(level or logging.INFO)
     _root.propagate = False
     try:
-        with _handled_by(_Printer()):
+        with steady_streams(), _handled_by(_Printer()):
             yield
     finally:
         _root.setLevel(level)

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ import torch
 from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import explain
 from orthotrain.signals import UNSAVED, deferring_signals
+from orthotrain.streams import steady_streams
 
 Value = TypeVar("Value")
 # How a worker's function talks to its parent: it gives an answer, and gets the next message back.
@@ -27,6 +29,7 @@ Exchange = Callable[[Any], Any]
 
 POLL_SECONDS = 0.2
 EXIT_SECONDS = 10  # for a process to tidy up after it has answered
+LONGEST_TMPDIR = 70  # bytes; a socket's path has room for 103, and multiprocessing adds 32
 _starting = threading.Lock()
 
 
@@ -64,9 +67,7 @@ class Worker:
         self.answered_at = 0.0  # by the worker's own clock; it stays 0 for one that died
         settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
         pickled = self._dumps(function)
-        # One server imports torch, and each worker is forked from it, with no device or thread yet.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
+        context = _context()
         if multiprocessing.get_start_method(allow_none=True) == "loky":  # a child can't import it
             multiprocessing.set_start_method("spawn", force=True)
         with _starting, _hiding_main_script() if by_value else nullcontext():
@@ -174,6 +175,18 @@ def run_apart(
     return outcomes
 
 
+def _context() -> Any:
+    """One server imports torch, and each worker is forked from it, with no device or thread yet.
+
+    The server listens on a socket under TMPDIR. Where it can't, each worker starts afresh.
+    """
+    if sys.platform == "win32" or len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    return context
+
+
 @contextmanager
 def _hiding_main_script() -> Iterator[None]:
     """A script with no `if __name__ == "__main__"` would run again in a child that imported it."""
@@ -202,7 +215,8 @@ def _serve(function: bytes, pipe: Connection, environment: dict[str, str], threa
     os.environ.update(environment)
     torch.set_num_threads(threads)
     try:
-        outcome = pickle.loads(function)(exchange)
+        with steady_streams():
+            outcome = pickle.loads(function)(exchange)
     except (UsageError, RunFailed, Interrupted) as error:
         outcome = error
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which a loop honours when it is ready."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which a loop honours when it can."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,18 +33,18 @@ class StopRequest:
 def deferring_signals(then: Callable[[], object] = lambda: None) -> Iterator[StopRequest]:
     """Note each signal and call `then`, in place of ending the process."""
     request = StopRequest(then)
-    with _handling(request, signal.SIGINT, signal.SIGTERM):
+    with _handling(request, signal.SIGINT, *_endings()):
         yield request
 
 
 @contextmanager
 def raising_on_sigterm() -> Iterator[None]:
-    """So that `finally` blocks run, as they do for Ctrl-C."""
+    """So that `finally` blocks run, as they do for Ctrl-C. SIGHUP raises too."""
 
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(UNSAVED, number)
 
-    with _handling(interrupt, signal.SIGTERM):
+    with _handling(interrupt, *_endings()):
         yield
 
 
@@ -66,6 +67,12 @@ def hiding_from_children(number: int) -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
         done.set()
+
+
+def _endings() -> list[int]:
+    """SIGTERM, and the SIGHUP of a closed terminal, unless nohup has said to ignore that."""
+    hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """A training run, from its config to its last step. `Trainer._train` reads top to bottom."""
 
 import logging
+import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import torch
 
+from orthotrain.caches import caching_in
 from orthotrain.config import Config
 from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype, device_name, precision_name
+from orthotrain.distributed.heartbeat import watching_peers
 from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.gates import preflight
 from orthotrain.gates.auditing import Auditor
@@ -20,7 +23,7 @@ from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, Registry, bind, default_registry, model_request
-from orthotrain.runs.claiming import claiming
+from orthotrain.runs.claiming import claiming, record_failure
 from orthotrain.runs.environment import git_state, package_versions
 from orthotrain.runs.folder import LOG, read_config, refuse_second_folder
 from orthotrain.runs.result import RunResult
@@ -31,7 +34,7 @@ from orthotrain.training import memory, vetting
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
-from orthotrain.training.notices import unused_settings
+from orthotrain.training.notices import slower_choices, unused_settings
 from orthotrain.training.precompiling import precompile
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
@@ -79,13 +82,20 @@ class Trainer:
         if launched_rank() is not None:  # torchrun has already started the processes
             with torchrun_group(trainer.device) as device:
                 world = World.current()
-                with claim if world.rank == 0 else nullcontext():
+                with claim if world.rank == 0 else nullcontext(), self._watching_peers(world):
                     self.folder = world.from_first(self.folder)
                     return self._run_rank(device, world)
         with claim:
             if trainer.processes > 1:
                 return run_ranks(self._run_rank, trainer.processes, trainer.device)
             return self._run_rank(choose_device(trainer.device), World())
+
+    def _watching_peers(self, world: World) -> AbstractContextManager[None]:
+        """torchrun ends one machine's ranks together, but can't tell that another is cut off."""
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) >= world.size:
+            return nullcontext()
+        record = partial(record_failure, self.folder) if world.rank == 0 else lambda error: None
+        return watching_peers(self.config.trainer.peer_timeout, record)
 
     def _run_rank(self, device: torch.device, world: World | None = None) -> RunResult:
         """Set up this process's logging and device, and train."""
@@ -94,6 +104,7 @@ class Trainer:
             logging_to(self.folder / LOG) if world.rank == 0 else logging_errors_only(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             memory.explaining_out_of_memory(),
+            caching_in(self.config.data.cache_dir),
         ):
             for problem in registry.problems:
                 log.warning("%s", problem)
@@ -168,6 +179,9 @@ class Trainer:
             result.exact_resume = not result.own_masks
             result.versions = package_versions(registry)
             result.git_commit, result.git_dirty = git_state()
+            for note in slower_choices(config, ops, registry):
+                log.info("%s", note)
+            history.say_what_changed(result)
         world.barrier()  # every rank has now read the folder, so the first may change it
         if world.rank == 0:
             history.begin_attempt(config)

@@ -3,14 +3,14 @@
 import ctypes
 import functools
 import hashlib
-import os
 import platform
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
+
+from orthotrain import UsageError, cached_library
 
 _SOURCES = Path(__file__).parent
 # The two -fno flags let selects and square roots vectorise. Neither changes a value.
@@ -29,30 +29,17 @@ def library() -> ctypes.CDLL | str:
     try:
         sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
         recipe = sources, flags, platform.system(), platform.machine(), platform.libc_ver()
-        path = _cache() / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
-        if not path.exists():
-            if shutil.which("cc") is None:
-                return "it needs a C compiler with OpenMP, and there is no `cc` on PATH"
-            _compile(flags, path)
-        return ctypes.CDLL(str(path))
+        name = f"cpu/{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
+        return cached_library(name, functools.partial(_compile, flags))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.strip().splitlines() or [f"exit status {error.returncode}"]
         return f"`cc` couldn't build it ({next((x for x in lines if 'error' in x), lines[-1])})"
-    except OSError as error:
+    except (OSError, UsageError) as error:
         return f"its library couldn't be built or loaded ({error})"
 
 
-def _cache() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = Path(os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain")
-    return root.expanduser().absolute() / "cpu"
-
-
 def _compile(flags: list[str], path: Path) -> None:
-    """Each job builds apart and then renames, so none loads half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        built = Path(folder, path.name)
-        command = ["cc", *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(built)]
-        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-        built.replace(path)
+    if shutil.which("cc") is None:
+        raise FileNotFoundError("it needs a C compiler with OpenMP, and there is no `cc` on PATH")
+    command = ["cc", *flags, *map(str, sorted(_SOURCES.glob("*.c"))), "-lm", "-o", str(path)]
+    subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")

@@ -1,6 +1,7 @@
 """Writes a run's events into its folder."""
 
 import json
+import re
 import textwrap
 import time
 import zlib
@@ -50,7 +51,9 @@ class EventWriter(Listener):
         if (bits := run.result.val_bits_per_byte) is not None:
             self._add(run, summary.scalar("val/bits_per_byte", bits))
         losses = run.result.source_val_losses
-        self._add(run, *(summary.scalar(f"val/loss/{name}", x) for name, x in losses.items()))
+        self._add(
+            run, *(summary.scalar(_encodable(f"val/loss/{name}"), x) for name, x in losses.items())
+        )
         for name, parameter in run.model.named_parameters() if self.histograms else ():
             values = getattr(parameter, "to_local", parameter.detach)()  # under FSDP, one shard
             self._add(run, summary.histogram(f"weights/{name}", values, bins=64))
@@ -79,7 +82,9 @@ def _table_row(run: Run) -> Summary:
     Given one, it would take them from one run alone. It merges rows that share a name.
     """
     values = run.config.settings() | {f"ops.{op}": name for op, name in run.ops.names.items()}
-    name = f"{'/'.join(run.folder.parts[-2:])} {zlib.crc32(bytes(run.folder)):08x}"
+    # The column is narrow, so a job's number or a default folder's time comes first.
+    own = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
+    name = _encodable(f"{own} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
     return hparams.hparams_pb({key: _cell(value) for key, value in values.items()}, trial_id=name)
 
 
@@ -87,4 +92,9 @@ def _cell(value: object) -> float | str:
     """The table's numbers are doubles, which a 64-bit seed would not survive."""
     if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
         return value
-    return "null" if value is None else str(value)
+    return "null" if value is None else _encodable(str(value))
+
+
+def _encodable(text: str) -> str:
+    """A path from another locale can hold bytes that are not UTF-8."""
+    return text.encode(errors="replace").decode()

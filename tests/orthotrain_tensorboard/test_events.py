@@ -4,6 +4,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -58,6 +59,7 @@ def test_the_table_has_a_row_for_each_run_and_loses_no_value(ask, runs):
     assert sorted(rows) == ["a", "b", "c"]
     columns = ask("hparams/experiment", {"experimentName": ""})["hparamInfos"]
     for name, row in rows.items():
+        assert row["name"].startswith(Path(name).name)
         assert row["hparams"].keys() == {column["name"] for column in columns}
         metrics = {one["name"]["tag"]: one["value"] for one in row["metricValues"]}
         assert metrics["val/loss"] == pytest.approx(result(runs / name)["val_loss"])

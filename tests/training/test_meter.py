@@ -20,7 +20,15 @@ def test_flops_are_those_that_pytorch_counts_less_the_masked_scores(tied):
     assert flops_per_token(model, config) == counter.get_total_flops() / 16 - masked
 
 
-@pytest.mark.parametrize(("card", "peak"), [("NVIDIA H100 PCIe", 756e12), ("NVIDIA H100X", None)])
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    [
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA L4", 121e12),
+        ("NVIDIA L40", 181e12),
+        ("NVIDIA H100X", None),
+    ],
+)
 def test_an_unknown_card_has_no_peak(card, peak, monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: card)
     assert peak_flops(torch.device("cuda"), torch.bfloat16) == peak

@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 import signal
 import sys
 import tempfile
@@ -18,6 +17,9 @@ import torch
 from orthotrain.bench.measuring import OUT_OF_MEMORY, describe_error, synchronize
 from orthotrain.processes import EXIT_SECONDS, Died, Exchange, Worker
 from orthotrain.training.memory import capacity
+
+if sys.platform != "win32":
+    import resource
 
 Result = TypeVar("Result")
 # A job compiles, calls its argument, which returns once it has the machine to itself, and measures.
@@ -99,7 +101,7 @@ def _work(job: Job[Result], device: torch.device, exchange: Exchange) -> Result 
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        else:
+        elif sys.platform != "win32":
             with suppress(ValueError):  # there is a lower limit already
                 resource.setrlimit(resource.RLIMIT_DATA, (capacity(device),) * 2)  # don't swap
         return job(wait_for_turn)

@@ -1,14 +1,18 @@
 """The `orthotrain` command. Each subcommand is a module here, imported only when it is run."""
 
 import argparse
+import errno
 import importlib
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from orthotrain.cli.arguments import PARSERS
 from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import printing_logs
+from orthotrain.streams import steady_streams
 
 COMMANDS = {
     "train": "train a model",
@@ -27,12 +31,16 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+    with steady_streams():
+        _run(sys.argv[1:] if argv is None else argv)
+
+
+def _run(argv: list[str]) -> None:
     command = _parser().parse_args(argv[:1] or ["--help"]).command
     # Hydra's commands parse their own arguments, since plugins add to their settings.
     arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
-        with printing_logs():
+        with printing_logs(), _blaming_paths():
             importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
@@ -41,6 +49,22 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+@contextmanager
+def _blaming_paths() -> Iterator[None]:
+    """A path that the system refuses is the user's to mend, whichever code met it first."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        kind = RunFailed if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else UsageError
+        raise kind(f"{error.filename} can't be used: {error.strerror}.") from error
+    except RuntimeError as error:
+        if error.args != ("Could not determine home directory.",):  # pathlib has no class for it
+            raise
+        raise UsageError("A path starts with ~, but there is no such home folder.") from error
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 
+from orthotrain.caches import caching_in
 from orthotrain.cli.given import named_settings
 from orthotrain.cli.resolvers import register_resolvers
 from orthotrain.config import Config
@@ -77,7 +78,8 @@ class Command(Generic[Schema]):
     def run(self, config: Schema, folder: Path, record: Files) -> None:
         """Do a job that is no part of a sweep. `record` has the files of Hydra's .hydra/."""
         write_files(folder, record)
-        self.task(config, folder)
+        with caching_in(config.data.cache_dir):
+            self.task(config, folder)
 
     def existing_folder(self, config: Schema) -> Path | None:
         """The folder that the job goes on in, if it needs no new one."""

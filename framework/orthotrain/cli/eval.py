@@ -12,6 +12,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.caches import caching_in
 from orthotrain.config import Config, DataConfig, TrainerConfig
 from orthotrain.data import Batches, load_held_out
 from orthotrain.errors import RunFailed, UsageError
@@ -33,7 +34,8 @@ def main(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
         source = open_source(arguments.source, best=arguments.best)
         config = _settings(source, arguments)
-        score = _score(source, config, arguments.tokenizer)
+        with caching_in(config.data.cache_dir):
+            score = _score(source, config, arguments.tokenizer)
     figures = {
         "loss": score.loss,
         "perplexity": math.exp(score.loss) if score.loss < 700 else None,

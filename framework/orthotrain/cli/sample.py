@@ -1,8 +1,6 @@
 """`orthotrain sample`: streams text from a run's model."""
 
 import argparse
-import io
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,6 +12,7 @@ from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
 from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
 from orthotrain.runs.loading import restore
+from orthotrain.streams import SteadyStream
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
 
@@ -87,10 +86,7 @@ def _chat_prompt(
 
 def _show(pieces: Iterable[str]) -> None:
     """A reader that has had enough, such as `head`, is no error."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale can't
-    try:
-        for piece in pieces:
-            print(piece, end="", flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        if isinstance(sys.stdout, SteadyStream) and sys.stdout.is_lost:
+            return

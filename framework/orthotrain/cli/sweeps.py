@@ -15,15 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from orthotrain.caches import caching_in
 from orthotrain.cli import launchers
 from orthotrain.cli.command import Command
 from orthotrain.config import Config, TrainerConfig, as_typed
 from orthotrain.errors import Declined, Interrupted, RunFailed, UsageError
+from orthotrain.locks import lock_on
 from orthotrain.logs import explain, printing_logs
 from orthotrain.processes import POLL_SECONDS, run_apart
 from orthotrain.signals import deferring_signals
@@ -128,6 +130,10 @@ class Sweep:
     def _note(self, job: dict[str, Any], status: str, error: BaseException | None = None) -> None:
         outcome = {"error": error and explain(error), "mistake": isinstance(error, UsageError)}
         draft = self.ledger / f"{job['number']}.draft"
+        if not self.ledger.is_dir():
+            raise RunFailed(
+                f"{self.folder} was moved or deleted while the sweep was running in it."
+            )
         draft.write_text(json.dumps({**job, "status": status, **outcome}))
         draft.replace(draft.with_suffix(".json"))
 
@@ -166,8 +172,9 @@ class Sweep:
                 for index, gpu in enumerate(gpus):
                     if gpu not in claimed and len(claimed) < trainer.processes:
                         with suppress(Timeout):
-                            lock = FileLock(self.ledger / f"gpu-{index}-{seat}", timeout=0)
-                            locks.enter_context(lock)
+                            lock = lock_on(self.ledger / f"gpu-{index}-{seat}")
+                            lock.acquire(timeout=0)
+                            locks.callback(lock.release)
                             claimed.append(gpu)
                 if len(claimed) == trainer.processes:
                     break
@@ -175,5 +182,5 @@ class Sweep:
 
 
 def _work(command: Command[Any], config: Config, folder: Path) -> float | None:
-    with printing_logs():
+    with printing_logs(), caching_in(config.data.cache_dir):
         return command.task(config, folder)

@@ -17,6 +17,7 @@ from orthotrain.registry import default_registry, named_choices
 from orthotrain.runs.claiming import record_failure
 from orthotrain.runs.folder import (
     RESULT,
+    FolderLost,
     holds_a_run,
     is_locked,
     read_config,
@@ -68,7 +69,7 @@ class TrainCommand(Command[Config]):
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
         """The trainer has done so, unless it never started or its process was killed."""
         status = read_json(folder / RESULT).get("status")
-        if not folder.is_dir():  # it was moved or deleted
+        if isinstance(error, FolderLost) or not folder.is_dir():
             return
         if status is None and not holds_a_run(folder):
             write_config(folder, values)

@@ -23,6 +23,8 @@ class TrainerConfig:
     cuda_graphs: bool | str = switch("auto")
     processes: int = switch(1)  # local processes
     strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
+    # Seconds for which a rank on another machine may be silent, before the others give it up.
+    peer_timeout: float = switch(60.0)
     log_every: int = switch(10)  # steps
     log_layers: bool = switch(False)  # also log the norms of each layer's gradient and update
     eval_every: int = switch(250)  # steps; 0 validates at the end only
@@ -40,6 +42,8 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
         require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
+        is_sane = isinstance(self.peer_timeout, int | float) and 5 <= self.peer_timeout <= 86400
+        require(is_sane, "trainer.peer_timeout", self.peer_timeout, "from 5 to 86400 seconds")
         for name in "steps", "batch_size":
             count = getattr(self, name)
             require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")

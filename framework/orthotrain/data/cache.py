@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from orthotrain.data.token_files import Summary, open_bare, summarize
 from orthotrain.errors import UsageError
+from orthotrain.locks import lock_on
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,6 @@ ARRAYS = {
     "places": "<i8",  # the file and the row of each conversation
 }
 Block = dict[str, NDArray[Any]]  # the next values of "tokens", and of some of `ARRAYS`
-
-
-def cache_folder(setting: str | None) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(setting or os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain").expanduser()
 
 
 class Entry:
@@ -53,9 +49,10 @@ class Entry:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Map the tokens before leaving: a map outlives the replacement of its file."""
-        lock = filelock.FileLock(self.tokens.with_suffix(".lock"))
-        try:
+        with contextlib.suppress(OSError):  # taking the lock meets the same error, and reports it
             self.tokens.parent.mkdir(parents=True, exist_ok=True)
+        lock = lock_on(self.tokens.with_suffix(".lock"))
+        try:
             try:
                 lock.acquire(timeout=2)
             except filelock.Timeout:

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
-from orthotrain.data.cache import Entry, cache_folder
+from orthotrain.data.cache import Entry
 from orthotrain.data.conversations import ConversationReader, holds_conversations
 from orthotrain.data.corpus import Conversations, Part
 from orthotrain.data.folders import listed, only_rows

@@ -120,7 +120,7 @@ def local_group(device: torch.device, rank: int, size: int, meeting: Path) -> It
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _group(device, init_method=meeting.as_uri(), rank=rank, world_size=size):
+    with _group(device, store=dist.FileStore(str(meeting), size), rank=rank, world_size=size):
         yield
 
 

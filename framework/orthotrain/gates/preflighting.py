@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from orthotrain.caches import cache_folder
 from orthotrain.config import Config
-from orthotrain.data.cache import cache_folder
 from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.config import GateConfig

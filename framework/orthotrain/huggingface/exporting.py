@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from orthotrain.config import PRECISIONS, ModelConfig
@@ -24,6 +23,7 @@ from orthotrain.huggingface.llama import (
 )
 from orthotrain.huggingface.source import special_ids
 from orthotrain.huggingface.weights import weight_layout
+from orthotrain.tensor_files import save_tensors
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def export_model(
             raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
         write_files(partial, source | {"config.json": json_bytes(config)})
         _write_tokenizer(tokenizer, partial, config["model_type"])
-        save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
+        save_tensors(tensors, partial / "model.safetensors", metadata={"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")  # it starts private
         if existed:
             for file in list(partial.iterdir()):

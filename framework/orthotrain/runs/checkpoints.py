@@ -8,14 +8,15 @@ import logging
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from orthotrain.config import Config, as_typed
@@ -32,6 +33,7 @@ from orthotrain.runs.folder import (
 )
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.run import Run
+from orthotrain.tensor_files import load_tensors, save_tensors
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -57,10 +59,10 @@ class Checkpoint:
         return self.result.steps
 
     def weights(self) -> dict[str, Tensor]:
-        return load_file(self.folder / WEIGHTS)
+        return load_tensors(self.folder / WEIGHTS)
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        return load_file(self.folder / OPTIMIZER)
+        return load_tensors(self.folder / OPTIMIZER)
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
@@ -114,9 +116,10 @@ def save_checkpoint(
     draft, folder = parent / ".partial", parent / f"{kind}-{run.step:08d}"
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        parent.mkdir(exist_ok=True)
+        draft.mkdir()
         for name, named in tensors.items():
-            save_file(named, draft / name)
+            save_tensors(named, draft / name)
         run.tokenizer.save(draft)
         write_files(draft / SOURCE, run.source_files)
         write_config(draft, run.config)
@@ -180,6 +183,8 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
 
 
 def _open(folder: Path) -> Checkpoint:
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged
     manifest = read_json(folder / MANIFEST)
     version = manifest.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
@@ -254,6 +259,8 @@ def _checksum(file: Path) -> int:
 
 
 def _sync(path: Path) -> None:
+    if sys.platform == "win32":  # which can sync neither a folder nor a file that is open to read
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -13,6 +13,7 @@ from orthotrain.logs import append_log, explain
 from orthotrain.runs.folder import (
     LOG,
     RESULT,
+    FolderLost,
     holds_a_run,
     locked,
     read_config,
@@ -53,6 +54,8 @@ def claiming(folder: Path, config: Config, first_files: Files) -> Iterator[None]
                 write_json(folder / RESULT, asdict(RunResult()))
                 write_files(folder, first_files)
             yield
+        except FolderLost:
+            raise
         except BaseException as error:
             # A resume that was refused leaves the record of the run as it was.
             if is_new or read_json(folder / RESULT) != before:

@@ -1,20 +1,22 @@
 """A run's folder: who may train in it, and the JSON files that describe it."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from orthotrain.config import Config, as_typed
-from orthotrain.errors import UsageError
+from orthotrain.errors import RunFailed, UsageError
+from orthotrain.locks import lock_on
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
-CHECKPOINTS, MANIFEST = "checkpoints", "checkpoint.json"
+CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -26,7 +28,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if the file is missing or damaged."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, RecursionError):
         if isinstance(value := json.loads(path.read_bytes()), dict):
             return value
     return {}
@@ -104,9 +106,9 @@ def holds_a_run(folder: Path) -> bool:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder's lock. The system frees it when its holder dies, so it is never stale."""
-    lock = FileLock(folder / LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        lock = lock_on(folder / LOCK)
         lock.acquire(timeout=1)  # `report` holds it for an instant
     except Timeout as error:
         raise UsageError(
@@ -122,8 +124,37 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    lock = lock_on(folder / LOCK)
     try:
-        with FileLock(folder / LOCK, timeout=0):
-            return False
+        lock.acquire(timeout=0)
     except OSError:  # a Timeout, or a folder that we may only read
         return True
+    lock.release()
+    return False
+
+
+class FolderLost(RunFailed):
+    """The run's path no longer leads to its folder, so nothing more may be written there."""
+
+
+@contextmanager
+def watching(folder: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises `FolderLost` once the folder has been moved or deleted."""
+    file, mark = folder / ATTEMPT, os.urandom(8).hex().encode()
+
+    def check() -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if file.read_bytes() == mark:
+                return
+        raise FolderLost(
+            f"{folder} was moved, deleted or taken over while the run was training in it.\n"
+            "If you moved it, go on from its last checkpoint with resume=NEW_PLACE."
+        )
+
+    file.write_bytes(mark)
+    try:
+        yield check
+    finally:
+        with suppress(FolderLost, OSError):
+            check()
+            file.unlink()

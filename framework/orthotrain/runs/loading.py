@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from orthotrain.caches import caching_in
 from orthotrain.config import Config, TrainerConfig
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
@@ -57,9 +58,10 @@ def restore(source: Source, config: Config) -> tuple[nn.Module, Ops]:
     device = choose_device(config.trainer.device)
     dtype = choose_dtype(config.trainer.precision, device)
     masks = config.data.document_masks
-    ops = bind(
-        model=config.model, device=device, dtype=dtype, plugins=config.plugins, documents=masks
-    )
+    with caching_in(config.data.cache_dir):
+        ops = bind(
+            model=config.model, device=device, dtype=dtype, plugins=config.plugins, documents=masks
+        )
     model = build_model(config.model, ops)
     try:
         model.load_state_dict(source.weights())

@@ -80,6 +80,19 @@ class History:
             )
         return result
 
+    def say_what_changed(self, now: RunResult) -> None:
+        """Name what rounds differently from the steps so far, whether or not the user chose it."""
+        if not self.latest:
+            return
+        then, later = (_rounding(one) for one in (self.latest.result, now))
+        changed = [key for key in later if then.get(key, later[key]) != later[key]]
+        if changed:
+            log.warning(
+                "The run goes on with %s. The maths is the same, but it rounds differently, so "
+                "the weights won't match an unbroken run's bit for bit.",
+                ", ".join(f"{key}={later[key]} (it had {then[key]})" for key in changed),
+            )
+
     def begin_attempt(self, config: Config) -> None:
         """Write the run's settings, set later checkpoints aside, and say where it starts."""
         latest = self.latest
@@ -99,6 +112,13 @@ class History:
             log.info(
                 "%s has no checkpoint yet, so the run starts from its first step.", self.folder
             )
+
+
+def _rounding(result: RunResult) -> dict[str, Any]:
+    """All that a result records of how its steps were rounded."""
+    where = {"device": result.device, "precision": result.precision, "processes": result.processes}
+    versions = {k: x for k, x in result.versions.items() if k in ("torch", "cuda", "triton")}
+    return flatten(result.ops, "ops.") | where | versions
 
 
 def _check_resume(

@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
@@ -21,7 +21,7 @@ from orthotrain.logs import explain
 from orthotrain.optim.loss_scaling import LEAST_LOSS_SCALE
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
-from orthotrain.runs.folder import RESULT, write_json
+from orthotrain.runs.folder import RESULT, FolderLost, watching, write_json
 from orthotrain.runs.result import RunResult, failure_status
 from orthotrain.runs.run import Run
 from orthotrain.signals import StopRequest, deferring_signals
@@ -93,9 +93,15 @@ class Loop:
         self.top_speed = peak and peak * self.world.size / flops_per_token(run.model, config.model)
         self._unread: list[Tensor] = []  # what each step returned, still on the device
         self._result_written_at = 0.0
+        self._check_folder: Callable[[], None] = lambda: None
 
     def train(self) -> RunResult:
         """Train to the last step, and keep result.json true however that ends."""
+        watch = watching(self.run.folder) if self.is_first_rank else nullcontext(lambda: None)
+        with watch as self._check_folder:
+            return self._train()
+
+    def _train(self) -> RunResult:
         result = self.run.result
         try:
             self._write_result()
@@ -108,7 +114,9 @@ class Loop:
             self._write_result()
         except BaseException as error:
             result.status = failure_status(error)
-            with suppress(OSError):  # a full disk must not hide the error that it caused
+            with suppress(
+                OSError, FolderLost
+            ):  # a full disk must not hide the error that it caused
                 self._write_result()
             raise
         finally:
@@ -140,6 +148,7 @@ class Loop:
                 continue  # nothing needs a result yet, so the CPU may run ahead of the GPU
 
             metrics = self._read_metrics()
+            self._check_folder()
             if "train/grad_norm" not in metrics:
                 self._refuse_lasting_overflow(batch, last=last)
             self.train_step.expect_changed_weights()  # the listeners may do that
@@ -240,6 +249,7 @@ class Loop:
         if kind == "step":
             tensors[OPTIMIZER] = self._gathered(self.train_step.state())
         if self.is_first_rank:
+            self._check_folder()
             folder = save_checkpoint(self.run, kind, self.batches.corpus.fingerprint, tensors)
             self.listeners.notify("on_checkpoint", folder)
 
@@ -262,6 +272,7 @@ class Loop:
 
     def _write_result(self) -> None:
         if self.is_first_rank:
+            self._check_folder()
             write_json(self.run.folder / RESULT, asdict(self.run.result))
         self._result_written_at = time.monotonic()
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,9 @@ from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.registry import Ops
 from orthotrain.training.backprop import autocast, micro_batch_sizes
 from orthotrain.training.rehearsing import leaving_no_trace
+
+if sys.platform != "win32":
+    import resource
 
 MOMENTS = {"adamw": 2, "muon": 1}  # the least that each keeps of a parameter; another may keep none
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
@@ -38,6 +40,8 @@ def capacity(device: torch.device) -> int:
     """The bytes that one process can have at most."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
+    if sys.platform == "win32":  # which doesn't say, so nothing is refused for its size
+        return sys.maxsize
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1
         with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
@@ -151,6 +155,8 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes held by a GPU's tensors, or on a CPU by the process less its mapped files."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return 0
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))

@@ -7,7 +7,7 @@ from torch import nn
 
 from orthotrain.config import ModelConfig
 
-# Dense 16-bit matrix throughput in TFLOP/s, by the name that the driver gives.
+# Dense 16-bit matrix throughput in TFLOP/s with fp32 sums, by the name that the driver gives.
 _PEAKS = {
     "NVIDIA A100 80GB PCIe": 312,
     "NVIDIA A100-PCIE-40GB": 312,
@@ -18,6 +18,26 @@ _PEAKS = {
     "NVIDIA H100 PCIe": 756,
     "NVIDIA H200": 989,
     "NVIDIA H200 NVL": 835,
+    "NVIDIA B200": 2250,
+    "NVIDIA GB200": 2500,
+    "NVIDIA A10": 125,
+    "NVIDIA A30": 165,
+    "NVIDIA A40": 149.7,
+    "NVIDIA L4": 121,
+    "NVIDIA L40": 181,
+    "NVIDIA L40S": 362,
+    "NVIDIA RTX A5000": 111.1,
+    "NVIDIA RTX A6000": 154.8,
+    "NVIDIA RTX 6000 Ada Generation": 364.2,
+    "NVIDIA GeForce RTX 3080": 59.5,
+    "NVIDIA GeForce RTX 3090": 71,
+    "NVIDIA GeForce RTX 3090 Ti": 80,
+    "NVIDIA GeForce RTX 4070": 58.3,
+    "NVIDIA GeForce RTX 4080": 97.5,
+    "NVIDIA GeForce RTX 4090": 165.2,
+    "NVIDIA GeForce RTX 5080": 112.6,
+    "NVIDIA GeForce RTX 5090": 209.5,
+    "Tesla T4": 65,
 }
 
 

@@ -1,11 +1,32 @@
 """What a run tells its user before it starts, because it would otherwise come as a surprise."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
 from orthotrain.config import Config
 from orthotrain.data import Corpus
 from orthotrain.distributed.world import World, launched_rank
+from orthotrain.registry import Ops, Registry, model_request, named_choices
+
+
+def slower_choices(config: Config, ops: Ops, registry: Registry) -> Iterator[str]:
+    """A sentence for each reason why `auto` passed over a faster built-in implementation."""
+    named, cases = named_choices(config.ops, registry), defaultdict(list)
+    for op, chosen in ops.implementations.items():
+        offered = [x for x in registry.implementations if x.op == op and x.built_in]
+        usable = [x for x in offered if x.runs_on(ops.device)]
+        fastest = max(usable, key=lambda one: one.priority, default=chosen)
+        if op in named or fastest.priority <= chosen.priority:
+            continue
+        request = model_request(op, config.model, ops.device, ops.dtype, documents=ops.documents)
+        parts = [x for x in registry.op(op).parts_in_use(request.arguments) if x in named]
+        reasons = fastest.reasons(request) or [f"it would bypass ops.{x}={named[x]}" for x in parts]
+        # Two plugins may offer one name, as PyTorch's and Triton's do with `flash`.
+        other = f"{fastest.plugin}'s" if fastest.name == chosen.name else fastest.name
+        cases["; ".join(reasons)].append(f"ops.{op}={chosen.name} (not {other})")
+    for reason, settings in cases.items():
+        yield f"auto passes over a faster implementation, since {reason}: {', '.join(settings)}."
 
 
 def unused_settings(config: Config, corpus: Corpus, world: World) -> Iterator[str]:

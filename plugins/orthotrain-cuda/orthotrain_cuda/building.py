@@ -6,8 +6,9 @@ import hashlib
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
+
+from orthotrain import UsageError, cached_library
 
 SOURCE = Path(__file__).with_name("dropout.cu")
 INCLUDE = Path(__file__).with_name("include")
@@ -29,14 +30,9 @@ def library(capability: tuple[int, int]) -> ctypes.CDLL:
     ]
     recipe = b"".join(path.read_bytes() for path in (SOURCE, *sorted(INCLUDE.glob("*.h"))))
     digest = hashlib.sha256(recipe + " ".join(flags).encode()).hexdigest()[:16]
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    cache = Path(os.environ.get("ORTHOTRAIN_CACHE") or f"{home}/orthotrain").expanduser()
-    path = cache / "cuda" / f"dropout-{digest}.so"
     try:
-        if not path.exists():
-            _compile(flags, path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
+        return cached_library(f"cuda/dropout-{digest}", functools.partial(_compile, flags))
+    except (OSError, UsageError) as error:
         raise BuildError(f"its kernel can't be built or loaded: {error}") from error
 
 
@@ -46,11 +42,7 @@ def _compile(flags: list[str], path: Path) -> None:
     if nvcc is None:
         where = f"in CUDA_HOME={home}" if home else "on PATH, and CUDA_HOME is unset"
         raise BuildError(f"it needs the CUDA toolkit, but nvcc isn't {where}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        command = [nvcc, *flags, f"-I{INCLUDE}", str(SOURCE), "-o", str(draft)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise BuildError(f"nvcc failed: {(done.stderr or done.stdout).strip()}")
-        draft.replace(path)
+    command = [nvcc, *flags, f"-I{INCLUDE}", str(SOURCE), "-o", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise BuildError(f"nvcc failed: {(done.stderr or done.stdout).strip()}")

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from orthotrain.gates.engine.checks import Check
 from orthotrain.gates.engine.context import Context
+from orthotrain.tensor_files import save_tensors as write_tensors
 
 LONGEST_NAME = 200  # characters; file systems stop at 255
 
@@ -29,4 +29,6 @@ def save_tensors(context: Context, check: Check, **groups: Mapping[str, Any]) ->
     if len(stem) > LONGEST_NAME:
         stem = stem[:LONGEST_NAME] + hashlib.sha256(stem.encode()).hexdigest()[:8]
     (context.folder / "failures").mkdir(parents=True, exist_ok=True)
-    save_file(tensors, context.folder / "failures" / f"{stem}.safetensors", {"check": check.name})
+    write_tensors(
+        tensors, context.folder / "failures" / f"{stem}.safetensors", {"check": check.name}
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from orthotrain.devices import choose_device
@@ -23,6 +23,7 @@ from orthotrain.gates.subjects.run.recording import Record, Recorder, with_strid
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry
+from orthotrain.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 FOLDER = "audits"  # within a run's
@@ -57,7 +58,7 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
     }
     try:
         path.parent.mkdir(exist_ok=True)
-        save_file(tensors, path, {"call": json.dumps(description, default=str)})
+        save_tensors(tensors, path, {"call": json.dumps(description, default=str)})
     except (OSError, SafetensorError) as error:  # which must not hide the fault that was found
         return f"{'Tensors:':<12}not saved: {error}"
     return f"{'Tensors:':<12}{path}\n{'Replay:':<12}orthotrain replay {shlex.quote(str(path))}"

@@ -1,0 +1,30 @@
+"""Safetensors files that behave as any other file does."""
+
+import os
+from pathlib import Path
+
+from safetensors import torch as safetensors
+from torch import Tensor
+
+
+def save_tensors(
+    tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """With the permissions that the umask gives. The library's own file is its owner's alone."""
+    path.touch()
+    mode = path.stat().st_mode
+    if _is_text(path):
+        safetensors.save_file(tensors, path, metadata)
+    else:
+        path.write_bytes(safetensors.save(tensors, metadata))
+    if path.stat().st_mode != mode:  # some mounts have one mode for all files, and refuse chmod
+        path.chmod(mode)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    return safetensors.load_file(path) if _is_text(path) else safetensors.load(path.read_bytes())
+
+
+def _is_text(path: Path) -> bool:
+    """The library takes only paths in UTF-8, which one from another locale may not be."""
+    return str(path).encode(errors="replace") == os.fsencode(path)

@@ -1,0 +1,65 @@
+"""Whether this machine has what Triton needs. Triton itself would find out only at step 1."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from orthotrain import Request
+
+
+def cannot_launch(request: Request) -> str | None:
+    """Why no Triton kernel can serve the request, or None."""
+    if "triton" not in sys.modules and importlib.util.find_spec("triton") is None:
+        return "Triton isn't installed"
+    if request.device.type == "cpu":
+        is_bf16 = request.dtype == torch.bfloat16
+        return "Triton's interpreter computes wrongly in bf16" if is_bf16 else None
+    if not torch.cuda.is_available():
+        return "there is no GPU here"
+    if torch.version.hip:  # which passes for CUDA, and reports a compute capability too
+        return "its kernels are written for NVIDIA's GPUs, and this is PyTorch for AMD's ROCm"
+    if torch.cuda.get_device_capability(request.device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or later"
+    return _cannot_build_launchers() or _cannot_cache()
+
+
+def _cannot_build_launchers() -> str | None:
+    """Triton starts its kernels from a small C extension, which it compiles on first use."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        return "Triton needs a C compiler, and neither gcc nor clang is on PATH"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as on Debian
+    header = Path(sysconfig.get_paths(scheme=scheme)["include"], "Python.h")
+    if not header.is_file():
+        return f"Triton needs {header}, which comes with a package such as python3-dev"
+    return _cannot_compile(compiler, header)
+
+
+@functools.cache
+def _cannot_compile(compiler: str, header: Path) -> str | None:
+    command = [compiler, "-E", f"-I{header.parent}", "-x", "c", str(header), "-o", os.devnull]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return f"Triton needs a C compiler, and {compiler} can't be run ({error.strerror})"
+    if done.returncode == 0:
+        return None
+    cause = next((line for line in done.stderr.splitlines() if "error" in line), "it says no more")
+    return f"Triton needs a C compiler, and {compiler} fails on Python.h ({cause})"
+
+
+def _cannot_cache() -> str | None:
+    home = os.environ.get("TRITON_HOME") or "~"
+    folder = os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache"
+    path = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (pathlib's raises)
+    nearest = next(one for one in (path, *path.parents) if os.access(one, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return None
+    return f"Triton can't write its cache in {folder} (set data.cache_dir or TRITON_CACHE_DIR)"
