@@ -41,6 +41,7 @@ from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model.sampling import generate as generate
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
+from orthotrain.ops.attention.visibility import visibility_mask as visibility_mask
 from orthotrain.ops.attention.visibility import visible_keys as visible_keys
 from orthotrain.ops.casting import cast_weight as cast_weight
 from orthotrain.ops.contract import Case as Case

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from orthotrain import DropoutKey, Implementation, visible_keys
+from orthotrain import DropoutKey, Implementation, visibility_mask
 
 
 def attention(
@@ -35,11 +35,7 @@ def attention(
     seen = None
     hides_more = documents is not None or (window is not None and window < keys)
     if hides_more or (causal and 1 < queries < keys):  # `is_causal` would align top-left
-        first, stop = visible_keys(
-            queries, keys, causal=causal, window=window, documents=documents, device=q.device
-        )[:, :, None, :, None]
-        key = torch.arange(keys, device=q.device)
-        seen = (first <= key) & (key < stop)
+        seen = visibility_mask(q, k, causal=causal, window=window, documents=documents)
     square, grouped = causal and queries == keys and seen is None, q.shape[1] != k.shape[1]
     guards = q.is_cuda and not torch.compiler.is_compiling()
     if guards:

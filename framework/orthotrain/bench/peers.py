@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
+from torch.nn.attention.flex_attention import flex_attention
 
-from orthotrain.bench import update_peers
+from orthotrain.bench import attention_peers, update_peers
 from orthotrain.errors import Declined
 from orthotrain.registry import Registry
 
 Function = Callable[..., Any]
 
-OP_PEERS = ["pytorch", "compiled", "cudnn", "flash2", "liger"]
+OP_PEERS = ["pytorch", "compiled", "cudnn", "flash2", "flex", "flash2-varlen", "liger"]
 
 
 def peers_of(op: str, registry: Registry) -> dict[str, Function]:
@@ -27,11 +28,13 @@ def peers_of(op: str, registry: Registry) -> dict[str, Function]:
     if _EAGER.keys() & {op, *registry.op(op).parts}:
         peers["pytorch"] = _assembled(op, _EAGER, registry)
     # The compiler does best with the reference's plain arithmetic, wherever that has no mask.
-    plain = _assembled(op, {"dropout": _dropout, "attention": _attention}, registry)
+    plain = _assembled(op, {"dropout": _dropout, "attention": attention_peers.pytorch}, registry)
     peers["compiled"] = _compiled(plain)
     if op == "attention":
-        peers["cudnn"] = partial(_attention_in, SDPBackend.CUDNN_ATTENTION)
-        peers["flash2"] = partial(_attention_in, SDPBackend.FLASH_ATTENTION)
+        peers["cudnn"] = partial(attention_peers.held_to, SDPBackend.CUDNN_ATTENTION)
+        peers["flash2"] = partial(attention_peers.held_to, SDPBackend.FLASH_ATTENTION)
+        peers["flex"] = partial(attention_peers.flex, _compiled(flex_attention))
+        peers["flash2-varlen"] = attention_peers.varlen
     if op in _LIGER:
         peers["liger"] = _LIGER[op]
     return {name: registry.op(op).with_outputs(peer) for name, peer in peers.items()}
@@ -68,28 +71,6 @@ def _compiled(function: Function) -> Function:
 
 def _dropout(x: Tensor, *, p: float, key: object = None) -> Tensor:
     return functional.dropout(x, p)
-
-
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = True,
-    scale: float | None = None,
-    p: float = 0.0,
-    dropout_key: object = None,
-) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        q, k, v, dropout_p=p, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
-
-
-def _attention_in(backend: SDPBackend, q: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
-    if not q.is_cuda or q.itemsize != 2:
-        raise Declined("it needs a GPU, and bf16 or fp16")
-    with sdpa_kernel(backend):
-        return _attention(q, *args, **kwargs)
 
 
 def _rmsnorm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
@@ -136,7 +117,7 @@ def _liger_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Any:
 _EAGER: dict[str, Function] = {
     "adamw": update_peers.adamw,
     "muon": update_peers.muon,
-    "attention": _attention,
+    "attention": attention_peers.pytorch,
     "dropout": _dropout,
     "rmsnorm": _rmsnorm,
     "swiglu": _swiglu,

@@ -38,11 +38,17 @@ class Trial:
         if not self._upstream:
             # A loss starts backward with 1, which some kernels have a short cut for.
             self._upstream = [
-                self._draw.normal(*root.shape).to(root.dtype) if root.ndim else root.new_ones(())
-                for root in roots
+                self._gradient(root) if root.ndim else root.new_ones(()) for root in roots
             ]
         gradients = torch.autograd.grad(roots, leaves, self._upstream, materialize_grads=True)
         return [*(output.detach() for output in outputs), *gradients]
+
+    def _gradient(self, output: Tensor) -> Tensor:
+        """Laid out like the first argument if it has that shape, so that nobody has to copy it."""
+        values = self._draw.normal(*output.shape).to(output.dtype)
+        first = next(iter(self.args), None)
+        alike = isinstance(first, Tensor) and first.shape == output.shape
+        return torch.empty_like(first, dtype=output.dtype).copy_(values) if alike else values
 
     def _forward(self) -> tuple[list[Tensor], list[Tensor]]:
         leaves = []

@@ -58,6 +58,7 @@ def make_call(
     p: float = 0.0,
     key: DropoutKey | None = None,
     documents: Documents | None = None,
+    token_major: bool = False,  # as the heads of a projection lie
     **options: Any,
 ) -> Call:
     batch, heads, queries, dim = shape
@@ -66,6 +67,11 @@ def make_call(
         draw.activation(*sizes, mean=mean, std=std)
         for sizes, mean, std in zip((shape, kv_shape, kv_shape), means, stds, strict=True)
     )
+    if token_major:
+        q, k, v = (
+            x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
+            for x in (q, k, v)
+        )
     if documents:
         options["documents"] = documents(draw, batch, kv_shape[2])
     return Call(q, k, v, p=p, dropout_key=key or (draw.key() if p else None), **options)
@@ -210,7 +216,10 @@ def _workload(
     window: int | None = None,
     mean_document: int | None = None,
 ) -> Workload:
-    """Its documents are the same under any seed, since they decide how much work there is."""
+    """Documents are the same under any seed, since they decide how much work there is.
+
+    With them or a window the inputs are token-major, the one layout that every peer reads in place.
+    """
     batch, heads, length, dim = shape
     name, options, ids = "x".join(map(str, shape)), dict[str, Any](), None
     if window:
@@ -221,5 +230,5 @@ def _workload(
         options["documents"] = lambda draw, *_: fixed.to(draw.device)
     first, stop = visible_keys(length, length, window=window, documents=ids)
     scores = heads * int((stop - first).expand(batch, length).sum())
-    make = partial(make_call, shape=shape, p=p, **options)
+    make = partial(make_call, shape=shape, p=p, token_major=bool(options), **options)
     return Workload(f"{name}-p{p:g}", make, flops=7 * 2 * scores * dim)  # there are 7 products

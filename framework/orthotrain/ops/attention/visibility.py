@@ -32,3 +32,14 @@ def visible_keys(
         first = first.maximum(torch.searchsorted(runs, own))
         stop = stop.minimum(torch.searchsorted(runs, own, right=True))
     return torch.stack([first, stop])
+
+
+def visibility_mask(
+    q: Tensor, k: Tensor, *, causal: bool, window: int | None, documents: Tensor | None
+) -> Tensor:
+    """(batch or 1, 1, queries, keys), and true where a query sees a key."""
+    first, stop = visible_keys(
+        q.shape[2], k.shape[2], causal=causal, window=window, documents=documents, device=q.device
+    )[:, :, None, :, None]
+    key = torch.arange(k.shape[2], device=q.device)
+    return (first <= key) & (key < stop)
