@@ -14,7 +14,9 @@ from orthotrain import BUILT_IN_OPS, Call, Inputs
 from tests.orthotrain_triton.calls import OPS, WITH_OPTIONS, call_of, results, with_options
 
 # For one program, by capability.
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {
+    card: kib * 1024 for card, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 
 
 def pretend_card(capability, **more):
@@ -46,6 +48,19 @@ def compiling_for(capability):
         yield compiled
 
 
+def compile_calls(capability, calls):
+    """The kernels that these (op, call) pairs launch, forward and backward."""
+    with compiling_for(capability) as compiled:
+        for op, call in calls:
+            module = f"orthotrain_triton.{'flash' if op == 'attention' else op}"
+            function = getattr(importlib.import_module(module), op)
+            if BUILT_IN_OPS[op].writes:
+                function(*call.args, **call.kwargs)
+            else:
+                results(function, call)
+    return compiled
+
+
 def widest_norms(draw):
     """The norms whose stages take the most shared memory: rows of 8 KiB, in fp32 and in 16 bits."""
     for rows in draw.weight(2, 2048), draw.activation(2, 4096):
@@ -64,15 +79,12 @@ def everything(draw):
         yield op, next(iter(BUILT_IN_OPS[op].cases())).make(draw)
 
 
+def widest_heads(draw):
+    yield "attention", Call(*(draw.activation(1, 2, 128, 256) for _ in "qkv"))
+
+
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything
     for capability, calls in (argument.split("=") for argument in sys.argv[1:]):
-        with compiling_for(int(capability)) as compiled:
-            for op, call in globals()[calls](Inputs(torch.device("cpu"), torch.bfloat16)):
-                module = f"orthotrain_triton.{'flash' if op == 'attention' else op}"
-                function = getattr(importlib.import_module(module), op)
-                if BUILT_IN_OPS[op].writes:
-                    function(*call.args, **call.kwargs)
-                else:
-                    results(function, call)
-        for kernel in compiled:
+        draw = Inputs(torch.device("cpu"), torch.bfloat16)
+        for kernel in compile_calls(int(capability), globals()[calls](draw)):
             print(capability, kernel.name, kernel.metadata.shared)

@@ -38,7 +38,8 @@ class _Launcher:
     ) -> None:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
         block_dim = max(16, triton.next_power_of_2(dim))
-        self.beside, self.tiles = q, choose_tiles(block_dim, q.itemsize, shared_memory(q.device))
+        self.beside, self.capability = q, _capability(q)
+        self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), self.capability)
         self.block_dim = block_dim
         lead = self.keys - self.queries if causal else self.keys
         self.sight = self.queries, self.keys, lead, window
@@ -74,6 +75,14 @@ class _Launcher:
 
     def query_tiles(self, tile: Tile) -> int:
         return self.heads * _padded(self.queries) // tile.queries
+
+
+def _capability(beside: Tensor) -> int | None:
+    """Of the card that Triton compiles for, such as 90. The interpreter has none."""
+    if triton.knobs.runtime.interpret:
+        return None
+    with torch.cuda.device_of(beside):
+        return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 def _suits_tma(x: Tensor) -> bool:

@@ -53,8 +53,12 @@ _FP32 = {
 }
 
 
-def choose_tiles(block_dim: int, itemsize: int, shared_memory: int) -> Tiles:
-    table = _FP32 if itemsize == 4 else _ROOMY if shared_memory >= 227 * 1024 else _TIGHT
+def choose_tiles(
+    block_dim: int, itemsize: int, shared_memory: int, capability: int | None
+) -> Tiles:
+    # A B200 has an H100's shared memory, but its products keep more of their operands there.
+    roomy = shared_memory >= 227 * 1024 and (block_dim < 256 or capability == 90)
+    table = _FP32 if itemsize == 4 else _ROOMY if roomy else _TIGHT
     return table[max(64, block_dim)]
 
 
