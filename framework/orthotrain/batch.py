@@ -14,7 +14,7 @@ IGNORED_TARGET = -100  # the loss leaves out a position that has this target
 
 
 def keywords_in_use(**keywords: Any) -> dict[str, Any]:
-    """Those that aren't None, so that code which has never heard of one works until it is used."""
+    """The keywords that aren't None. Code that doesn't know one then works until it is used."""
     return {name: value for name, value in keywords.items() if value is not None}
 
 

@@ -22,7 +22,7 @@ class Measure:
     # Of the tensor that was compared, and the place in it that is furthest off.
     shape: tuple[int, ...] | None = None
     index: tuple[int, ...] | None = None
-    size: float | None = None  # of what it should have been, measured as `error` is
+    size: float | None = None  # of the expected tensor, in the same norm as `error`
 
     def __post_init__(self) -> None:
         for name in "error", "bound":  # a tensor would keep its graph and its device alive
@@ -41,15 +41,15 @@ class Measure:
         return 0.0 if self.holds else math.inf
 
     def __str__(self) -> str:
-        error, bound = apart(self.error, self.bound, digits=3)
+        error, bound = distinct_digits(self.error, self.bound, digits=3)
         if self.at_least:
             return f"{self.what}: {error}, must be above {bound}"
         place = f", shape {self.shape}, worst at index {self.index}" if self.shape else ""
         return f"{self.what}: error {error}, bound {bound}{place}"
 
 
-def apart(a: float, b: float, digits: int = 2) -> tuple[str, str]:
-    """Two numbers in these digits, or in as many more as it takes to tell them apart."""
+def distinct_digits(a: float, b: float, digits: int = 2) -> tuple[str, str]:
+    """Two numbers as text, with this many digits, or as many more as it takes to differ."""
     texts = [(f"{a:.{n}g}", f"{b:.{n}g}") for n in range(digits, 18)]
     return next((pair for pair in texts if pair[0] != pair[1]), texts[0])
 

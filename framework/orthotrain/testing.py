@@ -45,7 +45,7 @@ def gate_tests(
     if inspect.isfunction(subject):
         module, name = subject.__module__, subject.__name__
         if getattr(sys.modules.get(module), name, None) is subject:
-            subject = f"{module}:{name}"  # which a printed command can name
+            subject = f"{module}:{name}"  # so that a printed command can name it
     suite = make_suite(
         config,
         GateConfig(**gate),

@@ -31,7 +31,7 @@ def orthotrain_implementations() -> list[Implementation]:
 
 
 def _cannot_build(request: Request) -> str | None:
-    if request.dtype != torch.float32:  # declined already, so spare it the build
+    if request.dtype != torch.float32:  # it is declined anyway, so don't build
         return None
     built = building.library()
     return built if isinstance(built, str) else None

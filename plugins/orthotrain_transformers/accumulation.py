@@ -58,7 +58,7 @@ def trainer_step(
             optimizers=(_NoUpdate(model.parameters()), None),
         )
         trainer.accelerator.backward = backward
-        trainer.accelerator.free_memory = lambda: None  # a collection takes longer than the step
+        trainer.accelerator.free_memory = lambda: None  # it collects garbage, which is slow
         with suppress(_StepReached):
             trainer.train()
     return torch.stack(losses).sum(), 1

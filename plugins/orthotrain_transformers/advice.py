@@ -1,4 +1,4 @@
-"""Words a finding's known cause, and a safe combination as settings of Transformers."""
+"""Explains a culprit's known cause, and writes a safe combination as Transformers' settings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ COLLATORS = {
 
 
 def advise(model: Any, safe: Mapping[str, Any], culprits: Sequence[Mapping[str, Any]]) -> str:
-    """`safe` as settings. One that is off is spelled out where Transformers' default is on."""
+    """`safe` as settings. A switch that is off is written out too, if its default is on."""
     config = text_part(pretrained(model).config)
     if {"use_cache": True} in culprits and getattr(config, "num_kv_shared_layers", None):
         return (

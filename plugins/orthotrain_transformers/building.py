@@ -67,7 +67,7 @@ def _shallowest(config: Any, task: Task, head_size: int, seed: int) -> Any:
         try:
             if set(depth.layer_kinds(stack(layers), layers, lists)) == set(kinds):
                 return trained(layers)
-        except Exception:  # the next is deeper, and the last is the config's own depth
+        except Exception:  # try a deeper one, up to the config's own depth
             continue
     return trained(deep)
 

@@ -91,7 +91,7 @@ def shallower(fields: Fields, kinds: list[Hashable]) -> Iterator[Fields]:
         return
     firsts = sorted({kinds.index(kind) for kind in kinds} | {0})
     if len(firsts) == 1:
-        firsts = [0, 1]  # some faults, such as a scale by the layer's number, spare the first
+        firsts = [0, 1]  # some faults, such as a scale by the layer's number, miss layer 0
     yield keep_layers(fields, firsts, depth)
     # Where a period places the layers, either the period shrinks or a whole one is kept.
     periods = {k: 2 for k, v in fields.items() if PERIOD.fullmatch(k) and type(v) is int and v > 2}

@@ -1,4 +1,4 @@
-"""Small questions to Transformers and its models, which the other modules share."""
+"""Small helpers for looking at Transformers' models and configs."""
 
 import inspect
 import warnings

@@ -22,7 +22,7 @@ from torch import nn
 
 import orthotrain
 
-# What a version of Transformers needs beside it: each row holds up to its first version.
+# The packages that a version of Transformers needs. A row applies up to the version it names.
 COMPANIONS = [
     ((4, 40), "tokenizers==0.15.*", "huggingface-hub==0.36.*"),
     ((4, 45), "tokenizers==0.19.*", "huggingface-hub==0.36.*"),

@@ -18,7 +18,7 @@ def with_attention(model: Any, name: str) -> Any:
         if _attention(model) != {name} and hasattr(inner, "set_attn_implementation"):
             try:
                 inner.set_attn_implementation(name)
-            except ValueError as error:  # its later sentences ask for an issue to be filed
+            except ValueError as error:  # only the message's first sentence gives the reason
                 raise Declined(str(error).partition(". ")[0]) from error
         # A model that picks its attention's class when it is built only warns, and stays as it is.
         if _attention(model) != {name}:

@@ -167,7 +167,7 @@ def _with_unset_sizes(fields: Fields) -> Fields:
 
 
 def _without_derived(kind: Any, fields: Fields, small: Fields) -> Fields:
-    """Leaves out each size that the config's class works out from the others, so that it does."""
+    """Leave out each size that the config's class derives from the others, to derive it anew."""
 
     def worked_out(name: str, given: Fields) -> Any:
         others = {key: copy.deepcopy(value) for key, value in given.items() if key != name}

@@ -95,7 +95,7 @@ def test_a_check_that_runs_out_of_memory_is_neither_a_pass_nor_the_kernels_fault
 
 
 def test_a_large_models_calls_take_turns():
-    turns = auditing.Turns()
+    turns = auditing.CallRotation()
     call = auditing.Call(torch.empty(auditing.ELEMENTS_PER_OP // 2, device="meta"))
     audits = []
     for _ in range(4):

@@ -63,8 +63,8 @@ def orthotrain_implementations():
 
 
 def test_a_pass_is_remembered_until_a_shape_or_a_source_changes(tmp_path, monkeypatch):
-    def preflight(*settings, status=0):
-        for name in "cached_plugin", "cached_helper":
+    def preflight(*settings, status=0, reload=True):
+        for name in ("cached_plugin", "cached_helper") if reload else ():
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.invalidate_caches()
         default_registry.cache_clear()
@@ -83,7 +83,9 @@ def test_a_pass_is_remembered_until_a_shape_or_a_source_changes(tmp_path, monkey
             (tmp_path / "elsewhere" / helper.name).write_text("FACTOR = 1.5")
             patch.syspath_prepend(tmp_path / "elsewhere")
             assert preflight(status=1) == "ran"
+        assert preflight() == "cached"
         helper.write_text("FACTOR = 1.5")
+        assert preflight(reload=False) == "ran"  # the old code passes, as it would in a notebook
         assert [preflight(status=1), preflight(status=1)] == ["ran", "ran"]
         helper.write_text("FACTOR = 1")
         plugin.write_text(PLUGIN.format(factor=1.5))

@@ -4,7 +4,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from orthotrain.gates.reports.picture import GREEN, RED
 from orthotrain.gates.reports.wording import ratio_text
-from orthotrain.measures import apart
+from orthotrain.measures import distinct_digits
 from tests.gates.faulty import eps_ignored, right
 from tests.gates.support import conformance
 
@@ -37,4 +37,4 @@ def test_a_folder_shows_the_verdict_of_its_last_run_alone(tmp_path):
 
 def test_a_figure_never_reads_as_on_the_other_side_of_its_bound():
     assert [ratio_text(x) for x in (0.5, 0.9996, 1.0, 1.0051)] == ["0.5", "0.9996", "1", "1.01"]
-    assert apart(0.01004, 0.01) == ("0.01004", "0.01")
+    assert distinct_digits(0.01004, 0.01) == ("0.01004", "0.01")

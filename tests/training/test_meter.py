@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,6 +20,15 @@ def test_flops_are_those_that_pytorch_counts_less_the_masked_scores(tied):
         model(tokens, tokens).backward()
     masked = 6 * config.layers * config.width * 16
     assert flops_per_token(model, config) == counter.get_total_flops() / 16 - masked
+
+
+def test_flops_leave_out_the_scores_that_a_window_hides():
+    full = ModelConfig(layers=2, vocab_size=37, sequence_length=1024)
+    windowed = replace(full, window=[128, None])
+    model = build_model(full, bind(model=full))
+    hidden = int(torch.ones(1024, 1024).tril(-128).sum()) / 1024  # for a mean query
+    saved = flops_per_token(model, full) - flops_per_token(model, windowed)
+    assert saved == pytest.approx(12 * full.width * hidden, rel=0.002)
 
 
 @pytest.mark.parametrize(

@@ -30,18 +30,20 @@ from orthotrain.training.tap import Tap
 log = logging.getLogger(__name__)
 
 AUTO_INTERVAL = 500  # steps
-ELEMENTS_PER_OP = 1 << 24  # an audit takes no further call of an op once their arguments have these
+ELEMENTS_PER_OP = 1 << 24  # an audit takes an op's calls until their arguments are this large
 TRIED_CAPABILITIES = [(9, 0)]  # the GPUs that the built-in kernels have run on: H100 and H200
 
 
 class Auditor:
+    """Says when an audit is due, and performs it."""
+
     def __init__(
         self, run: Run, train_step: TrainStep, tap: Tap, world: World, registry: Registry
     ) -> None:
         self.run, self.train_step, self.tap = run, train_step, tap
         self.world, self.registry = world, registry
         self.first_step, self._passed_at = run.step + 1, 0
-        self._turns = Turns()
+        self._rotation = CallRotation()
         # The ops to audit at the first step, and those to audit every `interval` steps.
         setting = run.config.trainer.audit_every
         if isinstance(setting, int):
@@ -73,7 +75,9 @@ class Auditor:
 
     def _record(self, step: int, batch: Batch) -> list[Record]:
         audited = self.at_first if step == self.first_step else self.later
-        recorder = Recorder(self.registry, self.run.ops.device, partial(self._turns.takes, audited))
+        recorder = Recorder(
+            self.registry, self.run.ops.device, partial(self._rotation.takes, audited)
+        )
         try:
             with recorder.watching(self.run.model, self.tap):
                 update = any(self.registry.op(op).writes for op in audited)
@@ -83,7 +87,7 @@ class Auditor:
                 raise
             log.warning("The audit of step %d had no memory to rehearse the step.", step)
             recorder.events.clear()
-        self._turns.advance()
+        self._rotation.advance()
         records = recorder.records
         recorder.events.clear()
         return records
@@ -129,8 +133,8 @@ class Auditor:
         )
 
 
-class Turns:
-    """Picks the calls of an audit. It takes all of a small model's, and a large one's in turn."""
+class CallRotation:
+    """Picks the calls to audit: all of a small model's, and the next few of a large one's."""
 
     def __init__(self) -> None:
         self._first: dict[str, int] = {}  # the number of each op's first call to take

@@ -33,7 +33,7 @@ from orthotrain.training.backprop import micro_batch_sizes
 
 log = logging.getLogger(__name__)
 
-GPU_SECONDS = 3.0  # after which no further small case is begun
+GPU_SECONDS = 3.0  # on a GPU, no optional small case starts after this long
 # One pass at the run's own size can't show biased rounding, a stale cache or a reused buffer.
 UNSEEN_AT_FULL_SIZE = "signed", "updated", "followed"
 BYTE_VOCABULARY = 256  # for a config that no corpus has completed
@@ -93,7 +93,7 @@ def preflight(
 def _context(
     config: Config, ops: Ops, suspects: dict[str, str], registry: Registry, folder: Path | None
 ) -> DecoderContext:
-    """Compile and further processes would take too long, so it leaves them out."""
+    """The run's config as a gate's, without compile or further processes, which take too long."""
     trainer = dataclasses.replace(
         config.trainer,
         device=str(ops.device),
@@ -133,13 +133,15 @@ class SmallSuite(DecoderSuite):
         captured = [Orthogonality(x.settings | {GRAPHS: True}) for x in own if captures]
         self.checks, self.method = [*cases, *models, *captured], "the run's own"
         self.waiting: list[Check] = []
-        self._owed: list[Check] = []  # the first of those that are waiting, which always run
+        self._required: list[
+            Check
+        ] = []  # these head the waiting list, and run however long it takes
         self._deadline: float | None = None
         if context.device.type == "cuda" and own:
             by_op = ([x for x in cases if x.op == op] for op in suspects)
             in_turn = [x for row in itertools.zip_longest(*by_op) for x in row if x]
             first = {x.op: x.case for x in reversed(cases)}
-            self._owed = [
+            self._required = [
                 x
                 for x in cases
                 if dtype_of(x.settings) == dtype
@@ -147,14 +149,14 @@ class SmallSuite(DecoderSuite):
                 or (x.case == first[x.op] and x.variant in UNSEEN_AT_FULL_SIZE)
             ]
             self.checks = [*(captured or own)]
-            others = (x for x in (*in_turn, *models) if x not in (*self.checks, *self._owed))
-            self.waiting = [*self._owed, *others]
+            others = (x for x in (*in_turn, *models) if x not in (*self.checks, *self._required))
+            self.waiting = [*self._required, *others]
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         self._deadline = self._deadline or time.monotonic() + GPU_SECONDS
         if findings or not self.waiting:
             return []
-        has_time = self.waiting[0] in self._owed or time.monotonic() < self._deadline
+        has_time = self.waiting[0] in self._required or time.monotonic() < self._deadline
         return [self.waiting.pop(0)] if has_time else []
 
 
@@ -164,7 +166,7 @@ def _judges_masks(context: DecoderContext, check: Conformance) -> bool:
 
 
 def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[str, str]) -> None:
-    if full_size.status == "skipped":  # so the run's first step would be declined too
+    if full_size.status == "skipped":  # the run's first step would be declined too
         raise Declined(full_size.reason)
     if full_size.status == "failed":
         worst = full_size.worst
@@ -187,12 +189,12 @@ def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[s
 def _cached_pass(
     context: DecoderContext, ops: Ops, full_size: FullSize, captures: bool
 ) -> CachedPass | None:
-    """None for a plugin or a model that was made in memory, whose source doesn't define it."""
+    """None if a plugin or the model exists only in memory, so that no file says what it does."""
     if not context.portable:
         return None
     config = context.config
-    strangers = [one for one in ops.implementations.values() if not one.built_in]
-    plugins = {one.plugin for one in strangers}
+    third_parties = [one for one in ops.implementations.values() if not one.built_in]
+    plugins = {one.plugin for one in third_parties}
     modules = [x.module for x in entry_points(group="orthotrain") if x.name in plugins]
     modules += [path.replace(":", ".") for path in config.model.own_classes.values()]
     shapes = config.model, ops.documents, full_size.samples, config.trainer.batch_size

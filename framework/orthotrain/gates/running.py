@@ -17,9 +17,9 @@ from torch import nn
 from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.calling import same_call
 from orthotrain.gates.engine.commands import command_line
 from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.reproducing import rewrite_call
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.suite import Suite, refuse_only_skips, run_suite
 from orthotrain.gates.engine.workers import Progress
@@ -77,7 +77,7 @@ def gate_model(
     """
     arguments = {"model": model, "batch": batch, "loss": loss, "switches": switches}
     arguments |= {"seed": seed or None, "gate": gate, "registry": registry, **settings}
-    reproduce = same_call(sys._getframe(1), "gate_model", arguments)
+    reproduce = rewrite_call(sys._getframe(1), "gate_model", arguments)
     subject = model if isinstance(model, Subject) else Subject(model, batch)
     given = {"batch": batch, "loss": loss, "switches": switches}
     subject = dataclasses.replace(subject, **{k: x for k, x in given.items() if x is not None})
@@ -108,7 +108,7 @@ def gate_function(
 ) -> GateReport:
     """Hold a function's outputs and gradients to those of `reference`, run in float64.
 
-    `make(draw)` returns the `Call` to try. It is tried in each precision, memory layout and manner
+    `make(draw)` returns the `Call` to try. It is tried in each precision, memory layout and way
     of calling, and on extreme values. Further keywords are settings under `gate`.
     """
     arguments: Settings = {"function": function, "reference": reference, "make": make}
@@ -120,7 +120,7 @@ def gate_function(
         Config(seed=seed, trainer=TrainerConfig(device=str(device), precision=precision)),
         _with_settings(gate, settings),
         folder=_cleared(folder),
-        reproduce=same_call(sys._getframe(1), "gate_function", arguments),
+        reproduce=rewrite_call(sys._getframe(1), "gate_function", arguments),
     )
     return _run(suite)
 
@@ -134,7 +134,10 @@ def make_suite(
     subject: Subject | str | None = None,
     caller: FrameType | None = None,
 ) -> Suite:
-    """`caller` is the frame that has a name for `subject`, if that is no name itself."""
+    """The checks that a run comes to.
+
+    If `subject` is an object, `caller` is the frame whose name for it goes into `Reproduce:` lines.
+    """
     config, gate = config or Config(), gate or GateConfig()
     if subject is None:
         for name in (name for name in ("switches", "only") if getattr(gate, name) is not None):
@@ -153,7 +156,7 @@ def make_suite(
         subject = load_subject(subject, registry, config.seed, config.trainer.device)
     else:
         arguments = {"model": subject, "seed": config.seed or None, "level": gate.level}
-        reproduce = same_call(
+        reproduce = rewrite_call(
             caller or sys._getframe(1), "gate_model", arguments, from_source=False
         )
     return ModuleSuite(
@@ -211,7 +214,7 @@ def _cleared(folder: Path | str | None) -> Path | None:
 def _run_in_interpreter(
     config: Config, gate: GateConfig, folder: Path | None, progress: Progress
 ) -> GateReport:
-    """In a process of its own, since one that has used Triton's interpreter can't go back."""
+    """Run the gates in another process, since Triton's interpreter can't be turned off again."""
     needs_main = any(path.startswith("__main__") for path in config.model.own_classes.values())
     worker = Worker(
         "The gates' process",

@@ -45,7 +45,7 @@ class DropoutKey:
     def tensor(self, device: torch.device) -> Tensor:
         """(seed, step, first_sample) as they are now, in int64: what a kernel takes beside `site`.
 
-        Save this for backward, and the key's own tensors are free to move on.
+        Save this for backward, since the key's own tensors may have changed by then.
         """
         if self._snapshot is not None:
             return self._snapshot.to(device)

@@ -1,7 +1,7 @@
 """Makes a kernel spell out the mask that it draws, so that a reference can use the same one.
 
 A kernel's mask depends on the generators' state, on its key and on the layout of its tensors, but
-not on their values. So a second call on telling values gives the mask away.
+not on their values. So a second call on well-chosen values reveals the mask.
 """
 
 from collections.abc import Callable

@@ -40,7 +40,7 @@ class Case:
     _: KW_ONLY
     size: Size = "small"
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
-    # Also try it in every memory layout and manner of calling, as an op's first case always is.
+    # Also try it in every memory layout and way of calling, as an op's first case always is.
     varied: bool = False
 
 
@@ -53,9 +53,9 @@ class Property:
     _: KW_ONLY
     size: Size = "small"
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
-    # Whether it binds the implementation of this name on this type of device.
+    # Whether it applies to the implementation of this name on this type of device.
     binds: Callable[[str, str], bool] = lambda name, device: True
-    # Whether it asks for the contract's own masks, and so spares one with `own_masks=True`.
+    # Whether it needs the contract's masks. If so, one with `own_masks=True` skips it.
     contract_masks: bool = False
     # Whether it judges the randomness of masks. Nothing else vouches for that with
     # `own_masks=True`, so such an implementation gets it at every level, and in preflight.
@@ -103,7 +103,8 @@ class Op:
     cases: Callable[[], Iterable[Case]]
     # Takes the op's arguments, raises UsageError on bad ones, and may describe them as a Request.
     check: Callable[..., Request | None] = lambda *args, **kwargs: None
-    # Keywords that an implementation is given only when they are used, and declines by omitting.
+    # Keywords that are passed only when they are used. An implementation whose signature lacks
+    # one declines the calls that use it.
     later_arguments: tuple[str, ...] = ()
     # For an optimizer's update: the arguments that it overwrites, each a tensor or a list of them.
     # An implementation returns nothing, and those tensors count as its outputs, in this order.
@@ -115,10 +116,12 @@ class Op:
     # The implementation that the gates hold every other against.
     baseline: str = "composed"
     properties: Callable[[], Iterable[Property]] = lambda: ()
-    # The tolerance, where the defaults of docs/gates.md won't do. The yardstick is a version of the
-    # reference whose rounding is allowed for; floors are by tensor; limits are further bounds.
+    # The next three change the bounds that docs/gate-checks.md derives, where those don't suit.
+    # A version of the reference that rounds as a sound kernel may. Its error sets the bounds.
     yardstick: Callable[..., Any] | None = None
+    # The error that each tensor may have on top of that.
     floors: Callable[[Exact], Mapping[str, float]] | None = None
+    # Further measures that the results must satisfy.
     limits: Callable[[Exact, Mapping[str, Tensor]], Iterable[Measure]] = lambda exact, got: ()
     # For an op with dropout: the mask that an implementation draws for a call, or None if it needs
     # none. It is given a function that draws the same mask each time, and may change the values.

@@ -225,7 +225,7 @@ def cases() -> Iterator[Case]:
 
 def _statistics(drop: Function, draw: Inputs) -> Iterator[Measure]:
     ones = torch.ones(8, 8, 128, 128, device=draw.device, dtype=draw.dtype)
-    for p in 0.1, 0.37:  # no multiples of 1/256, so that an 8-bit threshold shows
+    for p in 0.1, 0.37:  # neither is a multiple of 1/256, so that an 8-bit threshold shows
         out = drop(ones, p=p, key=draw.key())
         yield keep_rate(out != 0, p)
         noise = Z_LIMIT * (p / (1 - p) / ones.numel()) ** 0.5 + torch.finfo(draw.dtype).eps
@@ -242,7 +242,7 @@ def _statistics(drop: Function, draw: Inputs) -> Iterator[Measure]:
 def _gradcheck(drop: Function, draw: Inputs) -> Iterator[Measure]:
     """With a fixed key dropout is linear, so large steps serve and fp32 is enough."""
     fixed, x = partial(drop, p=0.3, key=draw.key()), draw.activation(2, 9)
-    with warnings.catch_warnings(action="ignore"):  # it would rather have float64
+    with warnings.catch_warnings(action="ignore"):  # gradcheck warns about fp32
         passes = torch.autograd.gradcheck(
             fixed, x, eps=0.5, atol=1e-5, rtol=0, raise_exception=False, check_undefined_grad=False
         )

@@ -16,7 +16,7 @@ from orthotrain.ops.inputs import Call, Inputs
 
 Function = Callable[..., Any]
 
-Z_LIMIT = 5  # standard deviations, which chance passes once in 1.7 million tests
+Z_LIMIT = 5  # standard deviations, which chance exceeds once in 1.7 million tests
 
 AWKWARD_KEYS = {
     "smallest-key": DropoutKey(0),
@@ -50,8 +50,8 @@ def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -
 def reuse(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Measure:
     """Whether any two places share their random bits, be they neighbours or not.
 
-    Tiles do if each counts from 0, and step 2 at site 1 shares with step 1 at site 2 if a seed is
-    their sum. By chance, two runs of 64 fair decisions are never alike.
+    That happens if each tile counts from 0, or if the seed is step + site. It never happens by
+    chance, since it compares runs of 64 fair decisions.
     """
     mask = read(0.5, key)
     others = (

@@ -51,7 +51,7 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         compute_dtype=torch.float32,
         output_dtype=exact.dtype,
     )
-    want = exact.tensors["output"]  # the bound is both atol and rtol, since |x / rms| can pass 1
+    want = exact.tensors["output"]  # the bound is both atol and rtol, since |x / rms| can exceed 1
     yield Measure("output, analytic", largest((got["output"] - want) / (1 + want.abs())), bound)
 
 

@@ -68,10 +68,10 @@ class Ops:
 def checked(
     op: Op, implementation: Implementation, given: Mapping[str, Any], *, own_masks: bool = False
 ) -> Function:
-    """The implementation's function, behind everything that the contract promises it.
+    """The implementation's function, wrapped so that it gets what the op's contract promises it.
 
-    Its arguments are valid, it hasn't declined them, autocast is off, a key holds still until
-    backward, and a later argument arrives only if it is used.
+    When it is called, its arguments are valid and it hasn't declined them. Autocast is off. A
+    dropout key is a copy that won't change before backward. An unused later argument is left out.
     """
     function = implementation.load()
     parameters = inspect.signature(op.reference).parameters
@@ -99,8 +99,8 @@ def checked(
             if (later := frozenset(kwargs.keys() & unused.keys())) or own_masks:
                 request = dataclasses.replace(request, arguments=later, own_masks=own_masks)
             refuse(reasons(request))
-        args = tuple(_held(value, first) for value in args)
-        kwargs = {name: _held(value, first) for name, value in kwargs.items()}
+        args = tuple(_with_key_copied(value, first) for value in args)
+        kwargs = {name: _with_key_copied(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.
         if torch.is_autocast_enabled(first.device.type) and not (args and callable(args[0])):
             with torch.autocast(first.device.type, enabled=False):
@@ -118,5 +118,5 @@ def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | N
     return None
 
 
-def _held(value: Any, beside: Tensor) -> Any:
+def _with_key_copied(value: Any, beside: Tensor) -> Any:
     return value.snapshot(beside.device) if isinstance(value, DropoutKey) else value

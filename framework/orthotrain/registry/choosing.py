@@ -159,7 +159,7 @@ def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool
 def _refuse_unless_serves(
     registry: Registry, named: Implementation, request: Request, settings: Mapping[str, str]
 ) -> None:
-    """`settings` has the setting behind each of the request's later arguments."""
+    """Raise `Declined` with advice. `settings` names what asks for each later argument."""
     reasons = named.reasons(request)
     if not reasons:
         return

@@ -68,7 +68,10 @@ def load_plugins(extra: Mapping[str, object]) -> list[Plugin]:
 
 
 def _load(name: str, package: str, load: Callable[[], object]) -> Plugin:
-    """A plugin may use the registry as it loads, to wrap a built-in. That one goes without it."""
+    """Load one plugin.
+
+    It may ask for the registry as it loads, to wrap a built-in. It is `pending` in that registry.
+    """
     pending = Plugin(name, package, error="it is still loading", pending=True)
     if (name, package) in _loading:
         return pending

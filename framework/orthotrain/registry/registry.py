@@ -53,7 +53,7 @@ class Registry:
     def _admit_implementations(self, plugin: Plugin) -> None:
         refused = [op.name for op in plugin.ops if self.ops.get(op.name) is not op]
         for one in plugin.implementations:
-            if one.op in refused:  # written for another contract than the one that holds
+            if one.op in refused:  # it was written for the plugin's own op, which was refused
                 continue
             if one.op not in self.ops:
                 self.problems.append(

@@ -39,7 +39,7 @@ class Listener:
         """With the text that is generated at the end."""
 
     def on_end(self, run: Run) -> None:
-        """However the run ends, which `run.result.status` tells."""
+        """When the run ends, in any way. `run.result.status` says which."""
 
 
 class Listeners:
@@ -53,7 +53,8 @@ class Listeners:
     ) -> None:
         self.run = run
         self._listeners: list[tuple[Listener, str | None]] = [(one, None) for one in own]
-        self._owed: dict[int, dict[str, float]] = {}  # by each listener's id, for its next on_step
+        # The logged scalars that wait for a listener's next on_step, by the listener's id.
+        self._pending: dict[int, dict[str, float]] = {}
         for plugin in plugins:
             try:
                 offered = plugin.collect("orthotrain_listeners", Listener, run=run)
@@ -79,10 +80,10 @@ class Listeners:
                 self._listeners.remove((listener, plugin))
 
     def _tell(self, listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
-        owed, method = self._owed.setdefault(id(listener), {}), getattr(listener, event, None)
+        pending, method = self._pending.setdefault(id(listener), {}), getattr(listener, event, None)
         if event == "on_log" and getattr(method, "__func__", method) in (None, Listener.on_log):
-            owed.update([arguments])
-        elif event == "on_step" and owed:
-            listener.on_step(self.run, {**self._owed.pop(id(listener)), **arguments[0]})
+            pending.update([arguments])
+        elif event == "on_step" and pending:
+            listener.on_step(self.run, {**self._pending.pop(id(listener)), **arguments[0]})
         else:
             getattr(listener, event)(self.run, *arguments)

@@ -114,9 +114,8 @@ class Loop:
             self._write_result()
         except BaseException as error:
             result.status = failure_status(error)
-            with suppress(
-                OSError, FolderLost
-            ):  # a full disk must not hide the error that it caused
+            # A full disk must not hide the error that it caused.
+            with suppress(OSError, FolderLost):
                 self._write_result()
             raise
         finally:
@@ -128,7 +127,7 @@ class Loop:
         run, trainer = self.run, self.run.config.trainer
         reset_peak_memory(run.ops.device)
         seed_step(run.config.seed, run.step, self.world.rank, run.ops.device)
-        if run.step == 0 and run.config.init_from:  # what the training has to improve on
+        if run.step == 0 and run.config.init_from:  # this is the loss that training has to beat
             self._validate()
         self.meter.restart(run.step)
         for step in range(run.step + 1, trainer.steps + 1):
@@ -151,7 +150,7 @@ class Loop:
             self._check_folder()
             if "train/grad_norm" not in metrics:
                 self._refuse_lasting_overflow(batch, last=last)
-            self.train_step.expect_changed_weights()  # the listeners may do that
+            self.train_step.expect_changed_weights()  # a listener may change them
             if should_log:
                 self.listeners.notify("on_step", metrics)
             if warmed_up:

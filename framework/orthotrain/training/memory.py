@@ -22,7 +22,8 @@ from orthotrain.training.rehearsing import leaving_no_trace
 if sys.platform != "win32":
     import resource
 
-MOMENTS = {"adamw": 2, "muon": 1}  # the least that each keeps of a parameter; another may keep none
+# The fewest state tensors that an optimizer keeps for each parameter. Any other may keep none.
+MOMENTS = {"adamw": 2, "muon": 1}
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
 PROBE_LENGTH = 512  # tokens; what a longer sample keeps is extrapolated
 
@@ -40,7 +41,7 @@ def capacity(device: torch.device) -> int:
     """The bytes that one process can have at most."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    if sys.platform == "win32":  # which doesn't say, so nothing is refused for its size
+    if sys.platform == "win32":  # it has no sysconf, so nothing is refused for its size
         return sys.maxsize
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1

@@ -50,12 +50,17 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
-    """FLOPs of forward's and backward's matrix products, without recompute or masked scores."""
+    """FLOPs of forward's and backward's matrix products.
+
+    It leaves out recompute, and the scores that the causal mask or a window hides.
+    """
     weights = sum(p.numel() for p in model.parameters() if p.ndim >= 2)
     if not config.tie_embeddings:
         weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
-    scores = config.layers * config.heads * config.head_size * config.sequence_length
-    return 6.0 * (weights + scores)
+    length = config.sequence_length
+    windows = [min(window or length, length) for window in config.windows]
+    keys = sum(window - window**2 / (2 * length) for window in windows)  # that a mean query sees
+    return 6.0 * (weights + 2 * keys * config.heads * config.head_size)
 
 
 class Meter:

@@ -1,4 +1,4 @@
-"""Runs a model for a look at it, and leaves no trace for the run to find."""
+"""Lets a check run the real model without changing anything that training will see."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -11,7 +11,7 @@ TapListener = Callable[[str, Function, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Tap:
-    """Give `wrap` to `bind`. It then also reaches a model that keeps an op in an attribute."""
+    """Pass its `wrap` to `bind`, and `listening` then sees every call of those ops."""
 
     def __init__(self) -> None:
         self._listener: TapListener | None = None

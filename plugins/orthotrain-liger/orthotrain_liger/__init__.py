@@ -57,7 +57,7 @@ def orthotrain_implementations() -> list[Implementation]:
 def orthotrain_switches(model: torch.nn.Module, batch: object) -> list[Switch]:
     if patching.pretrained(model) is None:
         return []
-    # Where it is sure to decline, that needn't take a process of its own.
+    # A patch that is sure to decline needs no process of its own.
     return [Switch("liger", model=patching.patch, isolated=not patching.why_not(model))]
 
 

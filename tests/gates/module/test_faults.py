@@ -112,11 +112,11 @@ def test_an_output_that_the_loss_ignores_is_compared_too(kind):
     assert report.findings[0].example.worst.what == "output.extra"
 
 
-def test_sharper_weights_show_what_zeros_hide():
+def test_noisy_weights_show_what_zeros_hide():
     subject = seeded(models.tied)
     nn.init.zeros_(subject.model.blocks[1].mlp[2].weight)  # as LoRA starts
     (finding,) = gate_model(subject, switches=[planted.fused(1.01)]).findings
-    assert "sharper weights" in finding.example.detail
+    assert "noisy weights" in finding.example.detail
 
 
 def test_autocast_gets_no_allowance_for_rounding_a_constant():

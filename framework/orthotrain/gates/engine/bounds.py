@@ -21,6 +21,8 @@ FACTOR = 3  # a tensor may be this many times as far off as its yardstick is
 
 @dataclass(frozen=True)
 class Target:
+    """What a pass should give, and how far off each tensor may be."""
+
     truth: Observation
     bounds: dict[str, float]  # on the RMS error of each tensor
 
@@ -33,7 +35,7 @@ class Target:
         return measure if measure.holds else dataclasses.replace(measure, size=size_of(want))
 
     def whole_gradient(self, measures: Iterable[Measure]) -> Measure:
-        """The measures of the gradients as one, which says how much a failure matters."""
+        """All the gradients' measures pooled into one, to show how much a failure matters."""
         parts = [one for one in measures if is_gradient(one.what)]
         counts = [self.truth[one.what].numel() for one in parts]
 
@@ -57,7 +59,7 @@ def derive_target(
     neighbours: float,
     sizes: Mapping[str, float] | None = None,  # `sizes_of(truth)`, if the caller has them already
 ) -> Target:
-    """`yardstick` has each tensor's RMS error in a pass that is known to be sound.
+    """Bounds from `yardstick`, which is each tensor's RMS error in a pass known to be sound.
 
     That can vanish by chance, so each bound also has a floor: `roundings` times the tensor's own
     size. A gradient that cancels to nothing still carries the rounding of what it was made from,
@@ -74,10 +76,13 @@ def derive_target(
     return Target(truth, bounds)
 
 
-def sharpen(model: nn.Module, seed: int) -> None:
-    """Add noise to the weights. Fresh ones attend evenly, scale by 1 or are 0, and hide faults."""
+def add_noise(model: nn.Module, seed: int) -> None:
+    """Add noise to the weights.
+
+    Fresh weights hide faults, since they attend evenly, scale by exactly 1, or are 0.
+    """
     generator = torch.Generator().manual_seed(seed)
-    # A frozen table may be one of rotations, whose structure the model relies on.
+    # A frozen embedding is left alone, since it may be a table of rotations.
     tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
     learned = (x for x in model.parameters() if x.requires_grad or x not in tables)
     for weight in (x.detach() for x in learned if x.is_floating_point()):

@@ -33,7 +33,7 @@ class Note(str):
 
 @dataclass(frozen=True)
 class Check(ABC):
-    """Plain data, so that it can be sent to a worker."""
+    """One thing to verify. It holds only plain data, so that it can be sent to a worker."""
 
     layer: ClassVar[str]
     settings: Settings
@@ -48,7 +48,7 @@ class Check(ABC):
 
     @property
     def label(self) -> str:
-        """What `gate.case` calls it."""
+        """The name by which `gate.case` selects it."""
         return ""
 
     @property
@@ -63,7 +63,7 @@ class Check(ABC):
 
     @property
     def implied(self) -> Settings:
-        """Settings that it turns on by itself."""
+        """The settings that the check turns on by itself, besides its `settings`."""
         return {}
 
     @property
@@ -155,7 +155,7 @@ def perform(check: Check, context: Context) -> Result:
 
 @contextmanager
 def _watching_defaults() -> Iterator[None]:
-    """Fails a check that changes how PyTorch computes, as a run would feel that everywhere."""
+    """Fail a check that changes PyTorch's global defaults, which would alter a whole run."""
     dtype = torch.get_default_dtype()
     try:
         yield

@@ -35,7 +35,10 @@ class Axes:
         return allowed if len(allowed) <= limit else None
 
     def cover(self, strength: int, given: Iterable[Settings] = ()) -> list[Settings]:
-        """Few combinations in which, with those `given`, any `strength` settings meet."""
+        """A short list of combinations in which every `strength` settings occur together.
+
+        What the `given` combinations already cover is not covered again.
+        """
         rows = covering_array(
             [len(axis) for axis in self.values.values()],
             strength,

@@ -1,4 +1,4 @@
-"""Covering arrays: few rows, in which every few columns still meet in every way."""
+"""Covering arrays: a short table in which any few columns take every combination of values."""
 
 import itertools
 import random
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 Row = tuple[int, ...]  # the index of a value on each axis, where 0 is the plainest
 Cell = tuple[int, int]  # an axis and a value
 
-TRIES = 6  # for each row, of which the one that covers the most is kept
+TRIES = 6  # candidates for each row; the one that covers the most is kept
 
 
 def covering_array(
@@ -20,8 +20,8 @@ def covering_array(
 ) -> list[Row]:
     """Allowed rows that, with those `given`, hold every choice of values on `strength` axes.
 
-    A choice is given up if no row is allowed that has it, any values on the axes `pivots`, and 0
-    on the rest. The result is always the same.
+    The search for a choice's row starts with 0 on the other axes, except for the `pivots`, where it
+    tries every value. If no such row is allowed, the choice is given up. The result is repeatable.
     """
     axes = [axis for axis, size in enumerate(sizes) if size > 1] or [0]
     groups = list(itertools.combinations(axes, min(strength, len(axes))))

@@ -39,6 +39,8 @@ class Departure(Measure):
 
 @dataclass
 class Finding:
+    """One culprit, with the failures that it explains."""
+
     culprit: Settings
     example: Result  # a failure that has no more than the culprit's settings
     command: str  # reproduces the example
@@ -80,7 +82,7 @@ class Finding:
 def shrink(
     failure: Result, perform: Perform, simpler: Callable[[Settings], Iterable[Settings]]
 ) -> Result:
-    """Go on to one of the `simpler` settings for as long as the check still fails with it."""
+    """Keep dropping settings, as `simpler` proposes, for as long as the check still fails."""
     for settings in simpler(failure.check.settings):
         result = perform(dataclasses.replace(failure.check, settings=settings))
         if result.status == "failed":

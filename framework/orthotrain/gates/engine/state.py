@@ -1,4 +1,4 @@
-"""The state of the whole process, which a check needs to be plain and must leave as it was."""
+"""PyTorch's global flags and the random generators, which a check resets and then restores."""
 
 import pickle
 import random
@@ -52,13 +52,19 @@ def plain_state(device: torch.device) -> Iterator[None]:
         torch.enable_grad(),
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
-        # Not by a context, inside which a check's own autocast would never drop its cast weights.
+        # This can't be `with torch.autocast(enabled=False)`. Inside any autocast context, a
+        # check's own autocast would keep its cached casts of the weights.
         torch.set_autocast_enabled(device.type, False)
         torch.set_float32_matmul_precision("highest")
         _CUDNN.allow_tf32 = False
         yield
         if device.type == "cuda":
             torch.cuda.synchronize()  # so that the device's own errors are raised here
+
+
+def in_backward() -> bool:
+    """Whether autograd is running, as it is when a checkpoint recomputes."""
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def products_are_coarse() -> bool:
@@ -86,7 +92,7 @@ def python_generator_states() -> bytes:
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
-    """Those of Python, NumPy, the CPU and the device."""
+    """Seed the generators of Python, NumPy, the CPU and the device."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     for generator in torch.default_generator, generator_of(device):

@@ -31,7 +31,7 @@ class Suite(ABC):
     method = ""  # how the combinations were picked, in words
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
-        """More checks, in the light of those so far. It is asked until it gives none."""
+        """More checks, chosen from the results so far. The engine asks until there are none."""
         return []
 
     @abstractmethod

@@ -22,13 +22,13 @@ Progress = Callable[[Result, int], None]  # given each result, and the number of
 
 MOST_WORKERS = 16
 GPU_BYTES_EACH = 2 << 30  # a CUDA context, and the tensors of a medium case
-CHECKS_EACH = 8  # fewer wouldn't repay a worker's start
-LONG_RUN = 500  # checks, from which even two workers on a CPU repay their start
+CHECKS_EACH = 8  # a worker with fewer checks would cost more to start than it saves
+LONG_RUN = 500  # with this many checks, even two workers on a CPU save time
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 
 def workers_for(checks: int, device: torch.device) -> int:
-    """As many workers as repay their start on this machine, which may be none."""
+    """How many workers save more time than they take to start here. That may be none."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     count = min(cores, MOST_WORKERS, checks // CHECKS_EACH)
     if device.type == "cuda":
@@ -142,12 +142,12 @@ class _Slot:
 
 
 def _set_up_worker(context: Context) -> Context:
-    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # it mends what it warns of
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS")  # PyTorch handles this itself
     return context
 
 
 def _perform_there(check: Check, context: Context) -> tuple[Result, bool]:
-    """The result, and whether the worker can go on. A bad access spoils a CUDA context for good."""
+    """The result, and whether the worker can go on, which it can't after a bad access on a GPU."""
     result = perform(check, context)
     if context.device.type == "cuda":
         try:

@@ -24,7 +24,7 @@ _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def discard_reports(folder: Path) -> None:
-    """An earlier run's verdict must not stand for one that is refused, or that crashes."""
+    """Delete an earlier gate's reports, which would mislead if this one is refused or crashes."""
     for pattern in (
         "gates.json",
         "junit.xml",

@@ -60,7 +60,7 @@ def _entries(report: GateReport) -> Iterator[tuple[str, Any]]:
 
 
 def _banner(pen: ImageDraw.ImageDraw, report: GateReport, width: int) -> int:
-    """Returns its height, which grows with the width so that it survives being scaled down."""
+    """Draw the verdict's banner and return its height, which grows with the picture's width."""
     size = round(21 * width / CARD[0])
     pen.rectangle((0, 0, width, 2 * size), RED if report.failed else GREEN)
     pen.text((MARGIN, size), verdict(report), "white", ImageFont.load_default(size), anchor="lm")

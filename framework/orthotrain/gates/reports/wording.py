@@ -4,7 +4,7 @@ import math
 
 from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.engine.report import GateReport
-from orthotrain.measures import Measure, apart
+from orthotrain.measures import Measure, distinct_digits
 
 
 def verdict(report: GateReport) -> str:
@@ -30,9 +30,9 @@ def worst_ratio(result: Result) -> float:
 
 def ratio_text(ratio: float) -> str:
     """With enough digits that it never reads as lying on the other side of 1."""
-    return f"{ratio:,.0f}" if 10 <= ratio < 1e6 else apart(ratio, 1.0)[0]
+    return f"{ratio:,.0f}" if 10 <= ratio < 1e6 else distinct_digits(ratio, 1.0)[0]
 
 
 def error_and_bound(measure: Measure) -> tuple[str, str]:
-    error, bound = apart(measure.error, measure.bound)
+    error, bound = distinct_digits(measure.error, measure.bound)
     return error, ">" * measure.at_least + bound

@@ -11,7 +11,7 @@ from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Experiment
+from orthotrain.gates.subjects.decoder.passes import Scenario
 from orthotrain.gates.subjects.decoder.randomness import own_mask_ops, refuse_unreadable
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
@@ -30,7 +30,7 @@ from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops, dtype_o
 from orthotrain.registry import Ops, bind
 from orthotrain.registry.bound import Function
 
-LARGEST_MICRO_BATCH = 3  # a larger one is tried at this size, since a batch must hold more
+LARGEST_MICRO_BATCH = 3  # a larger one is tried at this size, which keeps the batch small
 
 
 class TrainerSwitches:
@@ -57,7 +57,7 @@ class TrainerSwitches:
             axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
             if op.name in called:
                 yield f"ops.{op.name}", axis or [{}]
-            elif any(axis) and not op.writes:  # which is the optimizer's to call
+            elif any(axis) and not op.writes:  # an update op is called by the optimizer
                 self.omitted[f"ops.{op.name}"] = "the model never calls this op"
 
     def _dropout_axis(self) -> Axis:
@@ -106,7 +106,9 @@ class TrainerSwitches:
             if setting is True and why_not:
                 raise Declined(f"{describe(values[0])} can't be gated here: {why_not}.")
             if key in SLOW and context.level != "full":
-                why_not = why_not or "it is slow, so it takes gate.level=full or naming"
+                why_not = (
+                    why_not or "it is slow, so it runs only at gate.level=full or when it is named"
+                )
             axes[key] = values if setting is True else [{}]
             if setting == "auto" and context.gate.vary:
                 if why_not:
@@ -192,11 +194,11 @@ def _watch_calls(context: DecoderContext) -> set[str]:
 
         return noted
 
-    experiment = Experiment(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
+    scenario = Scenario(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
     ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
     try:
         with keeping_generators(context.device):
-            summed_loss(experiment.forward(experiment.build(ops), ops.device, 1))
+            summed_loss(scenario.forward(scenario.build(ops), ops.device, 1))
     except UsageError:
         raise
     except Exception:  # the checks will report it

@@ -19,7 +19,7 @@ def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:
     if context.level == "brief" and context.gate.vary:
         found, method = fast.cover(1), "each setting at least once"
     elif any(values[key][0] for key in SLOW):
-        # The named switch is in every row, so each pair of the others makes three with it.
+        # The named switch is in every row, so covering pairs of the others covers its triples.
         found, method = fast.cover(2), "every pair, with the named slow switch"
     elif (product := fast.product(context.gate.max_combinations)) is not None:
         found, method = product, "the whole product"
@@ -60,7 +60,7 @@ def each_implementation(switches: TrainerSwitches, unvaried: str = "") -> list[S
 
 
 def about_one_kernel(switches: TrainerSwitches) -> bool:
-    """Whether a named implementation is in every row, so that any pair makes three with it."""
+    """Whether a named implementation is in every row, so that pairs suffice to cover triples."""
     named = (switches.ops.get(f"ops.{op}", [{}]) for op in switches.context.named)
     return switches.context.level != "full" and any(axis[0] for axis in named)
 

@@ -14,7 +14,7 @@ from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.packing import documents_alone
-from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.passes import Scenario, observe
 from orthotrain.gates.subjects.decoder.randomness import Randomness, draws_for_itself
 from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, ModelCheck
 from orthotrain.gates.subjects.decoder.sites import repeated_sites
@@ -29,10 +29,7 @@ GRADIENT_FLOOR = 1e-3  # of an elementwise relative error's denominator
 
 
 class Passes:
-    """Runs the passes that an invariant compares.
-
-    They share implementations, but for the one it varies.
-    """
+    """Runs the passes that an invariant compares, which differ in one implementation at most."""
 
     def __init__(self, context: DecoderContext, settings: Settings, p: float) -> None:
         self.context, self.settings, self.p = context, settings, p
@@ -41,7 +38,7 @@ class Passes:
         # The z-loss is left out, since it is meant to set training apart from evaluation.
         model, packed = dataclasses.replace(model, z_loss=0.0), DOCUMENTS in settings
         seed = context.config.seed
-        self.experiment = Experiment(model, BATCH_SIZE, seed, sharpened=False, documents=packed)
+        self.scenario = Scenario(model, BATCH_SIZE, seed, noisy_weights=False, documents=packed)
         self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
         # Larger logits carry larger absolute errors to the few that happen to lie near 0.
         self.logit_floor = 1e-4 if model.width <= 32 and not context.own_model else 1e-2
@@ -49,14 +46,14 @@ class Passes:
     def run(self, p: float, *, training: bool = True, baseline: str = "") -> Observation:
         """One step, with the op `baseline` put back to its baseline."""
         settings = without(self.settings, f"ops.{baseline}")
-        experiment = dataclasses.replace(self.experiment.with_dropout(p), training=training)
+        scenario = dataclasses.replace(self.scenario.with_dropout(p), training=training)
 
         def look() -> Observation:
             ops = self.context.ops(settings)
-            scale = loss_scale(self.context, self.experiment, self.dtype)
-            return observe(experiment, experiment.build(ops), ops, [1], loss_scale=scale)[0]
+            scale = loss_scale(self.context, self.scenario, self.dtype)
+            return observe(scenario, scenario.build(ops), ops, [1], loss_scale=scale)[0]
 
-        return self.context.cache.get((repr(settings), repr(experiment)), look)
+        return self.context.cache.get((repr(settings), repr(scenario)), look)
 
     def identical(self, a: Observation, b: Observation, p: float) -> Iterator[Measure]:
         """Bit for bit, unless an implementation has declared that it sums in any order."""
@@ -65,13 +62,13 @@ class Passes:
         elif p and self.randomness.present:
             yield from self.under_its_own_masks()
         else:
-            experiment = dataclasses.replace(self.experiment.with_dropout(p), training=p > 0)
-            derived = target(self.context, experiment, self.dtype, 1)
+            scenario = dataclasses.replace(self.scenario.with_dropout(p), training=p > 0)
+            derived = target(self.context, scenario, self.dtype, 1)
             yield from (*derived.compare(a), *derived.compare(b))
 
     @functools.cached_property
     def randomness(self) -> Randomness:
-        return Randomness(self.context, self.experiment, self.settings | {DROPOUT: self.p})
+        return Randomness(self.context, self.scenario, self.settings | {DROPOUT: self.p})
 
     def under_its_own_masks(self) -> Iterator[Measure]:
         """Where two passes draw different masks, a pass can only be held to the reference."""
@@ -79,11 +76,10 @@ class Passes:
         return derived.compare(seen)
 
     def require_dropout(self) -> None:
-        """A model of the user's own needn't have any."""
+        """Skip the check for a model of the user's own that has no dropout."""
         if self.context.own_model:
             with_it, without_it = (
-                truth(self.context, self.experiment.with_dropout(p), 1)["logits"]
-                for p in (self.p, 0)
+                truth(self.context, self.scenario.with_dropout(p), 1)["logits"] for p in (self.p, 0)
             )
             if torch.equal(with_it, without_it):
                 raise Declined("the model makes no use of model.dropout")
@@ -98,7 +94,7 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
 
 
 def _zero_is_no_dropout(passes: Passes) -> Iterator[Measure]:
-    if draws_for_itself(passes.context, passes.experiment):
+    if draws_for_itself(passes.context, passes.scenario):
         raise Declined("the model draws random numbers of its own even at model.dropout=0")
     training, evaluating = passes.run(0), passes.run(0, training=False)
     if training.keys() != evaluating.keys():  # it has an auxiliary loss only while it trains
@@ -124,18 +120,16 @@ def _training_drops(passes: Passes) -> Iterator[Measure]:
 
 def _masks_follow_the_step(passes: Passes) -> Iterator[Measure]:
     passes.require_dropout()
-    ops, experiment = passes.context.ops(passes.settings), passes.experiment
-    model, tokens = experiment.build(ops), experiment.batch(1).tokens.to(ops.device)
+    ops, scenario = passes.context.ops(passes.settings), passes.scenario
+    model, tokens = scenario.build(ops), scenario.batch(1).tokens.to(ops.device)
     first = passes.run(passes.p)
-    experiment.seed_step(2, ops.device)
+    scenario.seed_step(2, ops.device)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
-        later = as_output(
-            model(tokens, key=experiment.key(torch.tensor(2, device=ops.device)))
-        ).value
+        later = as_output(model(tokens, key=scenario.key(torch.tensor(2, device=ops.device)))).value
     change = largest(later.cpu() - first["logits"])
     yield Measure("change of the logits at the next step", change, VISIBLE_CHANGE, at_least=True)
-    scale = loss_scale(passes.context, experiment, passes.dtype)
-    (again,) = observe(experiment, model, ops, [1], loss_scale=scale)
+    scale = loss_scale(passes.context, scenario, passes.dtype)
+    (again,) = observe(scenario, model, ops, [1], loss_scale=scale)
     yield from passes.identical(first, again, passes.p)
 
 
@@ -157,7 +151,7 @@ def _attention_equals_composed(passes: Passes) -> Iterator[Measure]:
 
 def _sites_are_distinct(passes: Passes) -> Iterator[Measure]:
     passes.require_dropout()
-    if repeated := repeated_sites(passes.context, passes.experiment):
+    if repeated := repeated_sites(passes.context, passes.scenario):
         site, uses = next(iter(repeated.items()))
         raise Mismatch(
             f"dropout site {site} is used {uses} times in one pass, so those places share a mask. "
@@ -167,9 +161,9 @@ def _sites_are_distinct(passes: Passes) -> Iterator[Measure]:
 
 
 def _packed_equals_alone(passes: Passes) -> Iterator[Measure]:
-    experiment = dataclasses.replace(passes.experiment, training=False)
-    alone = documents_alone(passes.context, experiment)
-    bounds = target(passes.context, experiment, passes.dtype, 1).bounds
+    scenario = dataclasses.replace(passes.scenario, training=False)
+    alone = documents_alone(passes.context, scenario)
+    bounds = target(passes.context, scenario, passes.dtype, 1).bounds
     return Target(alone, bounds).compare(passes.run(0, training=False))
 
 
@@ -177,7 +171,7 @@ def _packed_equals_alone(passes: Passes) -> Iterator[Measure]:
 class Rule:
     measure: Callable[[Passes], Iterator[Measure]]
     p: float
-    varies: str | None = None  # the op whose implementations it holds against their baseline
+    varies: str | None = None  # the op whose implementations it compares with the baseline
     fp32_only: bool = False
     model_only: bool = False  # no implementation bears on it, so it runs once
     packed: bool = False  # it is about document masks

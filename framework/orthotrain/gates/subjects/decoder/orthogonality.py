@@ -13,7 +13,7 @@ from orthotrain.gates.engine.saving import save_tensors
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.passes import Scenario, observe
 from orthotrain.gates.subjects.decoder.randomness import Randomness
 from orthotrain.gates.subjects.decoder.settings import (
     DOCUMENTS,
@@ -28,14 +28,12 @@ from orthotrain.gates.subjects.decoder.targets import STEPS, loss_scale, target
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of
 from orthotrain.measures import Measure
 
-__all__ = ["STEPS", "Orthogonality", "experiment_for", "loss_scale"]
 
-
-def experiment_for(context: DecoderContext, settings: Settings) -> Experiment:
-    """Each process has one sample more than a micro-batch."""
+def scenario_for(context: DecoderContext, settings: Settings) -> Scenario:
+    """Each process gets one sample more than a micro-batch, so that the split is uneven."""
     batch_size = settings.get(PROCESSES, 1) * (settings.get(MICRO_BATCH, 1) + 1)
     model = context.models.serving(settings)
-    return Experiment(model, batch_size, context.config.seed, documents=DOCUMENTS in settings)
+    return Scenario(model, batch_size, context.config.seed, documents=DOCUMENTS in settings)
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,14 @@ class Orthogonality(ModelCheck):
         return "/".join(map(str, (self.layer, *maths)))
 
     def measure(self, context: DecoderContext) -> list[Measure | Note]:
-        experiment, dtype = experiment_for(context, self.settings), dtype_of(self.settings)
+        scenario, dtype = scenario_for(context, self.settings), dtype_of(self.settings)
         steps = STEPS if GRAPHS in self.settings else STEPS[:2]
-        randomness = Randomness(context, experiment, self.settings)
+        randomness = Randomness(context, scenario, self.settings)
         if randomness.present:
             seen, targets = zip(*randomness.observe(steps), strict=True)
         else:
-            targets = tuple(target(context, experiment, dtype, step) for step in steps)
-            seen = tuple(self._run(context, experiment, steps))
+            targets = tuple(target(context, scenario, dtype, step) for step in steps)
+            seen = tuple(self._run(context, scenario, steps))
         by_step = [list(one.compare(got)) for one, got in zip(targets, seen, strict=True)]
         for one, got, measures in zip(targets, seen, by_step, strict=True):
             if not all(measure.holds for measure in measures):
@@ -68,21 +66,21 @@ class Orthogonality(ModelCheck):
         return [*worst, *randomness.notes()]
 
     def _run(
-        self, context: DecoderContext, experiment: Experiment, steps: Sequence[int]
+        self, context: DecoderContext, scenario: Scenario, steps: Sequence[int]
     ) -> list[Observation]:
-        scale = loss_scale(context, experiment, dtype_of(self.settings))
-        look = partial(self._observe, experiment, steps, scale)
+        scale = loss_scale(context, scenario, dtype_of(self.settings))
+        look = partial(self._observe, scenario, steps, scale)
         if PROCESSES not in self.settings:
             return look(context)
         in_rank = partial(_in_rank, look, context)
         return run_ranks(in_rank, self.settings[PROCESSES], str(context.device))
 
     def _observe(
-        self, experiment: Experiment, steps: Sequence[int], scale: float, context: DecoderContext
+        self, scenario: Scenario, steps: Sequence[int], scale: float, context: DecoderContext
     ) -> list[Observation]:
         ops = context.ops(self.settings)
-        model = experiment.build(ops)
-        return observe(experiment, model, ops, steps, switches=self.settings, loss_scale=scale)
+        model = scenario.build(ops)
+        return observe(scenario, model, ops, steps, switches=self.settings, loss_scale=scale)
 
 
 def _in_rank(

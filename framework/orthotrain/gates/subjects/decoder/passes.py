@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output
 from orthotrain.config import ModelConfig
 from orthotrain.distributed.sharding import whole
-from orthotrain.gates.engine.bounds import Observation, sharpen
+from orthotrain.gates.engine.bounds import Observation, add_noise
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import seed_generators
 from orthotrain.gates.subjects.decoder.settings import (
@@ -32,34 +32,34 @@ AUXILIARY = "auxiliary loss "  # starts the name of each in an observation
 
 
 @dataclass(frozen=True)
-class Experiment:
+class Scenario:
     """Everything that fixes the maths of a pass. No switch may change what it gives."""
 
     model: ModelConfig
     batch_size: int
     seed: int
     training: bool = True
-    sharpened: bool = True
+    noisy_weights: bool = True
     documents: bool = False
 
-    def with_dropout(self, p: float) -> "Experiment":
+    def with_dropout(self, p: float) -> "Scenario":
         model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
         return dataclasses.replace(self, model=model)
 
     def build(self, ops: Ops) -> nn.Module:
         model = build_model(self.model, ops, seed=self.seed).train(self.training)
-        if self.sharpened:
-            sharpen(model, self.seed)
+        if self.noisy_weights:
+            add_noise(model, self.seed)
         return model
 
     def batch(self, step: int) -> Batch:
-        """Samples count unequal numbers of targets, so that averaged means show.
+        """Its samples have unequal numbers of targets, which exposes a mean of means.
 
         Each has three documents, which end elsewhere in each sample and at each step.
         """
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
-        with _disable_current_modes():  # or this would be taken for a draw of the model's
+        with _disable_current_modes():  # so that this isn't taken for one of the model's draws
             tokens, targets = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
             starts = torch.randint(shape[2], shape[:2], generator=generator)
         positions = torch.arange(shape[2])
@@ -74,7 +74,7 @@ class Experiment:
         return returned
 
     def seed_step(self, step: int, device: torch.device) -> None:
-        """For whatever draws from a global generator, as `nn.Dropout` does.
+        """Seed the global generators, from which `nn.Dropout` and the like draw.
 
         Evaluation gets another seed, so that noise which outlasts training can't go unseen.
         """
@@ -85,7 +85,7 @@ class Experiment:
 
 
 def observe(
-    experiment: Experiment,
+    scenario: Scenario,
     model: nn.Module,
     ops: Ops,
     steps: Sequence[int],
@@ -108,11 +108,11 @@ def observe(
         compile=COMPILE in switches,
         strategy=switches.get(STRATEGY, "ddp") if PROCESSES in switches else None,
     )
-    batch = experiment.batch(steps[0]).to(ops.device)
+    batch = scenario.batch(steps[0]).to(ops.device)
     number = torch.zeros((), dtype=torch.int64, device=ops.device)
 
     def work() -> Observation:
-        targets, key = batch.targets, experiment.key(number)
+        targets, key = batch.targets, scenario.key(number)
         model.zero_grad()
         with torch.no_grad(), autocast(ops.device, ops.dtype):
             logits = as_output(backprop.forward(batch.tokens, key=key, **batch.keywords())).value
@@ -133,8 +133,8 @@ def observe(
             run()
     observations = []
     for step in steps:
-        batch.copy_(experiment.batch(step))
+        batch.copy_(scenario.batch(step))
         number.fill_(step)
-        experiment.seed_step(step, ops.device)
+        scenario.seed_step(step, ops.device)
         observations.append({name: x.cpu() for name, x in run().items()})
     return observations

@@ -19,8 +19,9 @@ from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation, Target
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Experiment, observe
+from orthotrain.gates.subjects.decoder.passes import Scenario, observe
 from orthotrain.gates.subjects.decoder.settings import (
     ATTENTION_DROPOUT,
     COMPILE,
@@ -29,8 +30,8 @@ from orthotrain.gates.subjects.decoder.settings import (
     MICRO_BATCH,
     PROCESSES,
 )
-from orthotrain.gates.subjects.decoder.targets import allowing_ties, bounded, loss_scale, truth
-from orthotrain.gates.subjects.module.draws import NEUTRAL, Draw, Draws, Reader, Replay, in_backward
+from orthotrain.gates.subjects.decoder.targets import allowing_ties, loss_scale, target_from, truth
+from orthotrain.gates.subjects.module.draws import NEUTRAL, Draw, Draws, Reader, Replay
 from orthotrain.gates.subjects.op.context import References
 from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
 from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
@@ -57,23 +58,23 @@ def own_mask_ops(context: DecoderContext, settings: Settings) -> list[str]:
     return [op for op, name in chosen if rates.get(op, p) and context.find(op, name).own_masks]
 
 
-def refuse_unreadable(settings: Settings, drawers: Sequence[str]) -> None:
-    for key in (GRAPHS, COMPILE, PROCESSES) if drawers else ():
+def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
+    for key in (GRAPHS, COMPILE, PROCESSES) if sources else ():
         if key in settings:
             reason = f"masks other than the contract's can't be read under {key}"
-            setting = f"{' and '.join(drawers)} with own masks and {key}"
+            setting = f"{' and '.join(sources)} with own masks and {key}"
             raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
 
 
-def draws_for_itself(context: DecoderContext, experiment: Experiment) -> bool:
+def draws_for_itself(context: DecoderContext, scenario: Scenario) -> bool:
     """Whether the model draws from PyTorch. Noise that no seed fixes is a `Mismatch`."""
 
     def look() -> bool:
         ops = context.references(torch.float64)
-        model = experiment.build(ops)
+        model = scenario.build(ops)
         with Reader(ops.device) as reader:
-            (seen,) = observe(experiment, model, ops, [1])
-        first = truth(context, experiment, 1)["logits"]
+            (seen,) = observe(scenario, model, ops, [1])
+        first = truth(context, scenario, 1)["logits"]
         if not reader.draws and largest(seen["logits"] - first) > 1e-6 * largest(first):
             raise Mismatch(
                 "the model gives other logits from the same seed, so it can't be compared. Draw "
@@ -81,14 +82,16 @@ def draws_for_itself(context: DecoderContext, experiment: Experiment) -> bool:
             )
         return bool(reader.draws)
 
-    return context.own_model and context.cache.get(("draws", repr(experiment)), look)
+    return context.own_model and context.cache.get(("draws", repr(scenario)), look)
 
 
 class Randomness:
-    def __init__(self, context: DecoderContext, experiment: Experiment, settings: Settings) -> None:
-        self.context, self.experiment, self.settings = context, experiment, settings
+    """Runs a combination whose kernels or model draw masks of their own, if `present` says so."""
+
+    def __init__(self, context: DecoderContext, scenario: Scenario, settings: Settings) -> None:
+        self.context, self.scenario, self.settings = context, scenario, settings
         self.ops = own_mask_ops(context, settings)
-        self.in_model = draws_for_itself(context, experiment)
+        self.in_model = draws_for_itself(context, scenario)
         self.present = bool(self.ops) or self.in_model
 
     def notes(self) -> list[Note]:
@@ -97,10 +100,10 @@ class Randomness:
     def observe(self, steps: Sequence[int]) -> Iterator[tuple[Observation, Target]]:
         """For each step, what the combination gave and what it should have given."""
         refuse_unreadable(self.settings, self.ops + ["the model"] * self.in_model)
-        context, experiment, dtype = self.context, self.experiment, dtype_of(self.settings)
-        scale, recorder = loss_scale(context, experiment, dtype), _Recorder(self.ops)
+        context, scenario, dtype = self.context, self.scenario, dtype_of(self.settings)
+        scale, recorder = loss_scale(context, scenario, dtype), _Recorder(self.ops)
         ops = context.ops(self.settings, recorder.wrap)
-        model = experiment.build(ops)
+        model = scenario.build(ops)
         for step in steps:
             # Micro-batches draw in other shapes, so only a mask that keeps everything fits both.
             keeps_all = self.in_model and MICRO_BATCH in self.settings
@@ -111,20 +114,20 @@ class Randomness:
             recorder.draws = watcher.draws if isinstance(watcher, Reader) else []
             with watcher if self.in_model else nullcontext():
                 (seen,) = observe(
-                    experiment, model, ops, [step], switches=self.settings, loss_scale=scale
+                    scenario, model, ops, [step], switches=self.settings, loss_scale=scale
                 )
             if isinstance(watcher, Replay) and not watcher.complete:
                 raise Declined(UNREADABLE)
             masks = recorder.masks(context)
             draws: Draws = NEUTRAL if keeps_all else recorder.draws
             exact = partial(self._replay, torch.float64, step, masks, draws)
-            derived = bounded(exact(), self._replay(dtype, step, masks, draws), dtype)
+            derived = target_from(exact(), self._replay(dtype, step, masks, draws), dtype)
             yield seen, allowing_ties(derived, exact, dtype) if context.own_model else derived
 
     def _replay(
         self, dtype: torch.dtype, step: int, masks: dict[Place, Tensor], draws: Draws
     ) -> Observation:
-        context, experiment, waiting = self.context, self.experiment, dict(masks)
+        context, scenario, waiting = self.context, self.scenario, dict(masks)
 
         def wrap(op: str, function: Function) -> Function:
             def replayed(*args: Any, **kwargs: Any) -> Any:
@@ -137,10 +140,10 @@ class Randomness:
             return replayed if op in self.ops else function
 
         ops = References(context.registry, context.device, dtype, wrap)
-        model, scale = experiment.build(ops), loss_scale(context, experiment, dtype)
+        model, scale = scenario.build(ops), loss_scale(context, scenario, dtype)
         replay = Replay(ops.device, draws)
         with sdpa_kernel(SDPBackend.MATH), replay if self.in_model else nullcontext():
-            (seen,) = observe(experiment, model, ops, [step], loss_scale=scale)
+            (seen,) = observe(scenario, model, ops, [step], loss_scale=scale)
         if self.in_model and not replay.complete:
             raise Declined(UNREADABLE)
         return seen
@@ -155,7 +158,7 @@ class _Recorder:
     def __init__(self, ops: Sequence[str]) -> None:
         self.ops = ops
         self.calls: list[tuple[str, Function, Call, GeneratorState, bool]] = []
-        self.draws: list[Draw] = []  # the model's own, among which a kernel's must not stay
+        self.draws: list[Draw] = []  # the model's own draws; a kernel's are removed from the list
 
     def wrap(self, op: str, function: Function) -> Function:
         def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -172,8 +175,8 @@ class _Recorder:
     def masks(self, context: DecoderContext) -> dict[Place, Tensor]:
         """For each place, the masks of all its calls, one sample after another."""
         found = defaultdict(list)
-        for op, function, call, before, learning in list(self.calls):
-            with torch.set_grad_enabled(learning):
+        for op, function, call, before, requiring_grad in list(self.calls):
+            with torch.set_grad_enabled(requiring_grad):
                 mask = drawn_mask(context.registry.op(op), function, call, before)
             if mask is not None:
                 found[_place(op, call)].append(mask)

@@ -7,16 +7,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Experiment
+from orthotrain.gates.subjects.decoder.passes import Scenario
 from orthotrain.masks.keep import ATTENTION
 
 
-def repeated_sites(context: DecoderContext, experiment: Experiment) -> dict[int, int]:
+def repeated_sites(context: DecoderContext, scenario: Scenario) -> dict[int, int]:
     """How often each such site is used. Attention's masks are apart from plain dropout's."""
     ops = context.references(torch.float32)
-    model = experiment.build(ops)
+    model = scenario.build(ops)
     with torch.no_grad(), _MaskCounter() as counter:
-        experiment.forward(model, ops.device, 1)
+        scenario.forward(model, ops.device, 1)
     return {tag & ~ATTENTION: uses for (tag, *_), uses in counter.uses.items() if uses > 1}
 
 

@@ -60,9 +60,9 @@ class DecoderSuite(OpSuite):
             yield from self._model_checks(layers)
 
     def refuse_uncalled(self) -> None:
-        """A pass must not speak for an implementation in a model that never calls it.
+        """Refuse a named implementation that the model never calls, since a pass would mislead.
 
-        Our own decoder can't know a plugin's new op, so with it conformance is all that is asked.
+        The exception is a plugin's new op with our own decoder, which gets conformance alone.
         """
         context, gate = self.context, self.context.gate
         if gate.op or gate.layer == "conformance":
@@ -102,7 +102,7 @@ class DecoderSuite(OpSuite):
         return Finding(culprit, failure, self._reproduce_in_model(check), any_value=[DROPOUT])
 
     def diagnose(self, finding: Finding, perform: Perform) -> None:
-        """The op call in the model, if the fault shows in one, and else the tensor that failed."""
+        """Find the op call where the fault first shows, or failing that the tensor that is off."""
         checks = (result.check for result in (finding.example, *finding.failures))
         first = next((x for x in checks if isinstance(x, Orthogonality | Invariant)), None)
         check, worst = finding.example.check, finding.example.worst
@@ -123,7 +123,7 @@ class DecoderSuite(OpSuite):
             finding.departure = Departure.of(worst, op, direction, parameter)
 
     def _mask_fault(self, settings: Settings, perform: Perform) -> str | None:
-        """What conformance has to say of the masks of these implementations."""
+        """Why one of these implementations fails its first dropout case, if one does."""
         for op, name in chosen_ops(settings).items():
             if case := first_dropout_case(self.context.registry.op(op)):
                 alone = {k: x for k, x in settings.items() if k in (f"ops.{op}", PRECISION)}
@@ -166,7 +166,7 @@ class DecoderSuite(OpSuite):
         for index, plugin in enumerate(context.registry.plugins):
             try:
                 gates = plugin.collect("orthotrain_gates", Gate)
-            except Exception:  # as with an op's cases
+            except Exception:  # the check will raise it again, and report it
                 yield Custom({}, index, plugin.name)
                 continue
             for gate in (gate for gate in gates if self.selects(gate.name)):
@@ -215,7 +215,7 @@ def _refuse_unless_trainable(switches: TrainerSwitches) -> None:
 
 
 def _simpler(settings: Settings) -> Iterator[Settings]:
-    """Each way to drop a setting, the slow ones first, with those that mean nothing without it."""
+    """Each way to drop one setting along with those that depend on it, the slow ones first."""
     dependents = {PROCESSES: [STRATEGY]}
     if settings.get(ATTENTION_DROPOUT) == 0:
         dependents[DROPOUT] = [ATTENTION_DROPOUT]

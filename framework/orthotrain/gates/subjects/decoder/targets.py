@@ -15,46 +15,40 @@ from orthotrain.gates.engine.bounds import (
     is_gradient,
 )
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import AUXILIARY, Experiment, observe
+from orthotrain.gates.subjects.decoder.passes import AUXILIARY, Scenario, observe
 from orthotrain.gates.subjects.decoder.ties import FlippedTies
 from orthotrain.measures import FP32_EPSILON, rms
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops
 
 STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
-FEW = 8  # numbers in a tensor
+FEW = 8  # a gradient of at most this many numbers gets an allowance of its own
 
 
-def truth(context: DecoderContext, experiment: Experiment, step: int) -> Observation:
+def truth(context: DecoderContext, scenario: Scenario, step: int) -> Observation:
     ops = context.references(torch.float64)
-    work = partial(reference_pass, context, experiment, ops, step)
-    return context.cache.get((repr(experiment), step), work)
+    work = partial(reference_pass, context, scenario, ops, step)
+    return context.cache.get((repr(scenario), step), work)
 
 
-def target(
-    context: DecoderContext, experiment: Experiment, dtype: torch.dtype, step: int
-) -> Target:
-    """For a pass whose masks are all the contract's, so that every combination shares it."""
+def target(context: DecoderContext, scenario: Scenario, dtype: torch.dtype, step: int) -> Target:
+    """The target of a pass that uses only the contract's masks. Every combination shares it."""
 
     def derive() -> Target:
-        yardstick = reference_pass(context, experiment, context.references(dtype), step)
-        exact = partial(
-            reference_pass, context, experiment, context.references(torch.float64), step
-        )
-        derived = bounded(truth(context, experiment, step), yardstick, dtype)
+        yardstick = reference_pass(context, scenario, context.references(dtype), step)
+        exact = partial(reference_pass, context, scenario, context.references(torch.float64), step)
+        derived = target_from(truth(context, scenario, step), yardstick, dtype)
         return allowing_ties(derived, exact, dtype) if context.own_model else derived
 
-    return context.cache.get((repr(experiment), dtype, step), derive)
+    return context.cache.get((repr(scenario), dtype, step), derive)
 
 
-def reference_pass(
-    context: DecoderContext, experiment: Experiment, ops: Ops, step: int
-) -> Observation:
-    scale = loss_scale(context, experiment, ops.dtype)
-    return observe(experiment, experiment.build(ops), ops, [step], loss_scale=scale)[0]
+def reference_pass(context: DecoderContext, scenario: Scenario, ops: Ops, step: int) -> Observation:
+    scale = loss_scale(context, scenario, ops.dtype)
+    return observe(scenario, scenario.build(ops), ops, [step], loss_scale=scale)[0]
 
 
-def bounded(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> Target:
+def target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> Target:
     """`exact` is the references in float64, and `yardstick` is the references in `dtype`."""
     errors = {name: rms(x - exact[name]) for name, x in yardstick.items()}
     tokens = len(exact["token losses"])
@@ -66,9 +60,9 @@ def bounded(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> T
     typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
     for name in (name for name, count in counts.items() if 0 < count <= FEW):
         derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
-    # The sum's own error is too noisy to be a yardstick, but it can't pass that of its terms.
+    # The loss's own error is too noisy to be a yardstick, but it can't exceed that of its terms.
     derived.bounds["loss"] = tokens * derived.bounds["token losses"]
-    # Nor can an auxiliary loss's, which is a mean, be much further off than the logits are.
+    # An auxiliary loss is a mean, so it can't be much further off than the logits are.
     relative = derived.bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
     for name in (name for name in exact if name.startswith(AUXILIARY)):
         derived.bounds[name] += relative * rms(exact[name])
@@ -88,18 +82,18 @@ def allowing_ties(derived: Target, exact: Callable[[], Observation], dtype: torc
     return Target(derived.truth, {name: derived.bounds[name] + 2 * x for name, x in moved.items()})
 
 
-def loss_scale(context: DecoderContext, experiment: Experiment, dtype: torch.dtype) -> float:
-    """In fp16 the trainer's, which it halves until gradients are finite, with room to spare."""
+def loss_scale(context: DecoderContext, scenario: Scenario, dtype: torch.dtype) -> float:
+    """For fp16, an eighth of the scale at which the trainer would settle. Otherwise 1."""
 
     def settle() -> float:
         ops, scale = context.references(dtype), INITIAL_LOSS_SCALE
-        model = experiment.build(ops)
+        model = scenario.build(ops)
         while scale > 1:
-            (seen,) = observe(experiment, model, ops, STEPS[:1], loss_scale=scale)
+            (seen,) = observe(scenario, model, ops, STEPS[:1], loss_scale=scale)
             if all(x.isfinite().all() for x in seen.values()):
                 break
             scale /= 2
         return scale / 8
 
-    plain = experiment.with_dropout(0)
+    plain = scenario.with_dropout(0)
     return context.cache.get(("scale", repr(plain)), settle) if dtype == torch.float16 else 1.0

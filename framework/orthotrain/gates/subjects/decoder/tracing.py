@@ -9,9 +9,10 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.engine.settings import without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.orthogonality import STEPS, experiment_for, loss_scale
+from orthotrain.gates.subjects.decoder.orthogonality import scenario_for
 from orthotrain.gates.subjects.decoder.passes import observe
 from orthotrain.gates.subjects.decoder.settings import COMPILE, GRAPHS, PROCESSES, ModelCheck
+from orthotrain.gates.subjects.decoder.targets import STEPS, loss_scale
 from orthotrain.gates.subjects.op.settings import chosen_ops
 from orthotrain.gates.subjects.run.comparing import Judge
 from orthotrain.gates.subjects.run.recording import Record, Recorder
@@ -27,12 +28,12 @@ class Trace(ModelCheck):
 
     def measure(self, context: DecoderContext) -> Iterator[Departure]:
         settings, tap = without(self.settings, COMPILE, GRAPHS, PROCESSES), Tap()
-        experiment, ops = experiment_for(context, settings), context.ops(settings, tap.wrap)
-        model, scale = experiment.build(ops), loss_scale(context, experiment, ops.dtype)
+        scenario, ops = scenario_for(context, settings), context.ops(settings, tap.wrap)
+        model, scale = scenario.build(ops), loss_scale(context, scenario, ops.dtype)
         recorder = Recorder(context.registry, context.device, recomputations=True)
         # If the pass raises, the events still lead up to the call that did.
         with recorder.watching(model, tap), suppress(Exception), set_checkpoint_early_stop(False):
-            observe(experiment, model, ops, STEPS[:2], switches=settings, loss_scale=scale)
+            observe(scenario, model, ops, STEPS[:2], switches=settings, loss_scale=scale)
         judge = Judge(ops, context.registry)
         for direction, record in recorder.events:
             measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
@@ -43,7 +44,7 @@ class Trace(ModelCheck):
 
 
 def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
-    """A suspect is held to its reference, and any call to what it gave before being recomputed."""
+    """Compare a suspect call with its reference, and a recomputed call with its first result."""
     if not (suspect or record.original or record.error):
         return
     measures = judge.measures(record, cancelling=True)

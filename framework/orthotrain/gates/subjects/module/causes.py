@@ -3,7 +3,7 @@
 from torch import nn
 
 from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.subjects.module.checks import OwnBackward
+from orthotrain.gates.subjects.module.checks import BackwardMatchesForward
 from orthotrain.gates.subjects.module.differences import AGAINST_DIFFERENCES
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.switches import (
@@ -62,7 +62,7 @@ def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str 
     direction, worst = at and at.direction, finding.example.worst
     if redrew or reference.reader.redrew:
         return _LOST_GENERATOR
-    if isinstance(finding.example.check, OwnBackward):
+    if isinstance(finding.example.check, BackwardMatchesForward):
         names = sorted(name.removesuffix("Backward") for name in reference.truth.functions)
         return _OWN_BACKWARD.format(functions=" and ".join(names))
     if worst is None:

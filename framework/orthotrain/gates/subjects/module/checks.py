@@ -26,7 +26,7 @@ class Combination(Check):
     """Some switches together, against the model with none."""
 
     layer = "orthogonality"
-    suspects: tuple[str, ...] = ()  # the names of the switches that the user wrote
+    user_switches: tuple[str, ...] = ()  # the names of the switches that the user wrote
 
     @property
     def precision(self) -> str:
@@ -38,7 +38,7 @@ class Combination(Check):
         return describe(self.settings) if count < 2 else f"combinations in {self.precision}"
 
     def measure(self, context: ModuleContext) -> list[Measure | Note]:
-        if not self.settings.keys() & set(self.suspects):
+        if not self.settings.keys() & set(self.user_switches):
             return self._compare(context)
         reference = context.reference(Trial())
         reference.target(reference.truth, pairs=1)  # now, before a switch can spoil it
@@ -55,14 +55,16 @@ class Combination(Check):
     def _compare(self, context: ModuleContext) -> list[Measure | Note]:
         forget_compiled()
         found: list[Measure | Note] = []
-        telling = False
+        conclusive = False
         for trial in _usable_trials(context, self.settings):
-            comparison = Comparison(context, self.settings, trial, self.suspects)
+            comparison = Comparison(context, self.settings, trial, self.user_switches)
             try:
                 new = list(comparison.measures())
             except Declined as refusal:
-                # PyTorch refuses some of its own switches, but the user's must work where those do.
-                if isinstance(refusal, Refused) and self._runs_without_suspects(context, trial):
+                # PyTorch may refuse its own switches. Where it doesn't, the user's must run too.
+                if isinstance(refusal, Refused) and self._runs_without_user_switches(
+                    context, trial
+                ):
                     raise Mismatch(str(refusal).removeprefix("it ")) from refusal
                 if not found:
                     raise
@@ -73,13 +75,13 @@ class Combination(Check):
                     got, want = comparison.failed_on
                     save_tensors(context, self, got=got, want=want)
                 return new
-            found, telling = found + new, telling or comparison.telling
-        if not telling:
+            found, conclusive = found + new, conclusive or comparison.conclusive
+        if not conclusive:
             raise Declined(TOO_SENSITIVE)
         return _closest(found)
 
-    def _runs_without_suspects(self, context: ModuleContext, trial: Trial) -> bool:
-        others = without(self.settings, *self.suspects)
+    def _runs_without_user_switches(self, context: ModuleContext, trial: Trial) -> bool:
+        others = without(self.settings, *self.user_switches)
         if others == self.settings:
             return False
         try:
@@ -92,6 +94,8 @@ class Combination(Check):
 
 @dataclass(frozen=True)
 class FirstDeparture(Check):
+    """Runs a failed combination again, to find the first module that departs."""
+
     layer = "trace"
 
     def measure(self, context: ModuleContext) -> list[Measure | Note]:
@@ -103,8 +107,8 @@ class FirstDeparture(Check):
 
 
 @dataclass(frozen=True)
-class OwnBackward(Check):
-    """The reference itself, where its backward isn't all autograd's own and so could be wrong."""
+class BackwardMatchesForward(Check):
+    """Checks the reference itself, if part of its backward is written by hand."""
 
     layer = "invariants"
 
@@ -122,13 +126,13 @@ class OwnBackward(Check):
 
 
 def _usable_trials(context: ModuleContext, settings: Settings) -> Iterator[Trial]:
-    """Sharper weights are the gates' own idea, and may be more than a model can take."""
+    """The trials, less any in which the noise that we added to the weights breaks the model."""
     for trial in context.trials(settings):
         try:
             usable = context.reference(trial).is_finite
         except Refused:
             usable = False
-        if usable or not trial.sharper:
+        if usable or not trial.noisy:
             yield trial
 
 

@@ -14,7 +14,7 @@ from orthotrain.gates.subjects.module.context import ModuleContext, Trial
 from orthotrain.gates.subjects.module.differences import check_differences
 from orthotrain.gates.subjects.module.draws import Draw, Reader
 from orthotrain.gates.subjects.module.hosts import Host, hosting
-from orthotrain.gates.subjects.module.matching import under_its_draws
+from orthotrain.gates.subjects.module.matching import reference_under_its_draws
 from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.spreads import SEEDS, compare_spreads, sample_outputs
 from orthotrain.gates.subjects.module.subject import Switch
@@ -37,13 +37,22 @@ class Comparison:
     traces = False
 
     def __init__(
-        self, context: ModuleContext, settings: Settings, trial: Trial, suspects: Sequence[str] = ()
+        self,
+        context: ModuleContext,
+        settings: Settings,
+        trial: Trial,
+        user_switches: Sequence[str] = (),
     ) -> None:
-        """`suspects` names the switches that the user wrote."""
-        self.context, self.settings, self.trial, self.suspects = context, settings, trial, suspects
+        """`user_switches` names the switches that the user wrote."""
+        self.context, self.settings, self.trial, self.user_switches = (
+            context,
+            settings,
+            trial,
+            user_switches,
+        )
         self.switches = context.switches_in(settings)
         self.failed_on: tuple[Observation, Observation] | None = None  # what it got and wanted
-        self.telling = False  # whether anything was held tightly enough to mean something
+        self.conclusive = False  # whether anything was held tightly enough to mean something
 
     def measures(self) -> Iterator[Measure | Note]:
         reference = self._reference()
@@ -64,15 +73,15 @@ class Comparison:
                 # is checked first with masks that keep everything, and then becomes the reference.
                 arrangement, found = self._arrangement(arranging)
                 yield from found
-                if not _hold(found):
+                if not _all_hold(found):
                     return
-                if any(x.step and x.name in self.suspects for x in arranging):
-                    # It may run forward twice under other masks, as would its own reference.
+                if any(x.step and x.name in self.user_switches for x in arranging):
+                    # The user's step may redraw its masks, and so would a reference made with it.
                     yield from self._against_differences(host, got, reference)
                 reference = self._reference(arrangement)
             if self._drew_alike(got, reference, most_pairs=1):
                 yield from self._judge(got, reference)
-            elif replayed := under_its_draws(host, got, reference):
+            elif replayed := reference_under_its_draws(host, got, reference):
                 yield from self._judge(got, replayed)
             elif self._drew_alike(got, reference):
                 yield from self._judge(got, reference)
@@ -88,9 +97,9 @@ class Comparison:
 
     def _judge(self, got: Pass, reference: Reference, *, rearranged: bool = False) -> list[Measure]:
         measures = reference.compare(got)
-        if not _hold(measures):
+        if not _all_hold(measures):
             self.failed_on = got.observation, reference.truth.observation
-        self.telling = reference.is_telling(measures)
+        self.conclusive = reference.is_conclusive(measures)
         return self._labelled(measures)
 
     def _labelled(self, measures: list[Measure]) -> list[Measure]:
@@ -108,7 +117,7 @@ class Comparison:
         bare = [dataclasses.replace(x, model=None, context=None) for x in whole]
         if bare != whole:
             with suppress(Refused):
-                if _hold(found := self._arrangement_alone(bare)):
+                if _all_hold(found := self._arrangement_alone(bare)):
                     return bare, found
             if any(switch.isolated for switch in whole):
                 raise Declined(
@@ -125,23 +134,23 @@ class Comparison:
                 "arrangement of the samples to another"
             )
         rates, should = (_drop_rates(x.reader.draws) for x in (arranged, plain))
-        if rates != should and any(x.name in self.suspects for x in arrangement):
+        if rates != should and any(x.name in self.user_switches for x in arrangement):
             raise Mismatch(f"it drops with p in {rates}, where the reference has p in {should}")
         return self._judge(arranged.truth, plain, rearranged=True)
 
     def _drew_alike(self, got: Pass, reference: Reference, most_pairs: int | None = None) -> bool:
-        """Under one seed it often does, and then agreeing within rounding is the proof of it."""
+        """Whether it drew the reference's own masks, which agreeing within rounding proves."""
         same_end = got.generators == reference.truth.generators
-        return same_end and not self.traces and _hold(reference.compare(got, most_pairs))
+        return same_end and not self.traces and _all_hold(reference.compare(got, most_pairs))
 
     def _without_its_draws(
         self, host: Host, got: Pass, reference: Reference
     ) -> Iterator[Measure | Note]:
-        """Differences hold backward to forward. The rest holds forward to the reference."""
+        """Check backward against differences of the loss, and forward over many seeds."""
         yield WEAKER
         yield from (slopes := self._against_differences(host, got, reference))
-        self.telling = bool(slopes)
-        if not _hold(slopes):
+        self.conclusive = bool(slopes)
+        if not _all_hold(slopes):
             return
         ours = host(partial(sample_outputs, first_seed=1))[0]
         theirs = sample_outputs(Variant(reference.recipe), first_seed=1 + SEEDS)
@@ -156,8 +165,8 @@ class Comparison:
     def _against_differences(self, host: Host, got: Pass, reference: Reference) -> list[Measure]:
         check = partial(check_differences, guide=reference.target(got, pairs=1))
         measures: list[Measure] = host(check)[0]
-        if not _hold(measures):
-            # A gradient that the model stops on purpose is no slope of the reference either.
+        if not _all_hold(measures):
+            # Excuse a gradient that the model stops on purpose: it fails in the reference too.
             excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
         return self._labelled(measures)
@@ -194,12 +203,12 @@ class Trace(Comparison):
         return iter(())
 
 
-def _hold(measures: Sequence[Measure]) -> bool:
+def _all_hold(measures: Sequence[Measure]) -> bool:
     return all(measure.holds for measure in measures)
 
 
 def _lost_outputs(got: Pass, reference: Reference) -> Iterator[Note]:
-    """That is no fault, since a fused loss is meant to leave the logits out."""
+    """A note on a missing output. It is no fault, since a fused loss gives no logits."""
     if lost := [name for name in reference.truth.observation if name not in got.observation]:
         yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
 

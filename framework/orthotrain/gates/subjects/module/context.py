@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.bounds import sharpen
+from orthotrain.gates.engine.bounds import add_noise
 from orthotrain.gates.engine.context import Cache, Context
 from orthotrain.gates.engine.settings import Settings, includes
 from orthotrain.gates.subjects.module.copies import copy_of
@@ -27,19 +27,19 @@ from orthotrain.gates.subjects.module.switches import (
 )
 from orthotrain.gates.subjects.module.variants import Recipe
 
-CACHED_BYTES = 1 << 29  # of references' gradients
+CACHED_BYTES = 1 << 29  # the most that the cached references' gradients may take
 
 
 @dataclass(frozen=True)
 class Trial:
     """The weights and the batch that a combination is tried on."""
 
-    sharper: bool = False
+    noisy: bool = False
     batch: str = ""  # a key of the subject's `more_batches`, or none for its own batch
     training: bool = True
 
     def __str__(self) -> str:
-        conditions = "sharper weights" * self.sharper, self.batch, "eval mode" * (not self.training)
+        conditions = "noisy weights" * self.noisy, self.batch, "eval mode" * (not self.training)
         return ", ".join(filter(None, conditions))
 
 
@@ -71,19 +71,19 @@ class ModuleContext(Context):
         return chosen
 
     def trials(self, settings: Settings) -> list[Trial]:
-        """All of them for a switch alone, and those that cost little for a combination."""
+        """A switch alone gets every trial, and a combination gets those that cost little."""
         thorough = len(settings) < 2 or self.level == "full"
         batches = "", *(self.subject.more_batches if thorough else ())
         is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
         weights = (False, True) if thorough or not is_slow else (False,)
-        return [Trial(sharper, batch) for batch in batches for sharper in weights]
+        return [Trial(noisy, batch) for batch in batches for noisy in weights]
 
     def recipe(
         self, trial: Trial, switches: Sequence[Switch] = (), *, widened: bool = False
     ) -> Recipe:
         subject = self.subject
         return Recipe(
-            self._sharper_model if trial.sharper else subject.model,
+            self._noisy_model if trial.noisy else subject.model,
             subject.more_batches[trial.batch] if trial.batch else subject.batch,
             subject.loss or _own_loss,
             self.seed,
@@ -110,9 +110,9 @@ class ModuleContext(Context):
         return self.cache.get(key, lambda: Reference(recipe, draws, traces=traces))
 
     @cached_property
-    def _sharper_model(self) -> nn.Module:
+    def _noisy_model(self) -> nn.Module:
         model = copy_of(self.subject.model)
-        sharpen(model, self.seed)
+        add_noise(model, self.seed)
         return model
 
 

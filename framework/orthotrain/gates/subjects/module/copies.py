@@ -61,7 +61,7 @@ class PatchedCopy:
         return {name: x for name, x in named.items() if x not in self._names} | kept
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
-        """Each trained weight itself if the patches kept it, and else the one in its place."""
+        """The trained weights by their first names. One that a patch replaced is found by place."""
         kept = set(self.model.parameters())
         by_name = {
             f"{prefix}.{name}".lstrip("."): x

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orthotrain.gates.engine.bounds import FACTOR, Target
-from orthotrain.gates.subjects.module.references import USELESS
+from orthotrain.gates.subjects.module.references import TOO_LOOSE
 from orthotrain.gates.subjects.module.subject import Loss
 from orthotrain.gates.subjects.module.variants import Variant
 from orthotrain.measures import FP32_EPSILON, Measure
@@ -30,7 +30,7 @@ LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
 # only if it also does at this many other points, each this share of the weights away.
 OTHER_POINTS, APART = 2, 0.03
 AGAINST_DIFFERENCES = "against differences of the loss"
-ALL = "of all weights"
+ALL = "of all weights"  # names the direction that moves every weight at once
 
 
 def check_differences(variant: Variant, guide: Target) -> list[Measure]:
@@ -60,7 +60,7 @@ class _Slopes:
         self.weights = {k: x.detach() for k, x in variant.weights.items() if x.is_floating_point()}
         self.gradients = {name: seen.observation[f"grad {name}"] for name in self.weights}
         self.guides = {name: guide.truth[f"grad {name}"] for name in self.weights}
-        # The norm of each gradient's rounding error, which no slope's error can pass.
+        # The norm of each gradient's rounding error, which a slope's error can't exceed.
         self.rounding = {
             k: guide.bounds[f"grad {k}"] * x.numel() ** 0.5 for k, x in self.weights.items()
         }
@@ -90,7 +90,7 @@ class _Slopes:
         found, bound = self._slope(direction, step, claimed=slope, slack=rounding)
         what = f"grad {group}, {AGAINST_DIFFERENCES}"
         measure = Measure(what, abs(found - slope), bound + rounding)
-        return measure if not measure.holds or measure.bound < USELESS * abs(slope) else None
+        return measure if not measure.holds or measure.bound < TOO_LOOSE * abs(slope) else None
 
     def jitter(self, share: float, seed: int) -> Vector:
         noise = _random_like(self.weights, seed)
@@ -141,7 +141,7 @@ class _Slopes:
 
 
 def holding_detached(loss: Loss) -> Loss:
-    """The loss, with each `.detach()` giving what it first gave, as its gradient takes it to."""
+    """The loss with each `.detach()` frozen at its first value, which the gradient assumes."""
     first: list[Tensor] = []
 
     def held(model: Any, batch: Any) -> Any:

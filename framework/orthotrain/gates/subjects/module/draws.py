@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.gates.engine.state import generator_of, generator_states, states_of
+from orthotrain.gates.engine.state import generator_of, generator_states, in_backward, states_of
 from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
@@ -51,11 +51,7 @@ NEUTRAL: Final = "neutral"
 Draws = Sequence[Draw] | Literal["neutral"]
 
 
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-class _Watcher(TorchDispatchMode):
+class _DrawWatcher(TorchDispatchMode):
     """Runs each operator as it is, and passes those that drew something on to `drawn`."""
 
     supports_higher_order_operators = True
@@ -93,7 +89,7 @@ class _Watcher(TorchDispatchMode):
         raise NotImplementedError
 
 
-class Reader(_Watcher):
+class Reader(_DrawWatcher):
     """Lists the draws of forward passes, in order."""
 
     def __init__(self, device: torch.device) -> None:
@@ -139,11 +135,11 @@ class Reader(_Watcher):
         return result
 
 
-class Replay(_Watcher):
+class Replay(_DrawWatcher):
     """Overwrites each draw of a forward pass with the next of `draws`."""
 
     def __init__(self, device: torch.device, draws: Draws, *, other_way: bool = False) -> None:
-        """Some draws can be made into a mask in two ways, and `other_way` takes the second."""
+        """A draw may give a mask by `x > p` or by `x < 1 - p`. `other_way` takes the second."""
         super().__init__(device)
         self.other_way, self.ambiguous = other_way, False
         self._waiting = None if draws == NEUTRAL else list(draws)
@@ -192,7 +188,7 @@ class Replay(_Watcher):
         return draw
 
     def _as_mask(self, kind: str, values: Tensor, rate: float | None, keep: float) -> Draw:
-        """Dropout by hand may compare uniform numbers with its rate, or draw what it drops."""
+        """A mask from hand-written dropout, which may draw uniform numbers, or what to drop."""
         if kind == UNIFORM:
             self.ambiguous = True
             return Draw(MASK, values < keep if self.other_way else values > 1 - keep)

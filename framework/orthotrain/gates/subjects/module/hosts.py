@@ -53,11 +53,11 @@ def hosting(recipe: Recipe, context: Context) -> Iterator[Host]:
             raise Mismatch(crash_reason(error, context)) from None
 
     with ExitStack() as stack:
-        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
         threads, workers = max(1, torch.get_num_threads() // ranks), []
         try:
             for rank in range(ranks):
-                make = partial(_make_there, recipe, rank, ranks, meeting)
+                make = partial(_make_there, recipe, rank, ranks, rendezvous)
                 worker = Holder(f"Process {rank}", make, threads=threads)
                 workers.append(stack.enter_context(closing(worker)))
             wait()
@@ -69,8 +69,8 @@ def hosting(recipe: Recipe, context: Context) -> Iterator[Host]:
         yield ask
 
 
-def _make_there(recipe: Recipe, rank: int, ranks: int, meeting: Path) -> Variant:
+def _make_there(recipe: Recipe, rank: int, ranks: int, rendezvous: Path) -> Variant:
     _until_exit.enter_context(plain_state(recipe.device))
     if ranks > 1:  # gloo, since it lets two ranks share one GPU
-        _until_exit.enter_context(local_group(torch.device("cpu"), rank, ranks, meeting))
+        _until_exit.enter_context(local_group(torch.device("cpu"), rank, ranks, rendezvous))
     return Variant(dataclasses.replace(recipe, seed=(recipe.seed + rank) % 2**64))

@@ -12,7 +12,7 @@ from orthotrain.gates.subjects.module.references import Reference
 from orthotrain.gates.subjects.module.variants import Pass, Refused, Variant
 
 
-def under_its_draws(host: Host, got: Pass, reference: Reference) -> Reference | None:
+def reference_under_its_draws(host: Host, got: Pass, reference: Reference) -> Reference | None:
     """The reference under the draws that the combination made, or None if they can't be matched.
 
     Raises `Mismatch` if they show that it has other dropout than the reference.

@@ -39,9 +39,11 @@ class Planner:
         return []
 
     def largest(self) -> Settings:
-        """As many switches as nothing so far speaks against, each at its first such value."""
+        """The largest combination that no result so far rules out, preferring earlier values."""
         settings: Settings = {}
-        for _, switch in itertools.product(range(2), self.switches):  # some need a later one
+        for _, switch in itertools.product(
+            range(2), self.switches
+        ):  # twice, as one may need a later one
             if switch.name not in settings and self._allows(settings | switch.setting):
                 settings |= switch.setting
         return {x.name: settings[x.name] for x in self.switches if x.name in settings}
@@ -71,13 +73,13 @@ class Planner:
         found: list[Settings] = []
         if level != "brief":
             found += fast.product(limit // 4) or fast.holding(AUTOCAST).product(limit) or []
-        for axes, meeting in (
+        for axes, how_many in (
             (fast.holding(AUTOCAST), strength),
             (one_dtype, strength),
             (everything.holding(AUTOCAST), strength),
             (everything, 2),
         ):
-            found += axes.cover(meeting, given=[{}, *self.passed, *found])
+            found += axes.cover(how_many, given=[{}, *self.passed, *found])
         yield from found
 
     def _axes(self, switches: Sequence[Switch]) -> Axes:
@@ -87,7 +89,7 @@ class Planner:
         return Axes(values, self._allows, enabling=[AUTOCAST])
 
     def _allows(self, settings: Settings) -> bool:
-        """Whether it has no culprit, and has nothing refused without what made that work."""
+        """False if it includes a culprit, or a refused switch without what lets that one run."""
         if any(finding.explains(settings) for finding in self.findings):
             return False
         working = [one for one in self.passed if includes(settings, one)]

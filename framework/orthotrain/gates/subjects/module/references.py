@@ -27,14 +27,14 @@ from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 
 class Imitation(NamedTuple):
     magnified: int  # how much larger than real rounding it is
-    pairs: int  # a bound is the largest of this many, which are run only until a pass is within it
+    pairs: int  # the most pairs to run; a bound is the largest that any of them gives
 
 
 # In 16 bits a larger one would leave the linear range, so meeting each tie takes more pairs.
 IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
 # Rounding's relative error has the RMS of a uniform one that spans this share of epsilon.
 SPAN = 0.72
-USELESS = 0.5  # a bound of this share of a gradient's size could hardly be failed
+TOO_LOOSE = 0.5  # a bound of this share of a gradient's size shows almost nothing
 
 
 class Reference:
@@ -105,10 +105,10 @@ class Reference:
     def _epsilon(self, got: Pass) -> float:
         return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
 
-    def is_telling(self, measures: list[Measure]) -> bool:
+    def is_conclusive(self, measures: list[Measure]) -> bool:
         """Whether any gradient is held tightly enough for a pass to mean something."""
         gradients = (measure for measure in measures if is_gradient(measure.what))
-        return any(one.bound < USELESS * self.sizes[one.what] for one in gradients)
+        return any(one.bound < TOO_LOOSE * self.sizes[one.what] for one in gradients)
 
     def target(self, got: Pass, pairs: int) -> Target:
         epsilon, larger = self._epsilon(got), self.imitation(got).magnified

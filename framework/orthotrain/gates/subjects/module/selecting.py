@@ -12,7 +12,7 @@ from orthotrain.registry import Registry
 
 
 class Selection:
-    """Of two axes with one name, the user's replaces a plugin's, and that a built-in one."""
+    """Where names clash, the user's switch wins over a plugin's, and a plugin's over ours."""
 
     def __init__(self, subject: Subject, gate: GateConfig, registry: Registry) -> None:
         built_in = built_in_switches(next(subject.model.parameters()).device)
@@ -49,7 +49,8 @@ class Selection:
         self.switches: list[Switch] = []
         for name in self.named if names is not None else defaults:
             if axes[name][0].slow and name not in self.named and gate.level != "full":
-                self.omitted.append((name, "it is slow, so it takes gate.level=full or naming"))
+                why = "it is slow, so it runs only at gate.level=full or when it is named"
+                self.omitted.append((name, why))
             else:
                 self.switches += axes[name]
 

@@ -29,7 +29,7 @@ class Switch:
     batch: Callable[[Any], Any] | None = None  # returns the batch to use instead
     context: Callable[[], AbstractContextManager[Any]] | None = None  # spans forward and backward
     isolated: bool = False  # it can't be undone, or may crash, so it gets a process of its own
-    # Is a `Step` that is first given the plain one, to call on the batch or on parts of it.
+    # Replaces the step. It is given the plain `Step`, to call on the batch or on parts of it.
     step: Callable[[Step, Any, Any, Loss], tuple[Tensor, float]] | None = None
     slow: bool = False  # unless it is named, it is varied only at gate.level=full
 
@@ -83,5 +83,5 @@ class Subject:
     compare_outputs: bool = True  # false if the model's outputs hold values that mean nothing
     default_switches: Sequence[str] | None = None  # the built-in ones that `switches=None` has
     explain: Callable[[Settings], str | None] | None = None  # the known cause of a culprit
-    # Words the largest combination that passed. It is also given the culprits.
+    # Writes the advice, from the largest combination that passed and the culprits.
     advise: Callable[[Settings, Sequence[Settings]], str] | None = None

@@ -12,7 +12,11 @@ from orthotrain.gates.engine.settings import Settings, describe, includes, witho
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.subjects.module.causes import known_cause
-from orthotrain.gates.subjects.module.checks import Combination, FirstDeparture, OwnBackward
+from orthotrain.gates.subjects.module.checks import (
+    BackwardMatchesForward,
+    Combination,
+    FirstDeparture,
+)
 from orthotrain.gates.subjects.module.comparing import REDREW, WEAKER
 from orthotrain.gates.subjects.module.compiling import COMPILED
 from orthotrain.gates.subjects.module.context import ModuleContext
@@ -44,7 +48,7 @@ class ModuleSuite(Suite):
         folder: Path | None,
         reproduce: Callable[[Settings], str],
     ) -> None:
-        """`reproduce` words a run with some settings under `gate` changed."""
+        """`reproduce` writes this run's command or call, with some `gate` settings changed."""
         self.subject, self.reproduce = adapted(subject, gate, registry), reproduce
         self.selection = selection = Selection(self.subject, gate, registry)
         self.context = ModuleContext(self.subject, selection.switches, gate, seed, folder)
@@ -57,7 +61,7 @@ class ModuleSuite(Suite):
             self.reference.truth.functions - {COMPILED} or self.reference.reader.redrew
         )
         if is_hand_written and gate.layer in (None, "invariants") and not selection.only_one:
-            self.checks.append(OwnBackward({}))
+            self.checks.append(BackwardMatchesForward({}))
         if gate.layer in (None, "orthogonality"):
             singles = [switch.setting for switch in selection.switches]
             self.checks += map(self._check, [selection.only] if selection.only_one else singles)
@@ -77,7 +81,7 @@ class ModuleSuite(Suite):
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         # A reference whose backward draws other masks makes any switch look wrong.
-        if isinstance(failure.check, OwnBackward) or self.reference.reader.redrew:
+        if isinstance(failure.check, BackwardMatchesForward) or self.reference.reader.redrew:
             return Finding(dict(AS_GIVEN), failure, self.reproduce({"layer": "invariants"}))
         failure = shrink(failure, perform, self._simpler)
         settings = failure.check.settings

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
 from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.subjects.module.batches import tensors_in
-from orthotrain.gates.subjects.module.draws import in_backward
 from orthotrain.gates.subjects.module.variants import Pass, Variant, observed, takes_hooks
 from orthotrain.measures import Measure
 
@@ -130,7 +130,7 @@ def _call_by_call(got: Pass, target: Target) -> Iterator[Measure]:
 def _among_rows(got: Pass, target: Target, model: nn.Module) -> Iterator[Measure]:
     """Each row of the reference's outputs must be somewhere among that module's rows in `got`."""
     calls = _by_place(got.observation)
-    # A table of positions, say, follows the arrangement and is no worse for it.
+    # Modules without weights are left out: a table of positions may rightly follow the arrangement.
     weighted = {name for name, module in model.named_modules() if [*module.parameters()]}
     for name, want in target.truth.items():
         place = Place.of(name)

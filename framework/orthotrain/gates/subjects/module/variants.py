@@ -55,15 +55,17 @@ class Recipe:
 
 @dataclass
 class Pass:
+    """What one forward and backward pass gave, and what it did along the way."""
+
     observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
     epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest type that it asked for
     underflow: float = 0.0  # the smallest gradient that fp16 could hold in it
-    count: float = 1.0  # that its summed loss and gradients were divided by
+    count: float = 1.0  # what its summed loss and gradients were divided by
     is_mean: bool = False  # whether the loss gave a scalar, and no count
     functions: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
     keeps_state: bool = False  # whether it changed a buffer
     generators: bytes = b""  # the state that it left PyTorch's generators in
-    drew: bool = False  # from those
+    drew: bool = False  # whether it drew random numbers at all
     drew_in_python: bool = False  # from Python's generator or NumPy's, which can't be followed
 
 
@@ -89,7 +91,7 @@ class Variant:
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
         self._autocast_to: set[torch.dtype] = set()
-        if any(switch.model for switch in recipe.switches):  # which may autocast inside forward
+        if any(switch.model for switch in recipe.switches):  # a patch may autocast inside forward
             for module in model.modules():
                 if [*module.parameters(recurse=False)] and takes_hooks(module):
                     module.register_forward_pre_hook(self._note_autocast)
@@ -114,7 +116,11 @@ class Variant:
         batch = map_tensors(_leaf, self.batch)
         self._restart()
         before = generator_states(self.device), python_generator_states()
-        with self._telling_refusals(), warnings.catch_warnings(action="ignore"), ExitStack() as on:
+        with (
+            self._errors_as_refusals(),
+            warnings.catch_warnings(action="ignore"),
+            ExitStack() as on,
+        ):
             if recipe.outputs and takes_hooks(self.model):
                 on.enter_context(self.model.register_forward_hook(lambda *x: outputs.append(x[2])))
             for switch in (switch for switch in recipe.switches if switch.context):
@@ -136,8 +142,10 @@ class Variant:
         divisor = seen.count * (self._scale if seen.underflow else 1)
         seen.underflow /= divisor or 1
         inputs = dict(tensors_in(batch, "batch")) if recipe.outputs else {}
-        learning = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
-        for name, x in reversed(learning.items()) if backward else ():  # as backward meets them
+        requiring_grad = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
+        for name, x in (
+            reversed(requiring_grad.items()) if backward else ()
+        ):  # as backward meets them
             gradient = torch.zeros_like(x) if x.grad is None else x.grad
             seen.observation[f"grad {name}"] = observed(gradient) / divisor
         return seen
@@ -182,7 +190,7 @@ class Variant:
     def _restart(self) -> None:
         self._in_backward = False
         self.model.zero_grad()
-        torch.clear_autocast_cache()  # which the caller's own autocast would keep between passes
+        torch.clear_autocast_cache()  # the caller's own autocast would keep it between passes
         for buffer, values in self._buffers:
             if not torch.equal(buffer, values):
                 buffer.detach().copy_(values)
@@ -191,7 +199,7 @@ class Variant:
         seed_generators(self.seed, self.device)
 
     @contextmanager
-    def _telling_refusals(self) -> Iterator[None]:
+    def _errors_as_refusals(self) -> Iterator[None]:
         try:
             yield
         except (UsageError, Mismatch):

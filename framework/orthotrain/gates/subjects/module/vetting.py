@@ -21,10 +21,12 @@ from orthotrain.gates.subjects.module.variants import Refused, Variant
 from orthotrain.registry import Registry
 from orthotrain.training.memory import capacity
 
-# Copies of the model and of its gradients are alive at once, which weigh about six in float64.
+# Several copies of the model and its gradients are alive at once: about six float64 copies' worth.
 BYTES_PER_PARAMETER = 48
-MEMORY_SHARE = 0.5  # that those may take, which leaves the rest for activations
-REPEATS_WITHIN = 1e-3  # of the whole gradient: far above sums in any order, far below other masks
+MEMORY_SHARE = 0.5  # of the device's memory; the rest is left for activations
+# Two passes repeat if their gradients differ by less than this share. Summing in another order
+# gives far less, and other dropout masks give far more.
+REPEATS_WITHIN = 1e-3
 
 
 def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:

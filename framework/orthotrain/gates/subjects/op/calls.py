@@ -75,7 +75,7 @@ def evaluate(
     return outputs | backward(op, call, outputs, given), given
 
 
-def exactly(
+def exact_results(
     context: OpContext,
     op: Op,
     call: Call,
@@ -115,7 +115,7 @@ class Expectation:
         )
         self.upstream = upstream(list(self.outputs.values()))
         yardstick = self.outputs | backward(op, own, self.outputs, self.upstream)
-        self._exactly = partial(exactly, context, op, call, self.upstream, dtype)
+        self._exactly = partial(exact_results, context, op, call, self.upstream, dtype)
         self.exact = self._exactly()
         floors = op.floors(self.exact) if op.floors else self._default_floors()
         underflow = max(
@@ -128,9 +128,10 @@ class Expectation:
             self.bounds[name] = bound if want.is_floating_point() else 0.0
 
     def _default_floors(self) -> dict[str, float]:
-        """Rounding the result, summing in fp32 in any order, and rounding each input once more.
+        """The error that any sound implementation may have, whatever the yardstick's happens to be.
 
-        The last is measured, and is what remains where the true value cancels.
+        It comes from rounding the result, from summing in fp32 in any order, and from rounding each
+        input once more. That last part is measured, and is what remains where a value cancels.
         """
         exact, generator = self.exact, torch.Generator().manual_seed(0)
 

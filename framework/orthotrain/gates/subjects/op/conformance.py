@@ -20,22 +20,27 @@ from orthotrain.gates.subjects.op.calls import (
     Upstream,
     argument_names,
     evaluate,
-    exactly,
+    exact_results,
     leaf,
     random_upstream,
 )
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.derived import Extreme, all_cases
-from orthotrain.gates.subjects.op.manners import RefusedSecondBackward, Run, changes, frozen_sets
 from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
 from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
+from orthotrain.gates.subjects.op.variants import (
+    RefusedSecondBackward,
+    VariantRun,
+    changes,
+    frozen_sets,
+)
 from orthotrain.masks import GeneratorState
 from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
-OWN_VALUES = "summed", "repeated", "faint"  # the other variants share one run of the reference
-FAINT = 2.0**-30
+OWN_VALUES = "summed", "repeated", "faint"  # all other variants share the reference's results
+FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ class Conformance(Check):
         return next(one for one in cases if one.name == self.case)
 
     def inputs(self, context: OpContext, other: int = 0) -> Inputs:
-        """A repeated case has values and a key that no earlier call can have left behind."""
+        """The "repeated" variant has a seed of its own, so no leftover of a call can fit it."""
         seed = context.config.seed ^ other ^ (self.variant == "repeated")
         return Inputs(context.device, dtype_of(self.settings), seed)
 
@@ -124,9 +129,9 @@ class _Comparison:
         if self.variant == "overflowed":
             hides = _overflows(expected, self.reference) and not _overflows(expected, self.function)
             return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
-        learning = [name for name, x in self._arguments(expected).items() if x.requires_grad]
+        requiring_grad = [name for name, x in self._arguments(expected).items() if x.requires_grad]
         measures: list[Measure] = []
-        for frozen in frozen_sets(self.variant, learning):
+        for frozen in frozen_sets(self.variant, requiring_grad):
             found = self._compare(expected, frozen)
             suffix = f", with {' and '.join(frozen)} frozen" if frozen else ""
             measures += (dataclasses.replace(one, what=one.what + suffix) for one in found)
@@ -146,9 +151,9 @@ class _Comparison:
         expected = Expectation(context, self.op, case.make(draw), self.dtype, upstream)
         if isinstance(case, Extreme) and case.ordinary:
             call = case.ordinary(self.check.inputs(context))
-            usual, _ = evaluate(self.op, self.reference, call, upstream)
+            unscaled, _ = evaluate(self.op, self.reference, call, upstream)
             for name in expected.bounds:
-                size = largest(usual[name].double().nan_to_num(0, 0, 0))
+                size = largest(unscaled[name].double().nan_to_num(0, 0, 0))
                 expected.bounds[name] += 4 * FP32_EPSILON * size
         return expected
 
@@ -171,7 +176,7 @@ class _Comparison:
             run.before.restore()
             for one in expected.compare(run.without_gradients()):
                 measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
-        # Sums are split, and so can race, only once there is enough to sum.
+        # Larger cases are repeated too, since a kernel splits a sum, and can race, only at size.
         if self.declared.repeatable and (self.variant == "repeated" or self.case.size != "small"):
             if self.declared.own_masks:
                 start.restore()
@@ -185,16 +190,16 @@ class _Comparison:
             self._blame_the_mask(expected, run)
         return measures
 
-    def _run(self, expected: Expectation, frozen: list[str]) -> Run:
+    def _run(self, expected: Expectation, frozen: list[str]) -> VariantRun:
         def other() -> tuple[Call, Inputs]:
             draw = self.check.inputs(self.context, other=0xD15C)
             return self.case.make(draw), draw
 
         device = self.context.device
         with _on_another_gpu(device) if self.variant == "other-gpu" else nullcontext():
-            return Run(self.function, expected, self.variant, other, frozen).perform(device)
+            return VariantRun(self.function, expected, self.variant, other, frozen).perform(device)
 
-    def _mask(self, run: Run) -> Tensor | None:
+    def _mask(self, run: VariantRun) -> Tensor | None:
         with torch.set_grad_enabled(self.variant != "no-grad"):
             return drawn_mask(self.op, self.function, run.call, run.before)
 
@@ -202,8 +207,8 @@ class _Comparison:
         call = under_mask(expected.call, mask)
         return Expectation(self.context, self.op, call, self.dtype, lambda _: expected.upstream)
 
-    def _blame_the_mask(self, expected: Expectation, run: Run) -> None:
-        """Raises `Mismatch` if wrong values come from the mask, as an error's size wouldn't say."""
+    def _blame_the_mask(self, expected: Expectation, run: VariantRun) -> None:
+        """If the wrong values come from the dropout mask, raise a `Mismatch` that says so."""
         mask, again = self._mask(run), self._mask(run)
         if mask is None or again is None or self.variant.startswith("layouts-"):
             return
@@ -221,7 +226,7 @@ class _Comparison:
 
         def references(call: Call, upstream: Callable[[list[Any]], Upstream]) -> Any:
             plain, given = evaluate(op, self.reference, call.map(leaf), upstream)
-            exact = exactly(context, op, call, given, self.dtype).tensors
+            exact = exact_results(context, op, call, given, self.dtype).tensors
             return call, given, exact, bias.biases(plain, exact)
 
         def draw_all() -> list[Any]:

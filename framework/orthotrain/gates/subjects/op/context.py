@@ -105,5 +105,5 @@ class OpContext(Context):
         )
 
     def references(self, dtype: torch.dtype) -> Ops:
-        """In float64 the truth, and in a working dtype the yardstick."""
+        """The ops' references. In float64 they give the truth, and otherwise the yardstick."""
         return self.cache.get(dtype, lambda: References(self.registry, self.device, dtype, None))

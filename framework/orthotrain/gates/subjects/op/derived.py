@@ -83,7 +83,7 @@ def _scaled(make: Make, factor: float, draw: Inputs) -> Call:
 
 
 def _if_defined(context: OpContext, op: Op, make: Make, draw: Inputs) -> Call:
-    """The op's author never promised these values, so nobody must do better than the reference."""
+    """The call, unless the op refuses it or its own reference isn't finite on it."""
     call = make(draw)
     try:
         op.check(*call.args, **call.kwargs)
@@ -102,7 +102,7 @@ class _Resized(Inputs):
     def __init__(self, like: Inputs, old: int, new: int) -> None:
         vars(self).update(vars(like))
         self.old, self.new = old, new
-        self.sizes: set[int] = set()  # that were asked for
+        self.sizes: set[int] = set()  # every size that the case has drawn
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         return super().normal(*self._changed(shape), mean=mean, std=std)
@@ -130,7 +130,7 @@ def _accepts(context: OpContext, op: Op, make: Make, old: int, new: int) -> bool
     cpu = torch.device("cpu")
 
     def largest_tensor(size: int) -> int:
-        with _Largest() as seen:
+        with _LargestTensor() as seen:
             call = _resized(make, old, size, Inputs(cpu, torch.float32))
             op.check(*call.args, **call.kwargs)
             getattr(context.references(torch.float32), op.name)(*call.args, **call.kwargs)
@@ -147,7 +147,7 @@ def _accepts(context: OpContext, op: Op, make: Make, old: int, new: int) -> bool
         return False
 
 
-class _Largest(TorchFunctionMode):
+class _LargestTensor(TorchFunctionMode):
     elements = 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

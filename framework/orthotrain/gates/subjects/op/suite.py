@@ -19,8 +19,8 @@ from orthotrain.gates.engine.workers import workers_for
 from orthotrain.gates.subjects.op.conformance import Conformance
 from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.gates.subjects.op.derived import all_cases
-from orthotrain.gates.subjects.op.manners import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
+from orthotrain.gates.subjects.op.variants import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request
@@ -127,21 +127,23 @@ class OpSuite(Suite):
             else:
                 names.append(name)
         try:
-            cases, dropping = all_cases(context, op), first_dropout_case(op)
-        except Exception:  # the plugin's own, which a check will raise again and report
+            cases, dropout_case = all_cases(context, op), first_dropout_case(op)
+        except Exception:  # the plugin's cases are broken, which this check will report
             yield from (Conformance({f"ops.{op.name}": name}, op.name, "cases") for name in names)
             return
-        # A built-in reference is plain PyTorch, where strides and manners of calling don't matter.
+        # A built-in reference is plain PyTorch, where strides and ways of calling don't matter.
         plain = op.baseline if op.name in BUILT_IN_OPS and op.name not in context.named else None
         kernels = [
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
-        manners = IN_PLACE_VARIANTS if op.writes else VARIANTS
+        variants = IN_PLACE_VARIANTS if op.writes else VARIANTS
         for index, case in enumerate(cases):
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):
-                variants += [x for x in manners if x != "other-gpu" or context.device.type != "cpu"]
-            elif case.name == dropping:
+                variants += [
+                    x for x in variants if x != "other-gpu" or context.device.type != "cpu"
+                ]
+            elif case.name == dropout_case:
                 variants += DROPOUT_VARIANTS
             wanted = {name: self._precisions(op, name, case) for name in names}
             for precision in context.precisions:
@@ -154,7 +156,7 @@ class OpSuite(Suite):
                             yield check
 
     def _precisions(self, op: Op, name: str, case: Case | Property) -> list[str]:
-        """All that apply, but only the finest for a case that is slow on this device.
+        """The precisions to try a case in. One that is slow on this device gets only the finest.
 
         Kernels often have another path for 16 bits, so a named one's medium cases get the next too.
         """
@@ -186,18 +188,20 @@ def first_dropout_case(op: Op) -> str | None:
 
 
 def _described(op: Op, call: Call) -> str:
-    def brief(value: object) -> str:
+    def summary(value: object) -> str:
         if isinstance(value, torch.Tensor):
             return f"{tuple(value.shape)} {value.dtype}".replace("torch.", "")
         if isinstance(value, list):
-            return f"[{', '.join(map(brief, value[:3]))}{', ...' * (len(value) > 3)}]"
+            return f"[{', '.join(map(summary, value[:3]))}{', ...' * (len(value) > 3)}]"
         if isinstance(value, DropoutKey):
             fields = ("seed", "step", "site", "first_sample")
             return f"({', '.join(f'{name} {int(getattr(value, name))}' for name in fields)})"
         return repr(value) if isinstance(value, int | float | str | torch.dtype) else "..."
 
-    given = (f"{name}={brief(x)}" for name, x in call.named(op.reference).items() if x is not None)
-    by_position = map(brief, [*call.args, *call.kwargs.values()])
+    given = (
+        f"{name}={summary(x)}" for name, x in call.named(op.reference).items() if x is not None
+    )
+    by_position = map(summary, [*call.args, *call.kwargs.values()])
     return ", ".join(by_position if "args" in call.named(op.reference) else given)
 
 

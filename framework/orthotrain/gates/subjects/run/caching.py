@@ -15,12 +15,16 @@ from orthotrain.runs.folder import read_json, write_json
 
 SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"
 
+# How each loaded file stood when this process first looked. If it is edited later, as beside a
+# notebook, the process still runs the old code, and its pass must not speak for the new.
+_first_stamps: dict[str, list[int] | None] = {}
+
 
 class CachedPass:
-    """A pass of `recipe` by the code of `modules`, which is a file in `folder` once it is earned.
+    """The record, in `folder`, that the code of `modules` has passed with the settings in `recipe`.
 
-    Its name comes from the recipe and from the source of the modules' packages. It lists every
-    other module that was loaded, so a change to a helper or to a library's version voids it too.
+    The file's name comes from the recipe and from the source of the modules' packages. It lists
+    every other module that was loaded, so a change to a helper or to a library voids it too.
     """
 
     def __init__(self, folder: Path, recipe: Any, modules: Iterable[str]) -> None:
@@ -30,6 +34,7 @@ class CachedPass:
         for file in (file for package in packages for file in _sources(package)):
             digest.update(bytes(file) + file.read_bytes())
         self.path = folder / "preflight" / f"{digest.hexdigest()[:32]}.json"
+        _loaded_stamps()  # now, since a file may be edited while preflight runs
 
     def holds(self) -> bool:
         stamps, loaded = read_json(self.path), _loaded_files()
@@ -41,10 +46,15 @@ class CachedPass:
         return bool(stamps)
 
     def remember(self) -> None:
-        stamps = {name: (file, _stamp(file)) for name, file in _loaded_files().items()}
         with suppress(OSError):  # with no cache, the next run only has to check again
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(self.path, stamps)
+            write_json(self.path, _loaded_stamps())
+
+
+def _loaded_stamps() -> dict[str, tuple[str, list[int] | None]]:
+    """Each loaded module's file, with the stamp that it had when it was first seen."""
+    files = _loaded_files()
+    return {name: (x, _first_stamps.setdefault(x, _stamp(x))) for name, x in files.items()}
 
 
 def _loaded_files() -> dict[str, str]:

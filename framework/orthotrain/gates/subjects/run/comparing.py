@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.op.calls import (
@@ -34,18 +35,19 @@ from orthotrain.registry import Ops, Registry
 
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 21, 1 << 26  # in a piece's largest tensor
 BYTES_PER_ELEMENT = 128  # what a piece's float64 tensors and their gradients take together
-TURNS = 4
+TURNS = 4  # audits that it takes to compare every piece, where each takes only some
 
 
 class Judge:
-    """Compares calls of `ops`. Make it after their pass: pieces fit in what that has freed.
+    """Compares recorded calls of `ops` with their references.
 
-    With a `turn`, it takes one in `TURNS` of a call's pieces, unless they overlap.
+    Make it after their pass, since it fits the pieces into the memory that the pass has freed.
+    With a `turn`, it compares only one in every `TURNS` pieces of a call, unless they overlap.
     """
 
     def __init__(self, ops: Ops, registry: Registry, *, turn: int | None = None) -> None:
         self.ops, self.elements, self.turn = ops, LEAST_ELEMENTS, turn
-        if ops.device.type == "cuda":  # where small pieces would wait on their kernels' launches
+        if ops.device.type == "cuda":  # on a GPU, small pieces would spend their time on launches
             peak = torch.cuda.max_memory_allocated(ops.device)
             fitting = (peak - torch.cuda.memory_allocated(ops.device)) // BYTES_PER_ELEMENT
             self.elements = min(max(fitting, LEAST_ELEMENTS), MOST_ELEMENTS)
@@ -63,19 +65,19 @@ class Judge:
             # The allowance for cancellation takes a second reference, and is seldom needed.
             if not record.op.floors:
                 measures = self.measures(record, cancelling=True)
-            if any(map(_is_spoilt, record.call.tensors())):
+            if any(map(_has_nan_or_infinity, record.call.tensors())):
                 measures = [measure for measure in measures if measure.holds]
             overflowed = may_overflow and not _finite(*record.gradients.values())
             if overflowed or not _finite(*record.upstream.values()):
-                measures = [measure for measure in measures if not _is_gradient(measure.what)]
+                measures = [measure for measure in measures if not is_gradient(measure.what)]
         return [
             Departure.of(
                 measure,
                 record.op.name,
-                "backward" if _is_gradient(measure.what) else "forward",
+                "backward" if is_gradient(measure.what) else "forward",
                 record.module,
             )
-            for measure in sorted(measures, key=lambda measure: _is_gradient(measure.what))
+            for measure in sorted(measures, key=lambda measure: is_gradient(measure.what))
         ]
 
     def measures(self, record: Record, *, cancelling: bool = False) -> list[Measure]:
@@ -110,7 +112,7 @@ class Judge:
             exact = self._exactly(record, part, upstream, lambda x: x)
             allowances: dict[str, Any] = dict(op.floors(exact)) if op.floors else {}
             if cancelling and not op.floors:
-                nudged = self._exactly(record, part, upstream, _Nudge(dtype)).tensors
+                nudged = self._exactly(record, part, upstream, _HalfRounding(dtype)).tensors
                 allowances = {name: nudged[name] - exact.tensors[name] for name in _floats(nudged)}
             complete = {}  # the results that this piece alone decides
             for name, tally in tallies.items():
@@ -204,7 +206,7 @@ class _Tally:
             return Measure(self.name, 0, 0)
         table = torch.stack(self._largest).cpu()
         error, _, gap, size, allowance = table.amax(0).tolist()
-        factor = GRADIENT_FACTOR if _is_gradient(self.name) else OUTPUT_FACTOR
+        factor = GRADIENT_FACTOR if is_gradient(self.name) else OUTPUT_FACTOR
         types = torch.finfo(dtype)
         underflow = max(types.tiny * types.eps, torch.finfo(torch.float32).tiny)
         bound = factor * gap + roundings * size + allowance + underflow
@@ -221,7 +223,7 @@ class _Tally:
         )
 
 
-class _Nudge:
+class _HalfRounding:
     """Moves each value by half a rounding, up or down. A weight moves alike in every piece."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -238,7 +240,7 @@ def _results(record: Record) -> dict[str, Tensor]:
     """The tensors that the implementation gave. A gradient that never came counts as zeros."""
     results = {name: y for name, y in record.outputs.items() if isinstance(y, Tensor)}
     for name, x in record.arguments.items():
-        if record.upstream and name in record.learning:
+        if record.upstream and name in record.requiring_grad:
             gradient = record.gradients.get(name)
             results[f"grad {name}"] = torch.zeros_like(x) if gradient is None else gradient
     return results
@@ -247,7 +249,7 @@ def _results(record: Record) -> dict[str, Tensor]:
 def _results_of(
     references: Ops, record: Record, call: Call, upstream: list[Tensor | None]
 ) -> dict[str, Any]:
-    learns = record.learning if record.upstream else ()
+    learns = record.requiring_grad if record.upstream else ()
     names = iter(argument_names(record.op, call))
     call = call.map(Tensor.clone) if record.op.writes else call
     call = call.map(lambda x: x.detach().requires_grad_(next(names) in learns))
@@ -282,7 +284,7 @@ def _cut(record: Record, call: Call, piece: Piece) -> tuple[Call, list[Tensor | 
 
 
 def _region(piece: Piece, name: str, x: Tensor) -> Region:
-    if _is_gradient(name):
+    if is_gradient(name):
         return piece.regions.get(name.removeprefix("grad "), ())
     return piece.outputs if x.ndim else ()
 
@@ -319,10 +321,6 @@ def _finite(*tensors: Tensor) -> bool:
     return all(x.isfinite().all() for x in tensors if x.is_floating_point() and x.itemsize > 1)
 
 
-def _is_spoilt(x: Tensor) -> bool:
+def _has_nan_or_infinity(x: Tensor) -> bool:
     """Whether an argument has NaN or +inf. An additive mask has -inf on purpose."""
     return x.is_floating_point() and x.itemsize > 1 and not (x < math.inf).all()
-
-
-def _is_gradient(name: str) -> bool:
-    return name.startswith("grad ")

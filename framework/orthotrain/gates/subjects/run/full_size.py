@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
 from orthotrain.config import Config
-from orthotrain.gates.engine.bounds import sharpen
+from orthotrain.gates.engine.bounds import add_noise
 from orthotrain.gates.engine.checks import Abort, Check, Note
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.subjects.op.context import OpContext
@@ -70,7 +70,7 @@ class FullSize(Check):
             own_masks=config.trainer.own_masks,
         )
         model, seen = build_model(config.model, ops, seed=config.seed), set()
-        sharpen(model, config.seed)
+        add_noise(model, config.seed)
         for weight in (x for x in model.parameters() if x.requires_grad):
             weight.register_post_accumulate_grad_hook(_drop_gradient)
 
@@ -83,7 +83,7 @@ class FullSize(Check):
         tokens = self.samples[0] * config.model.sequence_length
         scale = FP16_LOSS_SCALE if ops.dtype == torch.float16 else 1.0
         for samples, training in *((n, True) for n in self.samples), (self.samples[0], False):
-            batch = _far_reaching(config, samples).to(ops.device)
+            batch = _batch_with_extreme_ids(config, samples).to(ops.device)
             recorder = Recorder(registry, ops.device, is_new)
             with recorder.watching(model.train(training), tap):
                 if training:  # as the last samples of the last step
@@ -150,7 +150,7 @@ def _has_failure(found: list[Departure | Note]) -> bool:
     return any(isinstance(one, Departure) and not one.holds for one in found)
 
 
-def _far_reaching(config: Config, samples: int) -> Batch:
+def _batch_with_extreme_ids(config: Config, samples: int) -> Batch:
     """Tokens from all over the vocabulary. Every sample has its first id, and ends on its last.
 
     Under document masks the first sample has one long document and a short one at its very end,
@@ -168,7 +168,7 @@ def _far_reaching(config: Config, samples: int) -> Batch:
 
 
 def _kind(value: object) -> object:
-    """What tells one kind of call from another: all but the values of tensors and keys."""
+    """What sets a kind of call apart, which is everything but the values of tensors and keys."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.requires_grad
     return value if isinstance(value, bool | int | float | str | torch.dtype) else type(value)

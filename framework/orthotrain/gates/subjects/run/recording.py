@@ -13,6 +13,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.subjects.op.calls import argument_names, named_outputs
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.ops.contract import Op
@@ -28,15 +29,15 @@ class Record:
 
     op: Op
     function: Function
-    module: str  # the innermost one that was running
+    module: str  # the name of the innermost module that was running
     call: Call
     generators: GeneratorState  # as the call found them
     original: "Record | None" = None  # the call that this one recomputes
-    learning: set[str] = field(default_factory=set)  # the arguments that take a gradient
+    requiring_grad: set[str] = field(default_factory=set)  # the arguments that take a gradient
     outputs: dict[str, Any] = field(default_factory=dict)
     upstream: dict[str, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[str, Tensor] = field(default_factory=dict)  # by argument
-    # Of the real tensors, by argument, and by output for the upstream gradients.
+    # The real tensors' strides. An upstream gradient's are under the name of its output.
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)
     error: str = ""
 
@@ -50,7 +51,7 @@ class Record:
 
         def fresh(x: Tensor) -> Tensor:
             name = next(names)
-            return with_strides(x, self.strides[name]).requires_grad_(name in self.learning)
+            return with_strides(x, self.strides[name]).requires_grad_(name in self.requiring_grad)
 
         return self.call.map(fresh)
 
@@ -117,16 +118,16 @@ class Recorder:
         call = Call(*args, **kwargs)
         module, calls = self._modules[-1] if self._modules else ("", Counter())
         calls[op] += 1
-        here, in_backward = self._places[module, op, calls[op]], _in_backward()
-        # Outside any module, or in one that ran twice, there is no telling which call is redone.
-        if in_backward and self._modules and len(here) == 1:
+        here, recomputing = self._places[module, op, calls[op]], in_backward()
+        # Outside any module, or in one that ran twice, we can't tell which call is being redone.
+        if recomputing and self._modules and len(here) == 1:
             original = here[0]
             if original is None:
                 return function(*args, **kwargs)
             record = self._begin(op, function, module, call, original)
             return self._run(function, call, record, original)
         record = self._begin(op, function, module, call) if self.wanted(op, call) else None
-        if not in_backward:
+        if not recomputing:
             here.append(record)
         return self._run(function, call, record, record) if record else function(*args, **kwargs)
 
@@ -135,7 +136,7 @@ class Recorder:
     ) -> Record | None:
         if original and not self.recomputations:
             return None
-        with _unseen():
+        with _hidden_from_modes():
             kept = call.map(_copy).map(lambda key: key.snapshot(self.device), DropoutKey)
             generators = GeneratorState(self.device)
         record = Record(self.registry.op(op), function, module, kept, generators, original)
@@ -150,14 +151,14 @@ class Recorder:
         A reentrant checkpoint takes its gradients from the recomputed call. They are held to the
         forward pass's inputs all the same, since they must be the gradients of what that did.
         """
-        with _unseen():
+        with _hidden_from_modes():
             call = _distinct(call)
             edges = {
                 tuple(get_gradient_edge(x)[:2]): name
                 for name, x in zip(first.arguments, call.tensors(), strict=False)
                 if x.requires_grad and torch.is_grad_enabled()
             }
-        first.learning.update(edges.values())
+        first.requiring_grad.update(edges.values())
         try:
             returned = function(*call.args, **call.kwargs)
         except Exception as error:
@@ -167,7 +168,7 @@ class Recorder:
                 self.events.append(("forward", record))
             raise
         outputs = named_outputs(returned)
-        with _unseen():
+        with _hidden_from_modes():
             if record:
                 record.outputs = {name: _copy(y) for name, y in outputs.items()}
                 self.events.append(("forward", record))
@@ -243,10 +244,6 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def _unseen() -> Any:
+def _hidden_from_modes() -> Any:
     """Hides our own operators from a selective checkpoint, which counts those that it sees."""
     return _disable_current_modes()

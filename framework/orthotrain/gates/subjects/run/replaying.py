@@ -53,13 +53,13 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
         "dtype": _encode(ops.dtype, names),
         "args": _encode(record.call.args, names),
         "kwargs": _encode(record.call.kwargs, names),
-        "learning": sorted(record.learning),
+        "requiring_grad": sorted(record.requiring_grad),
         "strides": record.strides,
     }
     try:
         path.parent.mkdir(exist_ok=True)
         save_tensors(tensors, path, {"call": json.dumps(description, default=str)})
-    except (OSError, SafetensorError) as error:  # which must not hide the fault that was found
+    except (OSError, SafetensorError) as error:  # a full disk must not hide the fault
         return f"{'Tensors:':<12}not saved: {error}"
     return f"{'Tensors:':<12}{path}\n{'Replay:':<12}orthotrain replay {shlex.quote(str(path))}"
 
@@ -84,10 +84,10 @@ def replay(
     call = Call(*_decode(saved["args"], tensors), **_decode(saved["kwargs"], tensors))
     strides = {name: tuple(steps) for name, steps in saved["strides"].items()}
     before = Record(op, function, "", call, GeneratorState(place), strides=strides)
-    before.learning = set(saved["learning"])
+    before.requiring_grad = set(saved["requiring_grad"])
     recorder, call = Recorder(registry, place), before.as_called()
     with plain_state(place):
-        with torch.set_grad_enabled(bool(before.learning)):
+        with torch.set_grad_enabled(bool(before.requiring_grad)):
             outputs = named_outputs(recorder(op.name, function, call.args, call.kwargs))
         upstream = {
             y: with_strides(tensors[f"upstream/{name}"], strides[name])

@@ -1,4 +1,4 @@
-"""Which of a run's implementations have yet to earn trust."""
+"""Which of a run's implementations preflight and audits look at."""
 
 import inspect
 
@@ -16,7 +16,7 @@ def third_party(ops: Ops, registry: Registry) -> dict[str, str]:
 
 
 def ops_to_watch(suspects: dict[str, str], registry: Registry) -> set[str]:
-    """An op that runs a block, as recompute does, shows its faults in every op of the block."""
+    """The suspects' ops. If one runs a block, as recompute does, its faults may show in any op."""
     runs_blocks = any(_takes_a_block(registry.op(op)) for op in suspects)
     in_blocks = {name for name, op in registry.ops.items() if runs_blocks and not op.writes}
     return in_blocks | set(suspects)

@@ -1,4 +1,4 @@
-"""Words a Python call again, with other keywords, so that it works where the first was written."""
+"""Writes the Python call that reproduces a failure: the user's own call, with other keywords."""
 
 import ast
 import inspect
@@ -11,10 +11,10 @@ from typing import Any
 from orthotrain.gates.engine.settings import Settings
 
 
-def same_call(
+def rewrite_call(
     frame: FrameType, function: str, arguments: Mapping[str, Any], *, from_source: bool = True
 ) -> Callable[[Settings], str]:
-    """`frame` is in the middle of a call with these `arguments`.
+    """A function that writes, with other keywords, the call that `frame` is in the middle of.
 
     The call is copied from its source, which a script and a notebook have. At a bare prompt it is
     put together from the names that the arguments have there.

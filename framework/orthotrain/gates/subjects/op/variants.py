@@ -1,4 +1,4 @@
-"""The manners in which an implementation is called. Each gives its outputs and gradients."""
+"""The variants of a case: the ways in which a model may call an implementation."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
@@ -28,20 +28,20 @@ from orthotrain.ops.inputs import Call, Inputs
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
     *(f"layouts-{n}" for n in range(len(LAYOUTS))),
-    "no-grad",
-    "first-frozen",  # only some of the arguments take a gradient
-    "rest-frozen",
-    "each-frozen",  # each of the others alone is frozen, and then alone takes a gradient
-    "updated",  # in place, since earlier calls, as a fused optimizer does to weights
-    "rearranged",  # the upstream gradients in memory, since an earlier backward
-    "other-gpu",  # while the current GPU isn't the tensors'
-    "summed",  # the upstream gradient of `.sum()`, whose strides are all 0
-    "repeated",  # twice, with other calls between each forward and its backward
-    "followed",  # by another call, which must leave this one's results alone
-    "retained",  # the graph, for a second backward
-    "faint",  # upstream gradients far below fp16's range, as a mean over many tokens gives
-    "overflowed",  # infinite upstream gradients, which fp16's loss scaling must get to see
-    "signed",  # on many draws of the inputs, in 16 bits, to see whether rounding leans one way
+    "no-grad",  # The call is made under torch.no_grad().
+    "first-frozen",  # The first argument takes no gradient.
+    "rest-frozen",  # Only the first argument takes a gradient.
+    "each-frozen",  # Each other argument is in turn the only one frozen, then the only one not.
+    "updated",  # The weights changed in place since an earlier call, as an optimizer does.
+    "rearranged",  # The upstream gradients have other strides than in an earlier backward.
+    "other-gpu",  # The current GPU is not the one that holds the tensors.
+    "summed",  # The upstream gradient is that of `.sum()`, whose strides are all 0.
+    "repeated",  # It is called twice, with other calls between each forward and its backward.
+    "followed",  # Another call follows, and must leave this one's results alone.
+    "retained",  # The graph is retained, and backward runs a second time.
+    "faint",  # The upstream gradients are far below fp16's range, as in a mean over many tokens.
+    "overflowed",  # The upstream gradients are infinite, which fp16's loss scaling must get to see.
+    "signed",  # Many inputs are drawn in 16 bits, to see whether rounding leans one way.
 )
 # Those that also apply to an op's first case with dropout, where a mask can get lost or mixed up.
 DROPOUT_VARIANTS = "repeated", "retained"
@@ -49,17 +49,19 @@ DROPOUT_VARIANTS = "repeated", "retained"
 IN_PLACE_VARIANTS = (*VARIANTS[: len(LAYOUTS)], "other-gpu", "repeated", "followed", "signed")
 
 
-def frozen_sets(variant: str, learning: list[str]) -> list[list[str]]:
+def frozen_sets(variant: str, requiring_grad: list[str]) -> list[list[str]]:
     """For each call that a variant makes, the arguments that take no gradient in it."""
-    first, rest = learning[:1], learning[1:]
+    first, rest = requiring_grad[:1], requiring_grad[1:]
     if variant != "each-frozen":
         return [{"first-frozen": first, "rest-frozen": rest}.get(variant, [])]
     alone = [[name] for name in rest]
-    return alone + [[x for x in learning if x != name] for name in rest if len(rest) > 1] or [[]]
+    return alone + [[x for x in requiring_grad if x != name] for name in rest if len(rest) > 1] or [
+        []
+    ]
 
 
-class Run:
-    """One call of `function` in one manner, forward and backward, on copies of the arguments.
+class VariantRun:
+    """One call of `function` in one variant, forward and backward, on copies of the arguments.
 
     `other` makes another call of the same shapes, with its `draw`.
     """
@@ -83,9 +85,9 @@ class Run:
         )
         for name in frozen:
             self.arguments[name].requires_grad_(False)
-        self.measures: list[Measure] = []  # of harm to anything but the results' values
+        self.measures: list[Measure] = []  # of side effects, such as an overwritten argument
 
-    def perform(self, device: torch.device) -> "Run":
+    def perform(self, device: torch.device) -> "VariantRun":
         with torch.no_grad() if self.variant == "no-grad" else nullcontext():
             self._lead_up()
             watched = self.arguments | {
@@ -130,7 +132,7 @@ class Run:
         return call, upstream
 
     def _lead_up(self) -> None:
-        """The earlier calls, which may have left something behind."""
+        """Make the variant's earlier calls, which may leave a stale cache or buffer behind."""
         if self.variant == "repeated":
             self._call_another()
         elif self.variant == "rearranged":
@@ -168,7 +170,7 @@ class Run:
             self.got |= differentiate()
 
     def _call_another(self) -> None:
-        """As another layer does, and then as a pass that never comes to its backward."""
+        """Call it on other values, once with a backward and once without."""
         call, draw = self._other()
         evaluate(self.op, self.function, call, partial(random_upstream, draw))
         self.function(*call.args, **call.kwargs)
@@ -197,7 +199,7 @@ def changes(what: str, a: Tensor, b: Tensor) -> Measure:
 
 
 def _second_backward(differentiate: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Refusing one is allowed, as PyTorch's selective checkpoints do. A wrong answer is not."""
+    """It may be refused, as PyTorch's selective checkpoints do, but it may not be wrong."""
     try:
         differentiate(retain=True)
         return differentiate()
@@ -210,5 +212,5 @@ class RefusedSecondBackward(Declined):
 
 
 def _rearranged(x: Tensor) -> Tensor:
-    """Its rows stay whole if they can, or most implementations would copy it first."""
+    """`x` with other strides. Rows stay dense if they can, or most kernels would just copy it."""
     return laid_out(x, "permuted" if x.ndim > 2 else "transposed")
