@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import Config, Declined, GateConfig, Implementation, UsageError
+from orthotrain import BUILT_IN_OPS, Config, Declined, GateConfig, Implementation, UsageError
 from orthotrain.gates.engine.covering import covering_array
 from orthotrain.gates.running import make_suite
 from tests.gates.sound import SOUND
@@ -60,7 +60,8 @@ def test_every_registered_implementation_is_an_axis_value():
     plan = planned(on_cpu(), registry_with(*SOUND))
     for one in SOUND:
         layers = {x.layer for x in plan.checks if x.settings.get(f"ops.{one.op}") == "sound"}
-        assert layers == {"conformance", "invariants", "orthogonality"}
+        in_model = set() if BUILT_IN_OPS[one.op].writes else {"invariants", "orthogonality"}
+        assert layers == {"conformance", *in_model}
 
 
 def test_named_switches_are_held():
@@ -68,7 +69,12 @@ def test_named_switches_are_held():
         {"attention": "flash", "recompute": False}, precision="bf16", micro_batch_size=2
     )
     held = {"ops.attention": "flash", "trainer.precision": "bf16", "trainer.micro_batch_size": 2}
-    assert combinations(planned(config, vary_dropout=False)) == [held | {"model.dropout": 0.1}]
+    held |= {"model.dropout": 0.1}
+    rows = combinations(planned(config, vary_dropout=False))
+    assert held in rows
+    assert all(row.items() >= held.items() for row in rows)
+    varied = {key for row in rows for key in row} - held.keys()
+    assert varied == {"model.window", "data.document_masks"}
 
 
 def test_naming_an_implementation_plans_only_checks_that_involve_it():

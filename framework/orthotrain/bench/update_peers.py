@@ -24,9 +24,9 @@ def adamw(
     **settings: Any,
 ) -> None:
     """The fused kernel as a GradScaler calls it, and then the casts of the next forward pass."""
-    lists = map(list, (weights, gradients, means, squares, (), steps))
-    scaling = {"grad_scale": divisor, "found_inf": skip.float()}
-    torch._fused_adamw_(*lists, amsgrad=False, maximize=False, **scaling, **settings)
+    lists: Any = map(list, (weights, gradients, means, squares, (), steps))
+    settings |= {"grad_scale": divisor, "found_inf": skip.float()}
+    torch._fused_adamw_(*lists, amsgrad=False, maximize=False, **settings)
     for copy, weight in zip(copies, weights, strict=False):
         copy.copy_(weight)
 

@@ -32,9 +32,10 @@ def _share_slowed(frequencies: Tensor, scaling: dict[str, Any], theta: float) ->
         return torch.ones_like(frequencies)
     context, pairs = scaling[ORIGINAL_CONTEXT], len(frequencies)
     if scaling["rope_type"] == "llama3":  # it ramps over the number of turns
-        turns: Tensor = context / (2 * math.pi / frequencies)
+        turns = context / (2 * math.pi / frequencies)
         few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        return 1 - ((turns - few) / (many - few)).clamp(0, 1)
+        kept: Tensor = ((turns - few) / (many - few)).clamp(0, 1)
+        return 1 - kept
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(context / (2 * math.pi * times)) / math.log(theta)

@@ -165,8 +165,8 @@ def workloads(device: str) -> Iterator[Workload]:
         make = partial(_call, shape=(batch, tokens, width), heads=heads, kv_heads=heads, dim=64)
         yield Workload(f"{batch}x{tokens}x{width}", make, flops=18 * batch * tokens * width**2)
     batch, tokens, width = (4, 2048, 1024) if device == "cuda" else (4, 256, 256)
-    heads = {"heads": width // 64, "kv_heads": width // 128, "dim": 128}
-    make = partial(_call, shape=(batch, tokens, width), normed=True, **heads)
+    grouped = partial(_call, heads=width // 64, kv_heads=width // 128, dim=128)
+    make = partial(grouped, shape=(batch, tokens, width), normed=True)
     yield Workload(f"{batch}x{tokens}x{width}-qk-norm", make, flops=24 * batch * tokens * width**2)
 
 

@@ -147,7 +147,7 @@ class Wrapped(Rule):
             | ({"weight_decay": group.weight_decay} if "weight_decay" in takes else {})
             for group, members in alike.items()
         ]
-        given = self.keywords | ({"ops": self.ops} if "ops" in takes else {})
+        given: Any = self.keywords | ({"ops": self.ops} if "ops" in takes else {})
         try:
             optimizer = self.kind(entries, **given)
         except (TypeError, ValueError, RuntimeError) as error:

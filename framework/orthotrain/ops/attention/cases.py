@@ -184,8 +184,8 @@ def _window_and_document_cases() -> Iterator[Case]:
         },
         "documents-head-128": {"shape": (2, 2, 512, 128), "kv_heads": 1, **packed, "p": 0.1},
     }
-    both = {"shape": (2, 4, 67, 64), "kv_heads": 2, "window": 20, "documents": log_normal(20)}
-    yield Case("window-documents", partial(make_call, **both), varied=True)
+    both = partial(make_call, shape=(2, 4, 67, 64), kv_heads=2, window=20, documents=log_normal(20))
+    yield Case("window-documents", both, varied=True)
     yield from _of_size("small", small)
     yield from _of_size("medium", medium)
 

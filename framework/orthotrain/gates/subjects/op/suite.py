@@ -136,13 +136,11 @@ class OpSuite(Suite):
         kernels = [
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
-        variants = IN_PLACE_VARIANTS if op.writes else VARIANTS
+        ways = IN_PLACE_VARIANTS if op.writes else VARIANTS
         for index, case in enumerate(cases):
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):
-                variants += [
-                    x for x in variants if x != "other-gpu" or context.device.type != "cpu"
-                ]
+                variants += [x for x in ways if x != "other-gpu" or context.device.type != "cpu"]
             elif case.name == dropout_case:
                 variants += DROPOUT_VARIANTS
             wanted = {name: self._precisions(op, name, case) for name in names}
