@@ -20,7 +20,8 @@ QUESTIONS = ["What is the capital of Peru?", "Give me the opposite of hot."]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
-    save_chat_tokenizer(save_llama(folder / "source", eos_token_id=601))
+    shape = {"hidden_size": 64, "intermediate_size": 128}
+    save_chat_tokenizer(save_llama(folder / "source", eos_token_id=601, **shape))
     write_rows(folder / "chat.jsonl", random_rows(60, most_words=2))
     return folder
 
@@ -42,7 +43,7 @@ def tune(folder, name, *overrides):
 @pytest.fixture(scope="module")
 def example(folder):
     """The example's run and its checks, with a tiny random model for the real one."""
-    overrides = [f"init_from={folder}/source", "optimizer.lr=2e-2", "trainer.steps=150"]
+    overrides = [f"init_from={folder}/source", "optimizer.lr=1e-2", "trainer.steps=200"]
     checks = EXAMPLE["main"](folder / "example", [*overrides, "trainer.device=cpu"], QUESTIONS)
     return folder / "example/run", checks
 
