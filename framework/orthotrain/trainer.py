@@ -1,7 +1,6 @@
 """A training run, from its config to its last step. `Trainer._train` reads top to bottom."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -15,7 +14,7 @@ from orthotrain.caches import caching_in
 from orthotrain.config import Config
 from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype, device_name, precision_name
-from orthotrain.distributed.heartbeat import watching_peers
+from orthotrain.distributed.heartbeat import Heartbeat
 from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.gates import preflight
 from orthotrain.gates.auditing import Auditor
@@ -26,6 +25,7 @@ from orthotrain.registry import Ops, Registry, bind, default_registry, model_req
 from orthotrain.runs.claiming import claiming, record_failure
 from orthotrain.runs.environment import git_state, package_versions
 from orthotrain.runs.folder import LOG, read_config, refuse_second_folder
+from orthotrain.runs.machines import refuse_different_checkpoints, refuse_different_runs
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.resuming import History
 from orthotrain.runs.run import Run
@@ -79,23 +79,26 @@ class Trainer:
             if check := getattr(section, "__post_init__", None):
                 check()  # a script may have changed a field since the config was made
         trainer, claim = self.config.trainer, claiming(self.folder, self.config, self.first_files)
-        if launched_rank() is not None:  # torchrun has already started the processes
-            with torchrun_group(trainer.device) as device:
-                world = World.current()
-                with claim if world.rank == 0 else nullcontext(), self._watching_peers(world):
-                    self.folder = world.from_first(self.folder)
-                    return self._run_rank(device, world)
+        if launched_rank() is not None:
+            return self._run_under_torchrun(claim)
         with claim:
             if trainer.processes > 1:
                 return run_ranks(self._run_rank, trainer.processes, trainer.device)
             return self._run_rank(choose_device(trainer.device), World())
 
-    def _watching_peers(self, world: World) -> AbstractContextManager[None]:
-        """torchrun ends one machine's ranks together, but can't tell that another is cut off."""
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) >= world.size:
-            return nullcontext()
-        record = partial(record_failure, self.folder) if world.rank == 0 else lambda error: None
-        return watching_peers(self.config.trainer.peer_timeout, record)
+    def _run_under_torchrun(self, claim: AbstractContextManager[None]) -> RunResult:
+        """Be one of the ranks that torchrun has started. The first one claims the folder."""
+        trainer = self.config.trainer
+        with torchrun_group(trainer.device, trainer.peer_timeout) as device:
+            world = World.current()
+            is_first = world.rank == 0
+            with (
+                Heartbeat(world, trainer.peer_timeout) as heartbeat,
+                claim if is_first else nullcontext(),
+                heartbeat.reporting(partial(record_failure, self.folder) if is_first else None),
+            ):
+                self.folder = world.from_first(self.folder)
+                return self._run_rank(device, world)
 
     def _run_rank(self, device: torch.device, world: World | None = None) -> RunResult:
         """Set up this process's logging and device, and train."""
@@ -116,6 +119,7 @@ class Trainer:
         # The weights come from the seed, from this run's own checkpoint, or from `init_from`.
         # Saved weights bring their shape and their tokenizer with them.
         history = History.read(folder, config)
+        refuse_different_checkpoints(history.latest, folder, world)
         start = choose_start(config, history.latest)
 
         # Choose an implementation of each op. The tap lets an audit see their calls.
@@ -155,6 +159,7 @@ class Trainer:
         with unread.watching():
             model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
+        refuse_different_runs(config, corpus, ops, model if start.weights else None, world)
         samples = micro_batch_sizes(config.trainer, world.size)[0]
         precompile(model, ops, tap, batches, samples, config.optimizer)
         vetting.try_model(model, ops, config.model, unread)

@@ -1,70 +1,102 @@
-"""Ends a rank whose peers on other machines have gone, which it would otherwise wait for."""
+"""Ends a run on several machines when one of them fails or is cut off.
 
-import os
-import sys
+torchrun ends the ranks of one machine together, but it can't tell that another machine has gone.
+Left alone, the remaining ranks would wait in a collective until PyTorch's timeout.
+"""
+
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
-from orthotrain.errors import RunFailed
+from orthotrain.distributed.world import World, exit_with
+from orthotrain.errors import Interrupted, RunFailed, UsageError, one_line
+from orthotrain.signals import UNSAVED
 
 BEAT_SECONDS = 1
-GRACE_SECONDS = 5  # for the rank's own work to meet the same loss, and end in the usual way
+GRACE_SECONDS = 3  # how long a rank has to end by itself after a peer has failed
+
+_WORKING, _DONE = "working", "done"  # a beat is one of these, or the text of the rank's error
 
 
-@contextmanager
-def watching_peers(timeout: float, record: Callable[[RunFailed], None]) -> Iterator[None]:
-    """Every rank must enter this. If one then fails, or is silent for `timeout` seconds, all end.
+class Heartbeat:
+    """Every rank enters this. If one then fails, or is silent for `timeout` seconds, all end.
 
-    The ranks exchange beats in a thread and a group of their own, so slow work, such as one rank's
-    compiling or saving, is no silence. A rank that is stuck in a collective can't be made to
-    raise, so its error goes to `record` and to standard error, and its process exits with 1.
+    The ranks exchange beats in a thread and a process group of their own, so a rank that is busy
+    compiling or saving still beats. On one machine this does nothing.
     """
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-    ended, lost = threading.Event(), threading.Event()
-    own = torch.zeros(2, dtype=torch.int64)  # whether this rank has finished, and has failed
-    loss = RunFailed(
-        f"Rank {dist.get_rank()} has lost another rank, which failed, died or was silent for "
-        f"trainer.peer_timeout={timeout:g} seconds.\nSee the other machines' output. The "
-        "checkpoints are intact, so go on with resume=auto, on any number of machines."
-    )
 
-    def beat() -> None:
+    def __init__(self, world: World, timeout: float) -> None:
+        self._world, self._timeout, self._state = world, timeout, _WORKING
+        self._failure: RunFailed | None = None  # what the beats have found out
+        self._record: Callable[[RunFailed], None] | None = None
+        self._work_ended, self._beats_ended = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> "Heartbeat":
+        if self._world.spans_machines:
+            self._world.barrier()  # a script's ranks may arrive more than `timeout` apart
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
+            self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Tell the other ranks how this one has ended."""
+        if not self._world.spans_machines:
+            return
+        # After a signal all ranks stop at the same step, and the first may still be saving it.
+        if error is None or (isinstance(error, Interrupted) and error.message != UNSAVED):
+            self._state = _DONE
+        else:
+            is_ours = isinstance(error, UsageError | RunFailed | Interrupted)
+            rank = f"Rank {self._world.rank}, on {socket.gethostname()},"
+            self._state = f"{rank} has stopped: {error if is_ours else one_line(error)}"
+        self._work_ended.set()
+        self._thread.join()
+
+    @contextmanager
+    def reporting(self, record: Callable[[RunFailed], None] | None) -> Iterator[None]:
+        """Raise a peer's failure in place of PyTorch's error, which names only a closed socket.
+
+        A rank that is stuck in a collective can't raise. Its failure is passed to `record`
+        instead, just before the process exits.
+        """
+        self._record = record
         try:
-            while True:
-                dist.all_reduce(counts := own.clone(), group=group)
-                if counts[0] == dist.get_world_size():
-                    return
-                if counts[1]:
-                    break
-                ended.wait(BEAT_SECONDS)
-        except RuntimeError:  # a timeout, or a closed connection
-            pass
-        lost.set()
-        if not ended.wait(GRACE_SECONDS):
-            record(loss)
-            print(loss, file=sys.stderr, flush=True)
-            os._exit(1)
+            yield
+        except RuntimeError as error:
+            may_be_a_symptom = self._world.spans_machines and not isinstance(error, RunFailed)
+            if may_be_a_symptom and self._beats_ended.wait(2 * BEAT_SECONDS) and self._failure:
+                raise self._failure from error
+            raise
+        finally:
+            self._record = None
 
-    def end(*, failed: bool) -> None:
-        own[int(failed)] = 1
-        ended.set()
-        thread.join()
+    def _watch(self) -> None:
+        self._failure = self._exchange_beats()
+        self._beats_ended.set()
+        if self._failure and not self._work_ended.wait(GRACE_SECONDS):
+            if record := self._record:
+                record(self._failure)
+            exit_with(self._failure)
 
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    except BaseException as error:
-        # An error from a collective only says that a connection closed. The next beat says why.
-        is_raw = isinstance(error, RuntimeError) and not isinstance(error, RunFailed)
-        follows_a_loss = is_raw and lost.wait(2 * BEAT_SECONDS)
-        end(failed=not isinstance(error, KeyboardInterrupt))
-        if follows_a_loss:
-            raise loss from error
-        raise
-    end(failed=False)
+    def _exchange_beats(self) -> RunFailed | None:
+        """Returns what has gone wrong, or None once a rank is done and so needs no peer."""
+        states = [_WORKING] * self._world.size
+        while True:
+            try:
+                dist.all_gather_object(states, self._state, self._group)
+            except RuntimeError:  # a timeout, or a closed connection
+                return RunFailed(
+                    f"Rank {self._world.rank} has lost another rank, which died or was silent for "
+                    f"trainer.peer_timeout={self._timeout:g} seconds.\nThe checkpoints are intact, "
+                    "so go on with resume=auto, on any number of machines."
+                )
+            if errors := [state for state in states if state not in (_WORKING, _DONE)]:
+                return RunFailed(errors[0])
+            if _DONE in states:
+                return None
+            self._work_ended.wait(BEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""FSDP2's sharded tensors, and how to see them whole."""
+"""Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from orthotrain.distributed.world import World
 
 
 def shard(model: nn.Module) -> None:
-    """Split the parameters over the ranks. Each item of a ModuleList is gathered on its own."""
+    """Split the parameters over the ranks. A pass then gathers one block's at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -20,6 +20,7 @@ def shard(model: nn.Module) -> None:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that are items of a ModuleList, such as a decoder's layers."""
     for child in module.children():
         is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
         if isinstance(module, nn.ModuleList) and not is_container:
@@ -39,14 +40,14 @@ def local(x: Any) -> Tensor:
 
 
 def whole(x: Any) -> Tensor:
-    """A copy of all of a tensor. If it is sharded, every rank must call this."""
+    """A copy of the full tensor. If it is sharded, every rank must call this."""
     full: Tensor = x.full_tensor() if is_sharded(x) else x
     return full.detach().clone()
 
 
 @torch.no_grad()
 def assign(x: Any, full: Tensor) -> None:
-    """Overwrite a tensor, sharded or not, from a whole one that every rank has."""
+    """Copy `full` into `x`, which may be sharded. Every rank must have the same `full`."""
     if is_sharded(x):
         from torch.distributed.tensor import distribute_tensor
 

@@ -1,13 +1,16 @@
 """The processes that train one model together, whether we started them or torchrun did."""
 
+import math
 import os
+import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,10 +18,12 @@ from torch import Tensor
 
 from orthotrain.batch import Batch
 from orthotrain.devices import choose_device
-from orthotrain.errors import UsageError
+from orthotrain.errors import RunFailed, UsageError, one_line
 from orthotrain.processes import run_apart
 
 Value = TypeVar("Value")
+
+JOIN_TIMEOUTS = 5  # a rank is slow to start, so it has this many times `peer_timeout` to join
 
 
 @dataclass(frozen=True)
@@ -27,21 +32,23 @@ class World:
 
     rank: int = 0
     size: int = 1
-    joined: bool = False  # in a process group, even one of a single rank
+    joined: bool = False  # whether it is in a process group, which may have a single rank
+    spans_machines: bool = False
 
     @classmethod
     def current(cls) -> "World":
         if dist.is_available() and dist.is_initialized():
-            return cls(dist.get_rank(), dist.get_world_size(), joined=True)
+            size = dist.get_world_size()
+            return cls(dist.get_rank(), size, joined=True, spans_machines=_spans_machines(size))
         return cls()
 
     def share(self, batch: Batch) -> tuple[Batch, int]:
-        """This rank's samples of a global batch, and the index of the first.
+        """This rank's samples of a global batch, and the index at which they start in it.
 
         Every rank must make the same collective calls, so a short share is filled up with samples
         that count for nothing.
         """
-        each = -(-len(batch) // self.size)
+        each = math.ceil(len(batch) / self.size)
         first = self.rank * each
         return batch.padded(each * self.size)[first : first + each], first
 
@@ -52,7 +59,7 @@ class World:
         return x
 
     def largest(self, value: int) -> int:
-        """The largest of the ranks' values. It travels between CPUs, so no GPU is waited for."""
+        """The largest of the ranks' values. The CPUs exchange them, so no GPU has to sync."""
         if not self.joined:
             return value
         shared = torch.tensor(value)
@@ -79,7 +86,7 @@ class World:
 
 
 def launched_rank() -> int | None:
-    """The rank that torchrun gave this process, if it started it."""
+    """This process's rank if torchrun started it, and otherwise None."""
     launched = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
     return int(os.environ["RANK"]) if launched else None
 
@@ -87,47 +94,84 @@ def launched_rank() -> int | None:
 def run_ranks(
     function: Callable[[torch.device], Value], processes: int, device: str = "cpu"
 ) -> Value:
-    """Call a picklable `function(rank's device)` in each of a group of new local processes.
+    """Start a group of local processes, and call the picklable `function(device)` in each.
 
     Returns the first rank's result, or raises the error of the first rank to fail.
     """
     devices = [_rank_device(device, rank, processes) for rank in range(processes)]
     with tempfile.TemporaryDirectory() as folder:
-        meeting = Path(folder) / "store"
+        store = Path(folder) / "store"
         ranks = {
-            f"Rank {rank}": partial(_be_rank, function, devices, rank, meeting)
+            f"Rank {rank}": partial(_run_local_rank, function, devices, rank, store)
             for rank in range(processes)
         }
         return run_apart(ranks, threads=max(1, torch.get_num_threads() // processes))[0]
 
 
 @contextmanager
-def torchrun_group(device: str) -> Iterator[torch.device]:
-    """Join the group that torchrun's variables describe, and give this rank's device."""
+def torchrun_group(device: str, peer_timeout: float) -> Iterator[torch.device]:
+    """Join the group that torchrun's variables describe, and yield this rank's device."""
     local_rank = int(os.environ["LOCAL_RANK"])
     own = _rank_device(device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
     if dist.is_initialized():  # the caller's script has already joined the group
         yield own
         return
-    with _group(own):
+    with ExitStack() as stack:
+        spans_machines = _spans_machines(int(os.environ["WORLD_SIZE"]))
+        with _limiting_the_wait_to_join(peer_timeout) if spans_machines else nullcontext():
+            stack.enter_context(_group(own))
         yield own
 
 
 @contextmanager
-def local_group(device: torch.device, rank: int, size: int, meeting: Path) -> Iterator[None]:
-    """Join the other processes of this machine that name the same `meeting`, a new file."""
+def _limiting_the_wait_to_join(peer_timeout: float) -> Iterator[None]:
+    """Left to itself, PyTorch waits half an hour for a rank that failed before it could join."""
+    seconds = JOIN_TIMEOUTS * peer_timeout
+    advice = (
+        "See the other machines' output. If they show no other error, they can't reach each other: "
+        "on each, set GLOO_SOCKET_IFNAME to the network interface that joins them, such as eth0."
+    )
+    late = RunFailed(
+        f"The ranks didn't all join within {seconds:g} seconds, which is {JOIN_TIMEOUTS} times "
+        f"trainer.peer_timeout.\n{advice}"
+    )
+    timer = threading.Timer(seconds, exit_with, [late])
+    timer.start()
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunFailed(f"The ranks can't connect ({one_line(error)}).\n{advice}") from error
+    finally:
+        timer.cancel()
+
+
+def exit_with(error: RunFailed) -> NoReturn:
+    """End the process from another thread, when the main one is stuck in PyTorch's C++."""
+    try:
+        print(error, file=sys.stderr, flush=True)
+    finally:  # the terminal may have gone with the network
+        os._exit(1)
+
+
+def _spans_machines(size: int) -> bool:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < size
+
+
+@contextmanager
+def local_group(device: torch.device, rank: int, size: int, store: Path) -> Iterator[None]:
+    """Join a group of local processes, which find each other through the new file `store`."""
     os.environ["LOCAL_WORLD_SIZE"] = str(size)
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _group(device, store=dist.FileStore(str(meeting), size), rank=rank, world_size=size):
+    with _group(device, store=dist.FileStore(str(store), size), rank=rank, world_size=size):
         yield
 
 
-def _be_rank(
-    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, meeting: Path
+def _run_local_rank(
+    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, store: Path
 ) -> Value:
-    with local_group(devices[rank], rank, len(devices), meeting):
+    with local_group(devices[rank], rank, len(devices), store):
         return function(devices[rank])
 
 
@@ -147,7 +191,8 @@ def _rank_device(setting: str, local_rank: int, processes: int) -> torch.device:
         return first
     if first.index + processes > (count := torch.cuda.device_count()):
         raise UsageError(
-            f"{processes} processes need a GPU each from {first} on, and there are {count}.\n"
+            f"{processes} processes need a GPU each, starting at {first}, and this machine has "
+            f"{count}.\n"
             "Lower trainer.processes, or set trainer.device=cpu."
         )
     return torch.device("cuda", first.index + local_rank)

@@ -57,7 +57,7 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
         "strides": record.strides,
     }
     try:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)  # another machine may lack the run's folder
         save_tensors(tensors, path, {"call": json.dumps(description, default=str)})
     except (OSError, SafetensorError) as error:  # a full disk must not hide the fault
         return f"{'Tensors:':<12}not saved: {error}"
