@@ -164,7 +164,8 @@ def local_group(device: torch.device, rank: int, size: int, store: Path) -> Iter
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    with _group(device, store=dist.FileStore(str(store), size), rank=rank, world_size=size):
+    shared = dist.FileStore(str(store), size)  # type: ignore[attr-defined]
+    with _group(device, store=shared, rank=rank, world_size=size):
         yield
 
 

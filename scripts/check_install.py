@@ -1,0 +1,219 @@
+"""Installs orthotrain as a stranger would, and runs the manual's commands with each extra alone.
+
+    python -m venv /tmp/trial && /tmp/trial/bin/pip install torch    # any build of it
+    python scripts/check_install.py /tmp/trial/bin/python --source git [--lowest]
+
+It installs the last commit into the environment that you name, which must be a throwaway one. pip
+uses your own index and settings. Nothing but packages is downloaded.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import tomllib
+import urllib.request
+from pathlib import Path
+
+from small_runs import CheckFailed, Job, expect, write_chats, write_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+BRIEF = "trainer.steps=3 trainer.eval_tokens=500 trainer.sample_tokens=0"
+TINY = "model.layers=1 model.width=32 model.mlp_width=48 model.sequence_length=16"
+
+WITHOUT_EXTRAS = [
+    "orthotrain --version",
+    f"orthotrain train data.path=input.txt hydra.run.dir=runs/first {BRIEF}",
+    "orthotrain train resume=runs/first trainer.steps=5",
+    "orthotrain sample runs/first --prompt 'To be'",
+    "orthotrain eval runs/first --data input.txt",
+    "orthotrain export runs/first exported",
+    f"orthotrain train -m ops.attention=composed,flash ops.recompute=off,on {BRIEF} {TINY}",
+    f"orthotrain train experiment=modern trainer.processes=2 trainer.strategy=fsdp {BRIEF}",
+    "orthotrain report runs",
+    "orthotrain ops",
+    "orthotrain gate gate.op=rmsnorm",
+    "orthotrain new-plugin mine",
+]
+# Each command needs its extra, and so must be refused without it.
+WITH_EXTRA = {
+    "hf": [
+        f"orthotrain train data.path=input.txt data.tokenizer=words {BRIEF} {TINY}",
+        f"orthotrain train data.path=chat.jsonl data.tokenizer=words {BRIEF}",
+    ],
+    "data": [
+        f"orthotrain train data.path=rows.parquet {BRIEF} {TINY}",
+        f"orthotrain train data.path=input.txt.zst {BRIEF} {TINY}",
+    ],
+    "transformers": [
+        "orthotrain gate subject=transformers:llama 'gate.only=\"batching=packed\"'",
+    ],
+    "bench": [
+        "orthotrain report runs --plot curves.png",
+    ],
+    "sweeps": [
+        f"orthotrain train -m seed=1,2 hydra/launcher=joblib {BRIEF} {TINY}",
+        f"orthotrain train -m seed=1 hydra/launcher=submitit_local {BRIEF} {TINY}",
+        f"orthotrain train sweep=optuna hydra.sweeper.n_trials=2 {BRIEF} {TINY}",
+    ],
+}
+# What else is run once an extra is there, before the commands above.
+FIRST = {
+    "data": [
+        'python -c "import pyarrow as a, pyarrow.parquet as p; '
+        "p.write_table(a.table({'text': list(open('input.txt'))}), 'rows.parquet')\"",
+        'python -c "from backports import zstd; '
+        "open('input.txt.zst', 'wb').write(zstd.compress(open('input.txt', 'rb').read()))\"",
+    ],
+    "bench": [
+        f"orthotrain bench bench.suite=step bench.peers=[llama] {TINY}",
+    ],
+}
+
+
+class Trial:
+    """An environment, and a working folder that is outside the checkout."""
+
+    def __init__(self, python: Path, folder: Path) -> None:
+        self.folder, self._commands = folder, 0
+        self.environment = {
+            "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": "",
+            "ORTHOTRAIN_CACHE": str(folder / "cache"),
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    def start(self, command: str) -> Job:
+        self._commands += 1
+        log = self.folder / f"{self._commands}.log"
+        return Job(["sh", "-c", f"exec {command}"], log, self.environment)
+
+    def run(self, command: str) -> str:
+        job = self.start(command)
+        expect(job.wait() == 0, f"`{command}` failed. See {job.log}")
+        expect("Traceback" not in job.output, f"`{command}` printed a traceback. See {job.log}")
+        return job.output
+
+    def packages(self) -> dict[str, str]:
+        listed = json.loads(self.run("pip list --format=json").splitlines()[0])
+        return {one["name"]: one["version"] for one in listed}
+
+    def advice(self, command: str) -> str:
+        """The command must be refused in one line. Returns the pip command that ends that line."""
+        job = self.start(command)
+        expect(job.wait() == 2, f"`{command}` wasn't refused with status 2. See {job.log}")
+        lines = [line for line in job.output.splitlines() if "extra" in line]
+        expect(lines == job.output.splitlines()[-1:], f"{job.log} doesn't end in one such line")
+        expect(" extra: pip install " in lines[0], f"{job.log} has no pip command")
+        return lines[0].partition(" extra: ")[2]
+
+
+def write_inputs(folder: Path) -> None:
+    sums = [(f"{n} times {n}", f"makes {n * n}") for n in range(600)]
+    (folder / "input.txt").write_text("".join(f"{a} {b}\n" for a, b in sums))
+    for name in "rows.parquet", "input.txt.zst":  # `FIRST` writes these, once it can
+        (folder / name).write_bytes(b"unread")
+    write_chats(folder / "chat.jsonl", sums)
+    write_tokenizer(folder / "words")
+
+
+def make_source(trial: Trial, kind: str) -> str:
+    """The URL of a clone of the last commit, or of a wheel that is built from one."""
+    clone = trial.folder.parent / "clone"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    if kind == "git":
+        return f"git+{clone.as_uri()}"
+    trial.run(shlex.join(["pip", "wheel", "--no-deps", "-w", str(clone.parent), str(clone)]))
+    shutil.rmtree(clone)  # so that nothing can come from there
+    return next(clone.parent.glob("*.whl")).as_uri()
+
+
+def lowest_versions(extra: str | None) -> list[str]:
+    """Each requirement of orthotrain and of `extra` that has a lower bound, pinned to that."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"].get(extra, [])
+    return [f"{x[1]}=={x[2]}" for one in requirements if (x := re.match(r"(.+?)>=([\d.]+)", one))]
+
+
+def check_tensorboard(trial: Trial) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    job = trial.start(f"tensorboard --logdir runs --host 127.0.0.1 --port {port}")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def shows_the_loss() -> bool:
+        with direct.open(f"http://127.0.0.1:{port}/data/plugin/scalars/tags") as page:
+            return b"train/loss" in page.read()
+
+    try:
+        started = job.wait_until(lambda: f":{port}/" in job.output)
+        expect(started and job.wait_until(shows_the_loss, poll=1), f"See {job.log}")
+    finally:
+        job.kill()
+
+
+def check_core(trial: Trial, source: str, pins: list[str]) -> None:
+    trial.run(shlex.join(["pip", "install", f"orthotrain @ {source}", *pins]))
+    for command in WITHOUT_EXTRAS:
+        trial.run(command)
+    check_tensorboard(trial)
+
+
+def check_extra(trial: Trial, source: str, extra: str, pins: list[str]) -> None:
+    (advice,) = {trial.advice(command) for command in WITH_EXTRA[extra]}
+    before = trial.packages()
+    try:
+        trial.run(f"{advice} {shlex.join(pins)}")
+        added = trial.packages()
+        trial.run(shlex.join(["pip", "install", f"orthotrain[{extra}] @ {source}"]))
+        expect(trial.packages() == added, f"`{advice}` doesn't add all of the {extra} extra")
+        for command in FIRST.get(extra, []) + WITH_EXTRA[extra]:
+            trial.run(command)
+    finally:
+        if new := trial.packages().keys() - before.keys():
+            trial.run(shlex.join(["pip", "uninstall", "--yes", *new]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("python", type=Path, help="of a throwaway environment that has pip")
+    parser.add_argument("--source", choices=("wheel", "git"), default="wheel")
+    parser.add_argument("--lowest", action="store_true", help="pin pyproject.toml's lower bounds")
+    parser.add_argument("--extras", nargs="*", choices=WITH_EXTRA, default=list(WITH_EXTRA))
+    arguments = parser.parse_args()
+    if not arguments.python.with_name("pip").exists():
+        parser.error(f"there is no pip beside {arguments.python}")
+
+    folder, failures = Path(tempfile.mkdtemp(prefix="orthotrain-install-")), 0
+    (folder / "work").mkdir()
+    trial = Trial(arguments.python.absolute(), folder / "work")
+    if "orthotrain" in trial.packages():
+        parser.error("that environment has orthotrain already. Name a new one")
+    write_inputs(trial.folder)
+    source = make_source(trial, arguments.source)
+    for extra in None, *arguments.extras:
+        pins = lowest_versions(extra) if arguments.lowest else []
+        try:
+            if extra:
+                check_extra(trial, source, extra, pins)
+            else:
+                check_core(trial, source, pins)
+            print(f"pass  {extra or 'no extras'} {' '.join(pins)}", flush=True)
+        except CheckFailed as failure:
+            failures += 1
+            print(f"FAIL  {extra or 'no extras'}: {failure}", flush=True)
+    python, torch = trial.run("python --version").strip(), trial.packages().get("torch")
+    print(f"{python}, torch {torch}, from {arguments.source}: {failures} failures.")
+    if failures:
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
