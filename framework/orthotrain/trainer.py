@@ -171,6 +171,7 @@ class Trainer:
 
         # Build its step, and restore what was saved of the optimizer.
         train_step = TrainStep(model, ops, config, world, registry)
+        train_step.optimizer.announce()
         if history.latest:
             train_step.load_state(history.latest.optimizer_state())
 

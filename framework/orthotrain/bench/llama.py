@@ -30,6 +30,7 @@ def require_llama(peer: str, config: Config, device: torch.device) -> None:
         raise Declined("no Llama has this model's shape") from error
     lacking = model.own_classes | {
         "model.z_loss": model.z_loss,
+        f"optimizer.name={config.optimizer.name}": config.optimizer.name != "adamw",
         "data.document_masks": config.data.document_masks,
     }
     if keys := [key for key, value in lacking.items() if value]:

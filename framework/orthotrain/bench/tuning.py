@@ -4,11 +4,14 @@ It changes one op at a time, and keeps a change that pays, so its cost is a sum 
 """
 
 import gc
+import itertools
 import logging
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
+from orthotrain.batch import Batch
 from orthotrain.bench.measuring import OUT_OF_MEMORY, describe_error
 from orthotrain.bench.steps import StepResult, bind_config, measure_step
 from orthotrain.bench.tables import GIB
@@ -16,9 +19,14 @@ from orthotrain.config import PRECISIONS, Config, require, require_at_least
 from orthotrain.data import Batches, load_corpus
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.gates import GateConfig, GateReport, run_gates
+from orthotrain.masks import DropoutKey
+from orthotrain.model import build_model
 from orthotrain.optim import update_ops
 from orthotrain.registry import Registry, default_registry, named_choices
+from orthotrain.registry.bound import Function
 from orthotrain.runs.starting import choose_start
+from orthotrain.training.backprop import autocast
+from orthotrain.training.tap import Tap
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +68,39 @@ class Tuner:
         self._rejected: set[tuple[str, object]] = set()  # settings that the gates blame
         self._shape = choose_start(config, None).model  # `init_from` brings its own
         self._share = -(-config.trainer.batch_size // config.trainer.processes)
-        updates = {name for name, op in self.registry.ops.items() if op.writes}
-        self._unused = updates - update_ops(config.optimizer, self.registry)  # other optimizers'
-        settled = {*named_choices(config.ops, self.registry), *self._unused}
-        self._free = [op for op in self.registry.ops if op not in settled]
+        corpus = load_corpus(config.data)
+        self._data = replace(config.data, document_masks=corpus.has_documents)
         # These two refuse what `train` would.
         self._device = bind_config(self._measurable(config), self.registry).device
-        Batches(load_corpus(config.data), self._shape, self._share, config.seed)
+        batches = Batches(corpus, self._shape, self._share, config.seed)
+        self._updates = update_ops(config.optimizer, self.registry)
+        self._calls = self._observe(batches.train(1)[:1], corpus.vocab_size)
+        # `train` would refuse a name for an op that the run never calls.
+        self._used = self._calls.keys() | self._updates
+        named = named_choices(config.ops, self.registry)
+        self._free = [op for op in self.registry.ops if op in self._used and op not in named]
+
+    @torch.no_grad()
+    def _observe(self, sample: Batch, vocab_size: int) -> dict[str, set[str]]:
+        """Each op that the model reaches, with the parts that its calls reach in turn."""
+        calls: dict[str, set[str]] = {}
+
+        def note(op: str, function: Function, args: Any, kwargs: Any) -> Any:
+            contract = self.registry.op(op)
+            parts = contract.parts_in_use(contract.arguments_in_use(kwargs))
+            calls.setdefault(op, set()).update(parts)
+            return function(*args, **kwargs)
+
+        composed = {op.name: op.baseline for op in self.registry.ops.values() if op.parts}
+        tap, config = Tap(), replace(self._measurable(self.config), ops=composed)
+        ops = bind_config(config, self.registry, tap.wrap)
+        model = build_model(
+            replace(self._shape, vocab_size=self._shape.vocab_size or vocab_size), ops
+        )
+        sample = sample.to(ops.device)
+        with tap.listening(note), autocast(ops.device, ops.dtype):
+            model(sample.tokens, sample.targets, key=DropoutKey(0), **sample.keywords())
+        return calls
 
     def winner(self) -> Candidate:
         """The fastest candidate that fits and passes the gates."""
@@ -81,11 +115,11 @@ class Tuner:
             self._rejected |= blamed
 
     def pinned(self, candidate: Candidate) -> Config:
-        """Its config with each op named, but for the parts that a fusion has inside it."""
+        """Its config with each op in use named, but for the parts that a fusion has inside it."""
         chosen = bind_config(self._measurable(candidate.config), self.registry).implementations
         fusions = (one for one in chosen.values() if not one.declares("ops"))
-        inside = {part for one in fusions for part in self.registry.op(one.op).parts}
-        names = {op: one.name for op, one in chosen.items() if op not in inside | self._unused}
+        inside = {part for one in fusions for part in self._calls.get(one.op, ())}
+        names = {op: one.name for op, one in chosen.items() if op in self._used - inside}
         return replace(
             candidate.config, ops=names | named_choices(candidate.config.ops, self.registry)
         )
@@ -163,7 +197,7 @@ class Tuner:
     def _measurable(self, config: Config) -> Config:
         """One process's share of the work."""
         trainer = replace(config.trainer, batch_size=self._share, processes=1, strategy="ddp")
-        return replace(config, model=self._shape, trainer=trainer, init_from=None)
+        return replace(config, model=self._shape, data=self._data, trainer=trainer, init_from=None)
 
     def _failed_gates(self, candidate: Candidate) -> GateReport | None:
         """Gate the combination. A third party's code gets every layer, and in fp32 too."""
@@ -174,13 +208,18 @@ class Tuner:
             dtypes, layer = {ops.dtype}, "orthogonality"
         # A baseline needs no naming, and would only add its own conformance checks.
         names = {k: v for k, v in config.ops.items() if v != self.registry.op(k).baseline}
-        gate = GateConfig(level="brief", layer=layer, vary=False, vary_dropout=False)
-        for precision, dtype in PRECISIONS.items():
+        whole = GateConfig(level="brief", layer=layer, vary=False, vary_dropout=False)
+        gates = [(names, whole)]
+        if layer:  # which compares gradients, so each update is checked by itself
+            gates = [({op: x for op, x in names.items() if op not in self._updates}, whole)]
+            for op in sorted(self._updates & names.keys()):
+                gates.append(({op: names[op]}, GateConfig(level="brief", op=op)))
+        for (precision, dtype), (named, gate) in itertools.product(PRECISIONS.items(), gates):
             if getattr(torch, dtype) not in dtypes:
                 continue
             graphs = bool(candidate.result.cuda_graphs)
             trainer = replace(config.trainer, precision=precision, cuda_graphs=graphs)
-            gated = replace(config, ops=names, trainer=trainer)
+            gated = replace(config, ops=named, trainer=trainer)
             try:
                 report = run_gates(gated, gate, registry=self.registry)
             except UsageError:

@@ -56,7 +56,6 @@ class TrainStep:
         # These are read only now, since under FSDP the Backprop has replaced them with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
-        self.optimizer.announce()
         self.scaler = LossScaler(device, ops.dtype)
         recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
         # FSDP and the compiler make their own casts, and recompute is chosen to save memory.
