@@ -1,4 +1,4 @@
-"""The samples of one step, as they travel from the corpus to the model, and what comes back."""
+"""The batch that goes from the corpus to the model, and the output that the model returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ IGNORED_TARGET = -100  # the loss leaves out a position that has this target
 
 
 def keywords_in_use(**keywords: Any) -> dict[str, Any]:
-    """The keywords that aren't None. Code that doesn't know one then works until it is used."""
+    """The keywords that aren't None. Passing only those lets a callee omit the ones not in use."""
     return {name: value for name, value in keywords.items() if value is not None}
 
 
@@ -24,11 +24,11 @@ class Batch:
 
     tokens: Tensor  # (samples, sequence_length), in int64
     targets: Tensor  # like tokens: what should follow each token, or IGNORED_TARGET
-    # Like tokens: the number of each one's document, which never decreases along a sample.
+    # The number of each token's document, shaped like `tokens`. It never decreases along a sample.
     documents: Tensor | None = None
 
     def keywords(self) -> dict[str, Tensor]:
-        """What a model is given besides tokens and targets. One that isn't used is left out."""
+        """The keywords to pass a model besides tokens and targets. Unused ones are left out."""
         return keywords_in_use(documents=self.documents)
 
     def __len__(self) -> int:
@@ -38,12 +38,12 @@ class Batch:
         return self.map(lambda x: x[samples])
 
     def split(self, size: int | None) -> list["Batch"]:
-        """Micro-batches of `size` samples, of which the last may be short. None is no split."""
+        """Micro-batches of `size` samples, of which the last may be short. None gives one."""
         size = size or len(self)
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def padded(self, samples: int) -> "Batch":
-        """Filled up to this many samples, with ones that the loss ignores."""
+        """This batch padded to `samples`, with samples that the loss ignores."""
         if samples == len(self):
             return self
         padded = self.map(lambda x: pad(x, (0, 0, 0, samples - len(self))))

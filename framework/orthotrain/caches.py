@@ -43,7 +43,7 @@ def caching_in(setting: str | None) -> Iterator[None]:
 
 
 def cached_library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
-    """Load a shared library from the cache. If it isn't there whole, `build(path)` writes it.
+    """Load a shared library from the cache. If it is missing or damaged, `build(path)` writes it.
 
     `name` is a path within the cache, and must change with anything that changes the library.
     A file is named after its content's digest, since loading a damaged one would kill the process.
@@ -53,7 +53,7 @@ def cached_library(name: str, build: Callable[[Path], None]) -> ctypes.CDLL:
         if path == _named_by_content(stem, path):
             return ctypes.CDLL(str(path))
     stem.parent.mkdir(parents=True, exist_ok=True)
-    # Each job builds apart and then renames, so that none sees half a file.
+    # Each job builds in its own folder and then renames the file, so no job sees half of one.
     with tempfile.TemporaryDirectory(dir=stem.parent) as folder:
         build(draft := Path(folder, f"{stem.name}.so"))
         return ctypes.CDLL(str(draft.replace(_named_by_content(stem, draft))))

@@ -22,7 +22,7 @@ class CustomOp:
         self.operator = getattr(getattr(torch.ops, namespace), short).default
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # PyTorch would only warn, and take the derivative to be zero.
+        # Without this check, PyTorch would only warn and take the derivative to be zero.
         watched = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if watched and not self._differentiable and any(map(_takes_gradient, args)):
             raise UsageError(

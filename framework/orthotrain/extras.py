@@ -14,8 +14,8 @@ from orthotrain.errors import UsageError, one_line
 def install_command(extra: str) -> str:
     """The pip command that adds one of orthotrain's extras, from whatever directory it is run.
 
-    orthotrain isn't on PyPI, so the command never has its name. It has the path of an editable
-    clone, and otherwise the extra's own requirements.
+    orthotrain isn't on PyPI, so the command never names it. For an editable install it names the
+    clone's path, and otherwise it lists the extra's own requirements.
     """
     installed = distribution("orthotrain")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")

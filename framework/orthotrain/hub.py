@@ -1,4 +1,4 @@
-"""Finds a model's files, in a local folder or on the hub, and carries them unchanged."""
+"""Finds a model's files, in a local folder or on the hub, and reads and writes them."""
 
 import importlib
 import json
@@ -47,9 +47,10 @@ def _is_absent(error: Exception, hub: ModuleType, source: str, name: str) -> boo
     errors = importlib.import_module("huggingface_hub.errors")
     if not isinstance(error, errors.LocalEntryNotFoundError):
         return isinstance(error, errors.EntryNotFoundError)
-    if isinstance(error.__cause__, errors.OfflineModeIsEnabled):  # what was downloaded is all of it
+    # Offline, the cache is all there is.
+    if isinstance(error.__cause__, errors.OfflineModeIsEnabled):
         return any(hub.try_to_load_from_cache(source, f) for f in ("config.json", "tokenizer.json"))
-    # A mirror answers with a bare 404, and the cache remembers an earlier answer of the hub's.
+    # A mirror reports a missing file with a bare 404. Or the cache may remember that the hub did.
     status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
     return status == 404 or hub.try_to_load_from_cache(source, name) is not None
 

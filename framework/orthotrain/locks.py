@@ -19,7 +19,7 @@ RENEWAL_SECONDS, LAPSE_SECONDS = 5, 60
 
 
 def lock_on(path: Path) -> "FileLock | Lease":
-    """The system's own lock where it has one. Some network file systems have none."""
+    """A lock on `path`: the system's own, or a `Lease` on a network file system that has none."""
     if sys.platform != "win32":
         try:
             with tempfile.TemporaryFile(dir=path.parent) as probe:
@@ -31,7 +31,10 @@ def lock_on(path: Path) -> "FileLock | Lease":
 
 
 class Lease:
-    """A file that names its holder, who keeps touching it. It has `FileLock`'s two methods."""
+    """A lock file that names its holder, and expires unless the holder keeps touching it.
+
+    It has the `acquire` and `release` of `FileLock`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._holder = path, f"{socket.gethostname()} {os.getpid()}"
@@ -68,7 +71,7 @@ class Lease:
                 os.utime(self.path)
 
     def _has_lapsed(self) -> bool:
-        """A holder on this machine can be asked after. One on another can only fall silent."""
+        """Whether the holder has died, if it is on this machine, or has stopped renewing."""
         host, _, pid = self.path.read_bytes().decode(errors="replace").partition(" ")
         if host == socket.gethostname() and pid.isdecimal():
             try:

@@ -13,12 +13,13 @@ from orthotrain.streams import steady_streams
 
 _root = logging.getLogger("orthotrain")
 
-# As a record's `extra`: for the log file alone, since the terminal shows it in another way.
+# Pass this as a record's `extra` to write it only to the log file, when the terminal shows the same
+# thing in another way.
 UNPRINTED = {"unprinted": True}
 
 
 class _Printer(logging.Handler):
-    """Looks its stream up for each message, since a progress bar replaces it while it is shown."""
+    """Prints messages. It looks up the stream each time, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "unprinted", False):
@@ -37,7 +38,10 @@ class _Appender(logging.Handler):
 
 
 def append_log(path: Path, message: str) -> None:
-    """A full disk is for the checkpoint to report, so here it is passed over."""
+    """Append a line to the log.
+
+    A full disk is ignored here, since the next checkpoint reports it.
+    """
     with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
         file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n")
 
@@ -75,7 +79,10 @@ def logging_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def logging_errors_only() -> Iterator[None]:
-    """For the ranks after the first, whose other messages would only repeat the first's."""
+    """Log only errors.
+
+    Ranks after the first use it, since they would repeat the first's messages.
+    """
     level = _root.level
     _root.setLevel(logging.ERROR)
     try:

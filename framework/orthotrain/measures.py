@@ -1,4 +1,4 @@
-"""An error beside its bound, and the sizes of tensors that errors are made of."""
+"""A measured error with its bound, and the norms in which errors are measured."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +19,7 @@ class Measure:
     bound: float
     _: KW_ONLY
     at_least: bool = False
-    # Of the tensor that was compared, and the place in it that is furthest off.
+    # The shape of the tensor that was compared, and the index of its largest error.
     shape: tuple[int, ...] | None = None
     index: tuple[int, ...] | None = None
     size: float | None = None  # of the expected tensor, in the same norm as `error`
@@ -64,7 +64,7 @@ def located(what: str, error: float, bound: float, difference: Tensor) -> Measur
 
 
 def largest(x: Tensor | None) -> float:
-    """The largest magnitude: 0 if there is none, and NaN if there is one of those."""
+    """The largest magnitude in `x`. It is 0 if `x` is empty or None, and NaN if `x` has one."""
     return x.detach().abs().max().item() if x is not None and x.numel() else 0.0
 
 

@@ -64,11 +64,12 @@ class Worker:
         by_value: bool = False,
     ) -> None:
         self.name, self._dumps = name, cloudpickle.dumps if by_value else pickle.dumps
-        self.answered_at = 0.0  # by the worker's own clock; it stays 0 for one that died
+        self.answered_at = 0.0  # when it last answered, by its own clock; 0 if it has died
         settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
         pickled = self._dumps(function)
         context = _context()
-        if multiprocessing.get_start_method(allow_none=True) == "loky":  # a child can't import it
+        # A child process may not know this start method.
+        if multiprocessing.get_start_method(allow_none=True) == "loky":
             multiprocessing.set_start_method("spawn", force=True)
         with _starting, _hiding_main_script() if by_value else nullcontext():
             self.pipe, theirs = context.Pipe()
@@ -97,7 +98,7 @@ class Worker:
         return answer
 
     def close(self, patience: float = 0) -> None:
-        """End it, after it has had `patience` seconds to end by itself."""
+        """Kill the worker, after giving it `patience` seconds to end by itself."""
         self.process.join(patience)
         self.process.kill()
         self.process.join()
@@ -114,9 +115,10 @@ class Holder(Worker):
 def answers(
     workers: Sequence[Worker], *, meanwhile: Callable[[], object] = lambda: None
 ) -> list[Any]:
-    """The next answer of each worker. An `Interrupted` counts as one, and other errors are raised.
+    """Wait for each worker's next answer. `Interrupted` is returned, and other errors are raised.
 
-    When workers depend on each other, only the first error says why, so that one is raised.
+    When workers depend on each other, only the earliest error gives the cause, so that is the one
+    that is raised.
     """
     found: dict[Worker, Any] = {}
     while waiting := [worker for worker in workers if worker not in found]:
@@ -176,9 +178,10 @@ def run_apart(
 
 
 def _context() -> Any:
-    """One server imports torch, and each worker is forked from it, with no device or thread yet.
+    """The multiprocessing context: a fork server, which imports torch once for all workers.
 
-    The server listens on a socket under TMPDIR. Where it can't, each worker starts afresh.
+    The server never touches a GPU or starts a thread, so it is safe to fork. It listens on a socket
+    under TMPDIR. Where that isn't possible, each worker is spawned afresh.
     """
     if sys.platform == "win32" or len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
         return multiprocessing.get_context("spawn")
@@ -189,7 +192,7 @@ def _context() -> Any:
 
 @contextmanager
 def _hiding_main_script() -> Iterator[None]:
-    """A script with no `if __name__ == "__main__"` would run again in a child that imported it."""
+    """Keep a child from importing the main script, which might run again if it has no guard."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -211,7 +214,7 @@ def _serve(function: bytes, pipe: Connection, environment: dict[str, str], threa
         return pickle.loads(pipe.recv_bytes())
 
     threading.Thread(target=_follow_parent, daemon=True).start()
-    os.environ.clear()  # the server's is as it was when the server started
+    os.environ.clear()  # the fork server's environment dates from when it started
     os.environ.update(environment)
     torch.set_num_threads(threads)
     try:
@@ -231,7 +234,7 @@ def _call(function: Callable[[], Value], exchange: Exchange) -> Value:
 
 
 def _hold(make: Callable[[], Any], exchange: Exchange) -> None:
-    """The first answer is None, and says that `make` has returned."""
+    """Call `make`, answer None, and then answer each function sent by calling it on the result."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     held, result = make(), None
     while True:

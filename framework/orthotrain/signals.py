@@ -25,7 +25,7 @@ class StopRequest:
         self.signal = self.signal or number
         self._ctrl_c |= number == signal.SIGINT
         self._then()
-        if isinstance(self._outer, StopRequest):  # a sweep stops when its job is told to
+        if isinstance(self._outer, StopRequest):  # a signal that stops a job also stops its sweep
             self._outer(number, frame)
 
 
@@ -39,7 +39,7 @@ def deferring_signals(then: Callable[[], object] = lambda: None) -> Iterator[Sto
 
 @contextmanager
 def raising_on_sigterm() -> Iterator[None]:
-    """So that `finally` blocks run, as they do for Ctrl-C. SIGHUP raises too."""
+    """Make SIGTERM and SIGHUP raise, so that `finally` blocks run as they do for Ctrl-C."""
 
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(UNSAVED, number)
@@ -50,7 +50,10 @@ def raising_on_sigterm() -> Iterator[None]:
 
 @contextmanager
 def noting(number: int) -> Iterator[Callable[[], bool]]:
-    """Says whether a signal has come, which neither its handler nor any new process sees."""
+    """Yield a function that says whether the signal has arrived.
+
+    Meanwhile the signal reaches neither its usual handler nor any new process.
+    """
     arrived = threading.Event()
     with _handling(lambda *_: arrived.set(), number), hiding_from_children(number):
         yield arrived.is_set
@@ -60,7 +63,7 @@ def noting(number: int) -> Iterator[Callable[[], bool]]:
 def hiding_from_children(number: int) -> Iterator[None]:
     """Processes started meanwhile inherit the signal as blocked. This one still handles it."""
     done = threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()  # receives it in this thread's place
+    threading.Thread(target=done.wait, daemon=True).start()  # it takes the signal for this thread
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
     try:
         yield

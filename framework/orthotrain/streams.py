@@ -10,9 +10,9 @@ from typing import Any, TextIO, cast
 
 
 class SteadyStream:
-    """Escapes what the stream can't encode, and discards all once its reader has gone.
+    """Escapes what the stream can't encode, and discards output once the reader has gone.
 
-    A reader goes when `head` has had enough, or when the terminal is closed.
+    That happens when a command such as `head` exits, or when the terminal is closed.
     """
 
     def __init__(self, stream: TextIO) -> None:

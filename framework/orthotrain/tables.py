@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, words: int) -> None:
-    """The first `words` columns and the last are text. Those between are figures."""
+    """Print a table. The first `words` columns and the last one hold text, and the rest figures."""
     lines = [headings, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for *cells, last in lines:

@@ -1,4 +1,4 @@
-"""Safetensors files that behave as any other file does."""
+"""Reads and writes safetensors files, at any path and with the usual permissions."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import Tensor
 def save_tensors(
     tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> None:
-    """With the permissions that the umask gives. The library's own file is its owner's alone."""
+    """Save with the permissions that the umask gives. The library would allow only the owner."""
     path.touch()
     mode = path.stat().st_mode
     if _is_text(path):
@@ -26,5 +26,5 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def _is_text(path: Path) -> bool:
-    """The library takes only paths in UTF-8, which one from another locale may not be."""
+    """Whether the path is valid UTF-8. The library takes no other, though file systems do."""
     return str(path).encode(errors="replace") == os.fsencode(path)

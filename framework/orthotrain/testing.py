@@ -78,7 +78,7 @@ def gate_tests(
 
 
 def _all_checks(suite: Suite) -> list[Check]:
-    """Tests are listed before any is run, so plan as if each check will pass."""
+    """Every check to run. pytest lists tests before it runs any, so assume that each one passes."""
     checks, new = [], suite.checks
     while new:
         checks += new

@@ -18,7 +18,8 @@ Range = tuple[float, float]
 def gamma(terms: int, dtype: torch.dtype) -> float:
     """The relative error of a sum of `terms` products.
 
-    The worst case while that is small, and a statistical bound from there on, so it drops once.
+    This is the worst-case bound while that is below 1%, and a statistical bound from there on. So
+    it drops once, where the two meet.
     """
     u = _epsilon(dtype)
     worst = 2 * terms * u
@@ -91,7 +92,7 @@ def _epsilon(dtype: torch.dtype) -> float:
 
 
 def _roundings(*dtypes: torch.dtype) -> tuple[float, float, float]:
-    """The cost of one operation, of narrowing an input, and of storing an output."""
+    """The relative errors of one operation, of narrowing an input, and of storing an output."""
     given, u, stored = map(_epsilon, dtypes)
     return u, u if given < u else 0.0, stored if stored > u else 0.0
 

@@ -48,8 +48,8 @@ void add_norm(int threads, float *stream, float *normed, float *inverse_rms, con
     }
 }
 
-// Each `chunk` rows add their share of d_weight to one zeroed row of `shares`, so the order of
-// that sum doesn't depend on the number of threads.
+// Each run of `chunk` rows adds its share of d_weight to one zeroed row of `shares`, so the order
+// of that sum doesn't depend on the number of threads.
 void add_norm_backward(int threads, float *d_residual, float *d_branch, float *d_weight,
                        float *shares, const float *d_stream, const float *d_normed,
                        const float *stream, const float *inverse_rms, const float *weight, i64 rows,

@@ -60,7 +60,7 @@ def _empty_outputs(branch: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @_backward.register_fake
 def _empty_grads(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the residual, the branch and the weight. Without dropout the first serves for both."""
+    """Gradients of the residual, branch and weight. Without dropout the branch shares the first."""
     _, _, stream, _, weight, key = inputs[:6]
     d_branch = stream.new_empty(0 if key is None else stream.shape)
     return stream.new_empty(stream.shape), d_branch, weight.new_empty(weight.shape)

@@ -106,7 +106,7 @@ static Sight sight_of(Problem n, i64 sample, i64 query, i64 count) {
     return sight;
 }
 
-// Where the tiles of keys begin: at the start of one of the mask's spans.
+// The first key of the first tile, rounded down to the start of one of the mask's spans of 32.
 INLINE i64 first_key(const Sight *sight) { return sight->first[0] / 32 * 32; }
 
 // Hidden scores become minus infinity. Only keys that some of the queries don't see take any work.
@@ -118,8 +118,8 @@ static void hide(Row *tile, const Sight *sight, i64 first, i64 keys) {
         }
 }
 
-// q takes the scale's sign, and a score takes its size only once the peak is off, so huge scores
-// stay finite.
+// The scale is applied in two parts. Its sign goes into q, and its magnitude multiplies a score
+// only after the peak has been subtracted. That keeps huge scores finite.
 INLINE float sign(float scale) { return (scale > 0) - (scale < 0); }
 INLINE float size_of(float scale) { return scale == 0 ? 1 : fabsf(scale); }
 

@@ -71,7 +71,7 @@ def _backward(
 
 @_forward.register_fake
 def _empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The output lies token by token, so that the model joins its heads without a copy."""
+    """The output is laid out token by token, so the model can join its heads without a copy."""
     batch, heads, queries, dim = q.shape
     out = q.new_empty_strided(q.shape, (queries * heads * dim, dim, heads * dim, 1))
     return out, q.new_empty((batch, heads, (queries + _TILE - 1) // _TILE, 2, _TILE))

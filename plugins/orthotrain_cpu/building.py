@@ -23,7 +23,7 @@ _VECTOR_FLAGS = {
 
 @functools.cache
 def library() -> ctypes.CDLL | str:
-    """The kernels, or why they can't be had."""
+    """The library of kernels, or a string that says why it can't be built."""
     vector_flags = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), "")
     flags = f"{_FLAGS} {vector_flags}".split()
     try:

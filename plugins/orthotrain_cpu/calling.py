@@ -21,7 +21,7 @@ class Mask(Structure):
 def call(kernel: str, *arguments: Tensor | Structure | int | float) -> None:
     """Run a kernel on PyTorch's threads. A tensor goes as a pointer, so it must be contiguous."""
     library = building.library()
-    if isinstance(library, str):  # under torch.compile nothing else has asked `declines`
+    if isinstance(library, str):  # under torch.compile, `declines` wasn't asked first
         raise Declined(f"The `native` implementations can't run here: {library}.")
     getattr(library, kernel)(torch.get_num_threads(), *map(_to_c, arguments))
 
@@ -40,7 +40,7 @@ def mask(key: Tensor | None, site: int, p: float) -> Mask:
 
 
 def key_arguments(key: DropoutKey | None, p: float) -> tuple[Tensor | None, int, float]:
-    """What a custom op takes, and hands on to `mask`."""
+    """The key as the arguments that a custom op can take, and later pass to `mask`."""
     return (key.tensor(torch.device("cpu")), key.site, p) if key and p > 0 else (None, 0, 0.0)
 
 

@@ -50,7 +50,7 @@ static inline void draw(uint32_t words[4][DRAWS], Mask mask, i64 sample, i64 fir
     }
 }
 
-// A select, so that a dropped infinity is zero.
+// This selects rather than multiplies, so that a dropped infinity gives zero.
 INLINE float dropped(float x, uint32_t bits, Mask mask) {
     return bits < mask.threshold ? 0 : x * mask.scale;
 }

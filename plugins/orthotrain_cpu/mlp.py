@@ -1,4 +1,4 @@
-"""`ops.mlp=native`: a merged product, and one pass for the activation each way."""
+"""`ops.mlp=native`: one product for gate and up, and one pass for the activation."""
 
 from typing import Any
 

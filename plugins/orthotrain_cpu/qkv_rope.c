@@ -37,8 +37,8 @@ void norm_and_rotate(int threads, Heads out, Heads in, const float *weight, cons
             }
 }
 
-// `gradient` arrives as that of the norm's output, and leaves as that of its input. Each `chunk`
-// tokens add their share of d_weight to one zeroed row of `shares`.
+// `gradient` arrives as that of the norm's output, and leaves as that of its input. Each run of
+// `chunk` tokens adds its share of d_weight to one zeroed row of `shares`.
 void head_norm_backward(int threads, Heads gradient, float *d_weight, float *shares, Heads in,
                         const float *weight, i64 batch, i64 heads, i64 tokens, i64 dim, i64 chunk,
                         double eps) {

@@ -1,4 +1,4 @@
-"""`ops.qkv_rope=native`: one product, whose q and k are then rotated where they lie.
+"""`ops.qkv_rope=native`: one product, whose q and k are then rotated in place.
 
 Under QK-norm backward needs the product as it was, so q and k go to a second buffer.
 """

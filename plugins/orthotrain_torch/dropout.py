@@ -59,8 +59,8 @@ def _drop(x: Tensor, p: float, keep: Tensor) -> Tensor:
     scaled = x * keep_scale(p)
     if scaled.requires_grad or torch.compiler.is_compiling():
         return torch.where(keep, scaled, 0)
-    # On a CPU `where` stalls on a random mask. Multiplying the bits by 0 or 1 doesn't, and it
-    # zeroes an infinity too.
+    # On a CPU, `where` is slow on a random mask. Multiplying the bits by 0 or 1 is fast, and it
+    # also turns a dropped infinity into zero.
     scaled.view(_SAME_SIZE_INTEGER[x.itemsize]).mul_(keep.view(torch.uint8))
     return scaled
 

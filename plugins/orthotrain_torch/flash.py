@@ -19,12 +19,12 @@ from orthotrain import (
     visible_keys,
 )
 
-TILE = 128  # queries, and keys
+TILE = 128  # the number of queries, and of keys, in a tile
 Place = tuple[slice, EllipsisType, slice, slice]  # some samples, all heads, some tokens, all of dim
 
 
 class _Tiles:
-    """The scores, a tile at a time. Heads are (kv_heads, group), so k and v broadcast.
+    """Computes the scores a tile at a time. Heads are (kv_heads, group), so k and v broadcast.
 
     Scores are in base 2, since `exp` is slow on the -inf of hidden keys and `exp2` isn't.
     """

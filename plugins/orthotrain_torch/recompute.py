@@ -47,8 +47,8 @@ def _checkpoint(block: Callable[..., Any], args: tuple[Any, ...], **options: Any
     def run(*tensors: Tensor | None) -> Any:
         return block(*(o if t is None else t for t, o in zip(tensors, others, strict=True)))
 
-    # The contract's masks need no generator, but a user's own layer may draw from one. Its state
-    # can't be read during a graph capture.
+    # The contract's masks need no generator, but a user's own layer may draw from one. So the
+    # generator's state is preserved, except that it can't be read during a graph capture.
     if not torch.compiler.is_compiling() and torch.cuda.is_initialized():
         options["preserve_rng_state"] = not torch.cuda.is_current_stream_capturing()
     return checkpoint(run, *tensors, use_reentrant=False, **options)

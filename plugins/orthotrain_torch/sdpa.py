@@ -30,7 +30,7 @@ def attention(
     queries, keys = q.shape[2], k.shape[2]
     if (causal or documents is not None) and queries > keys:  # the first queries see no key
         return pad(again(q[:, :, queries - keys :], k, v, p=p), (0, 0, queries - keys, 0))
-    if scale is not None and scale <= 0:  # the kernels scale their -inf too
+    if scale is not None and scale <= 0:  # the kernels would also scale their mask's -inf
         q, scale = q * (-1 if scale else 0), -scale or 1.0
     seen = None
     hides_more = documents is not None or (window is not None and window < keys)
@@ -50,7 +50,7 @@ def attention(
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
-    """cuDNN 9.19 gives four queries one dropout mask. It runs only if no other is allowed."""
+    """Avoid cuDNN if any other back end is allowed: cuDNN 9.19 gives four queries one mask."""
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if not torch.compiler.is_compiling():
         cuda = torch.backends.cuda
@@ -64,7 +64,10 @@ def _without_cudnn() -> AbstractContextManager[object]:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The GPU kernels read 16 bytes at a time, and some return NaN for rows that start between."""
+    """`x`, copied unless its rows start on 16-byte boundaries.
+
+    Some kernels return NaN otherwise.
+    """
     steps = x.storage_offset(), *x.stride()[:-1]
     if x.stride(-1) == 1 and all(step * x.itemsize % 16 == 0 for step in steps):
         return x
@@ -72,9 +75,10 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 def _with_strides(strides: tuple[int, ...], grad: Tensor) -> Tensor:
-    """PyTorch reuses cuDNN's backward for any q, k and v that are laid out alike.
+    """Give the upstream gradient the output's strides.
 
-    That reads every later gradient with the strides of the first, so all take the output's.
+    PyTorch caches cuDNN's backward by the layout of q, k and v alone, and the cached one reads
+    every later gradient with the strides of the first.
     """
     if grad.stride() == strides and grad.storage_offset() * grad.itemsize % 16 == 0:
         return grad

@@ -19,19 +19,19 @@ from orthotrain.signals import UNSAVED
 BEAT_SECONDS = 1
 GRACE_SECONDS = 3  # how long a rank has to end by itself after a peer has failed
 
-_WORKING, _DONE = "working", "done"  # a beat is one of these, or the text of the rank's error
+_WORKING, _DONE = "working", "done"  # a beat carries one of these, or the rank's error
 
 
 class Heartbeat:
-    """Every rank enters this. If one then fails, or is silent for `timeout` seconds, all end.
+    """A context that ends every rank if one of them fails, or is silent for `timeout` seconds.
 
-    The ranks exchange beats in a thread and a process group of their own, so a rank that is busy
-    compiling or saving still beats. On one machine this does nothing.
+    All ranks must enter it. They exchange beats in a thread and a process group of their own, so a
+    rank that is busy compiling or saving still beats. On one machine this does nothing.
     """
 
     def __init__(self, world: World, timeout: float) -> None:
         self._world, self._timeout, self._state = world, timeout, _WORKING
-        self._failure: RunFailed | None = None  # what the beats have found out
+        self._failure: RunFailed | None = None  # set when the beats show that a peer has failed
         self._record: Callable[[RunFailed], None] | None = None
         self._work_ended, self._beats_ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -84,7 +84,7 @@ class Heartbeat:
             exit_with(self._failure)
 
     def _exchange_beats(self) -> RunFailed | None:
-        """Returns what has gone wrong, or None once a rank is done and so needs no peer."""
+        """Beat until something fails, and return that. Returns None once any rank has finished."""
         states = [_WORKING] * self._world.size
         while True:
             try:

@@ -10,7 +10,7 @@ from orthotrain.distributed.world import World
 
 
 def shard(model: nn.Module) -> None:
-    """Split the parameters over the ranks. A pass then gathers one block's at a time."""
+    """Split the parameters over the ranks. A pass gathers them one block at a time."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

@@ -23,7 +23,7 @@ from orthotrain.processes import run_apart
 
 Value = TypeVar("Value")
 
-JOIN_TIMEOUTS = 5  # a rank is slow to start, so it has this many times `peer_timeout` to join
+JOIN_TIMEOUTS = 5  # starting is slow, so a rank gets this many times `peer_timeout` to join
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class World:
     def share(self, batch: Batch) -> tuple[Batch, int]:
         """This rank's samples of a global batch, and the index at which they start in it.
 
-        Every rank must make the same collective calls, so a short share is filled up with samples
-        that count for nothing.
+        Every rank must make the same collective calls, so a short share is padded with samples that
+        the loss ignores.
         """
         each = math.ceil(len(batch) / self.size)
         first = self.rank * each
@@ -125,7 +125,7 @@ def torchrun_group(device: str, peer_timeout: float) -> Iterator[torch.device]:
 
 @contextmanager
 def _limiting_the_wait_to_join(peer_timeout: float) -> Iterator[None]:
-    """Left to itself, PyTorch waits half an hour for a rank that failed before it could join."""
+    """End the process if the ranks don't all join in time. PyTorch would wait half an hour."""
     seconds = JOIN_TIMEOUTS * peer_timeout
     advice = (
         "See the other machines' output. If they show no other error, they can't reach each other: "
@@ -149,7 +149,7 @@ def exit_with(error: RunFailed) -> NoReturn:
     """End the process from another thread, when the main one is stuck in PyTorch's C++."""
     try:
         print(error, file=sys.stderr, flush=True)
-    finally:  # the terminal may have gone with the network
+    finally:  # printing fails if the terminal was lost with the network
         os._exit(1)
 
 

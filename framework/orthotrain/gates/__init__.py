@@ -1,6 +1,6 @@
-"""The gates: each implementation alone, the model's invariants, and every combination.
+"""The gates check each implementation alone, the model's invariants, and combinations of switches.
 
-docs/gates.md says what they check and how to read a failure.
+docs/gates.md says how to read a failure, and docs/gate-checks.md defines the terms used here.
 """
 
 from orthotrain.gates.config import GateConfig

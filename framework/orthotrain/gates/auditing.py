@@ -1,7 +1,7 @@
-"""Holds a training step's op calls to their references, while the run goes on.
+"""Audits compare a training step's op calls with their references while the run goes on.
 
-An audit rehearses the step just before it is taken: the same model, weights, batch and masks, but
-with no graph, no compiler and no update. So it can't change what the step itself computes.
+An audit rehearses the step just before it is taken. It uses the same model, weights, batch and
+masks, but no CUDA graph, compiler or update, so it can't change what the step itself computes.
 """
 
 import logging
@@ -30,7 +30,8 @@ from orthotrain.training.tap import Tap
 log = logging.getLogger(__name__)
 
 AUTO_INTERVAL = 500  # steps
-ELEMENTS_PER_OP = 1 << 24  # an audit takes an op's calls until their arguments are this large
+# An audit records an op's calls until their arguments total this many elements.
+ELEMENTS_PER_OP = 1 << 24
 TRIED_CAPABILITIES = [(9, 0)]  # the GPUs that the built-in kernels have run on: H100 and H200
 
 
@@ -61,7 +62,10 @@ class Auditor:
         return bool(self.later) and step % self.interval == 0
 
     def __call__(self, step: int, batch: Batch) -> Audit:
-        """Every rank audits its own share of the batch, and all get the same answer."""
+        """Audit `step`.
+
+        Each rank audits its own share of the batch, and all get the same answer.
+        """
         with plain_state(self.run.ops.device):
             ratios, failure = self._judge(step, self._record(step, batch))
         audit = Audit({}, None)
@@ -94,7 +98,7 @@ class Auditor:
 
     def _judge(self, step: int, records: list[Record]) -> tuple[dict[str, float], str | None]:
         """Each op's worst error over its bound, and the report of the first call to fail."""
-        # At `auto`, later audits spend less. Which pieces they take changes from one to the next.
+        # At `auto`, each audit after the first compares only some pieces of a call, in rotation.
         in_part = self.run.config.trainer.audit_every == "auto" and step != self.first_step
         turn = step // self.interval if in_part else None
         judge, ratios = Judge(self.run.ops, self.registry, turn=turn), dict[str, float]()
@@ -134,10 +138,13 @@ class Auditor:
 
 
 class CallRotation:
-    """Picks the calls to audit: all of a small model's, and the next few of a large one's."""
+    """Picks the calls to audit.
+
+    Each audit takes all the calls of a small model. In a large model it takes the next few.
+    """
 
     def __init__(self) -> None:
-        self._first: dict[str, int] = {}  # the number of each op's first call to take
+        self._first: dict[str, int] = {}  # for each op, how many calls the next audit skips
         self._seen, self._taken, self._elements = Counter[str](), Counter[str](), Counter[str]()
 
     def takes(self, audited: Collection[str], op: str, call: Call) -> bool:
@@ -150,7 +157,7 @@ class CallRotation:
         return True
 
     def advance(self) -> None:
-        """The next audit goes on where this one left off, or else starts over."""
+        """Make the next audit continue where this one stopped, or start over at the end."""
         for op, seen in self._seen.items():
             following = self._first.get(op, 0) + self._taken[op]
             self._first[op] = following if following < seen else 0
@@ -161,5 +168,5 @@ class CallRotation:
 def _is_untried(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    is_amd = torch.version.hip is not None  # whose capabilities are numbered like NVIDIA's
+    is_amd = torch.version.hip is not None  # AMD numbers its capabilities as NVIDIA does
     return is_amd or torch.cuda.get_device_capability(device) not in TRIED_CAPABILITIES

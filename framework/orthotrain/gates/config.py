@@ -16,12 +16,12 @@ class GateConfig:
     op: str | None = None  # run only this op's conformance
     case: str | None = None  # run only the cases, invariants or custom gates that match this glob
     layer: str | None = None  # run only conformance, invariants, orthogonality or custom
-    vary: bool = True  # false leaves each switch that is at auto as the reference has it
-    vary_dropout: bool = True  # false holds model.dropout, as naming it on the command line does
-    max_combinations: int = 64  # a larger product gives way to a covering array of strength 3
+    vary: bool = True  # false keeps each `auto` switch at its reference value
+    vary_dropout: bool = True  # false keeps model.dropout as configured, as does naming it
+    max_combinations: int = 64  # with more than this, only enough run to cover each triple
     interpreter: bool = False  # run the GPU kernels on the CPU, through Triton's interpreter
     save_tensors: bool = False  # write the tensors of each failing case under failures/
-    workers: int | None = None  # processes to run checks in; 0 for this one; by the cores if unset
+    workers: int | None = None  # worker processes; 0 for none; unset picks by the core count
     timeout: float = 900  # seconds that a check may take in a worker
     switches: list[str] | None = None  # with a subject: vary only the switches of these names
     only: str | None = None  # with a subject: run one combination, written as a culprit is printed

@@ -1,4 +1,8 @@
-"""Gates a third party's implementation before a run trains with it: small, then at full size."""
+"""Preflight gates a third party's implementations before a run trains with them.
+
+It runs small cases first, and then the run's own model at full size. The implementations under test
+are called the suspects.
+"""
 
 import dataclasses
 import itertools
@@ -33,10 +37,10 @@ from orthotrain.training.backprop import micro_batch_sizes
 
 log = logging.getLogger(__name__)
 
-GPU_SECONDS = 3.0  # on a GPU, no optional small case starts after this long
+GPU_SECONDS = 3.0  # on a GPU, optional small cases stop starting after this long
 # One pass at the run's own size can't show biased rounding, a stale cache or a reused buffer.
 UNSEEN_AT_FULL_SIZE = "signed", "updated", "followed"
-BYTE_VOCABULARY = 256  # for a config that no corpus has completed
+BYTE_VOCABULARY = 256  # used when no corpus has set model.vocab_size
 
 
 def preflight(
@@ -93,7 +97,7 @@ def preflight(
 def _context(
     config: Config, ops: Ops, suspects: dict[str, str], registry: Registry, folder: Path | None
 ) -> DecoderContext:
-    """The run's config as a gate's, without compile or further processes, which take too long."""
+    """A gate's context for the run's config, without the slow switches: compile and processes."""
     trainer = dataclasses.replace(
         config.trainer,
         device=str(ops.device),
@@ -105,7 +109,7 @@ def _context(
     )
     gate = GateConfig(level="brief", vary=False, vary_dropout=False, workers=0)
     names = {op: name for op, name in ops.names.items() if name != registry.op(op).baseline}
-    for op in suspects:  # naming a part that a fusion stands in for would be refused
+    for op in suspects:  # `bind` refuses to name both a fusion and a part that it bypasses
         if not ops.implementations[op].declares("ops"):
             request = model_request(op, config.model, ops.device, ops.dtype)
             names = without(names, *registry.op(op).parts_in_use(request.arguments))
@@ -117,9 +121,10 @@ def _context(
 class SmallSuite(DecoderSuite):
     """The run's combination in a small model, and the suspects' small cases.
 
-    They run in the run's precision, and in fp32, where smaller faults show. On a GPU almost every
-    case compiles kernels of its own, so only the combination is sure to run, and the checks of what
-    the run's own size can't show. The cases get `GPU_SECONDS`, and each op's first come first.
+    They run in the run's precision and also in fp32, where smaller faults show. On a GPU almost
+    every case compiles kernels of its own, which is slow. So there, only the combination and the
+    checks for faults that the full-size pass can't show are certain to run. The other cases share
+    `GPU_SECONDS`, taking the ops in turn.
     """
 
     def __init__(
@@ -189,7 +194,7 @@ def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[s
 def _cached_pass(
     context: DecoderContext, ops: Ops, full_size: FullSize, captures: bool
 ) -> CachedPass | None:
-    """None if a plugin or the model exists only in memory, so that no file says what it does."""
+    """The cache's entry for this preflight, or None if a plugin or the model has no source file."""
     if not context.portable:
         return None
     config = context.config

@@ -1,4 +1,4 @@
-"""The ways into the gates. Each makes a subject's suite, and hands it to the engine."""
+"""The gates' entry points. Each builds a suite of checks and hands it to the engine."""
 
 import dataclasses
 import os
@@ -45,10 +45,11 @@ def run_gates(
     folder: Path | str | None = None,
     progress: Progress = lambda result, total: None,
 ) -> GateReport:
-    """Vary every switch that `config` leaves at auto, and hold each named one.
+    """Vary every switch that `config` leaves at auto, and keep each named one fixed.
 
-    With a `subject`, or its name as on the command line, gate that instead. With a `folder`, the
-    report is also written there. A failed check doesn't raise; naming what can't run here does.
+    Given a `subject`, or its name as on the command line, gate that instead. Given a `folder`, also
+    write the report there. A failed check doesn't raise an error, but naming something that can't
+    run here does.
     """
     folder = _cleared(folder)
     if gate and gate.interpreter and not (subject or registry or _is_interpreting()):
@@ -106,7 +107,7 @@ def gate_function(
     folder: Path | str | None = None,
     **settings: Any,
 ) -> GateReport:
-    """Hold a function's outputs and gradients to those of `reference`, run in float64.
+    """Compare a function's outputs and gradients with those of `reference`, run in float64.
 
     `make(draw)` returns the `Call` to try. It is tried in each precision, memory layout and way
     of calling, and on extreme values. Further keywords are settings under `gate`.
@@ -134,9 +135,9 @@ def make_suite(
     subject: Subject | str | None = None,
     caller: FrameType | None = None,
 ) -> Suite:
-    """The checks that a run comes to.
+    """Build the suite for a subject, or for our own decoder if there is none.
 
-    If `subject` is an object, `caller` is the frame whose name for it goes into `Reproduce:` lines.
+    If `subject` is an object, `Reproduce:` lines call it by the name that it has in `caller`.
     """
     config, gate = config or Config(), gate or GateConfig()
     if subject is None:

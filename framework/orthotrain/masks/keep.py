@@ -20,9 +20,9 @@ MASK_VERSION = 1
 MAX_HEADS = 1 << 9
 MAX_TOKENS = 1 << 21
 HEAD_SHIFT, QUERY_SHIFT = 39, 18  # an attention group is head | query | group within the row
-ATTENTION = 1 << 15  # set above the site, so attention never shares a counter with plain dropout
+ATTENTION = 1 << 15  # a bit above the site's, so attention and plain dropout never share a counter
 
-_CPU_CALLS = 1 << 14  # Philox calls at a time: the state stays in a core's cache
+_CPU_CALLS = 1 << 14  # Philox calls in one chunk, few enough to stay in a core's cache
 _GPU_CALLS = 1 << 22
 
 
@@ -108,7 +108,10 @@ def attention_keep_mask(
 
 @custom_op("orthotrain::decide")
 def _decide(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Tensor:
-    """(samples, groups, 8) decisions. A custom op, so that torch.compile leaves the bits alone."""
+    """Which elements are kept, as (samples, groups, 8).
+
+    It is a custom op so that torch.compile leaves its integer arithmetic alone.
+    """
     if key.device.type == "cpu":
         return _decide_in_numpy(key, tag, samples, groups, threshold)
     kept = groups.new_empty((samples, len(groups), 8), dtype=torch.bool)
@@ -122,7 +125,7 @@ def _decide(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int)
 
 
 def _decide_in_numpy(key: Tensor, tag: int, samples: int, groups: Tensor, threshold: int) -> Tensor:
-    """NumPy's integer loops are several times as fast as PyTorch's on a CPU."""
+    """`_decide` for a CPU, where NumPy's integer loops are several times as fast as PyTorch's."""
     kept = torch.zeros((samples, len(groups), 8), dtype=torch.bool)
     if threshold > 0xFFFF:
         return kept

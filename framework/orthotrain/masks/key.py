@@ -8,7 +8,8 @@ from torch import Tensor
 
 from orthotrain.errors import UsageError
 
-# Bits of each field. With the position they fill Philox's key and counter, so none can grow.
+# The bits in each field. Together with an element's position they fill Philox's key and counter, so
+# no field can grow.
 FIELD_BITS = {"seed": 64, "step": 32, "site": 15, "first_sample": 32}
 
 
@@ -43,7 +44,7 @@ class DropoutKey:
         return _keyed(self.seed, self.step, site, self.first_sample, self._snapshot)
 
     def tensor(self, device: torch.device) -> Tensor:
-        """(seed, step, first_sample) as they are now, in int64: what a kernel takes beside `site`.
+        """The current (seed, step, first_sample) in int64. A kernel takes this and `site`.
 
         Save this for backward, since the key's own tensors may have changed by then.
         """
@@ -55,7 +56,7 @@ class DropoutKey:
         return torch.stack([_scalar(value, device) for value in fields])
 
     def snapshot(self, device: torch.device) -> "DropoutKey":
-        """A copy that later writes to its tensors don't reach, and whose `tensor()` is free."""
+        """A copy that is unaffected by later writes to its tensors. Its `tensor()` is cached."""
         if self._snapshot is not None:
             return self
         now = self.tensor(device)
@@ -66,7 +67,7 @@ class DropoutKey:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ReplayKey(DropoutKey):
-    """Gives a mask that a kernel drew in its own way, in place of the contract's.
+    """A key that replays a mask which a kernel drew in its own way, in place of the contract's.
 
     Only `keep_mask` and `attention_keep_mask` honour it, so it is for references, not kernels.
     """
@@ -99,11 +100,12 @@ def _keyed(
 def _scalar(value: int | Tensor, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.reshape(()).to(device, torch.int64)
-    return torch.full((), value, dtype=torch.int64, device=device)  # a fill, so a graph can hold it
+    # A CUDA graph can capture a fill.
+    return torch.full((), value, dtype=torch.int64, device=device)
 
 
 class Sites:
-    """Numbers a model's dropout sites from 0, in the order in which its constructor asks."""
+    """Numbers a model's dropout sites from 0, in the order in which its constructor takes them."""
 
     def __init__(self) -> None:
         self._taken = 0

@@ -14,7 +14,7 @@ def pack_mask(mask: Tensor) -> Tensor:
 
 
 def unpack_mask(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    """The boolean mask of `shape` that a packed one starts with."""
+    """Unpack a boolean mask of `shape`. Any further bits in `packed` are ignored."""
     bits = (packed[:, None] >> _places(packed)) & 1
     return bits.flatten()[: math.prod(shape)].reshape(shape).bool()
 

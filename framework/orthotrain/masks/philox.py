@@ -12,7 +12,7 @@ LOW_WORD = 0xFFFFFFFF
 
 
 def philox(counter: tuple[Any, ...], key: tuple[Any, ...], rounds: int = ROUNDS) -> tuple[Any, ...]:
-    """Four 32-bit words from a counter of four and a key of two: ints, or int64 tensors."""
+    """Four 32-bit words, from a counter of four words and a key of two. Each may be a tensor."""
     (c0, c1, c2, c3), (k0, k1) = (word & LOW_WORD for word in counter), key
     for _ in range(rounds):
         first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
@@ -24,9 +24,9 @@ def philox(counter: tuple[Any, ...], key: tuple[Any, ...], rounds: int = ROUNDS)
 
 
 def philox_halves(counters: NDArray[np.uint64], key: tuple[int, int]) -> NDArray[np.uint16]:
-    """The same for (4, n) counters, which it overwrites, as (n, 8) halves of words, low first.
+    """`philox` for (4, n) counters. It returns (n, 8) halves of words, the low half first.
 
-    Working in place, it takes half the time on a CPU.
+    It overwrites the counters, which halves its time on a CPU.
     """
     (c0, c1, c2, c3), (k0, k1) = counters, key
     for _ in range(ROUNDS):
@@ -34,7 +34,7 @@ def philox_halves(counters: NDArray[np.uint64], key: tuple[int, int]) -> NDArray
         c2 *= MULTIPLIERS[1]
         for word, product, k in (c1, c2, k0), (c3, c0, k1):
             halves = word.view("<u4")[:-1]
-            halves ^= product.view("<u4")[1:]  # the offset stands in for a shift
+            halves ^= product.view("<u4")[1:]  # reading one half along does the shift by 32
             word ^= k
             word &= LOW_WORD
         c0, c1, c2, c3 = c1, c2, c3, c0

@@ -1,4 +1,4 @@
-"""Makes a kernel spell out the mask that it draws, so that a reference can use the same one.
+"""Finds out which mask a kernel draws, so that a reference can use the same one.
 
 A kernel's mask depends on the generators' state, on its key and on the layout of its tensors, but
 not on their values. So a second call on well-chosen values reveals the mask.
@@ -35,7 +35,7 @@ class GeneratorState:
 
 
 def filled_like(x: Tensor, value: float) -> Tensor:
-    """A constant with the strides and the alignment of `x`, which may decide a kernel's path."""
+    """A constant tensor with the strides and alignment of `x`, which may decide a kernel's path."""
     offset = int(x.storage_offset()) % 256
     extent = 1 + sum(
         max(size - 1, 0) * step for size, step in zip(x.shape, x.stride(), strict=True)
@@ -45,10 +45,11 @@ def filled_like(x: Tensor, value: float) -> Tensor:
 
 
 def read_attention_mask(attend: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
-    """(..., queries, keys), where `attend(v)` has scores of zero and draws one mask each time.
+    """Read attention's dropout mask, as (..., queries, keys).
 
-    With one-hot values, a query's output is nonzero at each key that it kept. Keys that a causal
-    mask hides read as dropped, which changes nothing.
+    `attend(v)` must have scores of zero, and draw the same mask on every call. With one-hot values,
+    a query's output is nonzero at each key that it kept. Keys that a causal mask hides read as
+    dropped, which changes nothing.
     """
     keys, width = v.shape[-2:]
     kept = []

@@ -18,7 +18,7 @@ _ATTENTION = tl.constexpr(keep.ATTENTION)
 
 @triton.jit
 def load_stream(key: tl.tensor, site: tl.tensor, threshold: tl.tensor) -> tl.tuple:
-    """All that the functions below need of a key and a probability. Load it outside any loop."""
+    """Load the key and the threshold for the functions below. Call it outside any loop."""
     seed, step, first_sample = tl.load(key), tl.load(key + 1), tl.load(key + 2)
     return (
         seed.to(tl.uint32),
@@ -59,7 +59,8 @@ def keep_attention(
     ROWS: tl.constexpr = queries.shape[0]
     groups = first_key // 8 + tl.arange(0, KEYS // 8)
     kept = _decide(stream, _draw_attention(stream, sample, head, queries[:, None], groups[None, :]))
-    # Into key order. A group's keys are those that one thread holds after a matrix instruction.
+    # Put them in key order. A group's keys are those that one thread holds after a matrix
+    # instruction.
     kept = tl.reshape(kept, ROWS, KEYS // 32, 4, 4, 2)
     return tl.reshape(tl.permute(kept, 0, 1, 3, 2, 4), ROWS, KEYS)
 
@@ -69,8 +70,9 @@ def keep_attention_bits(
     stream: tl.tuple, sample: tl.tensor, head: tl.tensor, query: tl.tensor, span: tl.tensor
 ) -> tl.tensor:
     """A query's decisions for a span of 32 keys, as a word: key 8w + 2g + h is bit 8g + 4h + w."""
-    # Both halves of a word are compared at once: a half is kept if adding 65536 - threshold to
-    # it carries out, which its top bit and the carry from its other fifteen decide.
+    # Both halves of a word are compared at once. A half is kept if adding 65536 - threshold to it
+    # carries out. That carry is worked out from the half's top bit and from the carry out of its
+    # other fifteen bits.
     addend = ((65536 - stream[5]) & 0xFFFF) * 0x10001
     bits = tl.zeros_like(query).to(tl.uint32)
     for g in tl.static_range(4):

@@ -32,7 +32,7 @@ class AddNorm(nn.Module):
     def forward(
         self, branch: Tensor, stream: Tensor, key: DropoutKey | None
     ) -> tuple[Tensor, Tensor]:
-        """The new stream, and its norm."""
+        """Returns the new residual stream, and its normalised copy."""
         p, eps = self.config.dropout if self.training else 0.0, self.config.norm_eps
         key = key.at(self.site) if key and p else None
         stream, normed = self.ops.add_norm(branch, stream, self.weight, eps=eps, p=p, key=key)
@@ -40,7 +40,7 @@ class AddNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    """Causal self-attention with RoPE, from the projection to q, k and v to the one back."""
+    """Causal self-attention with RoPE, including its input and output projections."""
 
     def __init__(self, config: ModelConfig, ops: Ops, sites: Sites, layer: int = 0) -> None:
         super().__init__()
@@ -85,9 +85,9 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Takes the stream and the branch that is yet to join it, and returns the same.
+    """One layer. It takes and returns the residual stream and a branch not yet added to it.
 
-    Leaving the add to the next norm is what lets the two be one kernel.
+    The next norm does that add, which lets the add and the norm be one kernel.
     """
 
     norm_class: type[nn.Module] = AddNorm

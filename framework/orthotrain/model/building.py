@@ -26,7 +26,7 @@ def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
 
 
 def build_module(field: str, path: str, **arguments: Any) -> nn.Module:
-    """Call the class at `path`, which is the value of `model.<field>`, with these in order."""
+    """Build the class at `path`, the value of `model.<field>`. `arguments` go by position."""
     setting, call = f"model.{field}={path}", f"cls({', '.join(arguments)})"
     try:
         target = import_named(path)

@@ -32,7 +32,7 @@ class Decoder(nn.Module):
         if config.attention_p > 0:
             check_attention_size(config.heads, config.sequence_length)
         self.config, self.ops = config, ops
-        sites = Sites()  # the order of construction numbers them, so it is part of the mask version
+        sites = Sites()  # sites go by the order of construction, so changing it changes the masks
         self.embedding = matrix(config.vocab_size, config.width)
         self.blocks = nn.ModuleList(
             build_module("block", config.block, config=config, ops=ops, sites=sites, layer=layer)
@@ -51,9 +51,9 @@ class Decoder(nn.Module):
         *,
         key: DropoutKey | None = None,
         cache: KeyValueCache | None = None,
-        documents: Tensor | None = None,  # the document of each token, the cached ones first
+        documents: Tensor | None = None,  # each token's document, cached tokens included
     ) -> Tensor | Output:
-        """The summed loss given `targets`, and else logits as (batch, tokens, vocabulary).
+        """Returns the summed loss, or without `targets` the logits, (batch, tokens, vocabulary).
 
         If the blocks report losses or metrics, the loss comes in an `Output` with those.
         """

@@ -1,4 +1,4 @@
-"""RoPE's tables for a model. `model.rope_scaling` slows the pairs that turn least."""
+"""RoPE's tables for a model. `model.rope_scaling` lowers the lowest frequencies."""
 
 import math
 from typing import Any
@@ -17,16 +17,16 @@ def position_tables(config: ModelConfig) -> tuple[Tensor, Tensor]:
     if (scaling := config.rope_scaling) is not None:
         slowed = _share_slowed(frequencies, scaling, config.rope_theta)
         frequencies = slowed * frequencies / scaling["factor"] + (1 - slowed) * frequencies
-        if scaling["rope_type"] == "yarn":  # which also sharpens attention
+        if scaling["rope_type"] == "yarn":  # YaRN also sharpens attention
             gain = scaling.get("attention_factor", 1 + 0.1 * math.log(max(scaling["factor"], 1)))
     angles = torch.arange(config.sequence_length, dtype=torch.float32)[:, None] * frequencies
     return gain * angles.cos(), gain * angles.sin()
 
 
 def _share_slowed(frequencies: Tensor, scaling: dict[str, Any], theta: float) -> Tensor:
-    """For each pair, 0 if it keeps its frequency, 1 if that is divided by the factor, or between.
+    """How far each pair of channels is slowed, from 0 (not at all) to 1 (by the whole factor).
 
-    The pairs that turn many times over the original context are the ones that keep theirs.
+    Pairs that turn many times over the original context keep their frequency.
     """
     if scaling["rope_type"] == "linear":
         return torch.ones_like(frequencies)
@@ -40,7 +40,7 @@ def _share_slowed(frequencies: Tensor, scaling: dict[str, Any], theta: float) ->
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(context / (2 * math.pi * times)) / math.log(theta)
 
-    # YaRN ramps over the number of the pair.
+    # YaRN ramps over the pair's index.
     first = max(math.floor(pair_that_turns(scaling.get("beta_fast", 32))), 0)
     last = min(math.ceil(pair_that_turns(scaling.get("beta_slow", 1))), 2 * pairs - 1)
     return ((torch.arange(pairs) - first) / (last - first or 1)).clamp(0, 1)

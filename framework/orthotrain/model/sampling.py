@@ -27,13 +27,13 @@ def generate(
     top_k: int | None = None,
     seed: int = 0,
 ) -> Iterator[int]:
-    """Up to `max_tokens` ids that follow `prompt`. It stops before `end`, an id or several.
+    """Up to `max_tokens` ids that follow `prompt`. It stops before any id in `end`.
 
-    The model sees the last `sequence_length` tokens at most. When that window is full its older
-    half is dropped, so that the cache is rebuilt seldom and not for each token. A model whose
-    `forward` takes no `cache` is given the same windows whole.
+    The model sees at most the last `sequence_length` tokens. When that window is full, its older
+    half is dropped, so that the cache isn't rebuilt for every token. A model whose `forward` takes
+    no `cache` is given the whole window each time.
 
-    `vocab_size` keeps the choice to ids that a tokenizer has, where the model's are padded.
+    `vocab_size` limits the choice to the tokenizer's ids, for a model whose vocabulary is padded.
     Temperature 0 takes the likeliest token. No global generator is read or advanced.
     """
     require(max_tokens >= 0, "max_tokens", max_tokens, "at least 0")
@@ -62,7 +62,7 @@ def generate(
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters replaced, so that a model can't drive a terminal."""
+    """`text` with its control characters replaced, so that it can't control a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -70,7 +70,11 @@ def printable(text: str) -> str:
 def _next_logits(
     model: nn.Module, ids: list[int], cache: KeyValueCache | None
 ) -> NDArray[np.float64]:
-    """The mode is put back at once, since a caller may train on with a stream unfinished."""
+    """The next token's logits, computed in eval mode.
+
+    The model's mode is restored at once, since a caller may train again before it has read all of
+    the tokens.
+    """
     tokens = torch.tensor([ids], device=next(model.parameters()).device)
     training = model.training
     if training:

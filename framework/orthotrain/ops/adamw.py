@@ -21,13 +21,13 @@ WRITES = "weights", "means", "squares", "copies"
 def adamw(
     weights: Tensors,  # fp32, of any shapes
     gradients: Tensors,
-    means: Tensors,  # of the gradients so far
-    squares: Tensors,  # the means of their squares
+    means: Tensors,  # the running means of the gradients
+    squares: Tensors,  # the running means of the squared gradients
     steps: Tensors,  # for each weight, the number of this update, counted from 1
-    copies: Tensors = (),  # of the weights, in 16 bits; none if no forward pass needs them
+    copies: Tensors = (),  # 16-bit copies of the weights; empty if forward needs none
     *,
     lr: Tensor,
-    divisor: Tensor,  # of the gradients, which undoes the loss scale and clips
+    divisor: Tensor,  # the gradients are divided by it, to undo the loss scale and to clip
     skip: Tensor,  # a bool; if it is true, nothing changes
     beta1: float,
     beta2: float,
@@ -77,7 +77,7 @@ def check(
 
 
 def floors(exact: Exact) -> dict[str, float]:
-    """A few fp32 roundings of each term, whatever the run's precision.
+    """Allow a few fp32 roundings of each term, whatever the run's precision.
 
     A kernel may round a beta to fp32 before it takes 1 - beta, which magnifies that rounding.
     """
@@ -94,7 +94,7 @@ def floors(exact: Exact) -> dict[str, float]:
 
 
 def pieces(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:
-    """A large parameter has a call to itself, which is cut into tiles."""
+    """Split a call into tiles if it has one parameter, as the call for a large one does."""
     weights = arguments["weights"]
     for region in tiles(weights[0].shape, elements) if len(weights) == 1 else [()]:
         yield Piece(region, {f"{name}[0]": region for name in (*WRITES, "gradients")})
@@ -105,13 +105,13 @@ def _call(
     *,
     shapes: Sequence[tuple[int, ...]],
     step: int = 3,
-    size: float = 1.0,  # of the gradients, once they are divided
+    size: float = 1.0,  # the gradients' size after the division
     divisor: float = 2.5,
     skip: bool = False,
     copies: bool = True,
     **settings: float,
 ) -> Call:
-    """The rate is large, so that a fault in the update isn't lost in the weights' rounding."""
+    """A call whose learning rate is large, so that the weights' rounding can't hide a fault."""
     weights = [draw.normal(*shape, std=0.2) for shape in shapes]
     past = size if step > 1 else 0.0
     return Call(

@@ -42,7 +42,7 @@ def add_norm(
     key: DropoutKey | None = None,
     ops: Parts,
 ) -> tuple[Tensor, Tensor]:
-    """The stream, residual + dropout(branch), and its RMSNorm."""
+    """Returns the new stream, which is residual + dropout(branch), and its RMSNorm."""
     stream = residual + (ops.dropout(branch, p=p, key=key) if p > 0 else branch)
     return stream, ops.rmsnorm(stream, weight, eps=eps)
 

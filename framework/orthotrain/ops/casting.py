@@ -1,4 +1,4 @@
-"""The 16-bit copies of the weights, which an update writes so that no forward pass casts them."""
+"""16-bit copies of the weights. The optimizer keeps them current, so forward needn't cast."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ _in_use: ContextVar["WeightCopies | None"] = ContextVar("weight_copies", default
 
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`weight.to(dtype)`. In a training step it may be the optimizer's copy: don't write to it."""
+    """`weight.to(dtype)`. Don't write to the result, which may be the optimizer's copy."""
     copies = None if torch.compiler.is_compiling() else _in_use.get()
     copy = copies.of(weight) if copies and dtype == copies.dtype else None
     if copy is None:
@@ -54,7 +54,7 @@ class WeightCopies:
 
 
 class _StandIn(torch.autograd.Function):
-    """Gives the weight its copy's gradient, as a cast would. Autograd converts the dtype."""
+    """Passes the copy's gradient to the weight, as a cast would. Autograd converts the dtype."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:

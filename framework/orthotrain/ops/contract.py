@@ -1,4 +1,4 @@
-"""What an op is made of."""
+"""The types that define an op, and the functions that validate its arguments."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,7 +13,8 @@ from orthotrain.measures import Measure
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import Splitter, whole
 
-# Small ones always run, medium ones from gate.level=default, and large ones at gate.level=full.
+# The size of a case. Small cases always run, medium ones from gate.level=default up, and large ones
+# only at gate.level=full.
 Size = Literal["small", "medium", "large"]
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -55,9 +56,10 @@ class Property:
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     # Whether it applies to the implementation of this name on this type of device.
     binds: Callable[[str, str], bool] = lambda name, device: True
-    # Whether it needs the contract's masks. If so, one with `own_masks=True` skips it.
+    # Whether it needs the contract's masks. If so, an implementation with `own_masks=True` skips
+    # it.
     contract_masks: bool = False
-    # Whether it judges the randomness of masks. Nothing else vouches for that with
+    # Whether it tests the randomness of masks. No other check does that for an implementation with
     # `own_masks=True`, so such an implementation gets it at every level, and in preflight.
     judges_masks: bool = False
 
@@ -68,7 +70,7 @@ class Workload:
 
     name: str
     make: Callable[[Inputs], Call]
-    flops: float = 0  # of the matrix products that forward and backward can't do without
+    flops: float = 0  # the least that forward's and backward's matrix products must take
     elements_moved: float = 0  # activations that forward and backward must read or write
 
 
@@ -94,17 +96,18 @@ class Exact:
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """A contract that implementations honour. Only `name`, `reference` and `cases` are needed."""
+    """A contract that implementations honour. It needs only `name`, `reference` and `cases`."""
 
     name: str
-    # The meaning, in plain PyTorch, for every float dtype up to float64. Its signature is the op's.
-    # A fusion's reference also takes `ops`, and calls its parts through it.
+    # What the op computes, in plain PyTorch, for every float dtype up to float64. Its signature is
+    # the op's. A fusion's reference also takes `ops`, and calls its parts through it.
     reference: Callable[..., Any]
     cases: Callable[[], Iterable[Case]]
     # Takes the op's arguments, raises UsageError on bad ones, and may describe them as a Request.
     check: Callable[..., Request | None] = lambda *args, **kwargs: None
-    # Keywords that are passed only when they are used. An implementation whose signature lacks
-    # one declines the calls that use it.
+    # Optional keywords, such as those added after implementations were written. Each is passed only
+    # when it is used, and an implementation whose signature lacks one declines the calls that use
+    # it.
     later_arguments: tuple[str, ...] = ()
     # For an optimizer's update: the arguments that it overwrites, each a tensor or a list of them.
     # An implementation returns nothing, and those tensors count as its outputs, in this order.
@@ -113,7 +116,7 @@ class Op:
     parts: tuple[str, ...] = ()
     # Whether a call reaches this part, given the later arguments that it uses.
     uses_part: Callable[[str, Collection[str]], bool] = lambda part, arguments: True
-    # The implementation that the gates hold every other against.
+    # The implementation that the gates compare all others with.
     baseline: str = "composed"
     properties: Callable[[], Iterable[Property]] = lambda: ()
     # The next three change the bounds that docs/gate-checks.md derives, where those don't suit.
@@ -123,8 +126,9 @@ class Op:
     floors: Callable[[Exact], Mapping[str, float]] | None = None
     # Further measures that the results must satisfy.
     limits: Callable[[Exact, Mapping[str, Tensor]], Iterable[Measure]] = lambda exact, got: ()
-    # For an op with dropout: the mask that an implementation draws for a call, or None if it needs
-    # none. It is given a function that draws the same mask each time, and may change the values.
+    # For an op with dropout: returns the mask that an implementation draws for a call, or None if
+    # the call needs none. It is given the implementation as a function that draws the same mask
+    # each time, and it may call that function on other values.
     read_mask: Callable[[Callable[..., Any], Call], Tensor | None] | None = None
     # How preflight and audits split a large call, so that its reference fits in memory.
     pieces: Splitter = whole
@@ -139,7 +143,7 @@ class Op:
         return Call(*(arguments[name] for name in self.writes)).tensors()
 
     def with_outputs(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """An implementation that also returns what it overwrites, if the op works in place."""
+        """Wrap an in-place op's implementation so that it returns the tensors it overwrites."""
 
         def returning(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
             function(*args, **kwargs)
@@ -174,7 +178,7 @@ def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> 
 
 
 def expect_floats(op: str, activations: dict[str, Tensor], **weights: Tensor | None) -> None:
-    """Activations share a float dtype, weights have that one or fp32, and all share a device."""
+    """Require activations of one float dtype, and weights of that dtype or fp32, on one device."""
     first = next(iter(activations.values()))
     is_float = first.dtype in FLOATS
     expect(is_float, op, "fp16, bf16, fp32 or fp64 input", **activations)

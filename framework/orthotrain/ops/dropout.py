@@ -59,9 +59,10 @@ def dropout(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Zero the elements that `key` drops, and scale the others by 1 / (1 - p).
 
-    `mask` (True keeps; boolean, or packed) takes the key's place. `return_mask` also returns the
-    packed mask, which backward then reads in place of drawing it again. FP8 input is multiplied
-    by its `inverse_scale`, comes out as `out_dtype`, and takes no gradient.
+    A `mask`, boolean or packed, is used in place of the key, and keeps the elements where it is
+    True. `return_mask` also returns the packed mask, which backward then reads in place of drawing
+    it again. FP8 input is multiplied by its `inverse_scale`, comes out as `out_dtype`, and takes no
+    gradient.
     """
     if mask is not None:
         keep = mask if mask.dtype == torch.bool else unpack_mask(mask, x.shape)
@@ -124,7 +125,7 @@ def _check_mask(x: Tensor, mask: Tensor) -> None:
 
 
 def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
-    """The very same mask, each value within one rounding, and MIOpen's bound on the RMS error."""
+    """Require the same mask, each value within one rounding, and MIOpen's bound on RMS error."""
     subnormal = torch.finfo(exact.dtype).tiny * exact.epsilon
     # 1 / (1 - p) may itself be worked out in fp32.
     rounding = exact.epsilon + FP32_EPSILON * keep_scale(exact.arguments["p"])
@@ -151,7 +152,7 @@ def read_mask(drop: Function, call: Call) -> Tensor | None:
 
 
 def pieces(arguments: Mapping[str, Any], elements: int) -> Iterable[Piece]:
-    """A packed mask runs on across the samples, so a call with a mask stays whole."""
+    """Split by samples, unless the call has a mask: a packed mask doesn't split at samples."""
     has_mask = arguments["mask"] is not None or arguments["return_mask"]
     return (whole if has_mask else by_samples("x"))(arguments, elements)
 
@@ -205,7 +206,7 @@ def cases() -> Iterator[Case]:
     yield Case("boolean-mask", _supplied, varied=True)
     yield Case("mask-and-key", partial(_supplied, key=DropoutKey(1)))
     yield Case("fp8-e5m2", partial(_fp8, dtype=FP8[1]), precisions=("bf16", "fp16"))
-    # Kernels have short cuts for these, which may forget a later argument.
+    # Kernels have fast paths for these settings, and a fast path may forget a later argument.
     short_cuts: dict[str, dict[str, Any]] = {
         "": {},
         "-p-0": {"p": 0.0},
@@ -240,7 +241,7 @@ def _statistics(drop: Function, draw: Inputs) -> Iterator[Measure]:
 
 
 def _gradcheck(drop: Function, draw: Inputs) -> Iterator[Measure]:
-    """With a fixed key dropout is linear, so large steps serve and fp32 is enough."""
+    """Run gradcheck. With a fixed key dropout is linear, so large steps in fp32 are enough."""
     fixed, x = partial(drop, p=0.3, key=draw.key()), draw.activation(2, 9)
     with warnings.catch_warnings(action="ignore"):  # gradcheck warns about fp32
         passes = torch.autograd.gradcheck(
@@ -250,7 +251,7 @@ def _gradcheck(drop: Function, draw: Inputs) -> Iterator[Measure]:
 
 
 def _compiled(drop: Function, draw: Inputs) -> Iterator[Measure]:
-    """On all ones the gradient is the output, unless backward draws another mask."""
+    """Check the masks under compile and recompute. On ones, the gradient equals the output."""
     torch.compiler.reset()
     step = torch.zeros((), dtype=torch.int64, device=draw.device)
     key = DropoutKey(2**64 - 1, step)

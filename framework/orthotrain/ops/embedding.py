@@ -12,7 +12,7 @@ from orthotrain.ops.contract import FLOATS, Case, Op, Property, Request, Workloa
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import Function, huge
 
-# On a GPU, the backward of one lookup of more tokens than this sums in any order.
+# On a GPU, PyTorch's backward for a lookup of more tokens than this sums in an unpredictable order.
 REPEATABLE_TOKENS = 3072
 
 
@@ -52,14 +52,14 @@ def _call(
     narrow: bool = False,
     token_dtype: torch.dtype = torch.int64,
 ) -> Call:
-    """Token n comes up in proportion to 1 / n, as in text. The first and the last are there."""
+    """Token n comes up in proportion to 1 / n, as in text. The first and last ids occur."""
     tokens = (vocabulary ** (draw.integers(*shape, below=1 << 20) / (1 << 20))).to(token_dtype) - 1
     tokens.view(-1)[:1], tokens.view(-1)[-1:] = 0, vocabulary - 1
     return Call(tokens, draw.weight(vocabulary, width, narrow=narrow), dtype=draw.dtype)
 
 
 def _high_tokens(draw: Inputs) -> Call:
-    """Too high for 16 bits. With no backward, it is quick enough for preflight."""
+    """Ids that don't fit in 16 bits. It has no backward, so it is quick enough for preflight."""
     call = _call(draw, shape=(69,), vocabulary=66_001, width=1)
     call.args[1].requires_grad_(False)
     return call
@@ -82,7 +82,10 @@ def cases() -> Iterator[Case]:
 
 
 def _last_class(function: Function, draw: Inputs) -> Iterator[Measure]:
-    """The table and the output both pass 2**31 elements. Only the last token has the last class."""
+    """Check the last row of a table and an output that each have over 2**31 elements.
+
+    Only the last token looks that row up.
+    """
     call = _call(draw, shape=(524_289,), vocabulary=524_289, width=4096, narrow=True)
     y, weight = function(*call.args, **call.kwargs), call.args[1]
     upstream = torch.empty_like(y).normal_(generator=draw.generator)

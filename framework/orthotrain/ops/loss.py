@@ -1,4 +1,4 @@
-"""The output projection and its cross-entropy, as one op so that the logits need never be whole."""
+"""The output projection and its cross-entropy. As one op, it needn't hold all logits at once."""
 
 import math
 from collections.abc import Iterator
@@ -104,21 +104,21 @@ def _awkward(
 
 
 def _late_peak(draw: Inputs) -> Call:
-    """Measured from the peak of any earlier block of classes, the last logit overflows exp()."""
+    """The last logit is so high that exp() overflows if an earlier block's maximum is used."""
     call = _awkward(draw, shape=(9, 8), vocabulary=33_001, logit_shift=1)
     call.args[1].detach()[-1, 0] = 128
     return call
 
 
 def cases() -> Iterator[Case]:
-    """The gates scale a scalar output by 3 before backward, so none of these needs to."""
+    """The gates use an upstream gradient of 3 for a scalar, so no case needs to scale the loss."""
     yield Case("odd", partial(_awkward, shape=(3, 23, 24), ignore_every=5))
     yield Case("round", partial(_awkward, shape=(64, 64), vocabulary=256))
     yield Case("one-token", partial(_awkward, shape=(1, 32)))
     yield Case("half-ignored", partial(_awkward, ignore_every=2))
     yield Case("all-ignored", partial(_awkward, ignore_every=1))
     yield Case("large-logits", partial(_awkward, std=40))  # exp() overflows
-    # Padding that enters the sum has a logit of 0, far above every real one.
+    # If a kernel lets padding into the sum, its logit of 0 is far above every real one.
     yield Case("one-past-a-tile", partial(_awkward, vocabulary=129, logit_shift=-12))
     yield Case("narrow-weights", partial(_awkward, narrow=True), precisions=("bf16", "fp16"))
     for tokens in 1025, 4099:
@@ -127,7 +127,7 @@ def cases() -> Iterator[Case]:
     for vocabulary in 8193, 66_001:
         blocks = partial(_awkward, shape=(9, 8), vocabulary=vocabulary, logit_shift=-12)
         yield Case(f"vocabulary-{vocabulary}", blocks, size="medium")
-    prompt = partial(_awkward, shape=(2300, 32), ignore_first=2200)  # whole chunks don't count
+    prompt = partial(_awkward, shape=(2300, 32), ignore_first=2200)  # whole chunks are ignored
     yield Case("long-prompt", prompt, size="medium")
     yield Case("late-peak", _late_peak, size="medium")
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
@@ -144,9 +144,9 @@ def _cases_with_options() -> Iterator[Case]:
     yield Case("cap-and-z-loss", both, varied=True)
     yield Case("cap-saturated", partial(few, std=200, cap=2.0))  # exp() overflows inside tanh
     yield Case("cap-far-away", partial(few, cap=1e5))  # a tanh made of exp() cancels near 0
-    # Padding at -inf comes out of the cap level with the real logits.
+    # The cap turns padding at -inf into -cap, which is as high as the real logits here.
     yield Case("cap-one-past-a-tile", partial(both, vocabulary=129, logit_shift=-12))
-    # A logit's gradient is then far above 1, or the z term's is below 0.
+    # In the first case a logit's gradient is far above 1. In the second, the z-loss's is negative.
     yield Case("z-loss-large-logits", partial(few, std=40, z_loss=0.1))
     yield Case("z-loss-negative-logits", partial(few, logit_shift=-40, z_loss=0.05))
     yield Case("z-loss-all-ignored", partial(both, ignore_every=1))

@@ -92,7 +92,7 @@ def cases() -> Iterator[Case]:
         other = partial(aligned, activation=name)
         yield Case(name, other, varied=True)
         yield Case(f"{name}-one-past-a-tile", partial(other, shape=(129, 65), hidden=129))
-        yield Case(f"{name}-large-values", partial(other, std=30))  # whose cubes overflow fp16
+        yield Case(f"{name}-large-values", partial(other, std=30))  # their cubes overflow fp16
         yield Case(f"{name}-zeros", partial(other, std=0))
         yield Case(f"{name}-hidden-4104", partial(other, shape=(5, 32), hidden=4104), size="medium")
 

@@ -22,16 +22,16 @@ def muon(
     weights: Tensors,  # fp32, each (rows, columns)
     gradients: Tensors,
     momenta: Tensors,
-    copies: Tensors = (),  # of the weights, in `dtype`; none if no forward pass needs them
+    copies: Tensors = (),  # copies of the weights in `dtype`; empty if forward needs none
     *,
     lr: Tensor,
-    divisor: Tensor,  # of the gradients, which undoes the loss scale and clips
+    divisor: Tensor,  # the gradients are divided by it, to undo the loss scale and to clip
     skip: Tensor,  # a bool; if it is true, nothing changes
     dtype: torch.dtype,  # of Newton-Schulz's matrix products
     momentum: float,
     nesterov: bool,
     weight_decay: float,
-    scale: float,  # on the orthogonalised direction
+    scale: float,  # multiplies the orthogonalised direction
     iterations: int,
     coefficients: tuple[float, float, float],
 ) -> None:
@@ -51,7 +51,7 @@ def muon(
 
 def _newton_schulz(x: Tensor, iterations: int, a: float, b: float, c: float) -> Tensor:
     """Each iteration takes every singular value s to a s + b s³ + c s⁵, and so towards 1."""
-    if x.shape[1] > x.shape[2]:  # the products are smaller on the other side
+    if x.shape[1] > x.shape[2]:  # the transpose has the smaller Gram matrix
         return _newton_schulz(x.mT, iterations, a, b, c).mT
     for _ in range(iterations):
         gram = x @ x.mT
@@ -84,9 +84,10 @@ def check(
 
 
 def floors(exact: Exact) -> dict[str, float]:
-    """The momenta and weights round in fp32. The direction rounds in each iteration's dtype.
+    """Allow for rounding the momenta and weights in fp32, and the direction in each iteration.
 
-    An fp32 sum may also take its terms in any order, and the polynomial's terms mostly cancel.
+    The allowance also covers fp32 sums in any order, and the cancellation among the polynomial's
+    terms.
     """
     given, names = exact.arguments, updates.outputs_by_argument(exact, WRITES)
     sums = max(given["weights"][0].shape) ** 0.5 + sum(map(abs, given["coefficients"]))
@@ -107,13 +108,13 @@ def _call(
     *,
     shape: tuple[int, int],
     count: int = 2,
-    size: float = 1.0,  # of the first gradient, once it is divided; each later one is larger
+    size: float = 1.0,  # the first gradient's size after the division; later ones are larger
     divisor: float = 2.5,
     skip: bool = False,
     copies: bool = True,
     **settings: Any,
 ) -> Call:
-    """The rate is large, so that a fault in the update isn't lost in the weights' rounding."""
+    """A call whose learning rate is large, so that the weights' rounding can't hide a fault."""
     weights = [draw.normal(*shape, std=0.05) for _ in range(count)]
     sizes = [size * (1 + 9 * index) for index in range(count)]
     usual = {"momentum": 0.95, "nesterov": True, "weight_decay": 1.0, "iterations": 5}

@@ -33,9 +33,10 @@ def whole(arguments: Mapping[str, Any], elements: int) -> list[Piece]:
 
 
 def by_rows(*names: str, weight: str | None = None) -> Splitter:
-    """For an op that treats each row alone. A row is the last axis of the first of `names`.
+    """Split an op that treats each row alone. A row is the last axis of the first of `names`.
 
-    `weight` names a matrix that the rows are multiplied by, which makes them longer.
+    `weight` names a matrix that the rows are multiplied by. The pieces are then sized for the
+    product's rows, which may be longer.
     """
 
     def split(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:
@@ -50,7 +51,10 @@ def by_rows(*names: str, weight: str | None = None) -> Splitter:
 
 
 def by_samples(*names: str) -> Splitter:
-    """For an op that treats each sample alone, along the first axis. Dropout keys move along."""
+    """Split an op that treats each sample alone, along the first axis.
+
+    Each piece gets a dropout key that starts at its first sample.
+    """
 
     def split(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:
         shape = arguments[names[0]].shape

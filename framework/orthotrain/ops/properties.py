@@ -32,7 +32,10 @@ def keep_rate(kept: Tensor, p: float) -> Measure:
 
 
 def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Iterator[Measure]:
-    """Neighbours agree half of the time. `read(p, key)` gives (samples, heads, rows, columns)."""
+    """Check that neighbouring decisions agree half of the time, as independent ones do.
+
+    `read(p, key)` gives a mask as (samples, heads, rows, columns).
+    """
     mask = read(0.5, key)
     later = dataclasses.replace(key, first_sample=key.first_sample + len(mask))
     pairs = {
@@ -48,10 +51,10 @@ def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -
 
 
 def reuse(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Measure:
-    """Whether any two places share their random bits, be they neighbours or not.
+    """Check that no two places share their random bits, whether they are neighbours or not.
 
-    That happens if each tile counts from 0, or if the seed is step + site. It never happens by
-    chance, since it compares runs of 64 fair decisions.
+    Places share bits if each tile counts from 0, or if the seed is step + site. This compares runs
+    of 64 fair decisions, which practically never match by chance.
     """
     mask = read(0.5, key)
     others = (
@@ -106,7 +109,7 @@ def huge(
 def past_32_bits(
     make: Callable[[Inputs], Call], *, baseline: str, name: str = "past-32-bits"
 ) -> Property:
-    """The last sample of a call with over 2**31 elements equals that sample alone."""
+    """Check that in a call of over 2**31 elements, the last sample gives what it does alone."""
     last_sample = huge(name, partial(_last_sample, make), baseline=baseline)
     return dataclasses.replace(last_sample, contract_masks=True)
 

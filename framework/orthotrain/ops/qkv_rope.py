@@ -109,7 +109,7 @@ def _call(
 
 
 def _signed_norms(draw: Inputs) -> Call:
-    """A backward that recovers q and k from the outputs divides by the norms' weights."""
+    """Some weights are 0, which breaks a backward that divides by them to recover q and k."""
     call = _call(draw, shape=(2, 9, 32), heads=2, kv_heads=1, dim=32, normed=True)
     for name in "q_norm", "k_norm":
         call.kwargs[name].detach().sub_(1)[::5] = 0
@@ -140,7 +140,7 @@ def _cases_with_options() -> Iterator[Case]:
     yield Case("qk-norm-odd", partial(everything, shape=(2, 35, 41), heads=3, kv_heads=3, dim=24))
     yield Case("qk-norm-one-token", partial(normed, shape=(3, 1, 32), eps=0.0))
     yield Case("qk-norm-small-values", partial(normed, std=2e-3))  # where the default eps matters
-    yield Case("qk-norm-large-values", partial(normed, std=300))  # whose squares overflow fp16
+    yield Case("qk-norm-large-values", partial(normed, std=300))  # squares overflow fp16
     yield Case("qk-norm-zeros", partial(normed, std=0))
     yield Case("qk-norm-signed-weights", _signed_norms)
     narrow = partial(everything, narrow=True)

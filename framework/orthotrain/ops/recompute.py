@@ -39,7 +39,7 @@ def cases() -> Iterator[Case]:
 
 
 def _autocast(run: Function, draw: Inputs) -> Iterator[Measure]:
-    """Backward is called outside the context, and a weight reaches the block by closure."""
+    """Check that recompute restores autocast, and reaches a weight that the block closes over."""
     x, weight = draw.weight(19, 24), draw.weight(24, 24, std=0.2)
     gradients = []
     for runner in recompute, run:

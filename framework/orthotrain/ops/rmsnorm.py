@@ -71,7 +71,7 @@ def _call(
 
 
 def _signed_weights(draw: Inputs) -> Call:
-    """A backward that recovers x from the output divides by these."""
+    """Some weights are 0, which breaks a backward that divides by them to recover x."""
     weight = draw.weight(64)
     weight.detach()[::5] = 0
     return Call(draw.activation(3, 5, 64), weight)
@@ -86,7 +86,7 @@ def cases() -> Iterator[Case]:
     yield Case("one-past-a-tile", partial(_call, shape=(33, 129), mean=5))
     yield Case("eps", partial(_call, eps=0.5))
     yield Case("small-values", partial(_call, std=2e-3))  # where the default eps matters
-    yield Case("large-values", partial(_call, std=300))  # whose squares overflow fp16
+    yield Case("large-values", partial(_call, std=300))  # their squares overflow fp16
     yield Case("zeros", partial(_call, std=0))
     yield Case("signed-weights", _signed_weights)
     narrow = partial(_call, biased=True, narrow=True)

@@ -88,7 +88,7 @@ def cases() -> Iterator[Case]:
     yield Case("one-past-a-tile", partial(_call, shape=(1, 2, 129, 32)))
     narrow = partial(_call, shape=(2, 2, 19, 64), narrow=True)
     yield Case("narrow-tables", narrow, precisions=("bf16", "fp16"))
-    # YaRN scales the tables, so that turning back is no longer the inverse of turning.
+    # YaRN scales the tables, so the reverse rotation no longer undoes the forward one.
     yield Case("scaled-tables", partial(_call, shape=(2, 2, 19, 64), scale=1.3))
     for dim in 2, 16, 80, 96, 128, 256:
         yield Case(f"head-{dim}", partial(_call, shape=(2, 3, 19, dim)), size="medium")

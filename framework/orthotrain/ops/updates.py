@@ -15,7 +15,7 @@ Tensors = Sequence[Tensor]
 
 
 def overwrite(skip: Tensor, x: Tensor, values: Tensor) -> None:
-    """Write `values` into `x`, unless the step is skipped. The device is never waited for."""
+    """Write `values` into `x`, unless the step is skipped. It never waits for the device."""
     x.copy_(torch.where(skip, x, values))
 
 
@@ -26,7 +26,7 @@ def expect_update(
     copies: Tensors,
     numbers: Mapping[str, Tensor],
 ) -> None:
-    """Each list in `alike` is like the weights, and `numbers` are tensors of no dimensions."""
+    """Require each list in `alike` to match the weights, and `numbers` to be scalar tensors."""
     lengths = {name: len(tensors) for name, tensors in {"weights": weights, **alike}.items()}
     if len(set(lengths.values())) > 1 or not weights or len(copies) not in (0, len(weights)):
         got = ", ".join(f"{n} {name}" for name, n in (lengths | {"copies": len(copies)}).items())
@@ -52,7 +52,7 @@ def draw_numbers(draw: Inputs, lr: float, divisor: float, skip: bool) -> dict[st
 
 
 def draw_copies(draw: Inputs, weights: Tensors) -> list[Tensor]:
-    """None in fp32, where the forward pass casts nothing."""
+    """The weights' 16-bit copies. There are none in fp32, where forward casts nothing."""
     return [weight.to(draw.dtype) for weight in weights if draw.dtype.itemsize == 2]
 
 
@@ -63,7 +63,10 @@ def outputs_by_argument(exact: Exact, writes: Sequence[str]) -> dict[str, list[s
 
 
 def fresh_copies(writes: Sequence[str], exact: Exact, got: Mapping[str, Any]) -> Iterator[Measure]:
-    """A copy must be its weight, rounded once. Else a resume, which casts it anew, would differ."""
+    """Require each copy to equal its new weight, cast once.
+
+    A resumed run casts the weights afresh, so any other value would make it differ.
+    """
     names = outputs_by_argument(exact, writes)
     for index, (weight, copy) in enumerate(zip(names["weights"], names["copies"], strict=False)):
         if weight in got and copy in got and not exact.arguments["skip"]:

@@ -111,7 +111,7 @@ def checked(
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """The argument that says where a call runs, and in which dtype if `check` doesn't."""
+    """A call's first tensor, which gives its device, and its dtype unless `check` does."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             return value

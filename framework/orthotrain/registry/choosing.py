@@ -1,4 +1,4 @@
-"""From the settings under `ops` to implementations: `auto`, refusals, and no silent fallback."""
+"""Chooses an implementation for each op. A named one runs or is refused, never replaced."""
 
 import dataclasses
 import functools
@@ -159,7 +159,10 @@ def _auto(registry: Registry, op: str, request: Request, *, has_named_part: bool
 def _refuse_unless_serves(
     registry: Registry, named: Implementation, request: Request, settings: Mapping[str, str]
 ) -> None:
-    """Raise `Declined` with advice. `settings` names what asks for each later argument."""
+    """If `named` can't serve the request, raise `Declined` with advice on what to change.
+
+    `settings` gives, for each later argument, the setting that asks for it.
+    """
     reasons = named.reasons(request)
     if not reasons:
         return
@@ -188,7 +191,7 @@ def _refuse_unless_serves(
 
 
 def _refuse_bypass(registry: Registry, fusion: Implementation, parts: list[Implementation]) -> None:
-    """A named fusion may stand in for a named part only if both are one plugin's code."""
+    """Refuse a named fusion that would bypass a named part, unless one plugin has both."""
     for part in parts:
         if not fusion.declares("ops") and part.plugin != fusion.plugin:
             raise Declined(

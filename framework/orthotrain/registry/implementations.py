@@ -18,7 +18,7 @@ OWN_MASKS = "its kernels draw their own masks"
 
 
 class PluginError(str):
-    """A reason for declining that is no choice of the plugin's: it raised when it was asked."""
+    """Marks a reason for declining as the plugin's fault: it raised an error when it was asked."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Implementation:
     _: KW_ONLY
     devices: Collection[str] | None = None  # device types, such as ("cuda",); any when None
     dtypes: Collection[torch.dtype] | None = None  # of the activations; any when None
-    declines: Callable[[Request], str | None] | None = None  # why not, or None if it can serve
+    declines: Callable[[Request], str | None] | None = None  # why it can't serve a request, or None
     repeatable: bool = True  # the same inputs give the same bits; False if it sums with atomics
     capturable: bool = True  # a CUDA graph can hold it: it never waits for the device
     # It draws dropout masks its own way, from PyTorch's generator or from the key. It then serves
@@ -58,7 +58,7 @@ class Implementation:
         return self.function
 
     def declares(self, argument: str) -> bool:
-        """Whether the function names this parameter. `**kwargs` could swallow it, so won't do."""
+        """Whether the function names this parameter. `**kwargs` doesn't count: it may ignore it."""
         return argument in self._keywords
 
     @cached_property

@@ -15,7 +15,7 @@ from orthotrain.ops.contract import Op
 from orthotrain.registry import vetting
 from orthotrain.registry.implementations import BUILT_IN_PACKAGE, Implementation
 
-_loading: set[tuple[str, str]] = set()  # the name and package of each plugin that is under way
+_loading: set[tuple[str, str]] = set()  # the name and package of each plugin that is loading
 
 
 @dataclass
@@ -70,7 +70,8 @@ def load_plugins(extra: Mapping[str, object]) -> list[Plugin]:
 def _load(name: str, package: str, load: Callable[[], object]) -> Plugin:
     """Load one plugin.
 
-    It may ask for the registry as it loads, to wrap a built-in. It is `pending` in that registry.
+    A plugin may ask for the registry while it loads, in order to wrap a built-in. In the registry
+    that it gets, it is itself marked `pending`.
     """
     pending = Plugin(name, package, error="it is still loading", pending=True)
     if (name, package) in _loading:
@@ -96,7 +97,7 @@ def _manager() -> pluggy.PluginManager:
 
 
 def _read(plugin: Plugin, module: object) -> Plugin:
-    # Asked before pluggy sees the other hooks, which under another version needn't make sense.
+    # Check the version before pluggy sees the other hooks, which may differ in another version.
     version = getattr(module, "orthotrain_api_version", lambda: hookspecs.API_VERSION)()
     if version != hookspecs.API_VERSION:
         raise UsageError(

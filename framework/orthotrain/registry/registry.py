@@ -124,7 +124,10 @@ class Registry:
         return [one for one in self.implementations if (one.op, one.name) == (op, name)]
 
     def _unknown(self, message: str) -> UsageError:
-        """What is missing may be a broken plugin's, so say what is broken."""
+        """An error about a missing name.
+
+        It lists the broken plugins, since one may own the name.
+        """
         return UsageError("\n".join([message, *self.problems]))
 
 
@@ -133,7 +136,7 @@ def _clash(rival: str | None, one: Implementation, advice: str = "Uninstall or r
 
 
 class _DefaultRegistry:
-    """The installed plugins, loaded once, unless one of them was itself still loading."""
+    """Caches the registry of installed plugins. It is rebuilt if one of them was still loading."""
 
     _registry: Registry | None = None
 

@@ -1,4 +1,4 @@
-"""Refuses, as a plugin loads, the mistakes that would later break commands that don't use it."""
+"""Checks a plugin as it loads, so that its mistakes can't break commands that don't use it."""
 
 import dataclasses
 import difflib
@@ -25,7 +25,7 @@ _SCALARS = bool, int, float, str, NoneType, Any
 
 
 def check_hooks(manager: pluggy.PluginManager, module: object) -> None:
-    """The mistakes that pluggy would pass over in silence."""
+    """Refuse the mistakes in hooks that pluggy would silently ignore."""
     marked = {caller.name: caller for caller in manager.get_hookcallers(module) or ()}
     meant = [name for name in dir(module) if name.startswith("orthotrain_")]
     for name in [*marked, *(name for name in meant if inspect.isroutine(getattr(module, name)))]:
@@ -95,7 +95,7 @@ def check_implementation(one: Implementation) -> None:
 
 
 def checked_options(options: Any) -> type:
-    """Options join every command's config and are saved with each run, so they must be plain."""
+    """Require plain types, since options join every config and are saved with each run."""
     if not (isinstance(options, type) and dataclasses.is_dataclass(options)):
         raise UsageError(f"orthotrain_options must return a dataclass, not {options!r}")
     if options.__dataclass_params__.frozen:  # type: ignore[attr-defined]

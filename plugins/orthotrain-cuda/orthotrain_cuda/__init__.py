@@ -32,7 +32,7 @@ def orthotrain_implementations() -> list[Implementation]:
 
 
 def _declines(request: Request) -> str | None:
-    """Builds the kernel, so that a failure is a reason before step 1."""
+    """Why it can't run. It builds the kernel now, so that a failed build is reported at once."""
     if orthotrain.MASK_VERSION != MASK_VERSION:
         return f"it draws mask version {MASK_VERSION}, not {orthotrain.MASK_VERSION}"
     if not torch.cuda.is_available():

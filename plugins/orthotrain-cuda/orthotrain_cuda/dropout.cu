@@ -1,4 +1,4 @@
-// Dropout in one pass, a thread to each group of eight elements. Backward is the same pass.
+// Dropout in one pass, with one thread for each group of eight elements. Backward is the same pass.
 // It has a C interface and none of PyTorch's headers, so it builds in seconds and for any torch.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -25,7 +25,7 @@ struct alignas(16) Eight {
   T values[8];
 };
 
-// Whole: every group is full, and starts on a 16-byte boundary.
+// `Whole` says that every group is full and starts on a 16-byte boundary.
 template <typename T, bool Whole>
 __global__ void __launch_bounds__(kThreads)
     dropout(const T* __restrict__ x, T* __restrict__ y, Problem problem) {
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint64_t sample = thread / groups, index = thread % groups;
   const orthotrain::Mask mask(problem.key, problem.site, problem.threshold);
 
-  // A select and not a product, so that a dropped infinity gives zero.
+  // This selects rather than multiplies, so that a dropped infinity gives zero.
   const auto apply = [&](T value, bool kept) {
     return static_cast<T>(kept ? static_cast<float>(value) * problem.scale : 0.0f);
   };

@@ -56,7 +56,7 @@ _dropout.register_autograd(_differentiate, setup_context=_save)
 
 
 def dropout(x: Tensor, *, p: float, key: DropoutKey | None = None) -> Tensor:
-    """By leaving out `mask` and the other later arguments, it declines the calls that use them."""
+    """Dropout. It has no `mask` or other later arguments, so calls that use them are declined."""
     if p == 0 or key is None:
         return x
     y: Tensor = _dropout(x, key.tensor(x.device), key.site, p)

@@ -2,7 +2,7 @@
 
 Liger's defaults save memory by overwriting inputs and upstream gradients, which the contracts
 forbid, so each adapter takes a variant that doesn't. torch.compile can't trace Liger, and is told
-to step around it.
+not to try.
 """
 
 # mypy: disable-error-code="untyped-decorator, no-untyped-call"
@@ -21,7 +21,7 @@ from orthotrain_liger import Options
 
 @torch.compiler.disable
 def rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
-    # Liger has no bias. Adding it in fp32 keeps to one rounding, as the "gemma" mode does.
+    # Liger has no bias. Adding it in fp32 rounds the result only once, as the "gemma" mode does.
     source = x if bias is None else x.float()
     offset, casting_mode, in_place = 0.0, "gemma", False
     y: Tensor = LigerRMSNormFunction.apply(source, weight, eps, offset, casting_mode, in_place)
@@ -68,7 +68,7 @@ def loss(
 
 
 class _Loss(torch.autograd.Function):
-    """Liger's forward, which also makes the gradients. Its backward would scale them in place."""
+    """Uses Liger's forward, which also computes the gradients, but not its in-place backward."""
 
     @staticmethod
     def forward(

@@ -1,1 +1,1 @@
-"""Picks combinations, compares, shrinks a failure and isolates a crash, for any subject."""
+"""The engine picks combinations, runs checks and finds culprits. It knows no op or model."""

@@ -1,4 +1,4 @@
-"""What a pass should give, and how far from that rounding alone can take each tensor."""
+"""The expected results of a forward and backward pass, and the error that rounding may cause."""
 
 import dataclasses
 import math
@@ -16,12 +16,12 @@ from orthotrain.measures import Measure, located, rms
 Observation = dict[str, Tensor]
 
 WHOLE_GRADIENT = "the whole gradient"
-FACTOR = 3  # a tensor may be this many times as far off as its yardstick is
+FACTOR = 3  # a tensor's error may be this many times the yardstick's
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a pass should give, and how far off each tensor may be."""
+    """The tensors that a pass should give, and the error that is allowed in each."""
 
     truth: Observation
     bounds: dict[str, float]  # on the RMS error of each tensor
@@ -35,7 +35,7 @@ class Target:
         return measure if measure.holds else dataclasses.replace(measure, size=size_of(want))
 
     def whole_gradient(self, measures: Iterable[Measure]) -> Measure:
-        """All the gradients' measures pooled into one, to show how much a failure matters."""
+        """Pool the measures of all gradients into one, which shows how much a failure matters."""
         parts = [one for one in measures if is_gradient(one.what)]
         counts = [self.truth[one.what].numel() for one in parts]
 
@@ -59,11 +59,11 @@ def derive_target(
     neighbours: float,
     sizes: Mapping[str, float] | None = None,  # `sizes_of(truth)`, if the caller has them already
 ) -> Target:
-    """Bounds from `yardstick`, which is each tensor's RMS error in a pass known to be sound.
+    """Derive bounds from `yardstick`, each tensor's RMS error in a pass known to be correct.
 
-    That can vanish by chance, so each bound also has a floor: `roundings` times the tensor's own
-    size. A gradient that cancels to nothing still carries the rounding of what it was made from,
-    so its floor is at least `neighbours` times the size of a typical gradient.
+    The yardstick's error can be zero by chance, so each bound also has a floor of `roundings` times
+    the tensor's own size. A gradient whose terms cancel still carries their rounding errors, so its
+    floor is at least `neighbours` times the size of a typical gradient.
     """
     sizes = sizes or sizes_of(truth)
     gradients = {name: size for name, size in sizes.items() if is_gradient(name)}
@@ -79,7 +79,8 @@ def derive_target(
 def add_noise(model: nn.Module, seed: int) -> None:
     """Add noise to the weights.
 
-    Fresh weights hide faults, since they attend evenly, scale by exactly 1, or are 0.
+    Freshly initialised weights hide faults: attention is almost uniform, norms scale by exactly 1,
+    and biases are 0.
     """
     generator = torch.Generator().manual_seed(seed)
     # A frozen embedding is left alone, since it may be a table of rotations.
@@ -96,7 +97,7 @@ def is_gradient(name: str) -> bool:
 
 
 def difference(got: Tensor, want: Tensor) -> Tensor:
-    """Zero where both have the same infinity or both have NaN, as masked outputs may."""
+    """`got - want`, with zero where both have NaN or the same infinity, as masked outputs may."""
     error = got - want
     if error.sum().isfinite():
         return error

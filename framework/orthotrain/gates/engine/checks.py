@@ -1,4 +1,4 @@
-"""One check: what to run, and how it came out."""
+"""A check, its result, and the function that runs one."""
 
 import time
 import traceback
@@ -20,7 +20,7 @@ Status = Literal["passed", "failed", "skipped"]
 
 
 class Mismatch(RunFailed):
-    """A failure that has no size, such as a wrong shape."""
+    """A failure that no number measures, such as a wrong shape."""
 
 
 class Abort(UsageError):
@@ -28,7 +28,7 @@ class Abort(UsageError):
 
 
 class Note(str):
-    """What a reader must know of how a check was made. A check yields it among its measures."""
+    """A remark for the report on how a check was made. A check yields it among its measures."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Check(ABC):
 
     @property
     def precision(self) -> str:
-        """Reports draw one picture for each precision."""
+        """The precision that it runs in. Reports draw one picture for each."""
         return "fp32"
 
     @property
     def topic(self) -> str:
-        """Reports count the checks of one layer and topic in one row."""
+        """What it is about. Reports count the checks of one layer and topic in one row."""
         return self.label or self.precision
 
     @property
@@ -73,18 +73,18 @@ class Check(ABC):
 
     @property
     def fragile(self) -> bool:
-        """Whether an error in it can leave the process unfit for further checks."""
+        """Whether an exception in it can leave the process unable to run further checks."""
         return False
 
     @property
     def family(self) -> str:
-        """Checks of one family share references, so they go to one worker."""
+        """A key for checks that share their reference results, and so go to the same worker."""
         return f"{self.layer}/{abbreviate(self.settings)}"
 
 
 @dataclass(frozen=True)
 class Omitted(Check):
-    """Stands for checks that can't run here, so that the report says why."""
+    """A placeholder for checks that can't run here, so that the report says why."""
 
     layer = "omitted"
     subject: str
@@ -107,7 +107,7 @@ class Result:
     check: Check
     status: Status
     measures: list[Measure] = field(default_factory=list)
-    reason: str = ""  # for a skip, or for a failure that has no measure
+    reason: str = ""  # why it was skipped, or why it failed if no measure says so
     traceback: str = ""
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
@@ -128,7 +128,7 @@ Perform = Callable[[Check], Result]
 
 
 def perform(check: Check, context: Context) -> Result:
-    """Run a check in this process. An exception is its result, and goes no further."""
+    """Run a check in this process. Any exception but `Abort` becomes its result."""
     start, found, reason, trace, declined = time.perf_counter(), [], "", "", None
     status: Status = "passed"
     try:

@@ -1,4 +1,4 @@
-"""Picks the combinations to try, out of all that some axes allow."""
+"""Picks which combinations to try. An axis is one switch with all of its values."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from orthotrain.gates.engine.covering import Row, covering_array
 from orthotrain.gates.engine.settings import Settings, includes
 
-Axis = list[Settings]  # each value as the settings that it adds; the first is the plainest
+Axis = list[Settings]  # the settings for each value, with the reference's value first
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Axes:
         return {key: setting for value in values for key, setting in value.items()}
 
     def _row(self, settings: Settings) -> Row | None:
-        """None for a combination that these axes can't make."""
+        """The index of each axis's value in `settings`, or None if these axes can't produce it."""
         row = tuple(
             max(range(len(axis)), key=lambda i: includes(settings, axis[i]) * (1 + len(axis[i])))
             for axis in self.values.values()

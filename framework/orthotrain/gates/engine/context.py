@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 class Cache:
-    """Keeps what is slow to work out. With a `size`, it forgets what was used longest ago."""
+    """Keeps values that are slow to compute. With a `size`, it evicts the least recently used."""
 
     def __init__(self, size: int | None = None) -> None:
         self.size = size
@@ -20,14 +20,14 @@ class Cache:
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._values and len(self._values) == self.size:
-            del self._values[next(iter(self._values))]  # first, to make room for the new value
+            del self._values[next(iter(self._values))]  # before `make`, to free its memory
         value: Value = self._values.pop(key) if key in self._values else make()
         self._values[key] = value
         return value
 
 
 class Context:
-    """Each kind of subject adds what its own checks need."""
+    """The settings, device and cache that checks share. Each kind of subject extends it."""
 
     def __init__(self, gate: GateConfig, device: torch.device, folder: Path | None) -> None:
         self.gate, self.device, self.folder = gate, device, folder

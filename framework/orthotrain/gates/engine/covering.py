@@ -1,10 +1,10 @@
-"""Covering arrays: a short table in which any few columns take every combination of values."""
+"""Covering arrays: short tables in which any few columns show every combination of values."""
 
 import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
-Row = tuple[int, ...]  # the index of a value on each axis, where 0 is the plainest
+Row = tuple[int, ...]  # the index of a value on each axis, where 0 is the reference's
 Cell = tuple[int, int]  # an axis and a value
 
 TRIES = 6  # candidates for each row; the one that covers the most is kept
@@ -18,10 +18,11 @@ def covering_array(
     given: Iterable[Row] = (),
     pivots: Sequence[int] = (),
 ) -> list[Row]:
-    """Allowed rows that, with those `given`, hold every choice of values on `strength` axes.
+    """Find allowed rows in which every combination of values on any `strength` axes occurs.
 
-    The search for a choice's row starts with 0 on the other axes, except for the `pivots`, where it
-    tries every value. If no such row is allowed, the choice is given up. The result is repeatable.
+    Combinations that occur in the `given` rows count as covered. To find a row for a combination,
+    the search starts with 0 on all other axes, except that it tries every value of the `pivots`. If
+    none of those rows is allowed, that combination stays uncovered. The result is deterministic.
     """
     axes = [axis for axis, size in enumerate(sizes) if size > 1] or [0]
     groups = list(itertools.combinations(axes, min(strength, len(axes))))

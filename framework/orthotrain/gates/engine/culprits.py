@@ -1,4 +1,4 @@
-"""From failed checks to culprits: the smallest sets of settings that fail."""
+"""Reduces failed checks to culprits. A culprit is a smallest set of settings that fails."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ from orthotrain.measures import Measure
 
 @dataclass(frozen=True)
 class Departure(Measure):
-    """Where a fault first shows."""
+    """A measure that also says where in the model it was taken, to show where a fault begins."""
 
     op: str = ""  # what was being computed: the name of an op, or of a module's class
     direction: str = ""  # forward, recomputed forward, or backward
@@ -42,12 +42,12 @@ class Finding:
     """One culprit, with the failures that it explains."""
 
     culprit: Settings
-    example: Result  # a failure that has no more than the culprit's settings
+    example: Result  # a failed check whose settings are just the culprit's
     command: str  # reproduces the example
     departure: Departure | None = None
     failures: list[Result] = field(default_factory=list)
-    cause: str | None = None  # in a sentence, if it is a known one
-    any_value: Collection[str] = ()  # settings that fail alike whatever their value, as a rate does
+    cause: str | None = None  # a sentence on why it fails, if the cause is a known one
+    any_value: Collection[str] = ()  # settings whose value doesn't matter, such as a dropout rate
 
     def explains(self, settings: Settings) -> bool:
         """Whether the settings include the culprit."""
@@ -91,7 +91,7 @@ def shrink(
 
 
 def attribute(failures: Iterable[Result], blame: Callable[[Result], Finding]) -> list[Finding]:
-    """One finding for each culprit. A failure is blamed only if no earlier finding explains it."""
+    """Group failures by culprit. `blame` is called only for one that no finding explains yet."""
     findings: list[Finding] = []
     for failure in failures:
         suspects = failure.check.settings | failure.check.implied

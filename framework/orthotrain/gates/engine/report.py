@@ -18,7 +18,7 @@ class GateReport:
     method: str  # how the combinations were picked
     seconds: float
     advice: str = ""  # such as the largest combination that is safe
-    # What to know of how the checks were made, such as that a weaker one had to serve.
+    # Remarks on how the checks were made, for example that a weaker check had to be used.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ class GateReport:
         return [finding.culprit for finding in self.findings]
 
     def explain(self) -> str:
-        """Each culprit with its error, its place and how to reproduce it, then advice and notes."""
+        """The report as text: each culprit and how to reproduce it, then the advice and notes."""
         said = {note for finding in self.findings for note in finding.example.notes}
         notes = [note for note in self.notes if note not in said]
         return "\n\n".join(filter(None, [*map(str, self.findings), self.advice, *notes]))

@@ -14,10 +14,10 @@ from orthotrain.gates.engine.settings import Settings
 def rewrite_call(
     frame: FrameType, function: str, arguments: Mapping[str, Any], *, from_source: bool = True
 ) -> Callable[[Settings], str]:
-    """A function that writes, with other keywords, the call that `frame` is in the middle of.
+    """Return a function that rewrites the call that `frame` is making, with other keywords.
 
-    The call is copied from its source, which a script and a notebook have. At a bare prompt it is
-    put together from the names that the arguments have there.
+    In a script or a notebook, the call is copied from its source. An interactive prompt keeps no
+    source, so there the call is rebuilt from the names of the variables that hold its arguments.
     """
     source = _source(frame) if from_source else None
     if source is None:

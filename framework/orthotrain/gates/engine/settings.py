@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# The switches that are on, by name, and their values. With none, it is the reference combination.
+# The switches that are on, with their values. An empty dict is the reference combination.
 Settings = dict[str, Any]
 
 
@@ -20,6 +20,6 @@ def describe(settings: Settings) -> str:
 
 
 def abbreviate(settings: Settings) -> str:
-    """In one word, and without the sections of dotted keys."""
+    """The settings with no spaces, and without each key's section, such as "ops."."""
     pairs = (f"{key.partition('.')[2] or key}={value}" for key, value in settings.items())
     return ",".join(pairs) or "reference"

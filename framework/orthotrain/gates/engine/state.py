@@ -44,7 +44,7 @@ _FLAGS: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 @contextmanager
 def plain_state(device: torch.device) -> Iterator[None]:
-    """True fp32, gradients on and no autocast. Flags and generators are restored afterwards."""
+    """Turn TF32 and autocast off, and gradients on. Flags and generators are restored after."""
     with (
         _keeping_flags(),
         keeping_generators(device),
@@ -121,7 +121,7 @@ def _keeping_flags() -> Iterator[None]:
 
 
 def _value(read: Callable[[], Any]) -> Any:
-    """None for an old flag that PyTorch refuses to read, since the new one contradicts it."""
+    """A flag's value, or None if PyTorch refuses to read it because a newer flag disagrees."""
     with suppress(RuntimeError):
         return read()
     return None

@@ -1,4 +1,4 @@
-"""What the engine asks of a subject, and how it runs one: plan, perform, blame and report."""
+"""The interface of a suite of checks, and the loop that runs one and reports on it."""
 
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +15,8 @@ from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.workers import Pool, Progress
 
-# A failure in an earlier layer is the easier one to read, so it becomes its culprit's example.
+# Failures are blamed in this order. Those in earlier layers are easier to read, so they become the
+# examples that a report shows.
 BLAMING_ORDER = "conformance", "orthogonality", "invariants", "custom"
 REASONS_SHOWN = 4  # in the error for a run that checked nothing
 
@@ -23,11 +24,11 @@ REASONS_SHOWN = 4  # in the error for a run that checked nothing
 class Suite(ABC):
     """The checks of one subject, and how to explain their failures.
 
-    Making one raises `UsageError` if what was asked for can't run here, or selects nothing.
+    The constructor raises `UsageError` if what was asked for can't run here, or selects no check.
     """
 
     context: Context
-    checks: list[Check]  # the first to be run
+    checks: list[Check]  # the first round; `further_checks` gives the later ones
     method = ""  # how the combinations were picked, in words
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
@@ -43,15 +44,15 @@ class Suite(ABC):
         """Fill in where the fault first shows, and its cause if that is known."""
 
     def advise(self, results: list[Result], findings: list[Finding]) -> str:
-        """What to do about all the findings."""
+        """The advice that ends the report."""
         return ""
 
     def notes(self) -> list[Note]:
-        """What a reader must know of how all its checks were made."""
+        """Remarks for the report that apply to all of its checks."""
         return []
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
-        """What the user asked for by name, and how to tell the checks that are about it."""
+        """Each thing that the user named, with a test of whether a check's settings involve it."""
         return {}
 
     def workers(self) -> int:
@@ -92,7 +93,10 @@ def find_culprits(suite: Suite, results: list[Result], perform: Perform) -> list
 
 
 def refuse_only_skips(suite: Suite, results: list[Result]) -> None:
-    """What was named must have been checked, or a green run would say nothing about it."""
+    """Raise `Declined` if every check of something that the user named was skipped.
+
+    Otherwise the run would pass without having checked it.
+    """
     groups = {
         f"{name} can't": [result for result in results if is_about(result.check.settings)]
         for name, is_about in suite.named().items()

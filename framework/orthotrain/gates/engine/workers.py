@@ -1,4 +1,4 @@
-"""Runs checks in other processes: side by side, and where a crash is only one failed check."""
+"""Runs checks in worker processes, so that they run in parallel and a crash fails only one."""
 
 import gc
 import os
@@ -28,7 +28,7 @@ _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 
 def workers_for(checks: int, device: torch.device) -> int:
-    """How many workers save more time than they take to start here. That may be none."""
+    """The number of workers that is worth starting on this machine, which may be 0."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     count = min(cores, MOST_WORKERS, checks // CHECKS_EACH)
     if device.type == "cuda":
@@ -38,7 +38,7 @@ def workers_for(checks: int, device: torch.device) -> int:
 
 
 class Pool:
-    """Performs each check once, in one of `size` workers, or with none in this process."""
+    """Runs each check once, in one of `size` workers, or in this process if `size` is 0."""
 
     def __init__(self, context: Context, size: int) -> None:
         self.context = context
@@ -93,7 +93,8 @@ class Pool:
         """The checks that can run side by side, in batches for one worker each."""
         shared = [i for i, check in enumerate(checks) if self.slots and not check.exclusive]
         if self.context.device.type == "cuda":
-            # Neighbours need the same kernels, and would all compile them at the same time.
+            # Neighbouring checks need the same kernels. Run in order, every worker would compile
+            # the same kernel at the same time.
             random.Random(0).shuffle(shared)
             return [[i] for i in shared]
         families = defaultdict(list)
@@ -110,7 +111,7 @@ def crash_reason(error: Died | TimeoutError, context: Context) -> str:
 
 
 class _Slot:
-    """Has one worker, which is started on first use and again after a crash."""
+    """Holds one worker, which is started on first use and restarted after a crash."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -147,7 +148,7 @@ def _set_up_worker(context: Context) -> Context:
 
 
 def _perform_there(check: Check, context: Context) -> tuple[Result, bool]:
-    """The result, and whether the worker can go on, which it can't after a bad access on a GPU."""
+    """The result, and whether the worker is still usable. A bad memory access on a GPU ends it."""
     result = perform(check, context)
     if context.device.type == "cuda":
         try:

@@ -34,7 +34,7 @@ def discard_reports(folder: Path) -> None:
     ):
         for path in folder.glob(pattern):
             path.unlink()
-    for path in folder.glob("events.out.tfevents.*"):  # a training run's may be among them
+    for path in folder.glob("events.out.tfevents.*"):  # keep a training run's events
         if b"gates/passed" in path.read_bytes():
             path.unlink()
 
@@ -104,7 +104,7 @@ def _check(result: Result) -> dict[str, Any]:
 
 
 def _measure(measure: Measure) -> dict[str, Any]:
-    """JSON has no infinity or NaN, so those are null."""
+    """A measure as JSON, with null for an infinity or a NaN."""
     error, bound = (x if math.isfinite(x) else None for x in (measure.error, measure.bound))
     side = {"at_least": True} if measure.at_least else {}
     place = {"shape": measure.shape, "index": measure.index} if measure.shape is not None else {}
@@ -159,7 +159,7 @@ def _pictures(report: GateReport, folder: Path) -> None:
 
 
 def _text(report: GateReport) -> str:
-    """As a code block, since TensorBoard reads text as Markdown."""
+    """The report's text as a code block, since TensorBoard reads text as Markdown."""
     failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
     parts = verdict(report), repr(report), report.explain(), failed
     return textwrap.indent(printable("\n\n".join(filter(None, parts))), "    ", lambda line: True)

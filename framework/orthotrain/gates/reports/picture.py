@@ -16,7 +16,7 @@ CARD = 400, 330  # pixels, which is about the room that TensorBoard gives a pict
 CELL = 16
 MARGIN = 8
 LEGEND = 0.0, 0.25, 0.5, 0.75, 1.0, 2.0, 100.0
-MOST_ROWS, MOST_COLUMNS = 64, 32  # of a heat map; it keeps the worst, and gates.json has them all
+MOST_ROWS, MOST_COLUMNS = 64, 32  # a heat map keeps the worst, and gates.json has them all
 RED, GREEN = (178, 24, 32), (24, 122, 62)
 
 
@@ -68,7 +68,7 @@ def _banner(pen: ImageDraw.ImageDraw, report: GateReport, width: int) -> int:
 
 
 def _wrapped(text: str, font: Any, width: int) -> list[str]:
-    """Names have few spaces, so a line may also end after a comma or a slash."""
+    """Wrap text to a width in pixels. Names have few spaces, so commas and slashes break too."""
     lines, text = [], " ".join(text.split())[:400]
     while font.getlength(text) > width:
         fits = next(n for n in range(len(text)) if font.getlength(text[: n + 1]) > width)
@@ -79,9 +79,9 @@ def _wrapped(text: str, font: Any, width: int) -> list[str]:
 
 
 def draw_matrices(report: GateReport) -> dict[str, Image.Image]:
-    """For each precision, a row for each failed check and each combination, the worst first.
+    """One heat map for each precision, with a row for each failed check and each combination.
 
-    With no combinations, every check that ran has a row.
+    The worst rows come first. If the run had no combinations, every check that ran gets a row.
     """
     ran = [result for result in report.results if result.status != "skipped"]
     main = {x.check.layer for x in ran} & {"orthogonality"} or {x.check.layer for x in ran}
@@ -102,7 +102,7 @@ def _colour(ratio: float) -> tuple[int, ...]:
 
 
 def _label(check: Check) -> str:
-    """Its settings, less the one that the picture's title gives."""
+    """A row's label: the check's settings without the precision, which the title gives."""
     rest = {key: value for key, value in check.settings.items() if value != check.precision}
     return f"{abbreviate(rest)} {check.label}"[:140]
 

@@ -22,14 +22,14 @@ def failures(report: GateReport) -> list[Result]:
 
 
 def worst_ratio(result: Result) -> float:
-    """Error over bound, which is infinite for a failure that has no size."""
+    """The largest error over its bound. It is infinite for a failure that has no measure."""
     if result.status == "failed" and result.reason:
         return math.inf
     return max((measure.ratio for measure in result.measures), default=0.0)
 
 
 def ratio_text(ratio: float) -> str:
-    """With enough digits that it never reads as lying on the other side of 1."""
+    """A ratio as text, with enough digits to show which side of 1 it is on."""
     return f"{ratio:,.0f}" if 10 <= ratio < 1e6 else distinct_digits(ratio, 1.0)[0]
 
 

@@ -1,1 +1,1 @@
-"""A model that is written in ops, under the switches that the trainer has."""
+"""Checks on a model that is written in ops, under the trainer's switches."""

@@ -34,7 +34,7 @@ LARGEST_MICRO_BATCH = 3  # a larger one is tried at this size, which keeps the b
 
 
 class TrainerSwitches:
-    """Every combination that the run may try. What it leaves out is in `omitted`, with reasons."""
+    """The axes that the gate may vary. `omitted` lists what was left out, with the reasons."""
 
     def __init__(self, context: DecoderContext) -> None:
         self.context = context
@@ -71,9 +71,10 @@ class TrainerSwitches:
         return [held]
 
     def _mask_axes(self) -> dict[str, Axis]:
-        """What attention may not see. The config's own window and document masks are always on.
+        """The axes for attention's window and for document masks.
 
-        The others are varied in our own decoder, unless the gate is about another op alone.
+        If the config sets either, it is always on. Otherwise it is varied, but only in our own
+        decoder, and not when the user named other ops but not attention.
         """
         context = self.context
         about_attention = not context.named or "attention" in context.named
@@ -147,7 +148,7 @@ class TrainerSwitches:
             return False
 
     def runs(self, settings: Settings) -> bool:
-        """Whether the combination can run. If an implementation objects, `omitted` notes why."""
+        """Whether the combination can run. If an op declines, `omitted` records why."""
         try:
             self.context.models.serving(settings)
         except Declined as refusal:

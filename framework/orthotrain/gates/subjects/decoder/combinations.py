@@ -49,7 +49,7 @@ def each_implementation(switches: TrainerSwitches, unvaried: str = "") -> list[S
     found = default_combinations(switches)
     if switches.context.level == "brief":
         return found
-    # With dropout and in fp32 where an implementation allows it, since more shows there.
+    # Prefer dropout and fp32 where an implementation allows them, since more faults show there.
     for dropout, precision in itertools.product(({DROPOUT: 0.2}, {}), switches.values[PRECISION]):
         axes = switches.axes(switches.ops | {PRECISION: [precision], DROPOUT: [dropout]})
         for one in axes.holding(unvaried).cover(1):
@@ -60,13 +60,13 @@ def each_implementation(switches: TrainerSwitches, unvaried: str = "") -> list[S
 
 
 def about_one_kernel(switches: TrainerSwitches) -> bool:
-    """Whether a named implementation is in every row, so that pairs suffice to cover triples."""
+    """Whether a named implementation is in every row. If so, covering pairs covers its triples."""
     named = (switches.ops.get(f"ops.{op}", [{}]) for op in switches.context.named)
     return switches.context.level != "full" and any(axis[0] for axis in named)
 
 
 def _as_train_picks(switches: TrainerSwitches, maths: Settings) -> list[Settings]:
-    """What `train` would pick, at each precision that it can."""
+    """The implementations that `train` would pick, at each precision that can run."""
     context, found = switches.context, []
     choices = context.named
     if not context.gate.vary:

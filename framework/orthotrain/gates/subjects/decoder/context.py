@@ -1,4 +1,4 @@
-"""The context of checks on a whole model: it makes the user's model small enough to try."""
+"""The context for checks on a whole model. It shrinks the user's model so that they run fast."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ class DecoderContext(OpContext):
         return bool(self.config.model.own_classes)
 
     def parts_in_use(self, op: str) -> tuple[str, ...]:
-        """The ops that a fusion stands in for, with the settings of this model."""
+        """The ops that a fusion replaces under this model's settings."""
         request = model_request(op, self.config.model, self.device, torch.float32)
         return self.registry.op(op).parts_in_use(request.arguments)
 
@@ -41,12 +41,15 @@ class SmallModels:
     def __init__(self, context: OpContext) -> None:
         self.context = context
         self.length = INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH
-        self.widest_window = self.length // 3 + 2  # a wider one would hide too little to show
+        self.widest_window = self.length // 3 + 2  # a wider one hides too few keys to matter
         self._reasons = functools.cache(self._ask)
         self._shapes = {narrow: list(self._shrunk(narrow)) for narrow in (False, True)}
 
     def serving(self, settings: Settings, *, narrow: bool = False) -> ModelConfig:
-        """The first of a few small models that the combination can serve, or else `Declined`."""
+        """The first small model that no implementation in the combination declines.
+
+        Raises `Declined` if there is none.
+        """
         refusals = []
         for shape in self.candidates(settings, narrow=narrow):
             refusal = self._refusal(settings, shape)
@@ -78,12 +81,12 @@ class SmallModels:
         return self.context.find(op, name).reasons(request)
 
     def _shrunk_windows(self, model: ModelConfig) -> list[int | None]:
-        """One of each kind that the model has, the narrowest first and full attention last."""
+        """The small model's windows, narrowest first. None, for full attention, comes last."""
         windows = sorted({min(size, self.widest_window) for size in model.windows if size})
         return [*windows[:1], None] if None in model.windows else [*windows]
 
     def _shrunk(self, narrow: bool) -> Iterator[ModelConfig]:
-        """The user's model made small. `narrow` starts from the size that the invariants assume."""
+        """Small versions of the user's model. `narrow` starts with the size that invariants use."""
         context = self.context
         yours = context.config.model
         layers = (1 if context.interpreted else 2) * (2 if narrow else 1)

@@ -1,4 +1,4 @@
-"""The invariants layer: what must hold of a model, whichever implementations it has."""
+"""The invariants layer: properties that a model must have with any implementations."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from orthotrain.training.backprop import autocast
 
 BATCH_SIZE = 3
 VISIBLE_CHANGE = 1e-4  # of the logits
-GRADIENT_FLOOR = 1e-3  # of an elementwise relative error's denominator
+GRADIENT_FLOOR = 1e-3  # the smallest denominator in an elementwise relative error
 
 
 class Passes:
@@ -40,11 +40,12 @@ class Passes:
         seed = context.config.seed
         self.scenario = Scenario(model, BATCH_SIZE, seed, noisy_weights=False, documents=packed)
         self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
-        # Larger logits carry larger absolute errors to the few that happen to lie near 0.
+        # A wider model has larger logits, and so larger absolute errors. Those would swamp the
+        # relative error of the few logits that lie near 0.
         self.logit_floor = 1e-4 if model.width <= 32 and not context.own_model else 1e-2
 
     def run(self, p: float, *, training: bool = True, baseline: str = "") -> Observation:
-        """One step, with the op `baseline` put back to its baseline."""
+        """Run one step. The op that `baseline` names, if any, uses its baseline implementation."""
         settings = without(self.settings, f"ops.{baseline}")
         scenario = dataclasses.replace(self.scenario.with_dropout(p), training=training)
 
@@ -56,7 +57,7 @@ class Passes:
         return self.context.cache.get((repr(settings), repr(scenario)), look)
 
     def identical(self, a: Observation, b: Observation, p: float) -> Iterator[Measure]:
-        """Bit for bit, unless an implementation has declared that it sums in any order."""
+        """Require equal bits, or the usual bounds if an implementation isn't `repeatable`."""
         if self.repeatable:
             yield from (Measure(name, largest(a[name] - b[name]), 0) for name in a)
         elif p and self.randomness.present:
@@ -71,7 +72,7 @@ class Passes:
         return Randomness(self.context, self.scenario, self.settings | {DROPOUT: self.p})
 
     def under_its_own_masks(self) -> Iterator[Measure]:
-        """Where two passes draw different masks, a pass can only be held to the reference."""
+        """Compare one pass with the reference, since two passes would draw different masks."""
         ((seen, derived),) = self.randomness.observe([1])
         return derived.compare(seen)
 
@@ -173,7 +174,7 @@ class Rule:
     p: float
     varies: str | None = None  # the op whose implementations it compares with the baseline
     fp32_only: bool = False
-    model_only: bool = False  # no implementation bears on it, so it runs once
+    model_only: bool = False  # it doesn't depend on any implementation, so it runs once
     packed: bool = False  # it is about document masks
 
 

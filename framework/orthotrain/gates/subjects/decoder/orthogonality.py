@@ -30,7 +30,10 @@ from orthotrain.measures import Measure
 
 
 def scenario_for(context: DecoderContext, settings: Settings) -> Scenario:
-    """Each process gets one sample more than a micro-batch, so that the split is uneven."""
+    """The model and batch to try a combination on.
+
+    Each process gets one sample more than a micro-batch holds, so that the split is uneven.
+    """
     batch_size = settings.get(PROCESSES, 1) * (settings.get(MICRO_BATCH, 1) + 1)
     model = context.models.serving(settings)
     return Scenario(model, batch_size, context.config.seed, documents=DOCUMENTS in settings)

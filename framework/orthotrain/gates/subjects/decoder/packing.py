@@ -1,4 +1,4 @@
-"""What a packed batch should give: each of its documents, run as a sample of its own."""
+"""The expected results for a packed batch, from running each document as its own sample."""
 
 from functools import partial
 

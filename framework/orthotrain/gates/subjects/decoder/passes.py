@@ -1,4 +1,4 @@
-"""A small model's logits and gradients under one combination, by the trainer's own backprop."""
+"""Computes a small model's logits and gradients through the trainer's own `Backprop`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from orthotrain.registry import Ops
 from orthotrain.training.backprop import Backprop, autocast, counted_targets
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
 
-AUXILIARY = "auxiliary loss "  # starts the name of each in an observation
+AUXILIARY = "auxiliary loss "  # the prefix of an auxiliary loss's name in an observation
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Scenario:
         return model
 
     def batch(self, step: int) -> Batch:
-        """Its samples have unequal numbers of targets, which exposes a mean of means.
+        """The batch for a step.
 
-        Each has three documents, which end elsewhere in each sample and at each step.
+        Its samples have unequal numbers of targets, which exposes a loss that averages averages.
+        Each sample has three documents, whose boundaries differ between samples and between steps.
         """
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
@@ -76,7 +77,7 @@ class Scenario:
     def seed_step(self, step: int, device: torch.device) -> None:
         """Seed the global generators, from which `nn.Dropout` and the like draw.
 
-        Evaluation gets another seed, so that noise which outlasts training can't go unseen.
+        Evaluation gets another seed, so that noise which is wrongly left on in eval mode shows.
         """
         seed_generators(self.seed ^ step ^ self.training << 20, device)
 
@@ -100,7 +101,7 @@ def observe(
     """
     switches = switches or {}
     if switches.get(COMPILE):
-        torch.compiler.reset()  # past its limit of recompiles it would quietly run eagerly
+        torch.compiler.reset()  # past its limit on recompiles, PyTorch would silently run eagerly
     backprop = Backprop(
         model,
         ops.dtype,
@@ -121,7 +122,7 @@ def observe(
         losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
         seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
         seen |= {f"{AUXILIARY}{name}": x.double() for name, x in auxiliary.items()}
-        for name, x in reversed(list(model.named_parameters())):  # as backward meets them
+        for name, x in reversed(list(model.named_parameters())):  # in the order of backward
             gradient = torch.zeros_like(x) if x.grad is None else x.grad
             seen[f"grad {name}"] = whole(gradient).double() / loss_scale
         return seen

@@ -1,7 +1,7 @@
-"""Passes with masks that aren't the contract's: a kernel's own, or the model's `nn.Dropout`.
+"""Checks passes whose masks aren't the contract's: a kernel's own, or those of `nn.Dropout`.
 
-No bound is widened for those. The combination runs as it is, the masks of its forward passes are
-read, and the references are run under the same masks.
+No bound is widened for such masks. The combination runs as it is, the masks of its forward passes
+are read, and the references are run under the same masks.
 """
 
 from collections import defaultdict
@@ -67,7 +67,7 @@ def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
 
 
 def draws_for_itself(context: DecoderContext, scenario: Scenario) -> bool:
-    """Whether the model draws from PyTorch. Noise that no seed fixes is a `Mismatch`."""
+    """Whether the model draws from PyTorch's generator. Raises `Mismatch` on unseeded noise."""
 
     def look() -> bool:
         ops = context.references(torch.float64)
@@ -86,7 +86,7 @@ def draws_for_itself(context: DecoderContext, scenario: Scenario) -> bool:
 
 
 class Randomness:
-    """Runs a combination whose kernels or model draw masks of their own, if `present` says so."""
+    """Runs a combination whose kernels or model draw their own masks. `present` says if any do."""
 
     def __init__(self, context: DecoderContext, scenario: Scenario, settings: Settings) -> None:
         self.context, self.scenario, self.settings = context, scenario, settings
@@ -105,7 +105,8 @@ class Randomness:
         ops = context.ops(self.settings, recorder.wrap)
         model = scenario.build(ops)
         for step in steps:
-            # Micro-batches draw in other shapes, so only a mask that keeps everything fits both.
+            # Micro-batches draw masks of other shapes than the whole batch does, so both are given
+            # masks that keep everything.
             keeps_all = self.in_model and MICRO_BATCH in self.settings
             if keeps_all and self.ops:
                 raise Declined("with micro-batches, the model's draws and a kernel's get mixed up")
@@ -150,7 +151,7 @@ class Randomness:
 
 
 class _Recorder:
-    """Notes each forward call of some ops, to read their masks once the pass is over.
+    """Records each forward call of some ops, so that their masks can be read after the pass.
 
     Reading takes further calls, which selective recompute would mistake for the model's own.
     """

@@ -24,7 +24,7 @@ MATHS = DROPOUT, ATTENTION_DROPOUT, WINDOW, DOCUMENTS  # these change the refere
 
 @dataclass(frozen=True)
 class ModelCheck(Check):
-    """A check whose settings are these."""
+    """A check whose settings are the trainer's switches."""
 
     @property
     def precision(self) -> str:
@@ -32,4 +32,4 @@ class ModelCheck(Check):
 
     @property
     def fragile(self) -> bool:
-        return GRAPHS in self.settings  # a capture that breaks off leaves its stream unusable
+        return GRAPHS in self.settings  # a failed capture leaves its stream unusable

@@ -12,7 +12,10 @@ from orthotrain.masks.keep import ATTENTION
 
 
 def repeated_sites(context: DecoderContext, scenario: Scenario) -> dict[int, int]:
-    """How often each such site is used. Attention's masks are apart from plain dropout's."""
+    """The sites that are used more than once, and how often.
+
+    Attention and plain dropout may share a site, since their masks differ anyway.
+    """
     ops = context.references(torch.float32)
     model = scenario.build(ops)
     with torch.no_grad(), _MaskCounter() as counter:
@@ -21,7 +24,7 @@ def repeated_sites(context: DecoderContext, scenario: Scenario) -> dict[int, int
 
 
 class _MaskCounter(TorchDispatchMode):
-    """Every mask of the references comes from one operator, as does a model's own `keep_mask`."""
+    """Counts calls of the operator behind every reference's mask, and behind `keep_mask`."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

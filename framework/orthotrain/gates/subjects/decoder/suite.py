@@ -48,7 +48,7 @@ class DecoderSuite(OpSuite):
         gate = self.context.gate
         layers = ({gate.layer} if gate.layer else set(LAYERS)) - {"conformance"}
         if gate.case:
-            layers -= {"orthogonality"}  # whose checks have no label to match
+            layers -= {"orthogonality"}  # its checks have no label for gate.case to match
         if not layers or gate.op:
             return
         uncalled = self._uncalled()
@@ -71,7 +71,7 @@ class DecoderSuite(OpSuite):
             log.warning("model.options has no effect, since orthotrain.Decoder never reads it.")
         for op, name in self._uncalled().items():
             if context.registry.op(op).writes and not gate.layer:
-                continue  # the optimizer calls it, so conformance is all that there is to check
+                continue  # the optimizer calls it, so only conformance applies
             if context.own_model or op in BUILT_IN_OPS or gate.layer:
                 raise Declined(
                     f"ops.{op}={name} can't be gated in {context.config.model._target_}: with "
@@ -80,7 +80,7 @@ class DecoderSuite(OpSuite):
                 )
 
     def _uncalled(self) -> dict[str, str]:
-        """The named implementations that the model never calls. A baseline changes nothing."""
+        """The named implementations that the model never calls. Baselines don't count."""
         context = self.context
         return {
             op: name
@@ -177,10 +177,10 @@ class DecoderSuite(OpSuite):
 
 
 def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
-    # Recompute has an invariant of its own, so the others needn't vary it.
+    # Recompute has an invariant of its own, so the other invariants needn't vary it.
     everyone = each_implementation(switches, unvaried="ops.recompute")
     defaults = default_combinations(switches)
-    if about_one_kernel(switches):  # the orthogonality layer still takes it through each precision
+    if about_one_kernel(switches):  # the orthogonality layer still tries it in each precision
         everyone = defaults = defaults[:1]
     for name, rule in RULES.items():
         chosen = everyone
@@ -188,7 +188,7 @@ def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
             key = f"ops.{rule.varies}"
             values = [value for value in switches.ops.get(key, ()) if value]
             chosen = [one | value for one in defaults for value in values]
-        if rule.packed:  # the baseline is tried too, since it holds the model itself to the rule
+        if rule.packed:  # the baseline is tried too, which tests the model's own code
             packs = {DOCUMENTS: True} in switches.values[DOCUMENTS]
             everywhere = distinct([{}, *chosen]) if packs else []
             chosen = [one for one in everywhere if switches.runs(one | {DOCUMENTS: True})]
@@ -200,7 +200,7 @@ def _invariants(switches: TrainerSwitches) -> Iterator[Check]:
 
 
 def _refuse_unless_trainable(switches: TrainerSwitches) -> None:
-    """The named implementations must serve some model. If not, say what `train` would."""
+    """Raise the error that `train` would, if the named implementations decline every model."""
     context, refusals = switches.context, []
     for precision in switches.values[PRECISION]:
         for dropout in switches.values[DROPOUT]:
@@ -224,7 +224,7 @@ def _simpler(settings: Settings) -> Iterator[Settings]:
 
 
 def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
-    """What the gates take from the user's model, where that isn't the default."""
+    """The model's settings that affect the checks and differ from their defaults."""
     replaced = "layers", "sequence_length", "vocab_size", "dropout", "attention_dropout", "options"
     for name, default in vars(ModelConfig()).items():
         if name not in replaced and getattr(model, name) != default:

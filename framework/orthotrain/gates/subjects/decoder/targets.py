@@ -1,4 +1,4 @@
-"""What a pass of the small model should give: the references in float64, and a bound."""
+"""The expected results of the small model, from the references in float64, and their bounds."""
 
 import statistics
 from collections.abc import Callable
@@ -54,8 +54,9 @@ def target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) 
     tokens = len(exact["token losses"])
     roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
     derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
-    # A gradient of a few numbers, such as a gate's, can be right by chance in the yardstick. It
-    # gathers the rounding of a whole layer, so it may have a typical gradient's whole error.
+    # The yardstick's error in a gradient of only a few numbers, such as a learned gate's, can be
+    # tiny by chance. Yet that gradient sums the rounding errors of a whole layer, so it is allowed
+    # the total error of a typical gradient.
     counts = {name: x.numel() for name, x in exact.items() if is_gradient(name)}
     typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
     for name in (name for name, count in counts.items() if 0 < count <= FEW):
@@ -70,7 +71,7 @@ def target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) 
 
 
 def allowing_ties(derived: Target, exact: Callable[[], Observation], dtype: torch.dtype) -> Target:
-    """A router may choose either side of a near tie. Each bound grows by what all of those can do.
+    """Widen each bound by the effect of a router choosing the other side of every near tie.
 
     `exact` runs the references in float64. For a model that makes no such choice, nothing changes.
     """
@@ -78,12 +79,13 @@ def allowing_ties(derived: Target, exact: Callable[[], Observation], dtype: torc
         flipped = exact()
     moved = {name: rms(difference(flipped[name], x)) for name, x in derived.truth.items()}
     moved["loss"] = len(flipped["token losses"]) * moved["token losses"]
-    # Doubled, because flips that partly cancel when all are taken may not when only some are.
+    # The effect is doubled, because flips that partly cancel when all of them happen may not cancel
+    # when only some do.
     return Target(derived.truth, {name: derived.bounds[name] + 2 * x for name, x in moved.items()})
 
 
 def loss_scale(context: DecoderContext, scenario: Scenario, dtype: torch.dtype) -> float:
-    """For fp16, an eighth of the scale at which the trainer would settle. Otherwise 1."""
+    """The loss scale: 1, or in fp16 an eighth of the scale at which the trainer would settle."""
 
     def settle() -> float:
         ops, scale = context.references(dtype), INITIAL_LOSS_SCALE

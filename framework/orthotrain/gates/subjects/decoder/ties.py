@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-TIE = 4  # two scores are tied within this many roundings of the largest in their row
+TIE = 4  # scores tie if they differ by less than this many roundings of their row's largest
 
 aten = torch.ops.aten
 
 
 class FlippedTies(TorchDispatchMode):
-    """Under it `topk`, `max` and `argmax` pick the runner-up, wherever `dtype` could have."""
+    """Makes `topk`, `max` and `argmax` pick the runner-up wherever rounding to `dtype` might."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

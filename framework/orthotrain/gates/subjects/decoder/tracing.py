@@ -1,4 +1,4 @@
-"""Finds the first op call that departs, by checking each call of a pass on its own inputs."""
+"""Finds the first op call that goes wrong, by checking each call of a pass on its own inputs."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ from orthotrain.training.tap import Tap
 
 @dataclass(frozen=True)
 class Trace(ModelCheck):
-    """Gives the first departure, if one eager pass in one process has any."""
+    """Runs a combination eagerly in one process, and yields its first wrong call, if any."""
 
     layer = "trace"
 

@@ -1,1 +1,1 @@
-"""Any `nn.Module`, under switches that know nothing of its insides."""
+"""Checks on any `nn.Module`, under switches that need no knowledge of its internals."""

@@ -49,12 +49,12 @@ def _is_record(value: Any) -> bool:
 
 
 def sample_count(batch: Any) -> int:
-    """The length of the first tensor that has one, or else 1."""
+    """The length of the first tensor that has an axis, or 1 if none has."""
     return next((len(x) for _, x in tensors_in(batch) if x.ndim), 1)
 
 
 def halves(batch: Any) -> list[Any]:
-    """The batch in two parts, unless it has one sample. Tensors of another length go to both."""
+    """Split a batch in two, unless it has one sample. Tensors of another length go to both."""
     count = sample_count(batch)
 
     def part(samples: slice) -> Any:

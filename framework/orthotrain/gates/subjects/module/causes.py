@@ -1,4 +1,4 @@
-"""The causes that a culprit is known to have, each in a sentence."""
+"""Recognises the common causes of a failure, and explains each in a sentence or two."""
 
 from torch import nn
 
@@ -57,7 +57,7 @@ _COARSE = (
 
 
 def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str | None:
-    """`redrew` says that backward drew random numbers that forward had not."""
+    """The likely cause, if it is a known one. `redrew` says that backward drew new numbers."""
     culprit, model, at = finding.culprit, reference.recipe.model, finding.departure
     direction, worst = at and at.direction, finding.example.worst
     if redrew or reference.reader.redrew:

@@ -23,7 +23,7 @@ TOO_SENSITIVE = "rounding leaves every gradient so uncertain here that a fault c
 
 @dataclass(frozen=True)
 class Combination(Check):
-    """Some switches together, against the model with none."""
+    """Compares the model under some switches with the model under none."""
 
     layer = "orthogonality"
     user_switches: tuple[str, ...] = ()  # the names of the switches that the user wrote
@@ -41,7 +41,7 @@ class Combination(Check):
         if not self.settings.keys() & set(self.user_switches):
             return self._compare(context)
         reference = context.reference(Trial())
-        reference.target(reference.truth, pairs=1)  # now, before a switch can spoil it
+        reference.target(reference.truth, pairs=1)  # computed before a switch can corrupt it
         try:
             return self._compare(context)
         finally:
@@ -61,7 +61,8 @@ class Combination(Check):
             try:
                 new = list(comparison.measures())
             except Declined as refusal:
-                # PyTorch may refuse its own switches. Where it doesn't, the user's must run too.
+                # If PyTorch refuses a built-in switch, the check is skipped. If the model runs
+                # until the user's switch is added, that switch has failed.
                 if isinstance(refusal, Refused) and self._runs_without_user_switches(
                     context, trial
                 ):
@@ -94,7 +95,7 @@ class Combination(Check):
 
 @dataclass(frozen=True)
 class FirstDeparture(Check):
-    """Runs a failed combination again, to find the first module that departs."""
+    """Runs a failed combination again, to find the first module that goes wrong."""
 
     layer = "trace"
 
@@ -126,7 +127,7 @@ class BackwardMatchesForward(Check):
 
 
 def _usable_trials(context: ModuleContext, settings: Settings) -> Iterator[Trial]:
-    """The trials, less any in which the noise that we added to the weights breaks the model."""
+    """The trials, without any in which the noise that we add to the weights breaks the model."""
     for trial in context.trials(settings):
         try:
             usable = context.reference(trial).is_finite

@@ -1,4 +1,4 @@
-"""Holds one combination to the reference on one trial, with the model's dropout on."""
+"""Compares one combination with the reference on one trial, with the model's dropout on."""
 
 import dataclasses
 import math
@@ -32,7 +32,10 @@ REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
 
 
 class Comparison:
-    """`measures` goes from the most direct comparison to the weakest, and stops at a failure."""
+    """Uses the most direct comparison that the model's random draws allow.
+
+    docs/model-checks.md lists the comparisons in order, under "Dropout".
+    """
 
     traces = False
 
@@ -52,7 +55,7 @@ class Comparison:
         )
         self.switches = context.switches_in(settings)
         self.failed_on: tuple[Observation, Observation] | None = None  # what it got and wanted
-        self.conclusive = False  # whether anything was held tightly enough to mean something
+        self.conclusive = False  # whether any bound was tight enough to catch a fault
 
     def measures(self) -> Iterator[Measure | Note]:
         reference = self._reference()
@@ -69,8 +72,9 @@ class Comparison:
                 yield from self._judge(got, reference, rearranged=bool(arranging))
                 return
             if arranging:
-                # Masks can't be followed from one arrangement of the samples to another. So that
-                # is checked first with masks that keep everything, and then becomes the reference.
+                # Masks can't be matched once the samples are split or moved. So the new arrangement
+                # is first checked alone, under masks that keep everything. If it passes, it becomes
+                # the reference for the other switches.
                 arrangement, found = self._arrangement(arranging)
                 yield from found
                 if not _all_hold(found):
@@ -103,15 +107,15 @@ class Comparison:
         return self._labelled(measures)
 
     def _labelled(self, measures: list[Measure]) -> list[Measure]:
-        """A failure says which trial it was, unless that is the model and batch as given."""
+        """Add the trial's name to each failing measure. The model and batch as given need none."""
         label = f" ({self.trial})" if str(self.trial) else ""
         return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
 
     def _arrangement(self, arranging: list[Switch]) -> tuple[list[Switch], list[Measure]]:
-        """Switches that place the samples as these do, and how they compare by themselves.
+        """Switches that only arrange the samples as `arranging` does, and their own measures.
 
-        A switch's change to the model is left out, so that it won't be its own reference, unless
-        its batch is of no use without that change.
+        A switch's change to the model is left out, since the reference would otherwise share any
+        fault in it. It is kept only if the switch's batch doesn't work without it.
         """
         whole = [Switch(DDP, step=in_micro_batches) if x.name == DDP else x for x in arranging]
         bare = [dataclasses.replace(x, model=None, context=None) for x in whole]
@@ -139,7 +143,7 @@ class Comparison:
         return self._judge(arranged.truth, plain, rearranged=True)
 
     def _drew_alike(self, got: Pass, reference: Reference, most_pairs: int | None = None) -> bool:
-        """Whether it drew the reference's own masks, which agreeing within rounding proves."""
+        """Whether the pass drew the reference's masks. Agreement within rounding proves it did."""
         same_end = got.generators == reference.truth.generators
         return same_end and not self.traces and _all_hold(reference.compare(got, most_pairs))
 
@@ -166,21 +170,22 @@ class Comparison:
         check = partial(check_differences, guide=reference.target(got, pairs=1))
         measures: list[Measure] = host(check)[0]
         if not _all_hold(measures):
-            # Excuse a gradient that the model stops on purpose: it fails in the reference too.
+            # A gradient that the model stops on purpose fails in the reference too, so leave it
+            # out.
             excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
         return self._labelled(measures)
 
 
 class Trace(Comparison):
-    """The same comparison on every module's tensors. It gives only the first that departs."""
+    """The same comparison on every module's tensors. It yields only the first that is wrong."""
 
     traces = True
 
     def _observe(self, host: Host) -> Pass:
         def trace(variant: Variant) -> tuple[Pass, bool]:
             reader = Reader(variant.device)
-            variant.run()  # which settles fp16's loss scale
+            variant.run()  # this first pass finds fp16's loss scale
             return Tracer(variant).run(reader), reader.redrew
 
         answer: tuple[Pass, bool] = host(trace)[0]
@@ -208,7 +213,7 @@ def _all_hold(measures: Sequence[Measure]) -> bool:
 
 
 def _lost_outputs(got: Pass, reference: Reference) -> Iterator[Note]:
-    """A note on a missing output. It is no fault, since a fused loss gives no logits."""
+    """Note an output that is missing. That isn't a fault, since a fused loss gives no logits."""
     if lost := [name for name in reference.truth.observation if name not in got.observation]:
         yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
 

@@ -1,4 +1,4 @@
-"""What torch.compile remembers. Importing its machinery takes seconds, so this never does."""
+"""Reads and clears torch.compile's cache, without the slow import of its machinery."""
 
 import sys
 
@@ -14,7 +14,7 @@ def compiled_graphs() -> int:
 
 
 def forget_compiled() -> None:
-    """A graph that was compiled under other switches must not stand in for a combination's own."""
+    """Clear the cache, so that no combination reuses a graph compiled under other switches."""
     if compiled_graphs():
         torch.compiler.reset()
         sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"] = 0

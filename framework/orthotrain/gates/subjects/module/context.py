@@ -35,7 +35,7 @@ class Trial:
     """The weights and the batch that a combination is tried on."""
 
     noisy: bool = False
-    batch: str = ""  # a key of the subject's `more_batches`, or none for its own batch
+    batch: str = ""  # a key of the subject's `more_batches`, or "" for its own batch
     training: bool = True
 
     def __str__(self) -> str:
@@ -61,17 +61,23 @@ class ModuleContext(Context):
         return type(self), (self.subject, self.switches, self.gate, self.seed, self.folder)
 
     def switches_in(self, settings: Settings) -> list[Switch]:
-        """In the order to apply them: checkpoints go around patched blocks, and DDP around all."""
+        """The switches in `settings`, in the order in which to apply them.
+
+        Checkpoints wrap the blocks that other switches have patched, and DDP wraps everything.
+        """
         chosen = [switch for switch in self.switches if includes(settings, switch.setting)]
         chosen.sort(key=lambda x: (x.name == DDP, x.name == COMPILE, x.name == CHECKPOINT))
         if settings.get(CHECKPOINT) == "reentrant" and chosen[-1].name == DDP:
-            # DDP can't look for unused weights then, as it would take the blocks' for unused.
+            # DDP's search for unused weights would miss those inside a reentrant checkpoint.
             step = partial(across_ranks, find_unused=False)
             chosen[-1] = dataclasses.replace(chosen[-1], step=step)
         return chosen
 
     def trials(self, settings: Settings) -> list[Trial]:
-        """A switch alone gets every trial, and a combination gets those that cost little."""
+        """The trials for these settings.
+
+        One switch gets them all, and several get the cheap ones.
+        """
         thorough = len(settings) < 2 or self.level == "full"
         batches = "", *(self.subject.more_batches if thorough else ())
         is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
@@ -103,7 +109,10 @@ class ModuleContext(Context):
         neutral: bool = False,
         traces: bool = False,
     ) -> Reference:
-        """`switches` arrange its samples, and `neutral` replaces its draws by constants."""
+        """The reference for a trial, with its samples arranged by `switches`.
+
+        With `neutral`, its random draws are replaced by constants.
+        """
         recipe = self.recipe(trial, switches, widened=True)
         draws: Draws | None = NEUTRAL if neutral else None
         key = trial, neutral, traces, *((str(x), bool(x.model or x.context)) for x in switches)

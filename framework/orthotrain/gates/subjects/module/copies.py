@@ -16,7 +16,7 @@ _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """A deep copy. PyTorch refuses to copy what an earlier pass left in it, so that is detached."""
+    """A deep copy. PyTorch can't copy tensors that have a graph, so those are detached."""
     attributes = [vars(module) for module in model.modules()]
     left = [x for _, x in tensors_in(attributes) if not x.is_leaf]
     return copy.deepcopy(model, {id(x): x.detach().clone() for x in left})
@@ -46,7 +46,7 @@ class PatchedCopy:
                 f"model= returned a {type(answer).__name__}, and must return an nn.Module or "
                 "change the model in place"
             )
-        # Methods that work in place return their own module, so a part of it is no replacement.
+        # In-place methods return their module, so a part of the model doesn't count as a new model.
         if not isinstance(answer, nn.Module) or answer in self.model.modules():
             return
         if set(answer.parameters()) & set(self.given.parameters()):
@@ -55,13 +55,19 @@ class PatchedCopy:
         self.model = answer if is_wrapper else copy_of(answer)  # the caller may hold on to it
 
     def modules(self) -> dict[str, nn.Module]:
-        """Its modules, under the names that they or what they replace have in the user's model."""
+        """The copy's modules by name.
+
+        A replacement takes the name of the module that it replaced.
+        """
         named = {_WRAPPERS.sub("", name).rstrip("."): x for name, x in self.model.named_modules()}
         kept = {self._names[x]: x for x in named.values() if x in self._names}
         return {name: x for name, x in named.items() if x not in self._names} | kept
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
-        """The trained weights by their first names. One that a patch replaced is found by place."""
+        """The trained weights under their original names.
+
+        A replaced weight is found by its path.
+        """
         kept = set(self.model.parameters())
         by_name = {
             f"{prefix}.{name}".lstrip("."): x

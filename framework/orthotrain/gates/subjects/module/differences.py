@@ -1,7 +1,8 @@
-"""Holds a pass's gradients to the differences of its own loss, which is a function under one seed.
+"""Checks a pass's gradients against finite differences of its own loss, under a fixed seed.
 
-This needs no reference, so it serves where the masks can't be read. It is weaker than comparing:
-it tries one direction for each weight, and misses what is wrong in forward and backward alike.
+This needs no reference, so it works where the masks can't be read. It is weaker than a comparison
+with the reference: it tries only one direction for each weight, and it misses a fault that forward
+and backward share.
 """
 
 import itertools
@@ -23,21 +24,23 @@ from orthotrain.measures import FP32_EPSILON, Measure
 
 Vector = dict[str, Tensor]  # a tensor for each of some weights
 
-LARGEST_CHANGE = 2**14  # of the loss in the first step, in units of the loss's own noise
-STEPS = 8  # each half as long as the last
+LARGEST_CHANGE = 2**14  # the most that the first step may change the loss, in units of its noise
+STEPS = 8  # the number of step lengths to try, each half the one before
 LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
-# A ReLU near its tie spoils a slope at one point, where a fault spoils it at any. So a slope fails
-# only if it also does at this many other points, each this share of the weights away.
+# A ReLU whose input is near 0 spoils the slope at one point, whereas a fault spoils it everywhere.
+# So a slope fails only if it also fails at OTHER_POINTS nearby points, which are reached by moving
+# each weight by about the share APART of its value.
 OTHER_POINTS, APART = 2, 0.03
 AGAINST_DIFFERENCES = "against differences of the loss"
 ALL = "of all weights"  # names the direction that moves every weight at once
 
 
 def check_differences(variant: Variant, guide: Target) -> list[Measure]:
-    """A measure of each weight's slope that can be found well enough to mean something.
+    """Measure the loss's slope along each weight, wherever it can be found precisely enough.
 
-    `guide` is the reference under other draws, and says how far rounding may take each gradient.
-    The direction is between its gradient and the pass's own, so that a gradient of zero gets one.
+    `guide` is the reference under other random draws, and its bounds allow for rounding. Each slope
+    is taken halfway between the guide's gradient and the pass's own, so that there is still a
+    direction when one of them is wrongly zero.
     """
     slopes = _Slopes(variant, guide)
     if broken := [name for name, x in slopes.gradients.items() if not x.isfinite().all()]:
@@ -116,8 +119,9 @@ class _Slopes:
     ) -> tuple[float, float]:
         """The loss's slope along `direction`, and how far off that may be.
 
-        A long step feels curvature and jumps, and a short one noise. The best is where three in a
-        row agree most. If the first already agrees with the claim, no more are needed.
+        A long step is distorted by curvature and jumps, and a short one by noise. So this halves
+        the step repeatedly, and takes the estimate at which three steps in a row agree best. If the
+        first estimate already agrees with `claimed`, it stops there.
         """
         steps = [longest / 2**halvings for halvings in range(STEPS)]
         slopes, bends = [], []
@@ -133,7 +137,8 @@ class _Slopes:
         estimates = []
         for i in range(1, STEPS - 1):
             spread = max(abs(a - b) for a, b in itertools.combinations(slopes[i - 1 : i + 2], 2))
-            kink = abs(2 * bends[i] - bends[i - 1])  # curvature halves with the step; this doesn't
+            # Curvature's term cancels here, and a kink's doesn't.
+            kink = abs(2 * bends[i] - bends[i - 1])
             estimates.append((FACTOR * (spread + self.noise / steps[i]) + kink, slopes[i]))
         finite = [estimate for estimate in estimates if math.isfinite(sum(estimate))]
         bound, slope = min(finite, default=(math.inf, 0))
@@ -141,7 +146,7 @@ class _Slopes:
 
 
 def holding_detached(loss: Loss) -> Loss:
-    """The loss with each `.detach()` frozen at its first value, which the gradient assumes."""
+    """The loss with each `.detach()` frozen at its first value, since backward assumes that."""
     first: list[Tensor] = []
 
     def held(model: Any, batch: Any) -> Any:

@@ -1,8 +1,9 @@
 """Reads the random numbers that a pass draws, and replays them in another pass.
 
-Each kernel draws its own dropout masks, so two sound passes differ by far more than rounding. The
-model's generator is never replaced: every draw is really made, and only its result is read or
-overwritten. So a checkpoint that loses the generator's state still gets another mask in backward.
+Each kernel draws its own dropout masks, so two correct passes can differ by far more than rounding.
+The model's generator is never replaced: every draw is really made, and only its result is read or
+overwritten. That way, a checkpoint that fails to restore the generator still gets another mask in
+backward, and is caught.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
 UNIFORM = "rand"
-SAME_RATE = 0.004  # two rates are one if they are this close, as bf16 may have rounded either
+SAME_RATE = 0.004  # rates this close count as equal, since bf16 may have rounded either
 _SYNONYMS = {"uniform": UNIFORM, "normal": "randn"}
 # Operators whose result is nothing but the numbers that they drew.
 _PLAIN = (
@@ -34,7 +35,7 @@ class Draw:
     keep: float | None = None  # the probability with which a mask keeps an element
 
     def fits(self, other: "Draw") -> bool:
-        """Whether the two could be one draw, though attention may merge its batch and heads."""
+        """Whether the two could be the same draw. Attention may merge its batch and head axes."""
         if self.values is None or other.values is None or self.kind != other.kind:
             return False
         a, b = self.values, other.values
@@ -75,7 +76,7 @@ class _DrawWatcher(TorchDispatchMode):
             return result
 
         def again(**changes: Any) -> Any:
-            """The same draw, on other arguments. It leaves the generators as they are now."""
+            """Repeat the draw with other arguments. The generators end up as they are now."""
             for generator, was in zip(generators, before, strict=True):
                 generator.set_state(was)
             return func(**named | changes)
@@ -85,7 +86,7 @@ class _DrawWatcher(TorchDispatchMode):
     def drawn(
         self, name: str, named: dict[str, Any], state: bytes, result: Any, again: Callable[..., Any]
     ) -> Any:
-        """`state` is that of the generators before the draw. Recompute comes back to the same."""
+        """Handle one draw. `state` is the generators' state before it, which recompute repeats."""
         raise NotImplementedError
 
 
@@ -95,11 +96,11 @@ class Reader(_DrawWatcher):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.draws: list[Draw] = []
-        self.redrew = False  # whether backward drew what no forward pass had
-        self.epsilon = 0.0  # of the coarsest type that a matrix product came out in
+        self.redrew = False  # whether backward drew numbers that forward hadn't
+        self.epsilon = 0.0  # the epsilon of the coarsest dtype that a matrix product gave
         self._missed = False
-        self._states: set[bytes] = set()  # from which a forward pass drew
-        self._ends: set[bytes] = set()  # in which a draw, or seeding, left the global generators
+        self._states: set[bytes] = set()  # the generator states that forward drew from
+        self._ends: set[bytes] = set()  # the generator states after seeding and after each draw
 
     def __enter__(self) -> "Reader":
         self._ends.add(generator_states(self.device))
@@ -107,7 +108,7 @@ class Reader(_DrawWatcher):
         return self
 
     def saw_all(self, end: bytes) -> bool:
-        """False if something that isn't an operator, such as a kernel of its own, drew too."""
+        """Whether it saw every draw. It can't see one that a custom kernel makes internally."""
         return not self._missed and end in self._ends
 
     def __torch_dispatch__(
@@ -139,13 +140,14 @@ class Replay(_DrawWatcher):
     """Overwrites each draw of a forward pass with the next of `draws`."""
 
     def __init__(self, device: torch.device, draws: Draws, *, other_way: bool = False) -> None:
-        """A draw may give a mask by `x > p` or by `x < 1 - p`. `other_way` takes the second."""
+        """Hand-written dropout may keep `x > p` or `x < 1 - p`. `other_way` assumes the latter."""
         super().__init__(device)
         self.other_way, self.ambiguous = other_way, False
         self._waiting = None if draws == NEUTRAL else list(draws)
         self._given: dict[bytes, Draw] = {}
         self._stuck = False
-        self.rates: tuple[float, float] | None = None  # a keep rate given, and another one wanted
+        # The keep rates given and wanted, if they differ.
+        self.rates: tuple[float, float] | None = None
 
     @property
     def complete(self) -> bool:
@@ -188,7 +190,7 @@ class Replay(_DrawWatcher):
         return draw
 
     def _as_mask(self, kind: str, values: Tensor, rate: float | None, keep: float) -> Draw:
-        """A mask from hand-written dropout, which may draw uniform numbers, or what to drop."""
+        """Turn a draw into a keep mask. Hand-written dropout may draw uniforms, or a drop mask."""
         if kind == UNIFORM:
             self.ambiguous = True
             return Draw(MASK, values < keep if self.other_way else values > 1 - keep)
@@ -208,7 +210,7 @@ def _read(name: str, named: dict[str, Any], result: Any) -> Draw:
     if name.startswith("bernoulli"):
         rates = named.get("p", 0.5 if name == "bernoulli_" else named["self"])
         return Draw(MASK, result != 0, float(torch.as_tensor(rates).double().mean()))
-    # Draws are of one kind only if they have one distribution, which other arguments may set.
+    # Two draws are of one kind only if their distributions match, so the kind has the parameters.
     names = "mean", "std", "from", "to", "low", "high", "lambd", "median", "sigma", "p"
     parameters = [f"{key}={named[key]}" for key in names if isinstance(named.get(key), int | float)]
     kind = " ".join([name.removesuffix("_like").rstrip("_"), *parameters])
@@ -216,7 +218,7 @@ def _read(name: str, named: dict[str, Any], result: Any) -> Draw:
 
 
 def _attention_mask(named: dict[str, Any], again: Callable[..., Any]) -> Tensor:
-    """Keys that a causal mask hides read as dropped, which changes nothing."""
+    """Read a fused attention's dropout mask. Keys that the causal mask hides read as dropped."""
     scores = [name for name in ("query", "key", "attn_bias") if named.get(name) is not None]
     zeros = {name: filled_like(named[name], 0) for name in scores}
     return read_attention_mask(lambda v: again(**zeros, value=v)[0], named["value"])

@@ -1,4 +1,4 @@
-"""Where a variant lives: in this process, in one of its own, or in each of two ranks."""
+"""Runs a variant in this process, in a process of its own, or in each of two DDP ranks."""
 
 import dataclasses
 import tempfile
@@ -21,10 +21,10 @@ from orthotrain.gates.subjects.module.switches import DDP
 from orthotrain.gates.subjects.module.variants import Recipe, Variant
 from orthotrain.processes import Died, Holder, answers
 
-# Calls a function on the variant wherever that lives, and returns the answer of each rank.
+# Calls a function on the variant, in whichever process has it, and returns each rank's answer.
 Host = Callable[[Callable[[Variant], Any]], list[Any]]
 
-_until_exit = ExitStack()  # what a worker enters, and never leaves
+_until_exit = ExitStack()  # contexts that stay open for the rest of a worker's life
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def hosting(recipe: Recipe, context: Context) -> Iterator[Host]:
             wait()
         except (Declined, Mismatch):
             raise
-        except Exception as error:  # in pickling it, or in loading it there
+        except Exception as error:  # pickling the subject failed, or loading it in the worker did
             why = str(error).splitlines()[-1] if isinstance(error, RunFailed) else one_line(error)
             raise Declined(f"the subject can't be sent to another process ({why})") from error
         yield ask

@@ -1,4 +1,4 @@
-"""From `subject=` on the command line to a `Subject`."""
+"""Turns `subject=` on the command line into a `Subject`."""
 
 import dataclasses
 import pkgutil

@@ -1,4 +1,4 @@
-"""Reads what a combination drew, and gives the reference the same."""
+"""Reads the random numbers that a combination drew, and gives the reference the same ones."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from orthotrain.gates.subjects.module.variants import Pass, Refused, Variant
 def reference_under_its_draws(host: Host, got: Pass, reference: Reference) -> Reference | None:
     """The reference under the draws that the combination made, or None if they can't be matched.
 
-    Raises `Mismatch` if they show that it has other dropout than the reference.
+    Raises `Mismatch` if the draws show that its dropout differs from the reference's.
     """
     draws = _read_draws(host, got)
     if draws is None:
@@ -41,7 +41,7 @@ def reference_under_its_draws(host: Host, got: Pass, reference: Reference) -> Re
 
 
 def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
-    """Reading takes a second pass, and can be trusted only if that pass repeats the first."""
+    """Read the draws in a second pass. Returns None unless that pass repeats the first."""
     if COMPILED in got.functions:
         return None if got.drew else []
     try:
@@ -52,7 +52,7 @@ def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
     first, second = (one.observation["loss"] for one in (got, again))
     same_loss = torch.allclose(first, second, rtol=64 * got.epsilon, equal_nan=True)
     if again.generators != got.generators or not same_loss:
-        host(lambda _: forget_compiled())  # which has learned to skip what ran under the reader
+        host(lambda _: forget_compiled())  # else torch.compile would go on skipping this code
         return None
     if any(draws is None for _, draws in readings):
         return None

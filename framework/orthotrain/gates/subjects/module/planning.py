@@ -1,7 +1,8 @@
 """Which combinations to try next on a user's model, given how the earlier ones came out.
 
 Each switch goes alone first, and then each pair, since one switch can hide the fault of another.
-Larger combinations leave out whatever has failed or was refused, which would spoil them.
+Larger combinations leave out whatever has failed or was refused, since it would make them fail or
+be refused too.
 """
 
 import itertools
@@ -32,7 +33,7 @@ class Planner:
         self.switches = [x for x in switches if x.setting not in inapplicable]
 
     def next_round(self, own: Collection[str]) -> list[Settings]:
-        """`own` names the switches that the user wrote."""
+        """The next combinations to try. `own` names the switches that the user wrote."""
         for plan in self._pairs(own), self._covers(), iter([self.largest()]):
             if new := [one for one in distinct(plan) if one and one not in self.tried]:
                 return new
@@ -55,19 +56,20 @@ class Planner:
             passed = [x for x in (a, b) if x.setting in self.passed]
             if len(passed) == 2:
                 wanted = AUTOCAST not in (a.name, b.name) and self.gate.level != "brief"
-            else:  # what was refused alone may need the other, as some kernels need 16 bits
+            else:  # a switch that was refused alone may run with the other, such as autocast
                 enables = any(x.name == AUTOCAST or x.name in own for x in passed)
                 wanted = enables and any(x.setting in self.refused for x in (a, b))
             if wanted:
                 yield a.setting | b.setting
 
     def _covers(self) -> Iterator[Settings]:
-        """Small faults show only in fp32, so that gets a cover of its own."""
+        """Cover the switches, and do so separately in fp32, since small faults show only there."""
         level, limit = self.gate.level, self.gate.max_combinations
         strength = 2 if level == "brief" else 3
         quick = [x for x in self.switches if not (x.slow or x.isolated)]
         everything, fast = self._axes(self.switches), self._axes(quick)
-        # A second 16-bit type seldom has faults of its own that take two more switches.
+        # A fault that needs fp16 rather than bf16 and also two other switches is rare, so below
+        # level full fp16 is covered only in pairs.
         dtypes = [x for x in quick if x.name == AUTOCAST and x.setting in self.passed]
         one_dtype = self._axes([x for x in quick if x not in dtypes[1:] or level == "full"])
         found: list[Settings] = []
@@ -89,7 +91,10 @@ class Planner:
         return Axes(values, self._allows, enabling=[AUTOCAST])
 
     def _allows(self, settings: Settings) -> bool:
-        """False if it includes a culprit, or a refused switch without what lets that one run."""
+        """Whether the settings are worth trying.
+
+        They aren't if they include a culprit, or a refused switch without whatever lets it run.
+        """
         if any(finding.explains(settings) for finding in self.findings):
             return False
         working = [one for one in self.passed if includes(settings, one)]

@@ -1,7 +1,8 @@
-"""What a model gives with no switch on, and how far rounding alone can take a pass from that.
+"""The reference pass of a user's model, with no switch on, and the error that rounding may cause.
 
-There is no float64 truth, since many models drop to fp32 inside. The yardstick is a pair of passes
-with imitated rounding, in opposite directions and several times as large as the real one:
+A float64 pass can't serve as the truth, since many models cast to fp32 inside. Instead the bounds
+come from a pair of passes with imitated rounding. The two round in opposite directions, by several
+times as much as real rounding does:
 
 - Their difference, scaled back, is what rounding does where the model is smooth.
 - Their mean would equal the reference, but for fp32's own rounding and for jumps. A ReLU or a
@@ -26,15 +27,16 @@ from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 
 
 class Imitation(NamedTuple):
-    magnified: int  # how much larger than real rounding it is
+    magnified: int  # how many times larger than real rounding it is
     pairs: int  # the most pairs to run; a bound is the largest that any of them gives
 
 
-# In 16 bits a larger one would leave the linear range, so meeting each tie takes more pairs.
+# In 16 bits a larger magnification would leave the range in which the model is linear. A smaller
+# one flips fewer ties, so it takes more pairs.
 IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
-# Rounding's relative error has the RMS of a uniform one that spans this share of epsilon.
+# A real rounding error has the same RMS as uniform noise whose range is SPAN times epsilon.
 SPAN = 0.72
-TOO_LOOSE = 0.5  # a bound of this share of a gradient's size shows almost nothing
+TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
 
 
 class Reference:
@@ -45,7 +47,7 @@ class Reference:
         recipe: Recipe,
         draws: Draws | None = None,
         *,
-        other_way: bool = False,  # as `Replay` has it
+        other_way: bool = False,  # passed on to `Replay`
         traces: bool = False,
     ) -> None:
         self.recipe, self.draws, self.other_way, self.traces = recipe, draws, other_way, traces
@@ -55,7 +57,7 @@ class Reference:
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
 
     def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, Replay | None]:
-        """The pass again. With a `size`, rounding of that size is imitated in it."""
+        """Run the pass again. With a `size`, imitate rounding errors of that size in it."""
         variant, replay = Variant(self.recipe), None
         inside = [sdpa_kernel(SDPBackend.MATH), *watchers]
         if self.draws is not None:
@@ -83,14 +85,17 @@ class Reference:
         return min(2.0 ** math.floor(math.log2(2**12 / top)), 2.0**64) if top > 0 else 1.0
 
     def repeats(self) -> bool:
-        """Whether the same pass still gives the same."""
+        """Whether running the pass again still gives the same results."""
         try:
             return all(measure.holds for measure in self.compare(self.run()[0], most_pairs=1))
         except Refused:
             return False
 
     def compare(self, got: Pass, most_pairs: int | None = None) -> list[Measure]:
-        """A measure for each tensor that both passes have, and for the whole if any fails."""
+        """A measure for each tensor that both passes have.
+
+        If any fails, the pooled gradient too.
+        """
         shared = [name for name in self.truth.observation if name in got.observation]
         for pairs in range(1, 1 + (most_pairs or self.imitation(got).pairs)):
             target = self.target(got, pairs)
@@ -106,7 +111,7 @@ class Reference:
         return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
 
     def is_conclusive(self, measures: list[Measure]) -> bool:
-        """Whether any gradient is held tightly enough for a pass to mean something."""
+        """Whether any gradient's bound is tight enough to catch a fault."""
         gradients = (measure for measure in measures if is_gradient(measure.what))
         return any(one.bound < TOO_LOOSE * self.sizes[one.what] for one in gradients)
 
@@ -128,7 +133,11 @@ class Reference:
         return target
 
     def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:
-        """Empty if a jump changed what the model draws, since no bound may cover other masks."""
+        """Each tensor's error in one pair of passes with imitated rounding.
+
+        It is empty if the rounding changed the model's random draws, since a bound must never be
+        wide enough to cover different masks.
+        """
         sides = []
         for sign in 1, -1:
             try:

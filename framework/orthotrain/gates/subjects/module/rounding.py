@@ -25,7 +25,7 @@ _EXACT = frozenset(
     """.split()  # noqa: SIM905
 )
 _FLOATS = {torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat, torch.cdouble}
-_SPARE = 4099  # further random numbers, so that each tensor can start at another one
+_SPARE = 4099  # extra random factors, so that each tensor can start at a different one
 
 
 class Rounding(TorchDispatchMode):
@@ -56,7 +56,7 @@ class Rounding(TorchDispatchMode):
         varies = not kind.takes_only_a_shape and not given.isdisjoint(self._varying)
         for y in _floats_in((result,)):
             storage = _storage(y)
-            if storage in given and not (kind.writes and varies):  # a view by another name
+            if storage in given and not (kind.writes and varies):  # it only aliases an input
                 continue
             if not varies:
                 self._varying.discard(storage)  # its memory may have held another tensor
@@ -71,7 +71,7 @@ class Rounding(TorchDispatchMode):
         if factors is None or len(factors) < x.numel() + _SPARE:
             generator = torch.Generator(x.device).manual_seed(self.seed)
             factors = torch.empty(2 * x.numel() + _SPARE, dtype=torch.float32, device=x.device)
-            with torch._C._DisableTorchDispatch():  # or a replay would take this for the model's
+            with torch._C._DisableTorchDispatch():  # `Replay` must not see this draw
                 factors.uniform_(
                     1 - abs(self.size) / 2, 1 + abs(self.size) / 2, generator=generator
                 )

@@ -12,7 +12,7 @@ from orthotrain.registry import Registry
 
 
 class Selection:
-    """Where names clash, the user's switch wins over a plugin's, and a plugin's over ours."""
+    """The switches to vary. The user's own replace a plugin's of that name, and a plugin's ours."""
 
     def __init__(self, subject: Subject, gate: GateConfig, registry: Registry) -> None:
         built_in = built_in_switches(next(subject.model.parameters()).device)

@@ -1,8 +1,8 @@
 """Compares the forward passes of two variants over many seeds, where their draws can't be matched.
 
-Differences of the loss say nothing of a forward pass that is wrong, such as a dropout that forgets
-to scale. This sees a fault that moves the outputs, or changes how much they vary, by a good share
-of what the randomness itself does.
+Finite differences can't show a wrong forward pass, such as a dropout that forgets to scale. This
+check catches a fault that shifts the outputs' mean or spread by a fair share of their random
+variation.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from orthotrain.measures import Measure
 
 SEEDS = 48
 MOST_VALUES = 4096  # of each output
-Z_LIMIT = 6  # standard errors, which chance passes less than once in a million tests
+Z_LIMIT = 6  # standard errors; chance exceeds this less than once in a million tests
 
 
 def sample_outputs(variant: Variant, first_seed: int) -> Observation:
@@ -49,7 +49,7 @@ def compare_spreads(
             f"{name}, its mean over seeds", a[1::2] @ towards, b[1::2] @ towards, slack
         )
         got_spread, spread = ((x - x.mean(0)).norm(dim=1) for x in (a, b))
-        if a.shape[1] > 1:  # one value's distance from its mean is too far from normal to test
+        if a.shape[1] > 1:  # with one value, the spread is too far from normal to test
             yield _same_mean(f"{name}, its spread over seeds", got_spread, spread, slack)
 
 

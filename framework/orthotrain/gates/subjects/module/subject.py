@@ -19,7 +19,7 @@ Step = Callable[[Any, Any, Loss], tuple[Tensor, float]]
 
 @dataclass(frozen=True)
 class Switch:
-    """A change that should leave the maths alone. Switches of one name are one axis's values."""
+    """A change that should leave the maths alone. Switches that share a name form an axis."""
 
     name: str
     value: str | int | float | bool = True
@@ -29,7 +29,8 @@ class Switch:
     batch: Callable[[Any], Any] | None = None  # returns the batch to use instead
     context: Callable[[], AbstractContextManager[Any]] | None = None  # spans forward and backward
     isolated: bool = False  # it can't be undone, or may crash, so it gets a process of its own
-    # Replaces the step. It is given the plain `Step`, to call on the batch or on parts of it.
+    # Replaces the step. Its first argument is the plain `Step`, which it calls on the batch or on
+    # parts of the batch.
     step: Callable[[Step, Any, Any, Loss], tuple[Tensor, float]] | None = None
     slow: bool = False  # unless it is named, it is varied only at gate.level=full
 
@@ -75,13 +76,13 @@ class Subject:
     model: nn.Module
     batch: Any  # a tensor, or a tuple or dict of them, whose first axis counts samples
     loss: Loss | None = None  # `model(**batch).loss` when None
-    # Switches of your own, and names of built-in ones or plugins'. All of those when None.
+    # Your own switches, and the names of built-in or plugins' ones. None means all that apply.
     switches: Sequence[Switch | str] | None = None
     _: KW_ONLY
-    # Further batches, by what sets them apart. Each is tried with each switch alone.
+    # Further batches, each under a label such as "long". Each is tried with each switch alone.
     more_batches: Mapping[str, Any] = field(default_factory=dict)
     compare_outputs: bool = True  # false if the model's outputs hold values that mean nothing
-    default_switches: Sequence[str] | None = None  # the built-in ones that `switches=None` has
-    explain: Callable[[Settings], str | None] | None = None  # the known cause of a culprit
+    default_switches: Sequence[str] | None = None  # the built-ins to vary if `switches` is None
+    explain: Callable[[Settings], str | None] | None = None  # gives a culprit's cause, or None
     # Writes the advice, from the largest combination that passed and the culprits.
     advise: Callable[[Settings, Sequence[Settings]], str] | None = None

@@ -1,4 +1,4 @@
-"""The checks that a subject comes to, and how their failures are explained."""
+"""The suite of checks for a user's model, and how their failures are explained."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -28,7 +28,7 @@ from orthotrain.gates.subjects.module.tracing import departure_of
 from orthotrain.gates.subjects.module.vetting import adapted, inapplicable, vetted_reference
 from orthotrain.registry import Registry
 
-AS_GIVEN = {"model": "as given"}  # the culprit of a failure that takes no switch
+AS_GIVEN = {"model": "as given"}  # the culprit when the model fails with no switch on
 IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.")
 UNCOMPILED = Note(
     "Copies of a module lose its .compile(), so it was gated without. Name the switch compile."
@@ -121,7 +121,7 @@ class ModuleSuite(Suite):
         return [note for note, applies in holds.items() if applies]
 
     def named(self) -> dict[str, Callable[[Settings], bool]]:
-        """Each switch that the user wrote, and some value of each axis that they named."""
+        """What must be checked: each of the user's switches, and one value of each named axis."""
         selection = self.selection
         named: dict[str, Callable[[Settings], bool]] = {}
         for switch in () if selection.only_one else selection.switches:

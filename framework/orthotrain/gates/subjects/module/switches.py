@@ -1,4 +1,4 @@
-"""The built-in switches, each written as a plain training script would do the same."""
+"""The built-in switches. Each is written the way that a plain training script would write it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def built_in_switches(device: torch.device) -> list[Switch]:
 
 
 class _Checkpoints:
-    """Puts one around each repeated block, and declines if the loss reaches none of them."""
+    """Checkpoints each repeated block, and declines if the loss reaches none of them."""
 
     def __init__(self, *, reentrant: bool) -> None:
         self.reentrant, self._reached = reentrant, False
@@ -77,7 +77,7 @@ class _Checkpoints:
 
 
 def _repeated_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules with weights that stand in a list, or beside others of their class."""
+    """The outermost modules with weights that are in a list or have siblings of their class."""
     children = [x for x in parent.children() if next(x.parameters(), None) is not None]
     of_class = Counter(map(type, children))
     for child in children:
@@ -95,11 +95,12 @@ def _repeated_blocks(parent: nn.Module) -> Iterator[nn.Module]:
 def _reentrant(
     forward: Callable[..., Any], all_train: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """A reentrant checkpoint follows only tensors that are passed and returned one by one."""
+    """Call `forward` in a reentrant checkpoint, which needs flat arguments and results."""
     inputs, input_tree = tree_flatten((args, kwargs))
     if all_train and not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-        # The block is fed the batch itself, which a script has to mark as taking a gradient.
-        # Behind frozen weights nothing is marked, since scripts do forget it there.
+        # The block's input is the batch itself, so a script must set requires_grad on it, and so do
+        # we. Behind frozen weights we don't, because scripts often forget it there and the gate
+        # should catch that.
         if not any(map(_is_float, inputs)):
             return forward(*args, **kwargs)
         inputs = [x.detach().requires_grad_() if _is_float(x) else x for x in inputs]
@@ -127,10 +128,10 @@ def in_micro_batches(step: Step, model: nn.Module, batch: Any, loss: Loss) -> tu
 def across_ranks(
     step: Step, model: nn.Module, batch: Any, loss: Loss, *, find_unused: bool = True
 ) -> tuple[Tensor, float]:
-    """This runs in each of two ranks, and gives their mean, as DDP does for the gradients."""
+    """The step of one of two DDP ranks. It returns their mean, as DDP does for the gradients."""
     if sample_count(batch) < 2:
         raise Declined("the batch has only one sample")
-    # DDP would warn on the terminal if it looked for unused weights and found none.
+    # DDP prints a warning if it looks for unused weights and finds none, so give it one.
     spare = nn.Parameter(next(model.parameters()).new_zeros(1), requires_grad=find_unused)
     model.register_parameter("never_used", spare)
     replica = _Replica(model, find_unused_parameters=find_unused)

@@ -1,4 +1,4 @@
-"""Observes every module of a pass, to find the first whose output or gradient departs."""
+"""Observes every module of a pass, to find the first whose output or gradient is wrong."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from orthotrain.gates.subjects.module.variants import Pass, Variant, observed, t
 from orthotrain.measures import Measure
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
-ROWS_MATCHED = 256  # of each tensor whose rows may have moved
+ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved
 
 
 class Place(NamedTuple):
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     module: str
     direction: str
     what: str
-    call: str = ""  # counts the tensors of one module, direction and what, if it was traced
+    call: str = ""  # numbers the traced tensors that share the three fields above
 
     @classmethod
     def of(cls, name: str) -> "Place":
@@ -63,7 +63,7 @@ class Tracer:
             for name, weight in self.variant.weights.items():
                 if weight.requires_grad:
                     hooks.enter_context(weight.register_hook(partial(self._arrive, name)))
-            seen = self.variant.run(nullcontext(), *watchers)  # with a watcher it runs only once
+            seen = self.variant.run(nullcontext(), *watchers)  # any watcher prevents a retry
         found = self._traced | seen.observation
         names = dict.fromkeys([*self._order, *found])
         in_turn = sorted(names, key=lambda name: Place.of(name).direction != FORWARD)
@@ -99,14 +99,17 @@ class Tracer:
 def first_departure(
     got: Pass, target: Target, model: nn.Module, *, rearranged: bool
 ) -> Departure | None:
-    """`rearranged` says that the samples sit elsewhere in `got`, and may be weighted otherwise."""
+    """The first tensor of `got` that is wrong, if any.
+
+    `rearranged` says that the samples are in other places in `got`, and may have other weights.
+    """
     measures = _among_rows(got, target, model) if rearranged else _call_by_call(got, target)
     failing = next((measure for measure in measures if not measure.holds), None)
     return departure_of(failing, model) if failing else None
 
 
 def departure_of(measure: Measure, model: nn.Module) -> Departure:
-    """Places a failed measure in the module that its tensor belongs to."""
+    """Attribute a failed measure to the module that its tensor belongs to."""
     module, direction, what, call = Place.of(measure.what)
     found = dict(model.named_modules()).get(module)
     kind = type(found).__name__ if found is not None and (module or call) else ""
@@ -114,7 +117,10 @@ def departure_of(measure: Measure, model: nn.Module) -> Departure:
 
 
 def _call_by_call(got: Pass, target: Target) -> Iterator[Measure]:
-    """Recompute calls a shared module in another order, so each call may match any of its kind."""
+    """Compare each call with the closest one that the reference made to the same module.
+
+    Calls can't be paired in order, since recompute calls a shared module in another order.
+    """
     calls = _by_place(target.truth)
     for name, x in got.observation.items():
         place = Place.of(name)
@@ -128,9 +134,10 @@ def _call_by_call(got: Pass, target: Target) -> Iterator[Measure]:
 
 
 def _among_rows(got: Pass, target: Target, model: nn.Module) -> Iterator[Measure]:
-    """Each row of the reference's outputs must be somewhere among that module's rows in `got`."""
+    """Look for each row of the reference's outputs among the same module's rows in `got`."""
     calls = _by_place(got.observation)
-    # Modules without weights are left out: a table of positions may rightly follow the arrangement.
+    # Modules without weights are left out, since a table of positions rightly changes with the
+    # arrangement.
     weighted = {name for name, module in model.named_modules() if [*module.parameters()]}
     for name, want in target.truth.items():
         place = Place.of(name)

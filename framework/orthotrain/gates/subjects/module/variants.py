@@ -32,7 +32,7 @@ SMALLEST_FP16 = 2.0**-24
 
 
 class Refused(Declined):
-    """Forward raised an error, or backward isn't implemented, so no result could be wrong."""
+    """Forward raised an error, or backward isn't implemented. Neither is a silent fault."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Recipe:
     _: KW_ONLY
     given: nn.Module  # the user's own model, of which `model` may be a copy with other weights
     outputs: bool = False  # observe the model's outputs, and the gradients of the batch
-    training: bool = True  # false puts the model in eval mode, and true leaves its mode alone
+    training: bool = True  # false puts the model in eval mode; true leaves its mode as it is
     widened: bool = False  # 16-bit weights and inputs become fp32
-    loss_scale: float = 1.0  # the first to try, if the pass turns out to be in fp16
+    loss_scale: float = 1.0  # the loss scale to start from, if the pass turns out to be in fp16
 
 
 @dataclass
@@ -58,19 +58,22 @@ class Pass:
     """What one forward and backward pass gave, and what it did along the way."""
 
     observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
-    epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest type that it asked for
-    underflow: float = 0.0  # the smallest gradient that fp16 could hold in it
+    epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest dtype that it used
+    underflow: float = 0.0  # the smallest gradient that fp16 could hold, or 0 without fp16
     count: float = 1.0  # what its summed loss and gradients were divided by
     is_mean: bool = False  # whether the loss gave a scalar, and no count
     functions: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
     keeps_state: bool = False  # whether it changed a buffer
     generators: bytes = b""  # the state that it left PyTorch's generators in
     drew: bool = False  # whether it drew random numbers at all
-    drew_in_python: bool = False  # from Python's generator or NumPy's, which can't be followed
+    drew_in_python: bool = False  # from Python's or NumPy's generator, whose draws can't be read
 
 
 class Variant:
-    """Raises `Declined` if a switch can't be applied. Each pass starts from the same state."""
+    """A copy of the model with a recipe's switches on. Each pass starts from the same state.
+
+    The constructor raises `Declined` if a switch can't be applied.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.device, self.seed = recipe, recipe.device, recipe.seed
@@ -98,7 +101,10 @@ class Variant:
         self._scale, self._in_backward = recipe.loss_scale, False
 
     def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
-        """One pass inside `watchers`. Without any, it is exactly what a training loop would do."""
+        """Run one pass inside the contexts in `watchers`.
+
+        With no watchers it does what a training loop would, and retries if fp16 overflows.
+        """
         while True:
             seen = self._run(watchers, backward)
             gradients = (x for name, x in seen.observation.items() if is_gradient(name))
@@ -159,7 +165,7 @@ class Variant:
         total, count = _total_and_count(answer, sample_count(batch))
         self._note_autocast()
         dtypes = self._autocast_to | {x.dtype for x in model.parameters() if x.is_floating_point()}
-        tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # it has fp16's digits
+        tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # TF32 is as coarse as fp16
         seen.epsilon = max(seen.epsilon, tf32, *(torch.finfo(x).eps for x in dtypes))
         if torch.float16 in dtypes:
             seen.underflow = SMALLEST_FP16
@@ -176,7 +182,7 @@ class Variant:
                 if any(switch.name == AUTOCAST for switch in self.recipe.switches):
                     stack.enter_context(torch.autocast(self.device.type, enabled=False))
                 for weight in leaves - {*model.parameters(), *self.model.parameters()}:
-                    if isinstance(weight, nn.Parameter):  # the caller's, such as a criterion's
+                    if isinstance(weight, nn.Parameter):  # the caller's own, such as a criterion's
                         stack.callback(setattr, weight, "grad", weight.grad)
                         weight.grad = None
                 (total * self._scale if seen.underflow else total).backward()

@@ -24,13 +24,13 @@ from orthotrain.training.memory import capacity
 # Several copies of the model and its gradients are alive at once: about six float64 copies' worth.
 BYTES_PER_PARAMETER = 48
 MEMORY_SHARE = 0.5  # of the device's memory; the rest is left for activations
-# Two passes repeat if their gradients differ by less than this share. Summing in another order
-# gives far less, and other dropout masks give far more.
+# Two passes count as equal if their gradients differ by less than this share. A different order of
+# summation gives far less, and different dropout masks give far more.
 REPEATS_WITHIN = 1e-3
 
 
 def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
-    """The subject as the plugins that know its kind of model would have it gated."""
+    """Validate the subject, and let each plugin that knows its kind of model adapt it."""
     for name in ("op", "case", "interpreter"):
         if getattr(gate, name):
             raise UsageError(f"gate.{name} is for ops, and means nothing with a subject.")
@@ -117,7 +117,7 @@ def inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str,
     if (splitting := chosen & {MICRO_BATCHES, DDP}) and (why := _cannot_split(context)):
         reasons |= dict.fromkeys(sorted(splitting), why)
     if SDPA in chosen:
-        try:  # with no back end allowed, any call of it raises
+        try:  # with no back end allowed, any call of sdpa raises
             Variant(context.recipe(Trial())).run(sdpa_kernel([]), backward=False)
             reasons[SDPA] = (
                 "the model never calls scaled_dot_product_attention, or picks its back end"

@@ -1,1 +1,1 @@
-"""One implementation of an op, or any function, against its reference in float64."""
+"""Checks of one implementation, or of any function, against its reference in float64."""

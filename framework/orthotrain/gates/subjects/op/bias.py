@@ -1,6 +1,7 @@
-"""Signed error: rounding that leans one way stays within every bound on an error's size.
+"""Checks signed error, which catches rounding that leans one way.
 
-It doesn't average out over a run, though. A bf16 store that truncates shrinks each value by 0.28%.
+Such rounding stays within every bound on an error's size, but it doesn't average out over a run.
+For example, a bf16 store that truncates shrinks each value by 0.28%.
 """
 
 import statistics
@@ -19,7 +20,7 @@ Biases = dict[str, float]
 
 
 def biases(got: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> Biases:
-    """Each tensor's mean error over its mean size, counted away from zero and counted upwards."""
+    """Each tensor's mean error over its mean size, measured both away from zero and upwards."""
     found = {}
     for name, want in exact.items():
         if want.is_floating_point():
@@ -35,7 +36,7 @@ def biases(got: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> Biases:
 def judge(
     got: Sequence[Biases], yardstick: Sequence[Biases], dtype: torch.dtype
 ) -> Iterator[Measure]:
-    """Both have an entry for each independent draw of the inputs.
+    """Bound each mean bias. `got` and `yardstick` have an entry for each draw of the inputs.
 
     Errors within one call aren't independent, since a row shares its rounded scale. So chance is
     estimated from the spread between the draws.

@@ -1,4 +1,4 @@
-"""One call of an op, forward and backward, and the bound that its results are held to."""
+"""One call of an op, forward and backward, and the bounds on its results."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call, Inputs
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
-SCALAR_UPSTREAM = 3.0  # a loss that ignores its upstream gradient is right only for 1
+SCALAR_UPSTREAM = 3.0  # not 1, which would hide a loss that ignores its upstream gradient
 
 Upstream = list[Tensor | None]
 
@@ -86,7 +86,7 @@ def exact_results(
     """The reference in float64, on a call in `dtype`. `nudge` may move each of its inputs."""
 
     def widen(x: Tensor) -> Tensor:
-        widens = x.is_floating_point() and x.itemsize > 1  # FP8 has a meaning of its own
+        widens = x.is_floating_point() and x.itemsize > 1  # FP8 input must stay FP8
         return leaf(x, nudge(x.to(torch.float64, copy=True)) if widens else None)
 
     call = call.map(widen).map(lambda t: torch.float64 if t == dtype else t, torch.dtype)
@@ -128,10 +128,10 @@ class Expectation:
             self.bounds[name] = bound if want.is_floating_point() else 0.0
 
     def _default_floors(self) -> dict[str, float]:
-        """The error that any sound implementation may have, whatever the yardstick's happens to be.
+        """The error that any correct implementation may have, however small the yardstick's is.
 
-        It comes from rounding the result, from summing in fp32 in any order, and from rounding each
-        input once more. That last part is measured, and is what remains where a value cancels.
+        It has three parts: rounding the result, summing in fp32 in any order, and rounding each
+        input once more. The last part is measured, and it dominates where terms cancel.
         """
         exact, generator = self.exact, torch.Generator().manual_seed(0)
 
@@ -151,7 +151,7 @@ class Expectation:
     def require_alike(self, outputs: Mapping[str, Any]) -> None:
         """Raises `Mismatch` unless the outputs have the reference's number, shape and kind.
 
-        A total, such as a loss, need only be at least fp32.
+        A scalar output, such as a loss, may be fp64 where the reference's is fp32.
         """
         if len(outputs) != len(self.outputs):
             raise Mismatch(f"it returns {len(outputs)} values, not {len(self.outputs)}")

@@ -39,7 +39,7 @@ from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
-OWN_VALUES = "summed", "repeated", "faint"  # all other variants share the reference's results
+OWN_VALUES = "summed", "repeated", "faint"  # these can't share the cached expectation
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
 
 
@@ -103,13 +103,17 @@ class Conformance(Check):
         return next(one for one in cases if one.name == self.case)
 
     def inputs(self, context: OpContext, other: int = 0) -> Inputs:
-        """The "repeated" variant has a seed of its own, so no leftover of a call can fit it."""
+        """The source of the case's tensors.
+
+        The "repeated" variant has its own seed, so that results left in memory by an earlier check
+        can't happen to be right for it.
+        """
         seed = context.config.seed ^ other ^ (self.variant == "repeated")
         return Inputs(context.device, dtype_of(self.settings), seed)
 
 
 class _Comparison:
-    """Runs one check's case in its variant, and holds the results to the reference's."""
+    """Runs one check's case in its variant, and compares the results with the reference's."""
 
     def __init__(
         self, check: Conformance, context: OpContext, case: Case, function: Callable[..., Any]
@@ -176,7 +180,8 @@ class _Comparison:
             run.before.restore()
             for one in expected.compare(run.without_gradients()):
                 measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
-        # Larger cases are repeated too, since a kernel splits a sum, and can race, only at size.
+        # Larger cases are repeated too, since a kernel splits its sums, and so can race, only on
+        # large tensors.
         if self.declared.repeatable and (self.variant == "repeated" or self.case.size != "small"):
             if self.declared.own_masks:
                 start.restore()

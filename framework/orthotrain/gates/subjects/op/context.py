@@ -20,7 +20,7 @@ from orthotrain.registry.bound import Wrapper, checked
 
 
 class References(Ops):
-    """Every op as its own reference, or as its yardstick, with no plugin in the way."""
+    """Ops that call no plugin: each op's reference in float64, and otherwise its yardstick."""
 
     def __init__(
         self, registry: Registry, device: torch.device, dtype: torch.dtype, wrap: Wrapper | None
@@ -51,7 +51,7 @@ class OpContext(Context):
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process loads the installed plugins for itself."""
+        """Pickle it without the registry, since another process loads the plugins for itself."""
         return type(self), (self.config, self.gate, None, self.folder)
 
     @property
@@ -64,7 +64,7 @@ class OpContext(Context):
 
     @property
     def precisions(self) -> list[str]:
-        """The one that was named, or else all that work here."""
+        """The precision that the user named, or else all that work on this device."""
         if (named := self.config.trainer.precision) != "auto":
             return [named]
         on_gpu = self.device.type == "cuda"
@@ -79,7 +79,7 @@ class OpContext(Context):
         return self.registry.names(op) if self.gate.vary else []
 
     def obstacle(self, op: str, name: str) -> str | None:
-        """Why nothing at all can be asked of an implementation here."""
+        """Why an implementation can't run on this device at all, or None if it can."""
         try:
             one = self.find(op, name)
         except UsageError as clash:
@@ -92,7 +92,7 @@ class OpContext(Context):
         return self.registry.find(op, name, self.device)
 
     def ops(self, settings: Settings, wrap: Wrapper | None = None) -> Ops:
-        """Exactly this combination, with the baseline of each op that it doesn't mention."""
+        """Bind exactly this combination, with the baseline of each op that it doesn't mention."""
         names = {op.name: op.baseline for op in self.registry.ops.values()} | chosen_ops(settings)
         return Ops(
             self.registry,

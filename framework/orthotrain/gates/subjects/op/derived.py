@@ -1,4 +1,4 @@
-"""The cases that a new op gets without writing them: its first, at other values and sizes."""
+"""Derives further cases from a new op's first case, by changing its values and its sizes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ Make = Callable[[Inputs], Call]
 # What each argument that takes a gradient is multiplied by. Squares of the large ones overflow
 # fp16, and their exponentials overflow fp32. The small ones are where an epsilon matters.
 EXTREMES = {"large-values": 300.0, "small-values": 1e-3, "zeros": 0.0}
-# What each size becomes in turn. Of each tuple, the first that the op accepts is taken.
+# What each size becomes in turn. From each tuple, we take the first that the op accepts.
 SIZES: list[tuple[Size, tuple[int, ...]]] = [
     ("small", (1,)),
     ("small", (128,)),
@@ -33,8 +33,9 @@ MOST_ELEMENTS = 1 << 22  # in any tensor that the reference makes
 
 @dataclass(frozen=True, kw_only=True)
 class Extreme(Case):
-    # For small values, the call that they were scaled down from. A sound formula may round at that
-    # call's scale, as tanh by way of a sigmoid does, so fp32's rounding there is allowed for.
+    # In the case with small values, this makes the call before it was scaled down. A correct
+    # formula may round at that call's scale, as a tanh built from a sigmoid does, so the bound
+    # allows for fp32's rounding at that scale.
     ordinary: Make | None = None
 
 
@@ -123,9 +124,10 @@ def _resized(make: Make, old: int, new: int, draw: Inputs) -> Call:
 
 
 def _accepts(context: OpContext, op: Op, make: Make, old: int, new: int) -> bool:
-    """Whether the op has a meaning at this size, and the tensors stay small enough.
+    """Whether the op is defined at this size, and its tensors stay small enough.
 
-    It is tried on the CPU, where an index out of range is an exception and spoils nothing.
+    It is tried on the CPU, where an index out of range only raises an exception. On a GPU it would
+    make the device unusable.
     """
     cpu = torch.device("cpu")
 

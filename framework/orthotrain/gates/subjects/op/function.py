@@ -1,4 +1,4 @@
-"""Any function against the caller's own reference, gated as an implementation of an op is."""
+"""Checks any function against the caller's reference, by treating the two as an op."""
 
 import inspect
 from collections.abc import Callable
@@ -80,7 +80,7 @@ class FunctionSuite(OpSuite):
 
 
 def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch's own functions have no signature to read, and a wrapper always has."""
+    """Wrap a function whose signature can't be read, as with PyTorch's own functions."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -91,7 +91,7 @@ def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
 def _vet(
     reference: Callable[..., Any], make: Callable[[Inputs], Call], device: torch.device
 ) -> Call:
-    """The call. A mistake in `make` or in the reference must not be blamed on the function."""
+    """Make the call and try the reference, so that their mistakes aren't blamed on the function."""
     call = make(Inputs(device, torch.float32))
     if not (isinstance(call, Call) and call.tensors()):
         raise UsageError("make(draw) must return an orthotrain.Call(...) that holds a tensor.")

@@ -1,4 +1,4 @@
-"""Holds an implementation that draws its own dropout masks to the reference under those masks.
+"""Checks an implementation that draws its own masks, by giving the reference the same masks.
 
 before = GeneratorState(device)
 output = function(*call.args, **call.kwargs)
@@ -19,7 +19,7 @@ from orthotrain.ops.properties import Z_LIMIT
 
 # FlashAttention compares 8 random bits with its threshold, so its rate is no finer than this.
 RATE_STEP = 1 / 256
-FEWEST_EXPECTED = 100  # drops, and keeps; with fewer, a count isn't close to normal
+FEWEST_EXPECTED = 100  # with fewer expected drops or keeps, a count is too far from normal to test
 
 NOT_REPEATED = (
     "its dropout mask changes from call to call, even with the same key and the same state of "
@@ -33,8 +33,8 @@ def drawn_mask(
 ) -> Tensor | None:
     """The mask that `function` drew for `call` from the state `before`, or None if it drew none.
 
-    It calls `function` again, so `call` must have the strides of the real call, though not its
-    values. The generators are left as they are now.
+    It calls `function` again, so `call` must have the strides of the real call. Its values don't
+    matter. The generators end up as they are now.
     """
     if op.read_mask is None:
         return None
@@ -53,7 +53,7 @@ def under_mask(call: Call, mask: Tensor | None) -> Call:
 def judge_rate(
     op: Op, reference: Callable[..., Any], call: Call, mask: Tensor
 ) -> Iterator[Measure]:
-    """The share of a mask that is kept, among the elements that `reference` lets matter."""
+    """Check a mask's keep rate, counting only the elements that can affect the reference."""
     assert op.read_mask is not None
     request = op.check(*call.args, **call.kwargs)
     matters = op.read_mask(reference, under_mask(call, mask.new_ones(mask.shape)))
@@ -67,7 +67,7 @@ def judge_rate(
 
 
 def undeclared(mask: Tensor, contract: Tensor) -> str:
-    """What to tell the author of a kernel that is right but for its mask."""
+    """What to tell the author of a kernel that is correct apart from its mask."""
     differing = int((mask != contract).sum())
     return (
         f"it breaks the mask contract by drawing its own dropout mask: {differing:,} "

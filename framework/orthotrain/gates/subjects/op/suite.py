@@ -1,4 +1,4 @@
-"""The conformance checks that a run's settings come to, and who is to blame when one fails."""
+"""The suite of conformance checks for a gate's settings, and how a failure is blamed."""
 
 import dataclasses
 import fnmatch
@@ -51,18 +51,19 @@ class OpSuite(Suite):
     def plan(self) -> Iterator[Check]:
         context, gate = self.context, self.context.gate
         if gate.layer in (None, "conformance"):
-            # Naming an implementation asks about it, and not about the ops that are at auto.
+            # If the user named implementations, only those are checked, and not the ops left at
+            # auto.
             for name in [gate.op] if gate.op else context.named or context.registry.ops:
                 yield from self._conformance(context.registry.op(name))
 
     def selects(self, label: str) -> bool:
-        """Whether `gate.case` matches. The labels that were asked about are listed if none does."""
+        """Whether `gate.case` matches a label. It notes the label, to list it if none matches."""
         if label.rpartition(".")[2] not in VARIANTS:
             self._labels.add(label)
         return fnmatch.fnmatchcase(label, self.context.gate.case or "*")
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
-        """The precision shares the blame only if the implementation is sound in fp32."""
+        """Blame the implementation, and the precision too if the implementation passes in fp32."""
         check = failure.check
         assert isinstance(check, Conformance)
         alone = without(check.settings, PRECISION)
@@ -100,7 +101,7 @@ class OpSuite(Suite):
             direction = "backward" if "grad" in worst.what else "forward"
             finding.departure = Departure.of(worst, check.op, direction, "")
         if isinstance(check, Conformance):
-            with suppress(Exception):  # a property has no one call, and a broken case makes none
+            with suppress(Exception):  # a property or a broken case has no call to describe
                 case = check.find_case(self.context)
                 assert isinstance(case, Case)
                 call = case.make(check.inputs(self.context))
@@ -119,7 +120,7 @@ class OpSuite(Suite):
         return workers_for(len(self.checks), context.device) if asked is None else asked
 
     def _conformance(self, op: Op) -> Iterator[Check]:
-        """Case by case, so that implementations share the work of the reference."""
+        """An op's checks, ordered by case so that implementations share the reference's work."""
         context, names = self.context, []
         for name in context.candidates(op.name):
             if why := context.obstacle(op.name, name):
@@ -154,9 +155,10 @@ class OpSuite(Suite):
                             yield check
 
     def _precisions(self, op: Op, name: str, case: Case | Property) -> list[str]:
-        """The precisions to try a case in. One that is slow on this device gets only the finest.
+        """The precisions to try a case in. A case that is slow here gets only the finest.
 
-        Kernels often have another path for 16 bits, so a named one's medium cases get the next too.
+        Kernels often have a separate path for 16 bits, so the medium cases of a named
+        implementation also get one 16-bit precision.
         """
         context, one = self.context, self.context.find(op.name, name)
         always = isinstance(case, Property) and case.judges_masks and one.own_masks

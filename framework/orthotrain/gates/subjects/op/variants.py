@@ -31,7 +31,7 @@ VARIANTS = (
     "no-grad",  # The call is made under torch.no_grad().
     "first-frozen",  # The first argument takes no gradient.
     "rest-frozen",  # Only the first argument takes a gradient.
-    "each-frozen",  # Each other argument is in turn the only one frozen, then the only one not.
+    "each-frozen",  # Each other argument is frozen alone, and then left unfrozen alone.
     "updated",  # The weights changed in place since an earlier call, as an optimizer does.
     "rearranged",  # The upstream gradients have other strides than in an earlier backward.
     "other-gpu",  # The current GPU is not the one that holds the tensors.
@@ -85,7 +85,7 @@ class VariantRun:
         )
         for name in frozen:
             self.arguments[name].requires_grad_(False)
-        self.measures: list[Measure] = []  # of side effects, such as an overwritten argument
+        self.measures: list[Measure] = []  # side effects, such as an overwritten argument
 
     def perform(self, device: torch.device) -> "VariantRun":
         with torch.no_grad() if self.variant == "no-grad" else nullcontext():
@@ -109,7 +109,7 @@ class VariantRun:
         return self
 
     def without_gradients(self) -> dict[str, Any]:
-        """The outputs of the same call in validation, which may keep a cache of its own."""
+        """The call's outputs with gradients off. A kernel may keep a separate cache for that."""
         with torch.no_grad():
             return named_outputs(self.function(*self.call.args, **self.call.kwargs))
 
@@ -176,9 +176,10 @@ class VariantRun:
         self.function(*call.args, **call.kwargs)
 
     def _follow(self, differentiate: Callable[[], dict[str, Tensor]]) -> None:
-        """`.grad` is often a copy, so hooks catch the very tensors that backward returned.
+        """Run backward, then check that another call leaves its outputs and gradients alone.
 
-        Autograd holds such a tensor for as long as another use of the same weight is to come.
+        `.grad` is often a copy, so hooks catch the very tensors that backward returned. Those
+        matter, since autograd holds on to one while it waits for other uses of the same weight.
         """
         returned = {name: y for name, y in self.got.items() if isinstance(y, Tensor)}
         for name, x in self.arguments.items():
@@ -199,7 +200,10 @@ def changes(what: str, a: Tensor, b: Tensor) -> Measure:
 
 
 def _second_backward(differentiate: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
-    """It may be refused, as PyTorch's selective checkpoints do, but it may not be wrong."""
+    """Run backward twice. The second may raise an error, as under a selective checkpoint.
+
+    The second may raise, as a selective checkpoint's does, but if it runs it must be right.
+    """
     try:
         differentiate(retain=True)
         return differentiate()
@@ -212,5 +216,5 @@ class RefusedSecondBackward(Declined):
 
 
 def _rearranged(x: Tensor) -> Tensor:
-    """`x` with other strides. Rows stay dense if they can, or most kernels would just copy it."""
+    """`x` with other strides. Rows stay dense if possible, since kernels copy any other layout."""
     return laid_out(x, "permuted" if x.ndim > 2 else "transposed")

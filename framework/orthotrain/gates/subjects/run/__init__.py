@@ -1,1 +1,1 @@
-"""A run itself: the op calls of its own model, at its own size and on its own tensors."""
+"""Checks on a real run: its model's op calls, at full size and on its own tensors."""

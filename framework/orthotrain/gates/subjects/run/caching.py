@@ -15,8 +15,9 @@ from orthotrain.runs.folder import read_json, write_json
 
 SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"
 
-# How each loaded file stood when this process first looked. If it is edited later, as beside a
-# notebook, the process still runs the old code, and its pass must not speak for the new.
+# Each loaded file's size and times when this process first looked at it. If the file is edited
+# later, as often happens while a notebook is open, the process still runs the old code. Its pass
+# must not then count for the new code.
 _first_stamps: dict[str, list[int] | None] = {}
 
 
@@ -24,7 +25,7 @@ class CachedPass:
     """The record, in `folder`, that the code of `modules` has passed with the settings in `recipe`.
 
     The file's name comes from the recipe and from the source of the modules' packages. It lists
-    every other module that was loaded, so a change to a helper or to a library voids it too.
+    every other module that was loaded, so a change to any code that they use invalidates it too.
     """
 
     def __init__(self, folder: Path, recipe: Any, modules: Iterable[str]) -> None:

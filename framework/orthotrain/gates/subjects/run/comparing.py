@@ -1,4 +1,4 @@
-"""Holds a recorded call to its reference, a piece at a time.
+"""Compares a recorded call with its reference, a piece at a time.
 
 The bounds are those of conformance, made from the largest values in the whole call.
 """
@@ -35,14 +35,15 @@ from orthotrain.registry import Ops, Registry
 
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 21, 1 << 26  # in a piece's largest tensor
 BYTES_PER_ELEMENT = 128  # what a piece's float64 tensors and their gradients take together
-TURNS = 4  # audits that it takes to compare every piece, where each takes only some
+TURNS = 4  # an audit that compares only some pieces takes one in this many
 
 
 class Judge:
     """Compares recorded calls of `ops` with their references.
 
-    Make it after their pass, since it fits the pieces into the memory that the pass has freed.
-    With a `turn`, it compares only one in every `TURNS` pieces of a call, unless they overlap.
+    Create it after the pass that made the calls, since it sizes its pieces to fit the memory that
+    the pass has freed. With a `turn`, it compares only one in every `TURNS` pieces of a call,
+    unless the pieces overlap.
     """
 
     def __init__(self, ops: Ops, registry: Registry, *, turn: int | None = None) -> None:
@@ -57,8 +58,8 @@ class Judge:
     def __call__(self, record: Record, *, may_overflow: bool = False) -> list[Departure]:
         """A measure for each output, and then for each gradient if backward reached the call.
 
-        A call isn't blamed for what it makes of NaN or +inf. With `may_overflow`, nor is it for
-        a gradient that isn't finite, since fp16's loss scaling looks for just that.
+        A call doesn't fail on account of NaN or +inf in its inputs. With `may_overflow`, its
+        gradients may also be infinite or NaN, since fp16's loss scaling expects that to happen.
         """
         measures = self.measures(record)
         if not all(measure.holds for measure in measures):
@@ -96,7 +97,7 @@ class Judge:
             mask = drawn_mask(op, record.function, record.as_called(), record.generators)
             call = under_mask(call, mask)
         pieces = partial(op.pieces, call.named(op.reference), self.elements)
-        first = list(itertools.islice(pieces(), TURNS))  # which show where pieces overlap
+        first = list(itertools.islice(pieces(), TURNS))  # enough to see which overlap
         tallies = {
             name: _Tally(name, x, self.elements, sums=_overlap(first, name, x))
             for name, x in _results(record).items()
@@ -114,7 +115,7 @@ class Judge:
             if cancelling and not op.floors:
                 nudged = self._exactly(record, part, upstream, _HalfRounding(dtype)).tensors
                 allowances = {name: nudged[name] - exact.tensors[name] for name in _floats(nudged)}
-            complete = {}  # the results that this piece alone decides
+            complete = {}  # the results to which no other piece adds
             for name, tally in tallies.items():
                 region = _region(piece, name, tally.got)
                 tally.add(region, exact.tensors[name], yardstick[name], allowances.get(name))
@@ -142,7 +143,7 @@ class Judge:
         nudge: Callable[[Tensor], Tensor],
     ) -> Exact:
         def widen(x: Tensor) -> Tensor:
-            widens = x.is_floating_point() and x.itemsize > 1  # FP8 has a meaning of its own
+            widens = x.is_floating_point() and x.itemsize > 1  # FP8 input must stay FP8
             return nudge(x.double()) if widens else x
 
         dtype = self.ops.dtype
@@ -224,7 +225,10 @@ class _Tally:
 
 
 class _HalfRounding:
-    """Moves each value by half a rounding, up or down. A weight moves alike in every piece."""
+    """Moves each value by half a rounding, up or down.
+
+    A weight moves the same way in each piece.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.epsilon, self._tensors = torch.finfo(dtype).eps, 0
@@ -262,7 +266,7 @@ def _results_of(
             raise Mismatch(f"{name} is {tuple(g.shape)} where {tuple(y.shape)} was expected")
         if g is not None and y.requires_grad:
             products.append((y * g).sum())
-    if products:  # given `upstream` itself, backward would first spend seconds importing SymPy
+    if products:  # passing `upstream` to backward would import SymPy, which takes seconds
         torch.autograd.backward(products)
     results = dict(outputs)
     for name, x in zip(argument_names(record.op, call), call.tensors(), strict=True):
@@ -298,7 +302,7 @@ def _overlap(pieces: list[Piece], name: str, x: Tensor) -> bool:
 
 
 def _require_alike(record: Record, piece: Piece, expected: dict[str, Any]) -> None:
-    """A total, such as a loss, need only be at least fp32."""
+    """Check the outputs' shapes and dtypes. A scalar may be fp64 where the reference's is fp32."""
     for name, got in record.outputs.items():
         if isinstance(got, Tensor):
             got = got[_region(piece, name, got)[: got.ndim]]

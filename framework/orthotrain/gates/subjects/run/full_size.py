@@ -52,7 +52,7 @@ class FullSize(Check):
     def measure(self, context: OpContext) -> Iterator[Departure | Note]:
         try:
             yield from self._measure(context)
-        except torch.OutOfMemoryError as error:  # which says nothing against an implementation
+        except torch.OutOfMemoryError as error:  # this is not the implementation's fault
             raise Abort(
                 "Preflight is out of memory at the run's own size.\nUse a smaller "
                 "trainer.micro_batch_size, or set trainer.preflight=false."
@@ -86,7 +86,7 @@ class FullSize(Check):
             batch = _batch_with_extreme_ids(config, samples).to(ops.device)
             recorder = Recorder(registry, ops.device, is_new)
             with recorder.watching(model.train(training), tap):
-                if training:  # as the last samples of the last step
+                if training:  # the key of the run's last samples, which has its largest values
                     first = max(config.trainer.batch_size - samples, 0)
                     key = DropoutKey(config.seed, config.trainer.steps, first_sample=first)
                     Backprop(model, ops.dtype)(batch, key, scale / tokens)
@@ -151,7 +151,7 @@ def _has_failure(found: list[Departure | Note]) -> bool:
 
 
 def _batch_with_extreme_ids(config: Config, samples: int) -> Batch:
-    """Tokens from all over the vocabulary. Every sample has its first id, and ends on its last.
+    """A batch from the whole vocabulary, whose samples start with id 0 and end with the last id.
 
     Under document masks the first sample has one long document and a short one at its very end,
     and the others have many.
@@ -168,7 +168,7 @@ def _batch_with_extreme_ids(config: Config, samples: int) -> Batch:
 
 
 def _kind(value: object) -> object:
-    """What sets a kind of call apart, which is everything but the values of tensors and keys."""
+    """What tells kinds of call apart: everything but the values in tensors and dropout keys."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.requires_grad
     return value if isinstance(value, bool | int | float | str | torch.dtype) else type(value)

@@ -31,13 +31,13 @@ class Record:
     function: Function
     module: str  # the name of the innermost module that was running
     call: Call
-    generators: GeneratorState  # as the call found them
+    generators: GeneratorState  # their state before the call
     original: "Record | None" = None  # the call that this one recomputes
     requiring_grad: set[str] = field(default_factory=set)  # the arguments that take a gradient
     outputs: dict[str, Any] = field(default_factory=dict)
     upstream: dict[str, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[str, Tensor] = field(default_factory=dict)  # by argument
-    # The real tensors' strides. An upstream gradient's are under the name of its output.
+    # The real tensors' strides, by argument. An upstream gradient's are under its output's name.
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)
     error: str = ""
 
@@ -67,8 +67,8 @@ class Recorder:
     """Records the calls for which `wanted(op, call)` holds.
 
     An implementation gets the model's own tensors, so one that recognises a weight by its address
-    or its identity behaves as it does in training. Only with `recomputations` are calls kept that
-    backward makes again.
+    or its identity behaves as it does in training. Calls that backward recomputes are recorded only
+    with `recomputations`.
     """
 
     def __init__(
@@ -81,10 +81,12 @@ class Recorder:
     ) -> None:
         self.registry, self.device = registry, device
         self.wanted, self.recomputations = wanted, recomputations
-        # ("forward", record) as a call ends, and ("backward", record) as its gradients begin.
+        # In time order: ("forward", record) when a call ends, and ("backward", record) when its
+        # first upstream gradient arrives.
         self.events: list[tuple[str, Record]] = []
         self._modules: list[tuple[str, Counter[str]]] = []
-        # The forward pass's calls by module, op and number within the module. None if unwanted.
+        # The forward pass's calls by module, op and number within the module. None marks a call
+        # that wasn't recorded.
         self._places: dict[tuple[str, str, int], list[Record | None]] = defaultdict(list)
 
     @property
@@ -146,10 +148,11 @@ class Recorder:
         return record
 
     def _run(self, function: Function, call: Call, record: Record | None, first: Record) -> Any:
-        """The outputs go to `record`, and the gradients to `first`, the forward pass's record.
+        """Make the call. Its outputs go to `record`, and its gradients to forward's record `first`.
 
-        A reentrant checkpoint takes its gradients from the recomputed call. They are held to the
-        forward pass's inputs all the same, since they must be the gradients of what that did.
+        A reentrant checkpoint takes its gradients from the recomputed call. They are still checked
+        against the forward pass's inputs, since they must be the gradients of what forward
+        computed.
         """
         with _hidden_from_modes():
             call = _distinct(call)
@@ -189,13 +192,13 @@ class Recorder:
 
 
 class _Watched(torch.autograd.Function):
-    """Shows the gradient that an output gets from outside the op, and not from inside it."""
+    """Reports the gradient that an output gets from outside the op, but not from inside it."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, keep: Callable[[Tensor], None]) -> Tensor:
         ctx.keep = keep
         ctx.set_materialize_grads(False)
-        return y.detach()  # the same memory, but no view, which a model couldn't write to
+        return y.detach()  # not a view, since a model couldn't write to one in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:

@@ -26,11 +26,14 @@ from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
-FOLDER = "audits"  # within a run's
+FOLDER = "audits"  # inside the run's folder
 
 
 def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
-    """Write the call to `path`. Returns the lines of a report that say so, or why it failed."""
+    """Write the call to `path`. Returns lines for a report, with the path or with the error.
+
+    Returns report lines that say where it is, or why it isn't saved.
+    """
     groups = {
         "input": record.arguments,
         "upstream": record.upstream,
@@ -114,7 +117,7 @@ def _read_description(path: Path) -> dict[str, Any]:
 
 
 def _encode(value: Any, names: Mapping[int, str]) -> Any:
-    """As JSON, where anything but a plain value is a pair of its kind and its content."""
+    """Encode an argument as JSON. Anything but a plain value becomes a pair (kind, content)."""
     match value:
         case None | bool() | int() | float() | str():
             return value

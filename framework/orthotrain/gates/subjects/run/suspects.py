@@ -16,7 +16,11 @@ def third_party(ops: Ops, registry: Registry) -> dict[str, str]:
 
 
 def ops_to_watch(suspects: dict[str, str], registry: Registry) -> set[str]:
-    """The suspects' ops. If one runs a block, as recompute does, its faults may show in any op."""
+    """The ops whose calls to check.
+
+    Those are the suspects' ops. If one of them runs a whole block, as recompute does, its faults
+    may show in any op, so all ops are checked except the optimizer's updates.
+    """
     runs_blocks = any(_takes_a_block(registry.op(op)) for op in suspects)
     in_blocks = {name for name, op in registry.ops.items() if runs_blocks and not op.writes}
     return in_blocks | set(suspects)
