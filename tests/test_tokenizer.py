@@ -104,6 +104,7 @@ def test_a_prompt_that_has_the_start_token_gets_no_second_one(tmp_path):
     for prompt in "the end", "<s>the end", "<s> the end", "<s>":
         ids = tokenizer.encode_prompt(prompt)
         assert (ids[0], ids.count(1)) == (1, 1)
+    assert tokenizer.encode_prompt("\n<s>the end").count(1) == 1
 
 
 def test_characters_that_get_no_token_are_counted(tmp_path):

@@ -105,7 +105,7 @@ class Tokenizer(ABC):
 
     def has_start(self, text: str) -> bool:
         """Whether `text` spells out `start` itself, so that adding it would give it twice."""
-        return bool(self._start_text) and text.startswith(self._start_text)
+        return bool(self._start_text) and text.lstrip().startswith(self._start_text)
 
     def has_end_between(self, before: str, after: str) -> bool:
         """Whether two documents already spell out `end` where they meet."""
@@ -226,7 +226,9 @@ class LibraryTokenizer(Tokenizer):
         self._added, named = added, self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
         if end := next((token for token in (named, *_USUAL_ENDS) if token in added), None):
-            self.end, self._settings["eos_token"] = added[end], end
+            self.end = added[end]
+            if not files:  # side files say for themselves what a chat template's eos_token is
+                self._settings["eos_token"] = end
         self.start = self._opening_ids()
 
     def _opening_ids(self) -> tuple[int, ...]:

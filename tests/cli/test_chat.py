@@ -87,6 +87,15 @@ def test_eval_scores_the_assistants_tokens_as_transformers_does(folder, capsys):
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(theirs, abs=1e-5)
 
 
+@pytest.mark.parametrize(("stop", "is_warned"), [(601, False), (0, True)])
+def test_an_export_that_would_run_past_its_turn_says_so(folder, tmp_path, capsys, stop, is_warned):
+    source = save_chat_tokenizer(save_llama(tmp_path / "source", eos_token_id=stop))
+    run = tune(folder, f"stop-{stop}", f"init_from={source}", "trainer.steps=1")
+    capsys.readouterr()
+    assert exit_status("export", str(run), str(tmp_path / "out")) == 0
+    assert ("eos_token_id=[0, 601]" in "".join(capsys.readouterr())) == is_warned
+
+
 def test_sample_chat_needs_a_template(tmp_path, capsys):
     run = train(tmp_path / "run", "trainer.steps=1")
     assert exit_status("sample", run, "--chat", "--prompt", "Hello") == 2

@@ -178,6 +178,7 @@ def test_a_mixture_with_text_masks_its_documents_too(tmp_path, tokenizer, ids):
         (turns("a", [{"type": "text"}]), "must be a string"),
         (turns("a"), "no message of the assistant's"),
         (turns("a", "\ud83d"), "half of a character"),
+        (turns("a", "<|stop|>\ue000\uf8fe1\ue001"), "keeps for its own use"),
         (turns("a", "b") | {"tools": "clock"}, 'as its "tools"'),
         ({"prompt": "a"}, 'nor both a "prompt" and a "completion"'),
         ({"prompt": "a", "completion": 4}, 'has 4 as its "completion"'),
@@ -190,6 +191,40 @@ def test_a_bad_row_gets_its_file_its_line_and_the_cause(tmp_path, tokenizer, row
     path = write(tmp_path / "a.jsonl", f"{json.dumps(ROWS[0])}\n\n{bad}\n")
     with pytest.raises(UsageError, match=rf"a\.jsonl, line 3\b.*{re.escape(cause)}"):
         load(path, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        (turns("a", "b") | {"text": "c"}, 'have both "text" and "messages"'),
+        (turns("a", "b") | {"system": "Be brief."}, r'"system" is left out, first at .*line 1'),
+        (turns("a", "b") | {"tools": [{"name": "clock"}]}, '"tools" is left out'),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, '"tool_calls" is left out'),
+    ],
+)
+def test_a_field_that_is_left_out_is_said_to_every_run(tmp_path, tokenizer, caplog, row, said):
+    path = write_rows(tmp_path / "a.jsonl", [row] * 2)
+    for _ in range(2):
+        caplog.clear()
+        load(path, tokenizer=tokenizer)
+        assert re.search(said, caplog.text)
+
+
+def test_a_call_in_parquet_does_not_get_the_arguments_of_other_rows(tmp_path):
+    template = TEMPLATES["chatml"].replace("m.content", "m.tool_calls | tojson if m.tool_calls")
+    tokenizer = save_chat_tokenizer(tmp_path / "tokenizer", template)
+    chats = [turns("a", "b"), turns("a", "b")]
+    for row, argument in zip(chats, ["city", "zone"], strict=True):
+        row["messages"][1]["tool_calls"] = [{"arguments": {argument: "x"}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
+    paths = tmp_path / "a.parquet", write_rows(tmp_path / "a.jsonl", chats)
+    assert len({load(path, tokenizer=tokenizer).fingerprint for path in paths}) == 1
+
+
+def test_messages_in_another_field_need_a_template_too(tmp_path):
+    row = {"chat": ROWS[0]["messages"], "prompt": "a", "completion": "b"}
+    with pytest.raises(UsageError, match="line 1 holds messages, but the tokenizer has no chat"):
+        load(write_rows(tmp_path / "a.jsonl", [row] * 2), field="chat")
 
 
 def test_a_single_conversation_needs_held_out_data_of_its_own(tmp_path, tokenizer):

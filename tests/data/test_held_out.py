@@ -28,6 +28,11 @@ def texts(corpus):
         ("en/train/a.txt", "en/val/b.txt", "en/test/c.txt"),
         ("TinyStories-train.txt", "TinyStories-valid.txt", None),
         ("data.jsonl", "data_val.jsonl", None),
+        ("alpaca.json", "alpaca_val.json", None),
+        ("trainset.jsonl", "valset.jsonl", "testset.jsonl"),
+        ("train.jsonl", "heldout.jsonl", "README.md"),
+        ("train.jsonl", "more/val.txt", "dataset_info.json"),
+        ("my_train.txt", "val_data.txt", None),
         ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz", None),
         ("data/train-00000-of-00001-ab.parquet", "data/validation-0-cd.parquet", "README.md"),
     ],
@@ -54,6 +59,15 @@ def test_a_file_that_only_sounds_held_out_is_read_with_the_rest(tmp_path, name):
     save(tmp_path, "train.txt", "a" * 9)
     save(tmp_path, name, "b" * 10)
     assert sorted("".join(texts(load(tmp_path)))) == sorted("a" * 9 + "\n" + "b" * 10)
+
+
+def test_a_file_that_may_be_meant_for_validation_is_not_trained_on_in_silence(tmp_path, caplog):
+    save(tmp_path, "book.txt", "a" * 9)
+    load(tmp_path)
+    assert "data.val_path" not in caplog.text
+    save(tmp_path, "book_val.txt", "b" * 9)
+    load(tmp_path)
+    assert "book_val.txt is trained on" in caplog.text
 
 
 def test_data_val_path_is_held_out_and_all_the_rest_is_trained_on(tmp_path):

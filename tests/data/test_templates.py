@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from orthotrain import UsageError
 from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
 from tests.data.corpora import load
+from tests.data.families import save_tokenizer
 
 CHATML = TEMPLATES["chatml"]
 
@@ -110,6 +111,14 @@ def test_a_call_of_a_tool_counts_and_its_result_does_not(tmp_path, content, show
     theirs = AutoTokenizer.from_pretrained(tmp_path / "tokenizer")
     assert ids == theirs.apply_chat_template(messages, tools=tools)["input_ids"]
     assert texts == ["clock()<|pause|>", "Noon.<|stop|>"]
+
+
+def test_a_template_gets_no_end_token_that_the_side_files_do_not_name(tmp_path):
+    template = CHATML.replace("<|stop|>", "{{ eos_token }}<|stop|>")
+    tokenizer = save_tokenizer("gpt2", tmp_path, {"chat_template.jinja": template}).parent
+    [(ids, _)] = read(tmp_path, [row := turns("a", "b")], tokenizer=tokenizer)
+    theirs = AutoTokenizer.from_pretrained(tokenizer)
+    assert ids == theirs.apply_chat_template(row["messages"])["input_ids"]
 
 
 def test_a_template_that_tests_the_content_is_followed(tmp_path):

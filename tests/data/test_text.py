@@ -4,8 +4,11 @@ import io
 import json
 import lzma
 import os
+import pickle
+import random
 import subprocess
 import sys
+import tarfile
 
 import pyarrow.parquet
 import pytest
@@ -104,7 +107,15 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.txt", "café noir".encode("cp1252"), "data.encoding"),
         ("a.txt", "text".encode("utf-16"), "data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "data.encoding"),
+        ("a.txt", "Привет мир".encode("utf-16-be"), "data.encoding"),
+        ("a.txt", "text".encode("utf-32"), "data.encoding"),
         ("a.jsonl", '{"text": "café"}'.encode("cp1252"), "data.encoding"),
+        ("a.jsonl", rows(*"a" * 999).encode() + b'{"text": "\xe9"}', "line 1000 is not text"),
+        ("a.jsonl", b'{"text": "a"}\n\0\0', "line 2 is not text"),
+        ("a.tok", random.Random(0).randbytes(999), "holds binary data"),
+        ("a.ids", b"\x01\0\x02\x01\0\x03\x09\0" * 9, "holds binary data"),
+        ("a.dat", pickle.dumps(["text"], 4), "is a pickle"),
+        ("a.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is an archive"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1 has no \"text\" field, only ['body']"),
         ("a.jsonl", b'{"text": null}', 'line 1 has null as its "text"'),
@@ -140,6 +151,14 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, name, content
         load(write(tmp_path / name, content))
     assert str(tmp_path / name) in str(refusal.value)
     assert cause in str(refusal.value)
+
+
+def test_json_lines_that_are_read_as_plain_text_are_pointed_out(tmp_path, caplog):
+    load(write(tmp_path / "a.jsonl", rows("one")))
+    load(write(tmp_path / "a.txt", "{a set} of words"))
+    assert "JSON Lines" not in caplog.text
+    load(write(tmp_path / "a.gz", gzip.compress(rows("one").encode())))
+    assert "a.gz looks like JSON Lines, but is read as plain text" in caplog.text
 
 
 def test_data_field_names_the_field_or_the_column(tmp_path, caplog):

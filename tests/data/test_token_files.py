@@ -147,6 +147,16 @@ def test_numbered_characters_are_shown_as_ids_and_not_as_control_characters(tmp_
     assert "meta.pkl may say what these ids stand for" in caplog.text
 
 
+def test_an_assumed_type_and_bytes_that_are_left_out_are_said(tmp_path, caplog):
+    caplog.set_level("INFO", "orthotrain")
+    load(write(tmp_path / "a.bin", llm_c([1, 2])))
+    assert "data.bin_dtype" not in caplog.text
+    load(write(tmp_path / "b.bin", bytes(range(200))))  # 8-bit ids, which nothing gives away
+    assert "b.bin as uint16 ids, of which the largest is 51,142" in caplog.text
+    load(write(tmp_path / "a.npy", npy(np.arange(9)) * 2))
+    assert "a.npy has 200 bytes after its array" in caplog.text
+
+
 def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
     path = write(tmp_path / "a.bin", np.array([5] * 99 + [9000], "<u2"))
     with pytest.raises(UsageError, match=r"a\.bin holds the token id 9000.*data\.tokenizer="):
@@ -162,6 +172,8 @@ def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
         ("a.bin", b"", "is empty"),
         ("a.bin", b"abc", "no whole number of uint16 ids"),
         ("a.bin", bytes(np.array(WIDE, "<u4") + 99), "data.bin_dtype=uint32"),
+        ("a.bin", bytes(np.arange(9, 999_999, 999, "<u4")), "data.bin_dtype=uint32"),
+        ("a.bin", bytes(np.array([0, 0, 0, 3] * 9, "<u4")), "data.bin_dtype=uint32"),
         ("a.bin", llm_c([1, 2], count=3), "header for 3 uint16 ids.*cut short"),
         ("a.bin", llm_c([1, 2], magic=20240326), "header for a model"),
         ("a.bin", b"PK\x03\x04" + bytes(96), "a PyTorch file"),

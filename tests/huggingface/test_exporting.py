@@ -101,7 +101,7 @@ def test_nothing_that_exists_is_overwritten(tmp_path):
 def test_a_full_disk_leaves_no_half_export(tmp_path):
     full = OSError(28, "No space left on device")
     with (
-        mock.patch("orthotrain.huggingface.exporting.save_file", side_effect=full),
+        mock.patch("orthotrain.huggingface.exporting.save_tensors", side_effect=full),
         pytest.raises(UsageError, match=r"out can't be written.*No space"),
     ):
         export(tmp_path / "out")

@@ -20,6 +20,7 @@ MODELS = {
     "mistral": ({"family": "mistral", "sliding_window": 9}, {}),
     "mistral, no window": ({"family": "mistral", "sliding_window": None}, {}),
     "qwen2, window off": ({"family": "qwen2"}, {"sliding_window": 9, "layer_types": None}),
+    "qwen2, stated bias": ({"family": "qwen2"}, {"attention_bias": True}),
     "qwen2, later layers": (
         {"family": "qwen2"},
         WINDOWED | {"max_window_layers": 1, "layer_types": None},

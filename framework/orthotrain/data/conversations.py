@@ -20,8 +20,9 @@ from orthotrain.data.templates import (
     Message,
     TemplateProblem,
     has_template,
+    template_mentions,
 )
-from orthotrain.data.text import read_rows, require_whole_characters
+from orthotrain.data.text import read_rows, require_whole_characters, shown, shown_keys
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Span, Tokenizer
 
@@ -30,13 +31,8 @@ LONGEST_CONVERSATION = 1 << 22  # characters
 ROWS_IN_A_FILE = 1 << 40  # a row's place is its file's number times this, plus its own
 
 _BATCH = 1 << 18  # characters that are encoded at once
-_FIELDS = "messages", "prompt", "completion", "tools", "chat_template_kwargs"
+_FIELDS = "messages", "prompt", "completion", "system", "tools", "chat_template_kwargs"
 _SHAPE = 'Each message must be an object such as {"role": "user", "content": "..."}.'
-
-NO_TEMPLATE = (
-    "the tokenizer has no chat template.\nUse the tokenizer of an instruction-tuned model, or put "
-    "a chat_template.jinja in the tokenizer's folder."
-)
 
 
 class _Rendered(NamedTuple):
@@ -48,24 +44,30 @@ class _Rendered(NamedTuple):
     after: tuple[int, ...] = ()  # ids that follow the text, and count
 
 
-def holds_conversations(files: list[Path], encoding: str, field: str) -> bool:
-    """The first row decides. One with a string as its `field` is text, whatever else it has."""
+def first_row(files: list[Path], encoding: str, field: str) -> dict[str, Any]:
+    """The first row of these files without its null fields. It is empty if there is none."""
     for file in filter(has_rows, files):
         rows = read_rows(file, encoding, [field, *_FIELDS], lambda _: None)
         with suppress(UsageError), closing(rows):  # a file that is bad is refused when it is read
             for _, row in rows:
-                if row.get(field) is not None:
-                    return _is_messages(row[field])
-                return field == "text" and any(row.get(x) is not None for x in _FIELDS[:3])
-    return False
+                return {name: value for name, value in row.items() if value is not None}
+    return {}
+
+
+def is_conversation(row: dict[str, Any], field: str) -> bool:
+    """A row with a string in `field` is text, whatever else it has."""
+    if field in row:
+        return _is_messages(row[field])
+    return field == "text" and any(name in row for name in ("messages", "prompt", "completion"))
 
 
 class ConversationReader:
-    """Characters that get no token are counted in `dropped`."""
+    """Tokenizes rows of chat data, and keeps a record of what the model won't see of them."""
 
     def __init__(self, tokenizer: Tokenizer, field: str, today: date | None) -> None:
         self.tokenizer, self.field, self.today = tokenizer, field, today
-        self.dropped = Counter[str]()
+        self.dropped = Counter[str]()  # the characters that got no token
+        self.unused: dict[str, str] = {}  # a warning for each field that was left out
 
     def blocks(
         self, files: list[Path], encoding: str, advance: Callable[[int], None]
@@ -114,14 +116,20 @@ class ConversationReader:
     def _render(self, row: dict[str, Any], place: int, where: str) -> _Rendered:
         row = {name: value for name, value in row.items() if value is not None}
         conversation = _conversation(row, self.field, where)
+        self._note_unused(row, conversation, where)
         if has_template(self.tokenizer):
             try:
                 return _Rendered(place, where, *self._template.turns(conversation))
             except TemplateProblem as problem:
                 raise UsageError(f"{where} {problem}") from problem
         prompt, completion = row.get("prompt"), row.get("completion")
-        if "messages" in row or not (isinstance(prompt, str) and isinstance(completion, str)):
-            raise UsageError(f"{where} holds messages, but {NO_TEMPLATE}")
+        has_messages = _messages_field(row, self.field) in row
+        if has_messages or not (isinstance(prompt, str) and isinstance(completion, str)):
+            raise UsageError(
+                f"{where} holds messages, but the tokenizer has no chat template.\n"
+                "Use the tokenizer of an instruction-tuned model, or put a chat_template.jinja in "
+                "the tokenizer's folder."
+            )
         tokenizer, text = self.tokenizer, prompt + completion
         if tokenizer.end is None and not completion.endswith("\n"):
             text += "\n"
@@ -130,13 +138,35 @@ class ConversationReader:
         after = () if end is None else (end,)
         return _Rendered(place, where, text, [(len(prompt), len(text))], before, after)
 
+    def _note_unused(self, row: dict[str, Any], conversation: Conversation, where: str) -> None:
+        """These fields change what a conversation means, so they aren't left out in silence."""
+        if row.get("system"):
+            self.unused.setdefault(
+                "system",
+                f'The field "system" is left out, first at {where}. Give a system prompt as the '
+                'first of "messages", with the role "system".',
+            )
+        has_calls = any(message.get("tool_calls") for message in conversation.messages)
+        for name, is_given in ("tools", "tools" in conversation.options), ("tool_calls", has_calls):
+            if is_given and not template_mentions(self.tokenizer, name):
+                self.unused.setdefault(
+                    name,
+                    f'The field "{name}" is left out, first at {where}, since the tokenizer has '
+                    "no chat template that uses it.",
+                )
+
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.today)
 
 
+def _messages_field(row: dict[str, Any], field: str) -> str:
+    """`data.field`, unless that was left at its default and the row has no messages there."""
+    return field if field != "text" or _is_messages(row.get(field)) else "messages"
+
+
 def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
-    name = field if field != "text" or _is_messages(row.get(field)) else "messages"
+    name = _messages_field(row, field)
     if name in row:
         messages, first = _messages(row[name], name, where), 0
     elif field == "text" and "prompt" in row and "completion" in row:
@@ -150,7 +180,7 @@ def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
     else:
         wanted = f'"{name}"' + ', nor both a "prompt" and a "completion"' * (field == "text")
         raise UsageError(
-            f"{where} has no {wanted}, only {list(row)[:8]}. Every row of chat data must be a "
+            f"{where} has no {wanted}, only {shown_keys(row)}. Every row of chat data must be a "
             "conversation. Keep text in files of its own, and mix the two with data.path=[a,b]."
         )
     counted = [
@@ -162,35 +192,38 @@ def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
         raise UsageError(f"{where} has no message of the assistant's to learn from.")
     options = row.get("chat_template_kwargs", {})
     if not isinstance(options, dict):
-        raise UsageError(f'{where} has {_shown(options)} as its "chat_template_kwargs", no object.')
+        raise UsageError(
+            f'{where} has {shown(options)} as its "chat_template_kwargs", which must be an object.'
+        )
     options = options | ({"tools": _tools(row["tools"], where)} if row.get("tools") else {})
     return Conversation(messages, counted, options)
 
 
 def _messages(value: Any, name: str, where: str) -> list[Message]:
     if not (isinstance(value, list) and value):
+        kinds = "a string, or a list" if name in ("prompt", "completion") else "a list"
         raise UsageError(
-            f'{where} has {_shown(value)} as its "{name}", which must be a list of one or more '
+            f'{where} has {shown(value)} as its "{name}", which must be {kinds} of one or more '
             f"messages. {_SHAPE}"
         )
     messages = []
     for number, message in enumerate(value, start=1):
         which = f'{where}: message {number} of "{name}"'
         if not isinstance(message, dict):
-            raise UsageError(f"{which} is {_shown(message)}. {_SHAPE}")
-        # Parquet gives each message every key that any other has, as null.
+            raise UsageError(f"{which} is {shown(message)}. {_SHAPE}")
+        # Data sets that were once tables give each message every key that another has, as null.
         message = {key: x for key, x in message.items() if x is not None or key == "content"}
         if "role" not in message:
-            raise UsageError(f'{which} has no "role", only {list(message)[:8]}. {_SHAPE}')
+            raise UsageError(f'{which} has no "role", only {shown_keys(message)}. {_SHAPE}')
         if (role := message["role"]) not in ROLES:
-            raise UsageError(f"{which} has the role {_shown(role)}. Use {', '.join(ROLES)}.")
+            raise UsageError(f"{which} has the role {shown(role)}. Use {', '.join(ROLES)}.")
         content = message.get("content")
         if not (isinstance(content, str) or (content is None and message.get("tool_calls"))):
-            got = f"{_shown(content)} as its" if "content" in message else "no"
+            got = f"{shown(content)} as its" if "content" in message else "no"
             raise UsageError(f'{which} has {got} "content", which must be a string.')
         if message.get("weight", 1) not in (0, 1):
-            raise UsageError(f'{which} has the "weight" {_shown(message["weight"])}. Use 0 or 1.')
-        messages.append(message)
+            raise UsageError(f'{which} has the "weight" {shown(message["weight"])}. Use 0 or 1.')
+        messages.append({"content": None} | message if content is None else message)
     return messages
 
 
@@ -199,13 +232,9 @@ def _tools(value: Any, where: str) -> list[Any]:
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
     if not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
-        raise UsageError(f'{where} has {_shown(value)} as its "tools", no list of objects.')
+        raise UsageError(f'{where} has {shown(value)} as its "tools". Use a list of objects.')
     return value
 
 
 def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value, default=repr, skipkeys=True)[:40]

@@ -1,4 +1,4 @@
-"""Which files a path names, and which of them their names hold out."""
+"""Lists the files of a corpus, and tells from their names which ones are held out."""
 
 import logging
 import os
@@ -12,21 +12,25 @@ from orthotrain.errors import UsageError
 log = logging.getLogger(__name__)
 
 _CLUTTER = "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"
-_OUTPUT_MARKS = (  # a folder with all of one row is a run's or a sweep's
+# A folder that holds every name of one of these rows was written by a run or a sweep.
+_OUTPUT_MARKS = (
     ("config.json", "result.json"),
     (".hydra",),
     ("multirun.yaml",),
     ("optimization_results.yaml",),
 )
-_NOTES = re.compile(r"(readme|license)(\.\w+)?|dataset_infos?\.json|_success", re.IGNORECASE)
+# Files that describe a data set, and are no part of it.
+_DESCRIPTIONS = re.compile(r"(readme|license)(\.\w+)?|dataset_infos?\.json|_success", re.IGNORECASE)
 _BESIDE_TOKENS = ".json", ".pkl", ".py", ".md"  # what the scripts that write shards leave there
-
-_DATA_SETS = *TOKENS, *PARQUET, ".jsonl", ".ndjson"
-# A train.py and an eval.py are two programs, and no split.
+# The name of a program says nothing of a split: eval.py isn't held out from train.py.
 _CODE = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go"
-_TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation")
-# Alone, these words mean too many other things. They count only beside training files.
-_BESIDE_TRAIN = {"dev": "val", "eval": "val", "test": "test"}
+
+_TRAIN_WORDS = "train", "training"
+_VAL_WORDS = "val", "valid", "validation", "heldout", "holdout"
+# These words have many other meanings, so they name a split only beside a training file.
+_WEAK_WORDS = {"dev": "val", "eval": "val", "test": "test"}
+_SPLIT_WORDS = *_TRAIN_WORDS, *_VAL_WORDS, *_WEAK_WORDS
+_RUN_TOGETHER = re.compile(rf"\b({'|'.join(_SPLIT_WORDS)})(?=(set|data)\b)")  # as in valset
 
 
 def corpus_files(path: Path, setting: str) -> list[Path]:
@@ -40,7 +44,7 @@ def corpus_files(path: Path, setting: str) -> list[Path]:
         ]:
             log.warning("Leaving out %s, since the folder has a %s.", listed(others), pair[0].name)
     else:
-        files = _one_kind(list(_walk(path)), path, setting)
+        files = _of_one_kind(list(_walk(path)), path, setting)
     if not files:
         raise UsageError(f"{setting} is an empty folder, or holds only hidden files and runs.")
     for file in files:
@@ -52,59 +56,64 @@ def corpus_files(path: Path, setting: str) -> list[Path]:
 def splits(path: Path, files: list[Path]) -> dict[Path, str | None]:
     """For each file under `path`, the split that its name gives: train, val, test or None.
 
-    A word anywhere in its path is enough for a data set's file, as in fineweb_val_000000.bin.
-    Plain text could be form-validation.md, so it needs a twin that is named for training, or else
-    the word for its whole name.
+    For a data set's file, a word anywhere in its path is enough, as in fineweb_val_000000.bin.
+    Plain text could be a page such as form-validation.md, so it needs more evidence. One kind is a
+    twin: a file with "train" in that word's place, as wiki.train.raw is for wiki.valid.raw.
     """
     if not path.is_dir():
         return dict.fromkeys(files)
     words = {file: list(_words(file.relative_to(path))) for file in files}
-    twins = {rest for found in words.values() for word, rest in found if word in _TRAIN}
+    train_patterns = {
+        pattern for found in words.values() for word, pattern in found if word in _TRAIN_WORDS
+    }
 
     def split(file: Path) -> str | None:
-        is_data_set = format_of(file) in _DATA_SETS or file != uncompressed(file)
-        for word, rest in words[file]:
-            has_twin = rest in twins or (is_data_set and bool(twins))
-            if word in _VAL and (has_twin or is_data_set or rest == "*"):
+        is_data_set = has_rows(file) or format_of(file) in TOKENS or file != uncompressed(file)
+        is_clear = is_data_set or (format_of(file) == ".txt" and bool(train_patterns))
+        for word, pattern in words[file]:
+            has_twin = pattern in train_patterns or (is_data_set and bool(train_patterns))
+            if word in _VAL_WORDS and (has_twin or is_clear or pattern == "*"):
                 return "val"
-            if word in _BESIDE_TRAIN and has_twin:
-                return _BESIDE_TRAIN[word]
-        return "train" if any(word in _TRAIN for word, _ in words[file]) else None
+            if word in _WEAK_WORDS and has_twin:
+                return _WEAK_WORDS[word]
+        return "train" if any(word in _TRAIN_WORDS for word, _ in words[file]) else None
 
     return {file: split(file) for file in files}
 
 
-def only_rows(files: list[Path]) -> list[Path]:
-    """The files of a folder of chat data, without those that describe it."""
-    if notes := [file for file in files if _NOTES.fullmatch(file.name) and len(files) > 1]:
-        log.info("Passing over %s, as no part of the data set.", listed(notes))
-    kept = [file for file in files if file not in notes]
-    if texts := [file for file in kept if not has_rows(file)]:
-        raise UsageError(
-            f"{listed(texts)} is text, in a folder of conversations.\n"
-            "Keep one kind in a folder, or mix them with data.path=[a,b]."
-        )
+def sounds_held_out(folder: Path, file: Path) -> bool:
+    """Whether a word such as "val" is in its path, whatever `splits` made of that."""
+    return file != folder and any(x in _VAL_WORDS for x, _ in _words(file.relative_to(folder)))
+
+
+def without_descriptions(files: list[Path]) -> list[Path]:
+    """The files of a data set, without its README and the like."""
+    kept = [file for file in files if not _DESCRIPTIONS.fullmatch(file.name)] or files
+    _say_passed_over(files, kept)
     return kept
 
 
 def listed(files: list[Path]) -> str:
-    """For a message."""
+    """The first file and the number of the others, for a message."""
     return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
 
 def _words(relative: Path) -> Iterator[tuple[str, str]]:
-    """Each word of a path, with the words around it: a/wiki.val-01.txt has ("val", "a/wiki *")."""
+    """Each word of a path, and the path as a pattern with * in that word's place.
+
+    For a/wiki.val-01.txt these are ("a", "*"), ("wiki", "a/* val") and ("val", "a/wiki *").
+    """
     names = [*relative.parts[:-1], uncompressed(relative).stem]
-    if format_of(relative)[1:] in (*_TRAIN, *_VAL, *_BESIDE_TRAIN):  # as in corpus.valid
+    if format_of(relative)[1:] in _SPLIT_WORDS:  # as in corpus.valid
         names[-1] = uncompressed(relative).name
     if format_of(relative) in _CODE:
         names.pop()
     for depth, name in enumerate(names):
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|-of-", " ", name)
-        words = re.findall(r"[^\W\d_]+", spaced.lower())
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|-of-|[\W\d_]", " ", name).lower()
+        words = _RUN_TOGETHER.sub(r"\1 ", spaced).split()
         for index, word in enumerate(words):
-            around = " ".join([*words[:index], "*", *words[index + 1 :]])
-            yield word, "/".join([*names[:depth], around])
+            pattern = " ".join([*words[:index], "*", *words[index + 1 :]])
+            yield word, "/".join([*names[:depth], pattern])
 
 
 def _nanogpt_pair(folder: Path) -> list[Path] | None:
@@ -112,22 +121,30 @@ def _nanogpt_pair(folder: Path) -> list[Path] | None:
     return next((pair for pair in pairs if all(file.is_file() for file in pair)), None)
 
 
-def _one_kind(files: list[Path], folder: Path, setting: str) -> list[Path]:
-    """Without what describes a data set, and without the text that shards were made from."""
+def _of_one_kind(files: list[Path], folder: Path, setting: str) -> list[Path]:
+    """A folder's token files if it has any, since its text is what they were made from."""
     tokens = [file for file in files if format_of(file) in TOKENS]
-    is_packed = any(format_of(file) in PARQUET or file != uncompressed(file) for file in files)
-    kept = [file for file in files if not ((tokens or is_packed) and _NOTES.fullmatch(file.name))]
-    if tokens:
-        texts = [file for file in kept if format_of(file) not in (*TOKENS, *_BESIDE_TOKENS)]
-        if texts and "train" not in splits(folder, tokens).values():
-            raise UsageError(
-                f"{setting} holds both tokens ({listed(tokens)}) and text ({listed(texts)}).\n"
-                "Keep one kind in a folder, or mix them with data.path=[a,b]."
-            )
-        kept = tokens
+    if not tokens:
+        # In a folder of plain text, a README is one more document.
+        is_data_set = any(format_of(x) in PARQUET or x != uncompressed(x) for x in files)
+        return without_descriptions(files) if is_data_set else files
+    texts = [
+        file
+        for file in files
+        if not (format_of(file) in (*TOKENS, *_BESIDE_TOKENS) or _DESCRIPTIONS.fullmatch(file.name))
+    ]
+    if texts and "train" not in splits(folder, tokens).values():
+        raise UsageError(
+            f"{setting} holds both tokens ({listed(tokens)}) and text ({listed(texts)}).\n"
+            "Keep one kind in a folder, or mix them with data.path=[a,b]."
+        )
+    _say_passed_over(files, tokens)
+    return tokens
+
+
+def _say_passed_over(files: list[Path], kept: list[Path]) -> None:
     if others := sorted(set(files).difference(kept)):
         log.info("Passing over %s, as no part of the data set.", listed(others))
-    return kept
 
 
 def _walk(folder: Path) -> Iterator[Path]:

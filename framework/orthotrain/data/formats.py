@@ -1,4 +1,4 @@
-"""What kind of file a name promises, and naming the kinds that are no corpus."""
+"""Tells a file's format from its name, and refuses the formats that can't be a corpus."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from orthotrain.errors import UsageError
 TOKENS = ".bin", ".npy"
 JSON_LINES = ".jsonl", ".ndjson", ".json"
 PARQUET = ".parquet", ".pq"
-# The module that opens each.
+# For each suffix, the module whose `open` decompresses it.
 COMPRESSIONS = {
     ".gz": "gzip",
     ".bz2": "bz2",
@@ -23,11 +23,12 @@ _TABLE = (
 _ARCHIVE = "an archive. Unpack it first"
 _DOCUMENT = "a document with formatting. Save its text as .txt first"
 _DATA = "in a binary format that orthotrain doesn't read. Save it as Parquet or JSON Lines"
+_PICKLE = "a pickle, which orthotrain never loads. Save it as text, JSON Lines or a .npy of ids"
 _MEDIA = "an image or a recording, which holds no text. Move it out of the corpus"
 _MISNAMED = "{} data, although its name doesn't say so. End its name with {}"
 
 _SUFFIXES = {
-    _TABLE: ".csv .tsv",
+    _TABLE: ".csv .tsv .psv",
     _ARCHIVE: ".zip .tar .tgz .tbz .tbz2 .txz .tzst .7z .rar .lz4 .br .npz",
     _DOCUMENT: ".doc .docx .odt .rtf .pdf .epub .ppt .pptx .pages",
     _DATA: ".xls .xlsx .ods .arrow .feather .orc .avro .h5 .sqlite .pkl .pickle .pt .safetensors",
@@ -41,10 +42,15 @@ _FIRST_BYTES = {
     b"{\\rtf1": _DOCUMENT,
     b"\xd0\xcf\x11\xe0": _DOCUMENT,
     b"ARROW1\x00": _DATA,
+    b"\x89HDF\r\n": _DATA,
+    b"\x80\x04\x95": _PICKLE,
+    b"\x80\x05\x95": _PICKLE,
     b"SQLite format 3\x00": _DATA,
     b"\x89PNG\r\n": _MEDIA,
+    b"\xff\xd8\xff\xe0": _MEDIA,
     b"\x1f\x8b\x08": _MISNAMED.format("gzip", ".gz"),
     b"\x28\xb5\x2f\xfd": _MISNAMED.format("Zstandard", ".zst"),
+    b"BZh91AY&SY": _MISNAMED.format("bzip2", ".bz2"),
     b"\xfd7zXZ\x00": _MISNAMED.format("xz", ".xz"),
     b"PAR1\x15": _MISNAMED.format("Parquet", ".parquet"),
     b"\x93NUMPY": _MISNAMED.format("NumPy", ".npy"),
@@ -67,7 +73,7 @@ def has_rows(file: Path) -> bool:
 
 
 def place_of(file: Path, number: int) -> str:
-    """A row of a file, for a message."""
+    """Names a row in a message, as in "a.jsonl, line 3" or "a.parquet, row 3"."""
     return f"{file}, {'row' if format_of(file) in PARQUET else 'line'} {number}"
 
 
@@ -81,6 +87,8 @@ def refuse_by_name(file: Path) -> None:
 
 
 def refuse_by_content(file: Path, first_bytes: bytes) -> None:
+    if first_bytes[257:263] in (b"ustar\0", b"ustar "):  # a tar starts with a file's name
+        raise UsageError(f"{file} is {_ARCHIVE}.")
     for mark, cause in _FIRST_BYTES.items():
         if first_bytes.startswith(mark):
             raise UsageError(f"{file} is {cause}.")

@@ -10,10 +10,16 @@ import numpy as np
 
 from orthotrain.config import DataConfig
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part, Source
-from orthotrain.data.folders import corpus_files, listed, splits
-from orthotrain.data.formats import TOKENS, format_of
+from orthotrain.data.folders import (
+    corpus_files,
+    listed,
+    sounds_held_out,
+    splits,
+    without_descriptions,
+)
+from orthotrain.data.formats import TOKENS, format_of, has_rows
 from orthotrain.data.reading import Reader
-from orthotrain.data.templates import prints_date
+from orthotrain.data.templates import template_mentions
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tokenizer
 
@@ -130,7 +136,7 @@ def _read_sources(
 
 def _today(tokenizer: Tokenizer, resuming: str | None = None) -> date | None:
     """For a chat template that prints the date. A resumed run keeps that of its first day."""
-    if not prints_date(tokenizer):
+    if not template_mentions(tokenizer, "strftime_now"):
         return None
     began = (resuming or "").partition("@")[2]
     return date.fromisoformat(began) if began else date.today()
@@ -158,6 +164,14 @@ def _divided(
         raise UsageError(
             f"data.path={path} leaves nothing to train on: {listed(files)} is held out, by its "
             "name or by data.val_path.\nAdd other files, or name one in data.path itself."
+        )
+    if any(has_rows(file) and split[file] == "train" for file in train):
+        train = without_descriptions(train)
+    if not held_out and (doubtful := [file for file in train if sounds_held_out(path, file)]):
+        log.warning(
+            "%s is trained on, although its name may mean that it is held out. To hold it out, "
+            "name it in data.val_path.",
+            listed(doubtful),
         )
     return train, val, train == files
 

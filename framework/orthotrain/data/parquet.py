@@ -16,12 +16,13 @@ _BUFFER = 1 << 20  # bytes; with no buffer, pyarrow reads a whole row group's co
 def read_columns(
     file: Path, columns: list[str], advance: Callable[[int], None]
 ) -> Iterator[dict[str, Any]]:
-    """Each row, with those of `columns` that exist. `advance` hears of bytes in step with rows."""
+    """Each row, with those of `columns` that exist. `advance` is told how many bytes were read."""
     with _opened(file) as table:
         present = [name for name in table.schema_arrow.names if name in columns]
         size, rows, row, done = file.stat().st_size, table.metadata.num_rows, 0, 0
         for batch in table.iter_batches(_ROWS, columns=present, use_threads=False):
-            yield from batch.to_pylist()
+            for values in batch.to_pylist():
+                yield {name: _without_nulls(value) for name, value in values.items()}
             row += batch.num_rows
             position = size * row // max(rows, 1)
             advance(position - done)
@@ -38,12 +39,22 @@ def require_column(file: Path, column: str) -> None:
         )
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that another in its column has, with null as its value.
+
+    Left in, these would reach a chat template, which prints a tool call's arguments as they are.
+    """
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Any]:
     arrow = import_extra("pyarrow", f"Reading {file}", extra="data")
     parquet = import_extra("pyarrow.parquet", f"Reading {file}", extra="data")
     with file.open("rb") as stream:
-        if (first_bytes := stream.read(64))[:4] != b"PAR1":
+        if (first_bytes := stream.read(512))[:4] != b"PAR1":
             refuse_by_content(file, first_bytes)
         try:
             yield parquet.ParquetFile(stream, buffer_size=_BUFFER, pre_buffer=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,9 +16,9 @@ import numpy as np
 from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import Entry
-from orthotrain.data.conversations import ConversationReader, holds_conversations
+from orthotrain.data.conversations import ConversationReader, first_row, is_conversation
 from orthotrain.data.corpus import Conversations, Part
-from orthotrain.data.folders import listed, only_rows
+from orthotrain.data.folders import listed, without_descriptions
 from orthotrain.data.formats import (
     PARQUET,
     TOKENS,
@@ -45,8 +46,8 @@ from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-
 _CHAT_ARRAYS = "starts", "counted", "places"
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\{ ?"[^"\n]+" ?:')  # after any byte-order mark
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Reader:
     today: date | None = None  # for a chat template that prints the date
 
     def holds_conversations(self, files: list[Path], field: str) -> bool:
-        return not self.as_released and holds_conversations(files, self.config.encoding, field)
+        """A source's first row decides whether it is chat data."""
+        row = {} if self.as_released else first_row(files, self.config.encoding, field)
+        return is_conversation(row, field)
 
     def read(self, path: Path, files: list[Path], field: str, split: str | None = None) -> Part:
         """The tokens of `files`, which are `path` or lie under it. `split` names a part of it."""
@@ -73,9 +76,8 @@ class Reader:
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
         if format_of(files[0]) in TOKENS:
             return self._tokens(path, files, split)
-        for file in () if self.as_released else files:
-            if format_of(file) not in PARQUET:
-                refuse_by_content(file, first_bytes(file))
+        if not self.as_released:
+            _check_contents(files)
         read = self._conversations if self.holds_conversations(files, field) else self._text
         part = read(path, files, field, split)
         if part.summary.warning:
@@ -101,6 +103,12 @@ class Reader:
 
     def _text(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
         name, dropped = listed(files) if split else str(path), Counter[str]()
+        if field == "text" and "messages" in first_row(files, self.config.encoding, field):
+            log.warning(
+                'The rows of %s have both "text" and "messages". The text is read, and all of it '
+                "counts in the loss. For the conversations, set data.field=messages.",
+                name,
+            )
         entry = Entry(self._cache, path, files, self._recipe(field, split))
         masks = self.config.document_masks
         with entry.locked():
@@ -117,7 +125,12 @@ class Reader:
             return _with_starts(part, entry) if masks else part
 
     def _conversations(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
-        files, tokenizer = only_rows(files), self.tokenizer
+        files, tokenizer = without_descriptions(files), self.tokenizer
+        if texts := [file for file in files if not has_rows(file)]:
+            raise UsageError(
+                f"{listed(texts)} is text, in a folder of conversations.\n"
+                "Keep one kind in a folder, or mix them with data.path=[a,b]."
+            )
         name = listed(files) if split else str(path)
         if not has_template(tokenizer):
             log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
@@ -129,16 +142,16 @@ class Reader:
                 with _tokenizing(path, files) as advance:
                     blocks = reader.blocks(files, self.config.encoding, advance)
                     entry.write(blocks, _CHAT_ARRAYS, self._dtype)
-                summary = self._finish(entry, name, reader.dropped)
+                summary = self._finish(entry, name, reader.dropped, *reader.unused.values())
             tokens = np.asarray(open_bare(entry.tokens, self._dtype).mapped())
             bounds, counted, places = map(entry.array, _CHAT_ARRAYS)
         chats = Conversations(tokens, counted, bounds, places, files)
         layout = entry.digest("starts", "counted")
         return Part(name, tokens, summary, conversations=chats, layout=layout)
 
-    def _finish(self, entry: Entry, name: str, dropped: Counter[str]) -> Summary:
-        """Check and record the tokens that were just written."""
-        warning = _dropped_warning(name, dropped) if dropped else ""
+    def _finish(self, entry: Entry, name: str, dropped: Counter[str], *warnings: str) -> Summary:
+        """Check and record the tokens that were just written, with what each run is warned of."""
+        warning = "\n".join([_dropped_warning(name, dropped), *warnings] if dropped else warnings)
         if entry.tokens.stat().st_size == 0:
             raise UsageError(warning or f"{name} is empty: it holds no text.")
         cached = open_bare(entry.tokens, self._dtype)
@@ -178,6 +191,12 @@ class Reader:
         mapped = files[0] if len(files) == 1 else None
         tokens = mapped.mapped() if mapped else Shards.of(files)
         part = Part(listed(paths), tokens, summary, is_text=False, mapped=mapped)
+        if not self.config.bin_dtype and (bare := [file for file in files if not file.offset]):
+            log.info(
+                "Reading %s as %s ids, of which the largest is %s. For another type, set "
+                "data.bin_dtype.",
+                *(listed([file.path for file in bare]), bare[0].dtype.name, f"{summary.largest:,}"),
+            )
         if not self.config.document_masks:
             return part
 
@@ -203,6 +222,22 @@ class Reader:
         if self.as_released:
             return open_bare(file, named or assumed)
         return open_bin(file, named, assumed)
+
+
+def _check_contents(files: list[Path]) -> None:
+    """Refuse or point out the files whose first bytes don't fit their names."""
+    like_rows = []
+    for file in files:
+        if format_of(file) not in PARQUET:
+            refuse_by_content(file, head := first_bytes(file))
+            if not has_rows(file) and _JSON_OBJECT.match(head):
+                like_rows.append(file)
+    if like_rows:
+        log.warning(
+            "%s looks like JSON Lines, but is read as plain text, braces and all. To read its "
+            "rows, give it the suffix .jsonl.",
+            listed(like_rows),
+        )
 
 
 def _tokenizing(path: Path, files: list[Path]) -> AbstractContextManager[Callable[[int], None]]:

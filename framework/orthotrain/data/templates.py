@@ -40,9 +40,9 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.settings().get("chat_template"))
 
 
-def prints_date(tokenizer: Tokenizer) -> bool:
-    """Whether the chat template can put today's date in a prompt, as Llama 3.2's does."""
-    return "strftime_now" in str(tokenizer.settings().get("chat_template"))
+def template_mentions(tokenizer: Tokenizer, name: str) -> bool:
+    """Whether the text of the chat template has this name of a variable, a field or a function."""
+    return name in str(tokenizer.settings().get("chat_template"))
 
 
 class ChatTemplate:
@@ -61,7 +61,13 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._prompts: dict[str, str] = {}  # what last asked for a turn, after each role
 
-    def render(self, messages: list[Message], *, prompt: bool = False, **options: Any) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        options: dict[str, Any] | None = None,
+        *,
+        prompt: bool = False,
+    ) -> str:
         """The text that `apply_chat_template` gives. With `prompt`, it asks for the next turn."""
         if self._tokenizer.settings().get("sanitize_control_tokens") and (
             spelled := self._added_in(str([messages, options]))
@@ -72,7 +78,7 @@ class ChatTemplate:
             )
         try:
             text: str = self._theirs.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, **options
+                messages, tokenize=False, add_generation_prompt=prompt, **(options or {})
             )
         except Exception as error:  # a template is a program, and can fail in any way
             cause = one_line(error).rstrip(".")
@@ -81,7 +87,9 @@ class ChatTemplate:
 
     def turns(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The conversation's text, and the characters of each turn that counts."""
-        text = self.render(conversation.messages, **conversation.options)
+        text = self.render(conversation.messages, conversation.options)
+        if mark := _ANY_MARK.search(text):
+            raise TemplateProblem(f"holds {mark[0][:9]!a}, which orthotrain keeps for its own use.")
         marked, ends = self._marked(conversation, text)
         spans = []
         for number in conversation.counted:
@@ -98,7 +106,7 @@ class ChatTemplate:
     def stop_ids(self) -> list[int]:
         """The tokens that end an assistant's turn."""
         added = self._tokenizer.added_tokens()
-        return [added[token] for end in self._turn_ends for token in self._added_in(end)]
+        return sorted({added[token] for end in self._turn_ends for token in self._added_in(end)})
 
     def _marked(
         self, conversation: Conversation, text: str
@@ -110,7 +118,7 @@ class ChatTemplate:
             marked = list(messages)
             for number in numbers:
                 marked[number] = _with_mark(messages[number], number)
-            plain, ends = _without_marks(self.render(marked, **options))
+            plain, ends = _without_marks(self.render(marked, options))
             return (marked, ends) if plain == text else None
 
         # A mark can change what a template does, as when it tests whether the content is empty.
@@ -120,7 +128,7 @@ class ChatTemplate:
     def _leaves_out(self, conversation: Conversation, number: int, text: str) -> bool:
         others = [one for n, one in enumerate(conversation.messages) if n != number]
         try:
-            return self.render(others, **conversation.options) == text
+            return self.render(others, conversation.options) == text
         except TemplateProblem:
             return False
 
@@ -147,12 +155,12 @@ class ChatTemplate:
 
         (position, asked), unasked = (0, ""), ""
         if before:
-            position, asked = tail(self.render(before, prompt=True, **options))
-            unasked = tail(self.render(before, **options))[1]
+            position, asked = tail(self.render(before, options, prompt=True))
+            unasked = tail(self.render(before, options))[1]
         certain = asked[: _shared(asked, unasked)]
         if asked == unasked:  # the template has no prompt, so a turn starts with its content
             reply = _with_mark({"role": "assistant", "content": ""}, number)
-            opening = self.render([*before, reply], **options).partition(reply["content"])[0]
+            opening = self.render([*before, reply], options).partition(reply["content"])[0]
             asked = max(asked, tail(opening)[1].rstrip(" "), key=len)
         if not text.startswith(certain.rstrip(), position):
             raise _cannot_follow(number, "starts")
@@ -168,7 +176,7 @@ class ChatTemplate:
         """How much of `rest`, which follows the content of the message `number`, is of its turn."""
         message, candidates = marked[number], list(self._turn_ends)
         if message.get("tool_calls"):  # such a turn may have an end of its own, as <|eom_id|>
-            candidates += self._added_in(self.render(marked[: number + 1], **options))[-1:]
+            candidates += self._added_in(self.render(marked[: number + 1], options))[-1:]
         if found := [(rest.index(end), len(end)) for end in candidates if end in rest]:
             return sum(min(found))
         if message.get("tool_calls") or not _ANY_MARK.search(message.get("content") or ""):

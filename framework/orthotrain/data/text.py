@@ -1,11 +1,13 @@
 """Reads text files, JSON Lines and Parquet as documents, a chunk at a time."""
 
+import codecs
 import contextlib
 import io
 import json
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from orthotrain.data.formats import COMPRESSIONS, PARQUET, format_of, has_rows, place_of
 from orthotrain.data.parquet import read_columns, require_column
@@ -18,6 +20,8 @@ CHUNK = 1 << 20  # characters in one read
 LONGEST_JSON_LINE = 1 << 25  # characters
 
 _BYTE_ORDER_MARK = "\ufeff"
+_HEAD = 1024  # bytes from which a file's real format is judged
+_CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x19]")
 
 
 def read_documents(
@@ -26,7 +30,7 @@ def read_documents(
     """Each text file, and `field` of each row. `advance` hears how many bytes were read."""
     for file in files:
         if not has_rows(file):
-            yield file, _read(file, encoding, advance, lambda text: text.read(CHUNK))
+            yield file, _read(file, encoding, advance)
             continue
         if format_of(file) in PARQUET:
             require_column(file, field)
@@ -41,8 +45,7 @@ def read_rows(
     if format_of(file) in PARQUET:
         yield from enumerate(read_columns(file, fields, advance), start=1)
         return
-    lines = _read(file, encoding, advance, lambda text: text.readline(LONGEST_JSON_LINE))
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(_read(file, encoding, advance), start=1):
         if line.strip():
             yield number, _parsed(line, fields[0], f"{file}, line {number}")
 
@@ -56,28 +59,65 @@ def require_whole_characters(text: str, where: str) -> None:
         raise UsageError(f"{where} holds {half}, which is half of a character.") from error
 
 
+def shown(value: Any) -> str:
+    """The start of a row's value as JSON, for a message."""
+    return json.dumps(value, default=repr, skipkeys=True)[:40]
+
+
+def shown_keys(row: dict[str, Any]) -> list[str]:
+    return [key[:40] for key in row][:8]
+
+
 def first_bytes(file: Path) -> bytes:
-    """Of a text file's content, which may be compressed."""
+    """The start of a file's content, after any decompression."""
     with _explained(file, "utf-8"), file.open("rb") as raw, _decompressed(file, raw) as stream:
-        return bytes(stream.read(64))
+        return bytes(stream.read(_HEAD))
 
 
-def _read(
-    file: Path, encoding: str, advance: Callable[[int], None], take: Callable[[TextIO], str]
-) -> Iterator[str]:
+def _read(file: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
+    """The lines of JSON Lines, or else chunks of text."""
     with (
         _explained(file, encoding),
         file.open("rb") as raw,
         io.TextIOWrapper(_decompressed(file, raw), encoding) as text,
     ):
-        done = 0
-        while chunk := take(text):
-            if "\0" in chunk:  # as UTF-16 with no byte-order mark does, which decodes as UTF-8
-                raise UnicodeError("it holds NUL characters")
-            yield chunk if done else chunk.removeprefix(_BYTE_ORDER_MARK)
-            position = raw.tell()  # in bytes on the disk, unlike text.tell()
-            advance(position - done)
-            done = position
+        by_line, line, done = has_rows(file), 1, 0
+        try:
+            while chunk := text.readline(LONGEST_JSON_LINE) if by_line else text.read(CHUNK):
+                if "\0" in chunk:  # as UTF-16 with no byte-order mark does, which decodes as UTF-8
+                    raise UnicodeError("it holds NUL characters")
+                yield chunk if done else chunk.removeprefix(_BYTE_ORDER_MARK)
+                position = raw.tell()  # in bytes on the disk, unlike text.tell()
+                advance(position - done)
+                line, done = line + 1, position
+        except UnicodeError as error:
+            raise _not_text(file, encoding, error, line if by_line else None) from error
+
+
+def _not_text(file: Path, encoding: str, error: UnicodeError, line: int | None) -> UsageError:
+    """`line` is the one that was being read, in a file that is read by lines."""
+    if line is None and _is_binary(first_bytes(file)):
+        return UsageError(
+            f"{file} holds binary data, in a format that orthotrain doesn't know. Move it out of "
+            "the corpus. If it holds token ids, end its name with .bin."
+        )
+    if line and isinstance(error, UnicodeDecodeError):  # the decoder reads some lines ahead
+        line += error.object[: error.start].decode(encoding, "ignore").count("\n")
+    return UsageError(
+        f"{place_of(file, line) if line else file} is not text in data.encoding={encoding}: "
+        f"{getattr(error, 'reason', error)}.\nSet data.encoding to the file's own, such as cp1252 "
+        "or utf-16 (utf-16-le if it has no byte-order mark), or save it as UTF-8. If it is no text "
+        "at all, move it away."
+    )
+
+
+def _is_binary(head: bytes) -> bool:
+    """Whether no choice of `data.encoding` would help: it is no text in 8, 16 or 32 bits."""
+    for encoding in "latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be":
+        with contextlib.suppress(UnicodeError):
+            if not _CONTROL_CHARACTER.search(codecs.getincrementaldecoder(encoding)().decode(head)):
+                return False
+    return True
 
 
 def _decompressed(file: Path, raw: io.BufferedReader) -> Any:
@@ -88,14 +128,9 @@ def _decompressed(file: Path, raw: io.BufferedReader) -> Any:
 
 @contextlib.contextmanager
 def _explained(file: Path, encoding: str) -> Iterator[None]:
+    """Turns what goes wrong in opening or decompressing a file into a `UsageError`."""
     try:
         yield
-    except UnicodeError as error:
-        raise UsageError(
-            f"{file} is not text in data.encoding={encoding}: {getattr(error, 'reason', error)}.\n"
-            "Set data.encoding to the file's own, such as cp1252 or utf-16 (utf-16-le if it has "
-            "no byte-order mark), or save it as UTF-8. If it is no text at all, move it away."
-        ) from error
     except LookupError as error:
         raise UsageError(
             f"data.encoding={encoding} is not a text encoding. Use one such as utf-8 or cp1252."
@@ -143,9 +178,8 @@ def _text_field(row: dict[str, Any], field: str, file: Path, number: int) -> str
         return text
     where = place_of(file, number)
     if field in row:
-        value = json.dumps(text, default=repr, skipkeys=True)[:40]
-        raise UsageError(f'{where} has {value} as its "{field}", which is no string.')
+        raise UsageError(f'{where} has {shown(text)} as its "{field}", which is no string.')
     remedy = "Set data.field to the one that holds the text."
     if field == "text" and ("messages" in row or "completion" in row):
         remedy = "Keep conversations in files of their own, and mix the two with data.path=[a,b]."
-    raise UsageError(f'{where} has no "{field}" field, only {list(row)[:8]}. {remedy}')
+    raise UsageError(f'{where} has no "{field}" field, only {shown_keys(row)}. {remedy}')

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from orthotrain.data.formats import refuse_by_content
 from orthotrain.data.progress import byte_progress
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.tokenizer import Tokens
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 22  # tokens; part of what a digest means, so checkpoints depend on it
 _ID_LIMIT = 1 << 31
@@ -149,7 +152,9 @@ def open_npy(file: Path) -> TokenFile:
         raise UsageError(f"{file} is empty.")
     try:
         array = np.lib.format.open_memmap(file, mode="r")
-    except (ValueError, EOFError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, which can fail in many ways
         raise UsageError(f"{file} is not a whole .npy array of token ids: {error}.") from error
     if array.dtype.kind not in "iu":
         raise UsageError(f"{file} holds {array.dtype}, but token ids must be integers.")
@@ -157,8 +162,13 @@ def open_npy(file: Path) -> TokenFile:
         raise UsageError(f"{file} is empty.")
     if not array.flags.c_contiguous:
         raise UsageError(f"{file} is in Fortran order. Save it as np.ascontiguousarray(tokens).")
-    modified = file.stat().st_mtime_ns
-    return TokenFile(file.absolute(), array.dtype, array.offset, array.size, modified)
+    stat = file.stat()
+    if spare := stat.st_size - array.offset - array.nbytes:
+        log.warning(
+            "%s has %s bytes after its array, which are left out. Save each array in its own file.",
+            *(file, f"{spare:,}"),
+        )
+    return TokenFile(file.absolute(), array.dtype, array.offset, array.size, stat.st_mtime_ns)
 
 
 def summarize(files: list[TokenFile]) -> Summary:
@@ -212,9 +222,10 @@ def _refuse_other_width(file: Path, head: bytes, assumed: str) -> None:
     if len(wide) >= 16 and 0 < wide.max() < 1 << 32:
         raise refuse(64, "int64", "the last 4 of every 8 bytes are zero")
     low, high = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2).T
-    # Vocabularies end before 4 × 2¹⁶.
-    if assumed == "uint16" and len(high) >= 16 and high.max() < 4 <= np.median(low):
-        raise refuse(32, "uint32", "read as uint16, every second one is below 4")
+    if assumed == "uint16" and len(high) >= 16:
+        top = int(high.max())  # below 16 for 32-bit ids, since vocabularies end before 16 × 2¹⁶
+        if (top < 16 and np.median(low) > 4 * top) or top == 0 < low.max():
+            raise refuse(32, "uint32", f"read as uint16, every second one is below {top + 1}")
     if len(head) >= 256 and _bytes_are_alike(head):
         raise refuse(8, "uint8", "its odd and its even bytes are alike")
 

@@ -61,7 +61,6 @@ def export_model(
         write_files(partial, source | {"config.json": json_bytes(config)})
         _write_tokenizer(tokenizer, partial, config["model_type"])
         save_tensors(tensors, partial / "model.safetensors", metadata={"format": "pt"})
-        shutil.copymode(partial / "config.json", partial / "model.safetensors")  # it starts private
         if existed:
             for file in list(partial.iterdir()):
                 file.rename(out / file.name)

@@ -49,10 +49,9 @@ class Pretrained:
         """Its config.json alone, with the dropout and the context length that it states."""
         dropout = self._config.get("attention_dropout") or 0.0
         length = self._config["max_position_embeddings"]
-        if type(dropout) not in (int, float) or type(length) is not int:
+        if type(dropout) not in (int, float):
             raise UsageError(
-                f"{self.source} has attention_dropout={dropout} and max_position_embeddings="
-                f"{length} in config.json: expected numbers."
+                f"{self.source} has attention_dropout={dropout!r} in config.json. Use a number."
             )
         return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
 

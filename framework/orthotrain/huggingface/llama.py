@@ -125,6 +125,7 @@ def from_transformers(theirs: dict[str, Any], base: ModelConfig, source: str) ->
     try:
         theta = _rope(theirs).get("rope_theta") or optional("rope_theta", 10000.0, float, int)
         sizes = {ours: read(key, theirs.get(key), int) for ours, key in _SIZES.items()}
+        read("max_position_embeddings", theirs["max_position_embeddings"], int)
         return dataclasses.replace(
             base,
             **sizes,
@@ -182,6 +183,10 @@ def _unsupported(theirs: dict[str, Any]) -> list[str]:
     if family not in FAMILIES:
         return [f"model_type={family}"]
     found = [key for key in _LACKING if theirs.get(key)]
+    if family == "qwen2" and "attention_bias" in found:  # it has the same biases either way
+        found.remove("attention_bias")
+    if theirs.get("is_causal") is False:
+        found.append("is_causal=false")
     if theirs.get("hidden_act", "silu") not in _ACTIVATIONS.values():
         found.append(f"hidden_act={theirs['hidden_act']}")
 
@@ -198,5 +203,6 @@ def _unsupported(theirs: dict[str, Any]) -> list[str]:
     kinds = {_FULL} if family == "llama" else {_FULL, _SLIDING}
     if family == "llama" and theirs.get("sliding_window") and theirs.get("use_sliding_window", 1):
         found.append(f"sliding_window={theirs['sliding_window']} in a Llama")
-    others = {str(kind) for kind in theirs.get("layer_types") or ()} - kinds
+    layer_types = theirs.get("layer_types") or []
+    others = set(map(str, layer_types if isinstance(layer_types, list) else [layer_types])) - kinds
     return found + [f"layer_types={kind}" for kind in sorted(others)]
