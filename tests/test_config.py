@@ -3,6 +3,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 
 import orthotrain
 import orthotrain_tensorboard
@@ -33,6 +34,13 @@ def test_a_config_survives_being_plain_values():
         (ModelConfig, "model.kv_heads", 3),
         (ModelConfig, "model.width", 132),
         (ModelConfig, "model.attention_dropout", 1.5),
+        (ModelConfig, "model.qk_norm", "false"),
+        (ModelConfig, "model.layers", 2.5),
+        (ModelConfig, "model.layers", 2**63),
+        (ModelConfig, "model.width", None),
+        (TrainerConfig, "trainer.processes", 10**6),
+        (TrainerConfig, "trainer.steps", "10"),
+        (DataConfig, "data.weights", "a"),
         (DataConfig, "data.bin_dtype", "float32"),
         (OptimizerConfig, "optimizer.lr", float("inf")),
         (OptimizerConfig, "optimizer.lr", 1e40),
@@ -48,3 +56,8 @@ def test_a_config_survives_being_plain_values():
 def test_a_bad_value_is_refused_by_name(section, key, value):
     with pytest.raises(UsageError, match=re.escape(f"{key}={value} is not valid")):
         section(**{key.rpartition(".")[2]: value})
+
+
+def test_a_scripts_classes_and_round_floats_are_taken():
+    assert OptimizerConfig(name=torch.optim.SGD).name == "torch.optim.sgd.SGD"
+    assert repr(TrainerConfig(steps=1e3).steps) == "1000"

@@ -90,4 +90,4 @@ def summed_loss(returned: Tensor | Output) -> Tensor:
             f"Given targets, the model must return its summed loss as one number, but gave {got}."
             "\nReturn the loss alone, or with more as orthotrain.Output(loss, losses, metrics)."
         )
-    return loss
+    return loss.reshape(())

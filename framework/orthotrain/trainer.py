@@ -21,7 +21,8 @@ from orthotrain.gates.auditing import Auditor
 from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
-from orthotrain.registry import Ops, Registry, bind, default_registry, model_request
+from orthotrain.optim import idle_update_ops
+from orthotrain.registry import Registry, bind, default_registry
 from orthotrain.runs.claiming import claiming, record_failure
 from orthotrain.runs.environment import git_state, package_versions
 from orthotrain.runs.folder import LOG, read_config, refuse_second_folder
@@ -34,7 +35,7 @@ from orthotrain.training import memory, vetting
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
-from orthotrain.training.notices import slower_choices, unused_settings
+from orthotrain.training.notices import draws_own_masks, slower_choices, unused_settings
 from orthotrain.training.precompiling import precompile
 from orthotrain.training.profiling import named_range
 from orthotrain.training.step import TrainStep
@@ -146,7 +147,7 @@ class Trainer:
             config = replace(config, data=replace(config.data, document_masks=True))
             ops = bind_ops(documents=True)
 
-        for note in unused_settings(config, corpus, world):
+        for note in unused_settings(config, corpus, ops, world, registry):
             log.warning("%s", note)
 
         # Refuse what can't work or would be wrong, before the model is allocated.
@@ -155,7 +156,7 @@ class Trainer:
         batches = Batches(corpus, config.model, config.trainer.batch_size, config.seed)
 
         # Build the model, and try it and its implementations before they are trusted with a step.
-        unread = UnreadSettings(config.model)
+        unread = UnreadSettings(config.model, self.config.model.named)
         with unread.watching():
             model = build_model(config.model, ops, seed=config.seed).train()
         start.load_weights(model)
@@ -178,10 +179,12 @@ class Trainer:
         # Record how the run trains. With no step left, the record of the steps taken stands.
         result = history.result_so_far(config)
         if result.steps < config.trainer.steps:
-            result.ops, result.processes = ops.names, world.size
+            idle = idle_update_ops(config.optimizer, registry)
+            result.ops = {op: name for op, name in ops.names.items() if op not in idle}
+            result.processes = world.size
             result.device, result.precision = device_name(device), precision_name(ops.dtype)
             result.cuda_graphs = train_step.uses_graphs
-            result.own_masks |= _draws_own_masks(ops, config)
+            result.own_masks |= draws_own_masks(config, ops)
             result.exact_resume = not result.own_masks
             result.versions = package_versions(registry)
             result.git_commit, result.git_dirty = git_state()
@@ -204,10 +207,3 @@ class Trainer:
         )
         auditor = Auditor(run, train_step, tap, world, registry)
         return Loop(run, batches, train_step, auditor, world, registry, self.listeners).train()
-
-
-def _draws_own_masks(ops: Ops, config: Config) -> bool:
-    return config.trainer.own_masks and any(
-        one.own_masks and model_request(op, config.model, ops.device, ops.dtype).p > 0
-        for op, one in ops.implementations.items()
-    )

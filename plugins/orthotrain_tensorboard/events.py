@@ -31,7 +31,7 @@ class EventWriter(Listener):
         self._append(Event(file_version="brain.Event:2"), start)
         settings = run.config.settings()
         config = "\n".join(f"{key}: {json.dumps(x, default=str)}" for key, x in settings.items())
-        ops = "\n".join(f"{op}: {name}" for op, name in run.ops.names.items())
+        ops = "\n".join(f"{op}: {name}" for op, name in run.result.ops.items())
         self._add(run, _text("config", config), _text("ops", ops), _table_row(run))
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -81,7 +81,7 @@ def _table_row(run: Run) -> Summary:
 
     Given one, it would take them from one run alone. It merges rows that share a name.
     """
-    values = run.config.settings() | {f"ops.{op}": name for op, name in run.ops.names.items()}
+    values = run.config.settings() | {f"ops.{op}": name for op, name in run.result.ops.items()}
     # The column is narrow, so a job's number or a default folder's time comes first.
     own = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
     name = _encodable(f"{own} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")

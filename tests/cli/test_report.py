@@ -76,3 +76,15 @@ def test_a_plot_has_each_runs_curves_and_draws_seeds_alike(tmp_path, monkeypatch
     ]:
         assert exit_status("report", where, "--plot", tmp_path / file) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_key_that_only_some_runs_have_is_shown(tmp_path, capsys):
+    for name, scaling, options in ("0", None, {}), ("1", {"factor": 4}, {"momentum": 0.5}):
+        (tmp_path / name).mkdir()
+        config = {"model": {"rope_scaling": scaling}, "optimizer": {"options": options}}
+        (tmp_path / name / "config.json").write_text(json.dumps(config | {"trainer": {}}))
+        (tmp_path / name / "result.json").write_text("{}")
+    assert exit_status("report", tmp_path, "--csv") == 0
+    rows = [row[:3] for row in csv.reader(capsys.readouterr().out.splitlines())]
+    assert rows[0] == ["run", "model.rope_scaling.factor", "optimizer.options.momentum"]
+    assert rows[1:] == [["0", "", ""], ["1", "4", "0.5"]]

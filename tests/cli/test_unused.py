@@ -15,7 +15,7 @@ import orthotrain.cli.tune
 from orthotrain import Config, DataConfig, ModelConfig, Trainer, UsageError, gate_model
 from orthotrain.runs.starting import choose_start
 from tests.data.families import save_tokenizer
-from tests.training.runs import SMALL, exit_status, resume, small_config, train
+from tests.training.runs import SMALL, exit_status, result, resume, small_config, train
 
 QUICK = "trainer.steps=1", "trainer.eval_tokens=16", "trainer.sample_tokens=0", "trainer.device=cpu"
 
@@ -112,13 +112,19 @@ def test_a_run_says_which_settings_have_no_effect(tmp_path, capsys):
     on_text = "trainer.strategy=fsdp", "data.bin_dtype=uint8", "data.field=body"
     of_sweeps = "hydra.sweep.dir=other", "hydra/launcher=joblib"
     on_ids = "data.encoding=latin-1", "plugins.tensorboard.histograms=true"
+    at_defaults = "optimizer.beta1=0.9", "optimizer.decay_fraction=0.2"
+    idle = "ops.muon=composed", "trainer.own_masks=true", "trainer.peer_timeout=9"
+    sgd = "optimizer.name=torch.optim.SGD", "optimizer.options.momentum=0.5"
     for name, said, *others in [
+        ("sgd", (*at_defaults, *idle), *sgd),
         ("text", on_text + of_sweeps),
         ("ids", on_ids, "data.path=ids.bin", "plugins.tensorboard.enabled=false"),
     ]:
         train(tmp_path / name, "trainer.steps=1", *said, *others)
         printed = capsys.readouterr().err
         assert all(setting.partition("=")[0] in printed for setting in said), printed
+    assert not {"adamw", "muon"} & result(tmp_path / "sgd")["ops"].keys()
+    assert {"adamw", "muon"} & result(tmp_path / "text")["ops"].keys() == {"adamw"}
     resume(tmp_path / "text", "init_from=no/such", "trainer.log_every=5")
     printed = capsys.readouterr().err
     assert "init_from=no/such isn't used" in printed

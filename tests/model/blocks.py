@@ -49,3 +49,52 @@ class Unaware(orthotrain.Block):
 class Leaking(orthotrain.Block):
     def forward(self, branch, stream, cos, sin, key, cache, documents=None):
         return super().forward(branch, stream, cos, sin, key, cache)
+
+
+class Sparse(nn.Module):
+    """Runs an expert only on its own tokens, so a pass leaves some experts out, and one always."""
+
+    def __init__(self, config, ops, sites):
+        super().__init__()
+        self.router = nn.Linear(config.width, 24)
+        self.experts = nn.ModuleList(nn.Linear(config.width, config.width) for _ in range(25))
+
+    def forward(self, x):
+        weight, chosen = self.router(x).softmax(-1).max(-1)
+        mixed = torch.zeros_like(x)
+        for number in chosen.unique().tolist():
+            own = chosen == number
+            mixed[own] = self.experts[number](x[own]) * weight[own][:, None]
+        return mixed
+
+
+class SparselyRouted(orthotrain.Block):
+    mlp_class = Sparse
+
+
+class MeasuredAttention(orthotrain.Attention):
+    def forward(self, x, *args):
+        return Output(super().forward(x, *args), metrics={"one": torch.ones(len(x))})
+
+
+class Measured(Routed):
+    attention_class = MeasuredAttention
+
+
+class Paired(orthotrain.Block):
+    class mlp_class(Sparse):
+        def forward(self, x):
+            return x, x.mean()
+
+
+class AlwaysOutput(orthotrain.Decoder):
+    """Wraps its logits too, and gives its loss an axis."""
+
+    def forward(self, tokens, targets=None, *, key=None):
+        value = super().forward(tokens, targets, key=key)
+        return Output(value if targets is None else value[None], {"size": self.embedding.std()})
+
+
+class Keyless(orthotrain.Decoder):
+    def forward(self, tokens, targets=None):
+        return super().forward(tokens, targets)

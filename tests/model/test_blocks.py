@@ -12,9 +12,10 @@ from orthotrain.training.backprop import Backprop
 from tests.gates.support import BASELINES, on_cpu
 from tests.model import blocks
 from tests.model.test_decoder import SHAPE, TOKENS, model_with
-from tests.training.runs import ROOT, assert_same_weights, curve, losses, result, train
+from tests.training.runs import ROOT, assert_same_weights, curve, exit_status, losses, result, train
 
 MIXTURE = "model.block=examples.mixture_of_experts.MixtureBlock"
+ROUTED = "model.block=tests.model.blocks.Routed"
 
 
 def with_block(block, **choices):
@@ -123,7 +124,9 @@ def test_a_class_is_recorded_by_its_import_path_and_a_local_one_is_refused():
 @pytest.mark.parametrize(
     ("settings", "unread"),
     [
-        (["+model.options.x=1", "model.z_loss=0.1"], "model.options."),
+        (["+model.options.x=1", "model.z_loss=0.1"], "model.options.x."),
+        ([ROUTED, "model.options={over_the_batch:false,typo:1}"], "model.options.typo."),
+        ([MIXTURE, "model.activation=swiglu", "model.window=null"], "model.activation."),
         ([MIXTURE, "model.activation=relu2", "model.z_loss=0.1"], "model.activation."),
         ([MIXTURE, "+model.options.experts=3", "model.window=4"], None),
     ],
@@ -131,3 +134,27 @@ def test_a_class_is_recorded_by_its_import_path_and_a_local_one_is_refused():
 def test_a_setting_that_the_model_never_reads_is_said(settings, unread, tmp_path):
     said = (train(tmp_path, *settings, "trainer.steps=1") / "train.log").read_text()
     assert f"never reads them: {unread}" in said if unread else "never reads" not in said
+
+
+def test_attention_and_the_mlp_may_both_report():
+    output = with_block(blocks.Measured)(TOKENS, TOKENS, key=DropoutKey(0))
+    assert output.metrics["one"].tolist() == [1] * len(TOKENS)
+    assert list(output.losses) == ["balance"]
+
+
+def test_a_model_that_always_returns_an_output_trains_samples_and_is_started_from(tmp_path):
+    run = train(tmp_path / "run", "model._target_=tests.model.blocks.AlwaysOutput")
+    assert exit_status("sample", run, "--max-tokens=2") == 0
+    tuned = train(tmp_path / "tuned", f"init_from={run}", "trainer.steps=1")
+    assert curve(tuned, "losses/size")  # so the class came with the weights
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("model.block=tests.model.blocks.Paired", "must return a tensor, but gave tuple"),
+        ("model._target_=tests.model.blocks.Keyless", "unexpected keyword argument 'key'"),
+    ],
+)
+def test_a_forward_that_does_not_fit_is_refused(setting, cause, tmp_path):
+    assert cause in result(train(tmp_path, setting, status=2))["error"]

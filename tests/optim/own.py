@@ -70,6 +70,18 @@ def muon_wrong_at_48_rows(weights, *rest, scale, **settings):
     BUILT_IN_OPS["muon"].reference(weights, *rest, scale=scale, **settings)
 
 
+class Noisy(torch.optim.Optimizer):
+    """Draws from PyTorch's generator as it is built, and at each step."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "heat": float(torch.rand(()))})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.sub_(group["lr"] * (weight.grad + group["heat"] * torch.randn(weight.shape)))
+
+
 def halving(step, steps):
     return 0.5**step * steps
 

@@ -73,6 +73,7 @@ def group(match="*", **settings):
         ({"name": "torch.optim.Adam", "beta2": 0.9, "options": {"betas": [0.0, 0.0]}}, "set too"),
         ({"name": "torch.optim.Rprop", "weight_decay": 0.2}, "has no weight_decay"),
         ({"name": "torch.optim.Rprop", "groups": [group(weight_decay=1)]}, "has no weight_decay"),
+        ({"name": "torch.optim.Adam", "options": {"capturable": True}}, "can't take a step"),
         ({"schedule": "cosin"}, "it must be cosine, wsd, linear, constant, or the import path"),
         ({"schedule": "no.such"}, "optimizer.schedule=no.such can't be imported"),
         ({"schedule": "math.sqrt"}, "called as f(1, 150), gave no number: TypeError"),

@@ -30,8 +30,9 @@ OPTIMIZERS = {
     "muon": {},
     "torch.optim.SGD": {"momentum": 0.9},
     "tests.optim.own.Quirky": {},
+    "tests.optim.own.Noisy": {},
 } | {f"torch.optim.{name}": {} for name in CLASSES.split()}
-SPLIT = [*list(OPTIMIZERS)[:4], "torch.optim.NAdam"]
+SPLIT = [*list(OPTIMIZERS)[:5], "torch.optim.NAdam"]
 
 
 def trained(name, steps, saved=None, *, device="cpu", dtype=torch.float32, **trainer):
@@ -87,6 +88,32 @@ def test_state_that_lacks_any_tensor_is_refused(name):
             trained(name, [2], dataclasses.replace(saved, state=rest))
 
 
+def sparsely_trained(**trainer):
+    shape = dataclasses.replace(SHAPE, block="tests.model.blocks.SparselyRouted")
+    ops = bind({"recompute": trainer.pop("recompute", "off")}, model=shape)
+    model, config = build_model(shape, ops), Config(model=shape, trainer=TrainerConfig(**trainer))
+    step = TrainStep(model, ops, config, World.current())
+    for number in 1, 2, 3:
+        ids = torch.randint(17, (2, 4, 8), generator=torch.Generator().manual_seed(number))
+        step(number, Batch(*ids))
+    return {key: whole(x) for key, x in (model.state_dict() | step.state()).items()}
+
+
+def sparsely_on_two_ranks(device):
+    return [
+        sparsely_trained(strategy=strategy, **switches)
+        for strategy in ("ddp", "fsdp")
+        for switches in ({}, {"micro_batch_size": 1, "recompute": "on"})
+    ]
+
+
+def test_ranks_that_leave_out_different_experts_give_the_result_of_one_process():
+    alone = sparsely_trained()
+    assert {int(x) for key, x in alone.items() if key.startswith("step/")} == {0, 1, 2, 3}
+    for run in run_ranks(sparsely_on_two_ranks, 2):
+        torch.testing.assert_close(run, alone, rtol=0, atol=2e-5)
+
+
 def on_two_ranks(device, halfway):
     runs = {}
     for name in SPLIT:
@@ -119,6 +146,6 @@ def test_on_a_gpu_graphs_and_resumes_change_no_bit(name, caplog):
     eager = trained(name, range(1, 9), cuda_graphs=False, **gpu)
     resumed = trained(name, range(5, 9), trained(name, range(1, 5), **gpu), **gpu)
     resumed.assert_equal(eager)
-    uncaptured = ".SGD", "Quirky", "Adagrad", "Adafactor", "Muon"
+    uncaptured = ".SGD", "Quirky", "Noisy", "Adagrad", "Adafactor", "Muon"
     assert resumed.graphs != name.endswith(uncaptured)
     assert resumed.graphs != (f"CUDA graphs are off: optimizer.name={name}" in caplog.text)

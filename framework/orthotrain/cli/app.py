@@ -195,7 +195,7 @@ def _reworded(error: BaseException, schema: DictConfig) -> str:
     if ours := re.match(r"(?s)UsageError raised while resolving \w+: (.*?)\n\s+full_key", message):
         return ours[1]
     unknown = re.match(r"Could not override '([\w.]+)'\.\s+To append", message)
-    if unknown and not unknown[1].startswith(("hydra.", "model.options.")):
+    if unknown and not unknown[1].startswith("hydra."):
         return "\n".join([_unknown_key(unknown[1], schema), *default_registry().problems])
     if isinstance(error.__cause__, OmegaConfBaseException) and str(error.__cause__) not in message:
         message += f": {error.__cause__}"

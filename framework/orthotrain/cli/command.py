@@ -13,6 +13,7 @@ from orthotrain.caches import caching_in
 from orthotrain.cli.given import named_settings
 from orthotrain.cli.resolvers import register_resolvers
 from orthotrain.config import Config
+from orthotrain.errors import UsageError
 from orthotrain.hub import Files, write_files
 from orthotrain.logs import append_log, explain
 from orthotrain.registry import default_registry, named_choices
@@ -63,15 +64,18 @@ class Command(Generic[Schema]):
         return config
 
     def typed(self, values: dict[str, Any]) -> Schema:
-        config: Any = OmegaConf.to_object(OmegaConf.merge(self.defaults(), _literal(values)))
+        try:
+            config: Any = OmegaConf.to_object(OmegaConf.merge(self.defaults(), _literal(values)))
+        except (OverflowError, TypeError) as error:  # such as a list where a mapping belongs
+            raise UsageError(f"A setting has a value of the wrong kind: {error}") from error
         registry = default_registry()
         config.ops = dict.fromkeys(registry.ops, "auto") | named_choices(config.ops, registry)
         for plugin in config.plugins:
             registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
-        if config.init_from:  # whose shape gives way only to a default that nobody asked for
-            keys = [key.split(".") for key in named_settings() if "." in key]
-            config.model.named = {key[1] for key in keys if key[0] == "model"}
-            config.data.named = {key[1] for key in keys if key[0] == "data"}
+        # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
+        keys = [key.split(".") for key in named_settings(with_model_size=bool(config.init_from))]
+        for section in "model", "data", "optimizer":
+            getattr(config, section).named = {x[1] for x in keys if x[0] == section and x[1:]}
         typed: Schema = config
         return typed
 

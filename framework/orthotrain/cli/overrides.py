@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from orthotrain.config import OPEN_MAPPINGS
 from orthotrain.errors import UsageError
 
 PATH_KEYS = (
@@ -30,11 +31,9 @@ def spell_for_hydra(override: str, *, multirun: bool) -> str:
     if not equals and not override.startswith("~"):
         raise UsageError(f"{override} is not a setting. Write settings as key=value.")
     if key in _GROUPS:  # Hydra spells "none of this group" as an empty list
-        return (
-            f"{key}={','.join('[]' if x == 'null' else x for x in value.split(','))}"
-            if equals
-            else key
-        )
+        return f"{key}={','.join('[]' if x == 'null' else x for x in value.split(','))}"
+    if f"{key}.".startswith(OPEN_MAPPINGS):  # Hydra would refuse a key that isn't there yet
+        key, override = f"++{key}", f"++{override}"
     is_path = key.lstrip("+") in PATH_KEYS and value != "null"
     is_hydras = re.match(r"""['"]|choice\(""", value) is not None
     if (is_hydras or not is_path) and _parses(override):

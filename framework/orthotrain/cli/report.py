@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orthotrain.cli.curves import Curve, draw_curves
-from orthotrain.config import flatten
+from orthotrain.config import OPEN_MAPPINGS, flatten
 from orthotrain.errors import UsageError
 from orthotrain.model.sampling import printable
 from orthotrain.runs.folder import CONFIG, RESULT, is_locked, read_json
@@ -101,7 +101,9 @@ def _label(row: Row) -> str:
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
-    return len({repr(one[key]) for one in settings if key in one}) > 1
+    """A run that lacks a key is of another release, unless the key is one that users add."""
+    is_optional = key.startswith(OPEN_MAPPINGS)
+    return len({repr(one.get(key)) for one in settings if key in one or (is_optional and one)}) > 1
 
 
 def _natural_order(path: Path) -> list[str]:

@@ -89,8 +89,8 @@ def _over_saved(
     merged = dict(saved)
     for key, value in values.items():
         if isinstance(value, dict):
-            inner = defaults.get(key, {}), saved.get(key, {})
-            merged[key] = _over_saved(value, *inner, named, f"{prefix}{key}.")
+            inner = [x if isinstance(x := one.get(key), dict) else {} for one in (defaults, saved)]
+            merged[key] = _over_saved(value, inner[0], inner[1], named, f"{prefix}{key}.")
         elif key not in saved or prefix + key in named or value != defaults.get(key):
             merged[key] = value
     return merged

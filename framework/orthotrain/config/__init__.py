@@ -7,10 +7,11 @@ from orthotrain.config.data import DataConfig
 from orthotrain.config.fields import as_typed, choice, require, require_at_least, switch
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
-from orthotrain.config.run import Config, flatten, must_stay_equal
+from orthotrain.config.run import OPEN_MAPPINGS, Config, flatten, must_stay_equal
 from orthotrain.config.trainer import PRECISIONS, TrainerConfig
 
 __all__ = [
+    "OPEN_MAPPINGS",
     "PRECISIONS",
     "Config",
     "DataConfig",

@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-from orthotrain.config.fields import Named, choice, require, switch
+from orthotrain.config.fields import Named, choice, require, require_declared_types, switch
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,7 @@ class DataConfig(Named):
     cache_dir: str | None = switch(None)
 
     def __post_init__(self) -> None:
+        require_declared_types("data.", self)
         known = self.bin_dtype in (None, "uint8", "uint16", "uint32", "int32", "int64")
         require(known, "data.bin_dtype", self.bin_dtype, "uint8, uint16, uint32, int32 or int64")
         sources = len(self.path) if isinstance(self.path, list | tuple) else 1
@@ -46,9 +49,10 @@ class DataConfig(Named):
             )
             require(fits, key, value, f"a string, or a list of {sources}, one for each source")
             items = [None if item is None else str(item) for item in items]
-            setattr(self, name, items if is_list else items[0])
+            vars(self)[name] = items if is_list else items[0]
         if (weights := self.weights) is not None:
-            fits = len(weights) == sources and all(0 <= x < math.inf for x in weights)
+            fits = isinstance(weights, Collection) and len(weights) == sources
+            fits = fits and all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in weights)
             expected = f"a list of {sources}, one for each of data.path: 0 or more, and not all 0"
             require(fits and any(weights), "data.weights", weights, expected)
 

@@ -1,16 +1,26 @@
 """How a setting is declared, and how a bad value is refused."""
 
 import math
+import os
 import shlex
+import sys
 from collections.abc import Callable
 from dataclasses import MISSING, field, fields
 from numbers import Real
-from typing import Any, Self, TypeVar
+from types import NoneType, UnionType
+from typing import Any, Self, TypeVar, get_args
 
 from orthotrain.errors import UsageError
 
 Value = TypeVar("Value")
 _UNSET: Any = MISSING
+_TYPE_NAMES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    NoneType: "null",
+}
 
 
 def switch(default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET) -> Value:
@@ -38,7 +48,9 @@ class Named:
     """A section of settings that knows which fields were given, even with their default value.
 
     `init_from` needs that to tell `ModelConfig(layers=4)`, which asks for 4 layers, from
-    `ModelConfig()`, which leaves the shape to the weights.
+    `ModelConfig()`, which leaves the shape to the weights. A run also needs it to say which of the
+    given settings have no effect. `__post_init__` rewrites a value through `vars(self)`, since an
+    assignment would count as giving it.
     """
 
     __slots__ = ("named",)
@@ -62,6 +74,46 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""
     if not holds:
         raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_declared_types(prefix: str, config: Any) -> None:
+    """Refuse a field that isn't of its declared type, if that is a number, a bool or a string.
+
+    Hydra checks a command line, but a script or an edited config.json can hold any value.
+    """
+    for one in fields(config):
+        kinds = get_args(one.type) if isinstance(one.type, UnionType) else (one.type,)
+        value = getattr(config, one.name)
+        if all(kind in _TYPE_NAMES for kind in kinds):
+            expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
+            require(any(_is_of(kind, value) for kind in kinds), prefix + one.name, value, expected)
+            if int in kinds and isinstance(value, Real):  # such as 1e6, or one of NumPy's
+                vars(config)[one.name] = math.floor(value)
+
+
+def _is_of(kind: Any, value: Any) -> bool:
+    if kind in (int, float):
+        is_finite = isinstance(value, Real) and abs(value) < sys.float_info.max
+        return is_finite and (kind is float or value == math.floor(value))
+    if kind is bool:
+        return value in (True, False)
+    return isinstance(value, str | os.PathLike if kind is str else kind)
+
+
+def require_at_most(most: int, section: str, config: object, *names: str) -> None:
+    """Refuse each named field that is set and is above `most`."""
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value <= most, f"{section}.{name}", value, f"at most {most:,}")
+
+
+def import_path(key: str, value: Any) -> Any:
+    """A class or a function as its import path, by which a resume and other processes find it."""
+    if not hasattr(value, "__qualname__"):
+        return value
+    path = f"{value.__module__}.{value.__qualname__}"
+    require("<" not in path, key, path, "defined at the top level of a module")
+    return path
 
 
 def as_typed(key: str, value: object) -> str:

@@ -5,8 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orthotrain.config.fields import Named, choice, require, require_at_least
+from orthotrain.config.fields import (
+    Named,
+    choice,
+    import_path,
+    require,
+    require_at_least,
+    require_at_most,
+    require_declared_types,
+)
 
+MOST_LAYERS = 10_000
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 # The keys of each kind of `rope_scaling`: those that it needs, and those that it may have.
 ROPE_SCALINGS = {
@@ -50,9 +59,13 @@ class ModelConfig(Named):
 
     def __post_init__(self) -> None:
         for name in "_target_", "block":
-            setattr(self, name, _import_path(f"model.{name}", getattr(self, name)))
+            vars(self)[name] = import_path(f"model.{name}", getattr(self, name))
+        require_declared_types("model.", self)
+        require(isinstance(self.options, Mapping), "model.options", self.options, "a mapping")
         sizes = "layers", "heads", "kv_heads", "head_dim", "width", "mlp_width", "sequence_length"
         require_at_least(1, "model", self, *sizes, "vocab_size", "rope_theta")
+        require_at_most(MOST_LAYERS, "model", self, "layers")
+        require_at_most(2**31 - 1, "model", self, *sizes, "vocab_size")
         require_at_least(0, "model", self, "norm_eps", "z_loss")
         cap = self.logit_cap
         require(cap is None or 0 < cap < math.inf, "model.logit_cap", cap, "above 0, or null")
@@ -60,7 +73,8 @@ class ModelConfig(Named):
         require(known, "model.activation", self.activation, "swiglu, geglu or relu2")
         self._check_window()
         if self.rope_scaling is not None:
-            self.rope_scaling = _checked_rope_scaling(self.rope_scaling)
+            vars(self)["rope_scaling"] = _checked_rope_scaling(self.rope_scaling)
+            require(self.rope_theta > 1, "model.rope_theta", self.rope_theta, "above 1, to scale")
         for name in "dropout", "attention_dropout":
             p = getattr(self, name)
             require(p is None or 0 <= p <= 1, f"model.{name}", p, "between 0 and 1")
@@ -74,7 +88,7 @@ class ModelConfig(Named):
 
     def _check_window(self) -> None:
         if is_list := isinstance(self.window, list | tuple):
-            self.window = list(self.window)
+            vars(self)["window"] = list(self.window)
         sizes = self.window if is_list else [self.window]
         fits = all(size is None or (type(size) is int and size >= 1) for size in sizes)
         require(
@@ -91,7 +105,8 @@ class ModelConfig(Named):
 
     def window_of(self, layer: int) -> int | None:
         """The window of the layer with this index, or None if it hides no key of a sample."""
-        size = self.windows[layer % self.layers]
+        sizes = self.window if isinstance(self.window, list) else [self.window]
+        size = sizes[layer % self.layers % len(sizes)]
         return size if size is not None and size < self.sequence_length else None
 
     @property
@@ -111,15 +126,6 @@ class ModelConfig(Named):
     @property
     def attention_p(self) -> float:
         return self.dropout if self.attention_dropout is None else self.attention_dropout
-
-
-def _import_path(key: str, value: Any) -> str:
-    """A run records a class by its import path, so that a resume and other processes find it."""
-    if isinstance(value, type):
-        value = f"{value.__module__}.{value.__qualname__}"
-    is_path = isinstance(value, str) and "<locals>" not in value
-    require(is_path, key, value, "a class at the top level of a module, or its import path")
-    return str(value)
 
 
 def _checked_rope_scaling(scaling: Any) -> dict[str, Any]:

@@ -1,20 +1,30 @@
 """The settings under `optimizer`."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orthotrain.config.fields import choice, require, require_at_least
+from orthotrain.config.fields import (
+    Named,
+    choice,
+    import_path,
+    require,
+    require_at_least,
+    require_declared_types,
+)
 from orthotrain.errors import UsageError
 from orthotrain.naming import import_named
+
+log = logging.getLogger(__name__)
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
 GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
 
 
 @dataclass(kw_only=True)
-class OptimizerConfig:
+class OptimizerConfig(Named):
     """The update rule, its learning rate, and the parameters that it treats apart."""
 
     # adamw, muon, a plugin's name for its own, or the import path of a torch.optim.Optimizer.
@@ -35,6 +45,9 @@ class OptimizerConfig:
     groups: list[Any] = choice(factory=list)
 
     def __post_init__(self) -> None:
+        for name in "name", "schedule":
+            vars(self)[name] = import_path(f"optimizer.{name}", getattr(self, name))
+        require_declared_types("optimizer.", self)
         names = "lr", "final_lr_fraction", "warmup_steps", "eps", "weight_decay", "clip_norm"
         require_at_least(0, "optimizer", self, *names)
         require(self.lr < 1e38, "optimizer.lr", self.lr, "below 1e38, to fit in fp32")
@@ -43,7 +56,6 @@ class OptimizerConfig:
         for name in "beta1", "beta2":
             beta = getattr(self, name)
             require(0 <= beta < 1, f"optimizer.{name}", beta, "at least 0 and below 1")
-        require(isinstance(self.name, str), "optimizer.name", self.name, "a name or an import path")
         require(isinstance(self.options, Mapping), "optimizer.options", self.options, "a mapping")
         self._check_schedule()
         is_list = isinstance(self.groups, list | tuple)
@@ -51,17 +63,33 @@ class OptimizerConfig:
         for index, group in enumerate(self.groups):
             _check_group(f"optimizer.groups[{index}]", group)
 
-    def is_set(self, name: str) -> bool:
+    def is_changed(self, name: str) -> bool:
         """Whether a field has another value than its default."""
         return bool(getattr(self, name) != getattr(OptimizerConfig, name))
 
     def refuse_unused(self, name: str, why: str) -> None:
-        """Refuse a field that is set although, as `why` says, nothing would read it."""
-        if self.is_set(name):
+        """Refuse a field that is changed although, as `why` says, nothing would read it.
+
+        One that was given with its default value only gets a warning.
+        """
+        if self.is_changed(name):
             raise UsageError(
                 f"optimizer.{name}={getattr(self, name)} would be ignored: {why}.\n"
                 f"Leave it at its default, optimizer.{name}={getattr(OptimizerConfig, name)}."
             )
+        if name in self.named:
+            log.warning("optimizer.%s=%s has no effect: %s.", name, getattr(self, name), why)
+
+    def unused_by_schedule(self) -> dict[str, str]:
+        """The fields that the schedule doesn't read, each with the reason."""
+        schedule, unused = self.schedule, {}
+        if schedule != "wsd":
+            unused["decay_fraction"] = f"optimizer.schedule is {schedule}, not wsd"
+        if schedule not in SCHEDULES:
+            unused["final_lr_fraction"] = f"{schedule} gives the last step's rate"
+        if schedule == "constant" and self.final_lr_fraction != 1:
+            unused["final_lr_fraction"] = "optimizer.schedule=constant never decays"
+        return unused
 
     def _check_schedule(self) -> None:
         schedule, fraction = self.schedule, self.decay_fraction
@@ -69,12 +97,9 @@ class OptimizerConfig:
         known = schedule in SCHEDULES or is_import_path(schedule)
         require(known, "optimizer.schedule", schedule, expected)
         require(0 < fraction <= 1, "optimizer.decay_fraction", fraction, "above 0 and at most 1")
-        if schedule != "wsd":
-            self.refuse_unused("decay_fraction", f"optimizer.schedule is {schedule}, not wsd")
-        if schedule not in SCHEDULES:
-            self.refuse_unused("final_lr_fraction", f"{schedule} gives the last step's rate")
-        if schedule == "constant" and self.final_lr_fraction != 1:
-            self.refuse_unused("final_lr_fraction", "optimizer.schedule=constant never decays")
+        for name, why in self.unused_by_schedule().items():
+            if self.is_changed(name):  # a warning is left to the run, which gives it only once
+                self.refuse_unused(name, why)
 
 
 def is_import_path(value: object) -> bool:

@@ -6,10 +6,13 @@ from numbers import Integral
 from typing import Any
 
 from orthotrain.config.data import DataConfig
-from orthotrain.config.fields import choice, require, switch
+from orthotrain.config.fields import choice, require, require_declared_types, switch
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
 from orthotrain.config.trainer import TrainerConfig
+
+# The settings under which any key may be added.
+OPEN_MAPPINGS = "model.options.", "model.rope_scaling.", "optimizer.options."
 
 
 @dataclass(kw_only=True)
@@ -30,6 +33,10 @@ class Config:
     def __post_init__(self) -> None:
         fits = isinstance(self.seed, Integral) and 0 <= self.seed < 2**64
         require(fits, "seed", self.seed, "a whole number from 0 to 2**64 - 1")
+        require_declared_types("", self)
+        for name in "ops", "plugins":
+            value = getattr(self, name)
+            require(isinstance(value, Mapping), name, value, "a mapping")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":

@@ -3,7 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from orthotrain.config.fields import choice, require, require_at_least, switch
+from orthotrain.config.fields import (
+    choice,
+    require,
+    require_at_least,
+    require_at_most,
+    require_declared_types,
+    switch,
+)
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -40,9 +47,12 @@ class TrainerConfig:
     profile: bool = switch(False)  # write a profiler trace of a few steps
 
     def __post_init__(self) -> None:
+        require_declared_types("trainer.", self)
         counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
         require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
-        is_sane = isinstance(self.peer_timeout, int | float) and 5 <= self.peer_timeout <= 86400
+        require_at_most(256, "trainer", self, "processes")
+        require_at_most(1_000_000, "trainer", self, "sample_tokens")
+        is_sane = 5 <= self.peer_timeout <= 86400
         require(is_sane, "trainer.peer_timeout", self.peer_timeout, "from 5 to 86400 seconds")
         for name in "steps", "batch_size":
             count = getattr(self, name)

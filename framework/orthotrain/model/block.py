@@ -4,12 +4,15 @@ The parts never ask which implementations they have. Each is built as `cls(confi
 and attention is also given the index of its layer.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from orthotrain.batch import Output, keywords_in_use
+from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
+from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
 from orthotrain.model.cache import KeyValueCache
 from orthotrain.ops.casting import cast_weight
@@ -119,11 +122,34 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor] | Output:
         stream, x = self.attention_norm(branch, stream, key)
         attended = self.attention(x, cos, sin, key, cache, **keywords_in_use(documents=documents))
-        stream, x = self.mlp_norm(attended, stream, key)
+        attended = _part_output(self.attention, attended)
+        stream, x = self.mlp_norm(attended.value, stream, key)
         if hasattr(self, "mlp"):
-            branch = self.mlp(x)
+            mlp = _part_output(self.mlp, self.mlp(x))
         else:
-            branch = self.ops.mlp(x, self.gate_up, self.down, activation=self.config.activation)
-        if isinstance(branch, Output):
-            return Output((branch.value, stream), branch.losses, branch.metrics)
-        return branch, stream
+            activation = self.config.activation
+            mlp = Output(self.ops.mlp(x, self.gate_up, self.down, activation=activation))
+        losses, metrics = (
+            _joined(attended.losses, mlp.losses),
+            _joined(attended.metrics, mlp.metrics),
+        )
+        if losses or metrics:
+            return Output((mlp.value, stream), losses, metrics)
+        return mlp.value, stream
+
+
+def _part_output(part: nn.Module, returned: Any) -> Output:
+    output = as_output(returned)
+    if not isinstance(output.value, Tensor):
+        raise UsageError(
+            f"{type(part).__name__} must return a tensor, but gave {type(output.value).__name__}.\n"
+            "To return more, use orthotrain.Output(tensor, losses, metrics)."
+        )
+    return output
+
+
+def _joined(of_attention: dict[str, Tensor], of_mlp: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name in of_attention:
+        if name in of_mlp:
+            raise UsageError(f"A block's attention and its MLP both report {name!r}. Rename one.")
+    return {**of_attention, **of_mlp}

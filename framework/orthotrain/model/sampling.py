@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from orthotrain.batch import as_output
 from orthotrain.config import require
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.model.cache import KeyValueCache
@@ -84,6 +85,11 @@ def _next_logits(
     finally:
         if training:
             model.train()
+    logits = as_output(logits).value
+    if not (isinstance(logits, torch.Tensor) and logits.ndim == 3):
+        raise UsageError(
+            "Given no targets, the model must return its logits, as (batch, tokens, vocabulary)."
+        )
     last: NDArray[np.float64] = logits[0, -1].to("cpu", torch.float64).numpy()
     return last
 

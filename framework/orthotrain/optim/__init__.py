@@ -4,7 +4,7 @@ All that changes from step to step is in tensors on the device, and the built-in
 for it, so a CUDA graph can hold an update.
 """
 
-from orthotrain.optim.choosing import update_ops
+from orthotrain.optim.choosing import idle_update_ops, update_ops
 from orthotrain.optim.clipping import clip_divisor, gradient_norm
 from orthotrain.optim.groups import freeze
 from orthotrain.optim.layer_norms import LayerNorms
@@ -21,6 +21,7 @@ __all__ = [
     "clip_divisor",
     "freeze",
     "gradient_norm",
+    "idle_update_ops",
     "learning_rate",
     "update_ops",
 ]

@@ -26,9 +26,8 @@ def choose_rules(
 ) -> list[Rule]:
     """Rules that together update each parameter that trains."""
     kind = optimizer_class(config, registry)
-    if kind:
-        config = keywords.with_weight_decay(kind, config)
-    groups = groups_of(model, config)
+    decay = keywords.weight_decay_of(kind, config) if kind else config.weight_decay
+    groups = groups_of(model, config, decay)
     rest: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if name in groups}
     rules: list[Rule] = []
     if config.name == "muon":
@@ -58,6 +57,11 @@ def update_ops(config: OptimizerConfig, registry: Registry) -> set[str]:
     if "ops" in keywords.keywords_of(kind):
         return {name for name, op in registry.ops.items() if op.writes}
     return {"adamw"} if _is_muon(kind) else set()
+
+
+def idle_update_ops(config: OptimizerConfig, registry: Registry) -> set[str]:
+    """The built-in update ops that the chosen optimizer never calls."""
+    return BUILT_IN.keys() - update_ops(config, registry)
 
 
 def optimizer_class(config: OptimizerConfig, registry: Registry) -> type[Optimizer] | None:

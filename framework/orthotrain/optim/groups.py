@@ -29,13 +29,13 @@ def freeze(model: nn.Module, config: OptimizerConfig) -> None:
         )
 
 
-def groups_of(model: nn.Module, config: OptimizerConfig) -> dict[str, Group]:
+def groups_of(model: nn.Module, config: OptimizerConfig, decay: float) -> dict[str, Group]:
     """The group of each parameter that trains. Only matrices decay, unless a group says so."""
     settings = _settings(model, config)
     return {
         name: Group(
             float(settings[name].get("lr_scale", 1)),
-            float(settings[name].get("weight_decay", config.weight_decay * (parameter.ndim >= 2))),
+            float(settings[name].get("weight_decay", decay * (parameter.ndim >= 2))),
         )
         for name, parameter in model.named_parameters()
         if parameter.requires_grad

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from orthotrain.config import OptimizerConfig
@@ -60,18 +59,18 @@ def shared_keywords(kind: type, config: OptimizerConfig) -> dict[str, Any]:
     return {keyword: value for keyword, value in values.items() if takes[keyword]}
 
 
-def with_weight_decay(kind: type, config: OptimizerConfig) -> OptimizerConfig:
-    """The config with the decay that the class will apply, however that was given."""
+def weight_decay_of(kind: type, config: OptimizerConfig) -> float:
+    """The decay that the class will apply, however that was given."""
     if "weight_decay" not in keywords_of(kind):
         why = f"{config.name} has no weight_decay"
         if config.weight_decay:
             config.refuse_unused("weight_decay", why)
         if any(group.get("weight_decay") for group in config.groups):
             raise UsageError(f"A weight_decay in optimizer.groups would be ignored: {why}.")
-        return replace(config, weight_decay=0.0)
+        return 0.0
     if "weight_decay" not in config.options:
-        return config
+        return config.weight_decay
     config.refuse_unused("weight_decay", "optimizer.options.weight_decay is set too")
     if not is_amount(decay := config.options["weight_decay"]):
         raise UsageError(f"optimizer.options.weight_decay={decay} must be a number of at least 0.")
-    return replace(config, weight_decay=decay)
+    return float(decay)

@@ -29,7 +29,9 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def check_schedule(config: OptimizerConfig, steps: int) -> None:
-    """Refuse a user's schedule that fails at either end, and warn of a warm-up that never ends."""
+    """Refuse a user's schedule that fails at either end, and warn of settings with no effect."""
+    for name, why in config.unused_by_schedule().items():
+        config.refuse_unused(name, why)
     for step in 1, steps:
         learning_rate(config, step, steps)
     if (warmup := _warmup_steps(config, steps)) > steps:

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,6 +64,10 @@ class Wrapped(Rule):
         self._gathers = any(map(is_sharded, parameters.values())) and kind not in ELEMENTWISE
         if self._gathers:
             log.info("%s may need whole tensors, so each rank keeps its weights and state.", name)
+        if issubclass(kind, torch.optim.Rprop):
+            log.warning("%s reads the rate only at step 1, so the schedule has no effect.", name)
+        if kind.__module__.startswith("torch.optim"):
+            self._try_a_step()
         self._weights = self._whole_weights() if self._gathers else parameters
         self.optimizer = self._build(self._weights)
         # The names in each of its groups, which a class is free to split further.
@@ -133,6 +138,25 @@ class Wrapped(Rule):
                 own = {key: x for key, x in tree["state"][name].items() if key != "step"}
                 self.optimizer.state[self._weights[name]].update(own)
 
+    @torch.no_grad()
+    def _try_a_step(self) -> None:
+        """PyTorch's classes find out only in `step` that some of their options can't work."""
+        weight = torch.zeros(2, 2, device=self.ops.device, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        optimizer = self._build({next(iter(self.parameters)): weight})
+        with self._blaming_the_options("take a step"):
+            optimizer.step()
+
+    @contextmanager
+    def _blaming_the_options(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (AssertionError, IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"optimizer.name={self.name} can't {action} with {self.keywords}: "
+                f"{one_line(error)}\nCheck optimizer.options."
+            ) from error
+
     def _whole_weights(self) -> dict[str, Tensor]:
         return {name: whole(p).requires_grad_() for name, p in self.parameters.items()}
 
@@ -148,13 +172,8 @@ class Wrapped(Rule):
             for group, members in alike.items()
         ]
         given: Any = self.keywords | ({"ops": self.ops} if "ops" in takes else {})
-        try:
+        with self._blaming_the_options("be built"):
             optimizer = self.kind(entries, **given)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"optimizer.name={self.name} can't be built with {self.keywords}: "
-                f"{one_line(error)}\nCheck optimizer.options."
-            ) from error
         # PyTorch would warn of each uncaptured step, such as those that come before the capture.
         optimizer._warned_capturable_if_run_uncaptured = True
         return optimizer

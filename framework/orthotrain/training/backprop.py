@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 
-from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output
+from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, summed_loss
 from orthotrain.config import TrainerConfig
 from orthotrain.distributed.sharding import shard
 from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
+from orthotrain.training.skipped_parameters import SkippedParameters
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -36,6 +37,17 @@ def micro_batch_sizes(trainer: TrainerConfig, processes: int) -> list[int]:
     return [size, share % size] if share % size else [size]
 
 
+def only_our_code_runs_in(model: nn.Module) -> bool:
+    """Whether the model has no module and no hook of a user's."""
+    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
+        (type(module) is nn.ModuleList or type(module).__module__.startswith("orthotrain."))
+        and "forward" not in vars(module)
+        and not any(getattr(module, kind) for kind in hooks)
+        for module in model.modules()
+    )
+
+
 class Backprop:
     """Runs forward and backward over a batch's micro-batches, and adds to each `.grad`.
 
@@ -55,14 +67,20 @@ class Backprop:
         self.dtype, self.micro_batch_size = dtype, micro_batch_size
         self.world = World.current() if strategy else World()
         self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
+        # A user's model may leave a parameter out of a pass, as a router does with an expert.
+        may_skip = bool(strategy) and not only_our_code_runs_in(model)
+        self._skipped: SkippedParameters | None = None
         if strategy == "fsdp":
             shard(model)
+            self._skipped = SkippedParameters(model) if may_skip else None
         self.model = model
         self.forward: Callable[..., Tensor | Output] = model
         if compile:
             self.forward = torch.compile(model, dynamic=False)
         if strategy == "ddp":
-            replica = DistributedDataParallel(self.forward, gradient_as_bucket_view=True)
+            replica = DistributedDataParallel(
+                self.forward, gradient_as_bucket_view=True, find_unused_parameters=may_skip
+            )
             self.forward, self._deferring_sync = replica, replica.no_sync
 
     def plain(self) -> "Backprop":
@@ -99,6 +117,8 @@ class Backprop:
                     (objective * weight).backward()
             outputs.append(tree_map(Tensor.detach, output))
             offset += len(part)
+        if self._skipped:
+            self._skipped.drop_their_gradients(self.world)
         total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)
         return total
 
@@ -124,4 +144,4 @@ class Backprop:
 
         # Sorted, so that every rank adds them up in one order.
         losses, metrics = ({name: share(name, x[name]) for name in sorted(x)} for x in output[1:])
-        return Output(output.value, losses, metrics)
+        return Output(summed_loss(output), losses, metrics)

@@ -24,9 +24,9 @@ from orthotrain.optim import (
     learning_rate,
 )
 from orthotrain.registry import Ops, Registry, default_registry
-from orthotrain.training.backprop import Backprop, counted_targets
+from orthotrain.training.backprop import Backprop, counted_targets, only_our_code_runs_in
 from orthotrain.training.graphs import Graphed, wants_graphs
-from orthotrain.training.randomness import seed_step
+from orthotrain.training.randomness import restoring_generators, seed_step
 from orthotrain.training.rehearsing import leaving_no_trace
 
 
@@ -55,7 +55,9 @@ class TrainStep:
         )
         # These are read only now, since under FSDP the Backprop has replaced them with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
+        with restoring_generators(device):  # an optimizer may draw something as it is built
+            seed_step(config.seed, 0, 0, device)
+            self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
         self.scaler = LossScaler(device, ops.dtype)
         recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
         # FSDP and the compiler make their own casts, and recompute is chosen to save memory.
@@ -69,6 +71,7 @@ class TrainStep:
         self.extra_tags: list[str] = []  # of auxiliary losses, metrics and the layers' norms
         self._layer_norms: dict[str, Tensor] = {}
         self._step = torch.zeros((), dtype=torch.int64, device=device)
+        self._step_number = 0  # the same, for the host to read
         self._run: Callable[[], Tensor] = self._take_step
         obstacle = self.optimizer.obstacle
         if strategy:
@@ -116,11 +119,13 @@ class TrainStep:
         if self._copies_are_stale:
             self._copies.refresh()
             self._copies_are_stale = False
-            self._uses_copies = _only_our_code_runs_in(self._backprop.model)
+            # A user's module or hook might change a weight in mid-step, and leave its copy stale.
+            self._uses_copies = only_our_code_runs_in(self._backprop.model)
         if self._batch is None:
             self._batch = batch.map(partial(torch.empty_like, device=self.device))
         self._batch.copy_(batch)
         self._step.fill_(step)
+        self._step_number = step
         self.optimizer.set_rate(learning_rate(config.optimizer, step, config.trainer.steps))
         seed_step(config.seed, step, self._rank, self.device)
 
@@ -128,6 +133,9 @@ class TrainStep:
         loss, losses, metrics = self._differentiate(self._backprop, self.scaler.scale)
         extras = {f"losses/{name}": x for name, x in losses.items()}
         extras |= {f"metrics/{name}": x for name, x in metrics.items()}
+        if self._backprop.world.size > 1:
+            # An optimizer that draws noise must draw the same on each rank, or their weights part.
+            seed_step(self.config.seed, self._step_number, 0, self.device)
         norm = self.apply_gradients()
         extras |= self._layer_norms
         self.extra_tags = list(extras)
@@ -173,14 +181,3 @@ class TrainStep:
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         self.optimizer.load_state(saved)
         self.scaler.load_state(saved)
-
-
-def _only_our_code_runs_in(model: nn.Module) -> bool:
-    """A user's module or hook might change a weight in mid-step, and so leave its copy stale."""
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
-        (type(module) is nn.ModuleList or type(module).__module__.startswith("orthotrain."))
-        and "forward" not in vars(module)
-        and not any(getattr(module, kind) for kind in hooks)
-        for module in model.modules()
-    )

@@ -1,7 +1,7 @@
 """Says which of the settings under `model` have no effect, because the model never reads them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
@@ -11,29 +11,47 @@ from orthotrain.config import ModelConfig
 
 log = logging.getLogger(__name__)
 
-# The trainer reads these for any model.
-_ALWAYS_READ = "_target_", "sequence_length", "vocab_size"
+# The trainer reads the first three for any model, and the options are watched key by key.
+_UNWATCHED = "_target_", "sequence_length", "vocab_size", "options"
 
 
 class UnreadSettings:
-    """Starts with the settings that differ from their defaults, and drops each that is read."""
+    """Starts with the settings that ask for something, and drops each one that is read.
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config, defaults = config, ModelConfig()
-        names = (field.name for field in fields(config) if field.name not in _ALWAYS_READ)
-        changed = (name for name in names if getattr(config, name) != getattr(defaults, name))
-        # Setting a rate to 0 asks for no dropout, which a model without any already gives.
-        self.names = [x for x in changed if not (x.endswith("dropout") and not getattr(config, x))]
+    Those are the ones that differ from their defaults, and the `named` ones that aren't off.
+    """
+
+    def __init__(self, config: ModelConfig, named: Collection[str] = ()) -> None:
+        def asks(name: str) -> bool:
+            value = getattr(config, name)
+            if name.endswith("dropout") and not value:  # which a model without dropout gives too
+                return False
+            return bool(value != getattr(ModelConfig, name) or (value and name in named))
+
+        self.config = config
+        self.names = [x.name for x in fields(config) if x.name not in _UNWATCHED and asks(x.name)]
+        self.names += [f"options.{key}" for key in config.options]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        given = self.config.options
+        options = _WatchedOptions(given, self._drop)
+
         def read(config: ModelConfig, name: str) -> Any:
             if config is self.config:
-                self.names = [x for x in self.names if x != name and name != "__dict__"]
+                if name == "options":
+                    return options
+                self._drop("" if name == "__dict__" else name)
             return object.__getattribute__(config, name)
 
         with patch.object(ModelConfig, "__getattribute__", read):
             yield
+        if added := {key: x for key, x in dict.items(options) if key not in given}:
+            given.update(added)  # as by a model's `setdefault`
+
+    def _drop(self, name: str) -> None:
+        """Drop a setting, the keys under it, or with "" all."""
+        self.names = [x for x in self.names if name and not f"{x}.".startswith(f"{name}.")]
 
     def warn(self) -> None:
         if self.names:
@@ -42,3 +60,35 @@ class UnreadSettings:
                 " with ".join(self.config.own_classes.values()) or ModelConfig._target_,
                 ", ".join(f"model.{name}" for name in self.names),
             )
+
+
+class _WatchedOptions(dict[str, Any]):
+    """Reports each key that is looked up. Any other use, such as `**options`, reads all of them."""
+
+    def __init__(self, options: Any, on_read: Callable[[str], None] = lambda name: None) -> None:
+        """`dataclasses.asdict` builds one from its items alone."""
+        super().__init__(options)
+        self._on_read = on_read
+
+    def __getitem__(self, key: str) -> Any:
+        self._on_read(f"options.{key}")
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._on_read(f"options.{key}")
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        self._on_read("options")
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)  # a copy is a plain dict
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("keys", "values", "items", "copy", "pop", "setdefault"):
+            self._on_read("options")
+        return super().__getattribute__(name)

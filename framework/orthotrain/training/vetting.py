@@ -29,12 +29,23 @@ def try_model(model: nn.Module, ops: Ops, shape: ModelConfig, unread: UnreadSett
         _refuse_without_documents(model)
     with unread.watching():
         if shape.own_classes:
+            _refuse_other_signature(model)
             _refuse_unsummed_loss(model, ops, shape)
             if unread.names:
                 _loss(model, ops, shape, 1, training=False)
-        else:  # our decoder reads every setting but this one, as it is built or as it runs
-            unread.names = ["options"] if "options" in unread.names else []
+        else:  # our decoder reads all the other settings, as it is built or as it runs
+            unread.names = [name for name in unread.names if name.startswith("options.")]
     unread.warn()
+
+
+def _refuse_other_signature(model: nn.Module) -> None:
+    try:
+        inspect.signature(model.forward).bind(None, None, key=None)
+    except TypeError as error:
+        raise UsageError(
+            f"{type(model).__name__}.forward can't be called as the trainer calls it: {error}.\n"
+            "Define it as forward(self, tokens, targets=None, *, key=None)."
+        ) from None
 
 
 def _refuse_without_documents(model: nn.Module) -> None:
