@@ -33,8 +33,8 @@ def test_no_import_of_orthotrain_is_hidden_in_a_function():
     assert hidden == []
 
 
-def test_only_the_hooks_annotations_reach_other_floors_through_the_public_api():
-    """`from orthotrain import Trainer` would pass the layers contract from any floor."""
+def test_only_the_hooks_annotations_reach_other_layers_through_the_public_api():
+    """`from orthotrain import Trainer` would pass the layers contract from any layer."""
     reaching = {
         path.relative_to(CORE).as_posix()
         for path in CORE.rglob("*.py")
