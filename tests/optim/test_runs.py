@@ -130,7 +130,7 @@ def test_a_plugins_bad_offer_is_reported(offer):
         orthotrain_optimizers = staticmethod(hookimpl(lambda: offer))
 
     (problem,) = Registry({"bad": Plugin}).problems
-    assert "orthotrain_optimizers must" in problem or "has a meaning already" in problem
+    assert "orthotrain_optimizers must" in problem or "is reserved" in problem
 
 
 class Shrinking(Listener):

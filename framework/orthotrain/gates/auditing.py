@@ -13,7 +13,7 @@ import torch
 
 from orthotrain.batch import Batch
 from orthotrain.distributed.world import World
-from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.run.comparing import Judge
 from orthotrain.gates.subjects.run.recording import Record, Recorder
@@ -130,7 +130,7 @@ class Auditor:
             [
                 f"The audit of step {step} failed for ops.{op}={run.ops.names[op]}, so the run "
                 "has stopped before that step.\n",
-                *(f"{label + ':':<12}{text}" for label, text in lines.items() if text),
+                labelled_lines(lines),
                 save_for_replay(record, run.ops, run.config.plugins, path),
                 "\nMend or replace it, or set trainer.audit_every=0 to train with it anyway.",
             ]

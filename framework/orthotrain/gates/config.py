@@ -6,6 +6,7 @@ from orthotrain.config import require, require_at_least
 
 LEVELS = "brief", "default", "full"
 LAYERS = "conformance", "invariants", "orthogonality", "custom"
+TOO_SLOW = "it is slow, so it runs only at gate.level=full or when it is named"
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,7 @@ from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Check, Result, perform
-from orthotrain.gates.engine.culprits import Departure, Finding
+from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
 from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import run_suite
@@ -138,9 +138,7 @@ class SmallSuite(DecoderSuite):
         captured = [Orthogonality(x.settings | {GRAPHS: True}) for x in own if captures]
         self.checks, self.method = [*cases, *models, *captured], "the run's own"
         self.waiting: list[Check] = []
-        self._required: list[
-            Check
-        ] = []  # these head the waiting list, and run however long it takes
+        self._required: list[Check] = []  # these wait first in line, and ignore the deadline
         self._deadline: float | None = None
         if context.device.type == "cuda" and own:
             by_op = ([x for x in cases if x.op == op] for op in suspects)
@@ -177,8 +175,8 @@ def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[s
         worst = full_size.worst
         if isinstance(worst, Departure) and worst.op in suspects:
             suspects = {worst.op: suspects[worst.op]}
-        label = "Departs at:" if worst else "Failure:"
-        lines = "At the run's own size:", f"{label:<12}{full_size.detail}", *full_size.notes
+        detail = labelled_lines({"Departs at" if worst else "Failure": full_size.detail})
+        lines = "At the run's own size:", detail, *full_size.notes
         raise _failure(_describe(suspects), "\n".join(lines))
     checked = {one.op for one in full_size.measures if isinstance(one, Departure)}
     for result in small.results:

@@ -187,7 +187,7 @@ def expect_floats(op: str, activations: dict[str, Tensor], **weights: Tensor | N
     for name, weight in weights.items():
         if weight is not None:
             fits = weight.dtype in (first.dtype, torch.float32) and weight.device == first.device
-            expectation = f"{name} beside the activations, in their dtype or fp32"
+            expectation = f"{name} on the activations' device, in their dtype or fp32"
             expect(fits, op, expectation, **activations, **{name: weight})
 
 

@@ -70,7 +70,9 @@ def check(
     expect(fits, "loss", "weight as (vocabulary, width)", hidden=hidden, weight=weight)
     fits = targets.shape == hidden.shape[:-1] and targets.dtype == torch.int64
     fits = fits and targets.device == hidden.device
-    expect(fits, "loss", "an int64 target beside each row", hidden=hidden, targets=targets)
+    expect(
+        fits, "loss", "an int64 target for each row, on its device", hidden=hidden, targets=targets
+    )
     return Request(hidden.device, hidden.dtype, width=hidden.shape[-1])
 
 

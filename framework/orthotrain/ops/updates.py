@@ -37,13 +37,13 @@ def expect_update(
         dtype = copies[0].dtype if copies and name == "copies" else first.dtype
         for weight, x in zip(weights, tensors, strict=False):
             if (x.shape, x.dtype, x.device) != (weight.shape, dtype, first.device):
-                expectation = f"{name} of one dtype, beside the weights and in their shapes"
+                expectation = f"{name} of one dtype, on the weights' device and in their shapes"
                 expect(False, op, expectation, weight=weight, **{name: x})
     for name, x in numbers.items():
         dtypes = (torch.bool,) if name == "skip" else (torch.float32, first.dtype)
         if x.ndim or x.device != first.device or x.dtype not in dtypes:
             kind = "bool" if name == "skip" else "fp32 number"
-            expect(False, op, f"{name} as one {kind} beside the weights", **{name: x})
+            expect(False, op, f"{name} as one {kind} on the weights' device", **{name: x})
 
 
 def draw_numbers(draw: Inputs, lr: float, divisor: float, skip: bool) -> dict[str, Tensor]:

@@ -41,11 +41,11 @@ class Registry:
         for op in plugin.ops:
             if op.name in self.ops:
                 both = f"{self._owners[op.name]} and {plugin.package}"
-                self.problems.append(f"{both} both define the op {op.name}. The first holds.")
+                self.problems.append(f"{both} both define the op {op.name}. The first is kept.")
             elif missing := [part for part in op.parts if part not in self.ops]:
                 self.problems.append(
                     f"The op {op.name} of {plugin.package} is left out: its part {missing[0]} is "
-                    "no op, or is defined after it."
+                    "not an op, or is defined after it."
                 )
             else:
                 self.ops[op.name], self._owners[op.name] = op, plugin.package
@@ -67,7 +67,7 @@ class Registry:
             if one.name == self.ops[one.op].baseline:
                 holder = self._owners[one.op]
             if holder not in (None, one.package):
-                self.problems.append(_clash(holder, one, f"That of {holder} holds."))
+                self.problems.append(_clash(holder, one, f"The one from {holder} is kept."))
                 continue
             if rivals:
                 self.problems.append(_clash(rivals[0], one))
@@ -116,7 +116,11 @@ class Registry:
             return values  # already an instance
         known = [field.name for field in dataclasses.fields(schema)] if schema else []
         for name in values.keys() - known:
-            there = f"Its options are {', '.join(known)}" if known else "No such plugin has options"
+            there = (
+                f"Its options are {', '.join(known)}"
+                if known
+                else "No plugin of that name has options"
+            )
             raise self._unknown(f"plugins.{plugin}.{name} is not an option. {there}.")
         return schema(**values) if schema else None
 

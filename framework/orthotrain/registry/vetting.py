@@ -66,7 +66,7 @@ def checked_optimizers(offered: Any) -> dict[str, type[torch.optim.Optimizer]]:
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise UsageError(f"{name!r} can't name an optimizer: use an identifier")
         if name in ("adamw", "muon") or name.lower() in RESERVED_NAMES:
-            raise UsageError(f"optimizer.name={name} has a meaning already: choose another name")
+            raise UsageError(f"optimizer.name={name} is reserved: choose another name")
     return dict(offered)
 
 
@@ -74,11 +74,9 @@ def check_implementation(one: Implementation) -> None:
     setting = f"ops.{one.op}={one.name}"
     named = isinstance(one.op, str) and isinstance(one.name, str)
     if not named or not one.name.replace("-", "_").isidentifier():
-        raise UsageError(
-            f"{setting} is no setting: name an op and an implementation by identifiers"
-        )
+        raise UsageError(f"{setting} is not a valid setting: both names must be identifiers")
     if one.name.lower() in RESERVED_NAMES:
-        raise UsageError(f"{setting} has a meaning already: choose another name")
+        raise UsageError(f"{setting} is reserved: choose another name")
     if not (callable(one.function) or isinstance(one.function, str)):
         raise UsageError(f"the function of {setting} is {one.function!r}")
     for field, example in ("devices", "cuda"), ("dtypes", torch.float32):

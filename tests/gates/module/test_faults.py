@@ -141,7 +141,10 @@ def test_five_percent_shows_in_bf16_with_dropout_on(direction):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda model: setattr(model.blocks[0], "p", 0.0), "5 dropout masks, and the reference 6"),
+        (
+            lambda model: setattr(model.blocks[0], "p", 0.0),
+            "5 dropout masks, where the reference draws 6",
+        ),
         (lambda model: setattr(model.blocks[0].dropout, "p", 0.2), "p=0.2 where the reference"),
     ],
 )

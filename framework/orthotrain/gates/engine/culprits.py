@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -76,7 +76,12 @@ class Finding:
             "Note": " ".join(self.example.notes),
             "Reproduce": self.command,
         }
-        return "\n".join(f"{label + ':':<12}{text}" for label, text in lines.items() if text)
+        return labelled_lines(lines)
+
+
+def labelled_lines(lines: Mapping[str, object]) -> str:
+    """Each text after its label, aligned as in a report. An empty text gets no line."""
+    return "\n".join(f"{label + ':':<12}{text}" for label, text in lines.items() if text)
 
 
 def shrink(

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from orthotrain.gates.engine.checks import Check
 from orthotrain.gates.engine.context import Context
-from orthotrain.tensor_files import save_tensors as write_tensors
+from orthotrain.tensor_files import save_tensors
 
 LONGEST_NAME = 200  # characters; file systems stop at 255
 
 
-def save_tensors(context: Context, check: Check, **groups: Mapping[str, Any]) -> None:
+def save_failure(context: Context, check: Check, **groups: Mapping[str, Any]) -> None:
     """Writes failures/<check>.safetensors, with keys such as "got/grad q"."""
     if not (context.gate.save_tensors and context.folder):
         return
@@ -29,6 +29,6 @@ def save_tensors(context: Context, check: Check, **groups: Mapping[str, Any]) ->
     if len(stem) > LONGEST_NAME:
         stem = stem[:LONGEST_NAME] + hashlib.sha256(stem.encode()).hexdigest()[:8]
     (context.folder / "failures").mkdir(parents=True, exist_ok=True)
-    write_tensors(
+    save_tensors(
         tensors, context.folder / "failures" / f"{stem}.safetensors", {"check": check.name}
     )

@@ -21,8 +21,8 @@ from orthotrain.processes import Died, Holder
 Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
 
 MOST_WORKERS = 16
-GPU_BYTES_EACH = 2 << 30  # a CUDA context, and the tensors of a medium case
-CHECKS_EACH = 8  # a worker with fewer checks would cost more to start than it saves
+GPU_BYTES_PER_WORKER = 2 << 30  # a CUDA context, and the tensors of a medium case
+CHECKS_PER_WORKER = 8  # a worker with fewer checks would cost more to start than it saves
 LONG_RUN = 500  # with this many checks, even two workers on a CPU save time
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
@@ -30,10 +30,10 @@ _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 def workers_for(checks: int, device: torch.device) -> int:
     """The number of workers that is worth starting on this machine, which may be 0."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    count = min(cores, MOST_WORKERS, checks // CHECKS_EACH)
+    count = min(cores, MOST_WORKERS, checks // CHECKS_PER_WORKER)
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
-        return max(1, min(count, free // GPU_BYTES_EACH))
+        return max(1, min(count, free // GPU_BYTES_PER_WORKER))
     return count if count >= (2 if checks >= LONG_RUN else 4) else 0
 
 

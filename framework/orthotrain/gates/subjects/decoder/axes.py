@@ -7,6 +7,7 @@ import torch
 from orthotrain.batch import summed_loss
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.config import TOO_SLOW
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
@@ -107,9 +108,7 @@ class TrainerSwitches:
             if setting is True and why_not:
                 raise Declined(f"{describe(values[0])} can't be gated here: {why_not}.")
             if key in SLOW and context.level != "full":
-                why_not = (
-                    why_not or "it is slow, so it runs only at gate.level=full or when it is named"
-                )
+                why_not = why_not or TOO_SLOW
             axes[key] = values if setting is True else [{}]
             if setting == "auto" and context.gate.vary:
                 if why_not:
@@ -127,7 +126,7 @@ class TrainerSwitches:
         if key == PROCESSES and not context.portable:
             return "other processes can't import a plugin or model that exists only in this one"
         if key == PROCESSES and on_gpu and torch.cuda.device_count() < value[key]:
-            return f"it takes {value[key]} GPUs (trainer.device=cpu gates it on gloo)"
+            return f"it needs {value[key]} GPUs (trainer.device=cpu gates it on gloo)"
         return None
 
     def allows(self, settings: Settings) -> bool:

@@ -45,5 +45,5 @@ class Custom(ModelCheck):
             return
         for measure in [answer] if isinstance(answer, Measure) else answer:
             if not isinstance(measure, Measure):
-                raise Mismatch(f"the gate gave {measure!r}, which is no orthotrain.Measure")
+                raise Mismatch(f"the gate gave {measure!r}, not an orthotrain.Measure")
             yield measure

@@ -15,7 +15,7 @@ from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.packing import documents_alone
 from orthotrain.gates.subjects.decoder.passes import Scenario, observe
-from orthotrain.gates.subjects.decoder.randomness import Randomness, draws_for_itself
+from orthotrain.gates.subjects.decoder.randomness import OwnMaskRunner, model_draws_numbers
 from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, ModelCheck
 from orthotrain.gates.subjects.decoder.sites import repeated_sites
 from orthotrain.gates.subjects.decoder.targets import loss_scale, target, truth
@@ -68,8 +68,8 @@ class Passes:
             yield from (*derived.compare(a), *derived.compare(b))
 
     @functools.cached_property
-    def randomness(self) -> Randomness:
-        return Randomness(self.context, self.scenario, self.settings | {DROPOUT: self.p})
+    def randomness(self) -> OwnMaskRunner:
+        return OwnMaskRunner(self.context, self.scenario, self.settings | {DROPOUT: self.p})
 
     def under_its_own_masks(self) -> Iterator[Measure]:
         """Compare one pass with the reference, since two passes would draw different masks."""
@@ -95,7 +95,7 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
 
 
 def _zero_is_no_dropout(passes: Passes) -> Iterator[Measure]:
-    if draws_for_itself(passes.context, passes.scenario):
+    if model_draws_numbers(passes.context, passes.scenario):
         raise Declined("the model draws random numbers of its own even at model.dropout=0")
     training, evaluating = passes.run(0), passes.run(0, training=False)
     if training.keys() != evaluating.keys():  # it has an auxiliary loss only while it trains

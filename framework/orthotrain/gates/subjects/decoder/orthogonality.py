@@ -9,12 +9,12 @@ import torch
 from orthotrain.distributed.world import run_ranks
 from orthotrain.gates.engine.bounds import Observation
 from orthotrain.gates.engine.checks import Note
-from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.engine.saving import save_failure
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.passes import Scenario, observe
-from orthotrain.gates.subjects.decoder.randomness import Randomness
+from orthotrain.gates.subjects.decoder.randomness import OwnMaskRunner
 from orthotrain.gates.subjects.decoder.settings import (
     DOCUMENTS,
     GRAPHS,
@@ -54,7 +54,7 @@ class Orthogonality(ModelCheck):
     def measure(self, context: DecoderContext) -> list[Measure | Note]:
         scenario, dtype = scenario_for(context, self.settings), dtype_of(self.settings)
         steps = STEPS if GRAPHS in self.settings else STEPS[:2]
-        randomness = Randomness(context, scenario, self.settings)
+        randomness = OwnMaskRunner(context, scenario, self.settings)
         if randomness.present:
             seen, targets = zip(*randomness.observe(steps), strict=True)
         else:
@@ -63,7 +63,7 @@ class Orthogonality(ModelCheck):
         by_step = [list(one.compare(got)) for one, got in zip(targets, seen, strict=True)]
         for one, got, measures in zip(targets, seen, by_step, strict=True):
             if not all(measure.holds for measure in measures):
-                save_tensors(context, self, got=got, want=one.truth)
+                save_failure(context, self, got=got, want=one.truth)
                 break
         worst = [max(tensor, key=lambda m: m.ratio) for tensor in zip(*by_step, strict=True)]
         return [*worst, *randomness.notes()]

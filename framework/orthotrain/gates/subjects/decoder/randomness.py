@@ -44,8 +44,8 @@ Place = tuple[str, int]  # an op, and the site of its key
 
 MODEL_DRAWS = Note(
     "The model draws from PyTorch's generator, so the references were given the same draws. With "
-    "micro-batches every such mask was made to keep everything: in a run, those masks change with "
-    "the micro-batch size and the number of processes. ops.dropout's don't."
+    "micro-batches, every such mask was made to keep everything. In a real run those masks change "
+    "with the micro-batch size and the number of processes, while the masks of ops.dropout don't."
 )
 UNREADABLE = "the model draws random numbers that can't be read and given to the references"
 
@@ -66,7 +66,7 @@ def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
             raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
 
 
-def draws_for_itself(context: DecoderContext, scenario: Scenario) -> bool:
+def model_draws_numbers(context: DecoderContext, scenario: Scenario) -> bool:
     """Whether the model draws from PyTorch's generator. Raises `Mismatch` on unseeded noise."""
 
     def look() -> bool:
@@ -77,21 +77,21 @@ def draws_for_itself(context: DecoderContext, scenario: Scenario) -> bool:
         first = truth(context, scenario, 1)["logits"]
         if not reader.draws and largest(seen["logits"] - first) > 1e-6 * largest(first):
             raise Mismatch(
-                "the model gives other logits from the same seed, so it can't be compared. Draw "
-                "its noise from the key, or from PyTorch's generator."
+                "the model gives different logits from the same seed, so it can't be compared. "
+                "Draw its noise from the key, or from PyTorch's generator."
             )
         return bool(reader.draws)
 
     return context.own_model and context.cache.get(("draws", repr(scenario)), look)
 
 
-class Randomness:
+class OwnMaskRunner:
     """Runs a combination whose kernels or model draw their own masks. `present` says if any do."""
 
     def __init__(self, context: DecoderContext, scenario: Scenario, settings: Settings) -> None:
         self.context, self.scenario, self.settings = context, scenario, settings
         self.ops = own_mask_ops(context, settings)
-        self.in_model = draws_for_itself(context, scenario)
+        self.in_model = model_draws_numbers(context, scenario)
         self.present = bool(self.ops) or self.in_model
 
     def notes(self) -> list[Note]:
@@ -101,7 +101,7 @@ class Randomness:
         """For each step, what the combination gave and what it should have given."""
         refuse_unreadable(self.settings, self.ops + ["the model"] * self.in_model)
         context, scenario, dtype = self.context, self.scenario, dtype_of(self.settings)
-        scale, recorder = loss_scale(context, scenario, dtype), _Recorder(self.ops)
+        scale, recorder = loss_scale(context, scenario, dtype), _MaskRecorder(self.ops)
         ops = context.ops(self.settings, recorder.wrap)
         model = scenario.build(ops)
         for step in steps:
@@ -150,7 +150,7 @@ class Randomness:
         return seen
 
 
-class _Recorder:
+class _MaskRecorder:
     """Records each forward call of some ops, so that their masks can be read after the pass.
 
     Reading takes further calls, which selective recompute would mistake for the model's own.

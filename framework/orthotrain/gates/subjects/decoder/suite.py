@@ -171,7 +171,7 @@ class DecoderSuite(OpSuite):
                 continue
             for gate in (gate for gate in gates if self.selects(gate.name)):
                 if gate.slow and context.level != "full" and not context.gate.case:
-                    yield Omitted({}, f"custom/{gate.name}", "it takes gate.level=full")
+                    yield Omitted({}, f"custom/{gate.name}", "it needs gate.level=full")
                 else:
                     yield from (Custom(settings, index, gate.name) for settings in chosen)
 

@@ -22,7 +22,7 @@ from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops
 
 STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
-FEW = 8  # a gradient of at most this many numbers gets an allowance of its own
+TINY_GRADIENT = 8  # a gradient of at most this many numbers gets an allowance of its own
 
 
 def truth(context: DecoderContext, scenario: Scenario, step: int) -> Observation:
@@ -59,7 +59,7 @@ def target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) 
     # the total error of a typical gradient.
     counts = {name: x.numel() for name, x in exact.items() if is_gradient(name)}
     typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
-    for name in (name for name, count in counts.items() if 0 < count <= FEW):
+    for name in (name for name, count in counts.items() if 0 < count <= TINY_GRADIENT):
         derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
     # The loss's own error is too noisy to be a yardstick, but it can't exceed that of its terms.
     derived.bounds["loss"] = tokens * derived.bounds["token losses"]

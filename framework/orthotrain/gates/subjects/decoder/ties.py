@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-TIE = 4  # scores tie if they differ by less than this many roundings of their row's largest
+# Two scores tie if they differ by less than this many roundings of the largest in their row.
+TIE_ROUNDINGS = 4
 
 aten = torch.ops.aten
 
@@ -38,4 +39,5 @@ class FlippedTies(TorchDispatchMode):
         margin = (values.narrow(dim, count - 1, 1) - values.narrow(dim, count, 1)).abs()
         size = scores.nan_to_num(0, 0, 0).abs().amax(dim, keepdim=True)
         kept, last, runner_up = indices.split([count - 1, 1, 1], dim)
-        return torch.cat([kept, runner_up.where(margin < TIE * self.epsilon * size, last)], dim)
+        is_tied = margin < TIE_ROUNDINGS * self.epsilon * size
+        return torch.cat([kept, runner_up.where(is_tied, last)], dim)

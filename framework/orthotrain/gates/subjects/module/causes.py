@@ -17,14 +17,15 @@ from orthotrain.gates.subjects.module.tracing import BACKWARD, FORWARD, RECOMPUT
 
 _OWN_BACKWARD = (
     "The model's backward doesn't match its forward, with no switch on. Look at {functions}. If "
-    "that is meant, as in a straight-through estimator, gate.layer=orthogonality leaves this out."
+    "that is intended, as in a straight-through estimator, gate.layer=orthogonality leaves this "
+    "check out."
 )
 _LOST_GENERATOR = (
-    "The recomputed forward pass drew other random numbers than the first, so backward used other "
-    "dropout masks. A checkpoint must restore the generator's state (preserve_rng_state=True), and "
-    "it restores only PyTorch's global generators."
+    "The recomputed forward pass drew different random numbers from the first, so backward used "
+    "different dropout masks. A checkpoint must restore the generator's state "
+    "(preserve_rng_state=True), and it restores only PyTorch's global generators."
 )
-_STATEFUL_BLOCK = "The module gives something else when it is recomputed than it first gave."
+_STATEFUL_BLOCK = "The module's output changes when it is recomputed."
 _FROZEN_INPUTS = (
     "A reentrant checkpoint passes no gradient to the weights inside it when none of its inputs "
     "requires one, as behind frozen embeddings. Use use_reentrant=False."
@@ -48,11 +49,11 @@ _REDRAWN = (
 _MEMORY_BUDGET = " torch.compile does so when activation_memory_budget is below 1."
 _KEEPS_STATE = (
     "The model changes a buffer in each pass, as spectral norm does, so the second half of the "
-    "batch meets another model."
+    "batch runs through a different model than the first."
 )
 _COARSE = (
-    "Autocast moves this by more than rounding each result would. Look for a value that 16 bits "
-    "can't hold, such as a position, an angle or a large sum, and compute it in fp32."
+    "Autocast changes this tensor by more than rounding each result would. Look for a value that "
+    "16 bits can't hold, such as a position, an angle or a large sum, and compute it in fp32."
 )
 
 

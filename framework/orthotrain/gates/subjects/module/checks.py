@@ -7,9 +7,9 @@ from functools import partial
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
-from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.engine.saving import save_failure
 from orthotrain.gates.engine.settings import Settings, describe, without
-from orthotrain.gates.subjects.module.comparing import Comparison, Trace
+from orthotrain.gates.subjects.module.comparing import Comparison, TracedComparison
 from orthotrain.gates.subjects.module.compiling import forget_compiled
 from orthotrain.gates.subjects.module.context import ModuleContext, Trial
 from orthotrain.gates.subjects.module.differences import check_differences, holding_detached
@@ -47,7 +47,7 @@ class Combination(Check):
         finally:
             if not reference.repeats():
                 raise Abort(
-                    f"The model computes something else since {describe(self.settings)} was on, "
+                    f"The model's results have changed since {describe(self.settings)} was tried, "
                     "so a switch has left a change behind.\nUndo it in a context=, or give the "
                     "switch isolated=True."
                 )
@@ -63,9 +63,8 @@ class Combination(Check):
             except Declined as refusal:
                 # If PyTorch refuses a built-in switch, the check is skipped. If the model runs
                 # until the user's switch is added, that switch has failed.
-                if isinstance(refusal, Refused) and self._runs_without_user_switches(
-                    context, trial
-                ):
+                raised = isinstance(refusal, Refused)
+                if raised and self._runs_without_user_switches(context, trial):
                     raise Mismatch(str(refusal).removeprefix("it ")) from refusal
                 if not found:
                     raise
@@ -74,7 +73,7 @@ class Combination(Check):
             if not all(isinstance(one, Note) or one.holds for one in new):
                 if comparison.failed_on:
                     got, want = comparison.failed_on
-                    save_tensors(context, self, got=got, want=want)
+                    save_failure(context, self, got=got, want=want)
                 return new
             found, conclusive = found + new, conclusive or comparison.conclusive
         if not conclusive:
@@ -101,7 +100,7 @@ class FirstDeparture(Check):
 
     def measure(self, context: ModuleContext) -> list[Measure | Note]:
         for trial in _usable_trials(context, self.settings):
-            found = [*Trace(context, self.settings, trial).measures()]
+            found = [*TracedComparison(context, self.settings, trial).measures()]
             if any(isinstance(one, Measure) for one in found):
                 return found
         return []

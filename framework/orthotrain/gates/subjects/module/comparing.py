@@ -23,10 +23,10 @@ from orthotrain.gates.subjects.module.tracing import Tracer, first_departure
 from orthotrain.gates.subjects.module.variants import Pass, Refused, Variant
 from orthotrain.measures import Measure
 
-WEAKER = Note(
+WEAKER_CHECK = Note(
     "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
-    "graph: each gradient was held to differences of the loss under a fixed seed, and the outputs "
-    "were compared over many seeds."
+    "graph: each gradient was compared with finite differences of the loss under a fixed seed, and "
+    "the outputs were compared over many seeds."
 )
 REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
 
@@ -47,12 +47,8 @@ class Comparison:
         user_switches: Sequence[str] = (),
     ) -> None:
         """`user_switches` names the switches that the user wrote."""
-        self.context, self.settings, self.trial, self.user_switches = (
-            context,
-            settings,
-            trial,
-            user_switches,
-        )
+        self.context, self.settings, self.trial = context, settings, trial
+        self.user_switches = user_switches
         self.switches = context.switches_in(settings)
         self.failed_on: tuple[Observation, Observation] | None = None  # what it got and wanted
         self.conclusive = False  # whether any bound was tight enough to catch a fault
@@ -125,7 +121,7 @@ class Comparison:
                     return bare, found
             if any(switch.isolated for switch in whole):
                 raise Declined(
-                    "masks can't be followed into a batch that only an isolated patch takes"
+                    "its batch needs its isolated patch, so its dropout masks can't be matched"
                 )
         return whole, self._arrangement_alone(whole)
 
@@ -151,7 +147,7 @@ class Comparison:
         self, host: Host, got: Pass, reference: Reference
     ) -> Iterator[Measure | Note]:
         """Check backward against differences of the loss, and forward over many seeds."""
-        yield WEAKER
+        yield WEAKER_CHECK
         yield from (slopes := self._against_differences(host, got, reference))
         self.conclusive = bool(slopes)
         if not _all_hold(slopes):
@@ -170,14 +166,13 @@ class Comparison:
         check = partial(check_differences, guide=reference.target(got, pairs=1))
         measures: list[Measure] = host(check)[0]
         if not _all_hold(measures):
-            # A gradient that the model stops on purpose fails in the reference too, so leave it
-            # out.
+            # Leave out a gradient that the model stops on purpose. It fails in the reference too.
             excused = {x.what for x in check(Variant(reference.recipe)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
         return self._labelled(measures)
 
 
-class Trace(Comparison):
+class TracedComparison(Comparison):
     """The same comparison on every module's tensors. It yields only the first that is wrong."""
 
     traces = True

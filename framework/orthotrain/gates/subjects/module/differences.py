@@ -28,11 +28,11 @@ LARGEST_CHANGE = 2**14  # the most that the first step may change the loss, in u
 STEPS = 8  # the number of step lengths to try, each half the one before
 LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
 # A ReLU whose input is near 0 spoils the slope at one point, whereas a fault spoils it everywhere.
-# So a slope fails only if it also fails at OTHER_POINTS nearby points, which are reached by moving
-# each weight by about the share APART of its value.
-OTHER_POINTS, APART = 2, 0.03
+# So a slope fails only if it also fails at this many nearby points, which are reached by moving
+# each weight by about this share of its value.
+NEARBY_POINTS, NEARBY_SHARE = 2, 0.03
 AGAINST_DIFFERENCES = "against differences of the loss"
-ALL = "of all weights"  # names the direction that moves every weight at once
+ALL_WEIGHTS = "of all weights"  # names the direction that moves every weight at once
 
 
 def check_differences(variant: Variant, guide: Target) -> list[Measure]:
@@ -45,10 +45,10 @@ def check_differences(variant: Variant, guide: Target) -> list[Measure]:
     slopes = _Slopes(variant, guide)
     if broken := [name for name, x in slopes.gradients.items() if not x.isfinite().all()]:
         return [Measure(f"grad {broken[-1]} that isn't finite", math.inf, 0)]
-    measures = {group: slopes.measure(group) for group in (*reversed(slopes.weights), ALL)}
-    for seed in range(1, 1 + OTHER_POINTS):
+    measures = {group: slopes.measure(group) for group in (*reversed(slopes.weights), ALL_WEIGHTS)}
+    for seed in range(1, 1 + NEARBY_POINTS):
         if failing := [group for group, one in measures.items() if one and not one.holds]:
-            with slopes.moved(slopes.jitter(APART, seed)):
+            with slopes.moved(slopes.jitter(NEARBY_SHARE, seed)):
                 elsewhere = _Slopes(variant, guide)
                 again = {group: elsewhere.measure(group) for group in failing}
             measures |= {group: one for group, one in again.items() if not one or one.holds}
@@ -74,7 +74,7 @@ class _Slopes:
         self.noise = noise + FP32_EPSILON * abs(self.loss)
 
     def measure(self, group: str) -> Measure | None:
-        names = list(self.weights) if group == ALL else [group]
+        names = list(self.weights) if group == ALL_WEIGHTS else [group]
         gradient, guide, weights = (
             {name: x[name] for name in names} for x in (self.gradients, self.guides, self.weights)
         )

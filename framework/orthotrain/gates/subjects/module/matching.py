@@ -30,7 +30,7 @@ def reference_under_its_draws(host: Host, got: Pass, reference: Reference) -> Re
     if not replay.complete:
         if _differ_by_whole_masks(draws, own):
             count, should = (sum(draw.kind == MASK for draw in x) for x in (draws, own))
-            raise Mismatch(f"it draws {count} dropout masks, and the reference {should}")
+            raise Mismatch(f"it draws {count} dropout masks, where the reference draws {should}")
         return None
     if replay.rates:
         drops, should_drop = (1 - keep for keep in replay.rates)

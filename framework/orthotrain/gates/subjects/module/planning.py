@@ -32,9 +32,9 @@ class Planner:
         inapplicable = [x.check.settings for x in results if x.declined]
         self.switches = [x for x in switches if x.setting not in inapplicable]
 
-    def next_round(self, own: Collection[str]) -> list[Settings]:
-        """The next combinations to try. `own` names the switches that the user wrote."""
-        for plan in self._pairs(own), self._covers(), iter([self.largest()]):
+    def next_round(self, user_switches: Collection[str]) -> list[Settings]:
+        """The next combinations to try. `user_switches` names those that the user wrote."""
+        for plan in self._pairs(user_switches), self._covers(), iter([self.largest()]):
             if new := [one for one in distinct(plan) if one and one not in self.tried]:
                 return new
         return []
@@ -42,14 +42,12 @@ class Planner:
     def largest(self) -> Settings:
         """The largest combination that no result so far rules out, preferring earlier values."""
         settings: Settings = {}
-        for _, switch in itertools.product(
-            range(2), self.switches
-        ):  # twice, as one may need a later one
+        for switch in 2 * self.switches:  # twice, since a switch may need a later one to run
             if switch.name not in settings and self._allows(settings | switch.setting):
                 settings |= switch.setting
         return {x.name: settings[x.name] for x in self.switches if x.name in settings}
 
-    def _pairs(self, own: Collection[str]) -> Iterator[Settings]:
+    def _pairs(self, user_switches: Collection[str]) -> Iterator[Settings]:
         for a, b in itertools.combinations(self.switches, 2):
             if a.name == b.name or any(x.slow or x.isolated for x in (a, b)):
                 continue
@@ -57,7 +55,7 @@ class Planner:
             if len(passed) == 2:
                 wanted = AUTOCAST not in (a.name, b.name) and self.gate.level != "brief"
             else:  # a switch that was refused alone may run with the other, such as autocast
-                enables = any(x.name == AUTOCAST or x.name in own for x in passed)
+                enables = any(x.name == AUTOCAST or x.name in user_switches for x in passed)
                 wanted = enables and any(x.setting in self.refused for x in (a, b))
             if wanted:
                 yield a.setting | b.setting

@@ -34,8 +34,8 @@ class Imitation(NamedTuple):
 # In 16 bits a larger magnification would leave the range in which the model is linear. A smaller
 # one flips fewer ties, so it takes more pairs.
 IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
-# A real rounding error has the same RMS as uniform noise whose range is SPAN times epsilon.
-SPAN = 0.72
+# A real rounding error has the same RMS as uniform noise whose range is this share of epsilon.
+NOISE_RANGE = 0.72
 TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
 
 
@@ -141,7 +141,7 @@ class Reference:
         sides = []
         for sign in 1, -1:
             try:
-                seen, replay = self.run(size=sign * larger * SPAN * epsilon, seed=seed)
+                seen, replay = self.run(size=sign * larger * NOISE_RANGE * epsilon, seed=seed)
             except Refused as refusal:
                 message = f"no bound can be derived, since with imitated rounding {refusal}"
                 raise Declined(message) from refusal

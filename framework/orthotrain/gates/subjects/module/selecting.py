@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 
 from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.config import GateConfig
+from orthotrain.gates.config import TOO_SLOW, GateConfig
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.subjects.module.subject import Subject, Switch
 from orthotrain.gates.subjects.module.switches import built_in_switches
@@ -12,7 +12,7 @@ from orthotrain.registry import Registry
 
 
 class Selection:
-    """The switches to vary. The user's own replace a plugin's of that name, and a plugin's ours."""
+    """The switches to vary. Where names clash, the user's wins, then a plugin's, then ours."""
 
     def __init__(self, subject: Subject, gate: GateConfig, registry: Registry) -> None:
         built_in = built_in_switches(next(subject.model.parameters()).device)
@@ -23,7 +23,7 @@ class Selection:
             arguments = {"model": subject.model, "batch": subject.batch}
             axes |= _axes(plugin.collect("orthotrain_switches", Switch, **arguments))
         axes |= _axes(own)
-        self.own = list(_axes(own))  # the names of the axes that the user wrote
+        self.user_switches = list(_axes(own))  # the names of the switches that the user wrote
         self.built_in = {x.name for x in built_in if any(x is y for y in axes[x.name])}
         self.omitted: list[tuple[str, str]] = []  # the name of an axis, and why it isn't varied
 
@@ -49,8 +49,7 @@ class Selection:
         self.switches: list[Switch] = []
         for name in self.named if names is not None else defaults:
             if axes[name][0].slow and name not in self.named and gate.level != "full":
-                why = "it is slow, so it runs only at gate.level=full or when it is named"
-                self.omitted.append((name, why))
+                self.omitted.append((name, TOO_SLOW))
             else:
                 self.switches += axes[name]
 

@@ -17,7 +17,7 @@ from orthotrain.gates.subjects.module.checks import (
     Combination,
     FirstDeparture,
 )
-from orthotrain.gates.subjects.module.comparing import REDREW, WEAKER
+from orthotrain.gates.subjects.module.comparing import REDREW, WEAKER_CHECK
 from orthotrain.gates.subjects.module.compiling import COMPILED
 from orthotrain.gates.subjects.module.context import ModuleContext
 from orthotrain.gates.subjects.module.planning import Planner
@@ -31,7 +31,8 @@ from orthotrain.registry import Registry
 AS_GIVEN = {"model": "as given"}  # the culprit when the model fails with no switch on
 IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.")
 UNCOMPILED = Note(
-    "Copies of a module lose its .compile(), so it was gated without. Name the switch compile."
+    "The gates' copies of a module lose its .compile(), so it was gated uncompiled. To gate it "
+    "compiled, name the switch compile."
 )
 
 
@@ -68,8 +69,8 @@ class ModuleSuite(Suite):
             self.checks += (Omitted({}, f"orthogonality/{x}", why) for x, why in selection.omitted)
         if not self.checks:
             raise UsageError(f"gate.layer={gate.layer} selects no check on this subject.")
-        meeting = "two" if gate.level == "brief" else "three"
-        self.method = f"each switch alone, then enough for any {meeting} that pass to meet"
+        group = "pair" if gate.level == "brief" else "triple"
+        self.method = f"each switch alone, then every {group} of those that pass"
         if selection.only_one:
             self.method = "the one that was named"
 
@@ -77,7 +78,7 @@ class ModuleSuite(Suite):
         planner = self._planner(results, findings)
         if self.selection.only_one or not planner.tried:
             return []
-        return [self._check(one) for one in planner.next_round(self.selection.own)]
+        return [self._check(one) for one in planner.next_round(self.selection.user_switches)]
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         # A reference whose backward draws other masks makes any switch look wrong.
@@ -91,7 +92,7 @@ class ModuleSuite(Suite):
     def diagnose(self, finding: Finding, perform: Perform) -> None:
         example, worst = finding.example, finding.example.worst
         # Hooks would change what is compiled, and each rank sees only its own samples.
-        opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER in example.notes
+        opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER_CHECK in example.notes
         redrew = False
         if worst and not opaque and isinstance(example.check, Combination):
             trace = perform(FirstDeparture(example.check.settings))
@@ -125,7 +126,7 @@ class ModuleSuite(Suite):
         selection = self.selection
         named: dict[str, Callable[[Settings], bool]] = {}
         for switch in () if selection.only_one else selection.switches:
-            if switch.name in selection.own:
+            if switch.name in selection.user_switches:
                 named[str(switch)] = partial(includes, part=switch.setting)
             elif switch.name in selection.named:
                 named[switch.name] = partial(_varies, switch.name)
@@ -133,7 +134,7 @@ class ModuleSuite(Suite):
 
     def _check(self, settings: Settings) -> Combination:
         ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
-        return Combination(ordered, tuple(self.selection.own))
+        return Combination(ordered, tuple(self.selection.user_switches))
 
     def _planner(self, results: list[Result], findings: list[Finding]) -> Planner:
         tried = [result for result in results if isinstance(result.check, Combination)]

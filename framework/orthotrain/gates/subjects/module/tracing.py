@@ -101,7 +101,7 @@ def first_departure(
 ) -> Departure | None:
     """The first tensor of `got` that is wrong, if any.
 
-    `rearranged` says that the samples are in other places in `got`, and may have other weights.
+    `rearranged` says that the samples are in other places in `got`, and may be weighted otherwise.
     """
     measures = _among_rows(got, target, model) if rearranged else _call_by_call(got, target)
     failing = next((measure for measure in measures if not measure.holds), None)

@@ -149,9 +149,8 @@ class Variant:
         seen.underflow /= divisor or 1
         inputs = dict(tensors_in(batch, "batch")) if recipe.outputs else {}
         requiring_grad = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
-        for name, x in (
-            reversed(requiring_grad.items()) if backward else ()
-        ):  # as backward meets them
+        in_order_of_backward = reversed(requiring_grad.items())
+        for name, x in in_order_of_backward if backward else ():
             gradient = torch.zeros_like(x) if x.grad is None else x.grad
             seen.observation[f"grad {name}"] = observed(gradient) / divisor
         return seen

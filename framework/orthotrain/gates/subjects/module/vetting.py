@@ -43,8 +43,8 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
         raise UsageError("more_batches must be a dict, with a label for each batch.")
     if subject.loss is None and not isinstance(subject.batch, Mapping):
         raise UsageError(
-            "The default loss is model(**batch).loss, and this batch is no dict.\nPass one, such "
-            "as loss=lambda model, batch: model(batch).square().mean()"
+            "The default loss is model(**batch).loss, but this batch is not a dict.\nPass a loss, "
+            "such as loss=lambda model, batch: model(batch).square().mean()"
         )
     if not (subject.loss is None or callable(subject.loss)):
         raise UsageError(f"loss must be a function of the model and a batch, not {subject.loss!r}.")
@@ -63,7 +63,7 @@ def _vet_model(model: object) -> None:
     if any(map(nn.parameter.is_lazy, weights)):
         raise UsageError("The model has lazy modules. Call it once, to give them their weights.")
     if not any(weight.requires_grad for weight in weights):
-        raise UsageError("The model has no parameter that takes a gradient, so none to compare.")
+        raise UsageError("The model has no parameter that takes a gradient, so nothing to check.")
     count, device = sum(weight.numel() for weight in weights), weights[0].device
     needed, allowed = count * BYTES_PER_PARAMETER, MEMORY_SHARE * capacity(device)
     if needed > allowed:
@@ -99,11 +99,11 @@ def vetted_reference(context: ModuleContext) -> Reference:
     gradients = [name for name in truth if is_gradient(name)]
     size = sum(size_of(truth[name]) for name in gradients)
     if not size:
-        raise UsageError("With no switch on, every gradient is zero, so there is none to compare.")
+        raise UsageError("With no switch on, every gradient is zero, so nothing can be checked.")
     change = sum(size_of(difference(again.observation[name], truth[name])) for name in gradients)
     if change > max(REPEATS_WITHIN, reference.reader.epsilon) * size:
         raise UsageError(
-            "The model gives other gradients each time under one seed, so no two passes can be "
+            "The model gives different gradients each time under one seed, so no two passes can be "
             "compared.\nHave it draw from the generators of PyTorch, NumPy or Python, and keep no "
             "state outside the model."
         )
@@ -136,6 +136,6 @@ def _cannot_split(context: ModuleContext) -> str | None:
         first, second = (Variant(part).run().observation for part in parts)
         if all(first[name].equal(second[name]) for name in first if is_gradient(name)):
             return (
-                "both halves of the batch give the same, as if the loss took its samples elsewhere"
+                "both halves of the batch give the same gradients, so the loss seems to ignore it"
             )
     return None

@@ -14,7 +14,7 @@ from orthotrain.measures import Measure
 
 DRAWS = 12
 STANDARD_ERRORS = 6
-EPSILONS = 0.25  # truncation has a bias of 0.36 epsilons
+ALLOWED_EPSILONS = 0.25  # truncation has a bias of 0.36 epsilons
 
 Biases = dict[str, float]
 
@@ -47,5 +47,6 @@ def judge(
         if mean and not spread:  # the inputs aren't drawn at random, so this is one sample
             continue
         chance = STANDARD_ERRORS * spread / len(values) ** 0.5
-        bound = max(EPSILONS * torch.finfo(dtype).eps, chance, 2 * abs(statistics.fmean(plain)))
+        allowed = ALLOWED_EPSILONS * torch.finfo(dtype).eps
+        bound = max(allowed, chance, 2 * abs(statistics.fmean(plain)))
         yield Measure(f"{what} (mean {mean:+.2%})" if abs(mean) > bound else what, abs(mean), bound)

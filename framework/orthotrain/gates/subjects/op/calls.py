@@ -97,6 +97,18 @@ def exact_results(
     return Exact(call.map(Tensor.detach).named(op.reference), wide, detached, dtype)
 
 
+def rounding_floor(call: Call, dtype: torch.dtype) -> float:
+    """The relative error from summing in fp32 in any order, and rounding the result to `dtype`."""
+    shapes = [x.shape for x in call.tensors() if x.ndim]
+    terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
+    return float(torch.finfo(dtype).eps + (4 + terms**0.5) * FP32_EPSILON)
+
+
+def underflow_floor(dtype: torch.dtype) -> float:
+    """The absolute error from values that are too small for `dtype`, or subnormal in fp32."""
+    return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, torch.finfo(torch.float32).tiny)
+
+
 class Expectation:
     """What a call should give: the reference in float64, and a bound for each tensor."""
 
@@ -118,9 +130,7 @@ class Expectation:
         self._exactly = partial(exact_results, context, op, call, self.upstream, dtype)
         self.exact = self._exactly()
         floors = op.floors(self.exact) if op.floors else self._default_floors()
-        underflow = max(
-            torch.finfo(dtype).tiny * self.exact.epsilon, torch.finfo(torch.float32).tiny
-        )
+        underflow = underflow_floor(dtype)
         self.bounds = {}
         for name, want in self.exact.tensors.items():
             factor = OUTPUT_FACTOR if name in self.outputs else GRADIENT_FACTOR
@@ -140,9 +150,7 @@ class Expectation:
             return x * (1 + signs * exact.epsilon)
 
         nudged = self._exactly(nudge).tensors
-        shapes = [x.shape for x in self.call.tensors() if x.ndim]
-        terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
-        roundings = exact.epsilon + (4 + terms**0.5) * FP32_EPSILON
+        roundings = rounding_floor(self.call, exact.dtype)
         return {
             name: roundings * _finite_gap(want, 0) + _finite_gap(nudged[name], want)
             for name, want in exact.tensors.items()

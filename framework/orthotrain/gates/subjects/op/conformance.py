@@ -12,7 +12,7 @@ from torch import Tensor
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Check, Mismatch
-from orthotrain.gates.engine.saving import save_tensors
+from orthotrain.gates.engine.saving import save_failure
 from orthotrain.gates.engine.state import seed_generators
 from orthotrain.gates.subjects.op import bias, own_masks
 from orthotrain.gates.subjects.op.calls import (
@@ -39,7 +39,7 @@ from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
-OWN_VALUES = "summed", "repeated", "faint"  # these can't share the cached expectation
+OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
 
 
@@ -128,7 +128,8 @@ class _Comparison:
         check = self.check
         if self.variant == "signed":
             return self._signed_errors()
-        key = check.op, check.case, check.precision, self.variant in OWN_VALUES and self.variant
+        own_variant = self.variant if self.variant in OWN_EXPECTATION else None
+        key = check.op, check.case, check.precision, own_variant
         expected = self.context.latest.get(key, self._expect)
         if self.variant == "overflowed":
             hides = _overflows(expected, self.reference) and not _overflows(expected, self.function)
@@ -239,10 +240,8 @@ class _Comparison:
             return [references(self.case.make(x), partial(random_upstream, x)) for x in draws]
 
         def one_draw(call: Call, upstream: Upstream, exact: Any, plain: bias.Biases) -> Any:
-            before, copies = (
-                GeneratorState(context.device),
-                [g if g is None else leaf(g) for g in upstream],
-            )
+            before = GeneratorState(context.device)
+            copies = [g if g is None else leaf(g) for g in upstream]
             got, _ = evaluate(op, self.function, call.map(leaf), lambda _: copies)
             mask = drawn_mask(op, self.function, call, before) if self.declared.own_masks else None
             if mask is not None:
@@ -260,12 +259,12 @@ class _Comparison:
     def _save(self, expected: Expectation, got: dict[str, Any]) -> None:
         upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
         given, want = self._arguments(expected), expected.exact.tensors
-        save_tensors(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
+        save_failure(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
 
 
 def _on_another_gpu(device: torch.device) -> Any:
     if torch.cuda.device_count() < 2:
-        raise Declined("it takes a second GPU")
+        raise Declined("it needs a second GPU")
     return torch.cuda.device((device.index + 1) % torch.cuda.device_count())
 
 

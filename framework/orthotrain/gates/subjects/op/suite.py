@@ -208,5 +208,5 @@ def _described(op: Op, call: Call) -> str:
 def _cannot_run(op: str, name: str, why: str, context: OpContext) -> str:
     advice = f"Use ops.{op}=auto"
     if context.device.type == "cpu" and not context.interpreted:
-        advice += ", or run on a GPU. For Triton kernels, gate.interpreter=true may serve"
+        advice += ", or run on a GPU. To run Triton kernels on a CPU, add gate.interpreter=true"
     return f"ops.{op}={name} can't run here: {why}.\n{advice}."

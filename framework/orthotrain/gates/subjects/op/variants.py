@@ -54,10 +54,9 @@ def frozen_sets(variant: str, requiring_grad: list[str]) -> list[list[str]]:
     first, rest = requiring_grad[:1], requiring_grad[1:]
     if variant != "each-frozen":
         return [{"first-frozen": first, "rest-frozen": rest}.get(variant, [])]
-    alone = [[name] for name in rest]
-    return alone + [[x for x in requiring_grad if x != name] for name in rest if len(rest) > 1] or [
-        []
-    ]
+    just_one = [[name] for name in rest]
+    all_but_one = [[x for x in requiring_grad if x != name] for name in rest if len(rest) > 1]
+    return (just_one + all_but_one) or [[]]
 
 
 class VariantRun:

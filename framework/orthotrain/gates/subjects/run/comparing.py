@@ -23,11 +23,13 @@ from orthotrain.gates.subjects.op.calls import (
     OUTPUT_FACTOR,
     argument_names,
     named_outputs,
+    rounding_floor,
+    underflow_floor,
 )
 from orthotrain.gates.subjects.op.context import References
 from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
 from orthotrain.gates.subjects.run.recording import Record
-from orthotrain.measures import FP32_EPSILON, Measure
+from orthotrain.measures import Measure
 from orthotrain.ops.contract import Exact
 from orthotrain.ops.inputs import Call
 from orthotrain.ops.pieces import Piece, Region, tiles
@@ -125,9 +127,7 @@ class Judge:
                 earlier = limits.get(measure.what, measure)
                 limits[measure.what] = max(earlier, measure, key=lambda one: one.ratio)
             del part, yardstick, exact, allowances, complete  # before the next piece is made
-        shapes = [x.shape for x in call.tensors() if x.ndim]
-        terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
-        roundings = torch.finfo(dtype).eps + (4 + terms**0.5) * FP32_EPSILON
+        roundings = rounding_floor(call, dtype)
         for tally in tallies.values():
             measure = tally.measure(dtype, 0 if op.floors else roundings)
             if not skips:
@@ -208,9 +208,7 @@ class _Tally:
         table = torch.stack(self._largest).cpu()
         error, _, gap, size, allowance = table.amax(0).tolist()
         factor = GRADIENT_FACTOR if is_gradient(self.name) else OUTPUT_FACTOR
-        types = torch.finfo(dtype)
-        underflow = max(types.tiny * types.eps, torch.finfo(torch.float32).tiny)
-        bound = factor * gap + roundings * size + allowance + underflow
+        bound = factor * gap + roundings * size + allowance + underflow_floor(dtype)
         measure = Measure(self.name, error, bound if self.got.is_floating_point() else 0)
         if measure.holds:
             return measure

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
-from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.op.calls import named_outputs
 from orthotrain.gates.subjects.run.comparing import Judge
@@ -63,8 +63,10 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
         path.parent.mkdir(parents=True, exist_ok=True)  # another machine may lack the run's folder
         save_tensors(tensors, path, {"call": json.dumps(description, default=str)})
     except (OSError, SafetensorError) as error:  # a full disk must not hide the fault
-        return f"{'Tensors:':<12}not saved: {error}"
-    return f"{'Tensors:':<12}{path}\n{'Replay:':<12}orthotrain replay {shlex.quote(str(path))}"
+        return labelled_lines({"Tensors": f"not saved: {error}"})
+    return labelled_lines(
+        {"Tensors": path, "Replay": f"orthotrain replay {shlex.quote(str(path))}"}
+    )
 
 
 def replay(
