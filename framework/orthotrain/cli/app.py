@@ -8,6 +8,7 @@ import argparse
 import difflib
 import logging
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,7 @@ from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.cli.sweeps import Sweep
 from orthotrain.config import Config, flatten
 from orthotrain.distributed.world import launched_rank
-from orthotrain.errors import UsageError
+from orthotrain.errors import UsageError, one_line
 from orthotrain.extras import install_command
 from orthotrain.registry import default_registry
 from orthotrain.runs.folder import refuse_second_folder
@@ -177,6 +178,13 @@ def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[Hy
         yield Hydra.create_main_hydra2(command.name, search_path)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_reworded(error, schema)) from error
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # Hydra raises these for some settings too, such as for a number as a group's name.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(("hydra.", "omegaconf.")):
+            raise
+        settings = " ".join(args.overrides)
+        raise UsageError(f"Hydra can't apply the settings {settings}\n{one_line(error)}") from error
     finally:
         GlobalHydra.instance().clear()
         logging.root.handlers[:] = handlers
