@@ -152,6 +152,7 @@ FILES = [
     st.sampled_from(JSON_VALUES),
 )
 @example("config.json", "other JSON", 0, [1])
+@example(f"{NEWEST}/checkpoint.json", "edit", 3, 0)  # a number as the corpus's fingerprint
 def test_any_damage_to_a_run(home, name, how, place, value):
     with in_a_copy(home):
         damage(Path("run", name), how, place, value)

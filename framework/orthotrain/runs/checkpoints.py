@@ -197,7 +197,7 @@ def _open(folder: Path) -> Checkpoint:
         # A later release may record more about a run, which this one can do without.
         known = manifest["result"].keys() & {one.name for one in fields(RunResult)}
         result = RunResult(**{key: manifest["result"][key] for key in known})
-        mask_version, corpus = manifest["mask_version"], manifest["corpus"]
+        mask_version, corpus = manifest["mask_version"], str(manifest["corpus"])
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} can't be read.") from error
     if changed:
@@ -230,7 +230,8 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
 def _record_checksum(manifest: dict[str, Any]) -> int:
     """Of the values in checkpoint.json that a resume builds on. Other fields may be added."""
     keys = "steps", "train_loss", "val_loss", "best_val_loss", "own_masks"
-    return zlib.crc32(json.dumps([manifest["result"].get(key) for key in keys]).encode())
+    values = [manifest["corpus"], *map(manifest["result"].get, keys)]
+    return zlib.crc32(json.dumps(values).encode())
 
 
 def _listed(run_folder: Path, kind: str) -> list[Path]:
