@@ -4,7 +4,8 @@ from importlib.metadata import PathDistribution
 
 import pytest
 
-from orthotrain import UsageError, extras, install_command
+from orthotrain import DataConfig, UsageError, extras, install_command
+from orthotrain.data import load_corpus
 
 METADATA = """Name: orthotrain
 Requires-Dist: torch>=2.11
@@ -47,3 +48,12 @@ def test_a_missing_extra_is_one_line_that_ends_in_the_command(package, why, tmp_
         extras.import_extra(package, "This", "data")
     (line,) = str(raised.value).splitlines()
     assert line.endswith(install_command("data"))
+
+
+def test_a_tokenizer_that_needs_the_extra_is_refused_in_that_line_alone(tmp_path, monkeypatch):
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UsageError) as raised:
+        load_corpus(DataConfig(tokenizer=str(tmp_path)))
+    (line,) = str(raised.value).splitlines()
+    assert line.endswith(install_command("hf"))

@@ -11,6 +11,10 @@ from urllib.parse import unquote, urlparse
 from orthotrain.errors import UsageError, one_line
 
 
+class MissingExtra(UsageError):
+    """A package that is needed isn't there. The message is one line, with the command to add it."""
+
+
 def install_command(extra: str) -> str:
     """The pip command that adds one of orthotrain's extras, from whatever directory it is run.
 
@@ -33,7 +37,7 @@ def import_extra(package: str, purpose: str, extra: str = "hf") -> ModuleType:
     except ImportError as error:
         is_absent = isinstance(error, ModuleNotFoundError) and package.startswith(error.name or "?")
         why = "isn't installed" if is_absent else f"can't be imported ({one_line(error)})"
-        raise UsageError(
+        raise MissingExtra(
             f"{purpose} needs the package {package}, which {why}. "
             f"Add the {extra} extra: {install_command(extra)}"
         ) from error

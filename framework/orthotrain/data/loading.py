@@ -21,6 +21,7 @@ from orthotrain.data.formats import TOKENS, format_of, has_rows
 from orthotrain.data.reading import Reader
 from orthotrain.data.templates import template_mentions
 from orthotrain.errors import UsageError
+from orthotrain.extras import MissingExtra
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -207,6 +208,8 @@ def _names(paths: list[Path | None]) -> list[str]:
 def _named_tokenizer(name: str) -> Tokenizer:
     try:
         return load_tokenizer(name)
+    except MissingExtra:
+        raise
     except UsageError as error:
         raise UsageError(
             f"data.tokenizer={name} can't be loaded: {error}\n"
