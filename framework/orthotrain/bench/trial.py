@@ -47,8 +47,9 @@ class Trial:
         """Laid out like the first argument if it has that shape, so that nobody has to copy it."""
         values = self._draw.normal(*output.shape).to(output.dtype)
         first = next(iter(self.args), None)
-        alike = isinstance(first, Tensor) and first.shape == output.shape
-        return torch.empty_like(first, dtype=output.dtype).copy_(values) if alike else values
+        if isinstance(first, Tensor) and first.shape == output.shape:
+            return torch.empty_like(first, dtype=output.dtype).copy_(values)
+        return values
 
     def _forward(self) -> tuple[list[Tensor], list[Tensor]]:
         leaves = []

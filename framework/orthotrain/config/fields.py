@@ -93,7 +93,8 @@ def require_declared_types(prefix: str, config: Any) -> None:
 
 def _is_of(kind: Any, value: Any) -> bool:
     if kind in (int, float):
-        is_finite = isinstance(value, Real) and abs(value) < sys.float_info.max
+        is_number = isinstance(value, Real)
+        is_finite = is_number and abs(value) < sys.float_info.max
         return is_finite and (kind is float or value == math.floor(value))
     if kind is bool:
         return value in (True, False)

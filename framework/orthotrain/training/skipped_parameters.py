@@ -25,7 +25,7 @@ class SkippedParameters:
         self._watched: set[str] = set()
         self._used: set[str] = set()  # by this rank, since gradients were last dropped
         for prefix, module in model.named_modules():
-            if isinstance(module, FSDPModule):
+            if issubclass(type(module), FSDPModule):
                 # It runs before FSDP's own hook, while the module still has its whole parameters.
                 hook = torch.compiler.disable(partial(self._after_forward, prefix))
                 module.register_forward_hook(hook, prepend=True)

@@ -42,4 +42,4 @@ def visibility_mask(
         q.shape[2], k.shape[2], causal=causal, window=window, documents=documents, device=q.device
     )[:, :, None, :, None]
     key = torch.arange(k.shape[2], device=q.device)
-    return (first <= key) & (key < stop)
+    return torch.logical_and(first <= key, key < stop)
