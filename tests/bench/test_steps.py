@@ -31,7 +31,8 @@ def test_recompute_shows_in_activations_and_not_in_the_rest():
     )
     assert on.activation_bytes < 0.6 * off.activation_bytes
     parameters = 4 * (32 * (4 * 32 + 3 * 128 + 2)) + 257 * 32
-    assert {x.peak_memory_bytes - x.activation_bytes for x in (off, on)} == {12 * parameters}
+    resident = 12 * parameters + 4 * 26  # AdamW also counts the steps of each of the 26 tensors
+    assert {x.peak_memory_bytes - x.activation_bytes for x in (off, on)} == {resident}
 
 
 @pytest.mark.parametrize("more", [{}, {"qk_norm": True, "head_dim": 16}])

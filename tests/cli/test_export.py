@@ -60,7 +60,7 @@ def test_init_from_names_a_feature_that_we_lack(tmp_path, capsys):
     edit_config(llama := save_llama(tmp_path / "llama"), attention_bias=True)
     with pytest.raises(SystemExit, match="2"):
         train(tmp_path / "run", f"init_from={llama}")
-    assert "attention_bias=True" in capsys.readouterr().err
+    assert "doesn't implement: attention_bias." in capsys.readouterr().err
 
 
 GENERATION = '{"bos_token_id": 5, "eos_token_id": [0, 3], "pad_token_id": 7, "max_new_tokens": 9}'

@@ -236,8 +236,9 @@ def test_each_example_sweeps_over_settings_that_exist(example, capsys):
     config = yaml.safe_load(capsys.readouterr().out)
     assert config["hydra"]["mode"] == "MULTIRUN"
     for key in config["hydra"]["sweeper"]["params"]:
-        section, name = key.split(".")
-        assert name in config[section]
+        section, _, name = key.rpartition(".")
+        known = config[section] if section else config | config["hydra"]["runtime"]["choices"]
+        assert name in known
 
 
 def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):

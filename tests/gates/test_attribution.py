@@ -60,9 +60,9 @@ def test_a_mask_that_ignores_the_sample_index_shows_in_micro_batches():
 
 def test_a_faulty_recompute_is_traced_to_the_call_that_it_changes():
     def moves_on(block, *args):
-        def rerun(branch, stream, cos, sin, key, cache):
+        def rerun(branch, stream, cos, sin, key, *rest):
             step = key.step + faulty.recomputing()
-            return block(branch, stream, cos, sin, dataclasses.replace(key, step=step), cache)
+            return block(branch, stream, cos, sin, dataclasses.replace(key, step=step), *rest)
 
         return checkpoint(rerun, *args, use_reentrant=False)
 

@@ -4,6 +4,7 @@ import sys
 import huggingface_hub
 import pytest
 
+from orthotrain import install_command
 from orthotrain.cli import main
 
 
@@ -58,7 +59,7 @@ def test_a_missing_extra_gets_one_line_and_status_2(gate, monkeypatch):
     monkeypatch.setattr("orthotrain_transformers.find_spec", lambda name: None)
     status, _, error = gate("llama")
     assert (status, error.count("\n")) == (2, 1)
-    assert ".[transformers]" in error
+    assert error.endswith(install_command("transformers") + "\n")
 
 
 def test_transformers_is_imported_only_when_it_is_used():

@@ -19,7 +19,8 @@ from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import RunFailed
 from orthotrain.model import build_model
-from orthotrain.registry import Ops, Registry, bind, named_choices
+from orthotrain.optim import idle_update_ops
+from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.registry.bound import Wrapper
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.graphs import WARM_UP_CALLS
@@ -143,7 +144,8 @@ def measure_step(
             model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0], config.optimizer
         )
         step = TrainStep(model, ops, config, registry=registry)
-        result.ops = ops.names
+        idle = idle_update_ops(config.optimizer, registry or default_registry())
+        result.ops = {op: chosen for op, chosen in ops.names.items() if op not in idle}
     else:
         with device:
             model = build_llama(llama, shape)
