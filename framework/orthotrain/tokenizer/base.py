@@ -1,0 +1,127 @@
+"""What every tokenizer offers. Each is saved as a tokenizer.json that Transformers loads."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orthotrain.hub import (
+    Files,
+    write_json,
+)
+
+Tokens = NDArray[np.integer[Any]]
+Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
+FlaggedTokens = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
+
+# The tokenizer_config.json that makes Transformers use a tokenizer.json as it is. Its other
+# tokenizer classes rebuild parts of the definition, which changes the ids.
+PLAIN_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
+
+
+class Tokenizer(ABC):
+    """Turns text into token ids and back. `load_tokenizer` makes one."""
+
+    vocab_size: int
+    start: tuple[int, ...] = ()  # the ids that open a document or a prompt
+    end: int | None = None  # the id that closes a document
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> list[Tokens]: ...
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    @abstractmethod
+    def definition(self) -> dict[str, Any]:
+        """The content of its tokenizer.json."""
+
+    def settings(self) -> dict[str, Any]:
+        """Its special tokens and chat template, as tokenizer_config.json spells them."""
+        return {}
+
+    def source_files(self) -> Files:
+        """The files that Transformers loaded it from, unchanged. Empty if it had no side files."""
+        return {}
+
+    def dropped(self, text: str) -> Counter[str]:
+        """The characters of `text` that get no token, not even the unknown one."""
+        return Counter()
+
+    def byte_length(self, token: int) -> int:
+        """How many bytes of UTF-8 text a token stands for. It is 0 for one that isn't text."""
+        return 0
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` alone, without `start` or `end`."""
+        ids: list[int] = self.encode_batch([text])[0].tolist()
+        return ids
+
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[FlaggedTokens]:
+        """The ids of each text, flagged where they hold a character of one of its spans."""
+        encoded = []
+        for text, own in zip(texts, spans, strict=True):
+            cuts = pairwise([0, *chain(*own), len(text)])  # so no token straddles a span's edge
+            pieces = self.encode_batch([text[first:stop] for first, stop in cuts])
+            flags = np.repeat(np.arange(len(pieces)) % 2 == 1, [len(ids) for ids in pieces])
+            encoded.append((np.concatenate(pieces), flags))
+        return encoded
+
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched whole, such as the special ones, with their ids."""
+        return {}
+
+    def encode_prompt(self, text: str = "") -> list[int]:
+        """The ids of a prompt, and never none. An empty prompt gets what precedes a document."""
+        ids = [*(() if self.has_start(text) else self.start), *self.encode(text)]
+        return ids or ([self.end] if self.end is not None else self.encode("\n") or [0])
+
+    def has_start(self, text: str) -> bool:
+        """Whether `text` spells out `start` itself, so that adding it would give it twice."""
+        return bool(self._start_text) and text.lstrip().startswith(self._start_text)
+
+    def has_end_between(self, before: str, after: str) -> bool:
+        """Whether `before` ends with the end token's text, or `after` starts with it."""
+        end = self._end_text
+        return bool(end) and (before.rstrip().endswith(end) or after.lstrip().startswith(end))
+
+    @cached_property
+    def _start_text(self) -> str:
+        return self._text_of(self.start)
+
+    @cached_property
+    def _end_text(self) -> str:
+        return self._text_of(() if self.end is None else (self.end,))
+
+    def _text_of(self, ids: tuple[int, ...]) -> str:
+        """The text that gives these ids. It is empty if no text encodes to them."""
+        text = self.decode(ids).strip()
+        return text if ids and tuple(self.encode(text)[-len(ids) :]) == ids else ""
+
+    def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to `after`, as soon as each character is whole."""
+        before, pending = list(after), []  # a token's spacing can depend on the one before it
+        for token in ids:
+            pending.append(token)
+            text = self.decode(before + pending)
+            if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text[len(self.decode(before)) :]
+                before, pending = pending, []
+        if pending:
+            yield self.decode(before + pending)[len(self.decode(before)) :]
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `load_tokenizer(folder)` and `AutoTokenizer` read."""
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "tokenizer.json", self.definition())
+        write_json(folder / "tokenizer_config.json", PLAIN_CONFIG | self.settings())

@@ -1,0 +1,144 @@
+"""Runs a tokenizer.json through the `tokenizers` library."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orthotrain.errors import UsageError
+from orthotrain.extras import import_extra
+from orthotrain.hub import (
+    Files,
+)
+from orthotrain.tokenizer.base import PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
+
+_COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+
+
+class LibraryTokenizer(Tokenizer):
+    """Any other tokenizer.json, through the `tokenizers` library."""
+
+    def __init__(
+        self, path: str | Path, definition: dict[str, Any], settings: dict[str, Any], files: Files
+    ) -> None:
+        library = import_extra("tokenizers", f"The tokenizer {path}")
+        # A saved tokenizer may have truncation, padding or dropout on, which would spoil a corpus.
+        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
+        try:
+            if definition["model"].get("dropout"):
+                self._definition["model"] = definition["model"] | {"dropout": None}
+            self._inner = library.Tokenizer.from_str(json.dumps(self._definition))
+        except Exception as error:  # the library raises nothing narrower
+            raise UsageError(f"{path} is not a tokenizer.json: {error!r}.") from error
+        if files and (model := definition["model"]).get("type") == "Unigram":
+            # The library's JSON reader rounds the scores, which breaks ties unlike Transformers.
+            scores = [tuple(entry) for entry in model["vocab"]]
+            options = model.get("unk_id"), model.get("byte_fallback", False)
+            self._inner.model = library.models.Unigram(scores, *options)
+        self._inner.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        self._path, self._files = path, files
+        self._is_dropped: dict[str, bool] = {}  # caches `_has_no_token` for each character
+        self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
+
+        self._settings = {key: x for key, x in settings.items() if x and key not in PLAIN_CONFIG}
+        added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
+        self._added, named = added, self._settings.get("eos_token")
+        named = named.get("content") if isinstance(named, dict) else named
+        if end := next((token for token in (named, *_COMMON_END_TOKENS) if token in added), None):
+            self.end = added[end]
+            if not files:  # with side files, a chat template gets only their eos_token
+                self._settings["eos_token"] = end
+        self.start = self._start_ids()
+
+    def _start_ids(self) -> tuple[int, ...]:
+        """What the post-processor puts before a text, such as Llama's <s>."""
+        if not self._inner.num_special_tokens_to_add(False):
+            return ()
+        probe = self._inner.encode("a")
+        return tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
+
+    def encode_batch(self, texts: list[str]) -> list[Tokens]:
+        encodings = self._encodings(self._inner.encode_batch_fast, texts)
+        return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
+
+    def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[FlaggedTokens]:
+        encoded: list[FlaggedTokens] = []
+        added = set(self._added.values())
+        encodings = self._encodings(self._inner.encode_batch, texts)
+        for text, encoding, own in zip(texts, encodings, spans, strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            flags = np.zeros(len(ids), np.bool_)
+            for start, stop in own:
+                first = bisect_right(offsets, start, key=itemgetter(1))
+                # A special token before the span may have swallowed the span's first spaces.
+                if first < len(ids) and ids[first] in added:
+                    first += bool(text[offsets[first][0] : start].strip())
+                flags[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
+            encoded.append((np.array(ids, dtype=np.uint32), flags))
+        return encoded
+
+    def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
+        try:
+            return encode(texts, add_special_tokens=False)
+        except Exception as error:  # as when a word is unknown and there is no token for that
+            raise UsageError(
+                f"The tokenizer {self._path} can't encode the text: {error}."
+            ) from error
+
+    def added_tokens(self) -> dict[str, int]:
+        return self._added
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._inner.decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def byte_length(self, token: int) -> int:
+        # A decoder drops the space before a text's first token, so this measures a second one.
+        once, twice = (self._inner.decode([token] * n, skip_special_tokens=True) for n in (1, 2))
+        if "\N{REPLACEMENT CHARACTER}" not in once:
+            return len(twice.encode()) - len(once.encode())
+        # Part of a character is spelled as <0xE2>, or with one letter for each of its bytes.
+        spelling = self._inner.id_to_token(token)
+        if "\N{REPLACEMENT CHARACTER}" in spelling:
+            return len(spelling.encode())
+        return 1 if re.fullmatch(r"<0x\w\w>", spelling) else len(spelling)
+
+    def definition(self) -> dict[str, Any]:
+        return self._definition  # as it was read: the library's own copy rounds Unigram scores
+
+    def settings(self) -> dict[str, Any]:
+        return self._settings
+
+    def source_files(self) -> Files:
+        return self._files
+
+    def dropped(self, text: str) -> Counter[str]:
+        # Only BPE with no unknown token drops text. The rest use that token, or raise an error.
+        if self._definition["model"].get("unk_token") or "merges" not in self._definition["model"]:
+            return Counter()
+        present = set(text)
+        self._is_dropped |= {
+            one: self._has_no_token(one) for one in present.difference(self._is_dropped)
+        }
+        if lacking := [one for one in present if self._is_dropped[one]]:
+            text = self._any_added.sub("", text)  # added tokens are matched whole, so they are kept
+        return +Counter({one: text.count(one) for one in lacking})
+
+    def _has_no_token(self, text: str) -> bool:
+        """Text that the normalizer or the pre-tokenizer removes is not counted as lost."""
+        inner = self._inner
+        if inner.normalizer:
+            text = inner.normalizer.normalize_str(text)
+        if inner.pre_tokenizer:
+            text = "".join(word for word, _ in inner.pre_tokenizer.pre_tokenize_str(text))
+        return not all(inner.model.tokenize(symbol) for symbol in text)
+
+    @cached_property
+    def _any_added(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self._added)))
