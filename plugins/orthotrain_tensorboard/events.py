@@ -17,7 +17,7 @@ from orthotrain import Listener, Run
 
 
 class EventWriter(Listener):
-    """Appends as it goes. SummaryWriter's thread would lose its queue to a kill."""
+    """Writes each event at once. `SummaryWriter` queues them, and loses them in a kill."""
 
     def __init__(self, *, histograms: bool) -> None:
         self.histograms = histograms
@@ -25,14 +25,14 @@ class EventWriter(Listener):
     def on_start(self, run: Run) -> None:
         # TensorBoard reads a folder's files in the order of their names.
         self.path = run.folder / f"events.out.tfevents.{time.time():.6f}"
-        # A start hides what a killed run logged from that step on, so no curve doubles back.
+        # On a START event, TensorBoard discards what a killed run logged from that step on.
         first = run.step + 1 if run.step else 0  # a run that starts from weights validates at 0
         start = Event(step=first, session_log=SessionLog(status=SessionLog.START))
         self._append(Event(file_version="brain.Event:2"), start)
         settings = run.config.settings()
         config = "\n".join(f"{key}: {json.dumps(x, default=str)}" for key, x in settings.items())
         ops = "\n".join(f"{op}: {name}" for op, name in run.result.ops.items())
-        self._add(run, _text("config", config), _text("ops", ops), _table_row(run))
+        self._add(run, _text("config", config), _text("ops", ops), _hparams_row(run))
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._add(run, *(summary.scalar(tag, value) for tag, value in metrics.items()))
@@ -45,7 +45,7 @@ class EventWriter(Listener):
         self._append(*(Event(step=step, summary=one) for one in scalars))
 
     def on_validation(self, run: Run, loss: float) -> None:
-        # The table opens with the first five metrics by name, and val/loss comes last.
+        # The HParams tab shows the first five metrics by name, so this tag sorts early.
         best = summary.scalar("best/val_loss", run.result.best_val_loss)
         self._add(run, summary.scalar("val/loss", loss), best)
         if (bits := run.result.val_bits_per_byte) is not None:
@@ -76,20 +76,22 @@ def _text(tag: str, text: str) -> Summary:
     return summary.text(tag, textwrap.indent(text, "    ", lambda line: True))
 
 
-def _table_row(run: Run) -> Summary:
-    """With no description of the experiment, TensorBoard takes its columns from all the runs.
+def _hparams_row(run: Run) -> Summary:
+    """The run's row in the HParams tab. Its name is unique, since rows of one name are merged.
 
-    Given one, it would take them from one run alone. It merges rows that share a name.
+    No experiment summary is written: with one, TensorBoard takes the columns from a single run.
     """
     values = run.config.settings() | {f"ops.{op}": name for op, name in run.result.ops.items()}
-    # The column is narrow, so a job's number or a default folder's time comes first.
-    own = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
-    name = _encodable(f"{own} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
-    return hparams.hparams_pb({key: _cell(value) for key, value in values.items()}, trial_id=name)
+    # The name's column is narrow, so start with what differs: a job's number or a run's time.
+    short = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
+    name = _encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
+    return hparams.hparams_pb(
+        {key: _hparams_value(value) for key, value in values.items()}, trial_id=name
+    )
 
 
-def _cell(value: object) -> float | str:
-    """The table's numbers are doubles, which a 64-bit seed would not survive."""
+def _hparams_value(value: object) -> float | str:
+    """A number stays one only if a double holds it exactly. A 64-bit seed becomes text."""
     if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
         return value
     return "null" if value is None else _encodable(str(value))

@@ -45,7 +45,7 @@ def orthotrain_switches(model: nn.Module, batch: Any) -> "list[orthotrain.Switch
         return []
     from orthotrain_transformers import switches
 
-    return switches.offered(model, batch)
+    return switches.switches_for(model, batch)
 
 
 def _is_pretrained(model: nn.Module) -> bool:

@@ -23,7 +23,7 @@ def trainer_step(
 ) -> tuple[Tensor, int]:
     """A `Switch.step`. It returns the loss that the Trainer would log, which is a mean already."""
     found, layout = samples.split(model, batch), batch.get(samples.LAYOUT)
-    # A Trainer's micro-batches have one size. Pairs give padding and packing something to do.
+    # A Trainer's micro-batches have one size. Use pairs, so that there is padding or packing.
     size = 2 if layout and len(found) > 2 and len(found) % 2 == 0 else 1
     micro_batches = [
         samples.collate(model, found[start : start + size], layout)
@@ -31,7 +31,7 @@ def trainer_step(
     ]
     losses: list[Tensor] = []
     device = next(model.parameters()).device
-    masks_start_here = _generators_restorer(device)
+    restore_generators = _generators_restorer(device)
 
     class OneStep(transformers.Trainer):  # type: ignore[misc]
         def get_train_dataloader(self) -> Any:
@@ -39,12 +39,12 @@ def trainer_step(
 
         def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
             if not losses:
-                masks_start_here()  # the Trainer has seeded the generators with its own seed
+                restore_generators()  # the Trainer has seeded the generators with its own seed
             losses.append(super().training_step(*args, **kwargs))
             return losses[-1]
 
     def backward(value: Tensor, **options: Any) -> None:
-        # Accelerate's own backward, run on a stand-in, shows what it would multiply the loss by.
+        # Run Accelerate's backward on a detached loss, to learn the factor that it scales by.
         stand_in = value.detach().requires_grad_()
         type(trainer.accelerator).backward(trainer.accelerator, stand_in, **options)
         factor: Any = stand_in.grad

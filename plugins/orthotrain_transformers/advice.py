@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from orthotrain_transformers.library import pretrained, takes, task_of, text_part
+from orthotrain_transformers.library import forward_takes, pretrained, task_of, text_part
 from orthotrain_transformers.samples import first_position
 
 COLLATORS = {
@@ -18,7 +18,7 @@ COLLATORS = {
 
 
 def advise(model: Any, safe: Mapping[str, Any], culprits: Sequence[Mapping[str, Any]]) -> str:
-    """`safe` as settings. A switch that is off is written out too, if its default is on."""
+    """The combination `safe` as Transformers' settings, including defaults to turn off."""
     config = text_part(pretrained(model).config)
     if {"use_cache": True} in culprits and getattr(config, "num_kv_shared_layers", None):
         return (
@@ -72,7 +72,7 @@ def explain(model: Any, culprit: Mapping[str, Any]) -> str | None:
     if names <= {"batching", "accumulation"} and getattr(config, "output_router_logits", False):
         return (
             "The router's auxiliary loss is a product of means over the whole batch, so it changes "
-            "with how samples are grouped. That is its maths, and no bug."
+            "with how samples are grouped. That is by design, and not a bug."
         )
     if names == {"batching", "use_cache"} and layout == "packed":
         return (
@@ -81,7 +81,11 @@ def explain(model: Any, culprit: Mapping[str, Any]) -> str | None:
         )
     if names == {"batching"} and layout == "packed":
         return _why_packing_fails(model)
-    if names == {"batching"} and layout == "left_padded" and not takes(model, "position_ids"):
+    if (
+        names == {"batching"}
+        and layout == "left_padded"
+        and not forward_takes(model, "position_ids")
+    ):
         return (
             "The model takes no position_ids, so padding on the left moves each token, or runs "
             "through the model's recurrent state."
@@ -101,7 +105,7 @@ def explain(model: Any, culprit: Mapping[str, Any]) -> str | None:
 
 
 def _why_packing_fails(model: Any) -> str | None:
-    if not takes(model, "position_ids"):
+    if not forward_takes(model, "position_ids"):
         return "The model ignores position_ids, so it reads a packed row as one sample."
     kinds = getattr(text_part(pretrained(model).config), "layer_types", None) or []
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
@@ -125,8 +129,9 @@ def _why_accumulation_fails(model: Any) -> str | None:
         )
     if task_of(model) != "causal":
         return (
-            "If the model's forward takes **kwargs, the Trainer leaves it to divide by "
-            "num_items_in_batch. A head that doesn't has its gradients multiplied by the steps."
+            "If the model's forward takes **kwargs, the Trainer expects the model to divide by "
+            "num_items_in_batch. If this head doesn't, its gradients are multiplied by the number "
+            "of accumulation steps."
         )
     return None
 

@@ -8,17 +8,17 @@ import transformers
 
 from orthotrain import UsageError
 from orthotrain_transformers import depth, samples, settings
-from orthotrain_transformers.library import Task, first_line, quiet, text_part
+from orthotrain_transformers.library import Task, error_summary, quiet, text_part
 from orthotrain_transformers.loading import class_name
 from orthotrain_transformers.widths import Fields, narrowed
 
-HEAD_SIZES = (16, 32, 48)  # a partial rotation may need a larger head to come out even
+HEAD_SIZES = (16, 32, 48)  # tried in turn: partial RoPE may need a larger head to fit
 MAX_PARAMETERS = 20_000_000
 
 
 def small_model(config: Any, task: Task, seed: int) -> Any:
-    """A small model that has trained on one sample, or a `UsageError` that says why none has."""
-    # A composite is tried whole first, since its own `forward` computes the loss.
+    """A small model whose forward and backward passes work, or else a `UsageError`."""
+    # A multimodal model is tried whole before its text part, since it computes its own loss.
     choices = [config] if text_part(config) is config else [config, text_part(config)]
     choices = [each for each in choices if class_name(each.model_type, task)]
     if not choices:
@@ -35,7 +35,7 @@ def small_model(config: Any, task: Task, seed: int) -> Any:
                 except Exception as error:  # a model may raise anything on sizes that it dislikes
                     errors.append(error)
     raise UsageError(
-        f"A small {config.model_type} can't be built and trained. {first_line(errors[0])}"
+        f"A small {config.model_type} can't be built and trained. {error_summary(errors[0])}"
     ) from errors[0]
 
 
@@ -48,61 +48,61 @@ def _shallowest(config: Any, task: Task, head_size: int, seed: int) -> Any:
         with torch.device(device):
             return _construct(type(config), whole, task)
 
-    def stack(layers: Fields) -> torch.nn.ModuleList:
+    def layer_list(layers: Fields) -> torch.nn.ModuleList:
         model = build(layers, "meta")
         return depth.layers_of(model.get_decoder() if text else model, layers)
 
-    def trained(layers: Fields) -> Any:
+    def checked_model(layers: Fields) -> Any:
         size = sum(parameter.numel() for parameter in build(layers, "meta").parameters())
         if size > MAX_PARAMETERS:
-            raise ValueError(f"it still has {size:,} parameters, and {MAX_PARAMETERS:,} may be")
+            raise ValueError(f"it still has {size:,} parameters, over {MAX_PARAMETERS:,}")
         torch.default_generator.manual_seed(seed)
-        return _tried(_as_if_trained(build(layers, "cpu")))
+        return _checked_trainable(_with_noisy_constants(build(layers, "cpu")))
 
     deep = fields[text] if text else fields
-    every_layer = stack(deep)
+    every_layer = layer_list(deep)
     lists = depth.lists_of_kinds(deep, len(every_layer))
     kinds = depth.layer_kinds(every_layer, deep, lists)
     for layers in depth.shallower(deep, kinds):
         try:
-            if set(depth.layer_kinds(stack(layers), layers, lists)) == set(kinds):
-                return trained(layers)
+            if set(depth.layer_kinds(layer_list(layers), layers, lists)) == set(kinds):
+                return checked_model(layers)
         except Exception:  # try a deeper one, up to the config's own depth
             continue
-    return trained(deep)
+    return checked_model(deep)
 
 
 def _construct(kind: Any, fields: Fields, task: Task) -> Any:
-    config = kind(**_without_kernels(copy.deepcopy(fields)))
+    config = kind(**_without_implementations(copy.deepcopy(fields)))
     model_class = getattr(transformers, str(class_name(config.model_type, task)))
     if model_class.config_class is type(text_part(config)):
         config = text_part(config)
     if task == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if getattr(text_part(config), "pad_token_id", None) is None:
-        text_part(config).pad_token_id = 0  # a classifier takes no batch without one
+        text_part(config).pad_token_id = 0  # a classifier needs one to take a batch
     return model_class._from_config(config, attn_implementation="eager").float().train()
 
 
-def _without_kernels(fields: Fields) -> Fields:
+def _without_implementations(fields: Fields) -> Fields:
     """Drops fields such as `_attn_implementation`, which can name code on the hub to run."""
     return {
-        name: _without_kernels(value) if isinstance(value, dict) else value
+        name: _without_implementations(value) if isinstance(value, dict) else value
         for name, value in fields.items()
         if "_implementation" not in str(name)
     }
 
 
 @torch.no_grad()
-def _as_if_trained(model: Any) -> Any:
-    """Adds noise to parameters that start as constants. A gate that starts at 0 hides its layer."""
+def _with_noisy_constants(model: Any) -> Any:
+    """Adds noise to constant parameters, since a scale of 0 would hide a layer's faults."""
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.unique().numel() == 1:
             parameter += 0.02 * torch.randn_like(parameter)
     return model
 
 
-def _tried(model: Any) -> Any:
+def _checked_trainable(model: Any) -> Any:
     """`model`, once a copy of it has given a finite loss and finite gradients."""
     trial = settings.as_reference(copy.deepcopy(model))
     total, _ = samples.summed_loss(trial, samples.random_batch(trial, (19,), seed=0))

@@ -1,7 +1,7 @@
 """Makes a config shallow, keeping a layer of every kind.
 
-Kinds are read from the model itself, built on the meta device, so a field that no rule here
-understands can make the model deeper than it need be, but can't lose a kind of layer.
+The kinds are read from the model itself, built on the meta device. So if the config has a field
+that no rule here understands, the model may stay deeper than needed, but it loses no kind of layer.
 """
 
 import re
@@ -27,7 +27,7 @@ PERIOD = re.compile(r".*(layer_period|every_n_layers|_pattern|_interval|_layer_s
 
 
 def layers_of(model: nn.Module, fields: Fields) -> nn.ModuleList:
-    """The model's main list of layers: the largest of those with the config's depth, if any has."""
+    """The model's main list of layers: the largest, preferring one of the config's depth."""
     depths = [value for name, value in fields.items() if DEPTH.fullmatch(str(name))]
     return max(
         _outermost_lists(model),
@@ -93,7 +93,7 @@ def shallower(fields: Fields, kinds: list[Hashable]) -> Iterator[Fields]:
     if len(firsts) == 1:
         firsts = [0, 1]  # some faults, such as a scale by the layer's number, miss layer 0
     yield keep_layers(fields, firsts, depth)
-    # Where a period places the layers, either the period shrinks or a whole one is kept.
+    # If a kind of layer comes every n layers, first try n = 2, and then keep a whole period.
     periods = {k: 2 for k, v in fields.items() if PERIOD.fullmatch(k) and type(v) is int and v > 2}
     if periods:
         offsets = {k: 1 for k, v in fields.items() if k.endswith("layer_offset") and v}

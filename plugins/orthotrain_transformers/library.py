@@ -35,11 +35,11 @@ def configs(model: Any) -> list[Any]:
 
 
 def text_part(config: Any) -> Any:
-    """A composite's text config, or else `config` itself."""
+    """A multimodal model's text config, or else `config` itself."""
     return getattr(config, "text_config", None) or config
 
 
-def takes(model: Any, argument: str) -> bool:
+def forward_takes(model: Any, argument: str) -> bool:
     """Whether the model's `forward` names `argument`. Many swallow the rest in `**kwargs`."""
     return argument in inspect.signature(type(pretrained(model)).forward).parameters
 
@@ -60,10 +60,10 @@ def task_of(model: Any) -> Task | None:
     task = next(filter(None, (task_of_class(c.__name__) for c in type(inner).__mro__)), None)
     if task is None and inner.can_generate():
         task = "causal"
-    return None if task == "causal" and takes(model, "decoder_input_ids") else task
+    return None if task == "causal" and forward_takes(model, "decoder_input_ids") else task
 
 
-def first_line(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """An error's type and message, cut to fit a line."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return text if len(text) <= 200 else text[:199] + "…"

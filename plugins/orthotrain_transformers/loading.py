@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from orthotrain import UsageError
-from orthotrain_transformers.library import Task, first_line, task_of_class
+from orthotrain_transformers.library import Task, error_summary, task_of_class
 
 CLASS_TABLES = {
     "causal": ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT"),
@@ -25,7 +25,7 @@ def load(name: str) -> tuple[Any, Task]:
     source, _, suffix = name.rpartition(":")
     tasks: dict[str, Task] = {task: task for task in get_args(Task)}
     config = _config(source if suffix in tasks else name)
-    return config, tasks.get(suffix) or _usual_task(config)
+    return config, tasks.get(suffix) or _default_task(config)
 
 
 def class_name(model_type: str, task: Task) -> str | None:
@@ -36,7 +36,7 @@ def class_name(model_type: str, task: Task) -> str | None:
     return None
 
 
-def _usual_task(config: Any) -> Task:
+def _default_task(config: Any) -> Task:
     for architecture in config.architectures or []:
         if task := task_of_class(architecture):
             return task
@@ -53,7 +53,8 @@ def _config(source: str) -> Any:
             return transformers.CONFIG_MAPPING[source]()
         except Exception as error:
             raise UsageError(
-                f"{source} has no default config, so name a model of that type: {first_line(error)}"
+                f"{source} has no default config, so name a model of that type: "
+                f"{error_summary(error)}"
             ) from error
     if path.is_file():
         return _read(path, source)
@@ -72,7 +73,7 @@ def _download(name: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        cause = first_line(error.__cause__ or error)
+        cause = error_summary(error.__cause__ or error)
         raise UsageError(
             f"{name} is not a folder, and the hub didn't give its config.json; check the name, the "
             f"network and, for a gated model, `hf auth login`. {cause}"
@@ -85,7 +86,7 @@ def _read(path: Path, source: str) -> Any:
         if model_type in transformers.CONFIG_MAPPING:
             return transformers.CONFIG_MAPPING[model_type].from_json_file(path)
     except Exception as error:  # a config's class may raise anything on a field that it dislikes
-        raise UsageError(f"{path} isn't a Transformers config. {first_line(error)}") from error
+        raise UsageError(f"{path} isn't a Transformers config. {error_summary(error)}") from error
     raise UsageError(
         f"{source} has the model type {model_type!r}, which Transformers "
         f"{transformers.__version__} lacks, and orthotrain never runs a repository's own code."

@@ -122,7 +122,7 @@ def verdict(bug: Bug, report: orthotrain.GateReport) -> str:
     return {"passed": "absent", "skipped": "refused"}.get(next(iter(statuses), ""), "missed")
 
 
-def _run_there(name: str, version: str | None, root: Path, narrow: bool) -> dict[str, Any]:
+def _run_in_version(name: str, version: str | None, root: Path, narrow: bool) -> dict[str, Any]:
     environment = dict(os.environ)
     if version:
         paths = [str(install(version, root).resolve()), os.environ.get("PYTHONPATH")]
@@ -137,7 +137,7 @@ def _run_there(name: str, version: str | None, root: Path, narrow: bool) -> dict
     return result
 
 
-def _run_here(name: str, narrow: bool) -> None:
+def _run_in_this_process(name: str, narrow: bool) -> None:
     bug = BUGS[name]
     subject, only = subject_of(bug), bug.culprit if narrow else None
     result = {"version": getattr(sys.modules.get("transformers"), "__version__", None)}
@@ -166,7 +166,7 @@ def main() -> int:
     if unknown := set(arguments.bugs) - set(BUGS):
         parser.error(f"no bug is called {', '.join(unknown)}; choose from {', '.join(BUGS)}")
     if arguments.here:
-        _run_here(arguments.bugs[0], arguments.narrow)
+        _run_in_this_process(arguments.bugs[0], arguments.narrow)
         return 0
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -176,7 +176,7 @@ def main() -> int:
         runs = [(bug.broken, {"found"})] + [(bug.right, {"absent", "refused"})] * bool(bug.right)
         for version, expected in runs:
             try:
-                result = _run_there(name, version, arguments.folder, arguments.narrow)
+                result = _run_in_version(name, version, arguments.folder, arguments.narrow)
             except subprocess.CalledProcessError as error:
                 result = {"verdict": "error", "failure": error.stderr.strip().rpartition("\n")[2]}
             if result["verdict"] not in expected:

@@ -1,7 +1,7 @@
 """Samples of unequal lengths, the ways to lay them out in a batch, and their summed loss.
 
-The gates hold a batch right-padded, with an `attention_mask`. The `batching` switch only names a
-layout in it, and the loss or the Trainer's collator lays the samples out.
+The gates store every batch right-padded, with an `attention_mask`. The `batching` switch only sets
+the batch's "layout" key. `collate` then pads or packs the samples that way, just before a call.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain import Declined, UsageError
-from orthotrain_transformers.library import pretrained, quiet, takes, task_of, text_part
+from orthotrain_transformers.library import forward_takes, pretrained, quiet, task_of, text_part
 from orthotrain_transformers.widths import POSITION_COUNT, TOKEN_ID
 
 Batch = dict[str, Any]
@@ -21,8 +21,8 @@ IGNORED = -100  # the label of a token that the loss leaves out
 LAYOUT = "layout"
 PER_TOKEN = ("input_ids", "token_type_ids")
 LENGTHS = (29, 11, 22, 17)
-LONG = 384  # past 256, bf16 can't tell one position from the next
-MOST_LOGITS = 2**26  # of one sample
+LONG_SAMPLE = 384  # past 256, bf16 can't tell one position from the next
+MAX_LOGITS = 2**26  # of one sample
 EXTRA_PADDING = 3
 
 
@@ -34,7 +34,9 @@ def random_batch(model: Any, lengths: Sequence[int], seed: int) -> Batch:
     made = []
     for number, length in enumerate(lengths):
         ids = tokens[
-            torch.randint(len(tokens), (min(length, longest(model)),), generator=generator)
+            torch.randint(
+                len(tokens), (min(length, max_sample_length(model)),), generator=generator
+            )
         ]
         labels = ids.clone()
         if task == "classifier":
@@ -47,12 +49,12 @@ def random_batch(model: Any, lengths: Sequence[int], seed: int) -> Batch:
     return _padded(model, made, "right", 0)
 
 
-def longest(model: Any) -> int:
-    """The most tokens that a random sample may have. It leaves positions over for padding."""
+def max_sample_length(model: Any) -> int:
+    """The most tokens that a random sample may have. It leaves spare positions for padding."""
     fields = text_part(pretrained(model).config).to_dict()
     limits = [v for k, v in fields.items() if POSITION_COUNT.fullmatch(k) and type(v) is int]
-    limit = min((each for each in limits if each > 0), default=2 * LONG)
-    return min(LONG, max(limit - 8, limit // 2), MOST_LOGITS // fields["vocab_size"])
+    limit = min((each for each in limits if each > 0), default=2 * LONG_SAMPLE)
+    return min(LONG_SAMPLE, max(limit - 8, limit // 2), MAX_LOGITS // fields["vocab_size"])
 
 
 def _ordinary_tokens(model: Any) -> Tensor:
@@ -75,7 +77,7 @@ def _class_label(config: Any, generator: torch.Generator) -> Tensor:
 def why_not_samples(model: Any, batch: Any) -> str | None:
     """Why a caller's batch can't be taken apart into samples, or None if it can."""
     if task_of(model) is None:
-        return f"{type(pretrained(model)).__name__} is no causal, classifier or masked model"
+        return f"{type(pretrained(model)).__name__} is not a causal, classifier or masked model"
     if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= set(batch):
         return "the batch isn't a dict with input_ids and labels"
     if others := set(batch) - {*PER_TOKEN, "labels", "attention_mask", "position_ids"}:
@@ -138,7 +140,7 @@ def split(model: Any, batch: Batch) -> list[Sample]:
             labels = batch["labels"][row]
             sample["labels"] = labels if task == "classifier" else labels[part]
             if task == "causal":
-                # Nothing predicts a first token, though padding or another sample would try to.
+                # Left in, this label would be predicted from padding or from the previous sample.
                 sample["labels"][:1] = IGNORED
             if len(part) and label_count(model, [sample]):
                 found.append(sample)
@@ -156,11 +158,11 @@ def collate(model: Any, samples: list[Sample], layout: str | None) -> Batch:
     """The model's inputs for `samples`. With no layout there is one sample, and no padding."""
     if layout == "packed":
         return _packed(model, samples)
-    # Samples of one length get padding too, as from `pad_to_multiple_of`.
+    # Samples of equal length still get some padding, as from `pad_to_multiple_of`.
     even = len({len(sample["input_ids"]) for sample in samples}) == 1
     side = "left" if layout == "left_padded" else "right"
     inputs = _padded(model, samples, side, EXTRA_PADDING if layout and even else 0)
-    if side == "left" and takes(model, "position_ids"):
+    if side == "left" and forward_takes(model, "position_ids"):
         counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
         inputs["position_ids"] = counted + first_position(model)
     return inputs

@@ -20,7 +20,7 @@ def with_attention(model: Any, name: str) -> Any:
                 inner.set_attn_implementation(name)
             except ValueError as error:  # only the message's first sentence gives the reason
                 raise Declined(str(error).partition(". ")[0]) from error
-        # A model that picks its attention's class when it is built only warns, and stays as it is.
+        # Some models fix their attention when they are built, and ignore the call above.
         if _attention(model) != {name}:
             model = _rebuilt(model, name)
     if _attention(model) != {name}:

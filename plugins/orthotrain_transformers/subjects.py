@@ -11,7 +11,7 @@ from orthotrain import Subject, Switch, UsageError
 from orthotrain_transformers import advice, building, loading, samples, settings
 from orthotrain_transformers.library import pretrained, quiet, task_of
 
-# The gates' other built-in axes add nothing: `attention` and `accumulation` take their place.
+# The default switches. `attention` and `accumulation` cover the gates' other built-in ones.
 AXES = ("attention", "checkpoint", "use_cache", "batching", "accumulation", "autocast", "compile")
 
 
@@ -24,10 +24,10 @@ def named(name: str, seed: int) -> Subject:
 
 
 def adapted(subject: Subject) -> Subject:
-    """`subject` with the reference's settings, and with each sample alone where that can be."""
+    """`subject` with the reference's settings. If possible, its loss runs each sample alone."""
     if subject.loss is samples.summed_loss:  # it has been adapted already
         return subject
-    model, batch = settings.as_reference(_light_copy(subject.model)), subject.batch
+    model, batch = settings.as_reference(_copy_sharing_weights(subject.model)), subject.batch
     if batch is None:
         if task_of(model) is None:
             raise UsageError(f"Pass a batch with labels: {samples.why_not_samples(model, batch)}.")
@@ -36,7 +36,7 @@ def adapted(subject: Subject) -> Subject:
         subject,
         model=model,
         batch=batch,
-        compare_outputs=False,  # they hold the logits of padding, and the cache
+        compare_outputs=False,  # the outputs include the padding's logits and the cache
         default_switches=subject.default_switches or AXES,
         explain=subject.explain or partial(advice.explain, model),
         advise=subject.advise or partial(advice.advise, model),
@@ -57,18 +57,18 @@ def adapted(subject: Subject) -> Subject:
 def _more_batches(model: Any, batch: samples.Batch) -> dict[str, samples.Batch]:
     """Some faults show only at a batch size of 1, and some only at high positions."""
     more = {"one sample": samples.shortest_alone(model, batch)}
-    if (length := samples.longest(model)) > batch["input_ids"].shape[1]:
+    if (length := samples.max_sample_length(model)) > batch["input_ids"].shape[1]:
         more[f"{length} tokens"] = samples.random_batch(
             model, [length], int(batch["input_ids"].sum())
         )
     return more
 
 
-def _light_copy(model: Any) -> Any:
+def _copy_sharing_weights(model: Any) -> Any:
     """A copy that shares the original's weights, which the gates copy before they run it."""
     shared = {id(weight): weight for weight in model.parameters()}
     if task_of(model):
-        # A fresh model embeds padding as zeros, which hides a leak. A trained one seldom does.
+        # A new model embeds padding as zeros, which would hide padding that leaks into the loss.
         table, token = model.get_input_embeddings().weight, samples.padding_token(model)
         if not table[token].any():
             shared[id(table)] = filled = copy.deepcopy(table)
@@ -89,7 +89,7 @@ def _can_be_rebatched(subject: Subject) -> bool:
 
 def _is_the_models_own_loss(subject: Subject) -> bool:
     """Whether the caller's loss hands the model the batch as it is, and returns its `.loss`."""
-    model, calls = _light_copy(subject.model), []
+    model, calls = _copy_sharing_weights(subject.model), []
     batch = {name: value.clone() for name, value in subject.batch.items()}
     model.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     device = pretrained(model).device

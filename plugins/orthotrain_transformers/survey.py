@@ -23,7 +23,7 @@ from transformers.models.auto import modeling_auto
 
 import orthotrain
 from orthotrain_transformers import samples, subjects
-from orthotrain_transformers.library import first_line
+from orthotrain_transformers.library import error_summary
 from orthotrain_transformers.loading import class_name
 
 COLUMNS: dict[str, dict[str, Any]] = {
@@ -94,7 +94,7 @@ def _gate_and_save(model_type: str, path: Path) -> None:
     try:
         result = gate_type(model_type)
     except Exception as error:  # one type's surprise must not end the survey
-        result = {"not_built": f"The gate raised {first_line(error)}"}
+        result = {"not_built": f"The gate raised {error_summary(error)}"}
     _save(path, result | {"cpu_seconds": round(time.process_time() - start, 1)})
 
 
@@ -164,7 +164,7 @@ def main() -> None:
 
     if waiting:
         torch.set_num_threads(1)  # a pool of threads doesn't survive a fork
-        # These are imported on first use: here once, and not in every fork.
+        # Trigger these lazy imports once here, so that the forks don't each repeat them.
         _ = transformers.Trainer, transformers.LlamaModel, orthotrain.gate_model
         gc.freeze()
     for number, name in enumerate(waiting, 1):

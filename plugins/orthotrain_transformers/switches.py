@@ -14,8 +14,8 @@ from orthotrain_transformers.library import configs, quiet
 LAYOUTS = ("right_padded", "left_padded", "packed")
 
 
-def offered(model: Any, batch: Any) -> list[Switch]:
-    """Attention comes first, since some models must be built again to change it."""
+def switches_for(model: Any, batch: Any) -> list[Switch]:
+    """Every switch, with attention first, since changing it rebuilds some models."""
     refusal = _why_not_rebatched(model, batch)
     return [
         *(
@@ -39,7 +39,7 @@ def offered(model: Any, batch: Any) -> list[Switch]:
 
 
 def _installed_flash_attention() -> list[str]:
-    """Only these are asked for, since Transformers would fetch any other from the hub."""
+    """The installed FlashAttention versions. Transformers would download any other."""
     checks = {
         n: getattr(transformers.utils, f"is_flash_attn_{n}_available", None) for n in (2, 3, 4)
     }

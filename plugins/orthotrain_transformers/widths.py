@@ -13,7 +13,7 @@ Fields = dict[str, Any]
 HEADS = 4
 VOCABULARY = 256
 WINDOW = 8  # shorter than most samples
-SOFT_CAP = 2.0  # low enough for fp32 to show that a small model's cap was dropped
+SOFT_CAP = 2.0  # low enough that ignoring the cap changes a small model's fp32 result
 POSITIONS = 2048
 EXPERTS = 4
 
@@ -33,7 +33,7 @@ LIMITS = {
     r".*(experts|expert_num)": EXPERTS,
     r"topk_group": 1,
     r"index_num_heads": 2,  # these are query heads of one group
-    r"index(er)?_n_heads": 32,  # with few, all of them often give 0, and top-k meets a tie
+    r"index(er)?_n_heads": 32,  # with fewer, all often score 0, and top-k hits a tie
     r".*(n_?groups?|expert_group|o_groups|_parts|heads_per_ngram)": 2,
     r"(?!.*(pattern|layers)).*(window|chunk_size|chunk_length|local_attention).*": WINDOW,
     r".*(index_topk|_budget|_local_tokens|_pool_size|rel_extent|floor_scale|_n_floor)": WINDOW,
@@ -65,11 +65,13 @@ class _Sizes:
 
     def __init__(self, fields: Fields, head_size: int) -> None:
         self.fields = fields
-        hidden = _first(fields, HIDDEN)
+        hidden = _first_size(fields, HIDDEN)
         self.hidden = hidden or HEADS * head_size
-        self.heads = _first(fields, "num_attention_heads") or _first(fields, HEAD_COUNT) or HEADS
+        self.heads = (
+            _first_size(fields, "num_attention_heads") or _first_size(fields, HEAD_COUNT) or HEADS
+        )
         self.head_size = (
-            _first(fields, "head_dim") or _first(fields, "qk_rope_head_dim")
+            _first_size(fields, "head_dim") or _first_size(fields, "qk_rope_head_dim")
         ) or self.hidden // self.heads
         # A config that is narrow already keeps its heads and widths, which fit each other.
         self.narrow = hidden is not None and hidden <= HEADS * head_size
@@ -87,7 +89,7 @@ class _Sizes:
             return self.shrink(value)
         if isinstance(value, list | tuple):
             if name in ("short_factor", "long_factor", "mrope_section"):
-                return self._per_frequency(name, list(value))
+                return self._shrunk_rope_list(name, list(value))
             return [self._shrunk(name, each, siblings) for each in value]
         if re.search("soft_?cap", name) and type(value) in (int, float):
             return type(value)(min(value, SOFT_CAP))
@@ -108,7 +110,7 @@ class _Sizes:
             return 4 * self.hidden if WIDTH.fullmatch(name) else value
         if HEAD_COUNT.fullmatch(name):
             return HEADS
-        if name.endswith("heads"):  # multi-head attention stays multi-head, and grouped grouped
+        if name.endswith("heads"):  # key-value heads: grouped attention stays grouped
             return HEADS if value >= self._heads_beside(name, siblings) else HEADS // 2
         if HEAD_SIZE.fullmatch(name):
             return self._head_size(name, value, siblings)
@@ -118,9 +120,12 @@ class _Sizes:
         return min(2 * self.new_hidden, max(16, width * self.new_hidden // self.hidden // 8 * 8))
 
     def _head_size(self, name: str, size: int, siblings: Fields) -> int:
-        # Heads that together fill a width, as a state-space layer's must, still fill it.
+        # If heads * size equals a width, as a state-space layer requires, keep them equal.
         heads = self._heads_beside(name, siblings)
-        inner = _first(siblings, ".*d_ssm") or (_first(siblings, ".*expand") or 1) * self.hidden
+        inner = (
+            _first_size(siblings, ".*d_ssm")
+            or (_first_size(siblings, ".*expand") or 1) * self.hidden
+        )
         if heads * size == inner and not name.startswith(("rotary", "qk_", "query_pre")):
             return self._width(inner) // min(heads, HEADS)
         return max(4, round(size * self.new_head_size / self.head_size / 4) * 4)
@@ -130,7 +135,7 @@ class _Sizes:
         kind = name.partition("_")[0]
         if kind in ("num", "n", "head", "d"):
             kind = "num_attention"
-        return _first(siblings, f"(?=.*{kind}){HEAD_COUNT.pattern}") or self.heads
+        return _first_size(siblings, f"(?=.*{kind}){HEAD_COUNT.pattern}") or self.heads
 
     def _token_id(self, token: int) -> int:
         """Special tokens move to the end of the small vocabulary, and stay distinct."""
@@ -138,8 +143,8 @@ class _Sizes:
             return token
         return self.token_ids.setdefault(token, VOCABULARY - 1 - len(self.token_ids) % 32)
 
-    def _per_frequency(self, name: str, values: list[Any]) -> list[Any]:
-        """RoPE's lists, which have an entry for each frequency or share the frequencies out."""
+    def _shrunk_rope_list(self, name: str, values: list[Any]) -> list[Any]:
+        """Shrinks a list with a factor for each frequency, or with counts of frequencies."""
         if name != "mrope_section":
             count = len(values) * self.new_head_size // self.head_size
             return [values[i * len(values) // count] for i in range(count)]
@@ -151,7 +156,7 @@ def _limit(name: str) -> int | None:
     return next((most for pattern, most in LIMITS.items() if re.fullmatch(pattern, name)), None)
 
 
-def _first(fields: Fields, pattern: str | re.Pattern[str]) -> int | None:
+def _first_size(fields: Fields, pattern: str | re.Pattern[str]) -> int | None:
     """The first size among `fields` whose name matches."""
     found = (value for name, value in fields.items() if re.fullmatch(pattern, str(name)))
     return next((value for value in found if type(value) is int and value > 0), None)
@@ -159,17 +164,17 @@ def _first(fields: Fields, pattern: str | re.Pattern[str]) -> int | None:
 
 def _with_unset_sizes(fields: Fields) -> Fields:
     """Some types' defaults leave out a size that their model can't do without."""
-    heads, hidden = _first(fields, "num_attention_heads"), _first(fields, "hidden_size")
-    usual = {"num_key_value_heads": heads, "head_dim": heads and hidden and hidden // heads}
+    heads, hidden = _first_size(fields, "num_attention_heads"), _first_size(fields, "hidden_size")
+    fallbacks = {"num_key_value_heads": heads, "head_dim": heads and hidden and hidden // heads}
     if fields.get("num_experts_per_tok", 0) is None:
-        usual |= {"num_experts_per_tok": 2, "n_routed_experts": EXPERTS, "n_shared_experts": 1}
-    return {name: usual.get(name) if value is None else value for name, value in fields.items()}
+        fallbacks |= {"num_experts_per_tok": 2, "n_routed_experts": EXPERTS, "n_shared_experts": 1}
+    return {name: fallbacks.get(name) if value is None else value for name, value in fields.items()}
 
 
 def _without_derived(kind: Any, fields: Fields, small: Fields) -> Fields:
     """Leave out each size that the config's class derives from the others, to derive it anew."""
 
-    def worked_out(name: str, given: Fields) -> Any:
+    def derived(name: str, given: Fields) -> Any:
         others = {key: copy.deepcopy(value) for key, value in given.items() if key != name}
         try:
             return getattr(kind(**others), name)
@@ -177,8 +182,8 @@ def _without_derived(kind: Any, fields: Fields, small: Fields) -> Fields:
             return None
 
     for name, value in fields.items():
-        if type(value) is int and value > HEADS and worked_out(name, fields) == value:
-            follows = worked_out(name, small)
+        if type(value) is int and value > HEADS and derived(name, fields) == value:
+            follows = derived(name, small)
             if type(follows) is int and follows < value:
                 small = {key: each for key, each in small.items() if key != name}
     return small
