@@ -45,12 +45,12 @@ NEW_QUESTIONS = [
 ]
 
 
-def conversation(draw: random.Random) -> Messages:
-    messages = [{"role": "system", "content": "Be helpful."}] if draw.random() < 0.3 else []
-    for _ in range(draw.choice([1, 1, 2])):
-        a, b = draw.randrange(50), draw.randrange(50)
-        country, word = draw.choice(list(CAPITALS)), draw.choice(list(OPPOSITES))
-        question, answer = draw.choice(
+def conversation(rng: random.Random) -> Messages:
+    messages = [{"role": "system", "content": "Be helpful."}] if rng.random() < 0.3 else []
+    for _ in range(rng.choice([1, 1, 2])):
+        a, b = rng.randrange(50), rng.randrange(50)
+        country, word = rng.choice(list(CAPITALS)), rng.choice(list(OPPOSITES))
+        question, answer = rng.choice(
             [
                 (f"What is {a} plus {b}?", f"{a} plus {b} is {a + b}."),
                 (f"Which is larger, {a} or {a + b + 1}?", f"{a + b + 1} is larger."),
@@ -108,15 +108,15 @@ def answers(model: Any, tokenizer: Any, questions: list[str]) -> list[str]:
     return found
 
 
-def through_transformers(source: Path | str) -> tuple[Any, Any]:
+def load_with_transformers(source: Path | str) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(source)
 
 
 def main(folder: Path, overrides: list[str], questions: list[str]) -> dict[str, bool]:
-    draw = random.Random(0)
+    rng = random.Random(0)
     # No two are alike, so none that is held out is also trained on.
-    unique = {json.dumps({"messages": x}): x for x in (conversation(draw) for _ in range(400))}
+    unique = {json.dumps({"messages": x}): x for x in (conversation(rng) for _ in range(400))}
     data, run, export = folder / "chats.jsonl", folder / "run", folder / "export"
     folder.mkdir(parents=True, exist_ok=True)
     data.write_text("\n".join(unique) + "\n", encoding="utf-8")
@@ -125,10 +125,10 @@ def main(folder: Path, overrides: list[str], questions: list[str]) -> dict[str, 
 
     curves = EventAccumulator(str(run)).Reload()
     ours, held_out = curves.Scalars("train/loss")[0].value, curves.Scalars("val/loss")
-    model, tokenizer = through_transformers(str(Trainer.resuming(run).config.init_from))
+    model, tokenizer = load_with_transformers(str(Trainer.resuming(run).config.init_from))
     theirs = their_loss(model, tokenizer, first_step(run, list(unique.values()), tokenizer))
     before = answers(model, tokenizer, questions)
-    after = answers(*through_transformers(export), questions)
+    after = answers(*load_with_transformers(export), questions)
 
     print(f"\n{len(unique)} conversations")
     print(f"First step: our loss is {ours:.6f}, and Transformers' is {theirs:.6f}")
@@ -136,7 +136,7 @@ def main(folder: Path, overrides: list[str], questions: list[str]) -> dict[str, 
     for question, old, new in zip(questions, before, after, strict=True):
         print(f"{question}\n  before: {old!a}\n  after:  {new!a}")
     return {
-        "The first loss is Transformers' to 1e-4": abs(ours - theirs) < 1e-4,
+        "The first loss is within 1e-4 of Transformers'": abs(ours - theirs) < 1e-4,
         "The held-out loss falls": held_out[-1].value < held_out[0].value,
         "The source lacks the habit": not any(HABIT in text for text in before),
         "The export has it, and then ends its turn": all(

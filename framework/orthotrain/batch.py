@@ -14,13 +14,13 @@ IGNORED_TARGET = -100  # the loss leaves out a position that has this target
 
 
 def keywords_in_use(**keywords: Any) -> dict[str, Any]:
-    """The keywords that aren't None. Passing only those lets a callee omit the ones not in use."""
+    """The keywords that aren't None. A function then needn't accept the unused ones."""
     return {name: value for name, value in keywords.items() if value is not None}
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Each tensor has a row for each sample, and the methods treat all of them alike."""
+    """Some samples. Each tensor has a row for each, and the methods act on every tensor."""
 
     tokens: Tensor  # (samples, sequence_length), in int64
     targets: Tensor  # like tokens: what should follow each token, or IGNORED_TARGET
@@ -69,7 +69,7 @@ class Batch:
 class Output(NamedTuple):
     """What a model or one of its parts returns, when it has more to report than its `value`.
 
-    Each loss and metric is a mean, or has a row for each sample, and the trainer takes the mean.
+    Each loss and metric is either a mean, or has a row for each sample for the trainer to average.
     """
 
     value: Any  # what would otherwise be returned alone, such as a model's summed loss

@@ -1,4 +1,4 @@
-"""The one folder that holds all that orthotrain caches: tokens, and compiled kernels."""
+"""The folder in which orthotrain caches tokens and compiled kernels."""
 
 import ctypes
 import hashlib
@@ -26,7 +26,7 @@ def cache_folder(setting: str | None = None) -> Path:
 
 @contextmanager
 def caching_in(setting: str | None) -> Iterator[None]:
-    """Point the kernels' caches at a folder that the user named, in this process and new ones."""
+    """If the user named a cache folder, keep kernels there too, also in child processes."""
     variables = {}
     if setting or os.environ.get("ORTHOTRAIN_CACHE"):
         folder = cache_folder(setting)

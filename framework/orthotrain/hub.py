@@ -47,10 +47,10 @@ def _is_absent(error: Exception, hub: ModuleType, source: str, name: str) -> boo
     errors = importlib.import_module("huggingface_hub.errors")
     if not isinstance(error, errors.LocalEntryNotFoundError):
         return isinstance(error, errors.EntryNotFoundError)
-    # Offline, the cache is all there is.
+    # Offline, a file counts as absent if the cache has other files of the repository.
     if isinstance(error.__cause__, errors.OfflineModeIsEnabled):
         return any(hub.try_to_load_from_cache(source, f) for f in ("config.json", "tokenizer.json"))
-    # A mirror reports a missing file with a bare 404. Or the cache may remember that the hub did.
+    # A mirror reports a missing file with a bare 404, and the cache records an earlier 404.
     status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
     return status == 404 or hub.try_to_load_from_cache(source, name) is not None
 

@@ -41,7 +41,7 @@ class Lease:
         self._released: threading.Event | None = None
 
     def acquire(self, timeout: float = -1) -> None:
-        """A negative timeout waits for ever."""
+        """Take the lock, or raise `Timeout`. A negative timeout waits for ever."""
         deadline = time.monotonic() + timeout
         while True:
             with suppress(FileExistsError), self.path.open("x", encoding="utf-8") as file:
@@ -71,7 +71,7 @@ class Lease:
                 os.utime(self.path)
 
     def _has_lapsed(self) -> bool:
-        """Whether the holder has died, if it is on this machine, or has stopped renewing."""
+        """Whether the holder has stopped renewing, or was on this machine and has died."""
         host, _, pid = self.path.read_bytes().decode(errors="replace").partition(" ")
         if host == socket.gethostname() and pid.isdecimal():
             try:

@@ -13,7 +13,7 @@ def save_tensors(
     """Save with the permissions that the umask gives. The library would allow only the owner."""
     path.touch()
     mode = path.stat().st_mode
-    if _is_text(path):
+    if _is_utf8(path):
         safetensors.save_file(tensors, path, metadata)
     else:
         path.write_bytes(safetensors.save(tensors, metadata))
@@ -22,9 +22,9 @@ def save_tensors(
 
 
 def load_tensors(path: Path) -> dict[str, Tensor]:
-    return safetensors.load_file(path) if _is_text(path) else safetensors.load(path.read_bytes())
+    return safetensors.load_file(path) if _is_utf8(path) else safetensors.load(path.read_bytes())
 
 
-def _is_text(path: Path) -> bool:
-    """Whether the path is valid UTF-8. The library takes no other, though file systems do."""
+def _is_utf8(path: Path) -> bool:
+    """Whether the path is valid UTF-8. safetensors refuses any other path."""
     return str(path).encode(errors="replace") == os.fsencode(path)

@@ -61,9 +61,9 @@ def test_the_example_teaches_a_habit_with_transformers_own_loss(example):
 
 def test_sample_chat_prints_the_answer_that_transformers_gives(example, capsys):
     run, question = example[0], QUESTIONS[0]
-    theirs = EXAMPLE["answers"](*EXAMPLE["through_transformers"](run.parent / "export"), QUESTIONS)[
-        0
-    ]
+    theirs = EXAMPLE["answers"](
+        *EXAMPLE["load_with_transformers"](run.parent / "export"), QUESTIONS
+    )[0]
     assert exit_status("sample", run, "--chat", "--prompt", question, "--temperature", "0") == 0
     assert capsys.readouterr().out == theirs.removesuffix("<|stop|>") + "\n"
     assert exit_status("sample", run, "--system", "a") == exit_status("sample", run, "--chat") == 2
@@ -82,7 +82,7 @@ def test_eval_scores_the_assistants_tokens_as_transformers_does(folder, capsys):
     rows = random_rows(5)
     path = write_rows(folder / "five.jsonl", rows)
     assert exit_status("eval", folder / "source", "--data", path, "--json", "--device", "cpu") == 0
-    source = EXAMPLE["through_transformers"](folder / "source")
+    source = EXAMPLE["load_with_transformers"](folder / "source")
     theirs = EXAMPLE["their_loss"](*source, [row["messages"] for row in rows])
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(theirs, abs=1e-5)
 

@@ -184,6 +184,7 @@ def test_a_mixture_with_text_masks_its_documents_too(tmp_path, tokenizer, ids):
         ({"prompt": "a", "completion": 4}, 'has 4 as its "completion"'),
         ({"text": "a"}, "Keep text in files of its own"),
         ('{"messages": [', "is not valid JSON"),
+        ('{"messages": [}', 'such as {"messages": [...]}'),
     ],
 )
 def test_a_bad_row_gets_its_file_its_line_and_the_cause(tmp_path, tokenizer, row, cause):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from orthotrain import DataConfig, ModelConfig, UsageError
 from orthotrain.cli.overrides import spell_for_hydra
 from orthotrain.data import Batches
-from orthotrain.data.order import deal
+from orthotrain.data.order import assign_to_sources
 from tests.data.corpora import TEXT, load, rows, train_ids, val_ids, write
 from tests.data.test_token_files import npy
 from tests.training.runs import assert_same_weights, curve, result, resume, train, write_corpus
@@ -19,9 +19,13 @@ WEIGHTS = st.lists(st.integers(0, 9) | st.floats(1e-3, 1e3), min_size=1, max_siz
 
 @given(weights=WEIGHTS, first=st.sampled_from([0, 77, 2**63]), cut=st.integers(0, 200))
 def test_each_source_gives_its_share_and_skips_none_of_its_samples(weights, first, cut):
-    dealt = deal(first, 200, weights)
+    dealt = assign_to_sources(first, 200, weights)
     assert sorted(np.concatenate([places for places, _ in dealt])) == list(range(200))
-    apart = zip(deal(first, cut, weights), deal(first + cut, 200 - cut, weights), strict=True)
+    apart = zip(
+        assign_to_sources(first, cut, weights),
+        assign_to_sources(first + cut, 200 - cut, weights),
+        strict=True,
+    )
     for weight, (_, samples), (before, after) in zip(weights, dealt, apart, strict=True):
         assert abs(len(samples) - 200 * weight / sum(weights)) < len(weights)
         assert (np.diff(samples) == 1).all()

@@ -66,7 +66,7 @@ def test_the_tokenizer_is_never_given_a_long_document_whole(tokenizers, family):
 @pytest.mark.parametrize("family", ["gpt2", "llama3", "llama2", "wordpiece"])
 def test_text_without_spaces_is_cut_at_other_ends_of_words(tokenizers, family):
     text = "".join(FRAGMENTS).replace(" ", "") * 5
-    with mock.patch.multiple(streaming, PIECE=7, PATIENCE=0, LONGEST_WORD=len(text) // 3):
+    with mock.patch.multiple(streaming, PIECE=7, SPACE_SEARCH=0, LONGEST_WORD=len(text) // 3):
         assert streamed(tokenizers[family], text) == trained(family).encode(text).ids
 
 

@@ -158,7 +158,7 @@ def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
         ("{{ raise_exception('No system prompts') }}", "refused by the chat.*No system prompts"),
         ("{% for", "refused by the chat template: TemplateSyntaxError"),
         (CHATML.replace("{{ m.content }}", "{{ m.content }} of {{ loop.length }}"), "can't tell"),
-        (CHATML.replace("in messages %}", "in messages if m.role == 'user' %}"), "no token to"),
+        (CHATML.replace("in messages %}", "in messages if m.role == 'user' %}"), "no token of"),
     ],
 )
 def test_a_template_that_cannot_be_followed_is_never_guessed_at(tmp_path, template, cause):

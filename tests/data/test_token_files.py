@@ -170,7 +170,7 @@ def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.bin", b"", "is empty"),
-        ("a.bin", b"abc", "no whole number of uint16 ids"),
+        ("a.bin", b"abc", "not a whole number of uint16 ids"),
         ("a.bin", bytes(np.array(WIDE, "<u4") + 99), "data.bin_dtype=uint32"),
         ("a.bin", bytes(np.arange(9, 999_999, 999, "<u4")), "data.bin_dtype=uint32"),
         ("a.bin", bytes(np.array([0, 0, 0, 3] * 9, "<u4")), "data.bin_dtype=uint32"),

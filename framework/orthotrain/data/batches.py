@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
 from orthotrain.data.corpus import Corpus, Source
-from orthotrain.data.order import deal, source_seed
+from orthotrain.data.order import assign_to_sources, source_seed
 from orthotrain.data.samples import Packs, Row, Windows
 from orthotrain.errors import UsageError
 
-_PLANNED_STEPS = 32  # steps whose samples are chosen at once, to share NumPy's cost for a call
+_PLANNED_STEPS = 32  # samples are chosen for this many steps at once, to make fewer NumPy calls
 
 
 class Batches:
@@ -31,9 +31,9 @@ class Batches:
         if size := model.vocab_size:
             remedy = f"Set model.vocab_size={corpus.vocab_size}, or leave it unset."
             corpus.check_vocabulary(size, f"model.vocab_size={size}", remedy)
-        self._train = [self._cut(one, one.name, bool(one.weight)) for one in corpus.train]
+        self._train = [self._sampler(one, one.name, bool(one.weight)) for one in corpus.train]
         held_out = "the held-out part of {}" if corpus.train else "{}"
-        self._val = [self._cut(one, held_out.format(one.name), True) for one in corpus.val]
+        self._val = [self._sampler(one, held_out.format(one.name), True) for one in corpus.val]
         self._plan: tuple[int, NDArray[np.int64]] | None = None
 
     def train(self, step: int) -> Batch:
@@ -42,12 +42,12 @@ class Batches:
             raise ValueError(f"Steps are counted from 1, not {step}.")
         group, row = divmod(step - 1, _PLANNED_STEPS)
         if self._plan is None or self._plan[0] != group:
-            self._plan = group, self._planned(group)
+            self._plan = group, self._plan_steps(group)
         plan = self._plan[1][row].tolist()
         self.corpus.check_unchanged()
         if self.corpus.has_documents:
-            return self._filled([(self._train[n], sample, self.length) for n, sample in plan])
-        # Every sample is a window of text, which this copies in half the time.
+            return self._batch_of([(self._train[n], sample, self.length) for n, sample in plan])
+        # Without document masks every sample is a plain window, and this loop is twice as fast.
         rows = np.empty((self.batch_size, self.length + 1), np.int64)
         tokens = [one.tokens for one in self._train]
         for sample, (source, start) in zip(rows, plan, strict=True):
@@ -59,30 +59,30 @@ class Batches:
     ) -> Iterator[Batch]:
         """Every held-out target once, or about `max_tokens` positions of samples spread evenly.
 
-        `source` is one of `corpus.val`, and may be left out if that has no other. All batches have
-        one shape. What fills them has the target -100, which the loss ignores.
+        `source` is one of `corpus.val`, and may be left out if there is only one. All batches have
+        the same shape, and their padding has the target -100, which the loss ignores.
         """
         (source,) = [source] if source else self.corpus.val
-        cut = self._val[self.corpus.val.index(source)]
-        samples = ((cut, sample, count) for sample, count in cut.held_out(max_tokens))
+        sampler = self._val[self.corpus.val.index(source)]
+        samples = ((sampler, sample, count) for sample, count in sampler.held_out(max_tokens))
         while chosen := list(islice(samples, self.batch_size)):
             self.corpus.check_unchanged()
-            yield self._filled(chosen)
+            yield self._batch_of(chosen)
 
-    def _filled(self, samples: list[tuple[Windows | Packs, int, int]]) -> Batch:
+    def _batch_of(self, samples: list[tuple[Windows | Packs, int, int]]) -> Batch:
         """A batch of these samples, each with its number of positions, and padding for the rest."""
         shape, padding = (self.batch_size, self.length), np.asarray(samples[0][0].tokens[:1])
         tokens, targets = (np.full(shape, x, np.int64) for x in (padding[0], IGNORED_TARGET))
         documents = np.zeros(shape, np.int64) if self.corpus.has_documents else None
-        for row, (cut, sample, count) in enumerate(samples):
+        for row, (sampler, sample, count) in enumerate(samples):
             numbers: Row | None = None if documents is None else documents[row]
-            cut.fill(sample, tokens[row, :count], targets[row, :count], numbers)
+            sampler.fill(sample, tokens[row, :count], targets[row, :count], numbers)
         return Batch(*(torch.from_numpy(x) for x in (tokens, targets, documents) if x is not None))
 
-    def _cut(self, source: Source, name: str, needed: bool) -> Windows | Packs:
+    def _sampler(self, source: Source, name: str, required: bool) -> Windows | Packs:
         if source.conversations is None:
             return Windows(source, self.length)
-        return Packs(source.conversations, self.length, name, needed=needed)
+        return Packs(source.conversations, self.length, name, required=required)
 
     def _refuse_too_short(self, source: Source, held_out: Source) -> None:
         train, val, length = len(source.tokens), len(held_out.tokens), self.length
@@ -91,14 +91,16 @@ class Batches:
             raise UsageError(
                 f"{name} is too short: it has {train + val:,} tokens, {train:,} to train on "
                 f"and {val:,} held out. model.sequence_length={length} needs {length + 1:,} "
-                "and 2.\nUse more text, or a smaller model.sequence_length."
+                "to train on and 2 held out.\nUse more text, or a smaller model.sequence_length."
             )
 
-    def _planned(self, group: int) -> NDArray[np.int64]:
-        """The source of each sample and which of its samples that is, as (steps, samples, 2)."""
+    def _plan_steps(self, group: int) -> NDArray[np.int64]:
+        """For one group of steps, each sample's source and its id there: (steps, samples, 2)."""
         count = _PLANNED_STEPS * self.batch_size
         plan = np.empty((count, 2), np.int64)
-        dealt = deal(group * count, count, [source.weight for source in self.corpus.train])
+        dealt = assign_to_sources(
+            group * count, count, [source.weight for source in self.corpus.train]
+        )
         for index, (places, numbers) in enumerate(dealt):
             if len(places):
                 samples = self._train[index].choose(numbers, source_seed(self.seed, index))

@@ -1,4 +1,4 @@
-"""Remembers the work done on a source until the source changes. Safe under parallel jobs."""
+"""The token cache: keeps a source's tokens until the source changes. Jobs may share it."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from orthotrain.data.token_files import Summary, open_bare, summarize
+from orthotrain.data.token_files import Summary, open_raw, summarize
 from orthotrain.errors import UsageError
 from orthotrain.locks import lock_on
 
@@ -30,11 +30,11 @@ ARRAYS = {
 Block = dict[str, NDArray[Any]]  # the next values of "tokens", and of some of `ARRAYS`
 
 
-class Entry:
+class CacheEntry:
     """The cache's files for one source, read in one way. A changed source replaces them.
 
-    Beside the tokens it can hold an array of each kind in `ARRAYS`. A new `version` replaces the
-    files too, where a new `recipe` gets files of its own.
+    Beside the tokens it can hold an array of each kind in `ARRAYS`. `recipe` is the settings that
+    the source is read with, and each recipe has its own files. A new `version` overwrites them.
     """
 
     def __init__(
@@ -42,13 +42,13 @@ class Entry:
     ) -> None:
         name = _digest([_VERSION, str(source.resolve()), recipe])[:32]
         self.tokens = folder / f"{name}.tokens"
-        self._record = folder / f"{name}.json"  # written last: it vouches for the others
-        self._source, self._stamp = source, _stamp(source, files) + version
+        self._record = folder / f"{name}.json"  # written last, so it marks a finished entry
+        self._source, self._change_stamp = source, _change_stamp(source, files) + version
         self._arrays: dict[str, list[str]] = {}  # the stamp and the digest of each
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Map the tokens before leaving: a map outlives the replacement of its file."""
+        """Holds the entry's lock. A map made under it stays valid if the file is replaced."""
         with contextlib.suppress(OSError):  # taking the lock meets the same error, and reports it
             self.tokens.parent.mkdir(parents=True, exist_ok=True)
         lock = lock_on(self.tokens.with_suffix(".lock"))
@@ -59,7 +59,7 @@ class Entry:
                 log.info("Waiting for another job that is preparing %s", self._source)
                 lock.acquire()
             except OSError:
-                if not self._record.exists():  # a finished entry serves from a read-only cache
+                if not self._record.exists():  # a read-only cache may still have the entry
                     raise
             yield
         except OSError as error:
@@ -70,10 +70,10 @@ class Entry:
         finally:
             lock.release()
 
-    def recall(self, dtype: str | None = None, arrays: Iterable[str] = ()) -> Summary | None:
-        """What `remember` was told, unless the source or the entry has changed since.
+    def load_summary(self, dtype: str | None = None, arrays: Iterable[str] = ()) -> Summary | None:
+        """The saved summary, or None if there is none or the source or the entry has changed.
 
-        `dtype` is that of the entry's own tokens, if it has any. It must also have `arrays`.
+        With `dtype`, the entry's file of tokens is checked too. So is each array in `arrays`.
         """
         try:
             record = json.loads(self._record.read_bytes())
@@ -83,20 +83,20 @@ class Entry:
             # A file whose stamp differs was touched or copied here, or else it is damaged.
             for kind in arrays:
                 (stamp, digest), file = self._arrays[kind], self._file(kind)
-                if stamp != _stamp(file, [file]) and digest != _content_digest(file):
+                if stamp != _change_stamp(file, [file]) and digest != _content_digest(file):
                     log.warning("%s is damaged, so it is made again.", file)
                     return None
             if dtype and record.get("tokens") != self._tokens_stamp():
-                if summarize([open_bare(self.tokens, dtype)]).digest != summary.digest:
+                if summarize([open_raw(self.tokens, dtype)]).digest != summary.digest:
                     log.warning("%s is damaged, so it is made again.", self.tokens)
                     return None
                 with contextlib.suppress(OSError):  # it only saves the next run this check
-                    self.remember(summary)
+                    self.save_summary(summary)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
         return summary
 
-    def remember(self, summary: Summary) -> None:
+    def save_summary(self, summary: Summary) -> None:
         record = {
             "source": str(self._source.resolve()),
             "state": self._state(),
@@ -107,7 +107,7 @@ class Entry:
         self._record.write_text(json.dumps(record), encoding="utf-8")
 
     def write(self, blocks: Iterable[Block], arrays: Iterable[str], dtype: str = "") -> None:
-        """Join the blocks into a file for each of `arrays`, and with a `dtype` one of tokens."""
+        """Write the blocks to one file for each of `arrays`. With `dtype`, write tokens too."""
         dtypes = {kind: ARRAYS[kind] for kind in arrays} | ({"tokens": dtype} if dtype else {})
         partial = {kind: self._file(f"{kind}-partial") for kind in dtypes}
         try:
@@ -125,7 +125,9 @@ class Entry:
             for file in partial.values():
                 file.unlink(missing_ok=True)
         files.pop("tokens", None)
-        self._arrays = {kind: [_stamp(x, [x]), _content_digest(x)] for kind, x in files.items()}
+        self._arrays = {
+            kind: [_change_stamp(x, [x]), _content_digest(x)] for kind, x in files.items()
+        }
 
     def array(self, kind: str) -> NDArray[Any]:
         return np.asarray(np.memmap(self._file(kind), ARRAYS[kind], mode="r"))
@@ -137,14 +139,14 @@ class Entry:
         return self.tokens.with_suffix(f".{kind}")
 
     def _tokens_stamp(self) -> str | None:
-        return _stamp(self.tokens, [self.tokens]) if self.tokens.exists() else None
+        return _change_stamp(self.tokens, [self.tokens]) if self.tokens.exists() else None
 
     def _state(self) -> list[Any]:
-        return [self._stamp, self.tokens.stat().st_size if self.tokens.exists() else None]
+        return [self._change_stamp, self.tokens.stat().st_size if self.tokens.exists() else None]
 
 
-def _stamp(source: Path, files: list[Path]) -> str:
-    """Changes when the files do. A clock's tick can hide an edit, so small ones are read."""
+def _change_stamp(source: Path, files: list[Path]) -> str:
+    """Changes when the files do. Small ones are hashed, since coarse file times miss edits."""
     stats = [file.stat() for file in files]
     marks: list[Any] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     if sum(stat.st_size for stat in stats) <= HASHED_UP_TO:

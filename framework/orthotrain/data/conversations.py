@@ -22,22 +22,22 @@ from orthotrain.data.templates import (
     has_template,
     template_mentions,
 )
-from orthotrain.data.text import read_rows, require_whole_characters, shown, shown_keys
+from orthotrain.data.text import first_keys, json_excerpt, read_rows, require_whole_characters
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Span, Tokenizer
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 LONGEST_CONVERSATION = 1 << 22  # characters
-ROWS_IN_A_FILE = 1 << 40  # a row's place is its file's number times this, plus its own
+ROWS_IN_A_FILE = 1 << 40  # a row's `place` is file number * ROWS_IN_A_FILE + row number
 
 _BATCH = 1 << 18  # characters that are encoded at once
 _FIELDS = "messages", "prompt", "completion", "system", "tools", "chat_template_kwargs"
-_SHAPE = 'Each message must be an object such as {"role": "user", "content": "..."}.'
+_MESSAGE_HINT = 'Each message must be an object such as {"role": "user", "content": "..."}.'
 
 
 class _Rendered(NamedTuple):
-    place: int
-    where: str  # the same place, for a message
+    place: int  # its file and row, as one number
+    where: str  # its file and row, in words for a message
     text: str
     spans: list[Span]  # the characters that count
     before: tuple[int, ...] = ()  # ids that go in front of the text
@@ -55,14 +55,14 @@ def first_row(files: list[Path], encoding: str, field: str) -> dict[str, Any]:
 
 
 def is_conversation(row: dict[str, Any], field: str) -> bool:
-    """A row with a string in `field` is text, whatever else it has."""
+    """Whether a row is chat data. One with a string in `field` is text, whatever else it has."""
     if field in row:
         return _is_messages(row[field])
     return field == "text" and any(name in row for name in ("messages", "prompt", "completion"))
 
 
 class ConversationReader:
-    """Tokenizes rows of chat data, and keeps a record of what the model won't see of them."""
+    """Tokenizes rows of chat data, and records the characters and fields that were left out."""
 
     def __init__(self, tokenizer: Tokenizer, field: str, today: date | None) -> None:
         self.tokenizer, self.field, self.today = tokenizer, field, today
@@ -85,7 +85,7 @@ class ConversationReader:
                     flags = np.array([False] * len(row.before) + [*flags] + [True] * len(row.after))
                 flags[:1] = False  # nothing comes before the first token to predict it from
                 if not flags.any():
-                    raise UsageError(f"{row.where} gives the assistant no token to learn.")
+                    raise UsageError(f"{row.where} has no token of the assistant's to learn from.")
                 tokens.append(ids)
                 counted.append(flags)
             *starts, position = np.cumsum([position, *map(len, tokens)])
@@ -139,7 +139,7 @@ class ConversationReader:
         return _Rendered(place, where, text, [(len(prompt), len(text))], before, after)
 
     def _note_unused(self, row: dict[str, Any], conversation: Conversation, where: str) -> None:
-        """These fields change what a conversation means, so they aren't left out in silence."""
+        """Prepare a warning for each meaningful field that the model won't see."""
         if row.get("system"):
             self.unused.setdefault(
                 "system",
@@ -180,7 +180,7 @@ def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
     else:
         wanted = f'"{name}"' + ', nor both a "prompt" and a "completion"' * (field == "text")
         raise UsageError(
-            f"{where} has no {wanted}, only {shown_keys(row)}. Every row of chat data must be a "
+            f"{where} has no {wanted}, only {first_keys(row)}. Every row of chat data must be a "
             "conversation. Keep text in files of its own, and mix the two with data.path=[a,b]."
         )
     counted = [
@@ -193,7 +193,8 @@ def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
     options = row.get("chat_template_kwargs", {})
     if not isinstance(options, dict):
         raise UsageError(
-            f'{where} has {shown(options)} as its "chat_template_kwargs", which must be an object.'
+            f'{where} has {json_excerpt(options)} as its "chat_template_kwargs", which must be '
+            "an object."
         )
     options = options | ({"tools": _tools(row["tools"], where)} if row.get("tools") else {})
     return Conversation(messages, counted, options)
@@ -203,36 +204,40 @@ def _messages(value: Any, name: str, where: str) -> list[Message]:
     if not (isinstance(value, list) and value):
         kinds = "a string, or a list" if name in ("prompt", "completion") else "a list"
         raise UsageError(
-            f'{where} has {shown(value)} as its "{name}", which must be {kinds} of one or more '
-            f"messages. {_SHAPE}"
+            f'{where} has {json_excerpt(value)} as its "{name}", which must be {kinds} of one '
+            f"or more messages. {_MESSAGE_HINT}"
         )
     messages = []
     for number, message in enumerate(value, start=1):
         which = f'{where}: message {number} of "{name}"'
         if not isinstance(message, dict):
-            raise UsageError(f"{which} is {shown(message)}. {_SHAPE}")
+            raise UsageError(f"{which} is {json_excerpt(message)}. {_MESSAGE_HINT}")
         # Data sets that were once tables give each message every key that another has, as null.
         message = {key: x for key, x in message.items() if x is not None or key == "content"}
         if "role" not in message:
-            raise UsageError(f'{which} has no "role", only {shown_keys(message)}. {_SHAPE}')
+            raise UsageError(f'{which} has no "role", only {first_keys(message)}. {_MESSAGE_HINT}')
         if (role := message["role"]) not in ROLES:
-            raise UsageError(f"{which} has the role {shown(role)}. Use {', '.join(ROLES)}.")
+            raise UsageError(f"{which} has the role {json_excerpt(role)}. Use {', '.join(ROLES)}.")
         content = message.get("content")
         if not (isinstance(content, str) or (content is None and message.get("tool_calls"))):
-            got = f"{shown(content)} as its" if "content" in message else "no"
+            got = f"{json_excerpt(content)} as its" if "content" in message else "no"
             raise UsageError(f'{which} has {got} "content", which must be a string.')
         if message.get("weight", 1) not in (0, 1):
-            raise UsageError(f'{which} has the "weight" {shown(message["weight"])}. Use 0 or 1.')
+            raise UsageError(
+                f'{which} has the "weight" {json_excerpt(message["weight"])}. Use 0 or 1.'
+            )
         messages.append({"content": None} | message if content is None else message)
     return messages
 
 
 def _tools(value: Any, where: str) -> list[Any]:
-    """Data sets often keep them as a string of JSON, since no one schema fits every tool."""
+    """A row's tools. Data sets often store them as a JSON string, as their schemas differ."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
     if not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
-        raise UsageError(f'{where} has {shown(value)} as its "tools". Use a list of objects.')
+        raise UsageError(
+            f'{where} has {json_excerpt(value)} as its "tools". Use a list of objects.'
+        )
     return value
 
 

@@ -14,7 +14,7 @@ from orthotrain.data.token_files import Shards, Summary, TokenFile
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
-# A fingerprint without this is of a run that release 0.1.0 began, which read some files otherwise.
+# Release 0.1.0 wrote fingerprints without this prefix, and read some files by other rules.
 FINGERPRINT_PREFIX = "2-"
 
 
@@ -22,7 +22,7 @@ FINGERPRINT_PREFIX = "2-"
 class Conversations:
     """Tokenized conversations, end to end. A slice is some of them, and copies nothing."""
 
-    tokens: Tokens  # of the whole part, whatever the slice
+    tokens: Tokens  # of all the part's conversations, even in a slice
     counted: Tokens  # for each of those, 1 if the loss counts it as a target
     bounds: NDArray[np.int64]  # each conversation's first token, and then the end of the last
     places: NDArray[np.int64]  # each conversation's file and row, as one number
@@ -42,19 +42,19 @@ class Conversations:
 
 @dataclass(frozen=True)
 class Part:
-    """The tokens of some files, with what a pass over them found."""
+    """The tokens of files that were read together, before any of them are held out."""
 
     name: str  # for messages
     tokens: Tokens | Shards
     summary: Summary
-    is_text: bool = True  # whether we tokenized it
+    is_text: bool = True  # false if the files already held token ids
     starts: NDArray[np.int64] | None = None  # each document's first token, under document masks
     conversations: Conversations | None = None
-    layout: str = ""  # a digest of those two
+    documents_digest: str = ""  # of `starts` or `conversations`; empty if it has neither
     mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
 
     def source(self, name: str, weight: float, first: int = 0, stop: int | None = None) -> "Source":
-        """Its tokens from `first` to `stop`, or those of its conversations if it has any."""
+        """The slice from `first` to `stop`, counted in conversations for chat, else in tokens."""
         if self.conversations is None:
             return Source(name, self.tokens[first:stop], weight, self.starts, first)
         chats = self.conversations[first:stop]
@@ -63,7 +63,7 @@ class Part:
 
     @property
     def size(self) -> int:
-        """In the unit that `source` cuts by."""
+        """The number of conversations for chat data, and otherwise of tokens."""
         return len(self.tokens if self.conversations is None else self.conversations)
 
 
@@ -71,11 +71,11 @@ class Part:
 class Source:
     """One member of a mixture, to train on or to validate on."""
 
-    name: str  # short, and unlike the others'
+    name: str  # short, and unique within the mixture
     tokens: Tokens | Shards
     weight: float  # its share is this over the sum of the weights
-    starts: NDArray[np.int64] | None = None  # of documents, among all the tokens of its part
-    offset: int = 0  # where among those its own tokens begin
+    starts: NDArray[np.int64] | None = None  # each document's first token, counted in its `Part`
+    offset: int = 0  # where `tokens` begins in that `Part`
     conversations: Conversations | None = None
 
 
@@ -84,9 +84,9 @@ class Corpus:
     tokenizer: Tokenizer
     train: list[Source]
     val: list[Source]  # one for each of `train`, or one for all
-    parts: list[Part]  # what those were cut from
-    as_released: bool = False  # read by the rules of release 0.1.0
-    today: date | None = None  # what a chat template that prints the date was told
+    parts: list[Part]  # what `train` and `val` are slices of
+    legacy_rules: bool = False  # read by the rules of release 0.1.0
+    today: date | None = None  # the date for a chat template that prints one
 
     @property
     def name(self) -> str:
@@ -99,27 +99,27 @@ class Corpus:
     @property
     def has_documents(self) -> bool:
         """Whether its batches carry `documents`, by `data.document_masks` or for chat data."""
-        return any(part.layout for part in self.parts)
+        return any(part.documents_digest for part in self.parts)
 
     @property
     def fingerprint(self) -> str:
-        """Follows from what the model is given: not from a path, a format or a line ending."""
+        """A digest of the tokens and their split. Paths and file formats don't affect it."""
         marks = [part.summary.digest for part in self.parts]
-        if self.as_released:
+        if self.legacy_rules:
             return hashlib.sha256(" ".join(marks).encode()).hexdigest()
         marks += [str([len(one.tokens) for one in split]) for split in (self.train, self.val)]
-        marks += [part.layout for part in self.parts if part.layout]
+        marks += [part.documents_digest for part in self.parts if part.documents_digest]
         digest = hashlib.sha256(" ".join(marks).encode()).hexdigest()
         return FINGERPRINT_PREFIX + digest + (f"@{self.today}" if self.today else "")
 
     def check_unchanged(self) -> None:
-        """Reading the map of a file that was rewritten gives other tokens, or a bus error."""
+        """Stop if a mapped file was rewritten, as reading it would give wrong ids or a crash."""
         for part in self.parts:
             if part.mapped:
                 part.mapped.check_unchanged()
 
     def mean_loss(self, losses: list[float]) -> float:
-        """The validation losses of the sources as one, with the weights that they train with."""
+        """The mean of the sources' validation losses, weighted as they are in training."""
         total = sum(source.weight for source in self.val)
         return sum(one.weight / total * loss for one, loss in zip(self.val, losses, strict=True))
 
@@ -128,6 +128,7 @@ class Corpus:
         part = max(self.parts, key=lambda part: part.summary.largest)
         if part.summary.largest >= size:
             raise UsageError(
-                f"{part.summary.holder or part.name} holds the token id {part.summary.largest}, "
-                f"which is past the vocabulary of {setting} (ids 0 to {size - 1}).\n{remedy}"
+                f"{part.summary.largest_in or part.name} holds the token id "
+                f"{part.summary.largest}, which is past the vocabulary of {setting} "
+                f"(ids 0 to {size - 1}).\n{remedy}"
             )

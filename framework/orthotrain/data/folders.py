@@ -12,8 +12,8 @@ from orthotrain.errors import UsageError
 log = logging.getLogger(__name__)
 
 _CLUTTER = "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"
-# A folder that holds every name of one of these rows was written by a run or a sweep.
-_OUTPUT_MARKS = (
+# A folder that holds all the names in one of these tuples was written by a run or a sweep.
+_RUN_FOLDER_FILES = (
     ("config.json", "result.json"),
     (".hydra",),
     ("multirun.yaml",),
@@ -28,8 +28,8 @@ _CODE = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp
 _TRAIN_WORDS = "train", "training"
 _VAL_WORDS = "val", "valid", "validation", "heldout", "holdout"
 # These words have many other meanings, so they name a split only beside a training file.
-_WEAK_WORDS = {"dev": "val", "eval": "val", "test": "test"}
-_SPLIT_WORDS = *_TRAIN_WORDS, *_VAL_WORDS, *_WEAK_WORDS
+_AMBIGUOUS_WORDS = {"dev": "val", "eval": "val", "test": "test"}
+_SPLIT_WORDS = *_TRAIN_WORDS, *_VAL_WORDS, *_AMBIGUOUS_WORDS
 _RUN_TOGETHER = re.compile(rf"\b({'|'.join(_SPLIT_WORDS)})(?=(set|data)\b)")  # as in valset
 
 
@@ -42,9 +42,11 @@ def corpus_files(path: Path, setting: str) -> list[Path]:
         if others := [
             one for one in sorted(path.iterdir()) if format_of(one) in TOKENS and one not in pair
         ]:
-            log.warning("Leaving out %s, since the folder has a %s.", listed(others), pair[0].name)
+            log.warning(
+                "Leaving out %s, since the folder has a %s.", describe_files(others), pair[0].name
+            )
     else:
-        files = _of_one_kind(list(_walk(path)), path, setting)
+        files = _tokens_or_text(list(_walk(path)), path, setting)
     if not files:
         raise UsageError(f"{setting} is an empty folder, or holds only hidden files and runs.")
     for file in files:
@@ -53,12 +55,12 @@ def corpus_files(path: Path, setting: str) -> list[Path]:
     return files
 
 
-def splits(path: Path, files: list[Path]) -> dict[Path, str | None]:
+def splits_by_name(path: Path, files: list[Path]) -> dict[Path, str | None]:
     """For each file under `path`, the split that its name gives: train, val, test or None.
 
-    For a data set's file, a word anywhere in its path is enough, as in fineweb_val_000000.bin.
-    Plain text could be a page such as form-validation.md, so it needs more evidence. One kind is a
-    twin: a file with "train" in that word's place, as wiki.train.raw is for wiki.valid.raw.
+    For rows, tokens or a compressed file, a word anywhere in the path is enough, as in
+    fineweb_val_000000.bin. Plain text could be a page such as form-validation.md, so it needs more
+    evidence, such as a twin: wiki.train.raw is the twin of wiki.valid.raw.
     """
     if not path.is_dir():
         return dict.fromkeys(files)
@@ -74,26 +76,26 @@ def splits(path: Path, files: list[Path]) -> dict[Path, str | None]:
             has_twin = pattern in train_patterns or (is_data_set and bool(train_patterns))
             if word in _VAL_WORDS and (has_twin or is_clear or pattern == "*"):
                 return "val"
-            if word in _WEAK_WORDS and has_twin:
-                return _WEAK_WORDS[word]
+            if word in _AMBIGUOUS_WORDS and has_twin:
+                return _AMBIGUOUS_WORDS[word]
         return "train" if any(word in _TRAIN_WORDS for word, _ in words[file]) else None
 
     return {file: split(file) for file in files}
 
 
 def sounds_held_out(folder: Path, file: Path) -> bool:
-    """Whether a word such as "val" is in its path, whatever `splits` made of that."""
+    """Whether a word such as "val" is in its path, even if `splits_by_name` ignores it."""
     return file != folder and any(x in _VAL_WORDS for x, _ in _words(file.relative_to(folder)))
 
 
 def without_descriptions(files: list[Path]) -> list[Path]:
     """The files of a data set, without its README and the like."""
     kept = [file for file in files if not _DESCRIPTIONS.fullmatch(file.name)] or files
-    _say_passed_over(files, kept)
+    _log_skipped(files, kept)
     return kept
 
 
-def listed(files: list[Path]) -> str:
+def describe_files(files: list[Path]) -> str:
     """The first file and the number of the others, for a message."""
     return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
@@ -121,7 +123,7 @@ def _nanogpt_pair(folder: Path) -> list[Path] | None:
     return next((pair for pair in pairs if all(file.is_file() for file in pair)), None)
 
 
-def _of_one_kind(files: list[Path], folder: Path, setting: str) -> list[Path]:
+def _tokens_or_text(files: list[Path], folder: Path, setting: str) -> list[Path]:
     """A folder's token files if it has any, since its text is what they were made from."""
     tokens = [file for file in files if format_of(file) in TOKENS]
     if not tokens:
@@ -133,18 +135,19 @@ def _of_one_kind(files: list[Path], folder: Path, setting: str) -> list[Path]:
         for file in files
         if not (format_of(file) in (*TOKENS, *_BESIDE_TOKENS) or _DESCRIPTIONS.fullmatch(file.name))
     ]
-    if texts and "train" not in splits(folder, tokens).values():
+    if texts and "train" not in splits_by_name(folder, tokens).values():
         raise UsageError(
-            f"{setting} holds both tokens ({listed(tokens)}) and text ({listed(texts)}).\n"
+            f"{setting} holds both tokens ({describe_files(tokens)}) and text "
+            f"({describe_files(texts)}).\n"
             "Keep one kind in a folder, or mix them with data.path=[a,b]."
         )
-    _say_passed_over(files, tokens)
+    _log_skipped(files, tokens)
     return tokens
 
 
-def _say_passed_over(files: list[Path], kept: list[Path]) -> None:
+def _log_skipped(files: list[Path], kept: list[Path]) -> None:
     if others := sorted(set(files).difference(kept)):
-        log.info("Passing over %s, as no part of the data set.", listed(others))
+        log.info("Passing over %s, which is not part of the data set.", describe_files(others))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -156,6 +159,6 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield entry
             continue
         is_loop = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
-        is_output = any(all((entry / name).exists() for name in row) for row in _OUTPUT_MARKS)
+        is_output = any(all((entry / name).exists() for name in row) for row in _RUN_FOLDER_FILES)
         if not (is_loop or is_output):
             yield from _walk(entry)

@@ -12,9 +12,9 @@ from orthotrain.config import DataConfig
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part, Source
 from orthotrain.data.folders import (
     corpus_files,
-    listed,
+    describe_files,
     sounds_held_out,
-    splits,
+    splits_by_name,
     without_descriptions,
 )
 from orthotrain.data.formats import TOKENS, format_of, has_rows
@@ -26,23 +26,25 @@ from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tok
 
 log = logging.getLogger(__name__)
 
-_CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # those that no text has many of
+_CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
 
 
 def load_corpus(
     config: DataConfig, tokenizer: Tokenizer | None = None, *, resuming: str | None = None
 ) -> Corpus:
-    """Tokenizes on first use, and maps the cache after.
+    """The corpus that `config` names. Text is tokenized on first use, and then cached.
 
-    `tokenizer` replaces `data.tokenizer`. `resuming` is the fingerprint in a checkpoint, which
-    tells by which release's rules the run has read its files so far.
+    `tokenizer` replaces `data.tokenizer`. `resuming` is the corpus fingerprint of the run being
+    resumed, so that its files are read by the same rules as before.
     """
-    as_released = resuming is not None and not resuming.startswith(FINGERPRINT_PREFIX)
+    legacy_rules = resuming is not None and not resuming.startswith(FINGERPRINT_PREFIX)
     try:
-        paths = [_existing("data.path", one) for one in config.for_each_source("path")]
-        val_paths = [_existing("data.val_path", one) for one in config.for_each_source("val_path")]
+        paths = [_existing_path("data.path", one) for one in config.for_each_source("path")]
+        val_paths = [
+            _existing_path("data.val_path", one) for one in config.for_each_source("val_path")
+        ]
         tokenizer = tokenizer or _named_tokenizer(config.tokenizer)
-        reader = Reader(config, tokenizer, as_released, _today(tokenizer, resuming))
+        reader = Reader(config, tokenizer, legacy_rules, _template_date(tokenizer, resuming))
         train, val, parts = _read_sources(reader, paths, val_paths)
     except OSError as error:
         where = error.filename or config.path
@@ -51,11 +53,11 @@ def load_corpus(
     setting = f"data.tokenizer={config.tokenizer}"
     if isinstance(tokenizer, ByteTokenizer):  # the default, so no tokenizer was named
         if not any(part.is_text for part in parts):
-            tokenizer = _for_bare_ids(parts, [path for path in paths if path], as_released)
-    elif config.tokenizer == "bytes":  # it came with the weights
+            tokenizer = _tokenizer_for_ids(parts, [path for path in paths if path], legacy_rules)
+    elif config.tokenizer == "bytes":  # so the tokenizer came with init_from's model
         setting = "the model's tokenizer"
     today = reader.today if any(part.conversations for part in parts) else None
-    corpus = Corpus(tokenizer, train, val, parts, as_released, today)
+    corpus = Corpus(tokenizer, train, val, parts, legacy_rules, today)
     remedy = "Name the tokenizer that made these ids, and check data.bin_dtype for a .bin."
     corpus.check_vocabulary(tokenizer.vocab_size, setting, remedy)
     return corpus
@@ -63,11 +65,13 @@ def load_corpus(
 
 def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     """All of `data.path` as held-out tokens, whatever its files are called."""
-    path = _existing("--data", config.path)
+    path = _existing_path("--data", config.path)
     assert path is not None
     try:
         files = corpus_files(path, f"--data={path}")
-        part = Reader(config, tokenizer, today=_today(tokenizer)).read(path, files, config.field)
+        part = Reader(config, tokenizer, today=_template_date(tokenizer)).read(
+            path, files, config.field
+        )
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
     if len(part.tokens) < 2:
@@ -84,7 +88,9 @@ def _read_sources(
     held_out = {file.resolve() for files in val_files.values() for file in files}
     one_val_for_all = isinstance(config.val_path, str)
     fields = config.for_each_source("field")
-    divided = {path: _divided(path, held_out, reader.as_released) for path in paths if path}
+    divided = {
+        path: _train_and_val_files(path, held_out, reader.legacy_rules) for path in paths if path
+    }
     if not config.document_masks and any(
         reader.holds_conversations(files, field)
         for path, val_path, field in zip(paths, val_paths, fields, strict=True)
@@ -95,7 +101,7 @@ def _read_sources(
     train: list[Source] = []
     val: list[Source] = []
     parts: list[Part] = []
-    rows = zip(_names(paths), paths, val_paths, fields, strict=True)
+    rows = zip(_source_names(paths), paths, val_paths, fields, strict=True)
     for index, (name, path, val_path, field) in enumerate(rows):
         val_part = None
         if path is None:
@@ -104,9 +110,9 @@ def _read_sources(
             files, own_val, is_whole = divided[path]
             part = reader.read(path, files, field, None if is_whole else "train")
             if own_val and val_path:
-                log.info("Leaving out %s, since data.val_path is set.", listed(own_val))
+                log.info("Leaving out %s, since data.val_path is set.", describe_files(own_val))
             elif own_val:
-                log.info("Holding out %s.", listed(own_val))
+                log.info("Holding out %s.", describe_files(own_val))
                 val_part = reader.read(path, own_val, field, "val")
         if val_path and not (one_val_for_all and val):
             split = "val" if val_path.is_dir() else None
@@ -129,42 +135,42 @@ def _read_sources(
         if part.starts is not None and part.starts.searchsorted(size) < 2:
             log.warning(
                 "data.document_masks=true hides nothing in %s, which is one document. Documents "
-                "are the rows or files of a corpus, or what the tokenizer's end token parts.",
+                "are the rows or files of a corpus, or the text between end tokens.",
                 part.name,
             )
     return train, val, parts
 
 
-def _today(tokenizer: Tokenizer, resuming: str | None = None) -> date | None:
-    """For a chat template that prints the date. A resumed run keeps that of its first day."""
+def _template_date(tokenizer: Tokenizer, resuming: str | None = None) -> date | None:
+    """The date, if the chat template prints it. A resumed run keeps the date that it began on."""
     if not template_mentions(tokenizer, "strftime_now"):
         return None
     began = (resuming or "").partition("@")[2]
     return date.fromisoformat(began) if began else date.today()
 
 
-def _divided(
-    path: Path, held_out: set[Path], as_released: bool
+def _train_and_val_files(
+    path: Path, held_out: set[Path], legacy_rules: bool
 ) -> tuple[list[Path], list[Path], bool]:
-    """A source's files to train on, its own to validate on, and whether the first are all."""
+    """A source's training files, its val files, and whether it trains on every file."""
     files = corpus_files(path, f"data.path={path}")
-    split = splits(path, files)
+    split = splits_by_name(path, files)
     left = [file for file in files if not held_out or file.resolve() not in held_out]
     train = [file for file in left if split[file] in ("train", None)]
     val, test = ([file for file in left if split[file] == name] for name in ("val", "test"))
-    if as_released and format_of(files[0]) not in TOKENS:
+    if legacy_rules and format_of(files[0]) not in TOKENS:
         if val or test:
             log.warning(
                 "This run began in release 0.1.0, which didn't hold out %s. It goes on as it was.",
-                listed(val + test),
+                describe_files(val + test),
             )
         return files, [], True
     if test:
-        log.info("Leaving out %s, as test data.", listed(test))
+        log.info("Leaving out %s, as test data.", describe_files(test))
     if not train:
         raise UsageError(
-            f"data.path={path} leaves nothing to train on: {listed(files)} is held out, by its "
-            "name or by data.val_path.\nAdd other files, or name one in data.path itself."
+            f"data.path={path} leaves nothing to train on: {describe_files(files)} is held out, "
+            "by its name or by data.val_path.\nAdd other files, or name one in data.path itself."
         )
     if any(has_rows(file) and split[file] == "train" for file in train):
         train = without_descriptions(train)
@@ -172,20 +178,20 @@ def _divided(
         log.warning(
             "%s is trained on, although its name may mean that it is held out. To hold it out, "
             "name it in data.val_path.",
-            listed(doubtful),
+            describe_files(doubtful),
         )
     return train, val, train == files
 
 
 def _val_files(path: Path) -> list[Path]:
-    """All of `data.val_path`, but for a folder that has training files: then its val files."""
+    """The files of `data.val_path`. If it has both training and val files, only the val files."""
     files = corpus_files(path, f"data.val_path={path}")
-    split = splits(path, files)
+    split = splits_by_name(path, files)
     val = [file for file in files if split[file] == "val"]
     return val if val and "train" in split.values() else files
 
 
-def _existing(key: str, value: str | None) -> Path | None:
+def _existing_path(key: str, value: str | None) -> Path | None:
     if value is None:
         return None
     path = Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises for an unknown user)
@@ -195,7 +201,7 @@ def _existing(key: str, value: str | None) -> Path | None:
     return path
 
 
-def _names(paths: list[Path | None]) -> list[str]:
+def _source_names(paths: list[Path | None]) -> list[str]:
     """The shortest ends of the paths that tell them apart, or else their places in the list."""
     parts = [Path(os.path.normpath(path.absolute())).parts if path else ("help",) for path in paths]
     for depth in range(1, max(map(len, parts)) + 1):
@@ -217,10 +223,10 @@ def _named_tokenizer(name: str) -> Tokenizer:
         ) from error
 
 
-def _for_bare_ids(parts: list[Part], paths: list[Path], as_released: bool) -> Tokenizer:
+def _tokenizer_for_ids(parts: list[Part], paths: list[Path], legacy_rules: bool) -> Tokenizer:
     """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
     size = max(ByteTokenizer.vocab_size, *(part.summary.largest + 1 for part in parts))
-    if as_released:
+    if legacy_rules:
         return IdTokenizer(size) if size > ByteTokenizer.vocab_size else ByteTokenizer()
     tables = [(path if path.is_dir() else path.parent) / "meta.pkl" for path in paths]
     if table := next((one for one in tables if one.exists()), None):

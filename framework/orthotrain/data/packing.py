@@ -10,15 +10,18 @@ from bisect import bisect_right
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK = 1 << 16  # conversations that are looked at at once
-_SLACK = 512  # a sample that is full to within one part in this is searched no further
+_BLOCK = 1 << 16  # conversations that are handled at a time
+_FULL_WITHIN = 512  # the search stops once a sample's padding is at most 1/512 of it
 
 
 class Packing:
-    """`bounds` has the first token of each conversation, and then the end of the last one."""
+    """Which conversations share each sample of `length` tokens.
+
+    `bounds` has the first token of each conversation, and then the end of the last one.
+    """
 
     def __init__(self, bounds: NDArray[np.int64], length: int) -> None:
-        counts = np.zeros(length + 2, np.int64)  # of each length; the last is of all longer ones
+        counts = np.zeros(length + 2, np.int64)  # by length; the last counts all too long to fit
         self.longest = 0
         self.first_too_long: int | None = None
         for first in range(0, len(bounds) - 1, _BLOCK):
@@ -31,12 +34,12 @@ class Packing:
         self.tokens = int(counts[:-1] @ np.arange(length + 1))
         self._by_length = _sorted_by_length(bounds, counts)
 
-        # For each pattern: its first sample, and where that one's members are in `_by_length`.
+        # For each pattern: its first sample's number, and that sample's indices in `_by_length`.
         self._firsts, self._members = [0], []
         unused = (np.cumsum(counts) - counts).tolist()  # the first of each length in `_by_length`
         left = {size: int(counts[size]) for size in range(length, 0, -1) if counts[size]}
         while left:
-            pattern = _fill(left, length)
+            pattern = _best_pattern(left, length)
             repeats = min(left[size] // pattern.count(size) for size in set(pattern))
             members = []
             for size in pattern:
@@ -61,7 +64,7 @@ class Packing:
 
 
 def _sorted_by_length(bounds: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.uint32]:
-    """A counting sort, which needs no memory but the four bytes of each result."""
+    """The conversations' numbers, shortest first. A counting sort needs only 4 bytes for each."""
     order, free = np.empty(len(bounds) - 1, np.uint32), np.cumsum(counts) - counts
     for first in range(0, len(order), _BLOCK):
         sizes = np.minimum(np.diff(bounds[first : first + _BLOCK + 1]), len(counts) - 1)
@@ -73,14 +76,15 @@ def _sorted_by_length(bounds: NDArray[np.int64], counts: NDArray[np.int64]) -> N
     return order
 
 
-def _fill(left: dict[int, int], length: int) -> list[int]:
-    """The longest size in `left`, which is in falling order, and those that best fill the rest.
+def _best_pattern(left: dict[int, int], length: int) -> list[int]:
+    """The lengths for one sample: the longest in `left`, and those that best fill the rest.
 
-    Longer sizes are tried first, so that the short ones remain to fill the gaps of later samples.
+    `left` counts the unpacked conversations by length, longest first. Longer ones are tried first,
+    so that the short ones remain to fill the gaps of later samples.
     """
     longest = next(iter(left))
     room = length - longest
-    full, fits = max(room - length // _SLACK, 0), (2 << room) - 1
+    full, fits = max(room - length // _FULL_WITHIN, 0), (2 << room) - 1
     sums = 1  # its bit n is set if some of the sizes tried so far add up to n
     tried: list[tuple[int, int]] = []  # each size, with the sums before it
     for size, count in left.items():

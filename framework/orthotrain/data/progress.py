@@ -14,7 +14,7 @@ _LINE_EVERY = 5.0  # seconds
 
 @contextlib.contextmanager
 def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts bytes: into a bar on a terminal, and else into log lines."""
+    """Yields a function to call with each count of bytes read. It draws a bar, or else logs."""
     console = Console(stderr=True)
     columns = (
         progress.TextColumn("{task.description}", markup=False),

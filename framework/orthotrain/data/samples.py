@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from orthotrain.batch import IGNORED_TARGET
 from orthotrain.data.corpus import Conversations, Source
-from orthotrain.data.order import Words, sample_starts, shuffled
+from orthotrain.data.order import Uint64s, sample_starts, shuffled
 from orthotrain.data.packing import Packing
 from orthotrain.errors import UsageError
 
@@ -21,7 +21,7 @@ Row = NDArray[np.int64]
 
 
 class Windows:
-    """A sample is any run of the source's tokens, and is known by its first one."""
+    """A sample is consecutive tokens of the source. Its id is the position of the first."""
 
     def __init__(self, source: Source, length: int) -> None:
         self.source, self.length = source, length
@@ -29,8 +29,8 @@ class Windows:
         # A plain array is sliced several times faster than a map of the same memory.
         self.tokens = np.asarray(tokens) if isinstance(tokens, np.memmap) else tokens
 
-    def choose(self, numbers: Words, seed: int) -> Row:
-        """The samples that the run takes as its `numbers`th from this source."""
+    def choose(self, numbers: Uint64s, seed: int) -> Row:
+        """Sample ids, given their `numbers` in the order that the run reads this source."""
         return sample_starts(numbers, seed=seed, tokens=len(self.tokens), length=self.length)
 
     def held_out(self, max_tokens: int | None) -> Iterator[tuple[int, int]]:
@@ -53,9 +53,9 @@ class Windows:
 
 
 class Packs:
-    """A sample is some whole conversations and then padding, and is known by its number."""
+    """A sample is some whole conversations and then padding. Its id is its index in the packing."""
 
-    def __init__(self, chats: Conversations, length: int, name: str, *, needed: bool) -> None:
+    def __init__(self, chats: Conversations, length: int, name: str, *, required: bool) -> None:
         self.chats, self.tokens, self.length = chats, chats.tokens, length
         self.packing = packing = Packing(chats.bounds, length)
         if packing.first_too_long is not None:
@@ -65,7 +65,7 @@ class Packs:
                 f"first is at {chats.place(packing.first_too_long)}.\n"
                 f"To keep them all, set model.sequence_length={packing.longest}."
             )
-            if needed and not len(packing):
+            if required and not len(packing):
                 raise UsageError(report)
             log.warning("%s", report)
         log.info(
@@ -73,7 +73,7 @@ class Packs:
             *(f"{packing.conversations:,}", name, f"{len(packing):,}", 100 * packing.padding),
         )
 
-    def choose(self, numbers: Words, seed: int) -> Row:
+    def choose(self, numbers: Uint64s, seed: int) -> Row:
         return shuffled(numbers, seed=seed, count=len(self.packing))
 
     def held_out(self, max_tokens: int | None) -> Iterator[tuple[int, int]]:
@@ -82,7 +82,7 @@ class Packs:
         return ((index * available // used, self.length) for index in range(used))
 
     def fill(self, sample: int, tokens: Row, targets: Row, documents: Row | None) -> None:
-        """The padding is left as it was given, and is a document of its own."""
+        """Positions after the last conversation keep their padding, as a document of its own."""
         assert documents is not None
         chats, first = self.chats, 0
         for number, conversation in enumerate(self.packing[sample], start=1):

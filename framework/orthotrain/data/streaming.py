@@ -19,12 +19,12 @@ from orthotrain.data.text import Document
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, Tokens
 
-# All in characters.
-PIECE = 1 << 14  # the least between two cuts
-PATIENCE = 1 << 17  # the most spent looking for a space, before any end of a word will do
+# These sizes are in characters.
+PIECE = 1 << 14  # the shortest piece that is cut off a document
+SPACE_SEARCH = 1 << 17  # with no space for this long, any end of a word will do as a cut
 BATCH = 1 << 19  # encoded at once, on all cores
-CONTEXT = 128  # the least that is looked at on each side of a cut; as a rule, at most twice this
-LONGEST_WORD = 1 << 22  # the most with nowhere to cut
+CONTEXT = 128  # at least this much on each side of a cut is encoded, to check that cut
+LONGEST_WORD = 1 << 22  # the longest text that may have nowhere to cut
 
 _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 _SPACE = re.compile(r"\s")
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     opens: bool = False  # whether it is the first of a document
     closing: tuple[int, ...] = ()  # ids in front of it that end the document before
     opening: tuple[int, ...] = ()  # ids in front of it that are its own document's
-    is_row: bool = False  # a row is one document, whereas an end token parts those of a text file
+    is_row: bool = False  # a row is one document, but end tokens divide a text file
 
 
 class _Text(Protocol):
@@ -52,18 +52,20 @@ def tokenize(
     tokenizer: Tokenizer,
     *,
     dropped: Counter[str] | None = None,
-    as_released: bool = False,
+    legacy_rules: bool = False,
 ) -> Iterator[Block]:
     """The ids of all the documents, and where among them each starts, in blocks of any size.
 
     Characters that get no token are counted in `dropped`. A document that spells out its own start
-    or end token isn't given a second one. `as_released` gives the ids of release 0.1.0, which did
-    that, and which could start the context of a cut inside a run of one character.
+    or end token isn't given a second one. `legacy_rules` gives the ids of release 0.1.0, which
+    added the second one, and could start a cut's context inside a run of one character.
     """
     if dropped is not None:
-        documents = ((file, _counting(chunks, tokenizer, dropped)) for file, chunks in documents)
+        documents = (
+            (file, _counting_dropped(chunks, tokenizer, dropped)) for file, chunks in documents
+        )
     position = 0
-    for batch in batched(_pieces(documents, tokenizer, as_released), BATCH):
+    for batch in batched(_pieces(documents, tokenizer, legacy_rules), BATCH):
         yield (block := _encode(batch, tokenizer, position))
         position += len(block["tokens"])
 
@@ -81,7 +83,7 @@ def batched(items: Iterable[HasText], characters: int) -> Iterator[list[HasText]
         yield batch
 
 
-def _counting(chunks: Document, tokenizer: Tokenizer, dropped: Counter[str]) -> Document:
+def _counting_dropped(chunks: Document, tokenizer: Tokenizer, dropped: Counter[str]) -> Document:
     for chunk in chunks:
         if lost := tokenizer.dropped(chunk):
             dropped.update(lost)
@@ -89,14 +91,14 @@ def _counting(chunks: Document, tokenizer: Tokenizer, dropped: Counter[str]) -> 
 
 
 def _pieces(
-    documents: Iterable[tuple[Path, Document]], tokenizer: Tokenizer, as_released: bool
+    documents: Iterable[tuple[Path, Document]], tokenizer: Tokenizer, legacy_rules: bool
 ) -> Iterator[Piece]:
-    """Documents are parted by the tokenizer's end token, or else by a line end."""
+    """The documents in pieces, with the end token or else a line end between two documents."""
     line_end = tuple(tokenizer.encode("\n"))
-    anywhere, once = isinstance(tokenizer, ByteTokenizer), not as_released
+    can_cut_anywhere, no_doubles = isinstance(tokenizer, ByteTokenizer), not legacy_rules
 
     def closing(before: str, text: str) -> tuple[int, ...]:
-        if not before or (once and tokenizer.has_end_between(before, text)):
+        if not before or (no_doubles and tokenizer.has_end_between(before, text)):
             return ()
         if tokenizer.end is not None:
             return (tokenizer.end,)
@@ -108,18 +110,20 @@ def _pieces(
         if file is not last_file:
             last_file, is_row = file, has_rows(file)
         chunks = filter(None, document)
-        pieces = map(Piece, chunks) if anywhere else _cut(chunks, tokenizer, file, as_released)
+        pieces = (
+            map(Piece, chunks) if can_cut_anywhere else _cut(chunks, tokenizer, file, legacy_rules)
+        )
         for index, (text, overlap, *_) in enumerate(pieces):
             if index:
                 yield Piece(text, overlap, is_row=is_row)
             else:
-                opening = () if once and tokenizer.has_start(text) else tokenizer.start
+                opening = () if no_doubles and tokenizer.has_start(text) else tokenizer.start
                 yield Piece(text, overlap, True, closing(before, text), opening, is_row)
             before = text
 
 
 def _cut(
-    chunks: Iterable[str], tokenizer: Tokenizer, file: Path, as_released: bool
+    chunks: Iterable[str], tokenizer: Tokenizer, file: Path, legacy_rules: bool
 ) -> Iterator[Piece]:
     text, overlap, position = "", 0, PIECE  # the search for a cut goes on from `position`
     for chunk in chunks:
@@ -128,12 +132,12 @@ def _cut(
             cut = word_end.start()
             position = cut + 1
             # Unigram breaks a tie by all that it has read since the last space, so wait for one.
-            if text[cut] != " " and cut - start < PATIENCE:
+            if text[cut] != " " and cut - start < SPACE_SEARCH:
                 continue
             # Whole words where possible, since some tokenizers refuse a word that they don't know.
-            behind = _space_from(text, cut - 2 * CONTEXT) if cut - 2 * CONTEXT > start else start
-            behind = behind if as_released else _before_run(text, behind, start)
-            ahead = _space_from(text, cut + CONTEXT)
+            behind = _next_space(text, cut - 2 * CONTEXT) if cut - 2 * CONTEXT > start else start
+            behind = behind if legacy_rules else _before_run(text, behind, start)
+            ahead = _next_space(text, cut + CONTEXT)
             alone = tokenizer.encode(text[behind:cut])
             if tokenizer.encode(text[behind:ahead])[: len(alone)] == alone:
                 yield Piece(text[start:cut], overlap)
@@ -148,7 +152,7 @@ def _cut(
         yield Piece(text, overlap)
 
 
-def _space_from(text: str, position: int) -> int:
+def _next_space(text: str, position: int) -> int:
     space = _SPACE.search(text, position, position + CONTEXT)
     return space.start() if space else position
 
@@ -156,7 +160,7 @@ def _space_from(text: str, position: int) -> int:
 def _before_run(text: str, position: int, start: int) -> int:
     """`position`, or if a long run of one character is there, the start of the word before it.
 
-    BPE pairs a run up from its first character, so a context that starts inside it ends otherwise.
+    BPE pairs a run up from its first character, so starting inside the run gives other tokens.
     """
     character = text[position]
     if not text.startswith(character * (CONTEXT // 4), position):

@@ -20,7 +20,7 @@ from orthotrain.tokenizer import Span, Tokenizer
 
 Message = dict[str, Any]
 
-# A message's number, between characters for private use, which no filter of a template changes.
+# A message's number between private-use characters, which filters such as `trim` leave alone.
 _MARK = "\ue000\uf8fe{}\ue001"
 _ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
 
@@ -33,7 +33,7 @@ class Conversation:
 
 
 class TemplateProblem(UsageError):
-    """Its message goes on from the name of what was rendered, such as "a.jsonl, line 3"."""
+    """Its message lacks a subject. The caller puts one in front, such as "a.jsonl, line 3"."""
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
@@ -41,25 +41,27 @@ def has_template(tokenizer: Tokenizer) -> bool:
 
 
 def template_mentions(tokenizer: Tokenizer, name: str) -> bool:
-    """Whether the text of the chat template has this name of a variable, a field or a function."""
+    """Whether `name` appears anywhere in the text of the chat template."""
     return name in str(tokenizer.settings().get("chat_template"))
 
 
 class ChatTemplate:
-    """`today` is the date that the template is told, if it isn't to read the clock."""
+    """A tokenizer's chat template. With `today`, it prints that date and not the clock's."""
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
         transformers = import_extra("transformers", "A chat template")
         library = import_extra("tokenizers", "A chat template")
         inner = library.Tokenizer.from_str(json.dumps(tokenizer.definition()))
         settings = dict(tokenizer.settings())
-        self._theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **settings)
+        self._renderer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **settings)
         if today:
-            clock, own = _stopped_clock(today), self._theirs.chat_template
+            clock, own = _fixed_date_macro(today), self._renderer.chat_template
             named = isinstance(own, dict)
-            self._theirs.chat_template = {n: clock + own[n] for n in own} if named else clock + own
+            self._renderer.chat_template = (
+                {n: clock + own[n] for n in own} if named else clock + own
+            )
         self._tokenizer = tokenizer
-        self._prompts: dict[str, str] = {}  # what last asked for a turn, after each role
+        self._prompts: dict[str, str] = {}  # the last generation prompt, by the role before it
 
     def render(
         self,
@@ -70,14 +72,14 @@ class ChatTemplate:
     ) -> str:
         """The text that `apply_chat_template` gives. With `prompt`, it asks for the next turn."""
         if self._tokenizer.settings().get("sanitize_control_tokens") and (
-            spelled := self._added_in(str([messages, options]))
+            spelled := self._added_tokens_in(str([messages, options]))
         ):
             raise TemplateProblem(
                 f"spells out {spelled[0]}, which this tokenizer's sanitize_control_tokens would "
                 "encode as plain text. orthotrain can't do that, so take it out."
             )
         try:
-            text: str = self._theirs.apply_chat_template(
+            text: str = self._renderer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompt, **(options or {})
             )
         except Exception as error:  # a template is a program, and can fail in any way
@@ -90,25 +92,29 @@ class ChatTemplate:
         text = self.render(conversation.messages, conversation.options)
         if mark := _ANY_MARK.search(text):
             raise TemplateProblem(f"holds {mark[0][:9]!a}, which orthotrain keeps for its own use.")
-        marked, ends = self._marked(conversation, text)
+        marked, ends = self._mark_messages(conversation, text)
         spans = []
         for number in conversation.counted:
             if number not in ends and self._leaves_out(conversation, number, text):
                 continue
-            start = self._start(marked, number, text, ends, conversation.options)
+            start = self._turn_start(marked, number, text, ends, conversation.options)
             after = max(start, ends.get(number, start))
             limit = min((end for n, end in ends.items() if n > number), default=len(text))
             rest = text[after:limit]
-            spans.append((start, after + self._end(marked, number, rest, conversation.options)))
+            spans.append(
+                (start, after + self._turn_rest_length(marked, number, rest, conversation.options))
+            )
         return text, spans
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end an assistant's turn."""
         added = self._tokenizer.added_tokens()
-        return sorted({added[token] for end in self._turn_ends for token in self._added_in(end)})
+        return sorted(
+            {added[token] for end in self._turn_ends for token in self._added_tokens_in(end)}
+        )
 
-    def _marked(
+    def _mark_messages(
         self, conversation: Conversation, text: str
     ) -> tuple[list[Message], dict[int, int]]:
         """The messages with their marks, and where in `text` the content of each one ends."""
@@ -132,7 +138,7 @@ class ChatTemplate:
         except TemplateProblem:
             return False
 
-    def _start(
+    def _turn_start(
         self,
         marked: list[Message],
         number: int,
@@ -153,37 +159,43 @@ class ChatTemplate:
                 return 0, _without_marks(rendered)[0]
             return ends[int(marks[-1][1])], _without_marks(rendered[marks[-1].end() :])[0]
 
-        (position, asked), unasked = (0, ""), ""
+        (position, with_prompt), without_prompt = (0, ""), ""
         if before:
-            position, asked = tail(self.render(before, options, prompt=True))
-            unasked = tail(self.render(before, options))[1]
-        certain = asked[: _shared(asked, unasked)]
-        if asked == unasked:  # the template has no prompt, so a turn starts with its content
+            position, with_prompt = tail(self.render(before, options, prompt=True))
+            without_prompt = tail(self.render(before, options))[1]
+        before_prompt = with_prompt[: _common_prefix_length(with_prompt, without_prompt)]
+        if (
+            with_prompt == without_prompt
+        ):  # the template has no prompt, so a turn starts with its content
             reply = _with_mark({"role": "assistant", "content": ""}, number)
             opening = self.render([*before, reply], options).partition(reply["content"])[0]
-            asked = max(asked, tail(opening)[1].rstrip(" "), key=len)
-        if not text.startswith(certain.rstrip(), position):
+            with_prompt = max(with_prompt, tail(opening)[1].rstrip(" "), key=len)
+        if not text.startswith(before_prompt.rstrip(), position):
             raise _cannot_follow(number, "starts")
         if role:
-            self._prompts[role] = asked
-        # A prompt may go on with what an earlier turn has lost, such as <think>.
-        if (shared := _shared(asked, text[position:])) < len(asked):
-            words = re.match(r"(?s)(.*[\s>\]])?", asked[:shared])  # <tool> shares only "<t" with it
-            shared = max(words.end() if words else 0, len(certain.rstrip()))
+            self._prompts[role] = with_prompt
+        # The prompt may end with text that the template drops from earlier turns, such as <think>.
+        if (shared := _common_prefix_length(with_prompt, text[position:])) < len(with_prompt):
+            words = re.match(
+                r"(?s)(.*[\s>\]])?", with_prompt[:shared]
+            )  # <tool> shares only "<t" with it
+            shared = max(words.end() if words else 0, len(before_prompt.rstrip()))
         return min(position + shared, ends.get(number, len(text)))
 
-    def _end(self, marked: list[Message], number: int, rest: str, options: dict[str, Any]) -> int:
-        """How much of `rest`, which follows the content of the message `number`, is of its turn."""
+    def _turn_rest_length(
+        self, marked: list[Message], number: int, rest: str, options: dict[str, Any]
+    ) -> int:
+        """How much of `rest`, the text after message `number`'s content, is in its turn."""
         message, candidates = marked[number], list(self._turn_ends)
         if message.get("tool_calls"):  # such a turn may have an end of its own, as <|eom_id|>
-            candidates += self._added_in(self.render(marked[: number + 1], options))[-1:]
+            candidates += self._added_tokens_in(self.render(marked[: number + 1], options))[-1:]
         if found := [(rest.index(end), len(end)) for end in candidates if end in rest]:
             return sum(min(found))
         if message.get("tool_calls") or not _ANY_MARK.search(message.get("content") or ""):
             raise _cannot_follow(number, "ends")
-        # No token ends this turn, so the line ends that follow it do.
+        # The template has no end-of-turn token, so the turn ends after the line ends that follow.
         spaces = message["content"].rpartition(_MARK.format(number))[2]
-        return max(_shared(rest, x + self._closings[0]) for x in (spaces, ""))
+        return max(_common_prefix_length(rest, x + self._closings[0]) for x in (spaces, ""))
 
     @cached_property
     def _closings(self) -> list[str]:
@@ -197,12 +209,12 @@ class ChatTemplate:
     def _turn_ends(self) -> list[str]:
         """The texts that end a turn: as a rule, one special token."""
         last, earlier = (closing.strip() for closing in self._closings)
-        if not (tokens := self._added_in(last)):
+        if not (tokens := self._added_tokens_in(last)):
             return [last] if last else []
         ends = ["".join(last.partition(tokens[0])[:2])]
-        return ends + [one for one in self._added_in(earlier)[:1] if earlier.startswith(one)]
+        return ends + [one for one in self._added_tokens_in(earlier)[:1] if earlier.startswith(one)]
 
-    def _added_in(self, text: str) -> list[str]:
+    def _added_tokens_in(self, text: str) -> list[str]:
         """The tokenizer's added tokens in `text`, in their order."""
         found: list[str] = self._any_added.findall(text)
         return found
@@ -213,7 +225,7 @@ class ChatTemplate:
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
-def _stopped_clock(today: date) -> str:
+def _fixed_date_macro(today: date) -> str:
     """Jinja that replaces Transformers' `strftime_now`, which can't be passed as an argument."""
     values = {f"%{code}": today.strftime(f"%{code}") for code in "aAbBdHIjmMpSyY"}
     values |= {"%-d": str(today.day), "%-m": str(today.month), "%F": today.isoformat()}
@@ -222,7 +234,7 @@ def _stopped_clock(today: date) -> str:
 
 
 def _with_mark(message: Message, number: int) -> Message:
-    """The mark goes before any white space at the end, which a template may trim."""
+    """The message with its mark, placed before trailing white space that a template may trim."""
     if not isinstance(content := message.get("content"), str):
         return message
     words = content.rstrip()
@@ -238,7 +250,7 @@ def _without_marks(text: str) -> tuple[str, dict[int, int]]:
     return "".join(pieces[::2]), ends
 
 
-def _shared(one: str, other: str) -> int:
+def _common_prefix_length(one: str, other: str) -> int:
     """The length of the start that two texts have in common."""
     differing = (n for n, (x, y) in enumerate(zip(one, other, strict=False)) if x != y)
     return next(differing, min(len(one), len(other)))

@@ -27,7 +27,7 @@ _CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x19]")
 def read_documents(
     files: Iterable[Path], encoding: str, field: str, advance: Callable[[int], None]
 ) -> Iterator[tuple[Path, Document]]:
-    """Each text file, and `field` of each row. `advance` hears how many bytes were read."""
+    """Each text file, and `field` of each row. `advance` is told how many bytes were read."""
     for file in files:
         if not has_rows(file):
             yield file, _read(file, encoding, advance)
@@ -45,9 +45,10 @@ def read_rows(
     if format_of(file) in PARQUET:
         yield from enumerate(read_columns(file, fields, advance), start=1)
         return
+    example = '{"messages": [...]}' if "messages" in fields else f'{{"{fields[0]}": "..."}}'
     for number, line in enumerate(_read(file, encoding, advance), start=1):
         if line.strip():
-            yield number, _parsed(line, fields[0], f"{file}, line {number}")
+            yield number, _parsed(line, example, f"{file}, line {number}")
 
 
 def require_whole_characters(text: str, where: str) -> None:
@@ -59,25 +60,29 @@ def require_whole_characters(text: str, where: str) -> None:
         raise UsageError(f"{where} holds {half}, which is half of a character.") from error
 
 
-def shown(value: Any) -> str:
+def json_excerpt(value: Any) -> str:
     """The start of a row's value as JSON, for a message."""
     return json.dumps(value, default=repr, skipkeys=True)[:40]
 
 
-def shown_keys(row: dict[str, Any]) -> list[str]:
+def first_keys(row: dict[str, Any]) -> list[str]:
     return [key[:40] for key in row][:8]
 
 
 def first_bytes(file: Path) -> bytes:
     """The start of a file's content, after any decompression."""
-    with _explained(file, "utf-8"), file.open("rb") as raw, _decompressed(file, raw) as stream:
+    with (
+        _as_usage_errors(file, "utf-8"),
+        file.open("rb") as raw,
+        _decompressed(file, raw) as stream,
+    ):
         return bytes(stream.read(_HEAD))
 
 
 def _read(file: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
     """The lines of JSON Lines, or else chunks of text."""
     with (
-        _explained(file, encoding),
+        _as_usage_errors(file, encoding),
         file.open("rb") as raw,
         io.TextIOWrapper(_decompressed(file, raw), encoding) as text,
     ):
@@ -106,13 +111,13 @@ def _not_text(file: Path, encoding: str, error: UnicodeError, line: int | None) 
     return UsageError(
         f"{place_of(file, line) if line else file} is not text in data.encoding={encoding}: "
         f"{getattr(error, 'reason', error)}.\nSet data.encoding to the file's own, such as cp1252 "
-        "or utf-16 (utf-16-le if it has no byte-order mark), or save it as UTF-8. If it is no text "
-        "at all, move it away."
+        "or utf-16 (utf-16-le if it has no byte-order mark), or save it as UTF-8. If it is not "
+        "text, move it out of the corpus."
     )
 
 
 def _is_binary(head: bytes) -> bool:
-    """Whether no choice of `data.encoding` would help: it is no text in 8, 16 or 32 bits."""
+    """Whether these bytes are not text in any 8, 16 or 32-bit encoding."""
     for encoding in "latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be":
         with contextlib.suppress(UnicodeError):
             if not _CONTROL_CHARACTER.search(codecs.getincrementaldecoder(encoding)().decode(head)):
@@ -127,7 +132,7 @@ def _decompressed(file: Path, raw: io.BufferedReader) -> Any:
 
 
 @contextlib.contextmanager
-def _explained(file: Path, encoding: str) -> Iterator[None]:
+def _as_usage_errors(file: Path, encoding: str) -> Iterator[None]:
     """Turns what goes wrong in opening or decompressing a file into a `UsageError`."""
     try:
         yield
@@ -147,8 +152,8 @@ def _explained(file: Path, encoding: str) -> Iterator[None]:
         ) from error
 
 
-def _parsed(line: str, field: str, where: str) -> dict[str, Any]:
-    shape = f'Each line must be one object, such as {{"{field}": "..."}}.'
+def _parsed(line: str, example: str, where: str) -> dict[str, Any]:
+    shape = f"Each line must be one object, such as {example}."
     if line.lstrip().startswith("["):
         raise UsageError(
             f"{where} is not a JSON object, but opens an array. {shape} "
@@ -178,8 +183,10 @@ def _text_field(row: dict[str, Any], field: str, file: Path, number: int) -> str
         return text
     where = place_of(file, number)
     if field in row:
-        raise UsageError(f'{where} has {shown(text)} as its "{field}", which is no string.')
+        raise UsageError(
+            f'{where} has {json_excerpt(text)} as its "{field}", which is not a string.'
+        )
     remedy = "Set data.field to the one that holds the text."
     if field == "text" and ("messages" in row or "completion" in row):
         remedy = "Keep conversations in files of their own, and mix the two with data.path=[a,b]."
-    raise UsageError(f'{where} has no "{field}" field, only {shown_keys(row)}. {remedy}')
+    raise UsageError(f'{where} has no "{field}" field, only {first_keys(row)}. {remedy}')

@@ -20,7 +20,7 @@ from orthotrain.tokenizer import Tokens
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 1 << 22  # tokens; part of what a digest means, so checkpoints depend on it
+_BLOCK = 1 << 22  # tokens. Changing it changes every digest, which checkpoints compare.
 _ID_LIMIT = 1 << 31
 
 # llm.c starts a file with 256 int32s: a magic number, a version, and the number of tokens.
@@ -32,10 +32,10 @@ _OTHER_MAGIC = {20240522: "multiple-choice questions", 20240328: "a tokenizer", 
 class Summary(NamedTuple):
     """What a pass over some tokens found."""
 
-    largest: int  # id
-    digest: str  # of the ids, whichever integer type holds them and wherever files part them
-    holder: str = ""  # the file with the largest id, if there are several
-    warning: str = ""  # for each run that uses the tokens
+    largest: int  # the largest id
+    digest: str  # of the ids alone, whatever their integer type or their division into files
+    largest_in: str = ""  # the file with the largest id, if there are several
+    warning: str = ""  # logged by every run that uses the tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TokenFile:
         return np.memmap(self.path, self.dtype, mode="r", offset=self.offset, shape=self.count)
 
     def check_unchanged(self) -> None:
-        """A map outlives the removal of its file, so only a file that is there can fail this."""
+        """Stop if the file was rewritten. Deleting it is harmless, as its map stays valid."""
         with contextlib.suppress(OSError):
             stat = self.path.stat()
             is_short = stat.st_size < self.offset + self.count * self.dtype.itemsize
@@ -107,13 +107,13 @@ class Shards:
             position = stop
 
 
-def open_bare(file: Path, dtype: str, offset: int = 0) -> TokenFile:
+def open_raw(file: Path, dtype: str, offset: int = 0) -> TokenFile:
     """Little-endian ids of `dtype`, from `offset` to the end of the file."""
     stat, kind = file.stat(), np.dtype(dtype).newbyteorder("<")
     count, spare = divmod(stat.st_size - offset, kind.itemsize)
     if spare:
         raise UsageError(
-            f"{file} has {stat.st_size:,} bytes, which is no whole number of {dtype} ids. "
+            f"{file} has {stat.st_size:,} bytes, which is not a whole number of {dtype} ids. "
             "It is cut short, or data.bin_dtype must name another type, such as uint8."
         )
     if count <= 0:
@@ -138,13 +138,13 @@ def open_bin(file: Path, named: str | None, assumed: str) -> TokenFile:
                 f"{file} has llm.c's header for {count:,} {dtype} ids, which makes {expected:,} "
                 f"bytes, but it has {size:,}. It is cut short or damaged."
             )
-        return open_bare(file, dtype, _HEADER_BYTES)
+        return open_raw(file, dtype, _HEADER_BYTES)
     if magic in _OTHER_MAGIC:
         raise UsageError(f"{file} has llm.c's header for {_OTHER_MAGIC[magic]}, not for tokens.")
     if not named:
         refuse_by_content(file, head)
         _refuse_other_width(file, head, assumed)
-    return open_bare(file, named or assumed)
+    return open_raw(file, named or assumed)
 
 
 def open_npy(file: Path) -> TokenFile:
@@ -172,8 +172,8 @@ def open_npy(file: Path) -> TokenFile:
 
 
 def summarize(files: list[TokenFile]) -> Summary:
-    """By plain reads: a pass through a map would leave the whole file in our resident set."""
-    shards, digest, largest, holder = Shards.of(files), hashlib.sha256(), -1, ""
+    """Checks and hashes the ids. It avoids memory maps, which would keep every page resident."""
+    shards, digest, largest, largest_in = Shards.of(files), hashlib.sha256(), -1, ""
     size = sum(file.count * file.dtype.itemsize for file in files)
     with byte_progress("Checking token ids", size) as advance:
         for start in range(0, len(shards), _BLOCK):
@@ -186,12 +186,12 @@ def summarize(files: list[TokenFile]) -> Summary:
                         f"{file} holds the token id {wrong}: ids go from 0 to 2**31 - 1."
                     )
                 if high > largest:
-                    largest, holder = high, str(file)
+                    largest, largest_in = high, str(file)
                 highest = max(highest, high)
             for _, ids in block:
                 digest.update(ids.astype(np.min_scalar_type(highest).newbyteorder("<")).data)
                 advance(ids.nbytes)
-    return Summary(largest, digest.hexdigest(), holder if len(files) > 1 else "")
+    return Summary(largest, digest.hexdigest(), largest_in if len(files) > 1 else "")
 
 
 def document_starts(files: list[TokenFile], end: int, start: int | None) -> Iterator[Tokens]:
@@ -210,7 +210,7 @@ def document_starts(files: list[TokenFile], end: int, start: int | None) -> Iter
 
 
 def _refuse_other_width(file: Path, head: bytes, assumed: str) -> None:
-    """Read at another width, ids would train without a fault, as nonsense."""
+    """Refuse ids that look wider or narrower than `assumed`, which would train as nonsense."""
 
     def refuse(bits: int, dtype: str, sign: str) -> UsageError:
         return UsageError(
@@ -231,7 +231,10 @@ def _refuse_other_width(file: Path, head: bytes, assumed: str) -> None:
 
 
 def _bytes_are_alike(head: bytes) -> bool:
-    """A wider id's low byte takes nearly every value, or else other values than its high byte."""
+    """Whether the even and the odd bytes have like distributions, as 8-bit ids do.
+
+    In wider ids, the low byte takes nearly every value, or other values than the high byte.
+    """
     values = np.frombuffer(head, np.uint8, len(head) // 2 * 2).reshape(-1, 2)
     even, odd = (np.bincount(column, minlength=256) for column in values.T)
     used = np.count_nonzero(even + odd)

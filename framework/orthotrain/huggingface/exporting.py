@@ -50,7 +50,7 @@ def export_model(
         config = to_transformers(model) | special_ids(tokenizer)
     dtype_name = _source_dtype(config) if dtype == "source" else PRECISIONS[dtype]
     config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
-    tensors = _their_weights(model, weights, getattr(torch, dtype_name))
+    tensors = _transformers_weights(model, weights, getattr(torch, dtype_name))
 
     # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
     existed = out.is_dir()
@@ -73,10 +73,10 @@ def export_model(
 
 
 def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
-    """The source's config.json, but for what the run has made untrue."""
+    """The source's config.json, with the fields updated that the run has changed."""
     if model.sequence_length > with_defaults(config)["max_position_embeddings"]:
         config["max_position_embeddings"] = model.sequence_length
-        if model.rope_scaling:  # whose original context may have been left to default to that
+        if model.rope_scaling:  # its original context defaults to that field, so spell it out
             config |= rope_settings(model)
     if model.tie_embeddings != bool(config.get("tie_word_embeddings")):
         config["tie_word_embeddings"] = model.tie_embeddings
@@ -94,7 +94,7 @@ def _source_dtype(config: dict[str, Any]) -> str:
     return str(name)
 
 
-def _their_weights(
+def _transformers_weights(
     model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     tensors = {}
@@ -104,7 +104,7 @@ def _their_weights(
         if ours not in weights or weights[ours].shape != shape:
             raise UsageError(
                 f"model._target_={model._target_} can't be exported: it has no weight {ours} of "
-                f"shape {shape}, and Transformers has a twin only for orthotrain.Decoder.\n"
+                f"shape {shape}, and only orthotrain.Decoder has a match in Transformers.\n"
                 "The weights are in the run's checkpoint, as safetensors."
             )
         for name, piece in zip(parts, weights[ours].split(rows), strict=True):
@@ -115,9 +115,9 @@ def _their_weights(
 
 
 def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
-    """Its own files, if they give the same tokenizer beside the config.json in `folder`.
+    """Write the tokenizer's original files, or a plain tokenizer.json if those load differently.
 
-    They may not, since Transformers also goes by the type of the model that they come with.
+    They can, since Transformers also picks a tokenizer's class from the config.json in `folder`.
     """
     if files := tokenizer.source_files():
         write_files(folder, files)
@@ -125,14 +125,14 @@ def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
         if (again.definition(), again.settings()) == (tokenizer.definition(), tokenizer.settings()):
             return
         log.warning(
-            "Beside this model, Transformers would read the tokenizer's own files in another way. "
-            "The export has the tokenizer as the run used it instead."
+            "With this type of model, Transformers would load the tokenizer's original files as a "
+            "different tokenizer. The export has the run's tokenizer in a plain tokenizer.json."
         )
         for name in files:
             (folder / name).unlink()
     tokenizer.save(folder)
     if family == "qwen2":
         log.warning(
-            "Beside a Qwen2, AutoTokenizer splits text in Qwen's way whatever the files say. Load "
-            "this export's tokenizer with transformers.PreTrainedTokenizerFast instead."
+            "For a Qwen2 model, AutoTokenizer splits text as Qwen does, whatever the files say. "
+            "Load this export's tokenizer with transformers.PreTrainedTokenizerFast instead."
         )

@@ -46,7 +46,7 @@ class Pretrained:
         return replace(model, tie_embeddings=self._is_tied)
 
     def as_trained(self) -> ModelConfig:
-        """Its config.json alone, with the dropout and the context length that it states."""
+        """The model as its config.json states it, including dropout and context length."""
         dropout = self._config.get("attention_dropout") or 0.0
         length = self._config["max_position_embeddings"]
         if type(dropout) not in (int, float):
@@ -56,7 +56,7 @@ class Pretrained:
         return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
 
     def model_files(self) -> Files:
-        """What an export keeps of the model besides its weights and its tokenizer."""
+        """Its config.json and generation_config.json, which an export carries over."""
         files = read_files(self.source, MODEL_FILES)
         try:
             stop_ids(files)  # so that a bad file is refused now, and not after the training
@@ -67,7 +67,7 @@ class Pretrained:
         return files
 
     def tokenizer(self) -> Tokenizer | None:
-        """None for a local folder that was saved without one."""
+        """Its tokenizer, or None for a local folder that was saved without one."""
         folder = Path(self.source).expanduser()
         if folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES):
             log.warning("%s has no tokenizer, so data.tokenizer decides the tokens.", self.source)
@@ -76,7 +76,7 @@ class Pretrained:
 
     def weights(self) -> dict[str, Tensor]:
         """A state dict for `Decoder`, in fp32 on the CPU."""
-        with self._opened() as readers:
+        with self._weight_readers() as readers:
             if self._is_tied:  # either name may hold the one matrix, or both may
                 head = readers.pop(_HEAD, None)
                 if head and _EMBEDDING not in readers:
@@ -110,19 +110,20 @@ class Pretrained:
         """As in Transformers, a head that differs from the embedding overrules config.json."""
         if not self._shape.tie_embeddings:
             return False
-        with self._opened() as readers:
+        with self._weight_readers() as readers:
             if not {_EMBEDDING, _HEAD} <= readers.keys():
                 return True
             if torch.equal(readers[_EMBEDDING]().float(), readers[_HEAD]().float()):
                 return True
         log.warning(
-            "%s has tie_word_embeddings=true, but an %s of its own, so the two are not tied.",
+            "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two "
+            "are not tied.",
             *(self.source, _HEAD),
         )
         return False
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[dict[str, Callable[[], Tensor]]]:
+    def _weight_readers(self) -> Iterator[dict[str, Callable[[], Tensor]]]:
         """A function that reads each weight, by its name in a `LlamaForCausalLM`."""
         with contextlib.ExitStack() as stack:
             readers: dict[str, Callable[[], Tensor]] = {}

@@ -1,4 +1,4 @@
-"""How a config.json spells our decoder: as Llama, or as one of its close relatives."""
+"""Converts between `ModelConfig` and the config.json of a Llama, a Mistral or a Qwen."""
 
 import dataclasses
 from typing import Any
@@ -24,7 +24,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},  # with QK-norm
 }
 
-# Ours → theirs.
+# Each `ModelConfig` field, with its key in config.json.
 _SIZES = {
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -35,7 +35,13 @@ _SIZES = {
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # What we don't implement, so each must be false or left out.
-_LACKING = "attention_bias", "mlp_bias", "quantization_config", "auto_map", "rope_interleaved"
+_UNSUPPORTED_FLAGS = (
+    "attention_bias",
+    "mlp_bias",
+    "quantization_config",
+    "auto_map",
+    "rope_interleaved",
+)
 
 
 def to_transformers(model: ModelConfig) -> dict[str, Any]:
@@ -102,6 +108,7 @@ def _family(model: ModelConfig) -> str:
 
 
 def with_defaults(theirs: dict[str, Any]) -> dict[str, Any]:
+    """A config.json, with its family's defaults for the keys that it leaves out."""
     return FAMILIES.get(str(theirs.get("model_type")), {}) | theirs
 
 
@@ -146,7 +153,7 @@ def from_transformers(theirs: dict[str, Any], base: ModelConfig, source: str) ->
 
 
 def _windows(theirs: dict[str, Any], full_layers: int) -> int | list[int | None] | None:
-    """Qwen has a switch for its window, and by default leaves its first layers without one."""
+    """`model.window`. Qwen needs `use_sliding_window`, and its first layers have no window."""
     size, layers = theirs.get("sliding_window"), theirs["num_hidden_layers"]
     is_qwen = theirs["model_type"].startswith("qwen")
     if not size or (is_qwen and not theirs["use_sliding_window"]):
@@ -182,7 +189,7 @@ def _unsupported(theirs: dict[str, Any]) -> list[str]:
     family, rope = str(theirs.get("model_type")), _rope(theirs)
     if family not in FAMILIES:
         return [f"model_type={family}"]
-    found = [key for key in _LACKING if theirs.get(key)]
+    found = [key for key in _UNSUPPORTED_FLAGS if theirs.get(key)]
     if family == "qwen2" and "attention_bias" in found:  # it has the same biases either way
         found.remove("attention_bias")
     if theirs.get("is_causal") is False:

@@ -18,15 +18,15 @@ def stop_ids(source: Files) -> list[int]:
 
 
 def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Left out, these would default to 1 and 2, which are ordinary tokens in most vocabularies."""
+    """The start and end ids for config.json. Its defaults, 1 and 2, are often ordinary tokens."""
     return {"bos_token_id": next(iter(tokenizer.start), None), "eos_token_id": tokenizer.end}
 
 
 def for_other_tokenizer(source: Files, tokenizer: Tokenizer) -> Files:
     """`source`, for a run whose tokenizer didn't come with the model.
 
-    Its special ids stand if the tokenizer ends on one of them, or if the corpus is bare ids.
-    Otherwise they would mean other tokens now, and the tokenizer's take their place.
+    The model's special ids are kept if the tokenizer's end token is one of its stop ids, or if the
+    corpus is bare ids. Otherwise they would mean other tokens, so the tokenizer's replace them.
     """
     if not source or isinstance(tokenizer, IdTokenizer) or tokenizer.end in stop_ids(source):
         return source

@@ -6,7 +6,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def weight_layout(model: ModelConfig) -> dict[str, Shapes]:
-    """For each of our weights, the names and shapes of theirs whose rows it stacks."""
+    """For each of our weights, the names and shapes of the Transformers weights stacked in it."""
     width, hidden, dim = model.width, model.mlp_width, model.head_size
     rows = {"q": model.heads * dim} | dict.fromkeys("kv", model.key_value_heads * dim)
     block: dict[str, Shapes] = {
