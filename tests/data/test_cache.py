@@ -1,3 +1,4 @@
+import errno
 import gzip
 import os
 import tracemalloc
@@ -90,6 +91,19 @@ def test_a_failed_pass_leaves_nothing_that_could_pass_for_the_corpus(tmp_path, f
         with pytest.raises(UsageError, match=r"data\.encoding"):
             load(path)
     assert {file.suffix for file in folder.iterdir()} <= {".lock"}
+
+
+def test_a_full_cache_serves_though_it_is_read_only(tmp_path, folder, passes, monkeypatch):
+    """Root ignores permissions, so the file system's refusal is mocked."""
+    path = write(tmp_path / "a.txt", TEXT)
+    first = load(path)
+    before = {file: file.stat().st_mtime_ns for file in folder.iterdir()}
+    lock = mock.Mock(**{"acquire.side_effect": OSError(errno.EROFS, "Read-only file system")})
+    monkeypatch.setattr(cache, "lock_on", lambda path: lock)
+    assert (load(path).fingerprint, passes.call_count) == (first.fingerprint, 1)
+    assert {file: file.stat().st_mtime_ns for file in folder.iterdir()} == before
+    with pytest.raises(UsageError, match="Read-only file system"):
+        load(write(tmp_path / "b.txt", TEXT))
 
 
 def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path):
