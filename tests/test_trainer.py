@@ -116,6 +116,16 @@ def test_a_scalar_of_ones_own_reaches_every_listener(tmp_path):
     assert curve(tmp_path, "probe/step") == [(2, 2), (3, 3)]
 
 
+def test_a_scalar_of_ones_own_cannot_mix_with_a_curve_of_the_runs(tmp_path):
+    class Probe(Listener):
+        def on_step(self, run, metrics):
+            for tag in *metrics, "best/val_loss":
+                with pytest.raises(UsageError, match=tag):
+                    run.log(tag, 0)
+
+    assert Trainer(small_config(steps=1), tmp_path, listeners=[Probe()]).fit().steps == 1
+
+
 def test_a_run_records_its_software_its_commit_and_its_tokens(tmp_path, monkeypatch):
     def git(*arguments):
         command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]

@@ -117,7 +117,7 @@ def test_a_run_says_which_settings_have_no_effect(tmp_path, capsys):
     sgd = "optimizer.name=torch.optim.SGD", "optimizer.options.momentum=0.5"
     for name, said, *others in [
         ("sgd", (*at_defaults, *idle), *sgd),
-        ("text", on_text + of_sweeps),
+        ("text", (*on_text, *of_sweeps, "model.window=16")),
         ("ids", on_ids, "data.path=ids.bin", "plugins.tensorboard.enabled=false"),
     ]:
         train(tmp_path / name, "trainer.steps=1", *said, *others)

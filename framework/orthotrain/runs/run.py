@@ -14,7 +14,11 @@ from orthotrain.registry import Ops
 from orthotrain.runs.result import RunResult
 from orthotrain.tokenizer import Tokenizer
 
-_OUR_CURVES = "train/loss", "train/lr", "train/grad_norm", "val/loss", "val/bits_per_byte"
+_OUR_CURVES = (
+    *("train/loss", "train/lr", "train/grad_norm", "train/tokens_seen", "train/loss_scale"),
+    *("val/loss", "val/bits_per_byte", "best/val_loss"),
+    *("perf/tokens_per_second", "perf/peak_memory_gib", "perf/utilisation"),
+)
 
 
 @dataclass(kw_only=True)

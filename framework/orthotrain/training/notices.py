@@ -37,7 +37,16 @@ def unused_settings(
     """A sentence for each setting that was made, and that has no effect on this run."""
     data, trainer = config.data, config.trainer
     is_text = [part.is_text for part in corpus.parts]
+    model = config.model
     rules = [
+        (
+            # A window that came with the weights in `init_from` isn't the user's setting.
+            any(model.windows)
+            and not any(map(model.window_of, range(model.layers)))
+            and not (config.init_from or model.own_classes),
+            f"model.window={model.window} has no effect, since it is no shorter than "
+            f"model.sequence_length={model.sequence_length}.",
+        ),
         (
             trainer.strategy != "ddp" and not world.joined,
             f"trainer.strategy={trainer.strategy} has no effect on one process. "
