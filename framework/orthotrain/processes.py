@@ -68,7 +68,7 @@ class Worker:
         settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
         pickled = self._dumps(function)
         context = _context()
-        # A child process may not know this start method.
+        # In a joblib worker the start method is joblib's own, which a child may not know.
         if multiprocessing.get_start_method(allow_none=True) == "loky":
             multiprocessing.set_start_method("spawn", force=True)
         with _starting, _hiding_main_script() if by_value else nullcontext():
@@ -213,7 +213,7 @@ def _serve(function: bytes, pipe: Connection, environment: dict[str, str], threa
         answer(value)
         return pickle.loads(pipe.recv_bytes())
 
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.clear()  # the fork server's environment dates from when it started
     os.environ.update(environment)
     torch.set_num_threads(threads)
@@ -241,7 +241,7 @@ def _hold(make: Callable[[], Any], exchange: Exchange) -> None:
         result = exchange(result)(held)
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -33,7 +33,7 @@ class StopRequest:
 def deferring_signals(then: Callable[[], object] = lambda: None) -> Iterator[StopRequest]:
     """Note each signal and call `then`, in place of ending the process."""
     request = StopRequest(then)
-    with _handling(request, signal.SIGINT, *_endings()):
+    with _handling(request, signal.SIGINT, *_termination_signals()):
         yield request
 
 
@@ -44,12 +44,12 @@ def raising_on_sigterm() -> Iterator[None]:
     def interrupt(number: int, frame: object) -> None:
         raise Interrupted(UNSAVED, number)
 
-    with _handling(interrupt, *_endings()):
+    with _handling(interrupt, *_termination_signals()):
         yield
 
 
 @contextmanager
-def noting(number: int) -> Iterator[Callable[[], bool]]:
+def recording_signal(number: int) -> Iterator[Callable[[], bool]]:
     """Yield a function that says whether the signal has arrived.
 
     Meanwhile the signal reaches neither its usual handler nor any new process.
@@ -63,7 +63,8 @@ def noting(number: int) -> Iterator[Callable[[], bool]]:
 def hiding_from_children(number: int) -> Iterator[None]:
     """Processes started meanwhile inherit the signal as blocked. This one still handles it."""
     done = threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()  # it takes the signal for this thread
+    # The signal is about to be blocked in this thread, so another must exist to receive it.
+    threading.Thread(target=done.wait, daemon=True).start()
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
     try:
         yield
@@ -72,7 +73,7 @@ def hiding_from_children(number: int) -> Iterator[None]:
         done.set()
 
 
-def _endings() -> list[int]:
+def _termination_signals() -> list[int]:
     """SIGTERM, and the SIGHUP of a closed terminal, unless nohup has said to ignore that."""
     hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]

@@ -19,7 +19,7 @@ class SteadyStream:
         self._stream, self.is_lost = stream, False
 
     def write(self, text: str) -> int:
-        with self._outliving_the_reader():
+        with self._ignoring_closed_output():
             try:
                 self._stream.write(text)
             except UnicodeEncodeError:
@@ -28,14 +28,14 @@ class SteadyStream:
         return len(text)
 
     def flush(self) -> None:
-        with self._outliving_the_reader():
+        with self._ignoring_closed_output():
             self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     @contextmanager
-    def _outliving_the_reader(self) -> Iterator[None]:
+    def _ignoring_closed_output(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -67,7 +67,7 @@ class Trainer:
         folder = folder or f"runs/train-{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.config, self.folder = config, Path(folder).expanduser().absolute()
         self.listeners, self.registry = listeners, registry
-        self.first_files: Files = {}  # to write into a new run's folder, such as Hydra's record
+        self.first_files: Files = {}  # written into a new run's folder, such as Hydra's .hydra/
 
     @classmethod
     def resuming(cls, folder: str | Path, *, listeners: Sequence[Listener] = ()) -> "Trainer":
@@ -176,7 +176,7 @@ class Trainer:
         if history.latest:
             train_step.load_state(history.latest.optimizer_state())
 
-        # Record how the run trains. With no step left, the record of the steps taken stands.
+        # Record how the run trains. A resume with no step left keeps the earlier record.
         result = history.result_so_far(config)
         if result.steps < config.trainer.steps:
             idle = idle_update_ops(config.optimizer, registry)

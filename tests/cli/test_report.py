@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from tests.training.runs import curve, exit_status, train
 
 
-def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys):
+def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys, monkeypatch):
     for name, path, status in ("10", "=cmd()", "running"), ("9", "[bold]a,b.txt", "finished"):
         (tmp_path / name).mkdir()
         config = {"seed": 0, "data": {"path": path}}
@@ -28,7 +28,8 @@ def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys):
     assert rows[0]["val_loss"] == "1.23456"
     assert exit_status("report", tmp_path, "--csv") == 0
     assert capsys.readouterr().out == printed
-    assert exit_status("report", tmp_path, "--csv", tmp_path / "out.csv") == 0
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert exit_status("report", tmp_path, "--csv=~/out.csv") == 0
     assert (tmp_path / "out.csv").read_text() == printed
     assert exit_status("report", tmp_path / "nowhere") == 2
 

@@ -54,7 +54,7 @@ def group(match="*", **settings):
     [
         ({"name": "lion"}, "optimizer.name=lion is not installed. Choose from adamw, muon"),
         ({"name": "torch.optim.Lion"}, "can't be imported"),
-        ({"name": "torch.nn.Linear"}, "no subclass of torch.optim.Optimizer"),
+        ({"name": "torch.nn.Linear"}, "not a subclass of torch.optim.Optimizer"),
         ({"name": "torch.optim.LBFGS"}, "needs a closure"),
         ({"name": "torch.optim.SparseAdam"}, "only sparse gradients"),
         ({"name": f"{OWN}.Unsaveable"}, "has a builtin_function_or_method at param_groups/0/"),

@@ -33,8 +33,8 @@ def pytorch(
     )
 
 
-def held_to(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    _require(q, options, hides=False)
+def with_backend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    _require_supported(q, options, masked=False)
     with sdpa_kernel(backend):
         return pytorch(q, k, v, **options)
 
@@ -43,7 +43,7 @@ def flex(
     compiled: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> Tensor:
     """`compiled` is FlexAttention under torch.compile."""
-    _require(q, options, hides=True)
+    _require_supported(q, options, masked=True)
     if options.get("p"):
         raise Declined("it has no dropout")
     mask = _block_mask(q.shape[2], options.get("window"), options.get("documents"), q.device)
@@ -53,7 +53,7 @@ def flex(
 
 def varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """FlashAttention-2 with each document as a sequence. Token-major inputs aren't copied."""
-    _require(q, options, hides=True)
+    _require_supported(q, options, masked=True)
     (batch, _, length, _), window = q.shape, options.get("window")
     starts, longest = _sequences(batch, length, options.get("documents"), q.device)
     out: Tensor = torch.ops.aten._flash_attention_forward(
@@ -69,11 +69,11 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return out.view(batch, length, *out.shape[1:]).transpose(1, 2)
 
 
-def _require(q: Tensor, options: dict[str, Any], *, hides: bool) -> None:
+def _require_supported(q: Tensor, options: dict[str, Any], *, masked: bool) -> None:
     if not q.is_cuda or q.itemsize != 2:
         raise Declined("it needs a GPU, and bf16 or fp16")
-    if hides != any(options.get(name) is not None for name in ("window", "documents")):
-        raise Declined(f"it is timed only {'with' if hides else 'without'} a window or documents")
+    if masked != any(options.get(name) is not None for name in ("window", "documents")):
+        raise Declined(f"it is timed only {'with' if masked else 'without'} a window or documents")
 
 
 # A model would make these two once for all its layers. So they are kept from the first call, which

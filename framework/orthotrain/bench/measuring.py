@@ -1,4 +1,4 @@
-"""Time, memory, and the ceilings that the device sets on both kinds of work."""
+"""Time, memory, and the device's ceilings on memory bandwidth and on FLOP/s."""
 
 import itertools
 import math
@@ -48,7 +48,7 @@ def median_ms_in_turns(
     seconds: float,
     wait_for_turn: Callable[[], None],
 ) -> float:
-    """A shared CPU's speed drifts within seconds. In short turns, all contenders meet it alike."""
+    """Time in short turns, so that a shared CPU's drifting speed affects all contenders alike."""
     turns, times, spent = 1 if device.type == "cuda" else MOST_SAMPLES, [], 0.0
     while True:
         start = time.perf_counter()

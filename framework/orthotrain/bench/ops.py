@@ -75,11 +75,11 @@ class OpBench:
     def run(self, ceilings: Ceilings, wait_for_turn: Callable[[], None]) -> list[OpResult]:
         contenders = list(self._contenders())
         on_gpu, op = self.device.type == "cuda", self.op.name
-        # The baseline has nothing to compile, and it can fill the card.
-        slow = [
+        # The baseline isn't run ahead of its turn: it compiles nothing, and could fill the card.
+        to_compile = [
             x for x in contenders if x.name == "compiled" or (on_gpu and x.name != self.op.baseline)
         ]
-        pairs = list(itertools.product(self.workloads, slow))
+        pairs = list(itertools.product(self.workloads, to_compile))
         for number, (workload, contender) in enumerate(pairs, start=1):
             announce(
                 f"{op}: compiling {contender.name} for {workload.name} ({number} of {len(pairs)})"
@@ -184,7 +184,7 @@ class OpBench:
         def timed(work: Callable[[], object]) -> float:
             graph = replayable(work, device) if contender.capturable else None
             if graph is None and device.type == "cuda":
-                result.note = result.note or "timed without a graph, which can't hold it"
+                result.note = result.note or "timed eagerly, since it can't be captured"
             return median_ms(graph or work, device, seconds)
 
         result.forward_ms, result.forward_backward_ms = (

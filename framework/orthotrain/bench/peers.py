@@ -1,4 +1,4 @@
-"""What a user would call instead of each op. Peers take the op's arguments, but draw own masks."""
+"""What a user would call instead of each op. A peer draws its own dropout masks."""
 
 import inspect
 from collections.abc import Callable
@@ -31,8 +31,8 @@ def peers_of(op: str, registry: Registry) -> dict[str, Function]:
     plain = _assembled(op, {"dropout": _dropout, "attention": attention_peers.pytorch}, registry)
     peers["compiled"] = _compiled(plain)
     if op == "attention":
-        peers["cudnn"] = partial(attention_peers.held_to, SDPBackend.CUDNN_ATTENTION)
-        peers["flash2"] = partial(attention_peers.held_to, SDPBackend.FLASH_ATTENTION)
+        peers["cudnn"] = partial(attention_peers.with_backend, SDPBackend.CUDNN_ATTENTION)
+        peers["flash2"] = partial(attention_peers.with_backend, SDPBackend.FLASH_ATTENTION)
         peers["flex"] = partial(attention_peers.flex, _compiled(flex_attention))
         peers["flash2-varlen"] = attention_peers.varlen
     if op in _LIGER:

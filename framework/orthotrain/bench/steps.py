@@ -123,7 +123,7 @@ def measure_step(
     config = replace(config, model=shape, data=data)
     batches = Batches(corpus, shape, config.trainer.batch_size, config.seed)
     result = StepResult.of(name, config)
-    # No contender's clock counts imports. PyTorch would make this one in step 1.
+    # No contender's clock counts imports. PyTorch would import this module during step 1.
     importlib.import_module("torch._dynamo")
     llama = llama_class(name, shape) if result.peer else None
     numbers = itertools.count(1)

@@ -1,6 +1,6 @@
 """Finds the fastest switches for one model on this machine, by timing whole steps.
 
-It changes one op at a time, and keeps a change that pays, so its cost is a sum and no product.
+It changes one op at a time and keeps each change that helps, rather than trying every combination.
 """
 
 import gc
@@ -74,14 +74,14 @@ class Tuner:
         self._device = bind_config(self._measurable(config), self.registry).device
         batches = Batches(corpus, self._shape, self._share, config.seed)
         self._updates = update_ops(config.optimizer, self.registry)
-        self._calls = self._observe(batches.train(1)[:1], corpus.vocab_size)
+        self._calls = self._ops_called(batches.train(1)[:1], corpus.vocab_size)
         # `train` would refuse a name for an op that the run never calls.
         self._used = self._calls.keys() | self._updates
         named = named_choices(config.ops, self.registry)
-        self._free = [op for op in self.registry.ops if op in self._used and op not in named]
+        self._tunable_ops = [op for op in self.registry.ops if op in self._used and op not in named]
 
     @torch.no_grad()
-    def _observe(self, sample: Batch, vocab_size: int) -> dict[str, set[str]]:
+    def _ops_called(self, sample: Batch, vocab_size: int) -> dict[str, set[str]]:
         """Each op that the model reaches, with the parts that its calls reach in turn."""
         calls: dict[str, set[str]] = {}
 
@@ -115,7 +115,7 @@ class Tuner:
             self._rejected |= blamed
 
     def pinned(self, candidate: Candidate) -> Config:
-        """Its config with each op in use named, but for the parts that a fusion has inside it."""
+        """The candidate's config, naming each op in use except those that a fused op replaces."""
         chosen = bind_config(self._measurable(candidate.config), self.registry).implementations
         fusions = (one for one in chosen.values() if not one.declares("ops"))
         inside = {part for one in fusions for part in self._calls.get(one.op, ())}
@@ -127,7 +127,7 @@ class Tuner:
     def _search(self) -> Candidate:
         best = start = self._split_to_fit({})
         # Recompute comes first, so that no slow op is taken for the memory that it saves.
-        for op in sorted(self._free, key=lambda op: op != "recompute"):
+        for op in sorted(self._tunable_ops, key=lambda op: op != "recompute"):
             for name in self.registry.names(op):
                 change: dict[str, object] = {f"ops.{op}": name}
                 if name == best.result.ops.get(op) or self._rejected & change.items():
@@ -210,7 +210,7 @@ class Tuner:
         names = {k: v for k, v in config.ops.items() if v != self.registry.op(k).baseline}
         whole = GateConfig(level="brief", layer=layer, vary=False, vary_dropout=False)
         gates = [(names, whole)]
-        if layer:  # which compares gradients, so each update is checked by itself
+        if layer:  # that layer compares only gradients, so each update op is gated separately
             gates = [({op: x for op, x in names.items() if op not in self._updates}, whole)]
             for op in sorted(self._updates & names.keys()):
                 gates.append(({op: names[op]}, GateConfig(level="brief", op=op)))

@@ -22,8 +22,8 @@ if sys.platform != "win32":
     import resource
 
 Result = TypeVar("Result")
-# A job compiles, calls its argument, which returns once it has the machine to itself, and measures.
-# It may call it again, to let each of the others have a turn first.
+# A job is given `wait_for_turn`, which returns once the job has the machine to itself. It compiles,
+# waits, and then measures. It may wait again, to let each of the others have a turn.
 Job = Callable[[Callable[[], None]], Result]
 
 _READY = "ready"
@@ -44,7 +44,7 @@ def announce(doing: str) -> None:
 def run_in_turns(
     jobs: Sequence[Job[Result]], device: torch.device, *, parallel: int | None, cold: bool
 ) -> Iterator[tuple[int, Result | Crash]]:
-    """Each job's index and result, as it ends. One short of memory is tried again alone."""
+    """Each job's index and result, as it ends. A job that runs out of memory is retried alone."""
     parallel = parallel or math.ceil(0.75 * (os.cpu_count() or 1))
     for first in range(0, len(jobs), parallel):
         wave, crowded = jobs[first : first + parallel], []

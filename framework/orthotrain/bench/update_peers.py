@@ -34,9 +34,9 @@ def adamw(
 def muon(
     weights: Tensors, gradients: Tensors, momenta: Tensors, copies: Tensors = (), **given: Any
 ) -> None:
-    """`torch.optim.Muon.step`. It is spared the clipping, so the divisor must be 1."""
-    if given["dtype"] != torch.bfloat16 or not hasattr(torch.optim, "Muon"):
-        raise Declined("it needs PyTorch 2.9 or later, and computes in bf16")
+    """`torch.optim.Muon.step`. It does no clipping, so the divisor must be 1."""
+    if given["dtype"] != torch.bfloat16:
+        raise Declined("it computes only in bf16")
     usual_scale = math.isclose(given["scale"], 0.2 * math.sqrt(max(weights[0].shape)))
     if copies or _number(given["divisor"]) != 1 or not usual_scale:
         raise Declined("it writes no copies, divides no gradients and has its own scale")

@@ -1,4 +1,4 @@
-"""The edge that the Hydra commands share: a command line goes in, and a typed config comes out.
+"""What the Hydra commands share: a command line goes in, and a typed config comes out.
 
 `hydra.main` reads sys.argv, prints its own errors and hides a sweep's results, so this drives
 Hydra's application object. That is why the dependency is pinned to one minor version.
@@ -105,9 +105,9 @@ def _say_what_hydra_ignores(overrides: list[str], *, multirun: bool) -> None:
 
 
 def _run_once(app: Hydra, command: Command[Any], name: str, composed: DictConfig) -> None:
-    """As `Hydra.run` does, which would compose the config again and write into any folder."""
+    """Replaces `Hydra.run`, which would compose again and write into another run's folder."""
     config, hydra = command.configure(composed), composed.hydra  # before a folder is made for it
-    if launched_rank() or not command.needs_folder:  # the first rank has the job's folder
+    if launched_rank() or not command.needs_folder:  # only rank 0 makes the folder
         command.task(config, Path())
         return
     OmegaConf.set_readonly(hydra, False)

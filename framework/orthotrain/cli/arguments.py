@@ -22,7 +22,7 @@ def _ops(argv: list[str]) -> argparse.Namespace:
 def _replay(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain replay",
-        description="Make the op call that failed an audit again, and hold it to its reference.",
+        description="Repeat the op call that failed an audit, and compare it with its reference.",
     )
     add = parser.add_argument
     add("file", metavar="FILE", type=Path, help="a .safetensors file under a run's audits/")
@@ -42,7 +42,10 @@ def _report(argv: list[str]) -> argparse.Namespace:
         "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
     )
     parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="draw the loss curves, as .png, .svg or .pdf"
+        "--plot",
+        metavar="FILE",
+        type=Path,
+        help="draw the loss curves, as .png, .svg, .pdf or .jpg",
     )
     arguments = parser.parse_args(argv)
     if arguments.folder is None:

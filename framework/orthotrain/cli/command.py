@@ -32,7 +32,7 @@ class Command(Generic[Schema]):
     task: Callable[[Schema, Path], float | None]
     needs_folder: bool = True  # a command that only prints needs none
     # Globs on the settings that a job with this config has no use for. The last one that matches a
-    # key decides, and one that starts with ! takes the key back.
+    # key decides, and one that starts with ! marks the key as used.
     unused: Callable[[Schema], list[str]] | None = None
 
     def defaults(self) -> DictConfig:
@@ -80,7 +80,7 @@ class Command(Generic[Schema]):
         return typed
 
     def run(self, config: Schema, folder: Path, record: Files) -> None:
-        """Do a job that is no part of a sweep. `record` has the files of Hydra's .hydra/."""
+        """Run a job outside a sweep. `record` has the files of Hydra's .hydra/."""
         write_files(folder, record)
         with caching_in(config.data.cache_dir):
             self.task(config, folder)
@@ -90,7 +90,7 @@ class Command(Generic[Schema]):
         return None
 
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
-        """Leave word in the folder of a sweep's job, whose process may have had no chance to."""
+        """Log the error in the folder of a sweep's job, in case its process died first."""
         append_log(folder / f"{self.name}.log", explain(error))
 
 

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError
-from orthotrain.signals import hiding_from_children, noting
+from orthotrain.signals import hiding_from_children, recording_signal
 
 # Each launcher, with the variables that hold a task's number and the count of its tasks.
 _TASK_VARIABLES = (
@@ -49,7 +49,7 @@ def refuse_several_tasks() -> None:
             )
 
 
-def sparing_controllers() -> AbstractContextManager[None]:
+def hiding_ctrl_c_from_submitit() -> AbstractContextManager[None]:
     """On Ctrl-C, submitit's local controller would kill its job a second later, saved or not."""
     return hiding_from_children(signal.SIGINT) if launcher_is("submitit") else nullcontext()
 
@@ -60,8 +60,15 @@ def is_orphan(supervisor: int) -> bool:
 
 
 def watching_time_limit() -> AbstractContextManager[Callable[[], bool]]:
-    """Holds submitit's warning back from its handler, which exits at once. Says if it has come."""
-    return noting(_warning()) if launcher_is("submitit") else nullcontext(lambda: False)
+    """Yield a function that says whether submitit's time-limit signal has arrived.
+
+    The signal is kept from submitit's own handler, which would exit before the job had saved.
+    """
+    return (
+        recording_signal(_time_limit_signal())
+        if launcher_is("submitit")
+        else nullcontext(lambda: False)
+    )
 
 
 def is_preemption(number: int) -> bool:
@@ -78,9 +85,9 @@ def is_preemption(number: int) -> bool:
 
 
 def requeue() -> None:
-    """Let submitit act on its warning. This returns only if the job has no attempts left."""
+    """Have submitit requeue the job. This returns only if the job has no attempts left."""
     try:
-        signal.raise_signal(_warning())
+        signal.raise_signal(_time_limit_signal())
     except RuntimeError as error:
         if not is_from_submitit(error):
             raise
@@ -90,5 +97,5 @@ def is_from_submitit(error: BaseException) -> bool:
     return type(error).__module__.startswith("submitit.")  # which may not be installed
 
 
-def _warning() -> int:
+def _time_limit_signal() -> int:
     return signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]

@@ -1,4 +1,4 @@
-"""`orthotrain replay`: makes the call that failed an audit or a preflight again, alone."""
+"""`orthotrain replay`: repeats, by itself, the call that failed an audit or a preflight."""
 
 import argparse
 

@@ -24,7 +24,7 @@ from orthotrain.runs.folder import CONFIG, RESULT, is_locked, read_json
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-_IN_BYTES = "val_bits_per_byte"  # shown where the runs' tokens differ, so that their losses compare
+_BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers differ
 
 # A key of result.json: its heading, and how the table shows it.
 MEASURES = {
@@ -32,7 +32,7 @@ MEASURES = {
     "train_loss": ("train loss", "{:.4f}".format),
     "val_loss": ("val loss", "{:.4f}".format),
     "best_val_loss": ("best val", "{:.4f}".format),
-    _IN_BYTES: ("bits/byte", "{:.4f}".format),
+    _BITS_PER_BYTE: ("bits/byte", "{:.4f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "peak_memory_bytes": ("memory", lambda size: f"{size / 2**20:,.0f} MiB"),
 }
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
     rows = read_rows(Path(arguments.folder).expanduser())
     if arguments.plot:
         curves = [Curve(run, _label(row)) for run, row in rows.items()]
-        in_bytes = any(_IN_BYTES in row for row in rows.values())
+        in_bytes = any(_BITS_PER_BYTE in row for row in rows.values())
         draw_curves(curves, arguments.plot.expanduser(), bits_per_byte=in_bytes)
     if arguments.csv:
         _write_csv(list(rows.values()), arguments.csv)
@@ -73,7 +73,7 @@ def read_rows(folder: Path) -> dict[Path, Row]:
         if _varies(key, begun if key == "model.vocab_size" else settings)
     ]
     tokens_differ = bool({"data.tokenizer", "model.vocab_size"} & set(varied))
-    measures = [key for key in MEASURES if key != _IN_BYTES or tokens_differ]
+    measures = [key for key in MEASURES if key != _BITS_PER_BYTE or tokens_differ]
     rows = {}
     for run, own, result in zip(runs, settings, results, strict=True):
         status = result.get("status", "unreadable")
@@ -101,7 +101,10 @@ def _label(row: Row) -> str:
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
-    """A run that lacks a key is of another release, unless the key is one that users add."""
+    """Whether the runs differ in a setting.
+
+    A missing key usually means another release, so it counts only under a mapping of free keys.
+    """
     is_optional = key.startswith(OPEN_MAPPINGS)
     return len({repr(one.get(key)) for one in settings if key in one or (is_optional and one)}) > 1
 
@@ -144,16 +147,16 @@ def _write_csv(rows: list[Row], target: str) -> None:
         with (
             nullcontext(sys.stdout)
             if target == "-"
-            else Path(target).open("w", newline="", encoding="utf-8")
+            else Path(target).expanduser().open("w", newline="", encoding="utf-8")
         ) as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(map(_inert, rows[0]))
-            writer.writerows(map(_inert, row.values()) for row in rows)
+            writer.writerow(map(_csv_safe, rows[0]))
+            writer.writerows(map(_csv_safe, row.values()) for row in rows)
     except OSError as error:
         raise UsageError(f"{target} can't be written: {error.strerror}.") from error
 
 
-def _inert(value: Any) -> Any:
+def _csv_safe(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value

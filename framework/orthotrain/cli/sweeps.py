@@ -44,6 +44,7 @@ class Sweep:
 
     def __init__(self, command: Command[Any], folder: Path) -> None:
         self.command, self.folder = command, folder
+        # The ledger has a file with each job's status, the locks on GPUs, and the request to stop.
         self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
         self.stop = self.ledger / "stop"
         self.supervisor = os.getpid()
@@ -57,7 +58,10 @@ class Sweep:
             raise UsageError(f"The sweep's folder can't be made: {error}.") from error
         lost = ""
         try:
-            with deferring_signals(self.stop.touch) as request, launchers.sparing_controllers():
+            with (
+                deferring_signals(self.stop.touch) as request,
+                launchers.hiding_ctrl_c_from_submitit(),
+            ):
                 try:
                     yield
                 except (Exception, Interrupted) as error:
@@ -66,14 +70,14 @@ class Sweep:
                     lost = f"\n\nSubmitit lost a job, and others may still be running.\n{error}"
             jobs = self._jobs()
         finally:
-            if not launchers.launcher_is("submitit"):  # whose jobs may yet start or report
+            if not launchers.launcher_is("submitit"):  # its jobs may still start or report
                 shutil.rmtree(self.ledger, ignore_errors=True)
             with suppress(OSError):
                 self.folder.rmdir()  # if no job started
         summary = self._summary(jobs)
         if request.signal:
             advice = "To go on, run it again"
-            if not any(job["elsewhere"] for job in jobs):
+            if not any(job["resumed_folder"] for job in jobs):
                 advice += f" with resume=auto {as_typed('hydra.sweep.dir', self.folder)}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if lost:
@@ -85,41 +89,49 @@ class Sweep:
     def __call__(self, task_config: DictConfig) -> float | None:
         hydra: Any = HydraConfig.get()
         folder, values = Path(hydra.runtime.output_dir), {}
-        job = {"number": hydra.job.num, "settings": " ".join(hydra.overrides.task), "elsewhere": ""}
-        self._heed_stop()
+        job = {
+            "number": hydra.job.num,
+            "settings": " ".join(hydra.overrides.task),
+            "resumed_folder": "",
+        }
+        self._raise_if_stopped()
         try:
             with launchers.watching_time_limit() as time_is_up:
                 is_requeued = (self.ledger / f"{job['number']}.json").exists()
-                self._note(job, "running")
+                self._record_status(job, "running")
                 values = self.command.values(task_config)
                 config = self.command.configure(task_config)
                 config.resume = config.resume or ("auto" if is_requeued else None)
-                job["elsewhere"] = str(self.command.existing_folder(config) or "")
+                job["resumed_folder"] = str(self.command.existing_folder(config) or "")
                 with self._claimed_gpus(config.trainer) as environment:
                     (objective,) = run_apart(
-                        {f"Job {hydra.job.num}": partial(_work, self.command, config, folder)},
+                        {f"Job {hydra.job.num}": partial(_run_job, self.command, config, folder)},
                         environment=environment,
                         should_stop=lambda: time_is_up() or self._is_stopped(),
                     )
         except Interrupted as error:
-            self._note(job, "reached its time limit" if time_is_up() else "interrupted", error)
+            self._record_status(
+                job, "reached its time limit" if time_is_up() else "interrupted", error
+            )
             if launchers.launcher_is("submitit") and not (time_is_up() or self.stop.exists()):
                 time.sleep(2)  # the supervisor sees a signal only at submitit's next poll, in 1 s
-            self._heed_stop()  # or the launcher would make the next job's folder
+            self._raise_if_stopped()  # or the launcher would make the next job's folder
             if time_is_up() or launchers.is_preemption(error.signal):
                 launchers.requeue()
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:
             failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
             self.command.record_failure(folder, values, failure)
-            self._note(job, "declined" if isinstance(error, Declined) else "failed", failure)
+            self._record_status(
+                job, "declined" if isinstance(error, Declined) else "failed", failure
+            )
             return math.inf
-        self._note(job, "finished")
+        self._record_status(job, "finished")
         return objective
 
     def _summary(self, jobs: list[dict[str, Any]]) -> str:
         unfinished = [job for job in jobs if job["status"] != "finished"]
-        folders = dict.fromkeys(job["elsewhere"] or str(self.folder) for job in jobs)
+        folders = dict.fromkeys(job["resumed_folder"] or str(self.folder) for job in jobs)
         where = ", ".join(folders) or self.folder
         summary = f"{len(jobs) - len(unfinished)} of {len(jobs)} jobs finished, in {where}"
         for job in unfinished:
@@ -127,7 +139,9 @@ class Sweep:
             summary += f"\n{job['error']}" if job["error"] else ""
         return summary
 
-    def _note(self, job: dict[str, Any], status: str, error: BaseException | None = None) -> None:
+    def _record_status(
+        self, job: dict[str, Any], status: str, error: BaseException | None = None
+    ) -> None:
         outcome = {"error": error and explain(error), "mistake": isinstance(error, UsageError)}
         draft = self.ledger / f"{job['number']}.draft"
         if not self.ledger.is_dir():
@@ -144,12 +158,12 @@ class Sweep:
     def _is_stopped(self) -> bool:
         return self.stop.exists() or launchers.is_orphan(self.supervisor)
 
-    def _heed_stop(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if launchers.is_orphan(self.supervisor):
             os._exit(1)  # joblib would catch an exception, and take the next job
         if not self.stop.exists():
             return
-        if launchers.launcher_is("submitit"):  # which takes a KeyboardInterrupt for a crash
+        if launchers.launcher_is("submitit"):  # it treats KeyboardInterrupt as a crash
             raise RunFailed("The sweep was stopped.")
         # Joblib kills its other jobs when one raises, so let them save first.
         deadline = time.monotonic() + SAVE_SECONDS
@@ -168,6 +182,7 @@ class Sweep:
         gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
         claimed: list[str] = []
         with ExitStack() as locks:
+            # A job locks one seat on each of its GPUs, and lower seats fill first.
             for seat in itertools.count():
                 for index, gpu in enumerate(gpus):
                     if gpu not in claimed and len(claimed) < trainer.processes:
@@ -181,6 +196,6 @@ class Sweep:
             yield {"CUDA_VISIBLE_DEVICES": ",".join(claimed)}
 
 
-def _work(command: Command[Any], config: Config, folder: Path) -> float | None:
+def _run_job(command: Command[Any], config: Config, folder: Path) -> float | None:
     with printing_logs(), caching_in(config.data.cache_dir):
         return command.task(config, folder)

@@ -32,8 +32,8 @@ def main(argv: list[str]) -> None:
 
 
 def train(config: Config, folder: Path, record: Files | None = None) -> float | None:
-    goes_on_elsewhere = config.resume not in (None, "auto")
-    trainer = Trainer(config, None if goes_on_elsewhere else folder)
+    resumes_named_folder = config.resume not in (None, "auto")
+    trainer = Trainer(config, None if resumes_named_folder else folder)
     trainer.first_files = record or {}
     return trainer.fit().val_loss
 
@@ -53,7 +53,7 @@ class TrainCommand(Command[Config]):
                     for key, value in saved[section].items()
                     if key in defaults[section] or (section == "ops" and value != "auto")
                 }
-            values = _over_saved(values, defaults, saved, named_settings())
+            values = _override_saved(values, defaults, saved, named_settings())
         config, registry = self.typed(values), default_registry()
         for op, name in named_choices(config.ops, registry).items():
             registry.find(op, name, torch.device("cpu"))  # a mistyped name needs no folder
@@ -67,7 +67,7 @@ class TrainCommand(Command[Config]):
         return None if config.resume in (None, "auto") else Path(str(config.resume))
 
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
-        """The trainer has done so, unless it never started or its process was killed."""
+        """Record the error if the trainer couldn't, because it never started or was killed."""
         status = read_json(folder / RESULT).get("status")
         if isinstance(error, FolderLost) or not folder.is_dir():
             return
@@ -78,7 +78,7 @@ class TrainCommand(Command[Config]):
             record_failure(folder, error)
 
 
-def _over_saved(
+def _override_saved(
     values: dict[str, Any],
     defaults: dict[str, Any],
     saved: dict[str, Any],
@@ -90,7 +90,7 @@ def _over_saved(
     for key, value in values.items():
         if isinstance(value, dict):
             inner = [x if isinstance(x := one.get(key), dict) else {} for one in (defaults, saved)]
-            merged[key] = _over_saved(value, inner[0], inner[1], named, f"{prefix}{key}.")
+            merged[key] = _override_saved(value, inner[0], inner[1], named, f"{prefix}{key}.")
         elif key not in saved or prefix + key in named or value != defaults.get(key):
             merged[key] = value
     return merged

@@ -34,25 +34,24 @@ def tune(config: TuneConfig, folder: Path) -> float | None:
         (folder / "tune.json").write_text(record + "\n", encoding="utf-8")
 
     options = {one.name: one.options() for one in tuner.registry.plugins if one.options}
-    settings = _departures(asdict(tuner.pinned(winner)), asdict(Config(plugins=options)))
+    settings = _non_defaults(asdict(tuner.pinned(winner)), asdict(Config(plugins=options)))
     settings.pop("tune")
     settings.pop("resume", None)
     content = {"defaults": ["train", "_self_"], **settings}
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-    (folder / "tuned.yaml").write_text(
-        text.replace("${", r"\${"), encoding="utf-8"
-    )  # resolved once
+    text = text.replace("${", r"\${")  # the values are resolved already, and must stay as they are
+    (folder / "tuned.yaml").write_text(text, encoding="utf-8")
     print(f"\nThe winner, at {winner.result.step_ms:.2f} ms a step, is {spell(winner.changes)}.")
     print(f"  orthotrain train --config-dir {shlex.quote(str(folder))} --config-name tuned")
     return winner.result.step_ms
 
 
-def _departures(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def _non_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """The settings that aren't at their defaults."""
     departures = {}
     for key, value in values.items():
         if isinstance(value, dict) and isinstance(defaults.get(key), dict):
-            if inner := _departures(value, defaults[key]):
+            if inner := _non_defaults(value, defaults[key]):
                 departures[key] = inner
         elif key not in defaults or value != defaults[key]:
             departures[key] = value

@@ -25,7 +25,7 @@ GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
 
 @dataclass(kw_only=True)
 class OptimizerConfig(Named):
-    """The update rule, its learning rate, and the parameters that it treats apart."""
+    """The update rule, its learning rate, and its parameter groups."""
 
     # adamw, muon, a plugin's name for its own, or the import path of a torch.optim.Optimizer.
     name: str = choice("adamw")
@@ -64,7 +64,7 @@ class OptimizerConfig(Named):
             _check_group(f"optimizer.groups[{index}]", group)
 
     def is_changed(self, name: str) -> bool:
-        """Whether a field has another value than its default."""
+        """Whether a field differs from its default."""
         return bool(getattr(self, name) != getattr(OptimizerConfig, name))
 
     def refuse_unused(self, name: str, why: str) -> None:
@@ -114,7 +114,7 @@ def import_setting(key: str, path: str) -> Any:
         raise UsageError(f"{key}={path} can't be imported: {error}") from error
 
 
-def is_amount(value: object) -> bool:
+def is_non_negative(value: object) -> bool:
     """Whether it is a finite number of at least 0."""
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
 
@@ -125,6 +125,6 @@ def _check_group(key: str, group: Any) -> None:
     require(fits, key, group, "a mapping with match, and lr_scale, weight_decay or frozen")
     require(isinstance(group["match"], str), f"{key}.match", group["match"], "a glob on names")
     for name in "lr_scale", "weight_decay":
-        require(is_amount(group.get(name, 0)), f"{key}.{name}", group.get(name), "at least 0")
+        require(is_non_negative(group.get(name, 0)), f"{key}.{name}", group.get(name), "at least 0")
     frozen = group.get("frozen", False)
     require(isinstance(frozen, bool), f"{key}.frozen", frozen, "true or false")

@@ -27,7 +27,7 @@ class Config:
     ops: dict[str, Any] = switch(factory=dict)  # op → implementation; auto when left out
     plugins: dict[str, Any] = field(default_factory=dict)  # plugin → its options
     resume: str | None = switch(None)  # a run's folder to go on in, or auto
-    # A run's folder, or a Hugging Face Llama, to take weights from.
+    # A run, a checkpoint or a Hugging Face model to take weights from.
     init_from: str | None = choice(None, by_value=False)
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ class TrainerConfig:
     cuda_graphs: bool | str = switch("auto")
     processes: int = switch(1)  # local processes
     strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
-    # Seconds for which a rank on another machine may be silent, before the others give it up.
+    # Seconds for which a rank on another machine may be silent, before the run fails.
     peer_timeout: float = switch(60.0)
     log_every: int = switch(10)  # steps
     log_layers: bool = switch(False)  # also log the norms of each layer's gradient and update

@@ -13,7 +13,7 @@ from orthotrain.registry import Ops
 
 
 class AdamW(Rule):
-    """It treats each element alone, so under FSDP each rank updates its own shards."""
+    """AdamW is elementwise, so under FSDP each rank updates its own shards."""
 
     def __init__(
         self,

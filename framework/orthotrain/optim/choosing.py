@@ -18,7 +18,8 @@ from orthotrain.optim.rule import Rule
 from orthotrain.optim.wrapped import Wrapped
 from orthotrain.registry import Ops, Registry
 
-BUILT_IN = {"adamw": [], "muon": [field.name for field in fields(MuonOptions)]}  # with options
+# Each built-in optimizer, with the names of its options.
+BUILT_IN = {"adamw": [], "muon": [field.name for field in fields(MuonOptions)]}
 
 
 def choose_rules(
@@ -45,7 +46,7 @@ def choose_rules(
         rules.append(AdamW(rest, groups, ops, config))
     elif not kind or _is_muon(kind):
         for setting in "beta1", "beta2", "eps":
-            config.refuse_unused(setting, "it is AdamW's, and Muon updates all that trains")
+            config.refuse_unused(setting, "only AdamW uses it, and Muon updates every parameter")
     return rules
 
 
@@ -74,7 +75,7 @@ def optimizer_class(config: OptimizerConfig, registry: Registry) -> type[Optimiz
     kind = kind or registry.optimizer(name, built_in=list(BUILT_IN))
     why = None
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-        why = "it is no subclass of torch.optim.Optimizer"
+        why = "it is not a subclass of torch.optim.Optimizer"
     elif issubclass(kind, torch.optim.SparseAdam):
         why = "it takes only sparse gradients, and a model's are dense"
     elif _needs_closure(kind):
@@ -90,7 +91,7 @@ def optimizer_class(config: OptimizerConfig, registry: Registry) -> type[Optimiz
 
 
 def _is_muon(kind: type) -> bool:
-    return issubclass(kind, getattr(torch.optim, "Muon", ()))  # which came with PyTorch 2.9
+    return issubclass(kind, torch.optim.Muon)
 
 
 def _needs_closure(kind: type[Optimizer]) -> bool:

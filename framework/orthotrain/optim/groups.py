@@ -1,4 +1,4 @@
-"""What `optimizer.groups` comes to for each of a model's parameters."""
+"""Resolves `optimizer.groups` into settings for each of a model's parameters."""
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -18,14 +18,14 @@ class Group(NamedTuple):
 
 
 def freeze(model: nn.Module, config: OptimizerConfig) -> None:
-    """Freeze and thaw what the groups say. This must come before DDP or FSDP wrap the model."""
+    """Freeze and unfreeze what the groups say. Call it before DDP or FSDP wraps the model."""
     for name, settings in _settings(model, config).items():
         if "frozen" in settings:
             model.get_parameter(name).requires_grad_(not settings["frozen"])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(
             "Every parameter is frozen, so there is nothing to train.\n"
-            "Thaw some with a last entry in optimizer.groups: {match: ..., frozen: false}."
+            "Unfreeze some with a last entry in optimizer.groups: {match: ..., frozen: false}."
         )
 
 
@@ -63,7 +63,7 @@ def layer_of(name: str) -> str | None:
 
 
 def _settings(model: nn.Module, config: OptimizerConfig) -> dict[str, dict[str, Any]]:
-    """What the groups set for each parameter. Of those that set one thing, the last holds."""
+    """What the groups set for each parameter. If several set one key, the last wins."""
     setters: dict[str, dict[str, int]] = {name: {} for name, _ in model.named_parameters()}
     for index, group in enumerate(config.groups):
         for name in matching(model, group["match"], f"optimizer.groups[{index}].match"):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.config.optimizer import is_amount
+from orthotrain.config.optimizer import is_non_negative
 from orthotrain.errors import UsageError
 
 # The keywords that classes have in common, and the settings that supply each.
@@ -47,7 +47,7 @@ def shared_keywords(kind: type, config: OptimizerConfig) -> dict[str, Any]:
     betas = defaults.get("betas")
     takes = {
         "betas": betas is empty or (isinstance(betas, list | tuple) and len(betas) == 2),
-        "eps": defaults.get("eps") is empty or is_amount(defaults.get("eps")),
+        "eps": defaults.get("eps") is empty or is_non_negative(defaults.get("eps")),
     }
     values = {"betas": (config.beta1, config.beta2), "eps": config.eps}
     for keyword in values:
@@ -55,7 +55,7 @@ def shared_keywords(kind: type, config: OptimizerConfig) -> dict[str, Any]:
             if keyword in config.options:
                 config.refuse_unused(setting, f"optimizer.options.{keyword} is set too")
             elif not takes[keyword]:
-                config.refuse_unused(setting, f"{config.name} has no such {keyword}")
+                config.refuse_unused(setting, f"{config.name} has no {keyword} like AdamW's")
     return {keyword: value for keyword, value in values.items() if takes[keyword]}
 
 
@@ -71,6 +71,6 @@ def weight_decay_of(kind: type, config: OptimizerConfig) -> float:
     if "weight_decay" not in config.options:
         return config.weight_decay
     config.refuse_unused("weight_decay", "optimizer.options.weight_decay is set too")
-    if not is_amount(decay := config.options["weight_decay"]):
+    if not is_non_negative(decay := config.options["weight_decay"]):
         raise UsageError(f"optimizer.options.weight_decay={decay} must be a number of at least 0.")
     return float(decay)

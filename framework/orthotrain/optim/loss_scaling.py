@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from orthotrain.optim.rule import lacking
+from orthotrain.optim.rule import missing_state_error
 
 INITIAL_LOSS_SCALE = 2.0**16
 LEAST_LOSS_SCALE = 2.0**-4  # gradients that overflow even at this scale are at fault themselves
@@ -32,7 +32,7 @@ class LossScaler:
             return  # a run that wasn't in fp16 saved no loss scale
         for name, tensor in state.items():
             if name not in saved:
-                raise lacking(name)
+                raise missing_state_error(name)
             tensor.copy_(saved[name])
 
     def update(self, overflowed: Tensor) -> None:

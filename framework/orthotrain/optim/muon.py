@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import require
-from orthotrain.config.optimizer import is_amount
+from orthotrain.config.optimizer import is_non_negative
 from orthotrain.distributed.sharding import assign, is_sharded, whole
 from orthotrain.errors import UsageError
 from orthotrain.ops.muon import COEFFICIENTS
@@ -34,7 +34,11 @@ class MuonOptions:
         are_terms = are_terms and all(type(x) in (int, float) and math.isfinite(x) for x in terms)
         scales = "match_rms_adamw", "original"
         for name, holds, expected in (
-            ("momentum", is_amount(self.momentum) and self.momentum < 1, "at least 0 and below 1"),
+            (
+                "momentum",
+                is_non_negative(self.momentum) and self.momentum < 1,
+                "at least 0 and below 1",
+            ),
             ("nesterov", isinstance(self.nesterov, bool), "true or false"),
             ("ns_steps", type(steps) is int and 0 < steps < 100, "a whole number from 1 to 99"),
             ("ns_coefficients", are_terms, "a list of three numbers"),

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
-from orthotrain.optim.rule import lacking
+from orthotrain.optim.rule import missing_state_error
 
-OUTLINE = "outline"  # the bytes of a JSON text, with all that is no tensor
+OUTLINE = "outline"  # the entry that holds everything but the tensors, as the bytes of JSON
 
 
 def pack(tree: Any, device: torch.device) -> dict[str, Tensor]:
@@ -55,7 +55,7 @@ def unpack(tensors: Mapping[str, Tensor], device: torch.device) -> Any:
 
     def tensor(name: str) -> Tensor:
         if name not in tensors:
-            raise lacking(name)
+            raise missing_state_error(name)
         return tensors[name]
 
     def filled(value: Any) -> Any:

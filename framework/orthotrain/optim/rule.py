@@ -12,8 +12,8 @@ from orthotrain.errors import UsageError
 from orthotrain.optim.groups import Group
 from orthotrain.registry import Ops
 
-# One call of an update op takes at most this many parameters, and elements unless it is one
-# parameter. That bounds the memory of its temporaries, and of an audit's reference.
+# The limits on one call of an update op, which bound the memory of its temporaries and of an
+# audit's reference. A parameter with more elements than the limit gets a call to itself.
 MOST_TENSORS, MOST_ELEMENTS = 32, 40 << 20
 
 
@@ -23,7 +23,7 @@ class Update:
 
     rate: float
     lr: Tensor  # the rate again, where a CUDA graph can read it
-    divisor: Tensor  # of every gradient, which undoes the loss scale and clips
+    divisor: Tensor  # each gradient is divided by it, to undo the loss scale and to clip
     skip: Tensor  # if true, nothing may change
     copies: Mapping[str, Tensor]  # of some parameters, in 16 bits, to be kept up to date
     rehearsal: bool = False  # make the op calls of the step, but change nothing
@@ -57,17 +57,17 @@ class Rule(ABC):
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             if name not in saved:
-                raise lacking(name)
+                raise missing_state_error(name)
             if saved[name].shape != tensor.shape:
-                raise lacking(f"{name} in the shape {tuple(tensor.shape)}")
+                raise missing_state_error(f"{name} in the shape {tuple(tensor.shape)}")
             assign(tensor, saved[name])
 
     def gradients(self) -> dict[str, Tensor]:
-        """Those of the parameters that took part in the step. The others are left as they are."""
+        """The gradients by name. A parameter that has none is not updated."""
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
     def calls(self, names: Iterable[str], kind: Callable[[str], Hashable]) -> Iterator[list[str]]:
-        """Split the names into those of one op call each, which are of one group and one kind."""
+        """Split the names into a list for each op call. A call has one group and one `kind`."""
         alike: dict[Any, list[str]] = {}
         for name in names:
             alike.setdefault((self.groups[name], kind(name)), []).append(name)
@@ -84,7 +84,7 @@ class Rule(ABC):
             yield call
 
 
-def lacking(what: str) -> UsageError:
+def missing_state_error(what: str) -> UsageError:
     return UsageError(
         f"The checkpoint's optimizer state lacks {what}, so the run can't go on as it would have.\n"
         "Restore the model's code or the checkpoint, or start a new run from its weights with "

@@ -17,7 +17,7 @@ from orthotrain.errors import UsageError, one_line
 from orthotrain.optim.groups import Group
 from orthotrain.optim.keywords import keywords_of
 from orthotrain.optim.packing import pack, unpack
-from orthotrain.optim.rule import Rule, Update, lacking
+from orthotrain.optim.rule import Rule, Update, missing_state_error
 from orthotrain.registry import Ops
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ ELEMENTWISE = [
     for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop")
 ] + [torch.optim.ASGD, torch.optim.Rprop, torch.optim.SGD]
 # The entries of a parameter group that belong to this attempt and its device, not to the run.
-UNSAVED = "params", "lr", "capturable"
+UNSAVED_GROUP_KEYS = "params", "lr", "capturable"
 
 
 class Wrapped(Rule):
-    """The class sees gradients that are unscaled and clipped, and no step that is skipped.
+    """Gives the class unscaled, clipped gradients, and doesn't call it for a skipped step.
 
-    Under FSDP, one that may need whole tensors works on whole copies, which every rank keeps.
+    Under FSDP, a class that isn't elementwise works on whole copies, which every rank keeps.
     """
 
     writes_copies = False
@@ -53,10 +53,12 @@ class Wrapped(Rule):
 
         # A subclass may keep Python state, so `capturable` counts only in the class's own __init__.
         # It is set whether or not graphs are on, so that turning them off changes no bit.
-        offers = "__init__" in vars(kind) and "capturable" in inspect.signature(kind).parameters
-        if offers and ops.device.type == "cuda":
+        takes_capturable = (
+            "__init__" in vars(kind) and "capturable" in inspect.signature(kind).parameters
+        )
+        if takes_capturable and ops.device.type == "cuda":
             self.keywords.setdefault("capturable", True)
-        if not (offers and self.keywords.get("capturable")):
+        if not (takes_capturable and self.keywords.get("capturable")):
             self.obstacle = f"optimizer.name={name} has no capturable=True"
         elif ops.dtype == torch.float16:
             self.obstacle = f"in fp16, optimizer.name={name} must wait to see if a step overflowed"
@@ -74,12 +76,13 @@ class Wrapped(Rule):
         names = {id(weight): one for one, weight in self._weights.items()}
         self._members = [[names[id(x)] for x in y["params"]] for y in self.optimizer.param_groups]
         self._order = [one for members in self._members for one in members]
-        self.state()  # which refuses now what a checkpoint couldn't hold
+        self.state()  # fail now, not at the first save, if the state can't be checkpointed
 
     def step(self, update: Update) -> None:
-        # In any other case the run ends at a skipped step, so the GPU needn't be waited for.
-        can_wait = self.ops.dtype == torch.float16 or self.ops.device.type == "cpu"
-        if can_wait and update.skip:
+        # Reading `skip` waits for a GPU. Only fp16 needs that: in other dtypes, gradients that
+        # aren't finite end the run before anything is saved.
+        checks_skip = self.ops.dtype == torch.float16 or self.ops.device.type == "cpu"
+        if checks_skip and update.skip:
             return
         optimizer, weights = self.optimizer, self._weights
         if update.rehearsal:
@@ -89,8 +92,8 @@ class Wrapped(Rule):
             optimizer = self._build(weights)
             optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
 
-        gradients, apart = self.gradients(), weights is not self.parameters
-        for name, gradient in gradients.items() if apart else ():
+        gradients, uses_copies = self.gradients(), weights is not self.parameters
+        for name, gradient in gradients.items() if uses_copies else ():
             weights[name].copy_(whole(self.parameters[name]))  # a listener may have changed it
             weights[name].grad = gradients[name] = whole(gradient)
         if gradients:
@@ -100,7 +103,7 @@ class Wrapped(Rule):
             group = self.groups[members[0]] if members else Group(1, 0)
             entry["lr"] = update.lr_of(group) if on_device else update.rate * group.lr_scale
         optimizer.step()
-        for name in gradients if apart and not update.rehearsal else ():
+        for name in gradients if uses_copies and not update.rehearsal else ():
             assign(self.parameters[name], weights[name])
             weights[name].grad = None
 
@@ -109,7 +112,8 @@ class Wrapped(Rule):
         saved = self.optimizer.state_dict()
         state = {self._order[x] if type(x) is int else x: own for x, own in saved["state"].items()}
         groups = [
-            {key: x for key, x in entry.items() if key not in UNSAVED} | {"params": members}
+            {key: x for key, x in entry.items() if key not in UNSAVED_GROUP_KEYS}
+            | {"params": members}
             for entry, members in zip(saved["param_groups"], self._members, strict=True)
         ]
         return pack(saved | {"state": state, "param_groups": groups}, self.ops.device)
@@ -120,19 +124,21 @@ class Wrapped(Rule):
         then = [entry["params"] for entry in tree["param_groups"]]
         if then != self._members:
             known = {name for members in then for name in members}
-            raise lacking(next((x for x in self._order if x not in known), "these very groups"))
+            raise missing_state_error(
+                next((x for x in self._order if x not in known), "the same parameter groups")
+            )
         for name in tree["state"].keys() & numbers.keys():
             tree["state"][name] = _split_like(self._weights[name], tree["state"][name])
         state = {numbers.get(name, name): own for name, own in tree["state"].items()}
         groups = [
-            entry | {key: current[key] for key in UNSAVED if key in current}
+            entry | {key: current[key] for key in UNSAVED_GROUP_KEYS if key in current}
             for entry, current in zip(
                 tree["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True
             )
         ]
         self.optimizer.load_state_dict(tree | {"state": state, "param_groups": groups})
         # PyTorch has cast each tensor to its parameter's dtype and device, and rebuilt each
-        # container, which would alter later steps. Only its placing of "step" is wanted.
+        # container, which would alter later steps. Put the saved values back, except "step".
         if self.kind.state_dict is Optimizer.state_dict:
             for name in tree["state"].keys() & numbers.keys():
                 own = {key: x for key, x in tree["state"][name].items() if key != "step"}
@@ -180,7 +186,7 @@ class Wrapped(Rule):
 
 
 def _split_like(weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """A parameter's saved state, with what has the shape of a sharded `weight` sharded alike."""
+    """Shard each saved tensor that has the shape of `weight`, if `weight` is sharded."""
 
     def split(x: Tensor) -> Tensor:
         if not is_sharded(weight) or x.shape != weight.shape:

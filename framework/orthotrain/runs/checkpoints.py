@@ -160,7 +160,8 @@ def best_up_to(run_folder: Path, step: int) -> Checkpoint | None:
 def set_aside_after(run_folder: Path, step: int) -> None:
     """Rename the checkpoints that are newer than the step from which a run goes on.
 
-    A later `step` one must be damaged, and a later `best` one is from steps that are abandoned.
+    A later step-N must be damaged, or the run would resume from it. A later best-N comes from
+    steps that the run will take again.
     """
     for kind, name in ("step", "damaged"), ("best", "abandoned"):
         for folder in _listed(run_folder, kind):
@@ -218,7 +219,7 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
     named = folder.parent.name == CHECKPOINTS and re.fullmatch(r"(step|best)-(\d+)", folder.name)
     steps |= {int(named[2])} if named else set()
     record = _record_checksum(manifest)
-    if len(steps) > 1 or manifest.get("record_crc32", record) != record:  # 0.1.0 saved none
+    if len(steps) > 1 or manifest.get("record_crc32", record) != record:  # 0.1.0 lacks it
         return MANIFEST
     needed = {WEIGHTS, CONFIG, OPTIMIZER} if named and named[1] == "step" else {WEIGHTS, CONFIG}
     for name in sorted(checksums.keys() | needed):
@@ -228,7 +229,7 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
 
 
 def _record_checksum(manifest: dict[str, Any]) -> int:
-    """Of the values in checkpoint.json that a resume builds on. Other fields may be added."""
+    """A checksum of the values that a resume builds on. A later release may add other fields."""
     keys = "steps", "train_loss", "val_loss", "best_val_loss", "own_masks"
     values = [manifest["corpus"], *map(manifest["result"].get, keys)]
     return zlib.crc32(json.dumps(values).encode())
@@ -260,7 +261,7 @@ def _checksum(file: Path) -> int:
 
 
 def _sync(path: Path) -> None:
-    if sys.platform == "win32":  # which can sync neither a folder nor a file that is open to read
+    if sys.platform == "win32":  # Windows can't sync a folder, or a file opened for reading
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:

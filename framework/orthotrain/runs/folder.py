@@ -138,7 +138,7 @@ class FolderLost(RunFailed):
 
 
 @contextmanager
-def watching(folder: Path) -> Iterator[Callable[[], None]]:
+def watching_folder(folder: Path) -> Iterator[Callable[[], None]]:
     """Gives a function that raises `FolderLost` once the folder has been moved or deleted."""
     file, mark = folder / ATTEMPT, os.urandom(8).hex().encode()
 

@@ -27,7 +27,7 @@ class RunResult:
     processes: int = 1
     cuda_graphs: bool = False
     own_masks: bool = False  # whether an implementation has drawn dropout masks of its own
-    exact_resume: bool = True  # False with those, since they depend on the switches and the device
+    exact_resume: bool = True  # False with own masks, which depend on the switches and the device
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the packages that matter
     git_commit: str | None = None  # of the directory that the run was started from
     git_dirty: bool | None = None  # whether a tracked file there differed from that commit

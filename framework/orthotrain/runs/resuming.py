@@ -33,7 +33,7 @@ class History:
     folder: Path
     latest: Checkpoint | None = None  # the one to resume from
     best: Checkpoint | None = None  # a killed run's only checkpoint, if it has no `latest`
-    best_val_loss: float | None = None  # of the steps that stand, which end at `latest`
+    best_val_loss: float | None = None  # over the steps up to `latest`
 
     @classmethod
     def read(cls, folder: Path, config: Config) -> "History":
@@ -75,9 +75,8 @@ class History:
         # A checkpoint of release 0.1.0 has no count of tokens.
         result.tokens_seen = result.steps * config.trainer.batch_size * config.model.sequence_length
         if self.latest and self.latest.config.trainer.steps != config.trainer.steps == result.steps:
-            result.val_loss = (
-                None  # the run is cut short to a step that may not have been validated
-            )
+            # The run is cut short, to a step that may not have been validated.
+            result.val_loss = None
         return result
 
     def say_what_changed(self, now: RunResult) -> None:
@@ -115,7 +114,7 @@ class History:
 
 
 def _rounding(result: RunResult) -> dict[str, Any]:
-    """All that a result records of how its steps were rounded."""
+    """The fields of a result that affect rounding."""
     where = {"device": result.device, "precision": result.precision, "processes": result.processes}
     versions = {k: x for k, x in result.versions.items() if k in ("torch", "cuda", "triton")}
     return flatten(result.ops, "ops.") | where | versions
@@ -147,7 +146,7 @@ def _check_resume(
 
 
 def _check_restart(config: Config, folder: Path, registry: Registry) -> None:
-    """With no checkpoint a run starts over, which must not replace the record of another."""
+    """With no checkpoint a run starts over. Refuse that if it would overwrite a different run."""
     result, then = read_json(folder / RESULT), flatten(read_json(folder / CONFIG))
     if result.get("status") == "finished":
         raise UsageError(

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 # The settings of a model that its weights don't fix.
-_FREE_OF_THE_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
+_INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
     named = config.data.tokenizer  # `bytes` is the default, which gives way to the source's own
     brings_tokenizer = named == "bytes" or _same_place(named, config.init_from)
     tokenizer = source.tokenizer() if brings_tokenizer else None
-    is_other = tokenizer is not None and not isinstance(tokenizer, ByteTokenizer)
-    if is_other and named == "bytes" and "tokenizer" in config.data.named:
+    is_not_bytes = tokenizer is not None and not isinstance(tokenizer, ByteTokenizer)
+    if is_not_bytes and named == "bytes" and "tokenizer" in config.data.named:
         raise UsageError(
             f"data.tokenizer=bytes doesn't fit init_from={config.init_from}, which was trained "
             "with another tokenizer.\nLeave data.tokenizer out, since it comes with the weights."
@@ -106,11 +106,11 @@ def _same_place(one: str, other: str) -> bool:
 
 def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> ModelConfig:
     """The source's shape with the asked dropout and length. A shape that was set must agree."""
-    model = replace(source, **{name: getattr(asked, name) for name in _FREE_OF_THE_WEIGHTS})
+    model = replace(source, **{name: getattr(asked, name) for name in _INDEPENDENT_OF_WEIGHTS})
     defaults, brought = asdict(ModelConfig()), asdict(model)
     for name, value in asdict(asked).items():
         is_set = name in asked.named or value != defaults[name]
-        if is_set and value != brought[name] and not _comes_to_the_same(asked, model, name):
+        if is_set and value != brought[name] and not _is_equivalent(asked, model, name):
             raise UsageError(
                 f"model.{name}={value} doesn't fit {setting}, which has {brought[name]}.\n"
                 "Leave the model's shape out, since it comes with the weights."
@@ -118,8 +118,8 @@ def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> Model
     return model
 
 
-def _comes_to_the_same(asked: ModelConfig, model: ModelConfig, name: str) -> bool:
-    """A null leaves the vocabulary open, and spells the heads' number or size in another way."""
+def _is_equivalent(asked: ModelConfig, model: ModelConfig, name: str) -> bool:
+    """Whether two differing values mean the same, as null and the value that it stands for do."""
     if name == "vocab_size":
         return asked.vocab_size is None
     if name == "kv_heads":

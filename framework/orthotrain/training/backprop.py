@@ -21,8 +21,9 @@ from orthotrain.training.skipped_parameters import SkippedParameters
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     """Casts for the plain PyTorch layers of a user's own model. Ops cast for themselves."""
     if dtype not in (torch.bfloat16, torch.float16):
-        return torch.autocast(device.type, enabled=False)  # which also undoes a caller's own
-    return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph can't hold the cache
+        return torch.autocast(device.type, enabled=False)  # overrides a caller's autocast
+    # Autocast's cache of cast weights doesn't work inside a CUDA graph.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def counted_targets(targets: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class Backprop:
         if self.world.size > 1:
             weight = weight * self.world.size  # both strategies average over the ranks
         device, parts = share.tokens.device, share.split(self.micro_batch_size)
-        # As tensors, so that a compiled model sees nothing change between calls.
+        # The key's numbers are passed as tensors, so that a compiled model isn't recompiled.
         _, step, first_sample = key.tensor(device)
         outputs = []
         for part in parts:
@@ -118,12 +119,15 @@ class Backprop:
             outputs.append(tree_map(Tensor.detach, output))
             offset += len(part)
         if self._skipped:
-            self._skipped.drop_their_gradients(self.world)
+            self._skipped.drop_unused_gradients(self.world)
         total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)
         return total
 
     def _share_of_means(self, output: Output, samples: int, offset: int, total: int) -> Output:
-        """What `samples` samples, from number `offset` on, add to each mean over all `total`."""
+        """One micro-batch's contribution to the batch's mean of each auxiliary loss and metric.
+
+        The micro-batch has `samples` samples and starts at `offset`, in a batch of `total`.
+        """
 
         def share(name: str, x: Tensor) -> Tensor:
             if not isinstance(x, Tensor) or x.shape[:1] not in ((), (samples,)):
@@ -135,7 +139,7 @@ class Backprop:
             if x.ndim == 0 and total % self.world.size:
                 raise UsageError(
                     f"The model's {name!r} is one number, so it would count the blank samples "
-                    f"that fill a batch of {total} up for {self.world.size} processes.\nGive it a "
+                    f"that pad a batch of {total} for {self.world.size} processes.\nGive it a "
                     "row for each sample, or make trainer.batch_size a multiple of the processes."
                 )
             x = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -73,7 +73,8 @@ class Scorer:
 def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
     """Text from a copy of the model on the baseline implementations, which compile nothing.
 
-    Generating meets a new shape at each token, and under FSDP no one rank has the model itself.
+    Each new token changes the shapes, which could recompile a kernel. The model is copied because
+    under FSDP no rank holds all of it.
     """
     config, tokenizer = run.config, run.tokenizer
     ops = bind(

@@ -25,17 +25,17 @@ def wants_graphs(setting: bool | str, ops: Ops, obstacle: str | None = None) -> 
         return False
     if ops.device.type != "cuda":
         if setting is True:
-            _give_up("the run is not on a GPU", required=True)
+            _refuse_or_warn("the run is not on a GPU", required=True)
         return False
     for one in ops.implementations.values():
         if not one.capturable:
             obstacle = f"ops.{one.op}={one.name} can't be captured"
     if obstacle:
-        _give_up(obstacle, required=setting is True)
+        _refuse_or_warn(obstacle, required=setting is True)
     return not obstacle
 
 
-def _give_up(reason: str, *, required: bool) -> None:
+def _refuse_or_warn(reason: str, *, required: bool) -> None:
     if required:
         raise Declined(
             f"trainer.cuda_graphs=true can't run: {reason}.\nUse trainer.cuda_graphs=false."
@@ -44,7 +44,7 @@ def _give_up(reason: str, *, required: bool) -> None:
 
 
 @contextmanager
-def _collecting_no_garbage() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """The collector might free an earlier run's graph, which would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -56,7 +56,7 @@ def _collecting_no_garbage() -> Iterator[None]:
 
 
 class Graphed(Generic[Result]):
-    """Calls `function` as it is at first, and from then on replays its kernels.
+    """Calls `function` eagerly to warm up, then captures it, and from then on replays it.
 
     Every call does the function's work once. The function must read its inputs from tensors that
     the caller overwrites in place, and each replay overwrites the tensors that it returned.
@@ -90,15 +90,15 @@ class Graphed(Generic[Result]):
                 capture = torch.cuda.graph(
                     self._graph, stream=self._stream, capture_error_mode="thread_local"
                 )
-                with _collecting_no_garbage(), capture:
+                with _gc_disabled(), capture:
                     self._result = self.function()
             self._graph.replay()
         return self._result
 
     def make_room(self) -> None:
-        """Free the graph's memory, unless the GPU has as much again for work outside the graph.
+        """Free the graph if less GPU memory is free than is in use, so that an eager step fits.
 
-        The next call then captures it anew.
+        The next call then captures the graph again.
         """
         free, _ = torch.cuda.mem_get_info(self.device)
         if self._graph is not None and free < torch.cuda.memory_reserved(self.device):
@@ -111,11 +111,11 @@ class Graphed(Generic[Result]):
         """Run on the stream that will capture, and watch for what would break the capture."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            result = self._watched() if watch else self.function()
+            result = self._call_and_check_capturable() if watch else self.function()
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
-    def _watched(self) -> Result:
+    def _call_and_check_capturable(self) -> Result:
         mode = torch.cuda.get_sync_debug_mode()
         states = [(one, one.get_state()) for one in generators(self.device)]
         with warnings.catch_warnings(record=True) as caught:
@@ -131,9 +131,9 @@ class Graphed(Generic[Result]):
         # A capture can't rewind the generator, so backward would draw another mask.
         if self.recomputes and any(drew):
             obstacles.append("ops.recompute must repeat what the model draws from a generator")
-        if drew[0]:
+        if drew[0]:  # the CPU's generator comes first
             obstacles.append("the model draws from the CPU's generator, which a replay would not")
         if obstacles:
             self.enabled = False
-            _give_up(obstacles[0], required=self.required)
+            _refuse_or_warn(obstacles[0], required=self.required)
         return result

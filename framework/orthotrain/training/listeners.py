@@ -1,4 +1,4 @@
-"""The events of a run, and passing them to those who listen."""
+"""The events of a run, and their delivery to listeners."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class Listener:
-    """Override the events that you want. They are heard in the run's first process alone."""
+    """Override the events that you want. Only the run's first process calls them."""
 
     def on_start(self, run: Run) -> None:
         """Before the first step."""
@@ -45,7 +45,7 @@ class Listener:
 class Listeners:
     """All of a run's listeners: the caller's own, and those that the plugins give.
 
-    An error in one of the caller's ends the run. A plugin's is dropped, and the run goes on.
+    An error in a caller's listener ends the run. A plugin's listener that raises is only dropped.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ from orthotrain.logs import explain
 from orthotrain.optim.loss_scaling import LEAST_LOSS_SCALE
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
-from orthotrain.runs.folder import RESULT, FolderLost, watching, write_json
+from orthotrain.runs.folder import RESULT, FolderLost, watching_folder, write_json
 from orthotrain.runs.result import RunResult, failure_status
 from orthotrain.runs.run import Run
 from orthotrain.signals import StopRequest, deferring_signals
@@ -89,15 +89,18 @@ class Loop:
         first_profiled = max(warm_step - PROFILED_STEPS, run.step) + 1
         self.profiler = Profiler(trace_folder, run.ops.device, first_profiled)
         peak = peak_flops(run.ops.device, run.ops.dtype)
-        # Tokens a second at full utilisation.
-        self.top_speed = peak and peak * self.world.size / flops_per_token(run.model, config.model)
-        self._unread: list[Tensor] = []  # what each step returned, still on the device
+        self.peak_tokens_per_second = peak and peak * self.world.size / flops_per_token(
+            run.model, config.model
+        )
+        self._step_outputs: list[Tensor] = []  # on the device, until metrics are read
         self._result_written_at = 0.0
         self._check_folder: Callable[[], None] = lambda: None
 
     def train(self) -> RunResult:
         """Train to the last step, and keep result.json true however that ends."""
-        watch = watching(self.run.folder) if self.is_first_rank else nullcontext(lambda: None)
+        watch = (
+            watching_folder(self.run.folder) if self.is_first_rank else nullcontext(lambda: None)
+        )
         with watch as self._check_folder:
             return self._train()
 
@@ -105,7 +108,8 @@ class Loop:
         result = self.run.result
         try:
             self._write_result()
-            with deferring_signals() as request:  # a run that says it has started saves on a signal
+            # Signals are deferred before on_start, so a run that has announced itself always saves.
+            with deferring_signals() as request:
                 self.listeners.notify("on_start")
                 with restoring_generators(self.run.ops.device):
                     self._take_steps(request)
@@ -135,7 +139,7 @@ class Loop:
             if self.auditor.is_due(step):
                 self._audit(step, batch)
             self.profiler.before(step)
-            self._unread.append(self.train_step(step, batch))
+            self._step_outputs.append(self.train_step(step, batch))
 
             signal, last = self.world.largest(request.signal), step == trainer.steps
             should_log = last or _is_due(step, trainer.log_every)
@@ -148,8 +152,8 @@ class Loop:
 
             metrics = self._read_metrics()
             self._check_folder()
-            if "train/grad_norm" not in metrics:
-                self._refuse_lasting_overflow(batch, last=last)
+            if "train/grad_norm" not in metrics:  # the gradients overflowed in fp16
+                self._refuse_persistent_overflow(batch, last=last)
             self.train_step.expect_changed_weights()  # a listener may change them
             if should_log:
                 self.listeners.notify("on_step", metrics)
@@ -179,13 +183,13 @@ class Loop:
             raise RunFailed(audit.failure)
         self.meter.restart(step - 1)  # that time doesn't count as training
 
-    def _refuse_lasting_overflow(self, batch: Batch, *, last: bool) -> None:
-        """fp16 has just skipped a step. Fail if a lower loss scale is no cure for that."""
-        lasts = float(self.train_step.scaler.scale) < LEAST_LOSS_SCALE
-        if last and not lasts:  # the run ends before its scale has fallen that far, so try it now
+    def _refuse_persistent_overflow(self, batch: Batch, *, last: bool) -> None:
+        """fp16 has just skipped a step. Fail if even the lowest loss scale overflows."""
+        persists = float(self.train_step.scaler.scale) < LEAST_LOSS_SCALE
+        if last and not persists:  # no steps are left to lower the scale, so try the lowest now
             norm = self.train_step.rehearse(self.run.step, batch, LEAST_LOSS_SCALE)
-            lasts = bool(self.world.largest(int(not norm.isfinite())))
-        if lasts:
+            persists = bool(self.world.largest(int(not norm.isfinite())))
+        if persists:
             raise self._diverged(
                 f"The gradients are not finite at step {self.run.step}, even with a loss scale "
                 f"of {LEAST_LOSS_SCALE}, so fp16 can only skip its steps"
@@ -194,9 +198,11 @@ class Loop:
     def _read_metrics(self) -> dict[str, float]:
         """Wait for the device, check each step since the last time, and measure the latest."""
         run, result = self.run, self.run.result
-        readings = torch.stack([x[:2] for x in self._unread]).tolist()
-        extras = dict(zip(self.train_step.extra_tags, self._unread[-1][2:].tolist(), strict=True))
-        self._unread.clear()
+        readings = torch.stack([x[:2] for x in self._step_outputs]).tolist()
+        extras = dict(
+            zip(self.train_step.extra_tags, self._step_outputs[-1][2:].tolist(), strict=True)
+        )
+        self._step_outputs.clear()
         for loss, norm in readings:
             if not math.isfinite(loss):
                 raise self._diverged(f"The loss is not finite ({loss}) at step {run.step + 1}")
@@ -220,9 +226,11 @@ class Loop:
             metrics["train/grad_norm"] = norm
         if self.train_step.scaler.enabled:
             metrics["train/loss_scale"] = float(self.train_step.scaler.scale)
-        result.utilisation = self.top_speed and self.meter.steady / self.top_speed
-        if self.top_speed:
-            metrics["perf/utilisation"] = self.meter.latest / self.top_speed
+        result.utilisation = (
+            self.peak_tokens_per_second and self.meter.steady / self.peak_tokens_per_second
+        )
+        if self.peak_tokens_per_second:
+            metrics["perf/utilisation"] = self.meter.latest / self.peak_tokens_per_second
         return metrics
 
     def _validate(self) -> None:

@@ -22,7 +22,7 @@ from orthotrain.training.rehearsing import leaving_no_trace
 if sys.platform != "win32":
     import resource
 
-# The fewest state tensors that an optimizer keeps for each parameter. Any other may keep none.
+# The fewest state tensors that an optimizer keeps for each parameter. Others are counted as none.
 MOMENTS = {"adamw": 2, "muon": 1}
 BYTES_PER_TOKEN = 32  # in int64: a token and its target, as drawn and as the step holds them
 PROBE_LENGTH = 512  # tokens; what a longer sample keeps is extrapolated
@@ -79,6 +79,7 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
     shape, trainer = config.model, config.trainer
     samples, length = micro_batch_sizes(trainer, world.size)[0], shape.sequence_length
     state = _state_bytes(sum(p.numel() for p in model.parameters()), config, world)
+    # A generous upper bound on what backward keeps: `layer` numbers a token in each layer, in fp32.
     layer = 24 * shape.width + 6 * shape.mlp_width + 4 * shape.heads * length
     at_most = 4 * samples * length * (shape.layers * layer + 3 * (shape.vocab_size or 0))
     if state + at_most < capacity(ops.device):
@@ -100,7 +101,8 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
 
 def _state_bytes(parameters: int, config: Config, world: World) -> int:
     holders = world.size if config.trainer.strategy == "fsdp" else 1
-    # In fp32, the weight, its gradient and its moments. A frozen one has only the first.
+    # A parameter has a weight, a gradient and its moments, in fp32. If any may be frozen, only the
+    # weights are counted, so that the estimate stays a lower bound.
     tensors = 2 + MOMENTS.get(config.optimizer.name, 0)
     if any(group.get("frozen") for group in config.optimizer.groups):
         tensors = 1

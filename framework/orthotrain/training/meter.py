@@ -59,7 +59,7 @@ def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
         weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
     length = config.sequence_length
     windows = [min(window or length, length) for window in config.windows]
-    keys = sum(window - window**2 / (2 * length) for window in windows)  # that a mean query sees
+    keys = sum(window - window**2 / (2 * length) for window in windows)  # per query, on average
     return 6.0 * (weights + 2 * keys * config.heads * config.head_size)
 
 
@@ -74,7 +74,7 @@ class Meter:
 
     @property
     def steady(self) -> float:
-        """Tokens a second since `warm_step`. A run that ends by then has only its latest."""
+        """Tokens a second since `warm_step`, or `latest` if no step has come after it."""
         return self._steps * self.tokens_per_step / self._seconds if self._steps else self.latest
 
     def restart(self, step: int) -> None:

@@ -53,11 +53,11 @@ def precompile(
             stack.enter_context(mode())
         stack.enter_context(leaving_no_trace(model, ops.device))
         stack.enter_context(tap.listening(with_noise))
-        # The modes hold in this thread alone, so backward has to stay in it.
+        # The precompiling modes apply only to this thread, so backward has to stay in it.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         try:
             _rehearse(model, ops, batches.train(1)[:samples].to(ops.device), optimizer)
-        except Exception as error:  # if it is more than the noise's doing, the run meets it again
+        except Exception as error:  # the noise may be the cause; a real error recurs in step 1
             log.debug("The remaining kernels will compile one at a time: %r", error)
     torch.cuda.empty_cache()  # a captured step has another stream, which can't reuse this memory
 

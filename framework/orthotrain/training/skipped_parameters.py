@@ -1,4 +1,4 @@
-"""Lets a model under FSDP leave parameters out of a pass, and other ones on each rank."""
+"""Lets a model under FSDP leave parameters unused in a pass, even different ones on each rank."""
 
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ class SkippedParameters:
                 hook = torch.compiler.disable(partial(self._after_forward, prefix))
                 module.register_forward_hook(hook, prepend=True)
 
-    def drop_their_gradients(self, world: World) -> None:
+    def drop_unused_gradients(self, world: World) -> None:
         """A parameter that no rank used ends with no gradient, as it does in one process."""
         device = next(iter(self._shards.values())).device
         used = torch.tensor([int(name in self._used) for name in self._shards], device=device)

@@ -31,7 +31,10 @@ from orthotrain.training.rehearsing import leaving_no_trace
 
 
 class TrainStep:
-    """Whatever changes between steps is copied into fixed tensors, which a CUDA graph can read."""
+    """Forward, backward and the update, captured as one CUDA graph where that is possible.
+
+    Whatever changes between steps is copied into fixed tensors, which the graph can read.
+    """
 
     def __init__(
         self,
@@ -53,14 +56,15 @@ class TrainStep:
             compile=trainer.compile is True,
             strategy=strategy,
         )
-        # These are read only now, since under FSDP the Backprop has replaced them with shards.
+        # This must follow Backprop, which under FSDP replaces the parameters with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         with restoring_generators(device):  # an optimizer may draw something as it is built
             seed_step(config.seed, 0, 0, device)
             self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
         self.scaler = LossScaler(device, ops.dtype)
         recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
-        # FSDP and the compiler make their own casts, and recompute is chosen to save memory.
+        # 16-bit copies of the weights save the forward pass its casts. FSDP and the compiler cast
+        # for themselves, and a user who chose recompute wants the memory instead.
         keeps_copies = ops.dtype.itemsize == 2 and self.optimizer.writes_copies
         keeps_copies &= not (strategy == "fsdp" or trainer.compile is True or recomputes)
         self._copies = WeightCopies(
@@ -134,7 +138,7 @@ class TrainStep:
         extras = {f"losses/{name}": x for name, x in losses.items()}
         extras |= {f"metrics/{name}": x for name, x in metrics.items()}
         if self._backprop.world.size > 1:
-            # An optimizer that draws noise must draw the same on each rank, or their weights part.
+            # An optimizer that draws noise must draw the same on each rank, to keep them equal.
             seed_step(self.config.seed, self._step_number, 0, self.device)
         norm = self.apply_gradients()
         extras |= self._layer_norms
@@ -165,7 +169,7 @@ class TrainStep:
         return norm
 
     def _measure_gradients(self, loss_scale: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
-        """Their true norm, what unscales and clips them, and whether they have overflowed."""
+        """The unscaled norm, the divisor that unscales and clips, and whether they overflowed."""
         norm = gradient_norm(self._parameters.values()) / loss_scale
         divisor = loss_scale * clip_divisor(norm, self.config.optimizer.clip_norm)
         return norm, divisor, ~norm.isfinite()

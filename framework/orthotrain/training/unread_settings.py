@@ -16,20 +16,20 @@ _UNWATCHED = "_target_", "sequence_length", "vocab_size", "options"
 
 
 class UnreadSettings:
-    """Starts with the settings that ask for something, and drops each one that is read.
+    """Starts with the settings that the user set, and drops each one as the model reads it.
 
-    Those are the ones that differ from their defaults, and the `named` ones that aren't off.
+    A setting counts as set if it differs from its default, or is in `named` and is turned on.
     """
 
     def __init__(self, config: ModelConfig, named: Collection[str] = ()) -> None:
-        def asks(name: str) -> bool:
+        def is_set(name: str) -> bool:
             value = getattr(config, name)
-            if name.endswith("dropout") and not value:  # which a model without dropout gives too
+            if name.endswith("dropout") and not value:  # a model with no dropout obeys p=0
                 return False
             return bool(value != getattr(ModelConfig, name) or (value and name in named))
 
         self.config = config
-        self.names = [x.name for x in fields(config) if x.name not in _UNWATCHED and asks(x.name)]
+        self.names = [x.name for x in fields(config) if x.name not in _UNWATCHED and is_set(x.name)]
         self.names += [f"options.{key}" for key in config.options]
 
     @contextmanager
@@ -50,7 +50,7 @@ class UnreadSettings:
             given.update(added)  # as by a model's `setdefault`
 
     def _drop(self, name: str) -> None:
-        """Drop a setting, the keys under it, or with "" all."""
+        """Drop a setting and the keys under it. An empty name drops every setting."""
         self.names = [x for x in self.names if name and not f"{x}.".startswith(f"{name}.")]
 
     def warn(self) -> None:

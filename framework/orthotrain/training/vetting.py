@@ -29,7 +29,7 @@ def try_model(model: nn.Module, ops: Ops, shape: ModelConfig, unread: UnreadSett
         _refuse_without_documents(model)
     with unread.watching():
         if shape.own_classes:
-            _refuse_other_signature(model)
+            _refuse_wrong_signature(model)
             _refuse_unsummed_loss(model, ops, shape)
             if unread.names:
                 _loss(model, ops, shape, 1, training=False)
@@ -38,7 +38,7 @@ def try_model(model: nn.Module, ops: Ops, shape: ModelConfig, unread: UnreadSett
     unread.warn()
 
 
-def _refuse_other_signature(model: nn.Module) -> None:
+def _refuse_wrong_signature(model: nn.Module) -> None:
     try:
         inspect.signature(model.forward).bind(None, None, key=None)
     except TypeError as error:
@@ -66,9 +66,10 @@ def _refuse_unsummed_loss(model: nn.Module, ops: Ops, shape: ModelConfig) -> Non
     name = f"model._target_={shape._target_}"
     # On random targets no model can do much better than this, for each token.
     chance, tokens = math.log(shape.vocab_size or 1), shape.sequence_length
-    over_tokens = tokens >= 16 and 0 < one < chance * math.sqrt(tokens)
-    over_samples = 0 < two < 1.25 * one
-    if over_tokens or over_samples:
+    # A sum is near chance × tokens and doubles with two samples. A mean fails one test or both.
+    averages_tokens = tokens >= 16 and 0 < one < chance * math.sqrt(tokens)
+    averages_samples = 0 < two < 1.25 * one
+    if averages_tokens or averages_samples:
         raise UsageError(
             f"{name} returns a mean loss, where the trainer needs the sum over the targets: it "
             f"gave {float(one):.3g} for {tokens} random tokens, and {float(two):.3g} for those "
@@ -87,7 +88,7 @@ def refuse_uncalled_ops(
         # A built-in op's baseline is plain PyTorch, which is also what a model without it runs.
         if not (op in BUILT_IN_OPS and name == BUILT_IN_OPS[op].baseline)
     }
-    if config.model.dropout == 0:  # which turns the op off, as a sweep over both settings may
+    if config.model.dropout == 0:  # the op is then off, which a sweep over both settings may reach
         uncalled.pop("dropout", None)
     for op in update_ops(config.optimizer, registry):
         uncalled.pop(op, None)
