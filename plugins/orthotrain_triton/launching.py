@@ -46,6 +46,7 @@ def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **opt
     if not all(grid):
         return
     kernels = rehearsed.get()
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns without this, and 3.10 turns it off
     with torch.cuda.device_of(beside):
         compiled = kernel.run(*args, grid=grid, warmup=kernels is not None, **options)
     if kernels is not None:

@@ -1,7 +1,7 @@
 """A mode in which launches only compile their kernels, side by side in threads."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,11 +23,12 @@ def compiling_in_threads() -> Iterator[None]:
         finally:
             rehearsed.reset(token)
         for kernel in kernels:  # these queue behind every compilation, so none waits for ever
-            if isinstance(kernel, triton.FutureKernel):
-                threads.submit(_load, kernel, device)
+            # Triton clears `future` as the mode ends, so it has to be read before then.
+            if isinstance(kernel, triton.FutureKernel) and kernel.future:
+                threads.submit(_load, kernel.future, device)
 
 
-def _load(kernel: triton.FutureKernel, device: int) -> None:
+def _load(compiled: Future[Any], device: int) -> None:
     """Triton 3.6 runs the C compiler for each kernel's launcher, when that is first asked for."""
     with torch.cuda.device(device):
-        _ = kernel.future.result().run
+        _ = compiled.result().run

@@ -80,7 +80,10 @@ def everything(draw):
 
 
 def widest_heads(draw):
-    yield "attention", Call(*(draw.activation(1, 2, 128, 256) for _ in "qkv"))
+    """Kernels that draw the mask in their loop need the most memory."""
+    qkv = (draw.activation(1, 2, 128, 256) for _ in "qkv")
+    with mock.patch("orthotrain_triton.flash.MAX_MASK_BYTES", 0):
+        yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
 
 
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything

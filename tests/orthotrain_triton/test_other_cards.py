@@ -23,12 +23,12 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     """sm_86 has the oldest instructions and the least memory at once.
 
     sm_80 has the same instructions and tiles, and spends its further memory on the norms alone.
-    sm_100 needs more memory than sm_90 for the same tiles.
+    sm_90 has the largest tiles, and sm_100 needs more memory for the same ones.
     """
-    cards = "86=everything", "80=widest_norms", "100=widest_heads"
+    cards = "86=everything", "80=widest_norms", "90=widest_heads", "100=widest_heads"
     needs = [line.split() for line in run("offline", *cards).splitlines()]
     assert len({card for card, _, _ in needs}) == len(cards)
-    assert [card for card, name, _ in needs if name == "dkdv_kernel"] == [*["86"] * 3, "100"]
+    assert [card for card, name, _ in needs if name == "dkdv_kernel"] == [*["86"] * 3, "90", "100"]
     assert [need for need in needs if int(need[2]) > SHARED_MEMORY[int(need[0])]] == []
 
 

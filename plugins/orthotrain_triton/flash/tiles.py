@@ -36,7 +36,7 @@ _ROOMY = {
         Tile(128, 64, 8, 2, 128), Tile(128, 64, 8, 3, None, True), Tile(64, 64, 4, 2, None, True)
     ),
     256: Tiles(
-        Tile(128, 64, 8, 2), Tile(128, 32, 8, 3, None, True), Tile(64, 64, 8, 2, None, True)
+        Tile(128, 64, 8, 2), Tile(128, 32, 8, 2, None, True), Tile(64, 64, 8, 2, None, True)
     ),
 }
 # These fit in 99 KiB, the least shared memory of any card from sm_80 on.
