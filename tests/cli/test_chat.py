@@ -133,3 +133,15 @@ def test_preview_marks_the_counted_tokens(folder, tmp_path, monkeypatch, capsys)
     )
     assert "[[b<|stop|>]]" in capsys.readouterr().out
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_steps_are_timed_on_conversations_with_the_sources_tokenizer(folder, command):
+    own = ["tune.seconds=0", "ops.attention=composed", "ops.recompute=off"]
+    if command == "bench":
+        own = ["bench.suite=step", "bench.seconds=0", "bench.peers=[]"]
+    source = f"init_from={folder}/source", f"data.path={folder}/chat.jsonl"
+    small = "model.sequence_length=160", "trainer.batch_size=1", "trainer.device=cpu"
+    assert exit_status(command, *source, *small, *own, f"hydra.run.dir={folder / command}") == 0
+    record = json.loads((folder / command / f"{command}.json").read_text())
+    assert record["candidates" if command == "tune" else "results"][0]["step_ms"] > 0

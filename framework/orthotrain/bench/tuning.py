@@ -24,7 +24,7 @@ from orthotrain.model import build_model
 from orthotrain.optim import update_ops
 from orthotrain.registry import Registry, default_registry, named_choices
 from orthotrain.registry.bound import Function
-from orthotrain.runs.starting import choose_start
+from orthotrain.runs.starting import with_source_shape
 from orthotrain.training.backprop import autocast
 from orthotrain.training.tap import Tap
 
@@ -66,10 +66,11 @@ class Tuner:
         self.config, self.registry = config, registry or default_registry()
         self.candidates: list[Candidate] = []  # all that were tried, in order
         self._rejected: set[tuple[str, object]] = set()  # settings that the gates blame
-        self._shape = choose_start(config, None).model  # `init_from` brings its own
+        shaped = with_source_shape(config)
+        self._shape = shaped.model
         self._share = -(-config.trainer.batch_size // config.trainer.processes)
-        corpus = load_corpus(config.data)
-        self._data = replace(config.data, document_masks=corpus.has_documents)
+        corpus = load_corpus(shaped.data)
+        self._data = replace(shaped.data, document_masks=corpus.has_documents)
         # These two refuse what `train` would.
         self._device = bind_config(self._measurable(config), self.registry).device
         batches = Batches(corpus, self._shape, self._share, config.seed)

@@ -85,12 +85,14 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
 
 
 def with_source_shape(config: AnyConfig) -> AnyConfig:
-    """For a command that needs no weights: the config with the shape that `init_from` brings."""
+    """For a command that needs no weights: the config with `init_from`'s shape and tokenizer."""
     if config.init_from is None:
         return config
-    model = choose_start(config, None).model
+    start, data = choose_start(config, None), config.data
+    if start.tokenizer and data.path:
+        data = replace(data, tokenizer=config.init_from)
     log.info("Taking the model's shape from init_from=%s, and not its weights.", config.init_from)
-    return replace(config, model=model, init_from=None)
+    return replace(config, model=start.model, data=data, init_from=None)
 
 
 def as_trained(init_from: str) -> ModelConfig:
