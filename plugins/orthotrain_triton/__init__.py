@@ -24,7 +24,7 @@ def orthotrain_implementations() -> list[Implementation]:
             f"orthotrain_triton.{'flash' if name == 'flash' else op}:{op}",
             devices=("cuda", "cpu") if interpreted else ("cuda",),
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
-            declines=lambda request: _past(limits, request) or cannot_launch(request),
+            declines=lambda request: _too_large(limits, request) or cannot_launch(request),
             precompiling=None if interpreted else _precompiling,
             priority=30,
             description=f"Triton{' (interpreter)' if interpreted else ''}: {description}",
@@ -52,7 +52,7 @@ def _precompiling() -> AbstractContextManager[None]:
     return compiling_in_threads()
 
 
-def _past(limits: dict[str, int], request: Request) -> str | None:
+def _too_large(limits: dict[str, int], request: Request) -> str | None:
     for name, limit in limits.items():
         if (getattr(request, name) or 0) > limit:
             return f"it takes a {name} of at most {limit}, not {getattr(request, name)}"

@@ -1,4 +1,7 @@
-"""The MLP's activations. Gate and up are read where they lie, often in one product's halves."""
+"""The MLP's activations.
+
+Gate and up are read through their strides, so the two halves of one matrix product need no copy.
+"""
 
 from typing import Any
 
@@ -8,12 +11,12 @@ from torch import Tensor
 
 from orthotrain_triton.launching import from_the_end, launch
 
-ELEMENTS, WARPS = 2048, 8  # in a program
+ELEMENTS, WARPS = 2048, 8  # of each program
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """In half the instructions of `tl.sigmoid`, which takes care over subnormal results."""
+    """This takes half the instructions of `tl.sigmoid`, which also handles subnormal results."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
 
@@ -37,6 +40,7 @@ def _curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's rows and columns, and which of their elements are inside the matrix."""
     across = tl.cdiv(width, COLUMNS).to(tl.int32)
     row = (from_the_end() // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = (from_the_end() % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

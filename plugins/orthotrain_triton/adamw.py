@@ -20,7 +20,7 @@ from orthotrain_triton.tensor_lists import (
 )
 
 BLOCK, WARPS = 1024, 4  # elements that a program updates
-SLOTS = 32  # the most tensors in a launch
+SLOTS = 32  # the most tensors that one launch updates
 
 
 @triton.jit
@@ -40,6 +40,7 @@ def _update(
     inside: tl.tensor,
     numbers: tl.tuple,
 ) -> None:
+    """Update the elements `at` of the tensor whose addresses are in this column of the table."""
     inverse, rate1, rate2, size, inverse_root, eps, decay = numbers
     weights = pointer_at(column + 2 * count, tl.float32) + at
     means = pointer_at(column + 3 * count, tl.float32) + at
@@ -61,9 +62,9 @@ def _update(
 
 @triton.jit(do_not_specialize=["count", "kind"])
 def _adamw_kernel(
-    table: tl.tensor,  # (8, count): the rows are listed in `adamw`
-    count: tl.tensor,
-    kind: tl.tensor,
+    table: tl.tensor,  # (8, count)
+    count: tl.tensor,  # of tensors
+    kind: tl.tensor,  # of the copies, as `copy_kind` gives it
     lr: tl.tensor,
     divisor: tl.tensor,
     skip: tl.tensor,
@@ -76,6 +77,11 @@ def _adamw_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The table has a column for each tensor.
+
+    Its rows are the tensor's first program, its size, and the addresses of its weights, means,
+    squares, gradient, copy and step count.
+    """
     if tl.load(skip):
         return
     program, slot = tl.program_id(0), tl.arange(0, SLOTS)
@@ -86,9 +92,9 @@ def _adamw_kernel(
     rate = tl.load(lr)
     size, root = rate / _correction(log_beta1, step), tl.sqrt(_correction(log_beta2, step))
     numbers = 1 / tl.load(divisor), rate1, rate2, size, 1 / root, eps, rate * weight_decay
-    if start + BLOCK <= elements:  # with no mask, accesses are 16 bytes wide at any size
+    if start + BLOCK <= elements:  # a whole block needs no mask, so it moves 16 bytes at a time
         _update(column, count, kind, start + tl.arange(0, BLOCK), None, numbers)
-    else:  # in short pieces, since a long one takes seconds to compile
+    else:  # the last block goes in short pieces, since a long masked one compiles slowly
         for first in range(start, elements, 256):
             at = first + tl.arange(0, 256)
             _update(column, count, kind, at, at < elements, numbers)
@@ -115,7 +121,7 @@ def adamw(
         lists = weights, means, squares, dense(gradients), copies, steps
         for first in range(0, len(weights), SLOTS):
             sizes = [weight.numel() for weight in weights[first : first + SLOTS]]
-            # Each tensor's first program, and then the number of them all.
+            # These are each tensor's first program, and the total number of programs.
             *firsts, programs = accumulate((triton.cdiv(n, BLOCK) for n in sizes), initial=0)
             places = (addresses(tensors[first : first + SLOTS], len(sizes)) for tensors in lists)
             launch(

@@ -1,7 +1,8 @@
-"""`ops.embedding=fused`: one program sums a class's gradients, so their order never changes.
+"""`ops.embedding=fused`: backward sums each token id's gradients in a fixed order.
 
-PyTorch's own backward sums with atomics when the vocabulary is small. Here the rows are sorted by
-class and first summed in even chunks, so that a common class takes little longer than a rare one.
+PyTorch's own backward sums with atomics when the vocabulary is small. Here the gradient's rows are
+sorted by token id, which the kernels call a class. They are first summed in chunks of one size, so
+that a common class takes little longer than a rare one.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from orthotrain import custom_op
 from orthotrain_triton.launching import launch
 
 CHUNK = 32  # rows
-COLUMNS = 256  # in a program, which is one warp
+COLUMNS = 256  # of each program, which is one warp
 
 
 @triton.jit
@@ -30,7 +31,7 @@ def _my_columns(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _sum_rows(
     x: tl.tensor,
-    order: tl.tensor,  # None to take the rows as they lie
+    order: tl.tensor,  # None to take the rows in their own order
     start: tl.tensor,
     stop: tl.tensor,
     column: tl.tensor,
@@ -83,7 +84,7 @@ def _classes_kernel(
 @custom_op("orthotrain_triton::embedding_backward")
 def _backward(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -> Tensor:
     d_weight, width = _gradient(dy, tokens, vocabulary, dtype), dy.shape[-1]
-    classes, order = tokens.flatten().int().sort(stable=True)  # in half of int64's passes
+    classes, order = tokens.flatten().int().sort(stable=True)  # int32 sorts in half the passes
     every_class = torch.arange(vocabulary + 1, dtype=classes.dtype, device=dy.device)
     starts = torch.searchsorted(classes, every_class)
     chunk_sums = dy.new_empty((len(order) // CHUNK, width), dtype=torch.float32)

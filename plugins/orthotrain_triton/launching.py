@@ -1,4 +1,4 @@
-"""What every kernel's launcher needs."""
+"""Launches a kernel, and prepares the arguments that several kernels take."""
 
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ def heads(x: Tensor) -> Heads:
 
 
 def empty_heads(like: Tensor) -> Tensor:
-    """Laid out token by token, so that merging the heads afterwards copies nothing."""
+    """An empty tensor, stored token by token so that merging its heads copies nothing."""
     _, count, tokens, dim = like.shape
     strides = tokens * count * dim, dim, count * dim, 1
     return like.new_empty_strided(like.shape, strides)
@@ -37,7 +37,10 @@ def empty_heads(like: Tensor) -> Tensor:
 
 @triton.jit
 def from_the_end() -> tl.tensor:
-    """A program's number, counted backwards: what was written last is still in the L2 cache."""
+    """This program's number, counted backwards.
+
+    The previous kernel wrote the end of its output last, so that part is still in the L2 cache.
+    """
     return tl.num_programs(0) - 1 - tl.program_id(0)
 
 
@@ -65,7 +68,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def shared_memory(device: torch.device) -> int:
-    """The most that one program may use, in bytes. The interpreter takes an H100's tiles."""
+    """The most bytes that one program may use. The interpreter is given an H100's limit."""
     if device.type != "cuda":
         return 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)

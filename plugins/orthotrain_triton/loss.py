@@ -1,6 +1,7 @@
-"""`ops.loss=fused`: a chunk of logits becomes its own gradient, is used, and is overwritten.
+"""`ops.loss=fused`: the output projection and cross-entropy, for a chunk of tokens at a time.
 
-So forward does all three matrix products, and backward only scales their results.
+A kernel replaces a chunk's logits with their gradient, which is used at once, and the next chunk
+reuses the buffer. So forward does all three matrix products, and backward only scales the results.
 """
 
 import math
@@ -19,7 +20,7 @@ from orthotrain_triton.products import multiply_into
 BLOCK, WARPS = 16384, 32  # logits that a program reads at a time
 CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
-GAIN = 4096.0  # on the logits' gradient, or small probabilities would underflow in fp16
+GAIN = 4096.0  # multiplies the logits' gradient, so that small ones don't underflow in fp16
 
 
 @triton.jit
@@ -84,7 +85,7 @@ def _cross_entropy_kernel(
         share = tl.where(counts, gain * (1 + 2 * z_loss * logsumexp) / total, 0.0)
         blocks = tl.cdiv(padded, BLOCK)
         for done in range(blocks):
-            column = (blocks - 1 - done) * BLOCK + within  # backwards, while the cache has them
+            column = (blocks - 1 - done) * BLOCK + within  # the last ones read are still cached
             x, slope = _capped(tl.load(row + column, column < padded), cap, column < vocabulary)
             tl.store(row + column, _exp(x - top) * share * slope, column < padded)
         tl.debug_barrier()
@@ -92,7 +93,7 @@ def _cross_entropy_kernel(
 
 
 def chunk_tokens(tokens: int, row_bytes: int) -> int:
-    """At most a quarter of the logits at once, unless all of them are only 32 MiB."""
+    """The tokens in a chunk: a quarter of all the logits, but from 32 MiB to CHUNK_BYTES."""
     budget = min(CHUNK_BYTES, max(tokens * row_bytes // 4, 32 << 20))
     return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
 
@@ -112,7 +113,7 @@ def _loss(
     _, d_hidden, d_weight = _outputs(hidden, weight, targets, gain)
     tokens, vocabulary = len(hidden), len(weight)
     weight = cast_weight(weight, hidden.dtype)
-    if vocabulary % 16:  # rows of logits that start off a boundary would slow every product
+    if vocabulary % 16:  # the products are slow unless every row of logits is aligned
         weight = pad(weight, (0, 0, 0, -vocabulary % 16))
     padded, size = len(weight), chunk_tokens(tokens, len(weight) * hidden.itemsize)
     block = min(BLOCK, triton.next_power_of_2(padded))
@@ -149,7 +150,7 @@ def _outputs(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.dtypes, ctx.gain = (inputs[0].dtype, inputs[1].dtype), inputs[3]
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)  # or autograd would fill a weight's worth of zeros
+    ctx.set_materialize_grads(False)  # or autograd would allocate zeros of the weight's size
     ctx.save_for_backward(*output[1:])
 
 
@@ -169,7 +170,7 @@ def loss(
     cap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """A target outside the vocabulary makes the loss NaN: refusing it would stall the device."""
+    """A target outside the vocabulary gives a NaN loss, since an error would need a GPU sync."""
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     rows, gain = hidden.reshape(-1, hidden.shape[-1]), _gain(cap, z_loss) if with_gradients else 0.0
     total: Tensor = _loss(rows, weight, targets.flatten(), gain, cap, z_loss)[0]

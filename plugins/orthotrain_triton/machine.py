@@ -23,7 +23,7 @@ def cannot_launch(request: Request) -> str | None:
         return "Triton's interpreter computes wrongly in bf16" if is_bf16 else None
     if not torch.cuda.is_available():
         return "there is no GPU here"
-    if torch.version.hip:  # which passes for CUDA, and reports a compute capability too
+    if torch.version.hip:  # ROCm presents itself as CUDA, and even reports a compute capability
         return "its kernels are written for NVIDIA's GPUs, and this is PyTorch for AMD's ROCm"
     if torch.cuda.get_device_capability(request.device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 or later"

@@ -1,4 +1,4 @@
-"""`ops.mlp=fused`: the activation's output isn't kept, since backward can write it again."""
+"""`ops.mlp=fused`: the activation's output isn't kept, since backward computes it again."""
 
 from typing import Any
 

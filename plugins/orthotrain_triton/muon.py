@@ -1,7 +1,7 @@
-"""`ops.muon=fused`: all the matrices of a call share each launch.
+"""`ops.muon=fused`: a call's matrices have one shape, so each launch works on all of them.
 
-Two of an iteration's three products are symmetric, so a kernel computes one triangle of each and
-mirrors it. The third is cuBLAS's.
+Two of a Newton-Schulz iteration's three products are symmetric, so a kernel computes one triangle
+of each and mirrors it. cuBLAS computes the third.
 """
 
 import torch
@@ -39,7 +39,7 @@ def _place(table: tl.tensor, elements: tl.tensor, BLOCK: tl.constexpr) -> tl.tup
 def _direction_kernel(
     table: tl.tensor,  # (4, matrices): the weights, momenta, gradients and copies
     elements: tl.tensor,
-    sums: tl.tensor,  # of the direction's squares: one for each program, or else for each matrix
+    sums: tl.tensor,  # of the direction's squares: by program when measuring, and then by matrix
     stack: tl.tensor,
     divisor: tl.tensor,
     skip: tl.tensor,
@@ -49,6 +49,7 @@ def _direction_kernel(
     MEASURES: tl.constexpr,  # the first pass only measures the direction, and changes nothing
     BLOCK: tl.constexpr,
 ) -> None:
+    """Update the momenta, and write each matrix's direction into `stack` with a norm of 1."""
     column, at, inside, offset = _place(table, elements, BLOCK)
     count = tl.num_programs(1)
     momenta = pointer_at(column + count, tl.float32) + at
@@ -69,7 +70,7 @@ def _direction_kernel(
 
 @triton.jit
 def _symmetric_kernel(
-    x: tl.tensor,  # (matrices, side, depth), and each is dense in one order or the other
+    x: tl.tensor,  # (matrices, side, depth), or (matrices, depth, side) if TRANSPOSED
     out: tl.tensor,  # (matrices, side, side)
     side: tl.tensor,
     depth: tl.tensor,
@@ -77,12 +78,12 @@ def _symmetric_kernel(
     b: tl.tensor,
     c: tl.tensor,
     TRANSPOSED: tl.constexpr,
-    POLYNOMIAL: tl.constexpr,  # a + b x + c x xᵀ of a symmetric x, in place of x xᵀ
+    POLYNOMIAL: tl.constexpr,  # x is symmetric, and the result is a + b x + c x xᵀ
     WHOLE_TILES: tl.constexpr,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    # The programs count the lower triangle's tiles, row by row.
+    """Compute x xᵀ. The programs take the tiles of its lower triangle, row by row."""
     program, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row = ((tl.sqrt(8.0 * program + 2) - 1) / 2).to(tl.int32)
     column = program - row * (row + 1) // 2
@@ -126,6 +127,7 @@ def _weights_kernel(
     scale: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Decay the weights, move them along the orthogonalised `stack`, and write their copies."""
     if tl.load(skip):
         return
     column, at, inside, offset = _place(table, elements, BLOCK)
@@ -139,7 +141,10 @@ def _weights_kernel(
 def _symmetric(
     x: Tensor, polynomial: tuple[float, ...] = (), *, transposed: bool = False
 ) -> Tensor:
-    """x xᵀ of a dense stack, or xᵀ x, or with (a, b, c) the polynomial a + b x + c x²."""
+    """x xᵀ for each matrix of a contiguous stack, or xᵀ x if `transposed`.
+
+    Given a polynomial (a, b, c), the matrices are symmetric and the result is a + b x + c x².
+    """
     count, side, depth = x.mT.shape if transposed else x.shape
 
     def programs(tile: int) -> int:
@@ -195,7 +200,8 @@ def muon(
             launch(_direction_kernel, grid, x, *arguments, measures, BLOCK)
             return sums
 
-        direction(direction(lr.new_empty(grid[::-1]), measures=True).sum(1), measures=False)
+        squares = direction(lr.new_empty(grid[::-1]), measures=True).sum(1)
+        direction(squares, measures=False)
         for _ in range(iterations):
             factor = _symmetric(_symmetric(x, transposed=tall), coefficients)
             x = x @ factor if tall else factor @ x

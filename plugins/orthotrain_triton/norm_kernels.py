@@ -18,7 +18,7 @@ _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 def _each_row(
     vector: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Loaded in the tile's shape, so that it gets the tile's layout and needs no conversion."""
+    """The vector, repeated in each row. Loading it in the tile's shape saves a layout change."""
     column = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
     return tl.load(vector + column, column < WIDTH, 0.0).to(tl.float32)
 
@@ -135,7 +135,7 @@ def _backward_kernel(
 def _sum_rows_kernel(
     x: tl.tensor, sums: tl.tensor, rows: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
 ) -> None:
-    """`torch.sum` takes several times as long on so few, so long columns."""
+    """Sum a few long columns, for which `torch.sum` takes several times as long."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((512, COLUMNS), tl.float32)
     for first in range(0, rows, 512):
@@ -156,11 +156,11 @@ def forward_plan(block: int) -> Plan:
 
 
 def backward_plan(block: int, itemsize: int, shared: int) -> Plan:
-    stages = 3 if block * itemsize <= 8192 else 1  # stages queue rows in shared memory
-    if block <= 1024:  # a warp to a row, so its sums need no barrier
+    stages = 3 if block * itemsize <= 8192 else 1  # each stage holds a tile in shared memory
+    if block <= 1024:  # one warp holds a whole row, so its sums need no barrier
         return Plan(min(8, 1024 // block), 1, stages, 8)
     rows = 2 if block * itemsize <= 8192 else 1
-    if block * itemsize == 8192 and shared < 128 * 1024:  # three take up to 100 KiB
+    if block * itemsize == 8192 and shared < 128 * 1024:  # three stages take up to 100 KiB
         stages = 2
     return Plan(rows, min(32, block // 256), stages, max(1, 4096 // block))
 
@@ -176,7 +176,7 @@ def forward(
     site: int = 0,
     p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """What was normalised, and the result."""
+    """The norm's input, which is after the dropout and residual add, and its output."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
     block = max(8, triton.next_power_of_2(width))
     plan = forward_plan(block)
@@ -205,7 +205,10 @@ def backward(
     site: int = 0,
     p: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dx; dx through the dropout, or nothing; and fp32 rows for weight's and bias's gradients."""
+    """The gradients of the norm's input, of the dropout's input, and of the parameters.
+
+    The second is empty without a key. The third is fp32, with a row for the weight and the bias.
+    """
     width, rows = x.shape[-1], x.shape[:-1].numel()
     block = max(8, triton.next_power_of_2(width))
     plan = backward_plan(block, x.itemsize, shared_memory(x.device))

@@ -13,7 +13,7 @@ from orthotrain_triton.launching import rehearsed
 
 @contextmanager
 def compiling_in_threads() -> Iterator[None]:
-    """It ends when all are compiled. Their errors are dropped, since a launch meets them again."""
+    """On exit, wait for every kernel. Errors are dropped, since a real launch raises them again."""
     kernels: set[Any] = set()
     device = torch.cuda.current_device() if torch.cuda.is_available() else -1
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
@@ -29,6 +29,6 @@ def compiling_in_threads() -> Iterator[None]:
 
 
 def _load(compiled: Future[Any], device: int) -> None:
-    """Triton 3.6 runs the C compiler for each kernel's launcher, when that is first asked for."""
+    """Build a kernel's launcher now. Triton 3.6 would run the C compiler at its first launch."""
     with torch.cuda.device(device):
         _ = compiled.result().run

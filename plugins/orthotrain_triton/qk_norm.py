@@ -61,9 +61,8 @@ def _store(
 
 @triton.jit
 def _load_pair(first: tl.tensor, second: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    return tl.load(first + at, inside, 0.0).to(tl.float32), tl.load(second + at, inside, 0.0).to(
-        tl.float32
-    )
+    one, other = tl.load(first + at, inside, 0.0), tl.load(second + at, inside, 0.0)
+    return one.to(tl.float32), other.to(tl.float32)
 
 
 @triton.jit
@@ -104,7 +103,7 @@ def _forward_kernel(
 def _backward_kernel(
     upstream: tl.tuple,  # the gradients of q, k and v
     sources: tl.tuple,  # q and k before their norms
-    targets: tl.tuple,  # for the gradients of those, and of v
+    targets: tl.tuple,  # where to write the gradients of the sources and of v
     weights: tl.tuple,
     shares: tl.tensor,  # (programs, 2, dim), of the weights' gradients
     cos: tl.tensor,

@@ -1,4 +1,4 @@
-"""`ops.rope=fused`: turns q and k in one launch. Backward turns them the other way."""
+"""`ops.rope=fused`: rotates q and k in one launch. Backward rotates them the other way."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +74,7 @@ def _rope_kernel(
 def turn(
     sources: Sequence[Tensor], targets: Sequence[Tensor], cos: Tensor, sin: Tensor, direction: float
 ) -> None:
-    """Turn q and k into their targets, which may be themselves, and copy v if it is given."""
+    """Rotate q and k into their targets, which may be the same tensors. A given v is copied."""
     (batch, q_heads, tokens, dim), kv_heads = sources[0].shape, sources[1].shape[1]
     block = triton.next_power_of_2(max(1, dim // 2))
     rows = max(1, PAIRS // block)
@@ -82,7 +82,7 @@ def turn(
         _rope_kernel,
         (triton.cdiv(batch * tokens * max(q_heads, kv_heads), rows), len(sources)),
         cos,
-        # With no v, k fills its place unread, so that one compiled kernel serves both uses.
+        # Without a v, k is passed again and never read, so both uses share one compiled kernel.
         *((heads(x[0]), heads(x[1]), heads(x[-1])) for x in (sources, targets)),
         *(cos.contiguous(), sin.contiguous(), direction),
         *(batch, q_heads, kv_heads, tokens, dim // 2, block, rows),

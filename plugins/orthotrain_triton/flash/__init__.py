@@ -16,8 +16,10 @@ from orthotrain_triton.flash.sight import fill_table
 from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
 from orthotrain_triton.launching import empty_heads, heads, key_arguments, launch, shared_memory
 
-MAX_MASK_BYTES = 256 << 20  # kept for backward by one call; past this, each kernel draws the mask
-BAND_BYTES = 16 << 20  # of k and v that the running programs share in the L2 cache
+# A call keeps its dropout mask for backward, up to this size. Past it, each kernel draws the mask.
+MAX_MASK_BYTES = 256 << 20
+# Programs work through the heads in bands, whose k and v take this much of the L2 cache.
+BAND_BYTES = 16 << 20
 
 
 class _Launcher:
@@ -78,7 +80,7 @@ class _Launcher:
 
 
 def _capability(beside: Tensor) -> int | None:
-    """Of the card that Triton compiles for, such as 90. The interpreter has none."""
+    """The compute capability that Triton compiles for, such as 90. The interpreter has none."""
     if triton.knobs.runtime.interpret:
         return None
     with torch.cuda.device_of(beside):
@@ -92,7 +94,7 @@ def _suits_tma(x: Tensor) -> bool:
 
 
 def _within_reach(x: Tensor) -> Tensor:
-    """Offsets within a tile have 32 bits, to save registers. Strides too wide for that are rare."""
+    """x, or a copy if its strides would overflow the 32-bit offsets that kernels use in a tile."""
     span = (min(PADDING, x.shape[2]) - 1) * x.stride(2) + (x.shape[3] - 1) * x.stride(3)
     return x if span < 2**31 else x.contiguous()
 
@@ -181,7 +183,7 @@ def _outputs(
     """The output, and for backward the log sums, the mask's bits and the documents' table."""
     all_heads, queries, keys = q.shape[0] * q.shape[1], _padded(q.shape[2]), _padded(k.shape[2])
     spans = keys // 32
-    if window is not None:  # a block of queries meets two blocks of keys more than its window holds
+    if window is not None:  # a block of queries sees its window, and at most two more blocks
         spans = min(spans, 1 << (int(_padded(window) + 2 * PADDING) // 32 - 1).bit_length())
     keeps_bits = key is not None and 4 * all_heads * spans * queries <= MAX_MASK_BYTES
     bits = q.new_empty((all_heads, spans, queries) if keeps_bits else 0, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Attention's mask: drawn where it is used, or drawn once and kept at one bit a score.
+"""Attention's dropout mask: drawn where it is used, or drawn once and kept at one bit a score.
 
 The bits are (batch · heads, spans, queries) words from `keep_attention_bits`. In a span of 32
 keys, key 8w + 2g + h is bit 8g + 4h + w. A window needs only a few spans for each query, so they
@@ -29,7 +29,7 @@ def draw_kernel(
     window: tl.tensor,
     table: tl.tensor,
 ) -> None:
-    """A thread takes one query, and a program every few spans. Hidden blocks are left unset."""
+    """Draw the bits, one query to a thread. Blocks that no query sees are left unset."""
     tiles = tl.cdiv(queries, _PADDING)
     all_heads = tl.num_programs(0) // tiles
     index, tile = tl.program_id(0) % all_heads, tl.program_id(0) // all_heads
