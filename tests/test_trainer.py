@@ -119,11 +119,14 @@ def test_a_scalar_of_ones_own_reaches_every_listener(tmp_path):
 def test_a_scalar_of_ones_own_cannot_mix_with_a_curve_of_the_runs(tmp_path):
     class Probe(Listener):
         def on_step(self, run, metrics):
-            for tag in *metrics, "best/val_loss":
+            for tag in *metrics, "best/val_loss", "val/loss/books", "audit/rmsnorm", "losses/aux":
                 with pytest.raises(UsageError, match=tag):
                     run.log(tag, 0)
+                refused.add(tag.split("/")[0])
 
-    assert Trainer(small_config(steps=1), tmp_path, listeners=[Probe()]).fit().steps == 1
+    refused, config = set(), small_config(steps=1, log_layers=True)
+    Trainer(config, tmp_path, listeners=[Probe()]).fit()
+    assert refused >= {"train", "best", "val", "audit", "grad_norm", "update_norm"}
 
 
 def test_a_run_records_its_software_its_commit_and_its_tokens(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from orthotrain.gates.auditing import Auditor
 from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model
-from orthotrain.optim import idle_update_ops
+from orthotrain.optim import names_in_use
 from orthotrain.registry import Registry, bind, default_registry
 from orthotrain.runs.claiming import claiming, record_failure
 from orthotrain.runs.environment import git_state, package_versions
@@ -179,8 +179,7 @@ class Trainer:
         # Record how the run trains. A resume with no step left keeps the earlier record.
         result = history.result_so_far(config)
         if result.steps < config.trainer.steps:
-            idle = idle_update_ops(config.optimizer, registry)
-            result.ops = {op: name for op, name in ops.names.items() if op not in idle}
+            result.ops = names_in_use(ops, config.optimizer, registry)
             result.processes = world.size
             result.device, result.precision = device_name(device), precision_name(ops.dtype)
             result.cuda_graphs = train_step.uses_graphs

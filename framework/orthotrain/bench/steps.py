@@ -19,7 +19,7 @@ from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import RunFailed
 from orthotrain.model import build_model
-from orthotrain.optim import idle_update_ops
+from orthotrain.optim import names_in_use
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.registry.bound import Wrapper
 from orthotrain.training.backprop import micro_batch_sizes
@@ -144,8 +144,7 @@ def measure_step(
             model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0], config.optimizer
         )
         step = TrainStep(model, ops, config, registry=registry)
-        idle = idle_update_ops(config.optimizer, registry or default_registry())
-        result.ops = {op: chosen for op, chosen in ops.names.items() if op not in idle}
+        result.ops = names_in_use(ops, config.optimizer, registry or default_registry())
     else:
         with device:
             model = build_llama(llama, shape)

@@ -4,7 +4,7 @@ All that changes from step to step is in tensors on the device, and the built-in
 for it, so a CUDA graph can hold an update.
 """
 
-from orthotrain.optim.choosing import idle_update_ops, update_ops
+from orthotrain.optim.choosing import idle_update_ops, names_in_use, update_ops
 from orthotrain.optim.clipping import clip_divisor, gradient_norm
 from orthotrain.optim.groups import freeze
 from orthotrain.optim.layer_norms import LayerNorms
@@ -23,5 +23,6 @@ __all__ = [
     "gradient_norm",
     "idle_update_ops",
     "learning_rate",
+    "names_in_use",
     "update_ops",
 ]

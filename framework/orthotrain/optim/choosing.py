@@ -65,6 +65,12 @@ def idle_update_ops(config: OptimizerConfig, registry: Registry) -> set[str]:
     return BUILT_IN.keys() - update_ops(config, registry)
 
 
+def names_in_use(ops: Ops, config: OptimizerConfig, registry: Registry) -> dict[str, str]:
+    """Each op's implementation, as a result records them: without the idle update ops."""
+    idle = idle_update_ops(config, registry)
+    return {op: name for op, name in ops.names.items() if op not in idle}
+
+
 def optimizer_class(config: OptimizerConfig, registry: Registry) -> type[Optimizer] | None:
     """The class that the config names, or None for a built-in. Refuses what it can't train with."""
     name = config.name

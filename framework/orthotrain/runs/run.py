@@ -19,6 +19,8 @@ _OUR_CURVES = (
     *("val/loss", "val/bits_per_byte", "best/val_loss"),
     *("perf/tokens_per_second", "perf/peak_memory_gib", "perf/utilisation"),
 )
+# The run names the curves under these after a model's own values, its layers, sources and ops.
+_OUR_GROUPS = ("losses/", "metrics/", "grad_norm/", "update_norm/", "val/loss/", "audit/")
 
 
 @dataclass(kw_only=True)
@@ -40,10 +42,10 @@ class Run:
 
     def log(self, tag: str, value: SupportsFloat) -> None:
         """Give every listener a scalar of your own, which TensorBoard shows at the current step."""
-        if not (isinstance(tag, str) and tag) or tag in _OUR_CURVES:
+        if not (isinstance(tag, str) and tag) or tag in _OUR_CURVES or tag.startswith(_OUR_GROUPS):
             raise UsageError(
-                f"run.log can't take the tag {tag!r}. It needs a name that the run doesn't log "
-                "itself, such as 'probe/accuracy'."
+                f"run.log can't take the tag {tag!r}. It needs a name such as 'probe/accuracy', "
+                f"which is none of the run's own curves and is not under {', '.join(_OUR_GROUPS)}."
             )
         try:
             with torch.no_grad():
