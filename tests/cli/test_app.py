@@ -150,3 +150,16 @@ def test_a_commands_help_shows_its_groups_and_settings(capsys):
     printed = capsys.readouterr().out
     assert "model: 125m, baby, qwen, tiny" in printed
     assert "micro_batch_size" in printed
+
+
+@pytest.mark.parametrize(("before", "frozen"), [("", True), ("import torch", False)])
+def test_a_command_freezes_its_imports_unless_a_program_has_called_it(before, frozen):
+    script = f"""{before}
+import gc
+from orthotrain.cli import main
+already = gc.get_freeze_count()
+main(["ops"])
+print(gc.isenabled(), gc.get_freeze_count() > already)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == f"True {frozen}", done.stderr

@@ -2,12 +2,14 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from types import ModuleType
 
 from orthotrain.cli.arguments import PARSERS
 from orthotrain.errors import Interrupted, RunFailed, UsageError
@@ -41,7 +43,7 @@ def _run(argv: list[str]) -> None:
     arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
         with printing_logs(), _blaming_paths():
-            importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments)
+            _load(command).main(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
         if isinstance(error, Interrupted):
@@ -49,6 +51,22 @@ def _run(argv: list[str]) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _load(command: str) -> ModuleType:
+    """Import the command's module, and keep the garbage collector away from what that makes.
+
+    PyTorch's many objects last until exit, and each full collection would walk them all.
+    """
+    name = f"{__name__}.{command.replace('-', '_')}"
+    if "torch" in sys.modules:  # a program has called us, and we leave its collector alone
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager
