@@ -79,7 +79,7 @@ class Noisy(torch.optim.Optimizer):
     def step(self):
         for group in self.param_groups:
             for weight in group["params"]:
-                weight.sub_(group["lr"] * (weight.grad + group["heat"] * torch.randn(weight.shape)))
+                weight.sub_(group["lr"] * (weight.grad + group["heat"] * torch.randn_like(weight)))
 
 
 def halving(step, steps):
