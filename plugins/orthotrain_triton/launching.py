@@ -61,6 +61,14 @@ def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Ten
     return (key.tensor(beside.device), key.site) if key and p > 0 else (None, 0)
 
 
+def capability(beside: Tensor) -> int | None:
+    """The compute capability that Triton compiles for, such as 90. The interpreter has none."""
+    if triton.knobs.runtime.interpret:
+        return None
+    with torch.cuda.device_of(beside):
+        return int(triton.runtime.driver.active.get_current_target().arch)
+
+
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 1

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from orthotrain import cast_weight, custom_op
+from orthotrain_triton import hopper_loss
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
 BLOCK, WARPS = 16384, 32  # logits that a program reads at a time
-CHUNK_BYTES = 272 << 20  # the most logits held at once, unless MIN_CHUNK_TOKENS take more
+CHUNK_BYTES = 272 << 20  # of logits
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
 GAIN = 4096.0  # multiplies the logits' gradient, so that small ones don't underflow in fp16
 
@@ -92,9 +93,12 @@ def _cross_entropy_kernel(
         tl.store(row + target, (_exp(chosen - top) * share - gain) * chosen_slope, known)
 
 
-def chunk_tokens(tokens: int, row_bytes: int) -> int:
-    """The tokens in a chunk: a quarter of all the logits, but from 32 MiB to CHUNK_BYTES."""
-    budget = min(CHUNK_BYTES, max(tokens * row_bytes // 4, 32 << 20))
+def chunk_tokens(tokens: int, row_bytes: int, weight_bytes: int) -> int:
+    """At most a quarter of the logits at once, unless all of them are only 32 MiB.
+
+    Each chunk reads and writes the weight's whole gradient, so it may be as large as that is.
+    """
+    budget = min(max(CHUNK_BYTES, weight_bytes), max(tokens * row_bytes // 4, 32 << 20))
     return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
 
 
@@ -103,6 +107,23 @@ def _gain(cap: float | None, z_loss: float) -> float:
     largest = torch.finfo(torch.float16).max
     logsumexp = min(cap or largest, largest) + 32  # for any vocabulary below e³²
     return min(GAIN, 2.0 ** math.floor(math.log2(largest / (2 + 2 * z_loss * logsumexp))))
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, losses: Tensor, vocabulary: int, *settings: float | None
+) -> None:
+    """Fill `losses`, and turn the logits into their gradient."""
+    padded = logits.shape[1]
+    block = min(BLOCK, triton.next_power_of_2(padded))
+    if padded > vocabulary:
+        logits[:, vocabulary:] = -torch.inf
+    launch(
+        _cross_entropy_kernel,
+        (len(logits),),
+        logits,
+        *(logits, targets, losses, vocabulary, padded, *settings, block),
+        num_warps=max(1, WARPS * block // BLOCK),
+    )
 
 
 @custom_op("orthotrain_triton::loss")
@@ -115,26 +136,23 @@ def _loss(
     weight = cast_weight(weight, hidden.dtype)
     if vocabulary % 16:  # the products are slow unless every row of logits is aligned
         weight = pad(weight, (0, 0, 0, -vocabulary % 16))
-    padded, size = len(weight), chunk_tokens(tokens, len(weight) * hidden.itemsize)
-    block = min(BLOCK, triton.next_power_of_2(padded))
-    buffer = hidden.new_empty((min(size, tokens), padded))
-    losses = hidden.new_empty(tokens, dtype=torch.float32)
+    size = chunk_tokens(tokens, len(weight) * hidden.itemsize, 4 * weight.numel())
+    buffer = hidden.new_empty((min(size, tokens), len(weight)))
+    losses, targets = hidden.new_empty(tokens, dtype=torch.float32), targets.contiguous()
     for first in range(0, max(1, tokens), size):
-        rows = slice(first, first + size)
-        logits = torch.mm(hidden[rows], weight.T, out=buffer[: tokens - first])
-        if padded > vocabulary:
-            logits[:, vocabulary:] = -torch.inf
-        launch(
-            _cross_entropy_kernel,
-            (len(logits),),
-            logits,
-            *(logits, targets[rows].contiguous(), losses[rows], vocabulary, padded),
-            *(cap, z_loss, gain, block),
-            num_warps=max(1, WARPS * block // BLOCK),
-        )
+        rows, d_logits, factors = slice(first, first + size), buffer[: tokens - first], None
+        x = hidden[rows]
+        if cap is None and hopper_loss.suits(x, weight):
+            tensors = d_logits, losses[rows], x, weight, targets[rows]
+            factors, x = hopper_loss.gradient_of_logits(*tensors, vocabulary, z_loss, gain)
+        else:
+            torch.mm(x, weight.T, out=d_logits)
+            _cross_entropy(d_logits, targets[rows], losses[rows], vocabulary, cap, z_loss, gain)
         if gain:
-            multiply_into(d_hidden[rows], logits, weight)
-            multiply_into(d_weight, logits[:, :vocabulary].T, hidden[rows], add=first > 0)
+            multiply_into(d_hidden[rows], d_logits, weight)
+            if factors is not None:
+                d_hidden[rows].mul_(factors[:, None])
+            multiply_into(d_weight, d_logits[:, :vocabulary].T, x, add=first > 0)
     return losses.sum(), d_hidden, d_weight
 
 

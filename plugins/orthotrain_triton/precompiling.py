@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime.cache import triton_key
 
 from orthotrain_triton.launching import rehearsed
 
@@ -17,6 +18,10 @@ def compiling_in_threads() -> Iterator[None]:
     kernels: set[Any] = set()
     device = torch.cuda.current_device() if torch.cuda.is_available() else -1
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        if device >= 0:  # the first launch would do these in turn, and each takes a while
+            hashed = threads.submit(triton_key)
+            triton.runtime.driver.active.get_current_target()
+            hashed.result()
         token = rehearsed.set(kernels)
         try:
             yield

@@ -43,6 +43,11 @@ def with_options(op, draw):
 WITH_OPTIONS = ["loss", "mlp", "qkv_rope"]
 
 
+def many_classes(draw):
+    """A call of the loss that Hopper's own kernels take."""
+    return Call(draw.activation(3, 5, 24), draw.weight(261, 24), draw.integers(3, 5, below=261))
+
+
 def results(function, call):
     """The outputs and the gradients, for upstream gradients that depend on the place alone."""
     outputs = function(*call.args, **call.kwargs)

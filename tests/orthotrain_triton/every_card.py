@@ -60,12 +60,13 @@ def needs_of(card, dtype, dim):
     ]
 
 
-def kernels_to_try():
-    """Those whose names end in "kernel"."""
+def kernels_to_try(cards):
+    """Those whose names end in "kernel". Hopper's own count only where they would be used."""
     root = Path(orthotrain_triton.__file__).parent
     return {
         ".".join([*path.relative_to(root.parent).with_suffix("").parts, name])
         for path in root.rglob("*.py")
+        if 90 in cards or path.stem != "hopper_loss"
         for name in re.findall(r"\.jit\b[^@]*?\ndef (\w+)\(", path.read_text())
         if name.endswith("kernel")
     }
@@ -73,7 +74,7 @@ def kernels_to_try():
 
 def main(cards):
     parts = list(itertools.product(cards, (torch.bfloat16, torch.float32), (*HEAD_SIZES, None)))
-    faults, untried = [], kernels_to_try()
+    faults, untried = [], kernels_to_try(cards)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         running = [pool.submit(needs_of, *part) for part in parts]
         for (card, dtype, dim), future in zip(parts, running, strict=True):

@@ -11,7 +11,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from orthotrain import BUILT_IN_OPS, Call, Inputs
-from tests.orthotrain_triton.calls import OPS, WITH_OPTIONS, call_of, results, with_options
+from tests.orthotrain_triton.calls import (
+    OPS,
+    WITH_OPTIONS,
+    call_of,
+    many_classes,
+    results,
+    with_options,
+)
 
 # For one program, by capability.
 SHARED_MEMORY = {
@@ -71,6 +78,7 @@ def everything(draw):
     """Each kernel, with attention and the norms at the sizes that take the most shared memory."""
     yield from ((op, call_of(op, draw)) for op in OPS if op != "attention")
     yield from ((op, with_options(op, draw)) for op in WITH_OPTIONS)
+    yield "loss", many_classes(draw)
     for dim in 64, 128, 256:
         qkv = (draw.activation(1, 2, 128, dim) for _ in "qkv")
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())

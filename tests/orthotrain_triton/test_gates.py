@@ -32,6 +32,9 @@ CHOSEN = {
     "loss": [
         ("fp32", "half-ignored"),
         ("fp32", "large-logits"),
+        ("fp32", "aligned-past-a-tile"),
+        ("fp32", "z-loss-large-logits"),
+        ("fp32", "z-loss-negative-logits"),
         ("fp16", "narrow-weights"),
         ("fp32", "cap-far-away"),
         ("fp32", "cap-saturated"),

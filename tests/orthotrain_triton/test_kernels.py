@@ -1,13 +1,14 @@
 """Paths through the kernels that the gates' cases don't choose between."""
 
 import importlib
+from functools import partial
 
 import pytest
 import torch
 
 import orthotrain
 from orthotrain import Call, Inputs
-from tests.orthotrain_triton.calls import KEY, call_of, results
+from tests.orthotrain_triton.calls import KEY, call_of, many_classes, results
 
 
 @pytest.fixture
@@ -67,9 +68,22 @@ def test_the_loss_sums_its_chunks_and_its_blocks(kernel, draw, monkeypatch):
     torch.testing.assert_close(results(kernel("loss"), call), results(reference("loss"), call))
 
 
-@pytest.mark.parametrize("target", [-1, 37, 2**32 + 1])
-def test_a_target_outside_the_vocabulary_makes_the_loss_nan(kernel, draw, target):
-    hidden, weight, targets = call_of("loss", draw).args
+def test_the_loss_for_hopper_sums_its_chunks_and_its_tiles(kernel, draw, monkeypatch):
+    if draw.device.type == "cuda":
+        pytest.skip("on a GPU these kernels take only bf16, in which the gates check them")
+    module = importlib.import_module("orthotrain_triton.loss")
+    monkeypatch.setattr(module, "chunk_tokens", lambda *_: 4)
+    monkeypatch.delattr(module, "_cross_entropy")  # so that the other kernel can't serve
+    call = many_classes(draw)
+    call.args[2][1] = -100
+    torch.testing.assert_close(results(kernel("loss"), call), results(reference("loss"), call))
+
+
+@pytest.mark.parametrize("make", [partial(call_of, "loss"), many_classes])
+@pytest.mark.parametrize("target", [-1, "vocabulary", 2**32 + 1])
+def test_a_target_outside_the_vocabulary_makes_the_loss_nan(kernel, draw, make, target):
+    hidden, weight, targets = make(draw).args
+    target = len(weight) if target == "vocabulary" else target
     targets[0, 0] = target
     assert kernel("loss")(hidden, weight, targets).isnan()
 

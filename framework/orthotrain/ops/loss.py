@@ -122,6 +122,8 @@ def cases() -> Iterator[Case]:
     yield Case("large-logits", partial(_awkward, std=40))  # exp() overflows
     # If a kernel lets padding into the sum, its logit of 0 is far above every real one.
     yield Case("one-past-a-tile", partial(_awkward, vocabulary=129, logit_shift=-12))
+    aligned = partial(_awkward, shape=(129, 72), vocabulary=385, ignore_every=3)
+    yield Case("aligned-past-a-tile", aligned)
     yield Case("narrow-weights", partial(_awkward, narrow=True), precisions=("bf16", "fp16"))
     for tokens in 1025, 4099:
         chunks = partial(_awkward, shape=(tokens, 32), ignore_every=7)

@@ -14,7 +14,14 @@ from orthotrain_triton.flash.dropout import draw_kernel
 from orthotrain_triton.flash.forward import forward_kernel
 from orthotrain_triton.flash.sight import fill_table
 from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
-from orthotrain_triton.launching import empty_heads, heads, key_arguments, launch, shared_memory
+from orthotrain_triton.launching import (
+    capability,
+    empty_heads,
+    heads,
+    key_arguments,
+    launch,
+    shared_memory,
+)
 
 # A call keeps its dropout mask for backward, up to this size. Past it, each kernel draws the mask.
 MAX_MASK_BYTES = 256 << 20
@@ -40,7 +47,7 @@ class _Launcher:
     ) -> None:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
         block_dim = max(16, triton.next_power_of_2(dim))
-        self.beside, self.capability = q, _capability(q)
+        self.beside, self.capability = q, capability(q)
         self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), self.capability)
         self.block_dim = block_dim
         lead = self.keys - self.queries if causal else self.keys
@@ -77,14 +84,6 @@ class _Launcher:
 
     def query_tiles(self, tile: Tile) -> int:
         return self.heads * _padded(self.queries) // tile.queries
-
-
-def _capability(beside: Tensor) -> int | None:
-    """The compute capability that Triton compiles for, such as 90. The interpreter has none."""
-    if triton.knobs.runtime.interpret:
-        return None
-    with torch.cuda.device_of(beside):
-        return int(triton.runtime.driver.active.get_current_target().arch)
 
 
 def _suits_tma(x: Tensor) -> bool:
