@@ -94,6 +94,26 @@ def widest_heads(draw):
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
 
 
+def hopper(draw):
+    """Hopper's own kernels, even under a release of Triton that wouldn't use them."""
+    # Gluon can't be imported in a test's own process, which has switched to the interpreter.
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    yield "loss", many_classes(draw)
+    qkv = (draw.activation(1, 2, 128, 128) for _ in "qkv")
+    documents = torch.zeros(1, 128, dtype=torch.int64)
+    renamed = {
+        "async_copy_global_to_shared": "async_load",
+        "async_copy_shared_to_global": "async_store",
+    }
+    copies = {old: getattr(tma, new, None) or getattr(tma, old) for old, new in renamed.items()}
+    with (
+        mock.patch("orthotrain_triton.flash.HOPPER_RELEASES", ("",)),
+        mock.patch.multiple(tma, **copies),
+    ):
+        yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key(), documents=documents)
+
+
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything
     for capability, calls in (argument.split("=") for argument in sys.argv[1:]):
         draw = Inputs(torch.device("cpu"), torch.bfloat16)

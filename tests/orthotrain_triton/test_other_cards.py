@@ -23,12 +23,14 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     """sm_86 has the oldest instructions and the least memory at once.
 
     sm_80 has the same instructions and tiles, and spends its further memory on the norms alone.
-    sm_90 has the largest tiles, and sm_100 needs more memory for the same ones.
+    sm_90 has kernels of its own, and sm_100 needs more memory than it for the same tiles.
     """
-    cards = "86=everything", "80=widest_norms", "90=widest_heads", "100=widest_heads"
+    cards = "86=everything", "80=widest_norms", "90=widest_heads", "90=hopper", "100=widest_heads"
     needs = [line.split() for line in run("offline", *cards).splitlines()]
-    assert len({card for card, _, _ in needs}) == len(cards)
-    assert [card for card, name, _ in needs if name == "dkdv_kernel"] == [*["86"] * 3, "90", "100"]
+    assert {card for card, _, _ in needs} == {card.partition("=")[0] for card in cards}
+    with_attention = [card for card, name, _ in needs if name == "dkdv_kernel"]
+    assert with_attention == [*["86"] * 3, "90", "90", "100"]
+    assert [card for card, name, _ in needs if name == "_product_kernel"] == ["90"]
     assert [need for need in needs if int(need[2]) > SHARED_MEMORY[int(need[0])]] == []
 
 

@@ -1,6 +1,8 @@
 """`ops.attention=flash` on a GPU: the launchers, as custom ops."""
 
+import importlib
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,6 +29,9 @@ from orthotrain_triton.launching import (
 MAX_MASK_BYTES = 256 << 20
 # Programs work through the heads in bands, whose k and v take this much of the L2 cache.
 BAND_BYTES = 16 << 20
+# The releases of Triton under which the kernels in hopper/ have passed the gates on a card.
+# They are written in Gluon, which any release may change, and they depend on its assembler.
+HOPPER_RELEASES = ("3.6.",)
 
 
 class _Launcher:
@@ -49,16 +54,17 @@ class _Launcher:
         block_dim = max(16, triton.next_power_of_2(dim))
         self.beside, self.capability = q, capability(q)
         self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), self.capability)
-        self.block_dim = block_dim
+        self.dim, self.block_dim = dim, block_dim
         lead = self.keys - self.queries if causal else self.keys
         self.sight = self.queries, self.keys, lead, window
         self.table = table if table.numel() else None
         band = max(1, BAND_BYTES // (2 * max(PADDING, self.keys) * block_dim * q.itemsize))
+        self.drawing = None if bits.numel() else key, site, drop_threshold(p)
         self.arguments = (
-            *((bits, bits.shape[1], None) if bits.numel() else (None, 0, key)),
-            *(site, drop_threshold(p), keep_scale(p), scale * math.log2(math.e)),
+            *((bits, bits.shape[1]) if bits.numel() else (None, 0)),
+            *(keep_scale(p), scale * math.log2(math.e)),
             *(self.heads, self.heads // k.shape[1], *self.sight, self.table),
-            *(min(band, self.batch * self.heads), dim, block_dim),
+            min(band, self.batch * self.heads),
         )
 
     def __call__(self, kernel: Any, tile: Tile, tiles: int, **tensors: Tensor) -> None:
@@ -76,14 +82,25 @@ class _Launcher:
             (self.batch * tiles,),
             self.beside,
             *(argument(name, x) for name, x in tensors.items()),
-            *(*self.arguments, tile.queries, tile.keys),
+            *(*self.drawing, *self.arguments, self.dim, self.block_dim, tile.queries, tile.keys),
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,
         )
 
+    def suits_hopper(self, *tensors: Tensor) -> bool:
+        """Whether the kernels in hopper/ can serve. They read a mask, but can't draw one."""
+        on_hopper = self.capability == 90 and triton.__version__.startswith(HOPPER_RELEASES)
+        fits = self.block_dim == 128 and self.beside.itemsize == 2 and self.queries > 64
+        return on_hopper and fits and self.drawing[0] is None and all(map(_suits_tma, tensors))
+
     def query_tiles(self, tile: Tile) -> int:
         return self.heads * _padded(self.queries) // tile.queries
+
+
+def _hopper() -> ModuleType:
+    """Imported on first use, so that no other card or release of Triton depends on it."""
+    return importlib.import_module("orthotrain_triton.flash.hopper")
 
 
 def _suits_tma(x: Tensor) -> bool:
@@ -123,6 +140,9 @@ def _forward(
         grid = len(bits) * _padded(run.queries) // PADDING, min(8, bits.shape[1] // 4)
         sizes = run.heads, *run.sight, run.table
         launch(draw_kernel, grid, q, bits, bits.shape[1], key, site, drop_threshold(p), *sizes)
+    if run.suits_hopper(q, k, v, out):
+        _hopper().forward(q, k, v, out, log_sums, run.arguments)
+        return out, log_sums, bits, table
     tile = run.tiles.forward
     run(forward_kernel, tile, run.query_tiles(tile), q=q, k=k, v=v, out=out, log_sums=log_sums)
     return out, log_sums, bits, table
@@ -147,6 +167,9 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _gradients(d_out, out, log_sums, bits, table, q, k, v)
     run = _Launcher(q, k, bits, table, key, site, p, causal, window, scale)
+    if run.suits_hopper(q, k, v, d_out, out, dq, dk, dv):
+        _hopper().backward(q, k, v, d_out, out, dq, dk, dv, log_sums, run.arguments)
+        return dq, dk, dv
     stats = log_sums.new_empty((*log_sums.shape, 2))
     inputs = {"q": q, "k": k, "v": v, "d_out": d_out}
     tile = run.tiles.dq

@@ -8,11 +8,19 @@ import triton
 import triton.language as tl
 
 from orthotrain_triton.flash.dropout import dropped, dropped_transposed, head_mask
-from orthotrain_triton.flash.sight import OF_KEYS, OF_QUERIES, masked, my_tokens, span, tiles_seen
+from orthotrain_triton.flash.sight import (
+    OF_KEYS,
+    OF_QUERIES,
+    Sight,
+    masked,
+    my_tokens,
+    span,
+    tiles_seen,
+)
 from orthotrain_triton.flash.tiles import SIZES, padded, read, tiles_of, write
 from orthotrain_triton.launching import Heads
 
-_LN2 = tl.constexpr(0.6931471805599453)
+LN2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "group"])
@@ -25,11 +33,11 @@ def dq_kernel(
     dq: Heads,
     log_sums: tl.tensor,
     stats: tl.tensor,  # each query's (log sum, mean), written here for `dkdv_kernel`
-    bits: tl.tensor,
-    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
+    bits: tl.tensor,
+    spans: tl.tensor,
     keep_scale: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
@@ -45,7 +53,8 @@ def dq_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    start, sample, head = my_tokens(OF_QUERIES, heads, band, queries, keys, table, QUERIES)
+    sight = Sight(queries, keys, lead, window, table)
+    start, sample, head = my_tokens(OF_QUERIES, heads, band, sight, QUERIES)
     query = start + tl.arange(0, QUERIES)
     q_tile = read(tiles_of(q, sample, head, QUERIES, BLOCK_DIM), start, queries, DIM)
     grad = read(tiles_of(d_out, sample, head, QUERIES, BLOCK_DIM), start, queries, DIM)
@@ -61,10 +70,8 @@ def dq_kernel(
 
     total = tl.zeros((QUERIES, BLOCK_DIM), tl.float32)
     BOUNDED: tl.constexpr = window is not None or table is not None
-    first, stop = span(OF_QUERIES, query, sample, queries, keys, lead, window, table)
-    begin, whole_begin, whole_end, end = tiles_seen(
-        OF_QUERIES, start, sample, queries, keys, lead, window, table, QUERIES, KEYS
-    )
+    first, stop = span(OF_QUERIES, query, sample, sight)
+    begin, whole_begin, whole_end, end = tiles_seen(OF_QUERIES, start, sample, sight, QUERIES, KEYS)
     for first_key in range(begin, end, KEYS):
         k_tile = read(k_tiles, first_key, keys, DIM)
         v_tile = read(v_tiles, first_key, keys, DIM)
@@ -76,7 +83,7 @@ def dq_kernel(
         d_scores = weights * (dropped(d_weights, mask, start, first_key) - mean[:, None])
         total = tl.dot(d_scores.to(k_tile.dtype), k_tile, total, input_precision="ieee")
 
-    total *= keep_scale * scale * _LN2
+    total *= keep_scale * scale * LN2
     write(tiles_of(dq, sample, head, QUERIES, BLOCK_DIM), total, start, queries, DIM)
 
 
@@ -89,11 +96,11 @@ def dkdv_kernel(
     dk: Heads,
     dv: Heads,
     stats: tl.tensor,
-    bits: tl.tensor,
-    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
+    bits: tl.tensor,
+    spans: tl.tensor,
     keep_scale: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
@@ -110,16 +117,13 @@ def dkdv_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """Tiles are (keys, queries) here. Queries past the end read a zero d_out, so add nothing."""
-    start, sample, kv_head = my_tokens(OF_KEYS, heads // group, band, queries, keys, table, KEYS)
+    sight = Sight(queries, keys, lead, window, table)
+    start, sample, kv_head = my_tokens(OF_KEYS, heads // group, band, sight, KEYS)
     k_tile = read(tiles_of(k, sample, kv_head, KEYS, BLOCK_DIM), start, keys, DIM)
     v_tile = read(tiles_of(v, sample, kv_head, KEYS, BLOCK_DIM), start, keys, DIM)
     BOUNDED: tl.constexpr = window is not None or table is not None
-    first, stop = span(
-        OF_KEYS, start + tl.arange(0, KEYS), sample, queries, keys, lead, window, table
-    )
-    begin, whole_begin, whole_end, end = tiles_seen(
-        OF_KEYS, start, sample, queries, keys, lead, window, table, KEYS, QUERIES
-    )
+    first, stop = span(OF_KEYS, start + tl.arange(0, KEYS), sample, sight)
+    begin, whole_begin, whole_end, end = tiles_seen(OF_KEYS, start, sample, sight, KEYS, QUERIES)
     if not BOUNDED:
         whole_end = end
     unmasked = whole_end - whole_begin
@@ -156,6 +160,6 @@ def dkdv_kernel(
                     d_scores = kept * d_weights - weights * mean[None, :]
                 dk_sum = tl.dot(d_scores.to(grad.dtype), q_tile, dk_sum, input_precision="ieee")
 
-    dk_sum *= keep_scale * scale * _LN2
+    dk_sum *= keep_scale * scale * LN2
     write(tiles_of(dk, sample, kv_head, KEYS, BLOCK_DIM), dk_sum, start, keys, DIM)
     write(tiles_of(dv, sample, kv_head, KEYS, BLOCK_DIM), dv_sum * keep_scale, start, keys, DIM)

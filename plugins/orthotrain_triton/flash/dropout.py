@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from orthotrain.masks.triton import keep_attention, keep_attention_bits, load_stream
-from orthotrain_triton.flash.sight import OF_QUERIES, tiles_seen
+from orthotrain_triton.flash.sight import OF_QUERIES, Sight, tiles_seen
 from orthotrain_triton.flash.tiles import PADDING, SIZES, padded
 
 _PADDING = tl.constexpr(PADDING)
@@ -36,19 +36,18 @@ def draw_kernel(
     start, sample = (tiles - 1 - tile) * _PADDING, (index // heads).to(tl.int64)
     stream, query = load_stream(key, site, threshold), start + tl.arange(0, _PADDING)
     mine = bits + index.to(tl.int64) * spans * padded(queries) + query
-    begin, _, _, end = tiles_seen(
-        OF_QUERIES, start, sample, queries, keys, lead, window, table, _PADDING, 32
-    )
+    sight = Sight(queries, keys, lead, window, table)
+    begin, _, _, end = tiles_seen(OF_QUERIES, start, sample, sight, _PADDING, 32)
     first_span = begin // _PADDING * _PADDING // 32 + tl.program_id(1)
     for span in range(first_span, padded(end) // 32, tl.num_programs(1)):
         word = tl.zeros((_PADDING,), tl.uint32)
         if (begin <= 32 * span) & (32 * span < end):
             word = keep_attention_bits(stream, sample, index % heads, query, span)
-        tl.store(mine + (span & _wrap(spans, keys)) * padded(queries), word)
+        tl.store(mine + (span & wrap_of(spans, keys)) * padded(queries), word)
 
 
 @triton.jit
-def _wrap(spans: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def wrap_of(spans: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """The bits of a span's number that say where it is kept."""
     return tl.where(32 * spans < padded(keys), spans - 1, -1)
 
@@ -71,7 +70,7 @@ def head_mask(
         mask: tl.tuple = (
             bits + (sample * heads + head) * spans * padded(queries),
             padded(queries),
-            _wrap(spans, keys),
+            wrap_of(spans, keys),
         )
     elif key is not None:
         mask = load_stream(key, site, threshold), (sample, head)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from orthotrain_triton.flash.dropout import dropped, head_mask
-from orthotrain_triton.flash.sight import OF_QUERIES, masked, my_tokens, span, tiles_seen
+from orthotrain_triton.flash.sight import OF_QUERIES, Sight, masked, my_tokens, span, tiles_seen
 from orthotrain_triton.flash.tiles import SIZES, padded, read, tiles_of, write
 from orthotrain_triton.launching import Heads
 
@@ -16,27 +16,28 @@ def forward_kernel(
     v: Heads,
     out: Heads,
     log_sums: tl.tensor,  # (batch · heads, padded queries), in the units of unscaled scores
-    bits: tl.tensor,
-    spans: tl.tensor,
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
+    bits: tl.tensor,
+    spans: tl.tensor,
     keep_scale: tl.tensor,
     scale: tl.tensor,  # positive, and times log₂e
     heads: tl.tensor,
     group: tl.tensor,  # query heads for each kv head
     queries: tl.tensor,
     keys: tl.tensor,
-    lead: tl.tensor,  # query i sees the keys up to i + lead
+    lead: tl.tensor,
     window: tl.tensor,
-    table: tl.tensor,  # of documents, as sight.py describes
+    table: tl.tensor,
     band: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    first_query, sample, head = my_tokens(OF_QUERIES, heads, band, queries, keys, table, QUERIES)
+    sight = Sight(queries, keys, lead, window, table)
+    first_query, sample, head = my_tokens(OF_QUERIES, heads, band, sight, QUERIES)
     query = first_query + tl.arange(0, QUERIES)
     q_tile = read(tiles_of(q, sample, head, QUERIES, BLOCK_DIM), first_query, queries, DIM)
     k_tiles = tiles_of(k, sample, head // group, KEYS, BLOCK_DIM)
@@ -46,9 +47,9 @@ def forward_kernel(
     mixed, total = tl.zeros((QUERIES, BLOCK_DIM), tl.float32), tl.zeros((QUERIES,), tl.float32)
     top = tl.full((QUERIES,), -3e38, tl.float32)  # finite, so a row that sees no key isn't NaN
     BOUNDED: tl.constexpr = window is not None or table is not None
-    first, stop = span(OF_QUERIES, query, sample, queries, keys, lead, window, table)
+    first, stop = span(OF_QUERIES, query, sample, sight)
     begin, whole_begin, whole_end, end = tiles_seen(
-        OF_QUERIES, first_query, sample, queries, keys, lead, window, table, QUERIES, KEYS
+        OF_QUERIES, first_query, sample, sight, QUERIES, KEYS
     )
     for first_key in range(begin, end, KEYS):
         k_tile = read(k_tiles, first_key, keys, DIM)

@@ -68,20 +68,6 @@ def padded(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def my_tile(tiles: tl.tensor, heads: tl.tensor, band: tl.tensor) -> tl.tuple:
-    """This program's (tile, sample, head).
-
-    Programs start in order. They take a band of heads that fits in the L2 cache, and within it
-    go tile by tile, so that the tiles with the most work can all come first.
-    """
-    all_heads = tl.num_programs(0) // tiles
-    first = tl.program_id(0) // (band * tiles) * band
-    size, index = tl.minimum(band, all_heads - first), tl.program_id(0) - first * tiles
-    head = first + index % size
-    return index // size, (head // heads).to(tl.int64), (head % heads).to(tl.int64)
-
-
-@triton.jit
 def tiles_of(
     x: Heads, sample: tl.tensor, head: tl.tensor, TOKENS: tl.constexpr, BLOCK_DIM: tl.constexpr
 ) -> tl.tuple:

@@ -125,12 +125,21 @@ def _plain_cases() -> Iterator[Case]:
         "dropout-many-tiles": {"shape": (1, 2, 515, 64), "p": 0.1, "causal": False},
         "dropout-many-whole-tiles": {"shape": (2, 2, 512, 64), "kv_heads": 1, "p": 0.1},
         "dropout-many-heads": {"shape": (9, 33, 7, 64), "kv_heads": 11, "p": 0.5},
+        # Heads of 128 often have kernels of their own.
         "dropout-head-128": {"shape": (1, 2, 131, 128), "p": 0.1},
+        "head-128-fewer-queries": {"shape": (1, 4, 70, 128), "kv_heads": 2, "keys": 600},
+        "head-128-more-queries": {"shape": (1, 1, 300, 128), "keys": 37, "p": 0.3},
+        "head-128-not-causal": {"shape": (1, 1, 129, 128), "means": (1, -1, 3), "causal": False},
+        "head-128-large-values": {"shape": (1, 1, 259, 128), "stds": (100, -100, 50)},
+        "head-128-many-heads": {"shape": (3, 50, 65, 128), "keys": 9, "causal": False},
     }
     for dim in 16, 32, 80, 96, 128, 256:
         medium[f"head-{dim}"] = {"shape": (1, 2, 131, dim)}
     yield from _of_size("small", small)
     yield from _of_size("medium", medium)
+    # One pass may suit such a kernel when the other doesn't, as when d_out has other strides.
+    grouped = partial(make_call, shape=(1, 4, 131, 128), kv_heads=2)
+    yield Case("head-128-grouped", grouped, size="medium", varied=True)
 
 
 def _window_and_document_cases() -> Iterator[Case]:

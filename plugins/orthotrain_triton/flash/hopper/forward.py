@@ -1,0 +1,131 @@
+"""The forward kernel for Hopper. One tile's softmax overlaps the previous tile's product with v."""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from orthotrain_triton.flash.hopper import pipeline as line
+from orthotrain_triton.flash.hopper.dropout import dropped, mask_words
+from orthotrain_triton.flash.hopper.pipeline import ROWS, Ring, Work
+from orthotrain_triton.flash.sight import OF_QUERIES, Sight
+from orthotrain_triton.flash.tiles import SIZES, padded
+
+
+@gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])
+def forward_kernel(
+    q: gl.tensor,
+    k: gl.tensor,
+    v: gl.tensor,
+    out: gl.tensor,
+    log_sums: gl.tensor,
+    counter: gl.tensor,
+    tickets: gl.tensor,
+    bits: gl.tensor,
+    spans: gl.tensor,
+    keep_scale: gl.tensor,
+    scale: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    lead: gl.tensor,
+    window: gl.tensor,
+    table: gl.tensor,
+    band: gl.tensor,
+) -> None:
+    work = Work(counter, tickets, heads, band, group, Sight(queries, keys, lead, window, table))
+    SLOTS: gl.constexpr = 5  # as many as fit in shared memory
+    held, box, stream = line.ring_of(q, 4, 2), line.mailbox(), line.ring_of(k, SLOTS, SLOTS)
+    given = out, log_sums, bits, spans, keep_scale, scale
+    gl.warp_specialize(
+        [
+            (_attend, (0, work, held, box, stream, given)),
+            (_attend, (1, work, held, box, stream, given)),
+            (line.load_keys, (work, held, box, stream, (q,), (), k, v)),
+        ],
+        [4, 1],  # warps and registers, of all but the first
+        [232, 40],
+    )
+
+
+@gluon.jit
+def _attend(
+    HALF: gl.constexpr, work: Work, held: Ring, box: gl.tensor, stream: Ring, given: gl.tuple
+) -> None:
+    """The stream is a tile of k, then its tile of v, and so on."""
+    out, log_sums, bits, spans, keep_scale, scale = given
+    KEYS: gl.constexpr = stream.tiles.shape[3]
+    DIM: gl.constexpr = stream.tiles.shape[4]
+    by_row: gl.constexpr = gl.SliceLayout(1, line.product_layout(KEYS))
+    turn, item = 0, 0
+    task = line.read_task(held, box, turn, HALF)
+    while task.sample >= 0:
+        start, index = task.start, task.sample.to(gl.int64) * work.heads + task.head
+        begin, end, edges = line.part_seen(OF_QUERIES, work.sight, task, KEYS)
+        q_tile = line.held_tile(held, turn, HALF, 0)
+        mixed = gl.zeros([ROWS, DIM], gl.float32, line.product_layout(DIM))
+        top = gl.full([ROWS], -3e38, gl.float32, by_row)  # finite, in case a row sees no key
+        total = gl.zeros([ROWS], gl.float32, by_row)
+
+        item = line.let_pass(stream, item, 2 * ((begin - task.begin) // KEYS))
+        if begin < end:
+            scores = line.start_product(q_tile, line.receive(stream, item))
+            if bits is not None:
+                words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
+            scores = warpgroup_mma_wait(0, [scores])
+            line.release(stream, item)
+            weights, top, total, shrink = _soften(scores, top, total, scale, edges, begin)
+            if bits is not None:
+                weights = dropped(weights, words)
+            kept = line.as_operand(weights, stream)
+            for first_key in range(begin + KEYS, end, KEYS):
+                running = line.start_product(q_tile, line.receive(stream, item + 2))
+                if bits is not None:
+                    words = mask_words(bits, spans, work.sight, index, start, first_key, KEYS)
+                mixed = _by_row(mixed, shrink)
+                mixing = warpgroup_mma(kept, line.receive(stream, item + 1), mixed, is_async=True)
+                scores = warpgroup_mma_wait(1, [running])
+                line.release(stream, item + 2)
+                weights, top, total, shrink = _soften(scores, top, total, scale, edges, first_key)
+                if bits is not None:
+                    weights = dropped(weights, words)
+                line.fence(stream, item + 1)
+                mixed, kept, weights, total = warpgroup_mma_wait(0, [mixing, kept, weights, total])
+                line.release(stream, item + 1)
+                kept = line.as_operand(weights, stream)
+                item += 2
+            mixed = warpgroup_mma(kept, line.receive(stream, item + 1), _by_row(mixed, shrink))
+            line.release(stream, item + 1)
+            item += 2
+        item = line.let_pass(stream, item, 2 * ((task.end - end) // KEYS))
+
+        total = gl.where(total == 0, 1.0, total)
+        at = log_sums + index * padded(work.sight.queries) + start + gl.arange(0, ROWS, by_row)
+        gl.store(at, top + gl.log2(total) / scale)
+        mixed = _by_row(mixed, keep_scale / total)
+        line.write_back(held, turn, HALF, (out,), (mixed,), task)
+        turn += 1
+        task = line.read_task(held, box, turn, HALF)
+
+
+@gluon.jit
+def _soften(
+    scores: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    scale: gl.tensor,
+    edges: gl.tuple,
+    first_key: gl.tensor,
+) -> gl.tuple:
+    """One step of the online softmax: weights, a new top and total, and the old sums' factor."""
+    scores = line.hide(scores, -float("inf"), edges, first_key)
+    new_top = gl.maximum(top, gl.max(scores, 1))
+    # Subtract, then scale: one fused multiply-add would overflow on huge scores.
+    weights = gl.exp2((scores - new_top[:, None]) * scale)
+    shrink = gl.exp2((top - new_top) * scale)
+    return weights, new_top, total * shrink + gl.sum(weights, 1), shrink
+
+
+@gluon.jit
+def _by_row(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout), True)[:, None]
