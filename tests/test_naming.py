@@ -28,10 +28,24 @@ def test_an_installed_package_that_hides_the_users_own_is_named(folders):
     (installed / "blocks" / "__init__.py").touch()
     with pytest.raises(ImportError) as raised:
         import_named("blocks.mine.VALUE")
-    assert f"{installed / 'blocks' / '__init__.py'}, which hides {work}" in str(raised.value)
+    assert str(installed / "blocks" / "__init__.py") in str(raised.value)
+    assert f"hides {work / 'blocks' / 'mine.py'}" in str(raised.value)
 
 
-def test_a_wrong_name_in_the_users_own_package_is_not_blamed_on_another(folders):
-    (folders[0] / "blocks" / "__init__.py").touch()
+def test_an_installed_module_that_is_taken_instead_is_named(folders):
+    (folders[1] / "blocks" / "mine.py").write_text("VALUE = 8\n")
+    with pytest.warns(UserWarning, match="is taken from .*installed.*, not from .*work"):
+        assert import_named("blocks.mine.VALUE") == 8
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_installed_copy_of_the_users_own_module_is_no_cause_for_a_warning(folders):
+    (folders[1] / "blocks" / "mine.py").write_text("VALUE = 7\n")
+    assert import_named("blocks.mine.VALUE") == 7
+
+
+@pytest.mark.parametrize("path", ["blocks.mine.OTHER", "json.OTHER"])
+def test_a_wrong_name_is_not_blamed_on_a_folder(folders, path):
+    (folders[0] / "json").mkdir()
     with pytest.raises(AttributeError, match="no attribute 'OTHER'"):
-        import_named("blocks.mine.OTHER")
+        import_named(path)

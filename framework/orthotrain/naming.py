@@ -1,7 +1,9 @@
 """Imports what a setting names, such as a model's class."""
 
+import filecmp
 import pkgutil
 import sys
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,23 +14,29 @@ def import_named(path: str) -> Any:
 
     That folder joins `sys.path` only when it is needed, and stays there for other processes.
     """
-    package, here = path.replace(":", ".").partition(".")[0], Path.cwd()
+    names, here = path.replace(":", ".").split("."), Path.cwd()
+    package = names[0]
     if package not in sys.modules and str(here) not in sys.path:
         installed = find_spec(package)
         if installed is None or installed.origin is None:  # a namespace package can span folders
             sys.path.append(str(here))
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        _refuse_if_hidden(package, here, error)
-        raise
+    _check_not_hidden(names, here)
+    return pkgutil.resolve_name(path)
 
 
-def _refuse_if_hidden(package: str, here: Path, error: Exception) -> None:
-    """Name the cause, if the user's own module lost to an installed one of the same name."""
-    imported = getattr(sys.modules.get(package), "__file__", None)
-    own = [path for path in (here / package, here / f"{package}.py") if path.exists()]
-    if imported and own and not any(map(Path(imported).resolve().is_relative_to, own)):
-        raise ImportError(
-            f"{error}. Python found {package} at {imported}, which hides {own[0]}. Rename yours."
-        ) from error
+def _check_not_hidden(names: list[str], here: Path) -> None:
+    """Speak up if the named module is in the working folder, but Python would look elsewhere."""
+    for count in range(len(names), 0, -1):
+        module, own = ".".join(names[:count]), Path(f"{here.joinpath(*names[:count])}.py")
+        if own.is_file():
+            break
+    else:
+        return
+    if module in sys.modules and sys.modules[module].__spec__ is None:  # such as __main__
+        return
+    spec = find_spec(module)
+    if spec is None:
+        raise ImportError(f"{sys.modules[names[0]]!r} hides {own}. Rename your folder.")
+    taken = Path(spec.origin or "")
+    if taken.is_file() and not filecmp.cmp(taken, own, shallow=False):
+        warnings.warn(f"{module} is taken from {taken}, not from {own}.", stacklevel=1)
