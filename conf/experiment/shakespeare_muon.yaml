@@ -1,5 +1,5 @@
 # @package _global_
-# The loss of `shakespeare` from under half of its tokens:
+# Reaches the validation loss of `shakespeare` on under half as many tokens:
 #   orthotrain train experiment=shakespeare_muon data.path=tinyshakespeare.txt
 defaults:
   - override /model: baby

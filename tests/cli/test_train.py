@@ -138,6 +138,12 @@ def test_a_named_groups_value_counts_on_resume_though_it_is_the_default(tmp_path
     assert [step for step, _ in curve(folder)][-3:] == [8, 10, 12]
 
 
+@pytest.mark.parametrize("recipe", ["shakespeare", "shakespeare_muon", "shakespeare_cpu"])
+def test_a_recipe_lowers_the_loss(tmp_path, recipe):
+    losses = curve(train(tmp_path, f"experiment={recipe}", "optimizer.warmup_steps=0"))
+    assert losses[-1][1] < losses[0][1]
+
+
 def test_runs_inside_the_corpus_are_no_part_of_it(tmp_path, monkeypatch):
     write_corpus(tmp_path / "squares.txt")
     monkeypatch.chdir(tmp_path)
