@@ -178,12 +178,13 @@ def _finish_kernel(
     counts, logsumexp = target != -100, top + tl.log(total)
     loss = top - logit + tl.log(total) + z_loss * logsumexp * logsumexp
     tl.store(losses + token, tl.where(counts, loss, 0.0))
-    # The gradient is pull · softmax - 1 at the target. A pull of 0 can't be divided by.
-    pull = 1 + 2 * z_loss * logsumexp
-    pull = tl.where(tl.abs(pull) < 2.0**-24, 2.0**-24, pull)
+    # The gradient is multiple · softmax - one_hot. The next lines divide by `multiple`, so it is
+    # kept away from 0.
+    multiple = 1 + 2 * z_loss * logsumexp
+    multiple = tl.where(tl.abs(multiple) < 2.0**-24, 2.0**-24, multiple)
     known = (target >= 0) & (target < vocabulary)
-    tl.store(row + target, (own * (pull - 1) - others) / pull, known)
-    factor = tl.where(counts, gain * pull / total, 0.0)
+    tl.store(row + target, (own * (multiple - 1) - others) / multiple, known)
+    factor = tl.where(counts, gain * multiple / total, 0.0)
     tl.store(factors + token, factor)
     for first in range(0, width, 1024):
         column = first + tl.arange(0, 1024)

@@ -14,11 +14,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
 
 import orthotrain_triton
 from orthotrain import Call, Inputs, rope_tables
-from orthotrain_triton.flash import HOPPER_RELEASES
+from orthotrain_triton.flash import compiler_suits_hopper
 from tests.orthotrain_triton.offline import SHARED_MEMORY, compile_calls, everything
 
 HEAD_SIZES = 16, 32, 64, 128, 256  # any other is padded to the next of these
@@ -66,7 +65,7 @@ def kernels_to_try(cards):
     """Those whose names end in "kernel". Hopper's own count only where they would be used."""
     root = Path(orthotrain_triton.__file__).parent
     used = {"hopper_loss.py": 90 in cards}
-    used["hopper"] = 90 in cards and triton.__version__.startswith(HOPPER_RELEASES)
+    used["hopper"] = 90 in cards and compiler_suits_hopper()
     return {
         ".".join([*path.relative_to(root.parent).with_suffix("").parts, name])
         for path in root.rglob("*.py")

@@ -108,7 +108,7 @@ def hopper(draw):
     }
     copies = {old: getattr(tma, new, None) or getattr(tma, old) for old, new in renamed.items()}
     with (
-        mock.patch("orthotrain_triton.flash.HOPPER_RELEASES", ("",)),
+        mock.patch("orthotrain_triton.flash.compiler_suits_hopper", return_value=True),
         mock.patch.multiple(tma, **copies),
     ):
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key(), documents=documents)
@@ -118,4 +118,5 @@ if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=every
     for capability, calls in (argument.split("=") for argument in sys.argv[1:]):
         draw = Inputs(torch.device("cpu"), torch.bfloat16)
         for kernel in compile_calls(int(capability), globals()[calls](draw)):
-            print(capability, kernel.name, kernel.metadata.shared)
+            module = kernel.src.fn.__module__.removeprefix("orthotrain_triton.")
+            print(capability, f"{module}.{kernel.name}", kernel.metadata.shared)

@@ -71,6 +71,12 @@ def test_values_and_gradients(gate, op, precision, case):
     gate(op, precision, case)
 
 
+@pytest.mark.parametrize("case", ["half-ignored", "large-logits", "z-loss-negative-logits"])
+def test_the_loss_that_cards_other_than_hopper_use(gate, case, monkeypatch):
+    monkeypatch.setattr("orthotrain_triton.hopper_loss.suits", lambda *_: False)
+    gate("loss", "fp32", case)
+
+
 @pytest.mark.parametrize("manner", ["layouts-[12]", "summed", "no-grad"])
 @pytest.mark.parametrize("op", OPS)
 def test_other_manners_of_calling_in_fp16(gate, op, manner):

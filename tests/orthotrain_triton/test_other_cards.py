@@ -28,9 +28,13 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     cards = "86=everything", "80=widest_norms", "90=widest_heads", "90=hopper", "100=widest_heads"
     needs = [line.split() for line in run("offline", *cards).splitlines()]
     assert {card for card, _, _ in needs} == {card.partition("=")[0] for card in cards}
-    with_attention = [card for card, name, _ in needs if name == "dkdv_kernel"]
-    assert with_attention == [*["86"] * 3, "90", "90", "100"]
-    assert [card for card, name, _ in needs if name == "_product_kernel"] == ["90"]
+    expected = {
+        "flash.backward.dkdv_kernel": [*["86"] * 3, "90", "100"],
+        "flash.hopper.dkdv.dkdv_kernel": ["90"],
+        "hopper_loss._product_kernel": ["90"],
+    }
+    for kernel, compiled_for in expected.items():
+        assert [card for card, name, _ in needs if name == kernel] == compiled_for
     assert [need for need in needs if int(need[2]) > SHARED_MEMORY[int(need[0])]] == []
 
 

@@ -29,9 +29,9 @@ from orthotrain_triton.launching import (
 MAX_MASK_BYTES = 256 << 20
 # Programs work through the heads in bands, whose k and v take this much of the L2 cache.
 BAND_BYTES = 16 << 20
-# The releases of Triton under which the kernels in hopper/ have passed the gates on a card.
-# They are written in Gluon, which any release may change, and they depend on its assembler.
-HOPPER_RELEASES = ("3.6.",)
+# The releases of Triton and of its assembler with which the kernels in hopper/ have passed the
+# gates on a card. torch.compile can switch Triton to an assembler that PyTorch ships.
+HOPPER_COMPILERS = ("3.6.0", "12.8"), ("3.6.0", "13.0")
 
 
 class _Launcher:
@@ -90,12 +90,17 @@ class _Launcher:
 
     def suits_hopper(self, *tensors: Tensor) -> bool:
         """Whether the kernels in hopper/ can serve. They read a mask, but can't draw one."""
-        on_hopper = self.capability == 90 and triton.__version__.startswith(HOPPER_RELEASES)
         fits = self.block_dim == 128 and self.beside.itemsize == 2 and self.queries > 64
-        return on_hopper and fits and self.drawing[0] is None and all(map(_suits_tma, tensors))
+        fits = fits and self.drawing[0] is None and all(map(_suits_tma, tensors))
+        return fits and self.capability == 90 and compiler_suits_hopper()
 
     def query_tiles(self, tile: Tile) -> int:
         return self.heads * _padded(self.queries) // tile.queries
+
+
+def compiler_suits_hopper() -> bool:
+    """The kernels in hopper/ lean on the compiler's details, so no unchecked release gets them."""
+    return (triton.__version__, triton.knobs.nvidia.ptxas.version) in HOPPER_COMPILERS
 
 
 def _hopper() -> ModuleType:

@@ -131,9 +131,10 @@ def _plain_cases() -> Iterator[Case]:
         "head-128-more-queries": {"shape": (1, 1, 300, 128), "keys": 37, "p": 0.3},
         "head-128-not-causal": {"shape": (1, 1, 129, 128), "means": (1, -1, 3), "causal": False},
         "head-128-large-values": {"shape": (1, 1, 259, 128), "stds": (100, -100, 50)},
-        "head-128-many-heads": {"shape": (3, 50, 65, 128), "keys": 9, "causal": False},
+        # A program that takes tile after tile gets at least three, and so reuses its buffers.
+        "head-128-many-heads": {"shape": (5, 60, 65, 128), "keys": 9, "causal": False},
     }
-    for dim in 16, 32, 80, 96, 128, 256:
+    for dim in 16, 32, 72, 80, 96, 128, 256:
         medium[f"head-{dim}"] = {"shape": (1, 2, 131, dim)}
     yield from _of_size("small", small)
     yield from _of_size("medium", medium)
@@ -192,6 +193,13 @@ def _window_and_document_cases() -> Iterator[Case]:
             "documents": starting_at([3], [2050, 4096]),
         },
         "documents-head-128": {"shape": (2, 2, 512, 128), "kv_heads": 1, **packed, "p": 0.1},
+    }
+    wide = {"shape": (1, 2, 771, 128), "kv_heads": 1}  # each set of arguments is compiled apart
+    medium |= {
+        "head-128-window-dropout": {**wide, "window": 100, "p": 0.1},
+        "head-128-documents": {**wide, **packed},
+        "head-128-window-documents": {**wide, **packed, "window": 100},
+        "head-128-window-documents-dropout": {**wide, **packed, "window": 100, "p": 0.1},
     }
     both = partial(make_call, shape=(2, 4, 67, 64), kv_heads=2, window=20, documents=log_normal(20))
     yield Case("window-documents", both, varied=True)

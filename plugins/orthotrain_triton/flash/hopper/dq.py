@@ -56,7 +56,7 @@ def dq_kernel(
 def _sum_dq(
     HALF: gl.constexpr, work: Work, held: Ring, box: gl.tensor, stream: Ring, given: gl.tuple
 ) -> None:
-    """The stream is each group's tile of the output, and then tiles of k and v in turn."""
+    """The stream is each warp group's tile of the output, and then tiles of k and v in turn."""
     dq, log_sums, means, bits, spans, keep_scale, scale = given
     KEYS: gl.constexpr = stream.tiles.shape[3]
     DIM: gl.constexpr = stream.tiles.shape[4]
@@ -68,8 +68,7 @@ def _sum_dq(
         at = index * padded(work.sight.queries) + start + gl.arange(0, ROWS, by_row)
         log_sum = gl.load(log_sums + at)
         begin, end, edges = line.part_seen(OF_QUERIES, work.sight, task, KEYS)
-        # With heads of 64, ptxas 12.8 would overwrite these registers in the loop.
-        gl.static_assert(DIM == 128)
+        # With heads of 64, ptxas 12.8 would wrongly reuse the registers of `grad` in the loop.
         grad = line.held_tile(held, turn, HALF, 1).load(line.operand_layout(KEYS))
         item = line.let_pass(stream, item, HALF)
         out_tile = line.receive(stream, item).slice(0, ROWS).load(line.operand_layout(KEYS))
@@ -84,22 +83,26 @@ def _sum_dq(
         item = line.let_pass(stream, item, 2 * ((begin - task.begin) // KEYS))
         if begin < end:
             rows = log_sum, mean, scale, edges
-            scoring = line.start_product(q_tile, line.receive(stream, item))
-            weighing = line.start_product(grad, line.receive(stream, item + 1))
+            pending_scores = line.start_product(q_tile, line.receive(stream, item))
+            pending_d_weights = line.start_product(grad, line.receive(stream, item + 1))
             words = _words(bits, spans, work.sight, index, start, begin, KEYS)
-            fresh = _d_scores(0, scoring, weighing, rows, begin, words, stream, item + 1)
-            d_scores = line.as_operand(fresh, stream)
+            latest = _d_scores(
+                0, pending_scores, pending_d_weights, rows, begin, words, stream, item + 1
+            )
+            d_scores = line.as_operand(latest, stream)
             for first_key in range(begin + KEYS, end, KEYS):
                 k_tile, v_tile = line.receive(stream, item + 2), line.receive(stream, item + 3)
-                scoring = line.start_product(q_tile, k_tile)
-                weighing = line.start_product(grad, v_tile)
+                pending_scores = line.start_product(q_tile, k_tile)
+                pending_d_weights = line.start_product(grad, v_tile)
                 adding = warpgroup_mma(d_scores, line.tile_of(stream, item), total, is_async=True)
                 words = _words(bits, spans, work.sight, index, start, first_key, KEYS)
-                fresh = _d_scores(1, scoring, weighing, rows, first_key, words, stream, item + 3)
-                line.fence(stream, item)
-                total, d_scores, fresh = warpgroup_mma_wait(0, [adding, d_scores, fresh])
+                latest = _d_scores(
+                    1, pending_scores, pending_d_weights, rows, first_key, words, stream, item + 3
+                )
+                line.keep_order(stream, item)
+                total, d_scores, latest = warpgroup_mma_wait(0, [adding, d_scores, latest])
                 line.release(stream, item)
-                d_scores = line.as_operand(fresh, stream)
+                d_scores = line.as_operand(latest, stream)
                 item += 2
             total = warpgroup_mma(d_scores, line.tile_of(stream, item), total)
             line.release(stream, item)
@@ -122,7 +125,7 @@ def _words(
     first_key: gl.tensor,
     KEYS: gl.constexpr,
 ) -> gl.tuple:
-    """A tuple whose second item, if there is a mask, is the tile's words. It can't be empty."""
+    """(index, words), or (index,) without a mask. `index` only keeps the tuple from being empty."""
     if bits is None:
         words: gl.tuple = (index,)
     else:
@@ -133,8 +136,8 @@ def _words(
 @gluon.jit
 def _d_scores(
     LATER: gl.constexpr,  # how many products were started after these two
-    scoring: gl.tensor,
-    weighing: gl.tensor,
+    pending_scores: gl.tensor,
+    pending_d_weights: gl.tensor,
     rows: gl.tuple,
     first_key: gl.tensor,
     words: gl.tuple,
@@ -143,9 +146,9 @@ def _d_scores(
 ) -> gl.tensor:
     """The gradient of a tile's scores, from the running products q kᵀ and d_out vᵀ."""
     log_sum, mean, scale, edges = rows
-    scores = warpgroup_mma_wait(LATER + 1, [scoring])
+    scores = warpgroup_mma_wait(LATER + 1, [pending_scores])
     weights = line.hide(gl.exp2((scores - log_sum[:, None]) * scale), 0.0, edges, first_key)
-    d_weights = warpgroup_mma_wait(LATER, [weighing])
+    d_weights = warpgroup_mma_wait(LATER, [pending_d_weights])
     line.release(stream, v_item)
     if len(words) == 2:
         d_weights = dropped(d_weights, words[1])

@@ -74,7 +74,7 @@ def _attend(
                 words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
             scores = warpgroup_mma_wait(0, [scores])
             line.release(stream, item)
-            weights, top, total, shrink = _soften(scores, top, total, scale, edges, begin)
+            weights, top, total, shrink = _softmax_step(scores, top, total, scale, edges, begin)
             if bits is not None:
                 weights = dropped(weights, words)
             kept = line.as_operand(weights, stream)
@@ -86,10 +86,12 @@ def _attend(
                 mixing = warpgroup_mma(kept, line.receive(stream, item + 1), mixed, is_async=True)
                 scores = warpgroup_mma_wait(1, [running])
                 line.release(stream, item + 2)
-                weights, top, total, shrink = _soften(scores, top, total, scale, edges, first_key)
+                weights, top, total, shrink = _softmax_step(
+                    scores, top, total, scale, edges, first_key
+                )
                 if bits is not None:
                     weights = dropped(weights, words)
-                line.fence(stream, item + 1)
+                line.keep_order(stream, item + 1)
                 mixed, kept, weights, total = warpgroup_mma_wait(0, [mixing, kept, weights, total])
                 line.release(stream, item + 1)
                 kept = line.as_operand(weights, stream)
@@ -109,7 +111,7 @@ def _attend(
 
 
 @gluon.jit
-def _soften(
+def _softmax_step(
     scores: gl.tensor,
     top: gl.tensor,
     total: gl.tensor,

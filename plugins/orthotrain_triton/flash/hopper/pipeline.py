@@ -1,13 +1,14 @@
-"""What the three Hopper kernels share: one warp that loads tiles for two groups that compute.
+"""What the three Hopper kernels share: one warp loads tiles, and two warp groups compute.
 
 A program lasts for the whole launch, and draws tickets from a counter. A ticket names 128 tokens of
-one head, 64 for each group. The tiles of those tokens are *held* in shared memory, while the other
-side's tiles *stream* past them through a ring of slots. A ticket is a program's `turn`, and a
-streamed tile is an `item`. There are two sets of held tiles, so that the next turn's can load while
-this turn's are in use. Results are written out through the held tiles' memory.
+one head, 64 for each warp group. The tiles of those tokens are *held* in shared memory, while the
+other side's tiles *stream* past them through a ring of slots. `turn` counts the tickets that a
+program has taken, and `item` counts the tiles that it has streamed. There are two sets of held
+tiles, so that the next turn's can load while this turn's are in use. Results are written out
+through the held tiles' memory.
 
-Each slot and each set has two barriers: `full` tells the groups that it is loaded, and `free` tells
-the loader that both groups are done with it.
+Each slot and each set has two barriers: `full` tells the warp groups that it is loaded, and `free`
+tells the loader that both are done with it.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from orthotrain_triton.flash.sight import OF_QUERIES, Sight, span, tiles_seen, tokens_of
 
-ROWS = gl.constexpr(64)  # of one group
+ROWS = gl.constexpr(64)  # of one warp group
 
 
 class Ring(NamedTuple):
@@ -119,7 +120,7 @@ def draw_task(
     turn: gl.tensor,
     THEIRS: gl.constexpr,
 ) -> Task:
-    """Draw a ticket, and post its task. The groups read it once its tiles are in."""
+    """Draw a ticket, and post its task. The warp groups read it once its tiles are in."""
     ticket = gl.atomic_add(work.counter, 1, sem="relaxed")
     valid = gl.minimum(ticket, work.tickets - 1)
     start, sample, head = tokens_of(
@@ -131,15 +132,15 @@ def draw_task(
     )
     mbarrier.wait(held.free.index(turn & 1), _lap(held, turn) ^ 1)
     for i in gl.static_range(_FIELDS):
-        letter = gl.full([1], task[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        box.index((turn & 1) * _FIELDS + i).store(letter)
+        field = gl.full([1], task[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        box.index((turn & 1) * _FIELDS + i).store(field)
     mbarrier.arrive(held.full.index(turn & 1), pred=ticket != valid)
     return task
 
 
 @gluon.jit
 def hold(held: Ring, turn: gl.tensor, sources: gl.tuple, task: Task) -> None:
-    """Load the task's own tiles: one of each source for each group."""
+    """Load the task's own tiles: one of each source for each warp group."""
     full = held.full.index(turn & 1)
     mbarrier.expect(full, 2 * len(sources) * sources[0].block_type.nbytes)
     for half in gl.static_range(2):
@@ -183,7 +184,7 @@ def load_keys(
     k: gl.tensor,
     v: gl.tensor,
 ) -> None:
-    """The loader of a kernel that holds queries. `leading` streams first, a tile for each group."""
+    """The loader, where queries are held. `leading` streams first, one tile a warp group."""
     KEYS: gl.constexpr = k.block_type.shape[2]
     turn, item = 0, 0
     task = draw_task(OF_QUERIES, work, held, box, turn, KEYS)
@@ -200,22 +201,26 @@ def load_keys(
         task = draw_task(OF_QUERIES, work, held, box, turn, KEYS)
 
 
-# The groups' side.
+# The warp groups' side.
 
 
 @gluon.jit
 def read_task(held: Ring, box: gl.tensor, turn: gl.tensor, HALF: gl.constexpr) -> Task:
-    """The task, with the first token of this group's half."""
+    """The task, with the first token of this warp group's half."""
     mbarrier.wait(held.full.index(turn & 1), _lap(held, turn))
     at = (turn & 1) * _FIELDS
-    start = _letter(box, at + 2) + HALF * ROWS
+    start = _read_field(box, at + 2) + HALF * ROWS
     return Task(
-        _letter(box, at), _letter(box, at + 1), start, _letter(box, at + 3), _letter(box, at + 4)
+        _read_field(box, at),
+        _read_field(box, at + 1),
+        start,
+        _read_field(box, at + 3),
+        _read_field(box, at + 4),
     )
 
 
 @gluon.jit
-def _letter(box: gl.tensor, index: gl.tensor) -> gl.tensor:
+def _read_field(box: gl.tensor, index: gl.tensor) -> gl.tensor:
     return gl.max(box.index(index).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
@@ -242,7 +247,7 @@ def release(stream: Ring, item: gl.tensor) -> None:
 
 @gluon.jit
 def let_pass(stream: Ring, item: gl.tensor, count: gl.tensor) -> gl.tensor:
-    """Release items that only the other group needs, and give the number of the next."""
+    """Release items that only the other warp group needs, and give the number of the next."""
     for passing in range(item, item + count):
         receive(stream, passing)
         release(stream, passing)
@@ -251,7 +256,7 @@ def let_pass(stream: Ring, item: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def part_seen(SIDE: gl.constexpr, sight: Sight, task: Task, THEIRS: gl.constexpr) -> gl.tuple:
-    """Where the part of the stream that this group sees begins and ends, and what `hide` needs."""
+    """The begin and end of what this warp group sees of the stream, and `hide`'s edges."""
     sample = task.sample.to(gl.int64)
     begin, whole_begin, whole_end, end = tiles_seen(SIDE, task.start, sample, sight, ROWS, THEIRS)
     begin = gl.minimum(gl.maximum(begin, task.begin), task.end)
@@ -265,7 +270,8 @@ def hide(x: gl.tensor, hidden: gl.constexpr, edges: gl.tuple, start: gl.tensor) 
     """A tile whose columns count from `start`, with `hidden` outside each row's span."""
     whole_begin, whole_end, first, stop = edges
     if (start < whole_begin) | (start >= whole_end):
-        # Bits 1 and 2 of a column are the thread's. The others are constants, and take no register.
+        # Bits 1 and 2 of a column's number depend on the thread. The rest are known at compile
+        # time, so adding them last saves registers.
         column = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
         into = ((start - first)[:, None] + (column & 6)) + (column & -7)
         x = gl.where(
@@ -275,10 +281,10 @@ def hide(x: gl.tensor, hidden: gl.constexpr, edges: gl.tuple, start: gl.tensor) 
 
 
 @gluon.jit
-def fence(stream: Ring, item: gl.tensor) -> None:
+def keep_order(stream: Ring, item: gl.tensor) -> None:
     """Stop the assembler from moving the wait for a product ahead of the work meant to overlap it.
 
-    The assembler moves nothing across a loop. Waiting for an item that has arrived is a free loop.
+    It moves nothing across a loop, and a wait for an item that has arrived is a loop of one pass.
     """
     receive(stream, item)
 
