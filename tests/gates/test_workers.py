@@ -11,7 +11,7 @@ def test_checks_that_share_a_reference_go_to_one_worker():
     assert sorted(i for batch in batches for i in batch) == list(range(len(checks)))
     cases = [[checks[i].label for i in batch] for batch in batches]
     expected = ["causal", "not-causal"]
-    expected += [f"{kind}-not-causal" for kind in ("documents", "grouped", "unequal")]
+    expected += [f"{kind}-not-causal" for kind in ("documents", "grouped", "head-128", "unequal")]
     assert sorted(case[0] for case in cases) == sorted(expected)
     assert all(len(case) > 1 == len(set(case)) for case in cases)
 
