@@ -19,7 +19,7 @@ from orthotrain_triton.launching import launch
 from orthotrain_triton.products import multiply_into
 
 BLOCK, WARPS = 16384, 32  # logits that a program reads at a time
-CHUNK_BYTES = 272 << 20  # of logits
+CHUNK_BYTES = 272 << 20  # the usual limit on the logits held at once; see `chunk_tokens`
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
 GAIN = 4096.0  # multiplies the logits' gradient, so that small ones don't underflow in fp16
 
@@ -94,9 +94,10 @@ def _cross_entropy_kernel(
 
 
 def chunk_tokens(tokens: int, row_bytes: int, weight_bytes: int) -> int:
-    """At most a quarter of the logits at once, unless all of them are only 32 MiB.
+    """The tokens in a chunk: a quarter of all the logits, but from 32 MiB to CHUNK_BYTES.
 
-    Each chunk reads and writes the weight's whole gradient, so it may be as large as that is.
+    Each chunk reads and writes the weight's whole gradient. If that is larger than CHUNK_BYTES, a
+    chunk may be as large as it is, so that there are fewer.
     """
     budget = min(max(CHUNK_BYTES, weight_bytes), max(tokens * row_bytes // 4, 32 << 20))
     return max(MIN_CHUNK_TOKENS, budget // row_bytes // 128 * 128)
