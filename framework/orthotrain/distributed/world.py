@@ -166,6 +166,7 @@ def local_group(device: torch.device, rank: int, size: int, store: Path) -> Iter
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     shared = dist.FileStore(str(store), size)  # type: ignore[attr-defined]
     with _group(device, store=shared, rank=rank, world_size=size):
+        World.current().barrier()  # or a quick rank could leave while another is still connecting
         yield
 
 
