@@ -233,7 +233,9 @@ def test_a_built_wheel_trains_from_an_empty_folder(tmp_path):
 def test_on_a_gpu_graphs_change_nothing_and_a_run_moves_to_the_cpu(tmp_path, capsys):
     settings = "trainer.device=cuda", "trainer.eval_every=5", "trainer.sample_tokens=20"
     graphed = train(tmp_path / "graphed", *settings)
-    assert "CUDA graphs are on" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "CUDA graphs are on" in printed
+    assert "Sample:" in printed
     assert result(graphed)["cuda_graphs"]
     eager = train(tmp_path / "eager", *settings, "trainer.cuda_graphs=false")
     assert losses(graphed) == pytest.approx(losses(eager), abs=1e-3)

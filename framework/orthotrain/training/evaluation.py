@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, summed_loss
+from orthotrain.config import ModelConfig
 from orthotrain.distributed.world import World
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
@@ -17,6 +18,9 @@ from orthotrain.registry import Ops, Registry, bind
 from orthotrain.runs.run import Run
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
+
+# Up to this size, a CPU computes a token sooner than Python can launch a GPU's kernels for it.
+CPU_SAMPLE_PARAMETERS = 12_000_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ class Scorer:
         return Score(float(self.world.sum(total)), int(counts.sum()), size)
 
 
+def samples_on_a_cpu(shape: ModelConfig, weights: dict[str, Tensor]) -> bool:
+    """Whether a GPU run samples on the CPU. A class of the user's own may need the GPU."""
+    parameters = sum(x.numel() for x in weights.values())
+    return parameters <= CPU_SAMPLE_PARAMETERS and not shape.own_classes
+
+
 def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
     """Text from a copy of the model on the baseline implementations, which compile nothing.
 
@@ -77,11 +87,14 @@ def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str
     under FSDP no rank holds all of it.
     """
     config, tokenizer = run.config, run.tokenizer
+    device, dtype = run.ops.device, run.ops.dtype
+    if device.type == "cuda" and samples_on_a_cpu(config.model, weights):
+        device, dtype = torch.device("cpu"), torch.float32
     ops = bind(
         {name: op.baseline for name, op in registry.ops.items()},
         model=config.model,
-        device=run.ops.device,
-        dtype=run.ops.dtype,
+        device=device,
+        dtype=dtype,
         plugins=config.plugins,
         registry=registry,
     )
