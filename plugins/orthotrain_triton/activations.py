@@ -22,7 +22,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+def curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """The function that the activation applies to its first input, and that function's slope."""
     if ACTIVATION == "swiglu":
         sigmoid = _sigmoid(x)
@@ -64,7 +64,7 @@ def _forward_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
-    value, _ = _curve(_read(inputs[0], row, column, inside), ACTIVATION)
+    value, _ = curve(_read(inputs[0], row, column, inside), ACTIVATION)
     if len(inputs) == 2:
         value *= _read(inputs[1], row, column, inside)
     tl.store(y + row * width + column, value, inside)
@@ -83,7 +83,7 @@ def _backward_kernel(
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
     grad = _read(inputs[0], row, column, inside)
-    value, slope = _curve(_read(inputs[1], row, column, inside), ACTIVATION)
+    value, slope = curve(_read(inputs[1], row, column, inside), ACTIVATION)
     d_first = d_inputs + (len(inputs) - 1) * row * width + column
     if len(inputs) == 3:
         up = _read(inputs[2], row, column, inside)

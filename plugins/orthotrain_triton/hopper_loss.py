@@ -11,11 +11,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from orthotrain_triton.hopper import suits_gluon, suits_tma
 from orthotrain_triton.launching import capability, launch, multiprocessors
+from orthotrain_triton.products import place
 
 # A tile of the logits, and how much of the width one step of its sum takes.
 ROWS, COLUMNS, DEPTH = 128, 256, 64
 WARPS, STAGES = 8, 4  # with half a tile on its way out, they take 224 KiB of shared memory
+BAND = tl.constexpr(32)  # see `place`
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A row with a larger sum, which means a loss above 55, is computed again from its largest logit.
 LARGEST_TOTAL = tl.constexpr(2.0**80)
@@ -27,26 +30,12 @@ def suits(hidden: Tensor, weight: Tensor) -> bool:
     usable = (capability(hidden), hidden.dtype) in ((90, torch.bfloat16), (None, torch.float32))
     # With few classes, the extra passes over `hidden` cost more than those over the logits.
     pays = len(weight) >= 4 * weight.shape[1]
-    return usable and pays and _is_aligned(hidden) and _is_aligned(weight)
-
-
-def _is_aligned(x: Tensor) -> bool:
-    rows_align = x.data_ptr() % 16 == 0 and x.shape[1] * x.itemsize % 16 == 0
-    return rows_align and x.is_contiguous() and x.numel() > 0
+    return usable and pays and all(x.is_contiguous() and suits_tma(x) for x in (hidden, weight))
 
 
 def _in_tiles(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """Where a tile passes the edge of `x`, it reads zeros and writes nothing."""
     return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [rows, columns])
-
-
-@triton.jit
-def _place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    """A tile's row and column. Tiles go down a band of rows, whose tokens stay in the L2 cache."""
-    BAND: tl.constexpr = 32
-    top = tile // (BAND * across) * BAND
-    within, height = tile % (BAND * across), tl.minimum(down - top, BAND)
-    return top + within % height, within // height
 
 
 @triton.jit
@@ -102,7 +91,7 @@ def _product_kernel(
     COLUMNS: tl.constexpr = weight.block_shape[0]
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(vocabulary, COLUMNS)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        tile_row, tile_column = _place(tile, down, across)
+        tile_row, tile_column = place(tile, down, across, BAND.value)
         row, column = tile_row * ROWS, tile_column * COLUMNS
         logits = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, width, hidden.block_shape[1]):
@@ -210,15 +199,20 @@ def gradient_of_logits(
     chosen, factors, scaled = map(torch.empty_like, (losses, losses, hidden))
     sums = losses.new_empty((triton.cdiv(vocabulary, COLUMNS), tokens))
     launch(_targets_kernel, (tokens,), out, hidden, weight, targets, chosen, vocabulary, width)
-    launch(
-        _product_kernel,
-        (min(triton.cdiv(tokens, ROWS) * len(sums), multiprocessors(out.device)),),
-        out,
-        *(_in_tiles(hidden, ROWS, DEPTH), _in_tiles(weight, COLUMNS, DEPTH)),
-        *(_in_tiles(out, ROWS, COLUMNS // 2), targets, chosen, sums, tokens, vocabulary, width),
-        num_warps=WARPS,
-        num_stages=STAGES,
-    )
+    if suits_gluon(hidden, weight, out):
+        from orthotrain_triton.hopper_products.logits import fill_powers
+
+        fill_powers(out, sums, hidden, weight, targets, chosen, vocabulary)
+    else:
+        launch(
+            _product_kernel,
+            (min(triton.cdiv(tokens, ROWS) * len(sums), multiprocessors(out.device)),),
+            out,
+            *(_in_tiles(hidden, ROWS, DEPTH), _in_tiles(weight, COLUMNS, DEPTH)),
+            *(_in_tiles(out, ROWS, COLUMNS // 2), targets, chosen, sums, tokens, vocabulary, width),
+            num_warps=WARPS,
+            num_stages=STAGES,
+        )
     launch(
         _finish_kernel,
         (tokens,),

@@ -1,9 +1,15 @@
-"""Matrix products of 16-bit operands that come out in fp32, with no cast after them."""
+"""What matrix products share: fp32 results with no cast after them, and the order of tiles."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
@@ -20,10 +26,18 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> No
 def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient of w in x wᵀ, in w's own `dtype`."""
     out = _empty_gradient(grad, x, dtype)
-    multiply_into(out, grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]))
+    multiply_into(out, as_rows(grad).T, as_rows(x))
     return out
 
 
 @weight_gradient.register_fake
 def _empty_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((grad.shape[-1], x.shape[-1]), dtype=dtype)
+
+
+@triton.jit
+def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.tensor) -> tl.tuple:
+    """A tile's row and column. Tiles go down `band` rows at a time, which stay in the L2 cache."""
+    top = tile // (band * across) * band
+    within, height = tile % (band * across), tl.minimum(down - top, band)
+    return top + within % height, within // height

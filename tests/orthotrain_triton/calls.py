@@ -48,6 +48,12 @@ def many_classes(draw):
     return Call(draw.activation(3, 5, 24), draw.weight(261, 24), draw.integers(3, 5, below=261))
 
 
+def wide_mlp(draw, *, rows, hidden, width=512, **options):
+    """A call of the MLP that Hopper's own kernels take."""
+    weights = draw.weight(2 * hidden, width, std=0.05), draw.weight(width, hidden, std=0.05)
+    return Call(draw.activation(rows, width), *weights, **options)
+
+
 def results(function, call):
     """The outputs and the gradients, for upstream gradients that depend on the place alone."""
     outputs = function(*call.args, **call.kwargs)

@@ -17,7 +17,7 @@ import torch
 
 import orthotrain_triton
 from orthotrain import Call, Inputs, rope_tables
-from orthotrain_triton.flash import compiler_suits_hopper
+from orthotrain_triton.hopper import compiler_is_checked
 from tests.orthotrain_triton.offline import SHARED_MEMORY, compile_calls, everything
 
 HEAD_SIZES = 16, 32, 64, 128, 256  # any other is padded to the next of these
@@ -64,8 +64,8 @@ def needs_of(card, dtype, dim):
 def kernels_to_try(cards):
     """Those whose names end in "kernel". Hopper's own count only where they would be used."""
     root = Path(orthotrain_triton.__file__).parent
-    used = {"hopper_loss.py": 90 in cards}
-    used["hopper"] = 90 in cards and compiler_suits_hopper()
+    uses_gluon = 90 in cards and compiler_is_checked()
+    used = {"hopper_loss.py": 90 in cards, "hopper": uses_gluon, "hopper_products": uses_gluon}
     return {
         ".".join([*path.relative_to(root.parent).with_suffix("").parts, name])
         for path in root.rglob("*.py")

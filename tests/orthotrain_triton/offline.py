@@ -17,6 +17,7 @@ from tests.orthotrain_triton.calls import (
     call_of,
     many_classes,
     results,
+    wide_mlp,
     with_options,
 )
 
@@ -74,11 +75,19 @@ def widest_norms(draw):
         yield "add_norm", Call(rows, rows, draw.weight(rows.shape[1]), p=0.1, key=draw.key())
 
 
+def products_for_hopper(draw):
+    """The second call of the loss is kept from Gluon, so that both of its products compile."""
+    yield "mlp", wide_mlp(draw, rows=3, hidden=8)
+    yield "loss", many_classes(draw)
+    with mock.patch("orthotrain_triton.hopper_loss.suits_gluon", return_value=False):
+        yield "loss", many_classes(draw)
+
+
 def everything(draw):
     """Each kernel, with attention and the norms at the sizes that take the most shared memory."""
     yield from ((op, call_of(op, draw)) for op in OPS if op != "attention")
     yield from ((op, with_options(op, draw)) for op in WITH_OPTIONS)
-    yield "loss", many_classes(draw)
+    yield from products_for_hopper(draw)
     for dim in 64, 128, 256:
         qkv = (draw.activation(1, 2, 128, dim) for _ in "qkv")
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
@@ -97,9 +106,9 @@ def widest_heads(draw):
 def hopper(draw):
     """Hopper's own kernels, even under a release of Triton that wouldn't use them."""
     # Gluon can't be imported in a test's own process, which has switched to the interpreter.
+    from triton.experimental.gluon import language
     from triton.experimental.gluon.language.nvidia.hopper import tma
 
-    yield "loss", many_classes(draw)
     qkv = (draw.activation(1, 2, 128, 128) for _ in "qkv")
     documents = torch.zeros(1, 128, dtype=torch.int64)
     renamed = {
@@ -107,11 +116,14 @@ def hopper(draw):
         "async_copy_shared_to_global": "async_store",
     }
     copies = {old: getattr(tma, new, None) or getattr(tma, old) for old, new in renamed.items()}
+    barrier = getattr(language, "barrier", None) or language.thread_barrier
     with (
-        mock.patch("orthotrain_triton.flash.compiler_suits_hopper", return_value=True),
+        mock.patch("orthotrain_triton.hopper.compiler_is_checked", return_value=True),
         mock.patch.multiple(tma, **copies),
+        mock.patch.object(language, "thread_barrier", barrier, create=True),
     ):
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key(), documents=documents)
+        yield from products_for_hopper(draw)
 
 
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything

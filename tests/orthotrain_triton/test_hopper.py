@@ -1,18 +1,21 @@
 """The kernels for the H100 and H200, at sizes where each program takes many tiles."""
 
 import importlib
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
-from orthotrain import BUILT_IN_OPS, Call, Inputs
+from orthotrain import BUILT_IN_OPS, Call, Inputs, implementation
 from orthotrain.bench.trial import error_bound, relative_error
 from orthotrain.ops.attention.cases import log_normal, make_call
 from orthotrain.training.graphs import Graphed
-from tests.orthotrain_triton.calls import results
+from tests.orthotrain_triton.calls import results, wide_mlp
 
 pytestmark = pytest.mark.gpu
+ATTENTION, PRODUCTS = "orthotrain_triton.flash.hopper", "orthotrain_triton.hopper_products.pipeline"
 MASKS = {
     "plain": {},
     "dropout": {"p": 0.1},
@@ -40,28 +43,65 @@ def assert_steady(function, call, device):
     return first
 
 
+def gluon_launches(module, function, call):
+    """How many of the module's kernels a call launches, forward and backward."""
+    if not importlib.import_module("orthotrain_triton.hopper").compiler_is_checked():
+        pytest.skip("this release of Triton doesn't use them")
+    module = importlib.import_module(module)
+    kernels, launch = [], module.launch
+
+    def counted(kernel, *args, **kwargs):
+        kernels.append(kernel)
+        launch(kernel, *args, **kwargs)
+
+    # A Mock would keep the tensors, and with them an autograd graph that a later capture trips on.
+    with mock.patch.object(module, "launch", counted):
+        results(function, call)
+    return len(kernels)
+
+
+def without_gluon():
+    return mock.patch("orthotrain_triton.hopper.CHECKED_COMPILERS", ())
+
+
+def assert_steady_and_the_same_without_gluon(function, call, draw):
+    got = assert_steady(function, call, draw.device)
+    with without_gluon():
+        assert relative_error(got, results(function, call)) < error_bound(draw.dtype)
+
+
 @pytest.mark.parametrize("mask", MASKS)
 def test_attention_repeats_and_agrees_with_the_kernels_for_any_card(mask, kernel, draw):
-    flash = importlib.import_module("orthotrain_triton.flash")
-    if not flash.compiler_suits_hopper():
-        pytest.skip("this release of Triton doesn't use them")
     call = make_call(draw, shape=(4, 16, 1500, 128), kv_heads=8, **MASKS[mask])
-    with mock.patch.object(flash, "_hopper", wraps=flash._hopper) as used:
-        results(kernel("attention"), call)
-    assert used.call_count == 2
-    got = assert_steady(kernel("attention"), call, draw.device)
-    with mock.patch.object(flash, "HOPPER_COMPILERS", ()):
-        assert relative_error(got, results(kernel("attention"), call)) < error_bound(draw.dtype)
+    assert gluon_launches(ATTENTION, kernel("attention"), call) == 3
+    assert_steady_and_the_same_without_gluon(kernel("attention"), call, draw)
 
 
-def test_the_loss_repeats_and_agrees_with_its_reference(kernel, draw):
+@pytest.mark.parametrize(("activation", "width"), [("swiglu", 1000), ("geglu", 512)])
+def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, width, kernel, draw):
+    call = wide_mlp(draw, rows=9001, hidden=2056, width=width, activation=activation)
+    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 1
+    assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
+
+
+@pytest.mark.parametrize(("mode", "launches"), [("selective", 1), ("on", 2)])
+def test_selective_recompute_keeps_the_mlps_projections(mode, launches, kernel, draw):
+    recomputed = partial(implementation("recompute", mode), kernel("mlp"))
+    assert gluon_launches(PRODUCTS, recomputed, wide_mlp(draw, rows=3, hidden=8)) == launches
+
+
+@pytest.mark.parametrize("gluon", [True, False])
+def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
     hidden, weight = draw.activation(3000, 256), draw.weight(20_001, 256, std=0.2, narrow=True)
     hidden.detach()[::500] *= 20  # these tokens' losses are so large that they are computed again
     call = Call(hidden, weight, draw.integers(3000, below=20_001))
     assert importlib.import_module("orthotrain_triton.hopper_loss").suits(hidden, weight)
+    if gluon:
+        assert gluon_launches(PRODUCTS, kernel("loss"), call) == 3  # one for each chunk
 
     def in_fp32(hidden, weight, targets):
         return BUILT_IN_OPS["loss"].reference(hidden.float(), weight.float(), targets)
 
-    got = assert_steady(kernel("loss"), call, draw.device)
+    with nullcontext() if gluon else without_gluon():
+        got = assert_steady(kernel("loss"), call, draw.device)
     assert relative_error(got, results(in_fp32, call)) < error_bound(draw.dtype)

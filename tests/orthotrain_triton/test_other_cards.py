@@ -31,6 +31,8 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     expected = {
         "flash.backward.dkdv_kernel": [*["86"] * 3, "90", "100"],
         "flash.hopper.dkdv.dkdv_kernel": ["90"],
+        "hopper_products.gate_up._kernel": ["90"],
+        "hopper_products.logits._kernel": ["90"],
         "hopper_loss._product_kernel": ["90"],
     }
     for kernel, compiled_for in expected.items():

@@ -112,6 +112,13 @@ def _late_peak(draw: Inputs) -> Call:
     return call
 
 
+def _unlikely_targets(draw: Inputs) -> Call:
+    """Each target's logit is 40 below the rest, so the other logits are far from it."""
+    call = _awkward(draw, logit_shift=1)
+    call.args[1].detach()[0, 0], call.args[2][:] = -39, 0
+    return call
+
+
 def cases() -> Iterator[Case]:
     """The gates use an upstream gradient of 3 for a scalar, so no case needs to scale the loss."""
     yield Case("odd", partial(_awkward, shape=(3, 23, 24), ignore_every=5))
@@ -135,6 +142,9 @@ def cases() -> Iterator[Case]:
     yield Case("long-prompt", prompt, size="medium")
     yield Case("late-peak", _late_peak, size="medium")
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
+    yield Case("unlikely-targets", _unlikely_targets, size="medium")
+    wide = partial(_awkward, shape=(9, 840), vocabulary=3361, ignore_every=4)
+    yield Case("wide-and-aligned", wide, size="medium")
     both = partial(_awkward, shape=(4099, 64), vocabulary=16385, ignore_every=7)
     yield Case("many-tokens-and-classes", both, size="large")
     yield from _cases_with_options()

@@ -88,6 +88,15 @@ def cases() -> Iterator[Case]:
     yield Case("narrow-weights", partial(aligned, narrow=True), precisions=("bf16", "fp16"))
     yield Case("hidden-4104", partial(_call, shape=(5, 32), hidden=4104), size="medium")
     yield Case("many-rows", partial(_call, shape=(4099, 32), hidden=40), size="medium")
+    # A kernel may keep its own products for wide inputs whose rows are aligned.
+    wide = partial(_call, shape=(129, 520), hidden=264)
+    yield Case("wide", wide, size="medium")
+    yield Case(
+        "wide-few-rows", partial(wide, shape=(2, 3, 520), hidden=8), size="medium", varied=True
+    )
+    yield Case("wide-saturated-gate", partial(wide, shape=(3, 840), std=30), size="medium")
+    yield Case("wide-geglu", partial(wide, shape=(3, 840), activation="geglu"), size="medium")
+    yield Case("wide-many-rows", partial(wide, shape=(4099, 840), hidden=2312), size="large")
     for name in "geglu", "relu2":
         other = partial(aligned, activation=name)
         yield Case(name, other, varied=True)
@@ -99,6 +108,8 @@ def cases() -> Iterator[Case]:
 
 def properties() -> Iterator[Property]:
     yield past_32_bits(partial(_call, shape=(524_289, 64), hidden=4096), baseline="composed")
+    wide = partial(_call, shape=(524_289, 512), hidden=4096)
+    yield past_32_bits(wide, baseline="composed", name="wide-past-32-bits")
 
 
 def workloads(device: str) -> Iterator[Workload]:

@@ -16,6 +16,7 @@ from orthotrain_triton.flash.dropout import draw_kernel
 from orthotrain_triton.flash.forward import forward_kernel
 from orthotrain_triton.flash.sight import fill_table
 from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
+from orthotrain_triton.hopper import suits_gluon, suits_tma
 from orthotrain_triton.launching import (
     capability,
     empty_heads,
@@ -29,9 +30,6 @@ from orthotrain_triton.launching import (
 MAX_MASK_BYTES = 256 << 20
 # Programs work through the heads in bands, whose k and v take this much of the L2 cache.
 BAND_BYTES = 16 << 20
-# The releases of Triton and of its assembler with which the kernels in hopper/ have passed the
-# gates on a card. torch.compile can switch Triton to an assembler that PyTorch ships.
-HOPPER_COMPILERS = ("3.6.0", "12.8"), ("3.6.0", "13.0")
 
 
 class _Launcher:
@@ -52,9 +50,8 @@ class _Launcher:
     ) -> None:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
         block_dim = max(16, triton.next_power_of_2(dim))
-        self.beside, self.capability = q, capability(q)
-        self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), self.capability)
-        self.dim, self.block_dim = dim, block_dim
+        self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), capability(q))
+        self.beside, self.dim, self.block_dim = q, dim, block_dim
         lead = self.keys - self.queries if causal else self.keys
         self.sight = self.queries, self.keys, lead, window
         self.table = table if table.numel() else None
@@ -70,7 +67,7 @@ class _Launcher:
     def __call__(self, kernel: Any, tile: Tile, tiles: int, **tensors: Tensor) -> None:
         """Launch `tiles` programs for each sample."""
         lengths = {"q": tile.queries, "d_out": tile.queries, "k": tile.keys, "v": tile.keys}
-        tma = tile.tma and all(_suits_tma(tensors[name]) for name in lengths if name in tensors)
+        tma = tile.tma and all(suits_tma(tensors[name]) for name in lengths if name in tensors)
 
         def argument(name: str, x: Tensor) -> Any:
             if tma and name in lengths:
@@ -90,28 +87,16 @@ class _Launcher:
 
     def suits_hopper(self, *tensors: Tensor) -> bool:
         """Whether the kernels in hopper/ can serve. They read a mask, but can't draw one."""
-        fits = self.block_dim == 128 and self.beside.itemsize == 2 and self.queries > 64
-        fits = fits and self.drawing[0] is None and all(map(_suits_tma, tensors))
-        return fits and self.capability == 90 and compiler_suits_hopper()
+        fits = self.block_dim == 128 and self.queries > 64 and self.drawing[0] is None
+        return fits and suits_gluon(*tensors)
 
     def query_tiles(self, tile: Tile) -> int:
         return self.heads * _padded(self.queries) // tile.queries
 
 
-def compiler_suits_hopper() -> bool:
-    """The kernels in hopper/ lean on the compiler's details, so no unchecked release gets them."""
-    return (triton.__version__, triton.knobs.nvidia.ptxas.version) in HOPPER_COMPILERS
-
-
 def _hopper() -> ModuleType:
     """Imported on first use, so that no other card or release of Triton depends on it."""
     return importlib.import_module("orthotrain_triton.flash.hopper")
-
-
-def _suits_tma(x: Tensor) -> bool:
-    *outer, inner = x.stride()
-    aligned = x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
-    return aligned and inner == 1 and x.numel() > 0
 
 
 def _within_reach(x: Tensor) -> Tensor:

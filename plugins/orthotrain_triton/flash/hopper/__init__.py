@@ -1,7 +1,6 @@
 """Attention with heads of 128 on an H100 or H200.
 
-These kernels are in Gluon, the layer under Triton in which a kernel schedules its own loads and
-products. The interpreter can't run Gluon, so only the gates on such a card check their values.
+The interpreter can't run these Gluon kernels, so only the gates on such a card check their values.
 """
 
 from typing import Any

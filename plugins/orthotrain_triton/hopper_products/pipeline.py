@@ -1,0 +1,261 @@
+"""What the products share: one warp loads their operands, and two warp groups sum tiles.
+
+A program lasts for the whole launch, and sums one tile of the product in each *turn*. Each warp
+group takes half of the tile's rows, in *steps* along the depth. When a sum is complete, the group
+*holds* it in 16 bits and starts the next at once. It then finishes the held tile in *parts*, one
+between two steps, so that work overlaps the tensor cores' own. The tile held in the first turn
+lies below the matrix, where stores do nothing.
+
+Operands pass through a ring of slots. Each slot has two barriers: `full` tells the warp groups that
+it is loaded, and `free` tells the loader that both are done with it.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from orthotrain_triton.launching import launch, multiprocessors
+from orthotrain_triton.products import place
+
+ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(256), gl.constexpr(64)  # of a group's step
+LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
+# The parts are spread over at most this many steps. Those are unrolled, since with loops between
+# the parts a product takes a tenth longer.
+MAX_SPREAD = 12
+PART_COLUMNS = gl.constexpr(64)
+SLOTS = gl.constexpr(4)  # as many as fit in shared memory, beside two outboxes
+
+
+class Tiling(NamedTuple):
+    """The numbers of a product's tiles, as `place` takes them."""
+
+    rows: Any
+    columns: Any
+    band: Any
+
+
+class Spot(NamedTuple):
+    """Where a warp group's half of a tile is."""
+
+    row: Any  # its first
+    tile_column: Any  # counted in tiles
+
+
+class Ring(NamedTuple):
+    """Each slot's tile of the two operands, and its barriers."""
+
+    xs: Any
+    weights: Any
+    full: Any
+    free: Any
+
+
+class Group(NamedTuple):
+    """What one warp group knows.
+
+    Never assign one to a name, since Triton would turn its constants into run-time values.
+    """
+
+    HALF: Any
+    SPREAD: Any  # the steps over which the parts are spread
+    steps: Any  # in a turn
+    tiling: Any
+    ring: Any
+
+
+def _in_tiles(x: Tensor, *shape: int) -> TensorDescriptor:
+    """Where a tile passes the edge of `x`, it reads zeros and writes nothing."""
+    return TensorDescriptor.from_tensor(x, list(shape), gl.NVMMASharedLayout(128, 16, len(shape)))
+
+
+def in_parts(output: Tensor) -> TensorDescriptor:
+    """A matrix as `store` takes it."""
+    return _in_tiles(output, ROWS.value, PART_COLUMNS.value)
+
+
+def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any) -> None:
+    """Launch a kernel, whose first three arguments are those of `start`.
+
+    `weights` is a stack of matrices. A tile has the same columns of x weightᵀ for each of them.
+    """
+    stack, share = len(weights), COLUMNS.value // len(weights)
+    tiles = triton.cdiv(len(x), 2 * ROWS.value) * triton.cdiv(weights.shape[1], share)
+    grid = (min(tiles, multiprocessors(x.device)),)
+    spread = min(MAX_SPREAD, triton.cdiv(x.shape[1], DEPTH.value))
+    operands = (
+        _in_tiles(x, 2 * ROWS.value, DEPTH.value),
+        _in_tiles(weights, stack, share, DEPTH.value),
+    )
+    launch(kernel, grid, x, *operands, spread, *others, num_warps=4, maxnreg=168)
+
+
+@gluon.jit
+def start(
+    x: gl.tensor,
+    weight: gl.tensor,
+    SPREAD: gl.constexpr,
+    WORK: gl.constexpr,
+    given: gl.tuple,
+    BAND: gl.constexpr,
+) -> None:
+    """Run the loader, and `WORK(group, *given)` in each warp group."""
+    columns = gl.cdiv(weight.shape[1], weight.block_type.shape[1])
+    tiling, steps = Tiling(gl.cdiv(x.shape[0], 2 * ROWS), columns, BAND), gl.cdiv(x.shape[1], DEPTH)
+    xs, weights = _buffers_for(x, SLOTS), _buffers_for(weight, SLOTS)
+    ring = Ring(xs, weights, _barriers(1), _barriers(2))
+    gl.warp_specialize(
+        [
+            (_run_group, (WORK, Group(0, SPREAD, steps, tiling, ring), given)),
+            (_run_group, (WORK, Group(1, SPREAD, steps, tiling, ring), given)),
+            (_load, (Group(0, SPREAD, steps, tiling, ring), x, weight)),
+        ],
+        [4, 1],  # warps and registers, of all but the first
+        [240, 24],  # the three are launched with 168 each, which leaves 240 for the first
+    )
+
+
+@gluon.jit
+def _run_group(WORK: gl.constexpr, group: Group, given: gl.tuple) -> None:
+    WORK(group, *given)
+    tma.store_wait(0)
+
+
+@gluon.constexpr_function
+def _stacked(count: int, tile: gl.block_type) -> list[int]:
+    return [count, *tile.shape]
+
+
+@gluon.jit
+def _buffers_for(tiles: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(tiles.dtype, _stacked(COUNT, tiles.block_type), tiles.layout)
+
+
+@gluon.jit
+def outbox_for(output: gl.tensor) -> gl.shared_memory_descriptor:
+    """Two buffers, so that one part can be on its way out while the next is written."""
+    return _buffers_for(output, 2)
+
+
+@gluon.jit
+def _barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(made.index(slot), ARRIVALS)
+    hopper.fence_async_shared()
+    return made
+
+
+@gluon.jit
+def turns(group: Group) -> gl.tensor:
+    return gl.cdiv(group.tiling.rows * group.tiling.columns - gl.program_id(0), gl.num_programs(0))
+
+
+@gluon.jit
+def spot_of(group: Group, turn: gl.tensor) -> Spot:
+    tile = gl.program_id(0) + turn * gl.num_programs(0)
+    tile_row, tile_column = place(tile, *group.tiling)
+    return Spot((2 * tile_row + group.HALF) * ROWS, tile_column)
+
+
+@gluon.jit
+def below_the_matrix(group: Group) -> Spot:
+    return Spot(2 * group.tiling.rows * ROWS, gl.to_tensor(0))
+
+
+@gluon.jit
+def _slot(group: Group, turn: gl.tensor, step: gl.tensor) -> gl.tuple:
+    """A step's slot, and its barriers' phase, which flips with each trip round the ring."""
+    item = (turn * group.steps + step).to(gl.uint32)
+    return (item % SLOTS).to(gl.int32), (item // SLOTS & 1).to(gl.int32)
+
+
+@gluon.jit
+def _load(group: Group, x: gl.tensor, weight: gl.tensor) -> None:
+    for turn in range(turns(group)):
+        row, tile_column = spot_of(group, turn)
+        column = tile_column * weight.block_type.shape[1]
+        for step in range(group.steps):
+            slot, phase = _slot(group, turn, step)
+            mbarrier.wait(group.ring.free.index(slot), phase ^ 1)
+            full = group.ring.full.index(slot)
+            mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
+            tma.async_copy_global_to_shared(x, [row, step * DEPTH], full, group.ring.xs.index(slot))
+            at = 0, column, step * DEPTH
+            tma.async_copy_global_to_shared(weight, at, full, group.ring.weights.index(slot))
+
+
+@gluon.jit
+def _step(
+    group: Group, sums: gl.tensor, turn: gl.tensor, step: gl.tensor, IS_FIRST: gl.constexpr
+) -> gl.tensor:
+    """Start this step and leave it running. Then wait for the one before, and free its slot."""
+    slot, phase = _slot(group, turn, step)
+    mbarrier.wait(group.ring.full.index(slot), phase)
+    x = group.ring.xs.index(slot).slice(group.HALF * ROWS, ROWS)
+    weight = group.ring.weights.index(slot).reshape([COLUMNS, DEPTH]).permute((1, 0))
+    running = hopper.warpgroup_mma(x, weight, sums, use_acc=not IS_FIRST, is_async=True)
+    sums = hopper.warpgroup_mma_wait(1, [running])
+    if not IS_FIRST:
+        mbarrier.arrive(group.ring.free.index(_slot(group, turn, step - 1)[0]))
+    return sums
+
+
+@gluon.constexpr_function
+def _steps_before(part: int, parts: int, spread: int) -> int:
+    return 0 if part < 0 else min(part, parts - 1) * spread // parts + 1
+
+
+@gluon.jit
+def advance(
+    group: Group, sums: gl.tensor, turn: gl.tensor, PART: gl.constexpr, PARTS: gl.constexpr
+) -> gl.tensor:
+    """Take the steps that come before a part. The last still runs, so don't read the result."""
+    FIRST: gl.constexpr = _steps_before(PART - 1, PARTS, group.SPREAD)
+    for step in gl.static_range(FIRST, _steps_before(PART, PARTS, group.SPREAD)):
+        sums = _step(group, sums, turn, step, step == 0)
+    return sums
+
+
+@gluon.jit
+def complete(group: Group, sums: gl.tensor, turn: gl.tensor, PARTS: gl.constexpr) -> gl.tensor:
+    """Take the steps after the last part, and give the tile's sums."""
+    for step in range(_steps_before(PARTS, PARTS, group.SPREAD), group.steps):
+        sums = _step(group, sums, turn, step, False)
+    sums = hopper.warpgroup_mma_wait(0, [sums])
+    mbarrier.arrive(group.ring.free.index(_slot(group, turn, group.steps - 1)[0]))
+    return sums
+
+
+@gluon.jit
+def quarter(tile: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """PART_COLUMNS of a tile's columns. Each thread already has its share of them."""
+    return _halves(_halves(tile)[WHICH // 2])[WHICH % 2]
+
+
+@gluon.jit
+def _halves(x: gl.tensor) -> gl.tuple:
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+
+
+@gluon.jit
+def store(
+    output: gl.tensor,
+    at: gl.tuple,
+    values: gl.tensor,
+    outbox: gl.tensor,
+    PART: gl.constexpr,
+    PARTS: gl.constexpr,
+) -> None:
+    """Start to store a part's values. Successive parts take turns at the outbox's buffers."""
+    gl.static_assert(PARTS % 2 == 0)  # or two tiles' neighbouring parts would share a buffer
+    tma.store_wait(1)
+    gl.thread_barrier()  # only the thread that started the stores has waited for them
+    outbox.index(PART % 2).store(values.to(outbox.dtype))
+    hopper.fence_async_shared()
+    tma.async_copy_shared_to_global(output, at, outbox.index(PART % 2))
