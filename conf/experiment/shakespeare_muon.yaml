@@ -1,20 +1,23 @@
 # @package _global_
-# Reaches the validation loss of `shakespeare` on under half as many tokens:
+# Half of `baby`, which reaches a lower validation loss than `shakespeare` in less time:
 #   orthotrain train experiment=shakespeare_muon data.path=tinyshakespeare.txt
 defaults:
   - override /model: baby
 model:
-  dropout: 0.05
+  layers: 3
+  qk_norm: true
+  dropout: 0.0
 optimizer:
   name: muon
-  lr: 4e-3
+  options: { momentum: 0.9 }
+  lr: 6e-3
   schedule: linear
-  warmup_steps: 40
+  warmup_steps: 80
   final_lr_fraction: 0.02
-  weight_decay: 1.0
+  weight_decay: 2.0 # the run makes 7 passes over its text, with no dropout
 trainer:
   batch_size: 32
-  steps: 800
+  steps: 850
   log_every: 50
   eval_every: 0
   sample_tokens: 80
