@@ -1,19 +1,45 @@
+"""Where a GPU run generates its closing sample. Choosing that needs no GPU."""
+
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from orthotrain import ModelConfig
-from orthotrain.training.evaluation import CPU_SAMPLE_PARAMETERS, samples_on_a_cpu
+from orthotrain import Call, Case, Config, Implementation, ModelConfig, Op, Registry, hookimpl
+from orthotrain.registry import default_registry
+from orthotrain.training.evaluation import CPU_SAMPLE_PARAMETERS, sampling_ops
+
+ON_THE_CPU, ON_THE_GPU = ("cpu", torch.float32), ("cuda", torch.bfloat16)
+
+
+def place_of_sample(shape, parameters, registry):
+    gpu = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+    ops = sampling_ops(SimpleNamespace(config=Config(model=shape), ops=gpu), parameters, registry)
+    return ops.device.type, ops.dtype
 
 
 @pytest.mark.parametrize(
-    ("shape", "parameters", "on_a_cpu"),
+    ("shape", "parameters", "place"),
     [
-        (ModelConfig(), CPU_SAMPLE_PARAMETERS, True),
-        (ModelConfig(), CPU_SAMPLE_PARAMETERS + 1, False),
-        (ModelConfig(block="mine.Block"), 100, False),
-        (ModelConfig(_target_="mine.Model"), 100, False),
+        (ModelConfig(), CPU_SAMPLE_PARAMETERS, ON_THE_CPU),
+        (ModelConfig(), CPU_SAMPLE_PARAMETERS + 1, ON_THE_GPU),
+        (ModelConfig(block="mine.Block"), 100, ON_THE_GPU),
+        (ModelConfig(_target_="mine.Model"), 100, ON_THE_GPU),
     ],
 )
-def test_only_a_small_model_of_ours_leaves_the_gpu_for_its_sample(shape, parameters, on_a_cpu):
-    weights = {"first": torch.empty(parameters - 1, device="meta"), "last": torch.empty(1)}
-    assert samples_on_a_cpu(shape, weights) == on_a_cpu
+def test_only_a_small_model_of_ours_leaves_the_gpu(shape, parameters, place):
+    assert place_of_sample(shape, parameters, default_registry()) == place
+
+
+def test_a_plugins_op_that_needs_the_gpu_keeps_the_sample_there():
+    def double(x):
+        return 2 * x
+
+    case = Case("small", lambda draw: Call(draw.activation(2, 8)))
+    op = Op(name="mine", reference=double, cases=lambda: [case], baseline="kernel")
+    kernel = Implementation("mine", "kernel", double, devices=("cuda",))
+    plugin = SimpleNamespace(
+        orthotrain_ops=hookimpl(lambda: [op]),
+        orthotrain_implementations=hookimpl(lambda: [kernel]),
+    )
+    assert place_of_sample(ModelConfig(), 100, Registry({"mine": plugin})) == ON_THE_GPU

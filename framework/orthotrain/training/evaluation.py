@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, summed_loss
-from orthotrain.config import ModelConfig
 from orthotrain.distributed.world import World
+from orthotrain.errors import Declined
 from orthotrain.model import build_model
 from orthotrain.model.sampling import generate
 from orthotrain.registry import Ops, Registry, bind
@@ -74,30 +75,28 @@ class Scorer:
         return Score(float(self.world.sum(total)), int(counts.sum()), size)
 
 
-def samples_on_a_cpu(shape: ModelConfig, weights: dict[str, Tensor]) -> bool:
-    """Whether a GPU run samples on the CPU. A class of the user's own may need the GPU."""
-    parameters = sum(x.numel() for x in weights.values())
-    return parameters <= CPU_SAMPLE_PARAMETERS and not shape.own_classes
+def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops:
+    """The baseline implementations, which compile nothing. A small model gets the CPU's."""
+    shape, names = run.config.model, {name: op.baseline for name, op in registry.ops.items()}
+    baselines = functools.partial(
+        bind, names, model=shape, plugins=run.config.plugins, registry=registry
+    )
+    is_small = parameters <= CPU_SAMPLE_PARAMETERS
+    # A class of the user's own may need the GPU, and so may a plugin's op.
+    if run.ops.device.type == "cuda" and is_small and not shape.own_classes:
+        with suppress(Declined):
+            return baselines(device="cpu", dtype=torch.float32)
+    return baselines(device=run.ops.device, dtype=run.ops.dtype)
 
 
 def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
-    """Text from a copy of the model on the baseline implementations, which compile nothing.
+    """Text from a copy of the model on the baseline implementations.
 
     Each new token changes the shapes, which could recompile a kernel. The model is copied because
     under FSDP no rank holds all of it.
     """
     config, tokenizer = run.config, run.tokenizer
-    device, dtype = run.ops.device, run.ops.dtype
-    if device.type == "cuda" and samples_on_a_cpu(config.model, weights):
-        device, dtype = torch.device("cpu"), torch.float32
-    ops = bind(
-        {name: op.baseline for name, op in registry.ops.items()},
-        model=config.model,
-        device=device,
-        dtype=dtype,
-        plugins=config.plugins,
-        registry=registry,
-    )
+    ops = sampling_ops(run, sum(x.numel() for x in weights.values()), registry)
     model = build_model(config.model, ops).eval()
     model.load_state_dict(weights)
     prompt = tokenizer.encode_prompt("")
