@@ -9,7 +9,7 @@ model:
   dropout: 0.0
 optimizer:
   name: muon
-  options: { momentum: 0.9 }
+  options: { momentum: 0.9 } # for another optimizer, add '~optimizer.options.momentum'
   lr: 6e-3
   schedule: linear
   warmup_steps: 80
