@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import BUILT_IN_OPS, Config, Declined, GateConfig, Implementation, UsageError
-from orthotrain.gates.engine.covering import covering_array
+from orthotrain.gates.engine.combinations import covering_array
 from orthotrain.gates.running import make_suite
 from tests.gates.sound import SOUND
 from tests.gates.support import on_cpu, registry_with

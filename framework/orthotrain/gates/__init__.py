@@ -4,7 +4,7 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 """
 
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.suite import GateReport
 from orthotrain.gates.preflighting import preflight
 from orthotrain.gates.running import gate_function, gate_model, run_gates
 from orthotrain.gates.subjects.decoder.custom import Gate

@@ -20,9 +20,8 @@ from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Check, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
-from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import describe, without
-from orthotrain.gates.engine.suite import run_suite
+from orthotrain.gates.engine.suite import GateReport, run_suite
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
 from orthotrain.gates.subjects.decoder.settings import GRAPHS

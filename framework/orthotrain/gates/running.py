@@ -17,11 +17,8 @@ from torch import nn
 from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.commands import command_line
-from orthotrain.gates.engine.report import GateReport
-from orthotrain.gates.engine.reproducing import rewrite_call
-from orthotrain.gates.engine.settings import Settings, describe
-from orthotrain.gates.engine.suite import Suite, refuse_only_skips, run_suite
+from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
+from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, run_suite
 from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.reports.files import discard_reports, write_reports
 from orthotrain.gates.subjects.decoder.context import DecoderContext

@@ -1,22 +1,31 @@
-"""A check, its result, and the function that runs one."""
+"""A check, what it shares with others, its result, and the function that runs one."""
 
+import hashlib
+import math
+import re
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
+from torch import Tensor
 
 from orthotrain.errors import Declined, RunFailed, UsageError
-from orthotrain.gates.engine.context import Context
+from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, abbreviate
 from orthotrain.gates.engine.state import plain_state, products_are_coarse
 from orthotrain.measures import Measure
+from orthotrain.tensor_files import save_tensors
 
 Status = Literal["passed", "failed", "skipped"]
+Value = TypeVar("Value")
+
+LONGEST_NAME = 200  # characters of a file's name; file systems stop at 255
 
 
 class Mismatch(RunFailed):
@@ -29,6 +38,31 @@ class Abort(UsageError):
 
 class Note(str):
     """A remark for the report on how a check was made. A check yields it among its measures."""
+
+
+class Cache:
+    """Keeps values that are slow to compute. With a `size`, it evicts the least recently used."""
+
+    def __init__(self, size: int | None = None) -> None:
+        self.size = size
+        self._values: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key not in self._values and len(self._values) == self.size:
+            del self._values[next(iter(self._values))]  # before `make`, to free its memory
+        value: Value = self._values.pop(key) if key in self._values else make()
+        self._values[key] = value
+        return value
+
+
+class Context:
+    """The settings, device and cache that checks share. A worker process gets a copy."""
+
+    def __init__(self, gate: GateConfig, device: torch.device, folder: Path | None) -> None:
+        self.gate, self.device, self.folder = gate, device, folder
+        self.level = gate.level
+        self.interpreted = False  # whether GPU kernels run on the CPU, in Triton's interpreter
+        self.cache = Cache()
 
 
 @dataclass(frozen=True)
@@ -120,6 +154,13 @@ class Result:
         return failing or max(self.measures, key=lambda measure: measure.ratio, default=None)
 
     @property
+    def ratio(self) -> float:
+        """The largest error over its bound. It is infinite for a failure that has no measure."""
+        if self.status == "failed" and self.reason:
+            return math.inf
+        return max((measure.ratio for measure in self.measures), default=0.0)
+
+    @property
     def detail(self) -> str:
         return self.reason or str(self.worst or "")
 
@@ -151,6 +192,25 @@ def perform(check: Check, context: Context) -> Result:
     notes = tuple(dict.fromkeys(str(one) for one in found if isinstance(one, Note)))
     seconds = time.perf_counter() - start
     return Result(check, status, measures, reason, trace, seconds, notes, declined)
+
+
+def save_failure(context: Context, check: Check, **groups: Mapping[str, Any]) -> None:
+    """Writes failures/<check>.safetensors, with keys such as "got/grad q"."""
+    if not (context.gate.save_tensors and context.folder):
+        return
+    tensors = {
+        f"{group}/{name}": x.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for group, members in groups.items()
+        for name, x in members.items()
+        if isinstance(x, Tensor)
+    }
+    stem = re.sub(r"[^\w=,.-]", "_", check.name)
+    if len(stem) > LONGEST_NAME:
+        stem = stem[:LONGEST_NAME] + hashlib.sha256(stem.encode()).hexdigest()[:8]
+    (context.folder / "failures").mkdir(parents=True, exist_ok=True)
+    save_tensors(
+        tensors, context.folder / "failures" / f"{stem}.safetensors", {"check": check.name}
+    )
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import gc
 import os
 import random
-import sys
 import threading
 import warnings
 from collections import defaultdict
@@ -14,8 +13,7 @@ from queue import LifoQueue
 
 import torch
 
-from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
-from orthotrain.gates.engine.context import Context
+from orthotrain.gates.engine.checks import Check, Context, Omitted, Result, perform
 from orthotrain.processes import Died, Holder
 
 Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
@@ -29,7 +27,7 @@ _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
 
 def workers_for(checks: int, device: torch.device) -> int:
     """The number of workers that is worth starting on this machine, which may be 0."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     count = min(cores, MOST_WORKERS, checks // CHECKS_PER_WORKER)
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)

@@ -13,7 +13,7 @@ import torch
 
 from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.suite import GateReport
 from orthotrain.gates.reports.picture import draw_matrices, draw_verdict
 from orthotrain.gates.reports.wording import failures, verdict
 from orthotrain.measures import Measure

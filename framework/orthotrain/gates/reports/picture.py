@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from orthotrain.gates.engine.checks import Check, Result
-from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import abbreviate, describe
+from orthotrain.gates.engine.suite import GateReport
 from orthotrain.gates.reports.wording import failures, ratio_text, verdict, worst_ratio
 
 CARD = 400, 330  # pixels, which is about the room that TensorBoard gives a picture at first

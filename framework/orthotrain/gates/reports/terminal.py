@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from orthotrain.gates.engine.checks import Omitted
-from orthotrain.gates.engine.report import GateReport
 from orthotrain.gates.engine.settings import describe
+from orthotrain.gates.engine.suite import GateReport
 from orthotrain.gates.reports.wording import error_and_bound
 from orthotrain.model.sampling import printable
 

@@ -3,7 +3,7 @@
 import math
 
 from orthotrain.gates.engine.checks import Result
-from orthotrain.gates.engine.report import GateReport
+from orthotrain.gates.engine.suite import GateReport
 from orthotrain.measures import Measure, distinct_digits
 
 

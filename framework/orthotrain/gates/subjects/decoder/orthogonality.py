@@ -8,8 +8,7 @@ import torch
 
 from orthotrain.distributed.world import run_ranks
 from orthotrain.gates.engine.bounds import Observation
-from orthotrain.gates.engine.checks import Note
-from orthotrain.gates.engine.saving import save_failure
+from orthotrain.gates.engine.checks import Note, save_failure
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.subjects.decoder.context import DecoderContext

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note
-from orthotrain.gates.engine.saving import save_failure
+from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note, save_failure
 from orthotrain.gates.engine.settings import Settings, describe, without
 from orthotrain.gates.subjects.module.comparing import Comparison, TracedComparison
 from orthotrain.gates.subjects.module.compiling import forget_compiled

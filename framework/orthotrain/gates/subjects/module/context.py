@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import add_noise
-from orthotrain.gates.engine.context import Cache, Context
+from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings, includes
 from orthotrain.gates.subjects.module.copies import copy_of
 from orthotrain.gates.subjects.module.draws import NEUTRAL, Draws

@@ -13,8 +13,7 @@ import torch
 
 from orthotrain.distributed.world import local_group
 from orthotrain.errors import Declined, RunFailed, one_line
-from orthotrain.gates.engine.checks import Mismatch
-from orthotrain.gates.engine.context import Context
+from orthotrain.gates.engine.checks import Context, Mismatch
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.engine.workers import crash_reason
 from orthotrain.gates.subjects.module.switches import DDP

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.checks import Check, Mismatch
-from orthotrain.gates.engine.saving import save_failure
+from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
 from orthotrain.gates.engine.state import seed_generators
 from orthotrain.gates.subjects.op import bias, own_masks
 from orthotrain.gates.subjects.op.calls import (

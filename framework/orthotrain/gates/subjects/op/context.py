@@ -12,7 +12,7 @@ from orthotrain.config import PRECISIONS, Config
 from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.context import Cache, Context
+from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices

@@ -11,9 +11,8 @@ import torch
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.config import LEVELS
 from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
-from orthotrain.gates.engine.commands import command_line
 from orthotrain.gates.engine.culprits import Departure, Finding
-from orthotrain.gates.engine.settings import Settings, describe, includes, without
+from orthotrain.gates.engine.settings import Settings, command_line, describe, includes, without
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.engine.workers import workers_for
 from orthotrain.gates.subjects.op.conformance import Conformance
