@@ -98,6 +98,13 @@ def test_a_list_that_does_not_fit_is_refused_by_name(key, value):
         DataConfig(**{"path": ["a", "b"], key: value})
 
 
+def test_the_longest_sample_is_that_of_any_source_or_split(tmp_path):
+    text = write(tmp_path / "a.txt", TEXT)
+    pairs = [{"prompt": "a", "completion": "b" * size + "\n"} for size in (3, 9, 20)]
+    chat = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, pairs)))
+    assert (load(text).longest_sample, load([text, chat]).longest_sample) == (None, 22)
+
+
 def test_a_sweep_may_be_over_mixtures():
     spelled = spell_for_hydra("data.path=[a, 1e3],[é (1)]", multirun=True)
     assert spelled == "data.path=['a','1e3'],['é (1)']"

@@ -102,6 +102,12 @@ class Corpus:
         return any(part.documents_digest for part in self.parts)
 
     @property
+    def longest_sample(self) -> int | None:
+        """The tokens in its longest conversation, held out or not. It is None for plain text."""
+        chats = [part.conversations for part in self.parts if part.conversations]
+        return max((int(np.diff(one.bounds).max()) for one in chats), default=None)
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the tokens and their split. Paths and file formats don't affect it."""
         marks = [part.summary.digest for part in self.parts]
