@@ -1,7 +1,8 @@
-"""These tests hold the product to release 0.1.0, through its public API and command line alone.
+"""These tests hold the product to what must last: documented names, and stored data.
 
-Everything under `recorded/` was written by that release, by way of record.py. Never change it: a
-test that fails here has found something that breaks users' programs or files.
+Release 0.2.0 wrote `recorded/0.2.0/`, by way of record.py, and release 0.1.0 the rest of
+`recorded/`. Never change them: a test that fails here has found something that breaks users' files.
+Recipes, defaults and names that the manual never showed are free to change, and don't belong here.
 """
 
 collect_ignore = ["recorded"]  # the frozen plugin has tests of its own

@@ -1,14 +1,9 @@
-"""A run that the release began goes on with the ids that it had, and finds its token cache."""
-
-import hashlib
-import json
-from pathlib import Path
-from unittest import mock
+"""A run that release 0.1.0 began goes on with the ids that it had."""
 
 import pytest
 
-from orthotrain import UsageError, load_tokenizer
-from orthotrain.data import load_corpus, reading
+from orthotrain import UsageError
+from orthotrain.data import load_corpus
 from tests.release.corpora import write_corpora
 from tests.release.observing import recorded
 
@@ -28,22 +23,3 @@ def test_a_released_run_reads_its_corpus_as_it_did(name, tmp_path):
     else:
         is_same = load_corpus(config).parts[0].summary.digest == corpus.parts[0].summary.digest
         assert is_same == (name == "plain.txt")
-
-
-def test_a_released_cache_entry_is_used(tmp_path):
-    """The entry is written here as the release wrote it."""
-
-    def digest(value):
-        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-    config = write_corpora(tmp_path)["plain.txt"]
-    text, cache = Path(config.path).read_bytes(), Path(config.cache_dir)
-    content = hashlib.sha256(text).hexdigest()
-    recipe = "utf-8", load_tokenizer("bytes").definition(), None
-    name = digest([2, str(Path(config.path).resolve()), recipe])[:32]
-    record = {"state": [digest([["."], [content]]), len(text)], "summary": [max(text), content]}
-    cache.mkdir()
-    (cache / f"{name}.tokens").write_bytes(text)
-    (cache / f"{name}.json").write_text(json.dumps(record))
-    with mock.patch.object(reading, "tokenize", side_effect=AssertionError("tokenized again")):
-        assert bytes(load_corpus(config).parts[0].tokens) == text

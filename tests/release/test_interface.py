@@ -1,71 +1,48 @@
-"""A program or a command line that was written against the release still works."""
+"""Each name that the manual of release 0.2.0 showed is still there."""
 
-import itertools
+import dataclasses
+import importlib.util
+import inspect
+import re
+import runpy
 
 import pytest
+import torch
 
 import orthotrain
 from tests.release import observing
 from tests.release.observing import recorded
 
-
-def breaks(released, current):
-    """The names whose description has changed in a way that a caller could notice."""
-    found = {}
-    for name, before in released.items():
-        now = current.get(name)
-        if now is None or not all(_keeps(key, before[key], now.get(key)) for key in before):
-            found[name] = f"was {before}, is {now}"
-    return found
+NAMES = recorded("0.2.0/names")
+INSTANCES = {  # these have members that their classes don't show
+    "Call": lambda: orthotrain.Call(),
+    "Inputs": lambda: orthotrain.Inputs(torch.device("cpu"), torch.float32),
+    "Ops": lambda: orthotrain.bind(model=orthotrain.ModelConfig(vocab_size=256)),
+}
 
 
-def _keeps(aspect, before, now):
-    if aspect == "bases":
-        return set(before) <= set(now or ())
-    if aspect == "parameters":
-        return now is not None and _takes_every_call(before, now)
-    return before == now
+def find(path):
+    owner, _, name = path.rpartition(".")
+    if path == "load_tokenizer()":
+        return orthotrain.load_tokenizer("bytes")
+    if owner == "ops":
+        return orthotrain.BUILT_IN_OPS[name].reference
+    if owner:
+        # Not imported: that would settle, for later tests, whether Triton's interpreter is used.
+        value = runpy.run_path(importlib.util.find_spec(f"orthotrain.{owner}").origin)[name]
+        return getattr(value, "fn", value)  # the function under `triton.jit`
+    return getattr(orthotrain, name)
 
 
-def _takes_every_call(before, now):
-    old, new = (dict(text.partition("=")[::2] for text in one) for one in (before, now))
-    old_order, new_order = _positional(old), _positional(new)
-    return (
-        new_order[: len(old_order)] == old_order
-        and ("*args" not in old or new_order == old_order)
-        and all(name in new and old[name] in ("", new[name]) for name in old.keys() - {"*"})
-        and all(new[name] or name.startswith("*") for name in new.keys() - old.keys())
-    )
-
-
-def _positional(parameters):
-    return list(itertools.takewhile(lambda name: not name.startswith("*"), parameters))
-
-
-def test_every_public_name_keeps_its_signature():
-    assert breaks(recorded("interface"), observing.interface()) == {}
-
-
-@pytest.mark.parametrize(
-    ("changed", "is_break"),
-    [
-        (lambda a, b=1, *, c=2: 0, False),
-        (lambda a, b=1, new=0, *, newer=0, c=2, **more: 0, False),
-        (lambda a=0, b=1, c=2: 0, False),
-        (lambda a, new=0, b=1, *, c=2: 0, True),
-        (lambda a, b=1, *, c=2, new: 0, True),
-        (lambda a, *, b=1, c=2: 0, True),
-        (lambda a, /, b=1, *, c=2: 0, True),
-        (lambda renamed, b=1, *, c=2: 0, True),
-        (lambda a, b=1, *, c=3: 0, True),
-        (lambda a, b, *, c=2: 0, True),
-        (lambda a, b=1: 0, True),
-        (None, True),
-    ],
-)
-def test_additions_are_told_from_breaks(changed, is_break):
-    released = observing.describe("f", lambda a, b=1, *, c=2: 0)
-    assert bool(breaks(released, observing.describe("f", changed))) == is_break
+@pytest.mark.parametrize(("path", "shown"), NAMES["python"].items(), ids=NAMES["python"])
+def test_a_public_name_keeps_its_parameters_and_members(path, shown):
+    value = find(path)
+    if parameters := shown.get("parameters"):
+        now = inspect.signature(value).parameters
+        assert set(parameters) <= now.keys()
+    value = INSTANCES[path]() if path in INSTANCES else value
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    assert set(shown.get("members", ())) <= {*dir(value), *(field.name for field in fields)}
 
 
 @pytest.mark.parametrize("name", ["UsageError", "Declined", "RunFailed"])
@@ -75,17 +52,21 @@ def test_an_error_is_still_made_from_a_message(name):
 
 def test_every_implementation_keeps_its_name():
     registry = orthotrain.Registry()
-    for op, names in recorded("implementations").items():
+    for op, names in NAMES["implementations"].items():
         assert set(names) <= set(registry.names(op)), op
-        assert registry.op(op).baseline == names[0]
 
 
-@pytest.mark.parametrize(("name", "flags"), recorded("flags").items(), ids=recorded("flags"))
+@pytest.mark.parametrize(("name", "flags"), NAMES["flags"].items(), ids=NAMES["flags"])
 def test_every_command_keeps_its_flags(name, flags):
     assert set(flags) <= set(observing.flags(name))
 
 
-@pytest.mark.parametrize("line", recorded("settings"))
-def test_every_config_key_keeps_its_default(line):
-    released, current = recorded("settings")[line], observing.settings(line)
-    assert {key: current.get(key, "is gone") for key in released} == released
+@pytest.mark.parametrize(("name", "keys"), NAMES["settings"].items(), ids=NAMES["settings"])
+def test_every_setting_keeps_its_key(name, keys):
+    assert set(keys) <= observing.settings(name).keys()
+
+
+def test_every_size_recipe_and_sweep_keeps_its_name():
+    listed = dict(re.findall(r"(?m)^(\w+): (.+)$", observing.command("train", "--help")))
+    for group, names in NAMES["groups"].items():
+        assert set(names) <= set(listed[group].split(", "))

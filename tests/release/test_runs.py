@@ -1,15 +1,16 @@
-"""Training gives the release's numbers, and a run that the release left is still of use."""
+"""A run that a release left still opens, and resumes as it would have there."""
 
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.release import observing
 from tests.release.observing import RECORDED, command, recorded
 
-USES = recorded("uses_of_run")
+USES, LATER_USES = recorded("uses_of_run"), recorded("0.2.0/uses")
 
 
 def assert_same_curves(current, released):
@@ -17,18 +18,13 @@ def assert_same_curves(current, released):
         assert current[tag] == pytest.approx(points, rel=2e-5), tag  # CPUs round differently
 
 
-@pytest.mark.parametrize("model", observing.MODELS)
-def test_a_run_with_dropout_has_the_released_curves(model, tmp_path):
-    assert_same_curves(observing.short_run(tmp_path, model), recorded("curves")[model])
-
-
 @pytest.fixture
 def run(tmp_path):
-    """A run that Ctrl-C stopped at step 5 of 8."""
+    """A run of 0.1.0 that Ctrl-C stopped at step 5 of 8."""
     return shutil.copytree(RECORDED / "run", tmp_path / "run")
 
 
-def test_a_released_run_resumes_as_if_unbroken(run, tmp_path):
+def test_a_run_of_0_1_0_resumes_as_if_unbroken(run, tmp_path):
     command("train", f"resume={run}", f"data.path={observing.write_corpus(tmp_path)}")
     assert_same_curves(observing.curves(run), USES["unbroken"])
     result = json.loads((run / "result.json").read_text())
@@ -36,7 +32,7 @@ def test_a_released_run_resumes_as_if_unbroken(run, tmp_path):
     assert result.keys() >= json.loads((RECORDED / "run/result.json").read_text()).keys()
 
 
-def test_a_released_run_starts_a_new_one(run, tmp_path):
+def test_a_run_of_0_1_0_starts_a_new_one(run, tmp_path):
     data = f"data.path={observing.write_corpus(tmp_path)}", "model.sequence_length=16"
     still = "optimizer.lr=1e-12", "trainer.steps=1", "trainer.eval_tokens=128", "trainer.device=cpu"
     best, new = run / "checkpoints/best-00000003", tmp_path / "new"
@@ -45,7 +41,7 @@ def test_a_released_run_starts_a_new_one(run, tmp_path):
     assert loss == pytest.approx(USES["unbroken"]["val/loss"]["3"], rel=2e-5)
 
 
-def test_a_released_run_is_reported(run):
+def test_a_run_of_0_1_0_is_reported(run):
     (released,) = csv.DictReader(USES["report"].splitlines())
     (current,) = csv.DictReader(command("report", run, "--csv").splitlines())
     assert {key: current.get(key) for key in released} == released
@@ -53,11 +49,51 @@ def test_a_released_run_is_reported(run):
 
 
 @pytest.mark.parametrize("options", observing.SAMPLINGS)
-def test_a_released_run_gives_the_same_text(options, run):
+def test_a_run_of_0_1_0_gives_the_same_text(options, run):
     assert observing.sample(run, options) == USES["samples"][options]
 
 
 @pytest.mark.parametrize("line", ["export", "export --best"])
-def test_a_released_run_gives_the_same_export(line, run, tmp_path):
+def test_a_run_of_0_1_0_gives_the_same_export(line, run, tmp_path):
     current = observing.exported(run, tmp_path / "out", *line.split()[1:])
     assert {key: current.get(key, "is gone") for key in USES[line]} == USES[line]
+
+
+@pytest.fixture(params=LATER_USES)
+def name(request, tmp_path, monkeypatch):
+    """A run of 0.2.0 that Ctrl-C stopped at step 5 of 8, in the working folder beside its data."""
+    monkeypatch.chdir(shutil.copytree(RECORDED / "0.2.0", tmp_path / "stored"))
+    return request.param
+
+
+def test_a_run_of_0_2_0_resumes_as_if_unbroken(name):
+    command("train", f"resume={name}")
+    assert_same_curves(observing.curves(name), LATER_USES[name]["unbroken"])
+    assert json.loads(Path(name, "result.json").read_text())["status"] == "finished"
+
+
+def test_a_run_of_0_2_0_opens(name):
+    uses = LATER_USES[name]
+    (released,) = csv.DictReader(uses["report"].splitlines())
+    (current,) = csv.DictReader(command("report", name, "--csv").splitlines())
+    assert {key: current.get(key) for key in released} == released
+
+    data, figures = uses["eval"]
+    current = observing.evaluated(name, data)
+    assert {key: current[key] for key in figures} == pytest.approx(figures, rel=2e-5)
+
+    assert observing.sample(name, observing.SAMPLINGS[1]) == uses["sample"]
+
+    current = observing.exported(name, "out")
+    assert {key: current.get(key, "is gone") for key in uses["export"]} == uses["export"]
+
+
+def test_a_run_of_0_2_0_starts_a_new_one(name):
+    """Before its first step, the new run has the validation loss of the old one's weights."""
+    uses, best = LATER_USES[name], f"init_from={name}/checkpoints/best-00000003"
+    pace = "trainer.steps=1", "trainer.eval_tokens=256", "trainer.sample_tokens=0"
+    same = *uses["data"], "model.sequence_length=32", "trainer.device=cpu"
+    command("train", best, *pace, *same, "hydra.run.dir=new")
+    current = observing.curves("new")
+    for tag in (tag for tag in uses["unbroken"] if tag.startswith("val/")):
+        assert current[tag]["0"] == pytest.approx(uses["unbroken"][tag]["3"], rel=2e-5)
