@@ -14,6 +14,7 @@ from orthotrain.errors import Declined as Declined
 from orthotrain.errors import RunFailed as RunFailed
 from orthotrain.errors import UsageError as UsageError
 from orthotrain.extras import install_command as install_command
+from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport

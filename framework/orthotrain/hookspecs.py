@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch import nn, optim
 
-    from orthotrain import Gate, Implementation, Listener, Op, Run, Subject, Switch
+    from orthotrain import Gate, GateReport, Implementation, Listener, Op, Run, Subject, Switch
 
 API_VERSION = 1
 
@@ -46,6 +48,11 @@ def orthotrain_optimizers() -> dict[str, type[optim.Optimizer]]:
 @hookspec
 def orthotrain_gates() -> list[Gate]:
     """Further checks for `orthotrain gate` to run."""
+
+
+@hookspec
+def orthotrain_gate_report(report: GateReport, folder: Path) -> None:
+    """Add files of your own to a gate's folder, once gates.json is there."""
 
 
 @hookspec

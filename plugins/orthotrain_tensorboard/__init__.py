@@ -1,7 +1,8 @@
-"""TensorBoard logging, as a listener."""
+"""TensorBoard's view of a training run and of a gate."""
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import orthotrain
 
@@ -30,3 +31,10 @@ def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
     from orthotrain_tensorboard.events import EventWriter  # only a training run pays for this
 
     return [EventWriter(histograms=options.histograms)]
+
+
+@orthotrain.hookimpl
+def orthotrain_gate_report(report: "orthotrain.GateReport", folder: Path) -> None:
+    from orthotrain_tensorboard.gate_reports import write_report  # slow to import
+
+    write_report(report, folder)

@@ -156,6 +156,17 @@ def test_a_users_mistake_is_no_green_run(gate, capsys, overrides, message):
     assert message in capsys.readouterr().err
 
 
+def test_hydras_record_is_replaced_only_by_a_gate_that_ran_over_a_gate(gate, tmp_path):
+    one_case, record = ("gate.op=swiglu", "gate.case=odd"), tmp_path / "out" / ".hydra"
+    gate(*one_case, "seed=1")
+    gate(*one_case, "seed=2")
+    assert gate(*one_case, "seed=3", "ops.swiglu=fused")[0] == 2
+    assert "seed=2" in (record / "overrides.yaml").read_text()
+    (record / "hydra.yaml").write_text("hydra:\n  job:\n    name: train\n")
+    assert gate(*one_case, "seed=4")[0] == 0
+    assert "seed=2" in (record / "overrides.yaml").read_text()
+
+
 def test_kernels_in_the_interpreter_are_labelled(tmp_path):
     pytest.importorskip("triton", minversion="3.7")
     selection = "ops.swiglu=fused", "gate.op=swiglu", "gate.case=odd", f"hydra.run.dir={tmp_path}"

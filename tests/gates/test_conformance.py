@@ -93,14 +93,6 @@ def test_naming_what_cannot_run_is_an_error(fields, message, op):
         run_gates(on_cpu({"rmsnorm": "mine"}), GateConfig(op=op), registry=registry)
 
 
-def test_a_refused_run_leaves_no_earlier_verdict(tmp_path):
-    conformance("swiglu", right["swiglu"], case="odd", folder=tmp_path)
-    assert (tmp_path / "gates.json").exists()
-    with pytest.raises(Declined):
-        conformance("swiglu", right["swiglu"], fields={"devices": ["cuda"]}, folder=tmp_path)
-    assert not {"gates.json", "junit.xml"} & {path.name for path in tmp_path.iterdir()}
-
-
 def test_a_plugin_that_did_not_load_is_mentioned():
     registry = Registry({"hookless": object()})
     report = run_gates(on_cpu(), GateConfig(op="swiglu", case="odd"), registry=registry)

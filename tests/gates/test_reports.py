@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from orthotrain.gates.reports.picture import GREEN, RED
-from orthotrain.gates.reports.wording import ratio_text
+from orthotrain import UsageError
 from orthotrain.measures import distinct_digits
+from orthotrain_tensorboard.pictures import GREEN, RED, _ratio_text
 from tests.gates.faulty import eps_ignored, right
 from tests.gates.support import conformance
 
@@ -35,6 +36,36 @@ def test_a_folder_shows_the_verdict_of_its_last_run_alone(tmp_path):
     assert not list(tmp_path.glob("failures/*"))
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "refused", [{"case": "no-such-case"}, {"fields": {"declines": lambda request: "never"}}]
+)
+def test_a_refused_gate_leaves_a_used_folder_as_it_was(tmp_path, refused):
+    conformance("rmsnorm", eps_ignored, folder=tmp_path, case="eps", save_tensors=True)
+    before = contents(tmp_path)
+    with pytest.raises(UsageError):
+        conformance("rmsnorm", right["rmsnorm"], folder=tmp_path, **{"case": "eps"} | refused)
+    assert contents(tmp_path) == before
+    assert {path.suffix for path in before} >= {".json", ".xml", ".png", ".safetensors"}
+
+
+def test_a_gate_never_replaces_a_file_that_no_gate_wrote(tmp_path):
+    (tmp_path / "failures").mkdir()
+    for name in "failures/mine.safetensors", "matrix-confusion.png", "junit.xml":
+        (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(UsageError, match=r"would overwrite .*junit\.xml"):
+        conformance("rmsnorm", right["rmsnorm"], folder=tmp_path, case="eps")
+    assert contents(tmp_path) == before
+    (tmp_path / "junit.xml").unlink()
+    del before[tmp_path / "junit.xml"]
+    assert conformance("rmsnorm", right["rmsnorm"], folder=tmp_path, case="eps").passed
+    assert contents(tmp_path).items() > before.items()
+
+
 def test_a_figure_never_reads_as_on_the_other_side_of_its_bound():
-    assert [ratio_text(x) for x in (0.5, 0.9996, 1.0, 1.0051)] == ["0.5", "0.9996", "1", "1.01"]
+    assert [_ratio_text(x) for x in (0.5, 0.9996, 1.0, 1.0051)] == ["0.5", "0.9996", "1", "1.01"]
     assert distinct_digits(0.01004, 0.01) == ("0.01004", "0.01")

@@ -1,19 +1,18 @@
 """`orthotrain gate`: check that no switch changes the maths."""
 
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
-
-from orthotrain.cli.app import run_app
+from orthotrain.cli.app import run_command
+from orthotrain.cli.command import Command
 from orthotrain.config import Config
 from orthotrain.errors import RunFailed
 from orthotrain.gates import GateConfig, run_gates
 from orthotrain.gates.engine.checks import Result
-from orthotrain.gates.reports.terminal import show
+from orthotrain.gates.reports import show
+from orthotrain.hub import Files, write_files
+from orthotrain.progress import showing_progress
 
 SECONDS_BETWEEN_LINES = 30  # of progress, when not on a terminal
 
@@ -24,12 +23,26 @@ class GateRun(Config):
     gate: GateConfig = field(default_factory=GateConfig)
 
 
+class GateCommand(Command[GateRun]):
+    def run(self, config: GateRun, folder: Path, record: Files) -> None:
+        """Hydra's record replaces only an earlier gate's, and only once this gate has a verdict."""
+        earlier = (folder / name for name in record if name.endswith("hydra.yaml"))
+        if any(x.exists() and b"\n    name: gate\n" not in x.read_bytes() for x in earlier):
+            record = {}
+        try:
+            super().run(config, folder, {})
+        except RunFailed:
+            write_files(folder, record)
+            raise
+        write_files(folder, record)
+
+
 def main(argv: list[str]) -> None:
     # Dropout has no `auto`, so only the command line can tell that it was named.
     keys = {argument.partition("=")[0].lstrip("+") for argument in argv}
     if keys & {"model.dropout", "model.attention_dropout"} and "gate.vary_dropout" not in keys:
         argv = [*argv, "gate.vary_dropout=false"]
-    run_app("gate", GateRun, gate, argv, unused)
+    run_command(GateCommand("gate", GateRun, gate, unused=unused), argv)
 
 
 def unused(config: GateRun) -> list[str]:
@@ -45,23 +58,18 @@ def unused(config: GateRun) -> list[str]:
 
 
 def gate(config: GateRun, folder: Path) -> None:
-    console, counts, last_line = Console(), Counter[str](), time.monotonic()
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Gating", total=None)
+    counts = Counter[str]()
 
-        def advance(result: Result, total: int) -> None:
-            nonlocal last_line
-            counts[result.status] += 1
-            state = f"{counts.total()} of {total} checks, {counts['failed']} failed"
-            bar.update(task, completed=counts.total(), total=total, description=state)
-            if bar.disable and time.monotonic() > last_line + SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                console.print(state)
+    def advance(result: Result, total: int) -> None:
+        counts[result.status] += 1
+        done = counts.total()
+        show_progress(f"{done} of {total} checks, {counts['failed']} failed", done, total)
 
+    with showing_progress(SECONDS_BETWEEN_LINES) as show_progress:
         report = run_gates(
             config, config.gate, subject=config.subject, folder=folder, progress=advance
         )
-    show(report, console)
+    show(report)
     if report.failed:
         raise RunFailed(f"The gates failed. Every check is in {folder / 'gates.json'}.")
-    console.out(f"Every check is in {folder / 'gates.json'}.", highlight=False)
+    print(f"Every check is in {folder / 'gates.json'}.")

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +20,7 @@ from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
 from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, run_suite
 from orthotrain.gates.engine.workers import Progress
-from orthotrain.gates.reports.files import discard_reports, write_reports
+from orthotrain.gates.reports import replacing_reports, write_reports
 from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.suite import DecoderSuite
 from orthotrain.gates.subjects.module.loading import load_subject
@@ -48,11 +48,11 @@ def run_gates(
     write the report there. A failed check doesn't raise an error, but naming something that can't
     run here does.
     """
-    folder = _cleared(folder)
+    folder = Path(folder) if folder else None
     if gate and gate.interpreter and not (subject or registry or _is_interpreting()):
         return _run_in_interpreter(config or Config(), gate, folder, progress)
     suite = make_suite(config, gate, registry, folder, subject=subject, caller=sys._getframe(1))
-    return _run(suite, progress)
+    return _run(suite, registry, progress)
 
 
 def gate_model(
@@ -86,10 +86,10 @@ def gate_model(
         _with_settings(gate, settings),
         registry or default_registry(),
         seed=Config(seed=seed).seed,
-        folder=_cleared(folder),
+        folder=Path(folder) if folder else None,
         reproduce=reproduce,
     )
-    return _run(suite)
+    return _run(suite, registry)
 
 
 def gate_function(
@@ -117,7 +117,7 @@ def gate_function(
         make,
         Config(seed=seed, trainer=TrainerConfig(device=str(device), precision=precision)),
         _with_settings(gate, settings),
-        folder=_cleared(folder),
+        folder=Path(folder) if folder else None,
         reproduce=rewrite_call(sys._getframe(1), "gate_function", arguments),
     )
     return _run(suite)
@@ -194,19 +194,19 @@ def _subject_command(name: str, config: Config, gate: GateConfig, changes: Setti
     )
 
 
-def _run(suite: Suite, progress: Progress = lambda result, total: None) -> GateReport:
-    report = run_suite(suite, progress)
-    refuse_only_skips(suite, report.results)
-    if suite.context.folder:
-        write_reports(report, suite.context.folder)
+def _run(
+    suite: Suite, registry: Registry | None = None, progress: Progress = lambda result, total: None
+) -> GateReport:
+    folder = suite.context.folder
+    with replacing_reports(folder) if folder else nullcontext() as scratch:
+        suite.context.folder = scratch
+        report = run_suite(suite, progress)
+        refuse_only_skips(suite, report.results)
+        if scratch:
+            write_reports(report, scratch)
+    for plugin in (registry or default_registry()).plugins if folder else ():
+        plugin.call("orthotrain_gate_report", report=report, folder=folder)
     return report
-
-
-def _cleared(folder: Path | str | None) -> Path | None:
-    if not folder:
-        return None
-    discard_reports(Path(folder))
-    return Path(folder)
 
 
 def _run_in_interpreter(

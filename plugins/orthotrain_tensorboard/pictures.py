@@ -1,4 +1,4 @@
-"""A report as pictures: the verdict on a card, and error over bound as a heat map."""
+"""A gate's report as pictures: the verdict on a card, and error over bound as a heat map."""
 
 import math
 from collections import defaultdict
@@ -7,16 +7,14 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from orthotrain.gates.engine.checks import Check, Result
-from orthotrain.gates.engine.settings import abbreviate, describe
-from orthotrain.gates.engine.suite import GateReport
-from orthotrain.gates.reports.wording import failures, ratio_text, verdict, worst_ratio
+from orthotrain import CheckResult, GateReport
 
 CARD = 400, 330  # pixels, which is about the room that TensorBoard gives a picture at first
 CELL = 16
 MARGIN = 8
 LEGEND = 0.0, 0.25, 0.5, 0.75, 1.0, 2.0, 100.0
 MOST_ROWS, MOST_COLUMNS = 64, 32  # a heat map keeps the worst, and gates.json has them all
+PRECISIONS = "fp32", "bf16", "fp16", "other"  # a switch of the user's may name any precision
 RED, GREEN = (178, 24, 32), (24, 122, 62)
 
 
@@ -43,18 +41,18 @@ def draw_verdict(report: GateReport) -> Image.Image:
 
 
 def _entries(report: GateReport) -> Iterator[tuple[str, Any]]:
-    for culprit in report.culprits:
-        yield f"Culprit: {describe(culprit)}", RED
+    for finding in report.findings:
+        yield str(finding).partition("\n")[0], RED  # the line that names the culprit
     for result in failures(report):
-        ratio = worst_ratio(result)
-        size = f"{ratio_text(ratio)}x bound" if ratio < math.inf else result.detail[:70]
+        ratio = result.ratio
+        size = f"{_ratio_text(ratio)}x bound" if ratio < math.inf else result.detail[:70]
         yield f"{result.check.name}: {size}", "black"
     if not report.failed:
         layers = defaultdict(list)
         for result in (x for x in report.results if x.status == "passed"):
-            layers[result.check.layer].append(worst_ratio(result))
+            layers[result.check.layer].append(result.ratio)
         for layer, ratios in layers.items():
-            closest = ratio_text(max(ratios))
+            closest = _ratio_text(max(ratios))
             yield f"{layer}: {len(ratios):,} passed, at most {closest} x the bound", "black"
         yield f"On {report.device}, at level {report.level}.", "dimgrey"
 
@@ -86,9 +84,10 @@ def draw_matrices(report: GateReport) -> dict[str, Image.Image]:
     ran = [result for result in report.results if result.status != "skipped"]
     main = {x.check.layer for x in ran} & {"orthogonality"} or {x.check.layer for x in ran}
     groups = defaultdict(list)
-    for result in sorted(ran, key=lambda x: (x.status != "failed", -worst_ratio(x))):
+    for result in sorted(ran, key=lambda x: (x.status != "failed", -x.ratio)):
         if result.status == "failed" or result.check.layer in main:
-            groups[result.check.precision].append(result)
+            precision = result.check.precision
+            groups[precision if precision in PRECISIONS else "other"].append(result)
     return {precision: _draw(report, precision, rows) for precision, rows in groups.items()}
 
 
@@ -101,13 +100,12 @@ def _colour(ratio: float) -> tuple[int, ...]:
     return tuple(round(a + (b - a) * share) for a, b in zip(start, end, strict=True))
 
 
-def _label(check: Check) -> str:
-    """A row's label: the check's settings without the precision, which the title gives."""
-    rest = {key: value for key, value in check.settings.items() if value != check.precision}
-    return f"{abbreviate(rest)} {check.label}"[:140]
+def _label(result: CheckResult) -> str:
+    """A row's label: the check's name without its layer."""
+    return result.check.name.partition("/")[2][:140]
 
 
-def _columns(rows: list[Result]) -> list[str]:
+def _columns(rows: list[CheckResult]) -> list[str]:
     """The tensors that come closest to their bounds, in the order in which they were measured."""
     worst: dict[str, float] = defaultdict(float)
     for measure in (measure for row in rows for measure in row.measures):
@@ -116,9 +114,9 @@ def _columns(rows: list[Result]) -> list[str]:
     return [what for what in worst if what in kept]
 
 
-def _draw(report: GateReport, precision: str, results: list[Result]) -> Image.Image:
+def _draw(report: GateReport, precision: str, results: list[CheckResult]) -> Image.Image:
     font, rows = ImageFont.load_default(12), results[:MOST_ROWS]
-    columns, labels = _columns(rows), [_label(row.check) for row in rows]
+    columns, labels = _columns(rows), [_label(row) for row in rows]
     headings = [
         "worst",
         *(what if len(what) < 44 else f"{what[:16]}...{what[-24:]}" for what in columns),
@@ -153,12 +151,33 @@ def _draw(report: GateReport, precision: str, results: list[Result]) -> Image.Im
         for measure in sorted(row.measures, key=lambda measure: measure.ratio):
             if measure.what in columns:
                 cell(first + CELL * columns.index(measure.what), y, measure.ratio)
-        cell(left, y, worst := worst_ratio(row))
+        cell(left, y, worst := row.ratio)
         pen.text(
-            (left + CELL + 2, y), ratio_text(worst) if worst < math.inf else "failed", ink, font
+            (left + CELL + 2, y), _ratio_text(worst) if worst < math.inf else "failed", ink, font
         )
     if more := len(results) - len(rows):
         pen.text(
             (MARGIN, top + len(rows) * CELL), f"and {more:,} more, none worse", "dimgrey", font
         )
     return picture
+
+
+def verdict(report: GateReport) -> str:
+    ran = report.passed + report.failed
+    if report.failed:
+        return f"FAILED: {report.failed:,} of {ran:,} checks"
+    return f"PASSED: {ran:,} checks" + (f", {report.skipped:,} skipped" if report.skipped else "")
+
+
+def failures(report: GateReport) -> list[CheckResult]:
+    """Every failed check, with each culprit's own example first."""
+    examples = [finding.example.check.name for finding in report.findings]
+    failed = [result for result in report.results if result.status == "failed"]
+    return sorted(failed, key=lambda result: result.check.name not in examples)
+
+
+def _ratio_text(ratio: float) -> str:
+    """A ratio as text, with enough digits to show which side of 1 it is on."""
+    if 10 <= ratio < 1e6:
+        return f"{ratio:,.0f}"
+    return next((text for digits in range(2, 18) if (text := f"{ratio:.{digits}g}") != "1"), "1")

@@ -1,1 +1,0 @@
-"""A report on the terminal, in files and as a picture."""

@@ -1,0 +1,31 @@
+"""Shows how far a long job has come: a bar on a terminal, and a line now and then elsewhere."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+from rich import progress
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def showing_progress(seconds_between_lines: float) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function to call with the job's state in words, the amount done and the total."""
+    console = Console(stderr=True)
+    words = progress.TextColumn("{task.description}", markup=False)
+    columns = words, progress.BarColumn(), progress.TimeRemainingColumn()
+    bar = progress.Progress(*columns, console=console, transient=True)
+    task, due = bar.add_task("", total=None), time.monotonic() + seconds_between_lines
+
+    def show(state: str, done: int, total: int) -> None:
+        nonlocal due
+        bar.update(task, description=state, completed=done, total=total)
+        if not console.is_terminal and time.monotonic() >= due:
+            log.info("%s", state)
+            due = time.monotonic() + seconds_between_lines
+
+    with bar if console.is_terminal else nullcontext():
+        yield show

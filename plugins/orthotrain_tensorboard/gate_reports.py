@@ -1,0 +1,48 @@
+"""Writes a gate's report into its folder, as pictures and as events."""
+
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from torch.utils.tensorboard import SummaryWriter
+
+from orthotrain import GateReport
+from orthotrain_tensorboard.pictures import (
+    PRECISIONS,
+    draw_matrices,
+    draw_verdict,
+    failures,
+    verdict,
+)
+
+
+def write_report(report: GateReport, folder: Path) -> None:
+    # TensorBoard sorts its cards by tag, with capitals first.
+    pictures = {("verdict.png", "gates/Verdict"): draw_verdict(report)}
+    for precision, picture in draw_matrices(report).items():
+        pictures[f"matrix-{precision}.png", f"gates/matrix/{precision}"] = picture
+    _delete_earlier_report(folder)
+    with SummaryWriter(folder) as writer:
+        for status in "passed", "failed", "skipped":
+            writer.add_scalar(f"gates/{status}", getattr(report, status), 0)
+        writer.add_text("gates/report", _text(report), 0)
+        for (name, tag), picture in pictures.items():
+            picture.save(folder / name)
+            writer.add_image(tag, np.array(picture), 0, dataformats="HWC")
+
+
+def _delete_earlier_report(folder: Path) -> None:
+    for precision in PRECISIONS:
+        (folder / f"matrix-{precision}.png").unlink(missing_ok=True)
+    for path in folder.glob("events.out.tfevents.*"):
+        with path.open("rb") as file:
+            if b"gates/passed" in file.read(256):  # a training run's events start otherwise
+                path.unlink()
+
+
+def _text(report: GateReport) -> str:
+    """The report's text as a code block, since TensorBoard reads text as Markdown."""
+    failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
+    parts = verdict(report), repr(report), report.explain(), failed
+    text = "\n\n".join(filter(None, parts)).encode(errors="replace").decode()
+    return textwrap.indent(text, "    ", lambda line: True)
