@@ -16,8 +16,8 @@ from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype, device_name, precision_name
 from orthotrain.distributed.heartbeat import Heartbeat
 from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
-from orthotrain.gates import preflight
-from orthotrain.gates.auditing import Auditor
+from orthotrain.gates.audit import Auditor
+from orthotrain.gates.preflight import preflight
 from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.model import build_model

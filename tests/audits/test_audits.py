@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from orthotrain.gates import auditing
+from orthotrain.gates import audit
 from orthotrain.training.rehearsing import leaving_no_trace
 from tests.audits import kernels
 from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
@@ -38,12 +38,12 @@ def test_a_kernel_that_turns_wrong_once_the_weights_move_stops_the_run(tmp_path,
 
 
 def test_auto_audits_a_third_partys_ops_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(auditing, "AUTO_INTERVAL", 3)
+    monkeypatch.setattr(audit, "AUTO_INTERVAL", 3)
     theirs = train(tmp_path / "theirs", "ops.rmsnorm=sound", UNGATED)
     assert [step for step, _ in curve(theirs, "audit/rmsnorm")] == [1, 3, 6]
     assert "attention 0." not in (theirs / "train.log").read_text()
     assert "audit," not in (train(tmp_path / "ours") / "train.log").read_text()
-    monkeypatch.setattr(auditing, "_is_untried", lambda device: True)
+    monkeypatch.setattr(audit, "_is_untried", lambda device: True)
     assert [step for step, _ in curve(train(tmp_path / "new"), "audit/attention")] == [1]
 
 
@@ -95,8 +95,8 @@ def test_a_check_that_runs_out_of_memory_is_neither_a_pass_nor_the_kernels_fault
 
 
 def test_a_large_models_calls_take_turns():
-    turns = auditing.CallRotation()
-    call = auditing.Call(torch.empty(auditing.ELEMENTS_PER_OP // 2, device="meta"))
+    turns = audit.CallRotation()
+    call = audit.Call(torch.empty(audit.ELEMENTS_PER_OP // 2, device="meta"))
     audits = []
     for _ in range(4):
         audits.append([layer for layer in range(5) if turns.takes({"mlp"}, "mlp", call)])

@@ -5,8 +5,8 @@ import torch
 
 import orthotrain
 from orthotrain import BUILT_IN_OPS, Call, Case, Inputs
-from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Recorder
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Recorder
 from orthotrain.registry import default_registry
 
 CPU = torch.device("cpu")

@@ -94,7 +94,7 @@ def test_a_pass_is_remembered_until_a_shape_or_a_source_changes(tmp_path, monkey
 
 @pytest.mark.gpu
 def test_a_gpu_with_no_time_for_small_cases_still_finds_a_stale_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("orthotrain.gates.preflighting.GPU_SECONDS", 0)
+    monkeypatch.setattr("orthotrain.gates.preflight.GPU_SECONDS", 0)
     train(tmp_path, "trainer.device=cuda", "ops.mlp=stale_in_any_precision", status=1)
     assert "Preflight failed" in result(tmp_path)["error"]
     assert ".updated" in result(tmp_path)["error"]

@@ -11,7 +11,7 @@ from orthotrain import (
     UsageError,
     run_gates,
 )
-from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out
+from orthotrain.gates.calls.variants import LAYOUTS, laid_out
 from tests.gates import faulty
 from tests.gates.faulty import KERNEL_FAULTS, right
 from tests.gates.support import conformance, failing, on_cpu, registry_with

@@ -6,7 +6,7 @@ from torch import nn
 
 import orthotrain
 from orthotrain import Call, Case, Gate, GateConfig, Implementation, Measure, Op, run_gates
-from orthotrain.gates import preflight
+from orthotrain.gates.preflight import preflight
 from tests.gates import faulty, sound
 from tests.gates.support import BASELINES, failing, on_cpu, registry_with
 

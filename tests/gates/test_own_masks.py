@@ -10,7 +10,7 @@ from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import scaled_dot_product_attention
 
 from orthotrain import DropoutKey, GateConfig, Implementation, RunFailed, bind, run_gates
-from orthotrain.gates import preflight
+from orthotrain.gates.preflight import preflight
 from tests.gates.faulty import in_backward, recomputing, right
 from tests.gates.support import BASELINES, conformance, failing, on_cpu, registry_with
 

@@ -3,7 +3,7 @@ import torch
 
 import orthotrain
 from orthotrain import Inputs
-from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out
+from orthotrain.gates.calls.variants import LAYOUTS, laid_out
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import argparse
 
 from orthotrain.errors import RunFailed
-from orthotrain.gates.subjects.run.replaying import replay
+from orthotrain.gates.calls.replay import replay
 
 
 def main(arguments: argparse.Namespace) -> None:

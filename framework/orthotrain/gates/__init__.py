@@ -6,7 +6,6 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.suite import GateReport
-from orthotrain.gates.preflighting import preflight
 from orthotrain.gates.running import gate_function, gate_model, run_gates
 from orthotrain.gates.subjects.decoder.custom import Gate
 from orthotrain.gates.subjects.module.subject import Subject, Switch
@@ -20,6 +19,5 @@ __all__ = [
     "Switch",
     "gate_function",
     "gate_model",
-    "preflight",
     "run_gates",
 ]

@@ -16,6 +16,7 @@ from torch import nn
 
 from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
+from orthotrain.gates.calls.function import FunctionSuite
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
 from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, run_suite
@@ -26,7 +27,6 @@ from orthotrain.gates.subjects.decoder.suite import DecoderSuite
 from orthotrain.gates.subjects.module.loading import load_subject
 from orthotrain.gates.subjects.module.subject import Loss, Subject, Switch
 from orthotrain.gates.subjects.module.suite import ModuleSuite
-from orthotrain.gates.subjects.op.function import FunctionSuite
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.processes import Exchange, Worker
 from orthotrain.registry import Registry, default_registry

@@ -7,6 +7,13 @@ import torch
 from orthotrain.batch import summed_loss
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.calls.context import (
+    PRECISION,
+    References,
+    chosen_ops,
+    dtype_of,
+    precision_setting,
+)
 from orthotrain.gates.config import TOO_SLOW
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
@@ -26,8 +33,6 @@ from orthotrain.gates.subjects.decoder.settings import (
     STRATEGY,
     WINDOW,
 )
-from orthotrain.gates.subjects.op.context import References
-from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops, dtype_of, precision_setting
 from orthotrain.registry import Ops, bind
 from orthotrain.registry.bound import Function
 

@@ -4,11 +4,11 @@ import itertools
 from contextlib import suppress
 
 from orthotrain.errors import Declined
+from orthotrain.gates.calls.context import PRECISION, chosen_ops
 from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.subjects.decoder.axes import TrainerSwitches
 from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, GRAPHS, MICRO_BATCH, SLOW
-from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
 
 
 def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:

@@ -8,10 +8,9 @@ import torch
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined
+from orthotrain.gates.calls.context import OpContext, chosen_ops, dtype_of
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.subjects.decoder.settings import ATTENTION_DROPOUT, DOCUMENTS, DROPOUT, WINDOW
-from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
 from orthotrain.ops.contract import Request
 from orthotrain.registry import model_request
 

@@ -9,6 +9,7 @@ import torch
 
 from orthotrain.batch import as_output
 from orthotrain.errors import Declined
+from orthotrain.gates.calls.context import dtype_of
 from orthotrain.gates.engine.bounds import Observation, Target
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.settings import Settings, without
@@ -19,7 +20,6 @@ from orthotrain.gates.subjects.decoder.randomness import OwnMaskRunner, model_dr
 from orthotrain.gates.subjects.decoder.settings import DOCUMENTS, DROPOUT, ModelCheck
 from orthotrain.gates.subjects.decoder.sites import repeated_sites
 from orthotrain.gates.subjects.decoder.targets import loss_scale, target, truth
-from orthotrain.gates.subjects.op.settings import dtype_of
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
 

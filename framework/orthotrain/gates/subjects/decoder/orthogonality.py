@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from orthotrain.distributed.world import run_ranks
+from orthotrain.gates.calls.context import PRECISION, dtype_of
 from orthotrain.gates.engine.bounds import Observation
 from orthotrain.gates.engine.checks import Note, save_failure
 from orthotrain.gates.engine.settings import Settings
@@ -24,7 +25,6 @@ from orthotrain.gates.subjects.decoder.settings import (
     ModelCheck,
 )
 from orthotrain.gates.subjects.decoder.targets import STEPS, loss_scale, target
-from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of
 from orthotrain.measures import Measure
 
 

@@ -16,6 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.errors import Declined
+from orthotrain.gates.calls.context import References, chosen_ops, dtype_of
+from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.engine.bounds import Observation, Target
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.settings import Settings
@@ -32,9 +34,6 @@ from orthotrain.gates.subjects.decoder.settings import (
 )
 from orthotrain.gates.subjects.decoder.targets import allowing_ties, loss_scale, target_from, truth
 from orthotrain.gates.subjects.module.draws import NEUTRAL, Draw, Draws, Reader, Replay
-from orthotrain.gates.subjects.op.context import References
-from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
-from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.measures import largest
 from orthotrain.ops.inputs import Call

@@ -6,8 +6,8 @@ eager pass in one process.
 
 from dataclasses import dataclass
 
+from orthotrain.gates.calls.context import precision_of
 from orthotrain.gates.engine.checks import Check
-from orthotrain.gates.subjects.op.settings import precision_of
 
 DROPOUT = "model.dropout"
 ATTENTION_DROPOUT = "model.attention_dropout"

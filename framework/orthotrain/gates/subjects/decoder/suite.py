@@ -6,6 +6,9 @@ from typing import Any
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined
+from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.context import PRECISION, chosen_ops
+from orthotrain.gates.calls.suite import OpSuite, first_dropout_case
 from orthotrain.gates.config import LAYERS
 from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
 from orthotrain.gates.engine.combinations import distinct
@@ -32,9 +35,6 @@ from orthotrain.gates.subjects.decoder.settings import (
     STRATEGY,
 )
 from orthotrain.gates.subjects.decoder.tracing import Trace
-from orthotrain.gates.subjects.op.conformance import Conformance
-from orthotrain.gates.subjects.op.settings import PRECISION, chosen_ops
-from orthotrain.gates.subjects.op.suite import OpSuite, first_dropout_case
 from orthotrain.ops import BUILT_IN_OPS
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from orthotrain.gates.calls.context import chosen_ops
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.gates.engine.settings import without
 from orthotrain.gates.subjects.decoder.context import DecoderContext
@@ -13,9 +16,6 @@ from orthotrain.gates.subjects.decoder.orthogonality import scenario_for
 from orthotrain.gates.subjects.decoder.passes import observe
 from orthotrain.gates.subjects.decoder.settings import COMPILE, GRAPHS, PROCESSES, ModelCheck
 from orthotrain.gates.subjects.decoder.targets import STEPS, loss_scale
-from orthotrain.gates.subjects.op.settings import chosen_ops
-from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Record, Recorder
 from orthotrain.measures import Measure, largest
 from orthotrain.training.tap import Tap
 

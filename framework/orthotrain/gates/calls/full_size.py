@@ -10,14 +10,13 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
 from orthotrain.config import Config
+from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.replay import FOLDER, save_for_replay
 from orthotrain.gates.engine.bounds import add_noise
 from orthotrain.gates.engine.checks import Abort, Check, Note
 from orthotrain.gates.engine.culprits import Departure
-from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
-from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Record, Recorder
-from orthotrain.gates.subjects.run.replaying import FOLDER, save_for_replay
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model
 from orthotrain.ops.inputs import Call, Inputs

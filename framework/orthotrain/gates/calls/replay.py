@@ -15,11 +15,11 @@ from torch import Tensor
 
 from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
+from orthotrain.gates.calls.evaluation import named_outputs
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.subjects.op.calls import named_outputs
-from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Record, Recorder, with_strides
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry

@@ -17,6 +17,11 @@ from orthotrain.caches import cache_folder
 from orthotrain.config import Config
 from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
+from orthotrain.gates.calls.caching import CachedPass
+from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.context import dtype_of, precision_setting
+from orthotrain.gates.calls.full_size import FullSize
+from orthotrain.gates.calls.suspects import ops_to_watch, third_party
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Check, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
@@ -26,11 +31,6 @@ from orthotrain.gates.subjects.decoder.context import DecoderContext
 from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
 from orthotrain.gates.subjects.decoder.settings import GRAPHS
 from orthotrain.gates.subjects.decoder.suite import DecoderSuite
-from orthotrain.gates.subjects.op.conformance import Conformance
-from orthotrain.gates.subjects.op.settings import dtype_of, precision_setting
-from orthotrain.gates.subjects.run.caching import CachedPass
-from orthotrain.gates.subjects.run.full_size import FullSize
-from orthotrain.gates.subjects.run.suspects import ops_to_watch, third_party
 from orthotrain.registry import Ops, Registry, default_registry, model_request
 from orthotrain.training.backprop import micro_batch_sizes
 

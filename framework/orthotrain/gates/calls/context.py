@@ -1,4 +1,4 @@
-"""The context of checks on ops: it binds the implementations that a combination names."""
+"""The settings that choose implementations and their precision, and the ops that they bind."""
 
 import dataclasses
 import os
@@ -14,9 +14,27 @@ from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.subjects.op.settings import chosen_ops, dtype_of
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
 from orthotrain.registry.bound import Wrapper, checked
+
+PRECISION = "trainer.precision"
+
+
+def precision_setting(precision: str) -> Settings:
+    return {} if precision == "fp32" else {PRECISION: precision}
+
+
+def precision_of(settings: Settings) -> str:
+    return str(settings.get(PRECISION, "fp32"))
+
+
+def dtype_of(settings: Settings) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, PRECISIONS[precision_of(settings)])
+    return dtype
+
+
+def chosen_ops(settings: Settings) -> dict[str, str]:
+    return {key[4:]: name for key, name in settings.items() if key.startswith("ops.")}
 
 
 class References(Ops):

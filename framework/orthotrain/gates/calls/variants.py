@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.subjects.op.calls import (
+from orthotrain.gates.calls.evaluation import (
     Expectation,
     Upstream,
     argument_names,
@@ -20,11 +20,12 @@ from orthotrain.gates.subjects.op.calls import (
     named_outputs,
     random_upstream,
 )
-from orthotrain.gates.subjects.op.layouts import LAYOUTS, laid_out, storage_bytes
 from orthotrain.masks import GeneratorState
 from orthotrain.measures import Measure, located
 from orthotrain.ops.inputs import Call, Inputs
 
+# The same values, laid out in memory in the ways that catch a kernel's assumptions.
+LAYOUTS = "dense", "transposed", "sliced", "offset", "permuted", "stepped"
 VARIANTS = (
     # Tensor i takes layout i + n, so each one meets every layout while the others differ from it.
     *(f"layouts-{n}" for n in range(len(LAYOUTS))),
@@ -217,3 +218,26 @@ class RefusedSecondBackward(Declined):
 def _rearranged(x: Tensor) -> Tensor:
     """`x` with other strides. Rows stay dense if possible, since kernels copy any other layout."""
     return laid_out(x, "permuted" if x.ndim > 2 else "transposed")
+
+
+def laid_out(x: Tensor, layout: str) -> Tensor:
+    """A copy of `x`. The gaps in a float tensor hold NaN, so that reading one shows."""
+    axes = list(range(x.ndim))  # from the largest stride to the smallest
+    if layout == "transposed":
+        axes.reverse()
+    elif layout == "permuted" and x.ndim > 2:  # as when heads are split off a projection
+        axes[-3], axes[-2] = axes[-2], axes[-3]
+    strides, extent = [0] * x.ndim, 2 if layout == "stepped" else 1
+    for axis in reversed(axes):
+        padded = layout == "stepped" or (layout == "sliced" and axis == x.ndim - 1)
+        strides[axis] = extent
+        extent *= max(1, x.shape[axis]) + 3 * padded
+    offset = int(layout == "offset")  # by one element, which breaks any alignment
+    size, filler = (extent + 64 * offset) * x.itemsize, 0xFF if x.is_floating_point() else 0
+    storage = torch.full((size,), filler, dtype=torch.uint8, device=x.device).view(x.dtype)
+    return storage.as_strided(x.shape, strides, offset).copy_(x.detach())
+
+
+def storage_bytes(x: Tensor) -> Tensor:
+    """A view of all the memory behind `x`, gaps included."""
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.gates.calls.context import OpContext
 from orthotrain.gates.engine.checks import Mismatch
-from orthotrain.gates.subjects.op.context import OpContext
 from orthotrain.measures import FP32_EPSILON, Measure, largest, located
 from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call, Inputs

@@ -15,10 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orthotrain.gates.engine.bounds import is_gradient
-from orthotrain.gates.engine.checks import Mismatch
-from orthotrain.gates.engine.culprits import Departure
-from orthotrain.gates.subjects.op.calls import (
+from orthotrain.gates.calls.context import References
+from orthotrain.gates.calls.evaluation import (
     GRADIENT_FACTOR,
     OUTPUT_FACTOR,
     argument_names,
@@ -26,9 +24,11 @@ from orthotrain.gates.subjects.op.calls import (
     rounding_floor,
     underflow_floor,
 )
-from orthotrain.gates.subjects.op.context import References
-from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
-from orthotrain.gates.subjects.run.recording import Record
+from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
+from orthotrain.gates.calls.recorder import Record
+from orthotrain.gates.engine.bounds import is_gradient
+from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.gates.engine.culprits import Departure
 from orthotrain.measures import Measure
 from orthotrain.ops.contract import Exact
 from orthotrain.ops.inputs import Call

@@ -13,12 +13,12 @@ import torch
 
 from orthotrain.batch import Batch
 from orthotrain.distributed.world import World
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.replay import FOLDER, save_for_replay
+from orthotrain.gates.calls.suspects import ops_to_watch, third_party
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.subjects.run.comparing import Judge
-from orthotrain.gates.subjects.run.recording import Record, Recorder
-from orthotrain.gates.subjects.run.replaying import FOLDER, save_for_replay
-from orthotrain.gates.subjects.run.suspects import ops_to_watch, third_party
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import newest_checkpoint

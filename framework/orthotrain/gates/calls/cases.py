@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.subjects.op.calls import evaluate, leaf, random_upstream
-from orthotrain.gates.subjects.op.context import OpContext
+from orthotrain.gates.calls.context import OpContext
+from orthotrain.gates.calls.evaluation import evaluate, leaf, random_upstream
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Size
 from orthotrain.ops.inputs import Call, Inputs

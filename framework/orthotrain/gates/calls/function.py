@@ -11,17 +11,16 @@ from torch import Tensor
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
+from orthotrain.gates.calls.cases import extremes
+from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.context import PRECISION, OpContext
+from orthotrain.gates.calls.evaluation import leaf, named_outputs
+from orthotrain.gates.calls.suite import OpSuite
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Note, Perform, Result
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.subjects.op.calls import leaf, named_outputs
-from orthotrain.gates.subjects.op.conformance import Conformance
-from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.derived import extremes
-from orthotrain.gates.subjects.op.settings import PRECISION
-from orthotrain.gates.subjects.op.suite import OpSuite
 from orthotrain.hookspecs import hookimpl
 from orthotrain.ops.contract import Case, Op
 from orthotrain.ops.inputs import Call, Inputs

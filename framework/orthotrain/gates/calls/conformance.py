@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
-from orthotrain.gates.engine.state import seed_generators
-from orthotrain.gates.subjects.op import bias, own_masks
-from orthotrain.gates.subjects.op.calls import (
+from orthotrain.gates.calls import bias, own_masks
+from orthotrain.gates.calls.cases import Extreme, all_cases
+from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
+from orthotrain.gates.calls.evaluation import (
     Expectation,
     Upstream,
     argument_names,
@@ -23,16 +23,15 @@ from orthotrain.gates.subjects.op.calls import (
     leaf,
     random_upstream,
 )
-from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.derived import Extreme, all_cases
-from orthotrain.gates.subjects.op.own_masks import drawn_mask, under_mask
-from orthotrain.gates.subjects.op.settings import dtype_of, precision_of
-from orthotrain.gates.subjects.op.variants import (
+from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
+from orthotrain.gates.calls.variants import (
     RefusedSecondBackward,
     VariantRun,
     changes,
     frozen_sets,
 )
+from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
+from orthotrain.gates.engine.state import seed_generators
 from orthotrain.masks import GeneratorState
 from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Case, Property, Size

@@ -9,17 +9,16 @@ from functools import partial
 import torch
 
 from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.calls.cases import all_cases
+from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.context import PRECISION, OpContext, dtype_of, precision_setting
+from orthotrain.gates.calls.variants import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.gates.config import LEVELS
 from orthotrain.gates.engine.checks import Check, Omitted, Perform, Result
 from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, command_line, describe, includes, without
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.engine.workers import workers_for
-from orthotrain.gates.subjects.op.conformance import Conformance
-from orthotrain.gates.subjects.op.context import OpContext
-from orthotrain.gates.subjects.op.derived import all_cases
-from orthotrain.gates.subjects.op.settings import PRECISION, dtype_of, precision_setting
-from orthotrain.gates.subjects.op.variants import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request

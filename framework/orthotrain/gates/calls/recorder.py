@@ -13,8 +13,8 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from orthotrain.gates.calls.evaluation import argument_names, named_outputs
 from orthotrain.gates.engine.state import in_backward
-from orthotrain.gates.subjects.op.calls import argument_names, named_outputs
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call

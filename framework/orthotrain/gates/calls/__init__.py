@@ -1,0 +1,1 @@
+"""Checks of an op's call against its reference in float64. `judge.py` derives every bound."""

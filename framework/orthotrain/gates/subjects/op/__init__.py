@@ -1,1 +1,0 @@
-"""Checks of one implementation, or of any function, against its reference in float64."""
