@@ -68,6 +68,10 @@ def largest(x: Tensor | None) -> float:
     return x.detach().abs().max().item() if x is not None and x.numel() else 0.0
 
 
+def largest_finite(x: Tensor) -> float:
+    return largest(x.detach().nan_to_num(0, 0, 0))
+
+
 def rms(x: Tensor) -> float:
     return x.detach().double().square().mean().sqrt().item() if x.numel() else 0.0
 

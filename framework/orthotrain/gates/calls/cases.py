@@ -91,7 +91,7 @@ def _if_defined(context: OpContext, op: Op, make: Make, draw: Inputs) -> Call:
     except UsageError as refusal:
         raise Declined(f"the op refuses this derived case: {refusal}") from refusal
     reference = getattr(context.references(draw.dtype), op.name)
-    results, _ = evaluate(op, reference, call.map(leaf), partial(random_upstream, draw))
+    results = evaluate(op, reference, call.map(leaf), partial(random_upstream, draw))
     if not all(x.isfinite().all() for x in results.values() if isinstance(x, Tensor)):
         raise Declined("the op's own reference isn't finite on this derived case")
     return call

@@ -1,7 +1,8 @@
 """The conformance layer: each implementation alone, against its op's reference in float64."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,18 +12,19 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.calls import bias, own_masks
+from orthotrain.gates.calls import own_masks
 from orthotrain.gates.calls.cases import Extreme, all_cases
 from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
 from orthotrain.gates.calls.evaluation import (
-    Expectation,
+    MakeUpstream,
+    Results,
     Upstream,
-    argument_names,
     evaluate,
-    exact_results,
     leaf,
+    named_tensors,
     random_upstream,
 )
+from orthotrain.gates.calls.judge import Expectation, Judge
 from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.variants import (
     RefusedSecondBackward,
@@ -30,15 +32,19 @@ from orthotrain.gates.calls.variants import (
     changes,
     frozen_sets,
 )
+from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
 from orthotrain.gates.engine.state import seed_generators
 from orthotrain.masks import GeneratorState
-from orthotrain.measures import FP32_EPSILON, Measure, largest
+from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
 OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
+SIGNED_DRAWS = 12  # of the inputs, in the variant "signed"
+STANDARD_ERRORS = 6  # by which chance may move the mean of their signed errors
+ALLOWED_EPSILONS = 0.25  # of signed error; truncation has 0.36
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,15 @@ class Conformance(Check):
         case = self.find_case(context)
         seed_generators(context.config.seed, context.device)  # for a kernel that draws from them
         try:
-            ops = context.cache.get(repr(self.settings), lambda: context.ops(self.settings))
-            function = getattr(ops, self.op)
+            judge = context.cache.get(
+                repr(self.settings), lambda: Judge(context.ops(self.settings), context.registry)
+            )
             if isinstance(case, Property):
-                yield from case.measure(function, self.inputs(context))
+                yield from case.measure(getattr(judge.ops, self.op), self.inputs(context))
             else:
-                yield from _Comparison(self, context, case, function).measures()
+                yield from _Comparison(self, context, case, judge).measures()
         except RefusedSecondBackward as refusal:
-            setting, reason = f"ops.{self.topic}", "it refuses a second backward"
+            setting, reason = f"ops.{self.topic}", str(refusal)
             message = f"{setting} declines: {reason}"
             raise Declined(message, setting=setting, reason=reason) from refusal
         except Declined as refusal:
@@ -113,14 +120,12 @@ class Conformance(Check):
 class _Comparison:
     """Runs one check's case in its variant, and compares the results with the reference's."""
 
-    def __init__(
-        self, check: Conformance, context: OpContext, case: Case, function: Callable[..., Any]
-    ) -> None:
-        self.check, self.context, self.case, self.function = check, context, case, function
+    def __init__(self, check: Conformance, context: OpContext, case: Case, judge: Judge) -> None:
+        self.check, self.context, self.case, self.judge = check, context, case, judge
         self.op, self.variant = context.registry.op(check.op), check.variant
-        self.declared = context.find(check.op, check.implementation)
-        self.dtype = dtype_of(check.settings)
-        self.reference = getattr(context.references(self.dtype), check.op)
+        self.declared = judge.ops.implementations[check.op]
+        self.function = getattr(judge.ops, check.op)
+        self.reference = getattr(judge.yardstick, check.op)
 
     def measures(self) -> list[Measure]:
         check = self.check
@@ -132,9 +137,8 @@ class _Comparison:
         if self.variant == "overflowed":
             hides = _overflows(expected, self.reference) and not _overflows(expected, self.function)
             return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
-        requiring_grad = [name for name, x in self._arguments(expected).items() if x.requires_grad]
         measures: list[Measure] = []
-        for frozen in frozen_sets(self.variant, requiring_grad):
+        for frozen in frozen_sets(self.variant, expected):
             found = self._compare(expected, frozen)
             suffix = f", with {' and '.join(frozen)} frozen" if frozen else ""
             measures += (dataclasses.replace(one, what=one.what + suffix) for one in found)
@@ -143,21 +147,20 @@ class _Comparison:
     def _expect(self) -> Expectation:
         draw = self.check.inputs(self.context)
 
-        def upstream(outputs: list[Any]) -> Upstream:
-            faint = self.variant == "faint" and self.dtype != torch.float16
+        def upstream(outputs: Results) -> Upstream:
+            faint = self.variant == "faint" and draw.dtype != torch.float16
             gradients = random_upstream(draw, outputs, FAINT if faint else 1.0)
             if self.variant == "summed":
                 return [None if g is None else torch.ones_like(g) for g in gradients]
             return gradients
 
         context, case = self.context, self.case
-        expected = Expectation(context, self.op, case.make(draw), self.dtype, upstream)
+        expected = self.judge.expect(self.op, case.make(draw), upstream)
         if isinstance(case, Extreme) and case.ordinary:
             call = case.ordinary(self.check.inputs(context))
-            unscaled, _ = evaluate(self.op, self.reference, call, upstream)
-            for name in expected.bounds:
-                size = largest(unscaled[name].double().nan_to_num(0, 0, 0))
-                expected.bounds[name] += 4 * FP32_EPSILON * size
+            unscaled = evaluate(self.op, self.reference, call, upstream)
+            for name in expected.exact.tensors:
+                expected.slack[name] = 4 * FP32_EPSILON * largest_finite(unscaled[name].double())
         return expected
 
     def _compare(self, expected: Expectation, frozen: list[str]) -> list[Measure]:
@@ -173,11 +176,11 @@ class _Comparison:
         if self.declared.own_masks and (mask := self._mask(run)) is not None:
             measures += own_masks.judge_rate(self.op, self.reference, expected.call, mask)
             expected = self._under(expected, mask)
-        values = list(expected.compare(run.got))
+        values = self.judge.compare(expected, run.got)
         measures += values
         if self.variant == "updated":
             run.before.restore()
-            for one in expected.compare(run.without_gradients()):
+            for one in self.judge.compare(expected, run.without_gradients()):
                 measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
         # Larger cases are repeated too, since a kernel splits its sums, and so can race, only on
         # large tensors.
@@ -185,7 +188,7 @@ class _Comparison:
             if self.declared.own_masks:
                 start.restore()
             again = self._run(expected, frozen).got
-            for name in (name for name in expected.bounds if name in again):
+            for name in (name for name in expected.exact.tensors if name in again):
                 what = f"{name}, values that change when repeated (repeatable=False allows that)"
                 measures.append(changes(what, run.got[name], again[name]))
         if not all(measure.holds for measure in measures):
@@ -209,7 +212,7 @@ class _Comparison:
 
     def _under(self, expected: Expectation, mask: Tensor) -> Expectation:
         call = under_mask(expected.call, mask)
-        return Expectation(self.context, self.op, call, self.dtype, lambda _: expected.upstream)
+        return self.judge.expect(self.op, call, lambda _: expected.upstream)
 
     def _blame_the_mask(self, expected: Expectation, run: VariantRun) -> None:
         """If the wrong values come from the dropout mask, raise a `Mismatch` that says so."""
@@ -221,43 +224,79 @@ class _Comparison:
         contract = drawn_mask(self.op, self.reference, expected.call, run.before)
         if contract is None or contract.shape != mask.shape or torch.equal(mask, contract):
             return
-        right = all(one.holds for one in self._under(expected, mask).compare(run.got))
+        right = all(one.holds for one in self.judge.compare(self._under(expected, mask), run.got))
         if right and not self.declared.own_masks:
             raise Mismatch(own_masks.undeclared(mask, contract))
 
     def _signed_errors(self) -> list[Measure]:
+        """Look for rounding that leans one way, over many draws of the inputs.
+
+        Such rounding stays within every bound on an error's size, but it doesn't average out over a
+        run. For example, a bf16 store that truncates shrinks each value by 0.28%.
+        """
         context, op, check = self.context, self.op, self.check
 
-        def references(call: Call, upstream: Callable[[list[Any]], Upstream]) -> Any:
-            plain, given = evaluate(op, self.reference, call.map(leaf), upstream)
-            exact = exact_results(context, op, call, given, self.dtype).tensors
-            return call, given, exact, bias.biases(plain, exact)
+        def expect(call: Call, upstream: MakeUpstream) -> Expectation:
+            return self.judge.expect(op, call, upstream, cancelling=False)
 
-        def draw_all() -> list[Any]:
-            draws = [check.inputs(context, other=2 * n) for n in range(bias.DRAWS)]
-            return [references(self.case.make(x), partial(random_upstream, x)) for x in draws]
+        def draw_all() -> list[Expectation]:
+            draws = [check.inputs(context, other=2 * n) for n in range(SIGNED_DRAWS)]
+            return [expect(self.case.make(x), partial(random_upstream, x)) for x in draws]
 
-        def one_draw(call: Call, upstream: Upstream, exact: Any, plain: bias.Biases) -> Any:
-            before = GeneratorState(context.device)
+        def one_draw(expected: Expectation) -> tuple[dict[str, float], dict[str, float]]:
+            call, upstream, before = (
+                expected.call,
+                expected.upstream,
+                GeneratorState(context.device),
+            )
             copies = [g if g is None else leaf(g) for g in upstream]
-            got, _ = evaluate(op, self.function, call.map(leaf), lambda _: copies)
+            got = evaluate(op, self.function, call.map(leaf), lambda _: copies)
             mask = drawn_mask(op, self.function, call, before) if self.declared.own_masks else None
             if mask is not None:
-                *_, exact, plain = references(under_mask(call, mask), lambda _: upstream)
-            return bias.biases(got, exact), plain
+                expected = expect(under_mask(call, mask), lambda _: upstream)
+            return _biases(got, expected), _biases(expected.yardstick, expected)
 
         drawn = context.latest.get((op.name, check.case, check.precision, "signed"), draw_all)
-        got, yardstick = zip(*(one_draw(*one) for one in drawn), strict=True)
-        return list(bias.judge(got, yardstick, self.dtype))
+        got, yardstick = zip(*map(one_draw, drawn), strict=True)
+        return list(_mean_biases(got, yardstick, self.judge.ops.dtype))
 
-    def _arguments(self, expected: Expectation) -> dict[str, Tensor]:
-        names = argument_names(self.op, expected.call)
-        return dict(zip(names, expected.call.tensors(), strict=True))
-
-    def _save(self, expected: Expectation, got: dict[str, Any]) -> None:
+    def _save(self, expected: Expectation, got: Results) -> None:
         upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
-        given, want = self._arguments(expected), expected.exact.tensors
+        given, want = named_tensors(self.op, expected.call), expected.exact.tensors
         save_failure(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
+
+
+def _biases(got: Results, expected: Expectation) -> dict[str, float]:
+    """Each tensor's mean error over its mean size, measured both away from zero and upwards."""
+    found = {}
+    for name, want in expected.exact.tensors.items():
+        if want.is_floating_point():
+            error = got[name].detach().double() - want
+            counts = error.isfinite()  # the other checks judge the rest
+            error, want = error[counts], want[counts]
+            size = want.abs().sum().item() or 1.0
+            found[f"{name}, signed error in magnitude"] = (error * want.sign()).sum().item() / size
+            found[f"{name}, signed error"] = error.sum().item() / size
+    return found
+
+
+def _mean_biases(
+    got: Sequence[dict[str, float]], yardstick: Sequence[dict[str, float]], dtype: torch.dtype
+) -> Iterator[Measure]:
+    """Bound each mean bias. `got` and `yardstick` have an entry for each draw of the inputs.
+
+    Errors within one call aren't independent, since a row shares its rounded scale. So chance is
+    estimated from the spread between the draws.
+    """
+    for what in got[0]:
+        values, plain = ([draw[what] for draw in draws] for draws in (got, yardstick))
+        mean, spread = statistics.fmean(values), statistics.stdev(values)
+        if mean and not spread:  # the inputs aren't drawn at random, so this is one sample
+            continue
+        chance = STANDARD_ERRORS * spread / len(values) ** 0.5
+        allowed = ALLOWED_EPSILONS * torch.finfo(dtype).eps
+        bound = max(allowed, chance, 2 * abs(statistics.fmean(plain)))
+        yield Measure(f"{what} (mean {mean:+.2%})" if abs(mean) > bound else what, abs(mean), bound)
 
 
 def _on_another_gpu(device: torch.device) -> Any:
@@ -268,5 +307,5 @@ def _on_another_gpu(device: torch.device) -> Any:
 
 def _overflows(expected: Expectation, function: Callable[..., Any]) -> bool:
     upstream = [None if g is None else torch.full_like(g, torch.inf) for g in expected.upstream]
-    got, _ = evaluate(expected.op, function, expected.call.map(leaf), lambda _: upstream)
-    return not all(x.isfinite().all() for name, x in got.items() if name not in expected.outputs)
+    got = evaluate(expected.op, function, expected.call.map(leaf), lambda _: upstream)
+    return not all(x.isfinite().all() for name, x in got.items() if is_gradient(name))

@@ -14,7 +14,7 @@ from orthotrain.errors import UsageError
 from orthotrain.gates.calls.cases import extremes
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, OpContext
-from orthotrain.gates.calls.evaluation import leaf, named_outputs
+from orthotrain.gates.calls.evaluation import forward, leaf
 from orthotrain.gates.calls.suite import OpSuite
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Note, Perform, Result
@@ -96,7 +96,7 @@ def _vet(
         raise UsageError("make(draw) must return an orthotrain.Call(...) that holds a tensor.")
     wide = call.map(lambda x: leaf(x, x.double()) if x.is_floating_point() else x)
     try:
-        outputs = named_outputs(reference(*wide.args, **wide.kwargs))
+        outputs = forward(reference, wide)
     except Exception as error:
         raise UsageError(
             f"The reference must take float64 tensors. It raised {type(error).__name__}: {error}"

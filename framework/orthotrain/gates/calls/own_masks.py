@@ -3,7 +3,7 @@
 before = GeneratorState(device)
 output = function(*call.args, **call.kwargs)
 mask = drawn_mask(op, function, call, before)
-expected = Expectation(context, op, under_mask(call, mask), dtype, upstream)
+expected = judge.expect(op, under_mask(call, mask), upstream)
 """
 
 from collections.abc import Callable, Iterator

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from orthotrain.gates.calls.evaluation import argument_names, named_outputs
+from orthotrain.gates.calls.evaluation import Results, map_named, named_outputs, named_tensors
 from orthotrain.gates.engine.state import in_backward
 from orthotrain.masks import DropoutKey, GeneratorState
 from orthotrain.ops.contract import Op
@@ -34,7 +34,7 @@ class Record:
     generators: GeneratorState  # their state before the call
     original: "Record | None" = None  # the call that this one recomputes
     requiring_grad: set[str] = field(default_factory=set)  # the arguments that take a gradient
-    outputs: dict[str, Any] = field(default_factory=dict)
+    outputs: Results = field(default_factory=dict)
     upstream: dict[str, Tensor] = field(default_factory=dict)  # by output
     gradients: dict[str, Tensor] = field(default_factory=dict)  # by argument
     # The real tensors' strides, by argument. An upstream gradient's are under its output's name.
@@ -43,17 +43,24 @@ class Record:
 
     @property
     def arguments(self) -> dict[str, Tensor]:
-        return dict(zip(argument_names(self.op, self.call), self.call.tensors(), strict=True))
+        return named_tensors(self.op, self.call)
 
     def as_called(self) -> Call:
         """Fresh arguments with the strides of the real ones, which may decide a kernel's path."""
-        names = iter(self.arguments)
 
-        def fresh(x: Tensor) -> Tensor:
-            name = next(names)
+        def fresh(name: str, x: Tensor) -> Tensor:
             return with_strides(x, self.strides[name]).requires_grad_(name in self.requiring_grad)
 
-        return self.call.map(fresh)
+        return map_named(self.op, self.call, fresh)
+
+    def results(self) -> dict[str, Tensor]:
+        """The tensors that the implementation gave. A gradient that never came counts as zeros."""
+        results = {name: y for name, y in self.outputs.items() if isinstance(y, Tensor)}
+        for name, x in self.arguments.items():
+            if self.upstream and name in self.requiring_grad:
+                gradient = self.gradients.get(name)
+                results[f"grad {name}"] = torch.zeros_like(x) if gradient is None else gradient
+        return results
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -138,7 +145,7 @@ class Recorder:
     ) -> Record | None:
         if original and not self.recomputations:
             return None
-        with _hidden_from_modes():
+        with _disable_current_modes():  # a selective checkpoint counts the operators that it sees
             kept = call.map(_copy).map(lambda key: key.snapshot(self.device), DropoutKey)
             generators = GeneratorState(self.device)
         record = Record(self.registry.op(op), function, module, kept, generators, original)
@@ -154,7 +161,7 @@ class Recorder:
         against the forward pass's inputs, since they must be the gradients of what forward
         computed.
         """
-        with _hidden_from_modes():
+        with _disable_current_modes():
             call = _distinct(call)
             edges = {
                 tuple(get_gradient_edge(x)[:2]): name
@@ -171,7 +178,7 @@ class Recorder:
                 self.events.append(("forward", record))
             raise
         outputs = named_outputs(returned)
-        with _hidden_from_modes():
+        with _disable_current_modes():
             if record:
                 record.outputs = {name: _copy(y) for name, y in outputs.items()}
                 self.events.append(("forward", record))
@@ -245,8 +252,3 @@ def _distinct(call: Call) -> Call:
 
 def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _hidden_from_modes() -> Any:
-    """Hides our own operators from a selective checkpoint, which counts those that it sees."""
-    return _disable_current_modes()

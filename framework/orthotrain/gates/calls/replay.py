@@ -30,10 +30,7 @@ FOLDER = "audits"  # inside the run's folder
 
 
 def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
-    """Write the call to `path`. Returns lines for a report, with the path or with the error.
-
-    Returns report lines that say where it is, or why it isn't saved.
-    """
+    """Write the call to `path`. Returns lines for a report, with the path or with the error."""
     groups = {
         "input": record.arguments,
         "upstream": record.upstream,

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.evaluation import (
-    Expectation,
+    Results,
     Upstream,
-    argument_names,
     backward,
     evaluate,
+    forward,
     leaf,
-    named_outputs,
+    named_tensors,
     random_upstream,
+    require_alike,
 )
+from orthotrain.gates.calls.judge import Expectation
 from orthotrain.masks import GeneratorState
 from orthotrain.measures import Measure, located
 from orthotrain.ops.inputs import Call, Inputs
@@ -50,8 +52,10 @@ DROPOUT_VARIANTS = "repeated", "retained"
 IN_PLACE_VARIANTS = (*VARIANTS[: len(LAYOUTS)], "other-gpu", "repeated", "followed", "signed")
 
 
-def frozen_sets(variant: str, requiring_grad: list[str]) -> list[list[str]]:
+def frozen_sets(variant: str, expected: Expectation) -> list[list[str]]:
     """For each call that a variant makes, the arguments that take no gradient in it."""
+    arguments = named_tensors(expected.op, expected.call)
+    requiring_grad = [name for name, x in arguments.items() if x.requires_grad]
     first, rest = requiring_grad[:1], requiring_grad[1:]
     if variant != "each-frozen":
         return [{"first-frozen": first, "rest-frozen": rest}.get(variant, [])]
@@ -66,7 +70,7 @@ class VariantRun:
     `other` makes another call of the same shapes, with its `draw`.
     """
 
-    got: dict[str, Any]  # the outputs and the gradients
+    got: Results  # the outputs and the gradients
     before: GeneratorState  # as the call began
 
     def __init__(
@@ -80,9 +84,7 @@ class VariantRun:
         self.function, self.expected, self.variant = function, expected, variant
         self.op, self._other = expected.op, other
         self.call, self.upstream = self._arguments()
-        self.arguments = dict(
-            zip(argument_names(self.op, self.call), self.call.tensors(), strict=True)
-        )
+        self.arguments = named_tensors(self.op, self.call)
         for name in frozen:
             self.arguments[name].requires_grad_(False)
         self.measures: list[Measure] = []  # side effects, such as an overwritten argument
@@ -108,10 +110,10 @@ class VariantRun:
                 self.measures.append(Measure(f"bytes overwritten in {name}", changed, 0))
         return self
 
-    def without_gradients(self) -> dict[str, Any]:
+    def without_gradients(self) -> Results:
         """The call's outputs with gradients off. A kernel may keep a separate cache for that."""
         with torch.no_grad():
-            return named_outputs(self.function(*self.call.args, **self.call.kwargs))
+            return forward(self.function, self.call)
 
     def _arguments(self) -> tuple[Call, Upstream]:
         """Fresh copies, so that no two results can share storage."""
@@ -151,9 +153,9 @@ class VariantRun:
     def _rehearse(self) -> None:
         backward(self.op, self.call, self._forward(), self.upstream)
 
-    def _forward(self) -> dict[str, Any]:
-        outputs = named_outputs(self.function(*self.call.args, **self.call.kwargs))
-        self.expected.require_alike(outputs)
+    def _forward(self) -> Results:
+        outputs = forward(self.function, self.call)
+        require_alike(outputs, self.expected.outputs)
         return outputs
 
     def _forward_and_backward(self) -> None:
@@ -175,7 +177,7 @@ class VariantRun:
         evaluate(self.op, self.function, call, partial(random_upstream, draw))
         self.function(*call.args, **call.kwargs)
 
-    def _follow(self, differentiate: Callable[[], dict[str, Tensor]]) -> None:
+    def _follow(self, differentiate: Callable[[], Results]) -> None:
         """Run backward, then check that another call leaves its outputs and gradients alone.
 
         `.grad` is often a copy, so hooks catch the very tensors that backward returned. Those
@@ -199,16 +201,13 @@ def changes(what: str, a: Tensor, b: Tensor) -> Measure:
     return located(what, differs.sum().item(), 0, differs.float())
 
 
-def _second_backward(differentiate: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Run backward twice. The second may raise an error, as under a selective checkpoint.
-
-    The second may raise, as a selective checkpoint's does, but if it runs it must be right.
-    """
+def _second_backward(differentiate: Callable[..., Results]) -> Results:
+    """Run backward twice. The second may raise, as under a selective checkpoint."""
     try:
         differentiate(retain=True)
         return differentiate()
     except RuntimeError as error:
-        raise RefusedSecondBackward from error
+        raise RefusedSecondBackward("it refuses a second backward") from error
 
 
 class RefusedSecondBackward(Declined):
