@@ -15,6 +15,7 @@ from orthotrain import DataConfig, UsageError, load_tokenizer
 from orthotrain.data import load_corpus
 from tests.data.chats import TEMPLATES, save_chat_tokenizer, turns
 from tests.data.corpora import all_ids, load, rows, write
+from tests.data.test_formats import SAVERS
 from tests.data.test_text import parquet
 from tests.data.test_token_files import llm_c, npy
 
@@ -31,6 +32,10 @@ WHOLE_FILES = {
     "a.jsonl": rows("one", "café").encode(),
     "a.jsonl.gz": gzip.compress(rows("one", "café").encode(), mtime=0),
     "a.parquet": parquet(["one", "café"]),
+    **{
+        f"a.{kind}": SAVERS[kind]([{"text": "one"}, {"text": "café"}])
+        for kind in ("json", "csv", "arrow")
+    },
 }
 
 
@@ -83,7 +88,7 @@ def test_a_damaged_file_is_read_or_refused(new_folder, name, place, removed, add
     read_or_refused(write(new_folder() / name, whole[:place] + added + whole[place + removed :]))
 
 
-@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.jsonl.gz", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.jsonl.gz", "a.parquet", "a.json"])
 @settings(max_examples=10)
 @given(st.floats(0.01, 0.99))
 def test_a_file_that_states_its_size_is_refused_when_cut_short(new_folder, name, share):

@@ -17,7 +17,7 @@ from tests.data.families import save_tokenizer, trained
 @pytest.fixture
 def passes():
     """Counts the times that a source is tokenized."""
-    with mock.patch.object(reading, "tokenize", wraps=reading.tokenize) as spy:
+    with mock.patch.object(reading, "byte_progress", wraps=reading.byte_progress) as spy:
         yield spy
 
 
@@ -117,7 +117,7 @@ def test_the_heap_does_not_grow_with_the_source(tmp_path, name):
     peaks = []
     for megabytes in 10, 40:
         text = b"some text\n" * (megabytes * 100_000)
-        path = write(tmp_path / name, gzip.compress(text, 1) if name.endswith("gz") else text)
+        path = write(tmp_path / name, gzip.compress(text, 0) if name.endswith("gz") else text)
         tracemalloc.start()
         load(path)
         peaks.append(tracemalloc.get_traced_memory()[1])

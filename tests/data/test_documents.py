@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from orthotrain import ModelConfig, UsageError, load_tokenizer
-from orthotrain.data import Batches, streaming
+from orthotrain.data import Batches, tokenizing
 from tests.data.corpora import load, rows, write
 from tests.data.families import save_tokenizer
 
@@ -66,7 +66,7 @@ def assert_documents_open_at(opener, masked, plain):
 def test_documents_change_where_one_opens_and_nothing_else_does(
     tmp_path, monkeypatch, form, family
 ):
-    monkeypatch.setattr(streaming, "BATCH", 1000)
+    monkeypatch.setattr(tokenizing, "BATCH", 1000)
     name = "bytes" if family == "bytes" else save_tokenizer(family, tmp_path / "tokenizer")
     tokenizer = load_tokenizer(name)
     path = save(tmp_path, form, tokenizer)

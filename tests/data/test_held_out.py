@@ -21,14 +21,15 @@ def texts(corpus):
     ("train", "val", "left_out"),
     [
         ("train.jsonl", "val.jsonl", "test.jsonl"),
-        ("book.txt", "Valid.txt", None),
+        ("book.txt", "val.txt", "test.txt"),
+        ("Train.txt", "Valid.txt", "README.md"),
+        ("data.jsonl", "dev.jsonl", "Test.jsonl"),
+        ("sft_train.jsonl", "sft_dev.jsonl", "sft_eval.jsonl"),
         ("a.txt", "validation/b.txt", None),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("corpus.train", "corpus.dev", "corpus.test"),
         ("en/train/a.txt", "en/val/b.txt", "en/test/c.txt"),
         ("TinyStories-train.txt", "TinyStories-valid.txt", None),
-        ("data.jsonl", "data_val.jsonl", None),
-        ("alpaca.json", "alpaca_val.json", None),
         ("trainset.jsonl", "valset.jsonl", "testset.jsonl"),
         ("train.jsonl", "heldout.jsonl", "README.md"),
         ("train.jsonl", "more/val.txt", "dataset_info.json"),
@@ -45,29 +46,68 @@ def test_a_folder_s_val_files_are_held_out_in_any_format(tmp_path, train, val, l
 
 
 @pytest.mark.parametrize(
-    "name",
+    "names",
     [
-        "form-validation.md",
-        "src/validation/a.py",
-        "interval.txt",
-        "eval.py",
-        "test_a.txt",
-        "value.jsonl",
+        "Train_station.txt Val_Kilmer.txt Zebra.txt",
+        "interval.txt latest.jsonl value.jsonl",
+        "eval.py model.py test_a.py train.py",
     ],
 )
-def test_a_file_that_only_sounds_held_out_is_read_with_the_rest(tmp_path, name):
-    save(tmp_path, "train.txt", "a" * 9)
-    save(tmp_path, name, "b" * 10)
-    assert sorted("".join(texts(load(tmp_path)))) == sorted("a" * 9 + "\n" + "b" * 10)
+def test_files_that_only_sound_held_out_are_read_with_the_rest(tmp_path, names):
+    for name in names.split():
+        save(tmp_path, name, f"{name}\n")
+    train, val = texts(load(tmp_path))
+    assert ((train + val).split(), len(train)) == (names.split(), len(train + val) * 9 // 10)
 
 
-def test_a_file_that_may_be_meant_for_validation_is_not_trained_on_in_silence(tmp_path, caplog):
-    save(tmp_path, "book.txt", "a" * 9)
-    load(tmp_path)
-    assert "data.val_path" not in caplog.text
-    save(tmp_path, "book_val.txt", "b" * 9)
-    load(tmp_path)
-    assert "book_val.txt is trained on" in caplog.text
+@pytest.mark.parametrize(
+    "names",
+    [
+        "web_dev_train.jsonl web_dev_val.jsonl",
+        "cooking.jsonl web_dev.jsonl",
+        "data.jsonl Data_Test.jsonl",
+        "book.txt book_val.txt",
+        "train_station.txt val_kilmer.txt zebra.txt",
+        "Validation.txt Zebra.txt",
+        "all.jsonl train.jsonl val.jsonl",
+        "a.md src/validation/a.py",
+        "train/a.jsonl train/val.jsonl",
+    ],
+)
+def test_names_that_could_mean_either_are_refused_unless_told_to_mean_nothing(tmp_path, names):
+    for name in names.split():
+        save(tmp_path, name, f"{name}\n")
+    with pytest.raises(UsageError, match="don't say clearly what is held out"):
+        load(tmp_path)
+    assert sorted("".join(texts(load(tmp_path, splits_by_name=False))).split()) == sorted(
+        names.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "text"),
+    [
+        ("data.jsonl", "test.jsonl", "a test"),
+        ("x.jsonl", "x.jsonl.gz", "0123456789"),
+        ("book.txt", "book (1).txt", "0123456789"),
+        ("book.txt", "book.txt~", "a draft"),
+        ("book.txt", "#book.txt#", "a draft"),
+        ("book.txt", "book.bak", "a draft"),
+        ("x.jsonl", "x.jsonl.orig", "a draft"),
+    ],
+)
+def test_a_test_set_a_copy_or_a_backup_is_left_out(tmp_path, name, other, text):
+    save(tmp_path, name, "0123456789")
+    save(tmp_path, other, text)
+    assert texts(load(tmp_path)) == ("012345678", "9")
+
+
+@pytest.mark.parametrize("other", ["x.jsonl.gz", "x.parquet"])
+def test_one_name_in_two_formats_is_refused_unless_the_bytes_are_the_same(tmp_path, other):
+    save(tmp_path, "x.jsonl", "a text")
+    save(tmp_path, other, "a text, edited")
+    with pytest.raises(UsageError, match=rf"x\.jsonl and .*{other} seem to be the same data"):
+        load(tmp_path)
 
 
 def test_data_val_path_is_held_out_and_all_the_rest_is_trained_on(tmp_path):
@@ -85,4 +125,5 @@ def test_data_val_path_is_held_out_and_all_the_rest_is_trained_on(tmp_path):
     with pytest.raises(UsageError, match=r"data\.val_path=.*absent doesn't exist"):
         load(book, val_path=tmp_path / "absent")
     book.rename(tmp_path / "train.txt")
+    mine.unlink()
     assert texts(load(tmp_path / "train.txt", val_path=tmp_path)) == ("learn this", "neither")

@@ -105,6 +105,28 @@ def test_the_longest_sample_is_that_of_any_source_or_split(tmp_path):
     assert (load(text).longest_sample, load([text, chat]).longest_sample) == (None, 22)
 
 
+def test_the_validation_loss_does_not_depend_on_the_weights(counting):
+    for weights in None, [3, 1], [0, 1]:
+        assert load(counting, weights=weights).mean_loss([2.0, 5.0]) == 3.5
+
+
+def mostly_too_long(folder):
+    """Two sources, of which 900 and 90 tokens are trained on in samples of 10."""
+    sizes = {"a": [8] * 100, "b": [8] * 9 + [60] * 90 + [8]}
+    for name, own in sizes.items():
+        pairs = [{"prompt": name, "completion": "x" * size + "\n"} for size in own]
+        yield write(folder / f"{name}.jsonl", "\n".join(map(json.dumps, pairs)))
+
+
+def test_a_source_s_share_is_that_of_its_conversations_that_fit(tmp_path):
+    corpus = load(list(mostly_too_long(tmp_path)))
+    batch = Batches(corpus, ModelConfig(sequence_length=10), 110, 0).train(1)
+    assert (batch.tokens[:, 0] == ord("b")).sum() == 10
+    corpus.check_default_length(62)
+    with pytest.raises(UsageError, match=r"(?s)90 of 100 conv.*b\.jsonl.*sequence_length=62 "):
+        corpus.check_default_length(61)
+
+
 def test_a_sweep_may_be_over_mixtures():
     spelled = spell_for_hydra("data.path=[a, 1e3],[é (1)]", multirun=True)
     assert spelled == "data.path=['a','1e3'],['é (1)']"
@@ -117,7 +139,7 @@ def test_a_run_reports_each_source_and_resumes_exactly(tmp_path, monkeypatch, ca
     constant = "optimizer.final_lr_fraction=1", "optimizer.warmup_steps=0"
     unbroken = train(tmp_path / "unbroken", *mixture, *constant)
     losses = result(unbroken)["source_val_losses"]
-    mean = 0.75 * losses["squares.txt"] + 0.25 * losses["café (1).txt"]
+    mean = (losses["squares.txt"] + losses["café (1).txt"]) / 2
     assert result(unbroken)["val_loss"] == pytest.approx(mean)
     assert curve(unbroken, "val/loss/squares.txt") == [(8, pytest.approx(losses["squares.txt"]))]
     still = "optimizer.lr=0", "trainer.steps=1", "trainer.eval_tokens=64"

@@ -4,18 +4,16 @@ import io
 import json
 import lzma
 import os
-import pickle
 import random
 import subprocess
 import sys
-import tarfile
 
 import pyarrow.parquet
 import pytest
 from backports import zstd
 
 from orthotrain import DataConfig, UsageError
-from orthotrain.data import load_corpus, text
+from orthotrain.data import formats, load_corpus
 from tests.data.corpora import TEXT, all_ids, load, rows, train_ids, val_ids, write
 from tests.data.families import save_letters, save_tokenizer, trained
 
@@ -65,7 +63,9 @@ def test_however_a_text_is_saved_its_tokens_are_the_same(
     tmp_path, monkeypatch, name, content, encoding
 ):
     clean = load(write(tmp_path / "clean.txt", TEXT))
-    monkeypatch.setattr(text, "CHUNK", 1)  # so that a read ends at the mark, and between CR and LF
+    monkeypatch.setattr(
+        formats, "CHUNK", 1
+    )  # so that a read ends at the mark, and between CR and LF
     corpus = load(write(tmp_path / name, content), encoding=encoding)
     assert bytes(all_ids(corpus)) == TEXT.encode()
     assert corpus.fingerprint == clean.fingerprint
@@ -112,15 +112,19 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.jsonl", '{"text": "café"}'.encode("cp1252"), "data.encoding"),
         ("a.jsonl", rows(*"a" * 999).encode() + b'{"text": "\xe9"}', "line 1000 is not text"),
         ("a.jsonl", b'{"text": "a"}\n\0\0', "line 2 is not text"),
-        ("a.tok", random.Random(0).randbytes(999), "holds binary data"),
-        ("a.ids", b"\x01\0\x02\x01\0\x03\x09\0" * 9, "holds binary data"),
-        ("a.dat", pickle.dumps(["text"], 4), "is a pickle"),
-        ("a.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is an archive"),
+        ("a.tok", random.Random(0).randbytes(999), "If it is not text"),
+        ("a.ids", b"\x01\0\x02\x01\0\x03\x09\0" * 9, "If it is not text"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1 has no \"text\" field, only ['body']"),
         ("a.jsonl", b'{"text": null}', 'line 1 has null as its "text"'),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
-        ("a.json", b'[\n {"text": "a"}\n]', "line 1 is not a JSON object, but opens an array"),
+        ("a.jsonl", b'[{"text": "a"}]', "one array, end its name with .json"),
+        ("a.json", b'[{"text": "a"}, "b"]', "row 2 is not a JSON object"),
+        ("a.json", b'[{"text": "a"}, {"text": "b"}', "row 2 is followed by neither a comma"),
+        ("a.json", b'[{"text": "a"}, {"text": "b', "row 2 is not valid JSON"),
+        ("a.json", b'[{"text": "a"},]', "row 2 is not valid JSON"),
+        ("a.json", b'{"data": [{"text": "a"}]}', "row 1 has no \"text\" field, only ['data']"),
+        ("a.json", b'[{"text": "%s' % (b"a" * 99), "past the limit of 100 characters"),
+        ("a.json", b"[" * 99_999, "row 1 is not valid JSON"),
         ("a.jsonl", rb'{"text": "\ud83d"}', "half of a character"),
         ("a.jsonl", b'{"text": "%s"}' % (b"a" * 99), "past the limit of 100 characters"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
@@ -128,37 +132,33 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.txt.gz", b"never compressed", "not the .gz that its name says"),
         ("a.txt.zst", b"never compressed", "not the .zst that its name says"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n{'), "line 2 is not valid JSON"),
-        ("a.jsonl", gzip.compress(LINES.encode()), "is gzip data"),
-        ("a.parquet", parquet(["a"], "body"), "no \"text\" column, only ['id', 'body']"),
+        ("a.jsonl", gzip.compress(LINES.encode()), "end its name with its format"),
+        ("a.parquet", parquet(["a"], "body"), "no \"text\" field, only ['id', 'body']"),
         ("a.parquet", parquet(["a"] * 300 + [None]), 'row 301 has null as its "text"'),
         ("a.parquet", parquet([7]), 'row 1 has 7 as its "text"'),
         ("a.parquet", parquet(["a"])[:-9], "cut short"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.csv", b"id,text\n1,a", "is a table"),
-        ("a.TSV.gz", gzip.compress(b"id\ttext"), "is a table"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.arrow", b"never Arrow", "not the .arrow that its name says"),
+        ("a.csv", b"id;text\n1;a", "only ['id;text']"),
+        ("a.csv", b'text\n"a\nb"\nc, d', "line 4 can't be read: it has 2 cells"),
+        ("a.csv", b'text\n"a\nb', "line 2 can't be read"),
+        ("a.tsv", b'text\n"Hello," she said', "line 2 can't be read"),
+        ("a.csv", b"text,text\na,b", "two columns have the same name"),
         ("a.docx", b"PK\x03\x04\xff", "is a document with formatting"),
-        ("a.txt", b"%PDF-1.4 plain ASCII", "is a document with formatting"),
         ("a.tgz", b"\x1f\x8b\x08", "is an archive"),
         ("a.tar.gz", b"\x1f\x8b\x08", "is an archive"),
         ("a.7z", b"7z\xbc\xaf", "is an archive"),
-        ("download", b"PK\x03\x04\xff", "is a zip archive"),
+        ("download", b"PK\x03\x04\xff", "If it is not text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, name, content, cause):
-    monkeypatch.setattr(text, "LONGEST_JSON_LINE", 100)
+    monkeypatch.setattr(formats, "LONGEST_ROW", 100)
     with pytest.raises(UsageError) as refusal:
         load(write(tmp_path / name, content))
     assert str(tmp_path / name) in str(refusal.value)
     assert cause in str(refusal.value)
-
-
-def test_json_lines_that_are_read_as_plain_text_are_pointed_out(tmp_path, caplog):
-    load(write(tmp_path / "a.jsonl", rows("one")))
-    load(write(tmp_path / "a.txt", "{a set} of words"))
-    assert "JSON Lines" not in caplog.text
-    load(write(tmp_path / "a.gz", gzip.compress(rows("one").encode())))
-    assert "a.gz looks like JSON Lines, but is read as plain text" in caplog.text
 
 
 def test_data_field_names_the_field_or_the_column(tmp_path, caplog):
@@ -179,12 +179,13 @@ def test_a_format_that_needs_the_extra_says_so(tmp_path, monkeypatch, name, pack
         load(write(tmp_path / name, b"x"))
 
 
-def test_characters_that_the_tokenizer_drops_are_reported_to_every_run(tmp_path, caplog):
+def test_characters_that_the_tokenizer_drops_are_refused_unless_allowed(tmp_path, caplog):
     path, letters = write(tmp_path / "a.txt", "café да\n" * 100), save_letters(tmp_path)
     for _ in range(2):  # the second comes from the cache
-        caplog.clear()
-        assert all_ids(load(path, tokenizer=letters)) == [2, 0, 5] * 100
-        assert "no token for 300 characters of" in caplog.text
+        with pytest.raises(UsageError, match=r"(?s)no token for 300 char.*data\.drop_characters"):
+            load(path, tokenizer=letters)
+    assert all_ids(load(path, tokenizer=letters, drop_characters=True)) == [2, 0, 5] * 100
+    assert "no token for 300 characters of" in caplog.text
     with pytest.raises(UsageError, match="no token for 2 characters"):
         load(write(path, "да"), tokenizer=letters)
 

@@ -1,12 +1,13 @@
 import io
 import json
 import os
+import pickle
 
 import numpy as np
 import pytest
 
-from orthotrain import ModelConfig, RunFailed, UsageError
-from orthotrain.data import Batches, token_files
+from orthotrain import DataConfig, ModelConfig, RunFailed, UsageError, load_tokenizer
+from orthotrain.data import Batches, load_corpus, load_held_out, token_files
 from orthotrain.tokenizer import IdTokenizer
 from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
@@ -136,7 +137,7 @@ def test_16_bit_ids_are_not_taken_for_narrower_ones(count, tmp_path):
         assert all_ids(load(write(tmp_path / "a.bin", np.array(ids, "<u2")))) == ids
 
 
-def test_numbered_characters_are_shown_as_ids_and_not_as_control_characters(tmp_path, caplog):
+def test_numbered_characters_are_shown_as_ids_and_not_as_control_characters(tmp_path):
     ids = np.unique(list(PROSE), return_inverse=True)[1].astype("<u2")
     assert load(write(tmp_path / "train.bin", ids)).tokenizer.decode([0, 1]) == "0 1"
     as_bytes = write(tmp_path / "val.bin", np.array(list(TEXT.encode()), "<u2"))
@@ -144,17 +145,37 @@ def test_numbered_characters_are_shown_as_ids_and_not_as_control_characters(tmp_
     write(tmp_path / "meta.pkl", b"not even a pickle")
     for path in tmp_path, as_bytes:
         assert (load(path).tokenizer.decode([65]), load(path).vocab_size) == ("65", 256)
-    assert "meta.pkl may say what these ids stand for" in caplog.text
 
 
-def test_an_assumed_type_and_bytes_that_are_left_out_are_said(tmp_path, caplog):
+def test_numbered_characters_are_refused_under_a_tokenizer_that_numbers_them_otherwise(tmp_path):
+    def save(characters):
+        meta = {"vocab_size": len(characters), "itos": dict(enumerate(characters))}
+        meta["stoi"] = {character: n for n, character in meta["itos"].items()}
+        write(tmp_path / "ids/meta.pkl", pickle.dumps(meta))
+
+    config = DataConfig(path=write(tmp_path / "ids/train.npy", npy(np.arange(60))).parent)
+    save(sorted(set(PROSE)))
+    gpt2, as_bytes = save_tokenizer("gpt2", tmp_path), load_tokenizer("bytes")
+    for attempt in (
+        lambda: load(config.path, tokenizer=gpt2),
+        lambda: load([config.path, write(tmp_path / "a.txt", TEXT)]),
+        lambda: load_corpus(config, load_tokenizer(gpt2)),
+        lambda: load_corpus(config, as_bytes),
+        lambda: load_held_out(config, as_bytes),
+    ):
+        with pytest.raises(UsageError, match=r"meta\.pkl were made with that table"):
+            attempt()
+    assert load_corpus(config, load_corpus(config).tokenizer).tokenizer.decode([59]) == "59"
+    save(list(map(chr, range(128))))
+    assert load_corpus(config, as_bytes).tokenizer.decode([59]) == ";"
+
+
+def test_an_assumed_type_is_said(tmp_path, caplog):
     caplog.set_level("INFO", "orthotrain")
     load(write(tmp_path / "a.bin", llm_c([1, 2])))
     assert "data.bin_dtype" not in caplog.text
     load(write(tmp_path / "b.bin", bytes(range(200))))  # 8-bit ids, which nothing gives away
     assert "b.bin as uint16 ids, of which the largest is 51,142" in caplog.text
-    load(write(tmp_path / "a.npy", npy(np.arange(9)) * 2))
-    assert "a.npy has 200 bytes after its array" in caplog.text
 
 
 def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
@@ -176,8 +197,8 @@ def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
         ("a.bin", bytes(np.array([0, 0, 0, 3] * 9, "<u4")), "data.bin_dtype=uint32"),
         ("a.bin", llm_c([1, 2], count=3), "header for 3 uint16 ids.*cut short"),
         ("a.bin", llm_c([1, 2], magic=20240326), "header for a model"),
-        ("a.bin", b"PK\x03\x04" + bytes(96), "a PyTorch file"),
-        ("a.bin", npy(np.arange(99)), "NumPy data"),
+        ("a.bin", b"PK\x03\x04" + bytes(96), "header of torch.save"),
+        ("a.bin", npy(np.arange(99)), "or np.save"),
         ("a.bin.gz", b"\x1f\x8b", "Unpack it"),
         ("a.npy", npy(np.zeros(0, int)), "is empty"),
         ("a.npy", npy(np.ones(9)), "float64"),
@@ -185,6 +206,7 @@ def test_an_id_past_the_vocabulary_is_named_with_its_file(tmp_path):
         ("a.npy", npy(np.array([1, 2**40])), f"token id {2**40}"),
         ("a.npy", npy(np.array([[1], [1, 2]], object)), "not a whole .npy"),
         ("a.npy", npy(np.arange(99))[:-8], "not a whole .npy"),
+        ("a.npy", npy(np.arange(9)) * 2, "200 bytes after its array"),
         ("a.npy", b"text", "not a whole .npy"),
         ("a.npy", npy(np.ones((3, 3), int, order="F")), "Fortran order"),
     ],

@@ -22,10 +22,15 @@ class DataConfig(Named):
     path: Any = choice(None, by_value=False)
     # Held-out data; when unset, a folder's val files or else the last tenth of the tokens.
     val_path: Any = choice(None, by_value=False)
-    field: Any = choice("text", by_value=False)  # of JSON Lines, or the column of Parquet
-    weights: list[float] | None = choice(None)  # each source's share of samples; by size when unset
+    field: Any = choice("text", by_value=False)  # the key or the column that holds a row's text
+    # Each source's share of samples; when unset, by the tokens that it trains on.
+    weights: list[float] | None = choice(None)
+    # Whether names such as val.jsonl and test/ hold files out of a folder.
+    splits_by_name: bool = choice(True, by_value=False)
     document_masks: bool = choice(False)  # a token attends only within its own document
     tokenizer: str = choice("bytes", by_value=False)  # `bytes`, a tokenizer.json, or a hub name
+    # Leave out the characters that the tokenizer has no token for, and don't refuse them.
+    drop_characters: bool = choice(False, by_value=False)
     encoding: str = choice("utf-8", by_value=False)  # of text files
     # The type of a .bin's ids; uint16 or what the tokenizer needs when unset.
     bin_dtype: str | None = choice(None, by_value=False)

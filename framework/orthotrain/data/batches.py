@@ -1,5 +1,6 @@
-"""Batches of tokens and their targets, on the CPU."""
+"""Cuts a corpus into batches on the CPU: windows of text, and packs of conversations."""
 
+import logging
 from collections.abc import Iterator
 from itertools import islice
 
@@ -9,12 +10,93 @@ from numpy.typing import NDArray
 
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
-from orthotrain.data.corpus import Corpus, Source
-from orthotrain.data.order import assign_to_sources, source_seed
-from orthotrain.data.samples import Packs, Row, Windows
+from orthotrain.data.corpus import Conversations, Corpus, Source
+from orthotrain.data.order import Uint64s, assign_to_sources, sample_starts, shuffled, source_seed
+from orthotrain.data.packing import Packing
 from orthotrain.errors import UsageError
 
+log = logging.getLogger(__name__)
+
+Ints = NDArray[np.int64]
+
 _PLANNED_STEPS = 32  # samples are chosen for this many steps at once, to make fewer NumPy calls
+
+
+class Windows:
+    """A sample is consecutive tokens of the source. Its id is the position of the first."""
+
+    def __init__(self, source: Source, length: int) -> None:
+        self.source, self.length = source, length
+        tokens = source.tokens
+        self.used = len(tokens)  # how many of the source's tokens are in some sample
+        # A plain array is sliced several times faster than a map of the same memory.
+        self.tokens = np.asarray(tokens) if isinstance(tokens, np.memmap) else tokens
+
+    def choose(self, numbers: Uint64s, seed: int) -> Ints:
+        """Sample ids, given their `numbers` in the order that the run reads this source."""
+        return sample_starts(numbers, seed=seed, tokens=len(self.tokens), length=self.length)
+
+    def held_out(self, max_tokens: int | None) -> Iterator[tuple[int, int]]:
+        """Samples to validate on, each with its number of positions."""
+        length, last = self.length, len(self.tokens) - 1  # also the number of targets
+        budget = last if max_tokens is None else min(last, max_tokens)
+        available, used = -(-last // length), -(-budget // length)
+        for window in range(used):
+            start = window * available // used * length
+            yield start, min(length, budget - window * length, last - start)
+
+    def fill(self, sample: int, tokens: Ints, targets: Ints, documents: Ints | None) -> None:
+        ids = np.asarray(self.tokens[sample : sample + len(tokens) + 1])
+        tokens[:], targets[:] = ids[:-1], ids[1:]
+        if documents is not None and (starts := self.source.starts) is not None:
+            first = self.source.offset + sample
+            low, high = starts.searchsorted((first + 1, first + len(tokens))).tolist()
+            for number, start in enumerate(starts[low:high].tolist(), start=1):
+                documents[start - first :] = number
+
+
+class Packs:
+    """A sample is some whole conversations and then padding. Its id is its index in the packing."""
+
+    def __init__(self, chats: Conversations, length: int, name: str, *, required: bool) -> None:
+        self.chats, self.tokens, self.length = chats, chats.tokens, length
+        self.packing = packing = Packing(chats.bounds, length)
+        self.used = packing.tokens
+        if packing.first_too_long is not None:
+            report = (
+                f"{packing.too_long:,} of {len(chats):,} conversations in {name} are longer than "
+                f"model.sequence_length={length}, and are left out, since none is ever cut. The "
+                f"first is at {chats.place(packing.first_too_long)}.\n"
+                f"To keep them all, set model.sequence_length={packing.longest}."
+            )
+            if required and not len(packing):
+                raise UsageError(report)
+            log.warning("%s", report)
+        log.info(
+            "Packed %s conversations of %s into %s samples, with %.1f%% padding.",
+            *(f"{packing.conversations:,}", name, f"{len(packing):,}", 100 * packing.padding),
+        )
+
+    def choose(self, numbers: Uint64s, seed: int) -> Ints:
+        return shuffled(numbers, seed=seed, count=len(self.packing))
+
+    def held_out(self, max_tokens: int | None) -> Iterator[tuple[int, int]]:
+        available = len(self.packing)
+        used = available if max_tokens is None else min(available, -(-max_tokens // self.length))
+        return ((index * available // used, self.length) for index in range(used))
+
+    def fill(self, sample: int, tokens: Ints, targets: Ints, documents: Ints | None) -> None:
+        """Positions after the last conversation keep their padding, as a document of its own."""
+        assert documents is not None
+        chats, first = self.chats, 0
+        for number, conversation in enumerate(self.packing[sample], start=1):
+            start, stop = chats.bounds[conversation : conversation + 2].tolist()
+            last = first + stop - start - 1
+            tokens[first : last + 1] = chats.tokens[start:stop]
+            counted = chats.counted[start + 1 : stop]
+            targets[first:last] = np.where(counted, tokens[first + 1 : last + 1], IGNORED_TARGET)
+            first = last + 1
+            documents[first:] = number
 
 
 class Batches:
@@ -31,7 +113,11 @@ class Batches:
         if size := model.vocab_size:
             remedy = f"Set model.vocab_size={corpus.vocab_size}, or leave it unset."
             corpus.check_vocabulary(size, f"model.vocab_size={size}", remedy)
-        self._train = [self._sampler(one, one.name, bool(one.weight)) for one in corpus.train]
+        self._train = [self._sampler(one, one.name, one.weight != 0) for one in corpus.train]
+        self._weights = [
+            sampler.used if source.weight is None else source.weight
+            for source, sampler in zip(corpus.train, self._train, strict=True)
+        ]
         held_out = "the held-out part of {}" if corpus.train else "{}"
         self._val = [self._sampler(one, held_out.format(one.name), True) for one in corpus.val]
         self._plan: tuple[int, NDArray[np.int64]] | None = None
@@ -75,7 +161,7 @@ class Batches:
         tokens, targets = (np.full(shape, x, np.int64) for x in (padding[0], IGNORED_TARGET))
         documents = np.zeros(shape, np.int64) if self.corpus.has_documents else None
         for row, (sampler, sample, count) in enumerate(samples):
-            numbers: Row | None = None if documents is None else documents[row]
+            numbers: Ints | None = None if documents is None else documents[row]
             sampler.fill(sample, tokens[row, :count], targets[row, :count], numbers)
         return Batch(*(torch.from_numpy(x) for x in (tokens, targets, documents) if x is not None))
 
@@ -86,7 +172,7 @@ class Batches:
 
     def _refuse_too_short(self, source: Source, held_out: Source) -> None:
         train, val, length = len(source.tokens), len(held_out.tokens), self.length
-        if (train <= length and source.weight and source.conversations is None) or val < 2:
+        if (train <= length and source.weight != 0 and source.conversations is None) or val < 2:
             name = source.name if len(self.corpus.train) > 1 else self.corpus.name
             raise UsageError(
                 f"{name} is too short: it has {train + val:,} tokens, {train:,} to train on "
@@ -98,9 +184,7 @@ class Batches:
         """For one group of steps, each sample's source and its id there: (steps, samples, 2)."""
         count = _PLANNED_STEPS * self.batch_size
         plan = np.empty((count, 2), np.int64)
-        dealt = assign_to_sources(
-            group * count, count, [source.weight for source in self.corpus.train]
-        )
+        dealt = assign_to_sources(group * count, count, self._weights)
         for index, (places, numbers) in enumerate(dealt):
             if len(places):
                 samples = self._train[index].choose(numbers, source_seed(self.seed, index))

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orthotrain.data.cache import Block
-from orthotrain.data.formats import has_rows, place_of
-from orthotrain.data.streaming import batched
+from orthotrain.data.formats import (
+    first_keys,
+    has_rows,
+    json_excerpt,
+    place_of,
+    read_rows,
+    require_whole_characters,
+)
 from orthotrain.data.templates import (
     ChatTemplate,
     Conversation,
@@ -22,7 +28,7 @@ from orthotrain.data.templates import (
     has_template,
     template_mentions,
 )
-from orthotrain.data.text import first_keys, json_excerpt, read_rows, require_whole_characters
+from orthotrain.data.tokenizing import batched
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Span, Tokenizer
 

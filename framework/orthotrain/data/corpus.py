@@ -14,8 +14,8 @@ from orthotrain.data.token_files import Shards, Summary, TokenFile
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
-# Release 0.1.0 wrote fingerprints without this prefix, and read some files by other rules.
-FINGERPRINT_PREFIX = "2-"
+FINGERPRINT_PREFIX = "3-"  # names the rules that a corpus was read by; see migration.py
+MOST_TOO_LONG = 0.01  # the share of a source's conversations that a default length may leave out
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,12 @@ class Part:
     starts: NDArray[np.int64] | None = None  # each document's first token, under document masks
     conversations: Conversations | None = None
     documents_digest: str = ""  # of `starts` or `conversations`; empty if it has neither
+    folder: Path | None = None  # of the user's token files
     mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
 
-    def source(self, name: str, weight: float, first: int = 0, stop: int | None = None) -> "Source":
+    def source(
+        self, name: str, weight: float | None, first: int = 0, stop: int | None = None
+    ) -> "Source":
         """The slice from `first` to `stop`, counted in conversations for chat, else in tokens."""
         if self.conversations is None:
             return Source(name, self.tokens[first:stop], weight, self.starts, first)
@@ -73,7 +76,8 @@ class Source:
 
     name: str  # short, and unique within the mixture
     tokens: Tokens | Shards
-    weight: float  # its share is this over the sum of the weights
+    # Its share is this over the sum of the weights. None stands for the tokens that it trains on.
+    weight: float | None
     starts: NDArray[np.int64] | None = None  # each document's first token, counted in its `Part`
     offset: int = 0  # where `tokens` begins in that `Part`
     conversations: Conversations | None = None
@@ -85,7 +89,6 @@ class Corpus:
     train: list[Source]
     val: list[Source]  # one for each of `train`, or one for all
     parts: list[Part]  # what `train` and `val` are slices of
-    legacy_rules: bool = False  # read by the rules of release 0.1.0
     today: date | None = None  # the date for a chat template that prints one
 
     @property
@@ -111,8 +114,6 @@ class Corpus:
     def fingerprint(self) -> str:
         """A digest of the tokens and their split. Paths and file formats don't affect it."""
         marks = [part.summary.digest for part in self.parts]
-        if self.legacy_rules:
-            return hashlib.sha256(" ".join(marks).encode()).hexdigest()
         marks += [str([len(one.tokens) for one in split]) for split in (self.train, self.val)]
         marks += [part.documents_digest for part in self.parts if part.documents_digest]
         digest = hashlib.sha256(" ".join(marks).encode()).hexdigest()
@@ -125,9 +126,21 @@ class Corpus:
                 part.mapped.check_unchanged()
 
     def mean_loss(self, losses: list[float]) -> float:
-        """The mean of the sources' validation losses, weighted as they are in training."""
-        total = sum(source.weight for source in self.val)
-        return sum(one.weight / total * loss for one, loss in zip(self.val, losses, strict=True))
+        """The mean of the sources' validation losses, which `data.weights` has no part in."""
+        weights = [source.weight or 0 for source in self.val]
+        return sum(x / sum(weights) * loss for x, loss in zip(weights, losses, strict=True))
+
+    def check_default_length(self, length: int) -> None:
+        """Refuse a `model.sequence_length` that nobody chose, if it loses many conversations."""
+        for part in self.parts:
+            sizes = np.diff(part.conversations.bounds) if part.conversations else np.zeros(1)
+            if (count := np.count_nonzero(sizes > length)) > MOST_TOO_LONG * len(sizes):
+                raise UsageError(
+                    f"{count:,} of {len(sizes):,} conversations in {part.name} are longer than the "
+                    f"default of {length:,} tokens, and none is ever cut.\n"
+                    f"Set model.sequence_length={self.longest_sample} to keep them all, or "
+                    f"model.sequence_length={length} to leave those out."
+                )
 
     def check_vocabulary(self, size: int, setting: str, remedy: str) -> None:
         """Refuse ids of `size` or more, which `setting` has no room for."""

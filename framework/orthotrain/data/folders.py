@@ -1,12 +1,15 @@
 """Lists the files of a corpus, and tells from their names which ones are held out."""
 
+import hashlib
+import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from orthotrain.data.formats import PARQUET, TOKENS, format_of, has_rows, uncompressed
+from orthotrain.data.formats import TOKENS, Unpacked, format_of, has_rows, uncompressed
 from orthotrain.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -19,80 +22,113 @@ _RUN_FOLDER_FILES = (
     ("multirun.yaml",),
     ("optimization_results.yaml",),
 )
+_BACKUP = re.compile(r".*(~|\.bak|\.backup|\.swp|\.tmp|\.part)|#.*#", re.IGNORECASE)
+_BACKUP_OF = re.compile(r"(.+)\.(old|orig|save)", re.IGNORECASE)  # if the original is there
 # Files that describe a data set, and are no part of it.
-_DESCRIPTIONS = re.compile(r"(readme|license)(\.\w+)?|dataset_infos?\.json|_success", re.IGNORECASE)
+_DESCRIPTION = re.compile(
+    r"(readme|license)(\.\w+)?|dataset_(infos?|dict)\.json|_success", re.IGNORECASE
+)
 _BESIDE_TOKENS = ".json", ".pkl", ".py", ".md"  # what the scripts that write shards leave there
-# The name of a program says nothing of a split: eval.py isn't held out from train.py.
-_CODE = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go"
+_PROGRAMS = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go"
 
-_TRAIN_WORDS = "train", "training"
-_VAL_WORDS = "val", "valid", "validation", "heldout", "holdout"
-# These words have many other meanings, so they name a split only beside a training file.
-_AMBIGUOUS_WORDS = {"dev": "val", "eval": "val", "test": "test"}
-_SPLIT_WORDS = *_TRAIN_WORDS, *_VAL_WORDS, *_AMBIGUOUS_WORDS
-_RUN_TOGETHER = re.compile(rf"\b({'|'.join(_SPLIT_WORDS)})(?=(set|data)\b)")  # as in valset
+# The words of Hugging Face's folders, and two more that can only mean one thing.
+_SPLIT_OF_WORD = (
+    dict.fromkeys(("train", "training"), "train")
+    | dict.fromkeys(("validation", "valid", "val", "dev", "heldout", "holdout"), "val")
+    | dict.fromkeys(("test", "testing", "eval", "evaluation"), "test")
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def corpus_files(path: Path, setting: str) -> list[Path]:
-    """The file itself, or a folder's files in order of name: all of tokens, or all of text."""
-    if not path.is_dir():
-        files = [path]
-    elif pair := _nanogpt_pair(path):
-        files = pair
-        if others := [
-            one for one in sorted(path.iterdir()) if format_of(one) in TOKENS and one not in pair
-        ]:
-            log.warning(
-                "Leaving out %s, since the folder has a %s.", describe_files(others), pair[0].name
-            )
-    else:
-        files = _tokens_or_text(list(_walk(path)), path, setting)
+    """The file itself, or a folder's files in order of name: all of tokens, or none."""
+    files = [path]
+    if path.is_dir():
+        found = list(walk(path, _entries))
+        files = _tokens_or_text([file for file in found if not _is_backup(file)], path, setting)
+        if others := sorted(set(found).difference(files)):
+            log.info("Passing over %s, which is not part of the data set.", describe_files(others))
     if not files:
         raise UsageError(f"{setting} is an empty folder, or holds only hidden files and runs.")
     for file in files:
         if not file.is_file():
-            raise UsageError(f"{file} is a broken link, a pipe or a device. Use a regular file.")
+            raise UsageError(f"{file} is missing, or is a broken link, a pipe or a device.")
     return files
 
 
-def splits_by_name(path: Path, files: list[Path]) -> dict[Path, str | None]:
-    """For each file under `path`, the split that its name gives: train, val, test or None.
+def splits_by_name(folder: Path, files: list[Path]) -> dict[Path, str]:
+    """The split of each file: train, val or test.
 
-    For rows, tokens or a compressed file, a word anywhere in the path is enough, as in
-    fineweb_val_000000.bin. Plain text could be a page such as form-validation.md, so it needs more
-    evidence, such as a twin: wiki.train.raw is the twin of wiki.valid.raw.
+    Either every path names one split, or else those that name one are called just val or test.
     """
-    if not path.is_dir():
-        return dict.fromkeys(files)
-    words = {file: list(_words(file.relative_to(path))) for file in files}
-    train_patterns = {
-        pattern for found in words.values() for word, pattern in found if word in _TRAIN_WORDS
-    }
+    paths = {file: file.relative_to(folder) for file in files}
+    named = {file: splits_named(path) for file, path in paths.items()}
+    if all(len(splits) == 1 for splits in named.values()):
+        return {file: splits.pop() for file, splits in named.items()}
+    split = dict.fromkeys(files, "train")
+    for file, path in paths.items():
+        word = path.parts[0].partition(".")[0].rstrip("-_ 0123456789")
+        is_plain = not _is_data_set(file)
+        if named[file] == {_SPLIT_OF_WORD.get(word if is_plain else word.lower())} != {"train"}:
+            split[file] = named[file].pop()
+        elif splits_named(path, titles=not is_plain):
+            other = next((one for one in files if not splits_named(paths[one])), None)
+            raise UsageError(
+                f"The names in {folder} don't say clearly what is held out: {path} names "
+                + " and ".join(sorted(named[file]))
+                + (f", but {paths[other]} names no split" if other else "")
+                + ".\nHave one of train, val and test in every path, or name the files in "
+                "data.path and data.val_path. If the names mean nothing, set "
+                "data.splits_by_name=false."
+            )
+    return split
 
-    def split(file: Path) -> str | None:
-        is_data_set = has_rows(file) or format_of(file) in TOKENS or file != uncompressed(file)
-        is_clear = is_data_set or (format_of(file) == ".txt" and bool(train_patterns))
-        for word, pattern in words[file]:
-            has_twin = pattern in train_patterns or (is_data_set and bool(train_patterns))
-            if word in _VAL_WORDS and (has_twin or is_clear or pattern == "*"):
-                return "val"
-            if word in _AMBIGUOUS_WORDS and has_twin:
-                return _AMBIGUOUS_WORDS[word]
-        return "train" if any(word in _TRAIN_WORDS for word, _ in words[file]) else None
 
-    return {file: split(file) for file in files}
+def splits_named(path: Path, *, titles: bool = True) -> set[str]:
+    """The splits that the words of a path name. The name of a program, as in eval.py, names none.
+
+    Without `titles`, a word with a capital doesn't count in a name of several, as in Val_Kilmer.
+    """
+    splits = set()
+    for name in path.parts[:-1] if format_of(path) in _PROGRAMS else path.parts:
+        is_phrase = len(_WORD.findall(name.partition(".")[0])) > 1
+        for word in _WORD.findall(name):
+            if titles or not (is_phrase and word.istitle()):
+                splits.add(_SPLIT_OF_WORD.get(re.sub("(set|data)$", "", word.lower())))
+    return set(filter(None, splits))
 
 
-def sounds_held_out(folder: Path, file: Path) -> bool:
-    """Whether a word such as "val" is in its path, even if `splits_by_name` ignores it."""
-    return file != folder and any(x in _VAL_WORDS for x, _ in _words(file.relative_to(folder)))
+def without_copies(files: list[Path]) -> list[Path]:
+    """Each file's content once, since a copy in the last tenth would be trained on too."""
+    sizes = Counter(file.stat().st_size for file in files)
+    originals: dict[object, Path] = {}  # by name without its format, and by size and first bytes
+    kept = []
+    for file in files:
+        name = uncompressed(file)
+        namesake = originals.setdefault(name.with_suffix("") if _is_data_set(name) else name, file)
+        original, size = namesake, file.stat().st_size
+        if original is file and size and sizes[size] > 1 and format_of(file) not in TOKENS:
+            with file.open("rb") as stream:
+                original = originals.setdefault((size, hash(stream.read(1 << 16))), file)
+        if original is not file and _digest(original) == _digest(file):
+            log.info("Passing over %s, which is a copy of %s.", file, original)
+        elif namesake is not file:
+            raise UsageError(
+                f"{namesake} and {file} seem to be the same data in two forms, so what is held "
+                "out could be trained on too.\nRemove one, or rename it if it holds other data."
+            )
+        else:
+            kept.append(file)
+    return kept
 
 
 def without_descriptions(files: list[Path]) -> list[Path]:
     """The files of a data set, without its README and the like."""
-    kept = [file for file in files if not _DESCRIPTIONS.fullmatch(file.name)] or files
-    _log_skipped(files, kept)
-    return kept
+    return [file for file in files if not is_description(file)] or files
+
+
+def is_description(file: Path) -> bool:
+    return bool(_DESCRIPTION.fullmatch(file.name))
 
 
 def describe_files(files: list[Path]) -> str:
@@ -100,59 +136,9 @@ def describe_files(files: list[Path]) -> str:
     return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
 
-def _words(relative: Path) -> Iterator[tuple[str, str]]:
-    """Each word of a path, and the path as a pattern with * in that word's place.
-
-    For a/wiki.val-01.txt these are ("a", "*"), ("wiki", "a/* val") and ("val", "a/wiki *").
-    """
-    names = [*relative.parts[:-1], uncompressed(relative).stem]
-    if format_of(relative)[1:] in _SPLIT_WORDS:  # as in corpus.valid
-        names[-1] = uncompressed(relative).name
-    if format_of(relative) in _CODE:
-        names.pop()
-    for depth, name in enumerate(names):
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|-of-|[\W\d_]", " ", name).lower()
-        words = _RUN_TOGETHER.sub(r"\1 ", spaced).split()
-        for index, word in enumerate(words):
-            pattern = " ".join([*words[:index], "*", *words[index + 1 :]])
-            yield word, "/".join([*names[:depth], pattern])
-
-
-def _nanogpt_pair(folder: Path) -> list[Path] | None:
-    pairs = ([folder / f"train{suffix}", folder / f"val{suffix}"] for suffix in TOKENS)
-    return next((pair for pair in pairs if all(file.is_file() for file in pair)), None)
-
-
-def _tokens_or_text(files: list[Path], folder: Path, setting: str) -> list[Path]:
-    """A folder's token files if it has any, since its text is what they were made from."""
-    tokens = [file for file in files if format_of(file) in TOKENS]
-    if not tokens:
-        # In a folder of plain text, a README is one more document.
-        is_data_set = any(format_of(x) in PARQUET or x != uncompressed(x) for x in files)
-        return without_descriptions(files) if is_data_set else files
-    texts = [
-        file
-        for file in files
-        if not (format_of(file) in (*TOKENS, *_BESIDE_TOKENS) or _DESCRIPTIONS.fullmatch(file.name))
-    ]
-    if texts and "train" not in splits_by_name(folder, tokens).values():
-        raise UsageError(
-            f"{setting} holds both tokens ({describe_files(tokens)}) and text "
-            f"({describe_files(texts)}).\n"
-            "Keep one kind in a folder, or mix them with data.path=[a,b]."
-        )
-    _log_skipped(files, tokens)
-    return tokens
-
-
-def _log_skipped(files: list[Path], kept: list[Path]) -> None:
-    if others := sorted(set(files).difference(kept)):
-        log.info("Passing over %s, which is not part of the data set.", describe_files(others))
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    # Names sort as bytes, so that the order is the same in every locale.
-    for entry in sorted(folder.iterdir(), key=lambda entry: os.fsencode(entry.name)):
+def walk(folder: Path, entries: Callable[[Path], list[Path]]) -> Iterator[Path]:
+    """The files under a folder, but for hidden ones and runs. `entries` lists one folder."""
+    for entry in entries(folder):
         if entry.name.startswith(".") or entry.name in _CLUTTER:
             continue
         if not entry.is_dir():
@@ -161,4 +147,55 @@ def _walk(folder: Path) -> Iterator[Path]:
         is_loop = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
         is_output = any(all((entry / name).exists() for name in row) for row in _RUN_FOLDER_FILES)
         if not (is_loop or is_output):
-            yield from _walk(entry)
+            yield from walk(entry, entries)
+
+
+def in_order_of_name(folder: Path) -> list[Path]:
+    """Names sort as bytes, so that the order is the same in every locale."""
+    return sorted(folder.iterdir(), key=lambda entry: os.fsencode(entry.name))
+
+
+def _entries(folder: Path) -> list[Path]:
+    """A folder from `save_to_disk` lists its own files. The others there are caches of `map`."""
+    state = folder / "state.json"
+    if not (state.exists() and (folder / "dataset_info.json").exists()):
+        return in_order_of_name(folder)
+    try:
+        listed = json.loads(state.read_bytes())["_data_files"]
+        return [folder / Path(one["filename"]).name for one in listed]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise UsageError(f"{state} is damaged: it doesn't list the data set's files.") from error
+
+
+def _tokens_or_text(files: list[Path], folder: Path, setting: str) -> list[Path]:
+    """A folder's token files if it has any, since its text is what they were made from."""
+    tokens = [file for file in files if format_of(file) in TOKENS]
+    has_train = any("train" in splits_named(x.relative_to(folder)) for x in tokens or files)
+    if not tokens:
+        # In a folder of plain text with no splits, a README is one more document.
+        is_data_set = has_train or any(map(_is_data_set, files))
+        return without_descriptions(files) if is_data_set else files
+    others = (*TOKENS, *_BESIDE_TOKENS)
+    texts = [file for file in files if not (format_of(file) in others or is_description(file))]
+    if texts and not has_train:
+        raise UsageError(
+            f"{setting} holds both tokens ({describe_files(tokens)}) and text "
+            f"({describe_files(texts)}).\n"
+            "Keep one kind in a folder, or mix them with data.path=[a,b]."
+        )
+    return tokens
+
+
+def _is_data_set(file: Path) -> bool:
+    """Whether a program wrote it, unlike plain text, which a person may have named."""
+    return has_rows(file) or format_of(file) in TOKENS or file != uncompressed(file)
+
+
+def _is_backup(file: Path) -> bool:
+    of = _BACKUP_OF.fullmatch(file.name)
+    return bool(_BACKUP.fullmatch(file.name) or (of and file.with_name(of[1]).is_file()))
+
+
+def _digest(file: Path) -> bytes:
+    with file.open("rb") as raw:
+        return hashlib.file_digest(Unpacked(file, raw, lambda _: None), "sha256").digest()

@@ -6,27 +6,17 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
-import numpy as np
-
 from orthotrain.config import DataConfig
-from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part, Source
-from orthotrain.data.folders import (
-    corpus_files,
-    describe_files,
-    sounds_held_out,
-    splits_by_name,
-    without_descriptions,
-)
-from orthotrain.data.formats import TOKENS, format_of, has_rows
+from orthotrain.data.corpus import Corpus, Part, Source
+from orthotrain.data.folders import corpus_files, describe_files, without_copies
+from orthotrain.data.migration import reader_for
 from orthotrain.data.reading import Reader
 from orthotrain.data.templates import template_mentions
 from orthotrain.errors import UsageError
 from orthotrain.extras import MissingExtra
-from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer, load_tokenizer
+from orthotrain.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
-
-_CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
 
 
 def load_corpus(
@@ -37,46 +27,42 @@ def load_corpus(
     `tokenizer` replaces `data.tokenizer`. `resuming` is the corpus fingerprint of the run being
     resumed, so that its files are read by the same rules as before.
     """
-    legacy_rules = resuming is not None and not resuming.startswith(FINGERPRINT_PREFIX)
+    is_given = tokenizer is not None
     try:
         paths = [_existing_path("data.path", one) for one in config.for_each_source("path")]
         val_paths = [
             _existing_path("data.val_path", one) for one in config.for_each_source("val_path")
         ]
         tokenizer = tokenizer or _named_tokenizer(config.tokenizer)
-        reader = Reader(config, tokenizer, legacy_rules, _template_date(tokenizer, resuming))
+        reader = reader_for(resuming)(config, tokenizer, _template_date(tokenizer, resuming))
         train, val, parts = _read_sources(reader, paths, val_paths)
     except OSError as error:
         where = error.filename or config.path
         raise UsageError(f"{where} can't be read: {error.strerror}.") from error
 
-    setting = f"data.tokenizer={config.tokenizer}"
-    if isinstance(tokenizer, ByteTokenizer):  # the default, so no tokenizer was named
-        if not any(part.is_text for part in parts):
-            tokenizer = _tokenizer_for_ids(parts, [path for path in paths if path], legacy_rules)
-    elif config.tokenizer == "bytes":  # so the tokenizer came with init_from's model
-        setting = "the model's tokenizer"
     today = reader.today if any(part.conversations for part in parts) else None
-    corpus = Corpus(tokenizer, train, val, parts, legacy_rules, today)
+    corpus = Corpus(tokenizer, train, val, parts, today)
+    is_default = not is_given and isinstance(tokenizer, ByteTokenizer)
+    if is_default and not any(part.is_text for part in parts):
+        corpus = replace(corpus, tokenizer=reader.tokenizer_for_ids(corpus))
+    setting = "the model's tokenizer" if is_given else f"data.tokenizer={config.tokenizer}"
     remedy = "Name the tokenizer that made these ids, and check data.bin_dtype for a .bin."
-    corpus.check_vocabulary(tokenizer.vocab_size, setting, remedy)
-    return corpus
+    corpus.check_vocabulary(corpus.vocab_size, setting, remedy)
+    return reader.check(corpus)
 
 
 def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     """All of `data.path` as held-out tokens, whatever its files are called."""
     path = _existing_path("--data", config.path)
     assert path is not None
+    reader = Reader(replace(config, drop_characters=True), tokenizer, _template_date(tokenizer))
     try:
-        files = corpus_files(path, f"--data={path}")
-        part = Reader(config, tokenizer, today=_template_date(tokenizer)).read(
-            path, files, config.field
-        )
+        part = reader.read(path, without_copies(corpus_files(path, f"--data={path}")), config.field)
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
     if len(part.tokens) < 2:
         raise UsageError(f"{path} is too short: a loss needs 2 tokens or more.")
-    return Corpus(tokenizer, [], [part.source(path.name, 1)], [part])
+    return reader.check(Corpus(tokenizer, [], [part.source(path.name, 1)], [part]))
 
 
 def _read_sources(
@@ -84,17 +70,15 @@ def _read_sources(
 ) -> tuple[list[Source], list[Source], list[Part]]:
     """A source holds out `data.val_path`, or else its own val files, or else its last tenth."""
     config = reader.config
-    val_files = {path: _val_files(path) for path in val_paths if path}
+    val_files = {path: reader.val_files(path) for path in val_paths if path}
     held_out = {file.resolve() for files in val_files.values() for file in files}
     one_val_for_all = isinstance(config.val_path, str)
     fields = config.for_each_source("field")
-    divided = {
-        path: _train_and_val_files(path, held_out, reader.legacy_rules) for path in paths if path
-    }
+    divided = {path: reader.train_and_val_files(path, held_out) for path in paths if path}
     if not config.document_masks and any(
         reader.holds_conversations(files, field)
         for path, val_path, field in zip(paths, val_paths, fields, strict=True)
-        for files in [*(divided[path][:2] if path else ()), val_files[val_path] if val_path else []]
+        for files in [*(divided[path] if path else ()), val_files[val_path] if val_path else []]
     ):
         log.info("The corpus has conversations, so data.document_masks is on.")
         reader = replace(reader, config=replace(config, document_masks=True))
@@ -107,8 +91,8 @@ def _read_sources(
         if path is None:
             part = reader.help_topics()
         else:
-            files, own_val, is_whole = divided[path]
-            part = reader.read(path, files, field, None if is_whole else "train")
+            files, own_val = divided[path]
+            part = reader.read(path, files, field, "train" if path.is_dir() else None)
             if own_val and val_path:
                 log.info("Leaving out %s, since data.val_path is set.", describe_files(own_val))
             elif own_val:
@@ -125,13 +109,11 @@ def _read_sources(
                 f"{part.name} has only one conversation, which would be held out.\n"
                 "Add more, or name held-out data of its own in data.val_path."
             )
-        source = part.source(name, 1, 0, size)
-        source.weight = config.weights[index] if config.weights else max(len(source.tokens), 1)
-        train.append(source)
+        train.append(part.source(name, config.weights[index] if config.weights else None, 0, size))
         if val_part:
-            val.append(val_part.source(name, 1 if one_val_for_all else source.weight))
+            val.append(val_part.source(name, 1))
         elif not val_path:
-            val.append(part.source(name, source.weight, size))
+            val.append(part.source(name, 1, size))
         if part.starts is not None and part.starts.searchsorted(size) < 2:
             log.warning(
                 "data.document_masks=true hides nothing in %s, which is one document. Documents "
@@ -147,48 +129,6 @@ def _template_date(tokenizer: Tokenizer, resuming: str | None = None) -> date | 
         return None
     began = (resuming or "").partition("@")[2]
     return date.fromisoformat(began) if began else date.today()
-
-
-def _train_and_val_files(
-    path: Path, held_out: set[Path], legacy_rules: bool
-) -> tuple[list[Path], list[Path], bool]:
-    """A source's training files, its val files, and whether it trains on every file."""
-    files = corpus_files(path, f"data.path={path}")
-    split = splits_by_name(path, files)
-    left = [file for file in files if not held_out or file.resolve() not in held_out]
-    train = [file for file in left if split[file] in ("train", None)]
-    val, test = ([file for file in left if split[file] == name] for name in ("val", "test"))
-    if legacy_rules and format_of(files[0]) not in TOKENS:
-        if val or test:
-            log.warning(
-                "This run began in release 0.1.0, which didn't hold out %s. It goes on as it was.",
-                describe_files(val + test),
-            )
-        return files, [], True
-    if test:
-        log.info("Leaving out %s, as test data.", describe_files(test))
-    if not train:
-        raise UsageError(
-            f"data.path={path} leaves nothing to train on: {describe_files(files)} is held out, "
-            "by its name or by data.val_path.\nAdd other files, or name one in data.path itself."
-        )
-    if any(has_rows(file) and split[file] == "train" for file in train):
-        train = without_descriptions(train)
-    if not held_out and (doubtful := [file for file in train if sounds_held_out(path, file)]):
-        log.warning(
-            "%s is trained on, although its name may mean that it is held out. To hold it out, "
-            "name it in data.val_path.",
-            describe_files(doubtful),
-        )
-    return train, val, train == files
-
-
-def _val_files(path: Path) -> list[Path]:
-    """The files of `data.val_path`. If it has both training and val files, only the val files."""
-    files = corpus_files(path, f"data.val_path={path}")
-    split = splits_by_name(path, files)
-    val = [file for file in files if split[file] == "val"]
-    return val if val and "train" in split.values() else files
 
 
 def _existing_path(key: str, value: str | None) -> Path | None:
@@ -221,20 +161,3 @@ def _named_tokenizer(name: str) -> Tokenizer:
             f"data.tokenizer={name} can't be loaded: {error}\n"
             "data.tokenizer takes bytes, a tokenizer.json or its folder, or a hub name."
         ) from error
-
-
-def _tokenizer_for_ids(parts: list[Part], paths: list[Path], legacy_rules: bool) -> Tokenizer:
-    """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
-    size = max(ByteTokenizer.vocab_size, *(part.summary.largest + 1 for part in parts))
-    if legacy_rules:
-        return IdTokenizer(size) if size > ByteTokenizer.vocab_size else ByteTokenizer()
-    tables = [(path if path.is_dir() else path.parent) / "meta.pkl" for path in paths]
-    if table := next((one for one in tables if one.exists()), None):
-        log.warning(
-            "%s may say what these ids stand for, but it is a pickle, which orthotrain never "
-            "loads. Prompts and samples are ids. For text, train on the text file itself.",
-            table,
-        )
-    controls = np.isin(np.asarray(parts[0].tokens[:4096]), _CONTROL_CHARACTERS).mean()
-    is_bytes = not table and size == ByteTokenizer.vocab_size and controls < 0.05
-    return ByteTokenizer() if is_bytes else IdTokenizer(size)

@@ -1,15 +1,14 @@
-"""From a list of files to their tokens, by way of the cache."""
+"""From a path to its files, and from files to their tokens by way of the cache."""
 
 import hashlib
 import logging
-import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,67 +16,123 @@ from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import CacheEntry
 from orthotrain.data.conversations import ConversationReader, first_row, is_conversation
-from orthotrain.data.corpus import Conversations, Part
-from orthotrain.data.folders import describe_files, without_descriptions
+from orthotrain.data.corpus import FINGERPRINT_PREFIX, Conversations, Corpus, Part
+from orthotrain.data.folders import (
+    corpus_files,
+    describe_files,
+    splits_by_name,
+    splits_named,
+    without_copies,
+    without_descriptions,
+)
 from orthotrain.data.formats import (
-    PARQUET,
     TOKENS,
+    Advance,
+    Document,
     format_of,
     has_rows,
-    refuse_by_content,
-    refuse_by_name,
+    read_documents,
+    refuse_unreadable,
 )
 from orthotrain.data.progress import byte_progress
-from orthotrain.data.streaming import tokenize
 from orthotrain.data.templates import has_template
-from orthotrain.data.text import first_bytes, read_documents
 from orthotrain.data.token_files import (
     Shards,
     Summary,
     TokenFile,
     document_starts,
+    fits_nanogpt_table,
     open_bin,
     open_npy,
     open_raw,
     summarize,
 )
+from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
-from orthotrain.tokenizer import ByteTokenizer, Tokenizer
+from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
 _CHAT_ARRAYS = "starts", "counted", "places"
-_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\{ ?"[^"\n]+" ?:')  # after any byte-order mark
+_CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Turns files into a `Part`, with one tokenizer and one set of `data` settings.
-
-    `legacy_rules` keeps the ids of a run begun in release 0.1.0. That read llm.c's header as ids
-    and a table as text, and added a start and an end token even to a document that had them.
-    """
+    """The rules by which paths become tokens, with one tokenizer and one set of `data` settings."""
 
     config: DataConfig
     tokenizer: Tokenizer
-    legacy_rules: bool = False
     today: date | None = None  # for a chat template that prints the date
+    encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder
+
+    def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
+        """The files of one of `data.path`, without those that `data.val_path` has `held_out`."""
+        files = corpus_files(path, f"data.path={path}")
+        left = [file for file in files if not held_out or file.resolve() not in held_out]
+        by_name = self.config.splits_by_name and path.is_dir()
+        split = splits_by_name(path, left) if by_name else dict.fromkeys(left, "train")
+        train, val, test = ([x for x in left if split[x] == to] for to in ("train", "val", "test"))
+        if test:
+            log.info("Leaving out %s, as test data.", describe_files(test))
+        if not train:
+            raise UsageError(
+                f"data.path={path} leaves nothing to train on: {describe_files(files)} is held "
+                "out, by its name or by data.val_path.\nAdd other files, or if the names mean "
+                "nothing, set data.splits_by_name=false."
+            )
+        return without_copies(train), without_copies(val)
+
+    def val_files(self, path: Path) -> list[Path]:
+        """The files of `data.val_path`. Of a folder with training files too, only the val files."""
+        files = corpus_files(path, f"data.val_path={path}")
+        has_train = any("train" in splits_named(x.relative_to(path), titles=False) for x in files)
+        if not (has_train and self.config.splits_by_name):
+            return without_copies(files)
+        if val := [file for file, split in splits_by_name(path, files).items() if split == "val"]:
+            return without_copies(val)
+        raise UsageError(
+            f"data.val_path={path} has training files and no val file.\n"
+            "Name the file to validate on, or set data.splits_by_name=false for all of them."
+        )
+
+    def tokenizer_for_ids(self, corpus: Corpus) -> Tokenizer:
+        """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
+        size = max(ByteTokenizer.vocab_size, *(part.summary.largest + 1 for part in corpus.parts))
+        controls = np.isin(np.asarray(corpus.parts[0].tokens[:4096]), _CONTROL_CHARACTERS).mean()
+        if tables := _nanogpt_tables(corpus):
+            log.info("Prompts and samples are ids, since %s is a pickle.", tables[0])
+        is_bytes = not tables and size == ByteTokenizer.vocab_size and controls < 0.05
+        return ByteTokenizer() if is_bytes else IdTokenizer(size)
+
+    def check(self, corpus: Corpus) -> Corpus:
+        """The corpus, unless its tokenizer loses some of its text or didn't make its ids."""
+        for dropped in filter(None, (part.summary.dropped for part in corpus.parts)):
+            if not self.config.drop_characters:
+                raise UsageError(
+                    f"{dropped}\nUse another tokenizer, or to leave them out, set "
+                    "data.drop_characters=true."
+                )
+            log.warning("%s They are left out.", dropped)
+        for table in () if isinstance(corpus.tokenizer, IdTokenizer) else _nanogpt_tables(corpus):
+            if not fits_nanogpt_table(table, corpus.tokenizer):
+                raise UsageError(
+                    f"The ids beside {table} were made with that table, and mean other things to "
+                    "this model's tokenizer.\nUse the text that they were made from."
+                )
+        return corpus
 
     def holds_conversations(self, files: list[Path], field: str) -> bool:
         """A source's first row decides whether it is chat data."""
-        row = {} if self.legacy_rules else first_row(files, self.config.encoding, field)
-        return is_conversation(row, field)
+        return is_conversation(first_row(files, self.config.encoding, field), field)
 
     def read(self, path: Path, files: list[Path], field: str, split: str | None = None) -> Part:
         """The tokens of `files`, which are `path` or under it. `split` labels a subset of them."""
-        for file in () if self.legacy_rules else files:
-            refuse_by_name(file)
+        self._refuse_unreadable(files)
         if field != "text" and not any(map(has_rows, files)):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
         if format_of(files[0]) in TOKENS:
             return self._read_tokens(path, files, split)
-        if not self.legacy_rules:
-            _check_contents(files)
         read = (
             self._read_conversations if self.holds_conversations(files, field) else self._read_text
         )
@@ -89,24 +144,33 @@ class Reader:
     def help_topics(self) -> Part:
         from pydoc_data.topics import topics
 
-        name, dropped = "Python's help topics (data.path is unset)", Counter[str]()
+        name, encoder = "Python's help topics (data.path is unset)", self.encoder(self.tokenizer)
         documents = [(Path(topic), [topics[topic]]) for topic in sorted(topics)]
-        blocks = list(tokenize(documents, self.tokenizer, dropped=dropped))
+        blocks = list(encoder.blocks(documents))
         tokens, starts = (
             np.concatenate([x[kind] for x in blocks]) for kind in ("tokens", "starts")
         )
-        if dropped:
-            log.warning("%s", _dropped_warning(name, dropped))
         digest = hashlib.sha256(tokens.astype("<u4").data).hexdigest()
-        part = Part(name, tokens, Summary(int(tokens.max()), digest))
+        part = Part(
+            name,
+            tokens,
+            Summary(int(tokens.max()), digest, dropped=_describe_dropped(name, encoder.dropped)),
+        )
         if not self.config.document_masks:
             return part
         return replace(
             part, starts=starts, documents_digest=hashlib.sha256(starts.data).hexdigest()
         )
 
+    def _refuse_unreadable(self, files: list[Path]) -> None:
+        for file in files:
+            refuse_unreadable(file)
+
+    def _documents(self, file: Path, field: str, advance: Advance) -> Iterator[Document]:
+        return read_documents(file, self.config.encoding, field, advance)
+
     def _read_text(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
-        name, dropped = describe_files(files) if split else str(path), Counter[str]()
+        name, encoder = describe_files(files) if split else str(path), self.encoder(self.tokenizer)
         if field == "text" and "messages" in first_row(files, self.config.encoding, field):
             log.warning(
                 'The rows of %s have both "text" and "messages". The text is read, and all of it '
@@ -116,15 +180,15 @@ class Reader:
         entry = CacheEntry(self._cache, path, files, self._recipe(field, split))
         masks = self.config.document_masks
         with entry.locked():
-            # An entry of release 0.1.0 has no starts, so it can be reused only without masks.
             if not (summary := entry.load_summary(self._dtype, ["starts"] if masks else [])):
                 with _tokenizing(path, files) as advance:
-                    documents = read_documents(files, self.config.encoding, field, advance)
-                    blocks = tokenize(
-                        documents, self.tokenizer, dropped=dropped, legacy_rules=self.legacy_rules
+                    documents = (
+                        (file, document)
+                        for file in files
+                        for document in self._documents(file, field, advance)
                     )
-                    entry.write(blocks, ["starts"], self._dtype)
-                summary = self._finish(entry, name, dropped)
+                    entry.write(encoder.blocks(documents), ["starts"], self._dtype)
+                summary = self._finish(entry, name, encoder.dropped)
             part = Part(name, open_raw(entry.tokens, self._dtype).mapped(), summary)
             return _with_starts(part, entry) if masks else part
 
@@ -159,11 +223,12 @@ class Reader:
         self, entry: CacheEntry, name: str, dropped: Counter[str], *warnings: str
     ) -> Summary:
         """Summarize the tokens just written. The warnings are saved too, for later runs to log."""
-        warning = "\n".join([_dropped_warning(name, dropped), *warnings] if dropped else warnings)
+        notes = {"warning": "\n".join(warnings), "dropped": _describe_dropped(name, dropped)}
         if entry.tokens.stat().st_size == 0:
-            raise UsageError(warning or f"{name} is empty: it holds no text.")
+            raise UsageError(notes["dropped"] or f"{name} is empty: it holds no text.")
         cached = open_raw(entry.tokens, self._dtype)
-        entry.save_summary(summary := summarize([cached])._replace(warning=warning))
+        largest, digest, *_ = summarize([cached])
+        entry.save_summary(summary := Summary(largest, digest, **notes))
         log.info("Tokenized %s: %s tokens, cached in %s", name, f"{cached.count:,}", entry.tokens)
         return summary
 
@@ -175,20 +240,16 @@ class Reader:
     def _dtype(self) -> str:
         return np.min_scalar_type(self.tokenizer.vocab_size - 1).newbyteorder("<").str
 
-    def _recipe(self, field: str, split: str | None) -> list[Any]:
-        """The settings that decide a text's tokens, as a cache key.
+    @property
+    def _bin_dtype(self) -> str:
+        return "uint16" if self.tokenizer.vocab_size <= 1 << 16 else "uint32"
 
-        Settings added since 0.1.0 are left out when unused, so that its entries are still found.
-        """
+    def _recipe(self, field: str, split: str | None) -> list[Any]:
+        """All that decides a text's tokens, as a cache key."""
         tokenizer = self.tokenizer
-        since_release = {
-            "field": field != "text" and [field],
-            "split": split,
-            "rules_after_0.1.0": not self.legacy_rules and not isinstance(tokenizer, ByteTokenizer),
-            "split_special_tokens": tokenizer.settings().get("split_special_tokens"),
-        }
-        in_use = [[key, value] for key, value in since_release.items() if value]
-        return [self.config.encoding, tokenizer.definition(), tokenizer.end, *in_use]
+        splits_special = tokenizer.settings().get("split_special_tokens")
+        encoding = [tokenizer.definition(), tokenizer.end, splits_special]
+        return [FINGERPRINT_PREFIX, self.config.encoding, field, split, *encoding]
 
     def _read_tokens(self, path: Path, paths: list[Path], split: str | None) -> Part:
         files = [self._open(one) for one in paths]
@@ -201,7 +262,14 @@ class Reader:
                 entry.save_summary(summary := summarize(files))
         mapped = files[0] if len(files) == 1 else None
         tokens = mapped.mapped() if mapped else Shards.of(files)
-        part = Part(describe_files(paths), tokens, summary, is_text=False, mapped=mapped)
+        part = Part(
+            describe_files(paths),
+            tokens,
+            summary,
+            is_text=False,
+            folder=paths[0].parent,
+            mapped=mapped,
+        )
         if not self.config.bin_dtype and (bare := [file for file in files if not file.offset]):
             log.info(
                 "Reading %s as %s ids, of which the largest is %s. For another type, set "
@@ -232,30 +300,16 @@ class Reader:
     def _open(self, file: Path) -> TokenFile:
         if format_of(file) == ".npy":
             return open_npy(file)
-        named = self.config.bin_dtype
-        assumed = "uint16" if self.tokenizer.vocab_size <= 1 << 16 else "uint32"
-        if self.legacy_rules:
-            return open_raw(file, named or assumed)
-        return open_bin(file, named, assumed)
+        return open_bin(file, self.config.bin_dtype, self._bin_dtype)
 
 
-def _check_contents(files: list[Path]) -> None:
-    """Refuse or point out the files whose first bytes don't fit their names."""
-    like_rows = []
-    for file in files:
-        if format_of(file) not in PARQUET:
-            refuse_by_content(file, head := first_bytes(file))
-            if not has_rows(file) and _JSON_OBJECT.match(head):
-                like_rows.append(file)
-    if like_rows:
-        log.warning(
-            "%s looks like JSON Lines, but is read as plain text, braces and all. To read its "
-            "rows, give it the suffix .jsonl.",
-            describe_files(like_rows),
-        )
+def _nanogpt_tables(corpus: Corpus) -> list[Path]:
+    """The meta.pkl beside each folder of token files, where nanoGPT numbers its characters."""
+    tables = (part.folder / "meta.pkl" for part in corpus.parts if part.folder)
+    return [table for table in tables if table.is_file()]
 
 
-def _tokenizing(path: Path, files: list[Path]) -> AbstractContextManager[Callable[[int], None]]:
+def _tokenizing(path: Path, files: list[Path]) -> AbstractContextManager[Advance]:
     return byte_progress(f"Tokenizing {path.name}", sum(file.stat().st_size for file in files))
 
 
@@ -267,9 +321,11 @@ def _has_header(file: TokenFile) -> bool:
     return file.offset > 0 and format_of(file.path) == ".bin"
 
 
-def _dropped_warning(name: str, dropped: Counter[str]) -> str:
+def _describe_dropped(name: str, dropped: Counter[str]) -> str:
+    if not dropped:
+        return ""
     commonest = ", ".join(f"{one!a} ({count:,})" for one, count in dropped.most_common(5))
     return (
         f"The tokenizer has no token for {dropped.total():,} characters of {name}, and no unknown "
-        f"token, so they are left out. The commonest are {commonest}."
+        f"token. The commonest are {commonest}."
     )

@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
-import logging
 import os
+import pickletools
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,12 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orthotrain.data.formats import refuse_by_content
 from orthotrain.data.progress import byte_progress
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.tokenizer import Tokens
-
-log = logging.getLogger(__name__)
+from orthotrain.tokenizer import Tokenizer, Tokens
 
 _BLOCK = 1 << 22  # tokens. Changing it changes every digest, which checkpoints compare.
 _ID_LIMIT = 1 << 31
@@ -36,6 +33,7 @@ class Summary(NamedTuple):
     digest: str  # of the ids alone, whatever their integer type or their division into files
     largest_in: str = ""  # the file with the largest id, if there are several
     warning: str = ""  # logged by every run that uses the tokens
+    dropped: str = ""  # describes the characters of the text that got no token
 
 
 @dataclass(frozen=True)
@@ -141,13 +139,18 @@ def open_bin(file: Path, named: str | None, assumed: str) -> TokenFile:
         return open_raw(file, dtype, _HEADER_BYTES)
     if magic in _OTHER_MAGIC:
         raise UsageError(f"{file} has llm.c's header for {_OTHER_MAGIC[magic]}, not for tokens.")
+    if head.startswith((b"PK\x03\x04", b"\x93NUMPY")):
+        raise UsageError(
+            f"{file} has the header of torch.save or np.save, but a .bin holds bare ids. "
+            "Save them with np.save, under a name that ends with .npy."
+        )
     if not named:
-        refuse_by_content(file, head)
         _refuse_other_width(file, head, assumed)
     return open_raw(file, named or assumed)
 
 
-def open_npy(file: Path) -> TokenFile:
+def open_npy(file: Path, *, whole: bool = True) -> TokenFile:
+    """Its first array, which with `whole` must be all that the file holds."""
     if file.stat().st_size == 0:
         raise UsageError(f"{file} is empty.")
     try:
@@ -163,12 +166,26 @@ def open_npy(file: Path) -> TokenFile:
     if not array.flags.c_contiguous:
         raise UsageError(f"{file} is in Fortran order. Save it as np.ascontiguousarray(tokens).")
     stat = file.stat()
-    if spare := stat.st_size - array.offset - array.nbytes:
-        log.warning(
-            "%s has %s bytes after its array, which are left out. Save each array in its own file.",
-            *(file, f"{spare:,}"),
+    if whole and (spare := stat.st_size - array.offset - array.nbytes):
+        raise UsageError(
+            f"{file} has {spare:,} bytes after its array. Save each array in a file of its own."
         )
     return TokenFile(file.absolute(), array.dtype, array.offset, array.size, stat.st_mtime_ns)
+
+
+def fits_nanogpt_table(table: Path, tokenizer: Tokenizer) -> bool:
+    """Whether a meta.pkl numbers its characters as the tokenizer does, or with none, has its size.
+
+    Loading a pickle can run code, so this only lists the constants in it.
+    """
+    try:
+        constants = [value for _, value, _ in pickletools.genops(table.read_bytes())]
+    except ValueError:
+        return False
+    characters = dict.fromkeys(x for x in constants if isinstance(x, str) and len(x) == 1)
+    if not characters:
+        return tokenizer.vocab_size in constants
+    return all(tokenizer.decode([token]) == one for token, one in enumerate(characters))
 
 
 def summarize(files: list[TokenFile]) -> Summary:

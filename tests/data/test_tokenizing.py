@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import UsageError
-from orthotrain.data import streaming
+from orthotrain.data import tokenizing
 from orthotrain.tokenizer import IdTokenizer, load_tokenizer
 from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
 
@@ -28,7 +28,9 @@ def streamed(tokenizer, *texts, chunk=1000):
         (Path("a.txt"), [text[at : at + chunk] for at in range(0, len(text), chunk)])
         for text in texts
     ]
-    return np.concatenate([x["tokens"] for x in streaming.tokenize(documents, tokenizer)]).tolist()
+    return np.concatenate(
+        [x["tokens"] for x in tokenizing.DocumentEncoder(tokenizer).blocks(documents)]
+    ).tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,7 +44,7 @@ def test_tokens_are_those_of_the_whole_text_wherever_it_is_cut(
 ):
     text = "".join(fragments) + AWKWARD * 6
     whole = trained(family).encode(text, add_special_tokens=not text.startswith("<s>")).ids
-    with mock.patch.multiple(streaming, PIECE=piece, BATCH=700):
+    with mock.patch.multiple(tokenizing, PIECE=piece, BATCH=700):
         assert streamed(tokenizers[family], text, chunk=chunk) == whole
 
 
@@ -50,7 +52,7 @@ def test_tokens_are_those_of_the_whole_text_wherever_it_is_cut(
 def test_a_long_run_before_a_cut_is_paired_up_as_in_the_whole_text(tokenizers, spaces):
     run = " " * spaces
     text = ("Don't" * 18 + run + AWKWARD + run + "\n" + run + AWKWARD) * 5
-    with mock.patch.multiple(streaming, PIECE=20, LONGEST_WORD=2000):
+    with mock.patch.multiple(tokenizing, PIECE=20, LONGEST_WORD=2000):
         assert streamed(tokenizers["llama2"], text) == trained("llama2").encode(text).ids
 
 
@@ -60,13 +62,13 @@ def test_the_tokenizer_is_never_given_a_long_document_whole(tokenizers, family):
     with mock.patch.object(tokenizer, "encode_batch", wraps=tokenizer.encode_batch) as spy:
         assert streamed(tokenizer, text) == trained(family).encode(text).ids
     longest = max(len(text) for call in spy.call_args_list for text in call.args[0])
-    assert longest < 1.1 * streaming.PIECE < len(text) / 2
+    assert longest < 1.1 * tokenizing.PIECE < len(text) / 2
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama3", "llama2", "wordpiece"])
 def test_text_without_spaces_is_cut_at_other_ends_of_words(tokenizers, family):
     text = "".join(FRAGMENTS).replace(" ", "") * 5
-    with mock.patch.multiple(streaming, PIECE=7, SPACE_SEARCH=0, LONGEST_WORD=len(text) // 3):
+    with mock.patch.multiple(tokenizing, PIECE=7, SPACE_SEARCH=0, LONGEST_WORD=len(text) // 3):
         assert streamed(tokenizers[family], text) == trained(family).encode(text).ids
 
 
@@ -102,7 +104,7 @@ def test_without_an_end_token_documents_are_parted_by_one_line_end(tokenizers):
 
 
 def test_text_with_nowhere_to_cut_is_refused_past_the_limit(tokenizers, monkeypatch):
-    monkeypatch.setattr(streaming, "LONGEST_WORD", 30_000)
+    monkeypatch.setattr(tokenizing, "LONGEST_WORD", 30_000)
     assert streamed(tokenizers["gpt2"], "a" * 25_000) == trained("gpt2").encode("a" * 25_000).ids
     with pytest.raises(UsageError, match=r"a\.txt runs for more than 30,000 characters"):
         streamed(tokenizers["gpt2"], "a" * 35_000)
