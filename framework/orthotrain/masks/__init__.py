@@ -8,9 +8,10 @@ from orthotrain.masks.keep import (
     drop_threshold,
     keep_mask,
     keep_scale,
+    pack_mask,
+    unpack_mask,
 )
 from orthotrain.masks.key import DropoutKey, ReplayKey, Sites
-from orthotrain.masks.packing import pack_mask, unpack_mask
 from orthotrain.masks.reading import GeneratorState
 
 __all__ = [

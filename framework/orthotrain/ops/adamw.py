@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
-from orthotrain.measures import FP32_EPSILON, largest
+from orthotrain.measures import FP32_EPSILON
 from orthotrain.ops import updates
 from orthotrain.ops.contract import Case, Exact, Op, Request, Workload
 from orthotrain.ops.inputs import Call, Inputs
@@ -81,16 +81,8 @@ def floors(exact: Exact) -> dict[str, float]:
 
     A kernel may round a beta to fp32 before it takes 1 - beta, which magnifies that rounding.
     """
-    given, names = exact.arguments, updates.outputs_by_argument(exact, WRITES)
-    magnified = 1 / (1 - given["beta1"]) + 1 / (1 - given["beta2"])
-    found = {}
-    for argument in WRITES:
-        for before, name in zip(given[argument], names[argument], strict=True):
-            after = exact.tensors[name].nan_to_num(0, 0, 0)
-            size = max(largest(before), largest(after))
-            found[name] = FP32_EPSILON * (2 * size + (8 + magnified) * largest(after - before))
-            found[name] += exact.epsilon * size if argument == "copies" else 0
-    return found
+    magnified = 1 / (1 - exact.arguments["beta1"]) + 1 / (1 - exact.arguments["beta2"])
+    return updates.floors(WRITES, exact, lambda _: (8 + magnified) * FP32_EPSILON)
 
 
 def pieces(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:

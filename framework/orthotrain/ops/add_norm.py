@@ -22,14 +22,7 @@ from orthotrain.ops.contract import (
 )
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import by_samples
-from orthotrain.ops.properties import (
-    AWKWARD_KEYS,
-    Function,
-    independence,
-    keep_rate,
-    past_32_bits,
-    reuse,
-)
+from orthotrain.ops.properties import AWKWARD_KEYS, Function, mask_statistics, past_32_bits
 
 
 def add_norm(
@@ -116,9 +109,7 @@ def _mask_statistics(function: Function, draw: Inputs) -> Iterator[Measure]:
         kept: Tensor = stream.unflatten(1, (4, -1)) != 0
         return kept
 
-    yield keep_rate(read(0.1, draw.key()), 0.1)
-    yield from independence(read, draw.key())
-    yield reuse(read, draw.key())
+    return mask_statistics(read, draw.key())
 
 
 def properties() -> Iterator[Property]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from orthotrain.errors import UsageError
 from orthotrain.measures import Measure
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.pieces import Splitter, whole
+from orthotrain.ops.pieces import Splitter, one_piece
 
 # The size of a case. Small cases always run, medium ones from gate.level=default up, and large ones
 # only at gate.level=full.
@@ -131,7 +131,7 @@ class Op:
     # each time, and it may call that function on other values.
     read_mask: Callable[[Callable[..., Any], Call], Tensor | None] | None = None
     # How preflight and audits split a large call, so that its reference fits in memory.
-    pieces: Splitter = whole
+    pieces: Splitter = one_piece
     # Whether a plugin's op is also tried on its first case at extreme values and at other sizes.
     derive_cases: bool = True
     # Sizes to benchmark, given the device's type.

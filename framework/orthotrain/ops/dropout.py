@@ -32,7 +32,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.ops.pieces import Piece, by_samples, whole
+from orthotrain.ops.pieces import Piece, by_samples, one_piece
 from orthotrain.ops.properties import (
     AWKWARD_KEYS,
     Z_LIMIT,
@@ -154,7 +154,7 @@ def read_mask(drop: Function, call: Call) -> Tensor | None:
 def pieces(arguments: Mapping[str, Any], elements: int) -> Iterable[Piece]:
     """Split by samples, unless the call has a mask: a packed mask doesn't split at samples."""
     has_mask = arguments["mask"] is not None or arguments["return_mask"]
-    return (whole if has_mask else by_samples("x"))(arguments, elements)
+    return (one_piece if has_mask else by_samples("x"))(arguments, elements)
 
 
 def _call(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthotrain.measures import FP32_EPSILON, largest
+from orthotrain.measures import FP32_EPSILON
 from orthotrain.ops import updates
 from orthotrain.ops.contract import FLOATS, Case, Exact, Op, Request, Workload, expect
 from orthotrain.ops.inputs import Call, Inputs
@@ -89,18 +89,12 @@ def floors(exact: Exact) -> dict[str, float]:
     The allowance also covers fp32 sums in any order, and the cancellation among the polynomial's
     terms.
     """
-    given, names = exact.arguments, updates.outputs_by_argument(exact, WRITES)
+    given = exact.arguments
     sums = max(given["weights"][0].shape) ** 0.5 + sum(map(abs, given["coefficients"]))
     roundings = given["iterations"] * (exact.epsilon + sums * FP32_EPSILON)
-    found = {}
-    for argument in WRITES:
-        for before, name in zip(given[argument], names[argument], strict=True):
-            after = exact.tensors[name].nan_to_num(0, 0, 0)
-            size, change = max(largest(before), largest(after)), largest(after - before)
-            of_change = 8 * FP32_EPSILON if argument == "momenta" else roundings
-            found[name] = 2 * FP32_EPSILON * size + of_change * change
-            found[name] += exact.epsilon * size if argument == "copies" else 0
-    return found
+    return updates.floors(
+        WRITES, exact, lambda argument: 8 * FP32_EPSILON if argument == "momenta" else roundings
+    )
 
 
 def _call(

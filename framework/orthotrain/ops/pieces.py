@@ -28,7 +28,7 @@ class Piece:
 Splitter = Callable[[Mapping[str, Any], int], Iterable[Piece]]
 
 
-def whole(arguments: Mapping[str, Any], elements: int) -> list[Piece]:
+def one_piece(arguments: Mapping[str, Any], elements: int) -> list[Piece]:
     return [Piece()]
 
 

@@ -13,8 +13,11 @@ from orthotrain.masks import DropoutKey, pack_mask
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.contract import Property
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.pieces import from_sample
 
 Function = Callable[..., Any]
+# Given p and a key, returns a mask as (samples, heads, rows, columns).
+ReadMask = Callable[[float, DropoutKey], Tensor]
 
 Z_LIMIT = 5  # standard deviations, which chance exceeds once in 1.7 million tests
 
@@ -31,17 +34,19 @@ def keep_rate(kept: Tensor, p: float) -> Measure:
     return Measure(f"keep rate at p={p}, z-score", z, Z_LIMIT)
 
 
-def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Iterator[Measure]:
-    """Check that neighbouring decisions agree half of the time, as independent ones do.
+def mask_statistics(read: ReadMask, key: DropoutKey) -> Iterator[Measure]:
+    yield keep_rate(read(0.1, key), 0.1)
+    yield from independence(read, key)
+    yield reuse(read, key)
 
-    `read(p, key)` gives a mask as (samples, heads, rows, columns).
-    """
+
+def independence(read: ReadMask, key: DropoutKey) -> Iterator[Measure]:
+    """Check that neighbouring decisions agree half of the time, as independent ones do."""
     mask = read(0.5, key)
-    later = dataclasses.replace(key, first_sample=key.first_sample + len(mask))
     pairs = {
         "steps": (mask, read(0.5, dataclasses.replace(key, step=key.step + 1))),
         "sites": (mask, read(0.5, key.at(key.site + 1))),
-        "micro-batches": (mask, read(0.5, later)),
+        "micro-batches": (mask, read(0.5, from_sample(key, len(mask)))),
     }
     for axis, name in enumerate(("samples", "heads", "rows", "columns")):
         pairs[name] = mask.movedim(axis, 0)[1:], mask.movedim(axis, 0)[:-1]
@@ -50,7 +55,7 @@ def independence(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -
         yield Measure(f"correlation of neighbouring {name}, z-score", z, Z_LIMIT)
 
 
-def reuse(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Measure:
+def reuse(read: ReadMask, key: DropoutKey) -> Measure:
     """Check that no two places share their random bits, whether they are neighbours or not.
 
     Places share bits if each tile counts from 0, or if the seed is step + site. This compares runs
@@ -60,7 +65,7 @@ def reuse(read: Callable[[float, DropoutKey], Tensor], key: DropoutKey) -> Measu
     others = (
         dataclasses.replace(key, seed=(key.seed + 1) % 2**64),
         dataclasses.replace(key, step=key.step + 1),
-        dataclasses.replace(key, first_sample=key.first_sample + len(mask)),
+        from_sample(key, len(mask)),
         key.at(key.site + 1),
     )
     masks = torch.stack([mask, *(read(0.5, other) for other in others)]).cpu()
@@ -117,23 +122,20 @@ def past_32_bits(
 def _last_sample(
     make: Callable[[Inputs], Call], function: Function, draw: Inputs
 ) -> Iterator[Measure]:
-    whole = make(draw)
-    samples = len(whole.args[0])
+    together = make(draw)
+    samples = len(together.args[0])
 
     def last(x: Tensor) -> Tensor:
         part = x[-1:] if x.shape[:1] == (samples,) else x
         return part.detach().clone().requires_grad_(x.requires_grad)
 
-    def moved(key: DropoutKey) -> DropoutKey:
-        return dataclasses.replace(key, first_sample=key.first_sample + samples - 1)
-
-    alone = whole.map(last).map(moved, DropoutKey)
-    outputs, wanted = (_listed(function(*call.args, **call.kwargs)) for call in (whole, alone))
+    alone = together.map(last).map(lambda key: from_sample(key, samples - 1), DropoutKey)
+    outputs, wanted = (_listed(function(*call.args, **call.kwargs)) for call in (together, alone))
     upstream = [torch.empty_like(y).normal_(generator=draw.generator) for y in outputs]
     torch.autograd.backward(wanted, [last(gradient) for gradient in upstream])
     torch.autograd.backward(outputs, upstream)
     pairs = {f"output {i}": pair for i, pair in enumerate(zip(outputs, wanted, strict=True))}
-    for i, (big, small) in enumerate(zip(whole.tensors(), alone.tensors(), strict=True)):
+    for i, (big, small) in enumerate(zip(together.tensors(), alone.tensors(), strict=True)):
         if big.grad is not None and small.grad is not None:
             pairs[f"grad of argument {i}"] = big.grad, small.grad
     for what, (got, want) in pairs.items():

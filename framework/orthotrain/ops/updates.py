@@ -1,13 +1,13 @@
 """What the contracts of the optimizers' update ops have in common."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
-from orthotrain.measures import Measure
+from orthotrain.measures import FP32_EPSILON, Measure, largest
 from orthotrain.ops.contract import Exact, expect
 from orthotrain.ops.inputs import Inputs
 
@@ -56,10 +56,27 @@ def draw_copies(draw: Inputs, weights: Tensors) -> list[Tensor]:
     return [weight.to(draw.dtype) for weight in weights if draw.dtype.itemsize == 2]
 
 
-def outputs_by_argument(exact: Exact, writes: Sequence[str]) -> dict[str, list[str]]:
+def _outputs_by_argument(exact: Exact, writes: Sequence[str]) -> dict[str, list[str]]:
     """The names of the outputs that each overwritten list becomes."""
     names = iter(exact.tensors)
     return {argument: [next(names) for _ in exact.arguments[argument]] for argument in writes}
+
+
+def floors(
+    writes: Sequence[str], exact: Exact, of_change: Callable[[str], float]
+) -> dict[str, float]:
+    """Allow each overwritten tensor two fp32 roundings, and a copy its cast as well.
+
+    `of_change(argument)` is the relative error that is allowed in the update itself.
+    """
+    found = {}
+    for argument, names in _outputs_by_argument(exact, writes).items():
+        for before, name in zip(exact.arguments[argument], names, strict=True):
+            after = exact.tensors[name].nan_to_num(0, 0, 0)
+            size, change = max(largest(before), largest(after)), largest(after - before)
+            found[name] = 2 * FP32_EPSILON * size + of_change(argument) * change
+            found[name] += exact.epsilon * size if argument == "copies" else 0
+    return found
 
 
 def fresh_copies(writes: Sequence[str], exact: Exact, got: Mapping[str, Any]) -> Iterator[Measure]:
@@ -67,7 +84,7 @@ def fresh_copies(writes: Sequence[str], exact: Exact, got: Mapping[str, Any]) ->
 
     A resumed run casts the weights afresh, so any other value would make it differ.
     """
-    names = outputs_by_argument(exact, writes)
+    names = _outputs_by_argument(exact, writes)
     for index, (weight, copy) in enumerate(zip(names["weights"], names["copies"], strict=False)):
         if weight in got and copy in got and not exact.arguments["skip"]:
             stale = (got[weight].float().to(exact.dtype) != got[copy]).sum().item()

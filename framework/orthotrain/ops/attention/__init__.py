@@ -1,6 +1,6 @@
 """Scaled dot-product attention, with the contract's dropout on its probabilities."""
 
-from orthotrain.ops.attention import bounds, cases, properties, reference, replaying
+from orthotrain.ops.attention import bounds, cases, properties, reference
 from orthotrain.ops.contract import Op
 
 OP = Op(
@@ -13,7 +13,7 @@ OP = Op(
     yardstick=bounds.yardstick,
     floors=bounds.floors,
     limits=bounds.limits,
-    read_mask=replaying.read_mask,
-    pieces=replaying.pieces,
+    read_mask=properties.read_mask,
+    pieces=bounds.pieces,
     workloads=cases.workloads,
 )

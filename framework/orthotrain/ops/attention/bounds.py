@@ -1,13 +1,14 @@
-"""How far from the reference an attention may be."""
+"""How far from the reference an attention may be, and the pieces in which it is compared."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from orthotrain import tolerances
-from orthotrain.masks import DropoutKey, keep_scale
+from orthotrain.masks import DropoutKey, ReplayKey, attention_keep_mask, keep_scale
 from orthotrain.measures import FP32_EPSILON, Measure, largest, value_range
 from orthotrain.ops.attention.reference import (
     by_query_head,
@@ -16,6 +17,7 @@ from orthotrain.ops.attention.reference import (
     visible_softmax,
 )
 from orthotrain.ops.contract import Exact
+from orthotrain.ops.pieces import Piece, from_sample, tiles
 
 
 def yardstick(
@@ -70,3 +72,26 @@ def limits(exact: Exact, got: Mapping[str, Tensor]) -> Iterator[Measure]:
         )
         error = largest(got["output"] - exact.tensors["output"])
         yield Measure("output, analytic", error, bound * keep_scale(p))
+
+
+def pieces(arguments: Mapping[str, Any], elements: int) -> Iterator[Piece]:
+    """Some samples, or some queries of one sample with the keys that they see, and their mask."""
+    q, p, key = arguments["q"], arguments["p"], arguments["dropout_key"]
+    (batch, heads, queries, _), keys = q.shape, arguments["k"].shape[2]
+    rows = elements // max(heads * keys, 1)
+    # A piece's queries have to stand at its last keys. They can't if they come before every key,
+    # or if they see later keys, and then their positions would name the wrong documents.
+    if queries > keys or (arguments["documents"] is not None and not arguments["causal"]):
+        rows = max(rows, queries)
+    for samples, asking in tiles((batch, queries), rows):
+        seen = keys - (queries - asking.stop) * arguments["causal"]
+        mine, theirs = (samples, slice(None), asking), (samples, slice(None), slice(0, seen))
+        changes = {}
+        if p > 0:
+            moved, shape = from_sample(key, samples.start), (*q[mine].shape[:3], seen)
+            kept = attention_keep_mask(
+                shape, p=p, key=moved, device=q.device, first_query=asking.start
+            )
+            changes["dropout_key"] = ReplayKey.of(moved, kept)
+        regions = {"q": mine, "k": theirs, "v": theirs, "documents": (samples, slice(0, seen))}
+        yield Piece(mine, regions, changes)

@@ -7,23 +7,32 @@ import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, GeneratorState, attention_keep_mask
-from orthotrain.masks.reading import read_attention_mask
+from orthotrain.masks.reading import filled_like, read_attention_mask
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.attention.bounds import floors, yardstick
 from orthotrain.ops.attention.cases import make_call
 from orthotrain.ops.attention.reference import attention
-from orthotrain.ops.attention.replaying import spell_out_mask
 from orthotrain.ops.contract import Exact, Property
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import (
     Function,
-    independence,
-    keep_rate,
+    mask_statistics,
     past_32_bits,
     peak_memory,
     reuse,
     run_backward,
 )
+
+
+def read_mask(attend: Function, call: Call) -> Tensor | None:
+    return _spell_out_mask(attend, call) if call.kwargs.get("p") else None
+
+
+def _spell_out_mask(attend: Function, call: Call) -> Tensor:
+    options = call.named(attention)
+    q, k, v = (options.pop(name) for name in "qkv")
+    zeros = filled_like(q, 0), filled_like(k, 0)
+    return read_attention_mask(lambda one_hot: attend(*zeros, one_hot, **options), v)
 
 
 def _alignment(attend: Function, draw: Inputs) -> Iterator[Measure]:
@@ -67,22 +76,19 @@ def _mask_bits(attend: Function, draw: Inputs) -> Iterator[Measure]:
         return gradient
 
     contract = attention_keep_mask((2, 2, 131, 131), p=0.3, key=draw.key(), device=draw.device)
-    masks = {"output": spell_out_mask(attend, call), "grad v": read_attention_mask(grad_v, v).mT}
+    masks = {"output": _spell_out_mask(attend, call), "grad v": read_attention_mask(grad_v, v).mT}
     for name, mask in masks.items():
         yield Measure(f"{name}, wrong mask bits", (mask != contract).sum().item(), 0)
 
 
 def _read(attend: Function, draw: Inputs, p: float, key: DropoutKey, heads: int = 2) -> Tensor:
-    return spell_out_mask(
+    return _spell_out_mask(
         GeneratorState(draw.device).rewound(attend), _even_call(draw, p, key, heads)
     )
 
 
 def _mask_statistics(attend: Function, draw: Inputs) -> Iterator[Measure]:
-    read = partial(_read, attend, draw)
-    yield keep_rate(read(0.1, draw.key()), 0.1)
-    yield from independence(read, draw.key())
-    yield reuse(read, draw.key())
+    return mask_statistics(partial(_read, attend, draw), draw.key())
 
 
 def _grouped_masks(attend: Function, draw: Inputs) -> Iterator[Measure]:
