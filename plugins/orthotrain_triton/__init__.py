@@ -1,4 +1,7 @@
-"""GPU kernels, written in Triton. Nothing here imports Triton until a kernel is chosen."""
+"""GPU kernels, written in Triton. Nothing here imports Triton until a kernel is chosen.
+
+The kernels in hopper/ are for the H100 and H200 alone, and all others for any card from sm_80 on.
+"""
 
 import os
 from contextlib import AbstractContextManager
@@ -7,21 +10,25 @@ import torch
 
 import orthotrain
 from orthotrain import Implementation, Request
-from orthotrain_triton.machine import cannot_launch
+from orthotrain_triton.machine import cannot_launch, mend_interpreter
 
 MAX_HEAD_DIM = 256
 MAX_NORM_WIDTH = 32768  # a row has to fit in one program's registers
+# Any other op is in the module of its own name.
+SHARED_MODULES = {"rmsnorm": "norms", "add_norm": "norms", "swiglu": "activations"}
 
 
 @orthotrain.hookimpl
 def orthotrain_implementations() -> list[Implementation]:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted:
+        mend_interpreter()
 
     def kernel(op: str, name: str, description: str, **limits: int) -> Implementation:
         return Implementation(
             op,
             name,
-            f"orthotrain_triton.{'flash' if name == 'flash' else op}:{op}",
+            f"orthotrain_triton.{SHARED_MODULES.get(op, op)}:{op}",
             devices=("cuda", "cpu") if interpreted else ("cuda",),
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
             declines=lambda request: _too_large(limits, request) or cannot_launch(request),
@@ -47,7 +54,7 @@ def orthotrain_implementations() -> list[Implementation]:
 
 
 def _precompiling() -> AbstractContextManager[None]:
-    from orthotrain_triton.precompiling import compiling_in_threads
+    from orthotrain_triton.launching import compiling_in_threads
 
     return compiling_in_threads()
 

@@ -1,4 +1,4 @@
-"""The MLP's activations.
+"""The MLP's activations, and `ops.swiglu=fused`.
 
 Gate and up are read through their strides, so the two halves of one matrix product need no copy.
 """
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from orthotrain import custom_op
 from orthotrain_triton.launching import from_the_end, launch
 
 ELEMENTS, WARPS = 2048, 8  # of each program
@@ -119,3 +120,40 @@ def backward(activation: str, dy: Tensor, *inputs: Tensor, y: Tensor | None = No
     d_inputs = dy.new_empty((*dy.shape[:-1], len(inputs) * dy.shape[-1]))
     _launch(_backward_kernel, activation, [dy, *inputs], d_inputs, y)
     return d_inputs
+
+
+@custom_op("orthotrain_triton::swiglu")
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return forward("swiglu", gate, up)
+
+
+@custom_op("orthotrain_triton::swiglu_backward")
+def _swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return backward("swiglu", dy, gate, up)
+
+
+@_swiglu.register_fake
+def _(gate: Tensor, up: Tensor) -> Tensor:
+    return gate.new_empty(gate.shape)
+
+
+@_swiglu_backward.register_fake
+def _(dy: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return dy.new_empty((*dy.shape[:-1], 2 * dy.shape[-1]))
+
+
+def _save_swiglu(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate_swiglu(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+    d_gate_up, width = _swiglu_backward(dy, *ctx.saved_tensors), dy.shape[-1]
+    return d_gate_up[..., :width], d_gate_up[..., width:]
+
+
+_swiglu.register_autograd(_differentiate_swiglu, setup_context=_save_swiglu)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    y: Tensor = _swiglu(gate, up)
+    return y

@@ -1,5 +1,8 @@
-"""Launches a kernel, and prepares the arguments that several kernels take."""
+"""Launches or precompiles a kernel, and prepares the arguments that several kernels take."""
 
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ from torch import Tensor
 from orthotrain import DropoutKey
 
 # While this holds a set, a launch only compiles its kernel and adds it. The outputs stay unset.
-rehearsed: ContextVar[set[Any] | None] = ContextVar("rehearsed", default=None)
+_rehearsed: ContextVar[set[Any] | None] = ContextVar("_rehearsed", default=None)
 
 
 class Heads(NamedTuple):
@@ -48,12 +51,43 @@ def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **opt
     """Launch on the device of `beside`, which needn't be the current one."""
     if not all(grid):
         return
-    kernels = rehearsed.get()
+    kernels = _rehearsed.get()
     options["enable_fp_fusion"] = True  # Triton 3.9 warns without this, and 3.10 turns it off
     with torch.cuda.device_of(beside):
         compiled = kernel.run(*args, grid=grid, warmup=kernels is not None, **options)
     if kernels is not None:
         kernels.add(compiled)
+
+
+@contextmanager
+def compiling_in_threads() -> Iterator[None]:
+    """Launches only compile their kernels, side by side. On exit, wait for every kernel.
+
+    Errors are dropped, since a real launch raises them again.
+    """
+    kernels: set[Any] = set()
+    device = torch.cuda.current_device() if torch.cuda.is_available() else -1
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        if device >= 0:  # the first launch would do these in turn, and each takes a while
+            # Hashing Triton's own files is no public part of it, and only saves time here.
+            hashed = threads.submit(getattr(triton.runtime.cache, "triton_key", str))
+            triton.runtime.driver.active.get_current_target()
+            hashed.result()
+        token = _rehearsed.set(kernels)
+        try:
+            yield
+        finally:
+            _rehearsed.reset(token)
+        for kernel in kernels:  # these queue behind every compilation, so none waits for ever
+            # Triton clears `future` as the mode ends, so it has to be read before then.
+            if isinstance(kernel, triton.FutureKernel) and kernel.future:
+                threads.submit(_load, kernel.future, device)
+
+
+def _load(compiled: Future[Any], device: int) -> None:
+    """Build a kernel's launcher now. Triton 3.6 would run the C compiler at its first launch."""
+    with torch.cuda.device(device):
+        _ = compiled.result().run
 
 
 def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Tensor | None, int]:
@@ -67,6 +101,13 @@ def capability(beside: Tensor) -> int | None:
         return None
     with torch.cuda.device_of(beside):
         return int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def suits_tma(x: Tensor) -> bool:
+    """Whether the engine for bulk copies, on cards that have one, can read and write `x`."""
+    *outer, inner = x.stride()
+    aligned = x.data_ptr() % 16 == 0 and all(s > 0 and s * x.itemsize % 16 == 0 for s in outer)
+    return aligned and inner == 1 and x.numel() > 0
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orthotrain import cast_weight, custom_op
-from orthotrain_triton import hopper_loss
+from orthotrain import UsageError, cast_weight, custom_op
+from orthotrain_triton.hopper import loss as hopper_loss
 from orthotrain_triton.launching import launch
-from orthotrain_triton.products import multiply_into
+from orthotrain_triton.products import as_rows, multiply_into
 
 BLOCK, WARPS = 16384, 32  # logits that a program reads at a time
 CHUNK_BYTES = 272 << 20  # the usual limit on the logits held at once; see `chunk_tokens`
@@ -174,6 +174,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():  # the saved gradients would count as constants
+        raise UsageError("ops.loss=fused has no second derivative. Use ops.loss=composed for one.")
     factor, pairs = grad / ctx.gain, zip(ctx.saved_tensors, ctx.dtypes, strict=True)
     return *((gradient * factor).to(dtype) for gradient, dtype in pairs), *[None] * 4
 
@@ -191,6 +193,6 @@ def loss(
 ) -> Tensor:
     """A target outside the vocabulary gives a NaN loss, since an error would need a GPU sync."""
     with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    rows, gain = hidden.reshape(-1, hidden.shape[-1]), _gain(cap, z_loss) if with_gradients else 0.0
+    rows, gain = as_rows(hidden), _gain(cap, z_loss) if with_gradients else 0.0
     total: Tensor = _loss(rows, weight, targets.flatten(), gain, cap, z_loss)[0]
     return total

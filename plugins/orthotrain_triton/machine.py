@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,6 +29,27 @@ def cannot_launch(request: Request) -> str | None:
     if torch.cuda.get_device_capability(request.device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 or later"
     return _cannot_build_launchers() or _cannot_cache()
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """Let Triton 3.6's interpreter loop to a bound that is an argument, in anyone's kernel.
+
+    It calls `int` on an array of one element, which NumPy refuses from 2.4 on.
+    """
+    if importlib.util.find_spec("triton") is None:
+        return
+    import triton
+    from triton.runtime import interpreter
+
+    if triton.__version__.startswith("3.6."):
+        patch_tensor = interpreter._patch_lang_tensor
+
+        def with_index(tensor: type, scope: Any) -> None:
+            patch_tensor(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        interpreter._patch_lang_tensor = with_index
 
 
 def _cannot_build_launchers() -> str | None:

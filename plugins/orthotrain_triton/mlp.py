@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from orthotrain import cast_weight, custom_op
 from orthotrain_triton import activations
-from orthotrain_triton.hopper import suits_gluon
+from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.products import as_rows, weight_gradient
 
 # Hopper has a product with the activation inside it. A narrower model's run is usually too short to
@@ -34,7 +34,7 @@ def _forward_on_hopper(
     x: Tensor, gate_up: Tensor, down: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     """The output, and `projected`."""
-    from orthotrain_triton.hopper_products.gate_up import project_and_activate
+    from orthotrain_triton.hopper.mlp import project_and_activate
 
     projected, hidden = project_and_activate(x, gate_up, activation)
     return linear(hidden, down), projected
@@ -61,7 +61,8 @@ def _suits_hopper(x: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> 
         return False
     fits = activation != "relu2" and x.shape[-1] >= HOPPER_MIN_WIDTH
     fits = fits and all(one.is_contiguous() for one in (x, gate_up, down))
-    return fits and suits_gluon(as_rows(x), gate_up, down)  # the outputs' rows are like down's
+    # The outputs' rows are like down's.
+    return fits and suits_gluon("mlp", as_rows(x), gate_up, down)
 
 
 class _Mlp(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from orthotrain import custom_op
 from orthotrain_triton.launching import Heads, empty_heads, from_the_end, heads, launch
-from orthotrain_triton.norm_kernels import sum_rows
+from orthotrain_triton.norms import sum_rows
 
 PAIRS, WARPS, STAGES = 512, 2, 3  # a program holds this many pairs of channels at a time
 

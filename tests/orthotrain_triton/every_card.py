@@ -17,7 +17,6 @@ import torch
 
 import orthotrain_triton
 from orthotrain import Call, Inputs, rope_tables
-from orthotrain_triton.hopper import compiler_is_checked
 from tests.orthotrain_triton.offline import SHARED_MEMORY, compile_calls, everything
 
 HEAD_SIZES = 16, 32, 64, 128, 256  # any other is padded to the next of these
@@ -36,7 +35,7 @@ def attention_at(dim, draw):
     if draw.dtype != torch.float32:  # whose tiles are small, and the same for every call
         yield call()
         yield call(dim - 1, **dropout, window=100)
-        with mock.patch("orthotrain_triton.flash.MAX_MASK_BYTES", 0):
+        with mock.patch("orthotrain_triton.attention.MAX_MASK_BYTES", 0):
             yield call(**dropout)
 
 
@@ -64,12 +63,10 @@ def needs_of(card, dtype, dim):
 def kernels_to_try(cards):
     """Those whose names end in "kernel". Hopper's own count only where they would be used."""
     root = Path(orthotrain_triton.__file__).parent
-    uses_gluon = 90 in cards and compiler_is_checked()
-    used = {"hopper_loss.py": 90 in cards, "hopper": uses_gluon, "hopper_products": uses_gluon}
     return {
         ".".join([*path.relative_to(root.parent).with_suffix("").parts, name])
         for path in root.rglob("*.py")
-        if all(used.get(part, True) for part in path.relative_to(root).parts)
+        if 90 in cards or "hopper" not in path.relative_to(root).parts
         for name in re.findall(r"\.jit\b[^@]*?\ndef (\w+)\(", path.read_text())
         if name.endswith("kernel")
     }

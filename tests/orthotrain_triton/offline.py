@@ -1,6 +1,5 @@
 """Compiles kernels for a card that isn't here, through their real launchers."""
 
-import importlib
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -11,6 +10,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from orthotrain import BUILT_IN_OPS, Call, Inputs
+from orthotrain_triton import orthotrain_implementations
+from orthotrain_triton.hopper.compilers import forcing_gluon
 from tests.orthotrain_triton.calls import (
     OPS,
     WITH_OPTIONS,
@@ -49,19 +50,20 @@ def compiling_for(capability):
 
     limit = SHARED_MEMORY[capability]
     with (
+        forcing_gluon(True),  # an unknown compiler's kernels can't be gated without the card
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("orthotrain_triton.flash.shared_memory", return_value=limit),
-        mock.patch("orthotrain_triton.norm_kernels.shared_memory", return_value=limit),
+        mock.patch("orthotrain_triton.attention.shared_memory", return_value=limit),
+        mock.patch("orthotrain_triton.norms.shared_memory", return_value=limit),
     ):
         yield compiled
 
 
 def compile_calls(capability, calls):
     """The kernels that these (op, call) pairs launch, forward and backward."""
+    functions = {one.op: one.load() for one in orthotrain_implementations()}
     with compiling_for(capability) as compiled:
         for op, call in calls:
-            module = f"orthotrain_triton.{'flash' if op == 'attention' else op}"
-            function = getattr(importlib.import_module(module), op)
+            function = functions[op]
             if BUILT_IN_OPS[op].writes:
                 function(*call.args, **call.kwargs)
             else:
@@ -79,7 +81,7 @@ def products_for_hopper(draw):
     """The second call of the loss is kept from Gluon, so that both of its products compile."""
     yield "mlp", wide_mlp(draw, rows=3, hidden=8)
     yield "loss", many_classes(draw)
-    with mock.patch("orthotrain_triton.hopper_loss.suits_gluon", return_value=False):
+    with forcing_gluon(False):
         yield "loss", many_classes(draw)
 
 
@@ -99,31 +101,15 @@ def everything(draw):
 def widest_heads(draw):
     """Kernels that draw the mask in their loop need the most memory."""
     qkv = (draw.activation(1, 2, 128, 256) for _ in "qkv")
-    with mock.patch("orthotrain_triton.flash.MAX_MASK_BYTES", 0):
+    with mock.patch("orthotrain_triton.attention.MAX_MASK_BYTES", 0):
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())
 
 
 def hopper(draw):
-    """Hopper's own kernels, even under a release of Triton that wouldn't use them."""
-    # Gluon can't be imported in a test's own process, which has switched to the interpreter.
-    from triton.experimental.gluon import language
-    from triton.experimental.gluon.language.nvidia.hopper import tma
-
     qkv = (draw.activation(1, 2, 128, 128) for _ in "qkv")
     documents = torch.zeros(1, 128, dtype=torch.int64)
-    renamed = {
-        "async_copy_global_to_shared": "async_load",
-        "async_copy_shared_to_global": "async_store",
-    }
-    copies = {old: getattr(tma, new, None) or getattr(tma, old) for old, new in renamed.items()}
-    barrier = getattr(language, "barrier", None) or language.thread_barrier
-    with (
-        mock.patch("orthotrain_triton.hopper.compiler_is_checked", return_value=True),
-        mock.patch.multiple(tma, **copies),
-        mock.patch.object(language, "thread_barrier", barrier, create=True),
-    ):
-        yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key(), documents=documents)
-        yield from products_for_hopper(draw)
+    yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key(), documents=documents)
+    yield from products_for_hopper(draw)
 
 
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything

@@ -16,7 +16,7 @@ REFERENCE = BUILT_IN_OPS["attention"].reference
 
 @pytest.fixture
 def flash(device):
-    return importlib.import_module("orthotrain_triton.flash")
+    return importlib.import_module("orthotrain_triton.attention")
 
 
 @pytest.mark.parametrize(

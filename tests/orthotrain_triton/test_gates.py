@@ -73,7 +73,7 @@ def test_values_and_gradients(gate, op, precision, case):
 
 @pytest.mark.parametrize("case", ["half-ignored", "large-logits", "z-loss-negative-logits"])
 def test_the_loss_that_cards_other_than_hopper_use(gate, case, monkeypatch):
-    monkeypatch.setattr("orthotrain_triton.hopper_loss.suits", lambda *_: False)
+    monkeypatch.setattr("orthotrain_triton.hopper.loss.suits", lambda *_: False)
     gate("loss", "fp32", case)
 
 

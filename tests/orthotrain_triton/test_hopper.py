@@ -15,7 +15,7 @@ from orthotrain.training.graphs import Graphed
 from tests.orthotrain_triton.calls import results, wide_mlp
 
 pytestmark = pytest.mark.gpu
-ATTENTION, PRODUCTS = "orthotrain_triton.flash.hopper", "orthotrain_triton.hopper_products.pipeline"
+ATTENTION, PRODUCTS = "orthotrain_triton.hopper.attention", "orthotrain_triton.hopper.products"
 MASKS = {
     "plain": {},
     "dropout": {"p": 0.1},
@@ -45,8 +45,6 @@ def assert_steady(function, call, device):
 
 def gluon_launches(module, function, call):
     """How many of the module's kernels a call launches, forward and backward."""
-    if not importlib.import_module("orthotrain_triton.hopper").compiler_is_checked():
-        pytest.skip("this release of Triton doesn't use them")
     module = importlib.import_module(module)
     kernels, launch = [], module.launch
 
@@ -61,7 +59,7 @@ def gluon_launches(module, function, call):
 
 
 def without_gluon():
-    return mock.patch("orthotrain_triton.hopper.CHECKED_COMPILERS", ())
+    return importlib.import_module("orthotrain_triton.hopper.compilers").forcing_gluon(False)
 
 
 def assert_steady_and_the_same_without_gluon(function, call, draw):
@@ -95,7 +93,7 @@ def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
     hidden, weight = draw.activation(3000, 256), draw.weight(20_001, 256, std=0.2, narrow=True)
     hidden.detach()[::500] *= 20  # these tokens' losses are so large that they are computed again
     call = Call(hidden, weight, draw.integers(3000, below=20_001))
-    assert importlib.import_module("orthotrain_triton.hopper_loss").suits(hidden, weight)
+    assert importlib.import_module("orthotrain_triton.hopper.loss").suits(hidden, weight)
     if gluon:
         assert gluon_launches(PRODUCTS, kernel("loss"), call) == 3  # one for each chunk
 
@@ -105,3 +103,17 @@ def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
     with nullcontext() if gluon else without_gluon():
         got = assert_steady(kernel("loss"), call, draw.device)
     assert relative_error(got, results(in_fp32, call)) < error_bound(draw.dtype)
+
+
+def test_an_unknown_compiler_is_gated_in_the_middle_of_a_capture(
+    kernel, draw, monkeypatch, tmp_path
+):
+    call = wide_mlp(draw, rows=300, hidden=264)
+    expected = results(kernel("mlp"), call)
+    graphed = Graphed(lambda: gluon_launches(PRODUCTS, kernel("mlp"), call), draw.device)
+    assert [graphed(), graphed()] == [1, 1]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("triton.__version__", "9.0.0")
+    assert graphed() == 1  # the third call is the one that is captured
+    assert [path.read_text() for path in tmp_path.glob("orthotrain/*.txt")] == ["passed"]
+    torch.testing.assert_close(results(kernel("mlp"), call), expected, rtol=0, atol=0)

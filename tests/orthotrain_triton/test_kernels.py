@@ -8,7 +8,7 @@ import torch
 
 import orthotrain
 from orthotrain import Call, Inputs
-from tests.orthotrain_triton.calls import KEY, call_of, many_classes, results
+from tests.orthotrain_triton.calls import KEY, OPS, call_of, many_classes, results
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_flash_draws_the_same_mask_when_it_is_too_large_to_keep(kernel, device, 
     draw = Inputs(device, dtype)
     call = Call(*(draw.activation(2, 1, 70, 16) for _ in "qkv"), p=0.3, dropout_key=KEY)
     kept = results(kernel("attention"), call)
-    monkeypatch.setattr("orthotrain_triton.flash.MAX_MASK_BYTES", 0)
+    monkeypatch.setattr("orthotrain_triton.attention.MAX_MASK_BYTES", 0)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         drawn = results(kernel("attention"), call)
@@ -42,7 +42,7 @@ def test_flash_takes_a_scale_that_is_not_positive(kernel, draw, scale):
 
 
 def test_flash_is_right_with_the_tiles_of_a_smaller_card(kernel, device, monkeypatch):
-    monkeypatch.setattr("orthotrain_triton.flash.shared_memory", lambda _: 99 * 1024)
+    monkeypatch.setattr("orthotrain_triton.attention.shared_memory", lambda _: 99 * 1024)
     draw = Inputs(device, torch.float16)
     call = Call(*(draw.activation(1, 1, 131, 16) for _ in "qkv"), p=0.3, dropout_key=KEY)
     got, expected = results(kernel("attention"), call), results(reference("attention"), call)
@@ -108,3 +108,16 @@ def test_sizes_past_the_limits_are_declined_by_name(kernel, draw):
         kernel("attention")(*(draw.activation(1, 1, 2, 264) for _ in "qkv"))
     with pytest.raises(orthotrain.Declined, match="width of at most 32768"):
         kernel("rmsnorm")(draw.activation(1, 32769), draw.weight(32769))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_second_derivative_is_refused(kernel, draw, op):
+    call = call_of(op, draw)
+    out = kernel(op)(*call.args, **call.kwargs)
+    total = sum(y.square().sum() for y in ([out] if torch.is_tensor(out) else out))
+    inputs = [x for x in call.tensors() if x.requires_grad]
+    if op in ("dropout", "rope"):  # their backward is their own forward, which has a derivative
+        assert torch.autograd.grad(total, inputs, create_graph=True)[0].requires_grad
+        return
+    with pytest.raises(orthotrain.UsageError, match="second derivative"):
+        torch.autograd.grad(total, inputs, create_graph=True)

@@ -30,10 +30,10 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     assert {card for card, _, _ in needs} == {card.partition("=")[0] for card in cards}
     expected = {
         "flash.backward.dkdv_kernel": [*["86"] * 3, "90", "100"],
-        "flash.hopper.dkdv.dkdv_kernel": ["90"],
-        "hopper_products.gate_up._kernel": ["90"],
-        "hopper_products.logits._kernel": ["90"],
-        "hopper_loss._product_kernel": ["90"],
+        "hopper.attention.dkdv.dkdv_kernel": ["90"],
+        "hopper.mlp._kernel": ["90"],
+        "hopper.logits._kernel": ["90"],
+        "hopper.loss._product_kernel": ["90"],
     }
     for kernel, compiled_for in expected.items():
         assert [card for card, name, _ in needs if name == kernel] == compiled_for

@@ -5,11 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from orthotrain_triton.flash.backward import LN2
-from orthotrain_triton.flash.hopper import pipeline as line
-from orthotrain_triton.flash.hopper.dropout import dropped, mask_words
-from orthotrain_triton.flash.hopper.pipeline import ROWS, Ring, Work
 from orthotrain_triton.flash.sight import OF_QUERIES, Sight
 from orthotrain_triton.flash.tiles import SIZES, padded
+from orthotrain_triton.hopper.attention import pipeline as line
+from orthotrain_triton.hopper.attention.dropout import dropped, mask_words
+from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Work
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])
@@ -85,7 +85,7 @@ def _sum_dq(
             rows = log_sum, mean, scale, edges
             pending_scores = line.start_product(q_tile, line.receive(stream, item))
             pending_d_weights = line.start_product(grad, line.receive(stream, item + 1))
-            words = _words(bits, spans, work.sight, index, start, begin, KEYS)
+            words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
             latest = _d_scores(
                 0, pending_scores, pending_d_weights, rows, begin, words, stream, item + 1
             )
@@ -95,7 +95,7 @@ def _sum_dq(
                 pending_scores = line.start_product(q_tile, k_tile)
                 pending_d_weights = line.start_product(grad, v_tile)
                 adding = warpgroup_mma(d_scores, line.tile_of(stream, item), total, is_async=True)
-                words = _words(bits, spans, work.sight, index, start, first_key, KEYS)
+                words = mask_words(bits, spans, work.sight, index, start, first_key, KEYS)
                 latest = _d_scores(
                     1, pending_scores, pending_d_weights, rows, first_key, words, stream, item + 3
                 )
@@ -116,31 +116,13 @@ def _sum_dq(
 
 
 @gluon.jit
-def _words(
-    bits: gl.tensor,
-    spans: gl.tensor,
-    sight: Sight,
-    index: gl.tensor,
-    start: gl.tensor,
-    first_key: gl.tensor,
-    KEYS: gl.constexpr,
-) -> gl.tuple:
-    """(index, words), or (index,) without a mask. `index` only keeps the tuple from being empty."""
-    if bits is None:
-        words: gl.tuple = (index,)
-    else:
-        words = index, mask_words(bits, spans, sight, index, start, first_key, KEYS)
-    return words
-
-
-@gluon.jit
 def _d_scores(
     LATER: gl.constexpr,  # how many products were started after these two
     pending_scores: gl.tensor,
     pending_d_weights: gl.tensor,
     rows: gl.tuple,
     first_key: gl.tensor,
-    words: gl.tuple,
+    words: gl.tensor,
     stream: Ring,
     v_item: gl.tensor,
 ) -> gl.tensor:
@@ -150,6 +132,4 @@ def _d_scores(
     weights = line.hide(gl.exp2((scores - log_sum[:, None]) * scale), 0.0, edges, first_key)
     d_weights = warpgroup_mma_wait(LATER, [pending_d_weights])
     line.release(stream, v_item)
-    if len(words) == 2:
-        d_weights = dropped(d_weights, words[1])
-    return weights * (d_weights - mean[:, None])
+    return weights * (dropped(d_weights, words) - mean[:, None])

@@ -3,6 +3,8 @@
 A row of those is the logits' gradient, but for its target's entry and for one factor, which the
 two later products can apply instead. So no kernel has to read the logits again. The stored values
 need fp32's range, which bf16 has and fp16 lacks.
+
+The kernels here are in plain Triton. logits.py has a faster product in Gluon.
 """
 
 import torch
@@ -11,15 +13,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orthotrain_triton.hopper import suits_gluon, suits_tma
-from orthotrain_triton.launching import capability, launch, multiprocessors
+from orthotrain_triton.hopper import LOG2_E, LOGITS_BAND, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from orthotrain_triton.hopper.compilers import suits_gluon
+from orthotrain_triton.launching import capability, launch, multiprocessors, suits_tma
 from orthotrain_triton.products import place
 
-# A tile of the logits, and how much of the width one step of its sum takes.
-ROWS, COLUMNS, DEPTH = 128, 256, 64
 WARPS, STAGES = 8, 4  # with half a tile on its way out, they take 224 KiB of shared memory
-BAND = tl.constexpr(32)  # see `place`
-LOG2_E = tl.constexpr(1.4426950408889634)
 # A row with a larger sum, which means a loss above 55, is computed again from its largest logit.
 LARGEST_TOTAL = tl.constexpr(2.0**80)
 
@@ -31,11 +30,6 @@ def suits(hidden: Tensor, weight: Tensor) -> bool:
     # With few classes, the extra passes over `hidden` cost more than those over the logits.
     pays = len(weight) >= 4 * weight.shape[1]
     return usable and pays and all(x.is_contiguous() and suits_tma(x) for x in (hidden, weight))
-
-
-def _in_tiles(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """Where a tile passes the edge of `x`, it reads zeros and writes nothing."""
-    return TensorDescriptor(x, list(x.shape), [x.shape[1], 1], [rows, columns])
 
 
 @triton.jit
@@ -91,7 +85,7 @@ def _product_kernel(
     COLUMNS: tl.constexpr = weight.block_shape[0]
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(vocabulary, COLUMNS)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        tile_row, tile_column = place(tile, down, across, BAND.value)
+        tile_row, tile_column = place(tile, down, across, LOGITS_BAND.value)
         row, column = tile_row * ROWS, tile_column * COLUMNS
         logits = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, width, hidden.block_shape[1]):
@@ -197,19 +191,21 @@ def gradient_of_logits(
     """
     tokens, width = hidden.shape
     chosen, factors, scaled = map(torch.empty_like, (losses, losses, hidden))
-    sums = losses.new_empty((triton.cdiv(vocabulary, COLUMNS), tokens))
+    sums = losses.new_empty((triton.cdiv(vocabulary, TILE_COLUMNS), tokens))
     launch(_targets_kernel, (tokens,), out, hidden, weight, targets, chosen, vocabulary, width)
-    if suits_gluon(hidden, weight, out):
-        from orthotrain_triton.hopper_products.logits import fill_powers
+    if suits_gluon("loss", hidden, weight, out):
+        from orthotrain_triton.hopper.logits import fill_powers
 
         fill_powers(out, sums, hidden, weight, targets, chosen, vocabulary)
     else:
         launch(
             _product_kernel,
-            (min(triton.cdiv(tokens, ROWS) * len(sums), multiprocessors(out.device)),),
+            (min(triton.cdiv(tokens, TILE_ROWS) * len(sums), multiprocessors(out.device)),),
             out,
-            *(_in_tiles(hidden, ROWS, DEPTH), _in_tiles(weight, COLUMNS, DEPTH)),
-            *(_in_tiles(out, ROWS, COLUMNS // 2), targets, chosen, sums, tokens, vocabulary, width),
+            TensorDescriptor.from_tensor(hidden, [TILE_ROWS, TILE_DEPTH]),
+            TensorDescriptor.from_tensor(weight, [TILE_COLUMNS, TILE_DEPTH]),
+            TensorDescriptor.from_tensor(out, [TILE_ROWS, TILE_COLUMNS // 2]),
+            *(targets, chosen, sums, tokens, vocabulary, width),
             num_warps=WARPS,
             num_stages=STAGES,
         )

@@ -1,7 +1,4 @@
-"""Attention with heads of 128 on an H100 or H200.
-
-The interpreter can't run these Gluon kernels, so only the gates on such a card check their values.
-"""
+"""Attention with heads of 128 on an H100 or H200."""
 
 from typing import Any
 
@@ -11,10 +8,10 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from orthotrain_triton.flash.hopper.dkdv import dkdv_kernel
-from orthotrain_triton.flash.hopper.dq import dq_kernel
-from orthotrain_triton.flash.hopper.forward import forward_kernel
-from orthotrain_triton.flash.hopper.pipeline import ROWS
+from orthotrain_triton.hopper.attention.dkdv import dkdv_kernel
+from orthotrain_triton.hopper.attention.dq import dq_kernel
+from orthotrain_triton.hopper.attention.forward import forward_kernel
+from orthotrain_triton.hopper.attention.pipeline import ROWS
 from orthotrain_triton.launching import launch, multiprocessors
 
 FORWARD_KEYS = 128  # in a tile; all other tiles have ROWS tokens

@@ -5,15 +5,8 @@ from torch import Tensor
 from triton.experimental import gluon
 
 from orthotrain_triton.activations import curve
-from orthotrain_triton.hopper_products import pipeline
-from orthotrain_triton.hopper_products.pipeline import (
-    COLUMNS,
-    LAYOUT,
-    PART_COLUMNS,
-    ROWS,
-    Group,
-    Spot,
-)
+from orthotrain_triton.hopper import products
+from orthotrain_triton.hopper.products import COLUMNS, LAYOUT, PART_COLUMNS, ROWS, Group, Spot
 from orthotrain_triton.products import as_rows
 
 PARTS = gl.constexpr(6)  # gate, up and the activation, for each half of a tile's hidden units
@@ -23,8 +16,8 @@ BAND = gl.constexpr(8)  # see `place` in ../products.py
 def project_and_activate(x: Tensor, gate_up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """x gate_upᵀ, and the gated activation of that."""
     projected, hidden = (x.new_empty(*x.shape[:-1], len(gate_up) // n) for n in (1, 2))
-    outputs = map(pipeline.in_parts, (*as_rows(projected).chunk(2, 1), as_rows(hidden)))
-    pipeline.multiply(_kernel, as_rows(x), gate_up.unflatten(0, (2, -1)), *outputs, activation)
+    outputs = map(products.in_parts, (*as_rows(projected).chunk(2, 1), as_rows(hidden)))
+    products.multiply(_kernel, as_rows(x), gate_up.unflatten(0, (2, -1)), *outputs, activation)
     return projected, hidden
 
 
@@ -38,20 +31,20 @@ def _kernel(
     hidden: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    pipeline.start(x, gate_up, SPREAD, _work, ((gate, up, hidden), ACTIVATION), BAND)
+    products.start(x, gate_up, SPREAD, _work, ((gate, up, hidden), ACTIVATION), BAND)
 
 
 @gluon.jit
 def _work(group: Group, outputs: gl.tuple, ACTIVATION: gl.constexpr) -> None:
-    outbox = pipeline.outbox_for(outputs[0])
+    outbox = products.outbox_for(outputs[0])
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
-    held, spot = sums.to(outbox.dtype), pipeline.below_the_matrix(group)
-    for turn in range(pipeline.turns(group)):
+    held, spot = sums.to(outbox.dtype), products.below_the_matrix(group)
+    for turn in range(products.turns(group)):
         for part in gl.static_range(PARTS):
-            sums = pipeline.advance(group, sums, turn, part, PARTS)
+            sums = products.advance(group, sums, turn, part, PARTS)
             _finish(held, spot, outbox, outputs, ACTIVATION, part)
-        spot = pipeline.spot_of(group, turn)
-        sums = pipeline.complete(group, sums, turn, PARTS)
+        spot = products.spot_of(group, turn)
+        sums = products.complete(group, sums, turn, PARTS)
         held = sums.to(outbox.dtype)
     for part in gl.static_range(PARTS):
         _finish(held, spot, outbox, outputs, ACTIVATION, part)
@@ -66,10 +59,10 @@ def _finish(
     ACTIVATION: gl.constexpr,
     PART: gl.constexpr,
 ) -> None:
-    gate, up = pipeline.quarter(held, PART // 3), pipeline.quarter(held, 2 + PART // 3)
+    gate, up = products.quarter(held, PART // 3), products.quarter(held, 2 + PART // 3)
     if PART % 3 == 2:
         value = curve(gate.to(gl.float32), ACTIVATION)[0] * up.to(gl.float32)
     else:
         value = (gate, up)[PART % 3]
     at = spot.row, (2 * spot.tile_column + PART // 3) * PART_COLUMNS
-    pipeline.store(outputs[PART % 3], at, value, outbox, PART, PARTS)
+    products.store(outputs[PART % 3], at, value, outbox, PART, PARTS)

@@ -1,4 +1,4 @@
-"""What the products share: one warp loads their operands, and two warp groups sum tiles.
+"""What mlp.py and logits.py share: one warp loads operands, and two warp groups sum tiles.
 
 A program lasts for the whole launch, and sums one tile of the product in each *turn*. Each warp
 group takes half of the tile's rows, in *steps* along the depth. When a sum is complete, the group
@@ -20,10 +20,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from orthotrain_triton.hopper import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
+from orthotrain_triton.hopper.renamed import async_load, async_store, barrier
 from orthotrain_triton.launching import launch, multiprocessors
 from orthotrain_triton.products import place
 
-ROWS, COLUMNS, DEPTH = gl.constexpr(64), gl.constexpr(256), gl.constexpr(64)  # of a group's step
+# Of one warp group's step.
+ROWS, COLUMNS, DEPTH = map(gl.constexpr, (TILE_ROWS // 2, TILE_COLUMNS, TILE_DEPTH))
 LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.value, 16]))
 # The parts are spread over at most this many steps. Those are unrolled, since with loops between
 # the parts a product takes a tenth longer.
@@ -185,9 +188,9 @@ def _load(group: Group, x: gl.tensor, weight: gl.tensor) -> None:
             mbarrier.wait(group.ring.free.index(slot), phase ^ 1)
             full = group.ring.full.index(slot)
             mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
-            tma.async_copy_global_to_shared(x, [row, step * DEPTH], full, group.ring.xs.index(slot))
+            async_load(x, [row, step * DEPTH], full, group.ring.xs.index(slot))
             at = 0, column, step * DEPTH
-            tma.async_copy_global_to_shared(weight, at, full, group.ring.weights.index(slot))
+            async_load(weight, at, full, group.ring.weights.index(slot))
 
 
 @gluon.jit
@@ -255,7 +258,7 @@ def store(
     """Start to store a part's values. Successive parts take turns at the outbox's buffers."""
     gl.static_assert(PARTS % 2 == 0)  # or two tiles' neighbouring parts would share a buffer
     tma.store_wait(1)
-    gl.thread_barrier()  # only the thread that started the stores has waited for them
+    barrier()  # only the thread that started the stores has waited for them
     outbox.index(PART % 2).store(values.to(outbox.dtype))
     hopper.fence_async_shared()
-    tma.async_copy_shared_to_global(output, at, outbox.index(PART % 2))
+    async_store(output, at, outbox.index(PART % 2))

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from orthotrain_triton.flash.sight import OF_QUERIES, Sight, span, tiles_seen, tokens_of
+from orthotrain_triton.hopper.renamed import async_load, async_store
 
 ROWS = gl.constexpr(64)  # of one warp group
 
@@ -147,9 +148,7 @@ def hold(held: Ring, turn: gl.tensor, sources: gl.tuple, task: Task) -> None:
         for i in gl.static_range(len(sources)):
             start = task.start + half * ROWS
             tile = held.tiles.index(_held_index(held, turn, half, i))
-            tma.async_copy_global_to_shared(
-                sources[i], [task.sample, task.head, start, 0], full, tile
-            )
+            async_load(sources[i], [task.sample, task.head, start, 0], full, tile)
 
 
 @gluon.jit
@@ -167,9 +166,7 @@ def send(
     mbarrier.wait(stream.free.index(slot), _lap(stream, item) ^ 1)
     full = stream.full.index(slot)
     mbarrier.expect(full, source.block_type.nbytes + MORE_BYTES)
-    tma.async_copy_global_to_shared(
-        source, [sample, head, start, 0], full, stream.tiles.index(slot)
-    )
+    async_load(source, [sample, head, start, 0], full, stream.tiles.index(slot))
     return full
 
 
@@ -317,6 +314,6 @@ def write_back(
     hopper.fence_async_shared()
     for i in gl.static_range(len(targets)):
         tile = held.tiles.index(_held_index(held, turn, HALF, i))
-        tma.async_copy_shared_to_global(targets[i], [task.sample, task.head, task.start, 0], tile)
+        async_store(targets[i], [task.sample, task.head, task.start, 0], tile)
     tma.store_wait(0)
     release(held, turn)

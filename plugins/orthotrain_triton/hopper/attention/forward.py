@@ -4,11 +4,11 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from orthotrain_triton.flash.hopper import pipeline as line
-from orthotrain_triton.flash.hopper.dropout import dropped, mask_words
-from orthotrain_triton.flash.hopper.pipeline import ROWS, Ring, Work
 from orthotrain_triton.flash.sight import OF_QUERIES, Sight
 from orthotrain_triton.flash.tiles import SIZES, padded
+from orthotrain_triton.hopper.attention import pipeline as line
+from orthotrain_triton.hopper.attention.dropout import dropped, mask_words
+from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Work
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])
@@ -70,18 +70,15 @@ def _attend(
         item = line.let_pass(stream, item, 2 * ((begin - task.begin) // KEYS))
         if begin < end:
             scores = line.start_product(q_tile, line.receive(stream, item))
-            if bits is not None:
-                words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
+            words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
             scores = warpgroup_mma_wait(0, [scores])
             line.release(stream, item)
             weights, top, total, shrink = _softmax_step(scores, top, total, scale, edges, begin)
-            if bits is not None:
-                weights = dropped(weights, words)
+            weights = dropped(weights, words)
             kept = line.as_operand(weights, stream)
             for first_key in range(begin + KEYS, end, KEYS):
                 running = line.start_product(q_tile, line.receive(stream, item + 2))
-                if bits is not None:
-                    words = mask_words(bits, spans, work.sight, index, start, first_key, KEYS)
+                words = mask_words(bits, spans, work.sight, index, start, first_key, KEYS)
                 mixed = _by_row(mixed, shrink)
                 mixing = warpgroup_mma(kept, line.receive(stream, item + 1), mixed, is_async=True)
                 scores = warpgroup_mma_wait(1, [running])
@@ -89,8 +86,7 @@ def _attend(
                 weights, top, total, shrink = _softmax_step(
                     scores, top, total, scale, edges, first_key
                 )
-                if bits is not None:
-                    weights = dropped(weights, words)
+                weights = dropped(weights, words)
                 line.keep_order(stream, item + 1)
                 mixed, kept, weights, total = warpgroup_mma_wait(0, [mixing, kept, weights, total])
                 line.release(stream, item + 1)

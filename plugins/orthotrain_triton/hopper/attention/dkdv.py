@@ -1,16 +1,17 @@
-"""The gradients of k and v, for Hopper. As in ../backward.py, each sum has one writer."""
+"""The gradients of k and v, for Hopper. As in flash/backward.py, each sum has one writer."""
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from orthotrain_triton.flash.backward import LN2
 from orthotrain_triton.flash.dropout import wrap_of
-from orthotrain_triton.flash.hopper import pipeline as line
-from orthotrain_triton.flash.hopper.dropout import dropped_transposed
-from orthotrain_triton.flash.hopper.pipeline import ROWS, Ring, Work
 from orthotrain_triton.flash.sight import OF_KEYS, Sight
 from orthotrain_triton.flash.tiles import SIZES
+from orthotrain_triton.hopper.attention import pipeline as line
+from orthotrain_triton.hopper.attention.dropout import dropped_transposed
+from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Work
+from orthotrain_triton.hopper.renamed import async_load
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])
@@ -85,20 +86,16 @@ def _load_queries(
             for first_query in range(task.begin, task.end, QUERIES):
                 full = line.send(stream, item, q, task.sample, head, first_query, BESIDE_Q)
                 slot = line.slot_of(stream, item)
-                tma.async_copy_global_to_shared(
-                    log_sums, [index, first_query], full, stats.index(slot)
-                )
+                async_load(log_sums, [index, first_query], full, stats.index(slot))
                 if bits is not None:
                     row = index * spans + (task.start // 32 & wrap_of(spans, work.sight.keys))
                     for half in gl.static_range(2):
-                        tma.async_copy_global_to_shared(
+                        async_load(
                             bits, [row + 2 * half, first_query], full, words.index(2 * slot + half)
                         )
                 full = line.send(stream, item + 1, d_out, task.sample, head, first_query, ROW_BYTES)
                 slot = line.slot_of(stream, item + 1)
-                tma.async_copy_global_to_shared(
-                    means, [index, first_query], full, stats.index(slot)
-                )
+                async_load(means, [index, first_query], full, stats.index(slot))
                 item += 2
         turn += 1
         task = line.draw_task(OF_KEYS, work, held, box, turn, QUERIES)

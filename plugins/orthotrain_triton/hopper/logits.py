@@ -1,19 +1,11 @@
-"""The product of ../hopper_loss.py, which stores exp(logit - the target's logit)."""
+"""The product of loss.py in Gluon, which stores exp(logit - the target's logit)."""
 
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 
-from orthotrain_triton.hopper_loss import BAND, LOG2_E
-from orthotrain_triton.hopper_products import pipeline
-from orthotrain_triton.hopper_products.pipeline import (
-    COLUMNS,
-    LAYOUT,
-    PART_COLUMNS,
-    ROWS,
-    Group,
-    Spot,
-)
+from orthotrain_triton.hopper import LOG2_E, LOGITS_BAND, products
+from orthotrain_triton.hopper.products import COLUMNS, LAYOUT, PART_COLUMNS, ROWS, Group, Spot
 
 PARTS = gl.constexpr(4)
 
@@ -28,8 +20,8 @@ def fill_powers(
     vocabulary: int,
 ) -> None:
     """The arguments are those of `_product_kernel` there."""
-    others = pipeline.in_parts(out), targets, chosen, sums, vocabulary
-    pipeline.multiply(_kernel, hidden, weight[None], *others)
+    others = products.in_parts(out), targets, chosen, sums, vocabulary
+    products.multiply(_kernel, hidden, weight[None], *others)
 
 
 @gluon.jit
@@ -44,7 +36,7 @@ def _kernel(
     vocabulary: gl.tensor,
 ) -> None:
     given = out, targets, chosen, row_sums, hidden.shape[0], vocabulary
-    pipeline.start(hidden, weight, SPREAD, _work, given, BAND)
+    products.start(hidden, weight, SPREAD, _work, given, LOGITS_BAND)
 
 
 @gluon.jit
@@ -58,23 +50,23 @@ def _work(
     vocabulary: gl.tensor,
 ) -> None:
     """The held tile has the exponents to base 2, in fp16, which is 8 times as fine as bf16."""
-    outbox = pipeline.outbox_for(out)
+    outbox = products.outbox_for(out)
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
-    held, spot = sums.to(gl.float16), pipeline.below_the_matrix(group)
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, pipeline.quarter(held, 0).type.layout))
+    held, spot = sums.to(gl.float16), products.below_the_matrix(group)
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, products.quarter(held, 0).type.layout))
     target = gl.zeros_like(rows)  # its column within the held tile
-    for turn in range(pipeline.turns(group)):
+    for turn in range(products.turns(group)):
         total = gl.zeros_like(rows, dtype=gl.float32)
         for part in gl.static_range(PARTS):
-            sums = pipeline.advance(group, sums, turn, part, PARTS)
+            sums = products.advance(group, sums, turn, part, PARTS)
             total += _finish(held, spot, target, outbox, out, part)
         _store_sums(row_sums, total, spot, tokens)
 
-        spot = pipeline.spot_of(group, turn)
+        spot = products.spot_of(group, turn)
         token, first_class = spot.row + rows, spot.tile_column * COLUMNS
         target = gl.load(targets + token, token < tokens, 0).to(gl.int32) - first_class
         shift = gl.load(chosen + token, token < tokens, 0.0) * LOG2_E
-        sums = pipeline.complete(group, sums, turn, PARTS)
+        sums = products.complete(group, sums, turn, PARTS)
         if vocabulary - first_class < COLUMNS:
             sums = gl.where(_counted_from(vocabulary - first_class, sums) < 0, sums, -float("inf"))
         shift = gl.convert_layout(shift, gl.SliceLayout(1, LAYOUT), True)
@@ -95,11 +87,11 @@ def _finish(
     PART: gl.constexpr,
 ) -> gl.tensor:
     """Store a part's powers, with zeros at the targets, and give each row's sum."""
-    exponents = pipeline.quarter(held, PART).to(gl.float32)
+    exponents = products.quarter(held, PART).to(gl.float32)
     is_other = _counted_from(target[:, None], exponents) != -PART * PART_COLUMNS
     powers = gl.where(is_other, gl.exp2(exponents), 0.0)
     at = spot.row, spot.tile_column * COLUMNS + PART * PART_COLUMNS
-    pipeline.store(out, at, powers, outbox, PART, PARTS)
+    products.store(out, at, powers, outbox, PART, PARTS)
     return gl.sum(powers, 1)
 
 

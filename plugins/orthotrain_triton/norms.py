@@ -1,15 +1,18 @@
-"""RMSNorm, with an optional dropout and residual add before it. A program holds whole rows."""
+"""`ops.rmsnorm=fused` and `ops.add_norm=fused`, which share their kernels.
 
-from typing import NamedTuple
+Those do RMSNorm, with an optional dropout and residual add before it. A program holds whole rows.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from orthotrain import drop_threshold, keep_scale
+from orthotrain import DropoutKey, custom_op, drop_threshold, keep_scale
 from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
-from orthotrain_triton.launching import launch, multiprocessors, shared_memory
+from orthotrain_triton.launching import key_arguments, launch, multiprocessors, shared_memory
 
 _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 
@@ -240,3 +243,125 @@ def sum_rows(partial_sums: Tensor) -> Tensor:
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if x is None else x.contiguous() for x in tensors]
+
+
+@custom_op("orthotrain_triton::rmsnorm")
+def _rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return forward(x, weight, eps, bias=bias)[1]
+
+
+@custom_op("orthotrain_triton::rmsnorm_backward")
+def _rmsnorm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float
+) -> tuple[Tensor, Tensor]:
+    dx, _, sums = backward(dy, x, weight, eps, bias=bias)
+    return dx, sums
+
+
+@_rmsnorm.register_fake
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_rmsnorm_backward.register_fake
+def _(dy: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty((1 + bias, x.shape[-1]), dtype=torch.float32)
+
+
+def _save_rmsnorm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, ctx.eps = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(x, weight)
+
+
+def _differentiate_rmsnorm(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    dx, sums = _rmsnorm_backward(dy, x, weight, ctx.bias_dtype is not None, ctx.eps)
+    d_bias = None if ctx.bias_dtype is None else sums[1].to(ctx.bias_dtype)
+    return dx, sums[0].to(weight.dtype), d_bias, None
+
+
+_rmsnorm.register_autograd(_differentiate_rmsnorm, setup_context=_save_rmsnorm)
+
+
+def rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
+    y: Tensor = _rmsnorm(x, weight, bias, eps)
+    return y
+
+
+@custom_op("orthotrain_triton::add_norm")
+def _add_norm(
+    branch: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    key: Tensor | None,
+    site: int,
+    p: float,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    return forward(branch, weight, eps, residual=residual, key=key, site=site, p=p)
+
+
+@custom_op("orthotrain_triton::add_norm_backward")
+def _add_norm_backward(
+    d_stream: Tensor,
+    dy: Tensor,
+    stream: Tensor,
+    weight: Tensor,
+    key: Tensor | None,
+    site: int,
+    p: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return backward(dy, stream, weight, eps, d_summed=d_stream, key=key, site=site, p=p)
+
+
+@_add_norm.register_fake
+def _(branch: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return branch.new_empty(branch.shape), branch.new_empty(branch.shape)
+
+
+@_add_norm_backward.register_fake
+def _(
+    d_stream: Tensor, dy: Tensor, stream: Tensor, weight: Tensor, key: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    sums = stream.new_empty((1, stream.shape[-1]), dtype=torch.float32)
+    return (
+        stream.new_empty(stream.shape),
+        stream.new_empty(0 if key is None else stream.shape),
+        sums,
+    )
+
+
+def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, _, weight, key, *ctx.settings = inputs
+    ctx.save_for_backward(output[0], weight, key)
+
+
+def _differentiate_add_norm(ctx: Any, d_stream: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
+    stream, weight, key = ctx.saved_tensors
+    d_residual, d_branch, sums = _add_norm_backward(
+        d_stream, dy, stream, weight, key, *ctx.settings
+    )
+    return (
+        d_residual if key is None else d_branch,
+        d_residual,
+        sums[0].to(weight.dtype),
+        *[None] * 4,
+    )
+
+
+_add_norm.register_autograd(_differentiate_add_norm, setup_context=_save_add_norm)
+
+
+def add_norm(
+    branch: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-5,
+    p: float = 0.0,
+    key: DropoutKey | None = None,
+) -> tuple[Tensor, Tensor]:
+    stream, normed = _add_norm(branch, residual, weight, *key_arguments(key, p, branch), p, eps)
+    return stream, normed
