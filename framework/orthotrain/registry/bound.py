@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request, is_default
@@ -70,8 +71,9 @@ def checked(
 ) -> Function:
     """The implementation's function, wrapped so that it gets what the op's contract promises it.
 
-    When it is called, its arguments are valid and it hasn't declined them. Autocast is off. A
-    dropout key is a copy that won't change before backward. An unused later argument is left out.
+    When it is called, its arguments are valid and it hasn't declined them. Autocast is off, in
+    backward too. A dropout key is a copy that won't change before backward. An unused later
+    argument is left out.
     """
     function = implementation.load()
     parameters = inspect.signature(op.reference).parameters
@@ -102,12 +104,39 @@ def checked(
         args = tuple(_with_key_copied(value, first) for value in args)
         kwargs = {name: _with_key_copied(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.
-        if torch.is_autocast_enabled(first.device.type) and not (args and callable(args[0])):
-            with torch.autocast(first.device.type, enabled=False):
-                return function(*args, **kwargs, **given)
-        return function(*args, **kwargs, **given)
+        if args and callable(args[0]):
+            return function(*args, **kwargs, **given)
+        return _outside_autocast(first.device.type, function, args, kwargs | dict(given))
 
     return op.with_outputs(call)
+
+
+def _outside_autocast(
+    device: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call the function with autocast off, and turn it off for each step of its backward too."""
+    recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    start = torch.autograd._get_sequence_nr() if recording else 0
+    if torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            returned = function(*args, **kwargs)
+    else:
+        returned = function(*args, **kwargs)
+    if not recording:
+        return returned
+
+    def turn_off(gradients: object) -> None:  # autograd restores the caller's after each node
+        torch.set_autocast_enabled(device, False)
+
+    # Autograd numbers its nodes as it makes them, which tells the function's own from the rest.
+    own, seen = range(start, torch.autograd._get_sequence_nr()), set()
+    nodes: list[Any] = [y.grad_fn for y in tree_leaves(returned) if isinstance(y, Tensor)]
+    for node in nodes:
+        if node is not None and node not in seen and node._sequence_nr() in own:
+            seen.add(node)
+            node.register_prehook(turn_off)
+            nodes += (earlier for earlier, _ in node.next_functions)
+    return returned
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
