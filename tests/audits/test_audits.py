@@ -38,9 +38,9 @@ def test_a_kernel_that_turns_wrong_once_the_weights_move_stops_the_run(tmp_path,
 
 
 def test_auto_audits_a_third_partys_ops_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(audit, "AUTO_INTERVAL", 3)
-    theirs = train(tmp_path / "theirs", "ops.rmsnorm=sound", UNGATED)
-    assert [step for step, _ in curve(theirs, "audit/rmsnorm")] == [1, 3, 6]
+    long = "trainer.steps=501", "trainer.log_every=100", "model.layers=1"
+    theirs = train(tmp_path / "theirs", "ops.rmsnorm=sound", UNGATED, *long)
+    assert [step for step, _ in curve(theirs, "audit/rmsnorm")] == [1, 500]
     assert "attention 0." not in (theirs / "train.log").read_text()
     assert "audit," not in (train(tmp_path / "ours") / "train.log").read_text()
     monkeypatch.setattr(audit, "_is_untried", lambda device: True)

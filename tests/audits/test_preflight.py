@@ -2,9 +2,13 @@ import importlib
 import sys
 
 import pytest
+import torch
 
+from orthotrain import Implementation, RunFailed, Trainer
 from orthotrain.registry import default_registry
-from tests.training.runs import exit_status, result, train
+from tests.gates import faulty, sound
+from tests.gates.support import on_cpu, registry_with
+from tests.training.runs import assert_same_weights, exit_status, result, train
 from tests.training.saboteur import installing
 
 PLAIN = "model._target_=tests.audits.kernels.Plain"
@@ -46,6 +50,60 @@ def test_a_plugins_own_op_is_checked_in_a_users_own_model(tmp_path):
 def test_a_kernel_that_declines_the_runs_size_does_not_pass_on_skips(tmp_path):
     train(tmp_path, *NARROW, "ops.attention=only_multiples_of_256", status=2)
     assert (result(tmp_path)["status"], result(tmp_path)["steps"]) == ("declined", 0)
+
+
+def fit(folder, op, function, others=None, *, model=None, **trainer):
+    """Trains one step with `function` as ops.<op>=mine, and returns the log."""
+    model = {"layers": 2, "sequence_length": 16, "dropout": 0.1} | (model or {})
+    pace = {"steps": 1, "batch_size": 2, "audit_every": 0, "eval_tokens": 32, "sample_tokens": 0}
+    config = on_cpu({op: "mine"} | (others or {}), model=model, **pace | trainer)
+    Trainer(config, folder, registry=registry_with(Implementation(op, "mine", function))).fit()
+    return (folder / "train.log").read_text()
+
+
+def test_a_sound_plugin_passes_and_trains_as_it_would_unchecked(tmp_path):
+    before = torch.get_rng_state()
+    assert "passed, 0 failed" in fit(tmp_path / "gated", "rmsnorm", sound.rmsnorm)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert "Preflight" not in fit(tmp_path / "plain", "rmsnorm", sound.rmsnorm, preflight=False)
+    assert_same_weights(tmp_path / "gated", tmp_path / "plain")
+
+
+def test_built_ins_need_no_preflight(tmp_path):
+    assert "Preflight" not in (train(tmp_path, *NARROW) / "train.log").read_text()
+
+
+def test_a_fusion_is_taken_beside_the_parts_that_auto_picks(tmp_path):
+    assert "passed, 0 failed" in fit(tmp_path, "add_norm", sound.add_norm)
+
+
+def test_fp32_shows_what_bf16_would_hide(tmp_path):
+    with pytest.raises(RunFailed, match=r"ops.rmsnorm=mine[\s\S]*preflight=false"):
+        fit(tmp_path, "rmsnorm", faulty.weight_gradient_slightly_off, precision="bf16")
+
+
+def test_the_runs_own_combination_is_tried(tmp_path):
+    fit(tmp_path / "alone", "attention", faulty.other_backend_when_recomputed)
+    with pytest.raises(RunFailed, match=r"ops\.attention=mine ops\.recompute=on"):
+        fit(tmp_path / "on", "attention", faulty.other_backend_when_recomputed, {"recompute": "on"})
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_recompute_is_stopped_in_a_model_where_it_loses_gradients(tmp_path):
+    model = {"_target_": "tests.gates.faulty.FrozenEmbedding", "tie_embeddings": False}
+    with pytest.raises(RunFailed, match=r"(?s)Culprit: +ops\.recompute=mine.*grad blocks"):
+        fit(tmp_path, "recompute", sound.recompute, model=model)
+
+
+def test_an_update_that_is_wrong_only_at_the_runs_size_is_stopped(tmp_path):
+    def forgets_on_large_tensors(weights, gradients, means, *others, **settings):
+        for mean in means:
+            mean.mul_(mean.numel() < 10_000)
+        sound.adamw(weights, gradients, means, *others, **settings)
+
+    fit(tmp_path / "small", "adamw", forgets_on_large_tensors, model={"vocab_size": 256})
+    with pytest.raises(RunFailed, match=r"own size:\nDeparts at: adamw"):
+        fit(tmp_path / "large", "adamw", forgets_on_large_tensors, model={"vocab_size": 1024})
 
 
 PLUGIN = """

@@ -6,8 +6,7 @@ from torch import nn
 
 import orthotrain
 from orthotrain import Call, Case, Gate, GateConfig, Implementation, Measure, Op, run_gates
-from orthotrain.gates.preflight import preflight
-from tests.gates import faulty, sound
+from tests.gates import sound
 from tests.gates.support import BASELINES, failing, on_cpu, registry_with
 
 SOFTCAP = Op(
@@ -102,48 +101,3 @@ def test_what_a_custom_gate_may_answer():
     statuses = [result.status for result in report.results]
     assert statuses == 2 * ["passed"] + 3 * ["failed"] + 2 * ["skipped"]
     assert report.culprits == [{"gate.case": name} for name in ("false", "nan", "numbers")]
-
-
-def _preflight(op, function, others=None, dtype=torch.float32):
-    registry = registry_with(Implementation(op, "mine", function))
-    config = on_cpu({op: "mine"} | (others or {}))
-    ops = orthotrain.bind(config.ops, model=config.model, dtype=dtype, registry=registry)
-    return preflight(config, ops, registry=registry)
-
-
-def test_preflight_passes_a_sound_plugin_and_leaves_the_generator_alone():
-    before = torch.get_rng_state()
-    report = _preflight("rmsnorm", sound.rmsnorm)
-    assert {result.check.layer for result in report.results} == {"conformance", "orthogonality"}
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_preflight_takes_a_fusion_beside_the_parts_that_auto_picks():
-    assert _preflight("add_norm", sound.add_norm).passed
-
-
-def test_preflight_finds_in_fp32_what_bf16_would_hide():
-    with pytest.raises(orthotrain.RunFailed, match=r"ops.rmsnorm=mine[\s\S]*preflight=false"):
-        _preflight("rmsnorm", faulty.weight_gradient_slightly_off, dtype=torch.bfloat16)
-
-
-def test_preflight_tries_the_runs_own_combination():
-    _preflight("attention", faulty.other_backend_when_recomputed)
-    with pytest.raises(orthotrain.RunFailed, match=r"ops\.attention=mine ops\.recompute=on"):
-        _preflight("attention", faulty.other_backend_when_recomputed, {"recompute": "on"})
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs")
-def test_preflight_stops_a_reentrant_recompute_in_a_model_where_it_loses_gradients():
-    registry = registry_with(Implementation("recompute", "mine", sound.recompute))
-    model = {"_target_": "tests.gates.faulty.FrozenEmbedding", "tie_embeddings": False}
-    config = on_cpu({"recompute": "mine"}, model=model)
-    ops = orthotrain.bind(config.ops, model=config.model, registry=registry)
-    with pytest.raises(
-        orthotrain.RunFailed, match=r"(?s)Culprit: +ops\.recompute=mine.*grad blocks"
-    ):
-        preflight(config, ops, registry=registry)
-
-
-def test_built_ins_need_no_preflight():
-    assert preflight(on_cpu(), orthotrain.bind()) is None

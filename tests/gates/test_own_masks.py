@@ -9,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import scaled_dot_product_attention
 
-from orthotrain import DropoutKey, GateConfig, Implementation, RunFailed, bind, run_gates
-from orthotrain.gates.preflight import preflight
+from orthotrain import DropoutKey, GateConfig, Implementation, RunFailed, Trainer, bind, run_gates
 from tests.gates.faulty import in_backward, recomputing, right
 from tests.gates.support import BASELINES, conformance, failing, on_cpu, registry_with
 
@@ -139,7 +138,7 @@ def test_random_bits_that_distant_places_share_are_caught(op, name):
     assert recurring.holds == (name == "sound")
 
 
-def test_preflight_judges_the_randomness_of_own_masks():
+def test_preflight_judges_the_randomness_of_own_masks(tmp_path):
     def without_a_seed(x, *, p, key):
         if not (x.numel() and 0 < p < 1):
             return right["dropout"](x, p=p, key=key)
@@ -147,9 +146,8 @@ def test_preflight_judges_the_randomness_of_own_masks():
 
     registry = registry_with(Implementation("dropout", "mine", without_a_seed, **OWN))
     config = on_cpu({"dropout": "mine"}, model={"dropout": 0.1}, own_masks=True)
-    ops = bind(config.ops, model=config.model, registry=registry, own_masks=True)
     with pytest.raises(RunFailed, match=r"mask-statistics \(1 failed in all"):
-        preflight(config, ops, registry=registry)
+        Trainer(config, tmp_path, registry=registry).fit()
 
 
 def test_a_mask_that_grouped_heads_share_is_caught():
