@@ -6,9 +6,9 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.suite import GateReport
+from orthotrain.gates.passes.subjects import Subject, Switch
+from orthotrain.gates.passes.trainer_suite import Gate
 from orthotrain.gates.running import gate_function, gate_model, run_gates
-from orthotrain.gates.subjects.decoder.custom import Gate
-from orthotrain.gates.subjects.module.subject import Subject, Switch
 
 __all__ = [
     "CheckResult",

@@ -27,10 +27,8 @@ from orthotrain.gates.engine.checks import Check, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import GateReport, run_suite
-from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.orthogonality import Orthogonality
-from orthotrain.gates.subjects.decoder.settings import GRAPHS
-from orthotrain.gates.subjects.decoder.suite import DecoderSuite
+from orthotrain.gates.passes.scenarios import GRAPHS, TrainerContext
+from orthotrain.gates.passes.trainer_suite import Orthogonality, TrainerSuite
 from orthotrain.registry import Ops, Registry, default_registry, model_request
 from orthotrain.training.backprop import micro_batch_sizes
 
@@ -95,7 +93,7 @@ def preflight(
 
 def _context(
     config: Config, ops: Ops, suspects: dict[str, str], registry: Registry, folder: Path | None
-) -> DecoderContext:
+) -> TrainerContext:
     """A gate's context for the run's config, without the slow switches: compile and processes."""
     trainer = dataclasses.replace(
         config.trainer,
@@ -114,10 +112,10 @@ def _context(
             names = without(names, *registry.op(op).parts_in_use(request.arguments))
     data = dataclasses.replace(config.data, document_masks=ops.documents)
     config = dataclasses.replace(config, trainer=trainer, data=data, ops=names | suspects)
-    return DecoderContext(config, gate, registry, folder)
+    return TrainerContext(config, gate, registry, folder)
 
 
-class SmallSuite(DecoderSuite):
+class SmallSuite(TrainerSuite):
     """The run's combination in a small model, and the suspects' small cases.
 
     They run in the run's precision and also in fp32, where smaller faults show. On a GPU almost
@@ -127,7 +125,7 @@ class SmallSuite(DecoderSuite):
     """
 
     def __init__(
-        self, context: DecoderContext, dtype: torch.dtype, suspects: dict[str, str], captures: bool
+        self, context: TrainerContext, dtype: torch.dtype, suspects: dict[str, str], captures: bool
     ) -> None:
         super().__init__(context)
         planned = [x for x in self.checks if dtype_of(x.settings) in (torch.float32, dtype)]
@@ -162,7 +160,7 @@ class SmallSuite(DecoderSuite):
         return [self.waiting.pop(0)] if has_time else []
 
 
-def _judges_masks(context: DecoderContext, check: Conformance) -> bool:
+def _judges_masks(context: TrainerContext, check: Conformance) -> bool:
     properties = context.registry.op(check.op).properties()
     return any(one.judges_masks for one in properties if one.name == check.case)
 
@@ -189,7 +187,7 @@ def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[s
 
 
 def _cached_pass(
-    context: DecoderContext, ops: Ops, full_size: FullSize, captures: bool
+    context: TrainerContext, ops: Ops, full_size: FullSize, captures: bool
 ) -> CachedPass | None:
     """The cache's entry for this preflight, or None if a plugin or the model has no source file."""
     if not context.portable:

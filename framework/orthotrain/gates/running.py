@@ -21,12 +21,11 @@ from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
 from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, run_suite
 from orthotrain.gates.engine.workers import Progress
+from orthotrain.gates.passes.module_suite import ModuleSuite
+from orthotrain.gates.passes.scenarios import TrainerContext
+from orthotrain.gates.passes.subjects import Loss, Subject, Switch, load_subject
+from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
-from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.suite import DecoderSuite
-from orthotrain.gates.subjects.module.loading import load_subject
-from orthotrain.gates.subjects.module.subject import Loss, Subject, Switch
-from orthotrain.gates.subjects.module.suite import ModuleSuite
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.processes import Exchange, Worker
 from orthotrain.registry import Registry, default_registry
@@ -142,7 +141,7 @@ def make_suite(
             raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
         if gate.interpreter:
             _choose_interpreter(config, registry)
-        suite = DecoderSuite(DecoderContext(with_source_shape(config), gate, registry, folder))
+        suite = TrainerSuite(TrainerContext(with_source_shape(config), gate, registry, folder))
         suite.refuse_uncalled()
         return suite
 

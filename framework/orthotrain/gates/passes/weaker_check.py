@@ -1,13 +1,14 @@
-"""Checks a pass's gradients against finite differences of its own loss, under a fixed seed.
+"""The check of a pass whose random draws can't be read, and so can't be given to the oracle.
 
-This needs no reference, so it works where the masks can't be read. It is weaker than a comparison
-with the reference: it tries only one direction for each weight, and it misses a fault that forward
-and backward share.
+Its gradients are compared with finite differences of its own loss, under a fixed seed. That tries
+only one direction for each weight, and can't show a wrong forward pass, such as a dropout that
+forgets to scale. So its outputs are also compared with the reference's over many seeds, which
+catches a fault that shifts their mean or spread by a fair share of their random variation.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,16 +17,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.gates.engine.bounds import FACTOR, Target
-from orthotrain.gates.subjects.module.references import TOO_LOOSE
-from orthotrain.gates.subjects.module.subject import Loss
-from orthotrain.gates.subjects.module.variants import Variant
+from orthotrain.gates.engine.bounds import FACTOR, Observation, Target
+from orthotrain.gates.passes.copies import SwitchedModel
+from orthotrain.gates.passes.rounding import TOO_LOOSE
+from orthotrain.gates.passes.subjects import Loss
 from orthotrain.measures import FP32_EPSILON, Measure
 
 Vector = dict[str, Tensor]  # a tensor for each of some weights
 
 LARGEST_CHANGE = 2**14  # the most that the first step may change the loss, in units of its noise
-STEPS = 8  # the number of step lengths to try, each half the one before
+STEP_LENGTHS = 8  # the number of step lengths to try, each half the one before
 LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
 # A ReLU whose input is near 0 spoils the slope at one point, whereas a fault spoils it everywhere.
 # So a slope fails only if it also fails at this many nearby points, which are reached by moving
@@ -33,34 +34,37 @@ LONGEST_STEP = 0.1  # as a share of the size of the weights that it moves
 NEARBY_POINTS, NEARBY_SHARE = 2, 0.03
 AGAINST_DIFFERENCES = "against differences of the loss"
 ALL_WEIGHTS = "of all weights"  # names the direction that moves every weight at once
+SEEDS = 48
+MOST_VALUES = 4096  # of each output
+Z_LIMIT = 6  # standard errors; chance exceeds this less than once in a million tests
 
 
-def check_differences(variant: Variant, guide: Target) -> list[Measure]:
+def check_differences(switched: SwitchedModel, guide: Target) -> list[Measure]:
     """Measure the loss's slope along each weight, wherever it can be found precisely enough.
 
     `guide` is the reference under other random draws, and its bounds allow for rounding. Each slope
     is taken halfway between the guide's gradient and the pass's own, so that there is still a
     direction when one of them is wrongly zero.
     """
-    slopes = _Slopes(variant, guide)
+    slopes = _Slopes(switched, guide)
     if broken := [name for name, x in slopes.gradients.items() if not x.isfinite().all()]:
         return [Measure(f"grad {broken[-1]} that isn't finite", math.inf, 0)]
     measures = {group: slopes.measure(group) for group in (*reversed(slopes.weights), ALL_WEIGHTS)}
     for seed in range(1, 1 + NEARBY_POINTS):
         if failing := [group for group, one in measures.items() if one and not one.holds]:
             with slopes.moved(slopes.jitter(NEARBY_SHARE, seed)):
-                elsewhere = _Slopes(variant, guide)
+                elsewhere = _Slopes(switched, guide)
                 again = {group: elsewhere.measure(group) for group in failing}
             measures |= {group: one for group, one in again.items() if not one or one.holds}
     return [measure for measure in measures.values() if measure]
 
 
 class _Slopes:
-    """The gradient at the variant's present weights, and the loss around them."""
+    """The gradient at the present weights, and the loss around them."""
 
-    def __init__(self, variant: Variant, guide: Target) -> None:
-        self.variant, seen = variant, variant.run()
-        self.weights = {k: x.detach() for k, x in variant.weights.items() if x.is_floating_point()}
+    def __init__(self, switched: SwitchedModel, guide: Target) -> None:
+        self.switched, seen = switched, switched.run()
+        self.weights = {k: x.detach() for k, x in switched.weights.items() if x.is_floating_point()}
         self.gradients = {name: seen.observation[f"grad {name}"] for name in self.weights}
         self.guides = {name: guide.truth[f"grad {name}"] for name in self.weights}
         # The norm of each gradient's rounding error, which a slope's error can't exceed.
@@ -112,7 +116,7 @@ class _Slopes:
 
     def _change(self, moves: Vector) -> float:
         with self.moved(moves):
-            return float(self.variant.run(backward=False).observation["loss"]) - self.loss
+            return float(self.switched.run(backward=False).observation["loss"]) - self.loss
 
     def _slope(
         self, direction: Vector, longest: float, *, claimed: float, slack: float
@@ -123,7 +127,7 @@ class _Slopes:
         the step repeatedly, and takes the estimate at which three steps in a row agree best. If the
         first estimate already agrees with `claimed`, it stops there.
         """
-        steps = [longest / 2**halvings for halvings in range(STEPS)]
+        steps = [longest / 2**halvings for halvings in range(STEP_LENGTHS)]
         slopes, bends = [], []
         for step in steps:
             up, down = (
@@ -135,7 +139,7 @@ class _Slopes:
             if step == longest and abs(slopes[0] - claimed) <= FACTOR * self.noise / step + slack:
                 return slopes[0], FACTOR * self.noise / step
         estimates = []
-        for i in range(1, STEPS - 1):
+        for i in range(1, STEP_LENGTHS - 1):
             spread = max(abs(a - b) for a, b in itertools.combinations(slopes[i - 1 : i + 2], 2))
             # Curvature's term cancels here, and a kink's doesn't.
             kink = abs(2 * bends[i] - bends[i - 1])
@@ -190,3 +194,44 @@ def _norm(vector: Vector) -> float:
 def _unit(vector: Vector) -> Vector:
     norm = _norm(vector) or 1.0
     return {name: x / norm for name, x in vector.items()}
+
+
+def sample_outputs(switched: SwitchedModel, first_seed: int) -> Observation:
+    """The loss and each output that keeps its shape, as (seeds, values)."""
+    own, found = switched.seed, []
+    for offset in range(first_seed, first_seed + SEEDS):
+        switched.seed = (own + 2 * offset) % 2**64  # ranks have neighbouring seeds
+        seen = switched.run(backward=False).observation
+        found.append({k: x.flatten()[:: 1 + x.numel() // MOST_VALUES] for k, x in seen.items()})
+    switched.seed = own
+    return {
+        name: torch.stack([one[name] for one in found]).double().nan_to_num(torch.nan, 0, 0)
+        for name, x in found[0].items()
+        if x.numel() and all(name in one and one[name].shape == x.shape for one in found)
+    }
+
+
+def compare_spreads(
+    got: Observation, want: Observation, rounding: Mapping[str, float]
+) -> Iterator[Measure]:
+    """`rounding` has the RMS error that each tensor may have in any one pass."""
+    for name in (name for name in want if name in got and got[name].shape == want[name].shape):
+        finite = want[name].isfinite().all(0)
+        a, b = got[name][:, finite], want[name][:, finite]
+        slack = rounding.get(name, 0.0) * a.shape[1] ** 0.5
+        # Half of the seeds find the direction in which the means differ, and the others test it.
+        towards = a[::2].mean(0) - b[::2].mean(0)
+        towards /= towards.norm().clamp(min=1e-300)
+        yield _same_mean(
+            f"{name}, its mean over seeds", a[1::2] @ towards, b[1::2] @ towards, slack
+        )
+        got_spread, spread = ((x - x.mean(0)).norm(dim=1) for x in (a, b))
+        if a.shape[1] > 1:  # with one value, the spread is too far from normal to test
+            yield _same_mean(f"{name}, its spread over seeds", got_spread, spread, slack)
+
+
+def _same_mean(what: str, a: Tensor, b: Tensor, slack: float) -> Measure:
+    standard_error = ((a.var() + b.var()) / len(a)).sqrt()
+    return Measure(
+        what, float((a.mean() - b.mean()).abs()), Z_LIMIT * float(standard_error) + slack
+    )

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.gates.engine.state import generator_of, generator_states, in_backward, states_of
+from orthotrain.gates.engine.state import (
+    generator_of,
+    generator_states,
+    in_backward,
+    python_generator_states,
+    states_of,
+)
 from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
@@ -67,7 +73,7 @@ class _DrawWatcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
-        named = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        named = named_arguments(func, args, kwargs)
         own = named.get("generator")
         generators = [own] if own else [torch.default_generator, generator_of(self.device)]
         before = [x.get_state() for x in generators]
@@ -90,7 +96,7 @@ class _DrawWatcher(TorchDispatchMode):
         raise NotImplementedError
 
 
-class Reader(_DrawWatcher):
+class DrawReader(_DrawWatcher):
     """Lists the draws of forward passes, in order."""
 
     def __init__(self, device: torch.device) -> None:
@@ -102,7 +108,7 @@ class Reader(_DrawWatcher):
         self._states: set[bytes] = set()  # the generator states that forward drew from
         self._ends: set[bytes] = set()  # the generator states after seeding and after each draw
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> "DrawReader":
         self._ends.add(generator_states(self.device))
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
@@ -136,7 +142,7 @@ class Reader(_DrawWatcher):
         return result
 
 
-class Replay(_DrawWatcher):
+class DrawReplay(_DrawWatcher):
     """Overwrites each draw of a forward pass with the next of `draws`."""
 
     def __init__(self, device: torch.device, draws: Draws, *, other_way: bool = False) -> None:
@@ -202,6 +208,16 @@ class Replay(_DrawWatcher):
             elif drops and (self.other_way or not keeps):
                 return Draw(MASK, ~values)
         return Draw(kind, values)
+
+
+def drew_on_host(since: bytes) -> bool:
+    """Whether Python's or NumPy's generator has moved. Their draws can't be read or replaced."""
+    return python_generator_states() != since
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | (kwargs or {})
 
 
 def _read(name: str, named: dict[str, Any], result: Any) -> Draw:

@@ -1,19 +1,20 @@
-"""Recognises the common causes of a failure, and explains each in a sentence or two."""
+"""Explains a failed pass: its culprit, where the fault first shows, and its likely cause."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
 
 from torch import nn
 
-from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.subjects.module.checks import BackwardMatchesForward
-from orthotrain.gates.subjects.module.differences import AGAINST_DIFFERENCES
-from orthotrain.gates.subjects.module.references import Reference
-from orthotrain.gates.subjects.module.switches import (
-    AUTOCAST,
-    CHECKPOINT,
-    COMPILE,
-    DDP,
-    MICRO_BATCHES,
-)
-from orthotrain.gates.subjects.module.tracing import BACKWARD, FORWARD, RECOMPUTED
+from orthotrain.gates.engine.checks import Check, Perform, Result
+from orthotrain.gates.engine.culprits import Departure, Finding, shrink
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.suite import Suite
+from orthotrain.gates.passes.comparisons import BackwardMatchesForward
+from orthotrain.gates.passes.rounding import RoundingOracle
+from orthotrain.gates.passes.switches import AUTOCAST, CHECKPOINT, COMPILE, DDP, MICRO_BATCHES
+from orthotrain.gates.passes.traces import BACKWARD, FORWARD, RECOMPUTED
+from orthotrain.gates.passes.weaker_check import AGAINST_DIFFERENCES
+from orthotrain.measures import Measure
 
 _OWN_BACKWARD = (
     "The model's backward doesn't match its forward, with no switch on. Look at {functions}. If "
@@ -57,14 +58,50 @@ _COARSE = (
 )
 
 
-def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str | None:
-    """The likely cause, if it is a known one. `redrew` says that backward drew new numbers."""
-    culprit, model, at = finding.culprit, reference.recipe.model, finding.departure
+class PassSuite(Suite):
+    """Shrinks a failure to its culprit, and runs that again to see where it first goes wrong."""
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        return self.finding(shrink(failure, perform, self.simpler))
+
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        check = self.trace(finding)
+        trace = perform(check) if check else None
+        found = (x for x in trace.measures if isinstance(x, Departure)) if trace else iter(())
+        finding.departure = next(found, finding.departure)
+        worst = finding.example.worst
+        if worst and not (finding.departure or worst.holds or worst.at_least):
+            finding.departure = self.departure(finding, worst)
+        finding.cause = self.cause(finding, trace, perform)
+
+    @abstractmethod
+    def simpler(self, settings: Settings) -> Iterable[Settings]:
+        """Each way to drop one switch, the slow ones first."""
+
+    @abstractmethod
+    def finding(self, failure: Result) -> Finding:
+        """The finding for a failure from which no switch can be dropped."""
+
+    @abstractmethod
+    def trace(self, finding: Finding) -> Check | None:
+        """A check that yields the first `Departure`, or None if the model can't be traced."""
+
+    @abstractmethod
+    def departure(self, finding: Finding, failed: Measure) -> Departure | None:
+        """Where a tensor belongs, for when no trace shows an earlier one that is off."""
+
+    @abstractmethod
+    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None: ...
+
+
+def known_cause(finding: Finding, oracle: RoundingOracle, *, redrew: bool) -> str | None:
+    """The likely cause in a user's model, if known. `redrew` says that backward drew anew."""
+    culprit, model, at = finding.culprit, oracle.blueprint.model, finding.departure
     direction, worst = at and at.direction, finding.example.worst
-    if redrew or reference.reader.redrew:
+    if redrew or oracle.reader.redrew:
         return _LOST_GENERATOR
     if isinstance(finding.example.check, BackwardMatchesForward):
-        names = sorted(name.removesuffix("Backward") for name in reference.truth.functions)
+        names = sorted(name.removesuffix("Backward") for name in oracle.truth.functions)
         return _OWN_BACKWARD.format(functions=" and ".join(names))
     if worst is None:
         return None
@@ -78,10 +115,10 @@ def known_cause(finding: Finding, reference: Reference, *, redrew: bool) -> str 
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
                 other = "SyncBatchNorm" if DDP in culprit else "GroupNorm or LayerNorm"
                 return _BATCH_NORM.format(name=name, remedy=f"Use {other}, or freeze it.")
-        if reference.truth.keeps_state and MICRO_BATCHES in culprit:
+        if oracle.truth.keeps_state and MICRO_BATCHES in culprit:
             return _KEEPS_STATE
         in_a_module = at is not None and at.module and direction == FORWARD
-        return _MEAN_OF_MEANS if reference.truth.is_mean and not in_a_module else _SAMPLES_INTERACT
+        return _MEAN_OF_MEANS if oracle.truth.is_mean and not in_a_module else _SAMPLES_INTERACT
     if AGAINST_DIFFERENCES in worst.what:
         return _REDRAWN + (_MEMORY_BUDGET if COMPILE in culprit else "")
     return _COARSE if culprit.keys() == {AUTOCAST} else None

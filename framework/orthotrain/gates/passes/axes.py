@@ -1,4 +1,4 @@
-"""The switches to vary, read from the registry and the config."""
+"""The trainer's switches to vary, read from the registry and the config."""
 
 from collections.abc import Iterator
 
@@ -18,10 +18,8 @@ from orthotrain.gates.config import TOO_SLOW
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
-from orthotrain.gates.subjects.decoder.context import DecoderContext
-from orthotrain.gates.subjects.decoder.passes import Scenario
-from orthotrain.gates.subjects.decoder.randomness import own_mask_ops, refuse_unreadable
-from orthotrain.gates.subjects.decoder.settings import (
+from orthotrain.gates.passes.float64 import own_mask_ops, refuse_unreadable
+from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
     COMPILE,
     DOCUMENTS,
@@ -32,6 +30,8 @@ from orthotrain.gates.subjects.decoder.settings import (
     SLOW,
     STRATEGY,
     WINDOW,
+    Scenario,
+    TrainerContext,
 )
 from orthotrain.registry import Ops, bind
 from orthotrain.registry.bound import Function
@@ -42,7 +42,7 @@ LARGEST_MICRO_BATCH = 3  # a larger one is tried at this size, which keeps the b
 class TrainerSwitches:
     """The axes that the gate may vary. `omitted` lists what was left out, with the reasons."""
 
-    def __init__(self, context: DecoderContext) -> None:
+    def __init__(self, context: TrainerContext) -> None:
         self.context = context
         self.omitted: dict[str, str | Declined] = {}
         self.ops = dict(self._op_axes())
@@ -79,12 +79,12 @@ class TrainerSwitches:
     def _mask_axes(self) -> dict[str, Axis]:
         """The axes for attention's window and for document masks.
 
-        If the config sets either, it is always on. Otherwise it is varied, but only in our own
-        decoder, and not when the user named other ops but not attention.
+        If the config sets either, it is always on. Otherwise it is varied, unless the gate is about
+        something else: a class of the model, or ops other than attention.
         """
         context = self.context
         about_attention = not context.named or "attention" in context.named
-        varies = context.gate.vary and about_attention and not context.own_model
+        varies = context.gate.vary and about_attention and not context.named_classes
         axes: dict[str, Axis] = {WINDOW: [{}], DOCUMENTS: [{}]}
         if varies and context.config.model.window is None:
             axes[WINDOW].append({WINDOW: context.models.widest_window})
@@ -184,12 +184,8 @@ class TrainerSwitches:
         )
 
 
-def ops_called(context: DecoderContext) -> set[str]:
+def ops_called(context: TrainerContext) -> set[str]:
     """The ops that the model uses, found by running it once on their references."""
-    return context.cache.get("ops called", lambda: _watch_calls(context))
-
-
-def _watch_calls(context: DecoderContext) -> set[str]:
     called = set()
 
     def wrap(op: str, function: Function) -> Function:
@@ -199,13 +195,16 @@ def _watch_calls(context: DecoderContext) -> set[str]:
 
         return noted
 
-    scenario = Scenario(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
-    ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
-    try:
-        with keeping_generators(context.device):
-            summed_loss(scenario.forward(scenario.build(ops), ops.device, 1))
-    except UsageError:
-        raise
-    except Exception:  # the checks will report it
-        return set(context.registry.ops)
-    return called
+    def watch() -> set[str]:
+        scenario = Scenario(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
+        ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
+        try:
+            with keeping_generators(context.device):
+                summed_loss(scenario.forward(scenario.build(ops), ops.device, 1))
+        except UsageError:
+            raise
+        except Exception:  # the checks will report it
+            return set(context.registry.ops)
+        return called
+
+    return context.cache.get("ops called", watch)

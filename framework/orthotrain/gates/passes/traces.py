@@ -1,25 +1,89 @@
-"""Observes every module of a pass, to find the first whose output or gradient is wrong."""
+"""Finds where a pass first goes wrong.
+
+In a model that is written in ops, each op call is checked on its own inputs. In any other, each
+module's outputs and gradients are compared with the oracle's.
+"""
 
 import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from orthotrain.gates.calls.context import chosen_ops
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder
 from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
 from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.settings import without
 from orthotrain.gates.engine.state import in_backward
-from orthotrain.gates.subjects.module.batches import tensors_in
-from orthotrain.gates.subjects.module.variants import Pass, Variant, observed, takes_hooks
-from orthotrain.measures import Measure
+from orthotrain.gates.passes.batches import tensors_in
+from orthotrain.gates.passes.checks import Pass, observed
+from orthotrain.gates.passes.copies import SwitchedModel, takes_hooks
+from orthotrain.gates.passes.scenarios import (
+    COMPILE,
+    GRAPHS,
+    PROCESSES,
+    STEPS,
+    SmallRun,
+    TrainerCheck,
+    TrainerContext,
+)
+from orthotrain.measures import Measure, largest
+from orthotrain.training.tap import Tap
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved
+
+
+@dataclass(frozen=True)
+class OpTrace(TrainerCheck):
+    """Runs a combination eagerly in one process, and yields its first wrong call, if any."""
+
+    layer = "trace"
+
+    def measure(self, context: TrainerContext) -> Iterator[Departure]:
+        settings = without(self.settings, COMPILE, GRAPHS, PROCESSES)
+        tap = Tap()
+        ops = context.ops(settings, tap.wrap)
+        run = SmallRun(context, context.scenario(settings), ops, settings)
+        recorder = Recorder(context.registry, context.device, recomputations=True)
+        # If the pass raises, the events still lead up to the call that did.
+        with (
+            recorder.watching(run.model, tap),
+            suppress(Exception),
+            set_checkpoint_early_stop(False),
+        ):
+            run.steps(STEPS[:2])
+        judge = Judge(ops, context.registry)
+        for direction, record in recorder.events:
+            measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
+            if failing := next((measure for measure in measures if not measure.holds), None):
+                direction = RECOMPUTED if record.original else direction
+                yield Departure.of(failing, record.op.name, direction, record.module)
+                return
+
+
+def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
+    """Compare a suspect call with its reference, and a recomputed call with its first result."""
+    if not (suspect or record.original or record.error):
+        return
+    measures = judge.measures(record, cancelling=True)
+    for measure in measures if suspect or record.error else ():
+        if measure.what.startswith("grad") == (direction == BACKWARD):
+            yield measure
+    bounds = {measure.what: measure.bound for measure in measures}
+    for name, first in record.original.outputs.items() if record.original else ():
+        if name in bounds:
+            change = largest(record.outputs[name].double() - first.double())
+            yield Measure(f"{name}, against the first time", change, 2 * bounds[name])
 
 
 class Place(NamedTuple):
@@ -44,26 +108,26 @@ class Place(NamedTuple):
 
 
 class Tracer:
-    """Runs a variant, and adds what each module gave to the observation, all in time order."""
+    """Runs a pass, and adds what each module gave to the observation, all in time order."""
 
-    def __init__(self, variant: Variant) -> None:
-        self.variant = variant
+    def __init__(self, switched: SwitchedModel) -> None:
+        self.switched = switched
         self._traced: Observation = {}
         self._order: list[str] = []
         self._calls = Counter[Place]()
 
     def run(self, *watchers: Any) -> Pass:
         with ExitStack() as hooks:
-            for name, module in self.variant.copy.modules().items():
+            for name, module in self.switched.copy.modules().items():
                 if takes_hooks(module):
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(self._enter, name))
                     )
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
-            for name, weight in self.variant.weights.items():
+            for name, weight in self.switched.weights.items():
                 if weight.requires_grad:
                     hooks.enter_context(weight.register_hook(partial(self._arrive, name)))
-            seen = self.variant.run(nullcontext(), *watchers)  # any watcher prevents a retry
+            seen = self.switched.run(nullcontext(), *watchers)  # any watcher prevents a retry
         found = self._traced | seen.observation
         names = dict.fromkeys([*self._order, *found])
         in_turn = sorted(names, key=lambda name: Place.of(name).direction != FORWARD)

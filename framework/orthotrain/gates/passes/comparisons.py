@@ -1,0 +1,435 @@
+"""Compares a user's model under some switches with its oracle, with the model's dropout on."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.bounds import add_noise
+from orthotrain.gates.engine.checks import Cache, Check, Context, Mismatch, Note
+from orthotrain.gates.engine.settings import Settings, includes
+from orthotrain.gates.passes.checks import Comparison, Pass, all_hold
+from orthotrain.gates.passes.copies import Blueprint, Host, Refused, SwitchedModel, hosting
+from orthotrain.gates.passes.draws import MASK, NEUTRAL, Draw, DrawReader, Draws
+from orthotrain.gates.passes.rounding import RoundingOracle
+from orthotrain.gates.passes.subjects import Subject, Switch, copy_of
+from orthotrain.gates.passes.switches import (
+    AUTOCAST,
+    CHECKPOINT,
+    COMPILE,
+    COMPILED,
+    DDP,
+    across_ranks,
+    forget_compiled,
+    in_micro_batches,
+)
+from orthotrain.gates.passes.traces import Tracer, first_departure
+from orthotrain.gates.passes.weaker_check import (
+    SEEDS,
+    check_differences,
+    compare_spreads,
+    holding_detached,
+    sample_outputs,
+)
+from orthotrain.measures import Measure
+
+CACHED_BYTES = 1 << 29  # the most that the cached oracles' gradients may take
+WEAKER_CHECK = Note(
+    "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
+    "graph: each gradient was compared with finite differences of the loss under a fixed seed, and "
+    "the outputs were compared over many seeds."
+)
+REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The weights and the batch that a combination is tried on."""
+
+    noisy: bool = False
+    batch: str = ""  # a key of the subject's `more_batches`, or "" for its own batch
+    training: bool = True
+
+    def __str__(self) -> str:
+        words = "noisy weights" * self.noisy, self.batch, "eval mode" * (not self.training)
+        return ", ".join(filter(None, words))
+
+
+class ModuleContext(Context):
+    def __init__(
+        self,
+        subject: Subject,
+        switches: Sequence[Switch],
+        user_switches: Sequence[str],  # the names of those that the user wrote
+        gate: GateConfig,
+        seed: int,
+        folder: Path | None,
+    ) -> None:
+        weights = list(subject.model.parameters())
+        super().__init__(gate, weights[0].device, folder)
+        self.subject, self.switches, self.seed = subject, switches, seed
+        self.user_switches = user_switches
+        self.cache = Cache(size=max(2, CACHED_BYTES // (4 * sum(x.numel() for x in weights))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (
+            self.subject,
+            self.switches,
+            self.user_switches,
+            self.gate,
+            self.seed,
+            self.folder,
+        )
+
+    def switches_in(self, settings: Settings) -> list[Switch]:
+        """The switches in `settings`, in the order in which to apply them.
+
+        Checkpoints wrap the blocks that other switches have patched, and DDP wraps everything.
+        """
+        chosen = [switch for switch in self.switches if includes(settings, switch.setting)]
+        chosen.sort(key=lambda x: (x.name == DDP, x.name == COMPILE, x.name == CHECKPOINT))
+        if settings.get(CHECKPOINT) == "reentrant" and chosen[-1].name == DDP:
+            # DDP's search for unused weights would miss those inside a reentrant checkpoint.
+            step = partial(across_ranks, find_unused=False)
+            chosen[-1] = dataclasses.replace(chosen[-1], step=step)
+        return chosen
+
+    def conditions_for(self, settings: Settings) -> Iterator[Conditions]:
+        """All conditions for one switch, and the cheap ones for several.
+
+        Those are left out in which the noise that we add to the weights breaks the model.
+        """
+        thorough = len(settings) < 2 or self.level == "full"
+        batches = "", *(self.subject.more_batches if thorough else ())
+        is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
+        weights = (False, True) if thorough or not is_slow else (False,)
+        for conditions in (Conditions(noisy, batch) for batch in batches for noisy in weights):
+            try:
+                usable = self.oracle(conditions).is_finite
+            except Refused:
+                usable = False
+            if usable or not conditions.noisy:
+                yield conditions
+
+    def blueprint(
+        self, conditions: Conditions, switches: Sequence[Switch] = (), *, widened: bool = False
+    ) -> Blueprint:
+        subject = self.subject
+        return Blueprint(
+            self._noisy_model if conditions.noisy else subject.model,
+            subject.more_batches[conditions.batch] if conditions.batch else subject.batch,
+            subject.loss or _own_loss,
+            self.seed,
+            self.device,
+            switches,
+            given=subject.model,
+            outputs=subject.compare_outputs and not any(x.rearranges for x in switches),
+            training=conditions.training,
+            widened=widened,
+        )
+
+    def oracle(
+        self,
+        conditions: Conditions,
+        switches: Sequence[Switch] = (),
+        *,
+        neutral: bool = False,
+        traces: bool = False,
+    ) -> RoundingOracle:
+        """The oracle for some conditions, with its samples arranged by `switches`.
+
+        With `neutral`, its random draws are replaced by constants.
+        """
+        blueprint = self.blueprint(conditions, switches, widened=True)
+        draws: Draws | None = NEUTRAL if neutral else None
+        key = conditions, neutral, traces, *((str(x), bool(x.model or x.context)) for x in switches)
+        return self.cache.get(key, lambda: RoundingOracle(blueprint, draws, traces=traces))
+
+    @cached_property
+    def _noisy_model(self) -> nn.Module:
+        model = copy_of(self.subject.model)
+        add_noise(model, self.seed)
+        return model
+
+
+class ModuleComparison(Comparison):
+    """Uses the most direct comparison that the model's random draws allow.
+
+    docs/model-checks.md lists the comparisons in order, under "Dropout".
+    """
+
+    traces = False
+
+    def __init__(self, context: ModuleContext, settings: Settings, conditions: Conditions) -> None:
+        super().__init__()
+        self.context, self.settings, self.conditions = context, settings, conditions
+        self.switches = context.switches_in(settings)
+        self.measures += self._compare()
+
+    def _compare(self) -> Iterator[Measure]:
+        oracle = self._oracle()
+        if not oracle.is_finite:
+            raise Declined("with no switch on, the loss or a gradient is not finite")
+        arranging = [switch for switch in self.switches if switch.rearranges]
+        blueprint = self.context.blueprint(self.conditions, self.switches)
+        blueprint = dataclasses.replace(blueprint, loss_scale=oracle.loss_scale)
+        with hosting(blueprint, self.context) as host:
+            got = self._observe(host)
+            if blueprint.outputs and not self.traces:
+                self.notes += _lost_outputs(got, oracle)
+            if not oracle.truth.drew:
+                yield from self._judge(got, oracle, rearranged=bool(arranging))
+                return
+            if arranging:
+                # Masks can't be matched once the samples are split or moved. So the new arrangement
+                # is first checked alone, under masks that keep everything. If it passes, it becomes
+                # the reference for the other switches.
+                arrangement, found = self._arrangement(arranging)
+                yield from found
+                if not all_hold(found):
+                    return
+                if any(x.step and self._is_the_users(x) for x in arranging):
+                    # The user's step may redraw its masks, and so would a reference made with it.
+                    yield from self._against_differences(host, got, oracle)
+                oracle = self._oracle(arrangement)
+            if self._drew_alike(got, oracle, most_pairs=1):
+                yield from self._judge(got, oracle)
+            elif replayed := _oracle_under_its_draws(host, got, oracle):
+                yield from self._judge(got, replayed)
+            elif self._drew_alike(got, oracle):
+                yield from self._judge(got, oracle)
+            else:
+                yield from self._without_its_draws(host, got, oracle)
+
+    def _oracle(self, switches: Sequence[Switch] = (), neutral: bool = False) -> RoundingOracle:
+        return self.context.oracle(self.conditions, switches, neutral=neutral, traces=self.traces)
+
+    def _observe(self, host: Host) -> Pass:
+        got: Pass = host(SwitchedModel.run)[0]
+        return got
+
+    def _judge(
+        self, got: Pass, oracle: RoundingOracle, *, rearranged: bool = False
+    ) -> list[Measure]:
+        return self._labelled(self.judge(got, oracle))
+
+    def _is_the_users(self, switch: Switch) -> bool:
+        """Whether it gets the further checks of a switch that the user wrote. A trace has none."""
+        return switch.name in self.context.user_switches and not self.traces
+
+    def _labelled(self, measures: list[Measure]) -> list[Measure]:
+        """Name the conditions in each failing measure. The model and batch as given need none."""
+        label = f" ({self.conditions})" if str(self.conditions) else ""
+        return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
+
+    def _arrangement(self, arranging: list[Switch]) -> tuple[list[Switch], list[Measure]]:
+        """Switches that only arrange the samples as `arranging` does, and their own measures.
+
+        A switch's change to the model is left out, since the reference would otherwise share any
+        fault in it. It is kept only if the switch's batch doesn't work without it.
+        """
+        whole = [Switch(DDP, step=in_micro_batches) if x.name == DDP else x for x in arranging]
+        bare = [dataclasses.replace(x, model=None, context=None) for x in whole]
+        if bare != whole:
+            with suppress(Refused):
+                if all_hold(found := self._arrangement_alone(bare)):
+                    return bare, found
+            if any(switch.isolated for switch in whole):
+                raise Declined(
+                    "its batch needs its isolated patch, so its dropout masks can't be matched"
+                )
+        return whole, self._arrangement_alone(whole)
+
+    def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
+        plain, arranged = (self._oracle(x, neutral=True) for x in ((), arrangement))
+        followed = all(x.replay and x.replay.complete for x in (plain, arranged))
+        if not followed or plain.truth.drew_on_host:
+            raise Declined(
+                "the model draws more than masks and noise, so it can't be followed from one "
+                "arrangement of the samples to another"
+            )
+        rates, should = (_drop_rates(x.reader.draws) for x in (arranged, plain))
+        if rates != should and any(self._is_the_users(x) for x in arrangement):
+            raise Mismatch(f"it drops with p in {rates}, where the reference has p in {should}")
+        return self._judge(arranged.truth, plain, rearranged=True)
+
+    def _drew_alike(self, got: Pass, oracle: RoundingOracle, most_pairs: int | None = None) -> bool:
+        """Whether the pass drew the reference's masks. Agreement within rounding proves it did."""
+        same_end = got.generators == oracle.truth.generators
+        return same_end and not self.traces and all_hold(oracle.compare(got, most_pairs))
+
+    def _without_its_draws(
+        self, host: Host, got: Pass, oracle: RoundingOracle
+    ) -> Iterator[Measure]:
+        """Check backward against differences of the loss, and forward over many seeds."""
+        self.notes.append(WEAKER_CHECK)
+        yield from (slopes := self._against_differences(host, got, oracle))
+        self.conclusive = bool(slopes)
+        if not all_hold(slopes):
+            return
+        ours = host(partial(sample_outputs, first_seed=1))[0]
+        theirs = sample_outputs(SwitchedModel(oracle.blueprint), first_seed=1 + SEEDS)
+        rounding = oracle.target(got, pairs=1).bounds
+        yield from self._labelled(list(compare_spreads(ours, theirs, rounding)))
+        if self.conditions.training:
+            conditions = dataclasses.replace(self.conditions, training=False)
+            with suppress(Declined):
+                if not self.context.oracle(conditions).truth.drew:
+                    in_eval = ModuleComparison(self.context, self.settings, conditions)
+                    self.notes += in_eval.notes
+                    yield from in_eval.measures
+
+    def _against_differences(self, host: Host, got: Pass, oracle: RoundingOracle) -> list[Measure]:
+        check = partial(check_differences, guide=oracle.target(got, pairs=1))
+        measures: list[Measure] = host(check)[0]
+        if not all_hold(measures):
+            # Leave out a gradient that the model stops on purpose. It fails in the reference too.
+            excused = {x.what for x in check(SwitchedModel(oracle.blueprint)) if not x.holds}
+            measures = [measure for measure in measures if measure.what not in excused]
+        return self._labelled(measures)
+
+
+class TracedComparison(ModuleComparison):
+    """The same comparison on every module's tensors. It keeps only the first that is wrong."""
+
+    traces = True
+
+    def _observe(self, host: Host) -> Pass:
+        def trace(switched: SwitchedModel) -> tuple[Pass, bool]:
+            reader = DrawReader(switched.device)
+            switched.run()  # this first pass finds fp16's loss scale
+            return Tracer(switched).run(reader), reader.redrew
+
+        answer: tuple[Pass, bool] = host(trace)[0]
+        got, redrew = answer
+        self.notes += [REDREW] * redrew
+        return got
+
+    def _judge(
+        self, got: Pass, oracle: RoundingOracle, *, rearranged: bool = False
+    ) -> list[Measure]:
+        target = oracle.target(got, pairs=math.ceil(oracle.imitation(got).pairs / 2))
+        departure = first_departure(got, target, self.context.subject.model, rearranged=rearranged)
+        return self._labelled([departure] if departure else [])
+
+    def _without_its_draws(
+        self, host: Host, got: Pass, oracle: RoundingOracle
+    ) -> Iterator[Measure]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class BackwardMatchesForward(Check):
+    """Checks the reference itself, if part of its backward is written by hand."""
+
+    layer = "invariants"
+
+    @property
+    def label(self) -> str:
+        return "backward-matches-forward"
+
+    def measure(self, context: ModuleContext) -> Iterator[Measure]:
+        oracle = context.oracle(Conditions())
+        blueprint = dataclasses.replace(
+            oracle.blueprint, loss=holding_detached(oracle.blueprint.loss)
+        )
+        measures = check_differences(SwitchedModel(blueprint), oracle.target(oracle.truth, pairs=1))
+        if not measures:
+            raise Declined("the loss is too rough for its slope to be measured")
+        yield from measures
+
+
+def _oracle_under_its_draws(host: Host, got: Pass, oracle: RoundingOracle) -> RoundingOracle | None:
+    """The reference under the draws that the combination made, or None if they can't be matched.
+
+    Raises `Mismatch` if the draws show that its dropout differs from the reference's.
+    """
+    draws = _read_draws(host, got)
+    if draws is None:
+        return None
+    own = oracle.reader.draws
+    if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
+        return oracle
+    replaying = partial(RoundingOracle, oracle.blueprint, draws, traces=oracle.traces)
+    replayed = replaying()
+    replay = replayed.replay
+    assert replay
+    if not replay.complete:
+        if _differ_by_whole_masks(draws, own):
+            count, should = (sum(draw.kind == MASK for draw in x) for x in (draws, own))
+            raise Mismatch(f"it draws {count} dropout masks, where the reference draws {should}")
+        return None
+    if replay.rates:
+        drops, should_drop = (1 - keep for keep in replay.rates)
+        raise Mismatch(f"it drops with p={drops:.4g} where the reference has p={should_drop:.4g}")
+    if replay.ambiguous:
+        return min(replayed, replaying(other_way=True), key=lambda one: _loss_gap(got, one))
+    return replayed
+
+
+def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
+    """Read the draws in a second pass. Returns None unless that pass repeats the first."""
+    if COMPILED in got.functions:
+        return None if got.drew else []
+    try:
+        readings: list[tuple[Pass, list[Draw] | None]] = host(_read)
+    except Refused:
+        return None
+    again = readings[0][0]
+    first, second = (one.observation["loss"] for one in (got, again))
+    same_loss = torch.allclose(first, second, rtol=64 * got.epsilon, equal_nan=True)
+    if again.generators != got.generators or not same_loss:
+        host(lambda _: forget_compiled())  # else torch.compile would go on skipping this code
+        return None
+    if any(draws is None for _, draws in readings):
+        return None
+    return [draw for _, draws in readings for draw in draws or ()]
+
+
+def _read(switched: SwitchedModel) -> tuple[Pass, list[Draw] | None]:
+    reader = DrawReader(switched.device)
+    seen = switched.run(reader)
+    return seen, reader.draws if reader.saw_all(seen.generators) else None
+
+
+def _differ_by_whole_masks(a: list[Draw], b: list[Draw]) -> bool:
+    """Whether one list of draws is the other with some masks left out."""
+    fewer, more = sorted((a, b), key=len)
+    remaining = iter(more)
+    within = all(any(draw.fits(other) for other in remaining) for draw in fewer)
+    others = [sum(draw.kind != MASK for draw in draws) for draws in (a, b)]
+    return within and len(fewer) < len(more) and others[0] == others[1]
+
+
+def _loss_gap(got: Pass, oracle: RoundingOracle) -> float:
+    return float((got.observation["loss"] - oracle.truth.observation["loss"]).abs())
+
+
+def _lost_outputs(got: Pass, oracle: RoundingOracle) -> Iterator[Note]:
+    """Note an output that is missing. That isn't a fault, since a fused loss gives no logits."""
+    if lost := [name for name in oracle.truth.observation if name not in got.observation]:
+        yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
+
+
+def _drop_rates(draws: list[Draw]) -> list[float]:
+    return sorted({round(1 - draw.keep, 2) for draw in draws if draw.keep is not None})
+
+
+def _own_loss(model: nn.Module, batch: Any) -> Tensor:
+    loss = getattr(model(**batch), "loss", None)
+    if loss is None:
+        raise UsageError(
+            "The model's output has no .loss.\nPut labels in the batch, or pass "
+            "loss=lambda model, batch: ..."
+        )
+    found: Tensor = loss
+    return found

@@ -1,0 +1,376 @@
+"""A copy of the user's model with some switches on, its passes, and the process that it runs in."""
+
+import dataclasses
+import re
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from orthotrain.distributed.world import local_group
+from orthotrain.errors import Declined, RunFailed, UsageError, one_line
+from orthotrain.gates.engine.bounds import is_gradient
+from orthotrain.gates.engine.checks import Context, Mismatch
+from orthotrain.gates.engine.state import (
+    generator_states,
+    plain_state,
+    products_are_coarse,
+    python_generator_states,
+    seed_generators,
+)
+from orthotrain.gates.engine.workers import crash_reason
+from orthotrain.gates.passes.batches import map_tensors, sample_count, tensors_in
+from orthotrain.gates.passes.checks import Pass, observed, observed_gradients
+from orthotrain.gates.passes.draws import drew_on_host
+from orthotrain.gates.passes.subjects import Loss, Step, Switch, copy_of
+from orthotrain.gates.passes.switches import AUTOCAST, DDP
+from orthotrain.processes import Died, Holder, answers
+
+# Calls a function on the model, in whichever process has it, and returns each rank's answer.
+Host = Callable[[Callable[["SwitchedModel"], Any]], list[Any]]
+
+# Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
+BACK_OFF, MOST_BACK_OFFS = 16, 4
+SMALLEST_FP16 = 2.0**-24
+_WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+_until_exit = ExitStack()  # contexts that stay open for the rest of a worker's life
+
+
+class Refused(Declined):
+    """Forward raised an error, or backward isn't implemented. Neither is a silent fault."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a `SwitchedModel` is made from. It can be sent to another process."""
+
+    model: nn.Module
+    batch: Any
+    loss: Loss
+    seed: int
+    device: torch.device
+    switches: Sequence[Switch] = ()
+    _: KW_ONLY
+    given: nn.Module  # the user's own model, of which `model` may be a copy with other weights
+    outputs: bool = False  # observe the model's outputs, and the gradients of the batch
+    training: bool = True  # false puts the model in eval mode; true leaves its mode as it is
+    widened: bool = False  # 16-bit weights and inputs become fp32
+    loss_scale: float = 1.0  # the loss scale to start from, if the pass turns out to be in fp16
+
+
+class SwitchedModel:
+    """A copy of the model with a blueprint's switches on. Each pass starts from the same state.
+
+    The constructor raises `Declined` if a switch can't be applied.
+    """
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self.device, self.seed = blueprint, blueprint.device, blueprint.seed
+        seed_generators(blueprint.seed, self.device)
+        self.copy = PatchedCopy(blueprint.model, blueprint.given, widened=blueprint.widened)
+        self.batch = map_tensors(_leaf, blueprint.batch)
+        if blueprint.widened:
+            self.batch = map_tensors(at_least_fp32, self.batch)
+        for switch in blueprint.switches:
+            with _applying(switch):
+                if switch.model:
+                    self.copy.patch(switch.model)
+                if switch.batch and (batch := switch.batch(self.batch)) is not None:
+                    self.batch = batch
+        self.model = model = self.copy.model if blueprint.training else self.copy.model.eval()
+        self.weights = self.copy.trained_weights()
+        self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
+        attributes = [x for module in model.modules() for x in vars(module).values()]
+        self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
+        self._autocast_to: set[torch.dtype] = set()
+        if any(
+            switch.model for switch in blueprint.switches
+        ):  # a patch may autocast inside forward
+            for module in model.modules():
+                if [*module.parameters(recurse=False)] and takes_hooks(module):
+                    module.register_forward_pre_hook(self._note_autocast)
+        self._scale, self._in_backward = blueprint.loss_scale, False
+
+    def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
+        """Run one pass inside the contexts in `watchers`.
+
+        With no watchers it does what a training loop would, and retries if fp16 overflows.
+        """
+        while True:
+            seen = self._run(watchers, backward)
+            gradients = (x for name, x in seen.observation.items() if is_gradient(name))
+            may_lower = self._scale > self.blueprint.loss_scale / BACK_OFF**MOST_BACK_OFFS
+            overflowed = seen.underflow and not all(x.isfinite().all() for x in gradients)
+            if watchers or not (overflowed and may_lower):
+                return seen
+            self._scale /= BACK_OFF
+
+    def _run(self, watchers: Iterable[AbstractContextManager[Any]], backward: bool) -> Pass:
+        blueprint, seen, outputs = self.blueprint, Pass(), list[Any]()
+        step: Step = partial(self._step, seen, backward)
+        for switch in blueprint.switches:
+            step = partial(switch.step, step) if switch.step else step
+        batch = map_tensors(_leaf, self.batch)
+        self._restart()
+        before = generator_states(self.device), python_generator_states()
+        with (
+            self._errors_as_refusals(),
+            warnings.catch_warnings(action="ignore"),
+            ExitStack() as on,
+        ):
+            if blueprint.outputs and takes_hooks(self.model):
+                on.enter_context(self.model.register_forward_hook(lambda *x: outputs.append(x[2])))
+            for switch in (switch for switch in blueprint.switches if switch.context):
+                with _applying(switch):
+                    on.enter_context(switch.context())  # type: ignore[misc]
+            for watcher in watchers:
+                on.enter_context(watcher)
+            total, seen.count = step(self.model, batch, blueprint.loss)
+
+        seen.keeps_state = any(not torch.equal(x, was) for x, was in self._buffers)
+        seen.generators = generator_states(self.device)
+        seen.drew_on_host = drew_on_host(before[1])
+        moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
+        seen.drew = seen.generators != before[0] or seen.drew_on_host or any(moved)
+        for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):
+            if y.is_floating_point() or y.is_complex():
+                seen.observation[name] = observed(y)
+        seen.observation["loss"] = observed(total) / seen.count
+        divisor = seen.count * (self._scale if seen.underflow else 1)
+        seen.underflow /= divisor or 1
+        inputs = dict(tensors_in(batch, "batch")) if blueprint.outputs else {}
+        requiring_grad = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
+        if backward:
+            seen.observation |= observed_gradients(reversed(requiring_grad.items()), divisor)
+        return seen
+
+    def _step(
+        self, seen: Pass, backward: bool, model: nn.Module, batch: Any, loss: Loss
+    ) -> tuple[Tensor, float]:
+        """The plain `Step`. A scalar loss is taken for a mean over the samples."""
+        answer = loss(model, batch)
+        seen.is_mean = isinstance(answer, Tensor)
+        total, count = _total_and_count(answer, sample_count(batch))
+        self._note_autocast()
+        dtypes = self._autocast_to | {x.dtype for x in model.parameters() if x.is_floating_point()}
+        tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # TF32 is as coarse as fp16
+        seen.epsilon = max(seen.epsilon, tf32, *(torch.finfo(x).eps for x in dtypes))
+        if torch.float16 in dtypes:
+            seen.underflow = SMALLEST_FP16
+        functions, leaves = _walk(total)
+        seen.functions |= functions
+        if leaves & set(self.blueprint.given.parameters()):
+            raise UsageError(
+                "The loss reaches the model that you passed in, and the gates work on copies of "
+                "it.\nHave the loss, each switch and any hooks use the model that they are given."
+            )
+        if backward and total.requires_grad:
+            self._in_backward = True
+            with ExitStack() as stack:
+                if any(switch.name == AUTOCAST for switch in self.blueprint.switches):
+                    stack.enter_context(torch.autocast(self.device.type, enabled=False))
+                for weight in leaves - {*model.parameters(), *self.model.parameters()}:
+                    if isinstance(weight, nn.Parameter):  # the caller's own, such as a criterion's
+                        stack.callback(setattr, weight, "grad", weight.grad)
+                        weight.grad = None
+                (total * self._scale if seen.underflow else total).backward()
+            self._in_backward = False
+        return total.detach(), count
+
+    def _note_autocast(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(self.device.type):
+            self._autocast_to.add(torch.get_autocast_dtype(self.device.type))
+
+    def _restart(self) -> None:
+        self._in_backward = False
+        self.model.zero_grad()
+        torch.clear_autocast_cache()  # the caller's own autocast would keep it between passes
+        for buffer, values in self._buffers:
+            if not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        seed_generators(self.seed, self.device)
+
+    @contextmanager
+    def _errors_as_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, Mismatch):
+            raise
+        except Exception as error:
+            cannot = isinstance(error, NotImplementedError | torch.OutOfMemoryError)
+            if self._in_backward and not cannot:
+                raise
+            raise Refused(f"it raised {one_line(error)}") from error
+
+
+class PatchedCopy:
+    """A copy of `source`, which is the `given` model or a version of it with other weights."""
+
+    def __init__(self, source: nn.Module, given: nn.Module, *, widened: bool) -> None:
+        self.source, self.given, self.model = source, given, copy_of(source)
+        if widened:
+            self.model._apply(at_least_fp32)
+        self._names = {module: name for name, module in self.model.named_modules()}
+        self._weights = dict(self.model.named_parameters())
+        self._trained = [name for name, x in self._weights.items() if x.requires_grad]
+
+    def patch(self, change: Callable[[Any], object]) -> None:
+        answer = change(self.model)
+        parts = answer if isinstance(answer, tuple | list) else ()
+        hides_one = any(isinstance(x, nn.Module) and x not in self.model.modules() for x in parts)
+        if hides_one or (callable(answer) and not isinstance(answer, nn.Module)):
+            raise Declined(
+                f"model= returned a {type(answer).__name__}, and must return an nn.Module or "
+                "change the model in place"
+            )
+        # In-place methods return their module, so a part of the model doesn't count as a new model.
+        if not isinstance(answer, nn.Module) or answer in self.model.modules():
+            return
+        if set(answer.parameters()) & set(self.given.parameters()):
+            raise Declined("it returned the model that you passed in, and not its copy")
+        is_wrapper = set(answer.parameters()) & set(self.model.parameters())
+        self.model = answer if is_wrapper else copy_of(answer)  # the caller may hold on to it
+
+    def modules(self) -> dict[str, nn.Module]:
+        """The copy's modules by name.
+
+        A replacement takes the name of the module that it replaced.
+        """
+        named = {_WRAPPERS.sub("", name).rstrip("."): x for name, x in self.model.named_modules()}
+        kept = {self._names[x]: x for x in named.values() if x in self._names}
+        return {name: x for name, x in named.items() if x not in self._names} | kept
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        """The trained weights under their original names.
+
+        A replaced weight is found by its path.
+        """
+        kept = set(self.model.parameters())
+        by_name = {
+            f"{prefix}.{name}".lstrip("."): x
+            for prefix, module in self.modules().items()
+            for name, x in module.named_parameters(recurse=False)
+        }
+        found = {}
+        for name, old in self._weights.items():
+            new = old if old in kept else by_name.get(name)
+            if new is not None and new.shape == old.shape:
+                found[name] = new
+                if new.requires_grad and name not in self._trained:
+                    raise Mismatch(f"{name} is frozen in the reference, and is trained here")
+                # A replacement that was loaded from the given model needs this copy's weights.
+                if new is not old and torch.equal(new, self.given.get_parameter(name).to(new)):
+                    new.detach().copy_(self.source.get_parameter(name))
+            elif name in self._trained:
+                raise Declined(
+                    f"with the switches on, the model has no {tuple(old.shape)} weight {name}, so "
+                    "their gradients can't be compared"
+                )
+        return {name: found[name] for name in self._trained}
+
+
+@contextmanager
+def hosting(blueprint: Blueprint, context: Context) -> Iterator[Host]:
+    """Make the model in this process, in a process of its own, or in each of two DDP ranks."""
+    ranks = 2 if any(switch.name == DDP for switch in blueprint.switches) else 1
+    if ranks == 1 and not any(switch.isolated for switch in blueprint.switches):
+        switched = SwitchedModel(blueprint)
+        yield lambda function: [function(switched)]
+        return
+
+    def ask(function: Callable[[SwitchedModel], Any]) -> list[Any]:
+        for worker in workers:
+            worker.send(function)
+        return wait()
+
+    def wait() -> list[Any]:
+        deadline = time.monotonic() + context.gate.timeout
+
+        def keep_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        try:
+            return answers(workers, meanwhile=keep_time)
+        except (Died, TimeoutError) as error:
+            raise Mismatch(crash_reason(error, context)) from None
+
+    with ExitStack() as stack:
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
+        threads, workers = max(1, torch.get_num_threads() // ranks), []
+        try:
+            for rank in range(ranks):
+                make = partial(_make_there, blueprint, rank, ranks, rendezvous)
+                worker = Holder(f"Process {rank}", make, threads=threads)
+                workers.append(stack.enter_context(closing(worker)))
+            wait()
+        except (Declined, Mismatch):
+            raise
+        except Exception as error:  # pickling the subject failed, or loading it in the worker did
+            why = str(error).splitlines()[-1] if isinstance(error, RunFailed) else one_line(error)
+            raise Declined(f"the subject can't be sent to another process ({why})") from error
+        yield ask
+
+
+def _make_there(blueprint: Blueprint, rank: int, ranks: int, rendezvous: Path) -> SwitchedModel:
+    _until_exit.enter_context(plain_state(blueprint.device))
+    if ranks > 1:  # gloo, since it lets two ranks share one GPU
+        _until_exit.enter_context(local_group(torch.device("cpu"), rank, ranks, rendezvous))
+    return SwitchedModel(dataclasses.replace(blueprint, seed=(blueprint.seed + rank) % 2**64))
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+
+
+@contextmanager
+def _applying(switch: Switch) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = error.reason if isinstance(error, Declined) else f"it raised {one_line(error)}"
+        message = f"{switch} can't be applied: {reason}"
+        raise Declined(message, setting=str(switch), reason=reason) from error
+
+
+def _walk(total: Tensor) -> tuple[set[str], set[Tensor]]:
+    """The names of the autograd.Functions in a loss's graph, and the tensors at its leaves."""
+    nodes, waiting = set[Any](), [total.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    functions = {type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)}
+    return functions, {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _total_and_count(answer: Any, samples: int) -> tuple[Tensor, float]:
+    if isinstance(answer, Tensor) and answer.numel() == 1:
+        return at_least_fp32(answer).reshape(()) * samples, samples
+    if isinstance(answer, tuple) and len(answer) == 2:
+        total, count = answer
+        is_number = isinstance(count, Real) or (isinstance(count, Tensor) and count.numel() == 1)
+        if isinstance(total, Tensor) and total.numel() == 1 and is_number:
+            return at_least_fp32(total).reshape(()), float(count)
+    got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
+    raise UsageError(f"The loss must return a scalar tensor, or (sum, count). It gave {got}.")
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)

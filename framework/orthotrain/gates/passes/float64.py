@@ -1,0 +1,332 @@
+"""The oracle for a model that is written in ops: the same model on the ops' references, in float64.
+
+No bound is widened for masks that aren't the contract's, such as a kernel's own or those of
+`nn.Dropout`. The combination runs as it is, the masks of its forward passes are read, and the
+references are run under the same masks.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from orthotrain.errors import Declined
+from orthotrain.gates.calls.context import References, chosen_ops
+from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
+from orthotrain.gates.engine.bounds import (
+    FACTOR,
+    Observation,
+    Target,
+    derive_target,
+    difference,
+    is_gradient,
+)
+from orthotrain.gates.engine.checks import Mismatch, Note
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.state import in_backward, python_generator_states
+from orthotrain.gates.passes.checks import Oracle, Pass
+from orthotrain.gates.passes.draws import (
+    NEUTRAL,
+    Draw,
+    DrawReader,
+    DrawReplay,
+    Draws,
+    drew_on_host,
+    named_arguments,
+)
+from orthotrain.gates.passes.scenarios import (
+    ATTENTION_DROPOUT,
+    AUXILIARY,
+    COMPILE,
+    DROPOUT,
+    GRAPHS,
+    MICRO_BATCH,
+    PROCESSES,
+    Scenario,
+    SmallRun,
+    TrainerContext,
+)
+from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
+from orthotrain.ops.inputs import Call
+from orthotrain.registry.bound import Function
+
+MaskSite = tuple[str, int]  # an op, and the site of its key
+
+TINY_GRADIENT = 8  # a gradient of at most this many numbers gets an allowance of its own
+# Two scores tie if they differ by less than this many roundings of the largest in their row.
+TIE_ROUNDINGS = 4
+MODEL_DRAWS = Note(
+    "The model draws from PyTorch's generator, so the references were given the same draws. With "
+    "micro-batches, every such mask was made to keep everything. In a real run those masks change "
+    "with the micro-batch size and the number of processes, while the masks of ops.dropout don't."
+)
+UNREADABLE = "the model draws random numbers that can't be read and given to the references"
+HOST_DRAWS = Note(
+    "The model draws from Python's or NumPy's generator, so the references were given the same "
+    "seed. In a real run those draws change with the micro-batch size and the number of processes."
+)
+
+aten = torch.ops.aten
+
+
+class Float64Oracle(Oracle):
+    """Its bounds come from the references' own error in `dtype`."""
+
+    def __init__(
+        self,
+        context: TrainerContext,
+        scenario: Scenario,
+        dtype: torch.dtype,
+        step: int,
+        masks: dict[MaskSite, Tensor] | None = None,  # a kernel's own; None if nothing is replayed
+        draws: Draws | None = None,  # the model's own
+    ) -> None:
+        run = partial(_reference_pass, context, scenario, step, masks, draws)
+        exact = truth(context, scenario, step) if masks is None else run(torch.float64)
+        self.truth, self.target = Pass(exact), _target_from(exact, run(dtype), dtype)
+        if habits(context, scenario).chooses:
+            self._allow_for(run(torch.float64, _FlippedTies(torch.finfo(dtype).eps)))
+
+    def compare(self, got: Pass) -> list[Measure]:
+        return list(self.target.compare(got.observation))
+
+    def _allow_for(self, flipped: Observation) -> None:
+        """Widen each bound by the effect of a router choosing the other side of every near tie."""
+        moved = {name: rms(difference(flipped[name], x)) for name, x in self.target.truth.items()}
+        moved["loss"] = len(flipped["token losses"]) * moved["token losses"]
+        # The effect is doubled, because flips that partly cancel when all of them happen may not
+        # cancel when only some do.
+        for name, x in moved.items():
+            self.target.bounds[name] += 2 * x
+
+
+def shared_oracle(
+    context: TrainerContext, scenario: Scenario, dtype: torch.dtype, step: int
+) -> Float64Oracle:
+    """The oracle of every combination that uses only the contract's masks."""
+    make = partial(Float64Oracle, context, scenario, dtype, step)
+    return context.cache.get((repr(scenario), dtype, step), make)
+
+
+def truth(context: TrainerContext, scenario: Scenario, step: int) -> Observation:
+    run = partial(_reference_pass, context, scenario, step, None, None, torch.float64)
+    return context.cache.get((repr(scenario), step), run)
+
+
+def _reference_pass(
+    context: TrainerContext,
+    scenario: Scenario,
+    step: int,
+    masks: dict[MaskSite, Tensor] | None,
+    draws: Draws | None,
+    dtype: torch.dtype,
+    *watchers: AbstractContextManager[Any],
+) -> Observation:
+    if masks is None:
+        return SmallRun(context, scenario, context.references(dtype)).step(step, *watchers)
+    waiting = dict(masks)
+
+    def wrap(op: str, function: Function) -> Function:
+        def replayed(*args: Any, **kwargs: Any) -> Any:
+            call = Call(*args, **kwargs)
+            if (site := _mask_site(op, call)) in waiting:
+                samples, mask = len(call.tensors()[0]), waiting[site]
+                call, waiting[site] = under_mask(call, mask[:samples]), mask[samples:]
+            return function(*call.args, **call.kwargs)
+
+        return replayed if any(op == masked for masked, _ in masks) else function
+
+    run = SmallRun(context, scenario, References(context.registry, context.device, dtype, wrap))
+    replay = None if draws is None else DrawReplay(context.device, draws)
+    seen = run.step(step, *watchers, sdpa_kernel(SDPBackend.MATH), replay or nullcontext())
+    if replay and not replay.complete:
+        raise Declined(UNREADABLE)
+    return seen
+
+
+def _target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> Target:
+    """`exact` is the references in float64, and `yardstick` is the references in `dtype`."""
+    errors = {name: rms(x - exact[name]) for name, x in yardstick.items()}
+    tokens = len(exact["token losses"])
+    roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
+    derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
+    # The yardstick's error in a gradient of only a few numbers, such as a learned gate's, can be
+    # tiny by chance. Yet that gradient sums the rounding errors of a whole layer, so it is allowed
+    # the total error of a typical gradient.
+    counts = {name: x.numel() for name, x in exact.items() if is_gradient(name)}
+    typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
+    for name in (name for name, count in counts.items() if 0 < count <= TINY_GRADIENT):
+        derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
+    # The loss's own error is too noisy to be a yardstick, but it can't exceed that of its terms.
+    derived.bounds["loss"] = tokens * derived.bounds["token losses"]
+    # An auxiliary loss is a mean, so it can't be much further off than the logits are.
+    relative = derived.bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
+    for name in (name for name in exact if name.startswith(AUXILIARY)):
+        derived.bounds[name] += relative * rms(exact[name])
+    return derived
+
+
+class Habits(NamedTuple):
+    """What a model does that its oracle must allow for."""
+
+    draws: bool  # from a generator of PyTorch's
+    draws_on_host: bool  # from Python's or NumPy's, whose draws can be repeated but not read
+    chooses: bool  # among scores, as a router does
+
+    @property
+    def is_random(self) -> bool:
+        return self.draws or self.draws_on_host
+
+
+def habits(context: TrainerContext, scenario: Scenario) -> Habits:
+    """Watch one pass on the references. Raises `Mismatch` on noise that no seed fixes."""
+
+    def watch() -> Habits:
+        run = SmallRun(context, scenario, context.references(torch.float64))
+        reader, ties = DrawReader(context.device), _FlippedTies(epsilon=0)
+        scenario.seed_step(1, context.device)
+        seeded = python_generator_states()
+        logits = run.step(1, ties, reader)["logits"]
+        on_host = drew_on_host(seeded)
+        again = truth(context, scenario, 1)["logits"]
+        if not reader.draws and largest(logits - again) > 1e-6 * largest(again):
+            raise Mismatch(
+                "the model gives different logits from the same seed, so it can't be compared. "
+                "Draw its noise from the key, or from PyTorch's generator."
+            )
+        return Habits(bool(reader.draws), on_host, ties.met_a_choice)
+
+    return context.cache.get(("habits", repr(scenario)), watch)
+
+
+def own_mask_ops(context: TrainerContext, settings: Settings) -> list[str]:
+    """The ops whose implementations draw masks of their own in this combination."""
+    p = settings.get(DROPOUT, 0)
+    rates = {"attention": settings.get(ATTENTION_DROPOUT, p)}
+    chosen = chosen_ops(settings).items()
+    return [op for op, name in chosen if rates.get(op, p) and context.find(op, name).own_masks]
+
+
+def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
+    for key in (GRAPHS, COMPILE, PROCESSES) if sources else ():
+        if key in settings:
+            reason = f"masks other than the contract's can't be read under {key}"
+            setting = f"{' and '.join(sources)} with own masks and {key}"
+            raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
+
+
+class OwnMasks:
+    """Runs a combination whose kernels or model draw their own masks. `present` says if any do."""
+
+    def __init__(self, context: TrainerContext, scenario: Scenario, settings: Settings) -> None:
+        self.context, self.scenario, self.settings = context, scenario, settings
+        self.ops, self.habits = own_mask_ops(context, settings), habits(context, scenario)
+        self.present = bool(self.ops) or self.habits.is_random
+        self.notes = [MODEL_DRAWS] * self.habits.draws + [HOST_DRAWS] * self.habits.draws_on_host
+
+    def observe(self, steps: Sequence[int]) -> Iterator[tuple[Observation, Float64Oracle]]:
+        """For each step, what the combination gave, and the oracle under the same masks."""
+        context, settings, in_model = self.context, self.settings, self.habits.is_random
+        refuse_unreadable(settings, self.ops + ["the model"] * in_model)
+        # Micro-batches draw masks of other shapes than the whole batch does, so both are given
+        # masks that keep everything.
+        keeps_all = in_model and MICRO_BATCH in settings
+        if keeps_all and self.habits.draws_on_host:
+            raise Declined(UNREADABLE)
+        if keeps_all and self.ops:
+            raise Declined("with micro-batches, the model's draws and a kernel's get mixed up")
+        recorder = _MaskRecorder(self.ops)
+        run = SmallRun(context, self.scenario, context.ops(settings, recorder.wrap), settings)
+        for step in steps:
+            watcher = (
+                DrawReplay(context.device, NEUTRAL) if keeps_all else DrawReader(context.device)
+            )
+            recorder.calls = []
+            recorder.draws = watcher.draws if isinstance(watcher, DrawReader) else []
+            seen = run.step(step, watcher if in_model else nullcontext())
+            if isinstance(watcher, DrawReplay) and not watcher.complete:
+                raise Declined(UNREADABLE)
+            masks = recorder.masks(context)
+            draws: Draws | None = NEUTRAL if keeps_all else recorder.draws if in_model else None
+            yield seen, Float64Oracle(context, self.scenario, run.ops.dtype, step, masks, draws)
+
+
+class _MaskRecorder:
+    """Records each forward call of some ops, so that their masks can be read after the pass.
+
+    Reading takes further calls, which selective recompute would mistake for the model's own.
+    """
+
+    def __init__(self, ops: Sequence[str]) -> None:
+        self.ops = ops
+        self.calls: list[tuple[str, Function, Call, GeneratorState, bool]] = []
+        self.draws: list[Draw] = []  # the model's own draws; a kernel's are removed from the list
+
+    def wrap(self, op: str, function: Function) -> Function:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            call, known = Call(*args, **kwargs), len(self.draws)
+            if not in_backward():
+                before = GeneratorState(call.tensors()[0].device)
+                self.calls.append((op, function, call, before, torch.is_grad_enabled()))
+            returned = function(*args, **kwargs)
+            del self.draws[known:]
+            return returned
+
+        return recorded if op in self.ops else function
+
+    def masks(self, context: TrainerContext) -> dict[MaskSite, Tensor]:
+        """For each site, the masks of all its calls, one sample after another."""
+        found = defaultdict(list)
+        for op, function, call, before, requiring_grad in list(self.calls):
+            with torch.set_grad_enabled(requiring_grad):
+                mask = drawn_mask(context.registry.op(op), function, call, before)
+            if mask is not None:
+                found[_mask_site(op, call)].append(mask)
+        return {place: torch.cat(masks) for place, masks in found.items()}
+
+
+def _mask_site(op: str, call: Call) -> MaskSite:
+    keys = (x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, DropoutKey))
+    return op, next((key.site for key in keys), -1)
+
+
+class _FlippedTies(TorchDispatchMode):
+    """Makes `topk`, `max` and `argmax` pick the runner-up wherever rounding by `epsilon` might."""
+
+    def __init__(self, epsilon: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.epsilon, self.met_a_choice = epsilon, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = func(*args, **kwargs or {})
+        if func not in (aten.topk.default, aten.max.dim, aten.argmax.default):
+            return returned
+        given = named_arguments(func, args, kwargs)
+        scores, count = given["self"], given.get("k", 1)
+        dim = given.get("dim", -1 if func is aten.topk.default else None)
+        if dim is None or not scores.is_floating_point() or not 0 < count < scores.shape[dim]:
+            return returned
+        self.met_a_choice = True
+        if not self.epsilon:
+            return returned
+        chosen = self._choose(scores, count, dim, given.get("largest", True))
+        shape = (returned if isinstance(returned, Tensor) else returned[1]).shape
+        values, indices = scores.gather(dim, chosen).reshape(shape), chosen.reshape(shape)
+        return indices if isinstance(returned, Tensor) else (values, indices)
+
+    def _choose(self, scores: Tensor, count: int, dim: int, largest: bool) -> Tensor:
+        values, indices = scores.topk(count + 1, dim, largest)
+        margin = (values.narrow(dim, count - 1, 1) - values.narrow(dim, count, 1)).abs()
+        size = scores.nan_to_num(0, 0, 0).abs().amax(dim, keepdim=True)
+        kept, last, runner_up = indices.split([count - 1, 1, 1], dim)
+        is_tied = margin < TIE_ROUNDINGS * self.epsilon * size
+        return torch.cat([kept, runner_up.where(is_tied, last)], dim)

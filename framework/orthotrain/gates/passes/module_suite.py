@@ -1,0 +1,305 @@
+"""What the gates check on a user's model, and what they refuse to give a verdict on."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch.nn.attention import sdpa_kernel
+
+from orthotrain.errors import Declined, UsageError, one_line
+from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.bounds import difference, is_gradient, size_of
+from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note, Omitted, Perform, Result
+from orthotrain.gates.engine.culprits import Departure, Finding
+from orthotrain.gates.engine.settings import Settings, describe, includes, without
+from orthotrain.gates.engine.state import plain_state
+from orthotrain.gates.passes.batches import halves, sample_count
+from orthotrain.gates.passes.blame import PassSuite, known_cause
+from orthotrain.gates.passes.checks import Combination, Comparison
+from orthotrain.gates.passes.comparisons import (
+    REDREW,
+    WEAKER_CHECK,
+    BackwardMatchesForward,
+    Conditions,
+    ModuleComparison,
+    ModuleContext,
+    TracedComparison,
+)
+from orthotrain.gates.passes.copies import Refused, SwitchedModel, hosting
+from orthotrain.gates.passes.plans import Rounds
+from orthotrain.gates.passes.rounding import RoundingOracle
+from orthotrain.gates.passes.subjects import Subject, adapted
+from orthotrain.gates.passes.switches import (
+    AUTOCAST,
+    COMPILE,
+    COMPILED,
+    DDP,
+    MICRO_BATCHES,
+    SDPA,
+    Selection,
+    forget_compiled,
+)
+from orthotrain.gates.passes.traces import departure_of
+from orthotrain.measures import Measure
+from orthotrain.registry import Registry
+
+AS_GIVEN = {"model": "as given"}  # the culprit when the model fails with no switch on
+IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.")
+UNCOMPILED = Note(
+    "The gates' copies of a module lose its .compile(), so it was gated uncompiled. To gate it "
+    "compiled, name the switch compile."
+)
+# Two passes count as equal if their gradients differ by less than this share. A different order of
+# summation gives far less, and different dropout masks give far more.
+REPEATS_WITHIN = 1e-3
+
+
+@dataclass(frozen=True)
+class ModuleCombination(Combination):
+    """Compares the model under some switches with the model under none."""
+
+    @property
+    def precision(self) -> str:
+        return str(self.settings.get(AUTOCAST, "fp32"))
+
+    @property
+    def topic(self) -> str:
+        count = len(self.settings)
+        return describe(self.settings) if count < 2 else f"combinations in {self.precision}"
+
+    def measure(self, context: ModuleContext) -> list[Measure | Note]:
+        if not self.settings.keys() & set(context.user_switches):
+            return super().measure(context)
+        oracle = context.oracle(Conditions())
+        oracle.target(oracle.truth, pairs=1)  # computed before a switch can corrupt it
+        try:
+            return super().measure(context)
+        finally:
+            if not oracle.repeats():
+                raise Abort(
+                    f"The model's results have changed since {describe(self.settings)} was tried, "
+                    "so a switch has left a change behind.\nUndo it in a context=, or give the "
+                    "switch isolated=True."
+                )
+
+    def comparisons(self, context: ModuleContext) -> Iterator[Comparison]:
+        forget_compiled()
+        for number, conditions in enumerate(context.conditions_for(self.settings)):
+            try:
+                yield ModuleComparison(context, self.settings, conditions)
+            except Declined as refusal:
+                # If PyTorch refuses a built-in switch, the check is skipped. If the model runs
+                # until the user's switch is added, that switch has failed.
+                raised = isinstance(refusal, Refused)
+                if raised and self._runs_without_user_switches(context, conditions):
+                    raise Mismatch(str(refusal).removeprefix("it ")) from refusal
+                if number == 0:
+                    raise
+                note = Note(f"{describe(self.settings)} wasn't tried on {conditions}: {refusal}.")
+                yield Comparison(notes=[note])
+
+    def _runs_without_user_switches(self, context: ModuleContext, conditions: Conditions) -> bool:
+        others = without(self.settings, *context.user_switches)
+        if others == self.settings:
+            return False
+        try:
+            with hosting(
+                context.blueprint(conditions, context.switches_in(others)), context
+            ) as host:
+                host(partial(SwitchedModel.run, backward=False))
+        except Declined:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class ModuleTrace(Check):
+    """Runs a failed combination again, to find the first module that goes wrong."""
+
+    layer = "trace"
+
+    def measure(self, context: ModuleContext) -> list[Measure | Note]:
+        for conditions in context.conditions_for(self.settings):
+            traced = TracedComparison(context, self.settings, conditions)
+            if traced.measures:
+                return [*traced.measures, *traced.notes]
+        return []
+
+
+class ModuleSuite(PassSuite):
+    context: ModuleContext
+
+    def __init__(
+        self,
+        subject: Subject,
+        gate: GateConfig,
+        registry: Registry,
+        *,
+        seed: int,
+        folder: Path | None,
+        reproduce: Callable[[Settings], str],
+    ) -> None:
+        """`reproduce` writes this run's command or call, with some `gate` settings changed."""
+        self.subject, self.reproduce = adapted(subject, gate, registry), reproduce
+        self.selection = selection = Selection(self.subject, gate, registry)
+        self.context = ModuleContext(
+            self.subject, selection.switches, selection.user_switches, gate, seed, folder
+        )
+        with plain_state(self.context.device):
+            self.oracle = _sound_oracle(self.context)
+            selection.leave_out(_inapplicable(self.context, selection.built_in))
+
+        self.checks = []
+        is_hand_written = self.oracle.truth.functions - {COMPILED} or self.oracle.reader.redrew
+        if is_hand_written and gate.layer in (None, "invariants") and not selection.only_one:
+            self.checks.append(BackwardMatchesForward({}))
+        if gate.layer in (None, "orthogonality"):
+            singles = [switch.setting for switch in selection.switches]
+            self.checks += map(self._check, [selection.only] if selection.only_one else singles)
+            self.checks += (Omitted({}, f"orthogonality/{x}", why) for x, why in selection.omitted)
+        if not self.checks:
+            raise UsageError(f"gate.layer={gate.layer} selects no check on this subject.")
+        group = "pair" if gate.level == "brief" else "triple"
+        self.method = f"each switch alone, then every {group} of those that pass"
+        if selection.only_one:
+            self.method = "the one that was named"
+
+    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+        rounds = self._rounds(results, findings)
+        if self.selection.only_one or not rounds.tried:
+            return []
+        return [self._check(one) for one in rounds.next_round(self.selection.user_switches)]
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        # A reference whose backward draws other masks makes any switch look wrong.
+        if isinstance(failure.check, BackwardMatchesForward) or self.oracle.reader.redrew:
+            return Finding(dict(AS_GIVEN), failure, self.reproduce({"layer": "invariants"}))
+        return super().blame(failure, results, perform)
+
+    def simpler(self, settings: Settings) -> Iterator[Settings]:
+        switches = self.context.switches_in(settings)
+        for switch in sorted(switches, key=lambda x: not (x.slow or x.isolated)):
+            yield without(settings, switch.name)
+
+    def finding(self, failure: Result) -> Finding:
+        settings = failure.check.settings
+        command = self.reproduce({"only": describe(settings) if settings else "none"})
+        return Finding(settings or dict(AS_GIVEN), failure, command)
+
+    def trace(self, finding: Finding) -> Check | None:
+        example = finding.example
+        # Hooks would change what is compiled, and each rank sees only its own samples.
+        opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER_CHECK in example.notes
+        if example.worst and not opaque and isinstance(example.check, Combination):
+            return ModuleTrace(example.check.settings)
+        return None
+
+    def departure(self, finding: Finding, failed: Measure) -> Departure:
+        return departure_of(failed, self.subject.model)
+
+    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None:
+        own = self.subject.explain and self.subject.explain(finding.culprit)
+        redrew = trace is not None and REDREW in trace.notes
+        return own or known_cause(finding, self.oracle, redrew=redrew)
+
+    def advise(self, results: list[Result], findings: list[Finding]) -> str:
+        rounds = self._rounds(results, findings)
+        safe = rounds.largest()
+        unchecked = self.selection.only_one or (safe and safe not in rounds.passed)
+        if unchecked or any(finding.culprit == AS_GIVEN for finding in findings):
+            return ""
+        if self.subject.advise:
+            return self.subject.advise(safe, [finding.culprit for finding in findings])
+        return f"The largest combination that passed: {describe(safe)}" if findings and safe else ""
+
+    def notes(self) -> list[Note]:
+        modules = list(self.subject.model.modules())
+        holds = {
+            IN_EVAL: not any(module.training for module in modules),
+            UNCOMPILED: any(module._compiled_call_impl for module in modules),
+        }
+        return [note for note, applies in holds.items() if applies]
+
+    def named(self) -> dict[str, Callable[[Settings], bool]]:
+        """What must be checked: each of the user's switches, and one value of each named axis."""
+        selection = self.selection
+        named: dict[str, Callable[[Settings], bool]] = {}
+        for switch in () if selection.only_one else selection.switches:
+            if switch.name in selection.user_switches:
+                named[str(switch)] = partial(includes, part=switch.setting)
+            elif switch.name in selection.named:
+                named[switch.name] = partial(_varies, switch.name)
+        return named
+
+    def _check(self, settings: Settings) -> ModuleCombination:
+        ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
+        return ModuleCombination(ordered)
+
+    def _rounds(self, results: list[Result], findings: list[Finding]) -> Rounds:
+        tried = [result for result in results if isinstance(result.check, Combination)]
+        return Rounds(self.selection.switches, self.context.gate, tried, findings)
+
+
+def _varies(name: str, settings: Settings) -> bool:
+    return name in settings
+
+
+def _sound_oracle(context: ModuleContext) -> RoundingOracle:
+    try:
+        oracle = context.oracle(Conditions())
+        again, _ = oracle.run()
+    except UsageError as error:
+        if not isinstance(error, Refused):
+            raise
+        raise UsageError(f"With no switch on, the loss can't be computed: {error}") from error
+    except Exception as error:
+        raise UsageError(f"With no switch on, backward raised {one_line(error)}") from error
+    truth = oracle.truth.observation
+    if not oracle.is_finite:
+        raise UsageError("With no switch on, the loss or a gradient is not finite.")
+    gradients = [name for name in truth if is_gradient(name)]
+    size = sum(size_of(truth[name]) for name in gradients)
+    if not size:
+        raise UsageError("With no switch on, every gradient is zero, so nothing can be checked.")
+    change = sum(size_of(difference(again.observation[name], truth[name])) for name in gradients)
+    if change > max(REPEATS_WITHIN, oracle.reader.epsilon) * size:
+        raise UsageError(
+            "The model gives different gradients each time under one seed, so no two passes can be "
+            "compared.\nHave it draw from the generators of PyTorch, NumPy or Python, and keep no "
+            "state outside the model."
+        )
+    return oracle
+
+
+def _inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str, str]:
+    """The built-in axes that would change nothing here, and so would pass without checking."""
+    chosen = {switch.name for switch in context.switches} & {*built_in}
+    reasons: dict[str, str] = {}
+    if (splitting := chosen & {MICRO_BATCHES, DDP}) and (why := _cannot_split(context)):
+        reasons |= dict.fromkeys(sorted(splitting), why)
+    if SDPA in chosen:
+        try:  # with no back end allowed, any call of sdpa raises
+            SwitchedModel(context.blueprint(Conditions())).run(sdpa_kernel([]), backward=False)
+            reasons[SDPA] = (
+                "the model never calls scaled_dot_product_attention, or picks its back end"
+            )
+        except Refused:
+            pass
+    return reasons
+
+
+def _cannot_split(context: ModuleContext) -> str | None:
+    blueprint = context.blueprint(Conditions())
+    if sample_count(blueprint.batch) < 2:
+        return "the batch has only one sample"
+    with suppress(Refused):
+        parts = (dataclasses.replace(blueprint, batch=part) for part in halves(blueprint.batch))
+        first, second = (SwitchedModel(part).run().observation for part in parts)
+        if all(first[name].equal(second[name]) for name in first if is_gradient(name)):
+            return (
+                "both halves of the batch give the same gradients, so the loss seems to ignore it"
+            )
+    return None

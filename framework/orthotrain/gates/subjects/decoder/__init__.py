@@ -1,1 +1,0 @@
-"""Checks on a model that is written in ops, under the trainer's switches."""
