@@ -14,10 +14,11 @@ from orthotrain.batch import as_output
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import PRECISION, dtype_of
 from orthotrain.gates.engine.bounds import Observation, Target
-from orthotrain.gates.engine.checks import Check, Mismatch
+from orthotrain.gates.engine.checks import Check, Mismatch, Note
 from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.passes.axes import TrainerSwitches
+from orthotrain.gates.passes.causality import measure_causality
 from orthotrain.gates.passes.checks import observed_gradients
 from orthotrain.gates.passes.float64 import OwnMasks, habits, shared_oracle, truth
 from orthotrain.gates.passes.plans import (
@@ -37,6 +38,7 @@ from orthotrain.masks.keep import ATTENTION
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast, counted_targets
 
+CAUSALITY = "causality"
 BATCH_SIZE = 3
 VISIBLE_CHANGE = 1e-4  # of the logits
 GRADIENT_FLOOR = 1e-3  # the smallest denominator in an elementwise relative error
@@ -225,9 +227,17 @@ def _documents_alone(context: TrainerContext, scenario: Scenario) -> Observation
     return {name: x.cpu() for name, x in seen.items()}
 
 
+def _causality(passes: InvariantPasses) -> Iterator[Measure | Note]:
+    """A leak may be in any layer, and behind a gate that starts at zero."""
+    shape = passes.scenario.model
+    shape = dataclasses.replace(shape, layers=max(shape.layers, passes.context.config.model.layers))
+    scenario = dataclasses.replace(passes.scenario, model=shape, noisy_weights=True)
+    return measure_causality(passes.context, scenario)
+
+
 @dataclass(frozen=True)
 class Definition:
-    measure: Callable[[InvariantPasses], Iterator[Measure]]
+    measure: Callable[[InvariantPasses], Iterator[Measure | Note]]
     p: float
     varies: str | None = None  # the op whose implementations it compares with the baseline
     fp32_only: bool = False
@@ -246,6 +256,7 @@ INVARIANTS = {
         _attention_equals_composed, 0.2, "attention", fp32_only=True
     ),
     "packed-equals-alone": Definition(_packed_equals_alone, 0.0, "attention", packed=True),
+    CAUSALITY: Definition(_causality, 0.0, model_only=True),
 }
 
 
@@ -269,7 +280,7 @@ class Invariant(TrainerCheck):
             else {}
         )
 
-    def measure(self, context: TrainerContext) -> Iterator[Measure]:
+    def measure(self, context: TrainerContext) -> Iterator[Measure | Note]:
         definition = INVARIANTS[self.invariant]
         return definition.measure(
             InvariantPasses(context, self.settings | without(self.implied, DROPOUT), definition.p)
@@ -294,6 +305,8 @@ def planned_invariants(switches: TrainerSwitches) -> Iterator[Check]:
             chosen = [one for one in everywhere if switches.runs(one | {DOCUMENTS: True})]
         if definition.model_only:
             chosen = [{}] if switches.context.named_classes or not switches.context.named else []
+        if name == CAUSALITY:  # a model may make its own mask from the documents
+            chosen = [one | switches.values[DOCUMENTS][0] for one in chosen]
         for settings in chosen:
             if not (definition.fp32_only and PRECISION in settings):
                 yield Invariant(settings, name)

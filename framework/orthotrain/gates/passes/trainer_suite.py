@@ -25,7 +25,7 @@ from orthotrain.gates.passes.axes import TrainerSwitches, ops_called
 from orthotrain.gates.passes.blame import PassSuite
 from orthotrain.gates.passes.checks import Combination, Comparison, Pass
 from orthotrain.gates.passes.float64 import OwnMasks, own_mask_ops, shared_oracle
-from orthotrain.gates.passes.invariants import Invariant, planned_invariants
+from orthotrain.gates.passes.invariants import CAUSALITY, Invariant, planned_invariants
 from orthotrain.gates.passes.plans import combinations, each_implementation
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
@@ -247,6 +247,8 @@ class TrainerSuite(OpSuite, PassSuite):
             settings[DROPOUT] = check.settings.get(DROPOUT, 0)
         else:
             settings |= without(check.implied, DROPOUT) | {"gate.case": check.label}
+        if check.label == CAUSALITY:
+            settings["model.layers"] = context.config.model.layers
         if context.gate.level != "default":
             settings["gate.level"] = context.gate.level
         return self.command(settings)
