@@ -55,6 +55,7 @@ def test_the_built_ins_pass_and_every_report_is_written(gate, tmp_path, capsys):
     status, report = gate("gate.workers=0")
     assert (status, report["failed"], report["culprits"]) == (0, 0, [])
     assert report["passed"] + report["skipped"] == len(report["checks"]) > 500
+    assert report["combinations"] == "a covering array of strength 3"
     for check in report["checks"]:
         assert (
             check["reason"] if check["status"] == "skipped" else {"error", "bound"} <= check.keys()

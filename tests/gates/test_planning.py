@@ -4,19 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import BUILT_IN_OPS, Config, Declined, GateConfig, Implementation, UsageError
+from orthotrain import BUILT_IN_OPS, Config, Declined, Implementation, UsageError
 from orthotrain.gates.engine.combinations import covering_array
-from orthotrain.gates.running import make_suite
+from orthotrain.testing import gate_tests
 from tests.gates.sound import SOUND
 from tests.gates.support import on_cpu, registry_with
 
 
 def planned(config, registry=None, **gate):
-    return make_suite(config, GateConfig(**gate), registry)
+    """The checks that a gate would run, which `gate_tests` lists as its test's parameters."""
+    (parameters,) = gate_tests(config=config, registry=registry, **gate).pytestmark
+    return parameters.args[1]
 
 
 def combinations(plan):
-    return [check.settings for check in plan.checks if check.layer == "orthogonality"]
+    return [check.settings for check in plan if check.layer == "orthogonality"]
 
 
 def choices(rows, strength):
@@ -38,10 +40,6 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
     held = dict.fromkeys(["rmsnorm", "rope", "swiglu", "loss"], "composed")
     config = on_cpu(held, precision="auto")
     whole, covering = planned(config, max_combinations=1000), planned(config)
-    assert (whole.method, covering.method) == (
-        "the whole product",
-        "a covering array of strength 3",
-    )
 
     def triples(plan):
         keys = "ops.attention", "ops.recompute", "trainer.precision", "trainer.micro_batch_size"
@@ -59,7 +57,7 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
 def test_every_registered_implementation_is_an_axis_value():
     plan = planned(on_cpu(), registry_with(*SOUND))
     for one in SOUND:
-        layers = {x.layer for x in plan.checks if x.settings.get(f"ops.{one.op}") == "sound"}
+        layers = {x.layer for x in plan if x.settings.get(f"ops.{one.op}") == "sound"}
         in_model = set() if BUILT_IN_OPS[one.op].writes else {"invariants", "orthogonality"}
         assert layers == {"conformance", *in_model}
 
@@ -79,7 +77,7 @@ def test_named_switches_are_held():
 
 def test_naming_an_implementation_plans_only_checks_that_involve_it():
     plan = planned(on_cpu({"rmsnorm": "sound"}, precision="auto"), registry_with(*SOUND))
-    checks = [check for check in plan.checks if check.layer != "omitted"]
+    checks = [check for check in plan if check.layer != "omitted"]
     assert {check.layer for check in checks} == {"conformance", "invariants", "orthogonality"}
     assert all(check.settings["ops.rmsnorm"] == "sound" for check in checks)
 
@@ -90,7 +88,7 @@ def test_slow_axes_and_large_cases_take_the_full_level():
         plan = planned(on_cpu(), level=level)
         seen = {item for settings in combinations(plan) for item in settings.items()}
         assert slow & seen == (slow if level == "full" else set())
-        assert any(check.label == "memory" for check in plan.checks) == (level == "full")
+        assert any(check.label == "memory" for check in plan) == (level == "full")
 
 
 def test_a_named_slow_switch_is_in_every_combination():
