@@ -137,10 +137,10 @@ def test_the_heap_holds_only_a_few_large_rows(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "compress"), [("a.txt.gz", gzip.compress), ("a.json.zst", zstd.compress)]
+    ("name", "compress"), [("a.csv.gz", gzip.compress), ("a.json.zst", zstd.compress)]
 )
 def test_a_file_that_grows_a_thousandfold_is_refused_and_leaves_nothing(tmp_path, name, compress):
-    path = write(tmp_path / name, compress(b" " * 10**7) * 1000)  # 10 GB
+    path = write(tmp_path / name, compress(b"\n" * 10**7) * 1000)  # 10 GB
     with pytest.raises(UsageError, match="grows more than 200-fold"):
         load(path, cache_dir=tmp_path / "cache")
     assert {file.suffix for file in (tmp_path / "cache").iterdir()} <= {".lock"}

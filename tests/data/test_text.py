@@ -144,6 +144,7 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
         ("a.csv", b'text\n"a\nb"\nc, d', "line 4 can't be read: it has 2 cells"),
         ("a.csv", b'text\n"a\nb', "line 2 can't be read"),
         ("a.tsv", b'text\n"Hello," she said', "line 2 can't be read"),
+        ("a.csv", b"id, text\n1, a", "only ['id', ' text']"),
         ("a.csv", b"text,text\na,b", "two columns have the same name"),
         ("a.docx", b"PK\x03\x04\xff", "is a document with formatting"),
         ("a.tgz", b"\x1f\x8b\x08", "is an archive"),

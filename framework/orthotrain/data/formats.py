@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import mmap
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
@@ -47,8 +48,9 @@ CHUNK = 1 << 20  # characters in one read
 LONGEST_ROW = 1 << 25  # characters
 MOST_GROWTH = 200  # how many times a file may grow as it is unpacked. Real text grows 3 to 10.
 _FREE_BYTES = 1 << 24  # of a compressed file, before that limit applies
+_LOOK_AHEAD = 1 << 19  # compressed bytes
 _FREE_TABLE_BYTES = 1 << 30  # more for a table, which stores a value that repeats only once
-_TABLE_ROWS = 32  # the most that become Python objects at once
+_TABLE_ROWS = 16  # the most that become Python objects at once
 
 _BYTE_ORDER_MARK = "\ufeff"
 _JSON = json.JSONDecoder(strict=False)  # which allows a tab or a line end inside a string
@@ -194,6 +196,11 @@ def _decoded(
 ) -> Iterator[io.TextIOWrapper]:
     try:
         with file.open("rb") as raw:
+            if file != uncompressed(file):  # look ahead, since unpacking is faster than parsing
+                ahead = Unpacked(file, raw, lambda _: None)
+                while ahead.position < _LOOK_AHEAD and ahead.read(1 << 16):
+                    pass
+                raw.seek(0)
             unpacked = io.BufferedReader(Unpacked(file, raw, advance), 1 << 16)
             yield io.TextIOWrapper(unpacked, encoding, newline=newline)
     except UnicodeError as error:
@@ -350,7 +357,7 @@ def _csv_rows(file: Path, lines: Iterable[str]) -> Rows:
             if len(cells) != len(header) and not any(map(str.strip, cells)):
                 pass  # a blank line
             elif not header:
-                header = [name.strip() for name in cells]
+                header = cells
                 if len(names := list(filter(None, header))) > len(set(names)):
                     raise csv.Error("two columns have the same name")
             elif len(cells) != len(header):
@@ -411,10 +418,14 @@ def _parquet_batches(arrow: Any, stream: Any, fields: list[str] | None) -> Itera
 
 def _arrow_batches(arrow: Any, stream: Any, fields: list[str] | None) -> Iterator[Any]:
     """The same for Arrow. Its file format is its stream format between a mark and an index."""
-    stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
-    for batch in arrow.ipc.open_stream(stream):
+    mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)  # a batch may be the whole file
+    source = arrow.BufferReader(mapped)
+    source.seek(8 if mapped[:6] == b"ARROW1" else 0)
+    for whole in arrow.ipc.open_stream(source):
+        batch = whole.select(_columns(whole.schema.names, fields))
         batch.validate(full=True)  # or else a damaged offset would be followed
-        yield batch.select(_columns(batch.schema.names, fields)), stream.tell()
+        yield batch, source.tell()
+        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _columns(names: list[str], fields: list[str] | None) -> list[str]:
