@@ -3,6 +3,7 @@ import sys
 from pydoc_data.topics import topics
 from unittest import mock
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -13,7 +14,15 @@ from orthotrain import UsageError
 from orthotrain.hub import read_folder
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, load_tokenizer
 from tests.data.corpora import write
-from tests.data.families import AWKWARD, PROSE, SIDE_FILES, save_letters, save_tokenizer, trained
+from tests.data.families import (
+    AWKWARD,
+    PROSE,
+    SIDE_FILES,
+    save_letters,
+    save_tokenizer,
+    save_with_fallback_bytes,
+    trained,
+)
 
 
 @given(st.text())
@@ -154,3 +163,22 @@ def test_a_file_that_is_no_tokenizer_is_named(tmp_path, content, cause):
     (tmp_path / "mine.json").write_text(content)
     with pytest.raises(UsageError, match=f"mine.json {cause}"):
         load_tokenizer(tmp_path / "mine.json")
+
+
+def counted_bytes(tokenizer, text):
+    ids = np.array([*tokenizer.start, *tokenizer.encode(text)] * 2)
+    return tokenizer.count_bytes(np.append(tokenizer.end or 0, ids[:-1]), ids) / 2
+
+
+@pytest.mark.parametrize("letters", ["aet", "aet▁"])
+@pytest.mark.parametrize("decoder", [None, "ByteFallback", "Metaspace", "Fuse", "CTC"])
+def test_fallback_bytes_stand_for_the_texts_own_whatever_the_decoder(tmp_path, letters, decoder):
+    decoder = decoder and getattr(tokenizers.decoders, decoder)()
+    tokenizer = load_tokenizer(save_with_fallback_bytes(tmp_path, letters, decoder))
+    text = "a  tree, ▂ café 日本語 斁\n🙂 "
+    assert counted_bytes(tokenizer, text) == len(text.encode())
+
+
+def test_word_pieces_stand_for_their_letters_and_the_spaces_between_words(tmp_path):
+    tokenizer, text = load_tokenizer(save_tokenizer("wordpiece", tmp_path)), " the types, of it."
+    assert counted_bytes(tokenizer, text) == len(text)

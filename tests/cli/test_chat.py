@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 from orthotrain.cli import sample
-from tests.data.chats import random_rows, save_chat_tokenizer, turns, write_rows
+from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
 from tests.huggingface.llamas import save_llama
-from tests.training.runs import ROOT, assert_same_weights, curve, exit_status, resume, train
+from tests.training.runs import ROOT, SMALL, assert_same_weights, curve, exit_status, resume, train
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/tune_chat.py"))
 # A tiny model with random weights knows no words but those of the conversations.
@@ -87,13 +87,29 @@ def test_eval_scores_the_assistants_tokens_as_transformers_does(folder, capsys):
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(theirs, abs=1e-5)
 
 
-@pytest.mark.parametrize(("stop", "is_warned"), [(601, False), (0, True)])
-def test_an_export_that_would_run_past_its_turn_says_so(folder, tmp_path, capsys, stop, is_warned):
-    source = save_chat_tokenizer(save_llama(tmp_path / "source", eos_token_id=stop))
-    run = tune(folder, f"stop-{stop}", f"init_from={source}", "trainer.steps=1")
-    capsys.readouterr()
-    assert exit_status("export", str(run), str(tmp_path / "out")) == 0
-    assert ("eos_token_id=[0, 601]" in "".join(capsys.readouterr())) == is_warned
+@pytest.mark.parametrize("start", ["base", "bare_base", "scratch"])
+def test_a_tuned_model_and_its_export_stop_at_the_end_of_the_turn(tmp_path, capsys, start):
+    template = TEMPLATES["chatml"].replace("<|stop|>", "<|pause|>")  # no stop token of the source
+    source = save_chat_tokenizer(save_llama(tmp_path / "source", eos_token_id=0), template)
+    if start == "bare_base":
+        (source / "generation_config.json").unlink()
+    path = write_rows(tmp_path / "a.jsonl", [turns("Hi", "the type")] * 10)
+    own = f"data.tokenizer={source}" if start == "scratch" else f"init_from={source}"
+    quick = "model.sequence_length=64", "trainer.steps=60", "optimizer.lr=2e-2"
+    run, small = tmp_path / "run", ["trainer.batch_size=2", "trainer.device=cpu"]
+    overrides = own, f"data.path={path}", f"hydra.run.dir={run}", "optimizer.warmup_steps=5"
+    assert exit_status("train", *(SMALL if start == "scratch" else small), *quick, *overrides) == 0
+    assert exit_status("export", run, tmp_path / "out") == 0
+    exported = EXAMPLE["load_with_transformers"](tmp_path / "out")
+    assert EXAMPLE["answers"](*exported, ["Hi"]) == ["the type<|pause|>"]
+    assert exported[0].generation_config.eos_token_id == [601 if start == "scratch" else 0, 602]
+    asked = exported[1].apply_chat_template(
+        turns("Hi")["messages"], add_generation_prompt=True, tokenize=False
+    )
+    for prompt, shown in (["--chat", "--prompt=Hi"], ""), ([f"--prompt={asked}"], asked):
+        capsys.readouterr()
+        assert exit_status("sample", run, *prompt, "--temperature=0") == 0
+        assert capsys.readouterr().out == shown + "the type\n"
 
 
 def test_sample_chat_needs_a_template(tmp_path, capsys):

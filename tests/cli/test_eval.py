@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from orthotrain import UsageError, load_model, load_tokenizer
-from tests.data.families import AWKWARD, PROSE, save_tokenizer
+from tests.data.families import AWKWARD, PROSE, save_tokenizer, save_with_fallback_bytes
 from tests.huggingface.llamas import TOKENS, save_llama, their_logits
 from tests.training.runs import checkpoints, curve, exit_status, result, resume, train, write_corpus
 
@@ -91,6 +91,14 @@ def test_a_texts_tokens_stand_for_its_bytes(family, opening, tmp_path):
     )
     ids = [*tokenizer.start, *tokenizer.encode(text), tokenizer.end]
     assert sum(map(tokenizer.byte_length, ids)) == len(text.encode()) + opening
+
+
+def test_a_space_that_is_spelled_in_three_tokens_is_one_byte(tmp_path, capsys):
+    save_with_fallback_bytes(model := save_llama(tmp_path / "m", max_position_embeddings=32), "aet")
+    words = "a tree, and tea at the café. " * 20
+    (tmp_path / "a.txt").write_text(words, encoding="utf-8")
+    figures = evaluate(capsys, model, tmp_path / "a.txt", "--batch-size=1")
+    assert figures["bytes"] == len(words.encode())
 
 
 def test_mistakes_are_short_errors(run, llama, text, tmp_path, capsys):

@@ -2,9 +2,11 @@
 
 import json
 import random
+from itertools import groupby, pairwise
 
 from tokenizers import Tokenizer
 
+from tests.data.corpora import load
 from tests.data.families import definition
 
 SPECIAL = ["<|start|>", "<|stop|>", "<|pause|>", "<|first|>"]
@@ -89,3 +91,20 @@ def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def read(folder, rows, template=TEMPLATES["chatml"], family="gpt2", tokenizer=None, **settings):
+    """For each row: its ids, and the text of each run of them that counts."""
+    tokenizer = tokenizer or save_chat_tokenizer(folder / "tokenizer", template, family)
+    corpus = load(write_rows(folder / "chat.jsonl", rows * 2), tokenizer=tokenizer, **settings)
+    chats, found = corpus.parts[0].conversations, []
+    for first, stop in pairwise(chats.bounds[: len(rows) + 1]):
+        ids, counted = chats.tokens[first:stop].tolist(), chats.counted[first:stop]
+        runs = groupby(zip(ids, counted, strict=True), lambda pair: pair[1])
+        texts = [corpus.tokenizer.decode(x for x, _ in run) for counts, run in runs if counts]
+        found.append((ids, texts))
+    return found
+
+
+def counted(folder, row, template=TEMPLATES["chatml"], **options):
+    return read(folder, [row], template, **options)[0][1]

@@ -135,7 +135,10 @@ def test_any_content_gets_transformers_ids_and_only_the_answers_count(
     ours, theirs = tokenizers
     row = turns(*contents)
     ids, counted = read_second_row(new_folder(), row, ours)
-    assert ids == theirs.apply_chat_template(row["messages"])["input_ids"]
+    assert ours.decode(ids) == theirs.apply_chat_template(row["messages"], tokenize=False)
+    assert ids.count(ours.end) == len(contents) + 1  # with the system prompt's, and no typed one
+    if "<|" not in "".join(contents):
+        assert ids == theirs.apply_chat_template(row["messages"])["input_ids"]
     # The line end of the header joins a token with any white space that opens the answer.
     assert [x.lstrip("\n") for x in counted] == [
         f"{x}<|stop|>".lstrip("\n") for x in contents[1::2]
@@ -144,10 +147,12 @@ def test_any_content_gets_transformers_ids_and_only_the_answers_count(
 
 OPTIONS = st.dictionaries(st.sampled_from(["self", "messages", "prompt", "tokenize", "x"]), VALUES)
 ROW_FIELDS = "messages", "prompt", "completion", "text", "system", "tools", "chat_template_kwargs"
+ROW_FIELDS += "conversations", "input", "history", "documents", "functions", "label", "images"
+MESSAGE_KEYS = "role", "content", "weight", "train", "tool_calls", "function_call", "thinking"
 
 
 @settings(max_examples=100)
-@given(st.sampled_from([*ROW_FIELDS, "role", "content", "weight", "tool_calls"]), VALUES | OPTIONS)
+@given(st.sampled_from([*ROW_FIELDS, *MESSAGE_KEYS]), VALUES | OPTIONS)
 def test_a_conversation_with_any_value_in_a_field_is_read_or_refused_with_its_line(
     new_folder, tokenizers, name, value
 ):

@@ -111,7 +111,7 @@ def test_every_format_gives_the_same_corpus(tmp_path, tokenizer):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     write(tmp_path / "a.jsonl.gz", gzip.compress(plain.read_bytes()))
     write_rows(tmp_path / "folder/1.jsonl", ROWS[:40])
-    write_rows(tmp_path / "folder/2.jsonl", [row | {"prompt": "a"} for row in ROWS[40:]])
+    write_rows(tmp_path / "folder/2.jsonl", [row | {"id": 7} for row in ROWS[40:]])
     write(tmp_path / "folder/README.md", "About these conversations")
     names = "a.jsonl", "a.parquet", "a.jsonl.gz", "folder"
     found = {load(tmp_path / name, tokenizer=tokenizer).fingerprint for name in names}
@@ -122,9 +122,11 @@ def test_every_format_gives_the_same_corpus(tmp_path, tokenizer):
         load(tmp_path / "folder", tokenizer=tokenizer)
 
 
-def test_a_row_that_has_its_text_stays_text(tmp_path):
+def test_the_text_beside_a_conversation_is_read_if_it_is_named(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [row | {"text": "Hello"} for row in ROWS])
-    assert bytes(load(path).parts[0].tokens[:12]) == b"Hello\nHello\n"
+    assert bytes(load(path, field="text").parts[0].tokens[:12]) == b"Hello\nHello\n"
+    resumed = load_corpus(DataConfig(path=path), resuming="2-")  # release 0.2.0 read the text
+    assert bytes(resumed.parts[0].tokens[:12]) == b"Hello\nHello\n"
 
 
 def test_another_template_or_other_counted_tokens_are_another_corpus(tmp_path):
@@ -171,7 +173,7 @@ def test_a_mixture_with_text_masks_its_documents_too(tmp_path, tokenizer, ids):
         ({"messages": "Hello"}, 'has "Hello" as its "messages"'),
         ({"messages": []}, "one or more messages"),
         ({"messages": ["Hello"]}, 'message 1 of "messages" is "Hello"'),
-        ({"messages": [{"from": "gpt", "value": "a"}]}, "no \"role\", only ['from', 'value']"),
+        ({"messages": [{"by": "gpt", "value": "a"}]}, "no \"role\", only ['by', 'value']"),
         ({"messages": [{"role": "bot", "content": "a"}]}, 'the role "bot"'),
         ({"messages": [{"role": "user"}]}, 'has no "content"'),
         (turns("a", None), 'message 2 of "messages" has null as its "content"'),
@@ -194,29 +196,12 @@ def test_a_bad_row_gets_its_file_its_line_and_the_cause(tmp_path, tokenizer, row
         load(path, tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize(
-    ("row", "said"),
-    [
-        (turns("a", "b") | {"text": "c"}, 'have both "text" and "messages"'),
-        (turns("a", "b") | {"system": "Be brief."}, r'"system" is left out, first at .*line 1'),
-        (turns("a", "b") | {"tools": [{"name": "clock"}]}, '"tools" is left out'),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, '"tool_calls" is left out'),
-    ],
-)
-def test_a_field_that_is_left_out_is_said_to_every_run(tmp_path, tokenizer, caplog, row, said):
-    path = write_rows(tmp_path / "a.jsonl", [row] * 2)
-    for _ in range(2):
-        caplog.clear()
-        load(path, tokenizer=tokenizer)
-        assert re.search(said, caplog.text)
-
-
 def test_a_call_in_parquet_does_not_get_the_arguments_of_other_rows(tmp_path):
-    template = TEMPLATES["chatml"].replace("m.content", "m.tool_calls | tojson if m.tool_calls")
+    template = TEMPLATES["chatml"].replace("m.content", "m.content ~ m.tool_calls | list | tojson")
     tokenizer = save_chat_tokenizer(tmp_path / "tokenizer", template)
     chats = [turns("a", "b"), turns("a", "b")]
     for row, argument in zip(chats, ["city", "zone"], strict=True):
-        row["messages"][1]["tool_calls"] = [{"arguments": {argument: "x"}}]
+        row["messages"][1]["tool_calls"] = [{"name": "f", "arguments": {argument: "x"}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
     paths = tmp_path / "a.parquet", write_rows(tmp_path / "a.jsonl", chats)
     assert len({load(path, tokenizer=tokenizer).fingerprint for path in paths}) == 1

@@ -1,33 +1,26 @@
 """Which tokens a conversation gets, and which of them count, under each kind of template."""
 
-from itertools import groupby, pairwise
+import json
+import resource
+import time
 
 import pytest
 from transformers import AutoTokenizer
 
 from orthotrain import UsageError
-from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
+from tests.data.chats import (
+    TEMPLATES,
+    counted,
+    random_rows,
+    read,
+    save_chat_tokenizer,
+    turns,
+    write_rows,
+)
 from tests.data.corpora import load
 from tests.data.families import save_tokenizer
 
 CHATML = TEMPLATES["chatml"]
-
-
-def read(folder, rows, template=CHATML, family="gpt2", tokenizer=None):
-    """For each row: its ids, and the text of each run of them that counts."""
-    tokenizer = tokenizer or save_chat_tokenizer(folder / "tokenizer", template, family)
-    corpus = load(write_rows(folder / "chat.jsonl", rows * 2), tokenizer=tokenizer)
-    chats, found = corpus.parts[0].conversations, []
-    for first, stop in pairwise(chats.bounds[: len(rows) + 1]):
-        ids, counted = chats.tokens[first:stop].tolist(), chats.counted[first:stop]
-        runs = groupby(zip(ids, counted, strict=True), lambda pair: pair[1])
-        texts = [corpus.tokenizer.decode(x for x, _ in run) for counts, run in runs if counts]
-        found.append((ids, texts))
-    return found
-
-
-def counted(folder, row, template=CHATML, **options):
-    return read(folder, [row], template, **options)[0][1]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -82,12 +75,12 @@ def test_a_prompt_that_opens_the_reasoning_does_not_eat_into_the_answer(tmp_path
 
 def test_a_token_that_joins_the_prompts_space_to_the_answer_counts(tmp_path):
     template = (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|stop|>{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
     assert counted(tmp_path, turns("a", "the type", "b", "of"), template) == [
-        " the type\n",
-        " of\n",
+        " the type<|stop|>",
+        " of<|stop|>",
     ]
 
 
@@ -114,7 +107,7 @@ def test_a_call_of_a_tool_counts_and_its_result_does_not(tmp_path, content, show
 
 
 def test_a_template_gets_no_end_token_that_the_side_files_do_not_name(tmp_path):
-    template = CHATML.replace("<|stop|>", "{{ eos_token }}<|stop|>")
+    template = CHATML.replace("<|stop|>", "{{ eos_token }}<|endoftext|>")
     tokenizer = save_tokenizer("gpt2", tmp_path, {"chat_template.jinja": template}).parent
     [(ids, _)] = read(tmp_path, [row := turns("a", "b")], tokenizer=tokenizer)
     theirs = AutoTokenizer.from_pretrained(tokenizer)
@@ -158,7 +151,7 @@ def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
         ("{{ raise_exception('No system prompts') }}", "refused by the chat.*No system prompts"),
         ("{% for", "refused by the chat template: TemplateSyntaxError"),
         (CHATML.replace("{{ m.content }}", "{{ m.content }} of {{ loop.length }}"), "can't tell"),
-        (CHATML.replace("in messages %}", "in messages if m.role == 'user' %}"), "no token of"),
+        (CHATML.replace("in messages %}", "in messages if m.role == 'user' %}"), "would lose the"),
     ],
 )
 def test_a_template_that_cannot_be_followed_is_never_guessed_at(tmp_path, template, cause):
@@ -166,12 +159,94 @@ def test_a_template_that_cannot_be_followed_is_never_guessed_at(tmp_path, templa
         read(tmp_path, [turns("ask", "answer")], template)
 
 
-def test_a_control_token_that_transformers_would_defuse_is_refused(tmp_path):
-    config = save_chat_tokenizer(tmp_path) / "tokenizer_config.json"
-    config.write_text(config.read_text().replace("{", '{"sanitize_control_tokens": true, ', 1))
-    assert counted(tmp_path, turns("a", "b"), tokenizer=tmp_path) == ["b<|stop|>"]
-    with pytest.raises(UsageError, match=r"line 1 spells out <\|stop\|>"):
-        counted(tmp_path, turns("a<|stop|>", "b"), tokenizer=tmp_path)
+@pytest.mark.parametrize("family", ["gpt2", "llama3", "prefix_space", "llama2", "unigram"])
+def test_a_control_token_that_is_typed_stays_text(tmp_path, family):
+    row = turns("the <|stop|> type", "of <|stop|> an<|start|>")
+    folder = save_chat_tokenizer(tmp_path / "tokenizer", family=family)
+    (ids, _), (beside_it, _) = read(tmp_path, [row, turns("a", "b")], tokenizer=folder)
+    theirs = AutoTokenizer.from_pretrained(folder)
+    start, stop = theirs.convert_tokens_to_ids(["<|start|>", "<|stop|>"])
+    assert (ids.count(start), ids.count(stop)) == (3, 3)
+    assert beside_it == theirs.apply_chat_template(turns("a", "b")["messages"])["input_ids"]
+    if family in ("gpt2", "llama3"):  # the others put a space before a text
+        plain = theirs.encode("assistant\nof <|stop|> an<|start|>", split_special_tokens=True)
+        assert ids[-len(plain) - 3 : -1] == [start, *plain, stop]
+
+
+def test_a_typed_token_that_the_tokenizer_finds_anyway_is_refused(tmp_path):
+    edit_added_token(save_chat_tokenizer(tmp_path), "<|pause|>", normalized=True)
+    with pytest.raises(UsageError, match=r"line 1 spells out the control token <\|pause\|>"):
+        counted(tmp_path, turns("a<|pause|>", "b"), tokenizer=tmp_path)
+
+
+def test_a_token_that_opens_a_message_stays_text_even_if_it_is_not_special(tmp_path):
+    edit_added_token(save_chat_tokenizer(tmp_path), "<|start|>", special=False)
+    [(ids, texts)] = read(tmp_path, [turns("a", "<|start|>")], tokenizer=tmp_path)
+    assert (ids.count(600), texts) == (3, ["<|start|><|stop|>"])
+
+
+def edit_added_token(folder, content, **changes):
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    next(one for one in definition["added_tokens"] if one["content"] == content).update(changes)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+@pytest.mark.parametrize(
+    ("closing", "expected"),
+    [
+        ("<|pause|>\n", ["One<|pause|>", "Two<|pause|>"]),
+        ("<|pause|><|stop|>", ["One<|pause|><|stop|>", "Two<|pause|><|stop|>"]),
+        (
+            "{{ '<|stop|>' if loop.last or m.role == 'user' else '<|pause|>' }}",
+            ["One<|pause|>", "Two<|stop|>"],
+        ),
+        ("\n", ["One\n<|start|>", "Two\n<|start|>"]),  # only the next message's opening ends it
+    ],
+)
+def test_a_turn_counts_through_the_token_that_stops_it(tmp_path, closing, expected):
+    template = CHATML.replace("{{ m.content }}<|stop|>\n", "{{ m.content }}" + closing)
+    assert counted(tmp_path, turns("a", "One", "b", "Two"), template) == expected
+
+
+def test_an_end_that_also_closes_the_reasoning_is_not_learned_as_the_turns(tmp_path):
+    body = "{{ m.thinking + '<|pause|>' if m.thinking }}{{ m.content }}"
+    ending = "{{ '<|stop|>' if loop.last or m.role == 'user' else '<|pause|>' }}"
+    template = CHATML.replace("{{ m.content }}<|stop|>", body + ending)
+    row = turns("a", "One", "b", "Two")
+    row["messages"][3]["thinking"] = "Hm"
+    assert counted(tmp_path, row, template) == ["One", "Hm<|pause|>Two<|stop|>"]
+
+
+@pytest.mark.parametrize(
+    "closing", ["\n", "<|unknown|>", "\n{{ '<|stop|>' if loop.last and m.role != 'user' }}"]
+)
+def test_a_turn_that_no_token_ends_is_refused(tmp_path, closing):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closing + "{% endfor %}"
+    with pytest.raises(UsageError, match=r"line 1 gets no .*token.* (never|wouldn't) stop"):
+        counted(tmp_path, turns("a", "One", "b", "Two"), template)
+
+
+def test_an_end_that_the_tokenizer_splits_is_refused(tmp_path):
+    edit_added_token(save_chat_tokenizer(tmp_path), "<|stop|>", single_word=True)
+    with pytest.raises(UsageError, match=r"line 1 has a turn whose end.* would never stop"):
+        counted(tmp_path, turns("a", "b"), tokenizer=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'a' * 10**11 }}",
+        "{% set x = namespace(s='a') %}{% for _ in range(99) %}{% set x.s = x.s*2 %}{% endfor %}",
+        "{{ 'a' * 10**7 }}",
+    ],
+)
+def test_a_template_that_runs_away_is_refused_at_a_limit(tmp_path, runaway):
+    limit, began = resource.getrlimit(resource.RLIMIT_AS), time.process_time()
+    with pytest.raises(UsageError, match=r"line 1 .* limit of (5 seconds or 512 MiB|4,194,304)"):
+        counted(tmp_path, turns("a", "b"), runaway + CHATML)
+    assert time.process_time() - began < 9
+    assert resource.getrlimit(resource.RLIMIT_AS) == limit
 
 
 @pytest.mark.network

@@ -73,7 +73,7 @@ def _eval(argv: list[str]) -> argparse.Namespace:
     )
     add("--batch-size", metavar="N", type=_count, help="windows at a time (default: 4096 tokens)")
     add("--tokenizer", metavar="NAME", help="as for data.tokenizer (default: the model's own)")
-    add("--field", metavar="NAME", default="text", help="the text's field or column in rows")
+    add("--field", metavar="NAME", help="the field or column of rows to read")
     add("--encoding", metavar="NAME", default="utf-8", help="of text files (default: utf-8)")
     add("--bin-dtype", metavar="TYPE", help="of the ids in a .bin, as for data.bin_dtype")
     add("--cache-dir", metavar="FOLDER", help="where tokens are cached (default: the run's)")

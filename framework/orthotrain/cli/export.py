@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +10,13 @@ from torch import Tensor
 
 from orthotrain.batch import as_output
 from orthotrain.config import Config, ModelConfig
-from orthotrain.data.templates import ChatTemplate, has_template
+from orthotrain.data.templates import turn_stop_ids
 from orthotrain.errors import UsageError
-from orthotrain.hub import MODEL_FILES, read_files
 from orthotrain.huggingface.exporting import export_model
-from orthotrain.huggingface.source import stop_ids
+from orthotrain.huggingface.source import with_stop_ids
 from orthotrain.model import build_model
 from orthotrain.registry import bind, default_registry
 from orthotrain.runs.checkpoints import read_checkpoint
-from orthotrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -33,23 +30,10 @@ def main(arguments: argparse.Namespace) -> None:
         _refuse_other_logits(config, weights)
     out = arguments.out.expanduser()
     tokenizer, source = checkpoint.tokenizer(), checkpoint.model_files()
+    if config.data.document_masks:  # as chat data has
+        source = with_stop_ids(source, tokenizer, turn_stop_ids(tokenizer))
     export_model(config.model, weights, tokenizer, out, source=source, dtype=arguments.dtype)
-    if config.data.document_masks and has_template(tokenizer):  # as chat data has
-        _warn_if_turns_run_on(tokenizer, stop_ids(read_files(out, MODEL_FILES)))
     print(f"Exported step {checkpoint.step} of {arguments.run} to {out}")
-
-
-def _warn_if_turns_run_on(tokenizer: Tokenizer, stops: list[int]) -> None:
-    """A base model's generation config often lacks the token that ends a turn of chat."""
-    with suppress(UsageError):  # a template may refuse the conversation that it is probed with
-        ends = ChatTemplate(tokenizer).stop_ids
-        if ends and not set(ends).intersection(stops):
-            log.warning(
-                "A turn of the chat template ends with %s, but Transformers' generate stops only "
-                "at the model's own eos_token_id, %s. To stop it at the end of a turn, give it "
-                "eos_token_id=%s, or put that in the export's generation_config.json.",
-                *(tokenizer.decode(ends), stops, stops + ends),
-            )
 
 
 def _refuse_other_logits(config: Config, weights: dict[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from orthotrain.config import DataConfig, TrainerConfig
-from orthotrain.data.templates import ChatTemplate, TemplateProblem, has_template
+from orthotrain.data.templates import ChatTemplate, TemplateProblem, has_template, turn_stop_ids
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
@@ -36,6 +36,8 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
         raise UsageError("--system is a message of a conversation, so it needs --chat.")
     else:
         prompt = tokenizer.encode_prompt(arguments.prompt)
+        if checkpoint.config.data.document_masks:  # as chat data has
+            stops += turn_stop_ids(tokenizer)
     if config.vocab_size and max(prompt) >= config.vocab_size:
         raise UsageError(
             f"--prompt has the token id {max(prompt)}, which is past this run's "
@@ -78,8 +80,8 @@ def _chat_prompt(
     messages = [] if system is None else [{"role": "system", "content": system}]
     template = ChatTemplate(tokenizer)
     try:
-        text = template.render([*messages, {"role": "user", "content": user}], prompt=True)
-        return tokenizer.encode(text), template.stop_ids
+        prompt = template.prompt_ids([*messages, {"role": "user", "content": user}])
+        return prompt, template.stop_ids
     except TemplateProblem as problem:
         raise UsageError(f"The conversation {problem}") from problem
 

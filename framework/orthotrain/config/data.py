@@ -22,7 +22,8 @@ class DataConfig(Named):
     path: Any = choice(None, by_value=False)
     # Held-out data; when unset, a folder's val files or else the last tenth of the tokens.
     val_path: Any = choice(None, by_value=False)
-    field: Any = choice("text", by_value=False)  # the key or the column that holds a row's text
+    # The field or column of rows; when unset, a row's conversation or else its `text`.
+    field: Any = choice(None, by_value=False)
     # Each source's share of samples; when unset, by the tokens that it trains on.
     weights: list[float] | None = choice(None)
     # Whether names such as val.jsonl and test/ hold files out of a folder.
@@ -47,7 +48,7 @@ class DataConfig(Named):
             value, key = getattr(self, name), f"data.{name}"
             is_list = isinstance(value, list | tuple)
             items = list(value) if is_list else [value]
-            may_be_unset = name == "val_path" or (name == "path" and not is_list)
+            may_be_unset = name != "path" or not is_list
             kinds = (str, int, float, os.PathLike, *[type(None)] * may_be_unset)
             fits = all(isinstance(x, kinds) for x in items) and (
                 not is_list or len(items) == sources

@@ -1,44 +1,35 @@
 """Reads rows of chat and completion data: their ids, and which of those count in the loss."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orthotrain.data.cache import Block
-from orthotrain.data.formats import (
-    first_keys,
-    has_rows,
-    json_excerpt,
-    place_of,
-    read_rows,
-    require_whole_characters,
-)
+from orthotrain.data.formats import has_rows, place_of, read_rows, require_whole_characters
+from orthotrain.data.messages import FIELDS, Conversation, is_conversation, read_conversation
 from orthotrain.data.templates import (
     ChatTemplate,
-    Conversation,
-    Message,
     TemplateProblem,
+    cannot_stay_text,
     has_template,
-    template_mentions,
+    require_short,
 )
 from orthotrain.data.tokenizing import batched
+from orthotrain.data.turns import Prompt, Rendering
 from orthotrain.errors import UsageError
-from orthotrain.tokenizer import Span, Tokenizer
+from orthotrain.tokenizer import BREAK, Span, Tokenizer, Tokens
 
-ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
-LONGEST_CONVERSATION = 1 << 22  # characters
+RULES = "2"  # for the token cache; raise it when a row would get other tokens, or be refused
 ROWS_IN_A_FILE = 1 << 40  # a row's `place` is file number * ROWS_IN_A_FILE + row number
 
 _BATCH = 1 << 18  # characters that are encoded at once
-_FIELDS = "messages", "prompt", "completion", "system", "tools", "chat_template_kwargs"
-_MESSAGE_HINT = 'Each message must be an object such as {"role": "user", "content": "..."}.'
 
 
 class _Rendered(NamedTuple):
@@ -46,34 +37,28 @@ class _Rendered(NamedTuple):
     where: str  # its file and row, in words for a message
     text: str
     spans: list[Span]  # the characters that count
+    stops: int = 0  # how many of the spans end with a template's stop token
     before: tuple[int, ...] = ()  # ids that go in front of the text
     after: tuple[int, ...] = ()  # ids that follow the text, and count
 
 
-def first_row(files: list[Path], encoding: str, field: str) -> dict[str, Any]:
-    """The first row of these files without its null fields. It is empty if there is none."""
+def holds_conversations(files: list[Path], encoding: str, field: str | None) -> bool:
+    """Whether the first row of these files is chat data. `field` is `data.field`."""
     for file in filter(has_rows, files):
-        rows = read_rows(file, encoding, [field, *_FIELDS], lambda _: None)
+        rows = read_rows(file, encoding, [field or "text", *FIELDS], lambda _: None)
         with suppress(UsageError), closing(rows):  # a file that is bad is refused when it is read
             for _, row in rows:
-                return {name: value for name, value in row.items() if value is not None}
-    return {}
-
-
-def is_conversation(row: dict[str, Any], field: str) -> bool:
-    """Whether a row is chat data. One with a string in `field` is text, whatever else it has."""
-    if field in row:
-        return _is_messages(row[field])
-    return field == "text" and any(name in row for name in ("messages", "prompt", "completion"))
+                return is_conversation(row, field)
+    return False
 
 
 class ConversationReader:
-    """Tokenizes rows of chat data, and records the characters and fields that were left out."""
+    """Tokenizes rows of chat data. Everything in a row reaches its tokens, or it is refused."""
 
-    def __init__(self, tokenizer: Tokenizer, field: str, today: date | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, field: str | None, today: date | None) -> None:
         self.tokenizer, self.field, self.today = tokenizer, field, today
         self.dropped = Counter[str]()  # the characters that got no token
-        self.unused: dict[str, str] = {}  # a warning for each field that was left out
+        self._prompts: dict[str, Prompt] = {}
 
     def blocks(
         self, files: list[Path], encoding: str, advance: Callable[[int], None]
@@ -92,6 +77,7 @@ class ConversationReader:
                 flags[:1] = False  # nothing comes before the first token to predict it from
                 if not flags.any():
                     raise UsageError(f"{row.where} has no token of the assistant's to learn from.")
+                self._check_tokens(row, ids, flags)
                 tokens.append(ids)
                 counted.append(flags)
             *starts, position = np.cumsum([position, *map(len, tokens)])
@@ -107,145 +93,54 @@ class ConversationReader:
         self, files: list[Path], encoding: str, advance: Callable[[int], None]
     ) -> Iterator[_Rendered]:
         for index, file in enumerate(files):
-            for number, row in read_rows(file, encoding, [self.field, *_FIELDS], advance):
+            for number, row in read_rows(file, encoding, [self.field or "text", *FIELDS], advance):
                 place, where = index * ROWS_IN_A_FILE + number, place_of(file, number)
-                rendered = self._render(row, place, where)
-                if len(rendered.text) > LONGEST_CONVERSATION:
-                    raise UsageError(
-                        f"{where} is past the limit of {LONGEST_CONVERSATION:,} characters for a "
-                        "conversation. Take it out."
-                    )
+                conversation = read_conversation(row, self.field, where)
+                try:
+                    rendered = self._render(conversation, place, where)
+                    require_short(rendered.text)
+                except TemplateProblem as problem:
+                    raise UsageError(f"{where} {problem}") from problem
+                except RecursionError:
+                    raise UsageError(f"{where} is nested too deeply to be read.") from None
                 require_whole_characters(rendered.text, where)
-                self.dropped.update(self.tokenizer.dropped(rendered.text))
+                self.dropped.update(self.tokenizer.dropped(rendered.text.replace(BREAK, "")))
                 yield rendered
 
-    def _render(self, row: dict[str, Any], place: int, where: str) -> _Rendered:
-        row = {name: value for name, value in row.items() if value is not None}
-        conversation = _conversation(row, self.field, where)
-        self._note_unused(row, conversation, where)
-        if has_template(self.tokenizer):
-            try:
-                return _Rendered(place, where, *self._template.turns(conversation))
-            except TemplateProblem as problem:
-                raise UsageError(f"{where} {problem}") from problem
-        prompt, completion = row.get("prompt"), row.get("completion")
-        has_messages = _messages_field(row, self.field) in row
-        if has_messages or not (isinstance(prompt, str) and isinstance(completion, str)):
+    def _render(self, conversation: Conversation, place: int, where: str) -> _Rendered:
+        tokenizer = self.tokenizer
+        if has_template(tokenizer):
+            found = Rendering(self._template, conversation, self._prompts)
+            return _Rendered(place, where, found.text, found.spans, found.stops)
+        if not conversation.is_completion:
             raise UsageError(
-                f"{where} holds messages, but the tokenizer has no chat template.\n"
-                "Use the tokenizer of an instruction-tuned model, or put a chat_template.jinja in "
-                "the tokenizer's folder."
+                f"{where} holds messages, but the tokenizer has no chat template. Without one, a "
+                'row can have only a "prompt" and a "completion".\nUse the tokenizer of an '
+                "instruction-tuned model, or put a chat_template.jinja in the tokenizer's folder."
             )
-        tokenizer, text = self.tokenizer, prompt + completion
+        prompt, completion = (message["content"] for message in conversation.messages)
+        text = prompt + completion
         if tokenizer.end is None and not completion.endswith("\n"):
             text += "\n"
         before = () if tokenizer.has_start(text) else tokenizer.start
         end = None if tokenizer.has_end_between(completion, "") else tokenizer.end
         after = () if end is None else (end,)
-        return _Rendered(place, where, text, [(len(prompt), len(text))], before, after)
+        return _Rendered(place, where, text, [(len(prompt), len(text))], 0, before, after)
 
-    def _note_unused(self, row: dict[str, Any], conversation: Conversation, where: str) -> None:
-        """Prepare a warning for each meaningful field that the model won't see."""
-        if row.get("system"):
-            self.unused.setdefault(
-                "system",
-                f'The field "system" is left out, first at {where}. Give a system prompt as the '
-                'first of "messages", with the role "system".',
+    def _check_tokens(self, row: _Rendered, ids: Tokens, counted: NDArray[np.bool_]) -> None:
+        """A tokenizer may not find an added token in a text, or find one that was broken up."""
+        if not has_template(self.tokenizer):
+            return
+        stops = self._template.stop_ids
+        if sum(map(ids[counted].tolist().count, stops)) < row.stops:
+            raise UsageError(
+                f"{row.where} has a turn whose end, {self.tokenizer.decode(stops[:1])}, the "
+                "tokenizer splits into plain text, so the tuned model would never stop. Turn off "
+                'its split_special_tokens, and that token\'s "normalized" and "single_word".'
             )
-        has_calls = any(message.get("tool_calls") for message in conversation.messages)
-        for name, is_given in ("tools", "tools" in conversation.options), ("tool_calls", has_calls):
-            if is_given and not template_mentions(self.tokenizer, name):
-                self.unused.setdefault(
-                    name,
-                    f'The field "{name}" is left out, first at {where}, since the tokenizer has '
-                    "no chat template that uses it.",
-                )
+        if BREAK in row.text and (token := self._template.revived_token(row.text, ids)):
+            raise UsageError(f"{row.where} {cannot_stay_text(token)}")
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.today)
-
-
-def _messages_field(row: dict[str, Any], field: str) -> str:
-    """`data.field`, unless that was left at its default and the row has no messages there."""
-    return field if field != "text" or _is_messages(row.get(field)) else "messages"
-
-
-def _conversation(row: dict[str, Any], field: str, where: str) -> Conversation:
-    name = _messages_field(row, field)
-    if name in row:
-        messages, first = _messages(row[name], name, where), 0
-    elif field == "text" and "prompt" in row and "completion" in row:
-        prompt, completion = (
-            [{"role": role, "content": row[key]}]
-            if isinstance(row[key], str)
-            else _messages(row[key], key, where)
-            for key, role in (("prompt", "user"), ("completion", "assistant"))
-        )
-        messages, first = prompt + completion, len(prompt)
-    else:
-        wanted = f'"{name}"' + ', nor both a "prompt" and a "completion"' * (field == "text")
-        raise UsageError(
-            f"{where} has no {wanted}, only {first_keys(row)}. Every row of chat data must be a "
-            "conversation. Keep text in files of its own, and mix the two with data.path=[a,b]."
-        )
-    counted = [
-        number
-        for number, message in enumerate(messages)
-        if number >= first and message["role"] == "assistant" and message.get("weight", 1)
-    ]
-    if not counted:
-        raise UsageError(f"{where} has no message of the assistant's to learn from.")
-    options = row.get("chat_template_kwargs", {})
-    if not isinstance(options, dict):
-        raise UsageError(
-            f'{where} has {json_excerpt(options)} as its "chat_template_kwargs", which must be '
-            "an object."
-        )
-    options = options | ({"tools": _tools(row["tools"], where)} if row.get("tools") else {})
-    return Conversation(messages, counted, options)
-
-
-def _messages(value: Any, name: str, where: str) -> list[Message]:
-    if not (isinstance(value, list) and value):
-        kinds = "a string, or a list" if name in ("prompt", "completion") else "a list"
-        raise UsageError(
-            f'{where} has {json_excerpt(value)} as its "{name}", which must be {kinds} of one '
-            f"or more messages. {_MESSAGE_HINT}"
-        )
-    messages = []
-    for number, message in enumerate(value, start=1):
-        which = f'{where}: message {number} of "{name}"'
-        if not isinstance(message, dict):
-            raise UsageError(f"{which} is {json_excerpt(message)}. {_MESSAGE_HINT}")
-        # Data sets that were once tables give each message every key that another has, as null.
-        message = {key: x for key, x in message.items() if x is not None or key == "content"}
-        if "role" not in message:
-            raise UsageError(f'{which} has no "role", only {first_keys(message)}. {_MESSAGE_HINT}')
-        if (role := message["role"]) not in ROLES:
-            raise UsageError(f"{which} has the role {json_excerpt(role)}. Use {', '.join(ROLES)}.")
-        content = message.get("content")
-        if not (isinstance(content, str) or (content is None and message.get("tool_calls"))):
-            got = f"{json_excerpt(content)} as its" if "content" in message else "no"
-            raise UsageError(f'{which} has {got} "content", which must be a string.')
-        if message.get("weight", 1) not in (0, 1):
-            raise UsageError(
-                f'{which} has the "weight" {json_excerpt(message["weight"])}. Use 0 or 1.'
-            )
-        messages.append({"content": None} | message if content is None else message)
-    return messages
-
-
-def _tools(value: Any, where: str) -> list[Any]:
-    """A row's tools. Data sets often store them as a JSON string, as their schemas differ."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) else value
-    if not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
-        raise UsageError(
-            f'{where} has {json_excerpt(value)} as its "tools". Use a list of objects.'
-        )
-    return value
-
-
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value)

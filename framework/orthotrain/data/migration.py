@@ -69,9 +69,14 @@ class _Reader020(Reader):
         val = [file for file in files if split[file] == "val"]
         return val if val and "train" in split.values() else files
 
-    def read(self, path: Path, files: list[Path], field: str, split: str | None = None) -> Part:
+    def read(
+        self, path: Path, files: list[Path], field: str | None, split: str | None = None
+    ) -> Part:
         is_whole = split == "train" and files == _files(path)  # which was cached with no label
         return super().read(path, files, field, None if is_whole else split)
+
+    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
+        return super().holds_conversations(files, field or "text")  # a row's `text` came first
 
     def check(self, corpus: Corpus) -> Corpus:
         for source in corpus.train:
@@ -134,7 +139,7 @@ class _Reader010(_Reader020):
             )
         return files, []
 
-    def holds_conversations(self, files: list[Path], field: str) -> bool:
+    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
         return False
 
     def tokenizer_for_ids(self, corpus: Corpus) -> Tokenizer:

@@ -15,7 +15,7 @@ import numpy as np
 from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import CacheEntry
-from orthotrain.data.conversations import ConversationReader, first_row, is_conversation
+from orthotrain.data.conversations import RULES, ConversationReader, holds_conversations
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Conversations, Corpus, Part
 from orthotrain.data.folders import (
     corpus_files,
@@ -122,21 +122,22 @@ class Reader:
                 )
         return corpus
 
-    def holds_conversations(self, files: list[Path], field: str) -> bool:
+    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
         """A source's first row decides whether it is chat data."""
-        return is_conversation(first_row(files, self.config.encoding, field), field)
+        return holds_conversations(files, self.config.encoding, field)
 
-    def read(self, path: Path, files: list[Path], field: str, split: str | None = None) -> Part:
+    def read(
+        self, path: Path, files: list[Path], field: str | None, split: str | None = None
+    ) -> Part:
         """The tokens of `files`, which are `path` or under it. `split` labels a subset of them."""
         self._refuse_unreadable(files)
-        if field != "text" and not any(map(has_rows, files)):
+        if field not in (None, "text") and not any(map(has_rows, files)):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
         if format_of(files[0]) in TOKENS:
             return self._read_tokens(path, files, split)
-        read = (
-            self._read_conversations if self.holds_conversations(files, field) else self._read_text
-        )
-        part = read(path, files, field, split)
+        if self.holds_conversations(files, field):
+            return self._read_conversations(path, files, field, split)
+        part = self._read_text(path, files, field or "text", split)
         if part.summary.warning:
             log.warning("%s", part.summary.warning)
         return part
@@ -171,12 +172,6 @@ class Reader:
 
     def _read_text(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
         name, encoder = describe_files(files) if split else str(path), self.encoder(self.tokenizer)
-        if field == "text" and "messages" in first_row(files, self.config.encoding, field):
-            log.warning(
-                'The rows of %s have both "text" and "messages". The text is read, and all of it '
-                "counts in the loss. For the conversations, set data.field=messages.",
-                name,
-            )
         entry = CacheEntry(self._cache, path, files, self._recipe(field, split))
         masks = self.config.document_masks
         with entry.locked():
@@ -193,7 +188,7 @@ class Reader:
             return _with_starts(part, entry) if masks else part
 
     def _read_conversations(
-        self, path: Path, files: list[Path], field: str, split: str | None
+        self, path: Path, files: list[Path], field: str | None, split: str | None
     ) -> Part:
         files, tokenizer = without_descriptions(files), self.tokenizer
         if texts := [file for file in files if not has_rows(file)]:
@@ -204,7 +199,7 @@ class Reader:
         name = describe_files(files) if split else str(path)
         if not has_template(tokenizer):
             log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
-        recipe = [*self._recipe(field, split), "conversations", tokenizer.settings()]
+        recipe = [*self._recipe(field or "", split), "conversations", RULES, tokenizer.settings()]
         entry = CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
         with entry.locked():
             if not (summary := entry.load_summary(self._dtype, _CHAT_ARRAYS)):
@@ -212,23 +207,21 @@ class Reader:
                 with _tokenizing(path, files) as advance:
                     blocks = reader.blocks(files, self.config.encoding, advance)
                     entry.write(blocks, _CHAT_ARRAYS, self._dtype)
-                summary = self._finish(entry, name, reader.dropped, *reader.unused.values())
+                summary = self._finish(entry, name, reader.dropped)
             tokens = np.asarray(open_raw(entry.tokens, self._dtype).mapped())
             bounds, counted, places = map(entry.array, _CHAT_ARRAYS)
         chats = Conversations(tokens, counted, bounds, places, files)
         documents_digest = entry.digest("starts", "counted")
         return Part(name, tokens, summary, conversations=chats, documents_digest=documents_digest)
 
-    def _finish(
-        self, entry: CacheEntry, name: str, dropped: Counter[str], *warnings: str
-    ) -> Summary:
-        """Summarize the tokens just written. The warnings are saved too, for later runs to log."""
-        notes = {"warning": "\n".join(warnings), "dropped": _describe_dropped(name, dropped)}
+    def _finish(self, entry: CacheEntry, name: str, dropped: Counter[str]) -> Summary:
+        """Summarize the tokens just written."""
+        lost = _describe_dropped(name, dropped)
         if entry.tokens.stat().st_size == 0:
-            raise UsageError(notes["dropped"] or f"{name} is empty: it holds no text.")
+            raise UsageError(lost or f"{name} is empty: it holds no text.")
         cached = open_raw(entry.tokens, self._dtype)
         largest, digest, *_ = summarize([cached])
-        entry.save_summary(summary := Summary(largest, digest, **notes))
+        entry.save_summary(summary := Summary(largest, digest, dropped=lost))
         log.info("Tokenized %s: %s tokens, cached in %s", name, f"{cached.count:,}", entry.tokens)
         return summary
 

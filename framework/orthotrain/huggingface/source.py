@@ -17,6 +17,18 @@ def stop_ids(source: Files) -> list[int]:
     return [] if ids is None else [int(one) for one in (ids if isinstance(ids, list) else [ids])]
 
 
+def with_stop_ids(source: Files, tokenizer: Tokenizer, ids: list[int]) -> Files:
+    """`source`, such that `generate` stops at these ids too. It is empty for a run from scratch."""
+    own = stop_ids(source) if source or tokenizer.end is None else [tokenizer.end]
+    if not (lacking := [one for one in ids if one not in own]):
+        return source
+    stops = {"eos_token_id": own + lacking}
+    # Without a generation_config.json, Transformers takes its settings from the config.json.
+    has_only_config = "config.json" in source and "generation_config.json" not in source
+    name = "config.json" if has_only_config else "generation_config.json"
+    return source | {name: json_bytes(json.loads(source.get(name, "{}")) | stops)}
+
+
 def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     """The start and end ids for config.json. Its defaults, 1 and 2, are often ordinary tokens."""
     return {"bos_token_id": next(iter(tokenizer.start), None), "eos_token_id": tokenizer.end}

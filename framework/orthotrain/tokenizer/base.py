@@ -20,6 +20,9 @@ Tokens = NDArray[np.integer[Any]]
 Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
 FlaggedTokens = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
 
+# `encode_spans` gives this no token. Within an added token's spelling, it makes that plain text.
+BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use
+
 # The tokenizer_config.json that makes Transformers use a tokenizer.json as it is. Its other
 # tokenizer classes rebuild parts of the definition, which changes the ids.
 PLAIN_CONFIG = {
@@ -62,6 +65,20 @@ class Tokenizer(ABC):
         """How many bytes of UTF-8 text a token stands for. It is 0 for one that isn't text."""
         return 0
 
+    def count_bytes(self, inputs: Tokens, targets: Tokens) -> int:
+        """How many bytes of the text the `targets` stand for. A negative one stands for none.
+
+        `inputs` are consecutive tokens, and each target is the token after its input.
+        """
+        ids, times = np.unique(targets[targets >= 0], return_counts=True)
+        known = self._byte_lengths
+        known |= {one: self.byte_length(one) for one in ids.tolist() if one not in known}
+        return int(np.dot([known[one] for one in ids.tolist()], times))
+
+    @cached_property
+    def _byte_lengths(self) -> dict[int, int]:
+        return {}
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone, without `start` or `end`."""
         ids: list[int] = self.encode_batch([text])[0].tolist()
@@ -80,6 +97,10 @@ class Tokenizer(ABC):
     def added_tokens(self) -> dict[str, int]:
         """The tokens that are matched whole, such as the special ones, with their ids."""
         return {}
+
+    def special_tokens(self) -> list[str]:
+        """Those of the added tokens that aren't text."""
+        return []
 
     def encode_prompt(self, text: str = "") -> list[int]:
         """The ids of a prompt, and never none. An empty prompt gets what precedes a document."""

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
@@ -17,7 +18,7 @@ from orthotrain.extras import import_extra
 from orthotrain.hub import (
     Files,
 )
-from orthotrain.tokenizer.base import PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
+from orthotrain.tokenizer.base import BREAK, PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
 
 _COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
@@ -71,7 +72,8 @@ class LibraryTokenizer(Tokenizer):
     def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[FlaggedTokens]:
         encoded: list[FlaggedTokens] = []
         added = set(self._added.values())
-        encodings = self._encodings(self._inner.encode_batch, texts)
+        inner = self._without_breaks if any(BREAK in text for text in texts) else self._inner
+        encodings = self._encodings(inner.encode_batch, texts)
         for text, encoding, own in zip(texts, encodings, spans, strict=True):
             ids, offsets = encoding.ids, encoding.offsets
             flags = np.zeros(len(ids), np.bool_)
@@ -84,6 +86,19 @@ class LibraryTokenizer(Tokenizer):
             encoded.append((np.array(ids, dtype=np.uint32), flags))
         return encoded
 
+    @cached_property
+    def _without_breaks(self) -> Any:
+        """A copy whose normalizer drops `BREAK`. Special tokens are matched before that runs."""
+        library = import_extra("tokenizers", f"The tokenizer {self._path}")
+        inner, steps = copy(self._inner), library.normalizers
+        inner.model, inner.encode_special_tokens = (
+            self._inner.model,
+            self._inner.encode_special_tokens,
+        )
+        own = [inner.normalizer] if inner.normalizer else []
+        inner.normalizer = steps.Sequence([steps.Replace(BREAK, ""), *own])
+        return inner
+
     def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
         try:
             return encode(texts, add_special_tokens=False)
@@ -95,19 +110,80 @@ class LibraryTokenizer(Tokenizer):
     def added_tokens(self) -> dict[str, int]:
         return self._added
 
+    def special_tokens(self) -> list[str]:
+        return [
+            one["content"] for one in self._definition.get("added_tokens", []) if one.get("special")
+        ]
+
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._inner.decode([int(token) for token in ids], skip_special_tokens=False))
 
     def byte_length(self, token: int) -> int:
-        # A decoder drops the space before a text's first token, so this measures a second one.
-        once, twice = (self._inner.decode([token] * n, skip_special_tokens=True) for n in (1, 2))
-        if "\N{REPLACEMENT CHARACTER}" not in once:
-            return len(twice.encode()) - len(once.encode())
-        # Part of a character is spelled as <0xE2>, or with one letter for each of its bytes.
-        spelling = self._inner.id_to_token(token)
-        if "\N{REPLACEMENT CHARACTER}" in spelling:
-            return len(spelling.encode())
-        return 1 if re.fullmatch(r"<0x\w\w>", spelling) else len(spelling)
+        # The steps that encode say what a token stands for. A decoder may be absent, or tidy up.
+        spelling, model = self._inner.id_to_token(token), self._definition["model"]
+        if spelling is None or spelling in self._added:
+            return 0 if spelling is None or spelling in self._special else len(spelling.encode())
+        if model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
+            return 1
+        prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        if prefix and spelling.startswith(prefix):
+            spelling = spelling.removeprefix(prefix)
+        elif suffix and spelling.endswith(suffix):
+            spelling = spelling.removesuffix(suffix) + " " * spelling[0].isalnum()
+        elif (prefix or model.get("type") == "WordLevel") and not self._space:
+            spelling = " " * spelling[0].isalnum() + spelling  # the split into words dropped it
+        if "ByteLevel" in self._steps:  # it spells each byte with one letter
+            return len(spelling)
+        return len(spelling.replace(self._space or " ", " ").encode())
+
+    def count_bytes(self, inputs: Tokens, targets: Tokens) -> int:
+        total = super().count_bytes(inputs, targets)
+        # A vocabulary that lacks its own sign for a space spells that in several fallback bytes.
+        if self._spelled_space:
+            *first, last = self._spelled_space
+            ends_a_space = targets == last
+            for back, token in enumerate(reversed(first)):
+                ends_a_space &= np.roll(inputs, back) == token
+            total -= len(first) * int(ends_a_space.sum())
+        if self._opens_with_a_space:  # each document gets one, which its text doesn't have
+            opening = self.start[-1] if self.start else self.end
+            firsts = targets[(inputs == opening) & (targets >= 0)].tolist()
+            total -= sum(self.byte_length(token) > 0 for token in firsts)
+        return total
+
+    @cached_property
+    def _special(self) -> set[str]:
+        return set(self.special_tokens())
+
+    @cached_property
+    def _steps(self) -> dict[str, list[dict[str, Any]]]:
+        """The steps of its normalizer and its pre-tokenizer, by their types."""
+        steps: dict[str, list[dict[str, Any]]] = {}
+        pending = [self._definition.get(part) for part in ("normalizer", "pre_tokenizer")]
+        for step in filter(None, pending):
+            pending += step.get("normalizers", []) + step.get("pretokenizers", [])
+            steps.setdefault(step.get("type"), []).append(step)
+        return steps
+
+    @cached_property
+    def _space(self) -> str:
+        """The sign that stands for a space in its vocabulary, such as ▁. It may have none."""
+        signs = [step["replacement"] for step in self._steps.get("Metaspace", [])]
+        replacing = self._steps.get("Replace", [])
+        signs += [one["content"] for one in replacing if " " in one["pattern"].values()]
+        signs += [" "] * ("ByteLevel" in self._steps)
+        return next(filter(None, signs), "")
+
+    @cached_property
+    def _spelled_space(self) -> list[int]:
+        if not self._definition["model"].get("byte_fallback"):
+            return []
+        ids = [self._inner.token_to_id(f"<0x{byte:02X}>") for byte in self._space.encode()]
+        return [] if None in ids or self._inner.token_to_id(self._space) is not None else ids
+
+    @cached_property
+    def _opens_with_a_space(self) -> bool:
+        return len(self._prepared("a")) > 1
 
     def definition(self) -> dict[str, Any]:
         return self._definition  # as it was read: the library's own copy rounds Unigram scores
@@ -132,12 +208,16 @@ class LibraryTokenizer(Tokenizer):
 
     def _has_no_token(self, text: str) -> bool:
         """Text that the normalizer or the pre-tokenizer removes is not counted as lost."""
+        return not all(self._inner.model.tokenize(symbol) for symbol in self._prepared(text))
+
+    def _prepared(self, text: str) -> str:
+        """The text as its vocabulary spells it."""
         inner = self._inner
         if inner.normalizer:
             text = inner.normalizer.normalize_str(text)
         if inner.pre_tokenizer:
             text = "".join(word for word, _ in inner.pre_tokenizer.pre_tokenize_str(text))
-        return not all(inner.model.tokenize(symbol) for symbol in text)
+        return text
 
     @cached_property
     def _any_added(self) -> re.Pattern[str]:

@@ -53,26 +53,26 @@ class Scorer:
     ) -> None:
         self.model, self.ops, self.world = model, ops, world or World()
         self.micro_batch_size = micro_batch_size
-        self._byte_length = functools.cache(tokenizer.byte_length)
+        self.tokenizer = tokenizer
 
     @torch.no_grad()
     def __call__(self, batches: Iterable[Batch]) -> Score:
         device, was_training = self.ops.device, self.model.training
         total = torch.zeros((), dtype=torch.float64, device=device)
-        counts = np.zeros(0, np.int64)  # how often each id is a target
+        count, size, earlier = 0, 0, np.zeros(0, np.int64)
         self.model.eval()
         for batch in batches:
-            targets = batch.targets.numpy()
-            found = np.bincount(targets[targets != IGNORED_TARGET], minlength=len(counts))
-            found[: len(counts)] += counts
-            counts = found
+            # A character's tokens may begin in the batch before.
+            inputs = np.append(earlier, batch.tokens.numpy())
+            targets = np.append(np.full_like(earlier, IGNORED_TARGET), batch.targets.numpy())
+            count, earlier = count + int((targets != IGNORED_TARGET).sum()), inputs[-2:]
+            size += self.tokenizer.count_bytes(inputs, targets)
             share, _ = self.world.share(batch)
             for part in share.to(device).split(self.micro_batch_size):
                 with autocast(device, self.ops.dtype):
                     total += summed_loss(self.model(part.tokens, part.targets, **part.keywords()))
         self.model.train(was_training)
-        size = sum(self._byte_length(token) * n for token, n in enumerate(counts.tolist()) if n)
-        return Score(float(self.world.sum(total)), int(counts.sum()), size)
+        return Score(float(self.world.sum(total)), count, size)
 
 
 def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops:

@@ -75,7 +75,7 @@ def unused_settings(
             f"data.bin_dtype={data.bin_dtype} has no effect, since no .bin file is read.",
         ),
         (
-            data.field != "text" and not (data.path or data.val_path),
+            data.field not in (None, "text") and not (data.path or data.val_path),
             f"data.field={data.field} has no effect, since data.path is unset.",
         ),
     ]

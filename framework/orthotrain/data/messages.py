@@ -1,0 +1,304 @@
+"""Turns a row of chat data, in any of the shapes that data sets have, into one `Conversation`.
+
+A field that isn't named in this file is metadata, such as an `id`.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from orthotrain.data.formats import Row, first_keys, json_excerpt
+from orthotrain.errors import UsageError
+
+Message = dict[str, Any]
+
+ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
+REASONING = "reasoning_content", "thinking", "reasoning"  # a message's keys for it
+
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "observation"), "tool"),
+}
+_LISTS = "messages", "conversations", "conversation"
+_QUESTIONS = "prompt", "instruction"
+_INPUTS = "input", "context"  # they follow the question, after an empty line
+_ANSWERS = "completion", "output", "response"
+_SYSTEM = "system", "system_prompt"
+_OPTIONS = "tools", "functions", "documents", "chat_template_kwargs"
+_FLAGS = "weight", "train", "training", "loss", "loss_mask", "label"  # false means "don't learn it"
+_UNREADABLE = "image", "images", "audio", "audios", "video", "videos", "train_detail"
+# These may stand beside the conversation only if they repeat a part of it.
+_CONTEXT = *_QUESTIONS, *_INPUTS, "history", *REASONING
+_REPLIES = *_LISTS, *_ANSWERS, "chosen"
+
+FIELDS = "text", *_CONTEXT, *_REPLIES, *_SYSTEM, *_OPTIONS, *_FLAGS, *_UNREADABLE
+
+_MESSAGE_HINT = 'Each message must be an object such as {"role": "user", "content": "..."}.'
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]  # each has a `role`, and a string as any `content`
+    counted: list[int]  # the numbers of the assistant's messages that count in the loss
+    options: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
+    beside: dict[str, list[str]] = field(default_factory=dict)  # the texts of other fields
+    is_completion: bool = False  # just a prompt and its completion, so it needs no template
+
+
+def is_conversation(row: Row, field: str | None) -> bool:
+    """Whether a row is chat data. `field` is `data.field`, and a string there is text."""
+    row = _without_nulls(row)
+    if field in row or field not in (None, "text"):
+        return _is_messages(row.get(field or ""))
+    if "text" not in row:
+        return any(name in row for name in (*_LISTS, *_QUESTIONS, "completion"))
+    has_pair = _first(row, _QUESTIONS) and _first(row, _ANSWERS)
+    return bool(has_pair) or any(_is_messages(row.get(name)) for name in ("text", *_LISTS))
+
+
+def read_conversation(row: Row, field: str | None, where: str) -> Conversation:
+    """`where` is the row's file and line, for a refusal."""
+    row = _without_nulls(row)
+    _refuse_unreadable(row, where)
+    for name in _FLAGS:
+        if (flag := _flag(row.get(name))) == 0 or (name == "weight" and flag not in (None, 1)):
+            raise UsageError(
+                f'{where} has {json_excerpt(row[name])} as its "{name}", but every row is learned '
+                "from alike. Take the row out, or rename the field if it means something else."
+            )
+    is_chosen = field not in (None, "text")
+    pair = [
+        {"role": "user", "content": row.get("prompt")},
+        {"role": "assistant", "content": row.get("completion")},
+    ]
+    context, turns = _take_messages(row, field if is_chosen else None, where)
+    for system in (row[name] for name in _SYSTEM if row.get(name)):
+        first = _message({"role": "system", "content": system}, f"{where}: its system prompt")
+        if first["content"] != (context + turns)[0].get("content"):
+            context.insert(0, first)
+    messages = context + turns
+    counted = [n for n in range(len(context), len(messages)) if _counts(messages[n])]
+    if not counted:
+        raise UsageError(f"{where} has no message of the assistant's to learn from.")
+    if not is_chosen:
+        _refuse_other_text(row.get("text"), [messages[number] for number in counted], where)
+    others = _CONTEXT if is_chosen else _CONTEXT + _REPLIES
+    beside = {name: _said(row[name]) for name in others if row.get(name)}
+    options = _options(row, where)
+    is_completion = messages == pair and not (options or beside)
+    return Conversation(messages, counted, options, beside, is_completion)
+
+
+def strings(value: Any, *, keys: bool = False) -> Iterator[str]:
+    """Every string in some JSON. With `keys`, also the keys of its objects and its numbers."""
+    stack = [value]
+    while stack:
+        if isinstance(item := stack.pop(), str):
+            yield item
+        elif isinstance(item, dict):
+            stack += [*item, *item.values()] if keys else item.values()
+        elif isinstance(item, list):
+            stack += item
+        elif keys and type(item) in (int, float):
+            yield str(item)
+
+
+def decoded(value: Any) -> Any:
+    """Tables often hold a list or an object as a string of JSON. Any other value is unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value, strict=False)
+    return value
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """The object that has the name of a tool or of a call, which most data sets wrap in another."""
+    inner = call.get("function")
+    return inner if isinstance(inner, dict) else call
+
+
+def _take_messages(row: Row, field: str | None, where: str) -> tuple[list[Message], list[Message]]:
+    """Takes out of `row` the messages that are only context, and those that may count."""
+    name = field or ("text" if _is_messages(row.get("text")) else _first(row, _LISTS))
+    question, answer = _first(row, _QUESTIONS), _first(row, _ANSWERS)
+    if name in row:
+        return [], _messages(row.pop(name), name, where)
+    if field or not (question and answer):
+        wanted = f'"{field}"' if field else '"messages", nor both a "prompt" and a "completion"'
+        raise UsageError(
+            f"{where} has no {wanted}, only {first_keys(row)}. Every row of chat data must be a "
+            "conversation. Keep text in files of its own, and mix the two with data.path=[a,b]."
+        )
+    asked, answered = row.pop(question), row.pop(answer)
+    if _is_text(asked):
+        inputs = [row.pop(name) for name in _INPUTS if isinstance(row.get(name), str)]
+        content = "\n\n".join(filter(None, [asked, *(x for x in inputs if x.strip())]))
+        asked = [{"role": "user", "content": content}]
+    if _is_text(answered):
+        answered = [{"role": "assistant", "content": answered}]
+    return _messages(asked, question, where), _messages(answered, answer, where)
+
+
+def _messages(value: Any, name: str, where: str) -> list[Message]:
+    if not (isinstance(value := decoded(value), list) and value):
+        kinds = "a string, or a list" if name in _QUESTIONS + _ANSWERS else "a list"
+        raise UsageError(
+            f'{where} has {json_excerpt(value)} as its "{name}", which must be {kinds} of one '
+            f"or more messages. {_MESSAGE_HINT}"
+        )
+    return [
+        _message(decoded(one), f'{where}: message {number} of "{name}"')
+        for number, one in enumerate(value, start=1)
+    ]
+
+
+def _message(given: Any, which: str) -> Message:
+    if not isinstance(given, dict):
+        raise UsageError(f"{which} is {json_excerpt(given)}. {_MESSAGE_HINT}")
+    message = _without_nulls(given)
+    _refuse_unreadable(message, which)
+    for ours, sharegpts in ("role", "from"), ("content", "value"):
+        if ours not in message and sharegpts in message:
+            message[ours] = message.pop(sharegpts)
+    if "role" not in message:
+        raise UsageError(f'{which} has no "role", only {first_keys(given)}. {_MESSAGE_HINT}')
+    if (role := message["role"]) == "function_call" and "content" in message:
+        message["function_call"] = message.pop("content")
+    message["role"] = _OTHER_ROLES.get(str(role), role)
+    if message["role"] not in ROLES:
+        raise UsageError(f"{which} has the role {json_excerpt(role)}. Use {', '.join(ROLES)}.")
+    if calls := _take_calls(message, which):
+        message["tool_calls"] = calls
+    for key in _FLAGS:
+        if key in message and key != "label" and _flag(message[key]) not in (0, 1):
+            raise UsageError(f'{which} has the "{key}" {json_excerpt(message[key])}. Use 0 or 1.')
+    for key in "content", *REASONING:
+        if key in message:
+            message[key] = _text(message[key], key, which)
+    if "content" not in message and not (calls or any(map(message.get, REASONING))):
+        if "content" not in given or _counts(message):
+            got = "null as its" if "content" in given else "no"
+            raise UsageError(f'{which} has {got} "content", which must be a string.')
+        message["content"] = ""
+    return message
+
+
+def _text(value: Any, key: str, which: str) -> str:
+    """A string, or a list of text parts joined end to end as templates join them."""
+    texts = []
+    for part in value if isinstance(value, list) else [value]:
+        is_part = isinstance(part, dict) and str(part.get("type") or "text").endswith("text")
+        if not isinstance(text := part.get("text") if is_part else part, str):
+            raise UsageError(
+                f'{which} has {json_excerpt(part)} in its "{key}", which must be a string or a '
+                'list of parts such as {"type": "text", "text": "..."}.'
+            )
+        texts.append(text)
+    return "".join(texts)
+
+
+def _take_calls(message: Message, which: str) -> list[dict[str, Any]]:
+    """Its `tool_calls`, with any `function_call`, which is the older name for one."""
+    calls = _objects(message.pop("tool_calls", None), "tool_calls", which)
+    older = _objects(message.pop("function_call", None), "function_call", which)
+    calls += [{"type": "function", "function": function_of(one)} for one in older]
+    for function in map(function_of, calls):
+        if not isinstance(function.get("name"), str):
+            raise UsageError(f'{which} has the call {json_excerpt(function)}, with no "name".')
+        arguments = decoded(function.get("arguments"))
+        if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+            raise UsageError(
+                f'{which} has a call with the "arguments" {json_excerpt(arguments)}, which are '
+                "not valid JSON."
+            )
+    return calls
+
+
+def _options(row: Row, where: str) -> dict[str, Any]:
+    options = decoded(row.get("chat_template_kwargs") or {})
+    if not isinstance(options, dict):
+        raise UsageError(
+            f'{where} has {json_excerpt(options)} as its "chat_template_kwargs", which must be '
+            "an object."
+        )
+    tools, functions, documents = (_objects(row.get(name), name, where) for name in _OPTIONS[:3])
+    tools += [{"type": "function", "function": function_of(one)} for one in functions]
+    return options | {name: x for name, x in (("tools", tools), ("documents", documents)) if x}
+
+
+def _objects(value: Any, name: str, where: str) -> list[dict[str, Any]]:
+    value = decoded(value) or []
+    items = [decoded(item) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, dict) for item in items):
+        raise UsageError(
+            f'{where} has {json_excerpt(value)} as its "{name}". Use a list of objects.'
+        )
+    return items
+
+
+def _refuse_unreadable(fields: Row, where: str) -> None:
+    for name in _UNREADABLE:
+        if decoded(fields.get(name)):
+            raise UsageError(
+                f'{where} has "{name}", which can\'t be trained on: a sample holds only text, and '
+                "a message counts whole or not at all. Take it out."
+            )
+
+
+def _refuse_other_text(text: Any, answers: list[Message], where: str) -> None:
+    """Many data sets add the conversation as `text`, in a format of their own. That is no loss."""
+    if not (isinstance(text, str) and text.strip()):
+        return
+    if not all(answer.get("content", "").strip() in text for answer in answers):
+        raise UsageError(
+            f'{where} has a conversation, and a "text" that is not that conversation written out. '
+            "To train on the text, set data.field=text. To train on the conversation, name its "
+            'list of messages in data.field, or take "text" out.'
+        )
+
+
+def _said(value: Any) -> list[str]:
+    """The texts in a field. For a list of messages, those are the contents."""
+    if _is_messages(value):
+        messages = [one for one in map(decoded, decoded(value)) if isinstance(one, dict)]
+        value = [one.get("content") or one.get("value") or [*one.values()] for one in messages]
+    return list(strings(decoded(value) and value, keys=True))
+
+
+def _counts(message: Message) -> bool:
+    is_off = any(_flag(message.get(key)) == 0 for key in _FLAGS) or _flag(message.get("masked"))
+    return message["role"] == "assistant" and not is_off
+
+
+def _flag(value: Any) -> float | None:
+    """A truth value or a number, also as a CSV file spells it. It is None for anything else."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float({"true": "1", "false": "0"}.get(value.strip().lower(), value))
+    return value if isinstance(value, int | float) else None
+
+
+def _is_messages(value: Any) -> bool:
+    items = decoded(value)
+    return isinstance(items, list) and any(
+        isinstance(one, dict) and (not isinstance(value, str) or "role" in one or "from" in one)
+        for one in map(decoded, items)
+    )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not _is_messages(value)
+
+
+def _without_nulls(fields: Row) -> Row:
+    """Data sets that were once tables give each object every key that another has, as null."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _first(row: Row, names: tuple[str, ...]) -> str:
+    """The first of these fields that the row has, or "". An empty cell yields to a full one."""
+    present = [name for name in names if name in row]
+    return next(filter(row.get, present), present[0] if present else "")
