@@ -10,6 +10,8 @@ from rich.console import Console
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_BYTE_COUNTS = 5.0
+
 
 @contextmanager
 def showing_progress(seconds_between_lines: float) -> Iterator[Callable[[str, int, int], None]]:
@@ -29,3 +31,17 @@ def showing_progress(seconds_between_lines: float) -> Iterator[Callable[[str, in
 
     with bar if console.is_terminal else nullcontext():
         yield show
+
+
+@contextmanager
+def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """The same for a pass over files. Its function is called with each count of bytes read."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        show(f"{title}: {done / 1e6:.0f} of {total / 1e6:.0f} MB", done, total)
+
+    with showing_progress(_SECONDS_BETWEEN_BYTE_COUNTS) as show:
+        yield advance

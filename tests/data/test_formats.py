@@ -74,21 +74,35 @@ def test_every_container_gives_the_same_completions(tmp_path):
     assert len(fingerprints(tmp_path, rows)) == 1
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Add", "input": "1, 2", "output": "3"},
+        {"prompt": "Add", "completion": "3", "system": "Be brief", "label": True},
+        {"messages": json.dumps(turns("a", "b")["messages"]), "system": "Be brief", "tools": "[]"},
+    ],
+    ids=["alpaca", "completion", "messages"],
+)
+def test_a_key_that_a_chat_row_lacks_may_be_a_null_or_an_empty_cell(tmp_path, row):
+    rows = [row, {key: x for key, x in row.items() if key not in ("input", "system", "tools")}] * 2
+    assert len(fingerprints(tmp_path, rows, tokenizer=save_chat_tokenizer(tmp_path / "t"))) == 1
+
+
 def test_arrow_s_json_type_is_decoded_at_any_depth_and_keeps_its_nulls(tmp_path):
     calls = "m.tool_calls | tojson if m.tool_calls else m.content"
     tokenizer = save_chat_tokenizer(tmp_path / "t", TEMPLATES["chatml"].replace("m.content", calls))
     rows = [turns("a", ""), turns("b", "")]
     for row, arguments in zip(rows, [{"city": None, "days": 2}, {"days": 0.5}], strict=True):
-        row["messages"][1]["tool_calls"] = [{"arguments": arguments}]
+        row["messages"][1]["tool_calls"] = [{"name": "f", "arguments": arguments}]
     expected = fingerprints(tmp_path, rows, ["jsonl", "json"], tokenizer=tokenizer)
     assert len(expected) == 1
 
     def message(kind):
-        calls = pyarrow.list_(pyarrow.struct({"arguments": kind}))
+        calls = pyarrow.list_(pyarrow.struct({"name": "string", "arguments": kind}))
         return pyarrow.struct({"role": "string", "content": "string", "tool_calls": calls})
 
     def with_encoded_arguments(one):
-        calls = [{"arguments": json.dumps(x["arguments"])} for x in one.get("tool_calls", [])]
+        calls = [x | {"arguments": json.dumps(x["arguments"])} for x in one.get("tool_calls", [])]
         return one | {"tool_calls": calls or None}
 
     for encode, kind in (
@@ -113,13 +127,13 @@ def save_to_disk(folder, *texts):
 def test_a_saved_data_set_gives_its_own_shards_and_splits(tmp_path):
     write(tmp_path / "dataset_dict.json", '{"splits": ["train", "validation", "test"]}')
     for split in "train", "validation", "test":
-        save_to_disk(tmp_path / split, split, "more")
+        save_to_disk(tmp_path / split, split, split[:3])
     corpus = load(tmp_path)
     assert (bytes(train_ids(corpus)), bytes(val_ids(corpus))) == (
-        b"train\nmore",
-        b"validation\nmore",
+        b"train\ntra",
+        b"validation\nval",
     )
-    assert bytes(train_ids(load(tmp_path / "test"))) == b"test\nmor"
+    assert bytes(train_ids(load(tmp_path / "test"))) == b"test\nte"
     (tmp_path / "train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(UsageError, match=r"data-00001-of-00002\.arrow is missing"):
         load(tmp_path)

@@ -110,6 +110,16 @@ def test_one_name_in_two_formats_is_refused_unless_the_bytes_are_the_same(tmp_pa
         load(tmp_path)
 
 
+def test_a_copy_of_what_is_held_out_is_never_trained_on(tmp_path):
+    save(tmp_path, "book.txt", "learn this")
+    mine, _ = (save(tmp_path, name, "held out") for name in ("mine.jsonl", "mine.jsonl.gz"))
+    assert texts(load(tmp_path, val_path=mine)) == ("learn this", "held out")
+    mine.rename(tmp_path / "val.jsonl")
+    (tmp_path / "mine.jsonl.gz").unlink()
+    save(tmp_path, "other.jsonl", "held out")
+    assert texts(load(tmp_path)) == ("learn this", "held out")
+
+
 def test_data_val_path_is_held_out_and_all_the_rest_is_trained_on(tmp_path):
     book, mine = save(tmp_path, "book.txt", "learn this"), save(tmp_path, "mine.jsonl", "held out")
     save(tmp_path, "val.txt", "neither")

@@ -90,7 +90,7 @@ def test_a_source_that_does_not_fit_the_mixture_is_named(counting, tmp_path):
         ("weights", [2, -1]),
         ("weights", [1, float("nan")]),
         ("val_path", ["a"]),
-        ("field", None),
+        ("field", ["a"]),
     ],
 )
 def test_a_list_that_does_not_fit_is_refused_by_name(key, value):

@@ -104,7 +104,7 @@ def without_copies(files: list[Path]) -> list[Path]:
     originals: dict[object, Path] = {}  # by name without its format, and by size and first bytes
     kept = []
     for file in files:
-        name = uncompressed(file)
+        name = uncompressed(file.absolute())
         namesake = originals.setdefault(name.with_suffix("") if _is_data_set(name) else name, file)
         original, size = namesake, file.stat().st_size
         if original is file and size and sizes[size] > 1 and format_of(file) not in TOKENS:

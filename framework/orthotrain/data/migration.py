@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from orthotrain.data.cache import CacheEntry
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part
 from orthotrain.data.folders import describe_files, in_order_of_name, walk
 from orthotrain.data.formats import (
@@ -97,6 +98,13 @@ class _Reader020(Reader):
         }
         in_use = [[key, value] for key, value in optional.items() if value]
         return [self.config.encoding, tokenizer.definition(), tokenizer.end, *in_use]
+
+    def _chat_entry(
+        self, path: Path, files: list[Path], field: str | None, split: str | None
+    ) -> CacheEntry:
+        """The release's own entry while it lasts, since some rows now give other tokens."""
+        recipe = [*self._recipe(field or "text", split), "conversations", self.tokenizer.settings()]
+        return CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
 
     def _open(self, file: Path) -> TokenFile:
         return open_npy(file, whole=False) if format_of(file) == ".npy" else super()._open(file)

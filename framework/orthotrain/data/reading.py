@@ -34,7 +34,6 @@ from orthotrain.data.formats import (
     read_documents,
     refuse_unreadable,
 )
-from orthotrain.data.progress import byte_progress
 from orthotrain.data.templates import has_template
 from orthotrain.data.token_files import (
     Shards,
@@ -49,6 +48,7 @@ from orthotrain.data.token_files import (
 )
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
+from orthotrain.progress import byte_progress
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -75,13 +75,16 @@ class Reader:
         train, val, test = ([x for x in left if split[x] == to] for to in ("train", "val", "test"))
         if test:
             log.info("Leaving out %s, as test data.", describe_files(test))
+        if path.is_dir():  # of two copies, the one that is held out stays
+            kept = set(without_copies([*sorted(held_out), *val, *train]))
+            train, val = [x for x in train if x in kept], without_copies(val)
         if not train:
             raise UsageError(
                 f"data.path={path} leaves nothing to train on: {describe_files(files)} is held "
-                "out, by its name or by data.val_path.\nAdd other files, or if the names mean "
-                "nothing, set data.splits_by_name=false."
+                "out, by its name, by data.val_path or as a copy of such a file.\n"
+                "Add other files, or if the names mean nothing, set data.splits_by_name=false."
             )
-        return without_copies(train), without_copies(val)
+        return train, val
 
     def val_files(self, path: Path) -> list[Path]:
         """The files of `data.val_path`. Of a folder with training files too, only the val files."""
@@ -137,10 +140,7 @@ class Reader:
             return self._read_tokens(path, files, split)
         if self.holds_conversations(files, field):
             return self._read_conversations(path, files, field, split)
-        part = self._read_text(path, files, field or "text", split)
-        if part.summary.warning:
-            log.warning("%s", part.summary.warning)
-        return part
+        return self._read_text(path, files, field or "text", split)
 
     def help_topics(self) -> Part:
         from pydoc_data.topics import topics
@@ -199,8 +199,7 @@ class Reader:
         name = describe_files(files) if split else str(path)
         if not has_template(tokenizer):
             log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
-        recipe = [*self._recipe(field or "", split), "conversations", RULES, tokenizer.settings()]
-        entry = CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
+        entry = self._chat_entry(path, files, field, split)
         with entry.locked():
             if not (summary := entry.load_summary(self._dtype, _CHAT_ARRAYS)):
                 reader = ConversationReader(tokenizer, field, self.today)
@@ -213,6 +212,12 @@ class Reader:
         chats = Conversations(tokens, counted, bounds, places, files)
         documents_digest = entry.digest("starts", "counted")
         return Part(name, tokens, summary, conversations=chats, documents_digest=documents_digest)
+
+    def _chat_entry(
+        self, path: Path, files: list[Path], field: str | None, split: str | None
+    ) -> CacheEntry:
+        recipe = [*self._recipe(field or "", split), RULES, self.tokenizer.settings()]
+        return CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
 
     def _finish(self, entry: CacheEntry, name: str, dropped: Counter[str]) -> Summary:
         """Summarize the tokens just written."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orthotrain.data.progress import byte_progress
 from orthotrain.errors import RunFailed, UsageError
+from orthotrain.progress import byte_progress
 from orthotrain.tokenizer import Tokenizer, Tokens
 
 _BLOCK = 1 << 22  # tokens. Changing it changes every digest, which checkpoints compare.
@@ -32,7 +32,6 @@ class Summary(NamedTuple):
     largest: int  # the largest id
     digest: str  # of the ids alone, whatever their integer type or their division into files
     largest_in: str = ""  # the file with the largest id, if there are several
-    warning: str = ""  # logged by every run that uses the tokens
     dropped: str = ""  # describes the characters of the text that got no token
 
 
