@@ -9,7 +9,7 @@ model:
   dropout: 0.0
 optimizer:
   name: muon
-  options: { momentum: 0.9 } # for another optimizer, add '~optimizer.options.momentum'
+  options: { momentum: 0.9 }
   lr: 8e-3
   schedule: wsd
   warmup_steps: 20

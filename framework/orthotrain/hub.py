@@ -1,14 +1,12 @@
 """Finds a model's files, in a local folder or on the hub, and reads and writes them."""
 
-import importlib
 import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from orthotrain.errors import UsageError
+from orthotrain.errors import UsageError, one_line
 from orthotrain.extras import import_extra
 
 Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
@@ -16,7 +14,17 @@ Files = dict[str, bytes]  # the content of each file, by its path within a model
 SOURCE = "source"  # a checkpoint's folder for the files that came with its model and its tokenizer
 MODEL_FILES = "config.json", "generation_config.json"
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+DEEPEST_JSON = 100  # levels of nesting; Python's own limit on recursion is not far beyond
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """A folder or a repository, and the branch, tag or commit of a name such as org/model@v2."""
+    if Path(source).expanduser().exists():
+        return source, None
+    repository, _, revision = source.partition("@")
+    return repository, revision or None
 
 
 def find_file(source: str, name: str) -> Path | None:
@@ -30,29 +38,58 @@ def find_file(source: str, name: str) -> Path | None:
         raise UsageError(f"{source} doesn't exist (looked for {folder.absolute()}).")
 
     hub = import_extra("huggingface_hub", f"{source} is not a local folder, and fetching it")
+    repository, revision = split_revision(source)
     try:
-        return Path(hub.hf_hub_download(source, name))
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        if _is_absent(error, hub, source, name):
-            return None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{source} is not a local folder, and the hub didn't give its {name}: {cause}\n"
-            "Check the name and the network. A gated model needs `hf auth login` first."
-        ) from error
+        if problem := _hub_problem(error, source, name):
+            raise UsageError(f"{source} is not a local folder, and {problem}") from error
+        return None
 
 
-def _is_absent(error: Exception, hub: ModuleType, source: str, name: str) -> bool:
-    """Whether the repository lacks the file, as opposed to being out of reach."""
-    errors = importlib.import_module("huggingface_hub.errors")
-    if not isinstance(error, errors.LocalEntryNotFoundError):
-        return isinstance(error, errors.EntryNotFoundError)
-    # Offline, a file counts as absent if the cache has other files of the repository.
-    if isinstance(error.__cause__, errors.OfflineModeIsEnabled):
-        return any(hub.try_to_load_from_cache(source, f) for f in ("config.json", "tokenizer.json"))
+def _hub_problem(error: Exception, source: str, name: str) -> str | None:
+    """Why the hub didn't give a file, and what to do. None if the repository just lacks it."""
+    hub, (repository, revision) = import_extra("huggingface_hub", source), split_revision(source)
+    errors = import_extra("huggingface_hub.errors", source)
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            "the hub has it as a gated model, to which you have no access.\n"
+            "Accept its terms on its page there, and run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the hub has no model of that name that you may see.\nCheck its spelling."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision}.\nName a branch, a tag or a commit."
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return None
+
+    def cached(file: str) -> object:
+        return hub.try_to_load_from_cache(repository, file, revision=revision)
+
+    cause = error.__cause__ or error
     # A mirror reports a missing file with a bare 404, and the cache records an earlier 404.
-    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-    return status == 404 or hub.try_to_load_from_cache(source, name) is not None
+    if getattr(getattr(cause, "response", None), "status_code", None) == 404 or cached(name):
+        return None
+    is_offline = isinstance(cause, errors.OfflineModeIsEnabled)
+    remedy = "Unset HF_HUB_OFFLINE." if is_offline else f"Check the network: {one_line(cause)}"
+    if not any(map(cached, ("config.json", "tokenizer.json"))):
+        return f"it is not in the cache, and the hub is out of reach.\n{remedy}"
+    if is_offline:  # a whole download leaves no record of the files that a repository lacks
+        return None
+    return f"it is only partly cached: {name} is missing, and the hub is out of reach.\n{remedy}"
+
+
+def refuse_half_cached(source: str, *names: str) -> None:
+    """For a model that needs one of these files, and seems to have none. Offline, it may have."""
+    if Path(source).expanduser().exists():
+        return
+    hub, (repository, revision) = import_extra("huggingface_hub", source), split_revision(source)
+    known = [hub.try_to_load_from_cache(repository, name, revision=revision) for name in names]
+    if hub.is_offline_mode() and None in known:
+        raise UsageError(
+            f"{source} is only partly cached: {names[0]} is missing, and HF_HUB_OFFLINE is set.\n"
+            "Run once with the network, or fetch all of it with `hf download`."
+        )
 
 
 def read_files(source: str | Path, names: Iterable[str]) -> Files:
@@ -70,6 +107,20 @@ def read_folder(folder: Path) -> Files:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
+def carried_files(checkpoint: Path) -> Files:
+    """The files under a checkpoint's source/ that its manifest lists. None may be a link."""
+    files, listed = {}, read_json(checkpoint / "checkpoint.json").get("crc32", {})
+    for name in sorted(one for one in listed if one.startswith(f"{SOURCE}/")):
+        path = checkpoint.resolve() / name
+        if path.resolve() != path:
+            raise UsageError(
+                f"{checkpoint} lists {name}, which leads to {path.resolve()}.\nA checkpoint's "
+                "files are never taken from elsewhere. If you trust it, copy it with `cp -rL`."
+            )
+        files[name.removeprefix(f"{SOURCE}/")] = path.read_bytes()
+    return files
+
+
 def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -78,12 +129,28 @@ def write_files(folder: Path, files: Files) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return parse_json(path.read_bytes(), path)
+    except OSError as error:
         raise UsageError(f"{path} can't be read as JSON: {error}.") from error
+
+
+def parse_json(text: bytes, name: object) -> dict[str, Any]:
+    """The object in the file `name`."""
+    too_deep = UsageError(f"{name} is nested more than {DEEPEST_JSON} levels deep.")
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise UsageError(f"{name} can't be read as JSON: {error}.") from error
     if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
+        raise UsageError(f"{name} must hold a JSON object, not a {type(content).__name__}.")
+    level: list[Any] = [content]
+    for _ in range(DEEPEST_JSON):
+        inner = (x for one in level for x in (one.values() if isinstance(one, dict) else one))
+        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+            return content
+    raise too_deep
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

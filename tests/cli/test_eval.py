@@ -63,6 +63,22 @@ def test_a_runs_held_out_file_gives_its_validation(run, text, capsys):
     assert f"{figures['loss']:.4f}" in capsys.readouterr().out
 
 
+def test_document_masks_follow_the_flag_and_never_the_source(tmp_path, capsys):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(f'{{"text": "{n} is {n}."}}\n' for n in range(40)))
+    settings = f"data.path={rows}", f"data.val_path={rows}.val.jsonl", "trainer.eval_tokens=1000"
+    held_out = tmp_path / "rows.jsonl.val.jsonl"
+    held_out.write_text(rows.read_text().replace(" is ", " was "))
+    plain = train(tmp_path / "plain", *settings, "optimizer.lr=0")
+    masked = train(tmp_path / "masked", *settings, "optimizer.lr=0", "data.document_masks=true")
+    assert result(plain)["val_loss"] != pytest.approx(result(masked)["val_loss"], rel=1e-6)
+    for flags, like in ([], plain), (["--document-masks"], masked):
+        for source in plain, masked:
+            figures = evaluate(capsys, source, held_out, *flags)
+            assert figures["document_masks"] == bool(flags)
+            assert figures["loss"] == pytest.approx(result(like)["val_loss"], rel=1e-6)
+
+
 def test_all_of_a_folder_is_scored_whatever_its_files_are_called(run, tmp_path, capsys):
     for name in "train_0", "val_0", "test_0":
         np.arange(40, dtype=np.uint16).tofile(tmp_path / f"{name}.bin")

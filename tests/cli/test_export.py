@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.data.corpora import TEXT, write
 from tests.data.families import SIDE_FILES, save_tokenizer, trained
 from tests.huggingface.commands import SMALL, train
 from tests.huggingface.llamas import TOKENS, edit_config, save_llama, their_logits
+from tests.training.runs import exit_status
 
 
 def export(run, *options):
@@ -164,7 +166,7 @@ class Sharpened(Decoder):
         return super().forward(tokens, targets, **options) * (2 if targets is None else 1)
 
 
-def test_a_subclass_is_exported_if_it_gives_the_decoder_s_logits_or_on_request(tmp_path, capsys):
+def test_a_subclass_is_exported_if_it_gives_the_decoder_s_logits(tmp_path, capsys):
     same = train(tmp_path / "same", *SMALL, f"model._target_={__name__}.Initialised")
     checkpoint, tokens = read_checkpoint(same), TOKENS[:, :16]
     model = build_model(checkpoint.config.model, bind(model=checkpoint.config.model)).eval()
@@ -172,8 +174,24 @@ def test_a_subclass_is_exported_if_it_gives_the_decoder_s_logits_or_on_request(t
     torch.testing.assert_close(their_logits(export(same), tokens), model(tokens), atol=1e-4, rtol=0)
 
     other = train(tmp_path / "other", *SMALL, f"model._target_={__name__}.Sharpened")
-    with pytest.raises(SystemExit, match="2"):
-        export(other)
-    assert "logits differ" in (message := capsys.readouterr().err)
-    assert "--as-decoder" in message
-    assert (export(other, "--as-decoder") / "model.safetensors").exists()
+    for flags in [], ["--as-decoder"]:
+        with pytest.raises(SystemExit, match="2"):
+            export(other, *flags)
+        assert "logits differ" in capsys.readouterr().err
+
+
+class Shifted(Decoder):
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        self.shift = torch.nn.Parameter(torch.ones(()))
+
+
+@pytest.mark.parametrize(("name", "exports"), [("Initialised", True), ("Shifted", False)])
+def test_a_class_that_is_gone_is_exported_on_request_unless_it_has_further_weights(
+    name, exports, tmp_path, monkeypatch
+):
+    frozen = ["optimizer.groups=[{match:shift,frozen:true}]"] * (not exports)
+    run = train(tmp_path / "run", *SMALL, f"model._target_={__name__}.{name}", *frozen)
+    monkeypatch.delattr(sys.modules[__name__], name)
+    assert exit_status("export", run, tmp_path / "out") == 2
+    assert exit_status("export", run, tmp_path / "out", "--as-decoder") == (0 if exports else 2)

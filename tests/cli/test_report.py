@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 import shutil
 
 from matplotlib.figure import Figure
@@ -20,6 +21,7 @@ def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys, monke
     assert heading.split()[:3] == ["run", "data.path", "status"]
     assert " ".join(ninth.split()) == "9 [bold]a,b.txt finished - - 1.2346 - - 2 MiB"
     assert "killed" in tenth
+    assert "1.2346" not in tenth
 
     assert exit_status("report", "--csv", tmp_path) == 0
     printed = capsys.readouterr().out
@@ -89,3 +91,24 @@ def test_a_key_that_only_some_runs_have_is_shown(tmp_path, capsys):
     rows = [row[:3] for row in csv.reader(capsys.readouterr().out.splitlines())]
     assert rows[0] == ["run", "model.rope_scaling.factor", "optimizer.options.momentum"]
     assert rows[1:] == [["0", "", ""], ["1", "4", "0.5"]]
+
+
+def test_a_report_never_costs_a_file(tmp_path, capsys):
+    run, earlier = train(tmp_path / "run", "trainer.steps=1"), tmp_path / "earlier.csv"
+    (tmp_path / "link.png").symlink_to(run / "config.json")
+    earlier.write_text("an earlier report")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    for name in "result.json", "train.log", "checkpoints/step-00000001/model.safetensors":
+        assert exit_status("report", run, "--csv", run / name) == 2
+    assert exit_status("report", run, "--plot", tmp_path / "link.png") == 2
+    assert capsys.readouterr().err.count("is a file of a run") == 4
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        assert exit_status("report", run, "--csv", earlier) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    for _ in range(2):
+        assert exit_status("report", run, "--csv", run / "report.csv") == 0

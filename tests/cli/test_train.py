@@ -144,6 +144,17 @@ def test_a_recipe_lowers_the_loss(tmp_path, recipe):
     assert losses[-1][1] < losses[0][1]
 
 
+def test_a_recipes_options_go_with_its_optimizer(tmp_path):
+    def options(name, *overrides):
+        run = train(tmp_path / name, "experiment=shakespeare_muon", "trainer.steps=1", *overrides)
+        return json.loads((run / "config.json").read_text())["optimizer"]["options"]
+
+    assert options("muon") == {"momentum": 0.9}
+    assert options("adamw", "optimizer.name=adamw") == {}
+    sgd = "optimizer.name=torch.optim.SGD", "optimizer.options.momentum=0.5"
+    assert options("sgd", *sgd) == {"momentum": 0.5}
+
+
 def test_runs_inside_the_corpus_are_no_part_of_it(tmp_path, monkeypatch):
     write_corpus(tmp_path / "squares.txt")
     monkeypatch.chdir(tmp_path)

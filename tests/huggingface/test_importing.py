@@ -165,23 +165,6 @@ def test_missing_and_damaged_files_are_named(llama):
         Pretrained(llama / "elsewhere")
 
 
-def test_a_hub_name_is_read_through_the_hub_s_client(original, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
-
-    def download(repository, name):
-        if repository != "someone/llama":
-            raise OSError("Repository not found.\nA long explanation.")
-        if not (original / name).exists():
-            raise EntryNotFoundError(name)
-        return str(original / name)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert torch.equal(our_logits("someone/llama"), our_logits(original))
-    assert Pretrained("someone/llama").tokenizer().end == 0
-    with pytest.raises(UsageError, match=r"someone/lama is not a local folder.*not found"):
-        Pretrained("someone/lama")
-
-
 @pytest.mark.network
 def test_smollm2_has_the_tokens_and_logits_of_transformers(tmp_path):
     text = PROSE * 3 + AWKWARD

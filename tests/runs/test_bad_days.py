@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -157,11 +158,10 @@ def test_a_closed_pipe_ends_nothing(tmp_path):
     assert result(tmp_path / "a")["status"] == "finished"
 
 
-def test_names_that_are_not_utf_8_train_and_resume(tmp_path, capfd):
-    name = os.fsdecode(b"caf\xe9")
-    run = train(tmp_path / name, f"data.path={write_corpus(tmp_path / f'{name}.txt')}")
-    resume(run, "trainer.steps=9")
-    assert "Dropped" not in capfd.readouterr().err
+def test_a_folder_that_safetensors_could_not_save_in_is_refused_at_once(tmp_path, capfd):
+    run = train(tmp_path / os.fsdecode(b"caf\xe9"), status=2)
+    assert "UTF-8" in capfd.readouterr().err
+    assert not (run / "result.json").exists()
 
 
 def test_two_processes_meet_under_any_tmpdir(tmp_path, monkeypatch):
@@ -218,17 +218,19 @@ def test_a_file_system_without_flock_still_has_locks(number, tmp_path, monkeypat
     run, seen = tmp_path / "run", []
     config = small_config(steps=1)
     config.data.path = str(write_corpus(tmp_path / "text.txt"))
-    listener = At(1, lambda: seen.extend([is_locked(run), (run / ".lock.lease").read_text()]))
+    listener = At(1, lambda: seen.extend([is_locked(run), (run / ".lock.held").read_text()]))
     Trainer(config, run, listeners=[listener]).fit()
     assert (seen[0], is_locked(run)) == (True, False)
 
     with subprocess.Popen(["true"]) as dead:
-        (run / ".lock.lease").write_text(f"{seen[1].split()[0]} {dead.pid}")
+        (run / ".lock.held").write_text(seen[1].replace(str(os.getpid()), str(dead.pid), 1))
     resume(run, "trainer.steps=2")
-    (run / ".lock.lease").write_text("another-machine 1")
+
+    monkeypatch.setattr("orthotrain.locks.LEASE_SECONDS", 0.5)
+    remote = seen[1].replace(f"={socket.gethostname()}\n", "=elsewhere\n").replace("=20.0", "=0.5")
+    (run / ".lock.held").write_text(remote)
     assert is_locked(run)
-    os.utime(run / ".lock.lease", (0, 0))
-    assert not is_locked(run)
+    resume(run, "trainer.steps=3")  # once nobody has renewed it
 
 
 def test_a_group_may_be_null(capsys):

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import fields
 
 import pytest
@@ -7,12 +8,13 @@ from orthotrain import (
     DataConfig,
     ModelConfig,
     OptimizerConfig,
+    Registry,
     Trainer,
     TrainerConfig,
     UsageError,
 )
 from orthotrain.config import must_stay_equal
-from tests.training.runs import small_config
+from tests.training.runs import result, resume, small_config, train
 
 PLUGIN = """
 from dataclasses import dataclass
@@ -52,3 +54,76 @@ def test_a_plugins_option_may_change_on_resume_unless_it_is_a_choice(site, tmp_p
         trainer.fit()
     trainer.config.plugins = {"mine": {"slope": 0.5, "sizes": (1, 2), "tile": 32}}
     assert trainer.fit().steps == 2
+
+
+@pytest.mark.parametrize(("slope", "status"), [(0.5, 0), (0.25, 2)])
+def test_a_resume_needs_the_plugin_whose_choice_the_run_used(slope, status, site, tmp_path):
+    site.write("mine", PLUGIN)
+    run = train(tmp_path / "run", f"plugins.mine.slope={slope}", "trainer.steps=1")
+    trainer = Trainer.resuming(run)
+    trainer.config.trainer.steps, trainer.config.plugins = 2, {}
+    trainer.registry = Registry()
+    trainer.registry.plugins = [one for one in trainer.registry.plugins if one.name != "mine"]
+    if status:
+        with pytest.raises(UsageError, match=r"plugins\.mine\.slope=0\.25, and no installed"):
+            trainer.fit()
+    else:
+        assert trainer.fit().steps == 2
+
+
+OWN_CODE = """
+import torch
+import orthotrain
+import own_parts
+from own_parts import FLOOR
+
+config = "a script's own settings"
+DECAY = [0.5]
+
+def schedule(step, steps):
+    "Halves."
+    return max(FLOOR, own_parts.power(DECAY[0], step))
+
+class Block(orthotrain.Block):
+    def __init__(self, config, *rest):
+        super().__init__(config, *rest)
+        self.scale = 1
+
+class Model(orthotrain.Decoder):
+    depth = 1
+
+class Descent(torch.optim.SGD):
+    pace = 1
+"""
+OWN_PARTS = "FLOOR = 0.01\n\ndef power(x, n):\n    return x ** n\n"
+
+
+def test_a_resume_is_refused_edited_code_but_not_edited_comments(tmp_path, monkeypatch, capsys):
+    def write(old="", new=""):
+        for name, text in ("own_code", OWN_CODE), ("own_parts", OWN_PARTS):
+            (tmp_path / f"{name}.py").write_text(text.replace(old, new))
+            sys.modules.pop(name, None)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    write()
+    own = {"optimizer.schedule": "schedule", "optimizer.name": "Descent"}
+    own |= {"model.block": "Block", "model._target_": "Model"}
+    run = train(tmp_path / "run", *(f"{key}=own_code.{name}" for key, name in own.items()))
+    for old, new, key in [
+        ("max(", "min(", "optimizer.schedule"),
+        ("[0.5]", "[0.25]", "optimizer.schedule"),
+        ("0.01", "0.002", "optimizer.schedule"),
+        ("x ** n", "x / n", "optimizer.schedule"),
+        ("scale = 1", "scale = 20", "model.block"),
+        ("depth = 1", "depth = 20", "model._target_"),
+        ("pace = 1", "pace = 20", "optimizer.name"),
+    ]:
+        write(old, new)
+        resume(run, "trainer.steps=9", status=2)
+        assert capsys.readouterr().err.count(f"{key}=own_code.{own[key]} has been edited") == 1
+    for steps, (old, new) in enumerate([('"Halves."', "# Falls."), ("script's", "user's")], 9):
+        write(old, new)
+        resume(run, f"trainer.steps={steps}")
+        assert result(run)["steps"] == steps
+    write()

@@ -76,10 +76,17 @@ def _eval(argv: list[str]) -> argparse.Namespace:
     add("--field", metavar="NAME", help="the field or column of rows to read")
     add("--encoding", metavar="NAME", default="utf-8", help="of text files (default: utf-8)")
     add("--bin-dtype", metavar="TYPE", help="of the ids in a .bin, as for data.bin_dtype")
-    add("--cache-dir", metavar="FOLDER", help="where tokens are cached (default: the run's)")
+    add("--document-masks", action="store_true", help="score each document of a text by itself")
+    add("--cache-dir", metavar="FOLDER", help="where tokens are cached, as for data.cache_dir")
+    _add_trust_code(parser)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
     return parser.parse_args(argv)
+
+
+def _add_trust_code(parser: argparse.ArgumentParser) -> None:
+    text = "import the classes that the run names, even if they may have come with it"
+    parser.add_argument("--trust-code", action="store_true", help=text)
 
 
 def _count(text: str) -> int:
@@ -105,6 +112,7 @@ def _sample(argv: list[str]) -> argparse.Namespace:
     add("--best", action="store_true", help="use the best checkpoint, and not the newest")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", default="auto", help="auto, fp32, bf16 or fp16 (default: auto)")
+    _add_trust_code(parser)
     return parser.parse_args(argv)
 
 
@@ -125,8 +133,9 @@ def _export(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--as-decoder",
         action="store_true",
-        help="export a model class of your own as a plain Llama, without comparing their logits",
+        help="export a class that can't be imported here, if it has a Decoder's weights alone",
     )
+    _add_trust_code(parser)
     return parser.parse_args(argv)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.caches import caching_in
-from orthotrain.cli.given import named_settings
+from orthotrain.cli.given import named_settings, options_of_other_optimizers
 from orthotrain.cli.resolvers import register_resolvers
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
@@ -45,13 +45,17 @@ class Command(Generic[Schema]):
 
     def values(self, composed: DictConfig) -> dict[str, Any]:
         """A job's settings as plain values, with interpolations resolved."""
-        return {
+        values: dict[str, Any] = {
             str(key): OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
             if OmegaConf.is_config(node := composed[key])
             else node
             for key in composed
             if key != "hydra"
         }
+        if isinstance(optimizer := values.get("optimizer"), dict) and optimizer.get("options"):
+            for name in options_of_other_optimizers(optimizer.get("name")):
+                optimizer["options"].pop(name, None)
+        return values
 
     def configure(self, composed: DictConfig) -> Schema:
         """The typed config of a job."""
@@ -73,9 +77,7 @@ class Command(Generic[Schema]):
         for plugin in config.plugins:
             registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
         # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
-        keys = [key.split(".") for key in named_settings(with_model_size=bool(config.init_from))]
-        for section in "model", "data", "optimizer":
-            getattr(config, section).named = {x[1] for x in keys if x[0] == section and x[1:]}
+        config.mark_as_named(named_settings(with_model_size=bool(config.init_from)))
         typed: Schema = config
         return typed
 

@@ -1,5 +1,6 @@
 """The loss curves of a report's runs, read from their TensorBoard events and drawn in one file."""
 
+import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from orthotrain.extras import import_extra
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 100
+FORMATS = "png", "svg", "pdf", "jpg", "jpeg"
 PANELS = {
     "train/loss": "Training loss, nats per token",
     "val/loss": "Validation loss, nats per token",
@@ -27,11 +29,11 @@ class Curve:
     label: str  # runs with one label, such as the seeds of one setting, are drawn alike
 
 
-def draw_curves(curves: Sequence[Curve], file: Path, *, bits_per_byte: bool) -> None:
-    """`bits_per_byte` adds the panel in which runs with different tokenizers compare."""
+def draw_curves(curves: Sequence[Curve], file: Path, *, bits_per_byte: bool) -> bytes:
+    """The content of `file`. `bits_per_byte` adds a panel in which all tokenizers compare."""
     figures = import_extra("matplotlib.figure", "--plot", extra="bench")
     figure = figures.Figure(figsize=(16 if bits_per_byte else 11, 4.5))
-    if file.suffix.lower()[1:] not in ("png", "svg", "pdf", "jpg", "jpeg"):
+    if file.suffix.lower()[1:] not in FORMATS:
         raise UsageError(f"--plot {file} names no format. End it with .png, .svg, .pdf or .jpg.")
     if len(curves) > MOST_RUNS:
         raise UsageError(
@@ -64,10 +66,9 @@ def draw_curves(curves: Sequence[Curve], file: Path, *, bits_per_byte: bool) -> 
     # A label is the user's text. Matplotlib would hide one that starts with _, and read $ as maths.
     names = [" " + label.replace("$", r"\$") for label in lines]
     figure.legend(lines.values(), names, loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False)
-    try:
-        figure.savefig(file, dpi=110, bbox_inches="tight")
-    except OSError as error:
-        raise UsageError(f"{file} can't be written: {error.strerror}.") from error
+    picture = io.BytesIO()
+    figure.savefig(picture, format=file.suffix.lower()[1:], dpi=110, bbox_inches="tight")
+    return picture.getvalue()
 
 
 def _read_scalars(folder: Path) -> dict[str, list[tuple[int, float]]]:

@@ -17,7 +17,7 @@ from orthotrain.config import Config, DataConfig, TrainerConfig
 from orthotrain.data import Batches, load_held_out
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import Source, config_of, open_source, restore
+from orthotrain.runs.loading import Source, config_of, open_source, progress_of, restore
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import memory
 from orthotrain.training.evaluation import Score, Scorer
@@ -32,7 +32,7 @@ TOKENS_IN_A_BATCH = 4096
 def main(arguments: argparse.Namespace) -> None:
     # Standard output holds the figures alone, so that a program can read them.
     with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
-        source = open_source(arguments.source, best=arguments.best)
+        source = open_source(arguments.source, best=arguments.best, trust_code=arguments.trust_code)
         config = _settings(source, arguments)
         with caching_in(config.data.cache_dir):
             score = _score(source, config, arguments.tokenizer)
@@ -43,17 +43,26 @@ def main(arguments: argparse.Namespace) -> None:
         "tokens": score.tokens,
         "bytes": score.bytes or None,
         "sequence_length": config.model.sequence_length,
+        "document_masks": config.data.document_masks,
+        "checkpoint": progress_of(source) if isinstance(source, Checkpoint) else None,
     }
     if arguments.json:
         print(json.dumps(figures))
         return
     for name, x in figures.items():
-        shown = "-" if x is None else f"{x:,}" if isinstance(x, int) else f"{x:,.4f}"
-        print(f"{name.replace('_', ' '):<16} {shown}")
+        print(f"{name.replace('_', ' '):<16} {_shown(x)}")
+
+
+def _shown(figure: object) -> str:
+    if isinstance(figure, bool):
+        return "on" if figure else "off"
+    if isinstance(figure, int | float):
+        return f"{figure:,}" if isinstance(figure, int) else f"{figure:,.4f}"
+    return str(figure or "-")
 
 
 def _settings(source: Source, arguments: argparse.Namespace) -> Config:
-    """The source's own settings, under the flags."""
+    """The source's model. How the data is read and masked is up to the flags alone."""
     config = config_of(source)
     length = config.model.sequence_length
     if not isinstance(source, Checkpoint):
@@ -69,8 +78,8 @@ def _settings(source: Source, arguments: argparse.Namespace) -> Config:
         field=arguments.field,
         encoding=arguments.encoding,
         bin_dtype=arguments.bin_dtype,
-        cache_dir=arguments.cache_dir or config.data.cache_dir,
-        document_masks=config.data.document_masks,
+        cache_dir=arguments.cache_dir,
+        document_masks=arguments.document_masks,
     )
     model = replace(config.model, sequence_length=length)
     return replace(config, model=model, data=data, trainer=trainer)

@@ -14,9 +14,11 @@ from orthotrain.data.templates import turn_stop_ids
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.exporting import export_model
 from orthotrain.huggingface.source import with_stop_ids
+from orthotrain.huggingface.weights import weight_layout
 from orthotrain.model import build_model
 from orthotrain.registry import bind, default_registry
-from orthotrain.runs.checkpoints import read_checkpoint
+from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.loading import open_checkpoint, progress_of, refuse_untrusted_model
 
 log = logging.getLogger(__name__)
 
@@ -24,28 +26,48 @@ _LOGIT_TOLERANCE = 1e-3  # as between our decoder and Transformers
 
 
 def main(arguments: argparse.Namespace) -> None:
-    checkpoint = read_checkpoint(arguments.run, best=arguments.best)
+    # Its class is imported only to compare the logits, and trust is checked there.
+    checkpoint = open_checkpoint(arguments.run, best=arguments.best, trust_code=True)
     config, weights = checkpoint.config, checkpoint.weights()
-    if config.model.own_classes and not arguments.as_decoder:
-        _refuse_other_logits(config, weights)
+    _refuse_other_model(checkpoint, weights, arguments)
     out = arguments.out.expanduser()
     tokenizer, source = checkpoint.tokenizer(), checkpoint.model_files()
     if config.data.document_masks:  # as chat data has
         source = with_stop_ids(source, tokenizer, turn_stop_ids(tokenizer))
     export_model(config.model, weights, tokenizer, out, source=source, dtype=arguments.dtype)
-    print(f"Exported step {checkpoint.step} of {arguments.run} to {out}")
+    print(f"Exported {arguments.run} ({progress_of(checkpoint)}) to {out}")
 
 
-def _refuse_other_logits(config: Config, weights: dict[str, Tensor]) -> None:
-    """A class of the user's own is exported as a `Decoder`, so it must compute what that does."""
-    own = config.model
+def _refuse_other_model(
+    checkpoint: Checkpoint, weights: dict[str, Tensor], arguments: argparse.Namespace
+) -> None:
+    """Any model is exported as a `Decoder`, so it must compute what that does."""
+    config, own = checkpoint.config, checkpoint.config.model
     named = " ".join(f"{key}={path}" for key, path in own.own_classes.items())
-    refusal = f"{named} can't be exported"
-    way_round = "To export its weights as those of a plain Llama all the same, add --as-decoder."
+    refusal = f"{named or 'This model'} can't be exported"
+    further = sorted(weights.keys() - weight_layout(own).keys())
+    left_out = f"{refusal}: it has weights that orthotrain.Decoder lacks"
+    left_out += f" ({', '.join(further[:3])}{', ...' * (len(further) > 3)})."
+    if not named:
+        if further:
+            raise UsageError(left_out)
+        return
     try:
+        if not arguments.trust_code:
+            refuse_untrusted_model(checkpoint)
         expected = _logits(config, own, weights)
     except UsageError as error:
-        raise UsageError(f"{refusal} unchecked: {error}\n{way_round}") from error
+        if further:
+            raise UsageError(
+                f"{left_out}\nWhether they matter can't be checked: {error}"
+            ) from error
+        if not arguments.as_decoder:
+            raise UsageError(
+                f"{refusal} unchecked: {error}\n"
+                "If you know that it computes what orthotrain.Decoder does, add --as-decoder."
+            ) from error
+        log.warning("%s can't be built here, so it is exported as a Decoder, unchecked.", named)
+        return
     built_in: dict[str, Any] = {"_target_": ModelConfig._target_, "block": ModelConfig.block}
     plain = _logits(config, replace(own, **built_in, options={}), weights)
     alike = plain.shape == expected.shape
@@ -53,7 +75,7 @@ def _refuse_other_logits(config: Config, weights: dict[str, Tensor]) -> None:
     if not difference <= _LOGIT_TOLERANCE:
         raise UsageError(
             f"{refusal}: its logits differ by {difference:.2g} from those of orthotrain.Decoder "
-            f"with the same weights.\n{way_round}"
+            f"with the same weights.\northotrain.load_model opens the run itself."
         )
     log.info("%s gives the logits of orthotrain.Decoder, so it is exported as one.", named)
 

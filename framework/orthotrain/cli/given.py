@@ -1,5 +1,6 @@
 """Which settings a command names. In a composed config, they can look just like defaults."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -15,18 +16,37 @@ def named_settings(*, with_model_size: bool = True) -> set[str]:
 
     Without `with_model_size`, the keys that only come with a size such as model=baby are left out.
     """
+    named = _typed_keys() - set(HydraConfig.get().runtime.choices)
+    for path, settings in _chosen_files():
+        if with_model_size or not path.startswith(("model/", "bench_model/")):
+            named |= settings.keys()
+    return {key for key in named if key.partition(".")[0] not in ("defaults", "hydra")}
+
+
+def options_of_other_optimizers(name: object) -> set[str]:
+    """The `optimizer.options` that a file gave to its own optimizer, which `name` has replaced."""
+    theirs, kept = set[str](), _typed_keys()
+    for _, settings in _chosen_files():
+        (kept if settings.get("optimizer.name", name) == name else theirs).update(settings)
+    keys = theirs - kept - (theirs if "optimizer.options" in kept else set())
+    return {key.split(".")[2] for key in keys if key.startswith("optimizer.options.")}
+
+
+def _typed_keys() -> set[str]:
+    return {one.lstrip("+~").partition("=")[0] for one in HydraConfig.get().overrides.task}
+
+
+def _chosen_files() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each config file that the job chose beyond the defaults, with its settings by dotted key."""
     hydra, loader = HydraConfig.get(), GlobalHydra.instance().config_loader()
-    overrides = list(hydra.overrides.task)
-    typed = {one.lstrip("+~").partition("=")[0] for one in overrides}
-    named = typed - set(hydra.runtime.choices)
-    files = loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults
-    for file in files:
+    overrides, defaults = list(hydra.overrides.task), ["schema", "base"]
+    defaults += [] if "model" in _typed_keys() else ["model/tiny"]
+    for file in loader.compute_defaults_list(
+        hydra.job.config_name, overrides, RunMode.RUN
+    ).defaults:
         path = file.config_path or ""
-        is_default = path in ("schema", "base") or (path == "model/tiny" and "model" not in typed)
-        is_size = path.startswith(("model/", "bench_model/"))
-        if is_default or path.startswith("hydra/") or (is_size and not with_model_size):
+        if path in defaults or path.startswith("hydra/"):
             continue
         for source in [one for one in loader.get_sources() if one.is_config(path)][:1]:
             values: Any = OmegaConf.to_container(source.load_config(path).config)
-            named |= set(flatten(values, f"{file.package}." if file.package else ""))
-    return {key for key in named if key.partition(".")[0] not in ("defaults", "hydra")}
+            yield path, flatten(values, f"{file.package}." if file.package else "")

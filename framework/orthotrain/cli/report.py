@@ -2,11 +2,13 @@
 
 import argparse
 import csv
+import io
 import logging
+import os
 import re
+import shutil
 import sys
 import textwrap
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orthotrain.cli.curves import Curve, draw_curves
+from orthotrain.cli.curves import FORMATS, Curve, draw_curves
 from orthotrain.config import OPEN_MAPPINGS, flatten
 from orthotrain.errors import UsageError
 from orthotrain.model.sampling import printable
-from orthotrain.runs.folder import CONFIG, RESULT, is_locked, read_json
+from orthotrain.runs.folder import CONFIG, GOOD_ENDS, RESULT, read_json, run_status
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 _BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers differ
+
+_JUDGING = "val_loss", "best_val_loss", _BITS_PER_BYTE
 
 # A key of result.json: its heading, and how the table shows it.
 MEASURES = {
@@ -43,9 +47,11 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         curves = [Curve(run, _label(row)) for run, row in rows.items()]
         in_bytes = any(_BITS_PER_BYTE in row for row in rows.values())
-        draw_curves(curves, arguments.plot.expanduser(), bits_per_byte=in_bytes)
-    if arguments.csv:
-        _write_csv(list(rows.values()), arguments.csv)
+        _save(arguments.plot, draw_curves(curves, arguments.plot, bits_per_byte=in_bytes))
+    if arguments.csv == "-":
+        sys.stdout.write(_as_csv(list(rows.values())))
+    elif arguments.csv:
+        _save(Path(arguments.csv), _as_csv(list(rows.values())).encode())
     else:
         _print_table(list(rows.values()))
 
@@ -76,11 +82,12 @@ def read_rows(folder: Path) -> dict[Path, Row]:
     measures = [key for key in MEASURES if key != _BITS_PER_BYTE or tokens_differ]
     rows = {}
     for run, own, result in zip(runs, settings, results, strict=True):
-        status = result.get("status", "unreadable")
         name = run.absolute().name if run == folder else run.relative_to(folder).as_posix()
         row: Row = {"run": name, **{key: own.get(key) for key in varied}}
-        row["status"] = "killed" if status == "running" and not is_locked(run) else status
+        row["status"] = run_status(run)
         numbers = {key: x for key, x in result.items() if type(x) in (int, float)}
+        if row["status"] in ("killed", "failed"):  # its last validation says nothing of its end
+            numbers = {key: x for key, x in numbers.items() if key not in _JUDGING}
         rows[run] = row | {key: numbers.get(key) for key in measures}
         rows[run]["error"] = result.get("error")
     return rows
@@ -97,6 +104,7 @@ def _label(row: Row) -> str:
     shown = ("run", "seed", "status", "error", *MEASURES)
     settings = [f"{key}={_cell(key, x).plain}" for key, x in row.items() if key not in shown]
     label = " ".join(settings) or (f"seed={row['seed']}" if "seed" in row else row["run"])
+    label += "" if row["status"] in GOOD_ENDS else f" ({row['status']})"
     return textwrap.fill(printable(label), 120, max_lines=3)
 
 
@@ -142,17 +150,34 @@ def _plain(text: str) -> Text:
     return Text(printable(text).replace("\n", " "))
 
 
-def _write_csv(rows: list[Row], target: str) -> None:
+def _as_csv(rows: list[Row]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(_csv_safe, rows[0]))
+    writer.writerows(map(_csv_safe, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _save(target: Path, content: bytes) -> None:
+    """Write all of the file or none of it, and never over a file of a run."""
+    if (file := target.expanduser()).exists() and not file.is_file():  # such as /dev/stdout
+        file.write_bytes(content)
+        return
+    file = file.resolve()
+    is_report = file.suffix.lower()[1:] in ("csv", "tsv", *FORMATS)
+    if (
+        file.exists()
+        and not is_report
+        and (file.name == RESULT or any(map(_is_ours, file.parents)))
+    ):
+        raise UsageError(f"{target} is a file of a run, and would be lost. Name another file.")
+    draft = file.with_name(f".{os.urandom(4).hex()}.partial")
     try:
-        with (
-            nullcontext(sys.stdout)
-            if target == "-"
-            else Path(target).expanduser().open("w", newline="", encoding="utf-8")
-        ) as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(map(_csv_safe, rows[0]))
-            writer.writerows(map(_csv_safe, row.values()) for row in rows)
+        draft.write_bytes(content)
+        if file.exists():
+            shutil.copymode(file, draft)
+        draft.replace(file)
     except OSError as error:
+        draft.unlink(missing_ok=True)
         raise UsageError(f"{target} can't be written: {error.strerror}.") from error
 
 

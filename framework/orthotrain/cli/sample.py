@@ -10,15 +10,16 @@ from orthotrain.data.templates import ChatTemplate, TemplateProblem, has_templat
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
-from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
-from orthotrain.runs.loading import restore
+from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.loading import open_checkpoint, restore
 from orthotrain.streams import SteadyStream
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
 
 
 def main(arguments: argparse.Namespace) -> None:
-    pieces = _text(read_checkpoint(arguments.run, best=arguments.best), arguments)
+    run = open_checkpoint(arguments.run, best=arguments.best, trust_code=arguments.trust_code)
+    pieces = _text(run, arguments)
     _show(map(printable, pieces) if sys.stdout.isatty() else pieces)
 
 

@@ -22,6 +22,7 @@ from orthotrain.runs.folder import (
     is_locked,
     read_config,
     read_json,
+    refuse_other_folder,
     write_config,
 )
 from orthotrain.trainer import Trainer
@@ -68,9 +69,13 @@ class TrainCommand(Command[Config]):
 
     def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
         """Record the error if the trainer couldn't, because it never started or was killed."""
-        status = read_json(folder / RESULT).get("status")
         if isinstance(error, FolderLost) or not folder.is_dir():
             return
+        try:
+            refuse_other_folder(folder)
+        except UsageError:  # its files are someone else's
+            return
+        status = read_json(folder / RESULT).get("status")
         if status is None and not holds_a_run(folder):
             write_config(folder, values)
         was_killed = status == "running" and not isinstance(error, UsageError)

@@ -1,12 +1,12 @@
 """All the settings of a run together, and their dotted keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from numbers import Integral
 from typing import Any
 
 from orthotrain.config.data import DataConfig
-from orthotrain.config.fields import choice, require, require_declared_types, switch
+from orthotrain.config.fields import Named, choice, require, require_declared_types, switch
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
 from orthotrain.config.trainer import TrainerConfig
@@ -29,6 +29,8 @@ class Config:
     resume: str | None = switch(None)  # a run's folder to go on in, or auto
     # A run, a checkpoint or a Hugging Face model to take weights from.
     init_from: str | None = choice(None, by_value=False)
+    # Import whatever the stored config of `resume` or `init_from` names. It is never saved.
+    trust_code: bool = switch(False)
 
     def __post_init__(self) -> None:
         fits = isinstance(self.seed, Integral) and 0 <= self.seed < 2**64
@@ -52,6 +54,19 @@ class Config:
     def settings(self) -> dict[str, Any]:
         """Every value, by the key that sets it on the command line."""
         return flatten(asdict(self))
+
+    def named_settings(self) -> set[str]:
+        """The keys that the user gave, even at their default value, such as `optimizer.lr`."""
+        return {f"{key}.{name}" for key, one in self._sections().items() for name in one.named}
+
+    def mark_as_named(self, keys: Iterable[str]) -> None:
+        """For a config that was read from files or a command line, which give every field."""
+        for section, name, *_ in (key.split(".") for key in keys if "." in key):
+            if one := self._sections().get(section):
+                one.named = one.named | {name}
+
+    def _sections(self) -> dict[str, Named]:
+        return {key: one for key, one in vars(self).items() if isinstance(one, Named)}
 
 
 def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from orthotrain.config.fields import (
+    Named,
     choice,
     require,
     require_at_least,
@@ -16,7 +17,7 @@ PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(kw_only=True)
-class TrainerConfig:
+class TrainerConfig(Named):
     """How long to train, where, and how often to report."""
 
     steps: int = choice(150, by_value=False)  # optimizer steps; a resume may change this
@@ -70,4 +71,4 @@ class TrainerConfig:
         for name in "compile", "cuda_graphs":
             value = {"on": True, "off": False}.get(getattr(self, name), getattr(self, name))
             require(value in (True, False, "auto"), f"trainer.{name}", value, "true, false or auto")
-            setattr(self, name, value)
+            vars(self)[name] = value

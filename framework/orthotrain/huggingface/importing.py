@@ -13,7 +13,15 @@ from torch import Tensor
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
-from orthotrain.hub import MODEL_FILES, Files, find_file, read_files, read_json
+from orthotrain.hub import (
+    MODEL_FILES,
+    Files,
+    find_file,
+    parse_json,
+    read_files,
+    read_json,
+    refuse_half_cached,
+)
 from orthotrain.huggingface.llama import from_transformers, with_defaults
 from orthotrain.huggingface.source import stop_ids
 from orthotrain.huggingface.weights import weight_layout
@@ -33,6 +41,7 @@ class Pretrained:
         self.source = str(source)
         path = find_file(self.source, "config.json")
         if path is None:
+            refuse_half_cached(self.source, "config.json")
             raise UsageError(
                 f"{source} has no config.json. Name a run's folder, or a Hugging Face model's "
                 "folder or hub name."
@@ -59,6 +68,8 @@ class Pretrained:
         """Its config.json and generation_config.json, which an export carries over."""
         files = read_files(self.source, MODEL_FILES)
         try:
+            for name, content in files.items():
+                parse_json(content, name)
             stop_ids(files)  # so that a bad file is refused now, and not after the training
         except (ValueError, TypeError, AttributeError) as error:
             raise UsageError(
@@ -72,6 +83,10 @@ class Pretrained:
         if folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES):
             log.warning("%s has no tokenizer, so data.tokenizer decides the tokens.", self.source)
             return None
+        if not any(find_file(self.source, name) for name in _TOKENIZER_FILES):
+            refuse_half_cached(self.source, *_TOKENIZER_FILES)
+        if not find_file(self.source, "tokenizer_config.json"):  # it has the special tokens
+            refuse_half_cached(self.source, "tokenizer_config.json")
         return load_tokenizer(self.source)
 
     def weights(self) -> dict[str, Tensor]:
@@ -143,13 +158,17 @@ class Pretrained:
             return [single]
         index = find_file(self.source, "model.safetensors.index.json")
         if index is None:
+            refuse_half_cached(self.source, "model.safetensors", "model.safetensors.index.json")
             raise UsageError(
                 f"{self.source} has no model.safetensors, and orthotrain never unpickles a "
                 "pytorch_model.bin. Load it in Transformers and call save_pretrained to convert it."
             )
         paths = []
         for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+            if Path(name).name != name:
+                raise UsageError(f"{index} lists {name}, which is not a file beside it.")
             if not (path := find_file(self.source, name)):
+                refuse_half_cached(self.source, name)
                 raise UsageError(f"{self.source} lacks {name}, which {index.name} lists.")
             paths.append(path)
         return paths

@@ -8,7 +8,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,23 +16,25 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.hub import MODEL_FILES, SOURCE, Files, read_folder, write_files
+from orthotrain.hub import MODEL_FILES, SOURCE, Files, carried_files, parse_json, write_files
 from orthotrain.masks import MASK_VERSION
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     CONFIG,
     MANIFEST,
     read_json,
+    stored_config,
     write_config,
     write_json,
 )
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.run import Run
-from orthotrain.tensor_files import load_tensors, save_tensors
+from orthotrain.tensor_files import require_utf8, save_tensors
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -58,19 +59,28 @@ class Checkpoint:
     def step(self) -> int:
         return self.result.steps
 
+    @property
+    def run_folder(self) -> Path:
+        """The run that it lies in, or its own folder if it was taken out of the run."""
+        folder = self.folder.absolute()
+        return folder.parents[1] if folder.parent.name == CHECKPOINTS else folder
+
     def weights(self) -> dict[str, Tensor]:
-        return load_tensors(self.folder / WEIGHTS)
+        return load_file(self.folder / WEIGHTS)
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        return load_tensors(self.folder / OPTIMIZER)
+        return load_file(self.folder / OPTIMIZER)
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
 
     def model_files(self) -> Files:
         """The configs of the Hugging Face model that the run started from, if there was one."""
-        carried = read_folder(self.folder / SOURCE)
-        return {name: carried[name] for name in MODEL_FILES if name in carried}
+        carried = carried_files(self.folder)
+        files = {name: carried[name] for name in MODEL_FILES if name in carried}
+        for name, content in files.items():
+            parse_json(content, self.folder / SOURCE / name)
+        return files
 
 
 def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
@@ -84,8 +94,7 @@ def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
                 "Name the run's folder, or leave --best out."
             )
         return checkpoint
-    found = newest_checkpoint(path, "best" if best else "step")
-    if found := found or newest_checkpoint(path, "best"):
+    if found := newest_checkpoint(path, "best" if best else "step"):
         return found
     why = f"holds no {'best ' * best}checkpoint" if path.exists() else "doesn't exist"
     raise UsageError(f"{path} {why}. Name a run's folder, or one under its {CHECKPOINTS}/.")
@@ -184,6 +193,7 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
 
 
 def _open(folder: Path) -> Checkpoint:
+    require_utf8(folder)
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged
     manifest = read_json(folder / MANIFEST)
@@ -204,7 +214,7 @@ def _open(folder: Path) -> Checkpoint:
     if changed:
         raise Damaged(f"The checkpoint {folder} is damaged: {changed} is not as it was saved.")
     try:
-        config = Config.from_dict(read_json(folder / CONFIG))
+        config = stored_config(folder)
     except (KeyError, TypeError) as error:  # the file is as it was saved, so it isn't damaged
         raise UsageError(
             f"{folder} was saved by a newer release, with a setting that this one doesn't know "
@@ -222,6 +232,7 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
     if len(steps) > 1 or manifest.get("record_crc32", record) != record:  # 0.1.0 lacks it
         return MANIFEST
     needed = {WEIGHTS, CONFIG, OPTIMIZER} if named and named[1] == "step" else {WEIGHTS, CONFIG}
+    needed |= {file.name for file in folder.glob("tokenizer*.json")}
     for name in sorted(checksums.keys() | needed):
         if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]:
             return str(name)
@@ -261,8 +272,6 @@ def _checksum(file: Path) -> int:
 
 
 def _sync(path: Path) -> None:
-    if sys.platform == "win32":  # Windows can't sync a folder, or a file opened for reading
-        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,32 +5,37 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
 from orthotrain.config import Config, as_typed
-from orthotrain.errors import RunFailed, UsageError
-from orthotrain.locks import lock_on
+from orthotrain.errors import RunFailed, UsageError, one_line
+from orthotrain.hub import parse_json
+from orthotrain.locks import lock_on, seconds_to_wait
+from orthotrain.runs.own_code import names_own_code, refuse_untrusted, working_folder_mark
+from orthotrain.tensor_files import require_utf8
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"
+GOOD_ENDS = "finished", "stopped"
+ORIGIN = "origin.json"  # what the config doesn't say of a run's code; absent if there is nothing
 
 
 def write_json(path: Path, value: Any) -> None:
     """A reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.partial")
+    draft.unlink(missing_ok=True)  # which may be a link, in someone else's folder
     draft.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
     draft.replace(path)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if the file is missing or damaged."""
-    with suppress(OSError, ValueError, RecursionError):
-        if isinstance(value := json.loads(path.read_bytes()), dict):
-            return value
+    with suppress(OSError, UsageError):
+        return parse_json(path.read_bytes(), path)
     return {}
 
 
@@ -38,6 +43,9 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     """Write config.json with absolute paths, so that the run resumes from any directory."""
     values = deepcopy(config) if isinstance(config, dict) else asdict(config)
     values["resume"] = None
+    values.pop("trust_code", None)
+    if isinstance(config, Config) and names_own_code(config):
+        add_to_origin(folder, working_folder=working_folder_mark())
     data = values.get("data", {})  # a refused job may have no settings
     paths = [(data, key) for key in ("path", "val_path", "tokenizer", "cache_dir")]
     for section, key in *paths, (values, "init_from"):
@@ -46,11 +54,29 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     write_json(folder / CONFIG, values)
 
 
+def add_to_origin(folder: Path, **entries: Any) -> None:
+    write_json(folder / ORIGIN, read_json(folder / ORIGIN) | entries)
+
+
+def refuse_untrusted_code(paths: list[tuple[str, str]], folder: Path, run: Path) -> None:
+    """Check import paths that come from the config in `folder`, which is `run` or lies in it."""
+    if paths:
+        trained_here = read_json(folder / ORIGIN).get("working_folder") == working_folder_mark()
+        refuse_untrusted(paths, run, trained_here=trained_here)
+
+
 def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     is_path = isinstance(value, str | Path) and value not in ("", "bytes") and Path(value).exists()
     return str(Path(value).absolute()) if is_path else value
+
+
+def stored_config(folder: Path) -> Config:
+    """The config in a folder. As it may be a stranger's, it grants no trust and names no cache."""
+    values = parse_json((folder / CONFIG).read_bytes(), folder / CONFIG)
+    data = values["data"] | {"cache_dir": None}
+    return Config.from_dict(values | {"data": data, "resume": None, "trust_code": False})
 
 
 def read_config(folder: Path) -> Config:
@@ -62,27 +88,51 @@ def read_config(folder: Path) -> Config:
             "Name the folder that holds result.json, or leave resume out to start a new run."
         )
     try:
-        return Config.from_dict(read_json(folder / CONFIG) | {"resume": str(folder)})
-    except (KeyError, TypeError) as error:
+        return replace(stored_config(folder), resume=str(folder))
+    except (KeyError, TypeError, UsageError) as error:
         raise UsageError(
-            f"{folder / CONFIG} is damaged, or is a later version's ({error!r}).\n"
+            f"{folder / CONFIG} is damaged, or is a later version's ({one_line(error)}).\n"
             f"Give the run's settings again, with resume=auto {as_typed('hydra.run.dir', folder)}"
         ) from error
 
 
 def refuse_other_folder(folder: Path) -> None:
-    """Checkpoints and Hugging Face models have a config.json too, which a run would overwrite."""
+    """Refuse a folder in which a run would overwrite what isn't its own."""
+    require_utf8(folder)
     if (folder / MANIFEST).exists():
         raise UsageError(
             f"{folder} is one checkpoint, and not a run's folder.\nName the folder that holds "
             f"{RESULT}, or start a new run from these weights: {as_typed('init_from', folder)}"
         )
-    is_ours = (folder / RESULT).exists() or "trainer" in read_json(folder / CONFIG)
-    if (folder / CONFIG).exists() and not is_ours:
+    if not is_run_folder(folder):
+        for name in (name for name in (CONFIG, RESULT) if (folder / name).exists()):
+            raise UsageError(
+                f"{folder} has a {name} that is not a run's, and training there would overwrite "
+                "it.\nUse another folder. To start from a model's weights, name it in init_from."
+            )
+    elif read_json(folder / RESULT) and not _is_our_result(folder):
         raise UsageError(
-            f"{folder} has a {CONFIG} that is not a run's, and training there would overwrite it.\n"
-            "Use another folder. To start from a model's weights, name it in init_from."
+            f"{folder / RESULT} is not the one that the run wrote, and training would overwrite "
+            "it.\nGive it another name."
         )
+    for name in (name for name in (LOG, LOCK, ATTEMPT) if (folder / name).is_symlink()):
+        raise UsageError(f"{folder / name} is a link, and the run would write to it. Remove it.")
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Other tools write a result.json or a config.json too. One of ours may be damaged."""
+    sections = {"model", "data", "optimizer", "trainer", "ops"}
+    return _is_our_result(folder) or read_json(folder / CONFIG).keys() >= sections
+
+
+def _is_our_result(folder: Path) -> bool:
+    return read_json(folder / RESULT).keys() >= {"status", "steps", "val_loss", "ops"}
+
+
+def run_status(folder: Path) -> str:
+    """The status in result.json, or `killed` for a run that no process is training any more."""
+    status = str(read_json(folder / RESULT).get("status", "unreadable"))
+    return "killed" if status == "running" and not is_locked(folder) else status
 
 
 def refuse_second_folder(resumed: Path, folder: Path, setting: str) -> None:
@@ -109,7 +159,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = lock_on(folder / LOCK)
-        lock.acquire(timeout=1)  # `report` holds it for an instant
+        lock.acquire(timeout=seconds_to_wait(lock))
     except Timeout as error:
         raise UsageError(
             f"Another process is already training in {folder}, and holds its lock.\n"
@@ -124,6 +174,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    if not any(folder.glob(f"{LOCK}*")):
+        return False
     lock = lock_on(folder / LOCK)
     try:
         lock.acquire(timeout=0)

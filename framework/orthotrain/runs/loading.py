@@ -1,5 +1,6 @@
 """A trained model, read back from a run, a checkpoint or a Hugging Face folder."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,34 +13,119 @@ from orthotrain.errors import UsageError
 from orthotrain.huggingface.importing import Pretrained
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, bind
-from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
-from orthotrain.runs.folder import CHECKPOINTS, MANIFEST, RESULT
+from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
+from orthotrain.runs.folder import (
+    CHECKPOINTS,
+    GOOD_ENDS,
+    MANIFEST,
+    RESULT,
+    is_run_folder,
+    read_json,
+    refuse_untrusted_code,
+    run_status,
+)
+from orthotrain.runs.own_code import import_paths
+
+log = logging.getLogger(__name__)
 
 Source = Checkpoint | Pretrained
 
 
 def load_model(
-    folder: str | Path, *, best: bool = False, device: str = "cpu", precision: str = "auto"
+    folder: str | Path,
+    *,
+    best: bool = False,
+    device: str = "cpu",
+    precision: str = "auto",
+    trust_code: bool = False,
 ) -> nn.Module:
     """The model of a run, a checkpoint or a Hugging Face source, with its weights, in eval mode.
 
     A run gives its newest checkpoint, or its `best`. The ops are chosen for `device`, so name the
-    device here rather than moving the model afterwards.
+    device here rather than moving the model afterwards. `trust_code` imports the classes that
+    the run names, even if they may have come with it.
     """
-    source = open_source(folder, best=best)
+    source = open_source(folder, best=best, trust_code=trust_code)
     config = config_of(source)
     config.trainer = TrainerConfig(device=str(device), precision=precision)
     return restore(source, config)[0]
 
 
-def open_source(name: str | Path, *, best: bool = False) -> Source:
+def open_source(name: str | Path, *, best: bool = False, trust_code: bool = False) -> Source:
     path = Path(name).expanduser()
-    if any((path / ours).exists() for ours in (RESULT, MANIFEST, CHECKPOINTS)):
-        return read_checkpoint(path, best=best)
+    if is_run_folder(path) or any((path / ours).exists() for ours in (MANIFEST, CHECKPOINTS)):
+        return open_checkpoint(path, best=best, trust_code=trust_code)
     source = Pretrained(name)
     if best:
         raise UsageError(f"{name} is a Hugging Face model, so it has no best checkpoint.")
     return source
+
+
+def open_checkpoint(name: str | Path, *, best: bool, trust_code: bool) -> Checkpoint:
+    """A checkpoint by its own path, or the one that stands for a run which ended well."""
+    path = Path(name).expanduser()
+    if (path / MANIFEST).exists() or not (is_run_folder(path) or (path / CHECKPOINTS).exists()):
+        checkpoint = read_checkpoint(path, best=best)
+    else:
+        checkpoint = _checkpoint_of_run(path, best=best)
+    if not trust_code:
+        refuse_untrusted_model(checkpoint)
+    if is_unfinished(checkpoint):
+        log.warning("%s is at %s.", name, progress_of(checkpoint))
+    return checkpoint
+
+
+def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
+    paths = import_paths(checkpoint.config, "model.")
+    refuse_untrusted_code(paths, checkpoint.folder, checkpoint.run_folder)
+
+
+def _checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
+    status, result = run_status(run), read_json(run / RESULT)
+    latest = newest_checkpoint(run)
+    # A copy of checkpoints/ alone has no result.json, and must reach the step that was planned.
+    last_step = result.get("steps", latest and latest.config.trainer.steps)
+    if status not in (*GOOD_ENDS, "interrupted", "unreadable"):
+        states = {"running": "is still running", "killed": "was killed", "failed": "has failed"}
+        cause = str(result.get("error") or "").partition("\n")[0].rstrip(".")
+        why = states.get(status, f"is {status}") + (f" ({cause})" if cause else "")
+    elif best and status in GOOD_ENDS:
+        why = None
+    elif not latest or latest.step != last_step:
+        why = "has no sound checkpoint of its last step"
+    else:
+        why = None
+
+    found = newest_checkpoint(run, "best") if best or not latest else latest
+    if found and found.step == 0:
+        why = why or "never improved on the weights that it started from, which are not its own"
+        found = latest
+    if not found:
+        lacking = f"holds no {'best ' * best}checkpoint of trained weights"
+        raise UsageError(f"{run} {f'{why}, and ' if why else ''}{lacking}.")
+    if why:
+        resume = "" if status in (*GOOD_ENDS, "running") else f"Go on with resume={run}. "
+        raise UsageError(
+            f"{run} {why}, so it isn't taken for a trained model.\n{resume}To open step "
+            f"{found.step} of {found.config.trainer.steps} on purpose, name {found.folder}"
+        )
+    return found
+
+
+def is_unfinished(checkpoint: Checkpoint) -> bool:
+    """Whether it isn't the outcome of a run that ended well: neither its last step nor its best."""
+    run = checkpoint.run_folder
+    if not (run / RESULT).exists():
+        return checkpoint.step < checkpoint.config.trainer.steps
+    if run_status(run) not in GOOD_ENDS:
+        return True
+    is_best = checkpoint.folder.absolute().name.startswith("best") and checkpoint.step > 0
+    return not is_best and checkpoint.step < read_json(run / RESULT).get("steps", 0)
+
+
+def progress_of(checkpoint: Checkpoint) -> str:
+    steps = f"step {checkpoint.step} of {checkpoint.config.trainer.steps}"
+    return f"{steps}, unfinished" if is_unfinished(checkpoint) else steps
 
 
 def config_of(source: Source) -> Config:

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,16 @@ from orthotrain.runs.checkpoints import (
     newest_checkpoint,
     set_aside_after,
 )
-from orthotrain.runs.folder import CONFIG, RESULT, read_json, write_config
+from orthotrain.runs.folder import (
+    CONFIG,
+    ORIGIN,
+    RESULT,
+    add_to_origin,
+    read_json,
+    refuse_untrusted_code,
+    write_config,
+)
+from orthotrain.runs.own_code import code_digests, import_paths
 from orthotrain.runs.result import RunResult
 
 log = logging.getLogger(__name__)
@@ -34,11 +43,17 @@ class History:
     latest: Checkpoint | None = None  # the one to resume from
     best: Checkpoint | None = None  # a killed run's only checkpoint, if it has no `latest`
     best_val_loss: float | None = None  # over the steps up to `latest`
+    # The maths that the config doesn't hold, as `refuse_other_maths` found it for this attempt.
+    _outside_config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, config: Config) -> "History":
         if not config.resume:
             return cls(folder)
+        if config.resume != "auto" and not config.trust_code:  # its settings are the stored ones
+            named = config.named_settings()
+            stored = [(key, path) for key, path in import_paths(config) if key not in named]
+            refuse_untrusted_code(stored, folder, folder)
         latest = newest_checkpoint(folder)
         try:
             if latest:
@@ -61,8 +76,13 @@ class History:
 
     def refuse_other_maths(self, config: Config, corpus: Corpus, registry: Registry) -> None:
         """Refuse what would make the rest of the run another experiment."""
+        choices, in_use = _plugin_choices(config, registry)
+        digests = code_digests(config)
+        self._outside_config.update(code=digests, plugin_choices=in_use)
         if checkpoint := self.latest or self.best:
             _check_resume(config, corpus, checkpoint, registry)
+        if self.latest:
+            _check_origin(self.latest, digests, choices)
         if config.resume and not self.latest:
             _check_restart(config, self.folder, registry)
 
@@ -104,6 +124,8 @@ class History:
             if lost := [key for key in switches if asked[key] != kept.get(key, asked[key])]:
                 log.warning("No step is left to take, so %s won't be recorded.", ", ".join(lost))
         write_config(self.folder, config)
+        if any(self._outside_config.values()) or (self.folder / ORIGIN).exists():
+            add_to_origin(self.folder, **self._outside_config)
         set_aside_after(self.folder, latest.step if latest else 0)
         if latest:
             _announce_resume(config, latest)
@@ -132,16 +154,56 @@ def _check_resume(
         )
     if checkpoint.mask_version != MASK_VERSION:
         changes.append(f"mask version {MASK_VERSION} (the run has {checkpoint.mask_version})")
-    folder, steps = checkpoint.folder.parents[1], config.trainer.steps
+    folder, weights, steps = checkpoint.run_folder, checkpoint.folder, config.trainer.steps
     if changes:
         raise UsageError(
             f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
-            f"Undo the change, or start a new run from its weights: {as_typed('init_from', folder)}"
+            "Undo the change, or start a new run from its weights: "
+            + as_typed("init_from", weights)
         )
     if steps < checkpoint.step:
         raise UsageError(
             f"trainer.steps={steps} is behind {folder}, which has taken {checkpoint.step} steps.\n"
             f"Set trainer.steps to {checkpoint.step} or more."
+        )
+
+
+def _plugin_choices(config: Config, registry: Registry) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The plugins' options that are choices: all of them, and those of plugins that the run uses.
+
+    A plugin is in use if one of its choices is changed, or if it takes part in every run.
+    """
+    choices, in_use = {}, {}
+    for plugin in (one for one in registry.plugins if one.options):
+        name, options = plugin.name, registry.options(plugin.name, config.plugins)
+        now, default = (
+            json.loads(json.dumps(flatten(asdict(one), f"plugins.{name}."), default=str))
+            for one in (options, registry.options(name, None))
+        )
+        own = {key: x for key, x in now.items() if must_stay_equal(key, {name: options})}
+        choices |= own
+        is_changed = any(x != default.get(key) for key, x in own.items())
+        in_use |= own if is_changed or plugin.implements("orthotrain_listeners") else {}
+    return choices, in_use
+
+
+def _check_origin(latest: Checkpoint, digests: Mapping[str, str], choices: dict[str, Any]) -> None:
+    """Refuse other code, and other choices of plugins, than the run has trained with so far."""
+    folder = latest.run_folder
+    origin, changes = read_json(folder / ORIGIN), []
+    for setting, digest in origin.get("code", {}).items():
+        if digests.get(setting, digest) != digest:
+            changes.append(f"The code of {setting} has been edited.")
+    for key, value in origin.get("plugin_choices", {}).items():
+        if key not in choices:
+            changes.append(f"The run has {key}={value}, and no installed plugin has that option.")
+        elif choices[key] != value:
+            changes.append(f"The run has {key}={value}, which is now {choices[key]}.")
+    if changes:
+        raise UsageError(
+            f"{folder} can't be resumed, since the maths would be altered. {' '.join(changes)}\n"
+            "Undo the change, or start a new run from its weights: "
+            + as_typed("init_from", latest.folder)
         )
 
 

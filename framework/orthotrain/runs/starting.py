@@ -67,7 +67,7 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
     if config.init_from is None:
         return Start(config.model)
 
-    source = open_source(config.init_from)
+    source = open_source(config.init_from, trust_code=config.trust_code)
     shape = (
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
@@ -97,7 +97,7 @@ def with_source_shape(config: AnyConfig) -> AnyConfig:
 
 def as_trained(init_from: str) -> ModelConfig:
     """The model that `init_from` names, with its own dropout and context length."""
-    source = open_source(init_from)
+    source = open_source(init_from, trust_code=True)  # nothing is built from it
     return source.config.model if isinstance(source, Checkpoint) else source.as_trained()
 
 

@@ -8,12 +8,12 @@ from orthotrain.errors import UsageError
 from orthotrain.extras import import_extra
 from orthotrain.hub import (
     MODEL_FILES,
-    SOURCE,
     Files,
+    carried_files,
     find_file,
     read_files,
-    read_folder,
     read_json,
+    split_revision,
 )
 from orthotrain.tokenizer.base import PLAIN_CONFIG, Tokenizer
 from orthotrain.tokenizer.builtin import ByteTokenizer, IdTokenizer
@@ -65,7 +65,7 @@ def _from_checkpoint(path: Path) -> Tokenizer:
     definition, settings = read_json(path), read_json(path.with_name("tokenizer_config.json"))
     if settings == PLAIN_CONFIG and (own := _builtin_tokenizer(definition)):
         return own
-    carried = read_folder(path.parent / SOURCE)
+    carried = carried_files(path.parent)
     files = {name: content for name, content in carried.items() if name not in MODEL_FILES}
     return LibraryTokenizer(path, definition, settings, files)
 
@@ -77,9 +77,10 @@ def _from_transformers(source: str, path: Path | None, side_files: Files) -> Tok
         raise UsageError(f"{lacking}.")
     transformers = import_extra("transformers", f"The tokenizer of {source}")
     options = {"tokenizer_file": str(path)} if path and path.name != "tokenizer.json" else {}
+    repository, revision = split_revision(source)
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=False, **options
+            repository, revision=revision, trust_remote_code=False, **options
         )
     except Exception as error:  # each kind of bad file raises a different type
         what = f"Transformers can't load the tokenizer of {source}" if path else lacking
