@@ -104,14 +104,17 @@ def test_ranks_that_ask_at_once_share_one_gate(compilers, gate):
 
 def test_the_assembler_is_the_one_that_builds_for_hopper(pytestconfig):
     script = """
-import torch, orthotrain
+import subprocess, torch, orthotrain
+from unittest import mock
 from orthotrain_triton.hopper.compilers import _assembler
 from tests.orthotrain_triton import calls, offline
 draw = orthotrain.Inputs(torch.device("cpu"), torch.bfloat16)
-kernel, _ = offline.compile_calls(90, [("swiglu", calls.call_of("swiglu", draw))])
-assert f"release {_assembler()},".encode() in kernel.asm["cubin"]
+with mock.patch("subprocess.run", wraps=subprocess.run) as run:
+    offline.compile_calls(90, [("swiglu", calls.call_of("swiglu", draw))])
+(ptxas,) = {one.args[0][0] for one in run.mock_calls if "--gpu-name=sm_90a" in one.args[0]}
+assert f"release {_assembler()}," in subprocess.check_output([ptxas, "--version"], text=True)
 """
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": "1"}
     command = sys.executable, "-c", script
     subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, check=True)
 

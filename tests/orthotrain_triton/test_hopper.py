@@ -105,6 +105,17 @@ def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
     assert relative_error(got, results(in_fp32, call)) < error_bound(draw.dtype)
 
 
+@pytest.mark.parametrize("below", [5, 20, 45, 60])
+def test_the_loss_is_right_however_unlikely_its_targets(below, kernel, draw):
+    """Its exponents are coarsest just short of a loss of 55, past which they are computed again."""
+    hidden, weight = draw.activation(256, 64), draw.weight(1024, 64, std=0.125, narrow=True)
+    hidden.detach()[:, 0], weight.detach()[:, 0], weight.detach()[0, 0] = 1, 0, -below
+    call = Call(hidden, weight, draw.integers(256, below=1))
+    assert gluon_launches(PRODUCTS, kernel("loss"), call) == 1
+    exact = results(lambda *x: BUILT_IN_OPS["loss"].reference(x[0].double(), *x[1:]), call)
+    assert relative_error(results(kernel("loss"), call), exact) < error_bound(draw.dtype)
+
+
 def test_an_unknown_compiler_is_gated_in_the_middle_of_a_capture(
     kernel, draw, monkeypatch, tmp_path
 ):

@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from orthotrain_triton.hopper import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
-from orthotrain_triton.hopper.renamed import async_load, async_store, barrier
+from orthotrain_triton.hopper.releases import async_load, async_store, barrier
 from orthotrain_triton.launching import launch, multiprocessors
 from orthotrain_triton.products import place
 

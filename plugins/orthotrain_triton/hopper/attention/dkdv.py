@@ -11,7 +11,7 @@ from orthotrain_triton.flash.tiles import SIZES
 from orthotrain_triton.hopper.attention import pipeline as line
 from orthotrain_triton.hopper.attention.dropout import dropped_transposed
 from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Work
-from orthotrain_triton.hopper.renamed import async_load
+from orthotrain_triton.hopper.releases import async_load
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from orthotrain_triton.flash.sight import OF_QUERIES, Sight, span, tiles_seen, tokens_of
-from orthotrain_triton.hopper.renamed import async_load, async_store
+from orthotrain_triton.hopper.releases import async_load, async_store
 
 ROWS = gl.constexpr(64)  # of one warp group
 
