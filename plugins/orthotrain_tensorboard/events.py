@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
 import textwrap
 import time
 import zlib
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -85,15 +88,32 @@ def _hparams_row(run: Run) -> Summary:
     # The name's column is narrow, so start with what differs: a job's number or a run's time.
     short = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
     name = _encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
-    return hparams.hparams_pb(
-        {key: _hparams_value(value) for key, value in values.items()}, trial_id=name
-    )
+    # TensorBoard can neither sort nor filter a column that mixes types, as "null" and 16 would.
+    row: dict[str, float | str] = {}
+    for key, value in values.items():
+        if not _is_always_a_number(run.config, key):
+            row[key] = _as_text(value)
+            continue
+        row[key] = min(value, sys.float_info.max)  # an infinity would fail the whole table
+        if float(row[key]) != value:  # such as a 64-bit seed
+            row[f"{key} (exact)"] = _as_text(value)
+    return hparams.hparams_pb(row, trial_id=name)
 
 
-def _hparams_value(value: object) -> float | str:
-    """A number stays one only if a double holds it exactly. A 64-bit seed becomes text."""
-    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
-        return value
+def _is_always_a_number(section: object, key: str) -> bool:
+    """Whether a dotted key is declared as an int, a float or a bool, and as nothing else."""
+    name, _, rest = key.partition(".")
+    declared = {one.name: one.type for one in fields(section)} if is_dataclass(section) else {}
+    if rest and name in declared:
+        return _is_always_a_number(getattr(section, name), rest)
+    return declared.get(key) in (int, float, bool)
+
+
+def _as_text(value: object) -> str:
+    """Numbers are aligned on their point, so that they sort by size. A browser hides the spaces."""
+    if type(value) in (int, float):
+        whole, point, fraction = f"{Decimal(repr(value)):f}".partition(".")
+        return f"{whole:>20}{point}{fraction}"
     return "null" if value is None else _encodable(str(value))
 
 

@@ -14,14 +14,15 @@ from tests.training.runs import result, resume, train, wait_until
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Two runs with the same settings, and one that differs and went back to an earlier step."""
+    """Two runs with the same settings, and two that differ. One went back to an earlier step."""
     folder = tmp_path_factory.mktemp("sweep")
     train(folder / "a", "trainer.sample_tokens=5")
     train(folder / "b", "trainer.sample_tokens=5")
-    other = "model.kv_heads=1", "ops.recompute=on", "plugins.tensorboard.histograms=on"
+    other = "model.window=12", "ops.recompute=on", "plugins.tensorboard.histograms=on"
     train(folder / "c", *other, "trainer.checkpoint_every=4", f"seed={2**64 - 1}")
     (folder / "c/checkpoints/step-00000008/checkpoint.json").unlink()
     resume(folder / "c")
+    train(folder / "d", "model.window=4", "trainer.cuda_graphs=false", "trainer.audit_every=0")
     return folder
 
 
@@ -41,7 +42,7 @@ def ask(runs):
     def has_loaded():
         assert server.poll() is None
         with suppress(OSError):
-            return all(len(ask(f"scalars/scalars?run={n}&tag=val/loss")) == 1 for n in "abc")
+            return all(len(ask(f"scalars/scalars?run={n}&tag=val/loss")) == 1 for n in "abcd")
 
     options = f"--logdir={runs}", "--host=127.0.0.1", f"--port={port}"
     with subprocess.Popen([sys.executable, "-m", "tensorboard.main", *options]) as server:
@@ -56,17 +57,38 @@ def test_the_table_has_a_row_for_each_run_and_loses_no_value(ask, runs):
     query = {"allowedStatuses": ["STATUS_UNKNOWN"], "startIndex": 0, "sliceSize": 10}
     rows = ask("hparams/session_groups", query)["sessionGroups"]
     rows = {row["sessions"][0]["name"]: row for row in rows}
-    assert sorted(rows) == ["a", "b", "c"]
+    assert sorted(rows) == ["a", "b", "c", "d"]
     columns = ask("hparams/experiment", {"experimentName": ""})["hparamInfos"]
     for name, row in rows.items():
         assert row["name"].startswith(Path(name).name)
-        assert row["hparams"].keys() == {column["name"] for column in columns}
+        assert {*row["hparams"], "seed (exact)"} == {column["name"] for column in columns}
         metrics = {one["name"]["tag"]: one["value"] for one in row["metricValues"]}
         assert metrics["val/loss"] == pytest.approx(result(runs / name)["val_loss"])
         assert metrics[min(metrics)] == pytest.approx(result(runs / name)["best_val_loss"])
-    varied = [rows["c"]["hparams"][key] for key in ("model.kv_heads", "ops.recompute", "seed")]
-    assert varied == [1, "on", str(2**64 - 1)]
+    varied = [
+        rows["c"]["hparams"][key] for key in ("model.window", "ops.recompute", "seed (exact)")
+    ]
+    assert [x.strip() for x in varied] == ["12", "on", str(2**64 - 1)]
     assert rows["a"]["hparams"]["ops.attention"] == "native"
+
+
+def names(ask, column, **how):
+    query = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
+    rows = ask("hparams/session_groups", query | {"colParams": [{"hparam": column, **how}]})
+    return "".join(row["sessions"][0]["name"] for row in rows["sessionGroups"])
+
+
+def test_each_column_that_differs_sorts_and_filters(ask):
+    columns = ask("hparams/experiment", {"experimentName": ""})["hparamInfos"]
+    columns = {one["name"]: one for one in columns if one["differs"]}
+    assert columns.keys() >= {"model.window", "trainer.cuda_graphs", "trainer.audit_every", "seed"}
+    for name, column in columns.items():
+        assert sorted(names(ask, name, order="ORDER_DESC")) == list("abcd")
+        found = [names(ask, name, filterDiscrete=[x]) for x in column.get("domainDiscrete", [])]
+        found = found or [names(ask, name, filterInterval=column["domainInterval"])]
+        assert sorted("".join(found)) == list("abcd")
+    assert names(ask, "model.window", order="ORDER_ASC") == "dcab"  # 4, 12, null
+    assert names(ask, "seed", filterInterval={"minValue": 1, "maxValue": 2.0**64}) == "c"
 
 
 def test_each_curve_is_there_and_none_doubles_back(ask):
