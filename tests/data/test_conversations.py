@@ -218,3 +218,15 @@ def test_a_single_conversation_needs_held_out_data_of_its_own(tmp_path, tokenize
     with pytest.raises(UsageError, match="only one conversation"):
         load(path, tokenizer=tokenizer)
     assert len(load(path, tokenizer=tokenizer, val_path=other).train[0].conversations) == 1
+
+
+def test_a_run_of_release_0_2_0_keeps_the_rules_that_it_began_with(tmp_path):
+    template = TEMPLATES["chatml"].replace("m.content", "m.content ~ m.tool_calls | list | tojson")
+    rows = [turns("a", "b<|pause|>") | {"system": "Be kind", "label": 0}, turns("c", "d")]
+    rows[1]["messages"][1]["tool_calls"] = [{"name": "f", "arguments": '{"a":1}'}]
+    path, folder = write_rows(tmp_path / "a.jsonl", rows), save_chat_tokenizer(tmp_path, template)
+    config = DataConfig(path=path, tokenizer=str(folder), field="text")
+    stored = "2-343a2210e6291aa41f42156a2ab7f74046e134fa75d7169524d6b77efc551b40"
+    assert load_corpus(config, resuming=stored).fingerprint == stored
+    with pytest.raises(UsageError, match='line 1 has 0 as its "label"'):  # though it is cached
+        load_corpus(config)

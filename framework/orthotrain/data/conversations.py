@@ -6,13 +6,13 @@ from contextlib import closing, suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orthotrain.data.cache import Block
-from orthotrain.data.formats import has_rows, place_of, read_rows, require_whole_characters
+from orthotrain.data.formats import Row, has_rows, place_of, read_rows, require_whole_characters
 from orthotrain.data.messages import FIELDS, Conversation, is_conversation, read_conversation
 from orthotrain.data.templates import (
     ChatTemplate,
@@ -55,6 +55,9 @@ def holds_conversations(files: list[Path], encoding: str, field: str | None) -> 
 class ConversationReader:
     """Tokenizes rows of chat data. Everything in a row reaches its tokens, or it is refused."""
 
+    template: ClassVar[type[ChatTemplate]] = ChatTemplate
+    rendering: ClassVar[type[Rendering]] = Rendering
+
     def __init__(self, tokenizer: Tokenizer, field: str | None, today: date | None) -> None:
         self.tokenizer, self.field, self.today = tokenizer, field, today
         self.dropped = Counter[str]()  # the characters that got no token
@@ -95,7 +98,7 @@ class ConversationReader:
         for index, file in enumerate(files):
             for number, row in read_rows(file, encoding, [self.field or "text", *FIELDS], advance):
                 place, where = index * ROWS_IN_A_FILE + number, place_of(file, number)
-                conversation = read_conversation(row, self.field, where)
+                conversation = self._conversation(row, where)
                 try:
                     rendered = self._render(conversation, place, where)
                     require_short(rendered.text)
@@ -107,10 +110,13 @@ class ConversationReader:
                 self.dropped.update(self.tokenizer.dropped(rendered.text.replace(BREAK, "")))
                 yield rendered
 
+    def _conversation(self, row: Row, where: str) -> Conversation:
+        return read_conversation(row, self.field, where)
+
     def _render(self, conversation: Conversation, place: int, where: str) -> _Rendered:
         tokenizer = self.tokenizer
         if has_template(tokenizer):
-            found = Rendering(self._template, conversation, self._prompts)
+            found = self.rendering(self._template, conversation, self._prompts)
             return _Rendered(place, where, found.text, found.spans, found.stops)
         if not conversation.is_completion:
             raise UsageError(
@@ -143,4 +149,4 @@ class ConversationReader:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.today)
+        return self.template(self.tokenizer, self.today)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orthotrain.data.cache import CacheEntry
+from orthotrain.data.chat_migration import ConversationReader020
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part
 from orthotrain.data.folders import describe_files, in_order_of_name, walk
 from orthotrain.data.formats import (
@@ -56,6 +57,8 @@ class _Corpus020(Corpus):
 
 class _Reader020(Reader):
     """Guesses the splits, reads backups and copies, and counts tokens that are never trained on."""
+
+    chat_reader = ConversationReader020
 
     def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
         split = _guess_splits(path, files := _files(path))

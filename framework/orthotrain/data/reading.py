@@ -65,6 +65,7 @@ class Reader:
     tokenizer: Tokenizer
     today: date | None = None  # for a chat template that prints the date
     encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder
+    chat_reader: ClassVar[type[ConversationReader]] = ConversationReader
 
     def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
         """The files of one of `data.path`, without those that `data.val_path` has `held_out`."""
@@ -202,7 +203,7 @@ class Reader:
         entry = self._chat_entry(path, files, field, split)
         with entry.locked():
             if not (summary := entry.load_summary(self._dtype, _CHAT_ARRAYS)):
-                reader = ConversationReader(tokenizer, field, self.today)
+                reader = self.chat_reader(tokenizer, field, self.today)
                 with _tokenizing(path, files) as advance:
                     blocks = reader.blocks(files, self.config.encoding, advance)
                     entry.write(blocks, _CHAT_ARRAYS, self._dtype)

@@ -39,7 +39,7 @@ _ANSWER = {"role": "assistant", "content": "zqanswer"}
 _INLINE = {"role": "assistant", "content": f"{THINK}{_WORD}{END_THINK}zqanswer"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 _TOOL = {"name": "a", "description": "a", "parameters": _PARAMETERS}
-_TOOLS = {"tools": [{"type": "function", "function": _TOOL}]}
+_TOOLS: dict[str, Any] = {"tools": [{"type": "function", "function": _TOOL}]}
 _CALL_ID = "abcdefghi"  # some templates insist on nine letters
 
 

@@ -56,15 +56,13 @@ class Rendering:
         if mark := _ANY_MARK.search(self.text):
             raise TemplateProblem(f"holds {mark[0][:9]!a}, which orthotrain keeps for its own use.")
         self._marked, self._ends = self._mark_messages()
-        self._require_options()
         if len(self._messages) - 1 in self._conversation.counted:
             self.text += template.lacking_end(self._messages[-1])
         self._floors, self._ceilings = self._bounds()
 
         answers = [n for n, one in enumerate(self._messages) if one["role"] == "assistant"]
         self._last_answer = answers[-1] if answers else None
-        for number in range(len(self._messages)):
-            self._require_message(number, self._surroundings(number))
+        self._require_whole()
         self.spans: list[Span] = []
         self.stops = 0  # how many of the spans end with a stop token
         for number in self._conversation.counted:
@@ -179,6 +177,11 @@ class Rendering:
         return shared_length(prompt, self.text[position : position + len(prompt)])
 
     # Whether everything is there
+
+    def _require_whole(self) -> None:
+        self._require_options()
+        for number in range(len(self._messages)):
+            self._require_message(number, self._surroundings(number))
 
     def _surroundings(self, number: int) -> str:
         """The text between the marks of the message's neighbours, or up to its own if it moved."""

@@ -130,7 +130,7 @@ class LibraryTokenizer(Tokenizer):
             spelling = spelling.removeprefix(prefix)
         elif suffix and spelling.endswith(suffix):
             spelling = spelling.removesuffix(suffix) + " " * spelling[0].isalnum()
-        elif (prefix or model.get("type") == "WordLevel") and not self._space:
+        elif self._has_whole_words:
             spelling = " " * spelling[0].isalnum() + spelling  # the split into words dropped it
         if "ByteLevel" in self._steps:  # it spells each byte with one letter
             return len(spelling)
@@ -183,7 +183,14 @@ class LibraryTokenizer(Tokenizer):
 
     @cached_property
     def _opens_with_a_space(self) -> bool:
-        return len(self._prepared("a")) > 1
+        return self._has_whole_words or len(self._prepared("a")) > 1
+
+    @cached_property
+    def _has_whole_words(self) -> bool:
+        """Whether a token without a prefix opens a word, and so stands for a space too."""
+        model = self._definition["model"]
+        splits = model.get("continuing_subword_prefix") or model.get("type") == "WordLevel"
+        return bool(splits) and not self._space
 
     def definition(self) -> dict[str, Any]:
         return self._definition  # as it was read: the library's own copy rounds Unigram scores
