@@ -70,6 +70,8 @@ def fault(op: str, precision: str, device: torch.device) -> str | None:
     timed = plan.timed(draw)
 
     def run(call: Call) -> None:
+        # A leaf that an earlier call used on another stream could break a capture.
+        call = call.map(lambda x: x.detach().requires_grad_(x.requires_grad))
         out = function(*call.args, **call.kwargs)
         torch.autograd.grad(out, [x for x in call.tensors() if x.requires_grad], out.detach())
 
