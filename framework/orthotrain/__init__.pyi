@@ -1,11 +1,13 @@
 # The public API. Type checkers read this file, and so does __init__.py.
 
 from orthotrain import tolerances as tolerances
+from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
 from orthotrain.caches import cached_library as cached_library
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig
+from orthotrain.config import ObjectiveConfig as ObjectiveConfig
 from orthotrain.config import OptimizerConfig as OptimizerConfig
 from orthotrain.config import TrainerConfig as TrainerConfig
 from orthotrain.config import choice as choice
@@ -67,4 +69,7 @@ from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer
+from orthotrain.training.callbacks import Callback as Callback
 from orthotrain.training.listeners import Listener as Listener
+from orthotrain.training.objective import Objective as Objective
+from orthotrain.training.session import Session as Session

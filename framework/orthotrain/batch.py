@@ -1,12 +1,10 @@
 """The batch that goes from the corpus to the model, and the output that the model returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from orthotrain.errors import UsageError
 
@@ -18,14 +16,35 @@ def keywords_in_use(**keywords: Any) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if value is not None}
 
 
-@dataclass(frozen=True, eq=False)
 class Batch:
-    """Some samples. Each tensor has a row for each, and the methods act on every tensor."""
+    """Some samples. Each tensor has a row for each, and the methods act on every tensor.
 
-    tokens: Tensor  # (samples, sequence_length), in int64
-    targets: Tensor  # like tokens: what should follow each token, or IGNORED_TARGET
-    # The number of each token's document, shaped like `tokens`. It never decreases along a sample.
-    documents: Tensor | None = None
+    Further tensors are given by name, and read as attributes: `Batch(x, y, weights=w).weights`.
+    """
+
+    def __init__(
+        self, tokens: Tensor, targets: Tensor, documents: Tensor | None = None, **further: Any
+    ) -> None:
+        self.tokens = tokens  # (samples, sequence_length), in int64
+        self.targets = targets  # like tokens: what should follow each token, or IGNORED_TARGET
+        # The number of each token's document, like `tokens`. It never decreases along a sample.
+        self.documents = documents
+        for name, x in further.items():
+            if hasattr(Batch, name):
+                raise UsageError(f"A Batch can't carry a tensor called {name}. Rename it.")
+            setattr(self, name, x)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if x is not None}
+
+    @property
+    def layout(self) -> list[tuple[str, torch.Size, torch.dtype]]:
+        return [(name, x.shape, x.dtype) for name, x in self.tensors.items()]
 
     def keywords(self) -> dict[str, Tensor]:
         """The keywords to pass a model besides tokens and targets. Unused ones are left out."""
@@ -34,36 +53,47 @@ class Batch:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, samples: slice) -> "Batch":
+    def __getitem__(self, samples: slice | Tensor) -> "Batch":
         return self.map(lambda x: x[samples])
 
-    def split(self, size: int | None) -> list["Batch"]:
-        """Micro-batches of `size` samples, of which the last may be short. None gives one."""
-        size = size or len(self)
-        return [self[start : start + size] for start in range(0, len(self), size)]
+    def replace(self, **tensors: Tensor | None) -> "Batch":
+        """This batch with other or further tensors."""
+        every: dict[str, Any] = vars(self) | tensors
+        return Batch(**every)
 
-    def padded(self, samples: int) -> "Batch":
-        """This batch padded to `samples`, with samples that the loss ignores."""
-        if samples == len(self):
-            return self
-        padded = self.map(lambda x: pad(x, (0, 0, 0, samples - len(self))))
-        padded.targets[len(self) :] = IGNORED_TARGET
-        return padded
+    def without_blanks(self) -> "Batch":
+        """Without the samples that have no target, which only fill a batch up."""
+        counts = (self.targets != IGNORED_TARGET).flatten(1).any(dim=1)
+        return self[counts] if counts.any() else self
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device | str) -> "Batch":
         return self.map(lambda x: x.to(device))
 
     def copy_(self, source: "Batch") -> None:
-        """Overwrite these tensors from a batch on the CPU, without waiting for a GPU."""
-        for name, x in self._tensors().items():
-            new = getattr(source, name)
-            x.copy_(new.pin_memory() if x.is_cuda else new, non_blocking=True)
+        """Overwrite these tensors, without waiting for a GPU."""
+        for name, x in self.tensors.items():
+            new = getattr(source, name).detach()
+            x.copy_(new.pin_memory() if x.is_cuda and new.is_cpu else new, non_blocking=True)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(**{name: function(x) for name, x in self._tensors().items()})
+        return Batch(**{name: function(x) for name, x in self.tensors.items()})
 
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: x for name, x in vars(self).items() if x is not None}
+
+def checked_batch(batch: Any, vocabulary: int | None) -> Batch:
+    """A batch that a user made. Ids are checked only on the CPU, since a GPU would have to wait."""
+    if not isinstance(batch, Batch):
+        raise UsageError(f"A batch must be an orthotrain.Batch, not a {type(batch).__name__}.")
+    tokens = batch.tokens
+    is_ids = isinstance(tokens, Tensor) and tokens.dtype == torch.int64
+    if not (is_ids and tokens.ndim >= 2 and tokens.numel()):
+        raise UsageError("A batch's tokens must be a tensor of int64, as (samples, tokens).")
+    for name, x in batch.tensors.items():
+        if not (isinstance(x, Tensor) and x.shape[:1] == (len(batch),)):
+            got = f"has the shape {tuple(x.shape)}" if isinstance(x, Tensor) else "is no tensor"
+            raise UsageError(f"The batch's {name} {got}, and needs a row for each of {len(batch)}.")
+    if vocabulary and tokens.is_cpu and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+        raise UsageError(f"The batch has a token outside the vocabulary, 0 to {vocabulary - 1}.")
+    return batch
 
 
 class Output(NamedTuple):
@@ -87,7 +117,21 @@ def summed_loss(returned: Tensor | Output) -> Tensor:
     if not (isinstance(loss, Tensor) and loss.numel() == 1):
         got = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise UsageError(
-            f"Given targets, the model must return its summed loss as one number, but gave {got}."
+            f"The model, given targets, or the objective must return a summed loss as one number, "
+            f"but gave {got}."
             "\nReturn the loss alone, or with more as orthotrain.Output(loss, losses, metrics)."
         )
     return loss.reshape(())
+
+
+def logits_of(returned: Any, tokens: Tensor) -> Tensor:
+    """The logits, from whatever a model returned for `tokens` alone."""
+    logits = as_output(returned).value
+    logits = getattr(logits, "logits", logits[0] if isinstance(logits, tuple) else logits)
+    if not (isinstance(logits, Tensor) and logits.shape[:-1] == tokens.shape):
+        got = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else repr(logits)
+        raise UsageError(
+            "Given no targets, the model must return its logits, as (batch, tokens, vocabulary), "
+            f"but for the tokens {tuple(tokens.shape)} it gave {got[:100]}."
+        )
+    return logits

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 
     from torch import nn, optim
 
-    from orthotrain import Gate, GateReport, Implementation, Listener, Op, Run, Subject, Switch
+    from orthotrain import (
+        Gate,
+        GateReport,
+        Implementation,
+        Listener,
+        Objective,
+        Op,
+        Run,
+        Subject,
+        Switch,
+    )
 
 API_VERSION = 1
 
@@ -43,6 +53,11 @@ def orthotrain_optimizers() -> dict[str, type[optim.Optimizer]]:
 
     One whose `__init__` has a parameter `ops` is passed the run's ops, so its update can be an op.
     """
+
+
+@hookspec
+def orthotrain_objectives() -> dict[str, type[Objective]]:
+    """Objectives, each by the value of `objective.name` that chooses it."""
 
 
 @hookspec

@@ -1,9 +1,11 @@
 """`ops.recompute`: what a block keeps for backward."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import (
@@ -47,11 +49,36 @@ def _checkpoint(block: Callable[..., Any], args: tuple[Any, ...], **options: Any
     def run(*tensors: Tensor | None) -> Any:
         return block(*(o if t is None else t for t, o in zip(tensors, others, strict=True)))
 
+    if not torch.compiler.is_compiling():
+        run = _drawing_alike(run)
     # The contract's masks need no generator, but a user's own layer may draw from one. So the
     # generator's state is preserved, except that it can't be read during a graph capture.
     if not torch.compiler.is_compiling() and torch.cuda.is_initialized():
         options["preserve_rng_state"] = not torch.cuda.is_current_stream_capturing()
     return checkpoint(run, *tensors, use_reentrant=False, **options)
+
+
+def _drawing_alike(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Make each later call draw what the first did from Python's and NumPy's generators."""
+    first: list[Any] = []
+
+    def call(*tensors: Tensor | None) -> Any:
+        now = [random.getstate(), np.random.get_state()]
+        if not first:
+            first.extend(now)
+            return run(*tensors)
+        _set_generators(*first)
+        try:
+            return run(*tensors)
+        finally:
+            _set_generators(*now)
+
+    return call
+
+
+def _set_generators(python: Any, numpy: Any) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)
 
 
 IMPLEMENTATIONS = [

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from orthotrain.gates import audit
-from orthotrain.training.rehearsing import leaving_no_trace
+from orthotrain.training.dry_runs import leaving_no_trace
 from tests.audits import kernels
 from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
 

@@ -1,5 +1,6 @@
 """Runs that would finish without having trained what was asked for."""
 
+import random
 from unittest import mock
 
 import pytest
@@ -65,16 +66,24 @@ def test_own_masks_are_opted_into_recorded_and_reproducible(tmp_path):
 
 @pytest.mark.parametrize(
     ("drawer", "recomputes", "captures"),
-    [(None, True, True), ("gpu", False, True), ("gpu", True, False), ("cpu", False, False)],
+    [
+        (None, True, True),
+        ("gpu", False, True),
+        ("gpu", True, False),
+        ("cpu", False, False),
+        ("python", False, False),
+    ],
 )
 def test_no_graph_holds_draws_that_a_replay_would_get_wrong(drawer, recomputes, captures):
-    generators = {"cpu": torch.Generator(), "gpu": torch.Generator()}
+    gpu = torch.Generator()
+    draws = {"gpu": lambda: torch.rand(1, generator=gpu), "cpu": lambda: torch.rand(1)}
 
     def step():
-        return drawer and torch.rand(1, generator=generators[drawer])
+        return drawer and (draws | {"python": random.random})[drawer]()
 
+    both = torch.default_generator, gpu
     with (
-        mock.patch("orthotrain.training.graphs.generators", return_value=generators.values()),
+        mock.patch("orthotrain.generators._torch_generators", return_value=both),
         mock.patch("orthotrain.training.graphs.torch.cuda"),
     ):
         optional, required = (

@@ -149,6 +149,7 @@ def test_a_loaded_model_is_ready_and_leaves_the_generator_alone(run, llama, tmp_
 
 def test_a_run_that_starts_from_weights_validates_them_first(run, text, tmp_path):
     settings = f"init_from={run}", f"data.val_path={text}", "trainer.eval_tokens=1000"
+    settings += ("trainer.max_loss=1e9",)
     train(tmp_path, *settings, "model.z_loss=0.1", "optimizer.lr=10", "trainer.steps=2")
     resume(tmp_path, "trainer.steps=3")
     steps, losses = zip(*curve(tmp_path, "val/loss"), strict=True)

@@ -133,9 +133,9 @@ def test_a_run_says_which_settings_have_no_effect(tmp_path, capsys):
     assert "no use for hydra.run.dir" in capsys.readouterr().err
 
     config = small_config(steps=1)
-    config.trainer.stpes = 3
-    Trainer(config, tmp_path / "script").fit()
-    assert "trainer.stpes is not a setting" in capsys.readouterr().err
+    for section, typo in (config.trainer, "stpes"), (config.model, "n_layers"), (config, "sede"):
+        with pytest.raises(UsageError, match=f"{typo} is not a setting"):
+            setattr(section, typo, 3)
 
 
 def test_a_resume_is_refused_another_folder(source, tmp_path, capsys):

@@ -1,7 +1,9 @@
 """The examples on the pages about running and configuring work as they are written."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import yaml
@@ -23,6 +25,12 @@ def blocks(page, language):
 def test_the_python_example_runs(page):
     (example,) = blocks(page, "python")
     exec(compile(example, f"{page}.md", "exec"), {"__name__": "__main__"})
+
+
+def test_the_examples_of_the_seams_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ideas", ideas := ModuleType("ideas"))
+    exec(compile("\n".join(blocks("seams", "python")), "seams.md", "exec"), vars(ideas))
+    assert exit_status("sample", "runs/mine", "--max-tokens", 1) == 0
 
 
 def test_the_example_experiment_composes(capsys):

@@ -1,6 +1,7 @@
 """A block of the user's own, and what it reports."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -124,16 +125,16 @@ def test_a_class_is_recorded_by_its_import_path_and_a_local_one_is_refused():
 @pytest.mark.parametrize(
     ("settings", "unread"),
     [
-        (["+model.options.x=1", "model.z_loss=0.1"], "model.options.x."),
-        ([ROUTED, "model.options={over_the_batch:false,typo:1}"], "model.options.typo."),
-        ([MIXTURE, "model.activation=swiglu", "model.window=null"], "model.activation."),
-        ([MIXTURE, "model.activation=relu2", "model.z_loss=0.1"], "model.activation."),
+        (["+model.options.x=1", "model.z_loss=0.1"], "model.options.x"),
+        ([ROUTED, "model.options={over_the_batch:false,typo:1}"], "model.options.typo"),
+        ([MIXTURE, "model.activation=swiglu", "model.window=null"], "model.activation"),
+        ([MIXTURE, "model.activation=relu2", "model.z_loss=0.1"], "model.activation"),
         ([MIXTURE, "+model.options.experts=3", "model.window=4"], None),
     ],
 )
 def test_a_setting_that_the_model_never_reads_is_said(settings, unread, tmp_path):
     said = (train(tmp_path, *settings, "trainer.steps=1") / "train.log").read_text()
-    assert f"never reads them: {unread}" in said if unread else "never reads" not in said
+    assert re.findall(r"(\S+) has no effect: .* never reads it", said) == [unread] * bool(unread)
 
 
 def test_attention_and_the_mlp_may_both_report():

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from orthotrain import Declined, DropoutKey, Implementation, bind
+from orthotrain import Declined, Decoder, DropoutKey, Implementation, bind
 from orthotrain.model import KeyValueCache
-from orthotrain.training.memory import decoder_parameters
 from tests.gates.support import registry_with
 from tests.model.test_decoder import SHAPE, TOKENS, model_with
 
@@ -58,7 +57,7 @@ def test_the_cap_is_on_the_logits_and_the_loss_and_the_z_loss_is_in_training_onl
 @pytest.mark.parametrize("changes", [{"activation": "relu2"}, {"qkv_bias": True}])
 def test_the_count_of_parameters_follows_the_options(changes):
     model = decoder(**changes)
-    assert decoder_parameters(model.config) == sum(x.numel() for x in model.parameters())
+    assert Decoder.parameter_count(model.config) == sum(x.numel() for x in model.parameters())
 
 
 def test_the_callers_own_autocast_changes_neither_the_loss_nor_the_gradients():

@@ -17,6 +17,10 @@ def step_for(model, dtype=torch.float32, ops=None, log_layers=False, **optimizer
     return TrainStep(model, bind(ops, dtype=dtype), config)
 
 
+def applied(step):
+    return step.apply_gradients(step.scaler.scale)["train/grad_norm"]
+
+
 def layers():
     """A tall matrix and two wide ones of one shape, each with a bias."""
     torch.manual_seed(0)
@@ -35,7 +39,7 @@ def change_after_50_steps(ours, step, make_theirs):
         norm = nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step()
-        torch.testing.assert_close(step.apply_gradients(), norm)
+        torch.testing.assert_close(applied(step), norm)
     return (
         [x.detach() - y for x, y in zip(model.parameters(), start.parameters(), strict=True)]
         for model in (ours, theirs)
@@ -120,7 +124,7 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(name):
     def everything_after(size):
         for weight in model.parameters():
             weight.grad = torch.randn_like(weight) * size
-        assert step.apply_gradients().isfinite() == (size == 1)
+        assert applied(step).isfinite() == (size == 1)
         return copy.deepcopy(model.state_dict() | step.optimizer.state())
 
     torch.testing.assert_close(everything_after(1), everything_after(torch.inf), rtol=0, atol=0)
@@ -132,7 +136,7 @@ def test_a_parameter_without_a_gradient_sits_the_step_out(name):
     model = layers()
     before, step = copy.deepcopy(model), step_for(model, name=name)
     model[0](torch.ones(12)).sum().backward()
-    step.apply_gradients()
+    applied(step)
     torch.testing.assert_close(model[1].state_dict(), before[1].state_dict(), rtol=0, atol=0)
     assert not torch.equal(model[0].weight, before[0].weight)
     assert (step.state()["step/0.bias"], step.state()["step/1.bias"]) == (1, 0)

@@ -49,7 +49,7 @@ def trained(name, steps, saved=None, *, device="cpu", dtype=torch.float32, **tra
         step.load_state(saved.state)
     for number in steps:
         ids = torch.randint(17, (2, 4, 8), generator=torch.Generator().manual_seed(number))
-        readings.append(step(number, Batch(*ids)).cpu())
+        readings.append(step(number, Batch(*ids))[1].cpu())
     files = (
         {key: whole(x).cpu() for key, x in y.items()} for y in (model.state_dict(), step.state())
     )

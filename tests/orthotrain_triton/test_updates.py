@@ -44,7 +44,7 @@ def test_steps_with_the_kernels_copies_equal_steps_that_cast(name, registry, dev
             model.register_forward_hook(lambda *_: None)
         step = TrainStep(model, ops, config, registry=registry)
         step.scaler.scale.fill_(64)
-        losses = [step(number, Batch(*ids))[0].item() for number in (1, 2, 3)]
+        losses = [step(number, Batch(*ids))[1][0].item() for number in (1, 2, 3)]
         return losses, model.state_dict(), len(step._copies.by_name)
 
     (losses, weights, copies), cast = trained(hooked=False), trained(hooked=True)

@@ -22,7 +22,7 @@ from orthotrain.distributed import world
 from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.folder import is_locked, locked
-from orthotrain.training.notices import slower_choices
+from orthotrain.training.record import slower_choices
 from orthotrain_cpu import building
 from tests.training.runs import (
     SMALL,

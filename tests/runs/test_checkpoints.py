@@ -68,7 +68,7 @@ def test_resume_is_exact_on_a_gpu_too(saboteur, settings, tmp_path):
 def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop = lambda *_, **__: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-        patch.setattr("orthotrain.trainer.load_corpus", stop)
+        patch.setattr("orthotrain.training.session.load_corpus", stop)
         train(tmp_path, *settings, status=143)
     assert result(tmp_path)["status"] == "interrupted"
     resume(tmp_path)
@@ -149,7 +149,7 @@ def test_a_kill_at_any_moment_of_a_save_loses_nothing(settings, unbroken, tmp_pa
 
 def test_the_last_few_and_the_best_are_kept_and_none_is_a_pickle(settings, tmp_path):
     every = "trainer.checkpoint_every=1", "trainer.eval_every=1", "trainer.keep_checkpoints=2"
-    rising = "optimizer.lr=1", "optimizer.warmup_steps=8"
+    rising = "optimizer.lr=1", "optimizer.warmup_steps=8", "trainer.max_loss=100"
     train(tmp_path, *settings, *every, *rising)
     step, loss = min(curve(tmp_path, "val/loss"), key=lambda point: point[1])
     assert step < 7

@@ -39,8 +39,10 @@ def test_every_setting_is_declared_a_switch_or_a_choice():
 def test_a_resume_keeps_the_settings_that_decide_the_maths():
     config = Config(model=ModelConfig(options={"a": {"b": 1}}), ops={"loss": "fused"})
     for key in [*config.settings(), "model.of_a_later_release", "plugins.gone.option"]:
-        kept = key.startswith(("model.", "optimizer.", "data.weights", "data.document_masks"))
-        kept |= key in ("seed", "trainer.batch_size", "trainer.own_masks")
+        kept = key.startswith(
+            ("model.", "objective.", "optimizer.", "data.weights", "data.document_masks")
+        )
+        kept |= key in ("seed", "trainer.batch_size", "trainer.own_masks", "trainer.callbacks")
         assert must_stay_equal(key, {}) == kept, key
 
 

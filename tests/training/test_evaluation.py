@@ -1,20 +1,34 @@
 """Where a GPU run generates its closing sample. Choosing that needs no GPU."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from orthotrain import Call, Case, Config, Implementation, ModelConfig, Op, Registry, hookimpl
+from orthotrain import (
+    Call,
+    Case,
+    Config,
+    Implementation,
+    ModelConfig,
+    Op,
+    Registry,
+    bind,
+    build_model,
+    hookimpl,
+)
 from orthotrain.registry import default_registry
-from orthotrain.training.evaluation import CPU_SAMPLE_PARAMETERS, sampling_ops
+from orthotrain.training.sample import CPU_SAMPLE_PARAMETERS, sampling_ops
 
 ON_THE_CPU, ON_THE_GPU = ("cpu", torch.float32), ("cuda", torch.bfloat16)
 
 
 def place_of_sample(shape, parameters, registry):
     gpu = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
-    ops = sampling_ops(SimpleNamespace(config=Config(model=shape), ops=gpu), parameters, registry)
+    model = build_model(replace(shape, vocab_size=4), bind())
+    run = SimpleNamespace(config=Config(model=shape), ops=gpu, model=model)
+    ops = sampling_ops(run, parameters, registry)
     return ops.device.type, ops.dtype
 
 
@@ -23,8 +37,8 @@ def place_of_sample(shape, parameters, registry):
     [
         (ModelConfig(), CPU_SAMPLE_PARAMETERS, ON_THE_CPU),
         (ModelConfig(), CPU_SAMPLE_PARAMETERS + 1, ON_THE_GPU),
-        (ModelConfig(block="mine.Block"), 100, ON_THE_GPU),
-        (ModelConfig(_target_="mine.Model"), 100, ON_THE_GPU),
+        (ModelConfig(block="tests.model.blocks.Routed"), 100, ON_THE_GPU),
+        (ModelConfig(_target_="tests.model.blocks.Keyless"), 100, ON_THE_GPU),
     ],
 )
 def test_only_a_small_model_of_ours_leaves_the_gpu(shape, parameters, place):

@@ -54,7 +54,7 @@ def test_captured_steps_equal_eager_ones_and_never_wait_for_the_device(dtype):
         try:
             for number, batch in enumerate(batches, 1):
                 torch.cuda.set_sync_debug_mode("error" if number > 3 else "default")
-                readings.append(step(number, Batch(*batch)))
+                readings.append(step(number, Batch(*batch))[1])
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert step.uses_graphs == graphs

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from orthotrain import ModelConfig, bind, build_model
-from orthotrain.training.memory import decoder_parameters
 from tests.training.runs import SHAPE, result, train
 
 
@@ -14,7 +13,7 @@ from tests.training.runs import SHAPE, result, train
 def test_the_count_of_parameters_is_the_models(shape):
     config = ModelConfig(**SHAPE, **shape, vocab_size=37)
     model = build_model(config, bind(model=config))
-    assert decoder_parameters(config) == sum(p.numel() for p in model.parameters())
+    assert model.parameter_count(config) == sum(p.numel() for p in model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -41,6 +40,8 @@ def test_the_remedies_that_a_refusal_names_work(tmp_path, monkeypatch):
     train(tmp_path / "refused", *large, status=2)
     train(tmp_path / "split", *large, "trainer.micro_batch_size=8")
     train(tmp_path / "recomputed", *large, "ops.recompute=on")
+    selective = "trainer.micro_batch_size=16", "ops.recompute=selective"
+    train(tmp_path / "selective", *large, *selective)
 
 
 def test_the_estimate_grows_with_the_square_of_the_length_if_scores_are_kept(tmp_path, monkeypatch):

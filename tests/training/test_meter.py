@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from orthotrain import BUILT_IN_OPS, Listener, ModelConfig, Trainer, bind, build_model
-from orthotrain.training.meter import flops_per_token, peak_flops
+from orthotrain.training.speed import flops_per_token, peak_flops
 from orthotrain.training.step import TrainStep
 from tests.training.runs import SHAPE, small_config
 
@@ -60,8 +60,8 @@ def test_speed_leaves_out_warm_up_validation_and_saves(tmp_path, monkeypatch):
         on_checkpoint = on_validation
 
     monkeypatch.setattr(TrainStep, "__call__", timed)
-    monkeypatch.setattr("orthotrain.training.meter.perf_counter", lambda: sum(clock))
-    monkeypatch.setattr("orthotrain.training.loop.peak_flops", lambda device, dtype: 1e9)
+    monkeypatch.setattr("orthotrain.training.speed.perf_counter", lambda: sum(clock))
+    monkeypatch.setattr("orthotrain.training.speed.peak_flops", lambda device, dtype: 1e9)
     config = small_config(steps=14, log_every=5, eval_every=6, checkpoint_every=8)
     result = Trainer(config, tmp_path, listeners=[Slow()]).fit()
     assert result.tokens_per_second == 4 * 16

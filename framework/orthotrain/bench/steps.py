@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,17 +18,14 @@ from orthotrain.bench.turns import announce
 from orthotrain.config import Config
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
+from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed
-from orthotrain.model import build_model
-from orthotrain.optim import names_in_use
-from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
+from orthotrain.registry import Ops, Registry, bind, named_choices
 from orthotrain.registry.bound import Wrapper
-from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.graphs import WARM_UP_CALLS
-from orthotrain.training.meter import flops_per_token
-from orthotrain.training.precompiling import precompile
-from orthotrain.training.step import TrainStep
-from orthotrain.training.tap import Tap
+from orthotrain.training.metrics import Metrics
+from orthotrain.training.session import Session
+from orthotrain.training.speed import flops_per_token
 
 OURS = "orthotrain"
 
@@ -128,23 +126,18 @@ def measure_step(
     llama = llama_class(name, shape) if result.peer else None
     numbers = itertools.count(1)
 
-    def take_step() -> Tensor:
-        number = next(numbers)
-        return step(number, batches.train(number))
+    def take_step() -> Metrics | Tensor:
+        batch = batches.train(number := next(numbers))
+        return step.step(batch) if isinstance(step, Session) else step(number, batch)
 
     announce(f"{name} at {result.shape}: building, compiling and taking the first step")
     held_before = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     start = time.perf_counter()
-    step: TrainStep | LlamaStep
+    step: Session | LlamaStep
     if llama is None:
-        tap = Tap()
-        ops = bind_config(config, registry, tap.wrap)
-        model = build_model(shape, ops, seed=config.seed)
-        precompile(
-            model, ops, tap, batches, micro_batch_sizes(config.trainer, 1)[0], config.optimizer
-        )
-        step = TrainStep(model, ops, config, registry=registry)
-        result.ops = names_in_use(ops, config.optimizer, registry or default_registry())
+        step = Session(config, registry=registry, place=(device, World()))
+        model = step.run.model
+        result.ops = step.run.result.ops
     else:
         with device:
             model = build_llama(llama, shape)
@@ -162,16 +155,17 @@ def measure_step(
     # The weights and the optimizer's state, which for a peer is AdamW's two moments.
     weights = sum(x.nbytes for x in model.parameters())
     resident = 3 * weights
-    if isinstance(step, TrainStep):
-        resident = weights + sum(x.nbytes for x in step.state().values())
+    if isinstance(step, Session):
+        resident = weights + sum(x.nbytes for x in step.train_step.state().values())
     peak = resident + memory_of(warm_up, device)[0]
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device) - held_before
     result.peak_memory_bytes, result.activation_bytes = peak, peak - resident
     result.step_ms = median_ms_in_turns(take_step, device, seconds, wait_for_turn)
-    if not take_step().flatten()[0].isfinite():
+    last = take_step()
+    if not math.isfinite(last if isinstance(last, Tensor) else last["train/loss"]):
         raise RunFailed("its loss is not finite")
-    result.cuda_graphs = step.uses_graphs
+    result.cuda_graphs = (step.train_step if isinstance(step, Session) else step).uses_graphs
     result.tokens_per_second = result.batch_size * shape.sequence_length * 1000 / result.step_ms
     result.flops_per_second = result.tokens_per_second * flops_per_token(model, shape)
     return result

@@ -19,8 +19,9 @@ from orthotrain.errors import RunFailed, UsageError
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.loading import Source, config_of, open_source, progress_of, restore
 from orthotrain.tokenizer import load_tokenizer
-from orthotrain.training import memory
-from orthotrain.training.evaluation import Score, Scorer
+from orthotrain.training import evaluation, memory
+from orthotrain.training.backprop import Backprop
+from orthotrain.training.evaluation import Score
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +93,9 @@ def _score(source: Source, config: Config, tokenizer_name: str | None) -> Score:
     corpus.check_vocabulary(config.model.vocab_size or corpus.vocab_size, "the model", remedy)
     batches = Batches(corpus, config.model, config.trainer.batch_size, seed=0).validation()
     config.data.document_masks = corpus.has_documents  # conversations bring them
-    scorer = Scorer(*restore(source, config), corpus.tokenizer)
-    score = scorer(_trimmed(batches, total=len(corpus.val[0].tokens)))
+    model, ops = restore(source, config)
+    trimmed = _trimmed(batches, total=len(corpus.val[0].tokens))
+    score = evaluation.score(Backprop(model, ops.dtype), trimmed, ops.device, corpus.tokenizer)
     if not score.tokens:
         raise UsageError(f"{corpus.name} has no token that counts in the loss.")
     if not math.isfinite(score.loss):

@@ -52,7 +52,7 @@ def preview(config: PreviewConfig, folder: Path) -> None:
     drawn: Iterable[Batch] = map(batches.train, count(1))
     if config.preview.held_out:
         drawn = (batch for source in corpus.val for batch in batches.validation(None, source))
-    samples = (one for x in drawn for one in x.split(1) if (one.targets != IGNORED_TARGET).any())
+    samples = (x[n : n + 1] for x in map(Batch.without_blanks, drawn) for n in range(len(x)))
     print(f"The loss counts the tokens between {OPEN} and {CLOSE}.")
     for number, sample in enumerate(islice(samples, config.preview.samples), start=1):
         for line in _lines(number, sample, corpus.tokenizer):

@@ -4,10 +4,10 @@ Each setting is declared as a `switch`, which keeps the maths, or as a `choice`,
 """
 
 from orthotrain.config.data import DataConfig
-from orthotrain.config.fields import as_typed, choice, require, require_at_least, switch
+from orthotrain.config.fields import as_typed, choice, no_effect, require, require_at_least, switch
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
-from orthotrain.config.run import OPEN_MAPPINGS, Config, flatten, must_stay_equal
+from orthotrain.config.run import OPEN_MAPPINGS, Config, ObjectiveConfig, flatten, must_stay_equal
 from orthotrain.config.trainer import PRECISIONS, TrainerConfig
 
 __all__ = [
@@ -16,12 +16,14 @@ __all__ = [
     "Config",
     "DataConfig",
     "ModelConfig",
+    "ObjectiveConfig",
     "OptimizerConfig",
     "TrainerConfig",
     "as_typed",
     "choice",
     "flatten",
     "must_stay_equal",
+    "no_effect",
     "require",
     "require_at_least",
     "switch",

@@ -1,5 +1,7 @@
 """How a setting is declared, and how a bad value is refused."""
 
+import difflib
+import logging
 import math
 import os
 import shlex
@@ -11,6 +13,8 @@ from types import NoneType, UnionType
 from typing import Any, Self, TypeVar, get_args
 
 from orthotrain.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 _UNSET: Any = MISSING
@@ -65,6 +69,10 @@ class Named:
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name != "named" and name not in self.__dataclass_fields__:  # type: ignore[attr-defined]
+            closest = difflib.get_close_matches(name, list(vars(self)), n=1)
+            advice = f" Did you mean {closest[0]}?" if closest else ""
+            raise UsageError(f"{name} is not a setting of {type(self).__name__}.{advice}")
         if name in vars(self):  # the first assignment is that of __init__
             self.named = self.named | {name}
         super().__setattr__(name, value)
@@ -74,6 +82,11 @@ def require(holds: bool, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""
     if not holds:
         raise UsageError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def no_effect(setting: str, why: str) -> None:
+    """Tell the user that a setting which they made is passed over."""
+    log.warning("%s has no effect: %s.", setting, why)
 
 
 def require_declared_types(prefix: str, config: Any) -> None:

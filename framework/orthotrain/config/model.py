@@ -53,6 +53,7 @@ class ModelConfig(Named):
     # A mapping as a Hugging Face config has it. Hydra can't override an optional dict, hence Any.
     rope_scaling: Any = choice(None)
     norm_eps: float = choice(1e-5)
+    rms_final_norm: bool = choice(False)  # the last norm is RMSNorm, whatever the block's are
     logit_cap: float | None = choice(None)  # the logits become cap · tanh(logits / cap)
     z_loss: float = choice(0.0)  # the weight of logsumexp(logits)² in the training loss
     options: dict[str, Any] = choice(factory=dict)  # for a `_target_` or a `block` of your own

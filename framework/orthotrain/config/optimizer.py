@@ -1,6 +1,5 @@
 """The settings under `optimizer`."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from orthotrain.config.fields import (
     Named,
     choice,
     import_path,
+    no_effect,
     require,
     require_at_least,
     require_declared_types,
 )
 from orthotrain.errors import UsageError
 from orthotrain.naming import import_named
-
-log = logging.getLogger(__name__)
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
 GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
@@ -78,7 +76,7 @@ class OptimizerConfig(Named):
                 f"Leave it at its default, optimizer.{name}={getattr(OptimizerConfig, name)}."
             )
         if name in self.named:
-            log.warning("optimizer.%s=%s has no effect: %s.", name, getattr(self, name), why)
+            no_effect(f"optimizer.{name}={getattr(self, name)}", why)
 
     def unused_by_schedule(self) -> dict[str, str]:
         """The fields that the schedule doesn't read, each with the reason."""

@@ -3,25 +3,47 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from orthotrain.config.data import DataConfig
-from orthotrain.config.fields import Named, choice, require, require_declared_types, switch
+from orthotrain.config.fields import (
+    Named,
+    choice,
+    import_path,
+    require,
+    require_declared_types,
+    switch,
+)
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
 from orthotrain.config.trainer import TrainerConfig
 
 # The settings under which any key may be added.
-OPEN_MAPPINGS = "model.options.", "model.rope_scaling.", "optimizer.options."
+OPEN_MAPPINGS = "model.options.", "model.rope_scaling.", "objective.options.", "optimizer.options."
 
 
 @dataclass(kw_only=True)
-class Config:
+class ObjectiveConfig(Named):
+    """What the run minimises."""
+
+    name: str = choice("next_token")  # or a plugin's, or the import path of an Objective
+    options: dict[str, Any] = choice(factory=dict)  # the keywords that it is built with
+
+    def __post_init__(self) -> None:
+        vars(self)["name"] = import_path("objective.name", self.name)
+        require_declared_types("objective.", self)
+        require(isinstance(self.options, Mapping), "objective.options", self.options, "a mapping")
+
+
+@dataclass(kw_only=True)
+class Config(Named):
     """Everything that a run needs to know."""
 
     seed: int = choice(0)  # of the weights, the data order and the masks
     model: ModelConfig = choice(factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = choice(factory=ObjectiveConfig)
     optimizer: OptimizerConfig = choice(factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     ops: dict[str, Any] = switch(factory=dict)  # op → implementation; auto when left out
@@ -40,12 +62,24 @@ class Config:
             value = getattr(self, name)
             require(isinstance(value, Mapping), name, value, "a mapping")
 
+    def check(self) -> None:
+        """Refuse a bad value that a script has assigned since the config was made."""
+        for section in self, *vars(self).values():
+            if isinstance(section, Named):
+                section.__post_init__()  # type: ignore[attr-defined]
+
+    @property
+    def resumed_folder(self) -> Path | None:
+        """The folder that `resume` names."""
+        return None if self.resume in (None, "auto") else Path(self.resume).expanduser().absolute()
+
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         """The inverse of `dataclasses.asdict`."""
         sections = {
             "model": ModelConfig(**values["model"]),
             "data": DataConfig(**values["data"]),
+            "objective": ObjectiveConfig(**values.get("objective", {})),
             "optimizer": OptimizerConfig(**values["optimizer"]),
             "trainer": TrainerConfig(**values["trainer"]),
         }

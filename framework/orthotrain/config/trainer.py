@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from orthotrain.config.fields import (
     Named,
     choice,
+    import_path,
     require,
     require_at_least,
     require_at_most,
@@ -38,6 +39,7 @@ class TrainerConfig(Named):
     eval_every: int = switch(250)  # steps; 0 validates at the end only
     eval_tokens: int = switch(2_000_000)  # the most held-out tokens that a validation covers
     checkpoint_every: int = switch(1000)  # steps; 0 saves at the end only
+    checkpoint_minutes: float = switch(5.0)  # also save after this long without; 0 is off
     keep_checkpoints: int = switch(3)  # the newest ones, besides the best
     sample_tokens: int = switch(200)  # of generated text at the end; 0 for none
     preflight: bool = switch(True)  # gate a third party's implementation before training with it
@@ -46,6 +48,10 @@ class TrainerConfig(Named):
     # Let a named implementation draw dropout masks of its own, in place of the contract's.
     own_masks: bool = choice(False)
     profile: bool = switch(False)  # write a profiler trace of a few steps
+    # The loss on the first batch past which the run has diverged; from step 1's loss when unset.
+    max_loss: float | None = switch(None)
+    callbacks: list[str] = choice(factory=list)  # import paths of Callback classes
+    listeners: list[str] = switch(factory=list)  # import paths of Listener classes
 
     def __post_init__(self) -> None:
         require_declared_types("trainer.", self)
@@ -59,6 +65,12 @@ class TrainerConfig(Named):
             count = getattr(self, name)
             require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")
         require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
+        require_at_least(0, "trainer", self, "checkpoint_minutes")
+        for name in "callbacks", "listeners":
+            key, classes = f"trainer.{name}", getattr(self, name)
+            require(isinstance(classes, list | tuple), key, classes, "a list of import paths")
+            vars(self)[name] = paths = [import_path(key, one) for one in classes]
+            require(all(isinstance(x, str) for x in paths), key, paths, "a list of import paths")
         every = self.audit_every
         known = every == "auto" or (type(every) is int and every >= 0)
         require(known, "trainer.audit_every", every, "auto, or a number of steps with 0 for off")

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Ints = NDArray[np.int64]
 
-_PLANNED_STEPS = 32  # samples are chosen for this many steps at once, to make fewer NumPy calls
+_PLANNED_SAMPLES = 1024  # about so many are chosen at once, to make fewer NumPy calls
 
 
 class Windows:
@@ -107,6 +107,7 @@ class Batches:
 
     def __init__(self, corpus: Corpus, model: ModelConfig, batch_size: int, seed: int) -> None:
         self.corpus, self.batch_size, self.seed = corpus, batch_size, seed
+        self._planned_steps = max(1, _PLANNED_SAMPLES // batch_size)
         self.length = model.sequence_length
         for index, source in enumerate(corpus.train):
             self._refuse_too_short(source, corpus.val[index % len(corpus.val)])
@@ -126,7 +127,7 @@ class Batches:
         """The global batch of a step, counted from 1."""
         if step < 1:
             raise ValueError(f"Steps are counted from 1, not {step}.")
-        group, row = divmod(step - 1, _PLANNED_STEPS)
+        group, row = divmod(step - 1, self._planned_steps)
         if self._plan is None or self._plan[0] != group:
             self._plan = group, self._plan_steps(group)
         plan = self._plan[1][row].tolist()
@@ -182,11 +183,11 @@ class Batches:
 
     def _plan_steps(self, group: int) -> NDArray[np.int64]:
         """For one group of steps, each sample's source and its id there: (steps, samples, 2)."""
-        count = _PLANNED_STEPS * self.batch_size
+        count = self._planned_steps * self.batch_size
         plan = np.empty((count, 2), np.int64)
         dealt = assign_to_sources(group * count, count, self._weights)
         for index, (places, numbers) in enumerate(dealt):
             if len(places):
                 samples = self._train[index].choose(numbers, source_seed(self.seed, index))
                 plan[places, 0], plan[places, 1] = index, samples
-        return plan.reshape(_PLANNED_STEPS, self.batch_size, 2)
+        return plan.reshape(self._planned_steps, self.batch_size, 2)

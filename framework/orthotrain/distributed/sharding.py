@@ -1,10 +1,12 @@
 """Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from orthotrain.distributed.world import World
 
@@ -53,3 +55,62 @@ def assign(x: Any, full: Tensor) -> None:
 
         full = distribute_tensor(full, x.device_mesh, x.placements, src_data_rank=None)
     local(x).copy_(local(full))
+
+
+def sharded_like(weight: Tensor, x: Tensor) -> Tensor:
+    """`x`, which is sharded too if it has the shape of a sharded `weight`."""
+    if not is_sharded(weight) or x.shape != weight.shape:
+        return x
+    shards = torch.empty_like(weight, dtype=x.dtype)
+    assign(shards, x)
+    return shards
+
+
+class SkippedParameters:
+    """Lets a model under FSDP leave parameters unused, even different ones on each rank.
+
+    It gives each parameter a gradient of zeros before backward. Make it once the model is sharded.
+    FSDP adds up whichever gradients each rank has, by position. If the ranks had those of
+    different parameters, it would crash, or add one parameter's gradient to another's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        self._shards = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._watched: set[str] = set()
+        self._used: set[str] = set()  # by this rank, since gradients were last dropped
+        for prefix, module in model.named_modules():
+            if issubclass(type(module), FSDPModule):
+                # It runs before FSDP's own hook, while the module still has its whole parameters.
+                hook = torch.compiler.disable(partial(self._after_forward, prefix))
+                module.register_forward_hook(hook, prepend=True)
+
+    def drop_unused_gradients(self, world: World) -> None:
+        """A parameter that no rank used ends with no gradient, as it does in one process."""
+        device = next(iter(self._shards.values())).device
+        used = torch.tensor([int(name in self._used) for name in self._shards], device=device)
+        for shard, ranks in zip(self._shards.values(), world.sum(used).tolist(), strict=True):
+            if not ranks:
+                shard.grad = None
+        self._used.clear()
+
+    def _after_forward(self, prefix: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        named = module.named_parameters(prefix)
+        wholes = {name: p for name, p in named if p.requires_grad and not is_sharded(p)}
+        for name in wholes.keys() - self._watched:
+            wholes[name].register_hook(partial(self._note_use, name))
+        self._watched.update(wholes)
+
+        def fill_with_zeros(_: Tensor) -> None:
+            for parameter in wholes.values():
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+
+        outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+        if outputs:
+            torch.autograd.graph.register_multi_grad_hook(outputs, fill_with_zeros, mode="any")
+
+    def _note_use(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._used.add(name)

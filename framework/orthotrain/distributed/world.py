@@ -1,5 +1,6 @@
 """The processes that train one model together, whether we started them or torchrun did."""
 
+import atexit
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from orthotrain.batch import Batch
+from orthotrain.config import TrainerConfig
 from orthotrain.devices import choose_device
 from orthotrain.errors import RunFailed, UsageError, one_line
 from orthotrain.processes import run_apart
@@ -24,6 +26,13 @@ from orthotrain.processes import run_apart
 Value = TypeVar("Value")
 
 JOIN_TIMEOUTS = 5  # starting is slow, so a rank gets this many times `peer_timeout` to join
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    batch: Batch
+    offset: int  # of its first sample in the global batch
+    is_filler: bool = False  # it is run, but counts for nothing
 
 
 @dataclass(frozen=True)
@@ -42,15 +51,19 @@ class World:
             return cls(dist.get_rank(), size, joined=True, spans_machines=_spans_machines(size))
         return cls()
 
-    def share(self, batch: Batch) -> tuple[Batch, int]:
-        """This rank's samples of a global batch, and the index at which they start in it.
+    def share(self, batch: Batch, micro_batch_size: int | None) -> list[MicroBatch]:
+        """This rank's samples of a global batch, in micro-batches.
 
-        Every rank must make the same collective calls, so a short share is padded with samples that
-        the loss ignores.
+        Every rank must make the same collective calls, so one with too few samples gets fillers.
         """
         each = math.ceil(len(batch) / self.size)
-        first = self.rank * each
-        return batch.padded(each * self.size)[first : first + each], first
+        first, size = self.rank * each, micro_batch_size or each
+        return [
+            MicroBatch(batch[start : min(start + size, first + each)], start)
+            if start < len(batch)
+            else MicroBatch(batch[:1], 0, is_filler=True)
+            for start in range(first, first + each, size)
+        ]
 
     def sum(self, x: Tensor) -> Tensor:
         """`x` summed over the ranks, in place."""
@@ -60,11 +73,19 @@ class World:
 
     def largest(self, value: int) -> int:
         """The largest of the ranks' values. The CPUs exchange them, so no GPU has to sync."""
+        return self.largest_each(value)[0]
+
+    def largest_each(self, *values: int) -> list[int]:
         if not self.joined:
-            return value
-        shared = torch.tensor(value)
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.int64)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
-        return int(shared)
+        return shared.tolist()
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite `x` with the first rank's."""
+        if self.joined:
+            dist.broadcast(x, 0)
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
@@ -89,6 +110,21 @@ def launched_rank() -> int | None:
     """This process's rank if torchrun started it, and otherwise None."""
     launched = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
     return int(os.environ["RANK"]) if launched else None
+
+
+def own_place(trainer: TrainerConfig) -> tuple[torch.device, World]:
+    """The device and rank of a user's own loop. Under torchrun it joins the group until exit."""
+    if launched_rank() is not None:
+        group = torchrun_group(trainer.device, trainer.peer_timeout)
+        device = group.__enter__()
+        atexit.register(group.__exit__, None, None, None)
+        return device, World.current()
+    if trainer.processes not in (1, (world := World.current()).size):
+        raise UsageError(
+            f"trainer.processes={trainer.processes} can't be used with a loop of your own, which "
+            "runs in this process.\nStart the script with torchrun, or use orthotrain.Trainer."
+        )
+    return choose_device(trainer.device), world
 
 
 def run_ranks(

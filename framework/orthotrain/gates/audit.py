@@ -21,11 +21,11 @@ from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Registry
+from orthotrain.registry.bound import Tap
 from orthotrain.runs.checkpoints import newest_checkpoint
 from orthotrain.runs.run import Run
 from orthotrain.training.loop import Audit
 from orthotrain.training.step import TrainStep
-from orthotrain.training.tap import Tap
 
 log = logging.getLogger(__name__)
 

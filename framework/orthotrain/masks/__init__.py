@@ -12,12 +12,10 @@ from orthotrain.masks.keep import (
     unpack_mask,
 )
 from orthotrain.masks.key import DropoutKey, ReplayKey, Sites
-from orthotrain.masks.reading import GeneratorState
 
 __all__ = [
     "MASK_VERSION",
     "DropoutKey",
-    "GeneratorState",
     "ReplayKey",
     "Sites",
     "attention_keep_mask",

@@ -5,33 +5,9 @@ not on their values. So a second call on well-chosen values reveals the mask.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-
-
-class GeneratorState:
-    """PyTorch's generators for the CPU and for `device`, as they are now."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._cpu = torch.get_rng_state()
-        self._gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._gpu is not None:
-            torch.cuda.set_rng_state(self._gpu, self.device)
-
-    def rewound(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with each of its calls starting from this state."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.restore()
-            return function(*args, **kwargs)
-
-        return call
 
 
 def filled_like(x: Tensor, value: float) -> Tensor:

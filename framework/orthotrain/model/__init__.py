@@ -1,8 +1,26 @@
-"""The decoder, and what it takes to build one."""
+"""The decoder, and what it takes to build any model."""
 
-from orthotrain.model.block import AddNorm, Attention, Block
-from orthotrain.model.building import build_model
-from orthotrain.model.cache import KeyValueCache
+from orthotrain.model.block import AddNorm, Attention, Block, KeyValueCache
+from orthotrain.model.contract import (
+    build_model,
+    described,
+    keeps_contract,
+    parameter_count,
+    placed,
+    takes,
+)
 from orthotrain.model.decoder import Decoder
 
-__all__ = ["AddNorm", "Attention", "Block", "Decoder", "KeyValueCache", "build_model"]
+__all__ = [
+    "AddNorm",
+    "Attention",
+    "Block",
+    "Decoder",
+    "KeyValueCache",
+    "build_model",
+    "described",
+    "keeps_contract",
+    "parameter_count",
+    "placed",
+    "takes",
+]

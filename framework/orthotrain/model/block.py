@@ -14,7 +14,6 @@ from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
-from orthotrain.model.cache import KeyValueCache
 from orthotrain.ops.casting import cast_weight
 from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.registry import Ops
@@ -24,8 +23,29 @@ def matrix(rows: int, columns: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, columns).normal_(std=0.02))
 
 
+class KeyValueCache:
+    """Pass one to successive calls of a `Decoder`, and each continues where the last ended."""
+
+    def __init__(self) -> None:
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def length(self) -> int:
+        return next((k.shape[2] for k, _ in self._layers.values()), 0)
+
+    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Append a layer's new k and v, as (batch, kv_heads, tokens, dim). Returns all so far."""
+        if layer in self._layers:
+            past_k, past_v = self._layers[layer]
+            k, v = torch.cat((past_k, k), dim=2), torch.cat((past_v, v), dim=2)
+        self._layers[layer] = k, v
+        return k, v
+
+
 class AddNorm(nn.Module):
     """Drops out a branch, adds it to the residual stream, and normalises the sum."""
+
+    keeps_contract = True
 
     def __init__(self, config: ModelConfig, ops: Ops, sites: Sites) -> None:
         super().__init__()
@@ -44,6 +64,8 @@ class AddNorm(nn.Module):
 
 class Attention(nn.Module):
     """Causal self-attention with RoPE, including its input and output projections."""
+
+    keeps_contract = True
 
     def __init__(self, config: ModelConfig, ops: Ops, sites: Sites, layer: int = 0) -> None:
         super().__init__()
@@ -65,14 +87,25 @@ class Attention(nn.Module):
         cache: KeyValueCache | None,
         documents: Tensor | None = None,  # (batch, keys)
     ) -> Tensor:
-        q, k, v = self.project(x, cos, sin)
+        return self.attend(*self.project(x, cos, sin), key, cache, documents)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key: DropoutKey | None,
+        cache: KeyValueCache | None,
+        documents: Tensor | None = None,
+    ) -> Tensor:
+        """All that follows `project`, including the output projection."""
         if cache is not None:
             k, v = cache.extend(self, k, v)
         p = self.config.attention_p if self.training else 0.0
         key = key.at(self.site) if key and p else None
         masks = keywords_in_use(window=self.window, documents=documents)
         mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **masks)
-        return linear(mixed.transpose(1, 2).flatten(2), cast_weight(self.out, x.dtype))
+        return linear(mixed.transpose(1, 2).flatten(2), cast_weight(self.out, mixed.dtype))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each as (batch, its heads, tokens, dim)."""
@@ -93,6 +126,7 @@ class Block(nn.Module):
     The next norm does that add, which lets the add and the norm be one kernel.
     """
 
+    keeps_contract = True
     norm_class: type[nn.Module] = AddNorm
     attention_class: type[nn.Module] = Attention
     # With None, the block holds the two matrices of `ops.mlp` itself.
@@ -110,6 +144,13 @@ class Block(nn.Module):
         else:
             self.mlp = self.mlp_class(config, ops, sites)
 
+    @staticmethod
+    def parameters_in_layer(config: ModelConfig) -> int:
+        heads = 2 * (config.heads + config.key_value_heads) * config.head_size
+        mlp = (PROJECTIONS[config.activation] + 1) * config.mlp_width
+        bias = (config.heads + 2 * config.key_value_heads) * config.qkv_bias
+        return config.width * (heads + mlp + 2) + (2 * config.qk_norm + bias) * config.head_size
+
     def forward(
         self,
         branch: Tensor,  # (batch, tokens, width)
@@ -119,9 +160,11 @@ class Block(nn.Module):
         key: DropoutKey | None,
         cache: KeyValueCache | None,
         documents: Tensor | None = None,  # (batch, keys)
+        **for_attention: Tensor,  # `tokens`, if its forward has that parameter
     ) -> tuple[Tensor, Tensor] | Output:
         stream, x = self.attention_norm(branch, stream, key)
-        attended = self.attention(x, cos, sin, key, cache, **keywords_in_use(documents=documents))
+        for_attention |= keywords_in_use(documents=documents)
+        attended = self.attention(x, cos, sin, key, cache, **for_attention)
         attended = _part_output(self.attention, attended)
         stream, x = self.mlp_norm(attended.value, stream, key)
         if hasattr(self, "mlp"):

@@ -1,6 +1,8 @@
 """A Llama-style decoder, written in ops. It never asks which implementations it has."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,8 @@ from orthotrain.batch import Output, as_output
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites, check_attention_size
-from orthotrain.model.block import AddNorm, matrix
-from orthotrain.model.building import build_module
-from orthotrain.model.cache import KeyValueCache
+from orthotrain.model.block import AddNorm, KeyValueCache, matrix
+from orthotrain.model.contract import build_module, own_attribute, takes
 from orthotrain.model.positions import position_tables
 from orthotrain.ops.contract import widened
 from orthotrain.ops.loss import capped
@@ -22,6 +23,7 @@ from orthotrain.registry import Ops
 class Decoder(nn.Module):
     """Weights stay in fp32, and activations take `ops.dtype`."""
 
+    keeps_contract = True
     cos: Tensor
     sin: Tensor
 
@@ -38,11 +40,21 @@ class Decoder(nn.Module):
             build_module("block", config.block, config=config, ops=ops, sites=sites, layer=layer)
             for layer in range(config.layers)
         )
-        self.norm = AddNorm(config, ops, sites)
+        for block in self.blocks:
+            parts = block, getattr(block, "attention", block)
+            vars(block)["takes_tokens"] = any(takes(part, "tokens") for part in parts)
+        norm_class = getattr(self.blocks[-1], "norm_class", AddNorm)
+        self.norm = (AddNorm if config.rms_final_norm else norm_class)(config, ops, sites)
         self.head = None if config.tie_embeddings else matrix(config.vocab_size, config.width)
         cos, sin = position_tables(config)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)
+
+    @staticmethod
+    def parameter_count(config: ModelConfig) -> int:
+        tables = (config.vocab_size or 0) * (1 if config.tie_embeddings else 2)
+        block = own_attribute(config.block, "parameters_in_layer") or (lambda config: 0)
+        return config.layers * int(block(config)) + (tables + 1) * config.width
 
     def forward(
         self,
@@ -57,12 +69,23 @@ class Decoder(nn.Module):
 
         If the blocks report losses or metrics, the loss comes in an `Output` with those.
         """
-        device = tokens.device.type
-        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != self.ops.dtype:
-            with torch.autocast(device, enabled=False):  # the ops were bound for another precision
-                return Decoder.forward(
-                    self, tokens, targets, key=key, cache=cache, documents=documents
-                )
+        with self._in_own_precision():
+            hidden, losses, metrics = self.hidden(tokens, key=key, cache=cache, documents=documents)
+            if targets is None:
+                return self.logits(hidden)
+            output = as_output(self.loss(hidden, targets))
+        losses, metrics = losses | output.losses, metrics | output.metrics
+        return Output(output.value, losses, metrics) if losses or metrics else output.value
+
+    def hidden(
+        self,
+        tokens: Tensor,
+        *,
+        key: DropoutKey | None = None,
+        cache: KeyValueCache | None = None,
+        documents: Tensor | None = None,
+    ) -> Output:
+        """The final hidden state, (batch, tokens, width), with the blocks' losses and metrics."""
         start = 0 if cache is None else cache.length
         stop = start + tokens.shape[1]
         if stop > len(self.cos):
@@ -76,20 +99,34 @@ class Decoder(nn.Module):
         stream = torch.zeros_like(branch)
         layer_losses, layer_metrics = [], []
         for block in self.blocks:
-            output = as_output(self.ops.recompute(block, branch, stream, *shared))
+            takes_tokens = getattr(block, "takes_tokens", False)
+            layer = partial(block, tokens=tokens) if takes_tokens else block
+            output = as_output(self.ops.recompute(layer, branch, stream, *shared))
             branch, stream = output.value
             layer_losses.append(output.losses)
             layer_metrics.append(output.metrics)
         _, hidden = self.norm(branch, stream, key)
-
-        head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
-        if targets is None:
-            return capped(linear(hidden, head.to(hidden.dtype)), cap)
-        z_loss = self.config.z_loss if self.training else 0.0
-        loss: Tensor = self.ops.loss(hidden, head, targets, cap=cap, z_loss=z_loss)
         losses = {name: sum(x[1:], x[0]) for name, x in _by_name(layer_losses).items()}
         metrics = {name: torch.stack(x).mean(0) for name, x in _by_name(layer_metrics).items()}
-        return Output(loss, losses, metrics) if losses or metrics else loss
+        return Output(hidden, losses, metrics)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.embedding if self.head is None else self.head
+        return capped(linear(hidden, head.to(hidden.dtype)), self.config.logit_cap)
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor | Output:
+        """The summed loss, which a fused kernel computes without holding the logits."""
+        head, config = self.embedding if self.head is None else self.head, self.config
+        z_loss = config.z_loss if self.training else 0.0
+        loss: Tensor = self.ops.loss(hidden, head, targets, cap=config.logit_cap, z_loss=z_loss)
+        return loss
+
+    def _in_own_precision(self) -> AbstractContextManager[object]:
+        """Turns off a caller's autocast if the ops were bound for another precision."""
+        device = self.embedding.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != self.ops.dtype:
+            return torch.autocast(device, enabled=False)
+        return nullcontext()
 
 
 def _by_name(layers: Iterable[dict[str, Tensor]]) -> dict[str, list[Tensor]]:

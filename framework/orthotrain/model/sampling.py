@@ -1,6 +1,5 @@
 """Generates tokens from a model, one at a time."""
 
-import inspect
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from orthotrain.batch import as_output
+from orthotrain.batch import logits_of
 from orthotrain.config import require
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.model.cache import KeyValueCache
+from orthotrain.model.block import KeyValueCache
+from orthotrain.model.contract import takes
 
 
 def generate(
@@ -43,7 +43,7 @@ def generate(
     require(0 <= seed < 2**64, "seed", seed, "from 0 to 2**64 - 1")
     if len(prompt) == 0:
         raise UsageError("The prompt must hold at least one token.")
-    takes_cache = "cache" in inspect.signature(model.forward).parameters
+    takes_cache = takes(model, "cache")
     generator = np.random.default_rng(seed)
     stops = list(end) if isinstance(end, Iterable) else [end]
 
@@ -85,12 +85,7 @@ def _next_logits(
     finally:
         if training:
             model.train()
-    logits = as_output(logits).value
-    if not (isinstance(logits, torch.Tensor) and logits.ndim == 3):
-        raise UsageError(
-            "Given no targets, the model must return its logits, as (batch, tokens, vocabulary)."
-        )
-    last: NDArray[np.float64] = logits[0, -1].to("cpu", torch.float64).numpy()
+    last: NDArray[np.float64] = logits_of(logits, tokens)[0, -1].to("cpu", torch.float64).numpy()
     return last
 
 

@@ -9,7 +9,7 @@ from orthotrain.optim.clipping import clip_divisor, gradient_norm
 from orthotrain.optim.groups import freeze
 from orthotrain.optim.layer_norms import LayerNorms
 from orthotrain.optim.loss_scaling import INITIAL_LOSS_SCALE, LossScaler
-from orthotrain.optim.optimizer import Optimizer
+from orthotrain.optim.optimizer import Optimizer, rehearse_update
 from orthotrain.optim.schedules import check_schedule, learning_rate
 
 __all__ = [
@@ -24,5 +24,6 @@ __all__ = [
     "idle_update_ops",
     "learning_rate",
     "names_in_use",
+    "rehearse_update",
     "update_ops",
 ]

@@ -78,7 +78,7 @@ def optimizer_class(config: OptimizerConfig, registry: Registry) -> type[Optimiz
         keywords.refuse_unknown_options(config, BUILT_IN[name])
         return None
     kind = import_setting("optimizer.name", name) if is_import_path(name) else None
-    kind = kind or registry.optimizer(name, built_in=list(BUILT_IN))
+    kind = kind or registry.offered("optimizer", name, built_in=list(BUILT_IN))
     why = None
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
         why = "it is not a subclass of torch.optim.Optimizer"

@@ -13,7 +13,7 @@ from orthotrain.optim.groups import layer_of
 class LayerNorms:
     """Make it just before an update, since it keeps the weights from then."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor | float) -> None:
         self.parameters = parameters
         gradients = {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}
         self._gradients = self._by_layer(gradients)

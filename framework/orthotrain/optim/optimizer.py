@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.optim.choosing import choose_rules
+from orthotrain.optim.choosing import BUILT_IN, choose_rules
 from orthotrain.optim.rule import Update
 from orthotrain.registry import Ops, Registry
 
@@ -32,6 +32,15 @@ class Optimizer:
     def writes_copies(self) -> bool:
         """Whether `step` can keep 16-bit copies of the weights up to date."""
         return all(rule.writes_copies for rule in self.rules)
+
+    @property
+    def has_modes(self) -> bool:
+        """Whether it has other weights to evaluate than to train."""
+        return any(rule.has_modes for rule in self.rules)
+
+    def set_mode(self, mode: str) -> None:
+        for rule in self.rules:
+            rule.set_mode(mode)
 
     def announce(self) -> None:
         """Log what the settings don't show."""
@@ -65,3 +74,12 @@ class Optimizer:
         """Refuses a checkpoint that lacks any of the state."""
         for rule in self.rules:
             rule.load_state(saved)
+
+
+def rehearse_update(
+    model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry
+) -> None:
+    """Make the op calls of a built-in optimizer's step, and change nothing."""
+    if config.name in BUILT_IN:
+        divisor, skip = (torch.tensor(x, device=ops.device) for x in (1.0, False))
+        Optimizer(model, ops, config, registry).step(divisor, skip, rehearsal=True)

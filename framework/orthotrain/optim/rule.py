@@ -41,6 +41,7 @@ class Rule(ABC):
 
     obstacle: str | None = None  # why a CUDA graph can't hold its step
     writes_copies = True
+    has_modes = False  # whether it has other weights to evaluate than to train
 
     def __init__(
         self, parameters: Mapping[str, Tensor], groups: Mapping[str, Group], ops: Ops
@@ -53,6 +54,9 @@ class Rule(ABC):
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint saves, by name."""
+
+    def set_mode(self, mode: str) -> None:  # noqa: B027
+        """Put the weights to "train" or to "eval" in the model."""
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():

@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from orthotrain.distributed.sharding import assign, is_sharded, local, whole
+from orthotrain.distributed.sharding import assign, is_sharded, local, sharded_like, whole
 from orthotrain.errors import UsageError, one_line
 from orthotrain.optim.groups import Group
 from orthotrain.optim.keywords import keywords_of
-from orthotrain.optim.packing import pack, unpack
 from orthotrain.optim.rule import Rule, Update, missing_state_error
+from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.registry import Ops
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,9 @@ class Wrapped(Rule):
         names = {id(weight): one for one, weight in self._weights.items()}
         self._members = [[names[id(x)] for x in y["params"]] for y in self.optimizer.param_groups]
         self._order = [one for members in self._members for one in members]
+        # A schedule-free optimizer trains at one point, and is evaluated at an average.
+        self.has_modes = all(callable(getattr(self.optimizer, x, None)) for x in ("train", "eval"))
+        self.set_mode("train")
         self.state()  # fail now, not at the first save, if the state can't be checkpointed
 
     def step(self, update: Update) -> None:
@@ -107,6 +111,17 @@ class Wrapped(Rule):
             assign(self.parameters[name], weights[name])
             weights[name].grad = None
 
+    @torch.no_grad()
+    def set_mode(self, mode: str) -> None:
+        if not self.has_modes:
+            return
+        copies = self._weights if self._gathers else {}
+        for name, weight in copies.items():
+            weight.copy_(whole(self.parameters[name]))
+        getattr(self.optimizer, mode)()
+        for name, weight in copies.items():
+            assign(self.parameters[name], weight)
+
     def state(self) -> dict[str, Tensor]:
         """The class's `state_dict`, with the parameters' names in place of their numbers."""
         saved = self.optimizer.state_dict()
@@ -128,7 +143,8 @@ class Wrapped(Rule):
                 next((x for x in self._order if x not in known), "the same parameter groups")
             )
         for name in tree["state"].keys() & numbers.keys():
-            tree["state"][name] = _split_like(self._weights[name], tree["state"][name])
+            shard = partial(sharded_like, self._weights[name])
+            tree["state"][name] = tree_map_only(Tensor, shard, tree["state"][name])
         state = {numbers.get(name, name): own for name, own in tree["state"].items()}
         groups = [
             entry | {key: current[key] for key in UNSAVED_GROUP_KEYS if key in current}
@@ -183,17 +199,3 @@ class Wrapped(Rule):
         # PyTorch would warn of each uncaptured step, such as those that come before the capture.
         optimizer._warned_capturable_if_run_uncaptured = True
         return optimizer
-
-
-def _split_like(weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    """Shard each saved tensor that has the shape of `weight`, if `weight` is sharded."""
-
-    def split(x: Tensor) -> Tensor:
-        if not is_sharded(weight) or x.shape != weight.shape:
-            return x
-        shards = torch.empty_like(weight, dtype=x.dtype)
-        assign(shards, x)
-        return shards
-
-    split_state: dict[str, Any] = tree_map_only(Tensor, split, state)
-    return split_state

@@ -1,7 +1,13 @@
 """Finds implementations through plugins, and binds one of each op for a model."""
 
 from orthotrain.registry.bound import Ops
-from orthotrain.registry.choosing import bind, implementation, model_request, named_choices
+from orthotrain.registry.choosing import (
+    bind,
+    draws_own_masks,
+    implementation,
+    model_request,
+    named_choices,
+)
 from orthotrain.registry.implementations import Implementation
 from orthotrain.registry.registry import Registry, default_registry
 
@@ -11,6 +17,7 @@ __all__ = [
     "Registry",
     "bind",
     "default_registry",
+    "draws_own_masks",
     "implementation",
     "model_request",
     "named_choices",

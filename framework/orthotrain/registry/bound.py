@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request, is_default
 from orthotrain.registry.implementations import OWN_MASKS, Implementation
@@ -17,6 +19,31 @@ from orthotrain.registry.registry import Registry
 
 Function = Callable[..., Any]
 Wrapper = Callable[[str, Function], Function]
+# Is called as `listener(op, function, args, kwargs)`, and must call the function.
+TapListener = Callable[[str, Function, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Tap:
+    """Lets a check listen in on op calls for a while. Bound ops have one, as `ops.tap`."""
+
+    def __init__(self) -> None:
+        self._listener: TapListener | None = None
+
+    def wrap(self, op: str, function: Function) -> Function:
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            if self._listener is None:
+                return function(*args, **kwargs)
+            return self._listener(op, function, args, kwargs)
+
+        return tapped
+
+    @contextmanager
+    def listening(self, listener: TapListener) -> Iterator[None]:
+        before, self._listener = self._listener, listener
+        try:
+            yield
+        finally:
+            self._listener = before
 
 
 class Ops:
@@ -44,16 +71,27 @@ class Ops:
         self.device = device
         self.dtype = dtype  # of the model's activations
         self.own_masks, self.documents = own_masks, documents
+        self.tap = Tap()
         for name, implementation in implementations.items():
             given = {"ops": self, "options": registry.options(implementation.plugin, plugins)}
             given = {key: value for key, value in given.items() if implementation.declares(key)}
             function = checked(registry.op(name), implementation, given, own_masks=own_masks)
-            setattr(self, name, wrap(name, function) if wrap else function)
+            setattr(self, name, self.tap.wrap(name, wrap(name, function) if wrap else function))
 
     @property
     def names(self) -> dict[str, str]:
         """The implementation of each op, by name."""
         return {op: implementation.name for op, implementation in self.implementations.items()}
+
+    def require(self, names: Mapping[str, str], device: torch.device, dtype: torch.dtype) -> None:
+        """Refuse the ops of a model that was built for other settings than a run's."""
+        own = self.names | {"device": self.device.type, "dtype": str(self.dtype)}
+        for key, value in {**names, "device": device.type, "dtype": str(dtype)}.items():
+            if own[key] != value:
+                raise UsageError(
+                    f"The model's ops were bound with {key}={own[key]}, and the run has {value}.\n"
+                    "Bind them as the config says, or let the run build the model."
+                )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
         return self

@@ -199,3 +199,11 @@ def _refuse_bypass(registry: Registry, fusion: Implementation, parts: list[Imple
                 f"has its own {part.op} inside.\n"
                 f"Use ops.{fusion.op}={registry.op(fusion.op).baseline}, or ops.{part.op}=auto."
             )
+
+
+def draws_own_masks(model: ModelConfig, ops: Ops) -> bool:
+    """Whether an implementation draws dropout masks of its own, which gives up exact resume."""
+    return ops.own_masks and any(
+        one.own_masks and model_request(op, model, ops.device, ops.dtype).p > 0
+        for op, one in ops.implementations.items()
+    )

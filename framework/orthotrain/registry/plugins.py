@@ -28,7 +28,8 @@ class Plugin:
     pending: bool = False  # it asked for the registry while it was itself loading
     implementations: list[Implementation] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
-    optimizers: dict[str, type] = field(default_factory=dict)
+    # Its optimizers and its objectives, each by the name that chooses it.
+    classes: dict[str, dict[str, type]] = field(default_factory=dict)
     options: type | None = None
     config_path: str | None = None
     # A manager of its own, since two packages may give their entry points one name.
@@ -119,8 +120,9 @@ def _read(plugin: Plugin, module: object) -> Plugin:
         vetting.check_implementation(one)
         owned = dataclasses.replace(one, plugin=plugin.name, package=plugin.package)
         plugin.implementations.append(owned)
-    if plugin.implements("orthotrain_optimizers"):
-        plugin.optimizers |= vetting.checked_optimizers(plugin.call("orthotrain_optimizers"))
+    for section in "optimizer", "objective":
+        if plugin.implements(hook := f"orthotrain_{section}s"):
+            plugin.classes[section] = vetting.checked_classes(section, plugin.call(hook))
     if plugin.implements("orthotrain_options"):
         plugin.options = vetting.checked_options(plugin.call("orthotrain_options"))
     if plugin.implements("orthotrain_config_path"):

@@ -94,19 +94,20 @@ class Registry:
                 raise UsageError(_clash(variants[0].package, variant))
         return max(variants, key=lambda one: (one.runs_on(device), one.priority))
 
-    def optimizer(self, name: str, *, built_in: list[str]) -> type:
-        """The class that a plugin offers under this name."""
-        offering = [plugin for plugin in self.plugins if name in plugin.optimizers]
+    def offered(self, section: str, name: str, *, built_in: list[str]) -> type:
+        """The class that a plugin offers as this `optimizer.name` or `objective.name`."""
+        offers = [(plugin, plugin.classes.get(section, {})) for plugin in self.plugins]
+        offering = [(plugin, classes[name]) for plugin, classes in offers if name in classes]
         if not offering:
-            known = [*built_in, *(x for plugin in self.plugins for x in plugin.optimizers)]
+            known = [*built_in, *(one for _, classes in offers for one in classes)]
             raise self._unknown(
-                f"optimizer.name={name} is not installed. Choose from {', '.join(known)}, or give "
-                "the import path of a class, such as torch.optim.SGD."
+                f"{section}.name={name} is not installed. Choose from {', '.join(known)}, or give "
+                "the import path of a class."
             )
         if len(offering) > 1:
-            both = " and ".join(plugin.package for plugin in offering[:2])
-            raise UsageError(f"{both} both claim optimizer.name={name}. Give an import path.")
-        return offering[0].optimizers[name]
+            both = " and ".join(plugin.package for plugin, _ in offering[:2])
+            raise UsageError(f"{both} both claim {section}.name={name}. Give an import path.")
+        return offering[0][1]
 
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:
         """A plugin's options dataclass, filled in from the settings under `plugins`."""

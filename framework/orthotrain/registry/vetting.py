@@ -20,7 +20,9 @@ from orthotrain.registry.implementations import Implementation
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("orthotrain_")]
 RESERVED_NAMES = "auto", "true", "false", "null"  # a command line would read them as something else
-_ATTRIBUTES_OF_OPS = "device", "dtype", "implementations", "names", "own_masks"
+# The ops are attributes of an `Ops`, beside these.
+_ATTRIBUTES_OF_OPS = {"device", "dtype", "documents", "own_masks"}
+_ATTRIBUTES_OF_OPS |= {"implementations", "names", "require", "tap"}
 _SCALARS = bool, int, float, str, NoneType, Any
 
 
@@ -52,21 +54,23 @@ def check_op(op: Op) -> None:
         raise UsageError(f"the op {op.name} writes {name}, which its reference doesn't take")
 
 
-def checked_optimizers(offered: Any) -> dict[str, type[torch.optim.Optimizer]]:
+def checked_classes(section: str, offered: Any) -> dict[str, type]:
+    """A plugin's optimizers or objectives."""
+    base = torch.optim.Optimizer if section == "optimizer" else object
     fits = isinstance(offered, dict) and all(
-        isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
-        for kind in offered.values()
+        isinstance(kind, type) and issubclass(kind, base) for kind in offered.values()
     )
     if not fits:
+        parent = "torch.optim.Optimizer" if section == "optimizer" else "orthotrain.Objective"
         raise UsageError(
-            "orthotrain_optimizers must return a dict from names to subclasses of "
-            f"torch.optim.Optimizer, not {offered!r}"
+            f"orthotrain_{section}s must return a dict from names to subclasses of {parent}, "
+            f"not {offered!r}"
         )
     for name in offered:
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
-            raise UsageError(f"{name!r} can't name an optimizer: use an identifier")
-        if name in ("adamw", "muon") or name.lower() in RESERVED_NAMES:
-            raise UsageError(f"optimizer.name={name} is reserved: choose another name")
+            raise UsageError(f"{name!r} can't name an {section}: use an identifier")
+        if name in ("adamw", "muon", "next_token") or name.lower() in RESERVED_NAMES:
+            raise UsageError(f"{section}.name={name} is reserved: choose another name")
     return dict(offered)
 
 

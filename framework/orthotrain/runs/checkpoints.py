@@ -120,8 +120,12 @@ def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None
 def save_checkpoint(
     run: Run, kind: str, corpus: str, tensors: Mapping[str, dict[str, Tensor]]
 ) -> Path:
-    """Write `tensors`, by file name, and only then remove the checkpoints that are outdated."""
-    parent = run.folder / CHECKPOINTS
+    """Write `tensors`, by file name, and only then remove the checkpoints that are outdated.
+
+    `kind` is "step", "best", or "recent" for a step that is saved only because time has passed.
+    """
+    parent, by_clock = run.folder / CHECKPOINTS, kind == "recent"
+    kind = "step" if by_clock else kind
     draft, folder = parent / ".partial", parent / f"{kind}-{run.step:08d}"
     try:
         shutil.rmtree(draft, ignore_errors=True)
@@ -137,6 +141,7 @@ def save_checkpoint(
             "format_version": FORMAT_VERSION,
             "mask_version": MASK_VERSION,
             "step": run.step,
+            "by_clock": by_clock,
             "corpus": corpus,
             "result": asdict(run.result),
             "crc32": {file.relative_to(draft).as_posix(): _checksum(file) for file in files},
@@ -189,7 +194,11 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
     again = [
         one for one in _listed(run_folder, "abandoned") if _step_of(one) in map(_step_of, bests)
     ]
-    return steps[:-keep] + [one for one in bests if one not in kept] + again
+    # One that was saved by the clock lasts until the next, and displaces none that was asked for.
+    timed = [one for one in steps if read_json(one / MANIFEST).get("by_clock")]
+    asked = [one for one in steps if one not in timed]
+    old = asked[:-keep] + [one for one in timed if one != steps[-1]]
+    return old + [one for one in bests if one not in kept] + again
 
 
 def _open(folder: Path) -> Checkpoint:

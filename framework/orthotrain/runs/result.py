@@ -5,15 +5,18 @@ from typing import Literal
 
 from orthotrain.errors import Declined
 
+Status = Literal["running", "finished", "stopped", "interrupted", "declined", "failed"]
+
 
 @dataclass(kw_only=True)
 class RunResult:
     """What result.json holds. Losses are in nats per token, and None until they are measured."""
 
-    status: Literal["running", "finished", "interrupted", "declined", "failed"] = "running"
+    status: Status = "running"
     steps: int = 0  # taken so far
-    tokens_seen: int = 0  # steps × batch size × sequence length
+    tokens_seen: int = 0  # in all those batches
     train_loss: float | None = None  # of the last step's batch
+    first_loss: float | None = None  # of the first step's batch
     val_loss: float | None = None  # the latest
     val_bits_per_byte: float | None = None  # the latest; None for ids that came with no tokenizer
     source_val_losses: dict[str, float] = field(default_factory=dict)  # the latest, of a mixture
@@ -31,10 +34,10 @@ class RunResult:
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the packages that matter
     git_commit: str | None = None  # of the directory that the run was started from
     git_dirty: bool | None = None  # whether a tracked file there differed from that commit
-    error: str | None = None  # why it was declined or failed
+    error: str | None = None  # why it was stopped, was declined or failed
 
 
-def failure_status(error: BaseException) -> Literal["interrupted", "declined", "failed"]:
+def failure_status(error: BaseException) -> Status:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return "declined" if isinstance(error, Declined) else "failed"

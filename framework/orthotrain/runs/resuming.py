@@ -93,7 +93,8 @@ class History:
             best_val_loss=self.best_val_loss,
         )
         # A checkpoint of release 0.1.0 has no count of tokens.
-        result.tokens_seen = result.steps * config.trainer.batch_size * config.model.sequence_length
+        tokens = config.trainer.batch_size * config.model.sequence_length
+        result.tokens_seen = result.tokens_seen or result.steps * tokens
         if self.latest and self.latest.config.trainer.steps != config.trainer.steps == result.steps:
             # The run is cut short, to a step that may not have been validated.
             result.val_loss = None

@@ -34,11 +34,17 @@ class Run:
     source_files: Files = field(default_factory=dict)  # what came with the model and the tokenizer
     # What `log` was given, until the listeners have heard of it.
     logged: list[tuple[str, float]] = field(default_factory=list, init=False, repr=False)
+    stop_reason: str | None = field(default=None, init=False)
+    saved_in: set[Path] = field(default_factory=set, init=False, repr=False)  # by `Session.save`
 
     @property
     def step(self) -> int:
         """The last step taken. At the start it is 0, or the step that the run resumes from."""
         return self.result.steps
+
+    def stop(self, reason: str) -> None:
+        """End the run after the step in hand. It validates, saves and gets the status `stopped`."""
+        self.stop_reason = str(reason)
 
     def log(self, tag: str, value: SupportsFloat) -> None:
         """Give every listener a scalar of your own, which TensorBoard shows at the current step."""

@@ -1,8 +1,9 @@
-"""The gradients of one batch. The trainer and the gates both come through here."""
+"""The loss and the gradients of one batch. The trainer and the gates both come through here."""
 
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,12 @@ from torch.utils._pytree import tree_map
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, summed_loss
 from orthotrain.config import TrainerConfig
-from orthotrain.distributed.sharding import shard
+from orthotrain.distributed.sharding import SkippedParameters, shard
 from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
-from orthotrain.training.skipped_parameters import SkippedParameters
+from orthotrain.model import keeps_contract
+from orthotrain.training.objective import NextToken, Objective, divisor_of
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -27,7 +29,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 
 def counted_targets(targets: Tensor) -> Tensor:
-    """What a summed loss is divided by: the targets that count, and at least 1."""
+    """What the next token's summed loss is divided by: the targets that count, and at least 1."""
     return (targets != IGNORED_TARGET).sum().clamp(min=1)
 
 
@@ -38,15 +40,21 @@ def micro_batch_sizes(trainer: TrainerConfig, processes: int) -> list[int]:
     return [size, share % size] if share % size else [size]
 
 
-def only_our_code_runs_in(model: nn.Module) -> bool:
-    """Whether the model has no module and no hook of a user's."""
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
-        (type(module) is nn.ModuleList or type(module).__module__.startswith("orthotrain."))
-        and "forward" not in vars(module)
-        and not any(getattr(module, kind) for kind in hooks)
-        for module in model.modules()
-    )
+class _WithObjective(nn.Module):
+    """Given a batch it returns the objective's loss, and given tokens whatever the model does.
+
+    DDP, FSDP and the compiler wrap this, so an objective gets the plain model and may call it
+    several times, or use its parts.
+    """
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.loss = model, objective.loss
+
+    def forward(self, given: Batch | Tensor, **keywords: Any) -> Any:
+        if isinstance(given, Batch):
+            return self.loss(self.model, given, keywords["key"])
+        return self.model(given, **keywords)
 
 
 class Backprop:
@@ -61,91 +69,100 @@ class Backprop:
         model: nn.Module,
         dtype: torch.dtype,
         *,
+        objective: Objective | None = None,
         micro_batch_size: int | None = None,
         compile: bool = False,
         strategy: str | None = None,
     ) -> None:
+        self.model, self.objective = model, objective or NextToken()
         self.dtype, self.micro_batch_size = dtype, micro_batch_size
         self.world = World.current() if strategy else World()
+        self._plain = _WithObjective(model, self.objective)
         self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
-        # A user's model may leave a parameter out of a pass, as a router does with an expert.
-        may_skip = bool(strategy) and not only_our_code_runs_in(model)
+        # Other code may leave a parameter out of a pass, as a router does with an expert.
+        may_skip = bool(strategy) and not self.is_predictable()
         self._skipped: SkippedParameters | None = None
         if strategy == "fsdp":
-            shard(model)
-            self._skipped = SkippedParameters(model) if may_skip else None
-        self.model = model
-        self.forward: Callable[..., Tensor | Output] = model
+            # The parameters outside the blocks are whole only while this module runs.
+            root = model if isinstance(self.objective, NextToken) else self._plain
+            shard(root)
+            self._skipped = SkippedParameters(root) if may_skip else None
+        self.forward: Callable[..., Tensor | Output] = self._plain
         if compile:
-            self.forward = torch.compile(model, dynamic=False)
+            self.forward = torch.compile(self._plain, dynamic=False)
         if strategy == "ddp":
             replica = DistributedDataParallel(
                 self.forward, gradient_as_bucket_view=True, find_unused_parameters=may_skip
             )
             self.forward, self._deferring_sync = replica, replica.no_sync
 
+    def is_predictable(self) -> bool:
+        """Whether a pass is known to use every parameter, and to change none."""
+        return isinstance(self.objective, NextToken) and keeps_contract(self.model)
+
     def plain(self) -> "Backprop":
         """The same work on the model itself, with no compiler and no DDP around it."""
         plain = copy.copy(self)
-        plain.forward, plain._deferring_sync = self.model, nullcontext
+        plain.forward, plain._deferring_sync = self._plain, nullcontext
         return plain
 
     def __call__(self, batch: Batch, key: DropoutKey, weight: Tensor | float) -> Output:
         """The summed loss, with the batch's mean of each auxiliary loss and metric.
 
         The gradients are those of `weight` times the summed loss, in which an auxiliary loss counts
-        once for each target. Summing, and weighting by the whole batch's count, is what makes any
-        split equal no split.
+        as often as the objective's count. Summing, and weighting by the whole batch's count, is
+        what makes any split equal no split.
         """
-        share, offset = self.world.share(batch)
+        device, parts = batch.tokens.device, self.world.share(batch, self.micro_batch_size)
         if self.world.size > 1:
             weight = weight * self.world.size  # both strategies average over the ranks
-        device, parts = share.tokens.device, share.split(self.micro_batch_size)
         # The key's numbers are passed as tensors, so that a compiled model isn't recompiled.
         _, step, first_sample = key.tensor(device)
         outputs = []
         for part in parts:
-            part_key = DropoutKey(key.seed, step, first_sample=first_sample + offset)
+            part_key = DropoutKey(key.seed, step, first_sample=first_sample + part.offset)
             with nullcontext() if part is parts[-1] else self._deferring_sync():
                 with autocast(device, self.dtype):
-                    got = self.forward(part.tokens, part.targets, key=part_key, **part.keywords())
-                output = self._share_of_means(as_output(got), len(part), offset, len(batch))
-                objective = output.value
+                    returned = self.forward(part.batch, key=part_key)
+                output = _share_of_means(as_output(returned), len(part.batch), len(batch))
+                if part.is_filler:
+                    output = tree_map(lambda x: x * 0, output)
+                loss = output.value
                 if output.losses:
-                    auxiliary = sum(output.losses.values()) * counted_targets(batch.targets)
-                    objective = objective + auxiliary
+                    loss = loss + sum(output.losses.values()) * divisor_of(self.objective, batch)
                 with torch.autocast(device.type, enabled=False):
-                    (objective * weight).backward()
+                    (loss * weight).backward()
             outputs.append(tree_map(Tensor.detach, output))
-            offset += len(part)
         if self._skipped:
             self._skipped.drop_unused_gradients(self.world)
         total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)
         return total
 
-    def _share_of_means(self, output: Output, samples: int, offset: int, total: int) -> Output:
-        """One micro-batch's contribution to the batch's mean of each auxiliary loss and metric.
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> Tensor:
+        """This rank's part of the summed loss, in float64. Put the model in eval mode first."""
+        total = torch.zeros((), dtype=torch.float64, device=batch.tokens.device)
+        for part in self.world.share(batch, self.micro_batch_size):
+            with autocast(total.device, self.dtype):
+                loss = summed_loss(self._plain(part.batch, key=None))
+            total += 0 if part.is_filler else loss
+        return total
 
-        The micro-batch has `samples` samples and starts at `offset`, in a batch of `total`.
-        """
 
-        def share(name: str, x: Tensor) -> Tensor:
-            if not isinstance(x, Tensor) or x.shape[:1] not in ((), (samples,)):
-                got = f"the shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-                raise UsageError(
-                    f"The model's {name!r} must be a tensor, with one number or with a row for "
-                    f"each of the {samples} samples, but it is {got}."
-                )
-            if x.ndim == 0 and total % self.world.size:
-                raise UsageError(
-                    f"The model's {name!r} is one number, so it would count the blank samples "
-                    f"that pad a batch of {total} for {self.world.size} processes.\nGive it a "
-                    "row for each sample, or make trainer.batch_size a multiple of the processes."
-                )
-            x = x.to(torch.promote_types(x.dtype, torch.float32))
-            by_sample = x.reshape(samples, -1).mean(1) if x.ndim else x.expand(samples)
-            return by_sample[: max(total - offset, 0)].sum() / total
+def _share_of_means(output: Output, samples: int, total: int) -> Output:
+    """What `samples` of a batch of `total` add to its mean of each auxiliary loss and metric."""
 
-        # Sorted, so that every rank adds them up in one order.
-        losses, metrics = ({name: share(name, x[name]) for name in sorted(x)} for x in output[1:])
-        return Output(summed_loss(output), losses, metrics)
+    def share(name: str, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor) or x.shape[:1] not in ((), (samples,)):
+            got = f"the shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise UsageError(
+                f"The model's {name!r} must be a tensor, with one number or with a row for "
+                f"each of the {samples} samples, but it is {got}."
+            )
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        by_sample = x.reshape(samples, -1).mean(1) if x.ndim else x.expand(samples)
+        return by_sample.sum() / total
+
+    # Sorted, so that every rank adds them up in one order.
+    losses, metrics = ({name: share(name, x[name]) for name in sorted(x)} for x in output[1:])
+    return Output(summed_loss(output), losses, metrics)

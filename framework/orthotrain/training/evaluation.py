@@ -1,33 +1,25 @@
-"""What a model has learned: its loss on held-out tokens, and text of its own."""
+"""A model's loss on held-out tokens."""
 
-import functools
 import math
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from orthotrain.batch import IGNORED_TARGET, Batch, summed_loss
-from orthotrain.distributed.world import World
-from orthotrain.errors import Declined
-from orthotrain.model import build_model
-from orthotrain.model.sampling import generate
-from orthotrain.registry import Ops, Registry, bind
+from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.data import Corpus
+from orthotrain.errors import UsageError
 from orthotrain.runs.run import Run
 from orthotrain.tokenizer import Tokenizer
-from orthotrain.training.backprop import autocast
-
-# Up to this size, a CPU computes a token sooner than Python can launch a GPU's kernels for it.
-CPU_SAMPLE_PARAMETERS = 12_000_000
+from orthotrain.training.backprop import Backprop
+from orthotrain.training.metrics import diverged
 
 
 @dataclass(frozen=True)
 class Score:
-    nats: float  # the loss, summed over the targets that count
-    tokens: int  # those targets
+    nats: float  # the summed loss
+    tokens: float  # the objective's count, which by default is of the targets
     bytes: int  # of the text that they stand for
 
     @property
@@ -40,74 +32,44 @@ class Score:
         return self.nats / math.log(2) / self.bytes if self.bytes else None
 
 
-class Scorer:
-    """Scores batches with a model, in eval mode. Every rank is given all of each batch."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        ops: Ops,
-        tokenizer: Tokenizer,
-        world: World | None = None,
-        micro_batch_size: int | None = None,
-    ) -> None:
-        self.model, self.ops, self.world = model, ops, world or World()
-        self.micro_batch_size = micro_batch_size
-        self.tokenizer = tokenizer
-
-    @torch.no_grad()
-    def __call__(self, batches: Iterable[Batch]) -> Score:
-        device, was_training = self.ops.device, self.model.training
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        count, size, earlier = 0, 0, np.zeros(0, np.int64)
-        self.model.eval()
-        for batch in batches:
+def score(
+    backprop: Backprop,
+    batches: Iterable[Batch],
+    device: torch.device,
+    tokenizer: Tokenizer | None = None,
+) -> Score:
+    """The loss in eval mode. With a `tokenizer`, the text of a likelihood is measured too."""
+    model, objective = backprop.model, backprop.objective
+    modes = [(module, module.training) for module in model.modules()]
+    total, count = torch.zeros(2, dtype=torch.float64, device=device)
+    size, earlier = 0, np.zeros(0, np.int64)
+    model.eval()
+    for batch in batches:
+        if not objective.is_likelihood:  # it might count the samples that only fill a batch up
+            batch = batch.without_blanks()
+        elif tokenizer:
             # A character's tokens may begin in the batch before.
             inputs = np.append(earlier, batch.tokens.numpy())
             targets = np.append(np.full_like(earlier, IGNORED_TARGET), batch.targets.numpy())
-            count, earlier = count + int((targets != IGNORED_TARGET).sum()), inputs[-2:]
-            size += self.tokenizer.count_bytes(inputs, targets)
-            share, _ = self.world.share(batch)
-            for part in share.to(device).split(self.micro_batch_size):
-                with autocast(device, self.ops.dtype):
-                    total += summed_loss(self.model(part.tokens, part.targets, **part.keywords()))
-        self.model.train(was_training)
-        return Score(float(self.world.sum(total)), count, size)
+            size, earlier = size + tokenizer.count_bytes(inputs, targets), inputs[-2:]
+        batch = batch.to(device)
+        total += backprop.evaluate(batch)
+        count += objective.count(batch)
+    for module, training in modes:
+        module.training = training
+    nats, counted = float(backprop.world.sum(total.clone())), float(count)
+    return Score(nats, int(counted) if counted.is_integer() else counted, size)
 
 
-def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops:
-    """The baseline implementations, which compile nothing. A small model gets the CPU's."""
-    shape, names = run.config.model, {name: op.baseline for name, op in registry.ops.items()}
-    baselines = functools.partial(
-        bind, names, model=shape, plugins=run.config.plugins, registry=registry
-    )
-    is_small = parameters <= CPU_SAMPLE_PARAMETERS
-    # A class of the user's own may need the GPU, and so may a plugin's op.
-    if run.ops.device.type == "cuda" and is_small and not shape.own_classes:
-        with suppress(Declined):
-            return baselines(device="cpu", dtype=torch.float32)
-    return baselines(device=run.ops.device, dtype=run.ops.dtype)
-
-
-def sample_text(run: Run, weights: dict[str, Tensor], registry: Registry) -> str:
-    """Text from a copy of the model on the baseline implementations.
-
-    Each new token changes the shapes, which could recompile a kernel. The model is copied because
-    under FSDP no rank holds all of it.
-    """
-    config, tokenizer = run.config, run.tokenizer
-    ops = sampling_ops(run, sum(x.numel() for x in weights.values()), registry)
-    model = build_model(config.model, ops).eval()
-    model.load_state_dict(weights)
-    prompt = tokenizer.encode_prompt("")
-    tokens = generate(
-        model,
-        prompt,
-        max_tokens=config.trainer.sample_tokens,
-        sequence_length=config.model.sequence_length,
-        vocab_size=tokenizer.vocab_size,
-        temperature=0.8,
-        seed=config.seed,
-    )
-    with autocast(ops.device, ops.dtype):
-        return "".join(tokenizer.decode_stream(tokens, after=prompt))
+def record_validation(run: Run, corpus: Corpus, scores: Mapping[str, Score]) -> float:
+    """Put each source's score in the run's result, and return their mean loss."""
+    for name in (name for name, one in scores.items() if not one.tokens):
+        raise UsageError(f"Nothing counts in the held-out part of {name}, so it has no loss.")
+    result, losses = run.result, {name: one.loss for name, one in scores.items()}
+    loss = corpus.mean_loss(list(losses.values()))
+    if not math.isfinite(loss):
+        raise diverged(run, f"The validation loss is not finite ({loss}) at step {run.step}")
+    result.val_loss, result.source_val_losses = loss, losses if len(losses) > 1 else {}
+    bits = [x for one in scores.values() if (x := one.bits_per_byte) is not None]
+    result.val_bits_per_byte = corpus.mean_loss(bits) if len(bits) == len(scores) else None
+    return loss

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
+from torch import nn
 
 from orthotrain.errors import Declined
+from orthotrain.generators import GeneratorState
 from orthotrain.registry import Ops
-from orthotrain.training.randomness import generators
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -41,6 +42,13 @@ def _refuse_or_warn(reason: str, *, required: bool) -> None:
             f"trainer.cuda_graphs=true can't run: {reason}.\nUse trainer.cuda_graphs=false."
         )
     log.warning("CUDA graphs are off: %s.", reason)
+
+
+def python_state(model: nn.Module, *others: object) -> list[object]:
+    """The plain attributes of each module and of `others`, whose values a capture would fix."""
+    attributes = (x for owner in (*model.modules(), *others) for x in vars(owner).values())
+    plain: list[object] = [x for x in attributes if isinstance(x, int | float | str)]
+    return plain + [parameter.requires_grad for parameter in model.parameters()]
 
 
 @contextmanager
@@ -77,6 +85,7 @@ class Graphed(Generic[Result]):
         self._calls = 0
         self._stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._state: object = None
 
     def __call__(self) -> Result:
         self._calls += 1
@@ -102,10 +111,29 @@ class Graphed(Generic[Result]):
         """
         free, _ = torch.cuda.mem_get_info(self.device)
         if self._graph is not None and free < torch.cuda.memory_reserved(self.device):
-            torch.cuda.synchronize(self.device)
-            self._graph = None
-            del self._result
-            torch.cuda.empty_cache()
+            self._free()
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
+    def depends_on(self, state: object) -> None:
+        """Start over whenever `state` differs from the last, since a replay would miss that."""
+        if state != self._state:
+            self._state = state
+            self.start_over()
+
+    def start_over(self) -> None:
+        """Warm up and capture again. A function whose inputs keep changing is never captured."""
+        self._calls = 0
+        if self._graph is not None:
+            self._free()
+
+    def _free(self) -> None:
+        torch.cuda.synchronize(self.device)
+        self._graph = None
+        del self._result
+        torch.cuda.empty_cache()
 
     def _warm_up(self, *, watch: bool) -> Result:
         """Run on the stream that will capture, and watch for what would break the capture."""
@@ -117,7 +145,7 @@ class Graphed(Generic[Result]):
 
     def _call_and_check_capturable(self) -> Result:
         mode = torch.cuda.get_sync_debug_mode()
-        states = [(one, one.get_state()) for one in generators(self.device)]
+        before = GeneratorState(self.device)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -127,12 +155,12 @@ class Graphed(Generic[Result]):
                 torch.cuda.set_sync_debug_mode(mode)
         waits = [one for one in caught if "called a synchronizing" in str(one.message)]
         obstacles = [f"{one.filename}:{one.lineno} waits for the device" for one in waits]
-        drew = [not torch.equal(one.get_state(), before) for one, before in states]
+        drew = before.drawn_since()
         # A capture can't rewind the generator, so backward would draw another mask.
-        if self.recomputes and any(drew):
+        if self.recomputes and drew:
             obstacles.append("ops.recompute must repeat what the model draws from a generator")
-        if drew[0]:  # the CPU's generator comes first
-            obstacles.append("the model draws from the CPU's generator, which a replay would not")
+        for host in (name for name in drew if name != "GPU"):
+            obstacles.append(f"the model draws from the {host} generator, which a replay would not")
         if obstacles:
             self.enabled = False
             _refuse_or_warn(obstacles[0], required=self.required)

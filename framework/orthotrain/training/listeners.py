@@ -1,18 +1,24 @@
 """The events of a run, and their delivery to listeners."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orthotrain.registry.plugins import Plugin
+import torch
+from torch import nn
+
+from orthotrain.distributed.sharding import local
+from orthotrain.errors import UsageError
 from orthotrain.runs.run import Run
+from orthotrain.training.callbacks import built_from
+from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
 
 
 class Listener:
-    """Override the events that you want. Only the run's first process calls them."""
+    """Watches a run. Override the events that you want. Only its first process calls them."""
 
     def on_start(self, run: Run) -> None:
         """Before the first step."""
@@ -43,28 +49,50 @@ class Listener:
 
 
 class Listeners:
-    """All of a run's listeners: the caller's own, and those that the plugins give.
+    """All of a run's listeners: the caller's own, and those that settings and plugins give.
 
     An error in a caller's listener ends the run. A plugin's listener that raises is only dropped.
     """
 
-    def __init__(
-        self, run: Run, own: Sequence[Listener] = (), plugins: Iterable[Plugin] = ()
-    ) -> None:
-        self.run = run
-        self._listeners: list[tuple[Listener, str | None]] = [(one, None) for one in own]
+    def __init__(self, session: Session, given: Sequence[Listener]) -> None:
+        self.session, self.run = session, session.run
+        self._listeners: list[tuple[Listener, str | None]] = []
         # The logged scalars that wait for a listener's next on_step, by the listener's id.
         self._pending: dict[int, dict[str, float]] = {}
-        for plugin in plugins:
+        if session.world.rank > 0:
+            return
+        named = built_from("trainer.listeners", self.run.config.trainer.listeners, Listener)
+        self._listeners += [(one, None) for one in (*given, *named)]
+        for plugin in session.registry.plugins:
             try:
-                offered = plugin.collect("orthotrain_listeners", Listener, run=run)
+                offered = plugin.collect("orthotrain_listeners", Listener, run=self.run)
                 self._listeners += [(one, plugin.name) for one in offered]
             except Exception as error:
                 log.warning("The plugin %s gave no listeners: %r", plugin.name, error)
 
     def notify(self, event: str, *arguments: object) -> None:
-        """Tell each listener of the event, and then of what they gave to `run.log` meanwhile."""
+        """Tell the listeners. Every rank calls this, to follow what they did to the first's run."""
+        run, world = self.run, self.session.world
+        watches = world.size > 1 and world.rank == 0
+        before = _checksums(run.model) if watches else None
+        self.notify_alone(event, *arguments)
+        self.session.train_step.expect_changes()
+        changed = watches and _checksums(run.model) != before
+        changed, run.stop_reason = world.from_first((changed, run.stop_reason))
+        if changed and run.config.trainer.strategy == "fsdp":
+            raise UsageError(
+                f"A listener changed the weights in {event}, but under FSDP it has only the first "
+                "rank's shard of them.\nDo that in an orthotrain.Callback, which every rank runs."
+            )
+        for weight in run.model.parameters() if changed else ():
+            world.broadcast(weight.detach())
+
+    def notify_alone(self, event: str, *arguments: object) -> None:
         self._tell_all(event, *arguments)
+        self.pass_on_logged()
+
+    def pass_on_logged(self) -> None:
+        """Tell each listener of what was given to `run.log`."""
         logged, self.run.logged = self.run.logged, []
         for tag, value in logged:
             self._tell_all("on_log", tag, value)
@@ -87,3 +115,10 @@ class Listeners:
             listener.on_step(self.run, {**self._pending.pop(id(listener)), **arguments[0]})
         else:
             getattr(listener, event)(self.run, *arguments)
+
+
+def _checksums(model: nn.Module) -> list[int]:
+    """The sum of each weight's bits. A tensor's version would miss a write through `.data`."""
+    bits = (local(p).detach().reshape(-1).view(torch.int32) for p in model.parameters())
+    sums: list[int] = torch.stack([x.sum(dtype=torch.int32) for x in bits]).tolist()
+    return sums

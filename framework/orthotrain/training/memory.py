@@ -2,25 +2,25 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from orthotrain.config import Config, ModelConfig
+from orthotrain.batch import Batch
+from orthotrain.config import Config
 from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
-from orthotrain.ops.mlp import PROJECTIONS
-from orthotrain.registry import Ops
-from orthotrain.training.backprop import autocast, micro_batch_sizes
-from orthotrain.training.rehearsing import leaving_no_trace
-
-if sys.platform != "win32":
-    import resource
+from orthotrain.model import parameter_count
+from orthotrain.training.backprop import Backprop, autocast, micro_batch_sizes
+from orthotrain.training.dry_runs import leaving_no_trace
 
 # The fewest state tensors that an optimizer keeps for each parameter. Others are counted as none.
 MOMENTS = {"adamw": 2, "muon": 1}
@@ -41,8 +41,6 @@ def capacity(device: torch.device) -> int:
     """The bytes that one process can have at most."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    if sys.platform == "win32":  # it has no sysconf, so nothing is refused for its size
-        return sys.maxsize
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1
         with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
@@ -50,20 +48,10 @@ def capacity(device: torch.device) -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def decoder_parameters(model: ModelConfig) -> int:
-    heads = 2 * (model.heads + model.key_value_heads) * model.head_size
-    mlp = (PROJECTIONS[model.activation] + 1) * model.mlp_width
-    bias = (model.heads + 2 * model.key_value_heads) * model.qkv_bias
-    block = model.width * (heads + mlp + 2) + (2 * model.qk_norm + bias) * model.head_size
-    tables = (model.vocab_size or 0) * (1 if model.tie_embeddings else 2)
-    return model.layers * block + (tables + 1) * model.width
-
-
 def refuse_oversized_state(config: Config, device: torch.device, world: World) -> None:
     """Refuse a model or a batch that can't fit, from the config, before either is allocated."""
     model, batch_size = config.model, config.trainer.batch_size
-    if not model.own_classes:
-        count = decoder_parameters(model)
+    if count := parameter_count(model):
         what = f"A model of {count:,} parameters, with its gradients and optimizer state,"
         _refuse_over(_state_bytes(count, config, world), device, what, _SMALLER_STATE)
     what = f"trainer.batch_size={batch_size} at model.sequence_length={model.sequence_length}"
@@ -71,22 +59,25 @@ def refuse_oversized_state(config: Config, device: torch.device, world: World) -
     _refuse_over(tokens * BYTES_PER_TOKEN, device, what, "a smaller value of either")
 
 
-def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: World) -> None:
+def refuse_oversized_batch(backprop: Backprop, batch: Batch, config: Config, world: World) -> None:
     """Refuse a micro-batch whose activations can't fit.
 
     It measures what a small forward pass keeps, so it holds for any model and implementations.
     """
-    shape, trainer = config.model, config.trainer
+    shape, trainer, device = config.model, config.trainer, batch.tokens.device
     samples, length = micro_batch_sizes(trainer, world.size)[0], shape.sequence_length
-    state = _state_bytes(sum(p.numel() for p in model.parameters()), config, world)
+    state = _state_bytes(sum(p.numel() for p in backprop.model.parameters()), config, world)
     # A generous upper bound on what backward keeps: `layer` numbers a token in each layer, in fp32.
     layer = 24 * shape.width + 6 * shape.mlp_width + 4 * shape.heads * length
     at_most = 4 * samples * length * (shape.layers * layer + 3 * (shape.vocab_size or 0))
-    if state + at_most < capacity(ops.device):
+    if state + at_most < capacity(device):
         return  # it surely fits, and measuring would compile kernels for shapes that go unused
 
     def per_token(length: int) -> float:
-        return (_kept_bytes(model, ops, 2, length) - _kept_bytes(model, ops, 1, length)) / length
+        full = batch.tokens.shape[1]
+        one = batch[:1].map(lambda x: (x[:, :length] if x.shape[1:2] == (full,) else x).clone())
+        two = one.map(lambda x: torch.cat((x, x)))
+        return (_kept_bytes(backprop, two) - _kept_bytes(backprop, one)) / length
 
     each = per_token(min(length, PROBE_LENGTH))
     if length > PROBE_LENGTH:  # an attention that keeps its scores keeps more for each token
@@ -96,7 +87,7 @@ def refuse_oversized_batch(model: nn.Module, ops: Ops, config: Config, world: Wo
         f"A forward pass of {samples:,} samples (trainer.batch_size={trainer.batch_size}) "
         f"at model.sequence_length={length}"
     )
-    _refuse_over(state + each * samples * length, ops.device, what, _SMALLER_ACTIVATIONS)
+    _refuse_over(state + each * samples * length, device, what, _SMALLER_ACTIVATIONS)
 
 
 def _state_bytes(parameters: int, config: Config, world: World) -> int:
@@ -109,17 +100,28 @@ def _state_bytes(parameters: int, config: Config, world: World) -> int:
     return parameters * 4 * tensors // holders
 
 
-def _kept_bytes(model: nn.Module, ops: Ops, samples: int, length: int) -> int:
-    storages = {}
+class _Allocations(TorchDispatchMode):
+    """Notes the memory of each tensor that an operator returns, without keeping it alive."""
 
-    def note(x: Tensor) -> None:
-        storages[x.untyped_storage().data_ptr()] = x.untyped_storage()
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sizes: dict[StorageWeakRef, int] = {}
 
-    tokens = torch.zeros(samples, length, dtype=torch.int64, device=ops.device)
-    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: tokens)  # no backward follows
-    with leaving_no_trace(model, ops.device), hooks, autocast(ops.device, ops.dtype):
-        model(tokens, tokens, key=DropoutKey(0))
-    return sum(storage.nbytes() for storage in storages.values())
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = func(*args, **kwargs or {})
+        for x in tree_leaves(returned):
+            if isinstance(x, Tensor) and x.layout == torch.strided:
+                self.sizes[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
+        return returned
+
+
+def _kept_bytes(backprop: Backprop, batch: Batch) -> int:
+    """What is still allocated after a forward pass, for backward to use."""
+    device = batch.tokens.device
+    with leaving_no_trace(backprop.model, device, backprop.objective):
+        with autocast(device, backprop.dtype), _Allocations() as made:
+            _loss = backprop.forward(batch, key=DropoutKey(0))  # it holds the graph
+        return sum(size for storage, size in made.sizes.items() if not storage.expired())
 
 
 def _refuse_over(needed: float, device: torch.device, what: str, remedy: str) -> None:
@@ -149,7 +151,7 @@ def explaining_out_of_memory() -> Iterator[None]:
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    elif sys.platform == "linux":
+    else:
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
@@ -158,9 +160,5 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes held by a GPU's tensors, or on a CPU by the process less its mapped files."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return 0
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     return 1024 * (int(sizes.get("VmHWM") or sizes["VmRSS"]) - int(sizes.get("RssFile", 0)))

@@ -69,7 +69,9 @@ class Progress(Listener):
     def on_end(self, run: Run) -> None:
         self._stop_bar()
         result = run.result
-        if result.status == "finished":
+        if result.status == "stopped":
+            log.info("Stopped at step %d, in %s: %s", result.steps, run.folder, result.error)
+        elif result.status == "finished":
             log.info(
                 "Finished %d steps: validation loss %.4f (best %.4f), %s tokens/s, %s MiB, in %s",
                 *(result.steps, result.val_loss, result.best_val_loss),

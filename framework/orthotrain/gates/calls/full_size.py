@@ -22,9 +22,8 @@ from orthotrain.model import build_model
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.optim import Optimizer, freeze
 from orthotrain.registry import Ops
-from orthotrain.registry.bound import Function
+from orthotrain.registry.bound import Function, Tap
 from orthotrain.training.backprop import Backprop, autocast
-from orthotrain.training.tap import Tap
 
 FP16_LOSS_SCALE = 2.0**12  # low enough that no sound kernel overflows on the way to a gradient
 

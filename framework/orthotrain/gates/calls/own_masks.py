@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from orthotrain.masks import DropoutKey, GeneratorState, ReplayKey
+from orthotrain.generators import GeneratorState
+from orthotrain.masks import DropoutKey, ReplayKey
 from orthotrain.measures import Measure
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call

@@ -20,7 +20,8 @@ from orthotrain.gates.calls.judge import Judge
 from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.generators import GeneratorState
+from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.tensor_files import save_tensors

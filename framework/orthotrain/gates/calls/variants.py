@@ -22,7 +22,7 @@ from orthotrain.gates.calls.evaluation import (
     require_alike,
 )
 from orthotrain.gates.calls.judge import Expectation
-from orthotrain.masks import GeneratorState
+from orthotrain.generators import GeneratorState
 from orthotrain.measures import Measure, located
 from orthotrain.ops.inputs import Call, Inputs
 

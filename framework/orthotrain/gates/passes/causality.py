@@ -18,7 +18,7 @@ from orthotrain.gates.passes.float64 import habits
 from orthotrain.gates.passes.scenarios import Scenario, TrainerContext
 from orthotrain.masks import DropoutKey
 from orthotrain.measures import Measure, largest
-from orthotrain.training.rehearsing import leaving_no_trace
+from orthotrain.training.dry_runs import leaving_no_trace
 
 # As a share of the logits' size. A router's shapes follow its tokens, and it may round in fp32.
 ROUNDING = 1e-5

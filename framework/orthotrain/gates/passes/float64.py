@@ -54,7 +54,8 @@ from orthotrain.gates.passes.scenarios import (
     SmallRun,
     TrainerContext,
 )
-from orthotrain.masks import DropoutKey, GeneratorState
+from orthotrain.generators import GeneratorState
+from orthotrain.masks import DropoutKey
 from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 from orthotrain.ops.inputs import Call
 from orthotrain.registry.bound import Function

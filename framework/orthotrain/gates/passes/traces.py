@@ -37,7 +37,7 @@ from orthotrain.gates.passes.scenarios import (
     TrainerContext,
 )
 from orthotrain.measures import Measure, largest
-from orthotrain.training.tap import Tap
+from orthotrain.registry.bound import Tap
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orthotrain.masks import DropoutKey, GeneratorState, attention_keep_mask
+from orthotrain.generators import GeneratorState
+from orthotrain.masks import DropoutKey, attention_keep_mask
 from orthotrain.masks.reading import filled_like, read_attention_mask
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.attention.bounds import floors, yardstick

@@ -15,7 +15,7 @@ from orthotrain.optim.rule import missing_state_error
 OUTLINE = "outline"  # the entry that holds everything but the tensors, as the bytes of JSON
 
 
-def pack(tree: Any, device: torch.device) -> dict[str, Tensor]:
+def pack(tree: Any, device: torch.device, owner: str = "The optimizer") -> dict[str, Tensor]:
     """Each tensor under its path, such as state/norm.weight/exp_avg.
 
     `device` is the run's. A tensor that is kept on the CPU beside a GPU is marked as such.
@@ -42,7 +42,7 @@ def pack(tree: Any, device: torch.device) -> dict[str, Tensor]:
                 kind = "list" if isinstance(value, list) else "tuple"
                 return kind, [outline(x, f"{path}/{index}") for index, x in enumerate(value)]
         raise UsageError(
-            f"The optimizer can't be checkpointed: its state_dict has a {type(value).__name__} at "
+            f"{owner} can't be checkpointed: its state_dict has a {type(value).__name__} at "
             f"{path}.\nKeep only tensors, numbers and strings there, in any lists and dicts."
         )
 

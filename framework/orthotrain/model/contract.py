@@ -1,0 +1,105 @@
+"""What the trainer asks of any model: how it is built, and what it says about itself."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from orthotrain.config import ModelConfig
+from orthotrain.errors import UsageError
+from orthotrain.generators import restoring_generators, seed_generators
+from orthotrain.naming import import_named
+from orthotrain.registry import Ops
+
+
+def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
+    """The model on `ops.device`. Its weights are drawn on the CPU, from `seed` alone.
+
+    A module of your own is built as `cls(config, ops)` and called like `Decoder`:
+    `module(tokens, targets=None, *, key=None)` gives logits, or the summed loss.
+    """
+    with restoring_generators(cpu := torch.device("cpu")):
+        # The CPU generator reads only 32 bits, so fold the seed's upper half in.
+        seed_generators((seed ^ (seed >> 32) * 0x9E3779B9) & 0xFFFFFFFF, cpu)
+        model = build_module("_target_", config._target_, config=config, ops=ops)
+    return placed(model, ops)
+
+
+def placed(model: nn.Module, ops: Ops) -> nn.Module:
+    """The model on the ops' device, with weights in fp32 or wider."""
+    return model.to(ops.device, torch.promote_types(ops.dtype, torch.float32))
+
+
+def described(model: Any, asked: ModelConfig) -> ModelConfig:
+    """The settings to record for a module that a script gave.
+
+    One that has a `ModelConfig` can be built again from it. Any other is recorded as `<Class>`.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model= takes a torch.nn.Module, not {model!r}.")
+    kind, own = type(model), getattr(model, "config", None)
+    if isinstance(own, ModelConfig):
+        with suppress(ImportError, AttributeError, ValueError):
+            if import_named(own._target_) is kind:
+                return replace(own)
+        asked = own
+    return replace(asked, _target_=f"<{kind.__name__}>")
+
+
+def takes(module: nn.Module, parameter: str) -> bool:
+    return parameter in inspect.signature(module.forward).parameters
+
+
+def keeps_contract(model: nn.Module) -> bool:
+    """Whether every module's own class sets `keeps_contract = True`, and no hook is on any.
+
+    That promises a causal pass with a summed loss, which uses every parameter and changes none. A
+    run then skips its checks of those, and saves work that guards against their failing. A subclass
+    doesn't inherit the promise.
+    """
+    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
+        (type(module) is nn.ModuleList or vars(type(module)).get("keeps_contract"))
+        and "forward" not in vars(module)
+        and not any(getattr(module, kind) for kind in hooks)
+        for module in model.modules()
+    )
+
+
+def parameter_count(config: ModelConfig) -> int:
+    """How many parameters the model has at least, if its class can say before it is built."""
+    count = own_attribute(config._target_, "parameter_count")
+    return int(count(config)) if count else 0
+
+
+def own_attribute(path: str, name: str) -> Any:
+    """What the class at `path` itself says under `name`, or None. A subclass may differ in it."""
+    with suppress(ImportError, AttributeError, ValueError, TypeError):  # building it will say why
+        return vars(import_named(path)).get(name)
+
+
+def build_module(field: str, path: str, **arguments: Any) -> nn.Module:
+    """Build the class at `path`, the value of `model.<field>`. `arguments` go by position."""
+    setting, call = f"model.{field}={path}", f"cls({', '.join(arguments)})"
+    if path.startswith("<"):
+        raise UsageError(
+            f"A script gave this run its model, {path}, which can't be built from its settings.\n"
+            "Build it yourself, and give it as model= with this run in resume or init_from."
+        )
+    try:
+        target = import_named(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{setting} can't be imported: {error}") from error
+    if getattr(target, "__module__", "").startswith("torch."):
+        raise UsageError(f"{setting} is one of PyTorch's own. Name a class that takes {call}.")
+    try:
+        inspect.signature(target).bind(*arguments.values())
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{setting} can't be built as {call}: {error}.") from error
+    module = target(*arguments.values())
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{setting} must build a torch.nn.Module.")
+    return module

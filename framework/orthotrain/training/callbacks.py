@@ -1,0 +1,144 @@
+"""Code of the user's that takes part in each step, and whose state is saved with the run."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from orthotrain.config.optimizer import import_setting
+from orthotrain.distributed.sharding import is_sharded, sharded_like
+from orthotrain.errors import UsageError
+from orthotrain.generators import seed_step
+from orthotrain.optim.state_dicts import pack, unpack
+from orthotrain.runs.run import Run
+
+Kind = TypeVar("Kind")
+PREFIX = "callbacks/"  # of their tensors in a checkpoint
+
+
+class Callback:
+    """Override the events that you want. Every rank calls them, and they may change the run."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first step, and on a resume before `load_state_dict`."""
+
+    def on_gradients(self, run: Run) -> None:
+        """In each step, when every `.grad` holds the whole batch's gradient, before clipping."""
+
+    def on_update(self, run: Run) -> None:
+        """In each step, after the weights are updated."""
+
+    def on_evaluate(self, run: Run) -> None:
+        """Before weights are validated or saved. Others put in the model here stand in for them.
+
+        Training then goes on from the weights that it had.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs: tensors, numbers and strings, in any lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+def built_from(key: str, paths: Sequence[str], base: type[Kind]) -> list[Kind]:
+    """An instance of each class that the setting `key` names."""
+    every = []
+    for path in paths:
+        kind = import_setting(key, path)
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise UsageError(f"{key} names {path}, which is not an orthotrain.{base.__name__}.")
+        try:
+            inspect.signature(kind).bind()
+        except TypeError as error:
+            raise UsageError(f"{key} names {path}, which can't be built: {error}.") from None
+        every.append(kind())
+    return every
+
+
+class Callbacks:
+    """All of a run's callbacks."""
+
+    def __init__(self, run: Run, given: Sequence[Callback]) -> None:
+        self.run = run
+        self._all = [
+            *built_from("trainer.callbacks", run.config.trainer.callbacks, Callback),
+            *given,
+        ]
+        for callback in self._all:
+            _check_events(callback)
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def caller(self, event: str) -> Callable[[], None] | None:
+        """A function that calls them with the event, or None if none of them overrides it."""
+        is_heard = any(_overrides(callback, event) for callback in self._all)
+        return partial(self.call, event) if is_heard else None
+
+    def call(self, event: str) -> None:
+        """What they draw depends on the step and the event alone, so it is equal on every rank."""
+        if self.caller(event):
+            run = self.run
+            seed_step(run.config.seed, run.step, event, run.ops.device)
+            for callback in self._all:
+                getattr(callback, event)(run)
+
+    def state(self) -> dict[str, Tensor]:
+        tree = [[type(one).__name__, one.state_dict()] for one in self._all]
+        packed = pack(tree, self.run.ops.device, owner="A callback") if tree else {}
+        return {PREFIX + name: x for name, x in packed.items()}
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        own = {name.removeprefix(PREFIX): x for name, x in saved.items() if name.startswith(PREFIX)}
+        tree = unpack(own, self.run.ops.device) if own else []
+        then, now = [name for name, _ in tree], [type(one).__name__ for one in self._all]
+        if then != now:
+            raise UsageError(
+                f"The run can't be resumed with the callbacks {now}, since it had {then}: that "
+                "alters the maths.\nGive it the same ones, or start a new run with init_from."
+            )
+        for callback, (_, state) in zip(self._all, tree, strict=True):
+            callback.load_state_dict(self._sharded(state, callback))
+
+    def _sharded(self, state: Any, callback: Callback) -> Any:
+        """Under FSDP, shard what has a parameter's shape, unless the callback keeps it whole."""
+        shards: dict[Any, Tensor] = {
+            p.shape: p for p in self.run.model.parameters() if is_sharded(p)
+        }
+        for x in tree_leaves(callback.state_dict()) if shards else ():
+            if isinstance(x, Tensor) and not is_sharded(x):
+                shards.pop(x.shape, None)
+
+        def shard(x: Tensor) -> Tensor:
+            return sharded_like(shards.get(x.shape, x), x)
+
+        return tree_map_only(Tensor, shard, state)
+
+
+def _overrides(callback: Callback, method: str) -> bool:
+    own = getattr(callback, method)
+    return getattr(own, "__func__", own) is not getattr(Callback, method)
+
+
+def _check_events(callback: Any) -> None:
+    if not isinstance(callback, Callback):
+        raise UsageError(f"{callback!r} is not an instance of orthotrain.Callback.")
+    name, events = type(callback).__name__, [x for x in vars(Callback) if x.startswith("on_")]
+    for method in (x for x in dir(callback) if x.startswith("on_")):
+        if method not in events and inspect.ismethod(getattr(callback, method)):
+            raise UsageError(
+                f"{name}.{method} would never be called. A callback's events are "
+                f"{', '.join(events)}.\nTo watch a run, use an orthotrain.Listener."
+            )
+    for event in events:
+        try:
+            inspect.signature(getattr(callback, event)).bind(None)
+        except TypeError as error:
+            raise UsageError(f"{name}.{event} must take (self, run): {error}.") from None
+    if _overrides(callback, "state_dict") != _overrides(callback, "load_state_dict"):
+        raise UsageError(f"{name} needs both state_dict and load_state_dict, to resume exactly.")

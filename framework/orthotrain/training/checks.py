@@ -1,0 +1,248 @@
+"""Refuses, before step 1, a model or an objective that would not train as it was asked to."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
+from orthotrain.config import Config
+from orthotrain.errors import UsageError
+from orthotrain.generators import GeneratorState
+from orthotrain.masks import DropoutKey
+from orthotrain.model import keeps_contract, takes
+from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.optim import update_ops
+from orthotrain.registry import Ops, Registry, bind, named_choices
+from orthotrain.training.backprop import autocast
+from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
+from orthotrain.training.objective import NextToken, Objective
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Each check runs the real model on samples of the run's first batch, and leaves no trace."""
+
+    config: Config
+    model: nn.Module
+    objective: Objective
+    ops: Ops
+    registry: Registry
+    batch: Batch
+
+    def refuse_broken_contract(self, *, is_split: bool) -> None:
+        self._refuse_wrong_signatures()
+        self._refuse_lost_documents()
+        self._refuse_wrong_logits()
+        self._refuse_unsummed_loss(is_split=is_split)
+
+    def _refuse_wrong_signatures(self) -> None:
+        calls: list[tuple[Callable[..., object], str, int, dict[str, int]]] = []
+        calls += [(self.objective.loss, "loss(self, model, batch, key)", 3, {})]
+        calls += [(self.objective.count, "count(self, batch)", 1, {})]
+        if isinstance(self.objective, NextToken):
+            # A model that takes targets but no key would train without its ops' dropout.
+            gives_loss = takes(self.model, "key") or hasattr(self.model, "ops")
+            form = "forward(self, tokens, targets=None, *, key=None)"
+            calls += [(self.model.forward, form, 2, {"key": 0})] if gives_loss else []
+            calls += [(self.model.forward, f"{form}, or as forward(self, tokens)", 1, {})]
+        for method, form, arguments, keywords in calls:
+            try:
+                inspect.signature(method).bind(*range(arguments), **keywords)
+            except TypeError as error:
+                raise UsageError(
+                    f"{method.__qualname__} can't be called as the trainer calls it: {error}.\n"
+                    f"Define it as {form}."
+                ) from None
+
+    def _refuse_lost_documents(self) -> None:
+        """Under document masks, a token must not attend to the documents before its own."""
+        if self.batch.documents is None:
+            return
+        advice = "Add the parameter documents=None, and pass it on to ops.attention."
+        try:
+            with noting_calls(self.ops, self.registry) as called:
+                self._loss(self.batch[:1])
+        except TypeError as error:
+            if "documents" not in str(error) and "positional argument" not in str(error):
+                raise
+            raise UsageError(
+                f"This run has document masks, but a forward takes no `documents`: {error}.\n"
+                + advice
+            ) from None
+        if "documents" not in called.get("attention", {"documents"}):
+            raise UsageError(
+                "This run has document masks, but they never reach ops.attention, so one document "
+                f"would see another.\n{advice} An objective passes **batch.keywords() to the model."
+            )
+
+    def _refuse_wrong_logits(self) -> None:
+        """PyTorch's loss would meet a target past the logits only later, on a GPU as a crash."""
+        if isinstance(self.objective, NextToken) and not takes(self.model, "key"):
+            size, needed = self._logits(self.batch[:1]).shape[2], self.config.model.vocab_size or 0
+            if size < needed:
+                raise UsageError(
+                    f"{type(self.model).__name__} gives {size:,} logits for each token, and the "
+                    f"vocabulary has {needed:,}.\nWiden its head, or use another data.tokenizer."
+                )
+
+    def _refuse_unsummed_loss(self, *, is_split: bool) -> None:
+        """A sum over the samples is divided by the batch's count, so a mean would be so twice."""
+        one, pair = self.batch[:1], self.batch[:2]
+        twice = one.map(lambda x: torch.cat((x, x)))
+        loss, doubled = self._loss(one), self._loss(twice)
+        if abs(loss) > 1e-6 and abs(doubled - loss) < abs(loss) / 4:
+            self._refuse_mean(f"{loss:.3g} for a sample, and {doubled:.3g} for it twice")
+        if self._count(one) > 0:
+            self._refuse_mean_over_tokens(one, loss)
+        is_random = self._draws(one)
+        if is_split and len(pair) == 2 and not is_random:
+            together, *apart = (self._loss(x, training=False) for x in (pair, one, pair[1:]))
+            if abs(together - sum(apart)) > 0.05 * sum(map(abs, apart)) + 1e-3 * self._count(pair):
+                raise UsageError(
+                    f"{self._author} mixes the samples of a batch, so micro-batches or processes "
+                    f"would change it: two gave {together:.3g} together, and {sum(apart):.3g} "
+                    "apart.\nKeep what belongs together in one sample, or don't split the batch."
+                )
+
+    def _refuse_mean_over_tokens(self, sample: Batch, loss: float) -> None:
+        """If the count adds up over a sample's positions, the loss must too."""
+        length = sample.tokens.shape[1]
+        counted = (sample.targets != IGNORED_TARGET).cumsum(1)
+        if counted.max() < 4 or sample.tensors.keys() - {"tokens", "targets", "documents"}:
+            return
+        quarters = (counted - 1) * 4 // counted.max()
+        hidden = [sample.targets.masked_fill(quarters != n, IGNORED_TARGET) for n in range(4)]
+        parts = [sample.replace(targets=targets) for targets in hidden]
+        if sum(map(self._count, parts)) != self._count(sample):
+            return
+        if abs(sum(map(self._loss, parts))) < 2 * abs(loss) or abs(loss) < 1e-6:
+            return
+        # It is a mean, or a sum that ignores the targets, as distillation may. Cutting tells which.
+        sizes = quarters.clamp(min=0).flatten().bincount().tolist()
+        pieces = {name: x.split(sizes, 1) for name, x in sample.tensors.items()}
+        apart = sum(self._loss(Batch(**{k: x[n] for k, x in pieces.items()})) for n in range(4))
+        if abs(apart) > 2.5 * abs(loss):
+            self._refuse_mean(f"{loss:.3g} for {length} tokens, and {apart:.3g} for their quarters")
+
+    def _refuse_mean(self, evidence: str) -> None:
+        raise UsageError(
+            f"{self._author} returns a mean loss, where the trainer needs a sum: it gave "
+            f"{evidence}.\nReturn ops.loss(hidden, weight, targets), or use cross_entropy with "
+            'reduction="sum". An objective\'s `count` says what the sum is divided by.'
+        )
+
+    def refuse_lookahead(self, copy_of_model: Callable[[Ops], nn.Module | None]) -> None:
+        """A model that sees the tokens that it should predict gets a splendid, worthless loss."""
+        if not self.objective.causal or keeps_contract(self.model):
+            return
+        moved, dtype = self._lookahead(), self.ops.dtype
+        if moved and dtype != torch.float32:  # a router's shapes follow its tokens, so it rounds
+            plugins, shape = self.config.plugins, self.config.model
+            ops = bind(model=shape, device=self.ops.device, plugins=plugins, registry=self.registry)
+            model = copy_of_model(ops) or (None if hasattr(self.model, "ops") else self.model)
+            if model is not None:
+                moved, dtype = replace(self, model=model, ops=ops)._lookahead(), torch.float32
+        if moved > torch.finfo(dtype).eps ** 0.5 / 4:
+            raise UsageError(
+                f"{self._model_name} is not causal: it can see ahead. Other tokens after a "
+                f"position moved its logits by {moved:.2%}, so it would learn to copy its targets."
+                "\nLet each position use only itself and earlier ones, or set `causal = False` on "
+                "an objective that needs to see ahead."
+            )
+
+    def _lookahead(self) -> float:
+        """The most that other later tokens move a position's logits, as a share of their size."""
+        sample, vocabulary = self.batch[:1], self.config.model.vocab_size or 1
+        length, worst = sample.tokens.shape[1], 0.0
+        if sample.documents is not None:
+            sample = sample.replace(documents=torch.zeros_like(sample.documents))
+        noise = torch.Generator().manual_seed(0)
+        shifts = torch.randint(1, max(vocabulary, 2), (length,), generator=noise).to(
+            self.ops.device
+        )
+        others = (sample.tokens + shifts) % vocabulary
+        # A gate that starts at zero would hide a leak until training opens it.
+        closed = [p.detach() for p in self.model.parameters() if not p.any()]
+        try:
+            for gate in closed:
+                gate.copy_(0.1 * torch.randn(gate.shape, generator=noise))
+            for training in True, False:
+                before = self._logits(sample, training=training).float()
+                for cut in {1, length // 2, length // 2 + 1, length - 1} & set(range(1, length)):
+                    tokens = torch.cat((sample.tokens[:, :cut], others[:, cut:]), 1)
+                    after = self._logits(sample.replace(tokens=tokens), training=training)
+                    kept = before[:, :cut].nan_to_num(0, 0, 0)  # a model may ban tokens with -inf
+                    moved = (after[:, :cut].nan_to_num(0, 0, 0) - kept).norm(dim=2)
+                    worst = max(worst, float((moved / kept.norm(dim=2).clamp(min=1e-30)).max()))
+        finally:
+            for gate in closed:
+                gate.zero_()
+        return worst
+
+    def refuse_uncalled_ops(self, samples: int) -> None:
+        """An implementation that was named must run, or the result would credit it with the run."""
+        config, registry = self.config, self.registry
+        uncalled = {
+            op: name
+            for op, name in named_choices(config.ops, registry).items()
+            # A built-in op's baseline is plain PyTorch, which is what a model without it runs.
+            if not (op in BUILT_IN_OPS and name == BUILT_IN_OPS[op].baseline)
+            if op not in update_ops(config.optimizer, registry)
+            if op != "dropout" or config.model.dropout  # a sweep over both settings may reach p=0
+        }
+        with noting_calls(self.ops, registry) as called:
+            for training in True, False:
+                if uncalled.keys() - called.keys():
+                    self._loss(self.batch[:samples], training=training)
+        for op in (op for op in uncalled if op not in called):
+            caller = f"with these settings, model._target_={config.model._target_}"
+            if registry.op(op).writes:
+                caller = f"optimizer.name={config.optimizer.name}"
+            raise UsageError(
+                f"ops.{op}={uncalled[op]} would never run: {caller} never calls ops.{op}.\n"
+                f"Use ops.{op}=auto."
+            )
+
+    @torch.no_grad()
+    def _loss(self, batch: Batch, *, training: bool = True) -> float:
+        device, key = self.ops.device, DropoutKey(0) if training else None
+        with leaving_no_trace(self.model, device, self.objective), autocast(device, self.ops.dtype):
+            return float(summed_loss(self.objective.loss(self.model.train(training), batch, key)))
+
+    @torch.no_grad()
+    def _logits(self, batch: Batch, *, training: bool = False) -> Tensor:
+        device, model = self.ops.device, self.model
+        key = {"key": DropoutKey(0)} if takes(model, "key") else {}
+        with leaving_no_trace(model, device), autocast(device, self.ops.dtype):
+            returned = model.train(training)(batch.tokens, **key, **batch.keywords())
+        return logits_of(returned, batch.tokens)
+
+    @torch.no_grad()
+    def _draws(self, batch: Batch) -> bool:
+        """Whether the loss is random even in eval mode."""
+        device = self.ops.device
+        with leaving_no_trace(self.model, device, self.objective), autocast(device, self.ops.dtype):
+            before = GeneratorState(device)
+            self.objective.loss(self.model.eval(), batch, None)
+            return bool(before.drawn_since())
+
+    def _count(self, batch: Batch) -> float:
+        count = self.objective.count(batch)
+        if not (isinstance(count, Real) or (isinstance(count, Tensor) and count.ndim == 0)):
+            raise UsageError(f"{self._author} must count a batch as one number, not {count!r}.")
+        return float(count)
+
+    @property
+    def _model_name(self) -> str:
+        shape = self.config.model
+        return " with ".join(f"{k}={path}" for k, path in shape.own_classes.items()) or "The model"
+
+    @property
+    def _author(self) -> str:
+        """Whoever computes the loss."""
+        is_the_models = isinstance(self.objective, NextToken)
+        return self._model_name if is_the_models else f"objective.name={self.config.objective.name}"

@@ -1,0 +1,356 @@
+"""Puts a run's ops, corpus, model and optimizer together, checks them, and takes its steps.
+
+Read this, step.py and loop.py for how a run trains.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.batch import Batch, checked_batch
+from orthotrain.caches import caching_in
+from orthotrain.config import Config
+from orthotrain.data import Batches, Corpus, load_corpus
+from orthotrain.devices import choose_dtype
+from orthotrain.distributed.sharding import assign, local, whole
+from orthotrain.distributed.world import World, own_place
+from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.masks import DropoutKey
+from orthotrain.model import build_model, described, keeps_contract, placed
+from orthotrain.optim import Optimizer, rehearse_update
+from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
+from orthotrain.runs.machines import refuse_different_checkpoints, refuse_different_runs
+from orthotrain.runs.resuming import History
+from orthotrain.runs.run import Run
+from orthotrain.runs.starting import Start, choose_start
+from orthotrain.training import memory
+from orthotrain.training.backprop import Backprop, micro_batch_sizes
+from orthotrain.training.callbacks import Callback, Callbacks
+from orthotrain.training.checks import Checks
+from orthotrain.training.dry_runs import leaving_no_trace, precompile
+from orthotrain.training.evaluation import Score, record_validation, score
+from orthotrain.training.metrics import Metrics, UnreadSteps, diverged
+from orthotrain.training.objective import Objective, build_objective
+from orthotrain.training.record import record_setup, saving_in
+from orthotrain.training.speed import named_range
+from orthotrain.training.step import TrainStep
+from orthotrain.training.unused_settings import ModelSettings, say_what_is_unused
+
+TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
+
+
+class Session:
+    """A run in memory, for a loop of your own. It writes nothing until `save`.
+
+    `model` is a module to train in place of the one that `config.model` describes. With
+    `trains=False` it stops once the model is built, and reads no corpus that it doesn't need.
+
+    The last keywords are the trainer's: the folder to resume from, where the weights come from,
+    this process's place among the ranks, and a check to make before the optimizer takes its memory.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        model: nn.Module | None = None,
+        callbacks: Sequence[Callback] = (),
+        registry: Registry | None = None,
+        trains: bool = True,
+        folder: Path | None = None,
+        start: Start | None = None,
+        place: tuple[torch.device, World] | None = None,
+        preflight: Callable[["Session"], object] | None = None,
+    ) -> None:
+        config.check()
+        self.registry = registry or default_registry()
+        self.device, self.world = place or own_place(config.trainer)
+        self._given, self._is_shared = model, model is not None
+        with caching_in(config.data.cache_dir), restoring_generators(self.device):
+            self._build(config, folder or config.resumed_folder, start, trains=trains)
+            if trains:
+                self._check(preflight)
+                self._build_step(callbacks)
+
+    # Build.
+
+    def _build(
+        self, config: Config, folder: Path | None, start: Start | None, *, trains: bool
+    ) -> None:
+        named, given = config.model.named, self._given
+        if given is not None:
+            config = replace(config, model=described(given, config.model))
+        # The weights come from the seed, from this run's own checkpoint, or from `init_from`.
+        # Saved weights bring their shape and their tokenizer with them.
+        self.history = History.read(folder, config) if folder else History(Path())
+        refuse_different_checkpoints(self.history.latest, self.history.folder, self.world)
+        self.start = start = start or choose_start(config, self.history.latest)
+        self.config = replace(config, model=start.model, init_from=start.init_from)
+        self.ops = self._bind()  # before the corpus, which may take minutes to read
+
+        # The corpus completes the config: it has a vocabulary, and may bring document masks.
+        if trains or start.model.vocab_size is None:
+            shape = replace(
+                start.model, vocab_size=start.model.vocab_size or self.corpus.vocab_size
+            )
+            data = replace(config.data, document_masks=self.corpus.has_documents)
+            self.config = replace(self.config, model=shape, data=data)
+            self.ops = self.ops if self.ops.documents == data.document_masks else self._bind()
+        config = self.config
+        if trains:  # refuse what can't work or would be wrong, before the model is allocated
+            say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
+            self.history.refuse_other_maths(config, self.corpus, self.registry)
+            memory.refuse_oversized_state(config, self.device, self.world)
+            self.batches = Batches(
+                self.corpus, config.model, config.trainer.batch_size, config.seed
+            )
+
+        self._settings = ModelSettings(config.model, named)
+        with self._settings.watching():
+            built = (
+                given
+                if given is not None
+                else build_model(config.model, self.ops, seed=config.seed)
+            )
+        self._model = placed(built, self.ops).train(trains)
+        start.load_weights(self._model)
+        self.objective = build_objective(config.objective, self._model, self.ops, self.registry)
+        self.backprop = Backprop(
+            self._model,
+            self.ops.dtype,
+            objective=self.objective,
+            micro_batch_size=config.trainer.micro_batch_size,
+        )
+
+    def _bind(self) -> Ops:
+        """An implementation of each op. A model that was given with ops of its own keeps them."""
+        config = self.config
+        dtype = choose_dtype(config.trainer.precision, self.device)
+        if isinstance(own := getattr(self._given, "ops", None), Ops):
+            own.require(named_choices(config.ops, self.registry), self.device, dtype)
+            return own
+        return bind(
+            config.ops,
+            model=config.model,
+            device=self.device,
+            dtype=dtype,
+            plugins=config.plugins,
+            registry=self.registry,
+            wrap=named_range if config.trainer.profile else None,
+            own_masks=config.trainer.own_masks,
+            documents=config.data.document_masks,
+        )
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return load_corpus(self.config.data, self.start.tokenizer, resuming=self.history.corpus)
+
+    # Check.
+
+    def _check(self, preflight: Callable[["Session"], object] | None) -> None:
+        """Try the model, the objective and the implementations before they get a step."""
+        config, model, ops, world = self.config, self._model, self.ops, self.world
+        refuse_different_runs(
+            config, self.corpus, ops, model if self.start.weights else None, world
+        )
+        first, samples = self.batch(1), micro_batch_sizes(config.trainer, world.size)[0]
+        batch = first[: max(samples, 2)].to(self.device)
+        checks = Checks(config, model, self.objective, ops, self.registry, batch)
+        precompile(ops, partial(self._rehearse, batch[:samples]))
+        if not self.backprop.is_predictable():
+            with self._settings.watching():
+                checks.refuse_broken_contract(is_split=samples < config.trainer.batch_size)
+            checks.refuse_lookahead(self.copy_of_model)
+        # A model that keeps the contract reads its settings, and one that was given already has.
+        reads_settings = keeps_contract(model) or hasattr(self._given, "config")
+        self._settings.say_unread("options." if reads_settings else "")
+        memory.refuse_oversized_batch(self.backprop, batch, config, world)
+        if preflight and config.trainer.preflight and world.rank == 0:
+            preflight(self)
+        world.barrier()
+        checks.refuse_uncalled_ops(samples)
+
+    def _rehearse(self, batch: Batch) -> None:
+        """Every op call of a step and of a validation, on one micro-batch."""
+        with leaving_no_trace(self._model, self.device, self.objective):
+            self.backprop(batch, DropoutKey(0), 1.0)
+            self._model.eval()
+            self.backprop.evaluate(batch)
+            rehearse_update(self._model, self.ops, self.config.optimizer, self.registry)
+
+    def copy_of_model(self, ops: Ops, weights: dict[str, Tensor] | None = None) -> nn.Module | None:
+        """The model again, on other ops. One that was given can't be built a second time."""
+        if self._given is not None:
+            return None
+        model = build_model(self.config.model, ops)
+        model.load_state_dict(weights or self._model.state_dict())
+        return model
+
+    # Step.
+
+    def _build_step(self, callbacks: Sequence[Callback]) -> None:
+        config, latest = self.config, self.history.latest
+        self.run = Run(
+            config=config,
+            folder=self.history.folder,
+            ops=self.ops,
+            model=self._model,
+            tokenizer=self.corpus.tokenizer,
+            result=self.history.result_so_far(config),
+            source_files=self.start.source_files(self.corpus.tokenizer),
+        )
+        self.run.saved_in |= {self.run.folder} if latest else set()
+        self._unread, self._callbacks = UnreadSteps(self.run), Callbacks(self.run, callbacks)
+        on_gradients = self._callbacks.caller("on_gradients")
+        self.train_step = TrainStep(
+            self._model, self.ops, config, self.world, self.registry, self.objective, on_gradients
+        )
+        self.backprop = self.train_step.backprop
+        self.train_step.optimizer.announce()
+        self._callbacks.call("on_start")
+        self._callbacks.state()  # fail now, not at the first save, if it can't be checkpointed
+        if latest:
+            self._load_state(latest.weights, latest.optimizer_state())
+        record_setup(self.run, self.history, self.train_step, self.world, self.registry)
+
+    def batch(self, step: int) -> Batch:
+        """What `step`, counted from 1, trains on unless it is given a batch."""
+        return self._prepared(self.batches.train(step), step)
+
+    def step(self, batch: Batch | None = None) -> Metrics:
+        """Take the next step. It doesn't wait for a GPU until one of its metrics is read."""
+        run, result = self.run, self.run.result
+        step, vocabulary = run.step + 1, self.config.model.vocab_size
+        batch = self.batch(step) if batch is None else checked_batch(batch, vocabulary)
+        if self._is_shared or self._callbacks:
+            self.train_step.expect_changes()
+        run.logged.clear()
+        with restoring_generators(self.device):  # the caller's own draws are not the step's
+            result.steps = step  # for the callbacks to read
+            try:
+                tags, values = self.train_step(step, batch)
+            except BaseException:
+                result.steps = step - 1
+                raise
+            result.tokens_seen += batch.tokens.numel()
+            known = {"train/lr": self.train_step.optimizer.rate}
+            metrics = self._unread.add(
+                known | {"train/tokens_seen": result.tokens_seen}, tags, values
+            )
+            self._callbacks.call("on_update")
+        return metrics
+
+    def wait(self) -> None:
+        """Wait for the steps so far, and fail if one's loss or gradients weren't finite."""
+        self._unread.read()
+
+    @property
+    def steps_taken(self) -> int:
+        return self.run.step
+
+    @property
+    def model(self) -> nn.Module:
+        """Yours to change between steps."""
+        self._is_shared = True
+        return self._model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        self._is_shared = True
+        return self.train_step.optimizer
+
+    # Validate and save.
+
+    def validate(self) -> float:
+        """The objective's loss on the held-out tokens. It is also put in `run.result`."""
+        self.wait()
+        corpus = self.corpus
+        tokens = max(1, self.config.trainer.eval_tokens // len(corpus.val))
+        with self.evaluating():
+            scores = {x.name: self.score(self.batches.validation(tokens, x)) for x in corpus.val}
+        return record_validation(self.run, corpus, scores)
+
+    def score(self, batches: Iterator[Batch]) -> Score:
+        """The objective's loss over these batches, in eval mode. Every rank gets all of each."""
+        prepared = (self._prepared(batch, None) for batch in batches)
+        return score(self.backprop, prepared, self.device, self.corpus.tokenizer)
+
+    def _prepared(self, batch: Batch, step: int | None) -> Batch:
+        if type(self.objective).prepare is Objective.prepare:
+            return batch
+        with restoring_generators(self.device):
+            seed_step(self.config.seed, step or 0, "prepare", self.device)
+            batch = self.objective.prepare(batch if step else batch.without_blanks(), step)
+        return checked_batch(batch, self.config.model.vocab_size)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Give the model the weights to validate and save, and then those that train again.
+
+        They differ if a callback or the optimizer keeps an average.
+        """
+        optimizer, parameters = self.train_step.optimizer, list(self._model.parameters())
+        kept = [local(p).detach().to("cpu", copy=True) for p in parameters if self._has_stand_ins]
+        with restoring_generators(self.device), torch.no_grad():
+            try:
+                optimizer.set_mode("eval")
+                self._callbacks.call("on_evaluate")
+                seed_step(self.config.seed, self.run.step, self.world.rank, self.device)
+                yield
+            finally:
+                optimizer.set_mode("train")
+                for parameter, values in zip(parameters, kept, strict=False):
+                    local(parameter).copy_(values)  # to the bit, which the optimizer's way isn't
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        return self.train_step.optimizer.has_modes or bool(self._callbacks.caller("on_evaluate"))
+
+    def save(self, folder: str | Path) -> Path:
+        """Write the run as it stands to a folder, which opens and resumes like a trainer's."""
+        with saving_in(Path(folder).expanduser().absolute(), self.run, self.world):
+            self.checkpoint("step")
+        return self.run.folder
+
+    def checkpoint(self, kind: str) -> Path | None:
+        """Write a checkpoint of this kind in the run's folder. The first rank gets its path."""
+        self.wait()
+        state = {}
+        if kind != "best":
+            state = self.train_step.state() | self._callbacks.state()
+            training = self._model.named_parameters() if self._has_stand_ins else ()
+            state = self._gathered(state | {TRAINING_WEIGHTS + name: p for name, p in training})
+        tensors = {WEIGHTS: self.weights()} | ({OPTIMIZER: state} if kind != "best" else {})
+        if self.world.rank == 0:
+            return save_checkpoint(self.run, kind, self.corpus.fingerprint, tensors)
+        return None
+
+    def weights(self) -> dict[str, Tensor]:
+        """The weights to save, for the first rank. Any that aren't finite fail the run."""
+        with self.evaluating():
+            finite = torch.stack([local(p).isfinite().all() for p in self._model.parameters()])
+            if self.world.largest(int(not finite.all())):
+                raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
+            return self._gathered(self._model.state_dict())
+
+    def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Whole copies on the CPU, for the first rank. The others send shards and get nothing."""
+        wholes = ((name, whole(x)) for name, x in tensors.items())
+        return {name: x.cpu().contiguous() for name, x in wholes if self.world.rank == 0}
+
+    def _load_state(
+        self, weights: Callable[[], dict[str, Tensor]], saved: dict[str, Tensor]
+    ) -> None:
+        self.train_step.load_state(saved)
+        self._callbacks.load_state(saved)
+        # A callback's `on_start` may have changed the weights, as it did when the run began.
+        first = weights() if self._callbacks.caller("on_start") else {}
+        for name, parameter in self._model.named_parameters():
+            if (values := saved.get(TRAINING_WEIGHTS + name, first.get(name))) is not None:
+                assign(parameter, values)

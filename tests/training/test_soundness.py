@@ -1,0 +1,136 @@
+"""A run that would be silently wrong is made right, or is refused."""
+
+import time
+
+import pytest
+import torch
+
+from orthotrain import Callback, Listener, RunFailed, Session, Trainer, UsageError, load_model
+from tests.training.runs import (
+    assert_same_weights,
+    checkpoints,
+    result,
+    resume,
+    small_config,
+    train,
+)
+from tests.training.test_session import SEAMS, STOPPING, assert_equal, saved
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("how", ["next", "faint", "gated", "mean", "training"])
+def test_a_model_that_sees_ahead_is_stopped_before_step_1(how, precision):
+    config = small_config(precision=precision)
+    config.model.block, config.model.options = f"{SEAMS}.Peeking", {"how": how}
+    with pytest.raises(UsageError, match="can see ahead"):
+        Session(config)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_router_whose_shapes_follow_the_tokens_is_not_taken_for_one(precision):
+    for seed in range(5):
+        config = small_config(precision=precision)
+        config.seed, config.model.block = seed, "tests.model.blocks.SparselyRouted"
+        assert Session(config).step()["train/loss"] > 0
+
+
+def test_a_small_sum_trains_and_a_large_mean_is_refused(tmp_path, capsys):
+    train(tmp_path / "sum", f"model._target_={SEAMS}.Distilled")
+    train(tmp_path / "mean", f"model._target_={SEAMS}.MeanOverTokens", status=2)
+    assert "returns a mean loss" in capsys.readouterr().err
+
+
+def test_pythons_and_numpys_draws_follow_the_seed(tmp_path):
+    block = f"model.block={SEAMS}.Drawing"
+    whole = train(tmp_path / "whole", block)
+    resume(train(tmp_path / "parts", block, STOPPING), "trainer.listeners=[]")
+    assert_same_weights(whole, tmp_path / "parts")
+    for mode in "on", "selective":
+        assert_same_weights(
+            whole, train(tmp_path / mode, block, f"ops.recompute={mode}"), atol=1e-6
+        )
+
+
+def test_a_listeners_change_of_the_weights_reaches_every_rank(tmp_path, capsys):
+    shrinking = f"trainer.listeners=[{SEAMS}.Shrinking]"
+    alone = train(tmp_path / "alone", shrinking)
+    assert_same_weights(alone, train(tmp_path / "ddp", shrinking, "trainer.processes=2"), atol=2e-5)
+    train(tmp_path / "fsdp", shrinking, "trainer.processes=2", "trainer.strategy=fsdp", status=2)
+    assert "orthotrain.Callback" in capsys.readouterr().err
+
+
+class Scaling(Callback):
+    def __init__(self, factors):
+        self.factors = factors
+
+    def on_update(self, run):
+        run.model.norm.weight.data.mul_(self.factors.get(run.step, 1))
+
+
+@pytest.mark.parametrize("factor", [300.0, 1e30, torch.inf])
+def test_ruined_weights_fail_the_run_and_never_replace_sound_ones(factor, tmp_path):
+    config = small_config(checkpoint_every=2, keep_checkpoints=1, eval_every=2)
+    with pytest.raises(RunFailed, match="diverged"):
+        Trainer(config, tmp_path, callbacks=[Scaling({4: factor})]).fit()
+    assert result(tmp_path)["status"] == "failed"
+    assert checkpoints(tmp_path) == ["best-00000002", "step-00000002"]
+
+
+def test_a_spike_that_passes_is_no_failure(tmp_path):
+    config = small_config(checkpoint_every=2, keep_checkpoints=9)
+    Trainer(config, tmp_path, callbacks=[Scaling({4: 300, 5: 1 / 300})]).fit()
+    assert checkpoints(tmp_path)[1:] == [f"step-0000000{step}" for step in (2, 6, 8)]
+
+
+def test_a_run_that_does_not_recover_ends_early(tmp_path):
+    config = small_config(steps=10_000, log_every=10)
+    config.optimizer.lr = 0.0
+    with pytest.raises(RunFailed, match="diverged"):
+        Trainer(config, tmp_path, callbacks=[Scaling({4: 300})]).fit()
+    assert result(tmp_path)["steps"] == 210
+
+
+def test_a_loop_of_ones_own_cannot_save_weights_that_are_not_finite(tmp_path):
+    session = Session(small_config(), callbacks=[Scaling({1: torch.inf})])
+    session.step()
+    with pytest.raises(RunFailed, match="weights are not finite"):
+        session.save(tmp_path)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_a_run_saves_by_the_clock_and_keeps_what_was_asked_for(tmp_path, monkeypatch):
+    kept = {}
+
+    class Watch(Listener):
+        def on_step(self, run, metrics):
+            monkeypatch.setattr(time, "monotonic", lambda step=run.step: 1e9 + 400 * step)
+
+        def on_checkpoint(self, run, folder):
+            kept[run.step] = [int(x[5:]) for x in checkpoints(tmp_path) if x.startswith("step")]
+
+    config = small_config(checkpoint_every=4, keep_checkpoints=1)
+    Trainer(config, tmp_path, listeners=[Watch()]).fit()
+    assert (kept[2], kept[4], kept[6], kept[8]) == ([2], [4], [4, 6], [8])
+
+
+def test_an_optimizers_own_weights_for_evaluation_are_validated_and_saved(tmp_path):
+    name = f"optimizer.name={SEAMS}.Averaging"
+    whole = train(tmp_path / "whole", name)
+    resume(
+        train(tmp_path / "parts", name, STOPPING, "trainer.eval_every=1"), "trainer.listeners=[]"
+    )
+    assert_same_weights(whole, tmp_path / "parts")
+    config = small_config()
+    config.optimizer.name = f"{SEAMS}.Averaging"
+    session = Session(config)
+    for _ in range(8):
+        session.step()
+    assert_equal(saved(whole), {k: 0.7 * x for k, x in session.model.state_dict().items()})
+    plain = Session(small_config(), model=load_model(whole))
+    assert plain.validate() == result(whole)["val_loss"]
+
+
+def test_a_blocks_norm_is_the_final_norm_too():
+    config = small_config()
+    config.model.block = f"{SEAMS}.LayerNormed"
+    assert isinstance(Session(config).model.norm, torch.nn.LayerNorm)
