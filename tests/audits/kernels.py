@@ -127,12 +127,14 @@ class Plain(nn.Module):
         self.counts = config.options.get("counts", False)
         self.cap = ops.softcap if config.options.get("capped", True) else lambda x, cap: x.clone()
         self.embedding = nn.Embedding(config.vocab_size, config.width)
-        self.norm, self.dropout = nn.BatchNorm1d(config.width), nn.Dropout(0.2)
+        self.norm, self.dropout = nn.BatchNorm1d(config.width, affine=False), nn.Dropout(0.2)
         self.head, self.passes = nn.Linear(config.width, config.vocab_size), 0
 
     def forward(self, tokens, targets=None, *, key=None):
         self.passes += self.training and self.counts
-        x = self.cap(self.dropout(self.norm(self.embedding(tokens).mT).mT), 2.0)
+        x = self.embedding(tokens)
+        self.norm(x.detach().mT)  # it only gathers statistics, which would let a token see ahead
+        x = self.cap(self.dropout(x), 2.0)
         logits = self.head(x.mul_(1 + 1 / (1 + self.passes)))
         if targets is None:
             return logits

@@ -119,14 +119,21 @@ class Checks:
         parts = [sample.replace(targets=targets) for targets in hidden]
         if sum(map(self._count, parts)) != self._count(sample):
             return
-        if abs(sum(map(self._loss, parts))) < 2 * abs(loss) or abs(loss) < 1e-6:
-            return
-        # It is a mean, or a sum that ignores the targets, as distillation may. Cutting tells which.
         sizes = quarters.clamp(min=0).flatten().bincount().tolist()
         pieces = {name: x.split(sizes, 1) for name, x in sample.tensors.items()}
-        apart = sum(self._loss(Batch(**{k: x[n] for k, x in pieces.items()})) for n in range(4))
-        if abs(apart) > 2.5 * abs(loss):
-            self._refuse_mean(f"{loss:.3g} for {length} tokens, and {apart:.3g} for their quarters")
+        cuts = [Batch(**{name: x[n] for name, x in pieces.items()}) for n in range(4)]
+        masked = list(map(self._loss, parts))
+        try:
+            alone = list(map(self._loss, cuts))
+        except (RuntimeError, AssertionError, ValueError):  # it takes only samples of one length
+            alone = masked
+        if abs(sum(masked)) < 2 * abs(loss):  # it skips ignored targets, but may divide by all
+            is_mean = abs(alone[0]) > 2 * abs(masked[0])
+        else:  # it is a mean, or a sum that ignores the targets, as distillation may
+            is_mean = abs(sum(alone)) > 2.5 * abs(loss)
+        if is_mean and abs(loss) > 1e-6:
+            quartered = f"{sum(alone):.3g} for their quarters together"
+            self._refuse_mean(f"{loss:.3g} for {length} tokens, and {quartered}")
 
     def _refuse_mean(self, evidence: str) -> None:
         raise UsageError(
