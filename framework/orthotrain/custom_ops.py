@@ -17,7 +17,13 @@ class CustomOp:
         self.name, self._differentiable = name, False
         schema = torch.library.infer_schema(function, mutates_args=())
         torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
-        torch.library.impl(name, "default", function)
+
+        def outside_autocast(*args: Any, **kwargs: Any) -> Any:
+            # A compiled backward calls the operator under the autocast of `backward`'s caller.
+            with torch._C._DisableAutocast():
+                return function(*args, **kwargs)
+
+        torch.library.impl(name, "default", outside_autocast)
         namespace, _, short = name.partition("::")
         self.operator = getattr(getattr(torch.ops, namespace), short).default
 

@@ -32,6 +32,17 @@ def test_every_implementation_gives_the_same_bits_inside_autocast(op, name, dtyp
             torch.testing.assert_close(results(one, call), expected, rtol=0, atol=0)
 
 
+def test_a_compiled_kernels_backward_is_outside_autocast_too():
+    function = orthotrain.implementation("attention", "flash")
+    call = call_of("attention", orthotrain.Inputs(CPU, torch.float32))
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    expected = results(compiled, call)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = results(torch.autocast("cpu", enabled=False)(compiled), call)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
 def test_the_callers_own_layers_keep_its_autocast_in_backward():
     call, seen = call_of("mlp", orthotrain.Inputs(CPU, torch.float32)), []
     with torch.autocast("cpu", torch.bfloat16):
