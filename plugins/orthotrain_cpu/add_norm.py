@@ -93,5 +93,5 @@ def add_norm(
     key: DropoutKey | None = None,
 ) -> tuple[Tensor, Tensor]:
     inputs = branch, residual, weight.float(), eps, *key_arguments(key, p)
-    stream, normed = _AddNorm.apply(*inputs)  # type: ignore[no-untyped-call]
+    stream, normed = _AddNorm.apply(*inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return stream, normed

@@ -117,5 +117,5 @@ def attention(
         q.shape[2], k.shape[2], causal=causal, window=window, documents=documents, device=q.device
     )
     settings = seen, scale, *key_arguments(dropout_key, p)
-    out: Tensor = _Attention.apply(q, k, v, *settings)  # type: ignore[no-untyped-call]
+    out: Tensor = _Attention.apply(q, k, v, *settings)  # type: ignore[no-untyped-call, unused-ignore]
     return out

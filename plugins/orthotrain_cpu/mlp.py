@@ -55,5 +55,5 @@ class _Mlp(torch.autograd.Function):
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
     weights = gate_up.float(), down.float()
-    y: Tensor = _Mlp.apply(x, *weights, activation)  # type: ignore[no-untyped-call]
+    y: Tensor = _Mlp.apply(x, *weights, activation)  # type: ignore[no-untyped-call, unused-ignore]
     return y

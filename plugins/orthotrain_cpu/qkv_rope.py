@@ -155,5 +155,5 @@ def qkv_rope(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
     floats = [w if w is None else w.float() for w in (weight, bias, q_norm, k_norm, cos, sin)]
-    q, k, v = _QkvRope.apply(x, *floats, heads, kv_heads, eps)  # type: ignore[no-untyped-call]
+    q, k, v = _QkvRope.apply(x, *floats, heads, kv_heads, eps)  # type: ignore[no-untyped-call, unused-ignore]
     return q, k, v

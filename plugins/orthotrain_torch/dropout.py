@@ -26,7 +26,7 @@ def dropout(
         mask = pack_mask(_keep(x, p, key, mask))
     y = x
     if p > 0 or mask is not None:
-        y = _Dropout.apply(x, p, key, mask)  # type: ignore[no-untyped-call]
+        y = _Dropout.apply(x, p, key, mask)  # type: ignore[no-untyped-call, unused-ignore]
     y = y.to(out_dtype or x.dtype)
     return (y, mask) if return_mask and mask is not None else y
 

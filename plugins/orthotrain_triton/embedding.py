@@ -114,5 +114,5 @@ class _Embedding(torch.autograd.Function):
 
 
 def embedding(tokens: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Tensor:
-    y: Tensor = _Embedding.apply(tokens, weight, dtype)  # type: ignore[no-untyped-call]
+    y: Tensor = _Embedding.apply(tokens, weight, dtype)  # type: ignore[no-untyped-call, unused-ignore]
     return y

@@ -89,5 +89,5 @@ class _Mlp(torch.autograd.Function):
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
-    y: Tensor = _Mlp.apply(x, gate_up, down, activation)  # type: ignore[no-untyped-call]
+    y: Tensor = _Mlp.apply(x, gate_up, down, activation)  # type: ignore[no-untyped-call, unused-ignore]
     return y

@@ -104,5 +104,5 @@ def qkv_rope(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tensors = x, weight, bias, q_norm, k_norm, cos, sin
-    q, k, v = _QkvRope.apply(*tensors, heads, kv_heads, eps)  # type: ignore[no-untyped-call]
+    q, k, v = _QkvRope.apply(*tensors, heads, kv_heads, eps)  # type: ignore[no-untyped-call, unused-ignore]
     return q, k, v

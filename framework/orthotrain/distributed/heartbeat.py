@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -39,7 +40,8 @@ class Heartbeat:
     def __enter__(self) -> "Heartbeat":
         if self._world.spans_machines:
             self._world.barrier()  # a script's ranks may arrive more than `timeout` apart
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
+            timeout = timedelta(seconds=self._timeout)
+            self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
             self._thread.start()
         return self
 

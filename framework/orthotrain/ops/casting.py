@@ -18,7 +18,7 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if copy is None:
         return weight.to(dtype)
     if torch.is_grad_enabled() and weight.requires_grad:
-        copy = _StandIn.apply(weight, copy)  # type: ignore[no-untyped-call]
+        copy = _StandIn.apply(weight, copy)  # type: ignore[no-untyped-call, unused-ignore]
     return copy
 
 

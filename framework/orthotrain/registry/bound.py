@@ -154,7 +154,7 @@ def _outside_autocast(
 ) -> Any:
     """Call the function with autocast off, and turn it off for each step of its backward too."""
     recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    start = torch.autograd._get_sequence_nr() if recording else 0
+    start = torch._C._autograd._get_sequence_nr() if recording else 0
     if torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             returned = function(*args, **kwargs)
@@ -167,7 +167,7 @@ def _outside_autocast(
         torch.set_autocast_enabled(device, False)
 
     # Autograd numbers its nodes as it makes them, which tells the function's own from the rest.
-    own, seen = range(start, torch.autograd._get_sequence_nr()), set()
+    own, seen = range(start, torch._C._autograd._get_sequence_nr()), set()
     nodes: list[Any] = [y.grad_fn for y in tree_leaves(returned) if isinstance(y, Tensor)]
     for node in nodes:
         if node is not None and node not in seen and node._sequence_nr() in own:

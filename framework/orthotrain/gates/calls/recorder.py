@@ -186,7 +186,7 @@ class Recorder:
             for name, y in outputs.items():
                 if getattr(y, "requires_grad", False) and torch.is_grad_enabled():
                     keep = partial(self._keep_upstream, first, name)
-                    outputs[name] = _Watched.apply(y, keep)  # type: ignore[no-untyped-call]
+                    outputs[name] = _Watched.apply(y, keep)  # type: ignore[no-untyped-call, unused-ignore]
                     ends.append(outputs[name].grad_fn)
         _hook_gradients(ends, edges, first)
         return tree_unflatten(outputs.values(), tree_flatten(returned)[1])
