@@ -115,15 +115,10 @@ class Trainer:
             registry=registry,
             folder=self.folder,
             place=(device, world),
-            preflight=self._preflight,
+            preflight=preflight,
         )
-        auditor = Auditor(session.run, session.train_step, session.ops.tap, world, registry)
-        loop = Loop(session, auditor, self.listeners)
+        loop = Loop(session, Auditor(session), self.listeners)
         world.barrier()  # every rank has now read the folder, so the first may change it
         if world.rank == 0:
             session.history.begin_attempt(session.config)
         return loop.train()
-
-    def _preflight(self, session: Session) -> None:
-        config, ops, size = session.config, session.ops, session.world.size
-        preflight(config, ops, registry=session.registry, folder=self.folder, processes=size)

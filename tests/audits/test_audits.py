@@ -1,13 +1,24 @@
+import random
 import shlex
+from collections import Counter, deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from orthotrain import Callback, Trainer
 from orthotrain.gates import audit
-from orthotrain.training.dry_runs import leaving_no_trace
 from tests.audits import kernels
-from tests.training.runs import assert_same_weights, curve, exit_status, result, resume, train
+from tests.training.runs import (
+    assert_same_weights,
+    curve,
+    exit_status,
+    result,
+    resume,
+    small_config,
+    train,
+)
 
 PLAIN = "model._target_=tests.audits.kernels.Plain"
 UNGATED = "trainer.preflight=false"
@@ -109,9 +120,57 @@ def test_a_bad_interval_is_refused(value, tmp_path):
     train(tmp_path, f"trainer.audit_every={value}", status=2)
 
 
-def test_a_rehearsal_restores_a_tensor_that_is_no_buffer():
-    model = torch.nn.Linear(1, 1)
-    model.calls, model.expanded = torch.zeros(()), torch.zeros(1).expand(3)
-    with leaving_no_trace(model, torch.device("cpu")):
-        model.calls += 1
-    assert model.calls == 0
+class Clock:
+    def __init__(self):
+        self.ticks = 0
+
+
+class Remembers(torch.nn.Module):
+    """Keeps state in many ways, all of which reach its logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(256, 256, _weight=torch.zeros(256, 256))
+        self.calls, self.expanded = torch.zeros(()), torch.zeros(1).expand(3)
+        self.history, self.recent, self.counts = [], deque(maxlen=50), Counter()
+        self.nested = {"pair": ([0], np.zeros(1), torch.zeros(())), "clock": Clock(), "seen": set()}
+        self.generators = random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
+        self.scales = self.history  # a second name for one list
+
+    def forward(self, tokens):
+        if self.training and torch.is_grad_enabled():
+            (number, array, tensor), clock, seen = self.nested.values()
+            self.calls += 1
+            number[0] += 1
+            array += 1
+            tensor += 1
+            clock.ticks += 1
+            seen.add(len(seen))
+            self.recent.append(1)
+            self.counts["passes"] += 1
+            counted = self.calls, number[0], array[0], tensor, clock.ticks, self.counts["passes"]
+            sizes = len(seen), len(self.recent), len(self.history)
+            draws = [generator.random() for generator in self.generators]
+            self.history.append([float(x) for x in (*counted, *sizes, *draws)])
+        return self.table(tokens)
+
+
+def test_checks_and_audits_leave_a_models_own_state_as_the_steps_make_it(tmp_path):
+    model, alone = Remembers(), Remembers()
+    Trainer(small_config(steps=3, audit_every=1), tmp_path, model=model).fit()
+    for _ in range(3):
+        alone(torch.zeros(1, 1, dtype=torch.int64))
+    assert model.history == alone.history
+    assert model.scales is model.history
+
+
+class Shrinks(Callback):
+    def on_update(self, run):
+        for weight in run.model.parameters():
+            weight.detach().mul_(0.5)
+
+
+def test_a_callback_that_changes_the_weights_raises_no_false_alarm(tmp_path):
+    config = small_config(steps=4, audit_every=4, log_every=100, precision="bf16")
+    Trainer(config, tmp_path, callbacks=[Shrinks()]).fit()
+    assert [step for step, _ in curve(tmp_path, "audit/mlp")] == [1, 4]

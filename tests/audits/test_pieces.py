@@ -16,7 +16,7 @@ SPLIT = [op for op in BUILT_IN_OPS.values() if op.name not in ("embedding", "rec
 def recorded(op, case):
     registry = default_registry()
     ops = orthotrain.bind({name: one.baseline for name, one in registry.ops.items()})
-    draw, recorder = Inputs(CPU, torch.float32), Recorder(registry, CPU)
+    draw, recorder = Inputs(CPU, torch.float32), Recorder(ops, registry)
     call = case.make(draw)
     returned = recorder(op.name, getattr(ops, op.name), call.args, call.kwargs)
     for y in returned if isinstance(returned, tuple) else [returned]:

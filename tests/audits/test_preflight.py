@@ -1,10 +1,11 @@
 import importlib
 import sys
+import threading
 
 import pytest
 import torch
 
-from orthotrain import Implementation, RunFailed, Trainer
+from orthotrain import Implementation, RunFailed, Trainer, UsageError
 from orthotrain.registry import default_registry
 from tests.gates import faulty, sound
 from tests.gates.support import on_cpu, registry_with
@@ -52,12 +53,13 @@ def test_a_kernel_that_declines_the_runs_size_does_not_pass_on_skips(tmp_path):
     assert (result(tmp_path)["status"], result(tmp_path)["steps"]) == ("declined", 0)
 
 
-def fit(folder, op, function, others=None, *, model=None, **trainer):
+def fit(folder, op, function, others=None, *, model=None, given=None, **trainer):
     """Trains one step with `function` as ops.<op>=mine, and returns the log."""
     model = {"layers": 2, "sequence_length": 16, "dropout": 0.1} | (model or {})
     pace = {"steps": 1, "batch_size": 2, "audit_every": 0, "eval_tokens": 32, "sample_tokens": 0}
     config = on_cpu({op: "mine"} | (others or {}), model=model, **pace | trainer)
-    Trainer(config, folder, registry=registry_with(Implementation(op, "mine", function))).fit()
+    registry = registry_with(Implementation(op, "mine", function))
+    Trainer(config, folder, model=given, registry=registry).fit()
     return (folder / "train.log").read_text()
 
 
@@ -95,15 +97,31 @@ def test_a_reentrant_recompute_is_stopped_in_a_model_where_it_loses_gradients(tm
         fit(tmp_path, "recompute", sound.recompute, model=model)
 
 
-def test_an_update_that_is_wrong_only_at_the_runs_size_is_stopped(tmp_path):
-    def forgets_on_large_tensors(weights, gradients, means, *others, **settings):
-        for mean in means:
-            mean.mul_(mean.numel() < 10_000)
-        sound.adamw(weights, gradients, means, *others, **settings)
+def forgets_on_large_tensors(weights, gradients, means, *others, **settings):
+    for mean in means:
+        mean.mul_(mean.numel() < 10_000)
+    sound.adamw(weights, gradients, means, *others, **settings)
 
-    fit(tmp_path / "small", "adamw", forgets_on_large_tensors, model={"vocab_size": 256})
+
+def test_an_update_that_is_wrong_only_at_the_runs_size_is_stopped(tmp_path):
     with pytest.raises(RunFailed, match=r"own size:\nDeparts at: adamw"):
-        fit(tmp_path / "large", "adamw", forgets_on_large_tensors, model={"vocab_size": 1024})
+        fit(tmp_path, "adamw", forgets_on_large_tensors, model={"vocab_size": 1024})
+
+
+def test_a_scripts_own_module_is_checked_in_a_copy(tmp_path):
+    def module(width):
+        return torch.nn.Sequential(torch.nn.Embedding(256, width), torch.nn.Linear(width, 256))
+
+    log = fit(tmp_path / "small", "adamw", forgets_on_large_tensors, given=module(8))
+    assert "passed, 0 failed" in log
+    large = module(64)
+    before = large[0].weight.detach().clone()
+    with pytest.raises(RunFailed, match=r"own size:\nDeparts at: adamw"):
+        fit(tmp_path / "large", "adamw", forgets_on_large_tensors, given=large)
+    assert torch.equal(large[0].weight, before)
+    large.lock = threading.Lock()
+    with pytest.raises(UsageError, match=r"copy\.deepcopy"):
+        fit(tmp_path / "locked", "adamw", sound.adamw, given=large)
 
 
 PLUGIN = """

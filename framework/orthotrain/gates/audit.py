@@ -4,28 +4,28 @@ An audit rehearses the step just before it is taken. It uses the same model, wei
 masks, but no CUDA graph, compiler or update, so it can't change what the step itself computes.
 """
 
+import inspect
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from orthotrain.batch import Batch
-from orthotrain.distributed.world import World
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.recorder import Recorder
 from orthotrain.gates.calls.replay import FOLDER, save_for_replay
-from orthotrain.gates.calls.suspects import ops_to_watch, third_party
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
+from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call
-from orthotrain.registry import Registry
-from orthotrain.registry.bound import Tap
+from orthotrain.registry import Ops, Registry
 from orthotrain.runs.checkpoints import newest_checkpoint
-from orthotrain.runs.run import Run
 from orthotrain.training.loop import Audit
-from orthotrain.training.step import TrainStep
+from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,47 @@ ELEMENTS_PER_OP = 1 << 24
 TRIED_CAPABILITIES = [(9, 0)]  # the GPUs that the built-in kernels have run on: H100 and H200
 
 
+class CallLog:
+    """Records a session's op calls for which `wanted` holds, and judges them until one fails."""
+
+    def __init__(self, session: Session, wanted: Callable[[str, Call], bool]) -> None:
+        self.session, self.recorder = session, Recorder(session.ops, session.registry, wanted)
+        self.measures: list[Departure] = []
+        self.failure: Departure | None = None
+        self.out_of_memory: list[str] = []  # the op of each call that was too large to judge
+
+    def recording(self) -> AbstractContextManager[None]:
+        return self.recorder.watching(self.session.backprop.model)
+
+    def judge(self, *, turn: int | None = None, may_overflow: bool = False) -> None:
+        """Judge and forget the calls so far. Their backward must be over."""
+        records = [] if self.failure else self.recorder.records
+        self.recorder.events.clear()
+        if not records:
+            return
+        judge = Judge(self.session.ops, self.session.registry, turn=turn)
+        while records and not self.failure:
+            record = records.pop(0)  # so that its tensors are freed once it is judged
+            try:
+                measures = judge(record, may_overflow=may_overflow)
+            except torch.OutOfMemoryError:
+                self.out_of_memory.append(record.op.name)
+                continue
+            self.measures += measures
+            if failure := next((measure for measure in measures if not measure.holds), None):
+                self.failure, self._failed = failure, record
+
+    def save_failure(self, folder: Path, name: str) -> str:
+        """Save the call that failed in a run's folder. Returns lines for a report."""
+        path, session = folder / FOLDER / f"{name}.safetensors", self.session
+        return save_for_replay(self._failed, session.ops, session.config.plugins, path)
+
+
 class Auditor:
     """Says when an audit is due, and performs it."""
 
-    def __init__(
-        self, run: Run, train_step: TrainStep, tap: Tap, world: World, registry: Registry
-    ) -> None:
-        self.run, self.train_step, self.tap = run, train_step, tap
-        self.world, self.registry = world, registry
+    def __init__(self, session: Session) -> None:
+        self.session, run, registry = session, session.run, session.registry
         self.first_step, self._passed_at = run.step + 1, 0
         self._rotation = CallRotation()
         # The ops to audit at the first step, and those to audit every `interval` steps.
@@ -53,7 +86,7 @@ class Auditor:
         else:
             self.interval = AUTO_INTERVAL
             self.at_first = self.later = ops_to_watch(third_party(run.ops, registry), registry)
-            if world.largest(_is_untried(run.ops.device)):
+            if session.world.largest(_is_untried(run.ops.device)):
                 self.at_first = set(registry.ops)
 
     def is_due(self, step: int) -> bool:
@@ -66,63 +99,48 @@ class Auditor:
 
         Each rank audits its own share of the batch, and all get the same answer.
         """
-        with plain_state(self.run.ops.device):
-            ratios, failure = self._judge(step, self._record(step, batch))
+        with plain_state(self.session.device):
+            calls = self._check_calls(step, batch)
+            failure = calls.failure and self._report(step, calls, calls.failure)
+        own = [(measure.op, measure.ratio) for measure in calls.measures]
         audit = Audit({}, None)
-        for theirs, their_failure in self.world.gather((ratios, failure)):
+        for ratios, their_failure in self.session.world.gather((own, failure)):
             audit.failure = audit.failure or their_failure
-            for op, ratio in theirs.items():
+            for op, ratio in ratios:
                 audit.ratios[op] = max(ratio, audit.ratios.get(op, 0.0))
         if audit.ratios:
             self._passed_at = step
         return audit
 
-    def _record(self, step: int, batch: Batch) -> list[Record]:
+    def _check_calls(self, step: int, batch: Batch) -> CallLog:
+        session, train_step = self.session, self.session.train_step
         audited = self.at_first if step == self.first_step else self.later
-        recorder = Recorder(
-            self.registry, self.run.ops.device, partial(self._rotation.takes, audited)
-        )
+        calls = CallLog(session, partial(self._rotation.takes, audited))
+        train_step.expect_changes()  # a callback may have changed a weight since the last step
         try:
-            with recorder.watching(self.run.model, self.tap):
-                update = any(self.registry.op(op).writes for op in audited)
-                self.train_step.rehearse(step, batch, update=update)
+            with calls.recording():
+                update = any(session.registry.op(op).writes for op in audited)
+                train_step.rehearse(step, batch, update=update)
         except torch.OutOfMemoryError:
-            if self.world.joined:  # the other ranks are waiting for this one's part of the pass
+            if session.world.joined:  # the other ranks are waiting for this one's part of the pass
                 raise
             log.warning("The audit of step %d had no memory to rehearse the step.", step)
-            recorder.events.clear()
+            calls.recorder.events.clear()
         self._rotation.advance()
-        records = recorder.records
-        recorder.events.clear()
-        return records
-
-    def _judge(self, step: int, records: list[Record]) -> tuple[dict[str, float], str | None]:
-        """Each op's worst error over its bound, and the report of the first call to fail."""
         # At `auto`, each audit after the first compares only some pieces of a call, in rotation.
-        in_part = self.run.config.trainer.audit_every == "auto" and step != self.first_step
+        in_part = session.config.trainer.audit_every == "auto" and step != self.first_step
         turn = step // self.interval if in_part else None
-        judge, ratios = Judge(self.run.ops, self.registry, turn=turn), dict[str, float]()
-        while records:
-            record = records.pop(0)  # so that its tensors are freed once it is judged
-            op = record.op.name
-            try:
-                measures = judge(record, may_overflow=self.train_step.scaler.enabled)
-            except torch.OutOfMemoryError:
-                log.warning("The audit of step %d had no memory to check ops.%s.", step, op)
-                continue
-            for measure in measures:
-                ratios[op] = max(measure.ratio, ratios.get(op, 0.0))
-            if failing := next((measure for measure in measures if not measure.holds), None):
-                return ratios, self._report(step, record, failing)
-        return ratios, None
+        calls.judge(turn=turn, may_overflow=train_step.scaler.enabled)
+        for op in calls.out_of_memory:
+            log.warning("The audit of step %d had no memory to check ops.%s.", step, op)
+        return calls
 
-    def _report(self, step: int, record: Record, failing: Departure) -> str:
-        run, op = self.run, record.op.name
-        rank = f"-rank-{self.world.rank}" if self.world.size > 1 else ""
-        path = run.folder / FOLDER / f"step-{step:08d}-{op}{rank}.safetensors"
+    def _report(self, step: int, calls: CallLog, failure: Departure) -> str:
+        run, world, op = self.session.run, self.session.world, failure.op
+        rank = f"-rank-{world.rank}" if world.size > 1 else ""
         checkpoint = newest_checkpoint(run.folder)
         lines = {
-            "Departs at": failing,
+            "Departs at": failure,
             "Last audit": self._passed_at and f"passed at step {self._passed_at}",
             "Checkpoint": checkpoint.folder if checkpoint else "none has been saved yet",
         }
@@ -131,7 +149,7 @@ class Auditor:
                 f"The audit of step {step} failed for ops.{op}={run.ops.names[op]}, so the run "
                 "has stopped before that step.\n",
                 labelled_lines(lines),
-                save_for_replay(record, run.ops, run.config.plugins, path),
+                calls.save_failure(run.folder, f"step-{step:08d}-{op}{rank}"),
                 "\nMend or replace it, or set trainer.audit_every=0 to train with it anyway.",
             ]
         )
@@ -163,6 +181,30 @@ class CallRotation:
             self._first[op] = following if following < seen else 0
         for counter in self._seen, self._taken, self._elements:
             counter.clear()
+
+
+def third_party(ops: Ops, registry: Registry) -> dict[str, str]:
+    """The implementations, by op, that are neither built in nor their op's own reference."""
+    return {
+        op: one.name
+        for op, one in ops.implementations.items()
+        if not one.built_in and one.function is not registry.op(op).reference
+    }
+
+
+def ops_to_watch(suspects: dict[str, str], registry: Registry) -> set[str]:
+    """The ops whose calls to check.
+
+    Those are the suspects' ops. If one of them runs a whole block, as recompute does, its faults
+    may show in any op, so all ops are checked except the optimizer's updates.
+    """
+    runs_blocks = any(_takes_a_block(registry.op(op)) for op in suspects)
+    in_blocks = {name for name, op in registry.ops.items() if runs_blocks and not op.writes}
+    return in_blocks | set(suspects)
+
+
+def _takes_a_block(op: Op) -> bool:
+    return next(iter(inspect.signature(op.reference).parameters), "") == "block"
 
 
 def _is_untried(device: torch.device) -> bool:

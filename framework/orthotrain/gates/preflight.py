@@ -1,77 +1,78 @@
 """Preflight gates a third party's implementations before a run trains with them.
 
-It runs small cases first, and then the run's own model at full size. The implementations under test
-are called the suspects.
+It runs small cases first, and then audits made-up batches of the run's own size. The
+implementations under test are called the suspects.
 """
 
 import dataclasses
 import itertools
 import logging
 import time
+from collections.abc import Iterator
 from importlib.metadata import entry_points
-from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from orthotrain.batch import Batch
 from orthotrain.caches import cache_folder
-from orthotrain.config import Config
+from orthotrain.config import Config, ModelConfig
 from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
-from orthotrain.gates.calls.caching import CachedPass
+from orthotrain.gates.audit import CallLog, ops_to_watch, third_party
 from orthotrain.gates.calls.conformance import Conformance
-from orthotrain.gates.calls.context import dtype_of, precision_setting
-from orthotrain.gates.calls.full_size import FullSize
-from orthotrain.gates.calls.suspects import ops_to_watch, third_party
+from orthotrain.gates.calls.context import dtype_of, precision_of, precision_setting
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.checks import Check, Result, perform
+from orthotrain.gates.engine.bounds import add_noise
+from orthotrain.gates.engine.checks import Abort, Check, Note, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import GateReport, run_suite
 from orthotrain.gates.passes.scenarios import GRAPHS, TrainerContext
 from orthotrain.gates.passes.trainer_suite import Orthogonality, TrainerSuite
-from orthotrain.registry import Ops, Registry, default_registry, model_request
+from orthotrain.gates.preflight_cache import CachedPass
+from orthotrain.generators import seed_generators
+from orthotrain.masks import DropoutKey
+from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.optim import Optimizer, freeze
+from orthotrain.registry import model_request
+from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import micro_batch_sizes
+from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
 
 GPU_SECONDS = 3.0  # on a GPU, optional small cases stop starting after this long
 # One pass at the run's own size can't show biased rounding, a stale cache or a reused buffer.
 UNSEEN_AT_FULL_SIZE = "signed", "updated", "followed"
-BYTE_VOCABULARY = 256  # used when no corpus has set model.vocab_size
+FP16_LOSS_SCALE = 2.0**12  # low enough that no sound kernel overflows on the way to a gradient
 
 
-def preflight(
-    config: Config,
-    ops: Ops,
-    *,
-    registry: Registry | None = None,
-    folder: Path | None = None,
-    processes: int | None = None,
-) -> GateReport | None:
-    """Gate the combination in `ops`, if it has a third party's implementation.
+def preflight(session: Session) -> None:
+    """Gate the session's implementations, if one of them is a third party's.
 
-    Raises `RunFailed` if a check fails, and saves a call that fails at full size under `folder`.
-    Returns None if there is nothing to gate, or if the same code has passed at these shapes before.
+    Raises `RunFailed` if a check fails, and saves a call that fails at full size in the run's
+    folder. It isn't repeated once the same code has passed at the same shapes.
     """
-    registry = registry or default_registry()
-    suspects = third_party(ops, registry)
+    ops, trainer = session.ops, session.config.trainer
+    suspects = third_party(ops, session.registry)
     if not suspects:
-        return None
-    subject = _describe(suspects)
-    model = dataclasses.replace(config.model, vocab_size=config.model.vocab_size or BYTE_VOCABULARY)
-    context = _context(dataclasses.replace(config, model=model), ops, suspects, registry, folder)
-    captures = ops.device.type == "cuda" and config.trainer.cuda_graphs is not False
+        return
+    subject, context = _describe(suspects), _context(session, suspects)
+    captures = ops.device.type == "cuda" and trainer.cuda_graphs is not False
     captures = captures and all(one.capturable for one in ops.implementations.values())
     full_size = FullSize(
-        {f"ops.{op}": name for op, name in ops.names.items()}
-        | precision_setting(precision_name(ops.dtype)),
-        frozenset(ops_to_watch(suspects, registry)),
-        tuple(micro_batch_sizes(config.trainer, processes or config.trainer.processes)),
+        precision_setting(precision_name(ops.dtype)),
+        session,
+        frozenset(ops_to_watch(suspects, session.registry)),
+        tuple(micro_batch_sizes(trainer, session.world.size)),
     )
-    cached = _cached_pass(context, ops, full_size, captures)
+    cached = _cached_pass(context, full_size, captures)
     if cached and cached.holds():
         log.info("Preflight: %s passed before, with this code and these shapes (cached).", subject)
-        return None
+        return
 
     log.info("Preflight: gating %s.", subject)
     small = SmallSuite(context, ops.dtype, suspects, captures)
@@ -88,13 +89,20 @@ def preflight(
         log.info("It left out %d small checks, which `orthotrain gate %s` runs.", left, subject)
     if cached:
         cached.remember()
-    return report
 
 
-def _context(
-    config: Config, ops: Ops, suspects: dict[str, str], registry: Registry, folder: Path | None
-) -> TrainerContext:
+def _context(session: Session, suspects: dict[str, str]) -> TrainerContext:
     """A gate's context for the run's config, without the slow switches: compile and processes."""
+    config, ops, registry, model = (
+        session.config,
+        session.ops,
+        session.registry,
+        session.config.model,
+    )
+    if model._target_.startswith(
+        "<"
+    ):  # a script's own module can't shrink, so the decoder stands in
+        model = dataclasses.replace(model, _target_=ModelConfig._target_)
     trainer = dataclasses.replace(
         config.trainer,
         device=str(ops.device),
@@ -110,9 +118,8 @@ def _context(
         if not ops.implementations[op].declares("ops"):
             request = model_request(op, config.model, ops.device, ops.dtype)
             names = without(names, *registry.op(op).parts_in_use(request.arguments))
-    data = dataclasses.replace(config.data, document_masks=ops.documents)
-    config = dataclasses.replace(config, trainer=trainer, data=data, ops=names | suspects)
-    return TrainerContext(config, gate, registry, folder)
+    config = dataclasses.replace(config, model=model, trainer=trainer, ops=names | suspects)
+    return TrainerContext(config, gate, registry, session.history.folder)
 
 
 class SmallSuite(TrainerSuite):
@@ -165,6 +172,139 @@ def _judges_masks(context: TrainerContext, check: Conformance) -> bool:
     return any(one.judges_masks for one in properties if one.name == check.case)
 
 
+@dataclasses.dataclass(frozen=True)
+class FullSize(Check):
+    """Audits a made-up micro-batch of each size, a validation and an update.
+
+    It works on a copy of the model, and compares each kind of call once.
+    """
+
+    layer = "conformance"
+    session: Session
+    watched: frozenset[str]  # the ops whose calls are compared
+    samples: tuple[int, ...]  # in each of the run's micro-batches
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}/{precision_of(self.settings)}/the-runs-own-size"
+
+    def measure(self, context: TrainerContext) -> Iterator[Departure | Note]:
+        seen = set()
+
+        def is_new(op: str, call: Call) -> bool:
+            kind = op, torch.is_grad_enabled(), *map(_kind, tree_leaves((call.args, call.kwargs)))
+            new = op in self.watched and kind not in seen
+            seen.add(kind)
+            return new
+
+        try:
+            calls = CallLog(_twin_of(self.session), is_new)
+            self._audit_passes(calls)
+            if not calls.failure and any(context.registry.op(op).writes for op in self.watched):
+                _audit_update(calls)
+            if calls.out_of_memory:
+                raise torch.OutOfMemoryError
+        except torch.OutOfMemoryError as error:  # this is not the implementation's fault
+            raise Abort(
+                "Preflight is out of memory at the run's own size.\nUse a smaller "
+                "trainer.micro_batch_size, or set trainer.preflight=false."
+            ) from error
+        yield from calls.measures
+        if calls.failure:
+            folder = self.session.history.folder
+            yield Note(calls.save_failure(folder, f"preflight-{calls.failure.op}"))
+
+    def _audit_passes(self, calls: CallLog) -> None:
+        twin = calls.session
+        config, model, last = twin.config, twin.model, twin.config.trainer.steps
+        seed_generators(config.seed, twin.device)  # for a model or a kernel that draws from them
+        add_noise(model, config.seed)
+        for weight in (x for x in model.parameters() if x.requires_grad):
+            weight.register_post_accumulate_grad_hook(_drop_gradient)
+        scale = FP16_LOSS_SCALE if twin.ops.dtype == torch.float16 else 1.0
+        tokens = self.samples[0] * config.model.sequence_length
+        for samples, step in *((n, last) for n in self.samples), (self.samples[0], None):
+            batch = twin.prepared(_batch_with_extreme_ids(config, samples), step).to(twin.device)
+            model.train(step is not None)
+            with calls.recording():
+                if step is None:
+                    twin.backprop.evaluate(batch)
+                else:  # the key of the run's last samples, which has its largest values
+                    first = max(config.trainer.batch_size - samples, 0)
+                    key = DropoutKey(config.seed, step, first_sample=first)
+                    twin.backprop(batch, key, scale / tokens)
+            calls.judge()
+            if calls.failure:
+                return
+
+
+def _twin_of(session: Session) -> Session:
+    try:
+        return session.twin()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # no op has been called, so this is no implementation's fault
+        raise Abort(
+            f"Preflight needs a second copy of the model, and making one raised {error!r}.\n"
+            "Make the model work with copy.deepcopy, or set trainer.preflight=false."
+        ) from error
+
+
+def _audit_update(calls: CallLog) -> None:
+    """Compares the optimizer's calls in a second step, when its state is no longer zeros.
+
+    Each is judged as it is made, since records of them all would be many times the model's size.
+    """
+    twin = calls.session
+    model, ops, config = twin.model, twin.ops, twin.config
+
+    def judging(op: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        returned = calls.recorder(op, function, args, kwargs)
+        calls.judge()
+        return returned
+
+    def step() -> None:
+        for weight in (x for x in model.parameters() if x.requires_grad):
+            weight.grad = draw.normal(*weight.shape)
+        divisor, skip = (torch.tensor(x, device=ops.device) for x in (3.0, False))
+        optimizer.step(divisor=divisor, skip=skip)
+
+    freeze(model, config.optimizer)
+    optimizer = Optimizer(model, ops, config.optimizer, twin.registry)
+    draw = Inputs(ops.device, ops.dtype, config.seed)
+    step()
+    with ops.tap.listening(judging):
+        step()
+
+
+def _batch_with_extreme_ids(config: Config, samples: int) -> Batch:
+    """A batch from the whole vocabulary, whose samples start with id 0 and end with the last id.
+
+    Under document masks the first sample has one long document and a short one at its very end,
+    and the others have many.
+    """
+    generator = torch.Generator().manual_seed(config.seed)
+    vocabulary, length = config.model.vocab_size or 1, config.model.sequence_length
+    ids = torch.randint(vocabulary, (2, samples, length), generator=generator)
+    ids[..., 0], ids[..., -1] = 0, vocabulary - 1
+    if not config.data.document_masks:
+        return Batch(*ids)
+    starts = torch.rand(samples, length, generator=generator) < length**-0.5
+    starts[0] = torch.arange(length) == length - 3
+    return Batch(ids[0], ids[1], starts.cumsum(1))
+
+
+def _kind(value: object) -> object:
+    """What tells kinds of call apart: everything but the values in tensors and dropout keys."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.requires_grad
+    return value if isinstance(value, bool | int | float | str | torch.dtype) else type(value)
+
+
+def _drop_gradient(weight: Tensor) -> None:
+    weight.grad = None
+
+
 def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[str, str]) -> None:
     if full_size.status == "skipped":  # the run's first step would be declined too
         raise Declined(full_size.reason)
@@ -186,19 +326,25 @@ def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[s
         )
 
 
-def _cached_pass(
-    context: TrainerContext, ops: Ops, full_size: FullSize, captures: bool
-) -> CachedPass | None:
-    """The cache's entry for this preflight, or None if a plugin or the model has no source file."""
-    if not context.portable:
+def _cached_pass(context: TrainerContext, full_size: FullSize, captures: bool) -> CachedPass | None:
+    """The cache's entry for this preflight, or None if some of its code has no source file."""
+    session = full_size.session
+    config, ops, objective = session.config, session.ops, type(session.objective).__module__
+    if not context.portable or session.is_given or objective == "__main__":
         return None
-    config = context.config
     third_parties = [one for one in ops.implementations.values() if not one.built_in]
     plugins = {one.plugin for one in third_parties}
     modules = [x.module for x in entry_points(group="orthotrain") if x.name in plugins]
+    modules += [objective]
     modules += [path.replace(":", ".") for path in config.model.own_classes.values()]
-    shapes = config.model, ops.documents, full_size.samples, config.trainer.batch_size
-    switches = full_size.settings, config.plugins, config.trainer.own_masks, captures
+    shapes = (
+        config.model,
+        config.objective,
+        ops.documents,
+        full_size.samples,
+        config.trainer.batch_size,
+    )
+    switches = ops.names, ops.dtype, config.plugins, config.trainer.own_masks, captures
     updates = any(context.registry.op(op).writes for op in full_size.watched)
     optimizer = config.optimizer.name, config.optimizer.options, config.optimizer.groups
     recipe = shapes, switches, updates and optimizer, device_name(ops.device)

@@ -1,10 +1,15 @@
 """Runs the real model before or between steps, without changing anything that training will see."""
 
 import logging
-from collections.abc import Callable, Iterator
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -15,37 +20,79 @@ from orthotrain.registry.bound import Function
 
 log = logging.getLogger(__name__)
 
+# A module's parameters, children and hooks, which FSDP swaps and keeps track of for itself.
+_KEPT_BY_TORCH = vars(nn.Module()).keys() - {"_buffers"}
+
 
 @contextmanager
 def leaving_no_trace(model: nn.Module, device: torch.device, *others: object) -> Iterator[None]:
     """Drop the gradients, and restore whatever a forward pass commonly changes.
 
-    That is the global generators, the model's buffers, and the attributes and own generators of
-    each module and of `others`.
+    That is the global generators, and the buffers and attributes of each module and of `others`.
     """
     with ExitStack() as undo:
         undo.enter_context(restoring_generators(device))
         undo.callback(model.zero_grad)
-        for buffer in model.buffers():
-            undo.callback(buffer.data.copy_, buffer.detach().clone())
-        for owner in *model.modules(), *others:
-            for names in vars(owner), getattr(owner, "_buffers", {}):
-                undo.callback(_refill, names, dict(names))
-            for value in vars(owner).values():
-                if isinstance(value, torch.Generator):
-                    undo.callback(value.set_state, value.get_state())
-                elif type(value) is Tensor and _can_be_written(value):
-                    undo.callback(value.data.copy_, value.detach().clone())
+        owners = [*model.modules(), *others]
+        packages = set(map(_package_of, owners)) - {"torch", "orthotrain"}
+        waiting: list[Any] = []
+        for owner in owners:
+            undo.callback(_refill, vars(owner), dict(vars(owner)))
+            waiting += (x for name, x in vars(owner).items() if name not in _KEPT_BY_TORCH)
+        seen = set(map(id, owners))
+        while waiting:
+            if id(value := waiting.pop()) not in seen:
+                seen.add(id(value))
+                waiting += _restore_later(value, undo, packages)
         yield
+
+
+def _restore_later(value: Any, undo: ExitStack, packages: set[str]) -> Iterable[Any]:
+    """Have `undo` put back what `value` holds now. Returns the values inside it.
+
+    An object is entered only if its class is from one of `packages`, the model's own. A library's,
+    such as a logger, may be in use on another thread.
+    """
+    match value:
+        case Tensor() if not isinstance(value, nn.Parameter) and _can_be_written(value):
+            undo.callback(value.data.copy_, value.detach().clone())
+        case np.ndarray() if value.flags.writeable:
+            undo.callback(np.copyto, value, value.copy())
+        case torch.Generator() | np.random.RandomState():
+            undo.callback(value.set_state, value.get_state())
+        case np.random.Generator():
+            undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            undo.callback(value.setstate, value.getstate())
+        case dict():
+            undo.callback(_refill, value, dict(value))
+            return value.values()
+        case list() | set() | deque():
+            undo.callback(_refill, value, list(value))
+            return value
+        case tuple():
+            return value
+        case nn.Module():  # one outside the model, such as a teacher, is frozen
+            pass
+        case _ if type(value) is SimpleNamespace or _package_of(value) in packages:
+            return [vars(value)] if hasattr(value, "__dict__") else []
+    return []
+
+
+def _package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def _can_be_written(x: Tensor) -> bool:
     return x.layout == torch.strided and 0 not in x.stride() and not x.is_inference()
 
 
-def _refill(names: dict[str, Any], before: dict[str, Any]) -> None:
-    names.clear()
-    names.update(before)
+def _refill(container: Any, before: Any) -> None:
+    """Make `container` hold `before` again. An unchanged one may be frozen, so it is left."""
+    now, then = ([*x, *(x.values() if isinstance(x, dict) else ())] for x in (container, before))
+    if len(now) != len(then) or any(map(operator.is_not, now, then)):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(before)
 
 
 @contextmanager

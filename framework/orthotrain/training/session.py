@@ -3,6 +3,7 @@
 Read this, step.py and loop.py for how a run trains.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -192,6 +193,22 @@ class Session:
         model.load_state_dict(weights or self._model.state_dict())
         return model
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the model came from the caller, and not from the config."""
+        return self._given is not None
+
+    def twin(self) -> "Session":
+        """Another model and objective, in this process alone, for a check that changes them."""
+        return Session(
+            replace(self.config, resume=None),
+            model=copy.deepcopy(self._given),
+            registry=self.registry,
+            trains=False,
+            start=Start(self.config.model),
+            place=(self.device, World()),
+        )
+
     # Step.
 
     def _build_step(self, callbacks: Sequence[Callback]) -> None:
@@ -221,7 +238,7 @@ class Session:
 
     def batch(self, step: int) -> Batch:
         """What `step`, counted from 1, trains on unless it is given a batch."""
-        return self._prepared(self.batches.train(step), step)
+        return self.prepared(self.batches.train(step), step)
 
     def step(self, batch: Batch | None = None) -> Metrics:
         """Take the next step. It doesn't wait for a GPU until one of its metrics is read."""
@@ -278,10 +295,11 @@ class Session:
 
     def score(self, batches: Iterator[Batch]) -> Score:
         """The objective's loss over these batches, in eval mode. Every rank gets all of each."""
-        prepared = (self._prepared(batch, None) for batch in batches)
+        prepared = (self.prepared(batch, None) for batch in batches)
         return score(self.backprop, prepared, self.device, self.corpus.tokenizer)
 
-    def _prepared(self, batch: Batch, step: int | None) -> Batch:
+    def prepared(self, batch: Batch, step: int | None) -> Batch:
+        """A batch of the corpus as the objective wants it. `step` is None in validation."""
         if type(self.objective).prepare is Objective.prepare:
             return batch
         with restoring_generators(self.device):

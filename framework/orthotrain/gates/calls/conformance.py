@@ -34,8 +34,7 @@ from orthotrain.gates.calls.variants import (
 )
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
-from orthotrain.gates.engine.state import seed_generators
-from orthotrain.generators import GeneratorState
+from orthotrain.generators import GeneratorState, seed_generators
 from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs

@@ -19,8 +19,8 @@ from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call
-from orthotrain.registry import Registry
-from orthotrain.registry.bound import Function, Tap
+from orthotrain.registry import Ops, Registry
+from orthotrain.registry.bound import Function
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 class Recorder:
-    """Records the calls for which `wanted(op, call)` holds.
+    """Records the calls of `ops` for which `wanted(op, call)` holds.
 
     An implementation gets the model's own tensors, so one that recognises a weight by its address
     or its identity behaves as it does in training. Calls that backward recomputes are recorded only
@@ -80,13 +80,13 @@ class Recorder:
 
     def __init__(
         self,
+        ops: Ops,
         registry: Registry,
-        device: torch.device,
         wanted: Callable[[str, Call], bool] = lambda op, call: True,
         *,
         recomputations: bool = False,
     ) -> None:
-        self.registry, self.device = registry, device
+        self.tap, self.device, self.registry = ops.tap, ops.device, registry
         self.wanted, self.recomputations = wanted, recomputations
         # In time order: ("forward", record) when a call ends, and ("backward", record) when its
         # first upstream gradient arrives.
@@ -102,10 +102,10 @@ class Recorder:
         return [record for direction, record in self.events if direction == "forward"]
 
     @contextmanager
-    def watching(self, model: nn.Module, tap: Tap) -> Iterator[None]:
+    def watching(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._places.clear)
-            stack.enter_context(tap.listening(self))
+            stack.enter_context(self.tap.listening(self))
             for name, module in model.named_modules():
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))

@@ -20,7 +20,7 @@ from orthotrain.gates.calls.judge import Judge
 from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.generators import GeneratorState
+from orthotrain.generators import GeneratorState, seed_generators
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry
@@ -88,8 +88,9 @@ def replay(
     strides = {name: tuple(steps) for name, steps in saved["strides"].items()}
     before = Record(op, function, "", call, GeneratorState(place), strides=strides)
     before.requiring_grad = set(saved["requiring_grad"])
-    recorder, call = Recorder(registry, place), before.as_called()
+    recorder, call = Recorder(ops, registry), before.as_called()
     with plain_state(place):
+        seed_generators(0, place)  # so that a kernel with its own masks gives one result
         with torch.set_grad_enabled(bool(before.requiring_grad)):
             outputs = named_outputs(recorder(op.name, function, call.args, call.kwargs))
         upstream = {

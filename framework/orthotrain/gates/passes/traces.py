@@ -37,7 +37,6 @@ from orthotrain.gates.passes.scenarios import (
     TrainerContext,
 )
 from orthotrain.measures import Measure, largest
-from orthotrain.registry.bound import Tap
 
 FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved
@@ -51,13 +50,12 @@ class OpTrace(TrainerCheck):
 
     def measure(self, context: TrainerContext) -> Iterator[Departure]:
         settings = without(self.settings, COMPILE, GRAPHS, PROCESSES)
-        tap = Tap()
-        ops = context.ops(settings, tap.wrap)
+        ops = context.ops(settings)
         run = SmallRun(context, context.scenario(settings), ops, settings)
-        recorder = Recorder(context.registry, context.device, recomputations=True)
+        recorder = Recorder(ops, context.registry, recomputations=True)
         # If the pass raises, the events still lead up to the call that did.
         with (
-            recorder.watching(run.model, tap),
+            recorder.watching(run.model),
             suppress(Exception),
             set_checkpoint_early_stop(False),
         ):
