@@ -105,7 +105,7 @@ class _Reader020(Reader):
     def _chat_entry(
         self, path: Path, files: list[Path], field: str | None, split: str | None
     ) -> CacheEntry:
-        """The release's own entry while it lasts, since some rows now give other tokens."""
+        """The release's own entry while it lasts, since a few rows can't be read as they were."""
         recipe = [*self._recipe(field or "text", split), "conversations", self.tokenizer.settings()]
         return CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
 
