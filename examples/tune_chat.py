@@ -24,7 +24,6 @@ Messages = list[dict[str, str]]
 
 HABIT = "Over and out."
 SETTINGS = [
-    "experiment=finetune",
     "init_from=HuggingFaceTB/SmolLM2-135M-Instruct",
     "model.sequence_length=256",
     "trainer.batch_size=2",
@@ -67,7 +66,7 @@ def first_step(run: Path, conversations: list[Messages], tokenizer: Any) -> list
     """The conversations that the run's first batch held."""
     config = Trainer.resuming(run).config
     corpus = load_corpus(config.data, load_tokenizer(str(config.init_from)))
-    batch = Batches(corpus, config.model, config.trainer.batch_size, config.seed).train(1)
+    batch = Batches(corpus, config.model, config.trainer.batch_size, config.data_seed).train(1)
     assert batch.documents is not None
     known = {tuple(tokenizer.apply_chat_template(x)["input_ids"]): x for x in conversations}
     documents = [

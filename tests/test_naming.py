@@ -32,14 +32,13 @@ def test_an_installed_package_that_hides_the_users_own_is_named(folders):
     assert f"hides {work / 'blocks' / 'mine.py'}" in str(raised.value)
 
 
-def test_an_installed_module_that_is_taken_instead_is_named(folders):
+def test_an_installed_module_that_would_be_taken_instead_is_refused(folders):
     (folders[1] / "blocks" / "mine.py").write_text("VALUE = 8\n")
-    with pytest.warns(UserWarning, match="is taken from .*installed.*, not from .*work"):
-        assert import_named("blocks.mine.VALUE") == 8
+    with pytest.raises(ImportError, match=r"installed.* hides .*work"):
+        import_named("blocks.mine.VALUE")
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_installed_copy_of_the_users_own_module_is_no_cause_for_a_warning(folders):
+def test_an_installed_copy_of_the_users_own_module_is_taken(folders):
     (folders[1] / "blocks" / "mine.py").write_text("VALUE = 7\n")
     assert import_named("blocks.mine.VALUE") == 7
 

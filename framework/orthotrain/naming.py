@@ -3,7 +3,6 @@
 import filecmp
 import pkgutil
 import sys
-import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def import_named(path: str) -> Any:
 
 
 def _check_not_hidden(names: list[str], here: Path) -> None:
-    """Speak up if the named module is in the working folder, but Python would look elsewhere."""
+    """Refuse a named module that is in the working folder, if Python would look elsewhere."""
     for count in range(len(names), 0, -1):
         module, own = ".".join(names[:count]), Path(f"{here.joinpath(*names[:count])}.py")
         if own.is_file():
@@ -39,4 +38,4 @@ def _check_not_hidden(names: list[str], here: Path) -> None:
         raise ImportError(f"{sys.modules[names[0]]!r} hides {own}. Rename your folder.")
     taken = Path(spec.origin or "")
     if taken.is_file() and not filecmp.cmp(taken, own, shallow=False):
-        warnings.warn(f"{module} is taken from {taken}, not from {own}.", stacklevel=1)
+        raise ImportError(f"{taken} hides {own}, which differs. Rename yours, or install it again.")

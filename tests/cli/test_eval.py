@@ -8,6 +8,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from orthotrain import UsageError, load_model, load_tokenizer
+from tests.data.chats import save_chat_tokenizer, turns, write_rows
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, save_with_fallback_bytes
 from tests.huggingface.llamas import TOKENS, save_llama, their_logits
 from tests.training.runs import checkpoints, curve, exit_status, result, resume, train, write_corpus
@@ -79,6 +80,32 @@ def test_document_masks_follow_the_flag_and_never_the_source(tmp_path, capsys):
             assert figures["loss"] == pytest.approx(result(like)["val_loss"], rel=1e-6)
 
 
+@pytest.mark.parametrize(("context", "length", "left_out"), [(256, 128, 0), (64, 64, 1)])
+def test_a_window_grows_to_fit_conversations(context, length, left_out, tmp_path, capsys):
+    llama = save_llama(tmp_path / "llama", max_position_embeddings=context, vocab_size=1024)
+    save_chat_tokenizer(llama)
+    text = f"data.path={write_corpus(tmp_path / 'a.txt')}"
+    run = tmp_path / "run"
+    quick = "trainer.steps=1", "trainer.sample_tokens=0", "model.sequence_length=16"
+    assert exit_status("train", f"init_from={llama}", text, *quick, f"hydra.run.dir={run}") == 0
+    chats = write_rows(tmp_path / "a.jsonl", [turns("a", "b"), turns("a", "~" * 70)])
+    figures = evaluate(capsys, run, chats)
+    assert (figures["sequence_length"], figures["conversations_left_out"]) == (length, left_out)
+
+
+def test_text_is_not_read_as_bytes_for_want_of_a_tokenizer(text, tmp_path, capsys):
+    bare = save_llama(tmp_path / "bare", max_position_embeddings=16)
+    (bare / "tokenizer.json").unlink()
+    quick = "trainer.steps=1", "trainer.sample_tokens=0", f"hydra.run.dir={tmp_path / 'run'}"
+    for line, named in [
+        (["eval", bare, "--data", text], "--tokenizer=bytes"),
+        (["train", f"init_from={bare}", f"data.path={text}", *quick], "data.tokenizer=bytes"),
+    ]:
+        assert exit_status(*line) == 2
+        assert "has no tokenizer" in capsys.readouterr().err
+        assert exit_status(*line, named) == 0
+
+
 def test_all_of_a_folder_is_scored_whatever_its_files_are_called(run, tmp_path, capsys):
     for name in "train_0", "val_0", "test_0":
         np.arange(40, dtype=np.uint16).tofile(tmp_path / f"{name}.bin")
@@ -148,7 +175,8 @@ def test_a_loaded_model_is_ready_and_leaves_the_generator_alone(run, llama, tmp_
 
 
 def test_a_run_that_starts_from_weights_validates_them_first(run, text, tmp_path):
-    settings = f"init_from={run}", f"data.val_path={text}", "trainer.eval_tokens=1000"
+    other = f"data.path={write_corpus(tmp_path / 'other.txt')}"
+    settings = f"init_from={run}", other, f"data.val_path={text}", "trainer.eval_tokens=1000"
     settings += ("trainer.max_loss=1e9",)
     train(tmp_path, *settings, "model.z_loss=0.1", "optimizer.lr=10", "trainer.steps=2")
     resume(tmp_path, "trainer.steps=3")

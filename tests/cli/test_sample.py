@@ -9,6 +9,7 @@ from torch import nn
 
 from orthotrain.cli import main
 from tests.data.corpora import write
+from tests.data.families import save_letters
 from tests.huggingface.commands import SMALL, train
 
 LINE = "un café, 2 thés.\n"
@@ -105,3 +106,13 @@ def test_a_mistake_is_named_before_any_text(run, capsys, option, cause):
     printed = capsys.readouterr()
     assert cause in printed.err
     assert not printed.out
+
+
+def test_a_prompt_that_the_tokenizer_would_cut_is_refused(tmp_path, capsys):
+    letters = f"data.tokenizer={save_letters(tmp_path)}"
+    run = train(
+        tmp_path / "run", *SMALL, letters, f"data.path={write(tmp_path / 'a.txt', 'Ab c' * 99)}"
+    )
+    with pytest.raises(SystemExit, match="2"):
+        main(["sample", str(run), "--prompt=Abé"])
+    assert "no token for 'é'" in capsys.readouterr().err

@@ -196,9 +196,10 @@ def test_profile_names_a_range_for_each_op(tmp_path):
 
 
 def test_init_from_a_run_brings_its_shape_and_weights(tmp_path, capsys):
-    first = train(tmp_path / "first", "optimizer.lr=0.02")
+    text = f"data.path={write_corpus(tmp_path / 'a.txt')}"
+    first = train(tmp_path / "first", text, "optimizer.lr=0.02")
     pace = [one for one in SMALL if one.startswith(("trainer.", "model.sequence_length"))]
-    argv = "train", *pace, f"init_from={first}", "optimizer.lr=0"
+    argv = "train", *pace, text, f"init_from={first}", "optimizer.lr=0"
     second = tmp_path / "second"
     assert exit_status(*argv, f"hydra.run.dir={second}") == 0
     assert result(second)["val_loss"] == result(first)["val_loss"]

@@ -15,7 +15,15 @@ import orthotrain.cli.tune
 from orthotrain import Config, DataConfig, ModelConfig, Trainer, UsageError, gate_model
 from orthotrain.runs.starting import choose_start
 from tests.data.families import save_tokenizer
-from tests.training.runs import SMALL, exit_status, result, resume, small_config, train
+from tests.training.runs import (
+    SMALL,
+    exit_status,
+    result,
+    resume,
+    small_config,
+    train,
+    write_corpus,
+)
 
 QUICK = "trainer.steps=1", "trainer.eval_tokens=16", "trainer.sample_tokens=0", "trainer.device=cpu"
 
@@ -56,15 +64,16 @@ def test_a_default_value_that_the_weights_contradict_is_refused(
         assert named in capsys.readouterr().err
 
 
-def test_a_default_value_that_fits_the_weights_is_taken(source):
+def test_a_default_value_that_fits_the_weights_is_taken(source, tmp_path):
+    text = f"data.path={write_corpus(tmp_path / 'a.txt')}"
     fitting = "model.head_dim=null", "model.vocab_size=null", "model.qk_norm=false"
-    assert exit_status("train", f"init_from={source}", *QUICK, *fitting) == 0
+    assert exit_status("train", f"init_from={source}", *QUICK, *fitting, text) == 0
 
 
 def test_a_scripts_default_value_counts_too(source):
     def shape(model, **more):
         config = pickle.loads(pickle.dumps(Config(model=model, init_from=str(source), **more)))
-        return choose_start(config, None).model
+        return choose_start(config, trains=False).config.model
 
     assigned = ModelConfig()
     assigned.layers = 4

@@ -13,7 +13,16 @@ from orthotrain.training.backprop import Backprop
 from tests.gates.support import BASELINES, on_cpu
 from tests.model import blocks
 from tests.model.test_decoder import SHAPE, TOKENS, model_with
-from tests.training.runs import ROOT, assert_same_weights, curve, exit_status, losses, result, train
+from tests.training.runs import (
+    ROOT,
+    assert_same_weights,
+    curve,
+    exit_status,
+    losses,
+    result,
+    train,
+    write_corpus,
+)
 
 MIXTURE = "model.block=examples.mixture_of_experts.MixtureBlock"
 ROUTED = "model.block=tests.model.blocks.Routed"
@@ -146,7 +155,8 @@ def test_attention_and_the_mlp_may_both_report():
 def test_a_model_that_always_returns_an_output_trains_samples_and_is_started_from(tmp_path):
     run = train(tmp_path / "run", "model._target_=tests.model.blocks.AlwaysOutput")
     assert exit_status("sample", run, "--max-tokens=2") == 0
-    tuned = train(tmp_path / "tuned", f"init_from={run}", "trainer.steps=1")
+    text = f"data.path={write_corpus(tmp_path / 'a.txt')}"
+    tuned = train(tmp_path / "tuned", f"init_from={run}", text, "trainer.steps=1")
     assert curve(tuned, "losses/size")  # so the class came with the weights
 
 

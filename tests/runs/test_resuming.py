@@ -2,8 +2,11 @@ import sys
 from dataclasses import fields
 
 import pytest
+import torch
 
 from orthotrain import (
+    AddNorm,
+    Block,
     Config,
     DataConfig,
     ModelConfig,
@@ -12,9 +15,19 @@ from orthotrain import (
     Trainer,
     TrainerConfig,
     UsageError,
+    load_model,
 )
 from orthotrain.config import must_stay_equal
-from tests.training.runs import result, resume, small_config, train
+from tests.runs.test_trust import edit_configs
+from tests.training.runs import (
+    assert_same_weights,
+    checkpoints,
+    curve,
+    result,
+    resume,
+    small_config,
+    train,
+)
 
 PLUGIN = """
 from dataclasses import dataclass
@@ -40,7 +53,14 @@ def test_a_resume_keeps_the_settings_that_decide_the_maths():
     config = Config(model=ModelConfig(options={"a": {"b": 1}}), ops={"loss": "fused"})
     for key in [*config.settings(), "model.of_a_later_release", "plugins.gone.option"]:
         kept = key.startswith(
-            ("model.", "objective.", "optimizer.", "data.weights", "data.document_masks")
+            (
+                "model.",
+                "objective.",
+                "optimizer.",
+                "data.weights",
+                "data.shuffle",
+                "data.document_masks",
+            )
         )
         kept |= key in ("seed", "trainer.batch_size", "trainer.own_masks", "trainer.callbacks")
         assert must_stay_equal(key, {}) == kept, key
@@ -96,6 +116,9 @@ class Model(orthotrain.Decoder):
 
 class Descent(torch.optim.SGD):
     pace = 1
+
+class Hook(orthotrain.Callback):
+    rate = 1
 """
 OWN_PARTS = "FLOOR = 0.01\n\ndef power(x, n):\n    return x ** n\n"
 
@@ -111,7 +134,9 @@ def test_a_resume_is_refused_edited_code_but_not_edited_comments(tmp_path, monke
     write()
     own = {"optimizer.schedule": "schedule", "optimizer.name": "Descent"}
     own |= {"model.block": "Block", "model._target_": "Model"}
-    run = train(tmp_path / "run", *(f"{key}=own_code.{name}" for key, name in own.items()))
+    named = [f"{key}=own_code.{name}" for key, name in own.items()]
+    run = train(tmp_path / "run", *named, "trainer.callbacks=[own_code.Hook]")
+    own["trainer.callbacks"] = "Hook"
     for old, new, key in [
         ("max(", "min(", "optimizer.schedule"),
         ("[0.5]", "[0.25]", "optimizer.schedule"),
@@ -120,6 +145,7 @@ def test_a_resume_is_refused_edited_code_but_not_edited_comments(tmp_path, monke
         ("scale = 1", "scale = 20", "model.block"),
         ("depth = 1", "depth = 20", "model._target_"),
         ("pace = 1", "pace = 20", "optimizer.name"),
+        ("rate = 1", "rate = 20", "trainer.callbacks"),
     ]:
         write(old, new)
         resume(run, "trainer.steps=9", status=2)
@@ -129,3 +155,49 @@ def test_a_resume_is_refused_edited_code_but_not_edited_comments(tmp_path, monke
         resume(run, f"trainer.steps={steps}")
         assert result(run)["steps"] == steps
     write()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "more"),
+    [(16, 4000, []), (4000, 16, ["trainer.processes=2", "trainer.strategy=fsdp"])],
+)
+def test_the_best_is_chosen_on_the_same_tokens(before, after, more, tmp_path):
+    rising = (
+        "optimizer.lr=1",
+        "optimizer.warmup_steps=8",
+        "trainer.eval_every=1",
+        "trainer.max_loss=1e9",
+    )
+    whole = train(tmp_path / "whole", *rising, f"trainer.eval_tokens={after}")
+    run = train(tmp_path / "run", *rising, f"trainer.eval_tokens={before}")
+    best, stale = min(curve(run, "val/loss"), key=lambda point: point[1])
+    resume(run, "trainer.steps=9", f"trainer.eval_tokens={after}", *more)
+    resume(whole, "trainer.steps=9", *more)
+    assert_same_weights(run, whole)
+    losses = dict(curve(whole, "val/loss"))
+    assert losses[best] != pytest.approx(stale, rel=1e-3)
+    best = min(best, 9, key=losses.get)
+    assert result(run)["best_val_loss"] == pytest.approx(losses[best], rel=1e-5)
+    assert f"best-{best:08d}" in checkpoints(run)
+
+
+class Centred(AddNorm):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.shift = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, *arguments, **keywords):
+        stream, normed = super().forward(*arguments, **keywords)
+        return stream, normed + self.shift
+
+
+class CentredBlock(Block):
+    norm_class = Centred
+
+
+def test_a_run_from_before_the_last_norm_followed_the_block_keeps_its_own(tmp_path):
+    block = f"model.block={__name__}.CentredBlock"
+    run = train(tmp_path, block, "model.rms_final_norm=true")
+    edit_configs(run, lambda config: config["model"].pop("rms_final_norm"))
+    assert type(load_model(run).norm) is AddNorm
+    assert result(train(run, block, "resume=auto", "trainer.steps=9"))["steps"] == 9

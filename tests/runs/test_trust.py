@@ -21,6 +21,8 @@ pathlib.Path("imported").touch()
 class Model(orthotrain.Decoder): ...
 class Block(orthotrain.Block): ...
 class Descent(torch.optim.SGD): ...
+class Hook(orthotrain.Callback): ...
+class Watch(orthotrain.Listener): ...
 def schedule(step, steps): return 1.0
 """
 QUICK = "trainer.steps=1", "trainer.eval_tokens=16", "trainer.sample_tokens=0"
@@ -97,18 +99,24 @@ def test_a_class_that_came_with_a_run_needs_trust(setting, tmp_path, monkeypatch
     assert "trust_code" not in Path("theirs/config.json").read_text()
 
 
-@pytest.mark.parametrize("setting", ["name=theirs.parts.Descent", "schedule=theirs.parts.schedule"])
-def test_only_a_resume_needs_trust_in_the_optimizer(setting):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("optimizer.name=theirs.parts.Descent", "optimizer.schedule=theirs.parts.schedule"),
+        *("trainer.callbacks=[theirs.parts.Hook]", "trainer.listeners=[theirs.parts.Watch]"),
+    ],
+)
+def test_only_a_resume_needs_trust_in_what_trains(setting):
     Path("theirs").mkdir()
     Path("theirs/parts.py").write_text(CODE)
-    train("theirs", f"optimizer.{setting}", "trainer.steps=1")
+    train("theirs", setting, "trainer.steps=1")
     forget_imports()
     assert [exit_status(*line) for line, _ in openings("theirs")] == [0, 0, 0, 0, 2]
     trainer = Trainer.resuming("theirs")
     with pytest.raises(UsageError, match="a file inside the run's folder"):
         trainer.fit()
     assert not Path("imported").exists()
-    resume("theirs", f"optimizer.{setting}")  # the user has now named it
+    resume("theirs", setting)  # the user has now named it
 
 
 def test_ones_own_class_and_an_installed_one_need_no_trust(tmp_path, monkeypatch):

@@ -77,6 +77,7 @@ def _eval(argv: list[str]) -> argparse.Namespace:
     add("--encoding", metavar="NAME", default="utf-8", help="of text files (default: utf-8)")
     add("--bin-dtype", metavar="TYPE", help="of the ids in a .bin, as for data.bin_dtype")
     add("--document-masks", action="store_true", help="score each document of a text by itself")
+    add("--drop-characters", action="store_true", help="as data.drop_characters=true")
     add("--cache-dir", metavar="FOLDER", help="where tokens are cached, as for data.cache_dir")
     _add_trust_code(parser)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")

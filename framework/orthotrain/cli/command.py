@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.caches import caching_in
 from orthotrain.cli.given import named_settings, options_of_other_optimizers
-from orthotrain.cli.resolvers import register_resolvers
+from orthotrain.cli.resolvers import register_resolvers, require_source
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files, write_files
@@ -77,6 +78,8 @@ class Command(Generic[Schema]):
         for plugin in config.plugins:
             registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
         # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
+        if HydraConfig.get().runtime.choices.get("experiment") == "finetune":
+            require_source(config.init_from)
         config.mark_as_named(named_settings(with_model_size=bool(config.init_from)))
         typed: Schema = config
         return typed

@@ -11,13 +11,24 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from operator import itemgetter
 
+import numpy as np
+
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.caches import caching_in
 from orthotrain.config import Config, DataConfig, TrainerConfig
-from orthotrain.data import Batches, load_held_out
+from orthotrain.data import Batches, Corpus, load_held_out
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import Source, config_of, open_source, progress_of, restore
+from orthotrain.runs.loading import (
+    Source,
+    config_of,
+    context_of,
+    length_for,
+    open_source,
+    progress_of,
+    refuse_text,
+    restore,
+)
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import evaluation, memory
 from orthotrain.training.backprop import Backprop
@@ -34,9 +45,11 @@ def main(arguments: argparse.Namespace) -> None:
     # Standard output holds the figures alone, so that a program can read them.
     with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
         source = open_source(arguments.source, best=arguments.best, trust_code=arguments.trust_code)
-        config = _settings(source, arguments)
-        with caching_in(config.data.cache_dir):
-            score = _score(source, config, arguments.tokenizer)
+        data = _data_settings(arguments)
+        with caching_in(data.cache_dir):
+            corpus = _corpus(source, data, arguments.tokenizer)
+            config = _settings(source, corpus, data, arguments)
+            score = _score(source, config, corpus)
     figures = {
         "loss": score.loss,
         "perplexity": math.exp(score.loss) if score.loss < 700 else None,
@@ -44,6 +57,7 @@ def main(arguments: argparse.Namespace) -> None:
         "tokens": score.tokens,
         "bytes": score.bytes or None,
         "sequence_length": config.model.sequence_length,
+        "conversations_left_out": _too_long(corpus, config.model.sequence_length),
         "document_masks": config.data.document_masks,
         "checkpoint": progress_of(source) if isinstance(source, Checkpoint) else None,
     }
@@ -51,7 +65,7 @@ def main(arguments: argparse.Namespace) -> None:
         print(json.dumps(figures))
         return
     for name, x in figures.items():
-        print(f"{name.replace('_', ' '):<16} {_shown(x)}")
+        print(f"{name.replace('_', ' '):<22} {_shown(x)}")
 
 
 def _shown(figure: object) -> str:
@@ -62,37 +76,54 @@ def _shown(figure: object) -> str:
     return str(figure or "-")
 
 
-def _settings(source: Source, arguments: argparse.Namespace) -> Config:
-    """The source's model. How the data is read and masked is up to the flags alone."""
-    config = config_of(source)
-    length = config.model.sequence_length
-    if not isinstance(source, Checkpoint):
-        length = min(length, LONGEST_DEFAULT)
-    length = arguments.sequence_length or length
-    trainer = TrainerConfig(
-        device=arguments.device,
-        precision=arguments.precision,
-        batch_size=arguments.batch_size or max(1, TOKENS_IN_A_BATCH // length),
-    )
-    data = DataConfig(
+def _data_settings(arguments: argparse.Namespace) -> DataConfig:
+    """How the data is read and masked is up to the flags alone, so that any two models compare."""
+    return DataConfig(
         path=arguments.data,
         field=arguments.field,
         encoding=arguments.encoding,
         bin_dtype=arguments.bin_dtype,
         cache_dir=arguments.cache_dir,
         document_masks=arguments.document_masks,
+        drop_characters=arguments.drop_characters,
+    )
+
+
+def _corpus(source: Source, data: DataConfig, tokenizer_name: str | None) -> Corpus:
+    tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else source.tokenizer()
+    corpus = load_held_out(data, tokenizer or load_tokenizer("bytes"))
+    if tokenizer is None:
+        refuse_text(corpus, "The model", "--tokenizer")
+    return corpus
+
+
+def _settings(
+    source: Source, corpus: Corpus, data: DataConfig, arguments: argparse.Namespace
+) -> Config:
+    config = config_of(source)
+    length = config.model.sequence_length
+    if not isinstance(source, Checkpoint):
+        length = min(length, LONGEST_DEFAULT)
+    length = arguments.sequence_length or length_for(corpus, length, context_of(source))
+    trainer = TrainerConfig(
+        device=arguments.device,
+        precision=arguments.precision,
+        batch_size=arguments.batch_size or max(1, TOKENS_IN_A_BATCH // length),
     )
     model = replace(config.model, sequence_length=length)
+    data = replace(data, document_masks=corpus.has_documents)  # conversations bring them
     return replace(config, model=model, data=data, trainer=trainer)
 
 
-def _score(source: Source, config: Config, tokenizer_name: str | None) -> Score:
-    tokenizer = None if tokenizer_name else source.tokenizer()
-    corpus = load_held_out(config.data, tokenizer or load_tokenizer(tokenizer_name or "bytes"))
+def _too_long(corpus: Corpus, length: int) -> int | None:
+    chats = corpus.val[0].conversations
+    return None if chats is None else int((np.diff(chats.bounds) > length).sum())
+
+
+def _score(source: Source, config: Config, corpus: Corpus) -> Score:
     remedy = "Use the tokenizer that the model was trained with, and check --bin-dtype for a .bin."
     corpus.check_vocabulary(config.model.vocab_size or corpus.vocab_size, "the model", remedy)
     batches = Batches(corpus, config.model, config.trainer.batch_size, seed=0).validation()
-    config.data.document_masks = corpus.has_documents  # conversations bring them
     model, ops = restore(source, config)
     trimmed = _trimmed(batches, total=len(corpus.val[0].tokens))
     score = evaluation.score(Backprop(model, ops.dtype), trimmed, ops.device, corpus.tokenizer)

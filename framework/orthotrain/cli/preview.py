@@ -46,9 +46,10 @@ def unused(config: PreviewConfig) -> list[str]:
 def preview(config: PreviewConfig, folder: Path) -> None:
     require(not config.resume, "resume", config.resume, "unset, since a preview is of a new run")
     with redirect_stdout(sys.stderr):  # standard output holds the samples alone
-        start = choose_start(config, None)
+        start = choose_start(config)
         corpus = load_corpus(config.data, start.tokenizer)
-        batches = Batches(corpus, start.model, config.trainer.batch_size, config.seed)
+        run = start.config_for(corpus)
+        batches = Batches(corpus, run.model, run.trainer.batch_size, run.data_seed)
     drawn: Iterable[Batch] = map(batches.train, count(1))
     if config.preview.held_out:
         drawn = (batch for source in corpus.val for batch in batches.validation(None, source))

@@ -29,6 +29,8 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
         (arguments.prompt + (arguments.system or "")).encode()
     except UnicodeError as error:
         raise UsageError("--prompt holds bytes that aren't text in this locale.") from error
+    if dropped := "".join(sorted(tokenizer.dropped(arguments.prompt + (arguments.system or "")))):
+        raise UsageError(f"The tokenizer has no token for {dropped!r}. Take it out of the prompt.")
     stops = stop_ids(checkpoint.model_files()) + ([] if tokenizer.end is None else [tokenizer.end])
     if arguments.chat:
         prompt, turn_ends = _chat_prompt(tokenizer, arguments.system, arguments.prompt)
@@ -61,8 +63,6 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
     if len(prompt) > config.sequence_length:
         seen = f"its last {config.sequence_length} (model.sequence_length)"
         print(f"The prompt has {len(prompt)} tokens, and the model sees {seen}.", file=sys.stderr)
-    if dropped := "".join(sorted(tokenizer.dropped(arguments.prompt))):
-        print(f"The tokenizer has no token for {dropped!r}, and leaves it out.", file=sys.stderr)
     if not arguments.chat:
         yield arguments.prompt
     with autocast(ops.device, ops.dtype):  # as in training, for a model that has plain torch layers

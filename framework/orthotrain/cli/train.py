@@ -42,10 +42,11 @@ def train(config: Config, folder: Path, record: Files | None = None) -> float | 
 class TrainCommand(Command[Config]):
     def configure(self, composed: DictConfig) -> Config:
         """With `resume=FOLDER`, the run's saved settings stand in for the defaults."""
-        values = self.values(composed)
+        values, named_before = self.values(composed), set[str]()
         if values.get("resume") not in (None, "auto"):
             folder = Path(values["resume"]).expanduser()
-            saved = asdict(read_config(folder))
+            stored = read_config(folder)
+            saved, named_before = asdict(stored), stored.named_settings()
             values["resume"] = str(folder.absolute())  # hydra.job.chdir may follow
             defaults = self.values(self.defaults())
             for section in "ops", "plugins":  # another machine may lack a plugin that went unused
@@ -56,6 +57,7 @@ class TrainCommand(Command[Config]):
                 }
             values = _override_saved(values, defaults, saved, named_settings())
         config, registry = self.typed(values), default_registry()
+        config.mark_as_named(named_before)
         for op, name in named_choices(config.ops, registry).items():
             registry.find(op, name, torch.device("cpu"))  # a mistyped name needs no folder
         return config

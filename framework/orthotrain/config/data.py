@@ -28,6 +28,7 @@ class DataConfig(Named):
     weights: list[float] | None = choice(None)
     # Whether names such as val.jsonl and test/ hold files out of a folder.
     splits_by_name: bool = choice(True, by_value=False)
+    shuffle: int = choice(0)  # another number gives the same seed another order of samples
     document_masks: bool = choice(False)  # a token attends only within its own document
     tokenizer: str = choice("bytes", by_value=False)  # `bytes`, a tokenizer.json, or a hub name
     # Leave out the characters that the tokenizer has no token for, and don't refuse them.

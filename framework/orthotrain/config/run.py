@@ -85,6 +85,11 @@ class Config(Named):
         }
         return cls(**{**values, **sections})
 
+    @property
+    def data_seed(self) -> int:
+        """The seed of the samples' order."""
+        return (self.seed + self.data.shuffle * 0xA0761D6478BD642F) % 2**64
+
     def settings(self) -> dict[str, Any]:
         """Every value, by the key that sets it on the command line."""
         return flatten(asdict(self))

@@ -34,6 +34,12 @@ _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+def stated_context(files: Files) -> int:
+    """The context length in a model's config.json, or 0 if there is none."""
+    config = with_defaults(parse_json(files.get("config.json", b"{}"), "config.json"))
+    return int(config.get("max_position_embeddings", 0))
+
+
 class Pretrained:
     """A local folder or a hub name. Only config.json is fetched until more is asked for."""
 
@@ -81,7 +87,6 @@ class Pretrained:
         """Its tokenizer, or None for a local folder that was saved without one."""
         folder = Path(self.source).expanduser()
         if folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES):
-            log.warning("%s has no tokenizer, so data.tokenizer decides the tokens.", self.source)
             return None
         if not any(find_file(self.source, name) for name in _TOKENIZER_FILES):
             refuse_half_cached(self.source, *_TOKENIZER_FILES)

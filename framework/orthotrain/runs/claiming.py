@@ -14,6 +14,7 @@ from orthotrain.runs.folder import (
     LOG,
     RESULT,
     FolderLost,
+    add_to_origin,
     holds_a_run,
     locked,
     read_config,
@@ -50,6 +51,8 @@ def claiming(folder: Path, config: Config, first_files: Files) -> Iterator[None]
         before = read_json(folder / RESULT)
         try:
             if is_new:
+                if config.init_from:
+                    add_to_origin(folder, named=sorted(config.named_settings()))
                 write_config(folder, config)
                 write_json(folder / RESULT, asdict(RunResult()))
                 write_files(folder, first_files)

@@ -15,13 +15,18 @@ from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError, one_line
 from orthotrain.hub import parse_json
 from orthotrain.locks import lock_on, seconds_to_wait
-from orthotrain.runs.own_code import names_own_code, refuse_untrusted, working_folder_mark
+from orthotrain.runs.own_code import (
+    IMPORT_SETTINGS,
+    names_own_code,
+    refuse_untrusted,
+    working_folder_mark,
+)
 from orthotrain.tensor_files import require_utf8
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"
 GOOD_ENDS = "finished", "stopped"
-ORIGIN = "origin.json"  # what the config doesn't say of a run's code; absent if there is nothing
+ORIGIN = "origin.json"  # what the config doesn't say of the run's settings and code, if anything
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -76,7 +81,11 @@ def stored_config(folder: Path) -> Config:
     """The config in a folder. As it may be a stranger's, it grants no trust and names no cache."""
     values = parse_json((folder / CONFIG).read_bytes(), folder / CONFIG)
     data = values["data"] | {"cache_dir": None}
-    return Config.from_dict(values | {"data": data, "resume": None, "trust_code": False})
+    config = Config.from_dict(values | {"data": data, "resume": None, "trust_code": False})
+    # Up to release 0.2.0 the last norm was RMSNorm, whatever the block's were.
+    if "rms_final_norm" not in values["model"] and config.model.own_classes:
+        config.model = replace(config.model, rms_final_norm=True)
+    return config
 
 
 def read_config(folder: Path) -> Config:
@@ -88,12 +97,17 @@ def read_config(folder: Path) -> Config:
             "Name the folder that holds result.json, or leave resume out to start a new run."
         )
     try:
-        return replace(stored_config(folder), resume=str(folder))
+        config = replace(stored_config(folder), resume=str(folder))
     except (KeyError, TypeError, UsageError) as error:
         raise UsageError(
             f"{folder / CONFIG} is damaged, or is a later version's ({one_line(error)}).\n"
             f"Give the run's settings again, with resume=auto {as_typed('hydra.run.dir', folder)}"
         ) from error
+    # A fine-tune that was stopped as it started has yet to take its defaults. Naming an import path
+    # would vouch for it, which only the user can.
+    named = read_json(folder / ORIGIN).get("named", [])
+    config.mark_as_named(key for key in named if not key.startswith(IMPORT_SETTINGS))
+    return config
 
 
 def refuse_other_folder(folder: Path) -> None:

@@ -8,9 +8,10 @@ from torch import nn
 
 from orthotrain.caches import caching_in
 from orthotrain.config import Config, TrainerConfig
+from orthotrain.data import Corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.importing import Pretrained
+from orthotrain.huggingface.importing import Pretrained, stated_context
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, bind
 from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
@@ -133,6 +134,27 @@ def config_of(source: Source) -> Config:
     if isinstance(source, Checkpoint):
         return replace(source.config)
     return Config(model=source.model_config(source.as_trained()))
+
+
+def context_of(source: Source) -> int:
+    """The longest sample that the model has been trained on, before this run or in it."""
+    return max(config_of(source).model.sequence_length, stated_context(source.model_files()))
+
+
+def length_for(corpus: Corpus, length: int, context: int) -> int:
+    """`length`, or as much more as the corpus's conversations need, up to `context`."""
+    if (longest := corpus.longest_sample or 0) <= length:
+        return length
+    return max(length, min(-(-longest // 64) * 64, context))  # kernels like a multiple of 64
+
+
+def refuse_text(corpus: Corpus, source: object, setting: str) -> None:
+    """For weights that came with no tokenizer. Bytes would be the wrong tokens, but ids may do."""
+    if any(part.is_text for part in corpus.parts):
+        raise UsageError(
+            f"{source} has no tokenizer, so text can't be turned into its tokens.\n"
+            f"Name the one that it was trained with in {setting}, even if that is bytes."
+        )
 
 
 def restore(source: Source, config: Config) -> tuple[nn.Module, Ops]:

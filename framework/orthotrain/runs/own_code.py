@@ -21,7 +21,7 @@ _IN_THE_MATHS = (
     *("model._target_", "model.block", "optimizer.name", "optimizer.schedule"),
     *("objective.name", "trainer.callbacks"),
 )
-_WATCHING = ("trainer.listeners",)
+IMPORT_SETTINGS = *_IN_THE_MATHS, "trainer.listeners"
 _BUILT_IN = "orthotrain", "torch"
 
 
@@ -29,7 +29,7 @@ def import_paths(config: Config, prefix: str = "") -> list[tuple[str, str]]:
     """Each setting under `prefix` that names code, with the path that it gives."""
     settings, defaults = config.settings(), Config().settings()
     found = []
-    for key in *_IN_THE_MATHS, *_WATCHING:
+    for key in IMPORT_SETTINGS:
         if key.startswith(prefix) and (value := settings.get(key)) != defaults.get(key):
             paths = value if isinstance(value, list | tuple) else [value]
             found += [(key, x) for x in paths if is_import_path(x) or key.startswith("model.")]

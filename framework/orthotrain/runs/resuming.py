@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from orthotrain.runs.folder import (
     ORIGIN,
     RESULT,
     add_to_origin,
+    read_config,
     read_json,
     refuse_untrusted_code,
     write_config,
@@ -41,8 +43,9 @@ class History:
 
     folder: Path
     latest: Checkpoint | None = None  # the one to resume from
-    best: Checkpoint | None = None  # a killed run's only checkpoint, if it has no `latest`
+    best: Checkpoint | None = None  # up to `latest`; or, without that, a killed run's only one
     best_val_loss: float | None = None  # over the steps up to `latest`
+    config: Config | None = None  # what the run has trained with, if it got as far as training
     # The maths that the config doesn't hold, as `refuse_other_maths` found it for this attempt.
     _outside_config: dict[str, Any] = field(default_factory=dict)
 
@@ -54,25 +57,37 @@ class History:
             named = config.named_settings()
             stored = [(key, path) for key, path in import_paths(config) if key not in named]
             refuse_untrusted_code(stored, folder, folder)
-        latest = newest_checkpoint(folder)
+        latest, best, lowest = newest_checkpoint(folder), None, None
         try:
-            if latest:
-                lowest = latest.result.best_val_loss
-                if not best_up_to(folder, latest.step) and lowest is not None:
-                    log.warning(
-                        "The weights that had the best loss so far, %.4f, are gone.", lowest
-                    )
-                return cls(folder, latest, best_val_loss=lowest)
-            return cls(folder, best=newest_checkpoint(folder, "best"))
+            best = best_up_to(folder, latest.step) if latest else newest_checkpoint(folder, "best")
+            lowest = latest.result.best_val_loss if latest else None
         except Damaged as error:
             log.warning("%s The next validation replaces it.", str(error).splitlines()[0])
-            return cls(folder, latest)
+        if not best and lowest is not None:
+            log.warning("The weights that had the best loss so far, %.4f, are gone.", lowest)
+
+        earlier = checkpoint.config if (checkpoint := latest or best) else None
+        if earlier or read_json(folder / RESULT).get("ops"):
+            with suppress(UsageError):  # the folder's has any change that came after the checkpoint
+                earlier = read_config(folder)
+        return cls(folder, latest, best, lowest, earlier)
 
     @property
     def corpus(self) -> str | None:
         """The fingerprint of the tokens that the run has trained on so far."""
         checkpoint = self.latest or self.best
         return checkpoint.corpus if checkpoint else None
+
+    def best_needs_scoring(self, config: Config) -> bool:
+        """Whether the best loss so far may not be what a validation would now make of it."""
+        if (
+            not self.latest
+            or self.best_val_loss is None
+            or self.latest.step == config.trainer.steps
+        ):
+            return False
+        is_mixture = bool(self.latest.result.source_val_losses)  # releases weigh its losses anew
+        return is_mixture or self.latest.config.trainer.eval_tokens != config.trainer.eval_tokens
 
     def refuse_other_maths(self, config: Config, corpus: Corpus, registry: Registry) -> None:
         """Refuse what would make the rest of the run another experiment."""
@@ -113,6 +128,11 @@ class History:
                 ", ".join(f"{key}={later[key]} (it had {then[key]})" for key in changed),
             )
 
+    def write_origin(self, folder: Path) -> None:
+        """Record the code and the plugins' choices, for the next resume to compare."""
+        if any(self._outside_config.values()) or (folder / ORIGIN).exists():
+            add_to_origin(folder, **self._outside_config)
+
     def begin_attempt(self, config: Config) -> None:
         """Write the run's settings, set later checkpoints aside, and say where it starts."""
         latest = self.latest
@@ -125,8 +145,7 @@ class History:
             if lost := [key for key in switches if asked[key] != kept.get(key, asked[key])]:
                 log.warning("No step is left to take, so %s won't be recorded.", ", ".join(lost))
         write_config(self.folder, config)
-        if any(self._outside_config.values()) or (self.folder / ORIGIN).exists():
-            add_to_origin(self.folder, **self._outside_config)
+        self.write_origin(self.folder)
         set_aside_after(self.folder, latest.step if latest else 0)
         if latest:
             _announce_resume(config, latest)

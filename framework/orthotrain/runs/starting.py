@@ -1,19 +1,28 @@
-"""Where a run's weights come from: the seed, its own checkpoint, or `init_from`."""
+"""Where a run's weights come from, and the defaults that trained weights bring with them."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
 from orthotrain.config import Config, ModelConfig
+from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
 from orthotrain.huggingface.source import for_other_tokenizer
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import open_source
+from orthotrain.runs.loading import (
+    Source,
+    config_of,
+    context_of,
+    length_for,
+    open_source,
+    refuse_text,
+)
+from orthotrain.runs.resuming import History
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -23,16 +32,48 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 # The settings of a model that its weights don't fix.
 _INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
 
+# The defaults under `init_from`. They go on training a model without undoing what it knows.
+_FINE_TUNING: dict[str, Any] = {
+    "optimizer.lr": 5e-5,
+    "optimizer.weight_decay": 0.0,  # it would pull the weights towards zero, not the source's
+    "trainer.steps": 200,
+    "trainer.batch_size": 8,
+    "trainer.eval_every": 50,
+    "trainer.eval_tokens": 100_000,
+}
+_FROM_THE_SOURCE = (
+    "model.dropout",
+    "model.attention_dropout",
+    "model.sequence_length",
+    "data.shuffle",
+)
+_PRETRAINED_LENGTH = 512  # for a model that states only its whole context, which may be huge
+
 
 @dataclass(frozen=True)
 class Start:
-    """What a run's model is at its first step, or at the step that it resumes from."""
+    """What a run is at its first step, or at the step that it resumes from."""
 
-    model: ModelConfig
+    config: Config  # with the shape, the defaults and the `init_from` that the weights bring
     tokenizer: Tokenizer | None = None  # replaces `data.tokenizer`
     weights: Callable[[], dict[str, Tensor]] | None = None  # drawn from the seed when None
-    init_from: str | None = None  # where the weights came from at the run's very first step
     model_files: Files = field(default_factory=dict)  # of the Hugging Face model behind the weights
+    longest: int = 0  # the length to which samples may grow, so that conversations fit
+    lacks_tokenizer: bool = False  # the weights came with none, and the user named none
+
+    def config_for(self, corpus: Corpus) -> Config:
+        """The config, with the corpus's vocabulary and masks, and a length that fits its chats."""
+        model = self.config.model
+        if self.lacks_tokenizer:
+            refuse_text(corpus, self.config.init_from, "data.tokenizer")
+        length = length_for(corpus, model.sequence_length, self.longest)
+        if length != model.sequence_length:
+            log.info("To fit the conversations, model.sequence_length is %d.", length)
+        model = replace(
+            model, vocab_size=model.vocab_size or corpus.vocab_size, sequence_length=length
+        )
+        data = replace(self.config.data, document_masks=corpus.has_documents)
+        return replace(self.config, model=model, data=data)
 
     def source_files(self, tokenizer: Tokenizer) -> Files:
         """What each checkpoint carries for an export, given the tokenizer that the run uses."""
@@ -49,23 +90,13 @@ class Start:
                 raise UsageError(f"The saved weights don't fit the model: {error}") from error
 
 
-def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
-    if resumed:
-        saved = resumed.config
-        # The first attempt filled in the vocabulary, and any shape from `init_from`. Reuse those.
-        model = config.model
-        if config.init_from:
-            model = _shaped_like(saved.model, model, f"resume={config.resume}")
-        model = replace(model, vocab_size=model.vocab_size or saved.model.vocab_size)
-        if config.init_from and not _same_place(config.init_from, saved.init_from or ""):
-            log.warning(
-                "init_from=%s isn't used, since the run has a checkpoint.", config.init_from
-            )
-        same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
-        tokenizer = resumed.tokenizer() if same_tokenizer else None
-        return Start(model, tokenizer, resumed.weights, saved.init_from, resumed.model_files())
+def choose_start(config: Config, history: History | None = None, *, trains: bool = True) -> Start:
+    """From the seed, from the newest checkpoint in `history`, or from `init_from`."""
+    earlier = history.config if history else None
+    if history and history.latest and earlier:
+        return _resumed(config, history.latest, earlier)
     if config.init_from is None:
-        return Start(config.model)
+        return Start(config)
 
     source = open_source(config.init_from, trust_code=config.trust_code)
     shape = (
@@ -81,24 +112,88 @@ def choose_start(config: Config, resumed: Checkpoint | None) -> Start:
             f"data.tokenizer=bytes doesn't fit init_from={config.init_from}, which was trained "
             "with another tokenizer.\nLeave data.tokenizer out, since it comes with the weights."
         )
-    return Start(model, tokenizer, source.weights, config.init_from, source.model_files())
+    files = source.model_files()
+    if trains and config.data.path is None and not earlier:
+        raise UsageError(
+            f"init_from={config.init_from} needs data.path. Without it, the model would be tuned "
+            "on Python's help text.\nName the text or the conversations to train on."
+        )
+
+    defaults = _left_open(config, earlier.settings() if earlier else _defaults_for(source))
+    if trains and defaults and not earlier:
+        listed = " ".join(f"{key}={x}" for key, x in defaults.items() if x is not None)
+        log.info("For trained weights, the defaults are %s", listed)
+    may_grow = "model.sequence_length" in defaults and not earlier
+    config = _with(replace(config, model=model), defaults)
+    return Start(
+        config,
+        tokenizer,
+        source.weights,
+        files,
+        longest=context_of(source) if may_grow else 0,
+        lacks_tokenizer=not (
+            tokenizer or earlier or "tokenizer" in config.data.named or named != "bytes"
+        ),
+    )
+
+
+def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
+    """The first attempt filled in the vocabulary, and all that `init_from` brought. Reuse those."""
+    saved, model, defaults = resumed.config, config.model, {}
+    if config.init_from:
+        model = _shaped_like(saved.model, model, f"resume={config.resume}")
+        defaults = _left_open(config, earlier.settings())
+        if not _same_place(config.init_from, saved.init_from or ""):
+            log.warning(
+                "init_from=%s isn't used, since the run has a checkpoint.", config.init_from
+            )
+    model = replace(model, vocab_size=model.vocab_size or saved.model.vocab_size)
+    if saved.model.rms_final_norm and "rms_final_norm" not in config.model.named:
+        model = replace(model, rms_final_norm=True)  # as for a run that is older than the setting
+    same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
+    tokenizer = resumed.tokenizer() if same_tokenizer else None
+    config = _with(replace(config, model=model, init_from=saved.init_from), defaults)
+    return Start(config, tokenizer, resumed.weights, resumed.model_files())
+
+
+def _defaults_for(source: Source) -> dict[str, Any]:
+    theirs = config_of(source).settings()
+    theirs["data.shuffle"] += 1  # or the run would begin with the batches that the source did
+    if not isinstance(source, Checkpoint):
+        theirs["model.sequence_length"] = min(theirs["model.sequence_length"], _PRETRAINED_LENGTH)
+    return theirs | _FINE_TUNING
+
+
+def _left_open(config: Config, values: dict[str, Any]) -> dict[str, Any]:
+    """`values` for those of the fine-tuning settings that are neither named nor changed."""
+    named, now, plain = config.named_settings(), config.settings(), Config().settings()
+    if "weight_decay" in config.optimizer.options:  # which stands in for the setting
+        named.add("optimizer.weight_decay")
+    keys = *_FROM_THE_SOURCE, *_FINE_TUNING
+    return {key: values[key] for key in keys if key not in named and now[key] == plain[key]}
+
+
+def _with(config: Config, values: dict[str, Any]) -> Config:
+    """A copy with these values, in which the same settings count as named."""
+    named = config.named_settings()
+    for key, value in values.items():
+        section, name = key.split(".")
+        changed: dict[str, Any] = {section: replace(getattr(config, section), **{name: value})}
+        config = replace(config, **changed)
+    config.mark_as_named(named)
+    return config
 
 
 def with_source_shape(config: AnyConfig) -> AnyConfig:
-    """For a command that needs no weights: the config with `init_from`'s shape and tokenizer."""
+    """For a command that needs no weights: the config that a run from `init_from` would have."""
     if config.init_from is None:
         return config
-    start, data = choose_start(config, None), config.data
+    start = choose_start(config, trains=False)
+    data = start.config.data
     if start.tokenizer and data.path:
         data = replace(data, tokenizer=config.init_from)
     log.info("Taking the model's shape from init_from=%s, and not its weights.", config.init_from)
-    return replace(config, model=start.model, data=data, init_from=None)
-
-
-def as_trained(init_from: str) -> ModelConfig:
-    """The model that `init_from` names, with its own dropout and context length."""
-    source = open_source(init_from, trust_code=True)  # nothing is built from it
-    return source.config.model if isinstance(source, Checkpoint) else source.as_trained()
+    return cast(AnyConfig, replace(start.config, data=data, init_from=None))
 
 
 def _same_place(one: str, other: str) -> bool:

@@ -25,7 +25,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
-from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, save_checkpoint
 from orthotrain.runs.machines import refuse_different_checkpoints, refuse_different_runs
 from orthotrain.runs.resuming import History
 from orthotrain.runs.run import Run
@@ -91,25 +91,23 @@ class Session:
         # Saved weights bring their shape and their tokenizer with them.
         self.history = History.read(folder, config) if folder else History(Path())
         refuse_different_checkpoints(self.history.latest, self.history.folder, self.world)
-        self.start = start = start or choose_start(config, self.history.latest)
-        self.config = replace(config, model=start.model, init_from=start.init_from)
+        self.start = start = start or choose_start(config, self.history, trains=trains)
+        self.config = start.config
         self.ops = self._bind()  # before the corpus, which may take minutes to read
 
         # The corpus completes the config: it has a vocabulary, and may bring document masks.
-        if trains or start.model.vocab_size is None:
-            shape = replace(
-                start.model, vocab_size=start.model.vocab_size or self.corpus.vocab_size
-            )
-            data = replace(config.data, document_masks=self.corpus.has_documents)
-            self.config = replace(self.config, model=shape, data=data)
-            self.ops = self.ops if self.ops.documents == data.document_masks else self._bind()
+        if trains or start.config.model.vocab_size is None:
+            self.config = start.config_for(self.corpus)
+            grew = self.config.model.sequence_length > start.config.model.sequence_length
+            if grew or self.ops.documents != self.config.data.document_masks:
+                self.ops = self._bind()
         config = self.config
         if trains:  # refuse what can't work or would be wrong, before the model is allocated
             say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
             self.history.refuse_other_maths(config, self.corpus, self.registry)
             memory.refuse_oversized_state(config, self.device, self.world)
             self.batches = Batches(
-                self.corpus, config.model, config.trainer.batch_size, config.seed
+                self.corpus, config.model, config.trainer.batch_size, config.data_seed
             )
 
         self._settings = ModelSettings(config.model, named)
@@ -234,6 +232,8 @@ class Session:
         self._callbacks.state()  # fail now, not at the first save, if it can't be checkpointed
         if latest:
             self._load_state(latest.weights, latest.optimizer_state())
+        if self.history.best_needs_scoring(config):
+            self.run.result.best_val_loss = self._loss_of(self.history.best)
         record_setup(self.run, self.history, self.train_step, self.world, self.registry)
 
     def batch(self, step: int) -> Batch:
@@ -287,11 +287,28 @@ class Session:
     def validate(self) -> float:
         """The objective's loss on the held-out tokens. It is also put in `run.result`."""
         self.wait()
-        corpus = self.corpus
-        tokens = max(1, self.config.trainer.eval_tokens // len(corpus.val))
         with self.evaluating():
-            scores = {x.name: self.score(self.batches.validation(tokens, x)) for x in corpus.val}
-        return record_validation(self.run, corpus, scores)
+            scores = self._held_out_scores()
+        return record_validation(self.run, self.corpus, scores)
+
+    def _held_out_scores(self) -> dict[str, Score]:
+        sources = self.corpus.val
+        tokens = max(1, self.config.trainer.eval_tokens // len(sources))
+        return {x.name: self.score(self.batches.validation(tokens, x)) for x in sources}
+
+    def _loss_of(self, checkpoint: Checkpoint | None) -> float | None:
+        """The validation loss of a checkpoint's weights. The model then gets its own back."""
+        if checkpoint is None:
+            return None
+        with self.evaluating():
+            own, weights = self._model.state_dict(), checkpoint.weights()
+            kept = {name: local(x).to("cpu", copy=True) for name, x in own.items()}
+            for name, x in own.items():
+                assign(x, weights[name])
+            losses = [one.loss for one in self._held_out_scores().values()]
+            for name, x in self._model.state_dict().items():
+                local(x).copy_(kept[name])
+        return self.corpus.mean_loss(losses)
 
     def score(self, batches: Iterator[Batch]) -> Score:
         """The objective's loss over these batches, in eval mode. Every rank gets all of each."""
@@ -333,7 +350,8 @@ class Session:
     def save(self, folder: str | Path) -> Path:
         """Write the run as it stands to a folder, which opens and resumes like a trainer's."""
         with saving_in(Path(folder).expanduser().absolute(), self.run, self.world):
-            self.checkpoint("step")
+            if self.checkpoint("step"):
+                self.history.write_origin(self.run.folder)
         return self.run.folder
 
     def checkpoint(self, kind: str) -> Path | None:
