@@ -64,9 +64,9 @@ from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
 from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
-from orthotrain.runs.loading import load_model as load_model
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
+from orthotrain.runs.sources import load_model as load_model
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer
 from orthotrain.training.callbacks import Callback as Callback

@@ -22,8 +22,7 @@ from orthotrain.hub import Files
 from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.checkpoints import newest_checkpoint
-from orthotrain.runs.claiming import claiming, record_failure
-from orthotrain.runs.folder import LOG, read_config, refuse_second_folder
+from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, refuse_second_folder
 from orthotrain.runs.result import RunResult
 from orthotrain.training import memory
 from orthotrain.training.callbacks import Callback

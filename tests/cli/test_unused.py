@@ -13,7 +13,7 @@ import orthotrain.cli.bench
 import orthotrain.cli.gate
 import orthotrain.cli.tune
 from orthotrain import Config, DataConfig, ModelConfig, Trainer, UsageError, gate_model
-from orthotrain.runs.starting import choose_start
+from orthotrain.runs.start import choose_start
 from tests.data.families import save_tokenizer
 from tests.training.runs import (
     SMALL,

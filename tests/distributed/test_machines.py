@@ -14,7 +14,7 @@ from orthotrain.distributed import heartbeat
 from orthotrain.distributed.world import World, run_ranks, torchrun_group
 from orthotrain.processes import Died, run_apart
 from orthotrain.runs.checkpoints import read_checkpoint
-from orthotrain.runs.machines import refuse_different_checkpoints
+from orthotrain.runs.environment import refuse_different_checkpoints
 from tests.training.runs import assert_same_weights, small_config, write_corpus
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from orthotrain import ModelConfig, UsageError, bind, build_model
-from orthotrain.huggingface.exporting import export_model
+from orthotrain.huggingface.export import export_model
 from orthotrain.tokenizer import load_tokenizer
 from tests.data.families import AWKWARD, save_tokenizer
 from tests.huggingface.llamas import TOKENS, our_logits, stirred, their_logits
@@ -101,7 +101,7 @@ def test_nothing_that_exists_is_overwritten(tmp_path):
 def test_a_full_disk_leaves_no_half_export(tmp_path):
     full = OSError(28, "No space left on device")
     with (
-        mock.patch("orthotrain.huggingface.exporting.save_tensors", side_effect=full),
+        mock.patch("orthotrain.huggingface.export.save_tensors", side_effect=full),
         pytest.raises(UsageError, match=r"out can't be written.*No space"),
     ):
         export(tmp_path / "out")

@@ -26,7 +26,7 @@ from orthotrain.data import Batches, load_corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.registry import default_registry
-from orthotrain.runs.starting import with_source_shape
+from orthotrain.runs.start import with_source_shape
 
 FORMAT = 1
 

@@ -24,7 +24,7 @@ from orthotrain.model import build_model
 from orthotrain.optim import update_ops
 from orthotrain.registry import Registry, default_registry, named_choices
 from orthotrain.registry.bound import Function, Tap
-from orthotrain.runs.starting import with_source_shape
+from orthotrain.runs.start import with_source_shape
 from orthotrain.training.backprop import autocast
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,12 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.caches import caching_in
-from orthotrain.cli.given import named_settings, options_of_other_optimizers
-from orthotrain.cli.resolvers import register_resolvers, require_source
+from orthotrain.cli.given import (
+    named_settings,
+    options_of_other_optimizers,
+    register_resolvers,
+    require_source,
+)
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files, write_files

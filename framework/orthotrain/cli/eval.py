@@ -19,7 +19,7 @@ from orthotrain.config import Config, DataConfig, TrainerConfig
 from orthotrain.data import Batches, Corpus, load_held_out
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import (
+from orthotrain.runs.sources import (
     Source,
     config_of,
     context_of,

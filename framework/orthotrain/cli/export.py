@@ -12,13 +12,13 @@ from orthotrain.batch import as_output
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data.templates import turn_stop_ids
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.exporting import export_model
+from orthotrain.huggingface.export import export_model
+from orthotrain.huggingface.llama import weight_layout
 from orthotrain.huggingface.source import with_stop_ids
-from orthotrain.huggingface.weights import weight_layout
 from orthotrain.model import build_model
 from orthotrain.registry import bind, default_registry
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import open_checkpoint, progress_of, refuse_untrusted_model
+from orthotrain.runs.sources import open_checkpoint, progress_of, refuse_untrusted_model
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,18 @@
-"""Which settings a command names. In a composed config, they can look just like defaults."""
+"""What a composed config doesn't show: which settings were named, and `${source:KEY}`'s value."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.config import flatten
+from orthotrain.errors import UsageError
+from orthotrain.runs.folder import read_config
+from orthotrain.runs.sources import config_of, open_source
 
 
 def named_settings(*, with_model_size: bool = True) -> set[str]:
@@ -50,3 +54,30 @@ def _chosen_files() -> Iterator[tuple[str, dict[str, Any]]]:
         for source in [one for one in loader.get_sources() if one.is_config(path)][:1]:
             values: Any = OmegaConf.to_container(source.load_config(path).config)
             yield path, flatten(values, f"{file.package}." if file.package else "")
+
+
+def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("source", _source, replace=True)
+
+
+def require_source(init_from: str | None) -> str:
+    if not init_from:
+        raise UsageError(
+            "A fine-tune needs a model to start from. Set init_from to a run's folder, or to a "
+            "Hugging Face model's folder or hub name."
+        )
+    return init_from
+
+
+def _source(key: str, most: float | None = None, *, _root_: DictConfig) -> float:
+    """The source's `dropout`, `attention_dropout` or `sequence_length`, up to `most`."""
+    if _root_.resume not in (None, "auto"):
+        model = read_config(Path(_root_.resume).expanduser()).model
+    else:  # nothing is built from the source here, so none of its code is imported
+        model = config_of(open_source(require_source(_root_.init_from), trust_code=True)).model
+    values = {
+        "dropout": model.dropout,
+        "attention_dropout": model.attention_p,
+        "sequence_length": model.sequence_length,
+    }
+    return values[key] if most is None else min(values[key], most)

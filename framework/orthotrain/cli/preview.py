@@ -13,7 +13,7 @@ from orthotrain.cli.command import Command
 from orthotrain.config import Config, require
 from orthotrain.data import Batches, load_corpus
 from orthotrain.model.sampling import printable
-from orthotrain.runs.starting import choose_start
+from orthotrain.runs.start import choose_start
 from orthotrain.tokenizer import Tokenizer
 
 OPEN, CLOSE = "[[", "]]"

@@ -11,7 +11,7 @@ from orthotrain.errors import UsageError
 from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import open_checkpoint, restore
+from orthotrain.runs.sources import open_checkpoint, restore
 from orthotrain.streams import SteadyStream
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast

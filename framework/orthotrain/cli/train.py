@@ -14,7 +14,6 @@ from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
 from orthotrain.registry import default_registry, named_choices
-from orthotrain.runs.claiming import record_failure
 from orthotrain.runs.folder import (
     RESULT,
     FolderLost,
@@ -22,6 +21,7 @@ from orthotrain.runs.folder import (
     is_locked,
     read_config,
     read_json,
+    record_failure,
     refuse_other_folder,
     write_config,
 )

@@ -15,7 +15,7 @@ from orthotrain.config.fields import (
     require_declared_types,
 )
 from orthotrain.errors import UsageError
-from orthotrain.naming import import_named
+from orthotrain.import_paths import import_named
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
 GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"

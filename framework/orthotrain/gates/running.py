@@ -29,7 +29,7 @@ from orthotrain.gates.reports import replacing_reports, write_reports
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.processes import Exchange, Worker
 from orthotrain.registry import Registry, default_registry
-from orthotrain.runs.starting import with_source_shape
+from orthotrain.runs.start import with_source_shape
 
 
 def run_gates(

@@ -11,7 +11,7 @@ from torch import nn
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.generators import restoring_generators, seed_generators
-from orthotrain.naming import import_named
+from orthotrain.import_paths import import_named
 from orthotrain.registry import Ops
 
 

@@ -1,14 +1,24 @@
-"""What a run records of the software around it, so that it can be repeated."""
+"""What a run records of the software around it, and the check that all its machines agree."""
 
 import platform
 import re
+import socket
 import subprocess
+import zlib
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import torch
+from torch import nn
 
-from orthotrain.registry import Registry
+from orthotrain.config import Config
+from orthotrain.data import Corpus
+from orthotrain.devices import precision_name
+from orthotrain.distributed.world import World
+from orthotrain.errors import UsageError
+from orthotrain.registry import Ops, Registry
+from orthotrain.runs.checkpoints import Checkpoint
 
 # Those that can change a run's tokens or its rounding, besides torch and the plugins.
 _PACKAGES = "orthotrain", "numpy", "triton", "tokenizers", "transformers"
@@ -37,3 +47,57 @@ def git_state() -> tuple[str | None, bool | None]:
     commit = re.search(rb"(?m)^# branch\.oid ([0-9a-f]+)$", status)
     changes = [line for line in status.splitlines() if not line.startswith(b"#")]
     return (commit[1].decode(), bool(changes)) if commit else (None, None)
+
+
+# Each machine may keep its files elsewhere, so their contents are compared instead of their paths.
+_PATHS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir", "init_from", "resume"
+_MAY_DIFFER = *_PATHS, "trainer.device", "trainer.processes", "trainer.peer_timeout"
+
+
+def refuse_different_checkpoints(resumed: Checkpoint | None, folder: Path, world: World) -> None:
+    """Only the first rank writes checkpoints, so a machine with a disk of its own lacks them."""
+    if not world.spans_machines:
+        return
+    own = f"has step {resumed.step}" if resumed else "has no checkpoint"
+    (first_host, first), *others = world.gather((socket.gethostname(), own))
+    for host, theirs in others:
+        if theirs != first:
+            raise UsageError(
+                f"The machines can't resume {folder} together: {first_host} {first}, and {host} "
+                f"{theirs}.\nPut the folder on a file system that they share, or copy the newest "
+                "one to every machine."
+            )
+
+
+def refuse_different_runs(
+    config: Config, corpus: Corpus, ops: Ops, loaded: nn.Module | None, world: World
+) -> None:
+    """Machines that disagree would train a blend of two runs, or wait for each other forever.
+
+    `loaded` is the model if its weights were read from a file, and None if they were drawn.
+    """
+    if not world.spans_machines:
+        return
+    own = {key: value for key, value in config.settings().items() if key not in _MAY_DIFFER}
+    own |= {f"ops.{op}": name for op, name in ops.names.items()}
+    own["trainer.precision"] = precision_name(ops.dtype)
+    own["the corpus's fingerprint"] = corpus.fingerprint
+    own["the saved weights' checksum"] = None if loaded is None else _checksum(loaded)
+    (first_host, first), *others = world.gather((socket.gethostname(), own))
+    for host, theirs in others:
+        # A key that only one machine has belongs to a plugin that only that machine has.
+        if keys := [key for key in first if key in theirs and theirs[key] != first[key]]:
+            raise UsageError(
+                f"{first_host} and {host} are not set up for the same run:\n"
+                + "".join(f"  {key} is {first[key]} and {theirs[key]}\n" for key in keys)
+                + "Give every machine the same command and the same files. Where `auto` has "
+                "chosen differently, name a value that all of them can use."
+            )
+
+
+def _checksum(model: nn.Module) -> int:
+    checksum = 0
+    for parameter in model.parameters():
+        values = parameter.detach().cpu().reshape(-1)
+        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -22,7 +22,7 @@ from orthotrain.runs.folder import (
     write_config,
     write_json,
 )
-from orthotrain.runs.resuming import History
+from orthotrain.runs.history import History
 from orthotrain.runs.run import Run
 from orthotrain.training.step import TrainStep
 

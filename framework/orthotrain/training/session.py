@@ -26,10 +26,10 @@ from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, save_checkpoint
-from orthotrain.runs.machines import refuse_different_checkpoints, refuse_different_runs
-from orthotrain.runs.resuming import History
+from orthotrain.runs.environment import refuse_different_checkpoints, refuse_different_runs
+from orthotrain.runs.history import History
 from orthotrain.runs.run import Run
-from orthotrain.runs.starting import Start, choose_start
+from orthotrain.runs.start import Start, choose_start
 from orthotrain.training import memory
 from orthotrain.training.backprop import Backprop, micro_batch_sizes
 from orthotrain.training.callbacks import Callback, Callbacks

@@ -11,7 +11,7 @@ from orthotrain.config import Config, TrainerConfig
 from orthotrain.data import Corpus
 from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.importing import Pretrained, stated_context
+from orthotrain.huggingface.pretrained import Pretrained, stated_context
 from orthotrain.model import build_model
 from orthotrain.registry import Ops, bind
 from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint

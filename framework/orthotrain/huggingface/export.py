@@ -19,10 +19,10 @@ from orthotrain.huggingface.llama import (
     architectures,
     rope_settings,
     to_transformers,
+    weight_layout,
     with_defaults,
 )
 from orthotrain.huggingface.source import special_ids
-from orthotrain.huggingface.weights import weight_layout
 from orthotrain.tensor_files import save_tensors
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 

@@ -14,7 +14,8 @@ from orthotrain.errors import UsageError
 from orthotrain.hub import Files
 from orthotrain.huggingface.source import for_other_tokenizer
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.loading import (
+from orthotrain.runs.history import History
+from orthotrain.runs.sources import (
     Source,
     config_of,
     context_of,
@@ -22,7 +23,6 @@ from orthotrain.runs.loading import (
     open_source,
     refuse_text,
 )
-from orthotrain.runs.resuming import History
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)

@@ -22,9 +22,8 @@ from orthotrain.hub import (
     read_json,
     refuse_half_cached,
 )
-from orthotrain.huggingface.llama import from_transformers, with_defaults
+from orthotrain.huggingface.llama import from_transformers, weight_layout, with_defaults
 from orthotrain.huggingface.source import stop_ids
-from orthotrain.huggingface.weights import weight_layout
 from orthotrain.tokenizer import Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
