@@ -193,7 +193,8 @@ def _plugin_choices(config: Config, registry: Registry) -> tuple[dict[str, Any],
 
     A plugin is in use if one of its choices is changed, or if it takes part in every run.
     """
-    choices, in_use = {}, {}
+    choices: dict[str, Any] = {}
+    in_use: dict[str, Any] = {}
     for plugin in (one for one in registry.plugins if one.options):
         name, options = plugin.name, registry.options(plugin.name, config.plugins)
         now, default = (

@@ -32,7 +32,7 @@ def import_paths(config: Config, prefix: str = "") -> list[tuple[str, str]]:
     for key in IMPORT_SETTINGS:
         if key.startswith(prefix) and (value := settings.get(key)) != defaults.get(key):
             paths = value if isinstance(value, list | tuple) else [value]
-            found += [(key, x) for x in paths if is_import_path(x) or key.startswith("model.")]
+            found += [(key, str(x)) for x in paths if is_import_path(x) or key.startswith("model.")]
     return found
 
 

@@ -203,7 +203,7 @@ class Session:
             model=copy.deepcopy(self._given),
             registry=self.registry,
             trains=False,
-            start=Start(self.config.model),
+            start=Start(replace(self.config, resume=None, init_from=None)),
             place=(self.device, World()),
         )
 
