@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import DataConfig, ModelConfig, UsageError
+from orthotrain import Config, DataConfig, ModelConfig, Session, UsageError
 from orthotrain.cli.overrides import spell_for_hydra
 from orthotrain.data import Batches
 from orthotrain.data.order import assign_to_sources
@@ -112,7 +112,7 @@ def test_the_validation_loss_does_not_depend_on_the_weights(counting):
 
 def mostly_too_long(folder):
     """Two sources, of which 900 and 90 tokens are trained on in samples of 10."""
-    sizes = {"a": [8] * 100, "b": [8] * 9 + [60] * 90 + [8]}
+    sizes = {"a": [8] * 100, "b": [8] * 9 + [70] * 90 + [8]}
     for name, own in sizes.items():
         pairs = [{"prompt": name, "completion": "x" * size + "\n"} for size in own]
         yield write(folder / f"{name}.jsonl", "\n".join(map(json.dumps, pairs)))
@@ -122,9 +122,19 @@ def test_a_source_s_share_is_that_of_its_conversations_that_fit(tmp_path):
     corpus = load(list(mostly_too_long(tmp_path)))
     batch = Batches(corpus, ModelConfig(sequence_length=10), 110, 0).train(1)
     assert (batch.tokens[:, 0] == ord("b")).sum() == 10
-    corpus.check_default_length(62)
-    with pytest.raises(UsageError, match=r"(?s)90 of 100 conv.*b\.jsonl.*sequence_length=62 "):
-        corpus.check_default_length(61)
+
+
+def test_a_default_length_may_not_leave_conversations_out_in_bulk(tmp_path):
+    data = DataConfig(path=list(mostly_too_long(tmp_path)))
+    small = {"layers": 1, "width": 16, "heads": 2}
+    with pytest.raises(UsageError, match=r"(?s)90 of 100 conv.*b\.jsonl.*sequence_length=72 "):
+        Session(Config(data=data, model=ModelConfig(**small)))
+    chosen = Session(Config(data=data, model=ModelConfig(**small, sequence_length=64)))
+    assert chosen.batch(1).tokens.shape[1] == 64
+    chosen.step()
+    chosen.save(tmp_path / "run")
+    with pytest.raises(UsageError, match="90 of 100 conversations"):
+        Session(Config(data=data, init_from=str(tmp_path / "run")))
 
 
 def test_a_sweep_may_be_over_mixtures():

@@ -15,7 +15,9 @@ from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
 FINGERPRINT_PREFIX = "3-"  # names the rules that a corpus was read by; see migration.py
-MOST_TOO_LONG = 0.01  # the share of a source's conversations that a default length may leave out
+# The share of a source's conversations that a default length may leave out. It is higher for
+# trained weights, whose default is already their whole context, so that no better length exists.
+MOST_TOO_LONG, MOST_PAST_CONTEXT = 0.01, 0.25
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,12 @@ class Corpus:
         weights = [source.weight or 0 for source in self.val]
         return sum(x / sum(weights) * loss for x, loss in zip(weights, losses, strict=True))
 
-    def check_default_length(self, length: int) -> None:
+    def check_default_length(self, length: int, *, is_context: bool = False) -> None:
         """Refuse a `model.sequence_length` that nobody chose, if it loses many conversations."""
+        most = MOST_PAST_CONTEXT if is_context else MOST_TOO_LONG
         for part in self.parts:
             sizes = np.diff(part.conversations.bounds) if part.conversations else np.zeros(1)
-            if (count := np.count_nonzero(sizes > length)) > MOST_TOO_LONG * len(sizes):
+            if (count := np.count_nonzero(sizes > length)) > most * len(sizes):
                 raise UsageError(
                     f"{count:,} of {len(sizes):,} conversations in {part.name} are longer than the "
                     f"default of {length:,} tokens, and none is ever cut.\n"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from orthotrain.batch import Batch, checked_batch
 from orthotrain.caches import caching_in
-from orthotrain.config import Config
+from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_dtype
 from orthotrain.distributed.sharding import assign, local, whole
@@ -85,6 +85,7 @@ class Session:
         self, config: Config, folder: Path | None, start: Start | None, *, trains: bool
     ) -> None:
         named, given = config.model.named, self._given
+        has_own_length = config.model.sequence_length != ModelConfig().sequence_length
         if given is not None:
             config = replace(config, model=described(given, config.model))
         # The weights come from the seed, from this run's own checkpoint, or from `init_from`.
@@ -105,6 +106,9 @@ class Session:
         if trains:  # refuse what can't work or would be wrong, before the model is allocated
             say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
             self.history.refuse_other_maths(config, self.corpus, self.registry)
+            if not (has_own_length or "sequence_length" in named or self.history.corpus):
+                length = config.model.sequence_length
+                self.corpus.check_default_length(length, is_context=bool(start.weights))
             memory.refuse_oversized_state(config, self.device, self.world)
             self.batches = Batches(
                 self.corpus, config.model, config.trainer.batch_size, config.data_seed
