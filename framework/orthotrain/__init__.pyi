@@ -25,6 +25,7 @@ from orthotrain.gates import Switch as Switch
 from orthotrain.gates import gate_function as gate_function
 from orthotrain.gates import gate_model as gate_model
 from orthotrain.gates import run_gates as run_gates
+from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
 from orthotrain.masks import MASK_VERSION as MASK_VERSION

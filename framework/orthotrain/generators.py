@@ -18,12 +18,12 @@ class GeneratorState:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._torch = [one.get_state() for one in _torch_generators(device)]
+        self._torch = [one.get_state() for one in torch_generators(device)]
         self._numpy: Any = np.random.get_state()
         self._python = random.getstate()
 
     def restore(self) -> None:
-        for generator, state in zip(_torch_generators(self.device), self._torch, strict=True):
+        for generator, state in zip(torch_generators(self.device), self._torch, strict=True):
             generator.set_state(state)
         np.random.set_state(self._numpy)
         random.setstate(self._python)
@@ -58,7 +58,7 @@ def restoring_generators(device: torch.device) -> Iterator[GeneratorState]:
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
-    for generator in _torch_generators(device):
+    for generator in torch_generators(device):
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(int(seed))
@@ -73,7 +73,7 @@ def seed_step(seed: int, step: int, stream: int | str, device: torch.device) -> 
     seed_generators(int.from_bytes(digest), device)
 
 
-def _torch_generators(device: torch.device) -> list[torch.Generator]:
+def torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type != "cuda":
         return [torch.default_generator]
     torch.cuda.init()

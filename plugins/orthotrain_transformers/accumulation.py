@@ -1,18 +1,16 @@
 """Gradient accumulation through one step of a real `Trainer`, which stops before the update."""
 
 import os
-import random
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from orthotrain import Declined
+from orthotrain import Declined, GeneratorState
 from orthotrain_transformers import samples
 from orthotrain_transformers.library import pretrained, quiet
 
@@ -31,7 +29,7 @@ def trainer_step(
     ]
     losses: list[Tensor] = []
     device = next(model.parameters()).device
-    restore_generators = _generators_restorer(device)
+    generators = GeneratorState(device)
 
     class OneStep(transformers.Trainer):  # type: ignore[misc]
         def get_train_dataloader(self) -> Any:
@@ -39,7 +37,7 @@ def trainer_step(
 
         def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
             if not losses:
-                restore_generators()  # the Trainer has seeded the generators with its own seed
+                generators.restore()  # the Trainer has seeded them with its own seed
             losses.append(super().training_step(*args, **kwargs))
             return losses[-1]
 
@@ -93,22 +91,6 @@ class _StepReached(Exception):
 class _NoUpdate(torch.optim.SGD):
     def step(self, closure: Any = None) -> Any:
         raise _StepReached
-
-
-def _generators_restorer(device: torch.device) -> Callable[[], None]:
-    """A function that puts the generators back to where they are now."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    on_device = module.get_rng_state(device) if module else None
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if module:
-            module.set_rng_state(on_device, device)
-
-    return restore
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from orthotrain import DropoutKey, ModelConfig, bind, build_model
 from orthotrain.batch import Batch
 from orthotrain.distributed.sharding import whole
 from orthotrain.distributed.world import run_ranks
-from orthotrain.training.backprop import Backprop, counted_targets
+from orthotrain.training.backprop import Backprop
 from tests.training.runs import (
     SHAPE,
     SMALL,
@@ -57,7 +57,7 @@ def gradients(splits, device):
         ops = bind({"recompute": recompute}, model=config, device=device)
         model = build_model(config, ops)
         backprop = Backprop(model, ops.dtype, micro_batch_size=micro, strategy=strategy)
-        weight = 1 / counted_targets(targets[:batch])
+        weight = 1 / (targets[:batch] != -100).sum()
         loss = backprop(Batch(tokens, targets)[:batch], DropoutKey(3, 9), weight).value
         grads = {name: whole(p.grad) for name, p in model.named_parameters()}
         found[strategy, micro, recompute, batch] = {"loss": loss, **grads}

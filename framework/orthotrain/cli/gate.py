@@ -7,6 +7,7 @@ from pathlib import Path
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
 from orthotrain.config import Config
+from orthotrain.config.run import ObjectiveConfig
 from orthotrain.errors import RunFailed
 from orthotrain.gates import GateConfig, run_gates
 from orthotrain.gates.engine.checks import Result
@@ -53,6 +54,7 @@ def unused(config: GateRun) -> list[str]:
     switches = "device precision micro_batch_size compile cuda_graphs processes strategy own_masks"
     return [
         *("resume", "optimizer.*", "plugins.tensorboard.*", "data.*", "!data.document_masks"),
+        *("!data.path", "!data.tokenizer") * (config.objective != ObjectiveConfig()),
         *("trainer.*", *(f"!trainer.{name}" for name in switches.split())),
     ]
 

@@ -212,7 +212,8 @@ def _run_in_interpreter(
     config: Config, gate: GateConfig, folder: Path | None, progress: Progress
 ) -> GateReport:
     """Run the gates in another process, since Triton's interpreter can't be turned off again."""
-    needs_main = any(path.startswith("__main__") for path in config.model.own_classes.values())
+    classes = *config.model.own_classes.values(), config.objective.name
+    needs_main = any(path.startswith("__main__") for path in classes)
     worker = Worker(
         "The gates' process",
         partial(_relay_gates, config, gate, folder),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 
-from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, summed_loss
+from orthotrain.batch import Batch, Output, as_output, summed_loss
 from orthotrain.config import TrainerConfig
 from orthotrain.distributed.sharding import SkippedParameters, shard
 from orthotrain.distributed.world import World
@@ -26,11 +26,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
         return torch.autocast(device.type, enabled=False)  # overrides a caller's autocast
     # Autocast's cache of cast weights doesn't work inside a CUDA graph.
     return torch.autocast(device.type, dtype, cache_enabled=False)
-
-
-def counted_targets(targets: Tensor) -> Tensor:
-    """What the next token's summed loss is divided by: the targets that count, and at least 1."""
-    return (targets != IGNORED_TARGET).sum().clamp(min=1)
 
 
 def micro_batch_sizes(trainer: TrainerConfig, processes: int) -> list[int]:
@@ -99,6 +94,17 @@ class Backprop:
     def is_predictable(self) -> bool:
         """Whether a pass is known to use every parameter, and to change none."""
         return isinstance(self.objective, NextToken) and keeps_contract(self.model)
+
+    def wrapped(self, *, compile: bool, strategy: str | None) -> "Backprop":
+        """The same work with the compiler, DDP or FSDP around it."""
+        return Backprop(
+            self.model,
+            self.dtype,
+            objective=self.objective,
+            micro_batch_size=self.micro_batch_size,
+            compile=compile,
+            strategy=strategy,
+        )
 
     def plain(self) -> "Backprop":
         """The same work on the model itself, with no compiler and no DDP around it."""

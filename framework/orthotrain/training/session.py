@@ -54,6 +54,7 @@ class Session:
 
     The last keywords are the trainer's: the folder to resume from, where the weights come from,
     this process's place among the ranks, and a check to make before the optimizer takes its memory.
+    The gates give `ops`, in place of those that the config chooses.
     """
 
     def __init__(
@@ -68,11 +69,12 @@ class Session:
         start: Start | None = None,
         place: tuple[torch.device, World] | None = None,
         preflight: Callable[["Session"], object] | None = None,
+        ops: Ops | None = None,
     ) -> None:
         config.check()
         self.registry = registry or default_registry()
         self.device, self.world = place or own_place(config.trainer)
-        self._given, self._is_shared = model, model is not None
+        self._given, self._is_shared, self._given_ops = model, model is not None, ops
         with caching_in(config.data.cache_dir), restoring_generators(self.device):
             self._build(config, folder or config.resumed_folder, start, trains=trains)
             if trains:
@@ -123,6 +125,7 @@ class Session:
             )
         self._model = placed(built, self.ops).train(trains)
         start.load_weights(self._model)
+        seed_step(config.seed, 0, "objective", self.device)  # it may draw weights of its own
         self.objective = build_objective(config.objective, self._model, self.ops, self.registry)
         self.backprop = Backprop(
             self._model,
@@ -133,6 +136,8 @@ class Session:
 
     def _bind(self) -> Ops:
         """An implementation of each op. A model that was given with ops of its own keeps them."""
+        if self._given_ops:
+            return self._given_ops
         config = self.config
         dtype = choose_dtype(config.trainer.precision, self.device)
         if isinstance(own := getattr(self._given, "ops", None), Ops):

@@ -15,7 +15,7 @@ from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
-from orthotrain.registry.bound import Wrapper, checked
+from orthotrain.registry.bound import Tap, Wrapper, checked
 
 PRECISION = "trainer.precision"
 
@@ -43,13 +43,13 @@ class References(Ops):
     def __init__(
         self, registry: Registry, device: torch.device, dtype: torch.dtype, wrap: Wrapper | None
     ) -> None:
-        self.implementations, self.device, self.dtype = {}, device, dtype
+        self.implementations, self.device, self.dtype, self.tap = {}, device, dtype, Tap()
         for name, op in registry.ops.items():
             meaning = op.reference if dtype == torch.float64 else op.yardstick or op.reference
             one = self.implementations[name] = Implementation(name, op.baseline, meaning)
             unchecked = dataclasses.replace(op, check=lambda *args, **kwargs: None)
             function = checked(unchecked, one, {"ops": self} if one.declares("ops") else {})
-            setattr(self, name, wrap(name, function) if wrap else function)
+            setattr(self, name, self.tap.wrap(name, wrap(name, function) if wrap else function))
 
 
 class OpContext(Context):
@@ -77,7 +77,7 @@ class OpContext(Context):
         """Whether another process can import the same plugins and model."""
         installed = entry_points(group="orthotrain").names
         in_memory = any(plugin.name not in installed for plugin in self.registry.plugins)
-        classes = self.config.model.own_classes.values()
+        classes = *self.config.model.own_classes.values(), self.config.objective.name
         return not in_memory and not any(path.startswith("__main__") for path in classes)
 
     @property

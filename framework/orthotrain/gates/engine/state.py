@@ -1,14 +1,13 @@
 """PyTorch's global flags and the random generators, which a check resets and then restores."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
+
+from orthotrain.generators import restoring_generators, torch_generators
 
 _BACKENDS: Any = torch.backends
 _CUDA, _CUDNN, _MKLDNN = _BACKENDS.cuda, _BACKENDS.cudnn, _BACKENDS.mkldnn
@@ -72,40 +71,22 @@ def products_are_coarse() -> bool:
     return any(x.matmul.fp32_precision in ("tf32", "bf16") for x in (_CUDA, _MKLDNN))
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        torch.cuda.init()
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
-
-
 def generator_states(device: torch.device) -> bytes:
-    return states_of([torch.default_generator, generator_of(device)])
+    return states_of(torch_generators(device))
 
 
 def states_of(generators: Iterable[torch.Generator]) -> bytes:
     return b"".join(x.get_state().numpy().tobytes() for x in generators)
 
 
-def python_generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
-def seed_generators(seed: int, device: torch.device) -> None:
-    """Seed the generators of Python, NumPy, the CPU and the device."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    for generator in torch.default_generator, generator_of(device):
-        generator.manual_seed(seed)
-
-
 @contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
+    """Restore the generators of every GPU too, since a user's `torch.manual_seed` sets them all."""
     in_use = device.type == "cuda" or torch.cuda.is_initialized()
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * in_use)))
+    with (
+        restoring_generators(device),
+        torch.random.fork_rng(range(torch.cuda.device_count() * in_use)),
+    ):
         yield
 
 

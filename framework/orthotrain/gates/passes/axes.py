@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from orthotrain.batch import summed_loss
 from orthotrain.config import ModelConfig
-from orthotrain.errors import Declined, UsageError
+from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import (
     PRECISION,
-    References,
     chosen_ops,
     dtype_of,
     precision_setting,
@@ -17,7 +15,6 @@ from orthotrain.gates.calls.context import (
 from orthotrain.gates.config import TOO_SLOW
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe
-from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.float64 import own_mask_ops, refuse_unreadable
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
@@ -30,11 +27,9 @@ from orthotrain.gates.passes.scenarios import (
     SLOW,
     STRATEGY,
     WINDOW,
-    Scenario,
     TrainerContext,
 )
 from orthotrain.registry import Ops, bind
-from orthotrain.registry.bound import Function
 
 LARGEST_MICRO_BATCH = 3  # a larger one is tried at this size, which keeps the batch small
 
@@ -57,11 +52,11 @@ class TrainerSwitches:
         return Axes(values or self.values, self.allows, enabling=(PRECISION, DROPOUT))
 
     def _op_axes(self) -> Iterator[tuple[str, Axis]]:
-        context, called = self.context, ops_called(self.context)
+        context = self.context
         for op in context.registry.ops.values():
             names = [x for x in context.candidates(op.name) if not context.obstacle(op.name, x)]
             axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
-            if op.name in called:
+            if op.name in context.ops_called:
                 yield f"ops.{op.name}", axis or [{}]
             elif any(axis) and not op.writes:  # an update op is called by the optimizer
                 self.omitted[f"ops.{op.name}"] = "the model never calls this op"
@@ -79,12 +74,12 @@ class TrainerSwitches:
     def _mask_axes(self) -> dict[str, Axis]:
         """The axes for attention's window and for document masks.
 
-        If the config sets either, it is always on. Otherwise it is varied, unless the gate is about
-        something else: a class of the model, or ops other than attention.
+        If the config sets either, it is always on. Otherwise it is varied if the model promises to
+        obey it, and not when the user named other ops but not attention.
         """
         context = self.context
         about_attention = not context.named or "attention" in context.named
-        varies = context.gate.vary and about_attention and not context.named_classes
+        varies = context.gate.vary and about_attention and context.keeps_contract
         axes: dict[str, Axis] = {WINDOW: [{}], DOCUMENTS: [{}]}
         if varies and context.config.model.window is None:
             axes[WINDOW].append({WINDOW: context.models.widest_window})
@@ -182,29 +177,3 @@ class TrainerSwitches:
             own_masks=True,
             documents=DOCUMENTS in settings,
         )
-
-
-def ops_called(context: TrainerContext) -> set[str]:
-    """The ops that the model uses, found by running it once on their references."""
-    called = set()
-
-    def wrap(op: str, function: Function) -> Function:
-        def noted(*args: object, **kwargs: object) -> object:
-            called.add(op)
-            return function(*args, **kwargs)
-
-        return noted
-
-    def watch() -> set[str]:
-        scenario = Scenario(next(context.models.candidates({DROPOUT: 0.2})), 2, seed=0)
-        ops = References(context.registry, torch.device("cpu"), torch.float64, wrap)
-        try:
-            with keeping_generators(context.device):
-                summed_loss(scenario.forward(scenario.build(ops), ops.device, 1))
-        except UsageError:
-            raise
-        except Exception:  # the checks will report it
-            return set(context.registry.ops)
-        return called
-
-    return context.cache.get("ops called", watch)

@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.batch import Batch, as_output
+from orthotrain.batch import Batch
 from orthotrain.gates.engine.bounds import difference
 from orthotrain.gates.engine.checks import Note
 from orthotrain.gates.passes.draws import NEUTRAL, DrawReplay
 from orthotrain.gates.passes.float64 import habits
-from orthotrain.gates.passes.scenarios import Scenario, TrainerContext
+from orthotrain.gates.passes.scenarios import Scenario, SmallRun, TrainerContext
 from orthotrain.masks import DropoutKey
 from orthotrain.measures import Measure, largest
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -34,19 +34,20 @@ def measure_causality(context: TrainerContext, scenario: Scenario) -> Iterator[M
     A model can take another path when it is given targets, or in another mode, so all are tried.
     """
     ops, draws = context.references(torch.float64), habits(context, scenario).draws
-    model, sample = scenario.build(ops), scenario.batch(1)[1:2].to(ops.device)
+    run, sample = SmallRun(context, scenario, ops), scenario.batch(1)[1:2].to(ops.device)
 
-    def run(predict: Callable[..., Tensor | None], training: bool, batch: Batch) -> Tensor | None:
+    def call(predict: Callable[..., Tensor | None], training: bool, batch: Batch) -> Tensor | None:
         # The masks of a router's experts would shift with the later tokens that they are sent.
         same_masks = DrawReplay(ops.device, NEUTRAL) if draws else nullcontext()
-        with torch.no_grad(), leaving_no_trace(model, ops.device), same_masks:
+        with torch.no_grad(), leaving_no_trace(run.model, ops.device), same_masks:
             scenario.seed_step(1, ops.device)
             key = scenario.key(torch.tensor(1, device=ops.device))
-            return predict(model.train(training), batch, key)
+            run.model.train(training)
+            return predict(run, batch, key)
 
-    for what, predict in ("logits", _logits), ("logits in the loss", _logits_in_loss):
+    for what, predict in ("logits", SmallRun.logits), ("logits in the loss", _logits_in_loss):
         for mode in "training", "eval":
-            moved = _lookahead(partial(run, predict, mode == "training"), sample, scenario)
+            moved = _lookahead(partial(call, predict, mode == "training"), sample, scenario)
             if moved is not None:
                 yield Measure(f"change of earlier {what}, in {mode} mode", moved, ROUNDING)
                 yield from [SEES_AHEAD] * (moved > ROUNDING)
@@ -70,15 +71,10 @@ def _lookahead(
     return largest(torch.cat(moves, 1)) / (largest(before.nan_to_num(0, 0, 0)) or 1)
 
 
-def _logits(model: nn.Module, batch: Batch, key: DropoutKey) -> Tensor:
-    logits: Tensor = as_output(model(batch.tokens, key=key, **batch.keywords())).value
-    return logits
-
-
-def _logits_in_loss(model: nn.Module, batch: Batch, key: DropoutKey) -> Tensor | None:
+def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor | None:
     """The logits that the model's loss holds against its targets, if it uses `cross_entropy`."""
     with _CrossEntropies(batch.targets) as seen:
-        model(batch.tokens, batch.targets, key=key, **batch.keywords())
+        run.objective.loss(run.model, batch, key)
     return torch.cat(seen.logits, -1) if seen.logits else None
 
 

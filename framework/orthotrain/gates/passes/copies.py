@@ -21,19 +21,14 @@ from orthotrain.distributed.world import local_group
 from orthotrain.errors import Declined, RunFailed, UsageError, one_line
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Context, Mismatch
-from orthotrain.gates.engine.state import (
-    generator_states,
-    plain_state,
-    products_are_coarse,
-    python_generator_states,
-    seed_generators,
-)
+from orthotrain.gates.engine.state import generator_states, plain_state, products_are_coarse
 from orthotrain.gates.engine.workers import crash_reason
 from orthotrain.gates.passes.batches import map_tensors, sample_count, tensors_in
 from orthotrain.gates.passes.checks import Pass, observed, observed_gradients
 from orthotrain.gates.passes.draws import drew_on_host
 from orthotrain.gates.passes.subjects import Loss, Step, Switch, copy_of
 from orthotrain.gates.passes.switches import AUTOCAST, DDP
+from orthotrain.generators import GeneratorState, seed_generators
 from orthotrain.processes import Died, Holder, answers
 
 # Calls a function on the model, in whichever process has it, and returns each rank's answer.
@@ -122,7 +117,7 @@ class SwitchedModel:
             step = partial(switch.step, step) if switch.step else step
         batch = map_tensors(_leaf, self.batch)
         self._restart()
-        before = generator_states(self.device), python_generator_states()
+        before = GeneratorState(self.device)
         with (
             self._errors_as_refusals(),
             warnings.catch_warnings(action="ignore"),
@@ -139,9 +134,9 @@ class SwitchedModel:
 
         seen.keeps_state = any(not torch.equal(x, was) for x, was in self._buffers)
         seen.generators = generator_states(self.device)
-        seen.drew_on_host = drew_on_host(before[1])
+        seen.drew_on_host = drew_on_host(before)
         moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
-        seen.drew = seen.generators != before[0] or seen.drew_on_host or any(moved)
+        seen.drew = bool(before.drawn_since()) or any(moved)
         for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):
             if y.is_floating_point() or y.is_complex():
                 seen.observation[name] = observed(y)

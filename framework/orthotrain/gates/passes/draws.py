@@ -14,13 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.gates.engine.state import (
-    generator_of,
-    generator_states,
-    in_backward,
-    python_generator_states,
-    states_of,
-)
+from orthotrain.gates.engine.state import generator_states, in_backward, states_of
+from orthotrain.generators import GeneratorState, torch_generators
 from orthotrain.masks.reading import filled_like, read_attention_mask
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
@@ -75,7 +70,7 @@ class _DrawWatcher(TorchDispatchMode):
             return func(*args, **kwargs)
         named = named_arguments(func, args, kwargs)
         own = named.get("generator")
-        generators = [own] if own else [torch.default_generator, generator_of(self.device)]
+        generators = [own] if own else torch_generators(self.device)
         before = [x.get_state() for x in generators]
         state, result = states_of(generators), func(*args, **kwargs)
         if states_of(generators) == state:  # as attention does without dropout
@@ -210,9 +205,9 @@ class DrawReplay(_DrawWatcher):
         return Draw(kind, values)
 
 
-def drew_on_host(since: bytes) -> bool:
+def drew_on_host(since: GeneratorState) -> bool:
     """Whether Python's or NumPy's generator has moved. Their draws can't be read or replaced."""
-    return python_generator_states() != since
+    return not {"Python", "NumPy"}.isdisjoint(since.drawn_since())
 
 
 def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:

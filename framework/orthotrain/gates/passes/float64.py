@@ -31,7 +31,7 @@ from orthotrain.gates.engine.bounds import (
 )
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.engine.state import in_backward, python_generator_states
+from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.passes.checks import Oracle, Pass
 from orthotrain.gates.passes.draws import (
     NEUTRAL,
@@ -62,6 +62,7 @@ from orthotrain.registry.bound import Function
 
 MaskSite = tuple[str, int]  # an op, and the site of its key
 
+JITTERS = 3  # further yardsticks, for a loss that is no likelihood
 TINY_GRADIENT = 8  # a gradient of at most this many numbers gets an allowance of its own
 # Two scores tie if they differ by less than this many roundings of the largest in their row.
 TIE_ROUNDINGS = 4
@@ -93,8 +94,13 @@ class Float64Oracle(Oracle):
     ) -> None:
         run = partial(_reference_pass, context, scenario, step, masks, draws)
         exact = truth(context, scenario, step) if masks is None else run(torch.float64)
-        self.truth, self.target = Pass(exact), _target_from(exact, run(dtype), dtype)
-        if habits(context, scenario).chooses:
+        yardsticks, found = [run(dtype)], habits(context, scenario)
+        if not found.is_likelihood:
+            # Such a loss may turn on one sum for each sample, whose error can be tiny by chance.
+            yardsticks += [run(dtype, jitter_seed=seed) for seed in range(1, 1 + JITTERS)]
+        self.truth = Pass(exact)
+        self.target = _target_from(exact, yardsticks, dtype, is_likelihood=found.is_likelihood)
+        if found.chooses:
             self._allow_for(run(torch.float64, _FlippedTies(torch.finfo(dtype).eps)))
 
     def compare(self, got: Pass) -> list[Measure]:
@@ -131,10 +137,9 @@ def _reference_pass(
     draws: Draws | None,
     dtype: torch.dtype,
     *watchers: AbstractContextManager[Any],
+    jitter_seed: int = 0,  # if given, each weight is first moved by up to an epsilon of its value
 ) -> Observation:
-    if masks is None:
-        return SmallRun(context, scenario, context.references(dtype)).step(step, *watchers)
-    waiting = dict(masks)
+    waiting = dict(masks or {})
 
     def wrap(op: str, function: Function) -> Function:
         def replayed(*args: Any, **kwargs: Any) -> Any:
@@ -144,19 +149,26 @@ def _reference_pass(
                 call, waiting[site] = under_mask(call, mask[:samples]), mask[samples:]
             return function(*call.args, **call.kwargs)
 
-        return replayed if any(op == masked for masked, _ in masks) else function
+        return replayed if any(op == masked for masked, _ in waiting) else function
 
     run = SmallRun(context, scenario, References(context.registry, context.device, dtype, wrap))
+    generator = torch.Generator().manual_seed(jitter_seed)
+    for weight in run.model.parameters() if jitter_seed else ():
+        share = (2 * torch.rand(weight.shape, generator=generator) - 1) * torch.finfo(dtype).eps
+        weight.detach().add_(weight.detach() * share.to(weight))
+    plain_attention = nullcontext() if masks is None else sdpa_kernel(SDPBackend.MATH)
     replay = None if draws is None else DrawReplay(context.device, draws)
-    seen = run.step(step, *watchers, sdpa_kernel(SDPBackend.MATH), replay or nullcontext())
+    seen = run.step(step, *watchers, plain_attention, replay or nullcontext())
     if replay and not replay.complete:
         raise Declined(UNREADABLE)
     return seen
 
 
-def _target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype) -> Target:
-    """`exact` is the references in float64, and `yardstick` is the references in `dtype`."""
-    errors = {name: rms(x - exact[name]) for name, x in yardstick.items()}
+def _target_from(
+    exact: Observation, yardsticks: list[Observation], dtype: torch.dtype, *, is_likelihood: bool
+) -> Target:
+    """`exact` is the references in float64, and each yardstick is the references in `dtype`."""
+    errors = {name: max(rms(one[name] - x) for one in yardsticks) for name, x in exact.items()}
     tokens = len(exact["token losses"])
     roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
     derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
@@ -168,7 +180,9 @@ def _target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype)
     for name in (name for name, count in counts.items() if 0 < count <= TINY_GRADIENT):
         derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
     # The loss's own error is too noisy to be a yardstick, but it can't exceed that of its terms.
-    derived.bounds["loss"] = tokens * derived.bounds["token losses"]
+    # Any other loss than a likelihood may have larger terms, so it keeps its own bound too.
+    own = 0 if is_likelihood else derived.bounds["loss"]
+    derived.bounds["loss"] = tokens * derived.bounds["token losses"] + own
     # An auxiliary loss is a mean, so it can't be much further off than the logits are.
     relative = derived.bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
     for name in (name for name in exact if name.startswith(AUXILIARY)):
@@ -177,11 +191,12 @@ def _target_from(exact: Observation, yardstick: Observation, dtype: torch.dtype)
 
 
 class Habits(NamedTuple):
-    """What a model does that its oracle must allow for."""
+    """What a model and its objective do that their oracle must allow for."""
 
     draws: bool  # from a generator of PyTorch's
     draws_on_host: bool  # from Python's or NumPy's, whose draws can be repeated but not read
     chooses: bool  # among scores, as a router does
+    is_likelihood: bool
 
     @property
     def is_random(self) -> bool:
@@ -195,7 +210,7 @@ def habits(context: TrainerContext, scenario: Scenario) -> Habits:
         run = SmallRun(context, scenario, context.references(torch.float64))
         reader, ties = DrawReader(context.device), _FlippedTies(epsilon=0)
         scenario.seed_step(1, context.device)
-        seeded = python_generator_states()
+        seeded = GeneratorState(context.device)
         logits = run.step(1, ties, reader)["logits"]
         on_host = drew_on_host(seeded)
         again = truth(context, scenario, 1)["logits"]
@@ -204,7 +219,7 @@ def habits(context: TrainerContext, scenario: Scenario) -> Habits:
                 "the model gives different logits from the same seed, so it can't be compared. "
                 "Draw its noise from the key, or from PyTorch's generator."
             )
-        return Habits(bool(reader.draws), on_host, ties.met_a_choice)
+        return Habits(bool(reader.draws), on_host, ties.met_a_choice, run.objective.is_likelihood)
 
     return context.cache.get(("habits", repr(scenario)), watch)
 
@@ -286,18 +301,26 @@ class _MaskRecorder:
 
     def masks(self, context: TrainerContext) -> dict[MaskSite, Tensor]:
         """For each site, the masks of all its calls, one sample after another."""
-        found = defaultdict(list)
+        found, starts = defaultdict(list), set()
         for op, function, call, before, requiring_grad in list(self.calls):
             with torch.set_grad_enabled(requiring_grad):
                 mask = drawn_mask(context.registry.op(op), function, call, before)
             if mask is not None:
-                found[_mask_site(op, call)].append(mask)
+                site, first_sample = _mask_site(op, call), int(_key(call).first_sample)
+                if first_sample and (site, first_sample) in starts:
+                    raise Declined("the masks of several calls for each micro-batch get mixed up")
+                found[site].append(mask)
+                starts.add((site, first_sample))
         return {place: torch.cat(masks) for place, masks in found.items()}
 
 
 def _mask_site(op: str, call: Call) -> MaskSite:
+    return op, _key(call).site
+
+
+def _key(call: Call) -> DropoutKey:
     keys = (x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, DropoutKey))
-    return op, next((key.site for key in keys), -1)
+    return next(keys, DropoutKey(0))
 
 
 class _FlippedTies(TorchDispatchMode):

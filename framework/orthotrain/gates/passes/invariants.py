@@ -1,4 +1,7 @@
-"""The invariants layer: properties that a model must have with any implementations."""
+"""The invariants layer: properties that a model must have with any implementations.
+
+The passes here are those of the next token's loss, whatever the objective is.
+"""
 
 import dataclasses
 import functools
@@ -10,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.batch import as_output
+from orthotrain.batch import Batch, as_output
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import PRECISION, dtype_of
 from orthotrain.gates.engine.bounds import Observation, Target
@@ -36,9 +39,10 @@ from orthotrain.gates.passes.scenarios import (
 )
 from orthotrain.masks.keep import ATTENTION
 from orthotrain.measures import Measure, largest
-from orthotrain.training.backprop import autocast, counted_targets
+from orthotrain.training.backprop import autocast
+from orthotrain.training.objective import divisor_of
 
-CAUSALITY = "causality"
+CAUSALITY, COUNTS = "causality", "counts-add-up"
 BATCH_SIZE = 3
 VISIBLE_CHANGE = 1e-4  # of the logits
 GRADIENT_FLOOR = 1e-3  # the smallest denominator in an elementwise relative error
@@ -58,7 +62,7 @@ class InvariantPasses:
         self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
         # A wider model has larger logits, and so larger absolute errors. Those would swamp the
         # relative error of the few logits that lie near 0.
-        self.logit_floor = 1e-4 if model.width <= 32 and not context.named_classes else 1e-2
+        self.logit_floor = 1e-4 if model.width <= 32 and context.keeps_contract else 1e-2
 
     def run(self, p: float, *, training: bool = True, baseline: str = "") -> Observation:
         """Run one step. The op that `baseline` names, if any, uses its baseline implementation."""
@@ -139,13 +143,11 @@ def _training_drops(passes: InvariantPasses) -> Iterator[Measure]:
 def _masks_follow_the_step(passes: InvariantPasses) -> Iterator[Measure]:
     passes.require_dropout()
     ops, scenario = passes.context.ops(passes.settings), passes.scenario
-    run, tokens = SmallRun(passes.context, scenario, ops), scenario.batch(1).tokens.to(ops.device)
+    run, batch = SmallRun(passes.context, scenario, ops), scenario.batch(1).to(ops.device)
     first = passes.run(passes.p)
     scenario.seed_step(2, ops.device)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
-        later = as_output(
-            run.model(tokens, key=scenario.key(torch.tensor(2, device=ops.device)))
-        ).value
+        later = run.logits(batch, scenario.key(torch.tensor(2, device=ops.device)))
     change = largest(later.cpu() - first["logits"])
     yield Measure("change of the logits at the next step", change, VISIBLE_CHANGE, at_least=True)
     yield from passes.identical(first, run.step(1), passes.p)
@@ -169,10 +171,9 @@ def _attention_equals_composed(passes: InvariantPasses) -> Iterator[Measure]:
 
 def _sites_are_distinct(passes: InvariantPasses) -> Iterator[Measure]:
     passes.require_dropout()
-    ops = passes.context.references(torch.float32)
-    model = passes.scenario.build(ops)
+    run = SmallRun(passes.context, passes.scenario, passes.context.references(torch.float32))
     with torch.no_grad(), _MaskCounter() as counter:
-        passes.scenario.forward(model, ops.device, 1)
+        run.forward()
     # Attention and plain dropout may share a site, since their tags, and so their masks, differ.
     for (tag, *_), uses in counter.uses.items():
         if uses > 1:
@@ -209,26 +210,43 @@ def _packed_equals_alone(passes: InvariantPasses) -> Iterator[Measure]:
 def _documents_alone(context: TrainerContext, scenario: Scenario) -> Observation:
     """The logits and gradients of step 1's batch in float64, with each document as a sample."""
     ops = context.references(torch.float64)
-    model, batch = scenario.build(ops), scenario.batch(1).to(ops.device)
+    run, batch = SmallRun(context, scenario, ops), scenario.batch(1).to(ops.device)
     assert batch.documents is not None
     rows = (row.unique_consecutive(return_counts=True)[1] for row in batch.documents)
     lengths = torch.cat(list(rows)).tolist()
     documents = (x.reshape(1, -1).split(lengths, dim=1) for x in (batch.tokens, batch.targets))
     key, logits, has_auxiliary = scenario.key(torch.tensor(1, device=ops.device)), [], False
-    for tokens, targets in zip(*documents, strict=True):
+    for document in map(Batch, *documents):
         with torch.no_grad():
-            logits.append(as_output(model(tokens, key=key)).value[0])
-        loss, auxiliary, _ = as_output(model(tokens, targets, key=key))
-        (loss / counted_targets(batch.targets)).backward()
+            logits.append(run.logits(document, key)[0])
+        loss, auxiliary, _ = as_output(run.objective.loss(run.model, document, key))
+        (loss / divisor_of(run.objective, batch)).backward()
         has_auxiliary |= bool(auxiliary)
     seen = {"logits": torch.cat(logits).unflatten(0, batch.tokens.shape)}
     if not has_auxiliary:  # an auxiliary loss is a mean over a sample, so packing changes it
-        seen |= observed_gradients(model.named_parameters(), 1)
+        seen |= observed_gradients(run.model.named_parameters(), 1)
     return {name: x.cpu() for name, x in seen.items()}
+
+
+def _objectives_run(context: TrainerContext) -> SmallRun:
+    scenario = dataclasses.replace(context.scenario({}), batch_size=BATCH_SIZE)
+    return SmallRun(context, scenario, context.references(torch.float32))
+
+
+def _counts_add_up(passes: InvariantPasses) -> Iterator[Measure]:
+    """Validation adds up the counts of its batches, so their size must not matter."""
+    run = _objectives_run(passes.context)
+    batch = run.batches(1)[1].to(run.ops.device)
+    together = float(run.objective.count(batch))
+    apart = sum(float(run.objective.count(batch[i : i + 1])) for i in range(len(batch)))
+    what = f"a count of {together:g} for a batch, and of {apart:g} for its samples one by one"
+    yield Measure(what, abs(together - apart), 1e-5 * abs(together))
 
 
 def _causality(passes: InvariantPasses) -> Iterator[Measure | Note]:
     """A leak may be in any layer, and behind a gate that starts at zero."""
+    if not _objectives_run(passes.context).objective.causal:
+        raise Declined("the objective sets causal = False")
     shape = passes.scenario.model
     shape = dataclasses.replace(shape, layers=max(shape.layers, passes.context.config.model.layers))
     scenario = dataclasses.replace(passes.scenario, model=shape, noisy_weights=True)
@@ -257,6 +275,7 @@ INVARIANTS = {
     ),
     "packed-equals-alone": Definition(_packed_equals_alone, 0.0, "attention", packed=True),
     CAUSALITY: Definition(_causality, 0.0, model_only=True),
+    COUNTS: Definition(_counts_add_up, 0.0, model_only=True),
 }
 
 
@@ -288,6 +307,7 @@ class Invariant(TrainerCheck):
 
 
 def planned_invariants(switches: TrainerSwitches) -> Iterator[Check]:
+    context = switches.context
     # Recompute has an invariant of its own, so the other invariants needn't vary it.
     everyone = each_implementation(switches, unvaried="ops.recompute")
     defaults = default_combinations(switches)
@@ -304,7 +324,9 @@ def planned_invariants(switches: TrainerSwitches) -> Iterator[Check]:
             everywhere = distinct([{}, *chosen]) if packs else []
             chosen = [one for one in everywhere if switches.runs(one | {DOCUMENTS: True})]
         if definition.model_only:
-            chosen = [{}] if switches.context.named_classes or not switches.context.named else []
+            chosen = [] if context.named and context.keeps_contract else [{}]
+        if name == COUNTS:
+            chosen = [{}] if context.named_objective else []
         if name == CAUSALITY:  # a model may make its own mask from the documents
             chosen = [one | switches.values[DOCUMENTS][0] for one in chosen]
         for settings in chosen:

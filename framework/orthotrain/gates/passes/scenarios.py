@@ -17,22 +17,29 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
-from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output
-from orthotrain.config import ModelConfig
-from orthotrain.errors import Declined
-from orthotrain.gates.calls.context import OpContext, chosen_ops, dtype_of, precision_of
+from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, summed_loss
+from orthotrain.config import Config, ModelConfig, TrainerConfig
+from orthotrain.config.run import ObjectiveConfig
+from orthotrain.distributed.world import World
+from orthotrain.errors import Declined, UsageError
+from orthotrain.gates.calls.context import OpContext, References, chosen_ops, dtype_of, precision_of
 from orthotrain.gates.engine.bounds import Observation, add_noise
 from orthotrain.gates.engine.checks import Check
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.engine.state import seed_generators
+from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.checks import observed_gradients
+from orthotrain.generators import seed_generators
 from orthotrain.masks import DropoutKey
-from orthotrain.model import build_model
+from orthotrain.model import keeps_contract
+from orthotrain.model.contract import takes
 from orthotrain.ops.contract import Request
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops, model_request
-from orthotrain.training.backprop import Backprop, autocast, counted_targets
+from orthotrain.training.backprop import Backprop, autocast
+from orthotrain.training.dry_runs import noting_calls
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
+from orthotrain.training.objective import Objective, divisor_of
+from orthotrain.training.session import Session
 
 # The trainer's switches, by the keys that set them on the command line.
 DROPOUT = "model.dropout"
@@ -68,9 +75,38 @@ class TrainerCheck(Check):
 
 class TrainerContext(OpContext):
     @property
-    def named_classes(self) -> dict[str, str]:
-        """The settings that name a class for the model or a part of it."""
-        return self.config.model.own_classes
+    def named_objective(self) -> Settings:
+        """The setting that names the objective, unless that is the default."""
+        name = self.config.objective.name
+        return {} if name == ObjectiveConfig.name else {"objective.name": name}
+
+    @functools.cached_property
+    def keeps_contract(self) -> bool:
+        """Whether the model promises what `orthotrain.Decoder` does."""
+        scenario = Scenario(next(self.models.candidates({}, narrow=True)), 1, seed=0)
+        try:
+            return keeps_contract(SmallRun(self, scenario, self.references(torch.float32)).model)
+        except Exception:  # the checks will report it
+            return False
+
+    @functools.cached_property
+    def ops_called(self) -> set[str]:
+        """The ops that the model and the objective use."""
+        try:
+            return self._try_on_references(self.models)
+        except UsageError:
+            raise
+        except Exception:  # the checks will report it
+            return set(self.registry.ops)
+
+    def _try_on_references(self, models: "SmallModels") -> set[str]:
+        """Compute one loss on the CPU, and return the ops that it called."""
+        shape = next(models.candidates({DROPOUT: 0.2}))
+        scenario = Scenario(shape, 2, seed=0, objective=self.config.objective)
+        ops = References(self.registry, torch.device("cpu"), torch.float64, None)
+        with keeping_generators(self.device), noting_calls(ops, self.registry) as called:
+            summed_loss(SmallRun(self, scenario, ops).forward())
+        return set(called)
 
     def parts_in_use(self, op: str) -> tuple[str, ...]:
         """The ops that a fusion replaces under this model's settings."""
@@ -79,7 +115,15 @@ class TrainerContext(OpContext):
 
     @functools.cached_property
     def models(self) -> "SmallModels":
-        return SmallModels(self)
+        models = SmallModels(self)
+        try:
+            if self.named_objective:
+                self._try_on_references(models)
+        except Exception:  # as a teacher does, whose vocabulary and context are the real model's
+            config, place = dataclasses.replace(self.config, resume=None), (self.device, World())
+            session = Session(config, registry=self.registry, trains=False, place=place)
+            return SmallModels(self, only=session.config.model)
+        return models
 
     def scenario(self, settings: Settings) -> "Scenario":
         """The model and batch to try a combination on.
@@ -87,8 +131,10 @@ class TrainerContext(OpContext):
         Each process gets one sample more than a micro-batch holds, so that the split is uneven.
         """
         batch_size = settings.get(PROCESSES, 1) * (settings.get(MICRO_BATCH, 1) + 1)
-        model = self.models.serving(settings)
-        return Scenario(model, batch_size, self.config.seed, documents=DOCUMENTS in settings)
+        model, packed, config = self.models.serving(settings), DOCUMENTS in settings, self.config
+        return Scenario(
+            model, batch_size, config.seed, documents=packed, objective=config.objective
+        )
 
     def loss_scale(self, scenario: "Scenario", dtype: torch.dtype) -> float:
         """1, or in fp16 an eighth of the scale at which the trainer would settle."""
@@ -104,10 +150,13 @@ class TrainerContext(OpContext):
 
 
 class SmallModels:
-    """A few small shapes of the user's model, since an implementation may decline the first."""
+    """A few small shapes of the user's model, since an implementation may decline the first.
 
-    def __init__(self, context: OpContext) -> None:
-        self.context = context
+    With `only`, combinations get that shape alone, with fewer layers and tokens.
+    """
+
+    def __init__(self, context: OpContext, only: ModelConfig | None = None) -> None:
+        self.context, self.only = context, only
         self.length = INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH
         self.widest_window = self.length // 3 + 2  # a wider one hides too few keys to matter
         self._reasons = functools.cache(self._ask)
@@ -176,6 +225,12 @@ class SmallModels:
 
         if narrow:
             yield two_heads(16)
+        elif self.only:
+            length = min(self.length, self.only.sequence_length)
+            yield dataclasses.replace(
+                short, vocab_size=self.only.vocab_size, sequence_length=length
+            )
+            return
         elif context.level == "brief" and not context.interpreted and yours.width <= 1024:
             yield short  # with so few combinations, the real width is affordable
         yield from (two_heads(yours.head_size), two_heads(64, 256), two_heads(128, 512), short)
@@ -191,16 +246,11 @@ class Scenario:
     training: bool = True
     noisy_weights: bool = True
     documents: bool = False
+    objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
 
     def with_dropout(self, p: float) -> "Scenario":
         model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
         return dataclasses.replace(self, model=model)
-
-    def build(self, ops: Ops) -> nn.Module:
-        model = build_model(self.model, ops, seed=self.seed).train(self.training)
-        if self.noisy_weights:
-            add_noise(model, self.seed)
-        return model
 
     def batch(self, step: int) -> Batch:
         """The batch for a step.
@@ -210,19 +260,12 @@ class Scenario:
         """
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
-        with _disable_current_modes():  # so that this isn't taken for one of the model's draws
-            tokens, targets = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
-            starts = torch.randint(shape[2], shape[:2], generator=generator)
+        tokens, targets = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
+        starts = torch.randint(shape[2], shape[:2], generator=generator)
         positions = torch.arange(shape[2])
         targets[0, positions % 7 > 0] = IGNORED_TARGET
         documents = (positions >= starts[..., None]).sum(0)
         return Batch(tokens, targets, documents if self.documents else None)
-
-    def forward(self, model: nn.Module, device: torch.device, step: int) -> Tensor | Output:
-        """What the model returns for a step's tokens and targets."""
-        batch, key = self.batch(step).to(device), self.key(torch.tensor(step, device=device))
-        returned: Tensor | Output = model(batch.tokens, batch.targets, key=key, **batch.keywords())
-        return returned
 
     def seed_step(self, step: int, device: torch.device) -> None:
         """Seed the global generators, from which `nn.Dropout` and the like draw.
@@ -236,7 +279,7 @@ class Scenario:
 
 
 class SmallRun:
-    """A scenario's model on some ops. It takes the trainer's passes, and never an update."""
+    """A scenario's `Session` on some ops. It takes the trainer's passes, and never an update."""
 
     def __init__(
         self,
@@ -248,7 +291,35 @@ class SmallRun:
     ) -> None:
         self.scenario, self.ops, self.switches = scenario, ops, switches or {}
         self.loss_scale = loss_scale or context.loss_scale(scenario, ops.dtype)
-        self.model = scenario.build(ops)
+        config = Config(
+            seed=scenario.seed,
+            model=scenario.model,
+            objective=scenario.objective,
+            trainer=TrainerConfig(micro_batch_size=self.switches.get(MICRO_BATCH)),
+            data=context.config.data,
+        )
+        self.session = Session(
+            config, registry=context.registry, trains=False, place=(ops.device, World()), ops=ops
+        )
+        self.model, self.objective = self.session.model, self.session.objective
+        self.model.train(scenario.training)
+        if scenario.noisy_weights:
+            add_noise(self.model, scenario.seed)
+        if ops.dtype == torch.float64:
+            _widen(self.objective)
+        self._last_step = context.config.trainer.steps
+
+    def batches(self, step: int) -> tuple[Batch, Batch]:
+        """The step's batch, and what the objective makes of it."""
+        with _disable_current_modes():  # so that these aren't taken for the model's draws
+            batch = self.scenario.batch(step)
+            return batch, self.session.prepared(batch, min(step, self._last_step))
+
+    def forward(self) -> Tensor | Output:
+        """The objective's loss at step 1, with no switch on."""
+        device = self.ops.device
+        key = self.scenario.key(torch.tensor(1, device=device))
+        return self.objective.loss(self.model, self.batches(1)[1].to(device), key)
 
     def step(self, step: int, *watchers: AbstractContextManager[Any]) -> Observation:
         """Observe one step, inside the contexts in `watchers`."""
@@ -268,37 +339,55 @@ class SmallRun:
         if COMPILE in switches:
             # Past its limit on recompiles, PyTorch would silently run eagerly.
             torch.compiler.reset()
-        backprop = Backprop(
-            self.model,
-            self.ops.dtype,
-            micro_batch_size=switches.get(MICRO_BATCH),
-            compile=COMPILE in switches,
-            strategy=switches.get(STRATEGY, "ddp") if PROCESSES in switches else None,
-        )
-        batch = scenario.batch(steps[0]).to(device)
+        strategy = switches.get(STRATEGY, "ddp") if PROCESSES in switches else None
+        backprop = self.session.backprop.wrapped(compile=COMPILE in switches, strategy=strategy)
+        batches = [batch.map(Tensor.clone).to(device) for batch in self.batches(steps[0])]
         number = torch.zeros((), dtype=torch.int64, device=device)
-        run: Callable[[], Observation] = partial(self._observe, backprop, batch, number)
+        run: Callable[[], Observation] = partial(self._observe, backprop, batches, number)
         if GRAPHS in switches:
             run = Graphed(run, device)
             for _ in range(WARM_UP_CALLS):
                 run()
         observations = []
         for step in steps:
-            batch.copy_(scenario.batch(step))
+            for index, new in enumerate(self.batches(step)):
+                if new.layout == batches[index].layout:
+                    batches[index].copy_(new)
+                elif GRAPHS in switches:
+                    raise Declined("the objective's batches change their shape from step to step")
+                else:
+                    batches[index] = new.map(Tensor.clone).to(device)
             number.fill_(step)
             scenario.seed_step(step, device)
             observations.append({name: x.cpu() for name, x in run().items()})
         return observations
 
-    def _observe(self, backprop: Backprop, batch: Batch, step: Tensor) -> Observation:
-        targets, key = batch.targets, self.scenario.key(step)
+    def _observe(self, backprop: Backprop, batches: list[Batch], step: Tensor) -> Observation:
+        (batch, prepared), key = batches, self.scenario.key(step)
         self.model.zero_grad()
         with torch.no_grad(), autocast(self.ops.device, self.ops.dtype):
-            logits = as_output(backprop.forward(batch.tokens, key=key, **batch.keywords())).value
-        weight = self.loss_scale / counted_targets(targets).double()
-        loss, auxiliary, _ = backprop(batch, key, weight)
-        losses = cross_entropy(logits.double().flatten(0, 1), targets.flatten(), reduction="none")
-        seen = {"logits": logits.double(), "token losses": losses, "loss": loss.double()}
+            logits = self.logits(batch, key, backprop.forward).double()
+        count = torch.as_tensor(divisor_of(self.objective, prepared), dtype=torch.float64)
+        loss, auxiliary, _ = backprop(prepared, key, self.loss_scale / count)
+        targets = batch.targets.clamp(max=logits.shape[-1] - 1)  # a reward model's head is narrow
+        losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        seen = {"logits": logits, "token losses": losses, "loss": loss.double()}
         seen |= {f"{AUXILIARY}{name}": x.double() for name, x in auxiliary.items()}
         in_order_of_backward = reversed(list(self.model.named_parameters()))
         return seen | observed_gradients(in_order_of_backward, self.loss_scale, torch.float64)
+
+    def logits(
+        self, batch: Batch, key: DropoutKey, forward: Callable[..., Any] | None = None
+    ) -> Tensor:
+        """The logits from the model, or from a `forward` that wraps it."""
+        keywords = batch.keywords() | ({"key": key} if takes(self.model, "key") else {})
+        return logits_of((forward or self.model)(batch.tokens, **keywords), batch.tokens)
+
+
+def _widen(objective: Objective) -> None:
+    """Put what an objective holds in float64. A model with ops of its own keeps their precision."""
+    for name, held in list(vars(objective).items()):
+        if isinstance(held, Tensor) and held.is_floating_point():
+            setattr(objective, name, held.double())
+        elif isinstance(held, nn.Module) and not any(hasattr(x, "ops") for x in held.modules()):
+            held.double()

@@ -17,8 +17,9 @@ from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, describe
-from orthotrain.gates.engine.state import keeping_generators, seed_generators
+from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.batches import map_tensors, tensors_in
+from orthotrain.generators import seed_generators
 from orthotrain.registry import Registry
 from orthotrain.training.memory import capacity
 

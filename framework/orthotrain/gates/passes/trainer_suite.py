@@ -1,6 +1,5 @@
 """What `orthotrain gate` checks with no subject: the installed ops, alone and in the model."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from orthotrain.config import ModelConfig
+from orthotrain.config.fields import no_effect
 from orthotrain.distributed.world import run_ranks
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.conformance import Conformance
@@ -21,11 +21,11 @@ from orthotrain.gates.engine.checks import Check, Mismatch, Omitted, Perform, Re
 from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.passes.axes import TrainerSwitches, ops_called
+from orthotrain.gates.passes.axes import TrainerSwitches
 from orthotrain.gates.passes.blame import PassSuite
 from orthotrain.gates.passes.checks import Combination, Comparison, Pass
 from orthotrain.gates.passes.float64 import OwnMasks, own_mask_ops, shared_oracle
-from orthotrain.gates.passes.invariants import CAUSALITY, Invariant, planned_invariants
+from orthotrain.gates.passes.invariants import CAUSALITY, COUNTS, Invariant, planned_invariants
 from orthotrain.gates.passes.plans import combinations, each_implementation
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
@@ -46,8 +46,6 @@ from orthotrain.gates.passes.traces import BACKWARD, FORWARD, OpTrace
 from orthotrain.measures import Measure
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Ops
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -158,17 +156,17 @@ class TrainerSuite(OpSuite, PassSuite):
     def refuse_uncalled(self) -> None:
         """Refuse a named implementation that the model never calls, since a pass would mislead.
 
-        The exception is a plugin's new op with our own decoder, which gets conformance alone.
+        The exception is a new op beside a model that keeps the contract, which can't call it.
         """
         context, gate = self.context, self.context.gate
         if gate.op or gate.layer == "conformance":
             return
-        if context.config.model.options and not context.named_classes:
-            log.warning("model.options has no effect, since orthotrain.Decoder never reads it.")
+        if context.config.model.options and context.keeps_contract:
+            no_effect("model.options", "the model never reads it")
         for op, name in self._uncalled().items():
             if context.registry.op(op).writes and not gate.layer:
                 continue  # the optimizer calls it, so only conformance applies
-            if context.named_classes or op in BUILT_IN_OPS or gate.layer:
+            if not context.keeps_contract or op in BUILT_IN_OPS or gate.layer:
                 raise Declined(
                     f"ops.{op}={name} can't be gated in {context.config.model._target_}: with "
                     f"these settings the model never calls ops.{op}.\nCall it in the model, or "
@@ -181,7 +179,7 @@ class TrainerSuite(OpSuite, PassSuite):
         return {
             op: name
             for op, name in context.named.items()
-            if name != context.registry.op(op).baseline and op not in ops_called(context)
+            if name != context.registry.op(op).baseline and op not in context.ops_called
         }
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
@@ -204,10 +202,14 @@ class TrainerSuite(OpSuite, PassSuite):
         culprit = check.settings | check.implied
         if not check.settings and isinstance(check, Custom):
             culprit = {"gate.case": check.gate}
-        elif not check.settings and not context.named_classes:
-            culprit = {"model._target_": context.config.model._target_} | culprit
-        elif not chosen_ops(check.settings):
-            culprit = context.named_classes | culprit
+        elif not chosen_ops(check.settings):  # then the fault is in the classes
+            model = context.config.model
+            classes = {} if check.label == COUNTS else model.own_classes
+            if isinstance(check, Orthogonality) or check.label == COUNTS:
+                classes = classes | context.named_objective
+            if not (classes or check.settings):
+                classes = {"model._target_": model._target_}
+            culprit = classes | culprit
         return Finding(culprit, failure, self._reproduce_in_model(check), any_value=[DROPOUT])
 
     def trace(self, finding: Finding) -> Check | None:
@@ -247,6 +249,12 @@ class TrainerSuite(OpSuite, PassSuite):
             settings[DROPOUT] = check.settings.get(DROPOUT, 0)
         else:
             settings |= without(check.implied, DROPOUT) | {"gate.case": check.label}
+        options = context.config.objective.options
+        settings |= context.named_objective
+        settings |= {f"++objective.options.{name}": value for name, value in options.items()}
+        if shape := context.models.only:
+            settings["model.vocab_size"] = shape.vocab_size
+            settings["model.sequence_length"] = shape.sequence_length
         if check.label == CAUSALITY:
             settings["model.layers"] = context.config.model.layers
         if context.gate.level != "default":
