@@ -1,8 +1,9 @@
 """Refuses, before step 1, a model or an objective that would not train as it was asked to."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 
 import torch
@@ -15,6 +16,7 @@ from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes
 from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.ops.contract import widened
 from orthotrain.optim import update_ops
 from orthotrain.registry import Ops, Registry, bind, named_choices
 from orthotrain.training.backprop import autocast
@@ -162,33 +164,21 @@ class Checks:
             )
 
     def _lookahead(self) -> float:
-        """The most that other later tokens move a position's logits, as a share of their size."""
         sample, vocabulary = self.batch[:1], self.config.model.vocab_size or 1
-        length, worst = sample.tokens.shape[1], 0.0
+        length, noise = sample.tokens.shape[1], torch.Generator().manual_seed(0)
         if sample.documents is not None:
             sample = sample.replace(documents=torch.zeros_like(sample.documents))
-        noise = torch.Generator().manual_seed(0)
-        shifts = torch.randint(1, max(vocabulary, 2), (length,), generator=noise).to(
-            self.ops.device
-        )
-        others = (sample.tokens + shifts) % vocabulary
+        cuts = 1, length // 2, length // 2 + 1, length - 1
         # A gate that starts at zero would hide a leak until training opens it.
         closed = [p.detach() for p in self.model.parameters() if not p.any()]
         try:
             for gate in closed:
                 gate.copy_(0.1 * torch.randn(gate.shape, generator=noise))
-            for training in True, False:
-                before = self._logits(sample, training=training).float()
-                for cut in {1, length // 2, length // 2 + 1, length - 1} & set(range(1, length)):
-                    tokens = torch.cat((sample.tokens[:, :cut], others[:, cut:]), 1)
-                    after = self._logits(sample.replace(tokens=tokens), training=training)
-                    kept = before[:, :cut].nan_to_num(0, 0, 0)  # a model may ban tokens with -inf
-                    moved = (after[:, :cut].nan_to_num(0, 0, 0) - kept).norm(dim=2)
-                    worst = max(worst, float((moved / kept.norm(dim=2).clamp(min=1e-30)).max()))
+            modes = (partial(self._logits, training=training) for training in (True, False))
+            return max(lookahead(logits, sample, vocabulary, cuts) for logits in modes)
         finally:
             for gate in closed:
                 gate.zero_()
-        return worst
 
     def refuse_uncalled_ops(self, samples: int) -> None:
         """An implementation that was named must run, or the result would credit it with the run."""
@@ -253,3 +243,23 @@ class Checks:
         """Whoever computes the loss."""
         is_the_models = isinstance(self.objective, NextToken)
         return self._model_name if is_the_models else f"objective.name={self.config.objective.name}"
+
+
+def lookahead(
+    predict: Callable[[Batch], Tensor], sample: Batch, vocabulary: int, cuts: Iterable[int]
+) -> float:
+    """The most that other tokens from a cut on move earlier logits, as a share of their size."""
+    length, device, worst = sample.tokens.shape[1], sample.tokens.device, 0.0
+    noise = torch.Generator().manual_seed(0)
+    shifts = torch.randint(1, max(vocabulary, 2), (length,), generator=noise).to(device)
+    positions = torch.arange(length, device=device)
+    before = widened(predict(sample)).nan_to_num(0, 0, 0)  # a model may ban tokens with -inf
+    for cut in set(cuts) & set(range(1, length)):
+        tokens, targets = (sample.tokens + shifts * (positions >= cut)) % vocabulary, sample.targets
+        if targets.shape == tokens.shape:  # a position must not see its own target either
+            is_later = (positions >= cut - 1) & (targets != IGNORED_TARGET)
+            targets = targets.where(~is_later, (targets + shifts) % vocabulary)
+        after = predict(sample.replace(tokens=tokens, targets=targets)).nan_to_num(0, 0, 0)
+        moved, size = (after - before).norm(dim=2), before.norm(dim=2).clamp(min=1e-30)
+        worst = max(worst, float((moved / size)[:, :cut].max()))
+    return worst

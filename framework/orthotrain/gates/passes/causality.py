@@ -11,16 +11,16 @@ from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 
 from orthotrain.batch import Batch
-from orthotrain.gates.engine.bounds import difference
 from orthotrain.gates.engine.checks import Note
 from orthotrain.gates.passes.draws import NEUTRAL, DrawReplay
 from orthotrain.gates.passes.float64 import habits
 from orthotrain.gates.passes.scenarios import Scenario, SmallRun, TrainerContext
 from orthotrain.masks import DropoutKey
-from orthotrain.measures import Measure, largest
+from orthotrain.measures import Measure
+from orthotrain.training.checks import lookahead
 from orthotrain.training.dry_runs import leaving_no_trace
 
-# As a share of the logits' size. A router's shapes follow its tokens, and it may round in fp32.
+# As a share of a position's logits. A router's shapes follow its tokens, and it may round in fp32.
 ROUNDING = 1e-5
 SEES_AHEAD = Note(
     "The model is not causal: it can see ahead, so it would learn to copy its targets. Let each "
@@ -36,46 +36,31 @@ def measure_causality(context: TrainerContext, scenario: Scenario) -> Iterator[M
     ops, draws = context.references(torch.float64), habits(context, scenario).draws
     run, sample = SmallRun(context, scenario, ops), scenario.batch(1)[1:2].to(ops.device)
 
-    def call(predict: Callable[..., Tensor | None], training: bool, batch: Batch) -> Tensor | None:
+    length, vocabulary = scenario.model.sequence_length, scenario.model.vocab_size or 1
+    # A leak may stay within a chunk, or cross only the border of one.
+    cuts = [length - 1, *(2**n + more for n in range(length.bit_length()) for more in (0, 1))]
+
+    def predict(logits: Callable[[SmallRun, Batch, DropoutKey], Tensor], batch: Batch) -> Tensor:
         # The masks of a router's experts would shift with the later tokens that they are sent.
         same_masks = DrawReplay(ops.device, NEUTRAL) if draws else nullcontext()
         with torch.no_grad(), leaving_no_trace(run.model, ops.device), same_masks:
             scenario.seed_step(1, ops.device)
-            key = scenario.key(torch.tensor(1, device=ops.device))
-            run.model.train(training)
-            return predict(run, batch, key)
+            return logits(run, batch, scenario.key(torch.tensor(1, device=ops.device)))
 
-    for what, predict in ("logits", SmallRun.logits), ("logits in the loss", _logits_in_loss):
+    for what, logits in ("logits", SmallRun.logits), ("logits in the loss", _logits_in_loss):
         for mode in "training", "eval":
-            moved = _lookahead(partial(call, predict, mode == "training"), sample, scenario)
-            if moved is not None:
-                yield Measure(f"change of earlier {what}, in {mode} mode", moved, ROUNDING)
-                yield from [SEES_AHEAD] * (moved > ROUNDING)
+            run.model.train(mode == "training")
+            moved = lookahead(partial(predict, logits), sample, vocabulary, cuts)
+            yield Measure(f"change of earlier {what}, in {mode} mode", moved, ROUNDING)
+            if moved > ROUNDING:
+                yield SEES_AHEAD
 
 
-def _lookahead(
-    predict: Callable[[Batch], Tensor | None], sample: Batch, scenario: Scenario
-) -> float | None:
-    if (before := predict(sample)) is None:
-        return None
-    length, vocabulary = sample.tokens.shape[1], scenario.model.vocab_size or 1
-    positions, moves = torch.arange(length, device=before.device), []
-    # A leak may stay within a chunk, or cross only the border of one.
-    cuts = {2**power + more for power in range(length.bit_length()) for more in (0, 1)}
-    for cut in (cuts | {length - 1}) & set(range(1, length)):
-        tokens = (sample.tokens + (positions >= cut)) % vocabulary
-        targets = (sample.targets + (positions >= cut - 1)) % vocabulary
-        after = predict(Batch(tokens, targets, sample.documents))
-        assert after is not None
-        moves.append(difference(after, before)[:, :cut])
-    return largest(torch.cat(moves, 1)) / (largest(before.nan_to_num(0, 0, 0)) or 1)
-
-
-def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor | None:
-    """The logits that the model's loss holds against its targets, if it uses `cross_entropy`."""
+def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor:
+    """The logits that the model's loss gives `cross_entropy`, if any, or else its usual ones."""
     with _CrossEntropies(batch.targets) as seen:
         run.objective.loss(run.model, batch, key)
-    return torch.cat(seen.logits, -1) if seen.logits else None
+    return torch.cat(seen.logits, -1) if seen.logits else run.logits(batch, key)
 
 
 class _CrossEntropies(TorchFunctionMode):
