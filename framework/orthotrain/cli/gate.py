@@ -6,8 +6,7 @@ from pathlib import Path
 
 from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
-from orthotrain.config import Config
-from orthotrain.config.run import ObjectiveConfig
+from orthotrain.config import Config, ObjectiveConfig
 from orthotrain.errors import RunFailed
 from orthotrain.gates import GateConfig, run_gates
 from orthotrain.gates.engine.checks import Result

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
 from orthotrain.caches import cache_folder
-from orthotrain.config import Config, ModelConfig
+from orthotrain.config import Config, ModelConfig, ObjectiveConfig
 from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.audit import CallLog, ops_to_watch, third_party
@@ -119,6 +119,8 @@ def _context(session: Session, suspects: dict[str, str]) -> TrainerContext:
             request = model_request(op, config.model, ops.device, ops.dtype)
             names = without(names, *registry.op(op).parts_in_use(request.arguments))
     config = dataclasses.replace(config, model=model, trainer=trainer, ops=names | suspects)
+    # The objective may need the corpus's batches, so it is tried only at the run's own size.
+    config = dataclasses.replace(config, objective=ObjectiveConfig())
     return TrainerContext(config, gate, registry, session.history.folder)
 
 

@@ -8,6 +8,7 @@ from orthotrain.model.contract import (
     parameter_count,
     placed,
     takes,
+    takes_key,
 )
 from orthotrain.model.decoder import Decoder
 
@@ -23,4 +24,5 @@ __all__ = [
     "parameter_count",
     "placed",
     "takes",
+    "takes_key",
 ]

@@ -53,6 +53,13 @@ def takes(module: nn.Module, parameter: str) -> bool:
     return parameter in inspect.signature(module.forward).parameters
 
 
+def takes_key(model: nn.Module) -> bool:
+    """Whether it is called like `Decoder`, which a subclass may spell with `**keywords`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters)
+    return takes(model, "key") or (passes_on and (takes(model, "targets") or hasattr(model, "ops")))
+
+
 def keeps_contract(model: nn.Module) -> bool:
     """Whether every module's own class sets `keeps_contract = True`, and no hook is on any.
 

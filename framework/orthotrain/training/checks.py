@@ -14,7 +14,7 @@ from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
-from orthotrain.model import keeps_contract, takes
+from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import widened
 from orthotrain.optim import update_ops
@@ -47,7 +47,7 @@ class Checks:
         calls += [(self.objective.count, "count(self, batch)", 1, {})]
         if isinstance(self.objective, NextToken):
             # A model that takes targets but no key would train without its ops' dropout.
-            gives_loss = takes(self.model, "key") or hasattr(self.model, "ops")
+            gives_loss = takes_key(self.model) or hasattr(self.model, "ops")
             form = "forward(self, tokens, targets=None, *, key=None)"
             calls += [(self.model.forward, form, 2, {"key": 0})] if gives_loss else []
             calls += [(self.model.forward, f"{form}, or as forward(self, tokens)", 1, {})]
@@ -83,7 +83,7 @@ class Checks:
 
     def _refuse_wrong_logits(self) -> None:
         """PyTorch's loss would meet a target past the logits only later, on a GPU as a crash."""
-        if isinstance(self.objective, NextToken) and not takes(self.model, "key"):
+        if isinstance(self.objective, NextToken) and not takes_key(self.model):
             size, needed = self._logits(self.batch[:1]).shape[2], self.config.model.vocab_size or 0
             if size < needed:
                 raise UsageError(
@@ -213,7 +213,7 @@ class Checks:
     @torch.no_grad()
     def _logits(self, batch: Batch, *, training: bool = False) -> Tensor:
         device, model = self.ops.device, self.model
-        key = {"key": DropoutKey(0)} if takes(model, "key") else {}
+        key = {"key": DropoutKey(0)} if takes_key(model) else {}
         with leaving_no_trace(model, device), autocast(device, self.ops.dtype):
             returned = model.train(training)(batch.tokens, **key, **batch.keywords())
         return logits_of(returned, batch.tokens)

@@ -11,7 +11,7 @@ from orthotrain.config import ObjectiveConfig
 from orthotrain.config.optimizer import import_setting, is_import_path
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
-from orthotrain.model import takes
+from orthotrain.model import takes_key
 from orthotrain.ops.contract import widened
 from orthotrain.registry import Ops, Registry
 
@@ -51,7 +51,7 @@ class NextToken(Objective):
     _model_gives_loss = True
 
     def setup(self, model: nn.Module, ops: Ops) -> None:
-        self._model_gives_loss = takes(model, "key")
+        self._model_gives_loss = takes_key(model)
 
     def loss(self, model: nn.Module, batch: Batch, key: DropoutKey | None) -> Tensor | Output:
         if self._model_gives_loss:

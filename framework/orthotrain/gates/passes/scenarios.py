@@ -18,8 +18,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, summed_loss
-from orthotrain.config import Config, ModelConfig, TrainerConfig
-from orthotrain.config.run import ObjectiveConfig
+from orthotrain.config import Config, ModelConfig, ObjectiveConfig, TrainerConfig
 from orthotrain.distributed.world import World
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.calls.context import OpContext, References, chosen_ops, dtype_of, precision_of
@@ -30,8 +29,7 @@ from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.checks import observed_gradients
 from orthotrain.generators import seed_generators
 from orthotrain.masks import DropoutKey
-from orthotrain.model import keeps_contract
-from orthotrain.model.contract import takes
+from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops.contract import Request
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops, model_request
@@ -380,7 +378,7 @@ class SmallRun:
         self, batch: Batch, key: DropoutKey, forward: Callable[..., Any] | None = None
     ) -> Tensor:
         """The logits from the model, or from a `forward` that wraps it."""
-        keywords = batch.keywords() | ({"key": key} if takes(self.model, "key") else {})
+        keywords = batch.keywords() | ({"key": key} if takes_key(self.model) else {})
         return logits_of((forward or self.model)(batch.tokens, **keywords), batch.tokens)
 
 
