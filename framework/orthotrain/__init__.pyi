@@ -4,6 +4,8 @@ from orthotrain import tolerances as tolerances
 from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
 from orthotrain.caches import cached_library as cached_library
+from orthotrain.cli.app import run_command as run_command
+from orthotrain.cli.command import Command as Command
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig
@@ -11,6 +13,7 @@ from orthotrain.config import ObjectiveConfig as ObjectiveConfig
 from orthotrain.config import OptimizerConfig as OptimizerConfig
 from orthotrain.config import TrainerConfig as TrainerConfig
 from orthotrain.config import choice as choice
+from orthotrain.config import no_effect as no_effect
 from orthotrain.custom_ops import custom_op as custom_op
 from orthotrain.errors import Declined as Declined
 from orthotrain.errors import RunFailed as RunFailed

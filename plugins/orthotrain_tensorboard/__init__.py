@@ -1,12 +1,9 @@
 """TensorBoard's view of a training run and of a gate."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import orthotrain
-
-log = logging.getLogger("orthotrain.tensorboard")  # so that it reaches the run's own log
 
 
 @dataclass
@@ -26,7 +23,8 @@ def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
     options = options if isinstance(options, Options) else Options(**options)
     if not options.enabled:
         if options.histograms:
-            log.warning("plugins.tensorboard.histograms has no effect while enabled is false.")
+            why = "plugins.tensorboard.enabled is false"
+            orthotrain.no_effect("plugins.tensorboard.histograms", why)
         return []
     from orthotrain_tensorboard.events import EventWriter  # only a training run pays for this
 

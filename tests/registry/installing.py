@@ -38,16 +38,16 @@ class Site:
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(f"[orthotrain]\n{name or package} = {module}\n")
-        self._refresh()
+        self.refresh()
 
     def pip_install(self, project):
         copy = shutil.copytree(project, self.folder.with_name("source"))  # building leaves litter
         offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-compile"
         command = [sys.executable, "-m", "pip", "install", *offline, "--target", self.folder, copy]
         subprocess.run(command, check=True, capture_output=True)
-        self._refresh()
+        self.refresh()
 
-    def _refresh(self):
+    def refresh(self):
         importlib.invalidate_caches()
         default_registry.cache_clear()
 

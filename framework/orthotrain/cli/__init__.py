@@ -1,4 +1,4 @@
-"""The `orthotrain` command. Each subcommand is a module here, imported only when it is run."""
+"""The `orthotrain` command. Each subcommand, ours or a plugin's, is imported only when run."""
 
 import argparse
 import errno
@@ -6,29 +6,30 @@ import gc
 import importlib
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from types import ModuleType
+from typing import Any
 
 from orthotrain.cli.arguments import PARSERS
+from orthotrain.cli.plugin_commands import load_plugin_command, plugin_summaries
 from orthotrain.errors import Interrupted, RunFailed, UsageError
 from orthotrain.logs import printing_logs
 from orthotrain.streams import steady_streams
 
 COMMANDS = {
-    "train": "train a model",
-    "preview": "print a few samples as the model sees them in training",
-    "gate": "check that no switch changes the maths",
-    "bench": "time ops or a whole step beside their peers",
-    "tune": "find the fastest switches for a model on this machine",
-    "replay": "make the op call that failed an audit again, alone",
-    "ops": "list every implementation, and whether it can run here",
-    "report": "show the runs in a folder side by side",
-    "eval": "measure a model's loss on a file or a folder",
-    "sample": "generate text from a run",
-    "export": "write a run as a Hugging Face model",
-    "new-plugin": "write a plugin package to start from",
+    "train": "Train a model",
+    "preview": "Print a few samples as the model sees them in training",
+    "gate": "Check that no switch changes the maths",
+    "bench": "Time ops or a whole step beside their peers",
+    "tune": "Find the fastest switches for a model on this machine",
+    "replay": "Make the op call that failed an audit again, alone",
+    "ops": "List every implementation, and whether it can run here",
+    "report": "Show the runs in a folder side by side",
+    "eval": "Measure a model's loss on a file or a folder",
+    "sample": "Generate text from a run",
+    "export": "Write a run as a Hugging Face model",
+    "new-plugin": "Write a plugin package to start from",
 }
 
 
@@ -38,12 +39,13 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(argv: list[str]) -> None:
-    command = _parser().parse_args(argv[:1] or ["--help"]).command
+    is_ours = bool(argv) and argv[0] in COMMANDS
+    command = argv[0] if is_ours else _parser().parse_args(argv[:1] or ["--help"]).command
     # Hydra's commands parse their own arguments, since plugins add to their settings.
     arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
         with printing_logs(), _blaming_paths():
-            _load(command).main(arguments)
+            _load(command)(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
         if isinstance(error, Interrupted):
@@ -53,20 +55,24 @@ def _run(argv: list[str]) -> None:
         sys.exit(128 + signal.SIGINT)
 
 
-def _load(command: str) -> ModuleType:
-    """Import the command's module, and keep the garbage collector away from what that makes.
+def _load(command: str) -> Callable[[Any], object]:
+    """Import the command's function, and keep the garbage collector away from what that makes.
 
     PyTorch's many objects last until exit, and each full collection would walk them all.
     """
-    name = f"{__name__}.{command.replace('-', '_')}"
-    if "torch" in sys.modules:  # a program has called us, and we leave its collector alone
-        return importlib.import_module(name)
-    gc.disable()
+    freezes = "torch" not in sys.modules  # or a program has called us, whose collector it is
+    if freezes:
+        gc.disable()
     try:
-        return importlib.import_module(name)
+        if command not in COMMANDS:
+            return load_plugin_command(command)
+        module = importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
+        function: Callable[[Any], object] = module.main
+        return function
     finally:
-        gc.freeze()
-        gc.enable()
+        if freezes:
+            gc.freeze()
+            gc.enable()
 
 
 @contextmanager
@@ -93,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("orthotrain"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    added = {name: x for name, x in plugin_summaries().items() if name not in COMMANDS}
+    for name, summary in (COMMANDS | added).items():
+        commands.add_parser(name, help=summary.replace("%", "%%"))
     return parser

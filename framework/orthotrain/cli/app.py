@@ -63,13 +63,14 @@ def run_app(
 
 
 def run_command(command: Command[Any], argv: list[str]) -> None:
+    """Compose a config from a command line, and run the command's job, or its sweep."""
     parser = get_args_parser()
     parser.prog = f"orthotrain {command.name}"
     args = parser.parse_intermixed_args(argv)
-    name = args.config_name or command.name
     multirun = args.multirun or any(re.match("sweep=(?!null$)", one) for one in args.overrides)
     overrides = [spell_for_hydra(one, multirun=multirun) for one in args.overrides]
     with _application(command, args) as app:
+        name = args.config_name or _config_name(app, command)
         if args.help or args.hydra_help:
             args.overrides = overrides
             (app.app_help if args.help else app.hydra_help)(name, parser, args)
@@ -92,6 +93,12 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
                 _sweep(app, command, name, overrides, composed)
             else:
                 _run_once(app, command, name, composed)
+
+
+def _config_name(app: Hydra, command: Command[Any]) -> str:
+    """A command that has no config file of its own starts from train's."""
+    has_own = any(one.is_config(command.name) for one in app.config_loader.get_sources())
+    return command.name if has_own else "train"
 
 
 def _say_what_hydra_ignores(overrides: list[str], *, multirun: bool) -> None:
