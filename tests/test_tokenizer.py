@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import UsageError
-from orthotrain.hub import read_folder
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, load_tokenizer
 from tests.data.corpora import write
 from tests.data.families import (
@@ -23,6 +22,7 @@ from tests.data.families import (
     save_with_fallback_bytes,
     trained,
 )
+from tests.huggingface.commands import read_folder
 
 
 @given(st.text())

@@ -101,12 +101,6 @@ def read_files(source: str | Path, names: Iterable[str]) -> Files:
         raise UsageError(f"{error.filename} can't be read: {error.strerror}.") from error
 
 
-def read_folder(folder: Path) -> Files:
-    """Every file under `folder`, or none if there is no such folder."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
 def carried_files(checkpoint: Path) -> Files:
     """The files under a checkpoint's source/ that its manifest lists. None may be a link."""
     files, listed = {}, read_json(checkpoint / "checkpoint.json").get("crc32", {})

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 from orthotrain import Decoder, bind, build_model
 from orthotrain.cli import main
-from orthotrain.hub import read_folder, read_json
+from orthotrain.hub import read_json
 from orthotrain.runs.checkpoints import Damaged, read_checkpoint
 from tests.data.corpora import TEXT, write
 from tests.data.families import SIDE_FILES, save_tokenizer, trained
-from tests.huggingface.commands import SMALL, train
+from tests.huggingface.commands import SMALL, read_folder, train
 from tests.huggingface.llamas import TOKENS, edit_config, save_llama, their_logits
 from tests.training.runs import exit_status
 

@@ -84,7 +84,9 @@ def test_a_class_that_came_with_a_run_needs_trust(setting, tmp_path, monkeypatch
     forget_imports()
 
     measuring = ["gate"], ["bench", "bench.suite=step"], ["tune"]
-    for line in [x for x, _ in openings("theirs")] + [[*x, "init_from=theirs"] for x in measuring]:
+    requeued = ["train", "resume=auto", "hydra.run.dir=theirs"]
+    starting = [[*x, "init_from=theirs"] for x in (*measuring, requeued)]
+    for line in [x for x, _ in openings("theirs")] + starting:
         assert exit_status(*line) == 2
         assert "--trust-code" in capsys.readouterr().err
     for path in "theirs", "theirs/checkpoints/step-00000001":

@@ -37,7 +37,8 @@ ORIGIN = "origin.json"  # what the config doesn't say of the run's settings and 
 def write_json(path: Path, value: Any) -> None:
     """A reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.partial")
-    draft.unlink(missing_ok=True)  # which may be a link, in someone else's folder
+    if draft.is_symlink():  # as it may be in someone else's folder
+        draft.unlink()
     draft.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
     draft.replace(path)
 

@@ -22,6 +22,7 @@ from orthotrain.runs.sources import (
     length_for,
     open_source,
     refuse_text,
+    refuse_untrusted_model,
 )
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
@@ -141,6 +142,8 @@ def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
     """The first attempt filled in the vocabulary, and all that `init_from` brought. Reuse those."""
     saved, model, defaults = resumed.config, config.model, {}
     if config.init_from:
+        if not config.trust_code and saved.model.own_classes != model.own_classes:
+            refuse_untrusted_model(resumed)  # its classes come with its shape
         model = _shaped_like(saved.model, model, f"resume={config.resume}")
         defaults = _left_open(config, earlier.settings())
         if not _same_place(config.init_from, saved.init_from or ""):
