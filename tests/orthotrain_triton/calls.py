@@ -1,10 +1,14 @@
-"""One small, awkward call of each op that has a kernel."""
+"""One small, awkward call of each op that has a kernel, and the cards that it has to fit."""
 
 import torch
 
 from orthotrain import BUILT_IN_OPS, Call, DropoutKey, rope_tables
 
 KEY = DropoutKey(2**64 - 1, step=2**32 - 1, site=2**15 - 1, first_sample=2**32 - 3)
+# Bytes for one program, by capability.
+SHARED_MEMORY = {
+    card: kib * 1024 for card, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 
 
 def call_of(op, draw, key=KEY):

@@ -17,7 +17,8 @@ import torch
 
 import orthotrain_triton
 from orthotrain import Call, Inputs, rope_tables
-from tests.orthotrain_triton.offline import SHARED_MEMORY, compile_calls, everything
+from tests.orthotrain_triton.calls import SHARED_MEMORY
+from tests.orthotrain_triton.offline import compile_calls, everything
 
 HEAD_SIZES = 16, 32, 64, 128, 256  # any other is padded to the next of these
 TENSOR_MEMORY = 512  # columns, on the cards that have any

@@ -1,4 +1,7 @@
-"""Compiles kernels for a card that isn't here, through their real launchers."""
+"""Compiles kernels for a card that isn't here, through their real launchers.
+
+Only scripts import this. A test's own process must import no kernel until it uses the interpreter.
+"""
 
 import sys
 from contextlib import contextmanager
@@ -14,6 +17,7 @@ from orthotrain_triton import orthotrain_implementations
 from orthotrain_triton.hopper.compilers import forcing_gluon
 from tests.orthotrain_triton.calls import (
     OPS,
+    SHARED_MEMORY,
     WITH_OPTIONS,
     call_of,
     many_classes,
@@ -21,11 +25,6 @@ from tests.orthotrain_triton.calls import (
     wide_mlp,
     with_options,
 )
-
-# For one program, by capability.
-SHARED_MEMORY = {
-    card: kib * 1024 for card, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
-}
 
 
 def pretend_card(capability, **more):

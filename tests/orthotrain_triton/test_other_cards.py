@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.orthotrain_triton.offline import SHARED_MEMORY
+from tests.orthotrain_triton.calls import SHARED_MEMORY
 
 
 @pytest.fixture

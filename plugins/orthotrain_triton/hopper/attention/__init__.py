@@ -20,7 +20,10 @@ FORWARD_KEYS = 128  # in a tile; all other tiles have ROWS tokens
 def forward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, settings: tuple[Any, ...]
 ) -> None:
-    """`settings` are the kernels' arguments from `bits` to `band`."""
+    """`settings` are the kernels' arguments from `bits` to `band`.
+
+    Each kernel lists them, since Triton would compile anew for other sizes inside a tuple.
+    """
     tiles = _tiles(q), _tiles(k, FORWARD_KEYS), _tiles(v, FORWARD_KEYS), _tiles(out)
     _launch(forward_kernel, q, (*tiles, log_sums), *settings)
 
