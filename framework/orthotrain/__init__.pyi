@@ -14,6 +14,7 @@ from orthotrain.config import OptimizerConfig as OptimizerConfig
 from orthotrain.config import TrainerConfig as TrainerConfig
 from orthotrain.config import choice as choice
 from orthotrain.config import no_effect as no_effect
+from orthotrain.config import require as require
 from orthotrain.custom_ops import custom_op as custom_op
 from orthotrain.errors import Declined as Declined
 from orthotrain.errors import RunFailed as RunFailed
@@ -31,6 +32,7 @@ from orthotrain.gates import run_gates as run_gates
 from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
+from orthotrain.huggingface.llama import to_transformers as to_transformers
 from orthotrain.masks import MASK_VERSION as MASK_VERSION
 from orthotrain.masks import DropoutKey as DropoutKey
 from orthotrain.masks import Sites as Sites
@@ -63,6 +65,8 @@ from orthotrain.ops.pieces import Piece as Piece
 from orthotrain.ops.pieces import by_rows as by_rows
 from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
+from orthotrain.processes import Worker as Worker
+from orthotrain.progress import showing_progress as showing_progress
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
@@ -71,9 +75,14 @@ from orthotrain.registry import implementation as implementation
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
 from orthotrain.runs.sources import load_model as load_model
+from orthotrain.tables import print_table as print_table
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer
 from orthotrain.training.callbacks import Callback as Callback
+from orthotrain.training.graphs import Graphed as Graphed
 from orthotrain.training.listeners import Listener as Listener
 from orthotrain.training.objective import Objective as Objective
+from orthotrain.training.run_plan import RunPlan as RunPlan
+from orthotrain.training.run_plan import ops_called as ops_called
 from orthotrain.training.session import Session as Session
+from orthotrain.training.speed import flops_per_token as flops_per_token

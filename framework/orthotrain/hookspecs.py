@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from pathlib import Path
 
     from torch import nn, optim
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
         Listener,
         Objective,
         Op,
+        Registry,
         Run,
         Subject,
         Switch,
@@ -91,6 +93,16 @@ def orthotrain_adapt_subject(subject: Subject) -> Subject | None:
 @hookspec
 def orthotrain_listeners(run: Run) -> list[Listener]:
     """Listeners to the events of a training run. Called once a run, in its first process."""
+
+
+@hookspec
+def orthotrain_op_peers(op: Op, registry: Registry) -> dict[str, Callable[..., Any]]:
+    """Functions with the op's signature, by name, for `orthotrain bench` to time beside it."""
+
+
+@hookspec
+def orthotrain_step_peers() -> dict[str, Any]:
+    """Each an `orthotrain_bench.TimedStep`, by name, for `orthotrain bench` to time beside ours."""
 
 
 @hookspec

@@ -1,6 +1,7 @@
 """Shows how far a long job has come: a bar on a terminal, and a line now and then elsewhere."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,7 +20,8 @@ def showing_progress(seconds_between_lines: float) -> Iterator[Callable[[str, in
     console = Console(stderr=True)
     words = progress.TextColumn("{task.description}", markup=False)
     columns = words, progress.BarColumn(), progress.TimeRemainingColumn()
-    bar = progress.Progress(*columns, console=console, transient=True)
+    is_shown = sys.stdout.isatty()  # if not, what is printed meanwhile must still reach its file
+    bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=is_shown)
     task, due = bar.add_task("", total=None), time.monotonic() + seconds_between_lines
 
     def show(state: str, done: int, total: int) -> None:

@@ -21,7 +21,3 @@ def print_table(
     with console.capture() as printed:
         console.print(table)
     print(*(line.rstrip() for line in printed.get().splitlines()), sep="\n", flush=True)
-
-
-def figure(value: float | None, form: str, unit: float = 1) -> str:
-    return "" if value is None else format(value / unit, form)

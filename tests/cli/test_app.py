@@ -9,9 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import Config
+from orthotrain import Command, Config, run_command
 from orthotrain.cli import COMMANDS
-from orthotrain.cli.app import run_app
 from orthotrain.cli.overrides import spell_for_hydra
 from orthotrain.config import flatten
 from tests.training.runs import exit_status, result, train, write_corpus
@@ -24,7 +23,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 def composed(*argv):
     seen = []
-    run_app("train", Config, lambda config, folder: seen.append(config), list(argv))
+    run_command(Command("train", Config, lambda config, folder: seen.append(config)), list(argv))
     return seen[0]
 
 

@@ -9,10 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-import orthotrain.cli.bench
-import orthotrain.cli.gate
-import orthotrain.cli.tune
-from orthotrain import Config, DataConfig, ModelConfig, Trainer, UsageError, gate_model
+from orthotrain import Command, Config, DataConfig, ModelConfig, Trainer, UsageError, gate_model
 from orthotrain.runs.start import choose_start
 from tests.data.families import save_tokenizer
 from tests.training.runs import (
@@ -101,8 +98,7 @@ def test_a_scripts_default_value_counts_too(source):
     ],
 )
 def test_a_command_names_the_settings_that_it_has_no_use_for(line, unused, monkeypatch, capsys):
-    for module, task in ("gate", "gate"), ("bench", "run_benchmarks"), ("tune", "tune"):
-        monkeypatch.setattr(getattr(orthotrain.cli, module), task, lambda config, folder: None)
+    monkeypatch.setattr(Command, "run", lambda *arguments: None)
     assert exit_status(*line.split()) == 0
     expected = f"This {line.split()[0]} command has no use for {unused}.\n" if unused else ""
     assert capsys.readouterr().err == expected

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import orthotrain
-from orthotrain.bench.settings import BenchSettings
-from orthotrain.bench.tuning import TuneSettings
 from orthotrain.cli import main
 from orthotrain.registry.vetting import HOOKS
+from orthotrain_bench.settings import BenchSettings
+from orthotrain_bench.tune import TuneSettings
 from tests.huggingface.commands import train
 
 DOCS = Path(__file__).parents[2] / "docs"

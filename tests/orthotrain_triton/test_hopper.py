@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from orthotrain import BUILT_IN_OPS, Call, Inputs, implementation
-from orthotrain.bench.trial import error_bound, relative_error
 from orthotrain.ops.attention.cases import log_normal, make_call
 from orthotrain.training.graphs import Graphed
+from orthotrain_bench.ops import error_bound, relative_error
 from tests.orthotrain_triton.calls import results, wide_mlp
 
 pytestmark = pytest.mark.gpu

@@ -21,8 +21,6 @@ COMMANDS = {
     "train": "Train a model",
     "preview": "Print a few samples as the model sees them in training",
     "gate": "Check that no switch changes the maths",
-    "bench": "Time ops or a whole step beside their peers",
-    "tune": "Find the fastest switches for a model on this machine",
     "replay": "Make the op call that failed an audit again, alone",
     "ops": "List every implementation, and whether it can run here",
     "report": "Show the runs in a folder side by side",

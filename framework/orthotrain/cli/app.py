@@ -9,10 +9,10 @@ import difflib
 import logging
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import hydra.version
 import yaml
@@ -33,7 +33,7 @@ from orthotrain.cli import launchers
 from orthotrain.cli.command import Command
 from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.cli.sweeps import Sweep
-from orthotrain.config import Config, flatten
+from orthotrain.config import flatten
 from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError, one_line
 from orthotrain.extras import install_command
@@ -42,24 +42,7 @@ from orthotrain.runs.folder import refuse_second_folder
 
 log = logging.getLogger(__name__)
 
-Schema = TypeVar("Schema", bound=Config)
-
 _IN_SWEEPS_EXTRA = "launcher/joblib|launcher/submitit_local|launcher/submitit_slurm|sweeper/optuna"
-
-
-def run_app(
-    name: str,
-    schema: type[Schema],
-    task: Callable[[Schema, Path], float | None],
-    argv: list[str],
-    unused: Callable[[Schema], list[str]] | None = None,
-) -> None:
-    """Compose conf/<name>.yaml over `schema`, and call `task(config, folder)` for each job.
-
-    In a sweep each job has a process of its own, so `task` must be a module's function. What it
-    returns is the objective for a sweeper. `unused` is as in `Command`.
-    """
-    run_command(Command(name, schema, task, unused=unused), argv)
 
 
 def run_command(command: Command[Any], argv: list[str]) -> None:

@@ -109,6 +109,19 @@ class Registry:
             raise UsageError(f"{both} both claim {section}.name={name}. Give an import path.")
         return offering[0][1]
 
+    def gather(self, hook: str, **arguments: Any) -> dict[str, Any]:
+        """What all the plugins offer, by name, through a hook that returns a dict."""
+        offers, owners = dict[str, Any](), dict[str, str]()
+        for plugin in (one for one in self.plugins if one.implements(hook)):
+            if not isinstance(answer := plugin.call(hook, **arguments), dict):
+                raise UsageError(f"{hook} of the plugin {plugin.name} must return a dict.")
+            for name in answer.keys() & offers.keys():
+                both = f"{owners[name]} and {plugin.package}"
+                raise UsageError(f"{both} both offer {name} in {hook}. Uninstall or rename one.")
+            offers |= answer
+            owners |= dict.fromkeys(answer, plugin.package)
+        return offers
+
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:
         """A plugin's options dataclass, filled in from the settings under `plugins`."""
         values = (settings or {}).get(plugin, {})

@@ -57,6 +57,8 @@ class Session:
     The gates give `ops`, in place of those that the config chooses.
     """
 
+    _allocates = True  # a `RunPlan` stops short of the model
+
     def __init__(
         self,
         config: Config,
@@ -77,7 +79,7 @@ class Session:
         self._given, self._is_shared, self._given_ops = model, model is not None, ops
         with caching_in(config.data.cache_dir), restoring_generators(self.device):
             self._build(config, folder or config.resumed_folder, start, trains=trains)
-            if trains:
+            if trains and self._allocates:
                 self._check(preflight)
                 self._build_step(callbacks)
 
@@ -104,6 +106,8 @@ class Session:
             grew = self.config.model.sequence_length > start.config.model.sequence_length
             if grew or self.ops.documents != self.config.data.document_masks:
                 self.ops = self._bind()
+        if not self._allocates:
+            return
         config = self.config
         if trains:  # refuse what can't work or would be wrong, before the model is allocated
             say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
@@ -264,6 +268,7 @@ class Session:
             except BaseException:
                 result.steps = step - 1
                 raise
+            result.cuda_graphs = self.train_step.uses_graphs
             result.tokens_seen += batch.tokens.numel()
             known = {"train/lr": self.train_step.optimizer.rate}
             metrics = self._unread.add(

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from orthotrain.errors import Declined
-from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
+from orthotrain import Declined, Graphed
 
 FEWEST_SAMPLES, MOST_SAMPLES = 3, 9
 OUT_OF_MEMORY = "it doesn't fit in memory"
+# As PyTorch and its libraries say it, and as a session does that foresees it.
+_EXHAUSTED = "out of memory|can't allocate memory|ALLOC_FAILED|can't fit: it needs"
 
 
 def synchronize(device: torch.device) -> None:
@@ -68,7 +69,7 @@ def replayable(function: Callable[[], object], device: torch.device) -> Callable
         return None
     graphed = Graphed(function, device)
     try:
-        for _ in range(WARM_UP_CALLS + 1):
+        while not graphed.is_captured:
             graphed()
     except Declined:  # it waits for the device
         return None
@@ -108,7 +109,7 @@ def _quietly() -> Iterator[None]:
 
 def describe_error(error: BaseException) -> str:
     """Why a contender has no time, in a line."""
-    exhausted = re.search(r"out of memory|can't allocate memory|ALLOC_FAILED", str(error))
+    exhausted = re.search(_EXHAUSTED, str(error))
     if exhausted or isinstance(error, MemoryError):
         return OUT_OF_MEMORY
     why = error.reason if isinstance(error, Declined) else f"{type(error).__name__}: {error}"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from orthotrain.bench.ops import OpResult
-from orthotrain.bench.steps import StepResult
-from orthotrain.bench.tables import GIB
+from orthotrain_bench.ops import OpResult
+from orthotrain_bench.steps import StepResult
+from orthotrain_bench.tables import GIB
 
 CEILING = "the ceiling"
 Panel = dict[tuple[str, bool], dict[str, float]]  # (contender, is a peer) → size → value

@@ -1,34 +1,49 @@
-"""Finds the fastest switches for one model on this machine, by timing whole steps.
+"""Find the fastest switches for a model on this machine.
 
-It changes one op at a time and keeps each change that helps, rather than trying every combination.
+It times whole steps. It changes one op at a time and keeps each change that helps, rather than
+trying every combination, and writes the winner as a config for `train`.
 """
 
 import gc
 import itertools
+import json
 import logging
-from dataclasses import dataclass, field, replace
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
-from orthotrain.batch import Batch
-from orthotrain.bench.measuring import OUT_OF_MEMORY, describe_error
-from orthotrain.bench.steps import StepResult, bind_config, measure_step
-from orthotrain.bench.tables import GIB
-from orthotrain.config import PRECISIONS, Config, require, require_at_least
-from orthotrain.data import Batches, load_corpus
-from orthotrain.errors import RunFailed, UsageError
-from orthotrain.gates import GateConfig, GateReport, run_gates
-from orthotrain.masks import DropoutKey
-from orthotrain.model import build_model
-from orthotrain.optim import update_ops
-from orthotrain.registry import Registry, default_registry, named_choices
-from orthotrain.registry.bound import Function, Tap
-from orthotrain.runs.start import with_source_shape
-from orthotrain.training.backprop import autocast
+from orthotrain import (
+    Command,
+    Config,
+    GateConfig,
+    GateReport,
+    Ops,
+    Registry,
+    RunFailed,
+    RunPlan,
+    UsageError,
+    ops_called,
+    require,
+    run_command,
+    run_gates,
+)
+from orthotrain_bench.settings import named_ops
+from orthotrain_bench.steps import OurStep, StepResult, in_one_process, measure_step
+from orthotrain_bench.tables import GIB
+from orthotrain_bench.timing import OUT_OF_MEMORY, describe_error
+from orthotrain_bench.workers import Turns
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("orthotrain.tune")
 
+FORMAT = 1  # of tune.json
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 WORTHWHILE = 0.98  # a change must save 2% of the time, or noise would pick the winner
 
 
@@ -41,7 +56,7 @@ class TuneSettings:
     compile: bool = False  # also try trainer.compile=true, which can take a minute
 
     def __post_init__(self) -> None:
-        require_at_least(0, "tune", self, "seconds")
+        require(0 <= self.seconds < math.inf, "tune.seconds", self.seconds, "at least 0")
         positive = self.memory_gib is None or self.memory_gib > 0
         require(positive, "tune.memory_gib", self.memory_gib, "above 0")
 
@@ -56,51 +71,53 @@ class TuneConfig(Config):
 @dataclass
 class Candidate:
     changes: dict[str, object]  # to the user's config, by dotted key
-    config: Config
     result: StepResult
+
+
+def main(argv: list[str]) -> None:
+    run_command(Command("tune", TuneConfig, tune, unused=unused), argv)
+
+
+def unused(config: TuneConfig) -> list[str]:
+    """Every other setting is at least passed on to `train`, in tuned.yaml."""
+    return ["resume"]
+
+
+def tune(config: TuneConfig, folder: Path) -> float | None:
+    tuner = Tuner(config)
+    try:
+        winner = tuner.winner()
+    finally:
+        tried = [{"changes": one.changes, **asdict(one.result)} for one in tuner.candidates]
+        record = json.dumps({"format": FORMAT, "candidates": tried}, indent=1)
+        (folder / "tune.json").write_text(record + "\n", encoding="utf-8")
+
+    settings = _settings_to_keep(_changed(config, tuner.pinned(winner)), config, tuner.registry)
+    content = {"defaults": ["train", "_self_"], **settings}
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    text = text.replace("${", r"\${")  # the values are resolved already, and must stay as they are
+    (folder / "tuned.yaml").write_text(text, encoding="utf-8")
+    print(f"\nThe winner, at {winner.result.step_ms:.2f} ms a step, is {spell(winner.changes)}.")
+    print(f"  orthotrain train --config-dir {shlex.quote(str(folder))} --config-name tuned")
+    return winner.result.step_ms
 
 
 class Tuner:
     def __init__(self, config: TuneConfig, registry: Registry | None = None) -> None:
-        self.config, self.registry = config, registry or default_registry()
+        self.config = config
         self.candidates: list[Candidate] = []  # all that were tried, in order
         self._rejected: set[tuple[str, object]] = set()  # settings that the gates blame
-        shaped = with_source_shape(config)
-        self._shape = shaped.model
-        self._share = -(-config.trainer.batch_size // config.trainer.processes)
-        corpus = load_corpus(shaped.data)
-        self._data = replace(shaped.data, document_masks=corpus.has_documents)
-        # These two refuse what `train` would.
-        self._device = bind_config(self._measurable(config), self.registry).device
-        batches = Batches(corpus, self._shape, self._share, config.seed)
-        self._updates = update_ops(config.optimizer, self.registry)
-        self._calls = self._ops_called(batches.train(1)[:1], corpus.vocab_size)
-        # `train` would refuse a name for an op that the run never calls.
-        self._used = self._calls.keys() | self._updates
-        named = named_choices(config.ops, self.registry)
-        self._tunable_ops = [op for op in self.registry.ops if op in self._used and op not in named]
+        # Each op that a step calls, with its parts. The first candidate to take a step fills it.
+        self._calls: dict[str, list[str]] = {}
+        plan = RunPlan(config, registry=registry)
+        plan.batch(1)  # with that, it has refused what `train` would
+        self.registry, self._device, self._planned = plan.registry, plan.ops.device, plan.config
+        self._share = -(-plan.config.trainer.batch_size // config.trainer.processes)
 
-    @torch.no_grad()
-    def _ops_called(self, sample: Batch, vocab_size: int) -> dict[str, set[str]]:
-        """Each op that the model reaches, with the parts that its calls reach in turn."""
-        calls: dict[str, set[str]] = {}
-
-        def note(op: str, function: Function, args: Any, kwargs: Any) -> Any:
-            contract = self.registry.op(op)
-            parts = contract.parts_in_use(contract.arguments_in_use(kwargs))
-            calls.setdefault(op, set()).update(parts)
-            return function(*args, **kwargs)
-
-        composed = {op.name: op.baseline for op in self.registry.ops.values() if op.parts}
-        tap, config = Tap(), replace(self._measurable(self.config), ops=composed)
-        ops = bind_config(config, self.registry, tap.wrap)
-        model = build_model(
-            replace(self._shape, vocab_size=self._shape.vocab_size or vocab_size), ops
-        )
-        sample = sample.to(ops.device)
-        with tap.listening(note), autocast(ops.device, ops.dtype):
-            model(sample.tokens, sample.targets, key=DropoutKey(0), **sample.keywords())
-        return calls
+    @property
+    def _used(self) -> set[str]:
+        """`train` would refuse a name for any other op."""
+        return {*self._calls, *itertools.chain(*self._calls.values())}
 
     def winner(self) -> Candidate:
         """The fastest candidate that fits and passes the gates."""
@@ -114,20 +131,22 @@ class Tuner:
             log.warning("%s\n\nTuning again without %s.", report.explain(), spell(dict(blamed)))
             self._rejected |= blamed
 
-    def pinned(self, candidate: Candidate) -> Config:
-        """The candidate's config, naming each op in use except those that a fused op replaces."""
-        chosen = bind_config(self._measurable(candidate.config), self.registry).implementations
+    def pinned(self, candidate: Candidate) -> dict[str, object]:
+        """Its changes, and the name of each op in use except those that a fused op replaces."""
+        chosen = self._ops(candidate.changes).implementations
         fusions = (one for one in chosen.values() if not one.declares("ops"))
         inside = {part for one in fusions for part in self._calls.get(one.op, ())}
         names = {op: one.name for op, one in chosen.items() if op in self._used - inside}
-        return replace(
-            candidate.config, ops=names | named_choices(candidate.config.ops, self.registry)
-        )
+        names |= named_ops(self.config)
+        return {f"ops.{op}": name for op, name in names.items()} | candidate.changes
 
     def _search(self) -> Candidate:
         best = start = self._split_to_fit({})
         # Recompute comes first, so that no slow op is taken for the memory that it saves.
-        for op in sorted(self._tunable_ops, key=lambda op: op != "recompute"):
+        for op in sorted(self.registry.ops, key=lambda op: op != "recompute"):
+            is_used = op in self._used if self._calls else op == "recompute"
+            if op in named_ops(self.config) or not is_used:
+                continue
             for name in self.registry.names(op):
                 change: dict[str, object] = {f"ops.{op}": name}
                 if name == best.result.ops.get(op) or self._rejected & change.items():
@@ -178,44 +197,55 @@ class Tuner:
     def _measure(self, changes: dict[str, object]) -> Candidate:
         if known := next((one for one in self.candidates if one.changes == changes), None):
             return known
-        config, label = _changed(self.config, changes), spell(changes)
+        label, config = spell(changes), self._measurable(changes)
+        result = StepResult.of(label, config)
         try:
-            seconds = self.config.tune.seconds
-            result = measure_step(label, self._measurable(config), seconds, registry=self.registry)
+            # Each session would say the same of the settings as the first.
+            with _logging_above(logging.WARNING if self.candidates else logging.INFO):
+                result = self._time(result, config)
             peak = (result.peak_memory_bytes or 0) / GIB
             log.info("%9.2f ms %8.3f GiB  %s", result.step_ms, peak, label)
         except Exception as error:
-            result = StepResult.of(label, config)
             result.status, result.note = "skipped", describe_error(error)
             log.info("%25s  %s: %s", "skipped", label, result.note)
         if self._device.type == "cuda":
             gc.collect()  # a step and its CUDA graph refer to each other
             torch.cuda.empty_cache()
-        self.candidates.append(Candidate(changes, config, result))
+        self.candidates.append(Candidate(changes, result))
         return self.candidates[-1]
 
-    def _measurable(self, config: Config) -> Config:
+    def _time(self, row: StepResult, config: Config) -> StepResult:
+        step = OurStep()
+        result = measure_step(row, step, config, self.config.tune.seconds, self.registry, Turns())
+        self._calls = self._calls or ops_called(step.session)
+        return result
+
+    def _measurable(self, changes: dict[str, object]) -> Config:
         """One process's share of the work."""
-        trainer = replace(config.trainer, batch_size=self._share, processes=1, strategy="ddp")
-        return replace(config, model=self._shape, data=self._data, trainer=trainer, init_from=None)
+        share: dict[str, object] = {"trainer.batch_size": self._share}
+        return _changed(in_one_process(self._planned), changes | share)
+
+    def _ops(self, changes: dict[str, object]) -> Ops:
+        return RunPlan(self._measurable(changes), registry=self.registry).ops
 
     def _failed_gates(self, candidate: Candidate) -> GateReport | None:
         """Gate the combination. A third party's code gets every layer, and in fp32 too."""
-        config = self._measurable(self.pinned(candidate))
-        ops = bind_config(config, self.registry)
+        pinned = self.pinned(candidate)
+        config, ops = self._measurable(pinned), self._ops(pinned)
         dtypes, layer = {ops.dtype, torch.float32}, None
         if all(one.built_in for one in ops.implementations.values()):
             dtypes, layer = {ops.dtype}, "orthogonality"
         # A baseline needs no naming, and would only add its own conformance checks.
-        names = {k: v for k, v in config.ops.items() if v != self.registry.op(k).baseline}
+        names = {k: v for k, v in named_ops(config).items() if v != self.registry.op(k).baseline}
         whole = GateConfig(level="brief", layer=layer, vary=False, vary_dropout=False)
         gates = [(names, whole)]
         if layer:  # that layer compares only gradients, so each update op is gated separately
-            gates = [({op: x for op, x in names.items() if op not in self._updates}, whole)]
-            for op in sorted(self._updates & names.keys()):
+            updates = sorted(op for op in names if self.registry.op(op).writes)
+            gates = [({op: x for op, x in names.items() if op not in updates}, whole)]
+            for op in updates:
                 gates.append(({op: names[op]}, GateConfig(level="brief", op=op)))
-        for (precision, dtype), (named, gate) in itertools.product(PRECISIONS.items(), gates):
-            if getattr(torch, dtype) not in dtypes:
+        for (dtype, precision), (named, gate) in itertools.product(PRECISIONS.items(), gates):
+            if dtype not in dtypes:
                 continue
             graphs = bool(candidate.result.cuda_graphs)
             trainer = replace(config.trainer, precision=precision, cuda_graphs=graphs)
@@ -223,13 +253,23 @@ class Tuner:
             try:
                 report = run_gates(gated, gate, registry=self.registry)
             except UsageError:
-                if getattr(torch, dtype) == ops.dtype:
+                if dtype == ops.dtype:
                     raise
                 continue  # a kernel for 16 bits alone
             log.info("Gates for %s, in %s: %r", spell(candidate.changes), precision, report)
             if report.failed:
                 return report
         return None
+
+
+@contextmanager
+def _logging_above(level: int) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(level, before))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def spell(changes: dict[str, object]) -> str:
@@ -243,3 +283,25 @@ def _changed(config: Config, changes: dict[str, object]) -> Config:
         sections[section][name] = value
     trainer = replace(config.trainer, **sections["trainer"])  # type: ignore[arg-type]
     return replace(config, ops=sections["ops"], trainer=trainer)
+
+
+def _settings_to_keep(tuned: Config, given: Config, registry: Registry) -> dict[str, Any]:
+    """Those that differ from the defaults, and those that were named, which `init_from` heeds."""
+    options = {name: registry.options(name, {}) for name in given.plugins}
+    defaults = asdict(Config(ops=dict.fromkeys(given.ops, "auto"), plugins=options))
+    values = asdict(tuned)
+    del values["tune"], values["resume"]
+    return _departures(values, defaults, given.named_settings())
+
+
+def _departures(
+    values: dict[str, Any], defaults: dict[str, Any], named: set[str], prefix: str = ""
+) -> dict[str, Any]:
+    departures = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            if inner := _departures(value, defaults[key], named, f"{prefix}{key}."):
+                departures[key] = inner
+        elif key not in defaults or value != defaults[key] or prefix + key in named:
+            departures[key] = value
+    return departures

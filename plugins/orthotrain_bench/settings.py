@@ -1,9 +1,10 @@
 """The settings under `bench`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from orthotrain.config import Config, require, require_at_least
+from orthotrain import Config, require
 
 SCALING_LENGTHS = 256, 512, 1024, 2048, 4096, 8192
 _SELECTIONS = "ops", "workloads", "implementations", "peers", "lengths", "dropouts", "recompute"
@@ -28,12 +29,15 @@ class BenchSettings:
     def __post_init__(self) -> None:
         known = self.suite in ("ops", "step", "scaling")
         require(known, "bench.suite", self.suite, "ops, step or scaling")
-        require_at_least(0, "bench", self, "seconds")
-        require_at_least(1, "bench", self, "parallel")
+        require(0 <= self.timing_seconds < math.inf, "bench.seconds", self.seconds, "at least 0")
+        enough = self.parallel is None or self.parallel >= 1
+        require(enough, "bench.parallel", self.parallel, "at least 1")
         for name in _SELECTIONS:
             value = getattr(self, name)
             if value is not None:
                 setattr(self, name, list(value) if isinstance(value, list | tuple) else [value])
+        self.implementations = self.implementations and list(map(_spelled, self.implementations))
+        self.recompute = self.recompute and list(map(_spelled, self.recompute))
         whole = all(isinstance(length, int) and length > 0 for length in self.lengths or ())
         require(whole, "bench.lengths", self.lengths, "positive integers")
         fits = all(isinstance(p, int | float) and 0 <= p <= 1 for p in self.dropouts or ())
@@ -51,6 +55,16 @@ class BenchConfig(Config):
     """A run's settings, and what to time under them."""
 
     bench: BenchSettings = field(default_factory=BenchSettings)
+
+
+def named_ops(config: Config) -> dict[str, str]:
+    """The choices under `ops` that aren't `auto`."""
+    return {op: _spelled(name) for op, name in config.ops.items() if name != "auto"}
+
+
+def _spelled(name: object) -> str:
+    """YAML reads a bare `on` or `off` as a boolean."""
+    return {"true": "on", "false": "off"}.get(str(name).lower(), str(name))
 
 
 def require_known(key: str, chosen: list[Any] | None, known: list[str]) -> None:

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-from orthotrain.bench.measuring import Ceilings
-from orthotrain.bench.ops import OpResult
-from orthotrain.bench.steps import StepResult
-from orthotrain.tables import figure, print_table
+from orthotrain import print_table
+from orthotrain_bench.ops import OpResult
+from orthotrain_bench.steps import StepResult
+from orthotrain_bench.timing import Ceilings
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -37,12 +37,12 @@ def print_op(results: list[OpResult]) -> None:
                 [
                     workload,
                     _name(one),
-                    figure(one.forward_ms, ".3f"),
-                    figure(total, ".3f"),
-                    figure(total and best and best / total, ".2f"),
-                    figure(total and one.least_ms and one.least_ms / total, ".0%"),
-                    figure(one.peak_memory_bytes, ",.1f", MIB),
-                    figure(one.saved_bytes, ",.1f", MIB),
+                    _figure(one.forward_ms, ".3f"),
+                    _figure(total, ".3f"),
+                    _figure(total and best and best / total, ".2f"),
+                    _figure(total and one.least_ms and one.least_ms / total, ".0%"),
+                    _figure(one.peak_memory_bytes, ",.1f", MIB),
+                    _figure(one.saved_bytes, ",.1f", MIB),
                     _note(one),
                 ]
             )
@@ -62,13 +62,13 @@ def print_steps(results: list[StepResult]) -> None:
                 [
                     shape,
                     _name(one),
-                    figure(one.step_ms, ".2f"),
-                    figure(one.tokens_per_second, ",.0f"),
-                    figure(one.step_ms and best and best / one.step_ms, ".2f"),
-                    figure(one.utilisation, ".0%"),
-                    figure(one.peak_memory_bytes, ".3f", GIB),
-                    figure(one.activation_bytes, ".3f", GIB),
-                    figure(one.first_step_seconds, ".1f"),
+                    _figure(one.step_ms, ".2f"),
+                    _figure(one.tokens_per_second, ",.0f"),
+                    _figure(one.step_ms and best and best / one.step_ms, ".2f"),
+                    _figure(one.utilisation, ".0%"),
+                    _figure(one.peak_memory_bytes, ".3f", GIB),
+                    _figure(one.activation_bytes, ".3f", GIB),
+                    _figure(one.first_step_seconds, ".1f"),
                     _note(one) or ("CUDA graphs" if one.cuda_graphs else ""),
                 ]
             )
@@ -86,3 +86,7 @@ def _name(result: OpResult | StepResult) -> str:
 
 def _note(result: OpResult | StepResult) -> str:
     return result.note if result.status == "timed" else f"{result.status}: {result.note}"
+
+
+def _figure(value: float | None, form: str, unit: float = 1) -> str:
+    return "" if value is None else format(value / unit, form)

@@ -1,3 +1,0 @@
-defaults:
-  - base
-  - _self_
