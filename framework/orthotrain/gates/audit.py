@@ -101,7 +101,7 @@ class Auditor:
         """
         with plain_state(self.session.device):
             calls = self._check_calls(step, batch)
-            failure = calls.failure and self._report(step, calls, calls.failure)
+            failure = self._report(step, calls, calls.failure) if calls.failure else None
         own = [(measure.op, measure.ratio) for measure in calls.measures]
         audit = Audit({}, None)
         for ratios, their_failure in self.session.world.gather((own, failure)):

@@ -58,7 +58,9 @@ def _restore_later(value: Any, undo: ExitStack, packages: set[str]) -> Iterable[
             undo.callback(value.data.copy_, value.detach().clone())
         case np.ndarray() if value.flags.writeable:
             undo.callback(np.copyto, value, value.copy())
-        case torch.Generator() | np.random.RandomState():
+        case torch.Generator():
+            undo.callback(value.set_state, value.get_state())
+        case np.random.RandomState():
             undo.callback(value.set_state, value.get_state())
         case np.random.Generator():
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)

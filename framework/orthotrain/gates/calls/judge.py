@@ -281,6 +281,7 @@ class _Tally:
             starts = (cut.start or 0 for cut in region)
             pairs = itertools.zip_longest(index, starts, fillvalue=0)
             self._error, self._index = error, tuple(int(i + start) for i, start in pairs)
+        del errors  # an op with one piece has tensors as large as its weight
         self._size = max(self._size, largest_finite(want))
         gap = largest_finite(yardstick.double() - want)
         self._yardstick_error = max(self._yardstick_error, gap)
