@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from orthotrain import Callback, Trainer
+from orthotrain import Callback, Implementation, Trainer, cast_weight
 from orthotrain.gates import audit
 from tests.audits import kernels
+from tests.gates import sound
+from tests.gates.support import registry_with
 from tests.training.runs import (
     assert_same_weights,
     curve,
@@ -171,6 +173,12 @@ class Shrinks(Callback):
 
 
 def test_a_callback_that_changes_the_weights_raises_no_false_alarm(tmp_path):
-    config = small_config(steps=4, audit_every=4, log_every=100, precision="bf16")
-    Trainer(config, tmp_path, callbacks=[Shrinks()]).fit()
+    def mlp(x, gate_up, down):
+        """It reads the optimizer's 16-bit copies, as the GPU's kernels do."""
+        return sound.mlp(x, cast_weight(gate_up, x.dtype), cast_weight(down, x.dtype))
+
+    config = small_config(steps=4, audit_every=4, log_every=100, precision="bf16", preflight=False)
+    config.ops = {"mlp": "mine"}
+    registry = registry_with(Implementation("mlp", "mine", mlp))
+    Trainer(config, tmp_path, callbacks=[Shrinks()], registry=registry).fit()
     assert [step for step, _ in curve(tmp_path, "audit/mlp")] == [1, 4]
