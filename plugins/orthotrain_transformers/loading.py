@@ -60,7 +60,7 @@ def _config(source: str) -> Any:
         return _read(path, source)
     if source and path.is_dir():
         raise UsageError(f"The folder {source} has no config.json.")
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", source):
         return _read(_download(source), source)
     close = difflib.get_close_matches(source.lower(), list(transformers.CONFIG_MAPPING.keys()))
     raise UsageError(
@@ -70,8 +70,10 @@ def _config(source: str) -> Any:
 
 
 def _download(name: str) -> Path:
+    repository, _, revision = name.partition("@")
+    at: dict[str, Any] = {"revision": revision} if revision else {}
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        return Path(huggingface_hub.hf_hub_download(repository, "config.json", **at))
     except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
         cause = error_summary(error.__cause__ or error)
         raise UsageError(

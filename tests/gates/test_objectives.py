@@ -36,6 +36,9 @@ class CountsTheLongest(Smoothed):
 class Preference(Objective):
     """As DPO: a pair in each sample, a frozen copy, and a loss that turns on one sum a sample."""
 
+    def __init__(self, beta=0.1):
+        self.beta = beta
+
     def setup(self, model, ops):
         self.start = copy.deepcopy(model)
 
@@ -51,7 +54,7 @@ class Preference(Objective):
             score(model, x, key) - score(self.start, x, None)
             for x in (batch.tokens, batch.rejected)
         )
-        return -logsigmoid(0.1 * (chosen - rejected)).sum()
+        return -logsigmoid(self.beta * (chosen - rejected)).sum()
 
     def count(self, batch):
         return len(batch)
@@ -102,6 +105,12 @@ def test_a_sound_objective_passes_under_the_switches(name):
 def test_a_preference_loss_passes_in_every_precision(seed):
     config = on_cpu(BASELINES | {"attention": "auto"}, seed=seed, precision="auto")
     assert passed(gate("Preference", config=config, layer="orthogonality", level="brief"))
+
+
+def test_fp16s_loss_scale_suits_a_loss_whose_gradients_swing_from_step_to_step():
+    config = on_cpu(BASELINES, seed=1, precision="fp16")
+    one = {"layer": "orthogonality", "vary": False, "vary_dropout": False}
+    assert passed(gate("Preference", {"beta": 1.0}, config=config, **one))
 
 
 def test_a_mean_fails_and_its_command_shows_it_again(tmp_path):

@@ -55,6 +55,14 @@ def test_a_bad_name_gets_one_line_and_status_2(gate, tmp_path, monkeypatch, name
     assert message in error
 
 
+def test_a_hub_name_may_have_a_revision(gate, monkeypatch):
+    def download(repository, name, revision=None):
+        raise ConnectionError(f"{repository} at {revision}")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert "org/model at v2" in gate("org/model@v2")[2]
+
+
 def test_a_missing_extra_gets_one_line_and_status_2(gate, monkeypatch):
     monkeypatch.setattr("orthotrain_transformers.find_spec", lambda name: None)
     status, _, error = gate("llama")

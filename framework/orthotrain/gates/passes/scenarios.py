@@ -136,14 +136,20 @@ class TrainerContext(OpContext):
 
     def loss_scale(self, scenario: "Scenario", dtype: torch.dtype) -> float:
         """1, or in fp16 an eighth of the scale at which the trainer would settle."""
+        # The next token's gradients are alike on every batch and mask. Another loss's needn't be.
+        is_steady = scenario.objective == ObjectiveConfig()
+
+        def overflows(seen: Observation) -> bool:
+            return not all(x.isfinite().all() for x in seen.values())
 
         def settle() -> float:
             run = SmallRun(self, scenario, self.references(dtype), loss_scale=INITIAL_LOSS_SCALE)
-            while run.loss_scale > 1 and not all(x.isfinite().all() for x in run.step(1).values()):
-                run.loss_scale /= 2
+            for step in STEPS[:1] if is_steady else STEPS:
+                while run.loss_scale > 1 and overflows(run.step(step)):
+                    run.loss_scale /= 2
             return run.loss_scale / 8
 
-        key = "scale", repr(scenario.with_dropout(0))
+        key = "scale", repr(scenario.with_dropout(0) if is_steady else scenario)
         return self.cache.get(key, settle) if dtype == torch.float16 else 1.0
 
 
@@ -348,17 +354,22 @@ class SmallRun:
                 run()
         observations = []
         for step in steps:
-            for index, new in enumerate(self.batches(step)):
-                if new.layout == batches[index].layout:
-                    batches[index].copy_(new)
-                elif GRAPHS in switches:
-                    raise Declined("the objective's batches change their shape from step to step")
-                else:
-                    batches[index] = new.map(Tensor.clone).to(device)
+            self._load(step, batches)
             number.fill_(step)
             scenario.seed_step(step, device)
             observations.append({name: x.cpu() for name, x in run().items()})
         return observations
+
+    def _load(self, step: int, batches: list[Batch]) -> None:
+        """Put a step's batches in place of the last, in the same tensors if they fit."""
+        for index, new in enumerate(self.batches(step)):
+            if new.layout == batches[index].layout:
+                with _disable_current_modes():
+                    batches[index].copy_(new)
+            elif GRAPHS in self.switches:
+                raise Declined("the objective's batches change their shape from step to step")
+            else:
+                batches[index] = new.map(Tensor.clone).to(self.ops.device)
 
     def _observe(self, backprop: Backprop, batches: list[Batch], step: Tensor) -> Observation:
         (batch, prepared), key = batches, self.scenario.key(step)
