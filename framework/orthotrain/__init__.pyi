@@ -74,7 +74,6 @@ from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
-from orthotrain.runs.sources import load_model as load_model
 from orthotrain.tables import print_table as print_table
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer
@@ -86,3 +85,4 @@ from orthotrain.training.run_plan import RunPlan as RunPlan
 from orthotrain.training.run_plan import ops_called as ops_called
 from orthotrain.training.session import Session as Session
 from orthotrain.training.speed import flops_per_token as flops_per_token
+from orthotrain.training.trained import load_model as load_model

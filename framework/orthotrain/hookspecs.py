@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn, optim
 
     from orthotrain import (
+        Config,
         Gate,
         GateReport,
         Implementation,
@@ -60,6 +61,14 @@ def orthotrain_optimizers() -> dict[str, type[optim.Optimizer]]:
 @hookspec
 def orthotrain_objectives() -> dict[str, type[Objective]]:
     """Objectives, each by the value of `objective.name` that chooses it."""
+
+
+@hookspec
+def orthotrain_transform_model(model: nn.Module, config: Config, options: Any) -> nn.Module | None:
+    """The model to use in place of this one, which has its weights, or None to leave it alone.
+
+    Return the model even if it was changed in place. `options` are the plugin's own.
+    """
 
 
 @hookspec

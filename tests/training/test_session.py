@@ -302,3 +302,80 @@ def test_the_plain_module_example_runs(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["plain_module.py", str(tmp_path)])
     runpy.run_path(ROOT / "examples/plain_module.py", run_name="__main__")
     assert result(tmp_path)["val_loss"] < 3.5
+
+
+ADAPTERS = """
+from dataclasses import dataclass
+from torch.nn.utils import parametrize
+
+@dataclass
+class Options:
+    rank: int = orthotrain.choice(0)
+
+class LowRank(torch.nn.Module):
+    def __init__(self, weight, rank):
+        super().__init__()
+        self.down = torch.nn.Parameter(torch.randn(rank, weight.shape[1]))
+        self.up = torch.nn.Parameter(torch.zeros(weight.shape[0], rank))
+
+    def forward(self, weight):
+        return weight + self.up @ self.down
+
+@hookimpl
+def orthotrain_options(): return Options
+
+@hookimpl
+def orthotrain_transform_model(model, options):
+    if options.rank:
+        for block in model.requires_grad_(False).blocks:
+            parametrize.register_parametrization(block, "down", LowRank(block.down, options.rank))
+        return model
+
+class Doubled(orthotrain.Objective):
+    def loss(self, model, batch, key):
+        return 2 * model(batch.tokens, batch.targets, key=key)
+
+@hookimpl
+def orthotrain_objectives(): return {"doubled": Doubled}
+"""
+
+
+def test_a_plugin_transforms_the_loaded_model_and_names_an_objective(site, tmp_path):
+    source, text = train(tmp_path / "source"), write_corpus(tmp_path / "text.txt")
+    site.install("adapters", ADAPTERS)
+    tuning = f"init_from={source}", f"data.path={text}", "plugins.adapters.rank=2"
+    tuning += "objective.name=doubled", "optimizer.lr=0.01"
+    whole = train(tmp_path / "whole", *tuning, "trainer.sample_tokens=2")
+    resume(train(tmp_path / "parts", *tuning, STOPPING), "trainer.listeners=[]")
+    assert_same_weights(whole, tmp_path / "parts")
+    assert result(whole)["transforms"] == ["adapters"]
+    assert "Sample:" in (whole / "train.log").read_text()
+    tuned, base = load_model(whole).blocks[0], load_model(source).blocks[0]
+    assert_equal(tuned.parametrizations.down.original, base.down)
+    assert not torch.equal(tuned.down, base.down)
+
+
+def test_saved_weights_load_into_a_model_that_has_more(tmp_path):
+    source, data = train(tmp_path / "source"), f"data.path={write_corpus(tmp_path / 'text.txt')}"
+    plain = train(tmp_path / "plain", f"init_from={source}", data)
+    block = "model.block=examples.value_embeddings.ValueBlock"
+    more = train(tmp_path / "more", f"init_from={source}", data, block)
+    assert curve(more, "val/loss")[0] == pytest.approx(curve(plain, "val/loss")[0])
+    assert "afresh: blocks.0.attention.values.weight" in (more / "train.log").read_text()
+    fewer = "model.block=orthotrain.Block"
+    assert (
+        "has no blocks.0.attention.values"
+        in result(train(tmp_path / "fewer", f"init_from={more}", data, fewer, status=2))["error"]
+    )
+
+
+def test_four_lines_give_the_trainers_run_from_trained_weights_too(tmp_path):
+    source, text = str(train(tmp_path / "source")), str(write_corpus(tmp_path / "text.txt"))
+    ours, theirs = (
+        orthotrain.Config(init_from=source, data=orthotrain.DataConfig(path=text)) for _ in range(2)
+    )
+    session = Session(ours)
+    for _ in range(ours.trainer.steps):
+        session.step()
+    Trainer(theirs, tmp_path / "theirs").fit()
+    assert_equal(session.model.state_dict(), saved(tmp_path / "theirs"))

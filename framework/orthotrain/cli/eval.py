@@ -27,12 +27,11 @@ from orthotrain.runs.sources import (
     open_source,
     progress_of,
     refuse_text,
-    restore,
 )
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import evaluation, memory
-from orthotrain.training.backprop import Backprop
 from orthotrain.training.evaluation import Score
+from orthotrain.training.trained import session_of
 
 log = logging.getLogger(__name__)
 
@@ -124,9 +123,8 @@ def _score(source: Source, config: Config, corpus: Corpus) -> Score:
     remedy = "Use the tokenizer that the model was trained with, and check --bin-dtype for a .bin."
     corpus.check_vocabulary(config.model.vocab_size or corpus.vocab_size, "the model", remedy)
     batches = Batches(corpus, config.model, config.trainer.batch_size, seed=0).validation()
-    model, ops = restore(source, config)
-    trimmed = _trimmed(batches, total=len(corpus.val[0].tokens))
-    score = evaluation.score(Backprop(model, ops.dtype), trimmed, ops.device, corpus.tokenizer)
+    session, trimmed = session_of(source, config), _trimmed(batches, len(corpus.val[0].tokens))
+    score = evaluation.score(session.backprop, trimmed, session.device, corpus.tokenizer)
     if not score.tokens:
         raise UsageError(f"{corpus.name} has no token that counts in the loss.")
     if not math.isfinite(score.loss):

@@ -11,10 +11,11 @@ from orthotrain.errors import UsageError
 from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.sources import open_checkpoint, restore
+from orthotrain.runs.sources import open_checkpoint
 from orthotrain.streams import SteadyStream
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import autocast
+from orthotrain.training.trained import session_of
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -48,7 +49,8 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
         )
 
     where = TrainerConfig(device=arguments.device, precision=arguments.precision)
-    model, ops = restore(checkpoint, replace(checkpoint.config, trainer=where, data=DataConfig()))
+    session = session_of(checkpoint, replace(checkpoint.config, trainer=where, data=DataConfig()))
+    model, ops = session.model, session.ops
     ids = generate(
         model,
         prompt,

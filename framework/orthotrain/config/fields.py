@@ -77,6 +77,10 @@ class Named:
             self.named = self.named | {name}
         super().__setattr__(name, value)
 
+    def is_set(self, name: str) -> bool:
+        """Whether a field was given, or differs from its default."""
+        return name in self.named or getattr(self, name) != getattr(type(self)(), name)
+
 
 def require(holds: bool, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""

@@ -25,6 +25,7 @@ class RunResult:
     utilisation: float | None = None  # of the cards' peak matrix throughput, if that is known
     peak_memory_bytes: int | None = None  # of the process that needed the most
     ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
+    transforms: list[str] = field(default_factory=list)  # the plugins that changed the model
     device: str | None = None
     precision: str | None = None
     processes: int = 1

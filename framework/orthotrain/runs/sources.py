@@ -1,19 +1,13 @@
-"""A trained model, read back from a run, a checkpoint or a Hugging Face folder."""
+"""Opens trained weights: a run, a checkpoint or a Hugging Face folder."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
-from orthotrain.caches import caching_in
-from orthotrain.config import Config, TrainerConfig
+from orthotrain.config import Config
 from orthotrain.data import Corpus
-from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
 from orthotrain.huggingface.pretrained import Pretrained, stated_context
-from orthotrain.model import build_model
-from orthotrain.registry import Ops, bind
 from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
     CHECKPOINTS,
@@ -30,26 +24,6 @@ from orthotrain.runs.own_code import import_paths
 log = logging.getLogger(__name__)
 
 Source = Checkpoint | Pretrained
-
-
-def load_model(
-    folder: str | Path,
-    *,
-    best: bool = False,
-    device: str = "cpu",
-    precision: str = "auto",
-    trust_code: bool = False,
-) -> nn.Module:
-    """The model of a run, a checkpoint or a Hugging Face source, with its weights, in eval mode.
-
-    A run gives its newest checkpoint, or its `best`. The ops are chosen for `device`, so name the
-    device here rather than moving the model afterwards. `trust_code` imports the classes that
-    the run names, even if they may have come with it.
-    """
-    source = open_source(folder, best=best, trust_code=trust_code)
-    config = config_of(source)
-    config.trainer = TrainerConfig(device=str(device), precision=precision)
-    return restore(source, config)[0]
 
 
 def open_source(name: str | Path, *, best: bool = False, trust_code: bool = False) -> Source:
@@ -155,24 +129,3 @@ def refuse_text(corpus: Corpus, source: object, setting: str) -> None:
             f"{source} has no tokenizer, so text can't be turned into its tokens.\n"
             f"Name the one that it was trained with in {setting}, even if that is bytes."
         )
-
-
-def restore(source: Source, config: Config) -> tuple[nn.Module, Ops]:
-    """The model in eval mode, on the device and in the precision that `config.trainer` names.
-
-    Every op is left at auto. What the run named may not be installed here, and no implementation
-    changes the maths.
-    """
-    device = choose_device(config.trainer.device)
-    dtype = choose_dtype(config.trainer.precision, device)
-    masks = config.data.document_masks
-    with caching_in(config.data.cache_dir):
-        ops = bind(
-            model=config.model, device=device, dtype=dtype, plugins=config.plugins, documents=masks
-        )
-    model = build_model(config.model, ops)
-    try:
-        model.load_state_dict(source.weights())
-    except RuntimeError as error:
-        raise UsageError(f"The saved weights don't fit the model: {error}") from error
-    return model.eval(), ops

@@ -1,7 +1,7 @@
 """Where a run's weights come from, and the defaults that trained weights bring with them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -32,6 +32,7 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 # The settings of a model that its weights don't fix.
 _INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
+_CLASSES = "_target_", "block", "options"
 
 # The defaults under `init_from`. They go on training a model without undoing what it knows.
 _FINE_TUNING: dict[str, Any] = {
@@ -61,6 +62,8 @@ class Start:
     model_files: Files = field(default_factory=dict)  # of the Hugging Face model behind the weights
     longest: int = 0  # the length to which samples may grow, so that conversations fit
     lacks_tokenizer: bool = False  # the weights came with none, and the user named none
+    transforms: Sequence[str] = ()  # the plugins that had changed the model whose weights these are
+    is_new: bool = True  # the model may be transformed further, and have more parameters
 
     def config_for(self, corpus: Corpus) -> Config:
         """The config, with the corpus's vocabulary and masks, and a length that fits its chats."""
@@ -83,12 +86,26 @@ class Start:
             files = for_other_tokenizer(files, tokenizer)
         return files | tokenizer.source_files()
 
-    def load_weights(self, model: nn.Module) -> None:
-        if self.weights:
-            try:
-                model.load_state_dict(self.weights())
-            except RuntimeError as error:
-                raise UsageError(f"The saved weights don't fit the model: {error}") from error
+    def load(self, weights: dict[str, Tensor], model: nn.Module) -> None:
+        """A new run's model may have more weights than its source, but never fewer."""
+        try:
+            fit = model.load_state_dict(weights, strict=not self.is_new)
+        except RuntimeError as error:
+            raise UsageError(f"The saved weights don't fit the model: {error}") from error
+        if fit.unexpected_keys:
+            lacking = ", ".join(fit.unexpected_keys)
+            raise UsageError(f"The saved weights don't fit the model, which has no {lacking}.")
+        if fit.missing_keys:
+            log.info("These weights are new, and start afresh: %s", ", ".join(fit.missing_keys))
+
+
+def start_from(source: Source, config: Config) -> Start:
+    """The source's model as it is."""
+    return Start(config, weights=source.weights, transforms=_transforms_of(source), is_new=False)
+
+
+def _transforms_of(source: Source) -> list[str]:
+    return source.result.transforms if isinstance(source, Checkpoint) else []
 
 
 def choose_start(config: Config, history: History | None = None, *, trains: bool = True) -> Start:
@@ -103,6 +120,9 @@ def choose_start(config: Config, history: History | None = None, *, trains: bool
     shape = (
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
+    # Classes that the user names may add to the source's.
+    own = {name: getattr(config.model, name) for name in _CLASSES if config.model.is_set(name)}
+    shape = replace(shape, **own)
     model = _shaped_like(shape, config.model, f"init_from={config.init_from}")
     named = config.data.tokenizer  # `bytes` is the default, which gives way to the source's own
     brings_tokenizer = named == "bytes" or _same_place(named, config.init_from)
@@ -131,6 +151,7 @@ def choose_start(config: Config, history: History | None = None, *, trains: bool
         tokenizer,
         source.weights,
         files,
+        transforms=_transforms_of(source),
         longest=context_of(source) if may_grow else 0,
         lacks_tokenizer=not (
             tokenizer or earlier or "tokenizer" in config.data.named or named != "bytes"
@@ -156,7 +177,8 @@ def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
     same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
     tokenizer = resumed.tokenizer() if same_tokenizer else None
     config = _with(replace(config, model=model, init_from=saved.init_from), defaults)
-    return Start(config, tokenizer, resumed.weights, resumed.model_files())
+    start = start_from(resumed, config)
+    return replace(start, tokenizer=tokenizer, model_files=resumed.model_files())
 
 
 def _defaults_for(source: Source) -> dict[str, Any]:
@@ -207,10 +229,9 @@ def _same_place(one: str, other: str) -> bool:
 def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> ModelConfig:
     """The source's shape with the asked dropout and length. A shape that was set must agree."""
     model = replace(source, **{name: getattr(asked, name) for name in _INDEPENDENT_OF_WEIGHTS})
-    defaults, brought = asdict(ModelConfig()), asdict(model)
+    brought = asdict(model)
     for name, value in asdict(asked).items():
-        is_set = name in asked.named or value != defaults[name]
-        if is_set and value != brought[name] and not _is_equivalent(asked, model, name):
+        if asked.is_set(name) and value != brought[name] and not _is_equivalent(asked, model, name):
             raise UsageError(
                 f"model.{name}={value} doesn't fit {setting}, which has {brought[name]}.\n"
                 "Leave the model's shape out, since it comes with the weights."

@@ -23,6 +23,7 @@ from orthotrain.distributed.world import World, own_place
 from orthotrain.generators import restoring_generators, seed_step
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
+from orthotrain.model.transforms import transformed, transforming_plugins
 from orthotrain.optim import Optimizer, rehearse_update
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, save_checkpoint
@@ -82,6 +83,8 @@ class Session:
             if trains and self._allocates:
                 self._check(preflight)
                 self._build_step(callbacks)
+        if trains and not folder and config.trainer.steps != self.config.trainer.steps:
+            config.trainer.steps = self.config.trainer.steps  # the caller's loop counts to it
 
     # Build.
 
@@ -123,12 +126,11 @@ class Session:
         self._settings = ModelSettings(config.model, named)
         with self._settings.watching():
             built = (
-                given
-                if given is not None
-                else build_model(config.model, self.ops, seed=config.seed)
+                build_model(config.model, self.ops, seed=config.seed) if given is None else given
             )
-        self._model = placed(built, self.ops).train(trains)
-        start.load_weights(self._model)
+        self._model, self._transforms = self._loaded(
+            placed(built, self.ops).train(trains), self.ops, start
+        )
         seed_step(config.seed, 0, "objective", self.device)  # it may draw weights of its own
         self.objective = build_objective(config.objective, self._model, self.ops, self.registry)
         self.backprop = Backprop(
@@ -137,6 +139,21 @@ class Session:
             objective=self.objective,
             micro_batch_size=config.trainer.micro_batch_size,
         )
+
+    def _loaded(self, model: nn.Module, ops: Ops, start: Start) -> tuple[nn.Module, list[str]]:
+        """The model with its weights, as the plugins transform it, and those that did."""
+        transform = partial(transformed, config=self.config, ops=ops, registry=self.registry)
+        weights, done = start.weights() if start.weights else {}, []
+        if start.transforms:  # the weights fit only the transformed model, which starts from them
+            shapes = {name: x.shape for name, x in model.state_dict().items()}
+            fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
+            model.load_state_dict(fitting, strict=False)
+            model, done = transform(model, start.transforms)
+        if start.weights:
+            start.load(weights, model)
+        others = [x for x in transforming_plugins(self.registry) if x not in start.transforms]
+        model, more = transform(model, others if start.is_new else [])
+        return model, done + more
 
     def _bind(self) -> Ops:
         """An implementation of each op. A model that was given with ops of its own keeps them."""
@@ -200,9 +217,9 @@ class Session:
         """The model again, on other ops. One that was given can't be built a second time."""
         if self._given is not None:
             return None
-        model = build_model(self.config.model, ops)
-        model.load_state_dict(weights or self._model.state_dict())
-        return model
+        saved = partial(dict, weights or self._model.state_dict())
+        start = Start(self.config, weights=saved, transforms=self._transforms, is_new=False)
+        return self._loaded(build_model(self.config.model, ops), ops, start)[0]
 
     @property
     def is_given(self) -> bool:
@@ -213,10 +230,12 @@ class Session:
         """Another model and objective, in this process alone, for a check that changes them."""
         return Session(
             replace(self.config, resume=None),
-            model=copy.deepcopy(self._given),
+            model=copy.deepcopy(self._model) if self.is_given else None,
             registry=self.registry,
             trains=False,
-            start=Start(replace(self.config, resume=None, init_from=None)),
+            start=Start(
+                replace(self.config, resume=None, init_from=None), is_new=not self.is_given
+            ),
             place=(self.device, World()),
         )
 
@@ -233,6 +252,7 @@ class Session:
             result=self.history.result_so_far(config),
             source_files=self.start.source_files(self.corpus.tokenizer),
         )
+        self.run.result.transforms = self._transforms
         self.run.saved_in |= {self.run.folder} if latest else set()
         self._unread, self._callbacks = UnreadSteps(self.run), Callbacks(self.run, callbacks)
         on_gradients = self._callbacks.caller("on_gradients")
