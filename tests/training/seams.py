@@ -103,6 +103,12 @@ class Drawing(orthotrain.Block):
         return branch * self.gain * (random.random() + np.random.rand()), stream
 
 
+class SharingASite(orthotrain.Block):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.mlp_norm.site = self.attention_norm.site
+
+
 class LayerNormed(orthotrain.Block):
     class norm_class(nn.LayerNorm):
         def __init__(self, config, ops, sites):

@@ -261,6 +261,7 @@ class Unsavable(Average):
         (f"trainer.callbacks=[{__name__}.Unsavable]", "can't be checkpointed"),
         (f"trainer.callbacks=[{SEAMS}.Shrinking]", "not an orthotrain.Callback"),
         ("trainer.listeners=[no.such]", "can't be imported"),
+        (f"model.block={SEAMS}.SharingASite", "would share a mask"),
         ("objective.name=dpx", "is not installed"),
         (f"objective.name={SEAMS}.Halving", "subclass of orthotrain.Objective"),
         ("+objective.options.beta=1", "can't be built"),
@@ -342,7 +343,7 @@ def orthotrain_objectives(): return {"doubled": Doubled}
 
 def test_a_plugin_transforms_the_loaded_model_and_names_an_objective(site, tmp_path):
     source, text = train(tmp_path / "source"), write_corpus(tmp_path / "text.txt")
-    site.install("adapters", ADAPTERS)
+    site.write("adapters", ADAPTERS)
     tuning = f"init_from={source}", f"data.path={text}", "plugins.adapters.rank=2"
     tuning += "objective.name=doubled", "optimizer.lr=0.01"
     whole = train(tmp_path / "whole", *tuning, "trainer.sample_tokens=2")

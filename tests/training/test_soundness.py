@@ -1,6 +1,7 @@
 """A run that would be silently wrong is made right, or is refused."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -134,3 +135,17 @@ def test_a_blocks_norm_is_the_final_norm_too():
     config = small_config()
     config.model.block = f"{SEAMS}.LayerNormed"
     assert isinstance(Session(config).model.norm, torch.nn.LayerNorm)
+
+
+def test_a_compiled_backward_is_not_rounded_by_autocast(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+    def weights(compile):
+        config = small_config(precision="bf16", compile=compile)
+        config.model.layers, config.optimizer.name = 1, "torch.optim.SGD"
+        config.optimizer.lr, config.ops = 1.0, {"attention": "composed", "loss": "composed"}
+        session = Session(config)
+        session.step()
+        return session.model.state_dict()
+
+    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=1e-6)

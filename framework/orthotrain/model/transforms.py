@@ -22,7 +22,8 @@ def transformed(
     model: nn.Module, names: Collection[str], config: Config, ops: Ops, registry: Registry
 ) -> tuple[nn.Module, list[str]]:
     """The model once these plugins have had it, and those among them that changed it."""
-    plugins, changed = {one.name: one for one in registry.plugins if one.implements(HOOK)}, []
+    plugins = {one.name: one for one in registry.plugins if one.implements(HOOK)}
+    changed: list[str] = []
     for name in names:
         if name not in plugins:
             raise UsageError(

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,12 @@ class Backprop:
             shard(root)
             self._skipped = SkippedParameters(root) if may_skip else None
         self.forward: Callable[..., Tensor | Output] = self._plain
+        self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
         if compile:
+            from torch._functorch import config
+
+            # The compiler would otherwise trace backward as if it ran inside autocast.
+            self._compiling = partial(config.patch, backward_pass_autocast="off")
             self.forward = torch.compile(self._plain, dynamic=False)
         if strategy == "ddp":
             replica = DistributedDataParallel(
@@ -128,7 +134,7 @@ class Backprop:
         for part in parts:
             part_key = DropoutKey(key.seed, step, first_sample=first_sample + part.offset)
             with nullcontext() if part is parts[-1] else self._deferring_sync():
-                with autocast(device, self.dtype):
+                with autocast(device, self.dtype), self._compiling():
                     returned = self.forward(part.batch, key=part_key)
                 output = _share_of_means(as_output(returned), len(part.batch), len(batch))
                 if part.is_filler:

@@ -1,10 +1,12 @@
 """Refuses, before step 1, a model or an objective that would not train as it was asked to."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import widened
 from orthotrain.optim import update_ops
 from orthotrain.registry import Ops, Registry, bind, named_choices
+from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import autocast
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.objective import NextToken, Objective
@@ -39,6 +42,7 @@ class Checks:
         self._refuse_wrong_signatures()
         self._refuse_lost_documents()
         self._refuse_wrong_logits()
+        self._refuse_shared_masks()
         self._refuse_unsummed_loss(is_split=is_split)
 
     def _refuse_wrong_signatures(self) -> None:
@@ -89,6 +93,33 @@ class Checks:
                 raise UsageError(
                     f"{type(self.model).__name__} gives {size:,} logits for each token, and the "
                     f"vocabulary has {needed:,}.\nWiden its head, or use another data.tokenizer."
+                )
+
+    def _refuse_shared_masks(self) -> None:
+        """Two places with one dropout site would drop the same elements."""
+        if not isinstance(self.objective, NextToken):  # which may run the model twice on purpose
+            return
+        masks, inside = list[tuple[object, ...]](), list[str]()
+
+        def note(op: str, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+            keys = [x for x in kwargs.values() if isinstance(x, DropoutKey) and kwargs.get("p")]
+            if not inside:  # a fusion hands its key on to its parts
+                masks.extend(
+                    (k.site, op == "attention", *k.tensor(self.ops.device).tolist()) for k in keys
+                )
+            inside.extend([op] * len(keys))
+            returned = function(*args, **kwargs)
+            del inside[len(inside) - len(keys) :]
+            return returned
+
+        with self.ops.tap.listening(note):
+            self._loss(self.batch[:1])
+        for mask, uses in Counter(masks).most_common(1):
+            if uses > 1:
+                raise UsageError(
+                    f"{self._model_name} uses dropout site {mask[0]} {uses} times in one pass, so "
+                    "those places would share a mask.\nMake one orthotrain.Sites() for the whole "
+                    "model, and call its next() for each place."
                 )
 
     def _refuse_unsummed_loss(self, *, is_split: bool) -> None:

@@ -143,7 +143,7 @@ class Session:
     def _loaded(self, model: nn.Module, ops: Ops, start: Start) -> tuple[nn.Module, list[str]]:
         """The model with its weights, as the plugins transform it, and those that did."""
         transform = partial(transformed, config=self.config, ops=ops, registry=self.registry)
-        weights, done = start.weights() if start.weights else {}, []
+        weights, done = start.weights() if start.weights else {}, list[str]()
         if start.transforms:  # the weights fit only the transformed model, which starts from them
             shapes = {name: x.shape for name, x in model.state_dict().items()}
             fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
@@ -217,8 +217,8 @@ class Session:
         """The model again, on other ops. One that was given can't be built a second time."""
         if self._given is not None:
             return None
-        saved = partial(dict, weights or self._model.state_dict())
-        start = Start(self.config, weights=saved, transforms=self._transforms, is_new=False)
+        saved = weights or self._model.state_dict()
+        start = Start(self.config, weights=lambda: saved, transforms=self._transforms, is_new=False)
         return self._loaded(build_model(self.config.model, ops), ops, start)[0]
 
     @property
