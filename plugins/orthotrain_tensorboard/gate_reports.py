@@ -43,6 +43,6 @@ def _delete_earlier_report(folder: Path) -> None:
 def _text(report: GateReport) -> str:
     """The report's text as a code block, since TensorBoard reads text as Markdown."""
     failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
-    parts = verdict(report), repr(report), report.explain(), failed
+    parts = verdict(report), report.summary, report.explain(), failed
     text = "\n\n".join(filter(None, parts)).encode(errors="replace").decode()
     return textwrap.indent(text, "    ", lambda line: True)

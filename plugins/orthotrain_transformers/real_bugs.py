@@ -150,7 +150,7 @@ def _run_in_this_process(name: str, narrow: bool) -> None:
     else:
         sizes = [x.size or x.example.detail for x in report.findings if x.culprit == bug.culprit]
         result |= {"verdict": verdict(bug, report), "failure": "".join(sizes)}
-        result["report"] = f"{report!r}\n\n{report.explain()}\n"
+        result["report"] = f"{report.summary}\n\n{report.explain()}\n"
     print(json.dumps(result))
 
 

@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from orthotrain import UsageError
+from orthotrain import UsageError, gate_model
 from orthotrain.measures import distinct_digits
 from orthotrain_tensorboard.pictures import GREEN, RED, _ratio_text
 from tests.gates.faulty import eps_ignored, right
@@ -69,3 +72,16 @@ def test_a_gate_never_replaces_a_file_that_no_gate_wrote(tmp_path):
 def test_a_figure_never_reads_as_on_the_other_side_of_its_bound():
     assert [_ratio_text(x) for x in (0.5, 0.9996, 1.0, 1.0051)] == ["0.5", "0.9996", "1", "1.01"]
     assert distinct_digits(0.01004, 0.01) == ("0.01004", "0.01")
+
+
+def test_every_form_of_a_report_names_its_subject_and_what_was_not_checked(tmp_path):
+    model, loss = torch.nn.Linear(3, 3), lambda model, x: model(x).square().mean()
+    report = gate_model(model, torch.eye(3)[:1], loss, folder=tmp_path)
+    assert report.subject == "Linear"
+    assert "only one sample" in report.not_checked["micro_batches"]
+    assert "no repeated blocks" in report.not_checked["checkpoint=on"]
+    written = json.loads((tmp_path / "gates.json").read_text())
+    assert (written["subject"], written["not_checked"]) == (report.subject, report.not_checked)
+    for form in repr(report), report.explain(), (tmp_path / "junit.xml").read_text():
+        assert "Gated: Linear\nNot checked:" in form
+        assert "micro_batches: the batch has only one sample" in form

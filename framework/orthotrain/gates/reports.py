@@ -19,16 +19,13 @@ from rich.text import Text
 from orthotrain.errors import UsageError
 from orthotrain.gates.engine.checks import Omitted, Result
 from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.engine.settings import describe
-from orthotrain.gates.engine.suite import GateReport
+from orthotrain.gates.engine.suite import LONGEST_LINE, GateReport
 from orthotrain.measures import Measure, distinct_digits
 from orthotrain.model.sampling import printable
 from orthotrain.tables import print_table
 
 FORMAT_VERSION = 1
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all
-SUBJECTS_LISTED = 3  # for each reason to skip
-LONGEST_LINE = 220  # characters of one listed failure
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 # The files that a gate writes, each with words that are near its start and in no other file's.
@@ -47,11 +44,7 @@ def show(report: GateReport) -> None:
     _show_table(report)
     if report.method:
         say(f"Combinations: {report.method}.")
-    for reason, subjects in _skips(report).items():
-        names = list(subjects)
-        if len(names) > SUBJECTS_LISTED + 1:
-            names[SUBJECTS_LISTED:] = [f"and {len(names) - SUBJECTS_LISTED} more"]
-        say(f"Skipped {', '.join(names)}: {reason}", "yellow")
+    say(report.scope(), "yellow" * bool(report.not_checked))
     for finding in report.findings:
         say(f"\n{finding}", "red")
         others = [one for one in finding.failures if one.check != finding.example.check]
@@ -61,7 +54,7 @@ def show(report: GateReport) -> None:
         say(f"\n{note}", "yellow")
     if report.advice:
         say(f"\n{report.advice}")
-    say(f"\n{report!r}", "bold red" if report.failed else "bold green")
+    say(f"\n{report.summary}", "bold red" if report.failed else "bold green")
 
 
 def _show_table(report: GateReport) -> None:
@@ -82,26 +75,6 @@ def _show_table(report: GateReport) -> None:
         previous = layer
     print_table(["layer", "subject", "pass", "fail", "skip", "error", "bound", ""], rows, words=2)
     print("Error and bound are those of the check that came closest, or furthest past.\n")
-
-
-def _skips(report: GateReport) -> dict[str, dict[str, None]]:
-    """The subjects that were skipped for each reason."""
-    skips: dict[str, dict[str, None]] = defaultdict(dict)
-    checked = {
-        describe({key: value})
-        for result in report.results
-        if result.status != "skipped"
-        for key, value in result.check.settings.items()
-    }
-    for result in report.results:
-        if result.status == "skipped":
-            if result.declined:
-                setting, reason = result.declined
-                in_part = " (in part)" * (setting in checked)
-                skips[reason[:LONGEST_LINE]][setting.removeprefix("ops.") + in_part] = None
-            else:
-                skips[result.reason.partition("\n")[0][:LONGEST_LINE]][result.check.topic] = None
-    return skips
 
 
 @contextmanager
@@ -150,6 +123,8 @@ def _document(report: GateReport) -> dict[str, Any]:
         "passed": report.passed,
         "failed": report.failed,
         "skipped": report.skipped,
+        "subject": report.subject,
+        "not_checked": report.not_checked,
         "culprits": report.culprits,
         "findings": [_finding(finding) for finding in report.findings],
         "advice": report.advice,
@@ -235,4 +210,5 @@ def _junit(report: GateReport) -> ElementTree.ElementTree:
             add(case, "skipped", message=result.reason)
         elif result.status == "failed":
             add(case, "failure", f"{blame[id(result)]}\n{result.traceback}", message=result.detail)
+    add(suite, "system-out", report.scope())
     return ElementTree.ElementTree(root)

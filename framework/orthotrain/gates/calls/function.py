@@ -65,6 +65,10 @@ class FunctionSuite(OpSuite):
         self._learns = any(x.requires_grad for x in call.tensors())
         super().__init__(context)
 
+    @property
+    def gated(self) -> str:
+        return self.name
+
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         finding = super().blame(failure, results, perform)
         precision = finding.culprit.get(PRECISION)

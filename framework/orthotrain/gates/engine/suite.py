@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,13 +12,15 @@ import torch
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.engine.checks import Check, Context, Note, Perform, Result
 from orthotrain.gates.engine.culprits import Finding, attribute
-from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.workers import Pool, Progress
 
 # Failures are blamed in this order. Those in earlier layers are easier to read, so they become the
 # examples that a report shows.
 BLAMING_ORDER = "conformance", "orthogonality", "invariants", "custom"
 REASONS_SHOWN = 4  # in the error for a run that checked nothing
+THINGS_LISTED = 4  # for each reason that they weren't checked
+LONGEST_LINE = 220  # characters of one listed reason or failure
 
 
 class Suite(ABC):
@@ -29,6 +32,11 @@ class Suite(ABC):
     context: Context
     checks: list[Check]  # the first round; `further_checks` gives the later ones
     method = ""  # how the combinations were picked, in words
+
+    @property
+    @abstractmethod
+    def gated(self) -> str:
+        """The name of the class or function that is checked."""
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         """More checks, chosen from the results so far. The engine asks until there are none."""
@@ -45,6 +53,10 @@ class Suite(ABC):
     def advise(self, results: list[Result], findings: list[Finding]) -> str:
         """The advice that ends the report."""
         return ""
+
+    def not_checked(self) -> dict[str, str]:
+        """What no check covers, each with the reason. The report adds what was skipped."""
+        return {}
 
     def notes(self) -> list[Note]:
         """Remarks for the report that apply to all of its checks."""
@@ -71,6 +83,8 @@ class GateReport:
     advice: str = ""  # such as the largest combination that is safe
     # Remarks on how the checks were made, for example that a weaker check had to be used.
     notes: list[str] = field(default_factory=list)
+    subject: str = ""  # the name of the class or function that was gated
+    not_checked: dict[str, str] = field(default_factory=dict)  # each thing, with the reason
 
     @property
     def passed(self) -> int:
@@ -89,17 +103,34 @@ class GateReport:
         """The smallest failing sets of settings."""
         return [finding.culprit for finding in self.findings]
 
+    def scope(self) -> str:
+        """What was gated and what wasn't checked, as text."""
+        things = defaultdict(list)
+        for thing, reason in self.not_checked.items():
+            things[reason.partition("\n")[0][:LONGEST_LINE]].append(thing)
+        lines = [f"Gated: {self.subject}", *["Not checked:"] * bool(things)]
+        for reason, names in things.items():
+            if len(names) > THINGS_LISTED + 1:
+                names[THINGS_LISTED:] = [f"and {len(names) - THINGS_LISTED} more"]
+            lines.append(f"  {', '.join(names)}: {reason}")
+        return "\n".join(lines)
+
     def explain(self) -> str:
-        """The report as text: each culprit and how to reproduce it, then the advice and notes."""
+        """The report as text: its scope, each culprit and how to reproduce it, then the advice."""
         said = {note for finding in self.findings for note in finding.example.notes}
         notes = [note for note in self.notes if note not in said]
-        return "\n\n".join(filter(None, [*map(str, self.findings), self.advice, *notes]))
+        parts = [self.scope(), *map(str, self.findings), self.advice, *notes]
+        return "\n\n".join(filter(None, parts))
 
     def raise_if_failed(self) -> None:
         if self.failed:
-            raise RunFailed(f"{self!r}\n\n{self.explain()}")
+            raise RunFailed(f"{self.summary}\n\n{self.explain()}")
 
     def __repr__(self) -> str:
+        return f"{self.summary}\n{self.scope()}"
+
+    @property
+    def summary(self) -> str:
         counts = f"{self.passed} passed, {self.failed} failed, {self.skipped} skipped"
         with_notes = ", with notes on how it was checked" if self.notes else ""
         return f"{counts} on {self.device} in {self.seconds:.0f} s{with_notes}."
@@ -130,7 +161,25 @@ def run_suite(suite: Suite, progress: Progress = lambda result, total: None) -> 
         *(results, findings, device, context.interpreted, context.level, suite.method, seconds),
         advice=advice,
         notes=list(dict.fromkeys(notes)),
+        subject=suite.gated,
+        not_checked=skipped_things(results) | suite.not_checked(),
     )
+
+
+def skipped_things(results: list[Result]) -> dict[str, str]:
+    """What the skipped checks were about, each with the first reason that one of them gave."""
+    checked = set[str]()
+    for result in (result for result in results if result.status != "skipped"):
+        checked |= {result.check.topic, *map(describe, _singles(result.check.settings))}
+    skipped: dict[str, str] = {}
+    for result in (result for result in results if result.status == "skipped"):
+        thing, reason = result.declined or (result.check.topic, result.reason)
+        skipped.setdefault(thing.removeprefix("ops.") + " (in part)" * (thing in checked), reason)
+    return skipped
+
+
+def _singles(settings: Settings) -> list[Settings]:
+    return [{key: value} for key, value in settings.items()]
 
 
 def find_culprits(suite: Suite, results: list[Result], perform: Perform) -> list[Finding]:

@@ -167,6 +167,10 @@ class ModuleSuite(PassSuite):
         if selection.only_one:
             self.method = "the one that was named"
 
+    @property
+    def gated(self) -> str:
+        return type(self.subject.model).__name__
+
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         rounds = self._rounds(results, findings)
         if self.selection.only_one or not rounds.tried:

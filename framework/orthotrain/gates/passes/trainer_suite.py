@@ -137,6 +137,10 @@ class Custom(TrainerCheck):
 class TrainerSuite(OpSuite, PassSuite):
     context: TrainerContext
 
+    @property
+    def gated(self) -> str:
+        return self.context.config.model._target_.rpartition(".")[2]
+
     def plan(self) -> Iterator[Check]:
         yield from super().plan()
         gate = self.context.gate
