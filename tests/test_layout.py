@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from orthotrain.cli.arguments import PARSERS
-
 ROOT = Path(__file__).parents[1]
 CORE = ROOT / "framework/orthotrain"
 
@@ -46,7 +44,9 @@ def test_only_the_hooks_annotations_reach_other_layers_through_the_public_api():
     assert reaching == {"hookspecs.py"}
 
 
-@pytest.mark.parametrize("command", PARSERS)
+@pytest.mark.parametrize(
+    "command", ["ops", "replay", "report", "eval", "sample", "export", "new-plugin"]
+)
 def test_a_plain_commands_help_does_not_wait_for_torch(command):
     argv = [sys.executable, "-X", "importtime", "-m", "orthotrain", command, "--help"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True)

@@ -6,6 +6,7 @@ from orthotrain.batch import Output as Output
 from orthotrain.caches import cached_library as cached_library
 from orthotrain.cli.app import run_command as run_command
 from orthotrain.cli.command import Command as Command
+from orthotrain.cli.train import load_config as load_config
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig
@@ -17,6 +18,7 @@ from orthotrain.config import no_effect as no_effect
 from orthotrain.config import require as require
 from orthotrain.custom_ops import custom_op as custom_op
 from orthotrain.errors import Declined as Declined
+from orthotrain.errors import Interrupted as Interrupted
 from orthotrain.errors import RunFailed as RunFailed
 from orthotrain.errors import UsageError as UsageError
 from orthotrain.extras import install_command as install_command
@@ -33,6 +35,7 @@ from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
 from orthotrain.huggingface.llama import to_transformers as to_transformers
+from orthotrain.locks import lock_on as lock_on
 from orthotrain.masks import MASK_VERSION as MASK_VERSION
 from orthotrain.masks import DropoutKey as DropoutKey
 from orthotrain.masks import Sites as Sites
@@ -49,6 +52,7 @@ from orthotrain.model import Block as Block
 from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model.sampling import generate as generate
+from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
 from orthotrain.ops.attention.visibility import visibility_mask as visibility_mask
 from orthotrain.ops.attention.visibility import visible_keys as visible_keys
@@ -66,6 +70,7 @@ from orthotrain.ops.pieces import by_rows as by_rows
 from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
 from orthotrain.processes import Worker as Worker
+from orthotrain.processes import run_apart as run_apart
 from orthotrain.progress import showing_progress as showing_progress
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops
@@ -74,6 +79,9 @@ from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
+from orthotrain.runs.summary import RunSummary as RunSummary
+from orthotrain.runs.summary import read_run as read_run
+from orthotrain.signals import deferring_signals as deferring_signals
 from orthotrain.tables import print_table as print_table
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer

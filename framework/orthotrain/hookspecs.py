@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn, optim
 
     from orthotrain import (
+        Command,
         Config,
         Gate,
         GateReport,
@@ -112,6 +113,14 @@ def orthotrain_op_peers(op: Op, registry: Registry) -> dict[str, Callable[..., A
 @hookspec
 def orthotrain_step_peers() -> dict[str, Any]:
     """Each an `orthotrain_bench.TimedStep`, by name, for `orthotrain bench` to time beside ours."""
+
+
+@hookspec
+def orthotrain_sweep(command: Command[Any], folder: Path, launch: Callable[[Any], None]) -> None:
+    """Run a sweep, by calling `launch` with the function that Hydra is to call for each job.
+
+    The last plugin that has this hook is used, so another's replaces the built-in one.
+    """
 
 
 @hookspec

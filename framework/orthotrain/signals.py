@@ -48,31 +48,6 @@ def raising_on_sigterm() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def recording_signal(number: int) -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether the signal has arrived.
-
-    Meanwhile the signal reaches neither its usual handler nor any new process.
-    """
-    arrived = threading.Event()
-    with _handling(lambda *_: arrived.set(), number), hiding_from_children(number):
-        yield arrived.is_set
-
-
-@contextmanager
-def hiding_from_children(number: int) -> Iterator[None]:
-    """Processes started meanwhile inherit the signal as blocked. This one still handles it."""
-    done = threading.Event()
-    # The signal is about to be blocked in this thread, so another must exist to receive it.
-    threading.Thread(target=done.wait, daemon=True).start()
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-        done.set()
-
-
 def _termination_signals() -> list[int]:
     """SIGTERM, and the SIGHUP of a closed terminal, unless nohup has said to ignore that."""
     hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN

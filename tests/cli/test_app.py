@@ -4,14 +4,10 @@ import sys
 
 import pytest
 import yaml
-from hydra._internal.hydra import Hydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import Command, Config, run_command
-from orthotrain.cli import COMMANDS
-from orthotrain.cli.overrides import spell_for_hydra
+from orthotrain import Config, load_config
 from orthotrain.config import flatten
 from tests.training.runs import exit_status, result, train, write_corpus
 
@@ -21,21 +17,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def composed(*argv):
-    seen = []
-    run_command(Command("train", Config, lambda config, folder: seen.append(config)), list(argv))
-    return seen[0]
-
-
-def test_help_lists_the_commands_without_importing_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "orthotrain", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert all(name in done.stdout for name in COMMANDS)
-    assert not {"torch", "hydra"} & {line.split()[-1] for line in done.stderr.splitlines()}
-
-
 def test_the_default_config_is_the_dataclasses_own():
-    settings = composed().settings()
+    settings = load_config().settings()
     assert Config().settings().items() <= settings.items()
     assert settings["ops.attention"] == "auto"
 
@@ -50,7 +33,7 @@ def test_the_default_config_is_the_dataclasses_own():
     ],
 )
 def test_model_sizes(name, sizes):
-    config = composed(f"model={name}")
+    config = load_config(f"model={name}")
     model = config.model
     shape = model.layers, model.heads, model.width, model.mlp_width, model.sequence_length
     assert (*shape, config.trainer.batch_size) == sizes
@@ -65,7 +48,7 @@ def test_switches_take_each_spelling_in_files_and_on_the_command_line(word, tmp_
     )
     typed = (f"{key}={word}" for key in ("ops.recompute", "trainer.compile", "trainer.profile"))
     on = word in ("on", "true")
-    for config in composed(*typed), composed("--config-dir", ".", "experiment=mine"):
+    for config in load_config(*typed), load_config("--config-dir", ".", "experiment=mine"):
         assert config.ops["recompute"] == ("on" if on else "off")
         assert config.trainer.compile is config.trainer.profile is on
 
@@ -111,8 +94,7 @@ def test_a_mistyped_key_in_a_file_is_refused(tmp_path, capsys):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="$\0"), min_size=1))
 def test_any_path_reaches_hydra_as_it_was_typed(name):
-    override = spell_for_hydra(f"data.path=./{name}", multirun=False)
-    assert OverridesParser.create().parse_override(override).value() == f"./{name}"
+    assert load_config(f"data.path=./{name}").data.path == f"./{name}"
 
 
 def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch, capsys):
@@ -124,24 +106,25 @@ def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch, capsys):
     assert json.loads((folder / "config.json").read_text())["data"]["path"] == str(corpus)
 
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert composed("data.path=~/007").data.path == str(tmp_path / "007")
-    assert composed("data.path=1e3", "init_from='a b'").init_from == "a b"
-    assert composed("data.path=${oc.env:HOME}/é").data.path == str(tmp_path / "é")
-    assert composed("data.path=${hydra:runtime.cwd}/a").data.path == str(tmp_path / "a")
+    assert load_config("data.path=~/007").data.path == str(tmp_path / "007")
+    assert load_config("data.path=1e3", "init_from='a b'").init_from == "a b"
+    assert load_config("data.path=${oc.env:HOME}/é").data.path == str(tmp_path / "é")
+    assert load_config("data.path=${hydra:runtime.cwd}/a").data.path == str(tmp_path / "a")
 
 
 def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):
     assert exit_status("train", "--cfg", "job", "experiment=sabotage") == 0
     settings = flatten(yaml.safe_load(capsys.readouterr().out))
     assert (settings["ops.double"], settings["plugins.saboteur.step"]) == ("auto", 77)
-    assert composed("plugins.saboteur.raises=on").plugins["saboteur"].raises is True
+    assert load_config("plugins.saboteur.raises=on").plugins["saboteur"].raises is True
 
 
-def test_a_named_sweep_takes_further_lists(monkeypatch):
-    swept = []
-    monkeypatch.setattr(Hydra, "multirun", lambda _, name, task, overrides: swept.extend(overrides))
+def test_a_named_sweep_takes_further_lists(site, capsys):
+    listing = "print(job.seed, job.data.path, job.ops.attention)"
+    site.write("acme", f"@hookimpl\ndef orthotrain_sweep(launch): launch(lambda job: {listing})")
     assert exit_status("train", "sweep=switches", "seed=1,2", "data.path=a,b") == 0
-    assert {"seed=1,2", "data.path='a','b'"} <= set(swept)
+    jobs = {f"{n} {path} {op}" for n in "12" for path in "ab" for op in ("composed", "flash")}
+    assert jobs <= set(capsys.readouterr().out.splitlines())
 
 
 def test_a_commands_help_shows_its_groups_and_settings(capsys):

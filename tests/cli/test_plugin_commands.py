@@ -30,8 +30,8 @@ def test_help_lists_every_command_and_runs_none_of_their_code(site):
     install(site, "acme", greet=PLAIN, size=WITH_SETTINGS, exits=exits, typo="def (", gone=None)
     command = [sys.executable, "-X", "importtime", "-m", "orthotrain", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    listed = dict(re.findall(r"(?m)^    (\S+) +(.*)$", done.stdout))
-    assert listed.keys() >= {"train", "gate", "bench", "tune", "report", "export"}
+    listed = dict(re.findall(r"(?m)^    (\S+)\s+(.*)$", done.stdout))
+    assert listed.keys() >= {"train", "gate", "bench", "tune", "report", "export", "new-plugin"}
     assert (listed["greet"], listed["exits"]) == ("Greet someone", "Uses 100% of it")
     assert listed["typo"] == listed["gone"] == "From acme"
     assert not {"torch", "hydra"} & {line.split()[-1] for line in done.stderr.splitlines()}

@@ -100,8 +100,8 @@ def test_a_scripts_default_value_counts_too(source):
 def test_a_command_names_the_settings_that_it_has_no_use_for(line, unused, monkeypatch, capsys):
     monkeypatch.setattr(Command, "run", lambda *arguments: None)
     assert exit_status(*line.split()) == 0
-    expected = f"This {line.split()[0]} command has no use for {unused}.\n" if unused else ""
-    assert capsys.readouterr().err == expected
+    said = [line.partition(" has no effect: ")[0] for line in capsys.readouterr().err.splitlines()]
+    assert ", ".join(said) == unused
 
 
 def test_gate_and_bench_take_the_shape_from_init_from(source, tmp_path, capsys):
@@ -135,7 +135,7 @@ def test_a_run_says_which_settings_have_no_effect(tmp_path, capsys):
     assert "init_from=no/such isn't used" in printed
     assert "so trainer.log_every won't be recorded" in printed
     assert exit_status("train", "-m", *SMALL, "trainer.steps=0", "hydra.run.dir=a") == 2
-    assert "no use for hydra.run.dir" in capsys.readouterr().err
+    assert "hydra.run.dir has no effect" in capsys.readouterr().err
 
     config = small_config(steps=1)
     for section, typo in (config.trainer, "stpes"), (config.model, "n_layers"), (config, "sede"):

@@ -23,7 +23,6 @@ COMMANDS = {
     "gate": "Check that no switch changes the maths",
     "replay": "Make the op call that failed an audit again, alone",
     "ops": "List every implementation, and whether it can run here",
-    "report": "Show the runs in a folder side by side",
     "eval": "Measure a model's loss on a file or a folder",
     "sample": "Generate text from a run",
     "export": "Write a run as a Hugging Face model",
@@ -42,7 +41,7 @@ def _run(argv: list[str]) -> None:
     # Hydra's commands parse their own arguments, since plugins add to their settings.
     arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
-        with printing_logs(), _blaming_paths():
+        with printing_logs(), blaming_paths():
             _load(command)(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
@@ -74,7 +73,7 @@ def _load(command: str) -> Callable[[Any], object]:
 
 
 @contextmanager
-def _blaming_paths() -> Iterator[None]:
+def blaming_paths() -> Iterator[None]:
     """A path that the system refuses is the user's to mend, whichever code met it first."""
     try:
         yield

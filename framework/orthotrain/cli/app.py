@@ -7,12 +7,14 @@ Hydra's application object. That is why the dependency is pinned to one minor ve
 import argparse
 import difflib
 import logging
+import os
 import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra.version
 import yaml
@@ -23,25 +25,30 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import run_job
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, run_job
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from orthotrain.cli import launchers
+from orthotrain.cli import blaming_paths
 from orthotrain.cli.command import Command
 from orthotrain.cli.overrides import quoted, spell_for_hydra
-from orthotrain.cli.sweeps import Sweep
-from orthotrain.config import flatten
+from orthotrain.config import Config, flatten, no_effect
 from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError, one_line
 from orthotrain.extras import install_command
 from orthotrain.registry import default_registry
 from orthotrain.runs.folder import refuse_second_folder
 
-log = logging.getLogger(__name__)
+Schema = TypeVar("Schema", bound=Config)
 
+# Each launcher, with the variables that hold a task's number and the count of its tasks.
+_TASK_VARIABLES = (
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
 _IN_SWEEPS_EXTRA = "launcher/joblib|launcher/submitit_local|launcher/submitit_slurm|sweeper/optuna"
 
 
@@ -50,10 +57,8 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
     parser = get_args_parser()
     parser.prog = f"orthotrain {command.name}"
     args = parser.parse_intermixed_args(argv)
-    multirun = args.multirun or any(re.match("sweep=(?!null$)", one) for one in args.overrides)
-    overrides = [spell_for_hydra(one, multirun=multirun) for one in args.overrides]
-    with _application(command, args) as app:
-        name = args.config_name or _config_name(app, command)
+    overrides, multirun = _spelled(args)
+    with _application(command, args) as (app, name):
         if args.help or args.hydra_help:
             args.overrides = overrides
             (app.app_help if args.help else app.hydra_help)(name, parser, args)
@@ -64,12 +69,8 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
         elif args.shell_completion:
             app.shell_completion(name, overrides)
         else:
-            mode = RunMode.MULTIRUN if multirun else RunMode.RUN
-            launchers.refuse_copies()
-            composed = app.compose_config(
-                name, overrides, mode, with_log_configuration=not multirun
-            )
-            HydraConfig.instance().set_config(composed)  # for ${hydra:runtime.cwd} and the like
+            _refuse_copies()
+            composed = _composed(app, name, overrides, multirun=multirun, logs=not multirun)
             multirun = multirun or composed.hydra.mode == RunMode.MULTIRUN
             _say_what_hydra_ignores(overrides, multirun=multirun)
             if multirun:
@@ -78,20 +79,61 @@ def run_command(command: Command[Any], argv: list[str]) -> None:
                 _run_once(app, command, name, composed)
 
 
-def _config_name(app: Hydra, command: Command[Any]) -> str:
-    """A command that has no config file of its own starts from train's."""
-    has_own = any(one.is_config(command.name) for one in app.config_loader.get_sources())
-    return command.name if has_own else "train"
+def compose(command: Command[Schema], argv: list[str]) -> Schema:
+    """The config of the one job that a command line asks for. Nothing is run or written."""
+    args, unknown = get_args_parser().parse_known_intermixed_args(argv)
+    if unknown:
+        raise UsageError(f"{unknown[0]} is not a setting. Write settings as key=value.")
+    overrides, multirun = _spelled(args)
+    with blaming_paths(), _application(command, args) as (app, name):
+        composed = _composed(app, name, overrides, multirun=multirun, logs=False)
+        if multirun or composed.hydra.mode == RunMode.MULTIRUN:
+            raise UsageError(f"{' '.join(argv)} is a sweep, and not one config. Loop over values.")
+        for key in _keys(overrides, r"hydra[./]"):
+            no_effect(key, "only a command runs under Hydra")
+        return command.configure(composed)
+
+
+def _spelled(args: argparse.Namespace) -> tuple[list[str], bool]:
+    """The overrides as Hydra wants them, and whether they ask for a sweep."""
+    multirun = args.multirun or any(re.match("sweep=(?!null$)", one) for one in args.overrides)
+    return [spell_for_hydra(one, multirun=multirun) for one in args.overrides], multirun
+
+
+def _composed(
+    app: Hydra, name: str, overrides: list[str], *, multirun: bool, logs: bool
+) -> DictConfig:
+    mode = RunMode.MULTIRUN if multirun else RunMode.RUN
+    composed = app.compose_config(name, overrides, mode, with_log_configuration=logs)
+    HydraConfig.instance().set_config(composed)  # for ${hydra:runtime.cwd} and the like
+    return composed
 
 
 def _say_what_hydra_ignores(overrides: list[str], *, multirun: bool) -> None:
-    pattern = r"hydra\.run\." if multirun else r"hydra[./](sweep|launcher)"
-    keys = [one.lstrip("+").partition("=")[0] for one in overrides]
-    if ignored := ", ".join(key for key in keys if re.match(pattern, key)):
-        if multirun:
-            log.warning("A sweep has no use for %s. Its folder is hydra.sweep.dir.", ignored)
-        else:
-            log.warning("Only a sweep uses %s. Add -m to start one.", ignored)
+    pattern, why = r"hydra[./](sweep|launcher)", "only a sweep uses it. Add -m to start one"
+    if multirun:
+        pattern, why = r"hydra\.run\.", "a sweep's folder is hydra.sweep.dir"
+    for key in _keys(overrides, pattern):
+        no_effect(key, why)
+
+
+def _keys(overrides: list[str], pattern: str) -> list[str]:
+    keys = (one.lstrip("+").partition("=")[0] for one in overrides)
+    return [key for key in keys if re.match(pattern, key)]
+
+
+def _refuse_copies() -> None:
+    """srun and mpirun start a command several times, and each copy would do all of the work."""
+    if launched_rank() is not None:  # torchrun has made ranks of them
+        return
+    for launcher, number, count in _TASK_VARIABLES:
+        task, tasks = os.environ.get(number), os.environ.get(count, "1")
+        if task is not None and (task, tasks) != ("0", "1"):
+            raise UsageError(
+                f"{launcher} has started this command as one of several tasks, and each would do "
+                "the whole job.\nStart one task with trainer.processes=N, or one torchrun on each "
+                f"machine. If the tasks are meant to be separate jobs, unset {number} in them."
+            )
 
 
 def _run_once(app: Hydra, command: Command[Any], name: str, composed: DictConfig) -> None:
@@ -143,29 +185,36 @@ def _sweep(
             "A sweep can't run under torchrun, since each rank would start all of it.\n"
             "Leave torchrun out, and set trainer.processes."
         )
-    launchers.refuse_several_tasks()
+    registry = default_registry()
+    if not (plugins := [one for one in registry.plugins if one.implements("orthotrain_sweep")]):
+        raise UsageError("\n".join(["No plugin runs sweeps.", *registry.problems]))
     folder = Path(composed.hydra.sweep.dir).absolute()
     overrides += [f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
-    sweep = Sweep(command, folder)
-    with sweep.supervised():
-        app.multirun(name, sweep, overrides)
+    launch = partial(app.multirun, name, overrides=overrides)
+    plugins[-1].call("orthotrain_sweep", command=command, folder=folder, launch=launch)
 
 
 @contextmanager
-def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[Hydra]:
-    """Hydra, reading the built-in configs, the plugins' and the user's. Its errors become ours."""
-    hydra.version.setbase("1.3")
+def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[tuple[Hydra, str]]:
+    """Hydra, and the name of the config to compose. Its errors become ours.
+
+    It reads the built-in configs, the plugins' and the user's. A command that has no config file
+    of its own starts from train's.
+    """
     schema = command.defaults()
-    ConfigStore.instance().store("schema", schema, provider="orthotrain")
     search_path = create_config_search_path(args.config_path and _folder(args.config_path))
     sources = [("orthotrain", "pkg://orthotrain_conf")]
     sources += [(p.name, p.config_path) for p in default_registry().plugins if p.config_path]
     sources += [("command-line", _folder(args.config_dir))] if args.config_dir else []
     for provider, path in sources:
         search_path.prepend(provider, path, anchor=SearchPathQuery(provider="schema"))
-    handlers, level = logging.root.handlers[:], logging.root.level
     try:
-        yield Hydra.create_main_hydra2(command.name, search_path)
+        with _own_hydra_state(command.name):
+            hydra.version.setbase("1.3")
+            ConfigStore.instance().store("schema", schema, provider="orthotrain")
+            app = Hydra.create_main_hydra2(command.name, search_path)
+            has_own = any(one.is_config(command.name) for one in app.config_loader.get_sources())
+            yield app, args.config_name or (command.name if has_own else "train")
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_reworded(error, schema)) from error
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -175,8 +224,23 @@ def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[Hy
             raise
         settings = " ".join(args.overrides)
         raise UsageError(f"Hydra can't apply the settings {settings}\n{one_line(error)}") from error
+
+
+@contextmanager
+def _own_hydra_state(name: str) -> Iterator[None]:
+    """Hydra keeps its state in globals. Put those of a caller's own app aside, and then back."""
+    kinds = GlobalHydra, HydraConfig, JobRuntime, hydra.version.VersionBase
+    names = "schema.yaml", "base.yaml", f"{name}.yaml"
+    places: list[tuple[dict[Any, Any], Any]] = [(Singleton._instances, kind) for kind in kinds]
+    places += [(ConfigStore.instance().repo, one) for one in names]
+    theirs = [state.pop(key, None) for state, key in places]
+    handlers, level = logging.root.handlers[:], logging.root.level
+    try:
+        yield
     finally:
-        GlobalHydra.instance().clear()
+        for (state, key), value in zip(places, theirs, strict=True):
+            state.pop(key, None)
+            state.update({} if value is None else {key: value})
         logging.root.handlers[:] = handlers
         logging.root.setLevel(level)
 

@@ -31,30 +31,6 @@ def _replay(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _report(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain report",
-        usage="%(prog)s [-h] folder [--csv [FILE]] [--plot FILE]",
-        description="Show the runs in a folder side by side.",
-    )
-    parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
-    parser.add_argument(
-        "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
-    )
-    parser.add_argument(
-        "--plot",
-        metavar="FILE",
-        type=Path,
-        help="draw the loss curves, as .png, .svg, .pdf or .jpg",
-    )
-    arguments = parser.parse_args(argv)
-    if arguments.folder is None:
-        if arguments.csv in (None, "-"):
-            parser.error("name a folder of runs")
-        arguments.folder, arguments.csv = arguments.csv, "-"  # `--csv FOLDER`
-    return arguments
-
-
 def _eval(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain eval",
@@ -153,7 +129,6 @@ def _new_plugin(argv: list[str]) -> argparse.Namespace:
 PARSERS = {
     "ops": _ops,
     "replay": _replay,
-    "report": _report,
     "eval": _eval,
     "sample": _sample,
     "export": _export,

@@ -1,33 +1,26 @@
-"""What sets one Hydra command apart from the others."""
+"""A command that takes settings, and how a composed config becomes the typed one of its job."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.caches import caching_in
-from orthotrain.cli.given import (
-    named_settings,
-    options_of_other_optimizers,
-    register_resolvers,
-    require_source,
-)
-from orthotrain.config import Config
+from orthotrain.config import Config, flatten, no_effect
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files, write_files
-from orthotrain.logs import append_log, explain
+from orthotrain.logs import append_log, explain, printing_logs
 from orthotrain.registry import default_registry, named_choices
-
-log = logging.getLogger(__name__)
+from orthotrain.runs.folder import read_config
+from orthotrain.runs.sources import config_of, open_source
 
 Schema = TypeVar("Schema", bound=Config)
-
-register_resolvers()  # on import, since a launcher may run a job in a fresh process
 
 
 @dataclass
@@ -58,18 +51,17 @@ class Command(Generic[Schema]):
             if key != "hydra"
         }
         if isinstance(optimizer := values.get("optimizer"), dict) and optimizer.get("options"):
-            for name in options_of_other_optimizers(optimizer.get("name")):
+            for name in _options_of_other_optimizers(optimizer.get("name")):
                 optimizer["options"].pop(name, None)
         return values
 
     def configure(self, composed: DictConfig) -> Schema:
         """The typed config of a job."""
         config = self.typed(self.values(composed))
-        if self.unused:
-            globs = self.unused(config)
-            named = sorted(named_settings(with_model_size=False))
-            if keys := [key for key in named if _matches(key, globs)]:
-                log.warning("This %s command has no use for %s.", self.name, ", ".join(keys))
+        globs = self.unused(config) if self.unused else []
+        for key in sorted(named_settings(with_model_size=False)) if globs else ():
+            if _matches(key, globs):
+                no_effect(key, f"this {self.name} command has no use for it")
         return config
 
     def typed(self, values: dict[str, Any]) -> Schema:
@@ -81,9 +73,9 @@ class Command(Generic[Schema]):
         config.ops = dict.fromkeys(registry.ops, "auto") | named_choices(config.ops, registry)
         for plugin in config.plugins:
             registry.options(plugin, config.plugins)  # refuses those of a plugin that has none
-        # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
         if HydraConfig.get().runtime.choices.get("experiment") == "finetune":
-            require_source(config.init_from)
+            _require_source(config.init_from)
+        # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
         config.mark_as_named(named_settings(with_model_size=bool(config.init_from)))
         typed: Schema = config
         return typed
@@ -91,14 +83,18 @@ class Command(Generic[Schema]):
     def run(self, config: Schema, folder: Path, record: Files) -> None:
         """Run a job outside a sweep. `record` has the files of Hydra's .hydra/."""
         write_files(folder, record)
-        with caching_in(config.data.cache_dir):
-            self.task(config, folder)
+        self.run_job(config, folder)
+
+    def run_job(self, config: Schema, folder: Path) -> float | None:
+        """Call the task. A sweep does this in a process of its own."""
+        with printing_logs(), caching_in(config.data.cache_dir):
+            return self.task(config, folder)
 
     def existing_folder(self, config: Schema) -> Path | None:
         """The folder that the job goes on in, if it needs no new one."""
         return None
 
-    def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
+    def record_failure(self, folder: Path, composed: DictConfig, error: BaseException) -> None:
         """Log the error in the folder of a sweep's job, in case its process died first."""
         append_log(folder / f"{self.name}.log", explain(error))
 
@@ -115,3 +111,71 @@ def _literal(value: Any) -> Any:
     if isinstance(value, list):
         return [_literal(item) for item in value]
     return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def named_settings(*, with_model_size: bool = True) -> set[str]:
+    """The dotted keys on the current job's command line, and in the files that it chose.
+
+    Without `with_model_size`, the keys that only come with a size such as model=baby are left out.
+    """
+    named = _typed_keys() - set(HydraConfig.get().runtime.choices)
+    for path, settings in _chosen_files():
+        if with_model_size or not path.startswith(("model/", "bench_model/")):
+            named |= settings.keys()
+    return {key for key in named if key.partition(".")[0] not in ("defaults", "hydra")}
+
+
+def _options_of_other_optimizers(name: object) -> set[str]:
+    """The `optimizer.options` that a file gave to its own optimizer, which `name` has replaced."""
+    theirs, kept = set[str](), _typed_keys()
+    for _, settings in _chosen_files():
+        (kept if settings.get("optimizer.name", name) == name else theirs).update(settings)
+    keys = theirs - kept - (theirs if "optimizer.options" in kept else set())
+    return {key.split(".")[2] for key in keys if key.startswith("optimizer.options.")}
+
+
+def _typed_keys() -> set[str]:
+    return {one.lstrip("+~").partition("=")[0] for one in HydraConfig.get().overrides.task}
+
+
+def _chosen_files() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each config file that the job chose beyond the defaults, with its settings by dotted key."""
+    hydra, loader = HydraConfig.get(), GlobalHydra.instance().config_loader()
+    overrides, defaults = list(hydra.overrides.task), ["schema", "base"]
+    defaults += [] if "model" in _typed_keys() else ["model/tiny"]
+    for file in loader.compute_defaults_list(
+        hydra.job.config_name, overrides, RunMode.RUN
+    ).defaults:
+        path = file.config_path or ""
+        if path in defaults or path.startswith("hydra/"):
+            continue
+        for source in [one for one in loader.get_sources() if one.is_config(path)][:1]:
+            values: Any = OmegaConf.to_container(source.load_config(path).config)
+            yield path, flatten(values, f"{file.package}." if file.package else "")
+
+
+def _require_source(init_from: str | None) -> str:
+    if not init_from:
+        raise UsageError(
+            "A fine-tune needs a model to start from. Set init_from to a run's folder, or to a "
+            "Hugging Face model's folder or hub name."
+        )
+    return init_from
+
+
+def _source(key: str, most: float | None = None, *, _root_: DictConfig) -> float:
+    """`${source:KEY}`: its `dropout`, `attention_dropout` or `sequence_length`, up to `most`."""
+    if _root_.resume not in (None, "auto"):
+        model = read_config(Path(_root_.resume).expanduser()).model
+    else:  # nothing is built from the source here, so none of its code is imported
+        model = config_of(open_source(_require_source(_root_.init_from), trust_code=True)).model
+    values = {
+        "dropout": model.dropout,
+        "attention_dropout": model.attention_p,
+        "sequence_length": model.sequence_length,
+    }
+    return values[key] if most is None else min(values[key], most)
+
+
+# On import, since a launcher may run a job in a fresh process.
+OmegaConf.register_new_resolver("source", _source, replace=True)

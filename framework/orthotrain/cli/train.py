@@ -1,15 +1,16 @@
 """`orthotrain train`."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
-from orthotrain.cli.app import run_command
-from orthotrain.cli.command import Command
-from orthotrain.cli.given import named_settings
+from orthotrain.cli.app import compose, run_command
+from orthotrain.cli.command import Command, named_settings
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
@@ -30,6 +31,11 @@ from orthotrain.trainer import Trainer
 
 def main(argv: list[str]) -> None:
     run_command(TrainCommand("train", Config, train), argv)
+
+
+def load_config(*overrides: str) -> Config:
+    """The config that `orthotrain train` would run, given the same arguments."""
+    return compose(TrainCommand("train", Config, train), list(overrides))
 
 
 def train(config: Config, folder: Path, record: Files | None = None) -> float | None:
@@ -69,7 +75,7 @@ class TrainCommand(Command[Config]):
     def existing_folder(self, config: Config) -> Path | None:
         return None if config.resume in (None, "auto") else Path(str(config.resume))
 
-    def record_failure(self, folder: Path, values: dict[str, Any], error: BaseException) -> None:
+    def record_failure(self, folder: Path, composed: DictConfig, error: BaseException) -> None:
         """Record the error if the trainer couldn't, because it never started or was killed."""
         if isinstance(error, FolderLost) or not folder.is_dir():
             return
@@ -79,6 +85,9 @@ class TrainCommand(Command[Config]):
             return
         status = read_json(folder / RESULT).get("status")
         if status is None and not holds_a_run(folder):
+            values = {}
+            with suppress(UsageError, OmegaConfBaseException):  # which may be why the job failed
+                values = self.values(composed)
             write_config(folder, values)
         was_killed = status == "running" and not isinstance(error, UsageError)
         if (status is None or was_killed) and not is_locked(folder):

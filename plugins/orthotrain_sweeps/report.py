@@ -1,4 +1,4 @@
-"""`orthotrain report`: the runs in a folder, side by side."""
+"""Show the runs in a folder side by side."""
 
 import argparse
 import csv
@@ -9,21 +9,17 @@ import re
 import shutil
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import orthotrain  # its names are looked up late, so that --help doesn't wait for torch
+from orthotrain import UsageError
+from orthotrain_sweeps.curves import FORMATS, Curve, draw_curves
 
-from orthotrain.cli.curves import FORMATS, Curve, draw_curves
-from orthotrain.config import OPEN_MAPPINGS, flatten
-from orthotrain.errors import UsageError
-from orthotrain.model.sampling import printable
-from orthotrain.runs.folder import CONFIG, GOOD_ENDS, RESULT, read_json, run_status
+log = logging.getLogger("orthotrain.report")
 
-log = logging.getLogger(__name__)
+RESULT = "result.json"
 
 Row = dict[str, Any]
 _BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers differ
@@ -31,7 +27,7 @@ _BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers diffe
 _JUDGING = "val_loss", "best_val_loss", _BITS_PER_BYTE
 
 # A key of result.json: its heading, and how the table shows it.
-MEASURES = {
+MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps", "{:,}".format),
     "train_loss": ("train loss", "{:.4f}".format),
     "val_loss": ("val loss", "{:.4f}".format),
@@ -42,26 +38,54 @@ MEASURES = {
 }
 
 
-def main(arguments: argparse.Namespace) -> None:
-    rows = read_rows(Path(arguments.folder).expanduser())
+def main(argv: list[str]) -> None:
+    arguments = _arguments(argv)
+    runs = find_runs(folder := Path(arguments.folder).expanduser())
+    rows = rows_of(runs, folder)
     if arguments.plot:
-        curves = [Curve(run, _label(row)) for run, row in rows.items()]
-        in_bytes = any(_BITS_PER_BYTE in row for row in rows.values())
+        curves = [
+            Curve(path, _label(row, runs[path].ended_well))
+            for path, row in zip(runs, rows, strict=True)
+        ]
+        in_bytes = any(_BITS_PER_BYTE in row for row in rows)
         _save(arguments.plot, draw_curves(curves, arguments.plot, bits_per_byte=in_bytes))
     if arguments.csv == "-":
-        sys.stdout.write(_as_csv(list(rows.values())))
+        sys.stdout.write(_as_csv(rows))
     elif arguments.csv:
-        _save(Path(arguments.csv), _as_csv(list(rows.values())).encode())
+        _save(Path(arguments.csv), _as_csv(rows).encode())
     else:
-        _print_table(list(rows.values()))
+        _print_table(rows)
 
 
-def read_rows(folder: Path) -> dict[Path, Row]:
-    """A row for each run's folder: its name, the settings that vary, its status and figures."""
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="orthotrain report",
+        usage="%(prog)s [-h] folder [--csv [FILE]] [--plot FILE]",
+        description="Show the runs in a folder side by side.",
+    )
+    parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
+    parser.add_argument(
+        "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
+    )
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        type=Path,
+        help="draw the loss curves, as .png, .svg, .pdf or .jpg",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.folder is None:
+        if arguments.csv in (None, "-"):
+            parser.error("name a folder of runs")
+        arguments.folder, arguments.csv = arguments.csv, "-"  # `--csv FOLDER`
+    return arguments
+
+
+def find_runs(folder: Path) -> "dict[Path, orthotrain.RunSummary]":
     found = sorted((path.parent for path in folder.rglob(RESULT)), key=_natural_order)
-    runs = [run for run in found if _is_ours(run)]
-    if others := [str(run / RESULT) for run in found if run not in runs]:
-        log.warning("Leaving out what orthotrain didn't write: %s", printable(", ".join(others)))
+    runs = {path: run for path in found if (run := orthotrain.read_run(path))}
+    if others := ", ".join(str(path / RESULT) for path in found if path not in runs):
+        log.warning("Leaving out what orthotrain didn't write: %s", orthotrain.printable(others))
     if not runs:
         why = (
             f"holds no run: there is no run's {RESULT} in it"
@@ -69,10 +93,14 @@ def read_rows(folder: Path) -> dict[Path, Row]:
             else "doesn't exist"
         )
         raise UsageError(f"{folder} {why}. Name a sweep's folder, such as one under runs/.")
-    settings = [flatten(read_json(run / CONFIG)) for run in runs]
-    results = [read_json(run / RESULT) for run in runs]
+    return runs
+
+
+def rows_of(runs: "dict[Path, orthotrain.RunSummary]", folder: Path) -> list[Row]:
+    """A row for each run: its name, the settings that vary, its status and figures."""
+    settings = [run.settings for run in runs.values()]
     # A run that never began has no vocabulary filled in, which would look like another setting.
-    begun = [one for one, result in zip(settings, results, strict=True) if result.get("ops")]
+    begun = [run.settings for run in runs.values() if run.result.get("ops")]
     varied = [
         key
         for key in dict.fromkeys(key for one in settings for key in one)
@@ -80,40 +108,34 @@ def read_rows(folder: Path) -> dict[Path, Row]:
     ]
     tokens_differ = bool({"data.tokenizer", "model.vocab_size"} & set(varied))
     measures = [key for key in MEASURES if key != _BITS_PER_BYTE or tokens_differ]
-    rows = {}
-    for run, own, result in zip(runs, settings, results, strict=True):
-        name = run.absolute().name if run == folder else run.relative_to(folder).as_posix()
-        row: Row = {"run": name, **{key: own.get(key) for key in varied}}
-        row["status"] = run_status(run)
-        numbers = {key: x for key, x in result.items() if type(x) in (int, float)}
-        if row["status"] in ("killed", "failed"):  # its last validation says nothing of its end
+    rows = []
+    for path, run in runs.items():
+        name = path.absolute().name if path == folder else path.relative_to(folder).as_posix()
+        row = {"run": name, **{key: run.settings.get(key) for key in varied}, "status": run.status}
+        numbers = {key: x for key, x in run.result.items() if type(x) in (int, float)}
+        if run.status in ("killed", "failed"):  # its last validation says nothing of its end
             numbers = {key: x for key, x in numbers.items() if key not in _JUDGING}
-        rows[run] = row | {key: numbers.get(key) for key in measures}
-        rows[run]["error"] = result.get("error")
+        row |= {key: numbers.get(key) for key in measures}
+        rows.append(row | {"error": run.result.get("error")})
     return rows
 
 
-def _is_ours(run: Path) -> bool:
-    """Other tools, such as Ray Tune, write a result.json too."""
-    keys = read_json(run / RESULT).keys()
-    return keys >= {"status", "val_loss"} or "trainer" in read_json(run / CONFIG)
-
-
-def _label(row: Row) -> str:
+def _label(row: Row, ended_well: bool) -> str:
     """The settings that set a run apart, but for its seed. Where none does, its name."""
     shown = ("run", "seed", "status", "error", *MEASURES)
-    settings = [f"{key}={_cell(key, x).plain}" for key, x in row.items() if key not in shown]
+    settings = [f"{key}={_cell(key, x)}" for key, x in row.items() if key not in shown]
     label = " ".join(settings) or (f"seed={row['seed']}" if "seed" in row else row["run"])
-    label += "" if row["status"] in GOOD_ENDS else f" ({row['status']})"
-    return textwrap.fill(printable(label), 120, max_lines=3)
+    label += "" if ended_well else f" ({row['status']})"
+    return textwrap.fill(orthotrain.printable(label), 120, max_lines=3)
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
     """Whether the runs differ in a setting.
 
-    A missing key usually means another release, so it counts only under a mapping of free keys.
+    A missing key usually means another release, so it counts only under a mapping of free keys,
+    such as `optimizer.options`.
     """
-    is_optional = key.startswith(OPEN_MAPPINGS)
+    is_optional = key.count(".") > 1 and not key.startswith("plugins.")
     return len({repr(one.get(key)) for one in settings if key in one or (is_optional and one)}) > 1
 
 
@@ -124,30 +146,25 @@ def _natural_order(path: Path) -> list[str]:
 
 def _print_table(rows: list[Row]) -> None:
     keys = [key for key in rows[0] if key != "error"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for key in keys:
-        heading, justify = (MEASURES[key][0], "right") if key in MEASURES else (key, "left")
-        table.add_column(_plain(heading), justify=justify, no_wrap=True)  # type: ignore[arg-type]
-    for row in rows:
-        table.add_row(*(_cell(key, row[key]) for key in keys))
-    console = Console(width=10_000)  # a cut number would mislead, so let the terminal wrap
-    console.print(table)
+    headings = [MEASURES[key][0] if key in MEASURES else _plain(key) for key in keys]
+    cells = ([*(_cell(key, row[key]) for key in keys), ""] for row in rows)
+    orthotrain.print_table([*headings, ""], cells, words=keys.index("status") + 1)
     for row in rows:
         if row["error"] and row["status"] != "interrupted":
-            console.print(Text(printable(f"\n{row['run']} {row['status']}: {row['error']}")))
+            print(orthotrain.printable(f"\n{row['run']} {row['status']}: {row['error']}"))
 
 
-def _cell(key: str, value: Any) -> Text:
+def _cell(key: str, value: Any) -> str:
     if value is None:
-        return Text("-")
+        return "-"
     if key in MEASURES:
-        return Text(MEASURES[key][1](value))
+        return MEASURES[key][1](value)
     return _plain(f"{value:g}" if isinstance(value, float) else str(value))
 
 
-def _plain(text: str) -> Text:
+def _plain(text: str) -> str:
     """On one line, and with nothing that could drive the terminal."""
-    return Text(printable(text).replace("\n", " "))
+    return orthotrain.printable(text).replace("\n", " ")
 
 
 def _as_csv(rows: list[Row]) -> str:
@@ -167,7 +184,7 @@ def _save(target: Path, content: bytes) -> None:
     if (
         file.exists()
         and not is_report
-        and (file.name == RESULT or any(map(_is_ours, file.parents)))
+        and (file.name == RESULT or any(map(orthotrain.read_run, file.parents)))
     ):
         raise UsageError(f"{target} is a file of a run, and would be lost. Name another file.")
     draft = file.with_name(f".{os.urandom(4).hex()}.partial")
@@ -186,4 +203,4 @@ def _csv_safe(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     is_formula = value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return "'" * is_formula + printable(value)  # CSV is often printed to a terminal too
+    return "'" * is_formula + orthotrain.printable(value)  # CSV is often printed to a terminal too

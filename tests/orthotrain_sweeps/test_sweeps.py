@@ -9,12 +9,10 @@ from unittest import mock
 import pytest
 import yaml
 
-from orthotrain import Config, TrainerConfig
-from orthotrain.cli import launchers
-from orthotrain.cli.command import Command
-from orthotrain.cli.sweeps import Sweep
+from orthotrain import TrainerConfig
+from orthotrain_sweeps import launchers
+from orthotrain_sweeps.gpus import claimed_gpus
 from tests.training.runs import (
-    ROOT,
     SMALL,
     assert_same_weights,
     exit_status,
@@ -230,7 +228,7 @@ def test_optuna_gets_validation_losses_and_outlasts_a_diverged_trial(tmp_path):
     assert found["best_value"] == min(result(tmp_path / j)["val_loss"] or math.inf for j in "012")
 
 
-@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("conf/sweep/*.yaml")))
+@pytest.mark.parametrize("example", ["grid", "modern", "optuna", "switches"])
 def test_each_example_sweeps_over_settings_that_exist(example, capsys):
     assert exit_status("train", f"sweep={example}", "--cfg", "all") == 0
     config = yaml.safe_load(capsys.readouterr().out)
@@ -244,11 +242,9 @@ def test_each_example_sweeps_over_settings_that_exist(example, capsys):
 def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
-    jobs = Sweep(Command("train", Config, print), tmp_path)
-    jobs.ledger.mkdir()
 
     def claim(**settings):
-        return jobs._claimed_gpus(TrainerConfig(**settings))
+        return claimed_gpus(TrainerConfig(**settings), tmp_path)
 
     with claim() as first:
         with claim(processes=2) as second, claim() as third, claim(device="cuda:1") as pinned:

@@ -3,39 +3,18 @@
 import os
 import signal
 import subprocess
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from hydra.core.hydra_config import HydraConfig
 
-from orthotrain.distributed.world import launched_rank
-from orthotrain.errors import UsageError
-from orthotrain.signals import hiding_from_children, recording_signal
-
-# Each launcher, with the variables that hold a task's number and the count of its tasks.
-_TASK_VARIABLES = (
-    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
+from orthotrain import UsageError
 
 
 def launcher_is(name: str) -> bool:
     """Whether `name` is part of the dotted path of the launcher's class."""
     return name in HydraConfig.get().launcher["_target_"]
-
-
-def refuse_copies() -> None:
-    """srun and mpirun start a command several times, and each copy would do all of the work."""
-    if launched_rank() is not None:  # torchrun has made ranks of them
-        return
-    for launcher, number, count in _TASK_VARIABLES:
-        task, tasks = os.environ.get(number), os.environ.get(count, "1")
-        if task is not None and (task, tasks) != ("0", "1"):
-            raise UsageError(
-                f"{launcher} has started this command as one of several tasks, and each would do "
-                "the whole job.\nStart one task with trainer.processes=N, or one torchrun on each "
-                f"machine. If the tasks are meant to be separate jobs, unset {number} in them."
-            )
 
 
 def refuse_several_tasks() -> None:
@@ -51,7 +30,7 @@ def refuse_several_tasks() -> None:
 
 def hiding_ctrl_c_from_submitit() -> AbstractContextManager[None]:
     """On Ctrl-C, submitit's local controller would kill its job a second later, saved or not."""
-    return hiding_from_children(signal.SIGINT) if launcher_is("submitit") else nullcontext()
+    return _hiding_from_children(signal.SIGINT) if launcher_is("submitit") else nullcontext()
 
 
 def is_orphan(supervisor: int) -> bool:
@@ -59,16 +38,20 @@ def is_orphan(supervisor: int) -> bool:
     return launcher_is("joblib") and supervisor not in (os.getpid(), os.getppid())
 
 
-def watching_time_limit() -> AbstractContextManager[Callable[[], bool]]:
+@contextmanager
+def watching_time_limit() -> Iterator[Callable[[], bool]]:
     """Yield a function that says whether submitit's time-limit signal has arrived.
 
-    The signal is kept from submitit's own handler, which would exit before the job had saved.
+    The signal is kept from any new process, and from submitit's own handler, which would exit
+    before the job had saved.
     """
-    return (
-        recording_signal(_time_limit_signal())
-        if launcher_is("submitit")
-        else nullcontext(lambda: False)
-    )
+    arrived = threading.Event()
+    with ExitStack() as stack:
+        if launcher_is("submitit"):
+            number = _time_limit_signal()
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: arrived.set()))
+            stack.enter_context(_hiding_from_children(number))
+        yield arrived.is_set
 
 
 def is_preemption(number: int) -> bool:
@@ -99,3 +82,17 @@ def is_from_submitit(error: BaseException) -> bool:
 
 def _time_limit_signal() -> int:
     return signal.Signals["SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
+
+
+@contextmanager
+def _hiding_from_children(number: int) -> Iterator[None]:
+    """Processes started meanwhile inherit the signal as blocked. This one still handles it."""
+    done = threading.Event()
+    # The signal is about to be blocked in this thread, so another must exist to receive it.
+    threading.Thread(target=done.wait, daemon=True).start()
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        done.set()

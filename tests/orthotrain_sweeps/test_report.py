@@ -17,7 +17,7 @@ def test_report_shows_what_varies_and_keeps_text_as_text(tmp_path, capsys, monke
         (tmp_path / name / "result.json").write_text(json.dumps(outcome))
 
     assert exit_status("report", tmp_path) == 0
-    heading, _, ninth, tenth = capsys.readouterr().out.splitlines()
+    heading, ninth, tenth = capsys.readouterr().out.splitlines()
     assert heading.split()[:3] == ["run", "data.path", "status"]
     assert " ".join(ninth.split()) == "9 [bold]a,b.txt finished - - 1.2346 - - 2 MiB"
     assert "killed" in tenth

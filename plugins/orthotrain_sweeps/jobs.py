@@ -1,38 +1,39 @@
 """Runs the jobs of a sweep so that none can disturb, stop or hide another, under any launcher."""
 
-import itertools
 import json
 import logging
 import math
 import os
+import shlex
 import shutil
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from orthotrain.caches import caching_in
-from orthotrain.cli import launchers
-from orthotrain.cli.command import Command
-from orthotrain.config import Config, TrainerConfig, as_typed
-from orthotrain.errors import Declined, Interrupted, RunFailed, UsageError
-from orthotrain.locks import lock_on
-from orthotrain.logs import explain, printing_logs
-from orthotrain.processes import POLL_SECONDS, run_apart
-from orthotrain.signals import deferring_signals
+from orthotrain import (
+    Command,
+    Declined,
+    Interrupted,
+    RunFailed,
+    UsageError,
+    deferring_signals,
+    run_apart,
+)
+from orthotrain_sweeps import launchers
+from orthotrain_sweeps.gpus import claimed_gpus
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("orthotrain.sweeps")
 
 SAVE_SECONDS = 120  # how long a stopped sweep waits for its jobs to save
+POLL_SECONDS = 0.2
 
 
 class Sweep:
@@ -52,6 +53,7 @@ class Sweep:
     @contextmanager
     def supervised(self) -> Iterator[None]:
         """Surrounds the whole sweep, and raises at its end unless every job finished."""
+        launchers.refuse_several_tasks()
         try:
             self.ledger.mkdir(parents=True)
         except OSError as error:
@@ -78,7 +80,7 @@ class Sweep:
         if request.signal:
             advice = "To go on, run it again"
             if not any(job["resumed_folder"] for job in jobs):
-                advice += f" with resume=auto {as_typed('hydra.sweep.dir', self.folder)}"
+                advice += f" with resume=auto hydra.sweep.dir={shlex.quote(str(self.folder))}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if lost:
             raise RunFailed(summary + lost)
@@ -88,7 +90,7 @@ class Sweep:
 
     def __call__(self, task_config: DictConfig) -> float | None:
         hydra: Any = HydraConfig.get()
-        folder, values = Path(hydra.runtime.output_dir), {}
+        folder = Path(hydra.runtime.output_dir)
         job = {
             "number": hydra.job.num,
             "settings": " ".join(hydra.overrides.task),
@@ -99,13 +101,12 @@ class Sweep:
             with launchers.watching_time_limit() as time_is_up:
                 is_requeued = (self.ledger / f"{job['number']}.json").exists()
                 self._record_status(job, "running")
-                values = self.command.values(task_config)
                 config = self.command.configure(task_config)
                 config.resume = config.resume or ("auto" if is_requeued else None)
                 job["resumed_folder"] = str(self.command.existing_folder(config) or "")
-                with self._claimed_gpus(config.trainer) as environment:
+                with claimed_gpus(config.trainer, self.ledger) as environment:
                     (objective,) = run_apart(
-                        {f"Job {hydra.job.num}": partial(_run_job, self.command, config, folder)},
+                        {f"Job {hydra.job.num}": partial(self.command.run_job, config, folder)},
                         environment=environment,
                         should_stop=lambda: time_is_up() or self._is_stopped(),
                     )
@@ -121,7 +122,7 @@ class Sweep:
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:
             failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
-            self.command.record_failure(folder, values, failure)
+            self.command.record_failure(folder, task_config, failure)
             self._record_status(
                 job, "declined" if isinstance(error, Declined) else "failed", failure
             )
@@ -142,7 +143,7 @@ class Sweep:
     def _record_status(
         self, job: dict[str, Any], status: str, error: BaseException | None = None
     ) -> None:
-        outcome = {"error": error and explain(error), "mistake": isinstance(error, UsageError)}
+        outcome = {"error": error and str(error), "mistake": isinstance(error, UsageError)}
         draft = self.ledger / f"{job['number']}.draft"
         if not self.ledger.is_dir():
             raise RunFailed(
@@ -170,32 +171,3 @@ class Sweep:
         while time.monotonic() < deadline and any(j["status"] == "running" for j in self._jobs()):
             time.sleep(POLL_SECONDS)
         raise Interrupted("The sweep was stopped.", signal.SIGTERM)
-
-    @contextmanager
-    def _claimed_gpus(self, trainer: TrainerConfig) -> Iterator[dict[str, str]]:
-        """The environment in which a job sees the GPUs that the fewest other jobs are using."""
-        count = torch.cuda.device_count() if trainer.device in ("auto", "cuda") else 0
-        if count <= trainer.processes:
-            yield {}
-            return
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-        claimed: list[str] = []
-        with ExitStack() as locks:
-            # A job locks one seat on each of its GPUs, and lower seats fill first.
-            for seat in itertools.count():
-                for index, gpu in enumerate(gpus):
-                    if gpu not in claimed and len(claimed) < trainer.processes:
-                        with suppress(Timeout):
-                            lock = lock_on(self.ledger / f"gpu-{index}-{seat}")
-                            lock.acquire(timeout=0)
-                            locks.callback(lock.release)
-                            claimed.append(gpu)
-                if len(claimed) == trainer.processes:
-                    break
-            yield {"CUDA_VISIBLE_DEVICES": ",".join(claimed)}
-
-
-def _run_job(command: Command[Any], config: Config, folder: Path) -> float | None:
-    with printing_logs(), caching_in(config.data.cache_dir):
-        return command.task(config, folder)

@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from orthotrain import UsageError, install_command
 
-from orthotrain.errors import UsageError
-from orthotrain.extras import import_extra
-
-log = logging.getLogger(__name__)
+log = logging.getLogger("orthotrain.report")
 
 MOST_RUNS = 100
 FORMATS = "png", "svg", "pdf", "jpg", "jpeg"
@@ -31,8 +28,14 @@ class Curve:
 
 def draw_curves(curves: Sequence[Curve], file: Path, *, bits_per_byte: bool) -> bytes:
     """The content of `file`. `bits_per_byte` adds a panel in which all tokenizers compare."""
-    figures = import_extra("matplotlib.figure", "--plot", extra="bench")
-    figure = figures.Figure(figsize=(16 if bits_per_byte else 11, 4.5))
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UsageError(
+            f"--plot needs the package matplotlib ({error}). "
+            f"Add the bench extra: {install_command('bench')}"
+        ) from error
+    figure = Figure(figsize=(16 if bits_per_byte else 11, 4.5))
     if file.suffix.lower()[1:] not in FORMATS:
         raise UsageError(f"--plot {file} names no format. End it with .png, .svg, .pdf or .jpg.")
     if len(curves) > MOST_RUNS:
@@ -73,6 +76,8 @@ def draw_curves(curves: Sequence[Curve], file: Path, *, bits_per_byte: bool) -> 
 
 def _read_scalars(folder: Path) -> dict[str, list[tuple[int, float]]]:
     """The steps and values of each panel's tag. What a resume abandoned is left out."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     tags = PANELS.keys() & set(events.Tags()["scalars"])
     points = {tag: [(one.step, one.value) for one in events.Scalars(tag)] for tag in tags}

@@ -1,0 +1,1 @@
+"""The example sweeps, which Hydra reads as pkg://orthotrain_sweeps.conf."""

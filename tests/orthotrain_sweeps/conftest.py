@@ -1,0 +1,1 @@
+from tests.training.saboteur import installed  # noqa: F401
