@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 import orthotrain
 from examples.plain_module import CausalConvolutions
+from tests.model.blocks import Sparse
 
 
 def token_losses(logits, targets):
@@ -91,6 +92,18 @@ class Peeking(orthotrain.Block):
             "training": ahead * self.training,
         }
         return branch + leaks[self.how], stream
+
+
+class ReadingItsTargets(orthotrain.Decoder):
+    def loss(self, hidden, targets):
+        return super().loss(hidden + self.embedding[targets.clamp(min=0)], targets)
+
+
+class NoisyExperts(orthotrain.Block):
+    class mlp_class(Sparse):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.experts = nn.ModuleList(nn.Sequential(x, nn.Dropout(0.5)) for x in self.experts)
 
 
 class Drawing(orthotrain.Block):

@@ -6,7 +6,16 @@ from functools import partial
 import pytest
 import torch
 
-from orthotrain import Callback, Listener, RunFailed, Session, Trainer, UsageError, load_model
+from orthotrain import (
+    Callback,
+    DropoutKey,
+    Listener,
+    RunFailed,
+    Session,
+    Trainer,
+    UsageError,
+    load_model,
+)
 from tests.training.runs import (
     assert_same_weights,
     checkpoints,
@@ -31,8 +40,15 @@ def test_a_model_that_sees_ahead_is_stopped_before_step_1(how, precision):
 def test_a_router_whose_shapes_follow_the_tokens_is_not_taken_for_one(precision):
     for seed in range(5):
         config = small_config(precision=precision)
-        config.seed, config.model.block = seed, "tests.model.blocks.SparselyRouted"
+        config.seed, config.model.block = seed, f"{SEAMS}.NoisyExperts"
         assert Session(config).step()["train/loss"] > 0
+
+
+def test_so_is_one_that_sees_ahead_only_in_its_loss():
+    config = small_config()
+    config.model._target_ = f"{SEAMS}.ReadingItsTargets"
+    with pytest.raises(UsageError, match="can see ahead"):
+        Session(config)
 
 
 def test_a_small_sum_trains_and_a_large_mean_is_refused(tmp_path, capsys):
@@ -140,12 +156,11 @@ def test_a_blocks_norm_is_the_final_norm_too():
 def test_a_compiled_backward_is_not_rounded_by_autocast(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 
-    def weights(compile):
+    def gradients(compile):
         config = small_config(precision="bf16", compile=compile)
-        config.model.layers, config.optimizer.name = 1, "torch.optim.SGD"
-        config.optimizer.lr, config.ops = 1.0, {"attention": "composed", "loss": "composed"}
+        config.model.layers, config.ops = 1, {"attention": "composed"}
         session = Session(config)
-        session.step()
-        return session.model.state_dict()
+        session.backprop(session.batch(1), DropoutKey(0), 1.0)
+        return [p.grad for p in session.model.parameters()]
 
-    torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=1e-6)
+    assert_equal(gradients(True), gradients(False))

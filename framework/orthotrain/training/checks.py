@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -18,11 +18,11 @@ from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.ops.contract import widened
 from orthotrain.optim import update_ops
 from orthotrain.registry import Ops, Registry, bind, named_choices
 from orthotrain.registry.bound import Function
 from orthotrain.training.backprop import autocast
+from orthotrain.training.causality import WithoutDropout, lookahead, predictions_in
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.objective import NextToken, Objective
 
@@ -205,11 +205,18 @@ class Checks:
         try:
             for gate in closed:
                 gate.copy_(0.1 * torch.randn(gate.shape, generator=noise))
-            modes = (partial(self._logits, training=training) for training in (True, False))
-            return max(lookahead(logits, sample, vocabulary, cuts) for logits in modes)
+            ways = [partial(self._logits, training=training) for training in (True, False)]
+            if isinstance(self.objective, NextToken) and takes_key(self.model):
+                ways.append(self._predictions_in_loss)
+            with WithoutDropout():
+                return max(lookahead(predict, sample, vocabulary, cuts) for predict in ways)
         finally:
             for gate in closed:
                 gate.zero_()
+
+    def _predictions_in_loss(self, batch: Batch) -> Tensor:
+        found = predictions_in(partial(self._loss, batch), batch.targets, self.ops)
+        return self._logits(batch) if found is None else found
 
     def refuse_uncalled_ops(self, samples: int) -> None:
         """An implementation that was named must run, or the result would credit it with the run."""
@@ -274,23 +281,3 @@ class Checks:
         """Whoever computes the loss."""
         is_the_models = isinstance(self.objective, NextToken)
         return self._model_name if is_the_models else f"objective.name={self.config.objective.name}"
-
-
-def lookahead(
-    predict: Callable[[Batch], Tensor], sample: Batch, vocabulary: int, cuts: Iterable[int]
-) -> float:
-    """The most that other tokens from a cut on move earlier logits, as a share of their size."""
-    length, device, worst = sample.tokens.shape[1], sample.tokens.device, 0.0
-    noise = torch.Generator().manual_seed(0)
-    shifts = torch.randint(1, max(vocabulary, 2), (length,), generator=noise).to(device)
-    positions = torch.arange(length, device=device)
-    before = widened(predict(sample)).nan_to_num(0, 0, 0)  # a model may ban tokens with -inf
-    for cut in set(cuts) & set(range(1, length)):
-        tokens, targets = (sample.tokens + shifts * (positions >= cut)) % vocabulary, sample.targets
-        if targets.shape == tokens.shape:  # a position must not see its own target either
-            is_later = (positions >= cut - 1) & (targets != IGNORED_TARGET)
-            targets = targets.where(~is_later, (targets + shifts) % vocabulary)
-        after = predict(sample.replace(tokens=tokens, targets=targets)).nan_to_num(0, 0, 0)
-        moved, size = (after - before).norm(dim=2), before.norm(dim=2).clamp(min=1e-30)
-        worst = max(worst, float((moved / size)[:, :cut].max()))
-    return worst

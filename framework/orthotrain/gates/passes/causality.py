@@ -1,14 +1,11 @@
-"""Whether a model's prediction at a position depends on anything that comes after it."""
+"""The invariant that a model can't see ahead."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
-from torch.overrides import TorchFunctionMode
 
 from orthotrain.batch import Batch
 from orthotrain.gates.engine.checks import Note
@@ -17,7 +14,7 @@ from orthotrain.gates.passes.float64 import habits
 from orthotrain.gates.passes.scenarios import Scenario, SmallRun, TrainerContext
 from orthotrain.masks import DropoutKey
 from orthotrain.measures import Measure
-from orthotrain.training.checks import lookahead
+from orthotrain.training.causality import lookahead, predictions_in
 from orthotrain.training.dry_runs import leaving_no_trace
 
 # As a share of a position's logits. A router's shapes follow its tokens, and it may round in fp32.
@@ -58,19 +55,6 @@ def measure_causality(context: TrainerContext, scenario: Scenario) -> Iterator[M
 
 def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor:
     """The logits that the model's loss gives `cross_entropy`, if any, or else its usual ones."""
-    with _CrossEntropies(batch.targets) as seen:
-        run.objective.loss(run.model, batch, key)
-    return torch.cat(seen.logits, -1) if seen.logits else run.logits(batch, key)
-
-
-class _CrossEntropies(TorchFunctionMode):
-    """Collects the logits of calls with these targets. A head that looks further on has others."""
-
-    def __init__(self, targets: Tensor) -> None:
-        super().__init__()
-        self.targets, self.logits = targets.flatten(), list[Tensor]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is cross_entropy and args[1].flatten().equal(self.targets):
-            self.logits.append(args[0].movedim(1, -1).reshape(1, len(self.targets), -1))
-        return func(*args, **kwargs or {})
+    loss = partial(run.objective.loss, run.model, batch, key)
+    found = predictions_in(loss, batch.targets, run.ops)
+    return run.logits(batch, key) if found is None else found
