@@ -125,3 +125,19 @@ def test_audits_change_no_bit_even_if_the_graph_must_make_room(recompute, tmp_pa
     trained(tmp_path / "tight", ops=ops, cuda_graphs=True, audit_every=3)
     for name in "roomy", "tight":
         assert_same_weights(tmp_path / "off", tmp_path / name)
+
+
+class Annealing(Decoder):
+    passes = 0
+
+    def loss(self, hidden, targets):
+        self.passes += self.training
+        return super().loss(hidden * (1 + 1 / (1 + self.passes)), targets)
+
+
+@pytest.mark.gpu
+def test_a_model_that_counts_in_python_is_not_captured(tmp_path):
+    model = dataclasses.replace(SHAPE, _target_=f"{__name__}.Annealing")
+    trained(tmp_path / "eager", model, cuda_graphs=False)
+    assert not trained(tmp_path / "auto", model).cuda_graphs
+    assert_same_weights(tmp_path / "eager", tmp_path / "auto")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from orthotrain.errors import Declined
 from orthotrain.generators import GeneratorState
@@ -45,10 +45,13 @@ def _refuse_or_warn(reason: str, *, required: bool) -> None:
 
 
 def python_state(model: nn.Module, *others: object) -> list[object]:
-    """The plain attributes of each module and of `others`, whose values a capture would fix."""
-    attributes = (x for owner in (*model.modules(), *others) for x in vars(owner).values())
+    """What a capture would fix: the attributes of each module and of `others`, and addresses."""
+    attributes = [x for owner in (*model.modules(), *others) for x in vars(owner).values()]
     plain: list[object] = [x for x in attributes if isinstance(x, int | float | str)]
-    return plain + [parameter.requires_grad for parameter in model.parameters()]
+    plain += [x.data_ptr() for x in attributes if isinstance(x, Tensor) and not x.is_sparse]
+    return plain + [
+        (x.requires_grad, x.data_ptr()) for x in (*model.parameters(), *model.buffers())
+    ]
 
 
 @contextmanager
@@ -86,6 +89,7 @@ class Graphed(Generic[Result]):
         self._stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._state: object = None
+        self._changes = 0  # of that state, in a row
 
     def __call__(self) -> Result:
         self._calls += 1
@@ -119,9 +123,14 @@ class Graphed(Generic[Result]):
 
     def depends_on(self, state: object) -> None:
         """Start over whenever `state` differs from the last, since a replay would miss that."""
-        if state != self._state:
+        self._changes = self._changes + 1 if state != self._state else 0
+        if self._changes:
             self._state = state
             self.start_over()
+        if self._changes > WARM_UP_CALLS + 1:
+            self.enabled = False
+            reason = "an attribute of the model or the objective is replaced at every step"
+            _refuse_or_warn(reason, required=self.required)
 
     def start_over(self) -> None:
         """Warm up and capture again. A function whose inputs keep changing is never captured."""

@@ -166,7 +166,7 @@ class Loop:
     def _sample(self) -> None:
         if not self.run.config.trainer.sample_tokens:
             return
-        weights = self.session.weights()
+        weights = self.session.state.weights()
         if self.is_first_rank:
             try:
                 text = sample_text(self.session, weights)

@@ -4,8 +4,7 @@ Read this, step.py and loop.py for how a run trains.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,15 +17,13 @@ from orthotrain.caches import caching_in
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_dtype
-from orthotrain.distributed.sharding import assign, local, whole
 from orthotrain.distributed.world import World, own_place
 from orthotrain.generators import restoring_generators, seed_step
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
-from orthotrain.model.transforms import transformed, transforming_plugins
 from orthotrain.optim import Optimizer, rehearse_update
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
-from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint, save_checkpoint
+from orthotrain.runs.checkpoints import save_checkpoint
 from orthotrain.runs.environment import refuse_different_checkpoints, refuse_different_runs
 from orthotrain.runs.history import History
 from orthotrain.runs.run import Run
@@ -37,14 +34,13 @@ from orthotrain.training.callbacks import Callback, Callbacks
 from orthotrain.training.checks import Checks
 from orthotrain.training.dry_runs import leaving_no_trace, precompile
 from orthotrain.training.evaluation import Score, record_validation, score
-from orthotrain.training.metrics import Metrics, UnreadSteps, diverged
+from orthotrain.training.metrics import Metrics, UnreadSteps
 from orthotrain.training.objective import Objective, build_objective
 from orthotrain.training.record import record_setup, saving_in
 from orthotrain.training.speed import named_range
+from orthotrain.training.state import TrainingState, with_weights
 from orthotrain.training.step import TrainStep
 from orthotrain.training.unused_settings import ModelSettings, say_what_is_unused
-
-TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
 
 
 class Session:
@@ -111,7 +107,7 @@ class Session:
                 self.ops = self._bind()
         if not self._allocates:
             return
-        config = self.config
+        config, ops = self.config, self.ops
         if trains:  # refuse what can't work or would be wrong, before the model is allocated
             say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
             self.history.refuse_other_maths(config, self.corpus, self.registry)
@@ -125,12 +121,9 @@ class Session:
 
         self._settings = ModelSettings(config.model, named)
         with self._settings.watching():
-            built = (
-                build_model(config.model, self.ops, seed=config.seed) if given is None else given
-            )
-        self._model, self._transforms = self._loaded(
-            placed(built, self.ops).train(trains), self.ops, start
-        )
+            built = build_model(config.model, ops, seed=config.seed) if given is None else given
+        built = placed(built, ops).train(trains)
+        self._model, self._transforms = with_weights(built, start, config, ops, self.registry)
         seed_step(config.seed, 0, "objective", self.device)  # it may draw weights of its own
         self.objective = build_objective(config.objective, self._model, self.ops, self.registry)
         self.backprop = Backprop(
@@ -139,21 +132,6 @@ class Session:
             objective=self.objective,
             micro_batch_size=config.trainer.micro_batch_size,
         )
-
-    def _loaded(self, model: nn.Module, ops: Ops, start: Start) -> tuple[nn.Module, list[str]]:
-        """The model with its weights, as the plugins transform it, and those that did."""
-        transform = partial(transformed, config=self.config, ops=ops, registry=self.registry)
-        weights, done = start.weights() if start.weights else {}, list[str]()
-        if start.transforms:  # the weights fit only the transformed model, which starts from them
-            shapes = {name: x.shape for name, x in model.state_dict().items()}
-            fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
-            model.load_state_dict(fitting, strict=False)
-            model, done = transform(model, start.transforms)
-        if start.weights:
-            start.load(weights, model)
-        others = [x for x in transforming_plugins(self.registry) if x not in start.transforms]
-        model, more = transform(model, others if start.is_new else [])
-        return model, done + more
 
     def _bind(self) -> Ops:
         """An implementation of each op. A model that was given with ops of its own keeps them."""
@@ -219,7 +197,8 @@ class Session:
             return None
         saved = weights or self._model.state_dict()
         start = Start(self.config, weights=lambda: saved, transforms=self._transforms, is_new=False)
-        return self._loaded(build_model(self.config.model, ops), ops, start)[0]
+        model = build_model(self.config.model, ops)
+        return with_weights(model, start, self.config, ops, self.registry)[0]
 
     @property
     def is_given(self) -> bool:
@@ -263,10 +242,13 @@ class Session:
         self.train_step.optimizer.announce()
         self._callbacks.call("on_start")
         self._callbacks.state()  # fail now, not at the first save, if it can't be checkpointed
+        self.state = TrainingState(self.run, self.train_step, self._callbacks, self.world)
         if latest:
-            self._load_state(latest.weights, latest.optimizer_state())
-        if self.history.best_needs_scoring(config):
-            self.run.result.best_val_loss = self._loss_of(self.history.best)
+            self.state.load(latest)
+        if self.history.best_needs_scoring(config):  # the run now validates on other tokens
+            best = self.history.best
+            losses = [x.loss for x in self._scores(best.weights()).values()] if best else []
+            self.run.result.best_val_loss = self.corpus.mean_loss(losses) if best else None
         record_setup(self.run, self.history, self.train_step, self.world, self.registry)
 
     def batch(self, step: int) -> Batch:
@@ -321,33 +303,16 @@ class Session:
     def validate(self) -> float:
         """The objective's loss on the held-out tokens. It is also put in `run.result`."""
         self.wait()
-        with self.evaluating():
-            scores = self._held_out_scores()
-        return record_validation(self.run, self.corpus, scores)
+        return record_validation(self.run, self.corpus, self._scores())
 
-    def _held_out_scores(self) -> dict[str, Score]:
-        sources = self.corpus.val
+    def _scores(self, weights: dict[str, Tensor] | None = None) -> dict[str, Score]:
+        scores, sources = {}, self.corpus.val
         tokens = max(1, self.config.trainer.eval_tokens // len(sources))
-        return {x.name: self.score(self.batches.validation(tokens, x)) for x in sources}
-
-    def _loss_of(self, checkpoint: Checkpoint | None) -> float | None:
-        """The validation loss of a checkpoint's weights. The model then gets its own back."""
-        if checkpoint is None:
-            return None
-        with self.evaluating():
-            own, weights = self._model.state_dict(), checkpoint.weights()
-            kept = {name: local(x).to("cpu", copy=True) for name, x in own.items()}
-            for name, x in own.items():
-                assign(x, weights[name])
-            losses = [one.loss for one in self._held_out_scores().values()]
-            for name, x in self._model.state_dict().items():
-                local(x).copy_(kept[name])
-        return self.corpus.mean_loss(losses)
-
-    def score(self, batches: Iterator[Batch]) -> Score:
-        """The objective's loss over these batches, in eval mode. Every rank gets all of each."""
-        prepared = (self.prepared(batch, None) for batch in batches)
-        return score(self.backprop, prepared, self.device, self.corpus.tokenizer)
+        with self.state.evaluating(weights):
+            for source in sources:
+                batches = (self.prepared(x, None) for x in self.batches.validation(tokens, source))
+                scores[source.name] = score(self.backprop, batches, self.device, self.run.tokenizer)
+        return scores
 
     def prepared(self, batch: Batch, step: int | None) -> Batch:
         """A batch of the corpus as the objective wants it. `step` is None in validation."""
@@ -357,29 +322,6 @@ class Session:
             seed_step(self.config.seed, step or 0, "prepare", self.device)
             batch = self.objective.prepare(batch if step else batch.without_blanks(), step)
         return checked_batch(batch, self.config.model.vocab_size)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Give the model the weights to validate and save, and then those that train again.
-
-        They differ if a callback or the optimizer keeps an average.
-        """
-        optimizer, parameters = self.train_step.optimizer, list(self._model.parameters())
-        kept = [local(p).detach().to("cpu", copy=True) for p in parameters if self._has_stand_ins]
-        with restoring_generators(self.device), torch.no_grad():
-            try:
-                optimizer.set_mode("eval")
-                self._callbacks.call("on_evaluate")
-                seed_step(self.config.seed, self.run.step, self.world.rank, self.device)
-                yield
-            finally:
-                optimizer.set_mode("train")
-                for parameter, values in zip(parameters, kept, strict=False):
-                    local(parameter).copy_(values)  # to the bit, which the optimizer's way isn't
-
-    @property
-    def _has_stand_ins(self) -> bool:
-        return self.train_step.optimizer.has_modes or bool(self._callbacks.caller("on_evaluate"))
 
     def save(self, folder: str | Path) -> Path:
         """Write the run as it stands to a folder, which opens and resumes like a trainer's."""
@@ -391,36 +333,7 @@ class Session:
     def checkpoint(self, kind: str) -> Path | None:
         """Write a checkpoint of this kind in the run's folder. The first rank gets its path."""
         self.wait()
-        state = {}
-        if kind != "best":
-            state = self.train_step.state() | self._callbacks.state()
-            training = self._model.named_parameters() if self._has_stand_ins else ()
-            state = self._gathered(state | {TRAINING_WEIGHTS + name: p for name, p in training})
-        tensors = {WEIGHTS: self.weights()} | ({OPTIMIZER: state} if kind != "best" else {})
+        files = self.state.files(to_resume=kind != "best")
         if self.world.rank == 0:
-            return save_checkpoint(self.run, kind, self.corpus.fingerprint, tensors)
+            return save_checkpoint(self.run, kind, self.corpus.fingerprint, files)
         return None
-
-    def weights(self) -> dict[str, Tensor]:
-        """The weights to save, for the first rank. Any that aren't finite fail the run."""
-        with self.evaluating():
-            finite = torch.stack([local(p).isfinite().all() for p in self._model.parameters()])
-            if self.world.largest(int(not finite.all())):
-                raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
-            return self._gathered(self._model.state_dict())
-
-    def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Whole copies on the CPU, for the first rank. The others send shards and get nothing."""
-        wholes = ((name, whole(x)) for name, x in tensors.items())
-        return {name: x.cpu().contiguous() for name, x in wholes if self.world.rank == 0}
-
-    def _load_state(
-        self, weights: Callable[[], dict[str, Tensor]], saved: dict[str, Tensor]
-    ) -> None:
-        self.train_step.load_state(saved)
-        self._callbacks.load_state(saved)
-        # A callback's `on_start` may have changed the weights, as it did when the run began.
-        first = weights() if self._callbacks.caller("on_start") else {}
-        for name, parameter in self._model.named_parameters():
-            if (values := saved.get(TRAINING_WEIGHTS + name, first.get(name))) is not None:
-                assign(parameter, values)

@@ -154,7 +154,7 @@ class TrainStep:
     def _prepare(self, step: int, batch: Batch) -> None:
         """Put all that the step depends on where it reads it."""
         config, backprop, graph = self.config, self.backprop, self._graph
-        if graph and (self._may_have_changed or not graph.is_captured):
+        if graph and graph.enabled and (self._may_have_changed or not graph.is_captured):
             graph.depends_on(python_state(backprop.model, backprop.objective))
         if self._may_have_changed:
             self._copies.refresh()

@@ -1,0 +1,119 @@
+"""A run's weights and training state: loading them, and gathering them for a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.config import Config
+from orthotrain.distributed.sharding import assign, local, whole
+from orthotrain.distributed.world import World
+from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.model.transforms import transformed, transforming_plugins
+from orthotrain.registry import Ops, Registry
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
+from orthotrain.runs.run import Run
+from orthotrain.runs.start import Start
+from orthotrain.training.callbacks import Callbacks
+from orthotrain.training.metrics import diverged
+from orthotrain.training.step import TrainStep
+
+TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
+
+
+def with_weights(
+    model: nn.Module, start: Start, config: Config, ops: Ops, registry: Registry
+) -> tuple[nn.Module, list[str]]:
+    """The model with its first weights, as the plugins transform it, and those that did."""
+    transform = partial(transformed, config=config, ops=ops, registry=registry)
+    weights, done = start.weights() if start.weights else {}, list[str]()
+    if start.transforms:  # the weights fit only the transformed model, which starts from them
+        shapes = {name: x.shape for name, x in model.state_dict().items()}
+        fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
+        model.load_state_dict(fitting, strict=False)
+        model, done = transform(model, start.transforms)
+    if start.weights:
+        start.load(weights, model)
+    others = [name for name in transforming_plugins(registry) if name not in start.transforms]
+    model, more = transform(model, others if start.is_new else [])
+    return model, done + more
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """All that a checkpoint holds. Every rank must call each method."""
+
+    run: Run
+    train_step: TrainStep
+    callbacks: Callbacks
+    world: World
+
+    @contextmanager
+    def evaluating(self, weights: dict[str, Tensor] | None = None) -> Iterator[None]:
+        """Give the model `weights`, or those to validate and save, and then its own again.
+
+        Those to validate are others if a callback or the optimizer keeps an average.
+        """
+        run, optimizer = self.run, self.train_step.optimizer
+        own = self._training_weights() if weights or self._has_stand_ins else {}
+        kept = {name: local(x).detach().to("cpu", copy=True) for name, x in own.items()}
+        with restoring_generators(run.ops.device), torch.no_grad():
+            try:
+                optimizer.set_mode("eval")
+                self.callbacks.call("on_evaluate")
+                for name, x in run.model.state_dict().items() if weights else ():
+                    assign(x, (weights or {})[name])
+                seed_step(run.config.seed, run.step, self.world.rank, run.ops.device)
+                yield
+            finally:
+                optimizer.set_mode("train")
+                for name, x in own.items():
+                    local(x).copy_(kept[name])  # to the bit, which the optimizer's way isn't
+
+    def weights(self) -> dict[str, Tensor]:
+        """The weights to save, for the first rank. Any that aren't finite fail the run."""
+        model = self.run.model
+        with self.evaluating():
+            finite = torch.stack([local(p).isfinite().all() for p in model.parameters()])
+            if self.world.largest(int(not finite.all())):
+                raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
+            return self._gathered(model.state_dict())
+
+    def files(self, *, to_resume: bool) -> dict[str, dict[str, Tensor]]:
+        """The tensors of each of a checkpoint's files, for the first rank."""
+        files = {WEIGHTS: self.weights()}
+        if to_resume:
+            state = self.train_step.state() | self.callbacks.state()
+            own = self._training_weights() if self._has_stand_ins else {}
+            state |= {TRAINING_WEIGHTS + name: x for name, x in own.items()}
+            files[OPTIMIZER] = self._gathered(state)
+        return files
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Restore the rest, for a model that has the checkpoint's weights."""
+        saved = checkpoint.optimizer_state()
+        self.train_step.load_state(saved)
+        self.callbacks.load_state(saved)
+        # A callback's `on_start` may have changed the weights, as it did when the run began.
+        weights = checkpoint.weights() if self.callbacks.caller("on_start") else {}
+        for name, x in self._training_weights().items():
+            if (values := saved.get(TRAINING_WEIGHTS + name, weights.get(name))) is not None:
+                assign(x, values)
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        return self.train_step.optimizer.has_modes or bool(self.callbacks.caller("on_evaluate"))
+
+    def _training_weights(self) -> dict[str, Tensor]:
+        model = self.run.model
+        saved = model.state_dict().keys()
+        buffers = {name: x for name, x in model.named_buffers() if name in saved}
+        return {**dict(model.named_parameters()), **buffers}
+
+    def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Whole copies on the CPU, for the first rank. The others send shards and get nothing."""
+        wholes = ((name, whole(x)) for name, x in tensors.items())
+        return {name: x.cpu().contiguous() for name, x in wholes if self.world.rank == 0}
