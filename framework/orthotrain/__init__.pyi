@@ -26,10 +26,12 @@ from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
+from orthotrain.gates import StepSubject as StepSubject
 from orthotrain.gates import Subject as Subject
 from orthotrain.gates import Switch as Switch
 from orthotrain.gates import gate_function as gate_function
 from orthotrain.gates import gate_model as gate_model
+from orthotrain.gates import gate_step as gate_step
 from orthotrain.gates import run_gates as run_gates
 from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION

@@ -6,18 +6,21 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.suite import GateReport
+from orthotrain.gates.passes.step_suite import StepSubject
 from orthotrain.gates.passes.subjects import Subject, Switch
 from orthotrain.gates.passes.trainer_suite import Gate
-from orthotrain.gates.running import gate_function, gate_model, run_gates
+from orthotrain.gates.running import gate_function, gate_model, gate_step, run_gates
 
 __all__ = [
     "CheckResult",
     "Gate",
     "GateConfig",
     "GateReport",
+    "StepSubject",
     "Subject",
     "Switch",
     "gate_function",
     "gate_model",
+    "gate_step",
     "run_gates",
 ]

@@ -23,6 +23,7 @@ from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, 
 from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.passes.module_suite import ModuleSuite
 from orthotrain.gates.passes.scenarios import TrainerContext
+from orthotrain.gates.passes.step_suite import StepSubject, StepSuite
 from orthotrain.gates.passes.subjects import Loss, Subject, Switch, load_subject
 from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
@@ -89,6 +90,29 @@ def gate_model(
         reproduce=reproduce,
     )
     return _run(suite, registry)
+
+
+def gate_step(
+    subject: StepSubject,
+    *,
+    seed: int = 0,
+    gate: GateConfig | None = None,
+    folder: Path | str | None = None,
+    **settings: Any,
+) -> GateReport:
+    """Check that a step gives the same loss and gradients under its settings as under none.
+
+    Further keywords are settings under `gate`, such as `switches=["bf16"]`.
+    """
+    arguments: Settings = {"subject": subject, "seed": seed or None, "gate": gate, **settings}
+    suite = StepSuite(
+        subject,
+        _with_settings(gate, settings),
+        seed=Config(seed=seed).seed,
+        folder=Path(folder) if folder else None,
+        reproduce=rewrite_call(sys._getframe(1), "gate_step", arguments),
+    )
+    return _run(suite)
 
 
 def gate_function(

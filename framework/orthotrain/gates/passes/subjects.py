@@ -158,7 +158,7 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
     for name in ("op", "case", "interpreter"):
         if getattr(gate, name):
             raise UsageError(f"gate.{name} is for ops, and means nothing with a subject.")
-    _refuse_unfit_model(subject.model)
+    refuse_unfit_model(subject.model)
     for plugin in registry.plugins:
         subject = plugin.call("orthotrain_adapt_subject", subject=subject) or subject
     if next(tensors_in(subject.batch), None) is None:
@@ -175,7 +175,7 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
     return subject
 
 
-def _refuse_unfit_model(model: object) -> None:
+def refuse_unfit_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
