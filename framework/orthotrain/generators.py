@@ -73,6 +73,14 @@ def seed_step(seed: int, step: int, stream: int | str, device: torch.device) -> 
     seed_generators(int.from_bytes(digest), device)
 
 
+@contextmanager
+def seeded(seed: int, step: int, stream: int | str, device: torch.device) -> Iterator[None]:
+    """`seed_step` for a while. The caller's own draws then go on where they were."""
+    with restoring_generators(device):
+        seed_step(seed, step, stream, device)
+        yield
+
+
 def torch_generators(device: torch.device) -> list[torch.Generator]:
     if device.type != "cuda":
         return [torch.default_generator]

@@ -183,7 +183,7 @@ def _context() -> Any:
     The server never touches a GPU or starts a thread, so it is safe to fork. It listens on a socket
     under TMPDIR. Where that isn't possible, each worker is spawned afresh.
     """
-    if sys.platform == "win32" or len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
+    if len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])

@@ -1,7 +1,6 @@
 """Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, which a loop honours when it can."""
 
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,7 +49,7 @@ def raising_on_sigterm() -> Iterator[None]:
 
 def _termination_signals() -> list[int]:
     """SIGTERM, and the SIGHUP of a closed terminal, unless nohup has said to ignore that."""
-    hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.generators import seeded
 from orthotrain.model.contract import placed
 from orthotrain.registry import Ops, Registry
 
@@ -30,8 +30,7 @@ def transformed(
                 f"These weights are of a model that the plugin {name} transformed, and it isn't "
                 "installed.\nInstall it."
             )
-        with restoring_generators(ops.device):
-            seed_step(config.seed, 0, name, ops.device)
+        with seeded(config.seed, 0, name, ops.device):
             options = registry.options(name, config.plugins)
             returned = plugins[name].call(HOOK, model=model, config=config, options=options)
         if returned is None:

@@ -35,7 +35,6 @@ class Run:
     # What `log` was given, until the listeners have heard of it.
     logged: list[tuple[str, float]] = field(default_factory=list, init=False, repr=False)
     stop_reason: str | None = field(default=None, init=False)
-    saved_in: set[Path] = field(default_factory=set, init=False, repr=False)  # by `Session.save`
 
     @property
     def step(self) -> int:

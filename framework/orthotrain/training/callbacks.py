@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from orthotrain.config.optimizer import import_setting
 from orthotrain.distributed.sharding import is_sharded, sharded_like
 from orthotrain.errors import UsageError
-from orthotrain.generators import seed_step
+from orthotrain.generators import seeded
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.runs.run import Run
 
@@ -84,9 +84,9 @@ class Callbacks:
         """What they draw depends on the step and the event alone, so it is equal on every rank."""
         if self.caller(event):
             run = self.run
-            seed_step(run.config.seed, run.step, event, run.ops.device)
-            for callback in self._all:
-                getattr(callback, event)(run)
+            with seeded(run.config.seed, run.step, event, run.ops.device):
+                for callback in self._all:
+                    getattr(callback, event)(run)
 
     def state(self) -> dict[str, Tensor]:
         tree = [[type(one).__name__, one.state_dict()] for one in self._all]

@@ -10,6 +10,7 @@ from torch import nn
 
 from orthotrain.distributed.sharding import local
 from orthotrain.errors import UsageError
+from orthotrain.generators import seed_step
 from orthotrain.runs.run import Run
 from orthotrain.training.callbacks import built_from
 from orthotrain.training.session import Session
@@ -88,6 +89,7 @@ class Listeners:
             world.broadcast(weight.detach())
 
     def notify_alone(self, event: str, *arguments: object) -> None:
+        seed_step(self.run.config.seed, self.run.step, event, self.run.ops.device)
         self._tell_all(event, *arguments)
         self.pass_on_logged()
 

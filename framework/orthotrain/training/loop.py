@@ -10,7 +10,7 @@ from typing import Protocol
 from orthotrain.batch import Batch
 from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
-from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.generators import restoring_generators
 from orthotrain.logs import explain
 from orthotrain.runs.folder import FolderLost, watching_folder
 from orthotrain.runs.result import RunResult, failure_status
@@ -63,7 +63,6 @@ class Loop:
                 self._write_result()
                 # Signals are deferred first, so a run that has announced itself always saves.
                 with deferring_signals() as request:
-                    seed_step(run.config.seed, run.step, "listeners", run.ops.device)
                     self.listeners.notify("on_start")
                     self._take_steps(request)
                     self._sample()
@@ -144,7 +143,6 @@ class Loop:
     def _report(self, metrics: Metrics, *, to_listeners: bool) -> None:
         figures = dict(metrics)  # this waits for the device
         figures |= self.speed.lap()
-        self.run.result.cuda_graphs = self.session.train_step.uses_graphs
         self._check_folder()
         if to_listeners:
             self.listeners.notify("on_step", figures)

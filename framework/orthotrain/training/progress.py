@@ -1,14 +1,15 @@
 """Shows a run as it goes: a bar on a terminal, and plain lines anywhere else."""
 
 import logging
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
-
-from rich import progress
 
 from orthotrain.logs import UNPRINTED
 from orthotrain.model.sampling import printable
+from orthotrain.progress import showing_progress
 from orthotrain.runs.run import Run
 from orthotrain.training.listeners import Listener
 
@@ -17,7 +18,8 @@ log = logging.getLogger(__name__)
 
 class Progress(Listener):
     def __init__(self) -> None:
-        self._bar: progress.Progress | None = None
+        self._shown = ExitStack()
+        self._bar: Callable[[str, int, int], None] | None = None
 
     def on_start(self, run: Run) -> None:
         result, trainer = run.result, run.config.trainer
@@ -34,21 +36,19 @@ class Progress(Listener):
             log.info("CUDA graphs are %s.", "on" if result.cuda_graphs else "off")
         if result.own_masks:
             log.info("Dropout masks are an implementation's own, so exact resume is off.")
-        if sys.stdout.isatty():
-            columns = progress.BarColumn(24), progress.TextColumn("{task.description}")
-            self._bar = progress.Progress(*columns, refresh_per_second=4)
-            self._task = self._bar.add_task("warming up", total=trainer.steps, completed=run.step)
-            self._bar.start()
+        if sys.stdout.isatty() and sys.stderr.isatty():
+            self._bar = self._shown.enter_context(showing_progress(math.inf))
+            self._bar("warming up", run.step, trainer.steps)
 
     def on_step(self, run: Run, metrics: Mapping[str, float]) -> None:
         trainer, speed = run.config.trainer, metrics["perf/tokens_per_second"]
         tokens = (trainer.steps - run.step) * trainer.batch_size * run.config.model.sequence_length
         left = timedelta(seconds=round(tokens / (run.result.tokens_per_second or speed)))
         line = f"step {run.step}/{trainer.steps}  loss {metrics['train/loss']:.4f}"
-        line += f"  {speed:,.0f} tokens/s  {left} left"
-        log.info("%s", line, extra=UNPRINTED if self._bar else None)
+        line += f"  {speed:,.0f} tokens/s"
+        log.info("%s  %s left", line, left, extra=UNPRINTED if self._bar else None)
         if self._bar:
-            self._bar.update(self._task, completed=run.step, description=line)
+            self._bar(line, run.step, trainer.steps)
 
     def on_audit(self, run: Run, step: int, ratios: Mapping[str, float]) -> None:
         shares = ", ".join(f"{op} {ratio:.2f}" for op, ratio in ratios.items())
@@ -63,11 +63,11 @@ class Progress(Listener):
             log.info("  %.4f on %s", own, printable(name))
 
     def on_sample(self, run: Run, text: str) -> None:
-        self._stop_bar()
+        self._shown.close()
         log.info("Sample:\n%s\n", printable(text))
 
     def on_end(self, run: Run) -> None:
-        self._stop_bar()
+        self._shown.close()
         result = run.result
         if result.status == "stopped":
             log.info("Stopped at step %d, in %s: %s", result.steps, run.folder, result.error)
@@ -79,8 +79,3 @@ class Progress(Listener):
                 f"{(result.peak_memory_bytes or 0) / 2**20:,.0f}",
                 run.folder,
             )
-
-    def _stop_bar(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None

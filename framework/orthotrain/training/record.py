@@ -54,7 +54,7 @@ def write_result(run: Run) -> None:
 
 
 @contextmanager
-def saving_in(folder: Path, run: Run, world: World) -> Iterator[None]:
+def saving_in(folder: Path, run: Run, world: World, *, is_own: bool) -> Iterator[None]:
     """Make `folder` the run's, for a checkpoint of a user's own loop. It must hold no other run."""
     with ExitStack() as stack:
         problem = None
@@ -62,14 +62,13 @@ def saving_in(folder: Path, run: Run, world: World) -> Iterator[None]:
             if world.rank == 0:
                 refuse_other_folder(folder)
                 stack.enter_context(locked(folder))
-                if folder not in run.saved_in and holds_a_run(folder):
+                if not is_own and holds_a_run(folder):
                     raise UsageError(f"{folder} already holds a run. Save in another folder.")
         except UsageError as error:
             problem = error
         if problem := world.from_first(problem):
             raise problem
         run.folder = folder
-        run.saved_in.add(folder)
         run.result.status = "finished" if run.step >= run.config.trainer.steps else "stopped"
         yield
         if world.rank == 0:

@@ -18,7 +18,7 @@ from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Batches, Corpus, load_corpus
 from orthotrain.devices import choose_dtype
 from orthotrain.distributed.world import World, own_place
-from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.generators import restoring_generators, seed_step, seeded
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
@@ -232,7 +232,7 @@ class Session:
             source_files=self.start.source_files(self.corpus.tokenizer),
         )
         self.run.result.transforms = self._transforms
-        self.run.saved_in |= {self.run.folder} if latest else set()
+        self._own_folders = {self.run.folder} if latest else set()
         self._unread, self._callbacks = UnreadSteps(self.run), Callbacks(self.run, callbacks)
         on_gradients = self._callbacks.caller("on_gradients")
         self.train_step = TrainStep(
@@ -263,20 +263,20 @@ class Session:
         if self._is_shared or self._callbacks:
             self.train_step.expect_changes()
         run.logged.clear()
-        with restoring_generators(self.device):  # the caller's own draws are not the step's
-            result.steps = step  # for the callbacks to read
-            try:
-                tags, values = self.train_step(step, batch)
-            except BaseException:
-                result.steps = step - 1
-                raise
-            result.cuda_graphs = self.train_step.uses_graphs
-            result.tokens_seen += batch.tokens.numel()
-            known = {"train/lr": self.train_step.optimizer.rate}
-            metrics = self._unread.add(
-                known | {"train/tokens_seen": result.tokens_seen}, tags, values
-            )
-            self._callbacks.call("on_update")
+        result.steps = step  # for the callbacks to read
+        try:
+            tags, values = self.train_step(step, batch)
+        except BaseException:
+            result.steps = step - 1
+            raise
+        result.cuda_graphs = self.train_step.uses_graphs
+        result.tokens_seen += batch.tokens.numel()
+        known = {
+            "train/lr": self.train_step.optimizer.rate,
+            "train/tokens_seen": result.tokens_seen,
+        }
+        metrics = self._unread.add(known, tags, values)
+        self._callbacks.call("on_update")
         return metrics
 
     def wait(self) -> None:
@@ -318,14 +318,15 @@ class Session:
         """A batch of the corpus as the objective wants it. `step` is None in validation."""
         if type(self.objective).prepare is Objective.prepare:
             return batch
-        with restoring_generators(self.device):
-            seed_step(self.config.seed, step or 0, "prepare", self.device)
+        with seeded(self.config.seed, step or 0, "prepare", self.device):
             batch = self.objective.prepare(batch if step else batch.without_blanks(), step)
         return checked_batch(batch, self.config.model.vocab_size)
 
     def save(self, folder: str | Path) -> Path:
         """Write the run as it stands to a folder, which opens and resumes like a trainer's."""
-        with saving_in(Path(folder).expanduser().absolute(), self.run, self.world):
+        folder = Path(folder).expanduser().absolute()
+        with saving_in(folder, self.run, self.world, is_own=folder in self._own_folders):
+            self._own_folders.add(folder)
             if self.checkpoint("step"):
                 self.history.write_origin(self.run.folder)
         return self.run.folder

@@ -1,7 +1,7 @@
 """One training step: a batch in, new weights out, and no wait for the device."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from orthotrain.batch import Batch
 from orthotrain.config import Config
 from orthotrain.distributed.sharding import local
 from orthotrain.distributed.world import World
-from orthotrain.generators import restoring_generators, seed_step
+from orthotrain.generators import seed_step, seeded
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.casting import WeightCopies
@@ -25,6 +25,7 @@ from orthotrain.optim import (
     gradient_norm,
     learning_rate,
 )
+from orthotrain.optim.choosing import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -66,8 +67,7 @@ class TrainStep:
         )
         # This must follow Backprop, which under FSDP replaces the parameters with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        with restoring_generators(device):  # an optimizer may draw something as it is built
-            seed_step(config.seed, 0, 0, device)
+        with seeded(config.seed, 0, 0, device):  # an optimizer may draw something as it is built
             self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
         self.scaler = LossScaler(device, ops.dtype)
 
@@ -80,6 +80,10 @@ class TrainStep:
             dict(model.named_parameters()) if keeps_copies else {}, ops.dtype
         )
         self._may_have_changed, self._uses_copies = True, False
+        # Seeding the global generators would be a good part of a tiny model's step.
+        self._parts_may_draw = self._may_draw = config.optimizer.name not in BUILT_IN or any(
+            one.own_masks or not one.built_in for one in ops.implementations.values()
+        )
 
         self._batch: Batch | None = None  # made like the batch that is given
         self._step = torch.zeros((), dtype=torch.int64, device=device)
@@ -98,23 +102,32 @@ class TrainStep:
     def __call__(self, step: int, batch: Batch) -> tuple[list[str], Tensor]:
         """Take `step`, counted from 1. Returns tags, and their values, still on the device."""
         self._prepare(step, batch)
-        if not self._on_gradients:
+        with self._seeded() if self._may_draw else nullcontext():
+            if self._on_gradients:
+                return self._step_with(self._on_gradients)
             tags, values = (self._graph or self._work)()
             return tags, values.clone()
+
+    def _step_with(self, on_gradients: Callable[[], None]) -> tuple[list[str], Tensor]:
         readings, gradients = (self._graph or self._work)()
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient  # a replay fills the tensors, but assigns nothing
         if self.scaler.enabled:
             torch._foreach_div_([local(x) for x in gradients if x is not None], self.scaler.scale)
-        self._on_gradients()
-        return _stacked(readings | self.apply_gradients(1.0))
+        on_gradients()
+        return self._update(readings, 1.0)
 
     def _whole_step(self) -> tuple[list[str], Tensor]:
-        readings = self._differentiate(self.backprop, self.scaler.scale)
-        if self.backprop.world.size > 1:
+        return self._update(
+            self._differentiate(self.backprop, self.scaler.scale), self.scaler.scale
+        )
+
+    def _update(self, readings: Readings, loss_scale: Tensor | float) -> tuple[list[str], Tensor]:
+        if self._may_draw and self.backprop.world.size > 1:
             # An optimizer that draws noise must draw the same on each rank, to keep them equal.
             seed_step(self.config.seed, self._step_number, 0, self.device)
-        return _stacked(readings | self.apply_gradients(self.scaler.scale))
+        readings = readings | self.apply_gradients(loss_scale)
+        return list(readings), torch.stack(list(readings.values()))
 
     def _gradients(self) -> tuple[Readings, list[Tensor | None]]:
         readings = self._differentiate(self.backprop, self.scaler.scale)
@@ -161,6 +174,7 @@ class TrainStep:
             self._may_have_changed = False
             # Other code might change a weight in mid-step, and leave its copy stale.
             self._uses_copies = backprop.is_predictable()
+            self._may_draw = self._parts_may_draw or not self._uses_copies
         if self._batch is None or self._batch.layout != batch.layout:
             self._batch = batch.map(lambda x: x.new_empty(x.shape, device=self.device))
             if graph:
@@ -169,7 +183,9 @@ class TrainStep:
         self._step.fill_(step)
         self._step_number, last = step, config.trainer.steps
         self.optimizer.set_rate(learning_rate(config.optimizer, min(step, last), last))
-        seed_step(config.seed, step, backprop.world.rank, self.device)
+
+    def _seeded(self) -> AbstractContextManager[None]:
+        return seeded(self.config.seed, self._step_number, self.backprop.world.rank, self.device)
 
     def expect_changes(self) -> None:
         """Say that other code has had the model, and may have changed a weight or an attribute."""
@@ -187,6 +203,7 @@ class TrainStep:
             self._graph.make_room()
         with leaving_no_trace(self.backprop.model, self.device, self.backprop.objective):
             self._prepare(step, batch)
+            seed_step(self.config.seed, step, self.backprop.world.rank, self.device)
             self._differentiate(self.backprop.plain(), loss_scale or self.scaler.scale)
             norm, divisor, overflowed = self._measure_gradients(loss_scale or self.scaler.scale)
             if update:
@@ -204,7 +221,3 @@ class TrainStep:
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         self.optimizer.load_state(saved)
         self.scaler.load_state(saved)
-
-
-def _stacked(readings: Readings) -> tuple[list[str], Tensor]:
-    return list(readings), torch.stack(list(readings.values()))
