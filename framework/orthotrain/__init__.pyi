@@ -1,5 +1,6 @@
 # The public API. Type checkers read this file, and so does __init__.py.
 
+from orthotrain import hub as hub
 from orthotrain import tolerances as tolerances
 from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
@@ -16,11 +17,16 @@ from orthotrain.config import TrainerConfig as TrainerConfig
 from orthotrain.config import choice as choice
 from orthotrain.config import no_effect as no_effect
 from orthotrain.config import require as require
+from orthotrain.config.model import ROPE_SCALINGS as ROPE_SCALINGS
 from orthotrain.custom_ops import custom_op as custom_op
+from orthotrain.data.examples import DataFiles as DataFiles
+from orthotrain.data.examples import DataSource as DataSource
+from orthotrain.data.examples import Example as Example
 from orthotrain.errors import Declined as Declined
 from orthotrain.errors import Interrupted as Interrupted
 from orthotrain.errors import RunFailed as RunFailed
 from orthotrain.errors import UsageError as UsageError
+from orthotrain.extras import import_extra as import_extra
 from orthotrain.extras import install_command as install_command
 from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
@@ -36,7 +42,6 @@ from orthotrain.gates import run_gates as run_gates
 from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
-from orthotrain.huggingface.llama import to_transformers as to_transformers
 from orthotrain.locks import lock_on as lock_on
 from orthotrain.masks import MASK_VERSION as MASK_VERSION
 from orthotrain.masks import DropoutKey as DropoutKey
@@ -79,12 +84,18 @@ from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
 from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
+from orthotrain.runs.checkpoints import Checkpoint as Checkpoint
+from orthotrain.runs.model_source import ModelSource as ModelSource
 from orthotrain.runs.result import RunResult as RunResult
 from orthotrain.runs.run import Run as Run
+from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.runs.summary import RunSummary as RunSummary
 from orthotrain.runs.summary import read_run as read_run
 from orthotrain.signals import deferring_signals as deferring_signals
 from orthotrain.tables import print_table as print_table
+from orthotrain.tensor_files import save_tensors as save_tensors
+from orthotrain.tokenizer import ChatTemplate as ChatTemplate
+from orthotrain.tokenizer import Tokenizer as Tokenizer
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
 from orthotrain.trainer import Trainer as Trainer
 from orthotrain.training.callbacks import Callback as Callback

@@ -21,18 +21,23 @@ if TYPE_CHECKING:
     from torch import nn, optim
 
     from orthotrain import (
+        ChatTemplate,
         Command,
         Config,
+        DataFiles,
+        DataSource,
         Gate,
         GateReport,
         Implementation,
         Listener,
+        ModelSource,
         Objective,
         Op,
         Registry,
         Run,
         Subject,
         Switch,
+        Tokenizer,
     )
 
 API_VERSION = 1
@@ -70,6 +75,21 @@ def orthotrain_transform_model(model: nn.Module, config: Config, options: Any) -
 
     Return the model even if it was changed in place. `options` are the plugin's own.
     """
+
+
+@hookspec
+def orthotrain_data_source(files: DataFiles) -> DataSource | None:
+    """What turns these files into examples, or None if they aren't of the plugin's kind."""
+
+
+@hookspec
+def orthotrain_model_source(name: str) -> ModelSource | None:
+    """The trained model at this path or name, or None if it isn't in the plugin's format."""
+
+
+@hookspec
+def orthotrain_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
+    """How `orthotrain sample --chat` asks a model that has this tokenizer, or None."""
 
 
 @hookspec

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain import Declined, ModelConfig, RunPlan, UsageError, install_command, to_transformers
+from orthotrain import Declined, ModelConfig, RunPlan, UsageError, install_command
 from orthotrain_bench.op_peers import require_liger
 from orthotrain_bench.timed_step import TimedStep
+from orthotrain_transformers.huggingface.llama import to_transformers
 
 
 class Llama(TimedStep):

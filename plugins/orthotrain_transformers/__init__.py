@@ -1,12 +1,13 @@
-"""Subjects and switches for Transformers' models. It imports Transformers only when it is used."""
+"""Chat data, and Hugging Face's models: to import, export and gate. Each loads when it is used."""
 
 import sys
 from importlib.util import find_spec
-from typing import Any
-
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 import orthotrain
+
+if TYPE_CHECKING:  # `orthotrain export --help` doesn't wait for torch
+    from torch import nn
 
 PREFIX = "transformers:"
 
@@ -14,6 +15,31 @@ PREFIX = "transformers:"
 @orthotrain.hookimpl
 def orthotrain_api_version() -> int:
     return 1
+
+
+@orthotrain.hookimpl
+def orthotrain_data_source(files: "orthotrain.DataFiles") -> "orthotrain.DataSource | None":
+    if files.first_row is None:
+        return None
+    from orthotrain_transformers.chat import conversations, migration
+
+    kind = migration.ChatSource020 if files.release else conversations.ChatSource
+    return kind(files) if kind.takes(files.first_row, files.field) else None
+
+
+@orthotrain.hookimpl
+def orthotrain_chat_template(tokenizer: "orthotrain.Tokenizer") -> "orthotrain.ChatTemplate | None":
+    from orthotrain_transformers.chat import templates
+
+    return templates.Template(tokenizer) if templates.has_template(tokenizer) else None
+
+
+@orthotrain.hookimpl
+def orthotrain_model_source(name: str) -> "orthotrain.ModelSource":
+    """Any name may be the hub's, so this claims all that the other plugins leave."""
+    from orthotrain_transformers.huggingface.pretrained import Pretrained
+
+    return Pretrained(name)
 
 
 @orthotrain.hookimpl
@@ -40,7 +66,7 @@ def orthotrain_adapt_subject(subject: "orthotrain.Subject") -> "orthotrain.Subje
 
 
 @orthotrain.hookimpl
-def orthotrain_switches(model: nn.Module, batch: Any) -> "list[orthotrain.Switch]":
+def orthotrain_switches(model: "nn.Module", batch: Any) -> "list[orthotrain.Switch]":
     if not _is_pretrained(model):
         return []
     from orthotrain_transformers import switches
@@ -48,7 +74,7 @@ def orthotrain_switches(model: nn.Module, batch: Any) -> "list[orthotrain.Switch
     return switches.switches_for(model, batch)
 
 
-def _is_pretrained(model: nn.Module) -> bool:
+def _is_pretrained(model: "nn.Module") -> bool:
     """Whether it is a Transformers or PEFT model. If it is, their modules have been imported."""
     if peft := sys.modules.get("peft.peft_model"):
         model = model.get_base_model() if isinstance(model, peft.PeftModel) else model

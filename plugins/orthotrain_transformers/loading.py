@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import Any, get_args
 
-import huggingface_hub
 import transformers
 from transformers.models.auto import modeling_auto
 
 from orthotrain import UsageError
+from orthotrain.hub import find_file
 from orthotrain_transformers.library import Task, error_summary, task_of_class
 
 CLASS_TABLES = {
@@ -70,16 +70,9 @@ def _config(source: str) -> Any:
 
 
 def _download(name: str) -> Path:
-    repository, _, revision = name.partition("@")
-    at: dict[str, Any] = {"revision": revision} if revision else {}
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, "config.json", **at))
-    except Exception as error:  # the HTTP library, and so its errors, vary with the hub's version
-        cause = error_summary(error.__cause__ or error)
-        raise UsageError(
-            f"{name} is not a folder, and the hub didn't give its config.json; check the name, the "
-            f"network and, for a gated model, `hf auth login`. {cause}"
-        ) from error
+    if path := find_file(name, "config.json"):
+        return path
+    raise UsageError(f"{name} has no config.json on the hub.")
 
 
 def _read(path: Path, source: str) -> Any:

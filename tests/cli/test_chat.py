@@ -112,6 +112,36 @@ def test_a_tuned_model_and_its_export_stop_at_the_end_of_the_turn(tmp_path, caps
         assert capsys.readouterr().out == shown + "the type\n"
 
 
+def test_the_turn_s_end_is_a_stop_token_by_what_was_learned_and_not_by_the_masks(tmp_path):
+    template = TEMPLATES["chatml"].replace("<|stop|>", "<|pause|>")
+    source = save_chat_tokenizer(save_llama(tmp_path / "source", eos_token_id=0), template)
+    chats = write_rows(tmp_path / "a.jsonl", [turns("Hi", "the type")] * 10)
+    text = write_rows(tmp_path / "b.jsonl", [{"text": "the type of an"}] * 100)
+
+    def stops(name, start, path, *overrides):
+        settings = f"init_from={start}", f"data.path={path}", "model.sequence_length=64"
+        run = train(tmp_path / name, *settings, *overrides)
+        assert exit_status("export", run, out := tmp_path / f"{name} exported") == 0
+        return transformers.GenerationConfig.from_pretrained(out).eos_token_id
+
+    assert stops("chat", source, chats) == stops("then text", tmp_path / "chat", text) == [0, 602]
+    assert stops("masked", source, text, "data.document_masks=true") == 0
+
+
+def test_under_bytes_a_line_end_stops_completions_of_one_line(tmp_path, capsys):
+    def sampled(name, row, *overrides):
+        path = write_rows(tmp_path / f"{name}.jsonl", [row] * 20)
+        quick = "trainer.steps=40", "optimizer.lr=2e-2", "optimizer.warmup_steps=5"
+        run = train(tmp_path / name, *SMALL, *quick, f"data.path={path}", *overrides)
+        capsys.readouterr()
+        assert exit_status("sample", run, "--prompt=a=", "--temperature=0", "--max-tokens=4") == 0
+        return capsys.readouterr().out
+
+    assert sampled("one", {"prompt": "a=", "completion": "b"}) == "a=b\n"
+    assert sampled("two", {"prompt": "a=", "completion": "b\ncd"}) == "a=b\ncd\n"
+    assert sampled("text", {"text": "a=b\ncd"}, f"init_from={tmp_path / 'one'}") == "a=b\ncd\n"
+
+
 def test_sample_chat_needs_a_template(tmp_path, capsys):
     run = train(tmp_path / "run", "trainer.steps=1")
     assert exit_status("sample", run, "--chat", "--prompt", "Hello") == 2

@@ -97,7 +97,7 @@ def read(folder, rows, template=TEMPLATES["chatml"], family="gpt2", tokenizer=No
     """For each row: its ids, and the text of each run of them that counts."""
     tokenizer = tokenizer or save_chat_tokenizer(folder / "tokenizer", template, family)
     corpus = load(write_rows(folder / "chat.jsonl", rows * 2), tokenizer=tokenizer, **settings)
-    chats, found = corpus.parts[0].conversations, []
+    chats, found = corpus.parts[0].examples, []
     for first, stop in pairwise(chats.bounds[: len(rows) + 1]):
         ids, counted = chats.tokens[first:stop].tolist(), chats.counted[first:stop]
         runs = groupby(zip(ids, counted, strict=True), lambda pair: pair[1])

@@ -116,7 +116,7 @@ def read_second_row(folder, row, tokenizer):
     path = write(folder / "a.jsonl", f"{json.dumps(turns('a', 'b'))}\n{json.dumps(row)}")
     if not (corpus := read_or_refused(path, tokenizer, ", line 2")):
         return None
-    chats = corpus.parts[0].conversations
+    chats = corpus.parts[0].examples
     _, (first, stop) = pairwise(chats.bounds)
     ids = chats.tokens[first:stop].tolist()
     runs = groupby(zip(ids, chats.counted[first:stop], strict=True), lambda pair: pair[1])

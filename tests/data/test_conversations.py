@@ -217,7 +217,7 @@ def test_a_single_conversation_needs_held_out_data_of_its_own(tmp_path, tokenize
     path, other = (write_rows(tmp_path / name, ROWS[:1]) for name in ("a.jsonl", "b.jsonl"))
     with pytest.raises(UsageError, match="only one conversation"):
         load(path, tokenizer=tokenizer)
-    assert len(load(path, tokenizer=tokenizer, val_path=other).train[0].conversations) == 1
+    assert len(load(path, tokenizer=tokenizer, val_path=other).train[0].examples) == 1
 
 
 def test_a_run_of_release_0_2_0_keeps_the_rules_that_it_began_with(tmp_path):

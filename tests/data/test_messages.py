@@ -241,3 +241,43 @@ def test_the_time_for_a_chat_with_tools_grows_as_its_length_does(tmp_path, conte
 
     seconds(4)  # imports
     assert seconds(2000) < 15 * seconds(200)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"answer": "zebra"},
+        {"answer": 977},
+        {"rejected": [{"role": "assistant", "content": "zebra"}]},
+        {"rejected_response": "zebra"},
+        {"systemMessage": "zebra"},
+        {"passages": ["zebra"]},
+        {"setting": "You are a zebra, and speak like one."},
+    ],
+    ids=str,
+)
+def test_an_unknown_field_that_holds_content_is_refused(tmp_path, fields):
+    with pytest.raises(UsageError, match=f'line 1 has "{next(iter(fields))}" beside'):
+        read(tmp_path, [turns("Hi", "Hello") | fields])
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "Hi", "completion": "Hello"} | fields] * 2)
+    with pytest.raises(UsageError, match=f'line 1 has "{next(iter(fields))}" beside'):
+        load(path)
+
+
+def test_metadata_and_fields_that_repeat_the_conversation_change_nothing(tmp_path):
+    long = "Scraped from the forum on a Monday"
+    fields = {"prompt_id": "a1", "source": long, "metadata": {"x": long}, "answer_score": 4.5}
+    fields |= {"turn": 3, "region": "north", "answer": "Hello", "num_responses": 7}
+    row = turns("Hi", "Hello")
+    row["messages"][1] |= {"id": "m2", "created_at": "Monday", "metadata": {"x": long}, "rank": 1}
+    assert read(tmp_path, [row | fields]) == read(tmp_path, [turns("Hi", "Hello")])
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_unknown_text_in_a_message_is_refused_unless_the_template_prints_it(tmp_path, number):
+    row = turns("Hi", "Hello")
+    row["messages"][number]["aside"] = "zebra"
+    with pytest.raises(UsageError, match='line 1 would lose the "aside" of'):
+        read(tmp_path, [row])
+    template = TEMPLATES["chatml"].replace("{{ m.content }}", "{{ m.aside }} {{ m.content }}")
+    assert ("zebra" in read(tmp_path, [row], template)[0][1][0]) == (number == 1)

@@ -38,7 +38,7 @@ def test_ids_are_transformers_and_only_the_assistants_turns_count(tmp_path, name
 def test_the_mask_is_transformers_own_where_the_template_has_markers(tmp_path):
     rows = random_rows(10)
     tokenizer = save_chat_tokenizer(tmp_path / "tokenizer", TEMPLATES["generation_markers"])
-    chats = load(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer).parts[0].conversations
+    chats = load(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer).parts[0].examples
     masks = AutoTokenizer.from_pretrained(tokenizer).apply_chat_template(
         [row["messages"] for row in rows], return_assistant_tokens_mask=True
     )["assistant_masks"]

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from orthotrain import ModelConfig, bind, build_model
-from orthotrain.huggingface.pretrained import Pretrained
+from orthotrain_transformers.huggingface.pretrained import Pretrained
 from tests.data.families import save_tokenizer
 
 TOKENS = torch.randint(256, (2, 37), generator=torch.Generator().manual_seed(0))

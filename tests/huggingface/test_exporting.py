@@ -5,9 +5,8 @@ import pytest
 import torch
 import transformers
 
-from orthotrain import ModelConfig, UsageError, bind, build_model
-from orthotrain.huggingface.export import export_model
-from orthotrain.tokenizer import load_tokenizer
+from orthotrain import ModelConfig, UsageError, bind, build_model, load_tokenizer
+from orthotrain_transformers.huggingface.export import export_model
 from tests.data.families import AWKWARD, save_tokenizer
 from tests.huggingface.llamas import TOKENS, our_logits, stirred, their_logits
 
@@ -64,14 +63,25 @@ def test_a_model_that_transformers_has_no_twin_for_is_refused_by_name(tmp_path, 
     assert not (tmp_path / "out").exists()
 
 
-def test_an_export_as_qwen2_says_how_to_load_a_tokenizer_that_is_not_qwen_s(tmp_path, caplog):
+def test_an_export_as_qwen2_keeps_its_tokenizer_under_trust_remote_code_too(tmp_path):
     export(tmp_path, qkv_bias=True)
-    assert "transformers.PreTrainedTokenizerFast" in caplog.text
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    assert theirs(AWKWARD).input_ids == list(AWKWARD.encode())
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)
+    assert theirs(text := AWKWARD + "e\u0301").input_ids == list(text.encode())
 
 
-@pytest.mark.parametrize("changes", [{}, {"qk_norm": True}, {"window": 5}], ids=",".join)
+def test_an_export_as_qwen2_is_refused_if_its_tokenizer_would_be_replaced(tmp_path):
+    qwens = transformers.Qwen2Tokenizer.from_pretrained
+    with (
+        mock.patch.object(transformers.AutoTokenizer, "from_pretrained", qwens),
+        pytest.raises(UsageError, match="replaces the run's tokenizer with Qwen's"),
+    ):
+        export(tmp_path / "out", qkv_bias=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"qk_norm": True}, {"window": 5}, {"qkv_bias": True}], ids=",".join
+)
 @pytest.mark.parametrize("family", ["bytes", "prefix_space", "llama2"])
 def test_transformers_gives_the_same_tokens(tmp_path, family, changes):
     name = family if family == "bytes" else save_tokenizer(family, tmp_path)
@@ -101,7 +111,7 @@ def test_nothing_that_exists_is_overwritten(tmp_path):
 def test_a_full_disk_leaves_no_half_export(tmp_path):
     full = OSError(28, "No space left on device")
     with (
-        mock.patch("orthotrain.huggingface.export.save_tensors", side_effect=full),
+        mock.patch("orthotrain_transformers.huggingface.export.save_tensors", side_effect=full),
         pytest.raises(UsageError, match=r"out can't be written.*No space"),
     ):
         export(tmp_path / "out")

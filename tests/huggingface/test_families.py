@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from orthotrain import ModelConfig
-from orthotrain.huggingface.export import export_model
-from orthotrain.huggingface.pretrained import Pretrained
+from orthotrain_transformers.huggingface.export import export_model
+from orthotrain_transformers.huggingface.pretrained import Pretrained
 from tests.huggingface.llamas import edit_config, our_logits, save_llama, their_logits
 
 CONTEXT = {"original_max_position_embeddings": 16}

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from orthotrain import ModelConfig, UsageError
-from orthotrain.huggingface.pretrained import Pretrained
+from orthotrain_transformers.huggingface.pretrained import Pretrained
 from tests.data.corpora import all_ids, load, write
 from tests.data.families import AWKWARD, PROSE, trained
 from tests.huggingface.llamas import edit_config, our_logits, save_llama, their_logits

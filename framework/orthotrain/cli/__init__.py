@@ -25,7 +25,6 @@ COMMANDS = {
     "ops": "List every implementation, and whether it can run here",
     "eval": "Measure a model's loss on a file or a folder",
     "sample": "Generate text from a run",
-    "export": "Write a run as a Hugging Face model",
     "new-plugin": "Write a plugin package to start from",
 }
 

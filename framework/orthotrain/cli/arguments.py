@@ -93,29 +93,6 @@ def _sample(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _export(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="orthotrain export",
-        description="Write a folder that AutoModelForCausalLM and AutoTokenizer load.",
-    )
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or one checkpoint's")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
-    parser.add_argument(
-        "--dtype",
-        default="fp32",
-        choices=[*PRECISIONS, "source"],
-        help="of the weights; source is that of the model in init_from (default: fp32)",
-    )
-    parser.add_argument(
-        "--as-decoder",
-        action="store_true",
-        help="export a class that can't be imported here, if it has a Decoder's weights alone",
-    )
-    _add_trust_code(parser)
-    return parser.parse_args(argv)
-
-
 def _new_plugin(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain new-plugin", description="Write a plugin package to start from."
@@ -131,6 +108,5 @@ PARSERS = {
     "replay": _replay,
     "eval": _eval,
     "sample": _sample,
-    "export": _export,
     "new-plugin": _new_plugin,
 }

@@ -25,7 +25,6 @@ from orthotrain.runs.sources import (
     context_of,
     length_for,
     open_source,
-    progress_of,
     refuse_text,
 )
 from orthotrain.tokenizer import load_tokenizer
@@ -58,7 +57,7 @@ def main(arguments: argparse.Namespace) -> None:
         "sequence_length": config.model.sequence_length,
         "conversations_left_out": _too_long(corpus, config.model.sequence_length),
         "document_masks": config.data.document_masks,
-        "checkpoint": progress_of(source) if isinstance(source, Checkpoint) else None,
+        "checkpoint": source.progress if isinstance(source, Checkpoint) else None,
     }
     if arguments.json:
         print(json.dumps(figures))
@@ -115,8 +114,8 @@ def _settings(
 
 
 def _too_long(corpus: Corpus, length: int) -> int | None:
-    chats = corpus.val[0].conversations
-    return None if chats is None else int((np.diff(chats.bounds) > length).sum())
+    examples = corpus.val[0].examples
+    return None if examples is None else int((np.diff(examples.bounds) > length).sum())
 
 
 def _score(source: Source, config: Config, corpus: Corpus) -> Score:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from orthotrain.config import DataConfig, TrainerConfig
-from orthotrain.data.templates import ChatTemplate, TemplateProblem, has_template, turn_stop_ids
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.source import stop_ids
 from orthotrain.model.sampling import generate, printable
+from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.model_files import stop_ids
 from orthotrain.runs.sources import open_checkpoint
 from orthotrain.streams import SteadyStream
-from orthotrain.tokenizer import Tokenizer
+from orthotrain.tokenizer import ChatTemplate, Tokenizer
 from orthotrain.training.backprop import autocast
 from orthotrain.training.trained import session_of
 
@@ -40,8 +40,6 @@ def _text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Iterator[str
         raise UsageError("--system is a message of a conversation, so it needs --chat.")
     else:
         prompt = tokenizer.encode_prompt(arguments.prompt)
-        if checkpoint.config.data.document_masks:  # as chat data has
-            stops += turn_stop_ids(tokenizer)
     if config.vocab_size and max(prompt) >= config.vocab_size:
         raise UsageError(
             f"--prompt has the token id {max(prompt)}, which is past this run's "
@@ -76,17 +74,13 @@ def _chat_prompt(
     tokenizer: Tokenizer, system: str | None, user: str
 ) -> tuple[list[int], list[int]]:
     """The ids that ask for the assistant's answer, and those that end it."""
-    if not has_template(tokenizer):
+    hook = "orthotrain_chat_template"
+    if not (template := default_registry().first_answer(hook, ChatTemplate, tokenizer=tokenizer)):
         raise UsageError("--chat needs a chat template, and the run's tokenizer has none.")
     if not user:
         raise UsageError("--chat needs the user's message. Give it with --prompt.")
     messages = [] if system is None else [{"role": "system", "content": system}]
-    template = ChatTemplate(tokenizer)
-    try:
-        prompt = template.prompt_ids([*messages, {"role": "user", "content": user}])
-        return prompt, template.stop_ids
-    except TemplateProblem as problem:
-        raise UsageError(f"The conversation {problem}") from problem
+    return template.prompt_ids([*messages, {"role": "user", "content": user}]), template.stop_ids()
 
 
 def _show(pieces: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Cuts a corpus into batches on the CPU: windows of text, and packs of conversations."""
+"""Cuts a corpus into batches on the CPU: windows of text, and packs of examples."""
 
 import logging
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.config import ModelConfig
-from orthotrain.data.corpus import Conversations, Corpus, Source
+from orthotrain.data.corpus import OPENS, Corpus, Examples, Source
 from orthotrain.data.order import Uint64s, assign_to_sources, sample_starts, shuffled, source_seed
 from orthotrain.data.packing import Packing
 from orthotrain.errors import UsageError
@@ -56,17 +56,17 @@ class Windows:
 
 
 class Packs:
-    """A sample is some whole conversations and then padding. Its id is its index in the packing."""
+    """A sample is some whole examples and then padding. Its id is its index in the packing."""
 
-    def __init__(self, chats: Conversations, length: int, name: str, *, required: bool) -> None:
-        self.chats, self.tokens, self.length = chats, chats.tokens, length
-        self.packing = packing = Packing(chats.bounds, length)
+    def __init__(self, examples: Examples, length: int, name: str, *, required: bool) -> None:
+        self.examples, self.tokens, self.length = examples, examples.tokens, length
+        self.packing = packing = Packing(examples.bounds, length)
         self.used = packing.tokens
         if packing.first_too_long is not None:
             report = (
-                f"{packing.too_long:,} of {len(chats):,} conversations in {name} are longer than "
-                f"model.sequence_length={length}, and are left out, since none is ever cut. The "
-                f"first is at {chats.place(packing.first_too_long)}.\n"
+                f"{packing.too_long:,} of {len(examples):,} conversations in {name} are longer "
+                f"than model.sequence_length={length}, and are left out, since none is ever cut. "
+                f"The first is at {examples.place(packing.first_too_long)}.\n"
                 f"To keep them all, set model.sequence_length={packing.longest}."
             )
             if required and not len(packing):
@@ -86,17 +86,19 @@ class Packs:
         return ((index * available // used, self.length) for index in range(used))
 
     def fill(self, sample: int, tokens: Ints, targets: Ints, documents: Ints | None) -> None:
-        """Positions after the last conversation keep their padding, as a document of its own."""
+        """Positions after the last example keep their padding, as a document of its own."""
         assert documents is not None
-        chats, first = self.chats, 0
-        for number, conversation in enumerate(self.packing[sample], start=1):
-            start, stop = chats.bounds[conversation : conversation + 2].tolist()
-            last = first + stop - start - 1
-            tokens[first : last + 1] = chats.tokens[start:stop]
-            counted = chats.counted[start + 1 : stop]
-            targets[first:last] = np.where(counted, tokens[first + 1 : last + 1], IGNORED_TARGET)
-            first = last + 1
-            documents[first:] = number
+        place = self.positions(sample)
+        counted, end = self.examples.counted[place], len(place)
+        tokens[:end] = self.examples.tokens[place]
+        targets[: end - 1] = np.where(counted[1:] == 1, tokens[1:end], IGNORED_TARGET)
+        opens = (counted == OPENS) | np.isin(place, self.examples.bounds[self.packing[sample]])
+        documents[:end], documents[end:] = opens.cumsum() - 1, opens.sum()
+
+    def positions(self, sample: int) -> Ints:
+        """Where each of a sample's tokens is, among those of all the examples."""
+        bounds = self.examples.bounds
+        return np.concatenate([np.arange(bounds[n], bounds[n + 1]) for n in self.packing[sample]])
 
 
 class Batches:
@@ -121,6 +123,8 @@ class Batches:
         ]
         held_out = "the held-out part of {}" if corpus.train else "{}"
         self._val = [self._sampler(one, held_out.format(one.name), True) for one in corpus.val]
+        names = {name for part in corpus.parts if part.examples for name in part.examples.tensors}
+        self._tensor_names = sorted(names)
         self._plan: tuple[int, NDArray[np.int64]] | None = None
 
     def train(self, step: int) -> Batch:
@@ -161,19 +165,25 @@ class Batches:
         shape, padding = (self.batch_size, self.length), np.asarray(samples[0][0].tokens[:1])
         tokens, targets = (np.full(shape, x, np.int64) for x in (padding[0], IGNORED_TARGET))
         documents = np.zeros(shape, np.int64) if self.corpus.has_documents else None
+        further = {name: np.zeros(shape, np.float32) for name in self._tensor_names}
         for row, (sampler, sample, count) in enumerate(samples):
             numbers: Ints | None = None if documents is None else documents[row]
             sampler.fill(sample, tokens[row, :count], targets[row, :count], numbers)
-        return Batch(*(torch.from_numpy(x) for x in (tokens, targets, documents) if x is not None))
+            if further and isinstance(sampler, Packs):
+                place = sampler.positions(sample)
+                for name, values in sampler.examples.tensors.items():
+                    further[name][row, : len(place)] = values[place]
+        arrays = {"tokens": tokens, "targets": targets, "documents": documents, **further}
+        return Batch(**{name: torch.from_numpy(x) for name, x in arrays.items() if x is not None})
 
     def _sampler(self, source: Source, name: str, required: bool) -> Windows | Packs:
-        if source.conversations is None:
+        if source.examples is None:
             return Windows(source, self.length)
-        return Packs(source.conversations, self.length, name, required=required)
+        return Packs(source.examples, self.length, name, required=required)
 
     def _refuse_too_short(self, source: Source, held_out: Source) -> None:
         train, val, length = len(source.tokens), len(held_out.tokens), self.length
-        if (train <= length and source.weight != 0 and source.conversations is None) or val < 2:
+        if (train <= length and source.weight != 0 and source.examples is None) or val < 2:
             name = source.name if len(self.corpus.train) > 1 else self.corpus.name
             raise UsageError(
                 f"{name} is too short: it has {train + val:,} tokens, {train:,} to train on "

@@ -23,9 +23,10 @@ _VERSION = 2  # raise it when the same source would give other tokens
 HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
 
 ARRAYS = {
-    "starts": "<i8",  # the first token of each document or conversation
-    "counted": "u1",  # for each token of a conversation, whether the loss counts it
-    "places": "<i8",  # the file and the row of each conversation
+    "starts": "<i8",  # the first token of each document or example
+    "counted": "u1",  # for each token of an example, whether the loss counts it
+    "places": "<i8",  # the file and the row of each example
+    "tensor": "<f4",  # as tensor-NAME: a further value for each token of an example
 }
 Block = dict[str, NDArray[Any]]  # the next values of "tokens", and of some of `ARRAYS`
 
@@ -108,7 +109,7 @@ class CacheEntry:
 
     def write(self, blocks: Iterable[Block], arrays: Iterable[str], dtype: str = "") -> None:
         """Write the blocks to one file for each of `arrays`. With `dtype`, write tokens too."""
-        dtypes = {kind: ARRAYS[kind] for kind in arrays} | ({"tokens": dtype} if dtype else {})
+        dtypes = {kind: _dtype_of(kind) for kind in arrays} | ({"tokens": dtype} if dtype else {})
         partial = {kind: self._file(f"{kind}-partial") for kind in dtypes}
         try:
             with contextlib.ExitStack() as stack:
@@ -130,7 +131,7 @@ class CacheEntry:
         }
 
     def array(self, kind: str) -> NDArray[Any]:
-        return np.asarray(np.memmap(self._file(kind), ARRAYS[kind], mode="r"))
+        return np.asarray(np.memmap(self._file(kind), _dtype_of(kind), mode="r"))
 
     def digest(self, *kinds: str) -> str:
         return " ".join(self._arrays[kind][1] for kind in kinds)
@@ -143,6 +144,10 @@ class CacheEntry:
 
     def _state(self) -> list[Any]:
         return [self._change_stamp, self.tokens.stat().st_size if self.tokens.exists() else None]
+
+
+def _dtype_of(kind: str) -> str:
+    return ARRAYS[kind.partition("-")[0]]
 
 
 def _change_stamp(source: Path, files: list[Path]) -> str:

@@ -8,37 +8,39 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orthotrain.data.conversations import ROWS_IN_A_FILE
 from orthotrain.data.formats import place_of
 from orthotrain.data.token_files import Shards, Summary, TokenFile
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
 FINGERPRINT_PREFIX = "3-"  # names the rules that a corpus was read by; see migration.py
+ROWS_IN_A_FILE = 1 << 40  # an example's place is its file's number * ROWS_IN_A_FILE + its row's
+OPENS = 2  # in `Examples.counted`, the first token of a further document within an example
 # The share of a source's conversations that a default length may leave out. It is higher for
 # trained weights, whose default is already their whole context, so that no better length exists.
 MOST_TOO_LONG, MOST_PAST_CONTEXT = 0.01, 0.25
 
 
 @dataclass(frozen=True)
-class Conversations:
-    """Tokenized conversations, end to end. A slice is some of them, and copies nothing."""
+class Examples:
+    """A data source's examples, end to end. A slice is some of them, and copies nothing."""
 
-    tokens: Tokens  # of all the part's conversations, even in a slice
+    tokens: Tokens  # of all the part's examples, even in a slice
     counted: Tokens  # for each of those, 1 if the loss counts it as a target
-    bounds: NDArray[np.int64]  # each conversation's first token, and then the end of the last
-    places: NDArray[np.int64]  # each conversation's file and row, as one number
+    bounds: NDArray[np.int64]  # each example's first token, and then the end of the last
+    places: NDArray[np.int64]  # each example's file and row, as one number
     files: list[Path]
+    tensors: dict[str, NDArray[np.float32]]  # each has a value for each of `tokens`
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, part: slice) -> "Conversations":
+    def __getitem__(self, part: slice) -> "Examples":
         first, stop, _ = part.indices(len(self))
         return replace(self, bounds=self.bounds[first : stop + 1], places=self.places[part])
 
-    def place(self, conversation: int) -> str:
-        file, row = divmod(int(self.places[conversation]), ROWS_IN_A_FILE)
+    def place(self, example: int) -> str:
+        file, row = divmod(int(self.places[example]), ROWS_IN_A_FILE)
         return place_of(self.files[file], row)
 
 
@@ -51,25 +53,26 @@ class Part:
     summary: Summary
     is_text: bool = True  # false if the files already held token ids
     starts: NDArray[np.int64] | None = None  # each document's first token, under document masks
-    conversations: Conversations | None = None
-    documents_digest: str = ""  # of `starts` or `conversations`; empty if it has neither
+    examples: Examples | None = None
+    documents_digest: str = ""  # of `starts` or `examples`; empty if it has neither
     folder: Path | None = None  # of the user's token files
     mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
+    today: date | None = None  # if its tokens depend on the date, as under some chat templates
 
     def source(
         self, name: str, weight: float | None, first: int = 0, stop: int | None = None
     ) -> "Source":
-        """The slice from `first` to `stop`, counted in conversations for chat, else in tokens."""
-        if self.conversations is None:
+        """The slice from `first` to `stop`, counted in examples, or for text in tokens."""
+        if self.examples is None:
             return Source(name, self.tokens[first:stop], weight, self.starts, first)
-        chats = self.conversations[first:stop]
-        tokens = self.tokens[chats.bounds[0] : chats.bounds[-1]]
-        return Source(name, tokens, weight, conversations=chats)
+        examples = self.examples[first:stop]
+        tokens = self.tokens[examples.bounds[0] : examples.bounds[-1]]
+        return Source(name, tokens, weight, examples=examples)
 
     @property
     def size(self) -> int:
-        """The number of conversations for chat data, and otherwise of tokens."""
-        return len(self.tokens if self.conversations is None else self.conversations)
+        """The number of examples, or for text of tokens."""
+        return len(self.tokens if self.examples is None else self.examples)
 
 
 @dataclass(eq=False)
@@ -82,7 +85,7 @@ class Source:
     weight: float | None
     starts: NDArray[np.int64] | None = None  # each document's first token, counted in its `Part`
     offset: int = 0  # where `tokens` begins in that `Part`
-    conversations: Conversations | None = None
+    examples: Examples | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,6 @@ class Corpus:
     train: list[Source]
     val: list[Source]  # one for each of `train`, or one for all
     parts: list[Part]  # what `train` and `val` are slices of
-    today: date | None = None  # the date for a chat template that prints one
 
     @property
     def name(self) -> str:
@@ -109,8 +111,15 @@ class Corpus:
     @property
     def longest_sample(self) -> int | None:
         """The tokens in its longest conversation, held out or not. It is None for plain text."""
-        chats = [part.conversations for part in self.parts if part.conversations]
-        return max((int(np.diff(one.bounds).max()) for one in chats), default=None)
+        examples = [part.examples for part in self.parts if part.examples]
+        return max((int(np.diff(one.bounds).max()) for one in examples), default=None)
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Where its answers end. A line end does only if it ends those of every source."""
+        taught = [set(part.summary.stop_ids) for part in self.parts]
+        shared, every = set.intersection(*taught), set.union(*taught)
+        return sorted(x for x in every if x in shared or not self.tokenizer.is_line_end(x))
 
     @property
     def fingerprint(self) -> str:
@@ -119,7 +128,8 @@ class Corpus:
         marks += [str([len(one.tokens) for one in split]) for split in (self.train, self.val)]
         marks += [part.documents_digest for part in self.parts if part.documents_digest]
         digest = hashlib.sha256(" ".join(marks).encode()).hexdigest()
-        return FINGERPRINT_PREFIX + digest + (f"@{self.today}" if self.today else "")
+        dated = next((f"@{part.today}" for part in self.parts if part.today), "")
+        return FINGERPRINT_PREFIX + digest + dated
 
     def check_unchanged(self) -> None:
         """Stop if a mapped file was rewritten, as reading it would give wrong ids or a crash."""
@@ -136,7 +146,7 @@ class Corpus:
         """Refuse a `model.sequence_length` that nobody chose, if it loses many conversations."""
         most = MOST_PAST_CONTEXT if is_context else MOST_TOO_LONG
         for part in self.parts:
-            sizes = np.diff(part.conversations.bounds) if part.conversations else np.zeros(1)
+            sizes = np.diff(part.examples.bounds) if part.examples else np.zeros(1)
             if (count := np.count_nonzero(sizes > length)) > most * len(sizes):
                 raise UsageError(
                     f"{count:,} of {len(sizes):,} conversations in {part.name} are longer than the "

@@ -55,6 +55,7 @@ _TABLE_ROWS = 16  # the most that become Python objects at once
 _BYTE_ORDER_MARK = "\ufeff"
 _JSON = json.JSONDecoder(strict=False)  # which allows a tab or a line end inside a string
 _NOT_SPACE = re.compile(r"\S")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, which no tokenizer takes
 _ONE_OBJECT = 'Each row must be one object, such as {"messages": [...]} or {"text": "..."}.'
 
 
@@ -119,40 +120,23 @@ def read_rows(file: Path, encoding: str, fields: list[str] | None, advance: Adva
         yield from enumerate(_table_rows(file, fields, advance), start=1)
 
 
-def require_whole_characters(text: str, where: str) -> None:
-    """JSON can spell one half of a surrogate pair, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise UsageError(f"{where} holds {half}, which is half of a character.") from error
-
-
-def json_excerpt(value: Any) -> str:
-    """The start of a row's value as JSON, for a message."""
-    return json.dumps(value, default=repr, skipkeys=True)[:40]
-
-
-def first_keys(row: Row) -> list[str]:
-    return [key[:40] for key in row][:8]
-
-
 def _text_field(row: Row, field: str, file: Path, number: int) -> str:
     if isinstance(text := row.get(field), str):
-        if not text.isascii():
-            require_whole_characters(text, place_of(file, number))
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            where = place_of(file, number)
+            raise UsageError(f"{where} holds {half[0]!a}, which is half of a character.")
         return text
     where = place_of(file, number)
     if field in row:
-        raise UsageError(
-            f'{where} has {json_excerpt(text)} as its "{field}", which is not a string.'
-        )
+        value = json.dumps(text, default=repr, skipkeys=True)[:40]
+        raise UsageError(f'{where} has {value} as its "{field}", which is not a string.')
     remedy = "Set data.field to the one that holds the text."
     if field == "text" and ("messages" in row or "completion" in row):
         remedy = "Keep conversations in files of their own, and mix the two with data.path=[a,b]."
     elif format_of(file) in SEPARATORS:
         remedy += f" {_csv_shape(file)}"
-    raise UsageError(f'{where} has no "{field}" field, only {first_keys(row)}. {remedy}')
+    names = [key[:40] for key in row][:8]
+    raise UsageError(f'{where} has no "{field}" field, only {names}. {remedy}')
 
 
 # Bytes and text
@@ -407,7 +391,7 @@ def _parquet_batches(arrow: Any, stream: Any, fields: list[str] | None) -> Itera
     size, done = stream.seek(0, io.SEEK_END), 0
     # With no buffer, pyarrow reads a whole row group's column at once.
     table = parquet.ParquetFile(stream, buffer_size=CHUNK, pre_buffer=False)
-    columns = _columns(table.schema_arrow.names, fields)
+    columns = _columns(table.schema_arrow, fields)
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
         count = _rows_at_once(group.total_byte_size, group.num_rows)
@@ -422,15 +406,17 @@ def _arrow_batches(arrow: Any, stream: Any, fields: list[str] | None) -> Iterato
     source = arrow.BufferReader(mapped)
     source.seek(8 if mapped[:6] == b"ARROW1" else 0)
     for whole in arrow.ipc.open_stream(source):
-        batch = whole.select(_columns(whole.schema.names, fields))
+        batch = whole.select(_columns(whole.schema, fields))
         batch.validate(full=True)  # or else a damaged offset would be followed
         yield batch, source.tell()
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
-def _columns(names: list[str], fields: list[str] | None) -> list[str]:
-    """Those in `fields`, or if there are none then all, so that a message can list them."""
-    return [name for name in names if name in (fields or ())] or names
+def _columns(schema: Any, fields: list[str] | None) -> list[str]:
+    """Those in `fields`, or if there are none then all but times, which Python may not hold."""
+    times = "time", "date", "duration"
+    names = [column.name for column in schema if not str(column.type).startswith(times)]
+    return [name for name in schema.names if name in (fields or ())] or names
 
 
 def _rows_at_once(size: int, rows: int) -> int:

@@ -11,16 +11,20 @@ from orthotrain.data.corpus import Corpus, Part, Source
 from orthotrain.data.folders import corpus_files, describe_files, without_copies
 from orthotrain.data.migration import reader_for
 from orthotrain.data.reading import Reader
-from orthotrain.data.templates import template_mentions
 from orthotrain.errors import UsageError
 from orthotrain.extras import MissingExtra
+from orthotrain.registry import Registry, default_registry
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def load_corpus(
-    config: DataConfig, tokenizer: Tokenizer | None = None, *, resuming: str | None = None
+    config: DataConfig,
+    tokenizer: Tokenizer | None = None,
+    *,
+    resuming: str | None = None,
+    registry: Registry | None = None,
 ) -> Corpus:
     """The corpus that `config` names. Text is tokenized on first use, and then cached.
 
@@ -34,14 +38,15 @@ def load_corpus(
             _existing_path("data.val_path", one) for one in config.for_each_source("val_path")
         ]
         tokenizer = tokenizer or _named_tokenizer(config.tokenizer)
-        reader = reader_for(resuming)(config, tokenizer, _template_date(tokenizer, resuming))
+        began = (resuming or "").partition("@")[2]
+        today = date.fromisoformat(began) if began else date.today()
+        reader = reader_for(resuming)(config, tokenizer, registry or default_registry(), today)
         train, val, parts = _read_sources(reader, paths, val_paths)
     except OSError as error:
         where = error.filename or config.path
         raise UsageError(f"{where} can't be read: {error.strerror}.") from error
 
-    today = reader.today if any(part.conversations for part in parts) else None
-    corpus = Corpus(tokenizer, train, val, parts, today)
+    corpus = Corpus(tokenizer, train, val, parts)
     is_default = not is_given and isinstance(tokenizer, ByteTokenizer)
     if is_default and not any(part.is_text for part in parts):
         corpus = replace(corpus, tokenizer=reader.tokenizer_for_ids(corpus))
@@ -55,7 +60,7 @@ def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     """All of `data.path` as held-out tokens, whatever its files are called."""
     path = _existing_path("--data", config.path)
     assert path is not None
-    reader = Reader(replace(config, drop_characters=True), tokenizer, _template_date(tokenizer))
+    reader = Reader(config, tokenizer, default_registry(), date.today())
     try:
         part = reader.read(path, without_copies(corpus_files(path, f"--data={path}")), config.field)
     except OSError as error:
@@ -76,7 +81,7 @@ def _read_sources(
     fields = config.for_each_source("field")
     divided = {path: reader.train_and_val_files(path, held_out) for path in paths if path}
     if not config.document_masks and any(
-        reader.holds_conversations(files, field)
+        files and reader.claimed(files, field)
         for path, val_path, field in zip(paths, val_paths, fields, strict=True)
         for files in [*(divided[path] if path else ()), val_files[val_path] if val_path else []]
     ):
@@ -104,7 +109,7 @@ def _read_sources(
         parts += [part, val_part] if val_part else [part]
 
         size = part.size if val_part or val_path else part.size * 9 // 10
-        if part.conversations and not size:
+        if part.examples and not size:
             raise UsageError(
                 f"{part.name} has only one conversation, which would be held out.\n"
                 "Add more, or name held-out data of its own in data.val_path."
@@ -121,14 +126,6 @@ def _read_sources(
                 part.name,
             )
     return train, val, parts
-
-
-def _template_date(tokenizer: Tokenizer, resuming: str | None = None) -> date | None:
-    """The date, if the chat template prints it. A resumed run keeps the date that it began on."""
-    if not template_mentions(tokenizer, "strftime_now"):
-        return None
-    began = (resuming or "").partition("@")[2]
-    return date.fromisoformat(began) if began else date.today()
 
 
 def _existing_path(key: str, value: str | None) -> Path | None:

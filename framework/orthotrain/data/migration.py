@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orthotrain.data.cache import CacheEntry
-from orthotrain.data.chat_migration import ConversationReader020
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Part
 from orthotrain.data.folders import describe_files, in_order_of_name, walk
 from orthotrain.data.formats import (
@@ -58,7 +56,7 @@ class _Corpus020(Corpus):
 class _Reader020(Reader):
     """Guesses the splits, reads backups and copies, and counts tokens that are never trained on."""
 
-    chat_reader = ConversationReader020
+    release = "0.2.0"
 
     def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
         split = _guess_splits(path, files := _files(path))
@@ -79,9 +77,6 @@ class _Reader020(Reader):
         is_whole = split == "train" and files == _files(path)  # which was cached with no label
         return super().read(path, files, field, None if is_whole else split)
 
-    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
-        return super().holds_conversations(files, field or "text")  # a row's `text` came first
-
     def check(self, corpus: Corpus) -> Corpus:
         for source in corpus.train:
             source.weight = max(len(source.tokens), 1) if source.weight is None else source.weight
@@ -101,13 +96,6 @@ class _Reader020(Reader):
         }
         in_use = [[key, value] for key, value in optional.items() if value]
         return [self.config.encoding, tokenizer.definition(), tokenizer.end, *in_use]
-
-    def _chat_entry(
-        self, path: Path, files: list[Path], field: str | None, split: str | None
-    ) -> CacheEntry:
-        """The release's own entry while it lasts, since a few rows can't be read as they were."""
-        recipe = [*self._recipe(field or "text", split), "conversations", self.tokenizer.settings()]
-        return CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
 
     def _open(self, file: Path) -> TokenFile:
         return open_npy(file, whole=False) if format_of(file) == ".npy" else super()._open(file)
@@ -150,8 +138,8 @@ class _Reader010(_Reader020):
             )
         return files, []
 
-    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
-        return False
+    def claimed(self, files: list[Path], field: str | None) -> None:
+        return None
 
     def tokenizer_for_ids(self, corpus: Corpus) -> Tokenizer:
         size = max(part.summary.largest + 1 for part in corpus.parts)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import date
@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from orthotrain.batch import Batch
 from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import CacheEntry
-from orthotrain.data.conversations import RULES, ConversationReader, holds_conversations
-from orthotrain.data.corpus import FINGERPRINT_PREFIX, Conversations, Corpus, Part
+from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Examples, Part
+from orthotrain.data.examples import DataFiles, DataSource, example_blocks
 from orthotrain.data.folders import (
     corpus_files,
     describe_files,
@@ -34,7 +35,6 @@ from orthotrain.data.formats import (
     read_documents,
     refuse_unreadable,
 )
-from orthotrain.data.templates import has_template
 from orthotrain.data.token_files import (
     Shards,
     Summary,
@@ -49,11 +49,12 @@ from orthotrain.data.token_files import (
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
 from orthotrain.progress import byte_progress
+from orthotrain.registry import Registry
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_CHAT_ARRAYS = "starts", "counted", "places"
+_BATCH_NAMES = "tokens", "targets", "documents", *dir(Batch)
 _CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
 
 
@@ -63,9 +64,10 @@ class Reader:
 
     config: DataConfig
     tokenizer: Tokenizer
-    today: date | None = None  # for a chat template that prints the date
+    registry: Registry
+    today: date  # on which the run began
+    release: ClassVar[str | None] = None  # whose rules these are, if they are older ones
     encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder
-    chat_reader: ClassVar[type[ConversationReader]] = ConversationReader
 
     def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
         """The files of one of `data.path`, without those that `data.val_path` has `held_out`."""
@@ -115,7 +117,7 @@ class Reader:
             if not self.config.drop_characters:
                 raise UsageError(
                     f"{dropped}\nUse another tokenizer, or to leave them out, set "
-                    "data.drop_characters=true."
+                    "data.drop_characters=true (for eval, --drop-characters)."
                 )
             log.warning("%s They are left out.", dropped)
         for table in () if isinstance(corpus.tokenizer, IdTokenizer) else _nanogpt_tables(corpus):
@@ -126,21 +128,24 @@ class Reader:
                 )
         return corpus
 
-    def holds_conversations(self, files: list[Path], field: str | None) -> bool:
-        """A source's first row decides whether it is chat data."""
-        return holds_conversations(files, self.config.encoding, field)
+    def claimed(self, files: list[Path], field: str | None) -> tuple[DataSource, DataFiles] | None:
+        """The data source of the plugin that claims these files, and what it is given."""
+        paths, encoding = without_descriptions(files), self.config.encoding
+        given = DataFiles(paths, self.tokenizer, field, encoding, self.today, self.release)
+        source = self.registry.first_answer("orthotrain_data_source", DataSource, files=given)
+        return None if source is None else (source, given)
 
     def read(
         self, path: Path, files: list[Path], field: str | None, split: str | None = None
     ) -> Part:
         """The tokens of `files`, which are `path` or under it. `split` labels a subset of them."""
+        if claimed := self.claimed(files, field):
+            return self._read_examples(path, *claimed, split)
         self._refuse_unreadable(files)
         if field not in (None, "text") and not any(map(has_rows, files)):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
         if format_of(files[0]) in TOKENS:
             return self._read_tokens(path, files, split)
-        if self.holds_conversations(files, field):
-            return self._read_conversations(path, files, field, split)
         return self._read_text(path, files, field or "text", split)
 
     def help_topics(self) -> Part:
@@ -188,46 +193,43 @@ class Reader:
             part = Part(name, open_raw(entry.tokens, self._dtype).mapped(), summary)
             return _with_starts(part, entry) if masks else part
 
-    def _read_conversations(
-        self, path: Path, files: list[Path], field: str | None, split: str | None
+    def _read_examples(
+        self, path: Path, source: DataSource, files: DataFiles, split: str | None
     ) -> Part:
-        files, tokenizer = without_descriptions(files), self.tokenizer
-        if texts := [file for file in files if not has_rows(file)]:
+        name = describe_files(files.paths) if split else str(path)
+        if taken := [x for x in source.tensors if not x.isidentifier() or x in _BATCH_NAMES]:
             raise UsageError(
-                f"{describe_files(texts)} is text, in a folder of conversations.\n"
-                "Keep one kind in a folder, or mix them with data.path=[a,b]."
+                f"{type(source).__name__} can't call a tensor {taken[0]!r}. Rename it."
             )
-        name = describe_files(files) if split else str(path)
-        if not has_template(tokenizer):
-            log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
-        entry = self._chat_entry(path, files, field, split)
+        today = files.date if source.is_dated else None
+        recipe = [*self._recipe(files.field or "text", split), *source.cache_key(self.tokenizer)]
+        entry = CacheEntry(self._cache, path, files.paths, recipe, version=str(today or ""))
+        further = {tensor: f"tensor-{tensor}" for tensor in source.tensors}
+        learned = "starts", "counted", *further.values()
         with entry.locked():
-            if not (summary := entry.load_summary(self._dtype, _CHAT_ARRAYS)):
-                reader = self.chat_reader(tokenizer, field, self.today)
-                with _tokenizing(path, files) as advance:
-                    blocks = reader.blocks(files, self.config.encoding, advance)
-                    entry.write(blocks, _CHAT_ARRAYS, self._dtype)
-                summary = self._finish(entry, name, reader.dropped)
+            if not (summary := entry.load_summary(self._dtype, [*learned, "places"])):
+                with _tokenizing(path, files.paths) as advance:
+                    blocks = example_blocks(source, replace(files, advance=advance))
+                    entry.write(blocks, [*learned, "places"], self._dtype)
+                summary = self._finish(entry, name, Counter(source.dropped), source.stop_ids)
             tokens = np.asarray(open_raw(entry.tokens, self._dtype).mapped())
-            bounds, counted, places = map(entry.array, _CHAT_ARRAYS)
-        chats = Conversations(tokens, counted, bounds, places, files)
-        documents_digest = entry.digest("starts", "counted")
-        return Part(name, tokens, summary, conversations=chats, documents_digest=documents_digest)
+            counted, bounds, places = map(entry.array, ("counted", "starts", "places"))
+            tensors = {tensor: entry.array(kind) for tensor, kind in further.items()}
+        examples = Examples(tokens, counted, bounds, places, files.paths, tensors)
+        digest = entry.digest(*learned)
+        return Part(name, tokens, summary, examples=examples, documents_digest=digest, today=today)
 
-    def _chat_entry(
-        self, path: Path, files: list[Path], field: str | None, split: str | None
-    ) -> CacheEntry:
-        recipe = [*self._recipe(field or "", split), RULES, self.tokenizer.settings()]
-        return CacheEntry(self._cache, path, files, recipe, version=str(self.today or ""))
-
-    def _finish(self, entry: CacheEntry, name: str, dropped: Counter[str]) -> Summary:
+    def _finish(
+        self, entry: CacheEntry, name: str, dropped: Counter[str], stop_ids: Sequence[int] = ()
+    ) -> Summary:
         """Summarize the tokens just written."""
         lost = _describe_dropped(name, dropped)
         if entry.tokens.stat().st_size == 0:
             raise UsageError(lost or f"{name} is empty: it holds no text.")
         cached = open_raw(entry.tokens, self._dtype)
         largest, digest, *_ = summarize([cached])
-        entry.save_summary(summary := Summary(largest, digest, dropped=lost))
+        summary = Summary(largest, digest, dropped=lost, stop_ids=[int(x) for x in stop_ids])
+        entry.save_summary(summary)
         log.info("Tokenized %s: %s tokens, cached in %s", name, f"{cached.count:,}", entry.tokens)
         return summary
 

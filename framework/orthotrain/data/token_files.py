@@ -5,7 +5,7 @@ import hashlib
 import os
 import pickletools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -33,6 +33,7 @@ class Summary(NamedTuple):
     digest: str  # of the ids alone, whatever their integer type or their division into files
     largest_in: str = ""  # the file with the largest id, if there are several
     dropped: str = ""  # describes the characters of the text that got no token
+    stop_ids: Sequence[int] = ()  # at which a model that learned from these tokens has finished
 
 
 @dataclass(frozen=True)

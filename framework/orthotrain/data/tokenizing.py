@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,21 +38,13 @@ class Piece(NamedTuple):
     is_row: bool = False  # a row is one document, but end tokens divide a text file
 
 
-class _Text(Protocol):
-    @property
-    def text(self) -> str: ...
-
-
-HasText = TypeVar("HasText", bound=_Text)
-
-
-def batched(items: Iterable[HasText], characters: int) -> Iterator[list[HasText]]:
-    """Lists with about this many characters each, to encode at once."""
+def _batched(items: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Lists with about `BATCH` characters each, to encode at once."""
     batch, size = [], 0
     for item in items:
         batch.append(item)
         size += len(item.text) + CONTEXT  # an item costs something, however short
-        if size >= characters:
+        if size >= BATCH:
             yield batch
             batch, size = [], 0
     if batch:
@@ -69,7 +61,7 @@ class DocumentEncoder:
     def blocks(self, documents: Iterable[tuple[Path, Document]]) -> Iterator[Block]:
         """The ids of all the documents, and where among them each starts, in blocks of any size."""
         position = 0
-        for batch in batched(self._pieces(documents), BATCH):
+        for batch in _batched(self._pieces(documents)):
             yield (block := _encode(batch, self.tokenizer, position))
             position += len(block["tokens"])
 

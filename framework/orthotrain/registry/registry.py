@@ -122,6 +122,18 @@ class Registry:
             owners |= dict.fromkeys(answer, plugin.package)
         return offers
 
+    def first_answer(self, hook: str, kind: type, **arguments: Any) -> Any:
+        """From the first plugin that has one. Built-ins come last, since they claim the most."""
+        for plugin in sorted(self.plugins, key=lambda one: one.package == BUILT_IN_PACKAGE):
+            if isinstance(answer := plugin.call(hook, **arguments), kind):
+                return answer
+            if answer is not None:
+                raise UsageError(
+                    f"{hook} of the plugin {plugin.name} must return an "
+                    f"orthotrain.{kind.__name__} or None, not {answer!r}"
+                )
+        return None
+
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:
         """A plugin's options dataclass, filled in from the settings under `plugins`."""
         values = (settings or {}).get(plugin, {})

@@ -23,19 +23,25 @@ from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.hub import MODEL_FILES, SOURCE, Files, carried_files, parse_json, write_files
 from orthotrain.masks import MASK_VERSION
+from orthotrain.registry import default_registry
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     CONFIG,
+    GOOD_ENDS,
+    LOG,
     MANIFEST,
+    RESULT,
     read_json,
+    run_status,
     stored_config,
     write_config,
     write_json,
 )
+from orthotrain.runs.model_files import with_stop_ids
 from orthotrain.runs.result import RunResult
 from orthotrain.runs.run import Run
 from orthotrain.tensor_files import require_utf8, save_tensors
-from orthotrain.tokenizer import Tokenizer, load_tokenizer
+from orthotrain.tokenizer import ChatTemplate, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +80,40 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
 
-    def model_files(self) -> Files:
-        """The configs of the Hugging Face model that the run started from, if there was one."""
+    def saved_model_files(self) -> Files:
+        """The configs of the model that the run started from, with any stop ids that it learned."""
         carried = carried_files(self.folder)
         files = {name: carried[name] for name in MODEL_FILES if name in carried}
         for name, content in files.items():
             parse_json(content, self.folder / SOURCE / name)
         return files
+
+    def model_files(self) -> Files:
+        """The same, with the turn's end that release 0.2.0 didn't save for a run on chat data."""
+        files, train_log = self.saved_model_files(), self.run_folder / LOG
+        if not (self.corpus.startswith("2-") and self.config.data.document_masks):
+            return files
+        if train_log.is_file() and b" conversations of " not in train_log.read_bytes():
+            return files
+        tokenizer, hook = self.tokenizer(), "orthotrain_chat_template"
+        template = default_registry().first_answer(hook, ChatTemplate, tokenizer=tokenizer)
+        return with_stop_ids(files, tokenizer, template.stop_ids()) if template else files
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is neither the last step nor the best of a run that ended well."""
+        run = self.run_folder
+        if not (run / RESULT).exists():
+            return self.step < self.config.trainer.steps
+        if run_status(run) not in GOOD_ENDS:
+            return True
+        is_best = self.folder.absolute().name.startswith("best") and self.step > 0
+        return not is_best and self.step < read_json(run / RESULT).get("steps", 0)
+
+    @property
+    def progress(self) -> str:
+        steps = f"step {self.step} of {self.config.trainer.steps}"
+        return f"{steps}, unfinished" if self.is_unfinished else steps
 
 
 def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -149,9 +150,24 @@ def _is_our_result(folder: Path) -> bool:
     return read_json(folder / RESULT).keys() >= {"status", "steps", "val_loss", "ops"}
 
 
+def read_result(folder: Path) -> dict[str, Any]:
+    """result.json. Up to release 0.2.0 it had no `first_loss`, and a diverged run `finished`."""
+    result = read_json(folder / RESULT)
+    if result.get("status") == "finished" and result.get("first_loss") is None:
+        with suppress(KeyError, TypeError, ValueError):
+            config = read_json(folder / CONFIG)
+            guessing = math.log(config["model"]["vocab_size"])
+            limit = config["trainer"].get("max_loss") or 1.25 * guessing
+            loss = result["train_loss"] if result["val_loss"] is None else result["val_loss"]
+            if not loss <= limit:
+                error = f"It diverged to a loss of {loss:.4g}, far worse than guessing."
+                return result | {"status": "failed", "error": error}
+    return result
+
+
 def run_status(folder: Path) -> str:
     """The status in result.json, or `killed` for a run that no process is training any more."""
-    status = str(read_json(folder / RESULT).get("status", "unreadable"))
+    status = str(read_result(folder).get("status", "unreadable"))
     return "killed" if status == "running" and not is_locked(folder) else status
 
 

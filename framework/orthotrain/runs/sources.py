@@ -1,4 +1,4 @@
-"""Opens trained weights: a run, a checkpoint or a Hugging Face folder."""
+"""Opens trained weights: a run, a checkpoint or a model in a plugin's format."""
 
 import logging
 from dataclasses import replace
@@ -7,36 +7,52 @@ from pathlib import Path
 from orthotrain.config import Config
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
-from orthotrain.huggingface.pretrained import Pretrained, stated_context
+from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     GOOD_ENDS,
     MANIFEST,
-    RESULT,
     is_run_folder,
-    read_json,
+    read_result,
     refuse_untrusted_code,
     run_status,
 )
+from orthotrain.runs.model_files import stated_context
+from orthotrain.runs.model_source import ModelSource
 from orthotrain.runs.own_code import import_paths
 
 log = logging.getLogger(__name__)
 
-Source = Checkpoint | Pretrained
+Source = Checkpoint | ModelSource
 
 
-def open_source(name: str | Path, *, best: bool = False, trust_code: bool = False) -> Source:
+def open_source(
+    name: str | Path,
+    *,
+    best: bool = False,
+    trust_code: bool = False,
+    registry: Registry | None = None,
+) -> Source:
     path = Path(name).expanduser()
     if is_run_folder(path) or any((path / ours).exists() for ours in (MANIFEST, CHECKPOINTS)):
         return open_checkpoint(path, best=best, trust_code=trust_code)
-    source = Pretrained(name)
+    registry = registry or default_registry()
+    source: ModelSource | None
+    if not (
+        source := registry.first_answer("orthotrain_model_source", ModelSource, name=str(name))
+    ):
+        raise UsageError(
+            "\n".join([f"{name} is no run, and no plugin opens it.", *registry.problems])
+        )
     if best:
-        raise UsageError(f"{name} is a Hugging Face model, so it has no best checkpoint.")
+        raise UsageError(f"{name} is a model and not a run, so it has no best checkpoint.")
     return source
 
 
-def open_checkpoint(name: str | Path, *, best: bool, trust_code: bool) -> Checkpoint:
+def open_checkpoint(
+    name: str | Path, *, best: bool = False, trust_code: bool = False
+) -> Checkpoint:
     """A checkpoint by its own path, or the one that stands for a run which ended well."""
     path = Path(name).expanduser()
     if (path / MANIFEST).exists() or not (is_run_folder(path) or (path / CHECKPOINTS).exists()):
@@ -45,8 +61,8 @@ def open_checkpoint(name: str | Path, *, best: bool, trust_code: bool) -> Checkp
         checkpoint = _checkpoint_of_run(path, best=best)
     if not trust_code:
         refuse_untrusted_model(checkpoint)
-    if is_unfinished(checkpoint):
-        log.warning("%s is at %s.", name, progress_of(checkpoint))
+    if checkpoint.is_unfinished:
+        log.warning("%s is at %s.", name, checkpoint.progress)
     return checkpoint
 
 
@@ -56,7 +72,7 @@ def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
 
 
 def _checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
-    status, result = run_status(run), read_json(run / RESULT)
+    status, result = run_status(run), read_result(run)
     latest = newest_checkpoint(run)
     # A copy of checkpoints/ alone has no result.json, and must reach the step that was planned.
     last_step = result.get("steps", latest and latest.config.trainer.steps)
@@ -85,22 +101,6 @@ def _checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
             f"{found.step} of {found.config.trainer.steps} on purpose, name {found.folder}"
         )
     return found
-
-
-def is_unfinished(checkpoint: Checkpoint) -> bool:
-    """Whether it isn't the outcome of a run that ended well: neither its last step nor its best."""
-    run = checkpoint.run_folder
-    if not (run / RESULT).exists():
-        return checkpoint.step < checkpoint.config.trainer.steps
-    if run_status(run) not in GOOD_ENDS:
-        return True
-    is_best = checkpoint.folder.absolute().name.startswith("best") and checkpoint.step > 0
-    return not is_best and checkpoint.step < read_json(run / RESULT).get("steps", 0)
-
-
-def progress_of(checkpoint: Checkpoint) -> str:
-    steps = f"step {checkpoint.step} of {checkpoint.config.trainer.steps}"
-    return f"{steps}, unfinished" if is_unfinished(checkpoint) else steps
 
 
 def config_of(source: Source) -> Config:

@@ -12,9 +12,10 @@ from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
-from orthotrain.huggingface.source import for_other_tokenizer
+from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.history import History
+from orthotrain.runs.model_files import for_other_tokenizer, stop_ids, with_stop_ids
 from orthotrain.runs.sources import (
     Source,
     config_of,
@@ -79,12 +80,12 @@ class Start:
         data = replace(self.config.data, document_masks=corpus.has_documents)
         return replace(self.config, model=model, data=data)
 
-    def source_files(self, tokenizer: Tokenizer) -> Files:
-        """What each checkpoint carries for an export, given the tokenizer that the run uses."""
-        files = self.model_files
+    def source_files(self, corpus: Corpus) -> Files:
+        """What each checkpoint carries for `sample` and `export`, given what the run trains on."""
+        files, tokenizer = self.model_files, corpus.tokenizer
         if tokenizer is not self.tokenizer:
             files = for_other_tokenizer(files, tokenizer)
-        return files | tokenizer.source_files()
+        return with_stop_ids(files, tokenizer, corpus.stop_ids) | tokenizer.source_files()
 
     def load(self, weights: dict[str, Tensor], model: nn.Module) -> None:
         """A new run's model may have more weights than its source, but never fewer."""
@@ -108,7 +109,13 @@ def _transforms_of(source: Source) -> list[str]:
     return source.result.transforms if isinstance(source, Checkpoint) else []
 
 
-def choose_start(config: Config, history: History | None = None, *, trains: bool = True) -> Start:
+def choose_start(
+    config: Config,
+    history: History | None = None,
+    *,
+    trains: bool = True,
+    registry: Registry | None = None,
+) -> Start:
     """From the seed, from the newest checkpoint in `history`, or from `init_from`."""
     earlier = history.config if history else None
     if history and history.latest and earlier:
@@ -116,7 +123,7 @@ def choose_start(config: Config, history: History | None = None, *, trains: bool
     if config.init_from is None:
         return Start(config)
 
-    source = open_source(config.init_from, trust_code=config.trust_code)
+    source = open_source(config.init_from, trust_code=config.trust_code, registry=registry)
     shape = (
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
@@ -134,6 +141,7 @@ def choose_start(config: Config, history: History | None = None, *, trains: bool
             "with another tokenizer.\nLeave data.tokenizer out, since it comes with the weights."
         )
     files = source.model_files()
+    stop_ids(files)  # so that a bad file is refused before the corpus is read
     if trains and config.data.path is None and not earlier:
         raise UsageError(
             f"init_from={config.init_from} needs data.path. Without it, the model would be tuned "
@@ -178,7 +186,7 @@ def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
     tokenizer = resumed.tokenizer() if same_tokenizer else None
     config = _with(replace(config, model=model, init_from=saved.init_from), defaults)
     start = start_from(resumed, config)
-    return replace(start, tokenizer=tokenizer, model_files=resumed.model_files())
+    return replace(start, tokenizer=tokenizer, model_files=resumed.saved_model_files())
 
 
 def _defaults_for(source: Source) -> dict[str, Any]:

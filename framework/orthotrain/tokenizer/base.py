@@ -11,17 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orthotrain.hub import (
-    Files,
-    write_json,
-)
+from orthotrain.hub import Files, write_json
 
 Tokens = NDArray[np.integer[Any]]
 Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
 FlaggedTokens = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
-
-# `encode_spans` gives this no token. Within an added token's spelling, it makes that plain text.
-BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use
 
 # The tokenizer_config.json that makes Transformers use a tokenizer.json as it is. Its other
 # tokenizer classes rebuild parts of the definition, which changes the ids.
@@ -34,6 +28,9 @@ PLAIN_CONFIG = {
 
 class Tokenizer(ABC):
     """Turns text into token ids and back. `load_tokenizer` makes one."""
+
+    # `encode_spans` gives this no token. Within an added token's spelling, it makes that text.
+    BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use
 
     vocab_size: int
     start: tuple[int, ...] = ()  # the ids that open a document or a prompt
@@ -102,6 +99,14 @@ class Tokenizer(ABC):
         """Those of the added tokens that aren't text."""
         return []
 
+    def special_ids(self) -> dict[str, int | None]:
+        """The start and end ids for a config.json, whose defaults are often ordinary tokens."""
+        return {"bos_token_id": next(iter(self.start), None), "eos_token_id": self.end}
+
+    def is_line_end(self, token: int) -> bool:
+        """Whether it is the line end that stands in for a missing `end`."""
+        return self.end is None and self.decode([token]) == "\n"
+
     def encode_prompt(self, text: str = "") -> list[int]:
         """The ids of a prompt, and never none. An empty prompt gets what precedes a document."""
         ids = [*(() if self.has_start(text) else self.start), *self.encode(text)]
@@ -146,3 +151,15 @@ class Tokenizer(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "tokenizer.json", self.definition())
         write_json(folder / "tokenizer_config.json", PLAIN_CONFIG | self.settings())
+
+
+class ChatTemplate(ABC):
+    """How a conversation is put to a model."""
+
+    @abstractmethod
+    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The ids that ask for an answer to these messages, each a `role` and a `content`."""
+
+    @abstractmethod
+    def stop_ids(self) -> list[int]:
+        """The tokens at which the model has finished its turn."""

@@ -15,10 +15,8 @@ import numpy as np
 
 from orthotrain.errors import UsageError
 from orthotrain.extras import import_extra
-from orthotrain.hub import (
-    Files,
-)
-from orthotrain.tokenizer.base import BREAK, PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
+from orthotrain.hub import Files
+from orthotrain.tokenizer.base import PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
 
 _COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
@@ -72,7 +70,7 @@ class LibraryTokenizer(Tokenizer):
     def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[FlaggedTokens]:
         encoded: list[FlaggedTokens] = []
         added = set(self._added.values())
-        inner = self._without_breaks if any(BREAK in text for text in texts) else self._inner
+        inner = self._without_breaks if any(self.BREAK in text for text in texts) else self._inner
         encodings = self._encodings(inner.encode_batch, texts)
         for text, encoding, own in zip(texts, encodings, spans, strict=True):
             ids, offsets = encoding.ids, encoding.offsets
@@ -96,7 +94,7 @@ class LibraryTokenizer(Tokenizer):
             self._inner.encode_special_tokens,
         )
         own = [inner.normalizer] if inner.normalizer else []
-        inner.normalizer = steps.Sequence([steps.Replace(BREAK, ""), *own])
+        inner.normalizer = steps.Sequence([steps.Replace(self.BREAK, ""), *own])
         return inner
 
     def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:

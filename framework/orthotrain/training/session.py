@@ -95,7 +95,9 @@ class Session:
         # Saved weights bring their shape and their tokenizer with them.
         self.history = History.read(folder, config) if folder else History(Path())
         refuse_different_checkpoints(self.history.latest, self.history.folder, self.world)
-        self.start = start = start or choose_start(config, self.history, trains=trains)
+        self.start = start = start or choose_start(
+            config, self.history, trains=trains, registry=self.registry
+        )
         self.config = start.config
         self.ops = self._bind()  # before the corpus, which may take minutes to read
 
@@ -156,7 +158,12 @@ class Session:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return load_corpus(self.config.data, self.start.tokenizer, resuming=self.history.corpus)
+        return load_corpus(
+            self.config.data,
+            self.start.tokenizer,
+            resuming=self.history.corpus,
+            registry=self.registry,
+        )
 
     # Check.
 
@@ -229,7 +236,7 @@ class Session:
             model=self._model,
             tokenizer=self.corpus.tokenizer,
             result=self.history.result_so_far(config),
-            source_files=self.start.source_files(self.corpus.tokenizer),
+            source_files=self.start.source_files(self.corpus),
         )
         self.run.result.transforms = self._transforms
         self._own_folders = {self.run.folder} if latest else set()

@@ -1,18 +1,18 @@
 """Turns a row of chat data, in any of the shapes that data sets have, into one `Conversation`.
 
-A field that isn't named in this file is metadata, such as an `id`.
+A field that isn't read must repeat a part of the conversation, unless it is metadata like an `id`.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from orthotrain.data.formats import Row, first_keys, json_excerpt
-from orthotrain.errors import UsageError
+from orthotrain import UsageError
 
-Message = dict[str, Any]
+Row = Message = dict[str, Any]
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "thinking", "reasoning"  # a message's keys for it
@@ -30,11 +30,28 @@ _SYSTEM = "system", "system_prompt"
 _OPTIONS = "tools", "functions", "documents", "chat_template_kwargs"
 _FLAGS = "weight", "train", "training", "loss", "loss_mask", "label"  # false means "don't learn it"
 _UNREADABLE = "image", "images", "audio", "audios", "video", "videos", "train_detail"
-# These may stand beside the conversation only if they repeat a part of it.
-_CONTEXT = *_QUESTIONS, *_INPUTS, "history", *REASONING
-_REPLIES = *_LISTS, *_ANSWERS, "chosen"
 
-FIELDS = "text", *_CONTEXT, *_REPLIES, *_SYSTEM, *_OPTIONS, *_FLAGS, *_UNREADABLE
+# Any other field is known by the words of its name, in the singular.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_ASKING = {
+    *("prompt", "instruction", "input", "context", "history", "system", "question", "query"),
+    *("problem", "passage", "document", "background", "user", "human", "reasoning", "thinking"),
+}
+_ANSWERING = {
+    *("message", "conversation", "dialog", "dialogue", "content", "completion", "output"),
+    *("response", "answer", "reply", "chosen", "rejected", "solution", "assistant", "target"),
+    *("rationale", "explanation", "thought", "cot"),
+}
+_DESCRIBING = {
+    *("id", "uid", "uuid", "idx", "index", "hash", "name", "title", "source", "origin", "url"),
+    *("path", "file", "dataset", "subset", "split", "license", "author", "annotator", "model"),
+    *("type", "kind", "category", "topic", "domain", "tag", "task", "lang", "language", "country"),
+    *("score", "rating", "reward", "quality", "difficulty", "count", "length", "len", "token"),
+    *("time", "timestamp", "date", "at", "created", "version", "note", "comment", "reason"),
+    *("status", "info", "meta", "metadata"),
+}
+_LONGEST_LABEL = 4  # words. Under a name that says nothing, more than this is taken for content.
+_MESSAGE_KEYS = "role", "from", "content", "tool_calls", "tools", "masked", *REASONING, *_FLAGS
 
 _MESSAGE_HINT = 'Each message must be an object such as {"role": "user", "content": "..."}.'
 
@@ -85,11 +102,30 @@ def read_conversation(row: Row, field: str | None, where: str) -> Conversation:
         raise UsageError(f"{where} has no message of the assistant's to learn from.")
     if not is_chosen:
         _refuse_other_text(row.get("text"), [messages[number] for number in counted], where)
-    others = _CONTEXT if is_chosen else _CONTEXT + _REPLIES
-    beside = {name: _said(row[name]) for name in others if row.get(name)}
+    read = "text", *_SYSTEM, *_OPTIONS, *_FLAGS
+    others = [name for name in row if name not in read and _is_content(name, row[name], is_chosen)]
+    beside = {name: _said(row[name]) for name in others}
     options = _options(row, where)
-    is_completion = messages == pair and not (options or beside)
+    is_completion = messages == pair and not options
     return Conversation(messages, counted, options, beside, is_completion)
+
+
+def other_keys(message: Message) -> list[str]:
+    """Those that may hold text for the model, such as `refusal`, and that few templates print."""
+    return [key for key in message if key not in _MESSAGE_KEYS and not _is_metadata(key)]
+
+
+def left_beside(beside: dict[str, list[str]], said: list[str]) -> str | None:
+    """Why a row is refused, if one of its other fields holds text that isn't in `said`."""
+    whole = " ".join(" ".join(said).split()) if beside else ""
+    for name, texts in beside.items():
+        if not all(" ".join(text.split()) in whole for text in texts):
+            return (
+                f'has "{name}" beside its conversation, and that would be left out. Put it in a '
+                'message, or if it only describes the row, move it into "metadata". To pass over '
+                "other answers, name the list of messages in data.field."
+            )
+    return None
 
 
 def strings(value: Any, *, keys: bool = False) -> Iterator[str]:
@@ -118,6 +154,15 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     """The object that has the name of a tool or of a call, which most data sets wrap in another."""
     inner = call.get("function")
     return inner if isinstance(inner, dict) else call
+
+
+def json_excerpt(value: Any) -> str:
+    """The start of a value as JSON, for a message."""
+    return json.dumps(value, default=repr, skipkeys=True)[:40]
+
+
+def first_keys(row: Row) -> list[str]:
+    return [key[:40] for key in row][:8]
 
 
 def _take_messages(row: Row, field: str | None, where: str) -> tuple[list[Message], list[Message]]:
@@ -258,6 +303,29 @@ def _refuse_other_text(text: Any, answers: list[Message], where: str) -> None:
             "To train on the text, set data.field=text. To train on the conversation, name its "
             'list of messages in data.field, or take "text" out.'
         )
+
+
+def _is_content(name: str, value: Any, is_chosen: bool) -> bool:
+    """Whether a field may be meant for the model. `data.field` chooses among the answers."""
+    if _is_metadata(name) or isinstance(value, bool):
+        return False
+    words = _words_of(name)
+    is_asked, is_answer = bool(_ASKING.intersection(words)), bool(_ANSWERING.intersection(words))
+    if is_chosen:
+        return is_asked and not is_answer
+    if (is_asked or is_answer) and (len(words) == 1 or _flag(value) is None):
+        return True
+    is_prose = any(len(text.split()) > _LONGEST_LABEL for text in strings(value))
+    return is_prose or _is_messages(value)
+
+
+def _is_metadata(name: str) -> bool:
+    return bool(_DESCRIBING.intersection(_words_of(name)[-1:]))
+
+
+def _words_of(name: str) -> list[str]:
+    words = (word.lower() for word in _WORD.findall(name))
+    return [x if x in _DESCRIBING else re.sub("ies$", "y", x).removesuffix("s") for x in words]
 
 
 def _said(value: Any) -> list[str]:

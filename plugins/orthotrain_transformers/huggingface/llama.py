@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from orthotrain.config import ModelConfig
-from orthotrain.config.model import ORIGINAL_CONTEXT, ROPE_SCALINGS
-from orthotrain.errors import UsageError
+from orthotrain import ROPE_SCALINGS, ModelConfig, UsageError
+
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 # Each `model_type`, with what Transformers takes a key to be when a config.json leaves it out.
 _QWEN = {

@@ -6,16 +6,22 @@ whether these are its tokens. Nothing here applies to a new run.
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
-from orthotrain.data.conversations import ConversationReader
-from orthotrain.data.formats import Row
-from orthotrain.data.messages import Conversation, Message, decoded
-from orthotrain.data.templates import ChatTemplate
-from orthotrain.data.turns import Rendering
-from orthotrain.errors import UsageError
+from orthotrain import Tokenizer, UsageError
+from orthotrain_transformers.chat.conversations import ChatSource
+from orthotrain_transformers.chat.messages import (
+    Conversation,
+    Message,
+    Row,
+    decoded,
+    is_conversation,
+)
+from orthotrain_transformers.chat.templates import Template
+from orthotrain_transformers.chat.turns import Rendering
 
 
-class _Template020(ChatTemplate):
+class _Template020(Template):
     _cuts_reasoning = _needs_parts = False
     _within_a_turn = ""
 
@@ -36,8 +42,16 @@ class _Rendering020(Rendering):
         pass
 
 
-class ConversationReader020(ConversationReader):
+class ChatSource020(ChatSource):
     template, rendering = _Template020, _Rendering020
+
+    @staticmethod
+    def takes(row: Row, field: str | None) -> bool:
+        return is_conversation(row, field or "text")  # a row's `text` came first
+
+    def cache_key(self, tokenizer: Tokenizer) -> list[Any]:
+        """The release's own entry while it lasts, since a few rows can't be read as they were."""
+        return ["conversations", tokenizer.settings()]
 
     def _conversation(self, row: Row, where: str) -> Conversation:
         name = self.field or "text"

@@ -12,24 +12,32 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from orthotrain.data.messages import REASONING, Conversation, Message, decoded, function_of, strings
-from orthotrain.data.templates import (
+from orthotrain_transformers.chat.messages import (
+    REASONING,
+    Conversation,
+    Message,
+    decoded,
+    function_of,
+    left_beside,
+    other_keys,
+    strings,
+)
+from orthotrain_transformers.chat.templates import (
     END_THINK,
     THINK,
-    ChatTemplate,
     RefusedByTemplate,
+    Template,
     TemplateProblem,
     shared_length,
 )
-from orthotrain.tokenizer import Span
+
+Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
 
 # A message's number between private-use characters, which filters such as `trim` leave alone.
 _MARK = "\ue000\uf8fe{}\ue001"
 _ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
 _SYSTEM_ROLES = "system", "developer"
 _TRIED_SINGLY = 32  # messages; each such trial renders the whole conversation
-# A message's other keys that hold text for the model, which only some templates print.
-_OTHER_TEXTS = "value", "refusal", "tool_plan", "tool_responses", "function_calls", "functions"
 
 
 class Prompt(NamedTuple):
@@ -47,7 +55,7 @@ class Rendering:
     """
 
     def __init__(
-        self, template: ChatTemplate, conversation: Conversation, prompts: dict[str, Prompt]
+        self, template: Template, conversation: Conversation, prompts: dict[str, Prompt]
     ) -> None:
         self._template, self._conversation = template, template.fitted(conversation)
         self._messages, self._options = self._conversation.messages, self._conversation.options
@@ -204,8 +212,8 @@ class Rendering:
         for call in map(function_of, message.get("tool_calls", ())):
             said = [call.get("name"), decoded(call.get("arguments")), call.get("parameters")]
             yield from (("tool_calls", text) for text in strings(said, keys=True))
-        for key in _OTHER_TEXTS:
-            yield from ((key, text) for text in strings(decoded(message.get(key))))
+        for key in other_keys(message):
+            yield from ((f'"{key}"', text) for text in strings(decoded(message[key])))
         yield from (("tools", text) for text in _tool_texts(decoded(message.get("tools"))))
 
     def _require_message(self, number: int, text: str) -> None:
@@ -232,13 +240,9 @@ class Rendering:
                 is_unused = False
             if is_unused or not _holds(self.text, list(texts(options[name]))):
                 raise _left_out(f'its "{name}"' if is_unused else f'a part of its "{name}"')
-        for name, beside in self._conversation.beside.items():
-            said = " ".join(" ".join([self.text, *strings(self._messages)]).split())
-            if not all(" ".join(text.split()) in said for text in beside):
-                raise TemplateProblem(
-                    f'has "{name}" beside its conversation, and that would be left out. Put it in '
-                    "a message, or rename the field if it is only metadata."
-                )
+        said = [self.text, *strings(self._messages)]
+        if problem := left_beside(self._conversation.beside, said):
+            raise TemplateProblem(problem)
 
     def _name(self, number: int) -> str:
         message = self._messages[number]
@@ -255,7 +259,7 @@ class Rendering:
 def _left_out(what: str) -> TemplateProblem:
     return TemplateProblem(
         f"would lose {what}, which the chat template leaves out. Use a template that prints it, "
-        "or take it out of the row."
+        'take it out of the row, or if it only describes the row, move it into "metadata".'
     )
 
 

@@ -15,8 +15,11 @@ from functools import cached_property
 from itertools import chain, product
 from typing import Any
 
-from orthotrain.data.limits import PastLimit, limited
-from orthotrain.data.messages import (
+from numpy.typing import NDArray
+
+from orthotrain import ChatTemplate, Tokenizer, UsageError, import_extra
+from orthotrain_transformers.chat.limits import PastLimit, limited
+from orthotrain_transformers.chat.messages import (
     REASONING,
     Conversation,
     Message,
@@ -24,12 +27,10 @@ from orthotrain.data.messages import (
     function_of,
     strings,
 )
-from orthotrain.errors import UsageError, one_line
-from orthotrain.extras import import_extra
-from orthotrain.tokenizer import BREAK, Tokenizer, Tokens
 
 LONGEST_CONVERSATION = 1 << 22  # characters
 SECONDS, MEMORY = 5, 1 << 29  # of CPU time, and bytes, for a template to render one conversation
+BREAK = Tokenizer.BREAK
 THINK, END_THINK = "<think>", "</think>"
 
 _HIDDEN_END_THINK = f"</{BREAK}think>"  # a template that cuts reasoning doesn't find this
@@ -55,22 +56,12 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.settings().get("chat_template"))
 
 
-def turn_stop_ids(tokenizer: Tokenizer) -> list[int]:
-    """The tokens at which a model that was tuned on chat data has finished its turn."""
-    if not has_template(tokenizer):
-        return [] if tokenizer.end is None else [tokenizer.end]
-    try:
-        return ChatTemplate(tokenizer).stop_ids
-    except TemplateProblem:  # no chat data passes such a template
-        return []
-
-
 def template_mentions(tokenizer: Tokenizer, name: str) -> bool:
     """Whether `name` appears anywhere in the text of the chat template."""
     return name in str(tokenizer.settings().get("chat_template"))
 
 
-class ChatTemplate:
+class Template(ChatTemplate):
     """A tokenizer's chat template. With `today`, it prints that date and not the clock's."""
 
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
@@ -135,7 +126,12 @@ class ChatTemplate:
         return replace(fitted, messages=messages, options=options, beside=beside)
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """The ids that ask for an answer to these messages."""
+        try:
+            return self._prompt_ids(messages)
+        except TemplateProblem as problem:
+            raise UsageError(f"The conversation {problem}") from problem
+
+    def _prompt_ids(self, messages: list[Message]) -> list[int]:
         fitted = self.fitted(Conversation(messages, []))
         text = self.render(fitted.messages, prompt=True)
         if len(messages) > 1 and text == self.render(messages[-1:], prompt=True):
@@ -145,7 +141,7 @@ class ChatTemplate:
             raise cannot_stay_text(token)
         return [int(one) for one in ids]
 
-    def revived_token(self, text: str, ids: Tokens) -> str | None:
+    def revived_token(self, text: str, ids: NDArray[Any]) -> str | None:
         """A control token that is broken up in `text`, and that its `ids` have all the same."""
         added, intact = self._tokenizer.added_tokens(), Counter(self._any_control.findall(text))
         typed = Counter(self._any_control.findall(text.replace(BREAK, ""))) - intact
@@ -163,7 +159,7 @@ class ChatTemplate:
                 "MiB. Look for a loop in the template that doesn't end."
             ) from None
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = one_line(error).rstrip(".")
+            cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0].rstrip(".")
             raise RefusedByTemplate(f"is refused by the chat template: {cause}.") from error
         require_short(text)
         return text
@@ -249,11 +245,12 @@ class ChatTemplate:
 
     # How it ends a turn
 
-    @cached_property
     def stop_ids(self) -> list[int]:
-        """The tokens at which the model has finished its turn."""
         added = self._tokenizer.added_tokens()
-        return sorted({added[token] for token in self.stops(with_calls=True)})
+        try:
+            return sorted({added[token] for token in self.stops(with_calls=True)})
+        except TemplateProblem:  # it renders no answer, so no chat data passes it
+            return []
 
     def stops(self, *, with_calls: bool) -> list[str]:
         """The stop tokens that may end an answer, or else a turn that calls a tool."""

@@ -11,8 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from orthotrain.config import ModelConfig
-from orthotrain.errors import UsageError
+from orthotrain import ModelConfig, ModelSource, Tokenizer, UsageError, load_tokenizer
 from orthotrain.hub import (
     MODEL_FILES,
     Files,
@@ -22,24 +21,20 @@ from orthotrain.hub import (
     read_json,
     refuse_half_cached,
 )
-from orthotrain.huggingface.llama import from_transformers, weight_layout, with_defaults
-from orthotrain.huggingface.source import stop_ids
-from orthotrain.tokenizer import Tokenizer, load_tokenizer
+from orthotrain_transformers.huggingface.llama import (
+    from_transformers,
+    weight_layout,
+    with_defaults,
+)
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("orthotrain.transformers")
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def stated_context(files: Files) -> int:
-    """The context length in a model's config.json, or 0 if there is none."""
-    config = with_defaults(parse_json(files.get("config.json", b"{}"), "config.json"))
-    return int(config.get("max_position_embeddings", 0))
-
-
-class Pretrained:
+class Pretrained(ModelSource):
     """A local folder or a hub name. Only config.json is fetched until more is asked for."""
 
     def __init__(self, source: str | Path) -> None:
@@ -72,14 +67,8 @@ class Pretrained:
     def model_files(self) -> Files:
         """Its config.json and generation_config.json, which an export carries over."""
         files = read_files(self.source, MODEL_FILES)
-        try:
-            for name, content in files.items():
-                parse_json(content, name)
-            stop_ids(files)  # so that a bad file is refused now, and not after the training
-        except (ValueError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"{self.source} has no usable eos_token_id in {list(files)[-1]}: {error}."
-            ) from error
+        for name, content in files.items():
+            parse_json(content, f"{self.source}/{name}")
         return files
 
     def tokenizer(self) -> Tokenizer | None:

@@ -1,0 +1,3 @@
+"""Models, to and from Hugging Face's formats."""
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as config.json spells them

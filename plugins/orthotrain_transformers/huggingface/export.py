@@ -1,0 +1,251 @@
+"""Writes a model as a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
+
+import json
+import logging
+import shutil
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from orthotrain import (
+    Checkpoint,
+    Config,
+    ModelConfig,
+    Session,
+    Tokenizer,
+    TrainerConfig,
+    UsageError,
+    load_model,
+    load_tokenizer,
+    open_checkpoint,
+    save_tensors,
+)
+from orthotrain.hub import Files, json_bytes, read_json, write_files
+from orthotrain_transformers.huggingface import DTYPES
+from orthotrain_transformers.huggingface.llama import (
+    architectures,
+    rope_settings,
+    to_transformers,
+    weight_layout,
+    with_defaults,
+)
+
+log = logging.getLogger("orthotrain.transformers")
+
+_LOGIT_TOLERANCE = 1e-3  # as between our decoder and Transformers
+_PLAIN_MODULE = "plain_tokenizer"
+
+
+def export_run(
+    run: str, out: Path, *, best: bool, dtype: str, as_decoder: bool, trust_code: bool
+) -> Checkpoint:
+    """Write the checkpoint that stands for `run`, and return it."""
+    # Its class is imported only to compare the logits, and trust is checked there.
+    checkpoint = open_checkpoint(run, best=best, trust_code=True)
+    weights = checkpoint.weights()
+    _refuse_other_logits(checkpoint, weights, as_decoder=as_decoder, trust_code=trust_code)
+    model, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
+    export_model(model, weights, tokenizer, out, source=checkpoint.model_files(), dtype=dtype)
+    return checkpoint
+
+
+def _refuse_other_logits(
+    checkpoint: Checkpoint, weights: dict[str, Tensor], *, as_decoder: bool, trust_code: bool
+) -> None:
+    """An export holds a `Decoder`'s settings and weights. What it leaves out must not matter."""
+    model, classes = checkpoint.config.model, ("_target_", "block")
+    stated = replace(model, _target_=ModelConfig._target_, block=ModelConfig.block, options={})
+    unstated = [f"model.{x}={vars(model)[x]}" for x in classes if vars(model)[x] != vars(stated)[x]]
+    unstated += [f"the plugin {name}" for name in checkpoint.result.transforms]
+    further = sorted(weights.keys() - weight_layout(model).keys())
+    if not (unstated or further):
+        return
+    named = " with ".join(unstated) or "This model"
+    refusal = f"{named} can't be exported"
+    try:
+        expected = _logits(
+            load_model(checkpoint.folder, precision="fp32", trust_code=trust_code), model
+        )
+    except UsageError as error:
+        if further:
+            raise UsageError(
+                f"{refusal}: it has weights that orthotrain.Decoder lacks "
+                f"({', '.join(further[:3])}{', ...' * (len(further) > 3)}).\n"
+                f"Whether they matter can't be checked: {error}"
+            ) from error
+        if not as_decoder:
+            raise UsageError(
+                f"{refusal} unchecked: {error}\n"
+                "If you know that it computes what orthotrain.Decoder does, add --as-decoder."
+            ) from error
+        log.warning("%s can't be built here, so it is exported as a Decoder, unchecked.", named)
+        return
+    _require_layout(model, weights)
+    where = TrainerConfig(device="cpu", precision="fp32")
+    decoder = Session(Config(model=stated, trainer=where), trains=False).model
+    decoder.load_state_dict(weights, strict=False)  # a subclass may have more, like a second head
+    logits = _logits(decoder, model)
+    alike = logits.shape == expected.shape
+    difference = float((logits - expected).abs().max()) if alike else torch.inf
+    if not difference <= _LOGIT_TOLERANCE:
+        raise UsageError(
+            f"{refusal}: its logits differ by {difference:.2g} from those of orthotrain.Decoder "
+            f"with the same weights.\northotrain.load_model opens the run itself."
+        )
+    log.info("%s gives the logits of orthotrain.Decoder, so it is exported as one.", named)
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, shape: ModelConfig) -> Tensor:
+    """For one sample of random tokens at the run's length."""
+    size, generator = (1, shape.sequence_length), torch.Generator().manual_seed(0)
+    returned = model(torch.randint(shape.vocab_size or 1, size, generator=generator))
+    logits: Tensor = returned if isinstance(returned, Tensor) else returned[0]
+    return logits
+
+
+def export_model(
+    model: ModelConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    out: Path,
+    *,
+    source: Files | None = None,
+    dtype: str = "fp32",
+) -> None:
+    """Write the weights of a `Decoder`, with the files of the `source` that it started from.
+
+    `dtype` is fp32, bf16, fp16 or source. `out` must be new or empty. It gets the whole model or,
+    after a fault, nothing.
+    """
+    source = source or {}
+    if "config.json" in source:
+        config = _source_config(json.loads(source["config.json"]), model)
+    else:
+        config = to_transformers(model) | tokenizer.special_ids()
+    dtype_name = _source_dtype(config) if dtype == "source" else DTYPES[dtype]
+    config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
+    tensors = _transformers_weights(model, weights, getattr(torch, dtype_name))
+
+    # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
+    existed = out.is_dir()
+    partial = (out if existed else out.parent) / f".export-{uuid.uuid4().hex[:8]}"
+    try:
+        if out.is_file() or (existed and any(out.iterdir())):
+            raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
+        write_files(partial, source | {"config.json": json_bytes(config)})
+        _write_tokenizer(tokenizer, partial, config["model_type"])
+        save_tensors(tensors, partial / "model.safetensors", metadata={"format": "pt"})
+        if existed:
+            for file in list(partial.iterdir()):
+                file.rename(out / file.name)
+        else:
+            partial.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{out} can't be written: {error}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
+    """The source's config.json, with the fields updated that the run has changed."""
+    if model.sequence_length > with_defaults(config)["max_position_embeddings"]:
+        config["max_position_embeddings"] = model.sequence_length
+        if model.rope_scaling:  # its original context defaults to that field, so spell it out
+            config |= rope_settings(model)
+    if model.tie_embeddings != bool(config.get("tie_word_embeddings")):
+        config["tie_word_embeddings"] = model.tie_embeddings
+    # The source may have been saved without its head, as a `LlamaModel`.
+    return config | {"architectures": architectures(config["model_type"])}
+
+
+def _source_dtype(config: dict[str, Any]) -> str:
+    name = config.get("dtype") or config.get("torch_dtype")
+    if name not in DTYPES.values():
+        raise UsageError(
+            "--dtype source needs a run that started from a Hugging Face model, whose config.json "
+            "names float32, bfloat16 or float16.\nUse --dtype fp32, bf16 or fp16."
+        )
+    return str(name)
+
+
+def _require_layout(model: ModelConfig, weights: Mapping[str, Tensor]) -> None:
+    for ours, parts in weight_layout(model).items():
+        shape = (sum(part[0] for part in parts.values()), *next(iter(parts.values()))[1:])
+        if ours not in weights or weights[ours].shape != shape:
+            raise UsageError(
+                f"model._target_={model._target_} can't be exported: it has no weight {ours} of "
+                f"shape {shape}, and only orthotrain.Decoder has a match in Transformers.\n"
+                "The weights are in the run's checkpoint, as safetensors."
+            )
+
+
+def _transformers_weights(
+    model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    _require_layout(model, weights)
+    tensors = {}
+    for ours, parts in weight_layout(model).items():
+        rows = [shape[0] for shape in parts.values()]
+        for name, piece in zip(parts, weights[ours].split(rows), strict=True):
+            tensors[name] = piece.to(dtype, copy=True)
+            if tensors[name].isinf().any():
+                raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
+    return tensors
+
+
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
+    """Write the tokenizer's original files, or a plain tokenizer.json if those load differently.
+
+    They can, since Transformers also picks a tokenizer's class from the config.json in `folder`.
+    """
+    if files := tokenizer.source_files():
+        write_files(folder, files)
+        again = load_tokenizer(folder)
+        if (again.definition(), again.settings()) == (tokenizer.definition(), tokenizer.settings()):
+            return
+        log.warning(
+            "With this type of model, Transformers would load the tokenizer's original files as a "
+            "different tokenizer. The export has the run's tokenizer in a plain tokenizer.json."
+        )
+        for name in files:
+            (folder / name).unlink()
+    tokenizer.save(folder)
+    if family == "qwen2":
+        _keep_plain_tokenizer(tokenizer, folder)
+
+
+def _keep_plain_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """For a Qwen2, `AutoTokenizer` splits text as Qwen does unless the files have an `auto_map`.
+
+    It then takes the `tokenizer_class`. It imports the module only under `trust_remote_code`.
+    """
+    path, own = folder / "tokenizer_config.json", f"{_PLAIN_MODULE}.PlainTokenizer"
+    path.write_bytes(json_bytes(read_json(path) | {"auto_map": {"AutoTokenizer": [own, own]}}))
+    (folder / f"{_PLAIN_MODULE}.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n\n\n"
+        "class PlainTokenizer(PreTrainedTokenizerFast):\n    pass\n"
+    )
+    if not find_spec("transformers"):  # a byte-token run exports without it
+        return
+    if _outline(load_tokenizer(folder)) != _outline(tokenizer):
+        raise UsageError(
+            "This model can't be exported: its bias makes it a Qwen2, for which this version of "
+            "Transformers replaces the run's tokenizer with Qwen's.\n"
+            "orthotrain.load_model opens the run itself."
+        )
+
+
+def _outline(tokenizer: Tokenizer) -> list[object]:
+    """Its size and the types of its steps. The library respells the rest of a definition."""
+    steps = [tokenizer.definition().get(name) for name in ("normalizer", "pre_tokenizer")]
+    for step in filter(None, steps):
+        steps += step.get("normalizers", []) + step.get("pretokenizers", [])
+    return [tokenizer.vocab_size, *(step["type"] for step in steps if step)]
