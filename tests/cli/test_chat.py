@@ -9,6 +9,7 @@ import transformers
 
 from orthotrain.cli import sample
 from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
+from tests.huggingface import commands
 from tests.huggingface.llamas import save_llama
 from tests.training.runs import ROOT, SMALL, assert_same_weights, curve, exit_status, resume, train
 
@@ -120,8 +121,9 @@ def test_the_turn_s_end_is_a_stop_token_by_what_was_learned_and_not_by_the_masks
 
     def stops(name, start, path, *overrides):
         settings = f"init_from={start}", f"data.path={path}", "model.sequence_length=64"
-        run = train(tmp_path / name, *settings, *overrides)
-        assert exit_status("export", run, out := tmp_path / f"{name} exported") == 0
+        run = commands.train(tmp_path / name, *settings, *overrides)
+        out = tmp_path / f"{name} exported"
+        assert exit_status("export", run, out) == 0
         return transformers.GenerationConfig.from_pretrained(out).eos_token_id
 
     assert stops("chat", source, chats) == stops("then text", tmp_path / "chat", text) == [0, 602]
@@ -132,7 +134,7 @@ def test_under_bytes_a_line_end_stops_completions_of_one_line(tmp_path, capsys):
     def sampled(name, row, *overrides):
         path = write_rows(tmp_path / f"{name}.jsonl", [row] * 20)
         quick = "trainer.steps=40", "optimizer.lr=2e-2", "optimizer.warmup_steps=5"
-        run = train(tmp_path / name, *SMALL, *quick, f"data.path={path}", *overrides)
+        run = commands.train(tmp_path / name, *SMALL, *quick, f"data.path={path}", *overrides)
         capsys.readouterr()
         assert exit_status("sample", run, "--prompt=a=", "--temperature=0", "--max-tokens=4") == 0
         return capsys.readouterr().out

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from orthotrain import UsageError, load_model, load_tokenizer
 from tests.data.chats import save_chat_tokenizer, turns, write_rows
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, save_with_fallback_bytes
+from tests.data.test_text import save_letters
 from tests.huggingface.llamas import TOKENS, save_llama, their_logits
 from tests.training.runs import checkpoints, curve, exit_status, result, resume, train, write_corpus
 
@@ -185,3 +186,11 @@ def test_a_run_that_starts_from_weights_validates_them_first(run, text, tmp_path
     assert losses[0] == pytest.approx(result(run)["val_loss"]) == result(tmp_path)["best_val_loss"]
     assert checkpoints(tmp_path)[0] == "best-00000000"
     assert [step for step, _ in curve(run, "val/loss")] == [8]
+
+
+def test_characters_that_the_tokenizer_drops_are_refused_unless_allowed(run, tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text("café да\n" * 10)
+    letters = "--tokenizer", save_letters(tmp_path)
+    assert exit_status("eval", run, "--data", path, *letters) == 2
+    assert "no token for 30 characters" in capsys.readouterr().err
+    assert evaluate(capsys, run, path, *letters, "--drop-characters")["tokens"] == 29

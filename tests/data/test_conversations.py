@@ -161,7 +161,7 @@ def test_a_mixture_with_text_masks_its_documents_too(tmp_path, tokenizer, ids):
     text = write(tmp_path / "a.jsonl", rows(*["the type of an object"] * 900))
     corpus = load([text, chat], tokenizer=tokenizer, weights=[3, 1])
     batches = Batches(corpus, ModelConfig(sequence_length=256), 8, 0)
-    samples = batches.train(1).split(1)
+    samples = [batches.train(1)[n : n + 1] for n in range(8)]
     assert Counter(bool((one.targets == -100).any()) for one in samples) == {False: 6, True: 2}
     assert all(one.documents.max() > 0 for one in samples)
     assert sorted(packed(batches.validation(None, corpus.val[1]))) == sorted(ids[80:])

@@ -277,7 +277,7 @@ def test_metadata_and_fields_that_repeat_the_conversation_change_nothing(tmp_pat
 def test_unknown_text_in_a_message_is_refused_unless_the_template_prints_it(tmp_path, number):
     row = turns("Hi", "Hello")
     row["messages"][number]["aside"] = "zebra"
-    with pytest.raises(UsageError, match='line 1 would lose the "aside" of'):
+    with pytest.raises(UsageError, match="line 1 would lose the aside of"):
         read(tmp_path, [row])
     template = TEMPLATES["chatml"].replace("{{ m.content }}", "{{ m.aside }} {{ m.content }}")
     assert ("zebra" in read(tmp_path, [row], template)[0][1][0]) == (number == 1)

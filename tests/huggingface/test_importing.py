@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from orthotrain import ModelConfig, UsageError
+from orthotrain import Config, DataConfig, ModelConfig, Session, UsageError
 from orthotrain_transformers.huggingface.pretrained import Pretrained
 from tests.data.corpora import all_ids, load, write
 from tests.data.families import AWKWARD, PROSE, trained
@@ -145,8 +145,8 @@ def test_tied_weights_load_however_they_were_saved(llama, saved):
 @pytest.mark.parametrize("content", ["{", '{"eos_token_id": "</s>"}', "[]"])
 def test_a_bad_generation_config_is_refused_before_training(llama, content):
     write(llama / "generation_config.json", content)
-    with pytest.raises(UsageError, match=r"eos_token_id in generation_config\.json"):
-        Pretrained(llama).model_files()
+    with pytest.raises(UsageError, match=r"generation_config\.json"):
+        Session(Config(init_from=str(llama), data=DataConfig(path="unread.txt")))
 
 
 def test_missing_and_damaged_files_are_named(llama):

@@ -25,7 +25,7 @@ def test_a_hub_name_needs_only_its_config(gate, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3", "torch_dtype": "bfloat16"}')
     asked = []
     monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda *x: asked.append(x) or tmp_path / x[1]
+        huggingface_hub, "hf_hub_download", lambda *x, revision: asked.append(x) or tmp_path / x[1]
     )
     status, out, _ = gate("Qwen/Qwen3-0.6B", 'gate.only="batching=packed use_cache=true"')
     assert asked == [("Qwen/Qwen3-0.6B", "config.json")]
@@ -43,15 +43,15 @@ def test_a_hub_name_needs_only_its_config(gate, tmp_path, monkeypatch):
         ("{folder}/broken", "isn't a Transformers config"),
     ],
 )
-def test_a_bad_name_gets_one_line_and_status_2(gate, tmp_path, monkeypatch, name, message):
-    def unreachable(*_):
+def test_a_bad_name_gets_a_short_error_and_status_2(gate, tmp_path, monkeypatch, name, message):
+    def unreachable(*_, revision):
         raise ConnectionError("no route\nto the hub")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "config.json").write_text("{")
     status, _, error = gate(name.format(folder=tmp_path))
-    assert (status, error.count("\n")) == (2, 1)
+    assert (status, error.count("\n")) == (2, 1 + (message == "no route"))  # a line on what to do
     assert message in error
 
 

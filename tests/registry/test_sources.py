@@ -1,6 +1,8 @@
 """A third party's data source and model format, as installed plugins on the public names."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -74,7 +76,7 @@ def session(path, **settings):
 
 def pairs(folder, **fields):
     row = {"prompt": "q", "good": "yes", "bad": "no"} | fields
-    return write(folder / "a.jsonl", (json.dumps(row) + "\n") * 10)
+    return write(folder / "a.jsonl", (json.dumps(row) + "\n") * 20)
 
 
 def test_a_new_file_ending_is_packed_trained_on_and_stopped_at(site, capsys):  # noqa: F811
@@ -137,3 +139,11 @@ def test_a_model_format_is_opened_by_load_model_init_from_and_eval(site, capsys)
         assert exit_status("eval", source, "--data", text, "--json", "--device=cpu") == 0
         losses.append(json.loads(capsys.readouterr().out)["loss"])
     assert losses[0] == losses[1]
+
+
+def test_a_run_on_plain_text_imports_no_optional_library(tmp_path):
+    path = write(tmp_path / "a.jsonl", (json.dumps({"text": TEXT}) + "\n") * 2)
+    program = f"""import sys, orthotrain as o
+o.RunPlan(o.Config(data=o.DataConfig(path={str(path)!r}))).batch(1)
+assert not sys.modules.keys() & {{"transformers", "tokenizers", "jinja2", "pyarrow"}}"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,5 +1,6 @@
 """A run that didn't end well is never taken for a trained model."""
 
+import csv
 import json
 import shutil
 import signal
@@ -94,6 +95,19 @@ def test_a_run_that_ended_well_opens_at_its_last_step_or_not_at_all(status, outc
     (run / "checkpoints/step-00000008/model.safetensors").write_bytes(b"")
     with pytest.raises(UsageError, match="step-00000004"):
         load_model(run)
+
+
+@pytest.mark.parametrize("loss", [104.0, float("nan")])
+def test_a_diverged_run_that_release_0_2_0_called_finished_is_refused(
+    loss, outcomes, tmp_path, capsys
+):
+    stored = result(run := train(tmp_path / "run")) | {"train_loss": loss, "val_loss": loss}
+    del stored["first_loss"]
+    (run / "result.json").write_text(json.dumps(stored))
+    assert all(status == 2 and "diverged" in said for status, said in outcomes(run))
+    exit_status("report", run, "--csv")
+    (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert (row["status"], row["val_loss"], row["best_val_loss"]) == ("failed", "", "")
 
 
 def test_a_fine_tune_never_gives_the_weights_that_it_started_from(outcomes, text, tmp_path):

@@ -63,13 +63,13 @@ class ChatSource(DataSource):
 
     def examples(self, files: DataFiles) -> Iterator[Example]:
         tokenizer = self.tokenizer
-        if has_template(tokenizer):
-            self.stop_ids = self._template.stop_ids()
-        else:
+        if not has_template(tokenizer):
             log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
             end = tokenizer.encode("\n")[-1:] if tokenizer.end is None else [tokenizer.end]
             self.stop_ids = [x for x in end if x == tokenizer.end or tokenizer.is_line_end(x)]
         for batch in self._batches(files):
+            if has_template(tokenizer):  # only now, so that a template's fault is told of a row
+                self.stop_ids = self._template.stop_ids()
             texts, spans = [row.text for *_, row in batch], [row.spans for *_, row in batch]
             encoded = tokenizer.encode_spans(texts, spans)
             for (file, number, row), (ids, flags) in zip(batch, encoded, strict=True):

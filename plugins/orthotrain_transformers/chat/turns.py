@@ -213,7 +213,7 @@ class Rendering:
             said = [call.get("name"), decoded(call.get("arguments")), call.get("parameters")]
             yield from (("tool_calls", text) for text in strings(said, keys=True))
         for key in other_keys(message):
-            yield from ((f'"{key}"', text) for text in strings(decoded(message[key])))
+            yield from ((key, text) for text in strings(decoded(message[key])))
         yield from (("tools", text) for text in _tool_texts(decoded(message.get("tools"))))
 
     def _require_message(self, number: int, text: str) -> None:
