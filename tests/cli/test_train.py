@@ -51,11 +51,14 @@ def test_with_no_arguments_it_learns_more_than_letter_counts(tmp_path, monkeypat
 
 
 def test_a_terminal_gets_a_bar_in_place_of_lines(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    for stream in sys.stdout, sys.stderr:
+        monkeypatch.setattr(stream, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("rich._console", None)
+    monkeypatch.setenv("COLUMNS", "120")
     train(tmp_path / "run")
-    assert re.search(r"━.*step 8/8  loss .* tokens/s .* left", capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert re.search(r"step 8/8  loss .* tokens/s .*━", printed.err)
+    assert "step 3/8" not in printed.out
     assert "step 3/8" in (tmp_path / "run/train.log").read_text()
 
 
