@@ -9,6 +9,7 @@ The settings go to `orthotrain train`, so `init_from=` names another model.
 import json
 import random
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from orthotrain import Trainer, load_tokenizer
+from orthotrain import RunPlan, Trainer
 from orthotrain.cli import main as orthotrain
-from orthotrain.data import Batches, load_corpus
 
 Messages = list[dict[str, str]]
 
@@ -64,9 +64,7 @@ def conversation(rng: random.Random) -> Messages:
 
 def first_step(run: Path, conversations: list[Messages], tokenizer: Any) -> list[Messages]:
     """The conversations that the run's first batch held."""
-    config = Trainer.resuming(run).config
-    corpus = load_corpus(config.data, load_tokenizer(str(config.init_from)))
-    batch = Batches(corpus, config.model, config.trainer.batch_size, config.data_seed).train(1)
+    batch = RunPlan(replace(Trainer.resuming(run).config, resume=None)).batch(1)
     assert batch.documents is not None
     known = {tuple(tokenizer.apply_chat_template(x)["input_ids"]): x for x in conversations}
     documents = [

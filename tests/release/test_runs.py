@@ -4,9 +4,11 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import orthotrain
 from tests.release import observing
 from tests.release.observing import RECORDED, command, recorded
 
@@ -97,3 +99,15 @@ def test_a_run_of_0_2_0_starts_a_new_one(name):
     current = observing.curves("new")
     for tag in (tag for tag in uses["unbroken"] if tag.startswith("val/")):
         assert current[tag]["0"] == pytest.approx(uses["unbroken"][tag]["3"], rel=2e-5)
+
+
+@pytest.mark.parametrize(("logged", "stops"), [("conversations of", True), ("tokens of", False)])
+def test_a_chat_run_of_0_2_0_gains_its_turn_s_end_as_a_stop_token(logged, stops, tmp_path):
+    """The run's tokenizer ends a turn with its end token, so this gives its model another."""
+    run = shutil.copytree(RECORDED / "0.2.0/chat", tmp_path / "run")
+    (run / "train.log").write_text(f"Packed 9 {logged} a.jsonl")
+    checkpoint = orthotrain.open_checkpoint(run)
+    other = {"generation_config.json": b'{"eos_token_id": 1}'}
+    with mock.patch.object(orthotrain.Checkpoint, "saved_model_files", return_value=other):
+        ids = json.loads(checkpoint.model_files()["generation_config.json"])["eos_token_id"]
+    assert ids == ([1, checkpoint.tokenizer().end] if stops else 1)

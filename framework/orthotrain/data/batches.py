@@ -88,17 +88,20 @@ class Packs:
     def fill(self, sample: int, tokens: Ints, targets: Ints, documents: Ints | None) -> None:
         """Positions after the last example keep their padding, as a document of its own."""
         assert documents is not None
-        place = self.positions(sample)
+        place, firsts = self.positions(sample)
         counted, end = self.examples.counted[place], len(place)
         tokens[:end] = self.examples.tokens[place]
         targets[: end - 1] = np.where(counted[1:] == 1, tokens[1:end], IGNORED_TARGET)
-        opens = (counted == OPENS) | np.isin(place, self.examples.bounds[self.packing[sample]])
-        documents[:end], documents[end:] = opens.cumsum() - 1, opens.sum()
+        opens = counted == OPENS
+        opens[firsts] = True
+        documents[:end], documents[end:] = opens.cumsum() - 1, np.count_nonzero(opens)
 
-    def positions(self, sample: int) -> Ints:
-        """Where each of a sample's tokens is, among those of all the examples."""
-        bounds = self.examples.bounds
-        return np.concatenate([np.arange(bounds[n], bounds[n + 1]) for n in self.packing[sample]])
+    def positions(self, sample: int) -> tuple[Ints, Ints]:
+        """Where each of a sample's tokens is in the source, and where in it each example starts."""
+        bounds, numbers = self.examples.bounds, np.array(self.packing[sample])
+        sizes = bounds[numbers + 1] - bounds[numbers]
+        firsts = sizes.cumsum() - sizes
+        return np.repeat(bounds[numbers] - firsts, sizes) + np.arange(sizes.sum()), firsts
 
 
 class Batches:
@@ -170,7 +173,7 @@ class Batches:
             numbers: Ints | None = None if documents is None else documents[row]
             sampler.fill(sample, tokens[row, :count], targets[row, :count], numbers)
             if further and isinstance(sampler, Packs):
-                place = sampler.positions(sample)
+                place, _ = sampler.positions(sample)
                 for name, values in sampler.examples.tensors.items():
                     further[name][row, : len(place)] = values[place]
         arrays = {"tokens": tokens, "targets": targets, "documents": documents, **further}

@@ -97,6 +97,8 @@ def example_blocks(source: DataSource, files: DataFiles) -> Iterator[Block]:
     pending, position, written = defaultdict[str, list[Any]](list), 0, 0
     for example in source.examples(files):
         arrays = _arrays(example, source, files.tokenizer.vocab_size)
+        if example.file not in numbers:
+            raise UsageError(f"{type(source).__name__} was not given {example.file!r}.")
         place = numbers[example.file] * ROWS_IN_A_FILE + example.number
         for kind, values in (arrays | {"starts": [position], "places": [place]}).items():
             pending[kind].append(values)

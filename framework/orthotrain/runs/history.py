@@ -174,13 +174,9 @@ def _check_resume(
         )
     if checkpoint.mask_version != MASK_VERSION:
         changes.append(f"mask version {MASK_VERSION} (the run has {checkpoint.mask_version})")
-    folder, weights, steps = checkpoint.run_folder, checkpoint.folder, config.trainer.steps
     if changes:
-        raise UsageError(
-            f"{folder} can't be resumed with {', '.join(changes)}: that alters the maths.\n"
-            "Undo the change, or start a new run from its weights: "
-            + as_typed("init_from", weights)
-        )
+        raise _refusal(checkpoint, f" with {', '.join(changes)}: that alters the maths.")
+    folder, steps = checkpoint.run_folder, config.trainer.steps
     if steps < checkpoint.step:
         raise UsageError(
             f"trainer.steps={steps} is behind {folder}, which has taken {checkpoint.step} steps.\n"
@@ -210,8 +206,7 @@ def _plugin_choices(config: Config, registry: Registry) -> tuple[dict[str, Any],
 
 def _check_origin(latest: Checkpoint, digests: Mapping[str, str], choices: dict[str, Any]) -> None:
     """Refuse other code, and other choices of plugins, than the run has trained with so far."""
-    folder = latest.run_folder
-    origin, changes = read_json(folder / ORIGIN), []
+    origin, changes = read_json(latest.run_folder / ORIGIN), []
     for setting, digest in origin.get("code", {}).items():
         if digests.get(setting, digest) != digest:
             changes.append(f"The code of {setting} has been edited.")
@@ -221,11 +216,14 @@ def _check_origin(latest: Checkpoint, digests: Mapping[str, str], choices: dict[
         elif choices[key] != value:
             changes.append(f"The run has {key}={value}, which is now {choices[key]}.")
     if changes:
-        raise UsageError(
-            f"{folder} can't be resumed, since the maths would be altered. {' '.join(changes)}\n"
-            "Undo the change, or start a new run from its weights: "
-            + as_typed("init_from", latest.folder)
-        )
+        raise _refusal(latest, f", since the maths would be altered. {' '.join(changes)}")
+
+
+def _refusal(checkpoint: Checkpoint, why: str) -> UsageError:
+    return UsageError(
+        f"{checkpoint.run_folder} can't be resumed{why}\nUndo the change, or start a new run from "
+        f"its weights: {as_typed('init_from', checkpoint.folder)}"
+    )
 
 
 def _check_restart(config: Config, folder: Path, registry: Registry) -> None:

@@ -38,10 +38,9 @@ def open_source(
     if is_run_folder(path) or any((path / ours).exists() for ours in (MANIFEST, CHECKPOINTS)):
         return open_checkpoint(path, best=best, trust_code=trust_code)
     registry = registry or default_registry()
-    source: ModelSource | None
-    if not (
-        source := registry.first_answer("orthotrain_model_source", ModelSource, name=str(name))
-    ):
+    hook = "orthotrain_model_source"
+    source: ModelSource | None = registry.first_answer(hook, ModelSource, name=str(name))
+    if source is None:
         raise UsageError(
             "\n".join([f"{name} is no run, and no plugin opens it.", *registry.problems])
         )
@@ -112,7 +111,8 @@ def config_of(source: Source) -> Config:
 
 def context_of(source: Source) -> int:
     """The longest sample that the model has been trained on, before this run or in it."""
-    return max(config_of(source).model.sequence_length, stated_context(source.model_files()))
+    files = source.saved_model_files() if isinstance(source, Checkpoint) else {}
+    return max(config_of(source).model.sequence_length, stated_context(files))
 
 
 def length_for(corpus: Corpus, length: int, context: int) -> int:

@@ -12,7 +12,8 @@ from typing import Any
 
 from orthotrain import UsageError
 
-Row = Message = dict[str, Any]
+Row = dict[str, Any]
+Message = dict[str, Any]
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 REASONING = "reasoning_content", "thinking", "reasoning"  # a message's keys for it
