@@ -4,8 +4,9 @@ from importlib.metadata import PathDistribution
 
 import pytest
 
-from orthotrain import DataConfig, UsageError, extras, install_command
+from orthotrain import DataConfig, UsageError, install_command
 from orthotrain.data import load_corpus
+from orthotrain.system import extras
 
 METADATA = """Name: orthotrain
 Requires-Dist: torch>=2.11

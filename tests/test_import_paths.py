@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from orthotrain.import_paths import import_named
+from orthotrain.config.import_paths import import_named
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from orthotrain import hub as hub
 from orthotrain import tolerances as tolerances
 from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
-from orthotrain.caches import cached_library as cached_library
 from orthotrain.cli.app import run_command as run_command
 from orthotrain.cli.command import Command as Command
 from orthotrain.cli.train import load_config as load_config
@@ -26,8 +25,6 @@ from orthotrain.errors import Declined as Declined
 from orthotrain.errors import Interrupted as Interrupted
 from orthotrain.errors import RunFailed as RunFailed
 from orthotrain.errors import UsageError as UsageError
-from orthotrain.extras import import_extra as import_extra
-from orthotrain.extras import install_command as install_command
 from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
@@ -39,10 +36,8 @@ from orthotrain.gates import gate_function as gate_function
 from orthotrain.gates import gate_model as gate_model
 from orthotrain.gates import gate_step as gate_step
 from orthotrain.gates import run_gates as run_gates
-from orthotrain.generators import GeneratorState as GeneratorState
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
-from orthotrain.locks import lock_on as lock_on
 from orthotrain.masks import MASK_VERSION as MASK_VERSION
 from orthotrain.masks import DropoutKey as DropoutKey
 from orthotrain.masks import Sites as Sites
@@ -63,7 +58,6 @@ from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
 from orthotrain.ops.attention.visibility import visibility_mask as visibility_mask
 from orthotrain.ops.attention.visibility import visible_keys as visible_keys
-from orthotrain.ops.casting import cast_weight as cast_weight
 from orthotrain.ops.contract import Case as Case
 from orthotrain.ops.contract import Exact as Exact
 from orthotrain.ops.contract import Op as Op
@@ -76,9 +70,7 @@ from orthotrain.ops.pieces import Piece as Piece
 from orthotrain.ops.pieces import by_rows as by_rows
 from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
-from orthotrain.processes import Worker as Worker
-from orthotrain.processes import run_apart as run_apart
-from orthotrain.progress import showing_progress as showing_progress
+from orthotrain.ops.weight_copies import cast_weight as cast_weight
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
@@ -91,9 +83,17 @@ from orthotrain.runs.run import Run as Run
 from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.runs.summary import RunSummary as RunSummary
 from orthotrain.runs.summary import read_run as read_run
-from orthotrain.signals import deferring_signals as deferring_signals
-from orthotrain.tables import print_table as print_table
-from orthotrain.tensor_files import save_tensors as save_tensors
+from orthotrain.system.caches import cached_library as cached_library
+from orthotrain.system.extras import import_extra as import_extra
+from orthotrain.system.extras import install_command as install_command
+from orthotrain.system.generators import GeneratorState as GeneratorState
+from orthotrain.system.locks import lock_on as lock_on
+from orthotrain.system.processes import Worker as Worker
+from orthotrain.system.processes import run_apart as run_apart
+from orthotrain.system.signals import deferring_signals as deferring_signals
+from orthotrain.system.tensor_files import save_tensors as save_tensors
+from orthotrain.system.terminal import print_table as print_table
+from orthotrain.system.terminal import showing_progress as showing_progress
 from orthotrain.tokenizer import ChatTemplate as ChatTemplate
 from orthotrain.tokenizer import Tokenizer as Tokenizer
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orthotrain.errors import UsageError, one_line
-from orthotrain.extras import import_extra
+from orthotrain.system.extras import import_extra
 
 Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
 

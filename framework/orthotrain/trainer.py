@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthotrain.caches import caching_in
 from orthotrain.config import Config
-from orthotrain.devices import choose_device
-from orthotrain.distributed.heartbeat import Heartbeat
-from orthotrain.distributed.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.gates.audit import Auditor
 from orthotrain.gates.preflight import preflight
 from orthotrain.hub import Files
-from orthotrain.logs import logging_errors_only, logging_to
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.checkpoints import newest_checkpoint
 from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, refuse_second_folder
 from orthotrain.runs.result import RunResult
+from orthotrain.system.caches import caching_in
+from orthotrain.system.devices import choose_device
+from orthotrain.system.heartbeat import Heartbeat
+from orthotrain.system.logs import logging_errors_only, logging_to
+from orthotrain.system.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.training import memory
 from orthotrain.training.callbacks import Callback
 from orthotrain.training.listeners import Listener

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from orthotrain import UsageError
-from orthotrain.data import cache, reading
+from orthotrain.data import cache, reader
 from tests.data.corpora import TEXT, all_ids, load, write
 from tests.data.families import save_tokenizer, trained
 
@@ -17,7 +17,7 @@ from tests.data.families import save_tokenizer, trained
 @pytest.fixture
 def passes():
     """Counts the times that a source is tokenized."""
-    with mock.patch.object(reading, "byte_progress", wraps=reading.byte_progress) as spy:
+    with mock.patch.object(reader, "byte_progress", wraps=reader.byte_progress) as spy:
         yield spy
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from orthotrain import DataConfig, ModelConfig, UsageError
-from orthotrain.data import Batches, load_corpus, loading, packing
+from orthotrain.data import Batches, load_corpus, packing, sources
 from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
 from tests.data.corpora import load, rows, write
 
@@ -150,7 +150,7 @@ def test_a_resumed_run_keeps_the_date_that_its_template_printed(tmp_path, monkey
     first = load_corpus(config)
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(ROWS[0]["messages"])
     assert first.parts[0].tokens[:20].tolist() == theirs["input_ids"][:20]
-    monkeypatch.setattr(loading, "date", Tomorrow)
+    monkeypatch.setattr(sources, "date", Tomorrow)
     assert load_corpus(config).parts[0].summary != first.parts[0].summary
     assert load_corpus(config, resuming=first.fingerprint).fingerprint == first.fingerprint
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from orthotrain import progress
+from orthotrain.system import terminal
 from tests.data.corpora import load, write
 
 
@@ -20,7 +20,7 @@ from tests.data.corpora import load, write
 def test_progress_is_logged_up_to_the_whole_size(
     tmp_path, monkeypatch, caplog, name, content, title
 ):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_BYTE_COUNTS", 0)
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_BYTE_COUNTS", 0)
     with caplog.at_level(logging.INFO, "orthotrain"):
         load(write(tmp_path / name, content))
     assert [line for line in caplog.messages if line.startswith(title)][-1] == f"{title}: 3 of 3 MB"

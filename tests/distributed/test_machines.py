@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 
 from orthotrain import DataConfig, Trainer, UsageError
-from orthotrain.distributed import heartbeat
-from orthotrain.distributed.world import World, run_ranks, torchrun_group
-from orthotrain.processes import Died, run_apart
 from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.environment import refuse_different_checkpoints
+from orthotrain.system import heartbeat
+from orthotrain.system.processes import Died, run_apart
+from orthotrain.system.world import World, run_ranks, torchrun_group
 from tests.training.runs import assert_same_weights, small_config, write_corpus
 
 

@@ -9,8 +9,8 @@ import torch
 
 from orthotrain import DropoutKey, ModelConfig, bind, build_model
 from orthotrain.batch import Batch
-from orthotrain.distributed.sharding import whole
-from orthotrain.distributed.world import run_ranks
+from orthotrain.system.sharding import whole
+from orthotrain.system.world import run_ranks
 from orthotrain.training.backprop import Backprop
 from tests.training.runs import (
     SHAPE,

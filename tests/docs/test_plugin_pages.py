@@ -10,7 +10,7 @@ import pytest
 
 import orthotrain
 from orthotrain.cli import main
-from orthotrain.registry.vetting import HOOKS
+from orthotrain.registry.validation import HOOKS
 from orthotrain_bench.settings import BenchSettings
 from orthotrain_bench.tune import TuneSettings
 from tests.huggingface.commands import train

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from orthotrain import Listener, Registry, Trainer, hookimpl
-from orthotrain.ops.casting import WeightCopies
+from orthotrain.ops.weight_copies import WeightCopies
 from orthotrain.runs.checkpoints import read_checkpoint
 from tests.docs.test_run_pages import blocks
 from tests.optim import own

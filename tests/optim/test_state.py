@@ -17,8 +17,8 @@ from orthotrain import (
     build_model,
 )
 from orthotrain.batch import Batch
-from orthotrain.distributed.sharding import assign, whole
-from orthotrain.distributed.world import World, run_ranks
+from orthotrain.system.sharding import assign, whole
+from orthotrain.system.world import World, run_ranks
 from orthotrain.training.step import TrainStep
 
 # Two ranks split an odd number of rows unevenly.

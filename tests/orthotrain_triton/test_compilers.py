@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from orthotrain.logs import logging_to
+from orthotrain.system.logs import logging_to
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ import pytest
 import torch
 
 from orthotrain import Listener, RunFailed, Trainer, bind, cached_library
-from orthotrain.distributed import world
 from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.folder import is_locked, locked
+from orthotrain.system import world
 from orthotrain.training.record import slower_choices
 from orthotrain_cpu import building
 from tests.training.runs import (
@@ -173,7 +173,7 @@ def test_two_processes_meet_under_any_tmpdir(tmp_path, monkeypatch):
 
 def test_a_worker_starts_under_a_long_tmpdir(tmp_path):
     (long := tmp_path / ("x" * 90)).mkdir()
-    script = "import os, orthotrain.processes as p; print(p.run_apart({'a': os.getpid}))"
+    script = "import os, orthotrain.system.processes as p; print(p.run_apart({'a': os.getpid}))"
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(long)}, check=True
     )
@@ -226,7 +226,7 @@ def test_a_file_system_without_flock_still_has_locks(number, tmp_path, monkeypat
         (run / ".lock.held").write_text(seen[1].replace(str(os.getpid()), str(dead.pid), 1))
     resume(run, "trainer.steps=2")
 
-    monkeypatch.setattr("orthotrain.locks.LEASE_SECONDS", 0.5)
+    monkeypatch.setattr("orthotrain.system.locks.LEASE_SECONDS", 0.5)
     remote = seen[1].replace(f"={socket.gethostname()}\n", "=elsewhere\n").replace("=20.0", "=0.5")
     (run / ".lock.held").write_text(remote)
     assert is_locked(run)

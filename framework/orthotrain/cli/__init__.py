@@ -14,8 +14,7 @@ from typing import Any
 from orthotrain.cli.arguments import PARSERS
 from orthotrain.cli.plugin_commands import load_plugin_command, plugin_summaries
 from orthotrain.errors import Interrupted, RunFailed, UsageError
-from orthotrain.logs import printing_logs
-from orthotrain.streams import steady_streams
+from orthotrain.system.logs import printing_logs, steady_streams
 
 COMMANDS = {
     "train": "Train a model",

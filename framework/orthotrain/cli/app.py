@@ -36,11 +36,11 @@ from orthotrain.cli import blaming_paths
 from orthotrain.cli.command import Command
 from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.config import Config, flatten, no_effect
-from orthotrain.distributed.world import launched_rank
 from orthotrain.errors import UsageError, one_line
-from orthotrain.extras import install_command
 from orthotrain.registry import default_registry
 from orthotrain.runs.folder import refuse_second_folder
+from orthotrain.system.extras import install_command
+from orthotrain.system.world import launched_rank
 
 Schema = TypeVar("Schema", bound=Config)
 

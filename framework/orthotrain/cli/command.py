@@ -11,14 +11,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from orthotrain.caches import caching_in
 from orthotrain.config import Config, flatten, no_effect
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files, write_files
-from orthotrain.logs import append_log, explain, printing_logs
 from orthotrain.registry import default_registry, named_choices
 from orthotrain.runs.folder import read_config
 from orthotrain.runs.sources import config_of, open_source
+from orthotrain.system.caches import caching_in
+from orthotrain.system.logs import append_log, explain, printing_logs
 
 Schema = TypeVar("Schema", bound=Config)
 

@@ -14,7 +14,6 @@ from operator import itemgetter
 import numpy as np
 
 from orthotrain.batch import IGNORED_TARGET, Batch
-from orthotrain.caches import caching_in
 from orthotrain.config import Config, DataConfig, TrainerConfig
 from orthotrain.data import Batches, Corpus, load_held_out
 from orthotrain.errors import RunFailed, UsageError
@@ -27,6 +26,7 @@ from orthotrain.runs.sources import (
     open_source,
     refuse_text,
 )
+from orthotrain.system.caches import caching_in
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import evaluation, memory
 from orthotrain.training.evaluation import Score

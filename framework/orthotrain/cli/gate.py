@@ -12,7 +12,7 @@ from orthotrain.gates import GateConfig, run_gates
 from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.reports import show
 from orthotrain.hub import Files, write_files
-from orthotrain.progress import showing_progress
+from orthotrain.system.terminal import showing_progress
 
 SECONDS_BETWEEN_LINES = 30  # of progress, when not on a terminal
 

@@ -9,7 +9,7 @@ from string import Template
 from orthotrain.errors import UsageError
 from orthotrain.hookspecs import API_VERSION
 from orthotrain.registry import default_registry
-from orthotrain.registry.vetting import RESERVED_NAMES
+from orthotrain.registry.validation import RESERVED_NAMES
 
 # Each file of cli/plugin_template, less its suffix, and where it goes.
 LAYOUT = {

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from orthotrain.config import ModelConfig, TrainerConfig
-from orthotrain.devices import choose_device, choose_dtype
 from orthotrain.errors import UsageError
 from orthotrain.gates import Gate
 from orthotrain.ops.contract import Request
 from orthotrain.registry import Implementation, Registry, bind, default_registry, model_request
-from orthotrain.tables import print_table
+from orthotrain.system.devices import choose_device, choose_dtype
+from orthotrain.system.terminal import print_table
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.model_files import stop_ids
 from orthotrain.runs.sources import open_checkpoint
-from orthotrain.streams import SteadyStream
+from orthotrain.system.logs import SteadyStream
 from orthotrain.tokenizer import ChatTemplate, Tokenizer
 from orthotrain.training.backprop import autocast
 from orthotrain.training.trained import session_of

@@ -14,8 +14,8 @@ from orthotrain.config.fields import (
     require_at_least,
     require_declared_types,
 )
+from orthotrain.config.import_paths import import_named
 from orthotrain.errors import UsageError
-from orthotrain.import_paths import import_named
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
 GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"

@@ -2,6 +2,6 @@
 
 from orthotrain.data.batches import Batches
 from orthotrain.data.corpus import Corpus
-from orthotrain.data.loading import load_corpus, load_held_out
+from orthotrain.data.sources import load_corpus, load_held_out
 
 __all__ = ["Batches", "Corpus", "load_corpus", "load_held_out"]

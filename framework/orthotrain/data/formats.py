@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orthotrain.errors import UsageError
-from orthotrain.extras import import_extra
+from orthotrain.system.extras import import_extra
 
 Advance = Callable[[int], None]  # is told how many more of a file's bytes have been read
 Document = Iterable[str]  # its text, in chunks of any size

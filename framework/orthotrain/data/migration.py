@@ -24,7 +24,7 @@ from orthotrain.data.formats import (
     read_text,
     uncompressed,
 )
-from orthotrain.data.reading import Reader
+from orthotrain.data.reader import Reader
 from orthotrain.data.token_files import TokenFile, open_npy, open_raw
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer

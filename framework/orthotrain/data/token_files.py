@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.progress import byte_progress
+from orthotrain.system.terminal import byte_progress
 from orthotrain.tokenizer import Tokenizer, Tokens
 
 _BLOCK = 1 << 22  # tokens. Changing it changes every digest, which checkpoints compare.

@@ -17,9 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
-from orthotrain.caches import cache_folder
 from orthotrain.config import Config, ModelConfig, ObjectiveConfig
-from orthotrain.devices import device_name, precision_name
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.audit import CallLog, ops_to_watch, third_party
 from orthotrain.gates.calls.conformance import Conformance
@@ -33,12 +31,14 @@ from orthotrain.gates.engine.suite import GateReport, run_suite
 from orthotrain.gates.passes.scenarios import GRAPHS, TrainerContext
 from orthotrain.gates.passes.trainer_suite import Orthogonality, TrainerSuite
 from orthotrain.gates.preflight_cache import CachedPass
-from orthotrain.generators import seed_generators
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.optim import Optimizer, freeze
 from orthotrain.registry import model_request
 from orthotrain.registry.bound import Function
+from orthotrain.system.caches import cache_folder
+from orthotrain.system.devices import device_name, precision_name
+from orthotrain.system.generators import seed_generators
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.session import Session
 

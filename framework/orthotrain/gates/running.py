@@ -28,9 +28,9 @@ from orthotrain.gates.passes.subjects import Loss, Subject, Switch, load_subject
 from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
 from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.processes import Exchange, Worker
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.start import with_source_shape
+from orthotrain.system.processes import Exchange, Worker
 
 
 def run_gates(

@@ -14,8 +14,8 @@ from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
-from orthotrain.ops.casting import cast_weight
 from orthotrain.ops.mlp import PROJECTIONS
+from orthotrain.ops.weight_copies import cast_weight
 from orthotrain.registry import Ops
 
 

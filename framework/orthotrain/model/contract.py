@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from orthotrain.config import ModelConfig
+from orthotrain.config.import_paths import import_named
 from orthotrain.errors import UsageError
-from orthotrain.generators import restoring_generators, seed_generators
-from orthotrain.import_paths import import_named
 from orthotrain.registry import Ops
+from orthotrain.system.generators import restoring_generators, seed_generators
 
 
 def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:

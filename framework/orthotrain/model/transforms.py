@@ -6,9 +6,9 @@ from torch import nn
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.generators import seeded
 from orthotrain.model.contract import placed
 from orthotrain.registry import Ops, Registry
+from orthotrain.system.generators import seeded
 
 HOOK = "orthotrain_transform_model"
 

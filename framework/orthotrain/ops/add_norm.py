@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey, check_dropout
-from orthotrain.masks.reading import filled_like
+from orthotrain.masks.own_masks import filled_like
 from orthotrain.measures import Measure
 from orthotrain.ops.contract import (
     Case,

@@ -18,7 +18,7 @@ from orthotrain.masks import (
     pack_mask,
     unpack_mask,
 )
-from orthotrain.masks.reading import filled_like
+from orthotrain.masks.own_masks import filled_like
 from orthotrain.measures import FP32_EPSILON, Measure, largest, located, rms
 from orthotrain.ops.contract import (
     Case,

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.distributed.sharding import local
 from orthotrain.optim.groups import Group
 from orthotrain.optim.rule import Rule, Update
 from orthotrain.registry import Ops
+from orthotrain.system.sharding import local
 
 
 class AdamW(Rule):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from orthotrain.config import require
 from orthotrain.config.optimizer import is_non_negative
-from orthotrain.distributed.sharding import assign, is_sharded, whole
 from orthotrain.errors import UsageError
 from orthotrain.ops.muon import COEFFICIENTS
 from orthotrain.optim.groups import Group, layer_of, matching
 from orthotrain.optim.rule import Rule, Update
 from orthotrain.registry import Ops
+from orthotrain.system.sharding import assign, is_sharded, whole
 
 
 @dataclass(frozen=True)

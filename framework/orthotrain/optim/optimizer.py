@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.optim.choosing import BUILT_IN, choose_rules
 from orthotrain.optim.rule import Update
+from orthotrain.optim.selection import BUILT_IN, choose_rules
 from orthotrain.registry import Ops, Registry
 
 log = logging.getLogger(__name__)

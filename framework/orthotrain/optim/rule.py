@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from orthotrain.distributed.sharding import assign
 from orthotrain.errors import UsageError
 from orthotrain.optim.groups import Group
 from orthotrain.registry import Ops
+from orthotrain.system.sharding import assign
 
 # The limits on one call of an update op, which bound the memory of its temporaries and of an
 # audit's reference. A parameter with more elements than the limit gets a call to itself.

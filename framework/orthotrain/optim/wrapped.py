@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from orthotrain.distributed.sharding import assign, is_sharded, local, sharded_like, whole
 from orthotrain.errors import UsageError, one_line
 from orthotrain.optim.groups import Group
 from orthotrain.optim.keywords import keywords_of
 from orthotrain.optim.rule import Rule, Update, missing_state_error
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.registry import Ops
+from orthotrain.system.sharding import assign, is_sharded, local, sharded_like, whole
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import pluggy
 from orthotrain import hookspecs
 from orthotrain.errors import UsageError
 from orthotrain.ops.contract import Op
-from orthotrain.registry import vetting
+from orthotrain.registry import validation
 from orthotrain.registry.implementations import BUILT_IN_PACKAGE, Implementation
 
 _loading: set[tuple[str, str]] = set()  # the name and package of each plugin that is loading
@@ -105,11 +105,11 @@ def _read(plugin: Plugin, module: object) -> Plugin:
             f"it targets API version {version!r}, and this is version {hookspecs.API_VERSION}"
         )
     plugin.manager.register(module, plugin.name)
-    vetting.check_hooks(plugin.manager, module)
+    validation.check_hooks(plugin.manager, module)
     plugin.ops = plugin.collect("orthotrain_ops", Op)
     offered = plugin.collect("orthotrain_implementations", Implementation)
     for op in plugin.ops:
-        vetting.check_op(op)
+        validation.check_op(op)
         own = [one for one in offered if (one.op, one.name) == (op.name, op.baseline)]
         for one in own:
             one.load()  # every model binds it, so it mustn't fail later
@@ -117,14 +117,14 @@ def _read(plugin: Plugin, module: object) -> Plugin:
             summary = "the op's reference"
             offered.append(Implementation(op.name, op.baseline, op.reference, description=summary))
     for one in offered:
-        vetting.check_implementation(one)
+        validation.check_implementation(one)
         owned = dataclasses.replace(one, plugin=plugin.name, package=plugin.package)
         plugin.implementations.append(owned)
     for section in "optimizer", "objective":
         if plugin.implements(hook := f"orthotrain_{section}s"):
-            plugin.classes[section] = vetting.checked_classes(section, plugin.call(hook))
+            plugin.classes[section] = validation.checked_classes(section, plugin.call(hook))
     if plugin.implements("orthotrain_options"):
-        plugin.options = vetting.checked_options(plugin.call("orthotrain_options"))
+        plugin.options = validation.checked_options(plugin.call("orthotrain_options"))
     if plugin.implements("orthotrain_config_path"):
-        plugin.config_path = vetting.checked_config_path(plugin.call("orthotrain_config_path"))
+        plugin.config_path = validation.checked_config_path(plugin.call("orthotrain_config_path"))
     return plugin

@@ -14,11 +14,11 @@ from torch import nn
 
 from orthotrain.config import Config
 from orthotrain.data import Corpus
-from orthotrain.devices import precision_name
-from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.registry import Ops, Registry
 from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.system.devices import precision_name
+from orthotrain.system.world import World
 
 # Those that can change a run's tokens or its rounding, besides torch and the plugins.
 _PACKAGES = "orthotrain", "numpy", "triton", "tokenizers", "transformers"

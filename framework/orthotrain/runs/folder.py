@@ -16,8 +16,6 @@ from filelock import Timeout
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError, one_line
 from orthotrain.hub import Files, parse_json, write_files
-from orthotrain.locks import lock_on, seconds_to_wait
-from orthotrain.logs import append_log, explain
 from orthotrain.runs.own_code import (
     IMPORT_SETTINGS,
     names_own_code,
@@ -25,8 +23,10 @@ from orthotrain.runs.own_code import (
     working_folder_mark,
 )
 from orthotrain.runs.result import RunResult, failure_status
-from orthotrain.signals import raising_on_sigterm
-from orthotrain.tensor_files import require_utf8
+from orthotrain.system.locks import lock_on, seconds_to_wait
+from orthotrain.system.logs import append_log, explain
+from orthotrain.system.signals import raising_on_sigterm
+from orthotrain.system.tensor_files import require_utf8
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from orthotrain.errors import UsageError
-from orthotrain.extras import import_extra
 from orthotrain.hub import Files
+from orthotrain.system.extras import import_extra
 from orthotrain.tokenizer.base import PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
 
 _COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"

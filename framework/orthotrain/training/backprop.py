@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_map
 
 from orthotrain.batch import Batch, Output, as_output, summed_loss
 from orthotrain.config import TrainerConfig
-from orthotrain.distributed.sharding import SkippedParameters, shard
-from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
+from orthotrain.system.sharding import SkippedParameters, shard
+from orthotrain.system.world import World
 from orthotrain.training.objective import NextToken, Objective, divisor_of
 
 

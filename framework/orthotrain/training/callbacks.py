@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from orthotrain.config.optimizer import import_setting
-from orthotrain.distributed.sharding import is_sharded, sharded_like
 from orthotrain.errors import UsageError
-from orthotrain.generators import seeded
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.runs.run import Run
+from orthotrain.system.generators import seeded
+from orthotrain.system.sharding import is_sharded, sharded_like
 
 Kind = TypeVar("Kind")
 PREFIX = "callbacks/"  # of their tensors in a checkpoint

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.optim import update_ops
 from orthotrain.registry import Ops, Registry, bind, named_choices
 from orthotrain.registry.bound import Function
+from orthotrain.system.generators import GeneratorState
 from orthotrain.training.backprop import autocast
 from orthotrain.training.causality import WithoutDropout, lookahead, predictions_in
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
@@ -205,6 +205,7 @@ class Checks:
         try:
             for gate in closed:
                 gate.copy_(0.1 * torch.randn(gate.shape, generator=noise))
+            ways: list[Callable[[Batch], Tensor]]
             ways = [partial(self._logits, training=training) for training in (True, False)]
             if isinstance(self.objective, NextToken) and takes_key(self.model):
                 ways.append(self._predictions_in_loss)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from orthotrain.generators import restoring_generators
 from orthotrain.registry import Ops, Registry
 from orthotrain.registry.bound import Function
+from orthotrain.system.generators import restoring_generators
 
 log = logging.getLogger(__name__)
 

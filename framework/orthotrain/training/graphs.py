@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.errors import Declined
-from orthotrain.generators import GeneratorState
 from orthotrain.registry import Ops
+from orthotrain.system.generators import GeneratorState
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

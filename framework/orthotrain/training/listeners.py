@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthotrain.distributed.sharding import local
 from orthotrain.errors import UsageError
-from orthotrain.generators import seed_step
 from orthotrain.runs.run import Run
+from orthotrain.system.generators import seed_step
+from orthotrain.system.sharding import local
 from orthotrain.training.callbacks import built_from
 from orthotrain.training.session import Session
 

@@ -10,11 +10,11 @@ from typing import Protocol
 from orthotrain.batch import Batch
 from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
-from orthotrain.generators import restoring_generators
-from orthotrain.logs import explain
 from orthotrain.runs.folder import FolderLost, watching_folder
 from orthotrain.runs.result import RunResult, failure_status
-from orthotrain.signals import StopRequest, deferring_signals
+from orthotrain.system.generators import restoring_generators
+from orthotrain.system.logs import explain
+from orthotrain.system.signals import StopRequest, deferring_signals
 from orthotrain.training.divergence import Divergence
 from orthotrain.training.listeners import Listener, Listeners
 from orthotrain.training.metrics import Metrics

@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
 from orthotrain.config import Config
-from orthotrain.distributed.world import World
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import parameter_count
+from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast, micro_batch_sizes
 from orthotrain.training.dry_runs import leaving_no_trace
 

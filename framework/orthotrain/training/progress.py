@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 
-from orthotrain.logs import UNPRINTED
 from orthotrain.model.sampling import printable
-from orthotrain.progress import showing_progress
 from orthotrain.runs.run import Run
+from orthotrain.system.logs import UNPRINTED
+from orthotrain.system.terminal import showing_progress
 from orthotrain.training.listeners import Listener
 
 log = logging.getLogger(__name__)

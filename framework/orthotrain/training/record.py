@@ -8,8 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orthotrain.config import Config
-from orthotrain.devices import device_name, precision_name
-from orthotrain.distributed.world import World
 from orthotrain.errors import UsageError
 from orthotrain.optim import idle_update_ops, names_in_use
 from orthotrain.registry import Ops, Registry, draws_own_masks, model_request, named_choices
@@ -24,6 +22,8 @@ from orthotrain.runs.folder import (
 )
 from orthotrain.runs.history import History
 from orthotrain.runs.run import Run
+from orthotrain.system.devices import device_name, precision_name
+from orthotrain.system.world import World
 from orthotrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)

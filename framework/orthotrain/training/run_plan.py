@@ -8,12 +8,12 @@ import torch
 from orthotrain.batch import Batch
 from orthotrain.config import Config
 from orthotrain.data import Batches
-from orthotrain.devices import choose_device
-from orthotrain.distributed.world import World
 from orthotrain.masks import DropoutKey
 from orthotrain.optim import update_ops
 from orthotrain.registry import Registry
 from orthotrain.runs.start import with_source_shape
+from orthotrain.system.devices import choose_device
+from orthotrain.system.world import World
 from orthotrain.training.backprop import autocast
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.memory import capacity

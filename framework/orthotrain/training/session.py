@@ -13,12 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.batch import Batch, checked_batch
-from orthotrain.caches import caching_in
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Batches, Corpus, load_corpus
-from orthotrain.devices import choose_dtype
-from orthotrain.distributed.world import World, own_place
-from orthotrain.generators import restoring_generators, seed_step, seeded
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
@@ -28,6 +24,10 @@ from orthotrain.runs.environment import refuse_different_checkpoints, refuse_dif
 from orthotrain.runs.history import History
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start, choose_start
+from orthotrain.system.caches import caching_in
+from orthotrain.system.devices import choose_dtype
+from orthotrain.system.generators import restoring_generators, seed_step, seeded
+from orthotrain.system.world import World, own_place
 from orthotrain.training import memory
 from orthotrain.training.backprop import Backprop, micro_batch_sizes
 from orthotrain.training.callbacks import Callback, Callbacks

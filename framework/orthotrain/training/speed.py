@@ -10,8 +10,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from orthotrain.config import ModelConfig
-from orthotrain.distributed.world import World
 from orthotrain.runs.run import Run
+from orthotrain.system.world import World
 from orthotrain.training.graphs import WARM_UP_CALLS
 from orthotrain.training.memory import peak_memory, reset_peak_memory
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import Config
-from orthotrain.distributed.sharding import assign, local, whole
-from orthotrain.distributed.world import World
-from orthotrain.generators import restoring_generators, seed_step
 from orthotrain.model.transforms import transformed, transforming_plugins
 from orthotrain.registry import Ops, Registry
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start
+from orthotrain.system.generators import restoring_generators, seed_step
+from orthotrain.system.sharding import assign, local, whole
+from orthotrain.system.world import World
 from orthotrain.training.callbacks import Callbacks
 from orthotrain.training.metrics import diverged
 from orthotrain.training.step import TrainStep

@@ -9,12 +9,9 @@ from torch import Tensor, nn
 
 from orthotrain.batch import Batch
 from orthotrain.config import Config
-from orthotrain.distributed.sharding import local
-from orthotrain.distributed.world import World
-from orthotrain.generators import seed_step, seeded
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.ops.casting import WeightCopies
+from orthotrain.ops.weight_copies import WeightCopies
 from orthotrain.optim import (
     LayerNorms,
     LossScaler,
@@ -25,8 +22,11 @@ from orthotrain.optim import (
     gradient_norm,
     learning_rate,
 )
-from orthotrain.optim.choosing import BUILT_IN
+from orthotrain.optim.selection import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
+from orthotrain.system.generators import seed_step, seeded
+from orthotrain.system.sharding import local
+from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
 from orthotrain.training.graphs import Graphed, python_state, wants_graphs

@@ -6,10 +6,10 @@ from pathlib import Path
 from torch import nn
 
 from orthotrain.config import Config, ObjectiveConfig, TrainerConfig
-from orthotrain.devices import choose_device
-from orthotrain.distributed.world import World
 from orthotrain.runs.sources import Source, config_of, open_source
 from orthotrain.runs.start import start_from
+from orthotrain.system.devices import choose_device
+from orthotrain.system.world import World
 from orthotrain.training.session import Session
 
 

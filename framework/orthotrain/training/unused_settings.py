@@ -7,9 +7,9 @@ from typing import Any
 
 from orthotrain.config import Config, ModelConfig, TrainerConfig, no_effect
 from orthotrain.data import Corpus
-from orthotrain.distributed.world import World, launched_rank
 from orthotrain.optim import idle_update_ops
 from orthotrain.registry import Ops, Registry, draws_own_masks, named_choices
+from orthotrain.system.world import World, launched_rank
 
 # The trainer reads the first three for any model, and the options are watched key by key.
 _UNWATCHED = "_target_", "sequence_length", "vocab_size", "options"

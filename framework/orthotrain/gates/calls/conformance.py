@@ -34,10 +34,10 @@ from orthotrain.gates.calls.variants import (
 )
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
-from orthotrain.generators import GeneratorState, seed_generators
 from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
 from orthotrain.ops.contract import Case, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.system.generators import GeneratorState, seed_generators
 
 OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"

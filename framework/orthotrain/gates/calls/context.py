@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from orthotrain.config import PRECISIONS, Config
-from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
 from orthotrain.registry.bound import Tap, Wrapper, checked
+from orthotrain.system.devices import choose_device
 
 PRECISION = "trainer.precision"
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey, ReplayKey
 from orthotrain.measures import Measure
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call
 from orthotrain.ops.properties import Z_LIMIT
+from orthotrain.system.generators import GeneratorState
 
 # FlashAttention compares 8 random bits with its threshold, so its rate is no finer than this.
 RATE_STEP = 1 / 256

@@ -15,12 +15,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from orthotrain.gates.calls.evaluation import Results, map_named, named_outputs, named_tensors
 from orthotrain.gates.engine.state import in_backward
-from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry
 from orthotrain.registry.bound import Function
+from orthotrain.system.generators import GeneratorState
 
 
 @dataclass(eq=False)

@@ -13,18 +13,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError
 from orthotrain.gates.calls.evaluation import named_outputs
 from orthotrain.gates.calls.judge import Judge
 from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.generators import GeneratorState, seed_generators
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry
-from orthotrain.tensor_files import save_tensors
+from orthotrain.system.devices import choose_device
+from orthotrain.system.generators import GeneratorState, seed_generators
+from orthotrain.system.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 FOLDER = "audits"  # inside the run's folder

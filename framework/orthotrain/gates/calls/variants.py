@@ -22,9 +22,9 @@ from orthotrain.gates.calls.evaluation import (
     require_alike,
 )
 from orthotrain.gates.calls.judge import Expectation
-from orthotrain.generators import GeneratorState
 from orthotrain.measures import Measure, located
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.system.generators import GeneratorState
 
 # The same values, laid out in memory in the ways that catch a kernel's assumptions.
 LAYOUTS = "dense", "transposed", "sliced", "offset", "permuted", "stepped"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from orthotrain.generators import restoring_generators, torch_generators
+from orthotrain.system.generators import restoring_generators, torch_generators
 
 _BACKENDS: Any = torch.backends
 _CUDA, _CUDNN, _MKLDNN = _BACKENDS.cuda, _BACKENDS.cudnn, _BACKENDS.mkldnn

@@ -14,7 +14,7 @@ from queue import LifoQueue
 import torch
 
 from orthotrain.gates.engine.checks import Check, Context, Omitted, Result, perform
-from orthotrain.processes import Died, Holder
+from orthotrain.system.processes import Died, Holder
 
 Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
 

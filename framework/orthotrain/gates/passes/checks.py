@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthotrain.distributed.sharding import whole
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation
 from orthotrain.gates.engine.checks import Check, Note, save_failure
 from orthotrain.measures import Measure
+from orthotrain.system.sharding import whole
 
 TOO_SENSITIVE = "rounding leaves every gradient so uncertain here that a fault couldn't be seen"
 

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from orthotrain.distributed.world import local_group
 from orthotrain.errors import Declined, RunFailed, UsageError, one_line
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Context, Mismatch
@@ -28,8 +27,9 @@ from orthotrain.gates.passes.checks import Pass, observed, observed_gradients
 from orthotrain.gates.passes.draws import drew_on_host
 from orthotrain.gates.passes.subjects import Loss, Step, Switch, copy_of
 from orthotrain.gates.passes.switches import AUTOCAST, DDP
-from orthotrain.generators import GeneratorState, seed_generators
-from orthotrain.processes import Died, Holder, answers
+from orthotrain.system.generators import GeneratorState, seed_generators
+from orthotrain.system.processes import Died, Holder, answers
+from orthotrain.system.world import local_group
 
 # Calls a function on the model, in whichever process has it, and returns each rank's answer.
 Host = Callable[[Callable[["SwitchedModel"], Any]], list[Any]]

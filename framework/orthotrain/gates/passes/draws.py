@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.gates.engine.state import generator_states, in_backward, states_of
-from orthotrain.generators import GeneratorState, torch_generators
-from orthotrain.masks.reading import filled_like, read_attention_mask
+from orthotrain.masks.own_masks import filled_like, read_attention_mask
+from orthotrain.system.generators import GeneratorState, torch_generators
 
 MASK = "mask"  # the kind of every dropout's draw, whichever kernel made it
 UNIFORM = "rand"

@@ -54,11 +54,11 @@ from orthotrain.gates.passes.scenarios import (
     SmallRun,
     TrainerContext,
 )
-from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey
 from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
 from orthotrain.ops.inputs import Call
 from orthotrain.registry.bound import Function
+from orthotrain.system.generators import GeneratorState
 
 MaskSite = tuple[str, int]  # an op, and the site of its key
 

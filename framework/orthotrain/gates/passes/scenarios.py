@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, summed_loss
 from orthotrain.config import Config, ModelConfig, ObjectiveConfig, TrainerConfig
-from orthotrain.distributed.world import World
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.calls.context import OpContext, References, chosen_ops, dtype_of, precision_of
 from orthotrain.gates.engine.bounds import Observation, add_noise
@@ -27,12 +26,13 @@ from orthotrain.gates.engine.checks import Check
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.checks import observed_gradients
-from orthotrain.generators import seed_generators
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops.contract import Request
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops, model_request
+from orthotrain.system.generators import seed_generators
+from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.dry_runs import noting_calls
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain.devices import choose_device
 from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.passes.batches import map_tensors, tensors_in
-from orthotrain.generators import seed_generators
 from orthotrain.registry import Registry
+from orthotrain.system.devices import choose_device
+from orthotrain.system.generators import seed_generators
 from orthotrain.training.memory import capacity
 
 # Given the model and a batch, it returns a scalar, or a sum and the count to divide that by.

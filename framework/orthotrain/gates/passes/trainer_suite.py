@@ -10,7 +10,6 @@ import torch
 
 from orthotrain.config import ModelConfig
 from orthotrain.config.fields import no_effect
-from orthotrain.distributed.world import run_ranks
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, chosen_ops, dtype_of
@@ -46,6 +45,7 @@ from orthotrain.gates.passes.traces import BACKWARD, FORWARD, OpTrace
 from orthotrain.measures import Measure
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Ops
+from orthotrain.system.world import run_ranks
 
 
 @dataclass(frozen=True)

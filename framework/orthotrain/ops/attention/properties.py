@@ -6,9 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from orthotrain.generators import GeneratorState
 from orthotrain.masks import DropoutKey, attention_keep_mask
-from orthotrain.masks.reading import filled_like, read_attention_mask
+from orthotrain.masks.own_masks import filled_like, read_attention_mask
 from orthotrain.measures import Measure, largest
 from orthotrain.ops.attention.bounds import floors, yardstick
 from orthotrain.ops.attention.cases import make_call
@@ -23,6 +22,7 @@ from orthotrain.ops.properties import (
     reuse,
     run_backward,
 )
+from orthotrain.system.generators import GeneratorState
 
 
 def read_mask(attend: Function, call: Call) -> Tensor | None:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from orthotrain.distributed.world import World, exit_with
 from orthotrain.errors import Interrupted, RunFailed, UsageError, one_line
-from orthotrain.signals import UNSAVED
+from orthotrain.system.signals import UNSAVED
+from orthotrain.system.world import World, exit_with
 
 BEAT_SECONDS = 1
 GRACE_SECONDS = 3  # how long a rank has to end by itself after a peer has failed

@@ -1,13 +1,30 @@
-"""The norms of each layer's gradient and update, for `trainer.log_layers`."""
+"""The gradients' global norm, for clipping, and each layer's norms, for `trainer.log_layers`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from orthotrain.distributed.sharding import is_sharded, local
-from orthotrain.distributed.world import World
 from orthotrain.optim.groups import layer_of
+from orthotrain.system.sharding import is_sharded, local
+from orthotrain.system.world import World
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The norm of all their gradients as one vector, the other ranks' shards included."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm: Tensor = nn.utils.get_total_norm([local(gradient) for gradient in gradients])
+    if any(map(is_sharded, gradients)):
+        norm = World.current().sum(norm.square()).sqrt()
+    return norm
+
+
+def clip_divisor(norm: Tensor, limit: float) -> Tensor:
+    """What to divide gradients of this norm by, to bring it within `limit`. 0 is no limit.
+
+    The update rule divides by it, so no gradient is rewritten.
+    """
+    return (norm / limit).clamp(min=1) if limit else norm.new_ones(())
 
 
 class LayerNorms:

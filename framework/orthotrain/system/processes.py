@@ -19,9 +19,8 @@ import cloudpickle
 import torch
 
 from orthotrain.errors import Interrupted, RunFailed, UsageError
-from orthotrain.logs import explain
-from orthotrain.signals import UNSAVED, deferring_signals
-from orthotrain.streams import steady_streams
+from orthotrain.system.logs import explain, steady_streams
+from orthotrain.system.signals import UNSAVED, deferring_signals
 
 Value = TypeVar("Value")
 # How a worker's function talks to its parent: it gives an answer, and gets the next message back.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from orthotrain.distributed.world import World
+from orthotrain.system.world import World
 
 
 def shard(model: nn.Module) -> None:

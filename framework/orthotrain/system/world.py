@@ -19,9 +19,9 @@ from torch import Tensor
 
 from orthotrain.batch import Batch
 from orthotrain.config import TrainerConfig
-from orthotrain.devices import choose_device
 from orthotrain.errors import RunFailed, UsageError, one_line
-from orthotrain.processes import run_apart
+from orthotrain.system.devices import choose_device
+from orthotrain.system.processes import run_apart
 
 Value = TypeVar("Value")
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from orthotrain.errors import UsageError
-from orthotrain.extras import import_extra
 from orthotrain.hub import (
     MODEL_FILES,
     Files,
@@ -15,6 +14,7 @@ from orthotrain.hub import (
     read_json,
     split_revision,
 )
+from orthotrain.system.extras import import_extra
 from orthotrain.tokenizer.base import PLAIN_CONFIG, Tokenizer
 from orthotrain.tokenizer.builtin import ByteTokenizer, IdTokenizer
 from orthotrain.tokenizer.library import LibraryTokenizer

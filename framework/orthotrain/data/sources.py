@@ -10,10 +10,10 @@ from orthotrain.config import DataConfig
 from orthotrain.data.corpus import Corpus, Part, Source
 from orthotrain.data.folders import corpus_files, describe_files, without_copies
 from orthotrain.data.migration import reader_for
-from orthotrain.data.reading import Reader
+from orthotrain.data.reader import Reader
 from orthotrain.errors import UsageError
-from orthotrain.extras import MissingExtra
 from orthotrain.registry import Registry, default_registry
+from orthotrain.system.extras import MissingExtra
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from orthotrain.batch import Batch
-from orthotrain.caches import cache_folder
 from orthotrain.config import DataConfig
 from orthotrain.data.cache import CacheEntry
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Examples, Part
@@ -48,8 +47,9 @@ from orthotrain.data.token_files import (
 )
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
-from orthotrain.progress import byte_progress
 from orthotrain.registry import Registry
+from orthotrain.system.caches import cache_folder
+from orthotrain.system.terminal import byte_progress
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,15 @@
-"""Shows how far a long job has come: a bar on a terminal, and a line now and then elsewhere."""
+"""Progress and tables, which read well on a terminal and in a log."""
 
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from rich import progress
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 log = logging.getLogger(__name__)
 
@@ -47,3 +49,19 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     with showing_progress(_SECONDS_BETWEEN_BYTE_COUNTS) as show:
         yield advance
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, words: int
+) -> None:
+    """Print a table. The first `words` columns and the last one hold text, and the rest figures."""
+    table = Table(box=None, pad_edge=False)
+    for place, heading in enumerate(headings):
+        is_text = place < words or place == len(headings) - 1
+        table.add_column(Text(heading), justify="left" if is_text else "right", no_wrap=True)
+    for row in rows:  # as `Text`, or rich would read brackets as markup
+        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    console = Console(width=10_000)  # let the terminal wrap a long line
+    with console.capture() as printed:
+        console.print(table)
+    print(*(line.rstrip() for line in printed.get().splitlines()), sep="\n", flush=True)

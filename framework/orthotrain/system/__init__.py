@@ -1,0 +1,1 @@
+"""The machine that a run is on: its devices, processes, files, terminal and global generators."""
