@@ -1,0 +1,1 @@
+"""`orthotrain record` and `orthotrain compare`: the first steps of any PyTorch program."""
