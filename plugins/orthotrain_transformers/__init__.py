@@ -74,6 +74,19 @@ def orthotrain_switches(model: "nn.Module", batch: Any) -> "list[orthotrain.Swit
     return switches.switches_for(model, batch)
 
 
+def gate_trainer(
+    trainer: Any, *, shrink: bool | None = None, seed: int = 0, **settings: Any
+) -> "orthotrain.GateReport":
+    """Check one step of a `Trainer`, with its own data, loss and arguments, against the plainest.
+
+    The trainer is left as it was. `shrink` says whether a small model of the same config stands in,
+    as one does by default for a large one. Further keywords are those of `orthotrain.gate_step`.
+    """
+    from orthotrain_transformers.trainers import gating
+
+    return gating.gate_trainer(trainer, shrink=shrink, seed=seed, **settings)
+
+
 def _is_pretrained(model: "nn.Module") -> bool:
     """Whether it is a Transformers or PEFT model. If it is, their modules have been imported."""
     if peft := sys.modules.get("peft.peft_model"):

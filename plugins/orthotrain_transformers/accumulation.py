@@ -48,7 +48,7 @@ def trainer_step(
         factor: Any = stand_in.grad
         inner(model, None, lambda *_: (value * factor, 1))
 
-    with _globals_restored(), tempfile.TemporaryDirectory() as folder:
+    with globals_restored(), tempfile.TemporaryDirectory() as folder:
         trainer = OneStep(
             model=model,
             args=_arguments(model, folder, size, len(micro_batches)),
@@ -94,7 +94,7 @@ class _NoUpdate(torch.optim.SGD):
 
 
 @contextmanager
-def _globals_restored() -> Iterator[None]:
+def globals_restored() -> Iterator[None]:
     """Every Trainer in a process shares state, in Accelerate's classes and the environment."""
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
