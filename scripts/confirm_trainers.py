@@ -59,6 +59,15 @@ def main(folder):
     reentrant |= {"activation_checkpointing": True}
     compare("Whisper with LoRA, reentrant checkpoints", whisper_with_lora, {}, reentrant)
 
+    def gpt2(side, **options):
+        collator = transformers.DataCollatorForLanguageModeling(
+            make.tokenizer(padding_side=side), False
+        )
+        data = [{"input_ids": ids} for ids in make.token_lists()]
+        return make.trainer(folder, make.gpt2(), data, collator, **options)
+
+    compare("GPT-2, padded on the left", gpt2, {"side": "right"}, {"side": "left"})
+
     flattening = transformers.DataCollatorWithFlattening()
     compare(
         "Llama, flattened, with a cache",

@@ -232,6 +232,20 @@ def test_random_masks_are_no_fault_of_the_collator(tmp_path):
     assert (report.failed, "data_collator" in checked(report)) == (0, True)
 
 
+def test_randomness_that_cannot_be_followed_is_listed_and_raises_no_alarm(tmp_path):
+    def noisy(outputs, labels, num_items_in_batch):
+        return summed(outputs, labels, num_items_in_batch) * torch.rand(())
+
+    def crops_and_packs(samples):
+        cropped = [{"input_ids": x["input_ids"][random.randrange(3) :]} for x in samples]
+        return transformers.DataCollatorWithFlattening()(cropped)
+
+    for options in {"compute_loss_func": noisy}, {"collator": crops_and_packs}:
+        report = gate_trainer(make.trainer(tmp_path, make.llama(), **options, **{ACCUMULATION: 2}))
+        assert (report.failed, checked(report)) == (0, {"attn_implementation"})
+        assert {"data_collator", ACCUMULATION} <= report.not_checked.keys()
+
+
 def contrasts_a_little(outputs, labels, num_items_in_batch):
     return cross_entropy(outputs.logits, labels) + contrasts(outputs, labels, None)
 

@@ -33,6 +33,7 @@ class Batches:
     accumulated: list[Batch]  # the micro-batches on which accumulation is tried by itself
     as_collated: bool = True  # whether each sample alone is just what the collator gives for it
     packed: bool = False
+    redrawn: bool = False  # whether the collator has drawn other numbers for each grouping
     size: int = 1  # the rows in a micro-batch
 
     def all(self) -> list[Batch]:
@@ -87,8 +88,7 @@ class Layout:
 
     def _unpadded(self, ids: Tensor) -> slice:
         """The columns between the runs of padding. A lone pad, or a first EOS, may be text."""
-        real = (ids != self.pad).any(0).nonzero() if self.pad is not None else []
-        if not len(real):
+        if self.pad is None or not len(real := (ids != self.pad).any(0).nonzero()):
             return slice(0, ids.shape[1])
         runs = int(real[0]), ids.shape[1] - 1 - int(real[-1])
         before, after = (run - (self.pad == self.eos) if run > 1 else 0 for run in runs)
@@ -150,7 +150,8 @@ def batches_of(
         together = collate(rows) if steps > 1 else micro[0]
     except Exception:  # as when it doesn't pad, and the trainer gives it one row at a time
         together = None
-    if is_random and together is not None and _has_rows(together, len(rows)):
+    by_rows = together is not None and _has_rows(together, len(rows))
+    if is_random and by_rows:
         # It would draw again for each grouping, as for a masked language model.
         singles = [_rows(together, slice(i, i + 1)) for i in range(len(rows))]
         micro = [_rows(together, slice(start, start + size)) for start in starts]
@@ -166,6 +167,7 @@ def batches_of(
         accumulated=micro,
         as_collated=all(x[0] is single for x, single in zip(found, singles, strict=True)),
         size=size,
+        redrawn=is_random and not by_rows and size > 1,
         packed=any(len(x) > 1 for x in found) or (size > 1 and _has_rows(micro[0], 1)),
     )
 

@@ -44,6 +44,7 @@ from orthotrain_transformers.trainers.step import (
 # Two fp32 gradients that differ by less than this share are taken for equal while the reference is
 # built. It decides no verdict: those come from the gates' own bounds.
 ALIKE = 1e-4
+BEYOND_DOUBT = 1e-6  # a gap past this has the gates judge the collator before anything else
 MOST_TOKENS, MOST_LOGITS = 2048, 2**23  # in the step, which is cut to fewer rows past either
 ELEMENTS_KEPT = 4096  # of each gradient, while the reference is built
 
@@ -99,7 +100,7 @@ class TrainerStep:
             self._choose_reference()
 
     def subject(self, shrink: bool | None) -> StepSubject:
-        model = self.runner.originals["model"]
+        model: Any = self.runner.originals["model"]
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         return StepSubject(
             self.models,
@@ -139,7 +140,7 @@ class TrainerStep:
             raise UsageError(
                 f"In fp32 and with no setting on, the step raised {error_summary(error)}"
             ) from error
-        if _gap(once, again) > ALIKE:
+        if batches.redrawn or _gap(once, again) > ALIKE:
             return self._take_whole(first, verdicts.STILL_RANDOM, *self.collation, ACCUMULATION)
         self._weigh(batches)
         if batches.together is None:
@@ -280,14 +281,14 @@ class TrainerStep:
         options = [weights, torch.ones_like(weights), *[fitted] * bool(is_mean)]
         for option in (x for x in options if _gap(each @ x, whole) < ALIKE):
             batches.weights = option.tolist()
-            return _gap(each @ option, whole) < ALIKE**1.5
+            return _gap(each @ option, whole) < BEYOND_DOUBT
         return False
 
     def _adds_up(self, batches: Batches) -> bool:
         """Whether the gates find the batch equal to its samples."""
         subject = StepSubject(self.models, batches, self.run, self.collation)
         report = orthotrain.gate_step(subject, seed=self.seed)
-        return not report.failed
+        return not report.findings
 
     def _samples_interact(self) -> bool:
         """Whether the batch differs from its samples even with no padding and no collator."""

@@ -86,7 +86,8 @@ def rebound(value: Any, memo: Memo) -> Any:
         return MethodType(rebound(value.__func__, memo), rebound(value.__self__, memo))
     if isinstance(value, partial):
         keywords = {name: rebound(x, memo) for name, x in value.keywords.items()}
-        new = partial(*(rebound(x, memo) for x in (value.func, *value.args)), **keywords)
+        arguments = (rebound(x, memo) for x in value.args)
+        new = partial(rebound(value.func, memo), *arguments, **keywords)
         vars(new).update(vars(value))
         return new
     if not isinstance(value, FunctionType):

@@ -20,7 +20,7 @@ SHRUNKEN = (
 NO_DROPOUT = "it was turned off, since no two batchings draw the same masks"
 NO_ROUTER_LOSS = "it was set to 0, since that loss depends on the batching by design"
 IN_FP32 = "the step ran in fp32 instead, since a loss scale takes many steps to settle"
-STILL_RANDOM = "the loss draws random numbers with dropout off, so two batchings can't be compared"
+STILL_RANDOM = "the loss or the collator draws other random numbers for each batching"
 NO_ONE_BATCH = "the collator can't put the step's samples in one batch"
 INTERACT = (
     "a sample's loss depends on the others in its batch, as with BatchNorm or a contrastive "
