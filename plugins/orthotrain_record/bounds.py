@@ -1,4 +1,4 @@
-"""Measures how far two recordings differ, against how far each differs from its perturbed run.
+"""Measures how far two recordings differ, against how far each differs from its perturbed runs.
 
 Every error, size and bound is a root mean square over one tensor.
 """
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from orthotrain_record.injected.tensors import sketch
-from orthotrain_record.manifest import NOISE
-from orthotrain_record.recording import Recording, Run
+from orthotrain_record.manifest import PRECISIONS
+from orthotrain_record.recording import Recording
 
-MARGIN = 4  # a bound is this many times the noise that was measured
+MARGIN = 4  # on a measured error, and on the least that rounding can do
 FEW = 16  # the noise of a tensor with about this few values is a poor estimate
 SENSITIVITY = 3  # a relative error in a gradient moves Adam's update by less than this many times
 
@@ -26,7 +26,7 @@ class Difference:
     name: str
     error: float
     size: float
-    noise: float = 0.0
+    noise: float = 0.0  # with its margin
     count: int = 1
     bound: float = 0.0
     detail: str = ""
@@ -43,18 +43,17 @@ def differences(
     a: Recording, b: Recording, weights: dict[str, str], buffers: dict[str, str], steps: int
 ) -> list[Difference]:
     """Everything that was compared, with its bound, in the order that training computes it."""
-    runs = a.run, b.run, a.perturbed, b.perturbed
     found: list[Difference] = []
     drifts = torch.zeros(steps + 1, 2, dtype=torch.float64)
     for name, other in weights.items():
-        found += _of_weight(runs, (name, other) * 2, steps, drifts)
+        found += _of_weight(a, b, name, other, steps, drifts)
     for name, other in buffers.items():
-        found += _of_buffer(runs, (name, other) * 2, steps)
+        found += _of_buffer(a, b, name, other, steps)
     for step in range(1, steps + 1):
         # Updates that were accepted may have left the two further apart than the perturbed runs.
-        apart, perturbed = drifts[:step].sum(0).sqrt().tolist()
+        apart, perturbed = drifts[step - 1].sqrt().tolist()
         growth = max(1.0, apart / perturbed) if perturbed > 0 else 1.0
-        _set_bounds([one for one in found if one.step == step], growth)
+        _set_bounds([one for one in found if one.step == step], growth, max(a.rounding, b.rounding))
     gradients = [one for one in found if one.kind == "gradient"]
     found = [
         *_between_ranks(a, {name: name for name in weights}, gradients),
@@ -67,48 +66,76 @@ def differences(
     return sorted(found, key=lambda one: (one.step, order.get(one.kind, 1)))
 
 
-def _set_bounds(found: list[Difference], growth: float) -> None:
+def _set_bounds(found: list[Difference], growth: float, rounding: float) -> None:
     # One tensor's noise can be small by luck, so none is taken to be below the typical tensor's.
     shares = sorted(x.noise / x.size for x in found if x.kind == "gradient" and x.size > 0)
-    typical = shares[len(shares) // 2] if shares else 0.0
+    typical = max(shares[len(shares) // 2] if shares else 0.0, MARGIN * rounding)
+    fp32, (sums,) = PRECISIONS["fp32"]
     for one in found:
         noise = max(one.noise, typical * one.size) if one.kind == "gradient" else one.noise
-        one.bound += MARGIN * growth * noise * (1 + FEW / one.count) + NOISE["fp32"] * one.size
+        one.bound += growth * noise * (1 + FEW / one.count) + sums * fp32 * one.size
+
+
+def _noise(recording: Recording, values: list[Tensor]) -> float:
+    """What rounding can do to a tensor, from its value in each run of a recording."""
+    value, *moved = values
+    if len(moved) == 1:  # not scaled back, since the order of a long sum is worth many roundings
+        return MARGIN * rms(moved[0] - value)
+    up, down = (x - value for x in moved)
+    # What is smooth cancels in the sum, which leaves the jumps and the runs' own rounding.
+    return MARGIN * rms(up - down) / (2 * recording.moves[0]) + rms(up + down)
+
+
+def _compared(
+    a: Recording,
+    b: Recording,
+    step: int,
+    kind: str,
+    name: str,
+    ours: list[Tensor],
+    theirs: list[Tensor],
+) -> Difference:
+    x, y = ours[0], theirs[0]
+    noise = math.hypot(_noise(a, ours), _noise(b, theirs))
+    size = max(rms(x), rms(y))
+    return Difference(step, kind, name, rms(x - y), size, noise, x.numel(), detail=_describe(x, y))
 
 
 def _of_weight(
-    runs: tuple[Run, ...], names: tuple[str, ...], steps: int, drifts: Tensor
+    a: Recording, b: Recording, name: str, other: str, steps: int, drifts: Tensor
 ) -> Iterator[Difference]:
-    """Its gradient and its update at each step. Adds their squared errors to `drifts`."""
+    """Its gradient and its update at each step. Adds its squared distances to `drifts`."""
 
     def read(step: int, kind: str) -> list[Tensor]:
-        return [run.read(step, kind, name) for run, name in zip(runs, names, strict=True)]
+        return a.read(step, kind, name) + b.read(step, kind, other)
 
-    if not any(run.has(1, "weight", name) for run, name in zip(runs, names, strict=True)):
+    if not (a.run.has(1, "weight", name) or b.run.has(1, "weight", other)):
         return
-    before = read(0, "weight")
+    before, second = read(0, "weight"), len(a.runs)
     count, epsilon = before[0].numel(), max(torch.finfo(x.dtype).eps for x in before)
-    pairs = (0, 1), (0, 2), (1, 3)  # the two runs, and each with its perturbed run
+    # The two runs, and then each with its perturbed ones.
+    pairs = [(0, second), *((0, n) for n in range(1, second))]
+    pairs += [(second, n) for n in range(second + 1, len(before))]
+    margins = [MARGIN if len(one.perturbed) == 1 else 1 for one in (a, b) for _ in one.perturbed]
     histories = [_History() for _ in pairs]
     for step in range(1, steps + 1 if count else 0):
-        gradients, after = [_wide(x) for x in read(step, "gradient")], read(step, "weight")
-        error, *noises = (rms(gradients[i] - gradients[j]) for i, j in pairs)
-        size = max(map(rms, gradients[:2]))
-        one = Difference(step, "gradient", names[0], error, size, math.hypot(*noises), count)
-        one.detail = _describe(*gradients[:2])
-        yield one
+        gradients = [_wide(x) for x in read(step, "gradient")]
+        yield _compared(a, b, step, "gradient", name, gradients[:second], gradients[second:])
 
-        updates = [_wide(new) - _wide(old) for new, old in zip(after, before, strict=True)]
+        after = [_wide(x) for x in read(step, "weight")]
+        updates = [new - old for new, old in zip(after, before, strict=True)]
+        settings = a.run.facts["settings"].get(f"{step}/{name}", {})
+        rate = max(settings.get("lr") or [0.0]) if "betas" in settings else 0.0
         error, *noises = (
-            history.unexplained(gradients[i], gradients[j], updates[i], updates[j])
+            history.unexplained(gradients[i], gradients[j], updates[i], updates[j], rate)
             for history, (i, j) in zip(histories, pairs, strict=True)
         )
-        size, storing = max(map(rms, updates[:2])), 2 * epsilon * rms(after[0])
-        one = Difference(step, "update", names[0], error, size, math.hypot(*noises), count, storing)
-        one.detail = _describe(*updates[:2])
-        yield one
+        noise = sum(margin * one for margin, one in zip(margins, noises, strict=True))
+        x, y, storing = updates[0], updates[second], 2 * epsilon * rms(after[0])
+        size = max(rms(x), rms(y))
+        yield Difference(step, "update", name, error, size, noise, count, storing, _describe(x, y))
 
-        apart, *moved = (count * rms(updates[i] - updates[j]) ** 2 for i, j in pairs)
+        apart, *moved = (count * rms(after[i] - after[j]) ** 2 for i, j in pairs)
         drifts[step] += torch.tensor([apart, sum(moved)])
         before = after
 
@@ -121,30 +148,33 @@ class _History:
     """
 
     def __init__(self) -> None:
-        self.error = self.size = torch.zeros(())
+        self.error = self.size = self.reach = torch.zeros(())
 
-    def unexplained(self, a: Tensor, b: Tensor, a_update: Tensor, b_update: Tensor) -> float:
+    def unexplained(
+        self, a: Tensor, b: Tensor, a_update: Tensor, b_update: Tensor, rate: float
+    ) -> float:
+        """`rate` is how far Adam can move a value, even one whose momentum happens to cancel."""
         self.error = self.error.hypot((a - b).abs())
         self.size = self.size.hypot(a.abs().maximum(b.abs()))
         share = (self.error / self.size).nan_to_num()
-        scale = a_update.abs().maximum(b_update.abs()).clamp(min=rms(a_update))
+        self.reach = self.reach.maximum(a_update.abs()).maximum(b_update.abs())
+        scale = self.reach.clamp(min=max(rate, rms(a_update)))
         return rms(((a_update - b_update).abs() - SENSITIVITY * share * scale).clamp(min=0))
 
 
-def _of_buffer(runs: tuple[Run, ...], names: tuple[str, ...], steps: int) -> Iterator[Difference]:
+def _of_buffer(
+    a: Recording, b: Recording, name: str, other: str, steps: int
+) -> Iterator[Difference]:
     for step in range(1, steps + 1):
-        found = [run.read(step, "buffer", name) for run, name in zip(runs, names, strict=True)]
+        found = a.read(step, "buffer", name) + b.read(step, "buffer", other)
         if len({x.shape for x in found}) > 1:
-            yield Difference(step, "buffer", names[0], math.inf, 1, detail="Its shapes differ.")
+            yield Difference(step, "buffer", name, math.inf, 1, detail="Its shapes differ.")
         elif found[0].numel():
-            a, b, a_moved, b_moved = (_wide(x).nan_to_num(0, 0, 0) for x in found)
+            wide, second = [_wide(x).nan_to_num(0, 0, 0) for x in found], len(a.runs)
+            one = _compared(a, b, step, "buffer", name, wide[:second], wide[second:])
             floats = [x for x in found if x.is_floating_point()]
-            size, noise = max(rms(a), rms(b)), math.hypot(rms(a - a_moved), rms(b - b_moved))
-            storing = size * max((torch.finfo(x.dtype).eps for x in floats), default=0)
-            error, count = rms(a - b), a.numel()
-            yield Difference(
-                step, "buffer", names[0], error, size, noise, count, storing, _describe(a, b)
-            )
+            one.bound = one.size * max((torch.finfo(x.dtype).eps for x in floats), default=0)
+            yield one
 
 
 def _of_clipping(a: Recording, b: Recording, gradients: list[Difference]) -> Iterator[Difference]:

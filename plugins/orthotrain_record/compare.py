@@ -88,7 +88,7 @@ class Comparison:
 
     def _check_step(self, step: int) -> None:
         for one in self.a, self.b:
-            repeated = match(one.run.inputs(step), one.perturbed.inputs(step))
+            repeated = min(match(one.run.inputs(step), run.inputs(step)) for run in one.perturbed)
             if repeated == Match.OTHER and not _may_see_features(one, step):
                 raise UsageError(
                     f"{one.name} saw other samples at step {step} when it was run again, so it has "
@@ -115,7 +115,7 @@ class Comparison:
             f" The GradScaler of {one.name} skipped {facts['skips']} steps, and their samples with "
             f"them: start it with init_scale={facts['loss_scale'] / 2:.0f}."
             for one in (self.a, self.b)
-            if (facts := max(one.run.facts, one.perturbed.facts, key=lambda x: x["skips"]))["skips"]
+            if (facts := max((run.facts for run in one.runs), key=lambda x: x["skips"]))["skips"]
         )
 
     def report(self) -> Iterator[str]:
@@ -131,6 +131,8 @@ class Comparison:
         else:
             worst = max(self.differences, key=lambda one: one.ratio)
             yield f"\nThey agree up to step {self.steps}, in gradients, updates and buffers."
+            if self.loose:
+                yield f"  But {len(self.loose)} gradients have bounds too wide to show much."
             if worst.error:
                 yield f"  Nearest to its bound is {_title(worst)}, at step {worst.step}."
                 yield f"  {_figures(worst)}"

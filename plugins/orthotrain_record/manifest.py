@@ -2,15 +2,27 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orthotrain import UsageError
 
 FORMAT = 1
 NAME = "recording.json"
-# How far the second run moves each weight, as a share of its size, coarsest first. In 16 bits that
-# is one rounding. In fp32 the order of a long sum matters more than one rounding does.
-NOISE = {"bf16": 2.0**-8, "fp16": 2.0**-11, "tf32": 2.0**-11, "fp32": 64 * 2.0**-24}
+
+
+class Precision(NamedTuple):
+    rounding: float  # the largest relative error of one
+    moves: tuple[int, ...]  # for each perturbed run, how many roundings it moves the weights by
+
+
+# Coarsest first. A move of one rounding would miss most of the ties, as at a ReLU, that another run
+# turns. Sixteen bits leave no room for a much larger one, so they take a move each way.
+PRECISIONS = {
+    "bf16": Precision(2.0**-8, (6, -6)),
+    "fp16": Precision(2.0**-11, (8, -8)),
+    "tf32": Precision(2.0**-11, (8, -8)),
+    "fp32": Precision(2.0**-24, (64,)),
+}
 
 
 def write_manifest(folder: Path, **facts: Any) -> None:

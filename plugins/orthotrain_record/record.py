@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from orthotrain import UsageError
-from orthotrain_record.manifest import NOISE, read_manifest, write_manifest
+from orthotrain_record.manifest import PRECISIONS, read_manifest, write_manifest
 from orthotrain_record.processes import run
 
 
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="orthotrain record",
         usage="%(prog)s FOLDER [--steps 2] [--like OTHER] -- COMMAND",
-        description=f"{__doc__} It is run twice, with dropout off, and is ended each time.",
+        description=f"{__doc__} It is run two or three times, with dropout off.",
     )
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder to write")
     parser.add_argument("--steps", type=int, default=2, help="how many optimizer steps to keep")
@@ -48,20 +48,21 @@ def record(folder: Path, command: list[str], steps: int, like: Path | None) -> N
         raise UsageError(f"{command[0]} is not a program. Write, for example: -- python train.py")
     seed = read_manifest(like)["seed"] if like else secrets.randbits(32)
     folder.mkdir(parents=True)
-    first, second = folder.resolve() / "run", folder.resolve() / "perturbed"
-    log = folder / "perturbed.log"
+    first, log = folder.resolve() / "run", folder / "perturbed.log"
     shared = {"steps": steps, "seed": seed, "salt": shlex.join(command)}
     try:
         start = like and str(like.resolve() / "run/rank-0")
         restored = run(command, first, None, **shared, like=start, noise=0)
         facts = json.loads((first / "rank-0/index.json").read_bytes())
-        precision = next(name for name in NOISE if name in facts["precisions"])
-        print(f"Running it again, with the weights moved as {precision} rounds.", flush=True)
-        with log.open("wb") as output:
-            start = str(first / "rank-0")
-            restored += run(command, second, output, **shared, like=start, noise=NOISE[precision])
+        precision = next(name for name in PRECISIONS if name in facts["precisions"])
+        rounding, moves = PRECISIONS[precision]
+        for number, move in enumerate(moves):
+            print(f"Running it again, with the weights moved as {precision} rounds.", flush=True)
+            again, start = first.with_name(f"perturbed-{number}"), str(first / "rank-0")
+            with log.open("ab") as output:
+                restored += run(command, again, output, **shared, like=start, noise=move * rounding)
     except UsageError as error:
-        problem = f"{error} That was its second run: see {log}." if log.exists() else str(error)
+        problem = f"{error} That was when it ran again: see {log}." if log.exists() else str(error)
         write_manifest(folder, command=command, problem=problem)
         raise UsageError(f"Nothing was recorded. {problem}") from error
     write_manifest(folder, command=command, seed=seed, precision=precision)

@@ -1,4 +1,4 @@
-"""Reads a recording: the run itself, and its second run from perturbed weights."""
+"""Reads a recording: the run itself, and its runs from perturbed weights."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from orthotrain import UsageError
 from orthotrain_record.injected.tensors import TensorReader
-from orthotrain_record.manifest import read_manifest
+from orthotrain_record.manifest import PRECISIONS, read_manifest
 
 
 class Run:
@@ -36,7 +36,8 @@ class Run:
             for call in rank.facts["samples"].get(str(step), []):
                 calls.setdefault(call["module"], {}).setdefault(call["id"], []).append(call)
             for name, by_module in calls.items():  # a wrapper shares its module's name and calls
-                merged.setdefault(name, []).extend(max(by_module.values(), key=len))
+                most = max(by_module.values(), key=len)
+                merged.setdefault(name, []).extend(most)
         return merged
 
 
@@ -47,7 +48,14 @@ class Recording:
         try:
             self.command: list[str] = manifest["command"]
             self.precision: str = manifest["precision"]
-            self.run, self.perturbed = Run(folder / "run"), Run(folder / "perturbed")
+            self.rounding, self.moves = PRECISIONS[self.precision]
+            self.run = Run(folder / "run")
+            self.perturbed = [Run(folder / f"perturbed-{n}") for n in range(len(self.moves))]
         except (OSError, ValueError, KeyError) as error:
             raise UsageError(f"{folder} is damaged ({error}). Record it again.") from error
-        self.steps = min(self.run.steps, self.perturbed.steps)
+        self.runs = [self.run, *self.perturbed]
+        self.steps = min(run.steps for run in self.runs)
+
+    def read(self, step: int, kind: str, name: str) -> list[Tensor]:
+        """The tensor in each run."""
+        return [run.read(step, kind, name) for run in self.runs]

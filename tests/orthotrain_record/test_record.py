@@ -205,3 +205,37 @@ def test_a_step_that_is_compiled_whole_says_that_its_samples_were_not_seen(ortho
     record("b", code, "--like", "a")
     status, said = orthotrain("compare", "a", "b")
     assert (status, "Whether they saw the same samples" in said) == (0, True), said
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_relu_that_bf16_turns_is_no_departure(orthotrain, record, seed):
+    code = f"""
+    torch.manual_seed({seed})
+    x = torch.randn(16, 3, 8, 8)
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 32)
+    model = nn.Sequential(*layers, nn.ReLU(), nn.Linear(32, 5))
+    loss = lambda: nn.functional.cross_entropy(model(x), torch.arange(16) % 5)
+    """
+    record("a", code + "train(loss=loss)")
+    record("b", code + "train(loss=torch.autocast('cpu')(loss))")
+    status, said = orthotrain("compare", "a", "b")
+    assert (status, "(bf16)" in said) == (0, True), said
+
+
+def test_models_that_take_turns_are_each_recorded(orthotrain, record):
+    code = """
+    maker = nn.Linear(4, 4)
+    judging, making = (torch.optim.Adam(one.parameters()) for one in (model, maker))
+    for step in range(5):
+        judging.zero_grad()
+        model(maker(x).detach()).mean().backward()
+        judging.step()
+        if ZEROES or step == 0:
+            making.zero_grad()
+        (-model(maker(x)).mean()).backward()
+        making.step()
+    """
+    record("a", code.replace("ZEROES", "True"))
+    record("b", code.replace("ZEROES", "False"))
+    status, said = orthotrain("compare", "a", "b")
+    assert (status, "step 2, first in the gradient of model1.weight" in said) == (1, True), said

@@ -32,10 +32,7 @@ def patch_modules(modules: Iterable[Any]) -> None:
             module.p = 0.0
         elif kind.endswith("DropPath"):
             module.drop_prob = 0.0
-        elif (
-            isinstance(module, torch.jit.RecursiveScriptModule)
-            and "Dropout" in module.original_name
-        ):
+        elif isinstance(module, torch.jit.ScriptModule) and "Dropout" in str(module.original_name):
             module.eval()
 
 

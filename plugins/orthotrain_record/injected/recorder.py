@@ -341,7 +341,7 @@ def _place() -> tuple[int, int]:
 def _perturbed(x: Tensor, size: float, seed: str) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
     factors = torch.empty(x.shape, dtype=torch.float32, device="cpu")
-    return x * factors.uniform_(1 - size, 1 + size, generator=generator)
+    return x * factors.uniform_(-1, 1, generator=generator).mul_(size).add_(1)
 
 
 def _generator_states() -> list[Tensor]:
