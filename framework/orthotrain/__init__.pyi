@@ -29,6 +29,7 @@ from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
+from orthotrain.gates import Samples as Samples
 from orthotrain.gates import StepSubject as StepSubject
 from orthotrain.gates import Subject as Subject
 from orthotrain.gates import Switch as Switch

@@ -16,9 +16,18 @@ import pytest
 
 from orthotrain.config import Config
 from orthotrain.gates import GateConfig, Subject
-from orthotrain.gates.engine.checks import Check, Result, perform
+from orthotrain.gates.engine.accepted import load_accepted
+from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
 from orthotrain.gates.engine.culprits import Finding
-from orthotrain.gates.engine.suite import Suite, find_culprits, refuse_only_skips
+from orthotrain.gates.engine.settings import describe
+from orthotrain.gates.engine.suite import (
+    Suite,
+    describe_scope,
+    find_culprits,
+    refuse_only_skips,
+    run_suite,
+    skipped_things,
+)
 from orthotrain.gates.running import make_suite
 from orthotrain.registry import Registry
 
@@ -32,7 +41,7 @@ def gate_tests(
     config: Config | None = None,
     registry: Registry | None = None,
     **gate: Any,
-) -> Callable[[Check], None]:
+) -> Callable[..., None]:
     """A test function with one test for each check. Give it a name that starts with `test_`.
 
     The implementations in `ops` get their own conformance checks, and are held fixed while the
@@ -53,34 +62,68 @@ def gate_tests(
         subject=subject() if callable(subject) else subject,
         caller=sys._getframe(1),
     )
-    checks, perform_here = _all_checks(suite), partial(perform, context=suite.context)
-    results: list[Result] = []
-    explained: list[Finding] = []
+    tests = _Tests(suite)
 
-    @pytest.mark.parametrize("check", checks, ids=[check.name for check in checks])
-    def test(check: Check) -> None:
-        result = perform_here(check)
-        results.append(result)
-        if len(results) == len(checks):
-            refuse_only_skips(suite, results)
-        if result.status == "skipped":
-            pytest.skip(result.reason)
-        if result.status == "failed":
-            known = (one for one in explained if one.explains(check.settings | check.implied))
-            if not (finding := next(known, None)):
-                passes = [one for one in results if one.status == "passed"]
-                (finding,) = find_culprits(suite, [*passes, result], perform_here)
-                suite.diagnose(finding, perform_here)
-                explained.append(finding)
-            pytest.fail(f"{result.detail}\n{result.traceback}\n{finding}", pytrace=False)
+    @pytest.mark.parametrize("check", tests.checks, ids=[check.name for check in tests.checks])
+    def test(check: Check, request: pytest.FixtureRequest | None = None) -> None:
+        if request and not request.config.pluginmanager.is_registered(tests):
+            request.config.pluginmanager.register(tests)
+        tests.run(check)
 
+    # pytest passes a fixture only to a parameter that has no default.
+    test.__signature__ = inspect.signature(lambda check, request: None)  # type: ignore[attr-defined]
     return test
 
 
-def _all_checks(suite: Suite) -> list[Check]:
-    """Every check to run. pytest lists tests before it runs any, so assume that each one passes."""
-    checks, new = [], suite.checks
-    while new:
-        checks += new
-        new = suite.further_checks([Result(check, "passed") for check in checks], [])
-    return checks
+class _Tests:
+    """One suite's tests. It is also the plugin that adds the suite's scope to pytest's summary."""
+
+    def __init__(self, suite: Suite) -> None:
+        gate = suite.context.gate
+        self.suite, self.accepted = suite, load_accepted(gate, suite.gated, None)
+        self.results: list[Result] = []
+        self.findings: list[Finding] = []
+        # pytest lists its tests before it runs any, so one last test runs whatever is planned from
+        # their results, and gives the verdict that the gate itself would.
+        self.verdict = Omitted({}, f"verdict/{suite.gated}", "")
+        unchecked = (Omitted({}, f"not-checked/{x}", why) for x, why in suite.not_checked().items())
+        self.checks = [*suite.checks, *unchecked]
+        if suite.plans_from_results or gate.accept:
+            self.checks.append(self.verdict)
+
+    def run(self, check: Check) -> None:
+        if check is self.verdict:
+            report = run_suite(self.suite, accepted=self.accepted, known=self.results)
+            self.results = report.results
+            if report.failed:
+                pytest.fail(f"{report.summary}\n\n{report.explain()}", pytrace=False)
+            return
+        result = perform(check, self.suite.context)
+        self.results.append(result)
+        if len(self.results) == len(self.checks):
+            refuse_only_skips(self.suite, self.results)
+        if result.status == "skipped":
+            thing = check.name.partition("/")[2]
+            pytest.skip(f"{thing} was not checked on {self.suite.gated}: {result.reason}")
+        if result.status == "failed":
+            finding = self._explain(result)
+            is_known = self.accepted and self.accepted.knows(finding.culprit)
+            if is_known or self.suite.context.gate.write_accept:
+                pytest.xfail(f"accepted: {describe(finding.culprit)}")
+            lines = f"Gated: {self.suite.gated}", result.detail, result.traceback, str(finding)
+            pytest.fail("\n".join(lines), pytrace=False)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        not_checked = skipped_things(self.results) | self.suite.not_checked()
+        terminalreporter.write_line(describe_scope(self.suite.gated, not_checked))
+
+    def _explain(self, failure: Result) -> Finding:
+        suspects = failure.check.settings | failure.check.implied
+        if known := next((one for one in self.findings if one.explains(suspects)), None):
+            return known
+        passes = [one for one in self.results if one.status == "passed"]
+        perform_here = partial(perform, context=self.suite.context)
+        (finding,) = find_culprits(self.suite, [*passes, failure], perform_here)
+        self.suite.diagnose(finding, perform_here)
+        self.findings.append(finding)
+        return finding

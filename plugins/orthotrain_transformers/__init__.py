@@ -58,11 +58,12 @@ def orthotrain_subject(name: str, seed: int) -> "orthotrain.Subject | None":
 
 @orthotrain.hookimpl
 def orthotrain_adapt_subject(subject: "orthotrain.Subject") -> "orthotrain.Subject | None":
-    if not _is_pretrained(subject.model):
+    if not any(map(_is_pretrained, subject.model.modules())):
         return None
     from orthotrain_transformers import subjects
 
-    return subjects.adapted(subject)
+    # Of a backbone inside the user's own module, only the batch's conventions are ours to read.
+    return (subjects.adapted if _is_pretrained(subject.model) else subjects.with_samples)(subject)
 
 
 @orthotrain.hookimpl

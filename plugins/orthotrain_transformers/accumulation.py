@@ -5,28 +5,31 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor
 
-from orthotrain import Declined, GeneratorState
-from orthotrain_transformers import samples
+from orthotrain import Declined, GeneratorState, Samples
 from orthotrain_transformers.library import pretrained, quiet
+
+MOST_STEPS = 4  # of accumulation, if the samples can be divided into as few
 
 
 @quiet()
 def trainer_step(
-    inner: Callable[..., Any], model: Any, batch: samples.Batch, loss: Any
+    inner: Callable[..., Any], model: Any, samples: Samples, loss: Any
 ) -> tuple[Tensor, int]:
     """A `Switch.step`. It returns the loss that the Trainer would log, which is a mean already."""
-    found, layout = samples.split(model, batch), batch.get(samples.LAYOUT)
-    # A Trainer's micro-batches have one size. Use pairs, so that there is padding or packing.
-    size = 2 if layout and len(found) > 2 and len(found) % 2 == 0 else 1
-    micro_batches = [
-        samples.collate(model, found[start : start + size], layout)
-        for start in range(0, len(found), size)
-    ]
+    # A Trainer's micro-batches have one size. Under a layout use pairs, which it can pad or pack.
+    count = len(samples)
+    sizes = range(
+        max(2 if samples.changes and count > 2 else 1, count // MOST_STEPS), count // 2 + 1
+    )
+    size = next((size for size in sizes if count % size == 0), 1)
+    parts = samples.split(count // size)
+    micro_batches = [part.batch() for part in parts]
     losses: list[Tensor] = []
     device = next(model.parameters()).device
     generators = GeneratorState(device)
@@ -46,7 +49,7 @@ def trainer_step(
         stand_in = value.detach().requires_grad_()
         type(trainer.accelerator).backward(trainer.accelerator, stand_in, **options)
         factor: Any = stand_in.grad
-        inner(model, None, lambda *_: (value * factor, 1))
+        inner(model, parts[len(losses)], lambda *_: (value * factor, 1))
 
     with globals_restored(), tempfile.TemporaryDirectory() as folder:
         trainer = OneStep(
@@ -57,7 +60,8 @@ def trainer_step(
         )
         trainer.accelerator.backward = backward
         trainer.accelerator.free_memory = lambda: None  # it collects garbage, which is slow
-        with suppress(_StepReached):
+        # It must leave the model in the mode that is gated.
+        with suppress(_StepReached), patch.object(model, "train"):
             trainer.train()
     return torch.stack(losses).sum(), 1
 

@@ -4,53 +4,48 @@ import copy
 from typing import Any
 
 import torch
-import transformers
 
 from orthotrain import UsageError
-from orthotrain_transformers import depth, samples, settings
-from orthotrain_transformers.library import Task, error_summary, quiet, text_part
-from orthotrain_transformers.loading import class_name
-from orthotrain_transformers.widths import Fields, narrowed
+from orthotrain_transformers import depth, inputs, samples, settings
+from orthotrain_transformers.heads import classes_of
+from orthotrain_transformers.library import error_summary, quiet, text_part
+from orthotrain_transformers.widths import Fields, narrowed, with_small_media
 
 HEAD_SIZES = (16, 32, 48)  # tried in turn: partial RoPE may need a larger head to fit
 MAX_PARAMETERS = 20_000_000
 
 
-def small_model(config: Any, task: Task, seed: int) -> Any:
-    """A small model whose forward and backward passes work, or else a `UsageError`."""
-    # A multimodal model is tried whole before its text part, since it computes its own loss.
-    choices = [config] if text_part(config) is config else [config, text_part(config)]
-    choices = [each for each in choices if class_name(each.model_type, task)]
-    if not choices:
-        raise UsageError(
-            f"Transformers {transformers.__version__} has no {task} model of the type "
-            f"{config.model_type}. The gates take causal, classifier and masked models."
-        )
+def small_model(config: Any, kind: Any, seed: int) -> Any:
+    """A small model of the class `kind` that trains, or else a `UsageError`."""
+    if kind.config_class is type(text_part(config)):
+        config = text_part(config)
     errors = []
     with quiet(), torch.random.fork_rng(devices=[]):
-        for choice in choices:
-            for head_size in HEAD_SIZES:
-                try:
-                    return _shallowest(choice, task, head_size, seed)
-                except Exception as error:  # a model may raise anything on sizes that it dislikes
-                    errors.append(error)
+        for head_size in HEAD_SIZES:
+            try:
+                return _shallowest(config, kind, head_size, seed)
+            except Exception as error:  # a model may raise anything on sizes that it dislikes
+                errors.append(error)
     raise UsageError(
-        f"A small {config.model_type} can't be built and trained. {error_summary(errors[0])}"
+        f"A small {kind.__name__} can't be built and trained. {error_summary(errors[0])}"
     ) from errors[0]
 
 
-def _shallowest(config: Any, task: Task, head_size: int, seed: int) -> Any:
+def _shallowest(config: Any, kind: Any, head_size: int, seed: int) -> Any:
     text = None if text_part(config) is config else "text_config"
-    fields = depth.with_shallow_parts(narrowed(config, head_size), text)
+    fields = with_small_media(narrowed(config, head_size), 2 * head_size)
+    fields = depth.with_shallow_parts(fields, text)
 
     def build(layers: Fields, device: str) -> Any:
         whole = fields | {text: layers} if text else layers
         with torch.device(device):
-            return _construct(type(config), whole, task)
+            return _construct(type(config), whole, kind)
 
     def layer_list(layers: Fields) -> torch.nn.ModuleList:
         model = build(layers, "meta")
-        return depth.layers_of(model.get_decoder() if text else model, layers)
+        return depth.layers_of(
+            getattr(model, "text_model", None) or model.get_decoder() if text else model, layers
+        )
 
     def checked_model(layers: Fields) -> Any:
         size = sum(parameter.numel() for parameter in build(layers, "meta").parameters())
@@ -72,16 +67,16 @@ def _shallowest(config: Any, task: Task, head_size: int, seed: int) -> Any:
     return checked_model(deep)
 
 
-def _construct(kind: Any, fields: Fields, task: Task) -> Any:
-    config = kind(**_without_implementations(copy.deepcopy(fields)))
-    model_class = getattr(transformers, str(class_name(config.model_type, task)))
-    if model_class.config_class is type(text_part(config)):
-        config = text_part(config)
-    if task == "causal" and hasattr(config, "is_decoder"):
+def _construct(config_class: Any, fields: Fields, kind: Any) -> Any:
+    config = config_class(**_without_implementations(copy.deepcopy(fields)))
+    is_causal = kind.__name__ == classes_of("causal").get(config.model_type)
+    if is_causal and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if getattr(text_part(config), "pad_token_id", None) is None:
         text_part(config).pad_token_id = 0  # a classifier needs one to take a batch
-    return model_class._from_config(config, attn_implementation="eager").float().train()
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
+    return kind._from_config(config, attn_implementation="eager").float().train()
 
 
 def _without_implementations(fields: Fields) -> Fields:
@@ -105,7 +100,8 @@ def _with_noisy_constants(model: Any) -> Any:
 def _checked_trainable(model: Any) -> Any:
     """`model`, once a copy of it has given a finite loss and finite gradients."""
     trial = settings.as_reference(copy.deepcopy(model))
-    total, _ = samples.summed_loss(trial, samples.random_batch(trial, (19,), seed=0))
+    answer = samples.own_loss(trial, inputs.random_batch(trial, (19, 11), seed=0))
+    total = answer[0] if isinstance(answer, tuple) else answer
     total.backward()
     gradients = [p.grad for p in trial.parameters() if p.grad is not None]
     if not all(tensor.isfinite().all() for tensor in (total, *gradients)):

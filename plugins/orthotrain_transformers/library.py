@@ -4,11 +4,9 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import transformers
-
-Task = Literal["causal", "classifier", "masked"]
 
 
 @contextmanager
@@ -42,25 +40,6 @@ def text_part(config: Any) -> Any:
 def forward_takes(model: Any, argument: str) -> bool:
     """Whether the model's `forward` names `argument`. Many swallow the rest in `**kwargs`."""
     return argument in inspect.signature(type(pretrained(model)).forward).parameters
-
-
-def task_of_class(name: str) -> Task | None:
-    if name.endswith("ForSequenceClassification"):
-        return "classifier"
-    if name.endswith("ForMaskedLM"):
-        return "masked"
-    if name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder")):
-        return "causal"
-    return None
-
-
-def task_of(model: Any) -> Task | None:
-    """What the model's `labels` mean, or None for a head whose batches we can't lay out."""
-    inner = pretrained(model)
-    task = next(filter(None, (task_of_class(c.__name__) for c in type(inner).__mro__)), None)
-    if task is None and inner.can_generate():
-        task = "causal"
-    return None if task == "causal" and forward_takes(model, "decoder_input_ids") else task
 
 
 def error_summary(error: BaseException) -> str:

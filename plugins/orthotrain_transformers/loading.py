@@ -1,47 +1,49 @@
 """Finds the config and the class that a subject's name stands for. It reads only config.json."""
 
 import difflib
+import inspect
 import json
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import transformers
-from transformers.models.auto import modeling_auto
 
 from orthotrain import UsageError
 from orthotrain.hub import find_file
-from orthotrain_transformers.library import Task, error_summary, task_of_class
+from orthotrain_transformers.heads import HEADS, classes_of
+from orthotrain_transformers.library import error_summary
 
-CLASS_TABLES = {
-    "causal": ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT"),
-    "classifier": ("MODEL_FOR_SEQUENCE_CLASSIFICATION",),
-    "masked": ("MODEL_FOR_MASKED_LM",),
-}
+_TARGETS = ("labels", "start_positions", "return_loss", "bool_masked_pos")
 
 
-def load(name: str) -> tuple[Any, Task]:
-    """The full-size config and the task of a name such as `llama` or `runs/tuned:classifier`."""
-    source, _, suffix = name.rpartition(":")
-    tasks: dict[str, Task] = {task: task for task in get_args(Task)}
-    config = _config(source if suffix in tasks else name)
-    return config, tasks.get(suffix) or _default_task(config)
-
-
-def class_name(model_type: str, task: Task) -> str | None:
-    """The name of Transformers' own class for this type and task, if it has one."""
-    for table in CLASS_TABLES[task]:
-        if name := getattr(modeling_auto, f"{table}_MAPPING_NAMES", {}).get(model_type):
-            return str(name)
-    return None
-
-
-def _default_task(config: Any) -> Task:
-    for architecture in config.architectures or []:
-        if task := task_of_class(architecture):
-            return task
-    encoder = class_name(config.model_type, "masked") and not getattr(config, "is_decoder", False)
-    return "masked" if encoder and not config.is_encoder_decoder else "causal"
+def load(name: str) -> tuple[Any, Any]:
+    """The full-size config and the class of a name such as `llama` or `runs/tuned:classifier`."""
+    source, _, head = name.rpartition(":")
+    if head not in HEADS:
+        if source in transformers.CONFIG_MAPPING:
+            raise UsageError(f"{head} is not a head. The heads are {', '.join(HEADS)}.")
+        source, head = name, ""
+    config = _config(source)
+    known = {x: classes_of(x).get(config.model_type) for x in HEADS}
+    heads = {x: class_name for x, class_name in known.items() if class_name}
+    others = f" Name one of its heads, as in {source}:{next(iter(heads), '')}: {', '.join(heads)}."
+    lacks = f"Transformers {transformers.__version__} has no"
+    if config.architectures and not head:
+        kind = getattr(transformers, str(config.architectures[0]), None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            problem = f"{source} is a {config.architectures[0]}, and {lacks} such class."
+            raise UsageError(problem + others * bool(heads))
+        if not any(x in inspect.signature(kind.forward).parameters for x in _TARGETS):
+            problem = f"{source} is a {kind.__name__}, which has no loss to gate."
+            raise UsageError(problem + others * bool(heads))
+        return config, kind
+    if not head and getattr(config, "is_decoder", False) and "causal" in heads:
+        head = "causal"
+    if not (class_name := heads.get(head or next(iter(heads), ""))):
+        problem = f"{lacks} {head or 'known'} head for the type {config.model_type}."
+        raise UsageError(problem + others * bool(heads))
+    return config, getattr(transformers, class_name)
 
 
 def _config(source: str) -> Any:

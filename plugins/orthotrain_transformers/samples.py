@@ -1,7 +1,6 @@
-"""Samples of unequal lengths, the ways to lay them out in a batch, and their summed loss.
+"""Takes a batch apart into samples with no padding, and lays samples out in a batch.
 
-The gates store every batch right-padded, with an `attention_mask`. The `batching` switch only sets
-the batch's "layout" key. `collate` then pads or packs the samples that way, just before a call.
+A sample is a batch of one: each of its tensors keeps its first axis.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,191 +10,223 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain import Declined, UsageError
-from orthotrain_transformers.library import forward_takes, pretrained, quiet, task_of, text_part
-from orthotrain_transformers.widths import POSITION_COUNT, TOKEN_ID
+from orthotrain_transformers.heads import labels_of
+from orthotrain_transformers.library import forward_takes, pretrained, quiet, text_part
 
 Batch = dict[str, Any]
-Sample = dict[str, Tensor]
 
 IGNORED = -100  # the label of a token that the loss leaves out
-LAYOUT = "layout"
-PER_TOKEN = ("input_ids", "token_type_ids")
-LENGTHS = (29, 11, 22, 17)
-LONG_SAMPLE = 384  # past 256, bf16 can't tell one position from the next
-MAX_LOGITS = 2**26  # of one sample
 EXTRA_PADDING = 3
+MASK, POSITIONS = "attention_mask", "position_ids"
+_SEQUENCES = ("input_ids", "input_values", "input_features", "inputs_embeds")
+_SPAN = ("start_positions", "end_positions")
+# They describe the whole batch, and a sample alone does without them.
+_OF_THE_BATCH = {MASK, POSITIONS, "seq_idx", "num_items_in_batch"} | {
+    f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"
+}
 
 
-def random_batch(model: Any, lengths: Sequence[int], seed: int) -> Batch:
-    """Samples of ordinary tokens, with unequal counts of labels, on the model's device."""
-    generator = torch.Generator().manual_seed(seed)
-    config, task = pretrained(model).config, task_of(model)
-    tokens, device = _ordinary_tokens(model), next(model.parameters()).device
-    made = []
-    for number, length in enumerate(lengths):
-        ids = tokens[
-            torch.randint(
-                len(tokens), (min(length, max_sample_length(model)),), generator=generator
-            )
-        ]
-        labels = ids.clone()
-        if task == "classifier":
-            labels = _class_label(config, generator)
-        elif task == "masked":
-            labels[torch.randperm(len(ids), generator=generator)[len(ids) // 3 + 1 :]] = IGNORED
+class Inputs(dict[str, Any]):
+    """A batch whose loss is the model's own, so that it can be laid out anew or trained on."""
+
+
+def own_loss(model: Any, batch: Batch) -> Any:
+    """The model's own loss: as a sum and a count, if it is a mean over tokens."""
+    with quiet():
+        loss = getattr(model(**batch), "loss", None)
+    if loss is None:
+        raise UsageError(
+            "The model's output has no .loss.\nPut labels in the batch, or pass "
+            "loss=lambda model, batch: ..."
+        )
+    count = label_count(model, batch)
+    return loss if count is None else (loss * count, count)
+
+
+def label_count(model: Any, batch: Batch) -> int | None:
+    """How many tokens have a label, or None if the labels aren't tokens'."""
+    kind, labels = labels_of(model), batch.get("labels")
+    if kind not in ("next", "masked", "tags", "target") or not isinstance(labels, Tensor):
+        return None
+    return int((labels[..., int(kind == "next") :] != IGNORED).sum())
+
+
+def split(model: Any, batch: Any) -> list[Batch]:
+    """The samples that have a label. Raises `Declined` if the layout isn't one that is known."""
+    if not isinstance(batch, Mapping):
+        raise Declined("the batch isn't a dict")
+    main = next((name for name in (*_SEQUENCES, "pixel_values") if name in batch), None)
+    if main is None or not isinstance(batch[main], Tensor) or batch[main].ndim < 2:
+        raise Declined(f"the batch has no tensor named {', '.join(_SEQUENCES)} or pixel_values")
+    found = []
+    for row in range(len(batch[main])):
+        whole = _with_short_targets(model, _row(batch, row, len(batch[main])))
+        parts = _places(model, batch, main, row)
+        if parts is None:
+            found.append(whole)
+            continue
+        along = _along_tokens(model, batch, main)
+        if len(parts) > 1 and any(
+            isinstance(whole[x], Tensor) for x in whole.keys() - along - _OF_THE_BATCH
+        ):
+            raise Declined("a packed row has inputs that aren't its tokens'")
+        for places in filter(len, parts):
+            sample = {name: x for name, x in whole.items() if name not in _OF_THE_BATCH}
+            sample |= {name: sample[name][:, places] for name in along & sample.keys()}
+            sample |= {name: sample[name] - places[0] for name in _SPAN if name in sample}
+            found.append(sample | {MASK: torch.ones_like(places)[None]})
+    return [sample for sample in found if label_count(model, sample) != 0]
+
+
+def _row(batch: Mapping[str, Any], row: int, rows: int) -> Batch:
+    sample = {}
+    for name, value in batch.items():
+        grid = batch.get("image_grid_thw") if name == "pixel_values" else None
+        if grid is not None and len(grid) == rows:  # each image is a run of flattened patches
+            sample[name] = value.split(grid.prod(1).tolist())[row]
+        elif name in _OF_THE_BATCH - {MASK} or not (
+            isinstance(value, list) or getattr(value, "ndim", 0)
+        ):
+            sample[name] = value
+        elif len(value) == rows:
+            sample[name] = value[row : row + 1]
         else:
-            labels[: 1 + number * len(ids) // 8] = IGNORED  # a prompt
-        made.append({"input_ids": ids.to(device), "labels": labels.to(device)})
-    return _padded(model, made, "right", 0)
+            raise Declined(f"the batch's {name} doesn't have one entry for each row")
+    return sample
 
 
-def max_sample_length(model: Any) -> int:
-    """The most tokens that a random sample may have. It leaves spare positions for padding."""
-    fields = text_part(pretrained(model).config).to_dict()
-    limits = [v for k, v in fields.items() if POSITION_COUNT.fullmatch(k) and type(v) is int]
-    limit = min((each for each in limits if each > 0), default=2 * LONG_SAMPLE)
-    return min(LONG_SAMPLE, max(limit - 8, limit // 2), MAX_LOGITS // fields["vocab_size"])
+def _along_tokens(model: Any, batch: Mapping[str, Any], main: str) -> set[str]:
+    """The names of the tensors that have an entry for each place in the main input."""
+    shape, others = batch[main].shape[:2], _targets(model, batch)
+    if labels_of(model) in ("class", "choice"):
+        others = {*others, "labels"}
+    alike = (name for name, x in batch.items() if isinstance(x, Tensor) and x.shape[:2] == shape)
+    return {name for name in alike if not name.startswith(("pixel_", "image_"))} - others
 
 
-def _ordinary_tokens(model: Any) -> Tensor:
-    config = pretrained(model).config
-    special: set[Any] = set()
-    for name, value in [*config.to_dict().items(), *text_part(config).to_dict().items()]:
-        if TOKEN_ID.fullmatch(name):
-            special.update(value if isinstance(value, list) else [value])
-    return torch.tensor([i for i in range(text_part(config).vocab_size) if i not in special])
+def _targets(model: Any, batch: Mapping[str, Any]) -> set[str]:
+    """The names of the tensors that run along the decoder's sequence."""
+    has_own = labels_of(model) in ("target", "transcript")
+    return {x for x in batch if x.startswith("decoder_") or (x == "labels" and has_own)}
 
 
-def _class_label(config: Any, generator: torch.Generator) -> Tensor:
-    if config.problem_type == "multi_label_classification":
-        return torch.randint(2, (config.num_labels,), generator=generator).float()
-    if config.problem_type == "regression" or config.num_labels == 1:
-        return torch.randn(config.num_labels, generator=generator).squeeze()
-    return torch.randint(config.num_labels, (), generator=generator)
+def _places(model: Any, batch: Mapping[str, Any], main: str, row: int) -> list[Tensor] | None:
+    """Where each sample of a row is, or None if the main input has no padding that can be seen."""
+    mask, shape = batch.get(MASK), batch[main].shape[:2]
+    is_plain = mask is not None and mask.shape == shape
+    if main == "input_ids" and batch[main].ndim == 2:
+        real = mask != 0 if is_plain and not mask.all() else unpadded(model, batch, main)
+    elif main in _SEQUENCES and is_plain:
+        real = mask != 0
+    else:
+        return None
+    places, starts = real[row].nonzero().flatten(), []
+    if (positions := batch.get(POSITIONS)) is not None:
+        steps = positions.expand(shape)[row, places].diff() if positions.ndim < 3 else None
+        if steps is None or (steps > 1).any():
+            raise Declined("the batch's position_ids don't count each sample's tokens")
+        starts = ((steps < 1).nonzero().flatten() + 1).tolist()
+    if mask is not None and not is_plain and not starts:
+        raise Declined("the batch's attention_mask isn't shaped (samples, tokens)")
+    return list(places.tensor_split(starts))
 
 
-def why_not_samples(model: Any, batch: Any) -> str | None:
-    """Why a caller's batch can't be taken apart into samples, or None if it can."""
-    if task_of(model) is None:
-        return f"{type(pretrained(model)).__name__} is not a causal, classifier or masked model"
-    if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= set(batch):
-        return "the batch isn't a dict with input_ids and labels"
-    if others := set(batch) - {*PER_TOKEN, "labels", "attention_mask", "position_ids"}:
-        return f"the batch has {', '.join(sorted(others))}, which can't be split into samples"
-    if not all(isinstance(value, Tensor) for value in batch.values()):
-        return "the batch holds something other than tensors"
-    if batch["input_ids"].ndim != 2 or batch.get("attention_mask", batch["input_ids"]).ndim != 2:
-        return "input_ids or attention_mask isn't shaped (samples, tokens)"
-    return None
+def unpadded(model: Any, batch: Mapping[str, Any], name: str) -> Tensor:
+    """Which tokens aren't padding, where no mask says so.
 
-
-def right_padded(model: Any, batch: Batch) -> Batch:
-    """A caller's batch, whether padded on either side or packed, as the gates hold it."""
-    found = split(model, batch)
-    if not found:
-        raise UsageError("No sample in the batch has a label, so there is no loss to compare.")
-    return _padded(model, found, "right", 0) | {LAYOUT: None}
-
-
-def with_unequal_samples(model: Any, batch: Batch) -> Batch:
-    """`batch`, with two more samples if its own would hide a fault in how samples are grouped.
-
-    One sample has nothing to be packed with, and equal counts of labels hide a mean of means.
+    Padding is a run at a row's end: of two or more of the config's padding token, or of three or
+    more of a token that is special or has no label. If it may also begin or end a text, one stays.
     """
-    found, classifier = split(model, batch), task_of(model) == "classifier"
-    counts = {label_count(model, [sample]) for sample in found}
-    if len(found if classifier else counts) > 1:
-        return batch
-    for sample in split(model, random_batch(model, LENGTHS[:2], seed=0)):
-        if "token_type_ids" in batch:
-            sample["token_type_ids"] = torch.zeros_like(sample["input_ids"])
-        if classifier:
-            sample["labels"] = found[0]["labels"]  # the caller's has the shape that the head takes
-        found.append(sample)
-    return _padded(model, found, "right", 0) | {LAYOUT: None}
+    ids, labels, config = batch[name], batch.get("labels"), text_part(pretrained(model).config)
+    pad, real = getattr(config, "pad_token_id", None), torch.ones_like(ids, dtype=torch.bool)
+    ends = torch.tensor([-1, *_listed(config, "bos_token_id"), *_listed(config, "eos_token_id")])
+    is_causal = labels_of(model) == "next" and getattr(labels, "shape", None) == ids.shape
+    for side in (-1,) if name == "labels" else (0, -1):
+        inwards = ids.flip(1) if side else ids
+        runs = (inwards == inwards[:, :1]).cumprod(1).sum(1) % ids.shape[1]  # a whole row is none
+        for row, token in enumerate(ids[:, side].tolist()):
+            is_likely = token in ends or (is_causal and labels[row, side] == IGNORED)
+            if runs[row] >= (2 if token == pad else 3) and (token == pad or is_likely):
+                lengths = (runs - int(token in ends)) * (ids[:, side] == token)
+                padding = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
+                real &= ~(padding.flip(1) if side else padding)
+    return real
 
 
-def shortest_alone(model: Any, batch: Batch) -> Batch:
-    shortest = min(split(model, batch), key=lambda sample: len(sample["input_ids"]))
-    return _padded(model, [shortest], "right", 0)
+def _listed(config: Any, name: str) -> list[int]:
+    value = getattr(config, name, None)
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def split(model: Any, batch: Batch) -> list[Sample]:
-    """The samples that have a label, without their padding."""
-    task, found = task_of(model), []
-    for row, ids in enumerate(batch["input_ids"]):
-        mask = batch["attention_mask"][row] if "attention_mask" in batch else torch.ones_like(ids)
-        places = mask.nonzero().flatten()
-        starts = []
-        if "position_ids" in batch and task != "classifier":
-            positions = batch["position_ids"].expand_as(batch["input_ids"])[row, places]
-            starts = ((positions.diff() < 1).nonzero().flatten() + 1).tolist()
-        if starts and "attention_mask" in batch:
-            raise UsageError(
-                "The batch has a packed row and an attention_mask. With a mask, eager and sdpa "
-                "ignore restarts in position_ids, so the samples run together. Drop the mask."
-            )
-        for part in places.tensor_split(starts):
-            sample = {name: batch[name][row, part] for name in PER_TOKEN if name in batch}
-            labels = batch["labels"][row]
-            sample["labels"] = labels if task == "classifier" else labels[part]
-            if task == "causal":
-                # Left in, this label would be predicted from padding or from the previous sample.
-                sample["labels"][:1] = IGNORED
-            if len(part) and label_count(model, [sample]):
-                found.append(sample)
-    return found
+def _with_short_targets(model: Any, sample: Batch) -> Batch:
+    """The sample without the padding after its target."""
+    names = _targets(model, sample)
+    if "labels" not in names or not isinstance(sample["labels"], Tensor):
+        return sample
+    real = (sample["labels"] != IGNORED) & unpadded(model, sample, "labels")
+    length = int(real[0].nonzero().max()) + 1 if real.any() else 1
+    return sample | {name: sample[name][:, :length] for name in names}
 
 
-def label_count(model: Any, samples: list[Sample]) -> int:
-    """How many terms the model's own loss is the mean of."""
-    if task_of(model) == "classifier":
-        return sum(bool((sample["labels"] != IGNORED).any()) for sample in samples)
-    return sum(int((sample["labels"] != IGNORED).sum()) for sample in samples)
-
-
-def collate(model: Any, samples: list[Sample], layout: str | None) -> Batch:
-    """The model's inputs for `samples`. With no layout there is one sample, and no padding."""
+def collate(model: Any, samples: Sequence[Batch], layout: str = "", extra: int = 0) -> Batch:
+    """A batch of the samples: packed, padded on the left, or else padded on the right."""
+    if layout in ("packed", "left_padded") and labels_of(model) == "next":
+        # Left in, the first label would be predicted from padding or from the previous sample.
+        first = torch.tensor([0], device=samples[0]["labels"].device)
+        samples = [x | {"labels": x["labels"].index_fill(1, first, IGNORED)} for x in samples]
     if layout == "packed":
         return _packed(model, samples)
-    # Samples of equal length still get some padding, as from `pad_to_multiple_of`.
-    even = len({len(sample["input_ids"]) for sample in samples}) == 1
-    side = "left" if layout == "left_padded" else "right"
-    inputs = _padded(model, samples, side, EXTRA_PADDING if layout and even else 0)
-    if side == "left" and forward_takes(model, "position_ids"):
-        counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-        inputs["position_ids"] = counted + first_position(model)
-    return inputs
+    main = next((name for name in _SEQUENCES if name in samples[0]), None)
+    along = set.intersection(*(_along_tokens(model, x, main) for x in samples)) if main else set()
+    batch = {}
+    for name, value in samples[0].items():
+        parts = [sample[name] for sample in samples]
+        if not (isinstance(value, Tensor) and value.ndim):
+            batch[name] = [x for part in parts for x in part] if isinstance(value, list) else value
+        elif name in along or name in _targets(model, samples[0]):
+            fill = (
+                IGNORED if name == "labels" else padding_token(model) * name.endswith("input_ids")
+            )
+            width = max(part.shape[1] for part in parts) + extra * (name in along)
+            batch[name] = torch.cat(
+                [_padded(x, width, fill, layout == "left_padded") for x in parts]
+            )
+        else:
+            batch[name] = torch.cat(parts)
+    if layout == "left_padded" and forward_takes(model, POSITIONS):
+        batch[POSITIONS] = (batch[MASK].cumsum(1) - 1).clamp(min=0) + first_position(model)
+    return batch
 
 
-def _padded(model: Any, samples: list[Sample], side: str, extra: int) -> Batch:
-    width = max(len(sample["input_ids"]) for sample in samples) + extra
-    fills = {"input_ids": padding_token(model), "labels": IGNORED}
-
-    def pad(name: str, row: Tensor) -> Tensor:
-        if name == "labels" and task_of(model) == "classifier":
-            return row
-        amounts = (width - len(row), 0) if side == "left" else (0, width - len(row))
-        return nn.functional.pad(row, amounts, value=fills.get(name, 0))
-
-    rows = [sample | {"attention_mask": torch.ones_like(sample["input_ids"])} for sample in samples]
-    return {name: torch.stack([pad(name, row[name]) for row in rows]) for name in rows[0]}
+def _padded(x: Tensor, width: int, fill: int, on_left: bool) -> Tensor:
+    amounts = (width - x.shape[1], 0) if on_left else (0, width - x.shape[1])
+    return nn.functional.pad(x, (0, 0) * (x.ndim - 2) + amounts, value=fill)
 
 
-def _packed(model: Any, samples: list[Sample]) -> Batch:
+def _packed(model: Any, samples: Sequence[Batch]) -> Batch:
     """One row with no `attention_mask`, as `DataCollatorWithFlattening` makes it."""
-    if task_of(model) == "classifier":
+    row = {name: torch.cat([x[name] for x in samples], 1) for name in samples[0] if name != MASK}
+    positions = torch.cat([sample[MASK].cumsum(1) - 1 for sample in samples], 1)
+    return row | {POSITIONS: positions + first_position(model)}
+
+
+def laid_out(model: Any, batch: Batch, layout: str) -> Batch:
+    """The batch's samples in another layout. Each gets some padding, unless they are packed."""
+    found, kind = split(model, batch), labels_of(model)
+    if batch.get("input_ids") is None or batch["input_ids"].ndim != 2 or kind == "pairs":
+        raise Declined("the batch isn't a row of tokens for each sample")
+    is_text = found[0].keys() - {"labels"} <= _along_tokens(model, found[0], "input_ids")
+    if layout != "right_padded" and not (is_text and kind in ("next", "masked", "tags", "class")):
+        raise Declined("such samples are only ever padded on the right")
+    if layout == "packed" and kind == "class":
         raise Declined("a classifier gives one label for a row, so its samples can't be packed")
-    inputs = {name: torch.cat([sample[name] for sample in samples])[None] for name in samples[0]}
-    positions = torch.cat([torch.arange(len(sample["input_ids"])) for sample in samples])
-    inputs["position_ids"] = positions[None].to(inputs["input_ids"]) + first_position(model)
-    return inputs
+    return collate(model, found, layout, EXTRA_PADDING)
 
 
 def padding_token(model: Any) -> int:
     config = text_part(pretrained(model).config)
     token = getattr(config, "pad_token_id", None)
-    return token if isinstance(token, int) and 0 <= token < config.vocab_size else 0
+    return token if isinstance(token, int) and 0 <= token < getattr(config, "vocab_size", 0) else 0
 
 
 def first_position(model: Any) -> int:
@@ -207,15 +238,3 @@ def first_position(model: Any) -> int:
         ):
             return int(module.padding_idx) + 1
     return 0
-
-
-def summed_loss(model: Any, batch: Batch) -> tuple[Tensor, int]:
-    """The model's own loss as a sum and a count: in the batch's layout, or each sample alone."""
-    samples, layout = split(model, batch), batch.get(LAYOUT)
-    groups = [samples] if layout else [[sample] for sample in samples]
-    with quiet():
-        losses = [model(**collate(model, group, layout)).loss for group in groups]
-    if any(loss is None for loss in losses):
-        raise ValueError("the model returns no loss for `labels`")
-    totals = [loss * label_count(model, group) for loss, group in zip(losses, groups, strict=True)]
-    return torch.stack(totals).sum(), label_count(model, samples)

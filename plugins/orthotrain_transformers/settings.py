@@ -57,16 +57,8 @@ def set_cache(model: Any, on: bool) -> None:
             config.use_cache = on
 
 
-def enable_checkpointing(model: Any, reentrant: bool) -> None:
-    with quiet():
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-
-
 def as_reference(model: Any) -> Any:
-    """`model`, or its replacement, in training mode with eager attention and no other switch on."""
+    """`model`, or its replacement, in training mode with eager attention and no cache."""
     model = with_attention(model.train(), "eager")
     set_cache(model, False)
-    with quiet():
-        if pretrained(model).is_gradient_checkpointing:
-            pretrained(model).gradient_checkpointing_disable()
     return model

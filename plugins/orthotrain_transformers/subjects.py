@@ -1,101 +1,125 @@
-"""Makes a subject of a Transformers model: its reference, its batches and its loss."""
+"""Makes a subject of a Transformers model: its reference, its samples and its loss."""
 
 import copy
 import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from orthotrain import Subject, Switch, UsageError
-from orthotrain_transformers import advice, building, loading, samples, settings
-from orthotrain_transformers.library import pretrained, quiet, task_of
+from orthotrain import Subject, Switch
+from orthotrain_transformers import advice, building, inputs, loading, samples, settings
+from orthotrain_transformers.heads import labels_of
+from orthotrain_transformers.library import forward_takes, pretrained, quiet
 
-# The default switches. `attention` and `accumulation` cover the gates' other built-in ones.
+# The default switches. `attention` and `accumulation` cover `sdpa` and `micro_batches`.
 AXES = ("attention", "checkpoint", "use_cache", "batching", "accumulation", "autocast", "compile")
+_MEDIA = {"images": ("pixel_values",), "sound": ("input_features", "input_values")}
 
 
 def named(name: str, seed: int) -> Subject:
     """A small model of the type, hub name or folder `name`, with a batch."""
     with quiet():
-        config, task = loading.load(name)
-    model = building.small_model(config, task, seed)
-    return Subject(model, samples.random_batch(model, samples.LENGTHS, seed))
+        config, kind = loading.load(name)
+    model = building.small_model(config, kind, seed)
+    return Subject(model, inputs.random_batch(model, inputs.LENGTHS, seed))
 
 
 def adapted(subject: Subject) -> Subject:
-    """`subject` with the reference's settings. If possible, its loss runs each sample alone."""
-    if subject.loss is samples.summed_loss:  # it has been adapted already
+    """`subject` with the reference's settings. Its batch stays as it is."""
+    if subject.loss is samples.own_loss:  # it has been adapted already
         return subject
     model, batch = settings.as_reference(_copy_sharing_weights(subject.model)), subject.batch
     if batch is None:
-        if task_of(model) is None:
-            raise UsageError(f"Pass a batch with labels: {samples.why_not_samples(model, batch)}.")
-        batch = samples.random_batch(model, samples.LENGTHS, seed=0)
+        batch = inputs.random_batch(model, inputs.LENGTHS, seed=0)
+    inner, outer = type(pretrained(model)).__name__, type(model).__name__
     subject = dataclasses.replace(
         subject,
         model=model,
         batch=batch,
+        name=subject.name or (inner if inner == outer else f"{outer}({inner})"),
         compare_outputs=False,  # the outputs include the padding's logits and the cache
         default_switches=subject.default_switches or AXES,
-        explain=subject.explain or partial(advice.explain, model),
+        not_checked=_missing_media(model, batch) | dict(subject.not_checked),
+        explain=subject.explain or partial(advice.explain, model, batch),
         advise=subject.advise or partial(advice.advise, model),
     )
-    if not _can_be_rebatched(subject):
+    if not _has_the_models_own_loss(subject):
+        return with_samples(subject)
+    subject = with_samples(dataclasses.replace(subject, loss=samples.own_loss))
+    # Laying the samples out afresh would undo what a switch of the caller's did to the batch.
+    listed = subject.switches if isinstance(subject.switches, list | tuple) else [subject.switches]
+    if any(isinstance(switch, Switch) and (switch.batch or switch.step) for switch in listed):
         return subject
-
-    batch = samples.with_unequal_samples(model, samples.right_padded(model, batch))
     more = subject.more_batches or _more_batches(model, batch)
-    return dataclasses.replace(
-        subject,
-        batch=batch,
-        loss=samples.summed_loss,
-        more_batches={label: samples.right_padded(model, one) for label, one in more.items()},
-    )
+    return dataclasses.replace(subject, batch=samples.Inputs(batch), more_batches=more)
+
+
+def with_samples(subject: Subject) -> Subject:
+    """`subject` with its batch's samples, if they can be told from padding and run alone."""
+    if subject.samples is None:
+        with suppress(Exception):  # the gates then take rows for samples, and say so
+            found = samples.split(subject.model, subject.batch)
+            collate = partial(samples.collate, subject.model)
+            if _try_loss(subject, collate(found[:1]))[0].isfinite():
+                explain = subject.explain or partial(advice.explain, subject.model, subject.batch)
+                return dataclasses.replace(subject, samples=found, collate=collate, explain=explain)
+    return subject
 
 
 def _more_batches(model: Any, batch: samples.Batch) -> dict[str, samples.Batch]:
-    """Some faults show only at a batch size of 1, and some only at high positions."""
-    more = {"one sample": samples.shortest_alone(model, batch)}
-    if (length := samples.max_sample_length(model)) > batch["input_ids"].shape[1]:
-        more[f"{length} tokens"] = samples.random_batch(
-            model, [length], int(batch["input_ids"].sum())
-        )
+    """Some faults show only with no padding, at high positions, or with unequal samples."""
+    more: dict[str, samples.Batch] = {}
+    if not batch.keys() <= {
+        "input_ids",
+        "labels",
+        "token_type_ids",
+        samples.MASK,
+        samples.POSITIONS,
+    }:
+        return more
+    with suppress(ValueError):  # the batch can't be split, or the head's labels aren't known
+        found = samples.split(model, batch)
+        more["one sample"] = min(found, key=lambda sample: sample["input_ids"].shape[1])
+        seed, longest = int(batch["input_ids"].sum()), inputs.max_sample_length(model)
+        if longest > batch["input_ids"].shape[1] and labels_of(model) != "choice":
+            more[f"{longest} tokens"] = inputs.random_batch(model, [longest], seed)
+        counts = {samples.label_count(model, sample) for sample in found}
+        if len(found) == 1 or (len(counts) == 1 and None not in counts):
+            more["unequal samples"] = inputs.random_batch(model, inputs.LENGTHS[:2], seed)
     return more
+
+
+def _missing_media(model: Any, batch: Any) -> dict[str, str]:
+    given = set(batch) if isinstance(batch, Mapping) else None
+    return {
+        media: "the model takes them, and the batch has none"
+        for media, names in _MEDIA.items()
+        if given and given.isdisjoint(names) and any(forward_takes(model, x) for x in names)
+    }
 
 
 def _copy_sharing_weights(model: Any) -> Any:
     """A copy that shares the original's weights, which the gates copy before they run it."""
     shared = {id(weight): weight for weight in model.parameters()}
-    if task_of(model):
-        # A new model embeds padding as zeros, which would hide padding that leaks into the loss.
-        table, token = model.get_input_embeddings().weight, samples.padding_token(model)
-        if not table[token].any():
+    # A new model embeds padding as zeros, which would hide padding that leaks into the loss.
+    with suppress(NotImplementedError, AttributeError):  # it has no table of tokens
+        embedding, token = pretrained(model).get_input_embeddings(), samples.padding_token(model)
+        if embedding.weight.ndim == 2 and not (table := embedding.weight)[token].any():
             shared[id(table)] = filled = copy.deepcopy(table)
             filled.data[token] = table.data[token - 1].roll(1)
     return copy.deepcopy(model, shared)
 
 
-def _can_be_rebatched(subject: Subject) -> bool:
-    # Laying the samples out afresh would undo what a switch of the caller's did to the batch.
-    listed = subject.switches if isinstance(subject.switches, list | tuple) else [subject.switches]
-    if any(isinstance(switch, Switch) and (switch.batch or switch.step) for switch in listed):
-        return False
-    batches = subject.batch, *subject.more_batches.values()
-    if any(samples.why_not_samples(subject.model, batch) for batch in batches):
-        return False
-    return subject.loss is None or _is_the_models_own_loss(subject)
-
-
-def _is_the_models_own_loss(subject: Subject) -> bool:
-    """Whether the caller's loss hands the model the batch as it is, and returns its `.loss`."""
-    model, calls = _copy_sharing_weights(subject.model), []
-    batch = {name: value.clone() for name, value in subject.batch.items()}
-    model.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
-    device = pretrained(model).device
+def _has_the_models_own_loss(subject: Subject) -> bool:
+    """Whether the loss hands the model the batch as it is, and returns its `.loss`."""
+    if subject.loss is None or not isinstance(subject.batch, Mapping):
+        return isinstance(subject.batch, Mapping)
+    batch = copy.deepcopy(dict(subject.batch))
     try:
-        with torch.no_grad(), quiet(), torch.random.fork_rng([device] * (device.type == "cuda")):
-            answer = subject.loss(model, batch)  # type: ignore[misc]
+        answer, calls = _try_loss(subject, batch)
     except Exception:  # the gates run it next, and report the error
         return False
     if len(calls) != 1:
@@ -103,3 +127,12 @@ def _is_the_models_own_loss(subject: Subject) -> bool:
     args, kwargs, output = calls[0]
     same = not args and kwargs.keys() == batch.keys() and all(kwargs[k] is batch[k] for k in batch)
     return same and answer is getattr(output, "loss", None)
+
+
+def _try_loss(subject: Subject, batch: Any) -> tuple[torch.Tensor, list[Any]]:
+    """The loss on a copy of the model, and each call of that copy with its output."""
+    model, calls = _copy_sharing_weights(subject.model).eval(), list[Any]()
+    model.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with torch.no_grad(), quiet():
+        answer = (subject.loss or samples.own_loss)(model, batch)
+    return answer[0] if isinstance(answer, tuple) else answer, calls

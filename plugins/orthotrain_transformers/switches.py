@@ -9,14 +9,18 @@ import transformers
 from orthotrain import Declined, Switch, install_command
 from orthotrain_transformers import samples, settings
 from orthotrain_transformers.accumulation import trainer_step
-from orthotrain_transformers.library import configs, quiet
+from orthotrain_transformers.library import configs
 
 LAYOUTS = ("right_padded", "left_padded", "packed")
+NOT_ITS_OWN_LOSS = (
+    "the samples can't be batched another way, since the loss isn't the model's own .loss, or a "
+    "switch of yours rewrites the batch"
+)
 
 
 def switches_for(model: Any, batch: Any) -> list[Switch]:
     """Every switch, with attention first, since changing it rebuilds some models."""
-    refusal = _why_not_rebatched(model, batch)
+    refusal = None if isinstance(batch, samples.Inputs) else NOT_ITS_OWN_LOSS
     return [
         *(
             Switch(
@@ -27,14 +31,17 @@ def switches_for(model: Any, batch: Any) -> list[Switch]:
             )
             for name in ("sdpa", "flex_attention", *_installed_flash_attention())
         ),
-        _checkpoint("on", reentrant=False),
-        _checkpoint("reentrant", reentrant=True),
         Switch("use_cache", model=_use_cache),
         *(
-            Switch("batching", name, batch=partial(_laid_out, layout=name, refusal=refusal))
+            Switch("batching", name, batch=partial(_laid_out, model, layout=name, refusal=refusal))
             for name in LAYOUTS
         ),
-        Switch("accumulation", batch=partial(_for_the_trainer, refusal=refusal), step=trainer_step),
+        Switch(
+            "accumulation",
+            model=partial(_for_the_trainer, refusal=refusal),
+            step=trainer_step,
+            splits=True,
+        ),
     ]
 
 
@@ -46,35 +53,20 @@ def _installed_flash_attention() -> list[str]:
     return [f"flash_attention_{n}" for n, available in checks.items() if available and available()]
 
 
-def _checkpoint(value: str, reentrant: bool) -> Switch:
-    enable = partial(settings.enable_checkpointing, reentrant=reentrant)
-    return Switch("checkpoint", value, model=enable, context=quiet)  # backward warns too
-
-
 def _use_cache(model: Any) -> None:
     if not any(hasattr(config, "use_cache") for config in configs(model)):
         raise Declined("the model has no cache")
     settings.set_cache(model, True)
 
 
-def _laid_out(batch: Any, layout: str, refusal: str | None) -> Any:
+def _laid_out(model: Any, batch: Any, layout: str, refusal: str | None) -> Any:
     if refusal:
         raise Declined(refusal)
-    return batch | {samples.LAYOUT: layout}
+    return samples.laid_out(model, batch, layout)
 
 
-def _for_the_trainer(batch: Any, refusal: str | None) -> Any:
+def _for_the_trainer(model: Any, refusal: str | None) -> None:
     if refusal:
         raise Declined(refusal)
     if find_spec("accelerate") is None:
         raise Declined(f"the Trainer needs Accelerate: {install_command('transformers')}")
-    return batch
-
-
-def _why_not_rebatched(model: Any, batch: Any) -> str | None:
-    if isinstance(batch, dict) and samples.LAYOUT in batch:
-        return None
-    return samples.why_not_samples(model, batch) or (
-        "the samples can't be batched another way, since the loss isn't the model's own .loss, "
-        "or a switch of yours rewrites the batch"
-    )

@@ -47,23 +47,54 @@ WIDTH = re.compile(
     r"|_inner|_width|d_ssm|dim_ff|d_?ff|d_model)"
 )
 
+# The same for images and sound. A list has an entry for each stage of a model.
+MEDIA_LIMITS = {
+    r"patch_size": 8,
+    r"num_frames|frames_per_clip|mm_tokens_per_image|num_queries|num_detection_tokens": 4,
+    r"conv_dim|conv_channels|num_conv_pos_embeddings": 16,
+    r"max_source_positions|max_length": 32,
+}
 
-def narrowed(config: Any, head_size: int) -> Fields:
+
+def narrowed(config: Any, head_size: int, token_ids: dict[int, int] | None = None) -> Fields:
     """The fields of a narrow `config`, whose main attention heads have `head_size` channels."""
+    token_ids = {} if token_ids is None else token_ids  # a model's parts share them
     fields: Fields = config.to_dict()
     parts = {name: part for name, part in vars(config).items() if hasattr(part, "to_diff_dict")}
     own = {name: value for name, value in fields.items() if name not in parts}
-    small = _with_unset_sizes(_Sizes(own, head_size).shrink(own))
-    small |= {name: narrowed(part, head_size) for name, part in parts.items()}
+    small = _with_unset_sizes(_Sizes(own, head_size, token_ids).shrink(own))
+    small |= {name: narrowed(part, head_size, token_ids) for name, part in parts.items()}
+    if "out_hidden_size" in (small.get("vision_config") or ()) and small.get("text_config"):
+        small["vision_config"]["out_hidden_size"] = small["text_config"]["hidden_size"]
     for name in ("auto_map", "quantization_config", "dtype", "torch_dtype"):
         small.pop(name, None)
     return _without_derived(type(config), fields, small)
 
 
+def with_small_media(fields: Fields, image_size: int) -> Fields:
+    """`fields`, for small images and short sounds, and with narrow stages of two blocks."""
+
+    def small(name: str, value: Any, in_stages: bool = False) -> Any:
+        if isinstance(value, dict):
+            return with_small_media(value, image_size)
+        if isinstance(value, list | tuple):
+            return [small(name, each, in_stages=True) for each in value]
+        if type(value) is not int:
+            return value
+        if in_stages and (name == "depths" or HEAD_COUNT.fullmatch(name)):
+            return min(value, 2)
+        if name == "hidden_sizes":
+            return min(value, max(16, value // 128 * 16))
+        limits = MEDIA_LIMITS | {r"image_size|crop_size": image_size}
+        return min([value, *(most for x, most in limits.items() if re.fullmatch(x, name))])
+
+    return {name: small(str(name), value) for name, value in fields.items()}
+
+
 class _Sizes:
     """One config's main sizes, before and after. Each other size is set in proportion to them."""
 
-    def __init__(self, fields: Fields, head_size: int) -> None:
+    def __init__(self, fields: Fields, head_size: int, token_ids: dict[int, int]) -> None:
         self.fields = fields
         hidden = _first_size(fields, HIDDEN)
         self.hidden = hidden or HEADS * head_size
@@ -77,7 +108,7 @@ class _Sizes:
         self.narrow = hidden is not None and hidden <= HEADS * head_size
         self.new_hidden = min(self.hidden, HEADS * head_size)
         self.new_head_size = self.head_size if self.narrow else head_size
-        self.token_ids: dict[int, int] = {}
+        self.token_ids = token_ids
 
     def shrink(self, fields: Fields) -> Fields:
         return {name: self._shrunk(str(name), value, fields) for name, value in fields.items()}

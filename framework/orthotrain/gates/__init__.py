@@ -6,6 +6,7 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.suite import GateReport
+from orthotrain.gates.passes.batches import Samples
 from orthotrain.gates.passes.step_suite import StepSubject
 from orthotrain.gates.passes.subjects import Subject, Switch
 from orthotrain.gates.passes.trainer_suite import Gate
@@ -16,6 +17,7 @@ __all__ = [
     "Gate",
     "GateConfig",
     "GateReport",
+    "Samples",
     "StepSubject",
     "Subject",
     "Switch",

@@ -1,5 +1,6 @@
 """The settings under `gate`."""
 
+import os
 from dataclasses import dataclass
 
 from orthotrain.config import require, require_at_least
@@ -26,6 +27,8 @@ class GateConfig:
     timeout: float = 900  # seconds that a check may take in a worker
     switches: list[str] | None = None  # with a subject: vary only the switches of these names
     only: str | None = None  # with a subject: run one combination, written as a culprit is printed
+    accept: str | None = None  # a file of known culprits, and of the checks that must still run
+    write_accept: bool = False  # write that file from this gate's results
 
     def __post_init__(self) -> None:
         require(self.level in LEVELS, "gate.level", self.level, "brief, default or full")
@@ -33,3 +36,13 @@ class GateConfig:
         require(known, "gate.layer", self.layer, f"one of {', '.join(LAYERS)}")
         require_at_least(0, "gate", self, "workers", "max_combinations")
         require_at_least(1, "gate", self, "timeout")
+        is_path = isinstance(self.accept, str | os.PathLike | None)
+        require(is_path, "gate.accept", self.accept, "the path of a file")
+        self.accept = self.accept and os.fspath(self.accept)
+        can_write = not self.write_accept or bool(self.accept and self.only is None)
+        require(can_write, "gate.write_accept", True, "used with gate.accept, and no gate.only")
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether only a few checks were asked for, as a command that reproduces one does."""
+        return any(x is not None for x in (self.op, self.case, self.layer, self.only))

@@ -66,7 +66,8 @@ def _show_table(report: GateReport) -> None:
     for (layer, topic), results in groups.items():
         counts = Counter(result.status for result in results)
         cells = [layer if layer != previous else "", printable(topic)]
-        cells += [str(counts[status] or "") for status in ("passed", "failed", "skipped")]
+        failed = counts["failed"] + counts["accepted"]
+        cells += [str(count or "") for count in (counts["passed"], failed, counts["skipped"])]
         if measures := [x for result in results for x in result.measures]:
             worst = max(measures, key=lambda measure: measure.ratio)
             error, bound = distinct_digits(worst.error, worst.bound)
@@ -126,6 +127,7 @@ def _document(report: GateReport) -> dict[str, Any]:
         "subject": report.subject,
         "not_checked": report.not_checked,
         "culprits": report.culprits,
+        "accepted": [finding.culprit for finding in report.accepted],
         "findings": [_finding(finding) for finding in report.findings],
         "advice": report.advice,
         "notes": report.notes,
@@ -199,7 +201,7 @@ def _junit(report: GateReport) -> ElementTree.ElementTree:
         tests=len(report.results),
         failures=report.failed,
         errors=0,
-        skipped=report.skipped,
+        skipped=len(report.results) - report.passed - report.failed,
         time=f"{report.seconds:.3f}",
     )
     blame = {id(result): finding for finding in report.findings for result in finding.failures}
@@ -208,6 +210,8 @@ def _junit(report: GateReport) -> ElementTree.ElementTree:
         case = add(suite, "testcase", classname=layer, name=name, time=f"{result.seconds:.3f}")
         if result.status == "skipped":
             add(case, "skipped", message=result.reason)
+        elif result.status == "accepted":
+            add(case, "skipped", message=f"accepted: {result.detail}")
         elif result.status == "failed":
             add(case, "failure", f"{blame[id(result)]}\n{result.traceback}", message=result.detail)
     add(suite, "system-out", report.scope())

@@ -18,8 +18,9 @@ from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
 from orthotrain.gates.calls.function import FunctionSuite
 from orthotrain.gates.config import GateConfig
+from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
-from orthotrain.gates.engine.suite import GateReport, Suite, refuse_only_skips, run_suite
+from orthotrain.gates.engine.suite import GateReport, Suite, run_suite
 from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.passes.module_suite import ModuleSuite
 from orthotrain.gates.passes.scenarios import TrainerContext
@@ -60,6 +61,8 @@ def gate_model(
     batch: Any = None,
     loss: Loss | None = None,
     *,
+    samples: Sequence[Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     switches: Sequence[Switch | str] | None = None,
     seed: int = 0,
     gate: GateConfig | None = None,
@@ -70,14 +73,16 @@ def gate_model(
     """Check that no switch, alone or with others, changes the model's outputs or gradients.
 
     `loss(model, batch)` returns a scalar, or (sum, count). It is `model(**batch).loss` by default.
+    In place of a batch, give `samples` and the `collate` that makes a batch of any list of them.
     The model, the generators and PyTorch's flags come back as they were. Further keywords are
     settings under `gate`, such as `level="full"` or `only={"checkpoint": "reentrant"}`.
     """
-    arguments = {"model": model, "batch": batch, "loss": loss, "switches": switches}
+    given = {"batch": batch, "loss": loss, "samples": samples, "collate": collate}
+    given |= {"switches": switches}
+    arguments = {"model": model, **given}
     arguments |= {"seed": seed or None, "gate": gate, "registry": registry, **settings}
     reproduce = rewrite_call(sys._getframe(1), "gate_model", arguments)
     subject = model if isinstance(model, Subject) else Subject(model, batch)
-    given = {"batch": batch, "loss": loss, "switches": switches}
     subject = dataclasses.replace(subject, **{k: x for k, x in given.items() if x is not None})
     if isinstance(settings.get("only"), Mapping):
         settings["only"] = describe(settings["only"]) if settings["only"] else "none"
@@ -221,10 +226,10 @@ def _run(
     suite: Suite, registry: Registry | None = None, progress: Progress = lambda result, total: None
 ) -> GateReport:
     folder = suite.context.folder
+    accepted = load_accepted(suite.context.gate, suite.gated, folder)
     with replacing_reports(folder) if folder else nullcontext() as scratch:
         suite.context.folder = scratch
-        report = run_suite(suite, progress)
-        refuse_only_skips(suite, report.results)
+        report = run_suite(suite, progress, accepted)
         if scratch:
             write_reports(report, scratch)
     for plugin in (registry or default_registry()).plugins if folder else ():

@@ -46,12 +46,12 @@ def test_the_model_the_generators_and_the_flags_come_back_untouched():
     try:
         with torch.no_grad(), torch.autocast("cpu"):
             before = state()
-            report = gate_model(subject, switches=["checkpoint", Switch("x", model=meddle)])
+            report = gate_model(subject, switches=["autocast", Switch("x", model=meddle)])
             assert state() == before
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert (report.passed, report.failed) == (5, 0)
-    assert max(result.worst.bound for result in report.results) < 1e-4
+    assert (report.passed, report.failed) == (6, 0)
+    assert max(x.worst.bound for x in report.results if x.check.precision == "fp32") < 1e-4
     torch.testing.assert_close((subject.model.state_dict(), subject.batch), (weights, batch))
     assert all(weight.grad is None for weight in subject.model.parameters())
     assert not any("forward" in vars(module) for module in subject.model.modules())
@@ -209,12 +209,11 @@ def test_workers_give_the_results_of_this_process():
     assert there.culprits == [{"fused": True}]
 
 
-def test_in_pytest_each_combination_is_a_test():
+def test_in_pytest_each_switch_is_a_test():
     test = gate_tests(subject=planted.slightly_wrong)
     checks = {check.name.partition("/")[2]: check for check in test.pytestmark[0].args[1]}
-    assert len(checks) == 5
     test(checks["checkpoint=on"])
     with pytest.raises(
         pytest.fail.Exception, match=r"(?s)Culprit: +fused=true\n.*gate subject=tests"
     ):
-        test(checks["checkpoint=on,fused=True"])
+        test(checks["fused=True"])

@@ -64,14 +64,14 @@ def test_a_fault_that_needs_three_switches_is_found_beside_another():
 def test_compile_with_dropout_and_a_memory_budget():
     """PyTorch's own fault: backward draws the masks anew."""
     report = gate_model(seeded(models.mlp), switches=["compile", planted.memory_budget(0.0)])
-    assert (report.culprits, report.passed) == ([{"compile": True, "budget": 0.0}], 2)
+    assert (report.culprits, report.passed) == ([{"compile": True, "budget": 0.0}], 3)
     assert "weaker check" in report.explain()
     assert "activation_memory_budget" in report.findings[0].cause
 
 
 def test_batch_norm_under_micro_batches():
     subject = seeded(models.resnet, norm=nn.BatchNorm2d)
-    (finding,) = gate_model(subject, switches=["micro_batches", "checkpoint"]).findings
+    (finding,) = gate_model(subject, switches=["micro_batches"]).findings
     assert (finding.culprit, finding.departure.module) == ({"micro_batches": True}, "2.first_norm")
     assert finding.cause.startswith("BatchNorm (2.first_norm)")
 
@@ -85,7 +85,7 @@ def test_a_mean_of_means_fails_and_a_sum_with_its_count_passes():
     subject.batch[1][0, 2:] = -100
     (finding,) = gate_model(subject, switches=["micro_batches"]).findings
     assert "(sum, count)" in finding.cause
-    assert gate_model(subject, loss=summed, switches=["micro_batches"]).passed == 1
+    assert gate_model(subject, loss=summed, switches=["micro_batches"]).passed == 2
 
 
 def test_two_ranks_equal_one_process_but_for_batch_norm():
@@ -182,7 +182,7 @@ def with_dropout(*arguments):
 )
 def test_dropout_that_is_written_by_hand_is_read_too(drop, is_sound):
     report = with_dropout(drop)
-    assert (report.passed, report.failed, report.notes) == (is_sound, not is_sound, [])
+    assert (report.passed, report.failed, report.notes) == (1 + is_sound, not is_sound, [])
 
 
 def in_chunks(p, gain=1.0):
@@ -202,7 +202,7 @@ def test_where_masks_cannot_be_matched_the_forward_pass_is_still_compared(argume
     report = with_dropout(*arguments)
     assert "weaker check" in report.explain()
     assert "notes" in repr(report)
-    assert failure in report.findings[0].example.detail if failure else report.passed == 1
+    assert failure in report.findings[0].example.detail if failure else report.passed == 2
 
 
 def test_a_switch_that_rewrites_the_batch_is_not_its_own_reference():
@@ -239,7 +239,7 @@ def test_the_models_own_hand_written_backward(gain, culprits):
         return (model(x) - model(x.flip(0)).detach()).square().mean()
 
     report = gate_model(model, seeded(lambda: torch.randn(6, 4)), loss, layer="invariants")
-    assert (report.culprits, len(report.results)) == (culprits, 1)
+    assert (report.culprits, len(report.results)) == (culprits, 2)
 
 
 def test_the_models_own_checkpoint_that_loses_the_generator():

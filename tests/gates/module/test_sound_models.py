@@ -16,7 +16,8 @@ SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2,
 
 def passed(report):
     assert not report.failed, report.explain()
-    return [result.check.settings for result in report.results if result.status == "passed"]
+    combinations = (x for x in report.results if x.check.layer == "orthogonality")
+    return [result.check.settings for result in combinations if result.status == "passed"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -50,7 +51,7 @@ def test_masks_that_are_drawn_in_another_order_are_read_and_replayed():
     subject = seeded(models.mlp)
     report = gate_model(subject, switches=[Switch("transposed", model=skip_ahead)])
     assert (len(passed(report)), report.notes) == (1, [])
-    assert report.results[0].worst.bound < 1e-5
+    assert report.results[-1].worst.bound < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -122,10 +123,12 @@ def test_a_model_that_keeps_a_result_of_its_last_pass():
     assert passed(gate_model(subject, switches=["checkpoint"]))
 
 
-def test_blocks_that_take_the_batch_itself_and_keywords():
+def test_blocks_that_take_keywords():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     padding = torch.arange(5) > torch.tensor([[4], [2], [3]])  # an odd number of samples
-    batch = namedtuple("Inputs", "x padding")(seeded(lambda: torch.randn(3, 5, 8)), padding)
+    batch = namedtuple("Inputs", "x padding")(
+        seeded(lambda: torch.randn(3, 5, 8, requires_grad=True)), padding
+    )
 
     def loss(model, batch):
         return model(batch.x, src_key_padding_mask=batch.padding)[..., 0].square().mean()

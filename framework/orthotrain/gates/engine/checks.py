@@ -22,7 +22,7 @@ from orthotrain.gates.engine.state import plain_state, products_are_coarse
 from orthotrain.measures import Measure
 from orthotrain.system.tensor_files import save_tensors
 
-Status = Literal["passed", "failed", "skipped"]
+Status = Literal["passed", "failed", "skipped", "accepted"]  # the last: by `gate.accept`
 Value = TypeVar("Value")
 
 LONGEST_NAME = 200  # characters of a file's name; file systems stop at 255

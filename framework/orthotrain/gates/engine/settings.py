@@ -23,6 +23,10 @@ def includes(settings: Settings, part: Settings) -> bool:
     return all(key in settings and settings[key] == value for key, value in part.items())
 
 
+def singles(settings: Settings) -> list[Settings]:
+    return [{key: value} for key, value in settings.items()]
+
+
 def describe(settings: Settings) -> str:
     pairs = (f"{key}={'true' if value is True else value}" for key, value in settings.items())
     return " ".join(pairs) or "the reference combination"

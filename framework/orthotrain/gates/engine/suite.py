@@ -1,18 +1,21 @@
 """A suite of checks, the loop that runs one, and the report on what it found."""
 
+import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from orthotrain.errors import Declined, RunFailed
+from orthotrain.gates.engine.accepted import NO_LONGER_RUN, Accepted
 from orthotrain.gates.engine.checks import Check, Context, Note, Perform, Result
 from orthotrain.gates.engine.culprits import Finding, attribute
-from orthotrain.gates.engine.settings import Settings, describe
+from orthotrain.gates.engine.settings import Settings, describe, singles
 from orthotrain.gates.engine.workers import Pool, Progress
 
 # Failures are blamed in this order. Those in earlier layers are easier to read, so they become the
@@ -32,6 +35,7 @@ class Suite(ABC):
     context: Context
     checks: list[Check]  # the first round; `further_checks` gives the later ones
     method = ""  # how the combinations were picked, in words
+    plans_from_results = False  # whether `further_checks` may give any
 
     @property
     @abstractmethod
@@ -85,6 +89,8 @@ class GateReport:
     notes: list[str] = field(default_factory=list)
     subject: str = ""  # the name of the class or function that was gated
     not_checked: dict[str, str] = field(default_factory=dict)  # each thing, with the reason
+    # The findings that `gate.accept` knows. They are neither in `findings` nor counted as failed.
+    accepted: list[Finding] = field(default_factory=list)
 
     @property
     def passed(self) -> int:
@@ -104,16 +110,9 @@ class GateReport:
         return [finding.culprit for finding in self.findings]
 
     def scope(self) -> str:
-        """What was gated and what wasn't checked, as text."""
-        things = defaultdict(list)
-        for thing, reason in self.not_checked.items():
-            things[reason.partition("\n")[0][:LONGEST_LINE]].append(thing)
-        lines = [f"Gated: {self.subject}", *["Not checked:"] * bool(things)]
-        for reason, names in things.items():
-            if len(names) > THINGS_LISTED + 1:
-                names[THINGS_LISTED:] = [f"and {len(names) - THINGS_LISTED} more"]
-            lines.append(f"  {', '.join(names)}: {reason}")
-        return "\n".join(lines)
+        """What was gated, what wasn't checked and what was accepted, as text."""
+        known = (f"Accepted: {describe(finding.culprit)}" for finding in self.accepted)
+        return "\n".join([describe_scope(self.subject, self.not_checked), *known])
 
     def explain(self) -> str:
         """The report as text: its scope, each culprit and how to reproduce it, then the advice."""
@@ -132,6 +131,7 @@ class GateReport:
     @property
     def summary(self) -> str:
         counts = f"{self.passed} passed, {self.failed} failed, {self.skipped} skipped"
+        counts += f", {self._count('accepted')} accepted" * bool(self.accepted)
         with_notes = ", with notes on how it was checked" if self.notes else ""
         return f"{counts} on {self.device} in {self.seconds:.0f} s{with_notes}."
 
@@ -139,11 +139,29 @@ class GateReport:
         return sum(result.status == status for result in self.results)
 
 
-def run_suite(suite: Suite, progress: Progress = lambda result, total: None) -> GateReport:
+def describe_scope(subject: str, not_checked: Mapping[str, str]) -> str:
+    things = defaultdict(list)
+    for thing, reason in not_checked.items():
+        things[reason.partition("\n")[0][:LONGEST_LINE]].append(thing)
+    lines = [f"Gated: {subject}", *["Not checked:"] * bool(things)]
+    for reason, names in things.items():
+        if len(names) > THINGS_LISTED + 1:
+            names[THINGS_LISTED:] = [f"and {len(names) - THINGS_LISTED} more"]
+        lines.append(f"  {', '.join(names)}: {reason}")
+    return "\n".join(lines)
+
+
+def run_suite(
+    suite: Suite,
+    progress: Progress = lambda result, total: None,
+    accepted: Accepted | None = None,
+    known: Iterable[Result] = (),  # of checks that have run already
+) -> GateReport:
+    """Raises `Declined` if nothing was checked of something that the user named."""
     start, context = time.perf_counter(), suite.context
     results: list[Result] = []
     findings: list[Finding] = []
-    with closing(Pool(context, suite.workers())) as pool:
+    with closing(Pool(context, suite.workers(), known)) as pool:
         checks = suite.checks
         while checks:
             results += pool.perform_all(checks, progress, total=len(results) + len(checks))
@@ -152,34 +170,51 @@ def run_suite(suite: Suite, progress: Progress = lambda result, total: None) -> 
         for finding in findings:
             suite.diagnose(finding, pool.perform)
         advice = suite.advise(results, findings)
+    refuse_only_skips(suite, results)
     device = "the CPU" + (", with GPU kernels in Triton's interpreter" * context.interpreted)
     if context.device.type == "cuda":
         device = torch.cuda.get_device_name(context.device)
     seconds = time.perf_counter() - start
     notes = [*map(str, suite.notes()), *(note for result in results for note in result.notes)]
-    return GateReport(
+    report = GateReport(
         *(results, findings, device, context.interpreted, context.level, suite.method, seconds),
         advice=advice,
         notes=list(dict.fromkeys(notes)),
         subject=suite.gated,
         not_checked=skipped_things(results) | suite.not_checked(),
     )
+    if context.gate.write_accept:
+        accepted = Accepted.of(report.subject, report.culprits, results)
+        accepted.write(Path(str(context.gate.accept)))
+    return _held_to(accepted, report, narrowed=context.gate.is_narrowed) if accepted else report
+
+
+def _held_to(accepted: Accepted, report: GateReport, *, narrowed: bool) -> GateReport:
+    """The report with its known culprits set aside, and with a failure for each lost check."""
+    known = [finding for finding in report.findings if accepted.knows(finding.culprit)]
+    findings = [finding for finding in report.findings if not accepted.knows(finding.culprit)]
+    excused = {id(failure) for finding in known for failure in finding.failures}
+    if lost := list(accepted.lost(report.results, narrowed=narrowed)):
+        cause = "If that is intended, write the file anew with gate.write_accept=true."
+        findings.append(Finding(dict(NO_LONGER_RUN), lost[0], "", failures=lost, cause=cause))
+    results = [
+        dataclasses.replace(result, status="accepted") if id(result) in excused else result
+        for result in report.results
+        if all(result.check.name != one.check.name for one in lost)
+    ]
+    return dataclasses.replace(report, results=results + lost, findings=findings, accepted=known)
 
 
 def skipped_things(results: list[Result]) -> dict[str, str]:
     """What the skipped checks were about, each with the first reason that one of them gave."""
     checked = set[str]()
     for result in (result for result in results if result.status != "skipped"):
-        checked |= {result.check.topic, *map(describe, _singles(result.check.settings))}
+        checked |= {result.check.topic, *map(describe, singles(result.check.settings))}
     skipped: dict[str, str] = {}
     for result in (result for result in results if result.status == "skipped"):
         thing, reason = result.declined or (result.check.topic, result.reason)
         skipped.setdefault(thing.removeprefix("ops.") + " (in part)" * (thing in checked), reason)
     return skipped
-
-
-def _singles(settings: Settings) -> list[Settings]:
-    return [{key: value} for key, value in settings.items()]
 
 
 def find_culprits(suite: Suite, results: list[Result], perform: Perform) -> list[Finding]:

@@ -6,7 +6,7 @@ import random
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from queue import LifoQueue
@@ -38,10 +38,10 @@ def workers_for(checks: int, device: torch.device) -> int:
 class Pool:
     """Runs each check once, in one of `size` workers, or in this process if `size` is 0."""
 
-    def __init__(self, context: Context, size: int) -> None:
+    def __init__(self, context: Context, size: int, known: Iterable[Result] = ()) -> None:
         self.context = context
         self.slots = [_Slot(context) for _ in range(size)]
-        self._known: dict[str, Result] = {}
+        self._known = {repr(result.check): result for result in known}
         self._idle: LifoQueue[_Slot] = LifoQueue()  # the last one used has the warmest caches
         for slot in self.slots:
             self._idle.put(slot)

@@ -1,8 +1,11 @@
-"""A user's batch, which is a tensor or any nest of tuples, lists, dicts and dataclasses."""
+"""A user's batch, which is a tensor or any nest of them, and the samples that it is made of."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,11 +56,76 @@ def sample_count(batch: Any) -> int:
     return next((len(x) for _, x in tensors_in(batch) if x.ndim), 1)
 
 
-def halves(batch: Any) -> list[Any]:
-    """Split a batch in two, unless it has one sample. Tensors of another length go to both."""
-    count = sample_count(batch)
+def _copy(x: Tensor) -> Tensor:
+    return x.detach().clone()
 
-    def part(samples: slice) -> Any:
-        return map_tensors(lambda x: x[samples] if x.shape[:1] == (count,) else x, batch)
 
-    return [part(slice(count // 2)), part(slice(count // 2, None))] if count > 1 else [batch]
+def are_equal(a: Any, b: Any) -> bool:
+    """Whether two batches hold the same tensors."""
+    ours, theirs = dict(tensors_in(a)), dict(tensors_in(b))
+    return ours.keys() == theirs.keys() and all(
+        x.shape == y.shape and bool(((x == y) | (x.isnan() & y.isnan())).all())
+        for x, y in ((ours[name], theirs[name]) for name in ours)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Samples that can be split into parts, each of which makes a batch of its own."""
+
+    items: Sequence[Any]
+    collate: Callable[[list[Any]], Any]
+    changes: Sequence[Callable[[Any], Any]] = ()  # what the switches that are on do to a batch
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def split(self, parts: int) -> list["Samples"]:
+        """As many parts of nearly equal size, or one for each sample if there are fewer."""
+        cuts = dict.fromkeys(len(self) * number // parts for number in range(parts + 1))
+        return [
+            dataclasses.replace(self, items=self.items[start:end])
+            for start, end in itertools.pairwise(cuts)
+        ]
+
+    def batch(self) -> Any:
+        """It collates copies, since a collator may edit the samples that it is given."""
+        batch = self.collate([map_tensors(_copy, item) for item in self.items])
+        for change in self.changes:
+            changed = change(batch)
+            batch = batch if changed is None else changed
+        return batch
+
+    def of(self, batch: Any) -> "Samples":
+        return self
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Takes a batch's rows for its samples. Tensors of another length go to every part."""
+
+    size: int = 1  # rows to a sample
+    stacked: bool = False  # every sample's first row comes before any second one
+
+    def of(self, batch: Any) -> Samples:
+        count, rest = divmod(sample_count(batch), self.size)
+        if rest or not count:
+            return Samples([None], lambda _: batch)
+        return Samples(range(count), partial(self._take, batch, count))
+
+    def _take(self, batch: Any, count: int, numbers: list[int]) -> Any:
+        span = slice(numbers[0], numbers[-1] + 1)
+
+        def part(x: Tensor) -> Tensor:
+            if x.shape[:1] == (count,):
+                return x[span]
+            if x.shape[:1] != (count * self.size,):
+                return x
+            if self.stacked:
+                return x.unflatten(0, (self.size, count))[:, span].flatten(0, 1)
+            return x.unflatten(0, (count, self.size))[span].flatten(0, 1)
+
+        return map_tensors(part, batch)
+
+
+Sampling = Samples | Rows  # how a batch is taken apart

@@ -9,9 +9,17 @@ from orthotrain.gates.engine.checks import Check, Perform, Result
 from orthotrain.gates.engine.culprits import Departure, Finding, shrink
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.suite import Suite
-from orthotrain.gates.passes.comparisons import BackwardMatchesForward
+from orthotrain.gates.passes.comparisons import RANKS_DIFFER, BackwardMatchesForward
 from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.switches import AUTOCAST, CHECKPOINT, COMPILE, DDP, MICRO_BATCHES
+from orthotrain.gates.passes.switches import (
+    AUTOCAST,
+    BATCH_AS_GIVEN,
+    CHECKPOINT,
+    COMPILE,
+    DDP,
+    FSDP,
+    MICRO_BATCHES,
+)
 from orthotrain.gates.passes.traces import BACKWARD, FORWARD, RECOMPUTED
 from orthotrain.gates.passes.weaker_check import AGAINST_DIFFERENCES
 from orthotrain.measures import Measure
@@ -29,7 +37,21 @@ _LOST_GENERATOR = (
 _STATEFUL_BLOCK = "The module's output changes when it is recomputed."
 _FROZEN_INPUTS = (
     "A reentrant checkpoint passes no gradient to the weights inside it when none of its inputs "
-    "requires one, as behind frozen embeddings. Use use_reentrant=False."
+    "requires one, as behind frozen embeddings or in a block that takes the batch itself. Use "
+    "use_reentrant=False."
+)
+_MOVED_TWICE = (
+    "A checkpoint runs forward twice, so a buffer that forward updates, such as BatchNorm's "
+    "statistics, moves twice in each step. The gradients are right, but eval mode reads the buffer."
+)
+_ROUND_THE_WRAPPER = (
+    "DDP averages gradients only if the loss calls the wrapped model itself. A loss that calls a "
+    "part or a method of it goes round the wrapper, and each rank trains a model of its own."
+)
+_BATCH_DIFFERS = (
+    "No weighting of the samples' own gradients gives the batch's. Look for padding that is read "
+    "or has labels, for positions that padding moves, and for an axis that mixes samples. If the "
+    "loss is meant to compare samples, accept this culprit."
 )
 _BATCH_NORM = (
     "BatchNorm ({name}) normalises each sample by the statistics of the others in its pass, so "
@@ -107,13 +129,18 @@ def known_cause(finding: Finding, oracle: RoundingOracle, *, redrew: bool) -> st
         return None
     if direction == RECOMPUTED:
         return _STATEFUL_BLOCK
-    has_frozen = not all(weight.requires_grad for weight in model.parameters())
-    if culprit == {CHECKPOINT: "reentrant"} and has_frozen and direction == BACKWARD:
+    if culprit == BATCH_AS_GIVEN:
+        return _BATCH_DIFFERS
+    if RANKS_DIFFER in finding.example.notes:
+        return _ROUND_THE_WRAPPER
+    if CHECKPOINT in culprit and worst.what.startswith("buffer "):
+        return _MOVED_TWICE
+    if culprit == {CHECKPOINT: "reentrant"} and direction == BACKWARD:
         return _FROZEN_INPUTS
-    if culprit.keys() in ({MICRO_BATCHES}, {DDP}):
+    if culprit.keys() in ({MICRO_BATCHES}, {DDP}, {FSDP}):
         for name, module in model.named_modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
-                other = "SyncBatchNorm" if DDP in culprit else "GroupNorm or LayerNorm"
+                other = "GroupNorm or LayerNorm" if MICRO_BATCHES in culprit else "SyncBatchNorm"
                 return _BATCH_NORM.format(name=name, remedy=f"Use {other}, or freeze it.")
         if oracle.truth.keeps_state and MICRO_BATCHES in culprit:
             return _KEEPS_STATE

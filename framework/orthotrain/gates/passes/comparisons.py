@@ -14,23 +14,28 @@ from torch import Tensor, nn
 
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.bounds import add_noise
+from orthotrain.gates.engine.bounds import add_noise, is_gradient
 from orthotrain.gates.engine.checks import Cache, Check, Context, Mismatch, Note
-from orthotrain.gates.engine.settings import Settings, includes
+from orthotrain.gates.engine.settings import Settings, describe, includes
+from orthotrain.gates.passes.batches import Rows, Samples, Sampling, are_equal
 from orthotrain.gates.passes.checks import Comparison, Pass, all_hold
 from orthotrain.gates.passes.copies import Blueprint, Host, Refused, SwitchedModel, hosting
 from orthotrain.gates.passes.draws import MASK, NEUTRAL, Draw, DrawReader, Draws
 from orthotrain.gates.passes.rounding import RoundingOracle
+from orthotrain.gates.passes.samples import Verdict, against_samples
 from orthotrain.gates.passes.subjects import Subject, Switch, copy_of
 from orthotrain.gates.passes.switches import (
     AUTOCAST,
+    BATCH_AS_GIVEN,
     CHECKPOINT,
     COMPILE,
     COMPILED,
     DDP,
-    across_ranks,
+    FSDP,
+    IN_RANKS,
     forget_compiled,
     in_micro_batches,
+    under_ddp,
 )
 from orthotrain.gates.passes.traces import Tracer, first_departure
 from orthotrain.gates.passes.weaker_check import (
@@ -41,6 +46,7 @@ from orthotrain.gates.passes.weaker_check import (
     sample_outputs,
 )
 from orthotrain.measures import Measure
+from orthotrain.system.generators import seed_generators
 
 CACHED_BYTES = 1 << 29  # the most that the cached oracles' gradients may take
 WEAKER_CHECK = Note(
@@ -48,7 +54,17 @@ WEAKER_CHECK = Note(
     "graph: each gradient was compared with finite differences of the loss under a fixed seed, and "
     "the outputs were compared over many seeds."
 )
+DRAWING_COLLATOR = "collate draws random numbers, so a part isn't what it is in the whole batch"
 REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
+UNFOLLOWED = (
+    "the model draws more than masks and noise, so it can't be followed from one arrangement of "
+    "the samples to another"
+)
+RANKS_DIFFER = Note("The two ranks ended with different gradients.")
+IN_EVAL_MODE = Note(
+    "The model draws more than masks and noise, which can't be followed from one arrangement of "
+    "the samples to another. So each switch that rearranges them was checked in eval mode."
+)
 
 
 @dataclass(frozen=True)
@@ -96,10 +112,10 @@ class ModuleContext(Context):
         Checkpoints wrap the blocks that other switches have patched, and DDP wraps everything.
         """
         chosen = [switch for switch in self.switches if includes(settings, switch.setting)]
-        chosen.sort(key=lambda x: (x.name == DDP, x.name == COMPILE, x.name == CHECKPOINT))
+        chosen.sort(key=lambda x: [x.name == one for one in (DDP, COMPILE, FSDP, CHECKPOINT)])
         if settings.get(CHECKPOINT) == "reentrant" and chosen[-1].name == DDP:
             # DDP's search for unused weights would miss those inside a reentrant checkpoint.
-            step = partial(across_ranks, find_unused=False)
+            step = partial(under_ddp, find_unused=False)
             chosen[-1] = dataclasses.replace(chosen[-1], step=step)
         return chosen
 
@@ -109,7 +125,8 @@ class ModuleContext(Context):
         Those are left out in which the noise that we add to the weights breaks the model.
         """
         thorough = len(settings) < 2 or self.level == "full"
-        batches = "", *(self.subject.more_batches if thorough else ())
+        is_alone = len(self.subject.samples or ()) == 1  # it has nothing to be batched with
+        batches = "", *(self.subject.more_batches if thorough or is_alone else ())
         is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
         weights = (False, True) if thorough or not is_slow else (False,)
         for conditions in (Conditions(noisy, batch) for batch in batches for noisy in weights):
@@ -124,6 +141,7 @@ class ModuleContext(Context):
         self, conditions: Conditions, switches: Sequence[Switch] = (), *, widened: bool = False
     ) -> Blueprint:
         subject = self.subject
+        splits = any(x.splits for x in switches) and not conditions.batch
         return Blueprint(
             self._noisy_model if conditions.noisy else subject.model,
             subject.more_batches[conditions.batch] if conditions.batch else subject.batch,
@@ -132,6 +150,8 @@ class ModuleContext(Context):
             self.device,
             switches,
             given=subject.model,
+            sampling=self.sampling if splits else Rows(),
+            buffers=not any(x.step for x in switches),  # more passes rightly move them more
             outputs=subject.compare_outputs and not any(x.rearranges for x in switches),
             training=conditions.training,
             widened=widened,
@@ -153,6 +173,37 @@ class ModuleContext(Context):
         draws: Draws | None = NEUTRAL if neutral else None
         key = conditions, neutral, traces, *((str(x), bool(x.model or x.context)) for x in switches)
         return self.cache.get(key, lambda: RoundingOracle(blueprint, draws, traces=traces))
+
+    @cached_property
+    def batch_verdict(self) -> Verdict:
+        """How the batch compares with its samples alone."""
+        subject, given = self.subject, Rows()
+        if subject.samples and subject.collate:
+            given = Samples(subject.samples, subject.collate)
+            if not self.collates_alike:
+                return Verdict(given, [], DRAWING_COLLATOR)
+        plain = dataclasses.replace(self.blueprint(Conditions(), widened=True), outputs=False)
+
+        def oracle_for(training: bool) -> RoundingOracle:
+            return RoundingOracle(dataclasses.replace(plain, training=training), NEUTRAL)
+
+        return against_samples(oracle_for, given)
+
+    @cached_property
+    def collates_alike(self) -> bool:
+        """Whether the subject's `collate`, if it has one, draws no random numbers."""
+        subject, batches = self.subject, []
+        for seed in range(2) if subject.samples and subject.collate else ():
+            seed_generators(seed, self.device)
+            batches.append(Samples(subject.samples, subject.collate).batch())
+        return not batches or are_equal(*batches)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """How switches split the batch. If it fails, they don't mend it by collating it anew."""
+        sampling, batch = self.batch_verdict.sampling, self.subject.batch
+        is_sound = all_hold(self.batch_verdict.measures)
+        return sampling if is_sound or are_equal(sampling.of(batch).batch(), batch) else Rows()
 
     @cached_property
     def _noisy_model(self) -> nn.Module:
@@ -180,6 +231,9 @@ class ModuleComparison(Comparison):
         if not oracle.is_finite:
             raise Declined("with no switch on, the loss or a gradient is not finite")
         arranging = [switch for switch in self.switches if switch.rearranges]
+        if arranging and oracle.truth.drew and not self._oracle(neutral=True).follows_draws:
+            yield from self._in_eval_mode()
+            return
         blueprint = self.context.blueprint(self.conditions, self.switches)
         blueprint = dataclasses.replace(blueprint, loss_scale=oracle.loss_scale)
         with hosting(blueprint, self.context) as host:
@@ -214,8 +268,21 @@ class ModuleComparison(Comparison):
         return self.context.oracle(self.conditions, switches, neutral=neutral, traces=self.traces)
 
     def _observe(self, host: Host) -> Pass:
-        got: Pass = host(SwitchedModel.run)[0]
-        return got
+        passes: list[Pass] = host(SwitchedModel.run)
+        first, last = passes[0].observation, passes[-1].observation
+        if not are_equal(*([x for k, x in one.items() if is_gradient(k)] for one in (first, last))):
+            self.notes.append(RANKS_DIFFER)
+        return passes[0]
+
+    def _in_eval_mode(self) -> list[Measure]:
+        """Other switches are left out, since eval mode may turn them off, as checkpoints."""
+        if not (self.conditions.training and all(x.rearranges for x in self.switches)):
+            raise Declined(UNFOLLOWED)
+        conditions = dataclasses.replace(self.conditions, training=False)
+        other = type(self)(self.context, self.settings, conditions)
+        self.notes += [IN_EVAL_MODE, *other.notes]
+        self.conclusive, self.failed_on = other.conclusive, other.failed_on
+        return other.measures
 
     def _judge(
         self, got: Pass, oracle: RoundingOracle, *, rearranged: bool = False
@@ -237,7 +304,8 @@ class ModuleComparison(Comparison):
         A switch's change to the model is left out, since the reference would otherwise share any
         fault in it. It is kept only if the switch's batch doesn't work without it.
         """
-        whole = [Switch(DDP, step=in_micro_batches) if x.name == DDP else x for x in arranging]
+        in_turn = Switch(DDP, step=in_micro_batches, splits=True)
+        whole = [in_turn if x.name in IN_RANKS else x for x in arranging]
         bare = [dataclasses.replace(x, model=None, context=None) for x in whole]
         if bare != whole:
             with suppress(Refused):
@@ -251,12 +319,8 @@ class ModuleComparison(Comparison):
 
     def _arrangement_alone(self, arrangement: list[Switch]) -> list[Measure]:
         plain, arranged = (self._oracle(x, neutral=True) for x in ((), arrangement))
-        followed = all(x.replay and x.replay.complete for x in (plain, arranged))
-        if not followed or plain.truth.drew_on_host:
-            raise Declined(
-                "the model draws more than masks and noise, so it can't be followed from one "
-                "arrangement of the samples to another"
-            )
+        if not arranged.follows_draws:
+            raise Declined(UNFOLLOWED)
         rates, should = (_drop_rates(x.reader.draws) for x in (arranged, plain))
         if rates != should and any(self._is_the_users(x) for x in arrangement):
             raise Mismatch(f"it drops with p in {rates}, where the reference has p in {should}")
@@ -289,6 +353,8 @@ class ModuleComparison(Comparison):
                     yield from in_eval.measures
 
     def _against_differences(self, host: Host, got: Pass, oracle: RoundingOracle) -> list[Measure]:
+        if FSDP in self.settings:
+            raise Declined("its draws can't be read, and sharded weights can't be moved one by one")
         check = partial(check_differences, guide=oracle.target(got, pairs=1))
         measures: list[Measure] = host(check)[0]
         if not all_hold(measures):
@@ -346,6 +412,25 @@ class BackwardMatchesForward(Check):
         if not measures:
             raise Declined("the loss is too rough for its slope to be measured")
         yield from measures
+
+
+@dataclass(frozen=True)
+class BatchEqualsSamples(Check):
+    """Checks the batch as it is given against its samples alone."""
+
+    layer = "invariants"
+
+    @property
+    def label(self) -> str:
+        return "batch-equals-its-samples"
+
+    def measure(self, context: ModuleContext) -> Iterator[Measure | Note]:
+        verdict = context.batch_verdict
+        if not verdict.measures:
+            raise Declined(verdict.refusal, setting=describe(BATCH_AS_GIVEN))
+        if isinstance(rows := verdict.sampling, Rows) and rows.size > 1:
+            yield Note(f"The loss reads rows in groups of {rows.size}, so each group is a sample.")
+        yield from verdict.measures
 
 
 def _oracle_under_its_draws(host: Host, got: Pass, oracle: RoundingOracle) -> RoundingOracle | None:

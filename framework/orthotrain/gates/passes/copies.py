@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -22,13 +22,21 @@ from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Context, Mismatch
 from orthotrain.gates.engine.state import generator_states, plain_state, products_are_coarse
 from orthotrain.gates.engine.workers import crash_reason
-from orthotrain.gates.passes.batches import map_tensors, sample_count, tensors_in
+from orthotrain.gates.passes.batches import (
+    Rows,
+    Samples,
+    Sampling,
+    map_tensors,
+    sample_count,
+    tensors_in,
+)
 from orthotrain.gates.passes.checks import Pass, observed, observed_gradients
 from orthotrain.gates.passes.draws import drew_on_host
 from orthotrain.gates.passes.subjects import Loss, Step, Switch, copy_of
-from orthotrain.gates.passes.switches import AUTOCAST, DDP
+from orthotrain.gates.passes.switches import AUTOCAST, IN_RANKS
 from orthotrain.system.generators import GeneratorState, seed_generators
 from orthotrain.system.processes import Died, Holder, answers
+from orthotrain.system.sharding import is_sharded
 from orthotrain.system.world import local_group
 
 # Calls a function on the model, in whichever process has it, and returns each rank's answer.
@@ -37,6 +45,7 @@ Host = Callable[[Callable[["SwitchedModel"], Any]], list[Any]]
 # Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
 BACK_OFF, MOST_BACK_OFFS = 16, 4
 SMALLEST_FP16 = 2.0**-24
+LARGE_BUFFER = 2**16  # values; a larger buffer is observed only if the pass changes it
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 _until_exit = ExitStack()  # contexts that stay open for the rest of a worker's life
 
@@ -57,6 +66,8 @@ class Blueprint:
     switches: Sequence[Switch] = ()
     _: KW_ONLY
     given: nn.Module  # the user's own model, of which `model` may be a copy with other weights
+    sampling: Sampling = field(default_factory=Rows)  # for the switches that split the batch
+    buffers: bool = False  # observe the buffers that the model saves, as the pass leaves them
     outputs: bool = False  # observe the model's outputs, and the gradients of the batch
     training: bool = True  # false puts the model in eval mode; true leaves its mode as it is
     widened: bool = False  # 16-bit weights and inputs become fp32
@@ -73,9 +84,7 @@ class SwitchedModel:
         self.blueprint, self.device, self.seed = blueprint, blueprint.device, blueprint.seed
         seed_generators(blueprint.seed, self.device)
         self.copy = PatchedCopy(blueprint.model, blueprint.given, widened=blueprint.widened)
-        self.batch = map_tensors(_leaf, blueprint.batch)
-        if blueprint.widened:
-            self.batch = map_tensors(at_least_fp32, self.batch)
+        self.batch = self._widened(map_tensors(_leaf, blueprint.batch))
         for switch in blueprint.switches:
             with _applying(switch):
                 if switch.model:
@@ -84,7 +93,11 @@ class SwitchedModel:
                     self.batch = batch
         self.model = model = self.copy.model if blueprint.training else self.copy.model.eval()
         self.weights = self.copy.trained_weights()
-        self._buffers = [(x, x.detach().clone()) for x in model.buffers()]
+        self._buffers = {
+            f"{prefix}.{key}".lstrip("."): _Buffer(module, key, x, x.detach().clone())
+            for prefix, module in self.copy.modules().items()
+            for key, x in module.named_buffers(recurse=False)
+        }
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
         self._autocast_to: set[torch.dtype] = set()
@@ -95,6 +108,7 @@ class SwitchedModel:
                 if [*module.parameters(recurse=False)] and takes_hooks(module):
                     module.register_forward_pre_hook(self._note_autocast)
         self._scale, self._in_backward = blueprint.loss_scale, False
+        self._samples_per_row = 1.0
 
     def run(self, *watchers: AbstractContextManager[Any], backward: bool = True) -> Pass:
         """Run one pass inside the contexts in `watchers`.
@@ -113,9 +127,13 @@ class SwitchedModel:
     def _run(self, watchers: Iterable[AbstractContextManager[Any]], backward: bool) -> Pass:
         blueprint, seen, outputs = self.blueprint, Pass(), list[Any]()
         step: Step = partial(self._step, seen, backward)
-        for switch in blueprint.switches:
+        for switch in (switch for switch in blueprint.switches if not switch.splits):
             step = partial(switch.step, step) if switch.step else step
-        batch = map_tensors(_leaf, self.batch)
+        batch = given = map_tensors(_leaf, self.batch)
+        if splitting := [x.step for x in blueprint.switches if x.step and x.splits]:
+            step, given = partial(self._on_part, step), self._samples(batch)
+            for outer in splitting:
+                step = partial(outer, step)
         self._restart()
         before = GeneratorState(self.device)
         with (
@@ -130,9 +148,9 @@ class SwitchedModel:
                     on.enter_context(switch.context())  # type: ignore[misc]
             for watcher in watchers:
                 on.enter_context(watcher)
-            total, seen.count = step(self.model, batch, blueprint.loss)
+            total, seen.count = step(self.model, given, blueprint.loss)
 
-        seen.keeps_state = any(not torch.equal(x, was) for x, was in self._buffers)
+        seen.keeps_state = any(buffer.has_changed for buffer in self._buffers.values())
         seen.generators = generator_states(self.device)
         seen.drew_on_host = drew_on_host(before)
         moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
@@ -147,7 +165,27 @@ class SwitchedModel:
         requiring_grad = {name: x for name, x in inputs.items() if x.requires_grad} | self.weights
         if backward:
             seen.observation |= observed_gradients(reversed(requiring_grad.items()), divisor)
+        for name, buffer in self._buffers.items() if backward and blueprint.buffers else ():
+            if buffer.is_saved and (buffer.has_changed or buffer.values.numel() <= LARGE_BUFFER):
+                seen.observation[f"buffer {name}"] = observed(buffer.now)
         return seen
+
+    def _samples(self, batch: Any) -> Samples:
+        given = self.blueprint.sampling
+        if isinstance(given, Rows):
+            return given.of(batch)
+        changes = [switch.batch for switch in self.blueprint.switches if switch.batch]
+        return Samples(given.items, lambda items: self._widened(given.collate(items)), changes)
+
+    def _widened(self, batch: Any) -> Any:
+        return map_tensors(at_least_fp32, batch) if self.blueprint.widened else batch
+
+    def _on_part(
+        self, step: Step, model: nn.Module, part: Samples, loss: Loss
+    ) -> tuple[Tensor, float]:
+        batch = part.batch()
+        self._samples_per_row = len(part) / (sample_count(batch) or 1)
+        return step(model, batch, loss)
 
     def _step(
         self, seen: Pass, backward: bool, model: nn.Module, batch: Any, loss: Loss
@@ -155,7 +193,7 @@ class SwitchedModel:
         """The plain `Step`. A scalar loss is taken for a mean over the samples."""
         answer = loss(model, batch)
         seen.is_mean = isinstance(answer, Tensor)
-        total, count = _total_and_count(answer, sample_count(batch))
+        total, count = _total_and_count(answer, sample_count(batch) * self._samples_per_row)
         self._note_autocast()
         dtypes = self._autocast_to | {x.dtype for x in model.parameters() if x.is_floating_point()}
         tf32 = torch.finfo(torch.float16).eps * products_are_coarse()  # TF32 is as coarse as fp16
@@ -190,9 +228,8 @@ class SwitchedModel:
         self._in_backward = False
         self.model.zero_grad()
         torch.clear_autocast_cache()  # the caller's own autocast would keep it between passes
-        for buffer, values in self._buffers:
-            if not torch.equal(buffer, values):
-                buffer.detach().copy_(values)
+        for buffer in self._buffers.values():
+            buffer.restore()
         for generator, state in self._generators.items():
             generator.set_state(state)
         seed_generators(self.seed, self.device)
@@ -208,6 +245,36 @@ class SwitchedModel:
             if self._in_backward and not cannot:
                 raise
             raise Refused(f"it raised {one_line(error)}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class _Buffer:
+    """A buffer as it was at the start. A pass may write to it, or put another in its place."""
+
+    module: nn.Module
+    key: str
+    tensor: Tensor
+    values: Tensor
+
+    @property
+    def now(self) -> Tensor:
+        found = getattr(self.module, self.key, None)
+        return self.tensor if found is None else found
+
+    @property
+    def has_changed(self) -> bool:
+        return not torch.equal(self.now, self.values)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether it is in the state dict. Any other is a cache or a constant."""
+        return self.key not in getattr(self.module, "_non_persistent_buffers_set", ())
+
+    def restore(self) -> None:
+        if self.is_saved and self.now is not self.tensor:
+            setattr(self.module, self.key, self.tensor)
+        if not torch.equal(self.tensor, self.values):
+            self.tensor.detach().copy_(self.values)
 
 
 class PatchedCopy:
@@ -266,7 +333,8 @@ class PatchedCopy:
                 if new.requires_grad and name not in self._trained:
                     raise Mismatch(f"{name} is frozen in the reference, and is trained here")
                 # A replacement that was loaded from the given model needs this copy's weights.
-                if new is not old and torch.equal(new, self.given.get_parameter(name).to(new)):
+                is_replaced = new is not old and not is_sharded(new)
+                if is_replaced and torch.equal(new, self.given.get_parameter(name).to(new)):
                     new.detach().copy_(self.source.get_parameter(name))
             elif name in self._trained:
                 raise Declined(
@@ -278,8 +346,8 @@ class PatchedCopy:
 
 @contextmanager
 def hosting(blueprint: Blueprint, context: Context) -> Iterator[Host]:
-    """Make the model in this process, in a process of its own, or in each of two DDP ranks."""
-    ranks = 2 if any(switch.name == DDP for switch in blueprint.switches) else 1
+    """Make the model in this process, in a process of its own, or in each of two ranks."""
+    ranks = 2 if any(switch.name in IN_RANKS for switch in blueprint.switches) else 1
     if ranks == 1 and not any(switch.isolated for switch in blueprint.switches):
         switched = SwitchedModel(blueprint)
         yield lambda function: [function(switched)]
@@ -355,7 +423,7 @@ def _walk(total: Tensor) -> tuple[set[str], set[Tensor]]:
     return functions, {node.variable for node in nodes if hasattr(node, "variable")}
 
 
-def _total_and_count(answer: Any, samples: int) -> tuple[Tensor, float]:
+def _total_and_count(answer: Any, samples: float) -> tuple[Tensor, float]:
     if isinstance(answer, Tensor) and answer.numel() == 1:
         return at_least_fp32(answer).reshape(()) * samples, samples
     if isinstance(answer, tuple) and len(answer) == 2:

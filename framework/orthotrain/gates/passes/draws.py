@@ -99,6 +99,7 @@ class DrawReader(_DrawWatcher):
         self.draws: list[Draw] = []
         self.redrew = False  # whether backward drew numbers that forward hadn't
         self.epsilon = 0.0  # the epsilon of the coarsest dtype that a matrix product gave
+        self.operators = 0  # how many ran
         self._missed = False
         self._states: set[bytes] = set()  # the generator states that forward drew from
         self._ends: set[bytes] = set()  # the generator states after seeding and after each draw
@@ -116,6 +117,7 @@ class DrawReader(_DrawWatcher):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.operators += 1
         is_product = any(word in func.__name__ for word in ("mm.", "convolution."))
         if is_product and isinstance(result, Tensor) and result.is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
@@ -140,9 +142,15 @@ class DrawReader(_DrawWatcher):
 class DrawReplay(_DrawWatcher):
     """Overwrites each draw of a forward pass with the next of `draws`."""
 
-    def __init__(self, device: torch.device, draws: Draws, *, other_way: bool = False) -> None:
-        """Hand-written dropout may keep `x > p` or `x < 1 - p`. `other_way` assumes the latter."""
+    def __init__(
+        self, device: torch.device, draws: Draws, *, other_way: bool = False, integers: bool = False
+    ) -> None:
+        """Hand-written dropout may keep `x > p` or `x < 1 - p`. `other_way` assumes the latter.
+
+        With `integers`, a neutral draw of integers, such as timesteps, is the middle of its range.
+        """
         super().__init__(device)
+        self.integers = integers and draws == NEUTRAL
         self.other_way, self.ambiguous = other_way, False
         self._waiting = None if draws == NEUTRAL else list(draws)
         self._given: dict[bytes, Draw] = {}
@@ -158,6 +166,8 @@ class DrawReplay(_DrawWatcher):
     def drawn(
         self, name: str, named: dict[str, Any], state: bytes, result: Any, again: Callable[..., Any]
     ) -> Any:
+        if self.integers and name.startswith("randint"):
+            return result.fill_((named.get("low", 0) + named["high"]) // 2)
         if in_backward():
             draw = self._given.get(state)
         elif draw := self._next(_read(name, named, result)):

@@ -16,13 +16,15 @@ from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note, Omitted
 from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, describe, includes, without
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.passes.batches import halves, sample_count
+from orthotrain.gates.passes.batches import sample_count
 from orthotrain.gates.passes.blame import PassSuite, known_cause
-from orthotrain.gates.passes.checks import Combination, Comparison
+from orthotrain.gates.passes.checks import Combination, Comparison, all_hold
 from orthotrain.gates.passes.comparisons import (
+    DRAWING_COLLATOR,
     REDREW,
     WEAKER_CHECK,
     BackwardMatchesForward,
+    BatchEqualsSamples,
     Conditions,
     ModuleComparison,
     ModuleContext,
@@ -34,10 +36,12 @@ from orthotrain.gates.passes.rounding import RoundingOracle
 from orthotrain.gates.passes.subjects import Subject, adapted
 from orthotrain.gates.passes.switches import (
     AUTOCAST,
+    BATCH_AS_GIVEN,
+    CHECKPOINT,
     COMPILE,
     COMPILED,
-    DDP,
-    MICRO_BATCHES,
+    FSDP,
+    IN_RANKS,
     SDPA,
     Selection,
     forget_compiled,
@@ -51,6 +55,11 @@ IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.
 UNCOMPILED = Note(
     "The gates' copies of a module lose its .compile(), so it was gated uncompiled. To gate it "
     "compiled, name the switch compile."
+)
+RELAID = "the batch differs from its samples, so no other layout of them can be compared with it"
+ROWS_KEEP_PADDING = (
+    "each row was taken for a sample, with any padding that it has. Pass samples= and collate= to "
+    "check it"
 )
 # Two passes count as equal if their gradients differ by less than this share. A different order of
 # summation gives far less, and different dropout masks give far more.
@@ -131,6 +140,7 @@ class ModuleTrace(Check):
 
 class ModuleSuite(PassSuite):
     context: ModuleContext
+    plans_from_results = True
 
     def __init__(
         self,
@@ -151,12 +161,20 @@ class ModuleSuite(PassSuite):
         with plain_state(self.context.device):
             self.oracle = _sound_oracle(self.context)
             selection.leave_out(_inapplicable(self.context, selection.built_in))
+            relaying = {x.name for x in selection.switches if x.batch} - {*selection.user_switches}
+            if relaying and not all_hold(self.context.batch_verdict.measures):
+                selection.leave_out(dict.fromkeys(sorted(relaying), RELAID), even_if_named=True)
 
         self.checks = []
         is_hand_written = self.oracle.truth.functions - {COMPILED} or self.oracle.reader.redrew
-        if is_hand_written and gate.layer in (None, "invariants") and not selection.only_one:
-            self.checks.append(BackwardMatchesForward({}))
-        if gate.layer in (None, "orthogonality"):
+        self.invariants: list[Check] = [BatchEqualsSamples({})]
+        if is_hand_written:
+            self.invariants.append(BackwardMatchesForward({}))
+        if gate.layer in (None, "invariants") and not selection.only_one:
+            self.checks += self.invariants
+        if selection.only_batch:
+            self.checks.append(BatchEqualsSamples({}))
+        elif gate.layer in (None, "orthogonality"):
             singles = [switch.setting for switch in selection.switches]
             self.checks += map(self._check, [selection.only] if selection.only_one else singles)
             self.checks += (Omitted({}, f"orthogonality/{x}", why) for x, why in selection.omitted)
@@ -169,7 +187,21 @@ class ModuleSuite(PassSuite):
 
     @property
     def gated(self) -> str:
-        return type(self.subject.model).__name__
+        return self.subject.name or type(self.subject.model).__name__
+
+    def not_checked(self) -> dict[str, str]:
+        selection, things = self.selection, dict(self.subject.not_checked)
+        for check in (check for check in self.invariants if check not in self.checks):
+            is_batch = isinstance(check, BatchEqualsSamples)
+            things[describe(BATCH_AS_GIVEN if is_batch else AS_GIVEN)] = "it wasn't named"
+        if BatchEqualsSamples({}) in self.checks and not self.subject.samples:
+            things["padding"] = ROWS_KEEP_PADDING
+        if self.context.gate.layer == "invariants":
+            things |= {switch.name: "it wasn't named" for switch in selection.switches}
+        elif self.oracle.truth.keeps_state:
+            for switch in (switch for switch in selection.switches if switch.step):
+                things[f"buffers under {switch.name}"] = "each pass rightly moves them"
+        return things | selection.not_varied
 
     def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
         rounds = self._rounds(results, findings)
@@ -178,6 +210,9 @@ class ModuleSuite(PassSuite):
         return [self._check(one) for one in rounds.next_round(self.selection.user_switches)]
 
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        if isinstance(failure.check, BatchEqualsSamples):
+            command = self.reproduce({"only": describe(BATCH_AS_GIVEN)})
+            return Finding(dict(BATCH_AS_GIVEN), failure, command)
         # A reference whose backward draws other masks makes any switch look wrong.
         if isinstance(failure.check, BackwardMatchesForward) or self.oracle.reader.redrew:
             return Finding(dict(AS_GIVEN), failure, self.reproduce({"layer": "invariants"}))
@@ -196,7 +231,9 @@ class ModuleSuite(PassSuite):
     def trace(self, finding: Finding) -> Check | None:
         example = finding.example
         # Hooks would change what is compiled, and each rank sees only its own samples.
-        opaque = example.check.settings.keys() & {COMPILE, DDP} or WEAKER_CHECK in example.notes
+        opaque = (
+            example.check.settings.keys() & {COMPILE, *IN_RANKS} or WEAKER_CHECK in example.notes
+        )
         if example.worst and not opaque and isinstance(example.check, Combination):
             return ModuleTrace(example.check.settings)
         return None
@@ -213,7 +250,7 @@ class ModuleSuite(PassSuite):
         rounds = self._rounds(results, findings)
         safe = rounds.largest()
         unchecked = self.selection.only_one or (safe and safe not in rounds.passed)
-        if unchecked or any(finding.culprit == AS_GIVEN for finding in findings):
+        if unchecked or any(finding.culprit in (AS_GIVEN, BATCH_AS_GIVEN) for finding in findings):
             return ""
         if self.subject.advise:
             return self.subject.advise(safe, [finding.culprit for finding in findings])
@@ -282,8 +319,20 @@ def _inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str
     """The built-in axes that would change nothing here, and so would pass without checking."""
     chosen = {switch.name for switch in context.switches} & {*built_in}
     reasons: dict[str, str] = {}
-    if (splitting := chosen & {MICRO_BATCHES, DDP}) and (why := _cannot_split(context)):
+    splitting = {switch.name for switch in context.switches if switch.splits}
+    if splitting and (why := _cannot_split(context)):
         reasons |= dict.fromkeys(sorted(splitting), why)
+    if FSDP in chosen and context.device.type == "cuda":
+        reasons[FSDP] = "its two ranks can't share a GPU. Gate the model on the CPU"
+    if CHECKPOINT in chosen:
+        with suppress(Exception):  # the switch's own check reports it
+            on = context.switches_in({CHECKPOINT: "on"})
+            plain, switched = (context.oracle(Conditions(), x).reader for x in ((), on))
+            if switched.operators == plain.operators:
+                reasons[CHECKPOINT] = (
+                    "nothing is recomputed: the loss never calls the model's repeated blocks, or "
+                    "they are frozen, or its own checkpoints are off in eval mode"
+                )
     if SDPA in chosen:
         try:  # with no back end allowed, any call of sdpa raises
             SwitchedModel(context.blueprint(Conditions())).run(sdpa_kernel([]), backward=False)
@@ -296,11 +345,15 @@ def _inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str
 
 
 def _cannot_split(context: ModuleContext) -> str | None:
+    if not context.collates_alike:
+        return DRAWING_COLLATOR
     blueprint = context.blueprint(Conditions())
-    if sample_count(blueprint.batch) < 2:
-        return "the batch has only one sample"
+    samples = context.sampling.of(blueprint.batch)
+    if len(samples) < 2:
+        has_others = any(sample_count(x) > 1 for x in context.subject.more_batches.values())
+        return None if has_others else "the batch has only one sample"
     with suppress(Refused):
-        parts = (dataclasses.replace(blueprint, batch=part) for part in halves(blueprint.batch))
+        parts = (dataclasses.replace(blueprint, batch=part.batch()) for part in samples.split(2))
         first, second = (SwitchedModel(part).run().observation for part in parts)
         if all(first[name].equal(second[name]) for name in first if is_gradient(name)):
             return (

@@ -18,7 +18,7 @@ from orthotrain.gates.engine.settings import Settings, includes, without
 from orthotrain.gates.passes.axes import TrainerSwitches
 from orthotrain.gates.passes.scenarios import DOCUMENTS, DROPOUT, GRAPHS, MICRO_BATCH, SLOW
 from orthotrain.gates.passes.subjects import Switch
-from orthotrain.gates.passes.switches import AUTOCAST
+from orthotrain.gates.passes.switches import AUTOCAST, IN_RANKS
 
 
 def combinations(switches: TrainerSwitches) -> tuple[list[Settings], str]:
@@ -178,7 +178,7 @@ class Rounds:
 
         They aren't if they include a culprit, or a refused switch without whatever lets it run.
         """
-        if any(finding.explains(settings) for finding in self.findings):
+        if settings.keys() >= IN_RANKS or any(x.explains(settings) for x in self.findings):
             return False
         working = [one for one in self.passed if includes(settings, one)]
         return all(

@@ -84,14 +84,19 @@ class RoundingOracle(Oracle):
         switched, replay = SwitchedModel(self.blueprint), None
         inside = [sdpa_kernel(SDPBackend.MATH), *watchers]
         if self.draws is not None:
-            inside.append(
-                replay := DrawReplay(self.blueprint.device, self.draws, other_way=self.other_way)
-            )
+            device = self.blueprint.device
+            replay = DrawReplay(device, self.draws, other_way=self.other_way, integers=True)
+            inside.append(replay)
         if self.draws == NEUTRAL:  # cuDNN's recurrent layers would hide their masks
             inside.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
         if size:
             inside.append(_Rounding(switched.model, size, seed))
         return (Tracer(switched) if self.traces else switched).run(*inside), replay
+
+    @property
+    def follows_draws(self) -> bool:
+        """Whether every draw of the pass was replaced."""
+        return bool(self.replay and self.replay.complete) and not self.truth.drew_on_host
 
     @cached_property
     def is_finite(self) -> bool:

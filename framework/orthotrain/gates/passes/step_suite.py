@@ -101,6 +101,7 @@ class StepCombination(Combination):
 class StepSuite(Suite):
     context: StepContext
     method = "each setting alone, and then those that pass, added one by one"
+    plans_from_results = True
 
     def __init__(
         self,

@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
-from orthotrain.gates.passes.batches import map_tensors, tensors_in
+from orthotrain.gates.passes.batches import Samples, map_tensors, tensors_in
+from orthotrain.gates.passes.checkpoints import own_checkpoints, turn_off
 from orthotrain.registry import Registry
 from orthotrain.system.devices import choose_device
 from orthotrain.system.generators import seed_generators
@@ -31,6 +33,7 @@ Step = Callable[[Any, Any, Loss], tuple[Tensor, float]]
 
 # Several copies of the model and its gradients are alive at once: about six float64 copies' worth.
 BYTES_PER_PARAMETER = 48
+MOST_SAMPLES = 4096  # more would be a whole data set, given by mistake
 MEMORY_SHARE = 0.5  # of the device's memory; the rest is left for activations
 
 
@@ -50,6 +53,7 @@ class Switch:
     # parts of the batch.
     step: Callable[[Step, Any, Any, Loss], tuple[Tensor, float]] | None = None
     slow: bool = False  # unless it is named, it is varied only at gate.level=full
+    splits: bool = False  # `step` takes the `Samples` in the batch's place, and passes on parts
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name):
@@ -91,11 +95,16 @@ class Subject:
     """A model to gate. With no switch on, its loss and gradients are the reference."""
 
     model: nn.Module
-    batch: Any  # a tensor, or a tuple or dict of them, whose first axis counts samples
+    batch: Any = None  # a tensor, or a tuple or dict of them; `collate(samples)` when None
     loss: Loss | None = None  # `model(**batch).loss` when None
     # Your own switches, and the names of built-in or plugins' ones. None means all that apply.
     switches: Sequence[Switch | str] | None = None
     _: KW_ONLY
+    # What the batch is made of, and how. Without them, its first axis counts its samples.
+    samples: Sequence[Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    name: str = ""  # for the report; by default, that of the model's class
+    not_checked: Mapping[str, str] = field(default_factory=dict)  # each thing, with the reason
     # Further batches, each under a label such as "long". Each is tried with each switch alone.
     more_batches: Mapping[str, Any] = field(default_factory=dict)
     compare_outputs: bool = True  # false if the model's outputs hold values that mean nothing
@@ -146,7 +155,10 @@ def _from_function(name: str, registry: Registry) -> Subject:
 
 
 def _moved(subject: Subject, device: torch.device) -> Subject:
-    batch, more = map_tensors(lambda x: x.to(device), (subject.batch, subject.more_batches))
+    move = partial(map_tensors, lambda x: x.to(device))
+    batch, more = move((subject.batch, subject.more_batches))
+    if collate := subject.collate:
+        subject = dataclasses.replace(subject, collate=lambda samples: move(collate(samples)))
     model = (
         subject.model.to(device) if isinstance(subject.model, torch.nn.Module) else subject.model
     )
@@ -159,10 +171,16 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
         if getattr(gate, name):
             raise UsageError(f"gate.{name} is for ops, and means nothing with a subject.")
     refuse_unfit_model(subject.model)
-    for plugin in registry.plugins:
-        subject = plugin.call("orthotrain_adapt_subject", subject=subject) or subject
-    if next(tensors_in(subject.batch), None) is None:
-        raise UsageError("The batch must be a tensor, or a tuple or dict of them.")
+    with keeping_generators(device := next(subject.model.parameters()).device):
+        seed_generators(0, device)
+        subject = _collated(subject)
+        for plugin in registry.plugins:
+            subject = plugin.call("orthotrain_adapt_subject", subject=subject) or subject
+    if not subject.collate and next(tensors_in(subject.batch), None) is None:
+        raise UsageError(
+            "The batch must be a tensor, or a tuple or dict of them. For any other, pass samples= "
+            "and collate=."
+        )
     if not isinstance(subject.more_batches, Mapping):
         raise UsageError("more_batches must be a dict, with a label for each batch.")
     if subject.loss is None and not isinstance(subject.batch, Mapping):
@@ -172,7 +190,29 @@ def adapted(subject: Subject, gate: GateConfig, registry: Registry) -> Subject:
         )
     if not (subject.loss is None or callable(subject.loss)):
         raise UsageError(f"loss must be a function of the model and a batch, not {subject.loss!r}.")
-    return subject
+    return dataclasses.replace(subject, model=without_own_checkpoints(subject.model))
+
+
+def _collated(subject: Subject) -> Subject:
+    samples, collate = subject.samples, subject.collate
+    if samples is None and collate is None:
+        return subject
+    if not (callable(collate) and hasattr(samples, "__len__") and samples is not None):
+        raise UsageError(
+            "samples= and collate= go together: a list of samples, and a function that makes a "
+            "batch of any list of them."
+        )
+    if not 0 < len(samples) <= MOST_SAMPLES:
+        raise UsageError(
+            f"samples= has {len(samples):,} samples, and takes 1 to {MOST_SAMPLES:,}. They make "
+            "one batch, so a few of unequal sizes are enough."
+        )
+    try:
+        items = [samples[number] for number in range(len(samples))]
+        batch = Samples(items, collate).batch() if subject.batch is None else subject.batch
+    except Exception as error:
+        raise UsageError(f"collate(samples) raised {one_line(error)}") from error
+    return dataclasses.replace(subject, samples=items, batch=batch)
 
 
 def refuse_unfit_model(model: object) -> None:
@@ -207,8 +247,18 @@ def refuse_unfit_model(model: object) -> None:
         ) from error
 
 
-def copy_of(model: nn.Module) -> nn.Module:
+def without_own_checkpoints(model: nn.Module) -> nn.Module:
+    """Checkpoints that are on already would be in the reference too, with any fault of theirs."""
+    if not own_checkpoints(model):
+        return model
+    plain = copy_of(model, sharing=model.parameters())
+    turn_off(plain)
+    return plain
+
+
+def copy_of(model: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
     """A deep copy. PyTorch can't copy tensors that have a graph, so those are detached."""
     attributes = [vars(module) for module in model.modules()]
     left = [x for _, x in tensors_in(attributes) if not x.is_leaf]
-    return copy.deepcopy(model, {id(x): x.detach().clone() for x in left})
+    made = {id(x): x.detach().clone() for x in left} | {id(x): x for x in sharing}
+    return copy.deepcopy(model, made)

@@ -5,8 +5,7 @@ Each built-in one is written the way that a plain training script would write it
 
 import difflib
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,18 +15,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.checkpoint import checkpoint
 
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.config import TOO_SLOW, GateConfig
-from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.passes.batches import halves, sample_count
+from orthotrain.gates.engine.settings import Settings, describe
+from orthotrain.gates.passes.batches import Samples
+from orthotrain.gates.passes.checkpoints import turn_on
 from orthotrain.gates.passes.subjects import Loss, Step, Subject, Switch
 from orthotrain.registry import Registry
+from orthotrain.system.sharding import shard
 
 CHECKPOINT, AUTOCAST, SDPA = "checkpoint", "autocast", "sdpa"
-MICRO_BATCHES, COMPILE, DDP = "micro_batches", "compile", "ddp"
+MICRO_BATCHES, COMPILE, DDP, FSDP = "micro_batches", "compile", "ddp", "fsdp"
+IN_RANKS = {DDP, FSDP}  # they run in two processes, and never together
+BATCH_AS_GIVEN = {"batch": "as given"}  # the culprit when the batch differs from its samples
 COMPILED = "CompiledFunctionBackward"  # a compiled graph's node in autograd's graph
 
 _BACKENDS = {"math": SDPBackend.MATH, "flash": SDPBackend.FLASH_ATTENTION}
@@ -54,7 +55,8 @@ class Selection:
         if names is None and listed is not None:
             names = [x.name if isinstance(x, Switch) else x for x in listed]
         self.only_one = gate.only is not None
-        self.only = _combination(gate.only, axes) if gate.only is not None else {}
+        self.only_batch = gate.only == describe(BATCH_AS_GIVEN)
+        self.only = {} if gate.only is None or self.only_batch else _combination(gate.only, axes)
         if self.only_one:
             names = list(self.only)
         elif names is not None and not names:
@@ -75,11 +77,14 @@ class Selection:
                 self.omitted.append((name, TOO_SLOW))
             else:
                 self.switches += axes[name]
+        varied = self.named if names is not None else defaults
+        why = "it wasn't named" if names is not None else "it is varied here only when it is named"
+        self.not_varied = {name: why for name in axes if name not in varied}
 
-    def leave_out(self, reasons: Mapping[str, str]) -> None:
+    def leave_out(self, reasons: Mapping[str, str], *, even_if_named: bool = False) -> None:
         """Drop the axes that don't apply to the model, which is an error if one was named."""
         for name, reason in reasons.items():
-            if name in self.named:
+            if name in self.named and (self.only_one or not even_if_named):
                 raise Declined(f"The switch {name} can't be applied: {reason}.")
             self.switches[:] = [switch for switch in self.switches if switch.name != name]
             self.omitted.append((name, reason))
@@ -116,6 +121,8 @@ def _combination(text: str, axes: dict[str, list[Switch]]) -> Settings:
     if rest.strip() and text != "none":
         known = ", ".join(map(str, switches))
         raise UsageError(f"gate.only can't use {rest.strip()}. Name one value each of: {known}.")
+    if settings.keys() >= IN_RANKS:
+        raise UsageError("gate.only can't use both ddp and fsdp. Name one of them.")
     return settings
 
 
@@ -123,116 +130,43 @@ def built_in_switches(device: torch.device) -> list[Switch]:
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
     backends = _BACKENDS | (_GPU_BACKENDS if device.type == "cuda" else {})
     return [
-        _Checkpoints(reentrant=False).switch("on"),
-        _Checkpoints(reentrant=True).switch("reentrant"),
+        Switch(CHECKPOINT, "on", model=partial(turn_on, reentrant=False)),
+        Switch(CHECKPOINT, "reentrant", model=partial(turn_on, reentrant=True)),
         *(
             Switch(AUTOCAST, name, context=partial(torch.autocast, device.type, dtype))
             for name, dtype in dtypes.items()
         ),
         *(Switch(SDPA, name, context=partial(sdpa_kernel, one)) for name, one in backends.items()),
-        Switch(MICRO_BATCHES, step=in_micro_batches),
+        Switch(MICRO_BATCHES, step=in_micro_batches, splits=True),
         Switch(COMPILE, model=torch.compile, context=_requiring_a_graph, slow=True),
-        Switch(DDP, step=across_ranks, slow=True),
+        Switch(DDP, step=under_ddp, slow=True, splits=True),
+        Switch(FSDP, model=shard, step=across_ranks, slow=True, splits=True),
     ]
 
 
-class _Checkpoints:
-    """Checkpoints each repeated block, and declines if the loss reaches none of them."""
-
-    def __init__(self, *, reentrant: bool) -> None:
-        self.reentrant, self._reached = reentrant, False
-
-    def switch(self, value: str) -> Switch:
-        return Switch(CHECKPOINT, value, model=self._wrap, context=self._requiring_a_call)
-
-    def _wrap(self, model: nn.Module) -> None:
-        blocks = dict.fromkeys(_repeated_blocks(model))  # a shared block is wrapped only once
-        if not blocks:
-            raise Declined("the model has no repeated blocks to checkpoint")
-        all_train = all(weight.requires_grad for weight in model.parameters())
-        for block in blocks:
-            block.forward = partial(self._call, block.forward, all_train)
-
-    def _call(
-        self, forward: Callable[..., Any], all_train: bool, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._reached = True
-        if self.reentrant:
-            return _reentrant(forward, all_train, args, kwargs)
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-    @contextmanager
-    def _requiring_a_call(self) -> Iterator[None]:
-        self._reached = False
-        yield
-        if not self._reached:
-            raise Declined("the loss never calls the model's repeated blocks")
-
-
-def _repeated_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules with weights that are in a list or have siblings of their class."""
-    children = [x for x in parent.children() if next(x.parameters(), None) is not None]
-    of_class = Counter(map(type, children))
-    for child in children:
-        repeats, is_leaf = of_class[type(child)] > 1, next(child.children(), None) is None
-        if isinstance(parent, nn.ModuleList):
-            is_block = True
-        else:
-            is_block = repeats and (isinstance(parent, nn.Sequential) or not is_leaf)
-        if is_block and not isinstance(child, nn.ModuleList | nn.ModuleDict | nn.ParameterList):
-            yield child
-        else:
-            yield from _repeated_blocks(child)
-
-
-def _reentrant(
-    forward: Callable[..., Any], all_train: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Call `forward` in a reentrant checkpoint, which needs flat arguments and results."""
-    inputs, input_tree = tree_flatten((args, kwargs))
-    if all_train and not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-        # The block's input is the batch itself, so a script must set requires_grad on it, and so do
-        # we. Behind frozen weights we don't, because scripts often forget it there and the gate
-        # should catch that.
-        if not any(map(_is_float, inputs)):
-            return forward(*args, **kwargs)
-        inputs = [x.detach().requires_grad_() if _is_float(x) else x for x in inputs]
-    output_trees = []
-
-    def flat_forward(*flat: Any) -> tuple[Any, ...]:
-        args, kwargs = tree_unflatten(flat, input_tree)
-        outputs, tree = tree_flatten(forward(*args, **kwargs))
-        output_trees.append(tree)
-        return tuple(outputs)
-
-    outputs = checkpoint(flat_forward, *inputs, use_reentrant=True)
-    return tree_unflatten(outputs, output_trees[0])
-
-
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-def in_micro_batches(step: Step, model: nn.Module, batch: Any, loss: Loss) -> tuple[Tensor, float]:
-    totals, counts = zip(*(step(model, part, loss) for part in halves(batch)), strict=True)
+def in_micro_batches(
+    step: Step, model: nn.Module, samples: Samples, loss: Loss
+) -> tuple[Tensor, float]:
+    totals, counts = zip(*(step(model, part, loss) for part in samples.split(2)), strict=True)
     return torch.stack(totals).sum(), sum(counts)
 
 
-def across_ranks(
-    step: Step, model: nn.Module, batch: Any, loss: Loss, *, find_unused: bool = True
+def under_ddp(
+    step: Step, model: nn.Module, samples: Samples, loss: Loss, *, find_unused: bool = True
 ) -> tuple[Tensor, float]:
-    """The step of one of two DDP ranks. It returns their mean, as DDP does for the gradients."""
-    if sample_count(batch) < 2:
-        raise Declined("the batch has only one sample")
     # DDP prints a warning if it looks for unused weights and finds none, so give it one.
     spare = nn.Parameter(next(model.parameters()).new_zeros(1), requires_grad=find_unused)
     model.register_parameter("never_used", spare)
-    replica = _Replica(model, find_unused_parameters=find_unused)
-    calls = []
-    replica.register_forward_pre_hook(lambda *_: calls.append(True))
-    total, count = step(replica, halves(batch)[dist.get_rank()], loss)
-    if not calls:
-        raise Declined("the loss never calls the model itself, so DDP would take no part")
+    return across_ranks(step, _Replica(model, find_unused_parameters=find_unused), samples, loss)
+
+
+def across_ranks(
+    step: Step, model: nn.Module, samples: Samples, loss: Loss
+) -> tuple[Tensor, float]:
+    """The step of one of two ranks. It returns their mean, as the ranks do for the gradients."""
+    if len(samples) < 2:
+        raise Declined("the batch has only one sample")
+    total, count = step(model, samples.split(2)[dist.get_rank()], loss)
     sums = torch.tensor([float(total), count], dtype=torch.float64)
     dist.all_reduce(sums)
     return (sums[0] / 2).to(total), float(sums[1]) / 2

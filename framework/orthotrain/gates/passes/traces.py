@@ -98,6 +98,8 @@ class Place(NamedTuple):
             return cls(*name.split("\0"))
         if is_gradient(name):
             return cls(name.split()[1].rpartition(".")[0], BACKWARD, name)
+        if name.startswith("buffer "):
+            return cls(name.split()[1].rpartition(".")[0], FORWARD, name)
         return cls("", FORWARD, name)
 
     @property
@@ -128,7 +130,9 @@ class Tracer:
             seen = self.switched.run(nullcontext(), *watchers)  # any watcher prevents a retry
         found = self._traced | seen.observation
         names = dict.fromkeys([*self._order, *found])
-        in_turn = sorted(names, key=lambda name: Place.of(name).direction != FORWARD)
+        in_turn = sorted(
+            names, key=lambda x: (x.startswith("buffer "), Place.of(x).direction != FORWARD)
+        )
         seen.observation = {name: found[name] for name in in_turn}
         return seen
 
