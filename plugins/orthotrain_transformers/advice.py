@@ -15,6 +15,15 @@ COLLATORS = {
     "left_padded": "Pad on the left, with position_ids that skip the padding.",
     "packed": "Pack with DataCollatorWithFlattening().",
 }
+_MULTIPLIED = (
+    "If the model's forward takes **kwargs, the Trainer expects the model to divide by "
+    "num_items_in_batch. If this head doesn't, its gradients are multiplied by the number of "
+    "accumulation steps."
+)
+_MEAN_OF_MEANS = (
+    "The model sets accepts_loss_kwargs=False, so the Trainer averages each micro-batch's mean, "
+    "and a label counts for more in a micro-batch that has few."
+)
 _SPANS_READ_PADDING = (
     "The softmax over where an answer starts and ends includes the padding, so the loss depends on "
     "how far a row is padded."
@@ -22,7 +31,7 @@ _SPANS_READ_PADDING = (
 
 
 def advise(model: Any, safe: Mapping[str, Any], culprits: Sequence[Mapping[str, Any]]) -> str:
-    """The combination `safe` as Transformers' settings, with the defaults that failed turned off."""
+    """The combination `safe` as Transformers' settings. It names only what was tried."""
     config = text_part(pretrained(model).config)
     if {"use_cache": True} in culprits and getattr(config, "num_kv_shared_layers", None):
         return (
@@ -185,20 +194,12 @@ def _why_packing_fails(model: Any) -> str | None:
 def _why_accumulation_fails(model: Any) -> str | None:
     if labels_of(model) == "pairs":
         return "The loss compares the samples of one pass, so a micro-batch has fewer to compare."
-    if any(isinstance(x, nn.modules.batchnorm._BatchNorm) for x in model.modules()):
-        return "BatchNorm normalises each sample by the statistics of its own micro-batch."
+    causes = [_MULTIPLIED]
     if getattr(pretrained(model), "accepts_loss_kwargs", True) is False:
-        return (
-            "The model sets accepts_loss_kwargs=False, so the Trainer averages each micro-batch's "
-            "mean, and a label counts for more in a micro-batch that has few."
-        )
-    if labels_of(model) != "next":
-        return (
-            "If the model's forward takes **kwargs, the Trainer expects the model to divide by "
-            "num_items_in_batch. If this head doesn't, its gradients are multiplied by the number "
-            "of accumulation steps."
-        )
-    return None
+        causes = [_MEAN_OF_MEANS]
+    if any(isinstance(x, nn.modules.batchnorm._BatchNorm) for x in model.modules()):
+        causes.append("BatchNorm also normalises each sample by its own micro-batch's statistics.")
+    return " ".join(causes)
 
 
 def _why_reentrant_checkpoints_fail(model: Any, config: Any) -> str | None:

@@ -49,7 +49,7 @@ WIDTH = re.compile(
 
 # The same for images and sound. A list has an entry for each stage of a model.
 MEDIA_LIMITS = {
-    r"patch_size": 8,
+    r"patch_size|encoder_stride": 8,
     r"num_frames|frames_per_clip|mm_tokens_per_image|num_queries|num_detection_tokens": 4,
     r"conv_dim|conv_channels|num_conv_pos_embeddings": 16,
     r"max_source_positions|max_length": 32,
@@ -83,6 +83,8 @@ def with_small_media(fields: Fields, image_size: int) -> Fields:
             return value
         if in_stages and (name == "depths" or HEAD_COUNT.fullmatch(name)):
             return min(value, 2)
+        if name == "window_size" and "patch_size" in fields:  # in patches, or in pixels if merged
+            return 2 if "spatial_merge_size" not in fields else 16 * fields["spatial_merge_size"]
         if name == "hidden_sizes":
             return min(value, max(16, value // 128 * 16))
         limits = MEDIA_LIMITS | {r"image_size|crop_size": image_size}

@@ -16,11 +16,12 @@ from orthotrain.errors import Declined
 # The methods by which models offer checkpoints, each with the call that turns them off. They began
 # in Transformers, diffusers and timm, and many other models copy them.
 _METHODS: dict[str, Callable[[Any], object]] = {
+    "activation_checkpointing_enable": lambda model: model.activation_checkpointing_disable(),
     "gradient_checkpointing_enable": lambda model: model.gradient_checkpointing_disable(),
     "enable_gradient_checkpointing": lambda model: model.disable_gradient_checkpointing(),
     "set_grad_checkpointing": lambda model: model.set_grad_checkpointing(False),
 }
-_OPTIONS = "gradient_checkpointing_kwargs"  # the parameter of a method that can be reentrant
+_OPTIONS = "checkpointing_kwargs"  # ends the name of the parameter that takes `use_reentrant`
 
 
 def own_checkpoints(model: nn.Module) -> dict[nn.Module, str]:
@@ -32,7 +33,7 @@ def own_checkpoints(model: nn.Module) -> dict[nn.Module, str]:
 
 def turn_off(model: nn.Module) -> None:
     for module, name in own_checkpoints(model).items():
-        if getattr(module, "is_gradient_checkpointing", True):
+        if getattr(module, f"is_{name.removesuffix('_enable')}", True):
             with suppress(AttributeError, TypeError, NotImplementedError):  # it has no way to
                 _METHODS[name](module)
 
@@ -44,20 +45,17 @@ def turn_on(model: nn.Module, *, reentrant: bool) -> None:
         raise Declined("the model has no repeated blocks to checkpoint")
     for module, name in own.items():
         method = getattr(module, name)
-        if _OPTIONS in inspect.signature(method).parameters:
-            method(**{_OPTIONS: {"use_reentrant": reentrant}})
+        parameters = inspect.signature(method).parameters
+        if options := [key for key in parameters if key.endswith(_OPTIONS)]:
+            method(**{options[0]: {"use_reentrant": reentrant}})
         elif reentrant:
             raise Declined(f"{type(module).__name__}.{name}() has no reentrant form")
-        elif any(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in _parameters(method)):
+        elif any(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in parameters.values()):
             method(True)
         else:
             method()
     for block in blocks:
         block.forward = partial(_reentrant if reentrant else _recomputed, block.forward)
-
-
-def _parameters(method: Callable[..., Any]) -> Collection[inspect.Parameter]:
-    return inspect.signature(method).parameters.values()
 
 
 def _repeated_blocks(parent: nn.Module, own: Collection[nn.Module]) -> Iterator[nn.Module]:

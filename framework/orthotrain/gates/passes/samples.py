@@ -3,24 +3,31 @@
 A loss may be a sum, a mean over samples or a mean over tokens. In each case a batch's gradient is a
 weighted sum of its samples' gradients. So the weights are fitted, and what they can't account for
 comes from the batch itself: padding that is read, positions that moved, or samples that meet.
+A loss that adds up terms may divide each by a count of its own, so each term can have a weight.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation, is_gradient
 from orthotrain.gates.passes.batches import Rows, Samples, Sampling, are_equal
 from orthotrain.gates.passes.checks import TOO_SENSITIVE, all_hold
-from orthotrain.gates.passes.copies import Refused
+from orthotrain.gates.passes.copies import Blueprint, Refused
 from orthotrain.gates.passes.draws import NEUTRAL
 from orthotrain.gates.passes.rounding import RoundingOracle
+from orthotrain.gates.passes.subjects import Loss
 from orthotrain.measures import Measure
 
 MOST_PARTS = 16  # a larger batch is compared with this many groups of its samples
+MOST_TERMS = 32  # of a loss
 PARTS_BYTES = 1 << 29  # the most that the parts' gradients may take
 # A sample may be a pair or a triple of rows, as a chosen and a rejected answer are.
 _TUPLES = [Rows(size, stacked) for size in (2, 3) for stacked in (True, False)]
@@ -58,10 +65,13 @@ def against_samples(oracle_for: Callable[[bool], RoundingOracle], given: Samplin
 
 def _verdict(oracle: RoundingOracle, sampling: Sampling) -> Verdict:
     try:
-        alone = _alone(oracle, sampling.of(oracle.blueprint.batch))
-        bounds = oracle.target(oracle.truth, pairs=1).bounds
-        together = dataclasses.replace(oracle.truth, observation=_fitted(oracle, alone, bounds))
-        measures = oracle.compare(together)
+        parts = _parts(oracle, sampling.of(oracle.blueprint.batch))
+        if not (alone := [seen for part in parts for seen in _observed(part)]):
+            raise Declined("a sample alone gives no gradient, so the loss seems to compare samples")
+        measures = _against_fit(oracle, alone)
+        if not all_hold(measures) and (terms := [x for part in parts for x in _terms(part)]):
+            by_terms = _against_fit(oracle, alone + terms)
+            measures = by_terms if all_hold(by_terms) else measures
     except Declined as refusal:
         on_one = "on a sample alone, " * isinstance(refusal, Refused)
         return Verdict(sampling, [], f"{on_one}{refusal}")
@@ -70,29 +80,59 @@ def _verdict(oracle: RoundingOracle, sampling: Sampling) -> Verdict:
     return Verdict(sampling, measures)
 
 
-def _alone(oracle: RoundingOracle, samples: Samples) -> list[Observation]:
-    """Each sample's loss and gradients. One with no target has no finite loss, and is left out."""
+def _parts(oracle: RoundingOracle, samples: Samples) -> list[Blueprint]:
     blueprint = oracle.blueprint
     if len(samples) < 2 and are_equal(samples.batch(), blueprint.batch):
         raise Declined("the batch has only one sample")
     size = sum(x.nbytes for x in oracle.truth.observation.values())
     parts = samples.split(max(2, min(MOST_PARTS, PARTS_BYTES // size)))
-    runs = (RoundingOracle(dataclasses.replace(blueprint, batch=x.batch()), NEUTRAL) for x in parts)
-    found = [run.truth.observation for run in runs if run.is_finite and _has_gradient(run)]
-    if not found:
-        raise Declined("a sample alone gives no gradient, so the loss seems to compare samples")
-    return found
+    return [dataclasses.replace(blueprint, batch=part.batch()) for part in parts]
+
+
+def _observed(part: Blueprint) -> list[Observation]:
+    """Its loss and gradients, or nothing if it has no target and so no finite loss."""
+    run = RoundingOracle(part, NEUTRAL)
+    return [run.truth.observation] if run.is_finite and _has_gradient(run) else []
+
+
+def _terms(part: Blueprint) -> Iterator[Observation]:
+    """The same for each scalar that its loss adds to another."""
+    for number in range(MOST_TERMS):
+        try:
+            yield from _observed(dataclasses.replace(part, loss=partial(_term, part.loss, number)))
+        except Refused:  # there is no such term
+            return
+
+
+def _term(loss: Loss, number: int, model: Any, batch: Any) -> Tensor:
+    with _Additions() as additions:
+        loss(model, batch)
+    return additions.terms[number]
+
+
+class _Additions(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms: list[Tensor] = []
+        self._sums: set[Any] = set()  # their nodes in the graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") not in ("add", "radd", "iadd", "sub", "isub"):
+            return func(*args, **kwargs or {})
+        scalars = [x for x in args if isinstance(x, Tensor) and x.numel() == 1 and x.requires_grad]
+        self.terms += [x.clone() for x in scalars if x.grad_fn not in self._sums]
+        total = func(*args, **kwargs or {})
+        self._sums.add(getattr(total, "grad_fn", None))
+        return total
 
 
 def _has_gradient(oracle: RoundingOracle) -> bool:
     return any(size for name, size in oracle.sizes.items() if is_gradient(name))
 
 
-def _fitted(
-    oracle: RoundingOracle, alone: list[Observation], bounds: dict[str, float]
-) -> Observation:
-    """The weighted sum of `alone` that is nearest to the batch, in units of each tensor's bound."""
-    truth = oracle.truth.observation
+def _against_fit(oracle: RoundingOracle, alone: list[Observation]) -> list[Measure]:
+    """Compare the batch with the nearest weighted sum of `alone`, in units of the bounds."""
+    truth, bounds = oracle.truth.observation, oracle.target(oracle.truth, pairs=1).bounds
     names = [name for name in truth if name == "loss" or is_gradient(name)]
     products = torch.zeros(len(alone) + 1, len(alone) + 1, dtype=torch.float64)
     for name in (name for name in names if bounds[name]):
@@ -101,9 +141,10 @@ def _fitted(
     scale = products.diagonal()[:-1].clamp(min=1e-300).sqrt()  # samples may differ greatly in size
     inverse = torch.linalg.pinv(products[:-1, :-1] / scale.outer(scale), hermitian=True)
     weights = (inverse @ (products[:-1, -1] / scale) / scale).tolist()
-    return {
+    fit = {
         name: torch.stack([w * one[name].double() for w, one in zip(weights, alone, strict=True)])
         .sum(0)
         .to(truth[name].dtype)
         for name in names
     }
+    return oracle.compare(dataclasses.replace(oracle.truth, observation=fit))
