@@ -78,15 +78,11 @@ def _media(model: Any) -> Iterator[Callable[[], Batch]]:
                     image[0] * vision.patch_size**2 * (_field(vision, "temporal_patch_size") or 1)
                 )
                 yield normal(name, 16, values, image_grid_thw=torch.tensor([[1, 4, 4]]))
-            sizes = (
-                {"image_sizes": torch.tensor([sides])}
-                if forward_takes(model, "image_sizes")
-                else {}
-            )
-            yield normal(name, 1, *image, **sizes)
-            yield normal(
-                name, 1, _field(vision, "num_frames", "frames_per_clip") or 1, *image, **sizes
-            )
+            frames = _field(vision, "num_frames", "frames_per_clip") or 1
+            for shape in (1, *image), (1, frames, *image):
+                yield normal(name, *shape)
+                if forward_takes(model, "image_sizes"):
+                    yield normal(name, *shape, image_sizes=torch.tensor([sides]))
             break
     bins = _field(config, "input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
     bins = bins or _field(getattr(config, "encoder_config", None), "num_mel_bins") or 80

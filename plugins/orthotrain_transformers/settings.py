@@ -40,7 +40,7 @@ def _rebuilt(model: Any, attention: str) -> Any:
         if model is not inner and hasattr(model, "active_peft_config"):
             twin = type(model)(twin, model.active_peft_config, model.active_adapter)
     ours, theirs = (dict((*m.named_parameters(), *m.named_buffers())) for m in (model, twin))
-    if ours.keys() != theirs.keys():
+    if ours.keys() != theirs.keys() or "forward" in vars(inner):
         raise Declined(
             f"this model must be built again to use {attention} attention, and it has been changed "
             f'since it was built. Load it with attn_implementation="{attention}"'

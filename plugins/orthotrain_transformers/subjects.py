@@ -13,6 +13,7 @@ from orthotrain import Subject, Switch
 from orthotrain_transformers import advice, building, inputs, loading, samples, settings
 from orthotrain_transformers.heads import labels_of
 from orthotrain_transformers.library import forward_takes, pretrained, quiet
+from orthotrain_transformers.trainers import models
 
 # The default switches. `attention` and `accumulation` cover `sdpa` and `micro_batches`.
 AXES = ("attention", "checkpoint", "use_cache", "batching", "accumulation", "autocast", "compile")
@@ -110,7 +111,28 @@ def _copy_sharing_weights(model: Any) -> Any:
         if embedding.weight.ndim == 2 and not (table := embedding.weight)[token].any():
             shared[id(table)] = filled = copy.deepcopy(table)
             filled.data[token] = table.data[token - 1].roll(1)
-    return copy.deepcopy(model, shared)
+    twin = copy.deepcopy(model, shared)
+    models.carry_patches(model, twin)
+    for module in twin.modules():
+        vars(module).update({k: _Patch(x) for k, x in vars(module).items() if _is_patch(k, x)})
+    return twin
+
+
+def _is_patch(name: str, value: object) -> bool:
+    return name == "forward" and models.is_function(value)
+
+
+class _Patch:
+    """A `forward` that was set on a module, as TRL's is. A copy of it calls the module's copy."""
+
+    def __init__(self, function: Any) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
+        return _Patch(models.rebound(self.__wrapped__, memo))
 
 
 def _has_the_models_own_loss(subject: Subject) -> bool:

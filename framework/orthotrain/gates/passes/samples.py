@@ -107,7 +107,7 @@ def _terms(part: Blueprint) -> Iterator[Observation]:
 def _term(loss: Loss, number: int, model: Any, batch: Any) -> Tensor:
     with _Additions() as additions:
         loss(model, batch)
-    return additions.terms[number]
+    return additions.terms[-1 - number]
 
 
 class _Additions(TorchFunctionMode):
