@@ -21,7 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import Target, derive_target, difference, is_gradient, sizes_of
+from orthotrain.gates.engine.bounds import FACTOR, Target, derive_target, difference, is_gradient, sizes_of
+from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.passes.batches import tensors_in
 from orthotrain.gates.passes.checks import Oracle, Pass, all_hold
 from orthotrain.gates.passes.copies import SMALLEST_FP16, Blueprint, Refused, SwitchedModel
@@ -40,6 +41,9 @@ class Imitation(NamedTuple):
 IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
 # A real rounding error has the same RMS as uniform noise whose range is this share of epsilon.
 NOISE_RANGE = 0.72
+SIZE_IN_FP32 = IN_FP32.magnified * FP32_EPSILON  # no imitation of fp32 is larger
+ROWS_PER_ROUNDING = 4  # a sum of equal rows drifts by up to one rounding for this many
+_NORM_BACKWARD = torch.ops.aten.native_layer_norm_backward.default
 TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
 # Operators that copy or choose among values, and so round nothing. Some are followed by a test for
 # equality, which a moved value would fail.
@@ -78,6 +82,7 @@ class RoundingOracle(Oracle):
         self.truth, self.replay = self.run(self.reader)
         self.sizes = sizes_of(self.truth.observation)
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
+        self._underflows: dict[float, dict[str, float]] = {}
 
     def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, DrawReplay | None]:
         """Run the pass again. With a `size`, imitate rounding errors of that size in it."""
@@ -154,10 +159,22 @@ class RoundingOracle(Oracle):
         target = derive_target(
             truth, yardstick, roundings=epsilon + summing, neighbours=summing, sizes=self.sizes
         )
+        lost = self._lost_below(got.underflow) if got.underflow and pairs > 1 else {}
         for name in filter(is_gradient, truth):
-            target.bounds[name] += got.underflow * terms**0.5
+            target.bounds[name] += got.underflow * terms**0.5 + FACTOR * lost.get(name, 0.0)
         target.bounds["loss"] += SMALLEST_FP16 if got.underflow else 0
         return target
+
+    def _lost_below(self, smallest: float) -> dict[str, float]:
+        """Each gradient's error if backward can hold only multiples of `smallest`, as in fp16.
+
+        No loss scale suits a model whose gradients differ greatly in size, as behind a layer scale.
+        """
+        if smallest not in self._underflows:
+            seen = self.run(_Underflow(smallest * self.truth.count))[0].observation
+            errors = {k: rms(difference(seen[k], x)) for k, x in self.truth.observation.items()}
+            self._underflows[smallest] = {k: x for k, x in errors.items() if math.isfinite(x)}
+        return self._underflows[smallest]
 
     def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:
         """Each tensor's error in one pair of passes with imitated rounding.
@@ -222,9 +239,13 @@ class _Rounding(TorchDispatchMode):
             self._varying.add(storage)
             if kind.rounds and 0 not in y.stride():
                 self._move(y)
+        if func is _NORM_BACKWARD and args[0].is_cpu and abs(self.size) > SIZE_IN_FP32:
+            # A CPU adds up the rows of these two gradients in 16 bits, with a rounding for each.
+            for y in _floats_in(result[1:]):
+                self._move(y, times=args[0].numel() / y.numel() / ROWS_PER_ROUNDING)
         return result
 
-    def _move(self, x: Tensor) -> None:
+    def _move(self, x: Tensor, times: float = 1) -> None:
         factors = self._factors.get(x.device)
         if factors is None or len(factors) < x.numel() + _SPARE:
             generator = torch.Generator(x.device).manual_seed(self.seed)
@@ -236,7 +257,29 @@ class _Rounding(TorchDispatchMode):
             self._factors[x.device] = factors = factors if self.size > 0 else 2 - factors
         self._moves += 1
         start = self._moves * 1543 % _SPARE
-        x.mul_(factors[start : start + x.numel()].view(x.shape))
+        factors = factors[start : start + x.numel()].view(x.shape)
+        x.mul_(factors if times == 1 else 1 + (factors - 1) * times)
+
+
+class _Underflow(TorchDispatchMode):
+    """Rounds each result of backward to a multiple of `smallest`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, smallest: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.smallest = smallest
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result, kind = func(*args, **(kwargs or {})), _kind_of(func)
+        if in_backward() and kind.rounds and not (kind.is_view or kind.takes_only_a_shape):
+            for y in _floats_in((result,)):
+                if y.is_floating_point() and 0 not in y.stride():
+                    tiny = y.abs() < self.smallest / FP32_EPSILON  # the rest can't be moved by it
+                    y.copy_(torch.where(tiny, (y / self.smallest).round() * self.smallest, y))
+        return result
 
 
 class _Kind(NamedTuple):
