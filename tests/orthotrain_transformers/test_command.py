@@ -37,7 +37,8 @@ def test_a_hub_name_needs_only_its_config(gate, tmp_path, monkeypatch):
     ("name", "message"),
     [
         ("lama", "Did you mean llama"),
-        ("vit", "has no causal model"),
+        ("vit:causal", "has no causal head for the type vit. Name one of its heads"),
+        ("vit:imag", "imag is not a head"),
         ("Qwen/Qwen3-0.6B", "no route"),
         ("{folder}", "has no config.json"),
         ("{folder}/broken", "isn't a Transformers config"),

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 import runpy
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from accelerate.state import AcceleratorState
 
 import orthotrain
 from orthotrain import Subject, Switch, UsageError, gate_model
-from orthotrain_transformers import advice, real_bugs, samples, settings, subjects, survey
+from orthotrain_transformers import advice, inputs, real_bugs, samples, settings, subjects
 from tests.docs.test_run_pages import blocks
 
 PACKED_WITH_A_CACHE = {"batching": "packed", "use_cache": True}
@@ -60,9 +61,9 @@ def test_each_bug_of_the_pinned_version_is_found_with_its_cause(name):
 
 def test_the_advice_is_settings_that_transformers_takes(tmp_path):
     report = gate_model(quick("llama"), switches=["attention", "checkpoint", "accumulation"])
-    _, loading, training, _ = report.advice.split("\n  ")
+    _, loading, training = report.advice.split("\n  ")
     assert 'LlamaForCausalLM.from_pretrained(..., attn_implementation="sdpa"' in loading
-    assert "use_cache=False" in loading
+    assert not re.search("use_cache|batch_size|[Pp]ad", report.advice)
     arguments = eval(training.replace("<any>", "4"), vars(transformers.training_args))
     assert arguments.activation_checkpointing_kwargs == {"use_reentrant": False}
     assert arguments.gradient_accumulation_steps == 4
@@ -142,17 +143,11 @@ def test_a_batch_of_one_sample_hides_no_bug(name):
     assert gate_model(subject.model, batch, only=bug.culprit).culprits == [bug.culprit]
 
 
-def test_samples_with_equal_counts_of_labels_get_unequal_ones_beside_them():
+def test_the_batch_stays_as_it_is_and_unequal_samples_are_tried_beside_it():
     subject = subjects.adapted(Subject(llama(), tokens()))
-    counts = (subject.batch["labels"] != samples.IGNORED).sum(1).tolist()
-    assert counts == [23, 23, 23, 9]
-
-
-def test_a_packed_row_with_a_mask_is_refused():
-    batch = tokens() | {"position_ids": torch.arange(12).repeat(2)[None]}
-    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    with pytest.raises(UsageError, match="packed row and an attention_mask"):
-        gate_model(llama(), batch, switches=["batching"])
+    torch.testing.assert_close(dict(subject.batch), tokens())
+    counts = (subject.more_batches["unequal samples"]["labels"] != samples.IGNORED).sum(1)
+    assert counts[0] != counts[1]
 
 
 def test_nothing_is_advised_when_the_reference_may_be_the_wrong_run():
@@ -178,30 +173,15 @@ def test_padding_that_leaks_shows_though_a_fresh_model_embeds_it_as_zero():
 def test_a_batch_is_split_into_the_same_samples_from_any_layout():
     subject = subjects.named("llama", seed=0)
     model, found = subject.model, samples.split(subject.model, subject.batch)
-    assert [len(sample["input_ids"]) for sample in found] == list(samples.LENGTHS)
+    assert [sample["input_ids"].shape[1] for sample in found] == list(inputs.LENGTHS)
     for layout in ("right_padded", "left_padded", "packed"):
         torch.testing.assert_close(
             samples.split(model, samples.collate(model, found, layout)), found
         )
-    packed = transformers.DataCollatorWithFlattening()(found)
-    torch.testing.assert_close(samples.collate(model, found, "packed"), packed)
-
-
-def test_the_survey_resumes_and_says_why_a_type_is_not_built(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(survey, "causal_types", lambda: ["mpt", "xmod"])
-    monkeypatch.setattr(
-        survey, "_in_a_fork", lambda name, path, _: survey._gate_and_save(name, path)
+    packed = transformers.DataCollatorWithFlattening()(
+        [{k: x[0] for k, x in one.items()} for one in found]
     )
-    monkeypatch.setattr("sys.argv", ["survey", str(tmp_path)])
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    survey.main()
-    table = capsys.readouterr().out
-    assert "| `mpt` | refused | pass | pass | pass | pass | pass | **FAIL** |" in table
-    assert "| `xmod` † | `A small xmod can't be built" in table
-    assert "1 of 1 decoder-only types, and 1 of all 2" in table
-    monkeypatch.setattr(survey, "gate_type", None)
-    survey.main()
-    assert capsys.readouterr().out == table
+    torch.testing.assert_close(samples.collate(model, found, "packed"), packed)
 
 
 @pytest.mark.slow

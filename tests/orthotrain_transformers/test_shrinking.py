@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from orthotrain_transformers import samples, subjects
+from orthotrain_transformers import inputs, subjects
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_shared_layers_windows_caps_and_each_kind_of_attention_stay(small):
     kinds = set(zip(config.layer_types, config.kv_sharing_modes, strict=True))
     assert len(kinds) == config.num_hidden_layers == 6
     assert len({layer.self_attn.head_dim for layer in model.model.layers}) == 2
-    assert config.sliding_window < min(samples.LENGTHS)
+    assert config.sliding_window < min(inputs.LENGTHS)
     assert 0 < config.final_logit_softcapping < 30
 
 

@@ -21,7 +21,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import FACTOR, Target, derive_target, difference, is_gradient, sizes_of
+from orthotrain.gates.engine.bounds import (
+    FACTOR,
+    Target,
+    derive_target,
+    difference,
+    is_gradient,
+    sizes_of,
+)
 from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.passes.batches import tensors_in
 from orthotrain.gates.passes.checks import Oracle, Pass, all_hold

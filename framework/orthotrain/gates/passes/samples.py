@@ -119,7 +119,7 @@ class _Additions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "").strip("_") not in ("add", "radd", "iadd", "sub", "isub"):
             return func(*args, **kwargs or {})
-        scalars = [x for x in args if isinstance(x, Tensor) and x.numel() == 1 and x.requires_grad]
+        scalars = [x for x in args if isinstance(x, Tensor) and not x.ndim and x.requires_grad]
         self.terms += [x.clone() for x in scalars if x.grad_fn not in self._sums]
         total = func(*args, **kwargs or {})
         self._sums.add(getattr(total, "grad_fn", None))
