@@ -1,178 +1,150 @@
-"""Gates every causal model type of the installed Transformers, and prints a Markdown table.
+"""Gates a small model of each class of each head of the installed Transformers, into a CSV file.
 
-    python -m orthotrain_transformers.survey FOLDER [TYPE ...]
+    python -m orthotrain_transformers.survey FILE [TYPE:HEAD ...] [--switches NAME ...]
 
-Each type's result is a file in FOLDER. A type that has one is not gated again unless it is named,
-so the same command resumes. Each type runs in a fork, which saves the imports and contains a crash.
+A class that has a row is not gated again, so the same command resumes. The heads take turns, so a
+survey that is cut short has some of each. Each class runs in a fork, which contains a crash.
 """
 
 import argparse
+import csv
 import dataclasses
 import gc
-import json
+import itertools
 import multiprocessing
+import resource
 import sys
-import time
-from contextlib import suppress
+from collections import Counter
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 import orthotrain
-from orthotrain_transformers import samples, subjects
+from orthotrain_transformers import inputs, subjects
+from orthotrain_transformers.heads import HEADS, classes_of
 from orthotrain_transformers.library import error_summary
-from orthotrain_transformers.loading import class_name
+from orthotrain_transformers.trainers import models
 
-COLUMNS: dict[str, dict[str, Any]] = {
-    "sdpa": {"attention": "sdpa"},
-    "checkpoint": {"checkpoint": "on"},
-    "reentrant": {"checkpoint": "reentrant"},
-    "cache": {"use_cache": True},
-    "right": {"batching": "right_padded"},
-    "left": {"batching": "left_padded"},
-    "packed": {"batching": "packed"},
-    "accumulation": {"accumulation": True},
-    "bf16": {"autocast": "bf16"},
-    "fp16": {"autocast": "fp16"},
-}
-CELLS = {"passed": "pass", "failed": "**FAIL**", "skipped": "refused"}
-VERSIONS = f"Transformers {transformers.__version__}, torch {torch.__version__}"
+Row = dict[str, str]
+
+COLUMNS = ["subject", "class", "switches", "verdict", "culprits", "not_checked", "versions"]
+VERSIONS = f"Transformers {transformers.__version__} torch {torch.__version__}"
 
 
-def causal_types() -> list[str]:
-    return sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def every_subject() -> dict[str, str]:
+    """Each class's name, by TYPE:HEAD. Types with many heads go first, as the best known do."""
+    tables = {head: classes_of(head) for head in HEADS}
+    counts = Counter(model_type for table in tables.values() for model_type in table)
+    queues = [
+        [(model_type, head) for model_type in sorted(table, key=lambda x: (-counts[x], x))]
+        for head, table in tables.items()
+    ]
+    names: dict[str, str] = {}
+    for model_type, head in filter(None, itertools.chain(*itertools.zip_longest(*queues))):
+        names.setdefault(tables[head][model_type], f"{model_type}:{head}")
+    return {subject: name for name, subject in names.items()}
 
 
-def is_decoder_only(model_type: str) -> bool:
-    """False for an encoder that can be run as a decoder, and for half of an encoder-decoder."""
-    if class_name(model_type, "masked"):
-        return False
-    kind = transformers.CONFIG_MAPPING[model_type]
-    return not getattr(kind, "is_encoder_decoder", False)
-
-
-def gate_type(model_type: str) -> dict[str, Any]:
-    """A brief gate on two short samples. A long one would take a recurrent model minutes."""
+def gate(name: str, switches: list[str]) -> Row:
+    """A brief gate on two short samples, with dropout off."""
     try:
-        model = subjects.named(f"{model_type}:causal", seed=0).model
-        batch = samples.random_batch(model, samples.LENGTHS[:2], seed=0)
+        model = subjects.named(name, seed=0).model
+        models.turn_off(model, models.DROPOUT)
+        batch = inputs.random_batch(model, inputs.LENGTHS[:2], seed=0)
         subject = subjects.adapted(orthotrain.Subject(model, batch))
         subject = dataclasses.replace(subject, more_batches={})
-        reports = [orthotrain.gate_model(subject, level="brief", workers=0)]
-    except orthotrain.UsageError as error:
-        return {"not_built": " ".join(str(error).split())}
-    cells = {
-        column: {"status": result.status, "detail": result.detail}
-        for column, settings in COLUMNS.items()
-        for result in reports[0].results
-        if result.check.settings == settings
-    }
-    # A brief gate may try this pair only beside checkpointing, which turns the cache off.
-    if cells["packed"]["status"] == cells["cache"]["status"] == "passed":
-        pair = COLUMNS["packed"] | COLUMNS["cache"]
-        if pair not in reports[0].culprits:
-            with suppress(orthotrain.UsageError):  # the model refuses the pair
-                reports.append(orthotrain.gate_model(subject, only=pair, workers=0))
-    return {
-        "cells": cells,
-        "culprits": [culprit for report in reports for culprit in report.culprits],
-        "report": "\n\n".join(str(each) for report in reports for each in report.findings),
-    }
+        report = orthotrain.gate_model(subject, switches=switches, level="brief")
+    except Exception as error:  # one class's surprise must not end the survey
+        return {"verdict": "not gated", "not_checked": error_summary(error)}
+    culprits = (
+        " ".join(f"{key}={value}" for key, value in finding.culprit.items())
+        + "".join(f" ({size})" for size in finding.size.partition(",")[0].split()[-1:])
+        for finding in report.findings
+    )
+    left_out = [thing for thing, why in report.not_checked.items() if "named" not in why]
+    verdict = "fail" if report.failed else "pass"
+    return {"verdict": verdict, "culprits": "; ".join(culprits), "not_checked": "; ".join(left_out)}
 
 
-def _save(path: Path, result: dict[str, Any]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(result | {"versions": VERSIONS}, indent=1), encoding="utf-8")
+def _gate_and_send(name: str, switches: list[str], seconds: int, pipe: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+    pipe.send(gate(name, switches))
+
+
+def _in_a_fork(name: str, switches: list[str], seconds: int) -> Row:
+    forking = multiprocessing.get_context("fork")
+    ours, theirs = forking.Pipe(duplex=False)
+    fork = forking.Process(target=_gate_and_send, args=(name, switches, seconds, theirs))
+    fork.start()
+    theirs.close()
+    try:
+        row: Row = ours.recv()
+    except EOFError:
+        row = {
+            "verdict": "not gated",
+            "not_checked": f"it crashed, or took over {seconds} s of CPU",
+        }
+    fork.join()
+    return row
+
+
+def _read(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.DictReader(file)
+        if reader.fieldnames != COLUMNS:
+            sys.exit(f"{path} is not a survey's file. Name another.")
+        return list(reader)
+
+
+def _write(path: Path, rows: list[Row]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(sorted(rows, key=lambda row: row["subject"].split(":")[::-1]))
     partial.replace(path)
 
 
-def _gate_and_save(model_type: str, path: Path) -> None:
-    start = time.process_time()
-    try:
-        result = gate_type(model_type)
-    except Exception as error:  # one type's surprise must not end the survey
-        result = {"not_built": f"The gate raised {error_summary(error)}"}
-    _save(path, result | {"cpu_seconds": round(time.process_time() - start, 1)})
-
-
-def _in_a_fork(model_type: str, path: Path, timeout: float) -> None:
-    path.unlink(missing_ok=True)
-    fork = multiprocessing.get_context("fork").Process(
-        target=_gate_and_save, args=(model_type, path)
-    )
-    fork.start()
-    fork.join(timeout)
-    why = f"took over {timeout:.0f} s" if fork.is_alive() else f"exited with {fork.exitcode}"
-    fork.kill()
-    fork.join()
-    if not path.exists():
-        _save(path, {"not_built": f"The gate {why}."})
-
-
-def _load(path: Path) -> dict[str, Any] | None:
-    """The saved result, unless there is none or it is of other versions."""
-    result = json.loads(path.read_bytes()) if path.exists() else {}
-    return result if result.get("versions") == VERSIONS else None
-
-
-def table(results: dict[str, dict[str, Any]]) -> str:
-    decoders = [name for name in results if is_decoder_only(name)]
-    gated = {name: result for name, result in results.items() if "cells" in result}
-    lines = [
-        f"{VERSIONS}. Built and gated: {len(gated.keys() & decoders)} of {len(decoders)} "
-        f"decoder-only types, and {len(gated)} of all {len(results)} causal types. A † marks a "
-        "type that isn't decoder-only.",
-        "",
-        _row("Type", *COLUMNS, "Fail only together"),
-        _row(*["---"] * (len(COLUMNS) + 2)),
-    ]
-    labels = {name: f"`{name}`" + " †" * (name not in decoders) for name in results}
-    for name, result in gated.items():
-        cells = [CELLS[result["cells"][column]["status"]] for column in COLUMNS]
-        together = [_together(culprit) for culprit in result["culprits"] if len(culprit) > 1]
-        lines.append(_row(labels[name], *cells, "; ".join(together)))
-    lines += ["", _row("Not built", "Why"), _row("---", "---")]
-    for name in (name for name in results if name not in gated):
-        why = results[name]["not_built"].replace("`", "'").replace("|", "\\|")
-        lines.append(_row(labels[name], f"`{why}`"))
+def summary(rows: list[Row]) -> str:
+    """A Markdown table, with a row for each head."""
+    totals = Counter(name.partition(":")[2] for name in every_subject())
+    lines = ["| Head | Classes | Tried | Gated | Fail |", "| --- | --- | --- | --- | --- |"]
+    for head, total in totals.items():
+        counts = Counter(row["verdict"] for row in rows if row["subject"].endswith(f":{head}"))
+        cells = f"`{head}`", total, counts.total(), counts["pass"] + counts["fail"], counts["fail"]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
 
-def _together(culprit: dict[str, Any]) -> str:
-    return " + ".join(column for column, one in COLUMNS.items() if one.items() <= culprit.items())
-
-
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="for each type's result")
-    parser.add_argument("types", nargs="*", help="gate only these, even if they have a result")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for one type")
-    arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.types) - set(causal_types()):
-        parser.error(f"Transformers has no causal model of the type {', '.join(unknown)}")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    paths = {name: arguments.folder / f"{name}.json" for name in arguments.types or causal_types()}
-    waiting = [name for name, path in paths.items() if arguments.types or not _load(path)]
-    waiting.sort(key=lambda name: not is_decoder_only(name))
+    parser.add_argument("file", type=Path, help="the CSV file to write, or to go on with")
+    parser.add_argument("subjects", nargs="*", help="gate only these, such as bert:tokens")
+    parser.add_argument("--switches", nargs="+", default=["accumulation"], help="those to vary")
+    parser.add_argument("--seconds", type=int, default=60, help="of CPU time for one class")
+    arguments = parser.parse_intermixed_args(argv)
+    known, rows = every_subject(), _read(arguments.file)
+    if unknown := set(arguments.subjects) - set(known):
+        parser.error(f"the survey has no subject {', '.join(unknown)}")
+    common = {"switches": " ".join(arguments.switches), "versions": VERSIONS}
+    done = [row["subject"] for row in rows if common.items() <= row.items()]
 
-    if waiting:
+    if waiting := [name for name in arguments.subjects or known if name not in done]:
         torch.set_num_threads(1)  # a pool of threads doesn't survive a fork
-        # Trigger these lazy imports once here, so that the forks don't each repeat them.
-        _ = transformers.Trainer, transformers.LlamaModel, orthotrain.gate_model
+        gate("llama", ["accumulation"])  # so that the forks don't each repeat its imports
         gc.freeze()
     for number, name in enumerate(waiting, 1):
         print(f"{number} of {len(waiting)}: {name}", file=sys.stderr, flush=True)
-        _in_a_fork(name, paths[name], arguments.timeout)
-    if waiting:
-        gc.unfreeze()
-    print(table({name: _load(path) or {} for name, path in paths.items()}))
+        row = _in_a_fork(name, arguments.switches, arguments.seconds)
+        rows.append({"subject": name, "class": known[name], **common, **row})
+        _write(arguments.file, rows)
+    gc.unfreeze()
+    print(summary([row for row in rows if common.items() <= row.items()]))
 
 
 if __name__ == "__main__":

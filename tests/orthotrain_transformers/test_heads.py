@@ -42,7 +42,7 @@ def gate(tmp_path):
         "Qwen2ForTokenClassification",
         "T5ForConditionalGeneration",
         "WhisperForConditionalGeneration",
-        "SwinForImageClassification",
+        "Swinv2ForImageClassification",
         *(
             pytest.param(name, marks=pytest.mark.slow)
             for name in ("BartForConditionalGeneration", "BertForTokenClassification")
