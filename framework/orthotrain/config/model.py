@@ -37,6 +37,7 @@ class ModelConfig(Named):
     head_dim: int | None = choice(None)  # width / heads when unset
     width: int = choice(128)  # of the residual stream
     mlp_width: int = choice(352)  # of the MLP's hidden layer
+    mlp_ratio: float | None = choice(None)  # sets mlp_width to this × width, up to a multiple of 8
     sequence_length: int = choice(64)  # tokens in a sample
     vocab_size: int | None = choice(None)  # the tokenizer's when unset
     dropout: float = choice(0.1)  # on the embeddings, and on each attention and MLP output
@@ -48,6 +49,8 @@ class ModelConfig(Named):
     activation: str = choice("swiglu")  # swiglu, geglu or relu2
     qkv_bias: bool = choice(False)  # a bias on the projection to q, k and v
     qk_norm: bool = choice(False)  # RMSNorm over each head of q and k, before RoPE
+    attention_scale: float | None = choice(None)  # of the scores; 1 / sqrt(head_dim) when unset
+    init_std: float = choice(0.02)  # of the normal distribution that every matrix is drawn from
     tie_embeddings: bool = choice(True)  # the output projection is the embedding matrix
     rope_theta: float = choice(10000.0)
     # A mapping as a Hugging Face config has it. Hydra can't override an optional dict, hence Any.
@@ -63,6 +66,11 @@ class ModelConfig(Named):
             vars(self)[name] = import_path(f"model.{name}", getattr(self, name))
         require_declared_types("model.", self)
         require(isinstance(self.options, Mapping), "model.options", self.options, "a mapping")
+        for name in "mlp_ratio", "attention_scale", "init_std":
+            value = getattr(self, name)
+            require(value is None or 0 < value <= 1e4, f"model.{name}", value, "above 0, up to 1e4")
+        if self.mlp_ratio:
+            vars(self)["mlp_width"] = 8 * math.ceil(round(self.mlp_ratio * self.width, 6) / 8)
         sizes = "layers", "heads", "kv_heads", "head_dim", "width", "mlp_width", "sequence_length"
         require_at_least(1, "model", self, *sizes, "vocab_size", "rope_theta")
         require_at_most(MOST_LAYERS, "model", self, "layers")

@@ -19,8 +19,8 @@ from orthotrain.ops.weight_copies import cast_weight
 from orthotrain.registry import Ops
 
 
-def matrix(rows: int, columns: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(rows, columns).normal_(std=0.02))
+def matrix(rows: int, columns: int, config: ModelConfig) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, columns).normal_(std=config.init_std))
 
 
 class KeyValueCache:
@@ -72,8 +72,8 @@ class Attention(nn.Module):
         self.config, self.ops, self.site = config, ops, sites.next()
         self.window = config.window_of(layer)
         rows = (config.heads + 2 * config.key_value_heads) * config.head_size
-        self.qkv = matrix(rows, config.width)
-        self.out = matrix(config.width, config.heads * config.head_size)
+        self.qkv = matrix(rows, config.width, config)
+        self.out = matrix(config.width, config.heads * config.head_size, config)
         self.qkv_bias = nn.Parameter(torch.zeros(rows)) if config.qkv_bias else None
         self.q_norm = nn.Parameter(torch.ones(config.head_size)) if config.qk_norm else None
         self.k_norm = nn.Parameter(torch.ones(config.head_size)) if config.qk_norm else None
@@ -103,8 +103,9 @@ class Attention(nn.Module):
             k, v = cache.extend(self, k, v)
         p = self.config.attention_p if self.training else 0.0
         key = key.at(self.site) if key and p else None
-        masks = keywords_in_use(window=self.window, documents=documents)
-        mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **masks)
+        scale = self.config.attention_scale
+        extras = keywords_in_use(scale=scale, window=self.window, documents=documents)
+        mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **extras)
         return linear(mixed.transpose(1, 2).flatten(2), cast_weight(self.out, mixed.dtype))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,8 +140,10 @@ class Block(nn.Module):
         self.attention = self.attention_class(config, ops, sites, layer)
         self.mlp_norm = self.norm_class(config, ops, sites)
         if self.mlp_class is None:
-            self.gate_up = matrix(PROJECTIONS[config.activation] * config.mlp_width, config.width)
-            self.down = matrix(config.width, config.mlp_width)
+            self.gate_up = matrix(
+                PROJECTIONS[config.activation] * config.mlp_width, config.width, config
+            )
+            self.down = matrix(config.width, config.mlp_width, config)
         else:
             self.mlp = self.mlp_class(config, ops, sites)
 

@@ -35,7 +35,7 @@ class Decoder(nn.Module):
             check_attention_size(config.heads, config.sequence_length)
         self.config, self.ops = config, ops
         sites = Sites()  # sites go by the order of construction, so changing it changes the masks
-        self.embedding = matrix(config.vocab_size, config.width)
+        self.embedding = matrix(config.vocab_size, config.width, config)
         self.blocks = nn.ModuleList(
             build_module("block", config.block, config=config, ops=ops, sites=sites, layer=layer)
             for layer in range(config.layers)
@@ -45,7 +45,9 @@ class Decoder(nn.Module):
             vars(block)["takes_tokens"] = any(takes(part, "tokens") for part in parts)
         norm_class = getattr(self.blocks[-1], "norm_class", AddNorm)
         self.norm = (AddNorm if config.rms_final_norm else norm_class)(config, ops, sites)
-        self.head = None if config.tie_embeddings else matrix(config.vocab_size, config.width)
+        self.head = (
+            None if config.tie_embeddings else matrix(config.vocab_size, config.width, config)
+        )
         cos, sin = position_tables(config)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)

@@ -12,7 +12,8 @@ from orthotrain.registry import Ops, Registry, draws_own_masks, named_choices
 from orthotrain.system.world import World, launched_rank
 
 # The trainer reads the first three for any model, and the options are watched key by key.
-_UNWATCHED = "_target_", "sequence_length", "vocab_size", "options"
+# The ratio is read as `mlp_width`.
+_UNWATCHED = "_target_", "sequence_length", "vocab_size", "options", "mlp_ratio"
 
 
 def say_what_is_unused(
@@ -27,6 +28,10 @@ def say_what_is_unused(
         "model.window": (
             has_idle_window and not config.init_from,  # one that came with weights isn't the user's
             f"it is no shorter than model.sequence_length={model.sequence_length}",
+        ),
+        "model.init_std": (
+            model.init_std != ModelConfig.init_std and bool(config.init_from),
+            "the weights come from init_from",
         ),
         "trainer.strategy": (
             trainer.strategy != "ddp" and not world.joined,

@@ -191,7 +191,7 @@ def _transformers_weights(
     model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     _require_layout(model, weights)
-    tensors = {}
+    weights, tensors = _with_scale_in_queries(model, weights), {}
     for ours, parts in weight_layout(model).items():
         rows = [shape[0] for shape in parts.values()]
         for name, piece in zip(parts, weights[ours].split(rows), strict=True):
@@ -199,6 +199,20 @@ def _transformers_weights(
             if tensors[name].isinf().any():
                 raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
     return tensors
+
+
+def _with_scale_in_queries(model: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Transformers scales scores by 1 / sqrt(head_dim), so the queries take up any other scale."""
+    scaled = dict(weights)
+    if model.attention_scale is None:
+        return scaled
+    last = (".q_norm",) if model.qk_norm else (".qkv", ".qkv_bias")  # a norm would undo it
+    for name in (name for name in weight_layout(model) if name.endswith(last)):
+        scaled[name] = weights[name].clone()
+        scaled[name][: model.heads * model.head_size] *= (
+            model.attention_scale * model.head_size**0.5
+        )
+    return scaled
 
 
 def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
