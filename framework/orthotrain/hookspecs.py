@@ -136,8 +136,8 @@ def orthotrain_step_peers() -> dict[str, Any]:
 
 
 @hookspec
-def orthotrain_sweep(command: Command[Any], folder: Path, launch: Callable[[Any], None]) -> None:
-    """Run a sweep, by calling `launch` with the function that Hydra is to call for each job.
+def orthotrain_sweep(command: Command[Any], config: Any) -> None:
+    """Run a sweep, given the config that Hydra has composed for the whole of it.
 
     The last plugin that has this hook is used, so another's replaces the built-in one.
     """

@@ -16,6 +16,7 @@ from orthotrain.gates.audit import Auditor
 from orthotrain.gates.preflight import preflight
 from orthotrain.hub import Files
 from orthotrain.registry import Registry, default_registry
+from orthotrain.runs.branches import refuse_trunks_folder, with_trunk_settings
 from orthotrain.runs.checkpoints import newest_checkpoint
 from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, refuse_second_folder
 from orthotrain.runs.result import RunResult
@@ -68,6 +69,8 @@ class Trainer:
     def fit(self) -> RunResult:
         """Train to the last step. On Ctrl-C or SIGTERM, save and raise a KeyboardInterrupt."""
         self.config.check()
+        self.config = with_trunk_settings(self.config)
+        refuse_trunks_folder(self.config, self.folder)
         trainer, claim = self.config.trainer, claiming(self.folder, self.config, self.first_files)
         if launched_rank() is not None:
             return self._run_under_torchrun(claim)

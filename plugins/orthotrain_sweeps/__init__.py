@@ -1,7 +1,5 @@
 """Runs the jobs of `-m` under any of Hydra's launchers, and has `orthotrain report`."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import orthotrain
@@ -13,11 +11,7 @@ def orthotrain_config_path() -> str:
 
 
 @orthotrain.hookimpl
-def orthotrain_sweep(
-    command: "orthotrain.Command[Any]", folder: Path, launch: Callable[[Any], None]
-) -> None:
-    from orthotrain_sweeps.jobs import Sweep  # it imports Hydra
+def orthotrain_sweep(command: "orthotrain.Command[Any]", config: Any) -> None:
+    from orthotrain_sweeps.sweepers import run_sweep  # it imports Hydra
 
-    sweep = Sweep(command, folder)
-    with sweep.supervised():
-        launch(sweep)
+    run_sweep(command, config)

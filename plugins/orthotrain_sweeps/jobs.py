@@ -25,15 +25,19 @@ from orthotrain import (
     RunFailed,
     UsageError,
     deferring_signals,
+    read_run,
     run_apart,
 )
 from orthotrain_sweeps import launchers
+from orthotrain_sweeps.folders import read_record, record_settings
 from orthotrain_sweeps.gpus import claimed_gpus
 
 log = logging.getLogger("orthotrain.sweeps")
 
 SAVE_SECONDS = 120  # how long a stopped sweep waits for its jobs to save
 POLL_SECONDS = 0.2
+IDLE_ATTEMPTS = 4  # so many in a row may reach the time limit with no step gained
+AS_PLANNED = "finished", "paused", "pruned"
 
 
 class Sweep:
@@ -49,6 +53,11 @@ class Sweep:
         self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
         self.stop = self.ledger / "stop"
         self.supervisor = os.getpid()
+        self._settled: dict[str, str] = {}
+
+    def settle(self, folder: Path, status: str) -> None:
+        """Count a job whose status is known without running it."""
+        self._settled[str(folder)] = status
 
     @contextmanager
     def supervised(self) -> Iterator[None]:
@@ -70,7 +79,9 @@ class Sweep:
                     if not (request.signal or launchers.is_from_submitit(error)):
                         raise
                     lost = f"\n\nSubmitit lost a job, and others may still be running.\n{error}"
-            jobs = self._jobs()
+            latest = {job["folder"]: job for job in self._jobs()}  # halving starts a job again
+            latest |= {path: {"status": status} for path, status in self._settled.items()}
+            jobs = list(latest.values())
         finally:
             if not launchers.launcher_is("submitit"):  # its jobs may still start or report
                 shutil.rmtree(self.ledger, ignore_errors=True)
@@ -79,31 +90,35 @@ class Sweep:
         summary = self._summary(jobs)
         if request.signal:
             advice = "To go on, run it again"
-            if not any(job["resumed_folder"] for job in jobs):
+            if not any(job.get("resumed_folder") for job in jobs):
                 advice += f" with resume=auto hydra.sweep.dir={shlex.quote(str(self.folder))}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if lost:
             raise RunFailed(summary + lost)
-        if any(job["status"] != "finished" for job in jobs):
-            raise (UsageError if all(job["mistake"] for job in jobs) else RunFailed)(summary)
+        if any(job["status"] not in AS_PLANNED for job in jobs):
+            raise (UsageError if all(job.get("mistake") for job in jobs) else RunFailed)(summary)
         log.info("%s", summary)
 
     def __call__(self, task_config: DictConfig) -> float | None:
         hydra: Any = HydraConfig.get()
         folder = Path(hydra.runtime.output_dir)
+        earlier = read_record(self.ledger / f"{hydra.job.num}.json")  # if the job was requeued
         job = {
             "number": hydra.job.num,
+            "folder": str(folder),
+            "steps_at_limits": earlier.get("steps_at_limits", []),
             "settings": " ".join(hydra.overrides.task),
             "resumed_folder": "",
         }
         self._raise_if_stopped()
         try:
             with launchers.watching_time_limit() as time_is_up:
-                is_requeued = (self.ledger / f"{job['number']}.json").exists()
                 self._record_status(job, "running")
                 config = self.command.configure(task_config)
-                config.resume = config.resume or ("auto" if is_requeued else None)
+                config.resume = config.resume or ("auto" if earlier else None)
                 job["resumed_folder"] = str(self.command.existing_folder(config) or "")
+                if self.command.name == "train" and not job["resumed_folder"]:
+                    record_settings(folder, config)
                 with claimed_gpus(config.trainer, self.ledger) as environment:
                     (objective,) = run_apart(
                         {f"Job {hydra.job.num}": partial(self.command.run_job, config, folder)},
@@ -111,13 +126,17 @@ class Sweep:
                         should_stop=lambda: time_is_up() or self._is_stopped(),
                     )
         except Interrupted as error:
+            run = read_run(job["resumed_folder"] or folder)
+            job["steps_at_limits"] += [run.result.get("steps", 0) if run else 0] * time_is_up()
+            gains = [0, *job["steps_at_limits"]][-IDLE_ATTEMPTS - 1 :]
+            is_stuck = len(gains) > IDLE_ATTEMPTS and gains[0] == gains[-1]
             self._record_status(
                 job, "reached its time limit" if time_is_up() else "interrupted", error
             )
             if launchers.launcher_is("submitit") and not (time_is_up() or self.stop.exists()):
                 time.sleep(2)  # the supervisor sees a signal only at submitit's next poll, in 1 s
             self._raise_if_stopped()  # or the launcher would make the next job's folder
-            if time_is_up() or launchers.is_preemption(error.signal):
+            if not is_stuck and (time_is_up() or launchers.is_preemption(error.signal)):
                 launchers.requeue()
             return math.inf
         except (UsageError, RunFailed, OmegaConfBaseException) as error:
@@ -127,16 +146,19 @@ class Sweep:
                 job, "declined" if isinstance(error, Declined) else "failed", failure
             )
             return math.inf
-        self._record_status(job, "finished")
+        run = read_run(job["resumed_folder"] or folder)
+        self._record_status(job, "paused" if run and run.status == "paused" else "finished")
         return objective
 
     def _summary(self, jobs: list[dict[str, Any]]) -> str:
-        unfinished = [job for job in jobs if job["status"] != "finished"]
-        folders = dict.fromkeys(job["resumed_folder"] or str(self.folder) for job in jobs)
-        where = ", ".join(folders) or self.folder
-        summary = f"{len(jobs) - len(unfinished)} of {len(jobs)} jobs finished, in {where}"
-        for job in unfinished:
-            summary += f"\n\nJob {job['number']} {job['status']}: {job['settings']}"
+        statuses = [job["status"] for job in jobs]
+        folders = dict.fromkeys(job.get("resumed_folder") or str(self.folder) for job in jobs)
+        summary = f"{statuses.count('finished')} of {len(jobs)} jobs finished"
+        summary += "".join(f", {statuses.count(x)} {x}" for x in AS_PLANNED[1:] if x in statuses)
+        summary += f", in {', '.join(folders) or self.folder}"
+        for job in (job for job in jobs if job["status"] not in AS_PLANNED):
+            name = os.path.relpath(job["folder"], self.folder)
+            summary += f"\n\nJob {name} {job['status']}: {job['settings']}"
             summary += f"\n{job['error']}" if job["error"] else ""
         return summary
 

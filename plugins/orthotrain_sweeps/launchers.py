@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
 
 from orthotrain import UsageError
+
+MOST_REQUEUES = 100_000
 
 
 def launcher_is(name: str) -> bool:
@@ -26,6 +29,14 @@ def refuse_several_tasks() -> None:
                 "Leave it at 1. For several GPUs, set trainer.processes and "
                 "hydra.launcher.gpus_per_node."
             )
+
+
+def allow_requeues(sweep: DictConfig) -> None:
+    """Submitit's default gives a Slurm job no second attempt. Ours gives it all that it needs."""
+    hydra, key = sweep.hydra, "hydra.launcher.max_num_timeout="
+    is_named = any(one.lstrip("+").startswith(key) for one in hydra.overrides.hydra)
+    if hydra.launcher.get("max_num_timeout") == 0 and not is_named:
+        hydra.launcher.max_num_timeout = MOST_REQUEUES
 
 
 def hiding_ctrl_c_from_submitit() -> AbstractContextManager[None]:

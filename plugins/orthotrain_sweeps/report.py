@@ -3,25 +3,31 @@
 import argparse
 import csv
 import io
+import json
 import logging
+import math
 import os
 import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import orthotrain  # its names are looked up late, so that --help doesn't wait for torch
 from orthotrain import UsageError
-from orthotrain_sweeps.curves import FORMATS, Curve, draw_curves
+from orthotrain_sweeps.comparison import Group, Outcome, compare
+from orthotrain_sweeps.plots import FORMATS, Curve, Point, draw_against, draw_curves
 
 log = logging.getLogger("orthotrain.report")
 
 RESULT = "result.json"
 
 Row = dict[str, Any]
+Runs = dict[Path, "orthotrain.RunSummary"]
+_OF_SOURCE = "val_loss/"  # and then the name of a mixture's source
 _BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers differ
 
 _JUDGING = "val_loss", "best_val_loss", _BITS_PER_BYTE
@@ -35,24 +41,40 @@ MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     _BITS_PER_BYTE: ("bits/byte", "{:.4f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "peak_memory_bytes": ("memory", lambda size: f"{size / 2**20:,.0f} MiB"),
+    "parameters": ("parameters", "{:,}".format),
+    "flops": ("FLOPs", "{:.2e}".format),
 }
 
 
 def main(argv: list[str]) -> None:
     arguments = _arguments(argv)
     runs = find_runs(folder := Path(arguments.folder).expanduser())
-    rows = rows_of(runs, folder)
+    varied = varied_settings(runs)
+    rows = rows_of(runs, varied, folder)
+    measure = _BITS_PER_BYTE if _BITS_PER_BYTE in rows[0] else "val_loss"
+    outcomes = [
+        Outcome(
+            row["run"],
+            run.status,
+            {key: row[key] for key in varied if key != "seed"},
+            run.settings,
+            row[measure] if run.ended_well else None,
+        )
+        for run, row in zip(runs.values(), rows, strict=True)
+    ]
     if arguments.plot:
-        curves = [
-            Curve(path, _label(row, runs[path].ended_well))
-            for path, row in zip(runs, rows, strict=True)
-        ]
-        in_bytes = any(_BITS_PER_BYTE in row for row in rows)
-        _save(arguments.plot, draw_curves(curves, arguments.plot, bits_per_byte=in_bytes))
-    if arguments.csv == "-":
-        sys.stdout.write(_as_csv(rows))
+        _save(arguments.plot, _picture(runs, outcomes, measure, arguments.plot, arguments.against))
+    groups = compare(outcomes, measure) if arguments.compare else []
+    if arguments.json:
+        print(json.dumps([asdict(group) for group in groups] or rows, indent=2))
     elif arguments.csv:
-        _save(Path(arguments.csv), _as_csv(rows).encode())
+        text = _as_csv([_flat(group) for group in groups] or rows)
+        if arguments.csv == "-":
+            sys.stdout.write(text)
+        else:
+            _save(Path(arguments.csv), text.encode())
+    elif groups:
+        _print_groups(groups)
     else:
         _print_table(rows)
 
@@ -60,11 +82,19 @@ def main(argv: list[str]) -> None:
 def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain report",
-        usage="%(prog)s [-h] folder [--csv [FILE]] [--plot FILE]",
+        usage="%(prog)s [-h] folder [--compare] [--json | --csv [FILE]] "
+        "[--plot FILE [--against KEY]]",
         description="Show the runs in a folder side by side.",
     )
     parser.add_argument("folder", nargs="?", help="a sweep's folder, or any folder of runs")
     parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="group the runs that differ only in seed, and compare each group with the first",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the rows as JSON")
+    form.add_argument(
         "--csv", nargs="?", const="-", metavar="FILE", help="write CSV, to FILE or standard output"
     )
     parser.add_argument(
@@ -73,7 +103,12 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         type=Path,
         help="draw the loss curves, as .png, .svg, .pdf or .jpg",
     )
+    parser.add_argument(
+        "--against", metavar="KEY", help="what --plot has on its x axis: a setting, or compute"
+    )
     arguments = parser.parse_args(argv)
+    if arguments.against and not arguments.plot:
+        parser.error("--against needs --plot FILE")
     if arguments.folder is None:
         if arguments.csv in (None, "-"):
             parser.error("name a folder of runs")
@@ -81,7 +116,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def find_runs(folder: Path) -> "dict[Path, orthotrain.RunSummary]":
+def find_runs(folder: Path) -> Runs:
     found = sorted((path.parent for path in folder.rglob(RESULT)), key=_natural_order)
     runs = {path: run for path in found if (run := orthotrain.read_run(path))}
     if others := ", ".join(str(path / RESULT) for path in found if path not in runs):
@@ -96,36 +131,74 @@ def find_runs(folder: Path) -> "dict[Path, orthotrain.RunSummary]":
     return runs
 
 
-def rows_of(runs: "dict[Path, orthotrain.RunSummary]", folder: Path) -> list[Row]:
-    """A row for each run: its name, the settings that vary, its status and figures."""
+def varied_settings(runs: Runs) -> list[str]:
     settings = [run.settings for run in runs.values()]
     # A run that never began has no vocabulary filled in, which would look like another setting.
     begun = [run.settings for run in runs.values() if run.result.get("ops")]
-    varied = [
+    follows = "model.mlp_width" if all(one.get("model.mlp_ratio") for one in settings) else None
+    return [
         key
         for key in dict.fromkeys(key for one in settings for key in one)
-        if _varies(key, begun if key == "model.vocab_size" else settings)
+        if key != follows and _varies(key, begun if key == "model.vocab_size" else settings)
     ]
+
+
+def rows_of(runs: Runs, varied: list[str], folder: Path) -> list[Row]:
+    """A row for each run: its name, the settings that vary, its status and figures."""
     tokens_differ = bool({"data.tokenizer", "model.vocab_size"} & set(varied))
+    figures = {path: _figures(run) for path, run in runs.items()}
     measures = [key for key in MEASURES if key != _BITS_PER_BYTE or tokens_differ]
+    measures += dict.fromkeys(k for x in figures.values() for k in x if k.startswith(_OF_SOURCE))
     rows = []
     for path, run in runs.items():
         name = path.absolute().name if path == folder else path.relative_to(folder).as_posix()
         row = {"run": name, **{key: run.settings.get(key) for key in varied}, "status": run.status}
-        numbers = {key: x for key, x in run.result.items() if type(x) in (int, float)}
-        if run.status in ("killed", "failed"):  # its last validation says nothing of its end
-            numbers = {key: x for key, x in numbers.items() if key not in _JUDGING}
-        row |= {key: numbers.get(key) for key in measures}
+        row |= {key: figures[path].get(key) for key in measures}
         rows.append(row | {"error": run.result.get("error")})
     return rows
 
 
-def _label(row: Row, ended_well: bool) -> str:
-    """The settings that set a run apart, but for its seed. Where none does, its name."""
-    shown = ("run", "seed", "status", "error", *MEASURES)
-    settings = [f"{key}={_cell(key, x)}" for key, x in row.items() if key not in shown]
-    label = " ".join(settings) or (f"seed={row['seed']}" if "seed" in row else row["run"])
-    label += "" if ended_well else f" ({row['status']})"
+def _figures(run: "orthotrain.RunSummary") -> dict[str, float]:
+    figures, sources = dict(run.result), run.result.get("source_val_losses")
+    if run.status in ("killed", "failed"):  # its last validation says nothing of its end
+        figures = {key: x for key, x in figures.items() if key not in _JUDGING}
+    elif isinstance(sources, dict):
+        figures |= {_OF_SOURCE + name: loss for name, loss in sources.items()}
+    return {key: x for key, x in figures.items() if type(x) in (int, float) and abs(x) < math.inf}
+
+
+def _picture(
+    runs: Runs, outcomes: list[Outcome], measure: str, file: Path, against: str | None
+) -> bytes:
+    in_bytes = measure == _BITS_PER_BYTE
+    if against in (None, "compute"):
+        curves = []
+        for (path, run), one in zip(runs.items(), outcomes, strict=True):
+            label = _label(one.varied) or (one.name if len(runs) == 1 else "all seeds")
+            figures = _figures(run)
+            per_token = figures.get("flops", 0) / (figures.get("tokens_seen") or math.inf)
+            curves.append(Curve(path, label + f" ({run.status})" * (not run.ended_well), per_token))
+        return draw_curves(curves, file, bits_per_byte=in_bytes, by_compute=bool(against))
+    if against not in outcomes[0].varied:
+        raise UsageError(
+            f"--against {against} names no setting, besides the seed, that varies among the runs.\n"
+            f"Choose from: {_plain(', '.join([*outcomes[0].varied, 'compute']))}"
+        )
+    points = []
+    for one in outcomes:
+        others = dict(one.varied)
+        if type(value := others.pop(against)) not in (int, float):
+            value = "null" if value is None else _plain(str(value))
+        points += [] if one.loss is None else [Point(_label(others), value, one.loss)]
+    if not points:
+        raise UsageError("No run has ended well, so there is no final loss to draw.")
+    if lacking := [f"{one.name} ({one.status})" for one in outcomes if one.loss is None]:
+        log.warning("The plot leaves out %s.", _plain(", ".join(lacking)))
+    return draw_against(points, str(against), file, bits_per_byte=in_bytes)
+
+
+def _label(settings: dict[str, Any]) -> str:
+    label = " ".join(f"{key}={_cell(key, x)}" for key, x in settings.items())
     return textwrap.fill(orthotrain.printable(label), 120, max_lines=3)
 
 
@@ -150,15 +223,40 @@ def _print_table(rows: list[Row]) -> None:
     cells = ([*(_cell(key, row[key]) for key in keys), ""] for row in rows)
     orthotrain.print_table([*headings, ""], cells, words=keys.index("status") + 1)
     for row in rows:
-        if row["error"] and row["status"] != "interrupted":
+        if row["error"] and row["status"] not in ("interrupted", "pruned"):
             print(orthotrain.printable(f"\n{row['run']} {row['status']}: {row['error']}"))
+
+
+def _print_groups(groups: list[Group]) -> None:
+    keys, loss = list(groups[0].settings), MEASURES[groups[0].measure][0]
+    rows = []
+    for group in groups:
+        statuses = list(group.left_out.values())
+        counts = ", ".join(f"{statuses.count(x)} {x}" for x in dict.fromkeys(statuses))
+        figures = [
+            str(len(group.runs)),
+            _cell("val_loss", group.mean),
+            "-" if group.difference is None else f"{group.difference:+.4f}",
+            "{:+.4f} to {:+.4f}".format(*group.interval) if group.interval else "-",
+        ]
+        verdict = group.verdict + _plain(f" (left out: {counts})") * bool(counts)
+        rows.append([*(_cell(key, group.settings[key]) for key in keys), *figures, verdict])
+    headings = [*map(_plain, keys), "runs", f"mean {loss}", "difference", "95% interval", "verdict"]
+    orthotrain.print_table(headings, rows, words=len(keys))
+
+
+def _flat(group: Group) -> Row:
+    low, high = group.interval or (None, None)
+    counts = {"runs": len(group.runs), "left_out": len(group.left_out), "pairs": group.pairs}
+    figures = {"mean": group.mean, "difference": group.difference, "low": low, "high": high}
+    return group.settings | counts | figures | {"verdict": group.verdict}
 
 
 def _cell(key: str, value: Any) -> str:
     if value is None:
         return "-"
-    if key in MEASURES:
-        return MEASURES[key][1](value)
+    if key in MEASURES or key.startswith(_OF_SOURCE):
+        return MEASURES.get(key, MEASURES["val_loss"])[1](value)
     return _plain(f"{value:g}" if isinstance(value, float) else str(value))
 
 

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
+from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -29,9 +30,13 @@ class EventWriter(Listener):
         # TensorBoard reads a folder's files in the order of their names.
         self.path = run.folder / f"events.out.tfevents.{time.time():.6f}"
         # On a START event, TensorBoard discards what a killed run logged from that step on.
-        first = run.step + 1 if run.step else 0  # a run that starts from weights validates at 0
+        is_new_branch = bool(run.config.branch_from) and run.step == run.result.branch_step
+        # A run that starts from weights validates at 0, and a new branch copies its trunk's past.
+        first = run.step + 1 if run.step and not is_new_branch else 0
         start = Event(step=first, session_log=SessionLog(status=SessionLog.START))
         self._append(Event(file_version="brain.Event:2"), start)
+        if is_new_branch:
+            self._append(*_trunk_events(run))
         settings = run.config.settings()
         config = "\n".join(f"{key}: {json.dumps(x, default=str)}" for key, x in settings.items())
         ops = "\n".join(f"{op}: {name}" for op, name in run.result.ops.items())
@@ -48,9 +53,10 @@ class EventWriter(Listener):
         self._append(*(Event(step=step, summary=one) for one in scalars))
 
     def on_validation(self, run: Run, loss: float) -> None:
-        # The HParams tab shows the first five metrics by name, so this tag sorts early.
-        best = summary.scalar("best/val_loss", run.result.best_val_loss)
-        self._add(run, summary.scalar("val/loss", loss), best)
+        self._add(run, summary.scalar("val/loss", loss))
+        if (best := run.result.best_val_loss) is not None:
+            # The HParams tab shows the first five metrics by name, so this tag sorts early.
+            self._add(run, summary.scalar("best/val_loss", best))
         if (bits := run.result.val_bits_per_byte) is not None:
             self._add(run, summary.scalar("val/bits_per_byte", bits))
         losses = run.result.source_val_losses
@@ -70,8 +76,27 @@ class EventWriter(Listener):
     def _append(self, *events: Event) -> None:
         with self.path.open("ab") as file:
             for event in events:
-                event.wall_time = time.time()
+                event.wall_time = event.wall_time or time.time()
                 RecordWriter(file).write(event.SerializeToString())
+
+
+def _trunk_events(run: Run) -> list[Event]:
+    """The trunk's curves up to the branch's step, so that the branch's carry on from them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    checkpoint = Path(str(run.config.branch_from))
+    if checkpoint.parent.name != "checkpoints":  # it was taken out of its run
+        return []
+    curves = EventAccumulator(str(checkpoint.parents[1]), size_guidance={"scalars": 0}).Reload()
+    # The best loss and the speed are the branch's own.
+    tags = [tag for tag in curves.Tags()["scalars"] if not tag.startswith(("best/", "perf/"))]
+    events = [
+        Event(wall_time=x.wall_time, step=x.step, summary=summary.scalar(tag, x.value))
+        for tag in tags
+        for x in curves.Scalars(tag)
+        if x.step <= run.step
+    ]
+    return sorted(events, key=lambda event: event.step)
 
 
 def _text(tag: str, text: str) -> Summary:
@@ -85,6 +110,7 @@ def _hparams_row(run: Run) -> Summary:
     No experiment summary is written: with one, TensorBoard takes the columns from a single run.
     """
     values = run.config.settings() | {f"ops.{op}": name for op, name in run.result.ops.items()}
+    del values["trainer.pause_at"]  # it belongs to one attempt
     # The name's column is narrow, so start with what differs: a job's number or a run's time.
     short = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
     name = _encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")

@@ -120,11 +120,12 @@ def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):
 
 
 def test_a_named_sweep_takes_further_lists(site, capsys):
-    listing = "print(job.seed, job.data.path, job.ops.attention)"
-    site.write("acme", f"@hookimpl\ndef orthotrain_sweep(launch): launch(lambda job: {listing})")
+    listing = "print(*config.hydra.overrides.task, *config.hydra.sweeper.params)"
+    site.write("acme", f"@hookimpl\ndef orthotrain_sweep(config): {listing}")
     assert exit_status("train", "sweep=switches", "seed=1,2", "data.path=a,b") == 0
-    jobs = {f"{n} {path} {op}" for n in "12" for path in "ab" for op in ("composed", "flash")}
-    assert jobs <= set(capsys.readouterr().out.splitlines())
+    assert {"seed=1,2", "data.path='a','b'", "ops.attention"} <= set(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_a_commands_help_shows_its_groups_and_settings(capsys):

@@ -228,7 +228,7 @@ def test_optuna_gets_validation_losses_and_outlasts_a_diverged_trial(tmp_path):
     assert found["best_value"] == min(result(tmp_path / j)["val_loss"] or math.inf for j in "012")
 
 
-@pytest.mark.parametrize("example", ["grid", "modern", "optuna", "switches"])
+@pytest.mark.parametrize("example", ["grid", "modern", "optuna", "switches", "widths"])
 def test_each_example_sweeps_over_settings_that_exist(example, capsys):
     assert exit_status("train", f"sweep={example}", "--cfg", "all") == 0
     config = yaml.safe_load(capsys.readouterr().out)

@@ -12,7 +12,6 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -190,8 +189,8 @@ def _sweep(
         raise UsageError("\n".join(["No plugin runs sweeps.", *registry.problems]))
     folder = Path(composed.hydra.sweep.dir).absolute()
     overrides += [f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
-    launch = partial(app.multirun, name, overrides=overrides)
-    plugins[-1].call("orthotrain_sweep", command=command, folder=folder, launch=launch)
+    config = _composed(app, name, overrides, multirun=True, logs=True)
+    plugins[-1].call("orthotrain_sweep", command=command, config=config)
 
 
 @contextmanager

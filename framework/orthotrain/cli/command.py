@@ -58,6 +58,11 @@ class Command(Generic[Schema]):
     def configure(self, composed: DictConfig) -> Schema:
         """The typed config of a job."""
         config = self.typed(self.values(composed))
+        if config.branch_from:
+            raise UsageError(
+                f"branch_from starts a run, which {self.name} doesn't. For a run's shape and "
+                "weights, use init_from."
+            )
         globs = self.unused(config) if self.unused else []
         for key in sorted(named_settings(with_model_size=False)) if globs else ():
             if _matches(key, globs):
@@ -77,6 +82,11 @@ class Command(Generic[Schema]):
             _require_source(config.init_from)
         # A size such as model=baby counts only against `init_from`, whose shape must agree with it.
         config.mark_as_named(named_settings(with_model_size=bool(config.init_from)))
+        if config.model.mlp_ratio and "model.mlp_width" in _typed_keys():
+            raise UsageError(
+                f"model.mlp_ratio={config.model.mlp_ratio} sets model.mlp_width, so that can't be "
+                "given too.\nLeave it out, or set model.mlp_ratio=null."
+            )
         typed: Schema = config
         return typed
 

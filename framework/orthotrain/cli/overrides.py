@@ -17,6 +17,7 @@ PATH_KEYS = (
     "data.cache_dir",
     "resume",
     "init_from",
+    "branch_from",
     "subject",
     "hydra.run.dir",
     "hydra.sweep.dir",

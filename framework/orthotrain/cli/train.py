@@ -15,6 +15,7 @@ from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
 from orthotrain.registry import default_registry, named_choices
+from orthotrain.runs.branches import inherited, open_trunk, resume_and_branch
 from orthotrain.runs.folder import (
     RESULT,
     FolderLost,
@@ -47,26 +48,35 @@ def train(config: Config, folder: Path, record: Files | None = None) -> float | 
 
 class TrainCommand(Command[Config]):
     def configure(self, composed: DictConfig) -> Config:
-        """With `resume=FOLDER`, the run's saved settings stand in for the defaults."""
+        """With `resume=FOLDER` or `branch_from`, saved settings stand in for the defaults."""
         values, named_before = self.values(composed), set[str]()
         if values.get("resume") not in (None, "auto"):
+            if values.get("branch_from"):
+                raise resume_and_branch(values["resume"])
             folder = Path(values["resume"]).expanduser()
             stored = read_config(folder)
-            saved, named_before = asdict(stored), stored.named_settings()
+            named_before = stored.named_settings()
             values["resume"] = str(folder.absolute())  # hydra.job.chdir may follow
-            defaults = self.values(self.defaults())
-            for section in "ops", "plugins":  # another machine may lack a plugin that went unused
-                saved[section] = {
-                    key: value
-                    for key, value in saved[section].items()
-                    if key in defaults[section] or (section == "ops" and value != "auto")
-                }
-            values = _override_saved(values, defaults, saved, named_settings())
+            values = self._over(stored, values)
+        elif values.get("branch_from"):
+            trunk, trusts = open_trunk(values["branch_from"]), bool(values.get("trust_code"))
+            stored = inherited(trunk, named_settings(), trust_code=trusts)
+            values = self._over(stored, values) | {"branch_from": stored.branch_from}
         config, registry = self.typed(values), default_registry()
         config.mark_as_named(named_before)
         for op, name in named_choices(config.ops, registry).items():
             registry.find(op, name, torch.device("cpu"))  # a mistyped name needs no folder
         return config
+
+    def _over(self, stored: Config, values: dict[str, Any]) -> dict[str, Any]:
+        saved, defaults = asdict(stored), self.values(self.defaults())
+        for section in "ops", "plugins":  # another machine may lack a plugin that went unused
+            saved[section] = {
+                key: value
+                for key, value in saved[section].items()
+                if key in defaults[section] or (section == "ops" and value != "auto")
+            }
+        return _override_saved(values, defaults, saved, named_settings())
 
     def run(self, config: Config, folder: Path, record: Files) -> None:
         """The record is written only once the folder is known to be this run's."""
@@ -104,7 +114,7 @@ def _override_saved(
     """`saved`, but for the values that were named on the command line or aren't the default."""
     merged = dict(saved)
     for key, value in values.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix + key != "model.rope_scaling":  # that is one value
             inner = [x if isinstance(x := one.get(key), dict) else {} for one in (defaults, saved)]
             merged[key] = _override_saved(value, inner[0], inner[1], named, f"{prefix}{key}.")
         elif key not in saved or prefix + key in named or value != defaults.get(key):

@@ -29,7 +29,7 @@ _TYPE_NAMES: dict[Any, str] = {
 
 def switch(default: Value = _UNSET, *, factory: Callable[[], Value] = _UNSET) -> Value:
     """A field that keeps the maths of training, so a resumed run may change it."""
-    return _field_with_metadata(default, factory, must_stay_equal=False)
+    return _field_with_metadata(default, factory, is_choice=False, must_stay_equal=False)
 
 
 def choice(
@@ -40,7 +40,7 @@ def choice(
     `by_value=False` is for one that a resume checks in another way. A corpus, for example, may move
     to another path, as long as it gives the same tokens.
     """
-    return _field_with_metadata(default, factory, must_stay_equal=by_value)
+    return _field_with_metadata(default, factory, is_choice=True, must_stay_equal=by_value)
 
 
 def _field_with_metadata(default: Value, factory: Any, **metadata: bool) -> Value:

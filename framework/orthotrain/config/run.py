@@ -51,7 +51,9 @@ class Config(Named):
     resume: str | None = switch(None)  # a run's folder to go on in, or auto
     # A run, a checkpoint or a Hugging Face model to take weights from.
     init_from: str | None = choice(None, by_value=False)
-    # Import whatever the stored config of `resume` or `init_from` names. It is never saved.
+    # A run or a checkpoint to go on from in a new folder, with its settings as the defaults.
+    branch_from: str | None = choice(None, by_value=False)
+    # Import whatever the stored config of those three names. It is never saved.
     trust_code: bool = switch(False)
 
     def __post_init__(self) -> None:
@@ -94,6 +96,10 @@ class Config(Named):
         """Every value, by the key that sets it on the command line."""
         return flatten(asdict(self))
 
+    def is_choice(self, key: str) -> bool:
+        """Whether a dotted key is part of the maths, and not a switch."""
+        return _is_marked("is_choice", key, self.plugins)
+
     def named_settings(self) -> set[str]:
         """The keys that the user gave, even at their default value, such as `optimizer.lr`."""
         return {f"{key}.{name}" for key, one in self._sections().items() for name in one.named}
@@ -109,9 +115,12 @@ class Config(Named):
 
 
 def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:
-    """Whether a resume must keep the value of a dotted key, such as `optimizer.lr`.
+    """Whether a resume must keep the value of a dotted key, such as `optimizer.lr`."""
+    return _is_marked("must_stay_equal", key, plugin_options)
 
-    The innermost marked field on the key's path decides, and a key with no mark is a switch.
+
+def _is_marked(mark: str, key: str, plugin_options: Mapping[str, object]) -> bool:
+    """The innermost marked field on the key's path decides, and a key with no mark is a switch.
     `plugin_options` has an instance of each plugin's options, from which their marks are read.
     """
     section: object = Config()
@@ -119,14 +128,14 @@ def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:
         if key.startswith(prefix := f"plugins.{plugin}."):
             section, key = options, key.removeprefix(prefix)
             break
-    must = False
+    is_marked = False
     for name in key.split("."):
         declared = {one.name: one for one in fields(section)} if is_dataclass(section) else {}
         if name not in declared:
             break
-        must = declared[name].metadata.get("must_stay_equal", must)
+        is_marked = declared[name].metadata.get(mark, is_marked)
         section = getattr(section, name)
-    return must
+    return is_marked
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

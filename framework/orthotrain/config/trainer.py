@@ -22,6 +22,7 @@ class TrainerConfig(Named):
     """How long to train, where, and how often to report."""
 
     steps: int = choice(150, by_value=False)  # optimizer steps; a resume may change this
+    pause_at: int | None = switch(None)  # validate, save and end after this step, until a resume
     batch_size: int = choice(12)  # samples in a step, over all processes
     # Samples in a forward pass; a process's share when unset.
     micro_batch_size: int | None = switch(None)
@@ -41,6 +42,7 @@ class TrainerConfig(Named):
     checkpoint_every: int = switch(1000)  # steps; 0 saves at the end only
     checkpoint_minutes: float = switch(5.0)  # also save after this long without; 0 is off
     keep_checkpoints: int = switch(3)  # the newest ones, besides the best
+    keep_every: int = switch(0)  # also save at each multiple of this, and keep those; 0 is off
     sample_tokens: int = switch(200)  # of generated text at the end; 0 for none
     preflight: bool = switch(True)  # gate a third party's implementation before training with it
     # Steps between audits of a step's op calls; 0 is off, and auto audits a third party's.
@@ -55,7 +57,7 @@ class TrainerConfig(Named):
 
     def __post_init__(self) -> None:
         require_declared_types("trainer.", self)
-        counts = "steps", "batch_size", "micro_batch_size", "processes", "log_every"
+        counts = "steps", "pause_at", "batch_size", "micro_batch_size", "processes", "log_every"
         require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
         require_at_most(256, "trainer", self, "processes")
         require_at_most(1_000_000, "trainer", self, "sample_tokens")
@@ -65,7 +67,7 @@ class TrainerConfig(Named):
             count = getattr(self, name)
             require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")
         require_at_least(0, "trainer", self, "eval_every", "checkpoint_every", "sample_tokens")
-        require_at_least(0, "trainer", self, "checkpoint_minutes")
+        require_at_least(0, "trainer", self, "checkpoint_minutes", "keep_every")
         for name in "callbacks", "listeners":
             key, classes = f"trainer.{name}", getattr(self, name)
             require(isinstance(classes, list | tuple), key, classes, "a list of import paths")

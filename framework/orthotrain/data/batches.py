@@ -108,9 +108,19 @@ class Batches:
     """A corpus, cut into batches.
 
     There is no position to save, since a step's batch follows from the seed and the step's number.
+    `after` is a step and a number of samples: the steps that follow it read on from that sample.
     """
 
-    def __init__(self, corpus: Corpus, model: ModelConfig, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        model: ModelConfig,
+        batch_size: int,
+        seed: int,
+        *,
+        after: tuple[int, int] = (0, 0),
+    ) -> None:
+        self._after = after
         self.corpus, self.batch_size, self.seed = corpus, batch_size, seed
         self._planned_steps = max(1, _PLANNED_SAMPLES // batch_size)
         self.length = model.sequence_length
@@ -134,9 +144,11 @@ class Batches:
         """The global batch of a step, counted from 1."""
         if step < 1:
             raise ValueError(f"Steps are counted from 1, not {step}.")
-        group, row = divmod(step - 1, self._planned_steps)
-        if self._plan is None or self._plan[0] != group:
-            self._plan = group, self._plan_steps(group)
+        steps, samples = self._after if step > self._after[0] else (0, 0)
+        group, row = divmod(step - steps - 1, self._planned_steps)
+        first = samples + group * self._planned_steps * self.batch_size
+        if self._plan is None or self._plan[0] != first:
+            self._plan = first, self._plan_steps(first)
         plan = self._plan[1][row].tolist()
         self.corpus.check_unchanged()
         if self.corpus.has_documents:
@@ -194,11 +206,11 @@ class Batches:
                 "to train on and 2 held out.\nUse more text, or a smaller model.sequence_length."
             )
 
-    def _plan_steps(self, group: int) -> NDArray[np.int64]:
-        """For one group of steps, each sample's source and its id there: (steps, samples, 2)."""
+    def _plan_steps(self, first: int) -> NDArray[np.int64]:
+        """From sample `first` on, each sample's source and its id there: (steps, samples, 2)."""
         count = self._planned_steps * self.batch_size
         plan = np.empty((count, 2), np.int64)
-        dealt = assign_to_sources(group * count, count, self._weights)
+        dealt = assign_to_sources(first, count, self._weights)
         for index, (places, numbers) in enumerate(dealt):
             if len(places):
                 samples = self._train[index].choose(numbers, source_seed(self.seed, index))

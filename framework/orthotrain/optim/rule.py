@@ -58,6 +58,9 @@ class Rule(ABC):
     def set_mode(self, mode: str) -> None:  # noqa: B027
         """Put the weights to "train" or to "eval" in the model."""
 
+    def apply_settings(self) -> None:  # noqa: B027
+        """Undo any setting that `load_state` has brought, for a branch that changes some."""
+
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             if name not in saved:

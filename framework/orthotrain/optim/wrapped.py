@@ -73,6 +73,11 @@ class Wrapped(Rule):
             self._try_a_step()
         self._weights = self._whole_weights() if self._gathers else parameters
         self.optimizer = self._build(self._weights)
+        settings = set(keywords_of(kind)) - set(UNSAVED_GROUP_KEYS)
+        self._settings = [
+            {key: copy.deepcopy(x) for key, x in entry.items() if key in settings}
+            for entry in self.optimizer.param_groups
+        ]
         # The names in each of its groups, which a class is free to split further.
         names = {id(weight): one for one, weight in self._weights.items()}
         self._members = [[names[id(x)] for x in y["params"]] for y in self.optimizer.param_groups]
@@ -132,6 +137,10 @@ class Wrapped(Rule):
             for entry, members in zip(saved["param_groups"], self._members, strict=True)
         ]
         return pack(saved | {"state": state, "param_groups": groups}, self.ops.device)
+
+    def apply_settings(self) -> None:
+        for entry, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
+            entry.update(settings)
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         tree = unpack(saved, self.ops.device)

@@ -158,7 +158,7 @@ def save_checkpoint(
     `kind` is "step", "best", or "recent" for a step that is saved only because time has passed.
     """
     parent, by_clock = run.folder / CHECKPOINTS, kind == "recent"
-    kind = "step" if by_clock else kind
+    kind, every = "step" if by_clock else kind, run.config.trainer.keep_every
     draft, folder = parent / ".partial", parent / f"{kind}-{run.step:08d}"
     try:
         shutil.rmtree(draft, ignore_errors=True)
@@ -175,6 +175,7 @@ def save_checkpoint(
             "mask_version": MASK_VERSION,
             "step": run.step,
             "by_clock": by_clock,
+            "kept": kind == "step" and every > 0 and run.step % every == 0,
             "corpus": corpus,
             "result": asdict(run.result),
             "crc32": {file.relative_to(draft).as_posix(): _checksum(file) for file in files},
@@ -228,9 +229,12 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
         one for one in _listed(run_folder, "abandoned") if _step_of(one) in map(_step_of, bests)
     ]
     # One that was saved by the clock lasts until the next, and displaces none that was asked for.
-    timed = [one for one in steps if read_json(one / MANIFEST).get("by_clock")]
+    manifests = {one: read_json(one / MANIFEST) for one in steps}
+    passing = [one for one in steps if not manifests[one].get("kept")]  # by `trainer.keep_every`
+    timed = [one for one in passing if manifests[one].get("by_clock")]
     asked = [one for one in steps if one not in timed]
-    old = asked[:-keep] + [one for one in timed if one != steps[-1]]
+    old = [one for one in asked[:-keep] if one in passing]
+    old += [one for one in timed if one != steps[-1]]
     return old + [one for one in bests if one not in kept] + again
 
 

@@ -50,8 +50,9 @@ def git_state() -> tuple[str | None, bool | None]:
 
 
 # Each machine may keep its files elsewhere, so their contents are compared instead of their paths.
-_PATHS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir", "init_from", "resume"
-_MAY_DIFFER = *_PATHS, "trainer.device", "trainer.processes", "trainer.peer_timeout"
+_PATHS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir"
+_SOURCES = "init_from", "branch_from", "resume"
+_MAY_DIFFER = *_PATHS, *_SOURCES, "trainer.device", "trainer.processes", "trainer.peer_timeout"
 
 
 def refuse_different_checkpoints(resumed: Checkpoint | None, folder: Path, world: World) -> None:

@@ -56,11 +56,12 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     values = deepcopy(config) if isinstance(config, dict) else asdict(config)
     values["resume"] = None
     values.pop("trust_code", None)
+    values.get("trainer", {}).pop("pause_at", None)
     if isinstance(config, Config) and names_own_code(config):
         add_to_origin(folder, working_folder=working_folder_mark())
     data = values.get("data", {})  # a refused job may have no settings
     paths = [(data, key) for key in ("path", "val_path", "tokenizer", "cache_dir")]
-    for section, key in *paths, (values, "init_from"):
+    for section, key in *paths, (values, "init_from"), (values, "branch_from"):
         if key in section:
             section[key] = _absolute(section[key])
     write_json(folder / CONFIG, values)
@@ -123,7 +124,8 @@ def refuse_other_folder(folder: Path) -> None:
     if (folder / MANIFEST).exists():
         raise UsageError(
             f"{folder} is one checkpoint, and not a run's folder.\nName the folder that holds "
-            f"{RESULT}, or start a new run from these weights: {as_typed('init_from', folder)}"
+            f"{RESULT}, or go on from it in a new run: {as_typed('branch_from', folder)}\n"
+            f"To take only its weights: {as_typed('init_from', folder)}"
         )
     if not is_run_folder(folder):
         for name in (name for name in (CONFIG, RESULT) if (folder / name).exists()):
@@ -175,8 +177,7 @@ def refuse_second_folder(resumed: Path, folder: Path, setting: str) -> None:
     if resumed.expanduser().resolve() != folder.expanduser().resolve():
         raise UsageError(
             f"resume={resumed} goes on in that folder, so {setting}={folder} can't be used.\n"
-            f"Leave {setting} out. To branch off, copy the run's folder and resume the copy, or "
-            "start from its weights with init_from."
+            f"Leave {setting} out. To go on in another folder, use branch_from in place of resume."
         )
 
 

@@ -14,6 +14,7 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.optim import learning_rate
 from orthotrain.registry import Registry
+from orthotrain.runs import branches
 from orthotrain.runs.checkpoints import (
     Checkpoint,
     Damaged,
@@ -46,13 +47,23 @@ class History:
     best: Checkpoint | None = None  # up to `latest`; or, without that, a killed run's only one
     best_val_loss: float | None = None  # over the steps up to `latest`
     config: Config | None = None  # what the run has trained with, if it got as far as training
+    trunk: Checkpoint | None = None  # of a branch that has no `latest` of its own yet
     # The maths that the config doesn't hold, as `refuse_other_maths` found it for this attempt.
     _outside_config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: Path, config: Config) -> "History":
-        if not config.resume:
-            return cls(folder)
+    def read(cls, folder: Path | None, config: Config) -> "History":
+        history = (
+            cls._resumed(folder, config) if folder and config.resume else cls(folder or Path())
+        )
+        if history.latest or not config.branch_from:
+            return history
+        trunk = branches.open_trunk(config.branch_from)
+        branches.refuse_unfit_branch(config, trunk)
+        return replace(history, trunk=trunk)
+
+    @classmethod
+    def _resumed(cls, folder: Path, config: Config) -> "History":
         if config.resume != "auto" and not config.trust_code:  # its settings are the stored ones
             named = config.named_settings()
             stored = [(key, path) for key, path in import_paths(config) if key not in named]
@@ -72,10 +83,11 @@ class History:
                 earlier = read_config(folder)
         return cls(folder, latest, best, lowest, earlier)
 
-    @property
-    def corpus(self) -> str | None:
-        """The fingerprint of the tokens that the run has trained on so far."""
+    def corpus(self, config: Config) -> str | None:
+        """The fingerprint of the tokens that the run has trained on so far, and must go on with."""
         checkpoint = self.latest or self.best
+        if not checkpoint and self.trunk and branches.reads_same_data(config, self.trunk):
+            checkpoint = self.trunk
         return checkpoint.corpus if checkpoint else None
 
     def best_needs_scoring(self, config: Config) -> bool:
@@ -96,12 +108,19 @@ class History:
         self._outside_config.update(code=digests, plugin_choices=in_use)
         if checkpoint := self.latest or self.best:
             _check_resume(config, corpus, checkpoint, registry)
+        elif self.trunk and self.corpus(config) not in (None, corpus.fingerprint):
+            raise UsageError(
+                f"data.path={config.data.path} no longer gives the tokens that {self.trunk.folder} "
+                "was trained on.\nPut them back, or name the new data under another path."
+            )
         if self.latest:
             _check_origin(self.latest, digests, choices)
         if config.resume and not self.latest:
             _check_restart(config, self.folder, registry)
 
     def result_so_far(self, config: Config) -> RunResult:
+        if self.trunk:
+            return branches.first_result(config, self.trunk)
         result = replace(
             self.latest.result if self.latest else RunResult(),
             status="running",
@@ -117,9 +136,9 @@ class History:
 
     def say_what_changed(self, now: RunResult) -> None:
         """Name what rounds differently from the steps so far, whether or not the user chose it."""
-        if not self.latest:
+        if not (checkpoint := self.latest or self.trunk):
             return
-        then, later = (_rounding(one) for one in (self.latest.result, now))
+        then, later = (_rounding(one) for one in (checkpoint.result, now))
         changed = [key for key in later if then.get(key, later[key]) != later[key]]
         if changed:
             log.warning(
@@ -149,6 +168,8 @@ class History:
         set_aside_after(self.folder, latest.step if latest else 0)
         if latest:
             _announce_resume(config, latest)
+        elif self.trunk:
+            branches.announce_branch(config, self.trunk)
         elif config.resume:
             log.info(
                 "%s has no checkpoint yet, so the run starts from its first step.", self.folder

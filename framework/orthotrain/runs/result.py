@@ -5,7 +5,9 @@ from typing import Literal
 
 from orthotrain.errors import Declined
 
-Status = Literal["running", "finished", "stopped", "interrupted", "declined", "failed"]
+Status = Literal[
+    "running", "finished", "stopped", "paused", "pruned", "interrupted", "declined", "failed"
+]
 
 
 @dataclass(kw_only=True)
@@ -15,6 +17,10 @@ class RunResult:
     status: Status = "running"
     steps: int = 0  # taken so far
     tokens_seen: int = 0  # in all those batches
+    branch_step: int = 0  # of those, the steps that `branch_from` brought
+    branch_sample: int = 0  # the place in the data that the step after them began at
+    parameters: int | None = None
+    flops: float | None = None  # of all those steps; None for a module that a script gave
     train_loss: float | None = None  # of the last step's batch
     first_loss: float | None = None  # of the first step's batch
     val_loss: float | None = None  # the latest

@@ -57,7 +57,7 @@ def open_checkpoint(
     if (path / MANIFEST).exists() or not (is_run_folder(path) or (path / CHECKPOINTS).exists()):
         checkpoint = read_checkpoint(path, best=best)
     else:
-        checkpoint = _checkpoint_of_run(path, best=best)
+        checkpoint = checkpoint_of_run(path, best=best)
     if not trust_code:
         refuse_untrusted_model(checkpoint)
     if checkpoint.is_unfinished:
@@ -70,7 +70,7 @@ def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
     refuse_untrusted_code(paths, checkpoint.folder, checkpoint.run_folder)
 
 
-def _checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
+def checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
     status, result = run_status(run), read_result(run)
     latest = newest_checkpoint(run)
     # A copy of checkpoints/ alone has no result.json, and must reach the step that was planned.

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 # The settings of a model that its weights don't fix.
-_INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss"
+_INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss", "init_std"
 _CLASSES = "_target_", "block", "options"
 
 # The defaults under `init_from`. They go on training a model without undoing what it knows.
@@ -120,6 +120,8 @@ def choose_start(
     earlier = history.config if history else None
     if history and history.latest and earlier:
         return _resumed(config, history.latest, earlier)
+    if history and history.trunk:
+        return _branched(config, history.trunk)
     if config.init_from is None:
         return Start(config)
 
@@ -184,9 +186,20 @@ def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
         model = replace(model, rms_final_norm=True)  # as for a run that is older than the setting
     same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
     tokenizer = resumed.tokenizer() if same_tokenizer else None
-    config = _with(replace(config, model=model, init_from=saved.init_from), defaults)
+    sources = {"init_from": saved.init_from, "branch_from": saved.branch_from}
+    config = _with(replace(config, model=model, **cast(Any, sources)), defaults)
     start = start_from(resumed, config)
     return replace(start, tokenizer=tokenizer, model_files=resumed.saved_model_files())
+
+
+def _branched(config: Config, trunk: Checkpoint) -> Start:
+    saved, files = trunk.config, trunk.model_files()
+    free = {name: getattr(config.model, name) for name in _INDEPENDENT_OF_WEIGHTS}
+    if replace(saved.model, **free) != config.model:  # which the source's config no longer states
+        files = {name: content for name, content in files.items() if name != "config.json"}
+    same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
+    tokenizer = trunk.tokenizer() if same_tokenizer else None
+    return replace(start_from(trunk, config), tokenizer=tokenizer, model_files=files)
 
 
 def _defaults_for(source: Source) -> dict[str, Any]:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orthotrain.config import flatten
+from orthotrain.config import Config, flatten
 from orthotrain.runs.folder import CONFIG, GOOD_ENDS, RESULT, read_json, run_status
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    settings: dict[str, Any]  # of config.json, by dotted key
+    settings: dict[str, Any]  # of config.json, by dotted key, with any that came later at defaults
     result: dict[str, Any]  # result.json, which another release may have written
     status: str  # the result's, or `killed`
 
@@ -24,5 +24,15 @@ def read_run(folder: str | Path) -> RunSummary | None:
     folder = Path(folder).expanduser()
     config, result = read_json(folder / CONFIG), read_json(folder / RESULT)
     if result.keys() >= {"status", "val_loss"} or "trainer" in config:
-        return RunSummary(flatten(config), result, run_status(folder))
+        return RunSummary(_settings(config), result, run_status(folder))
     return None
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    settings = flatten(config)
+    if "model.layers" not in settings:  # a job that was refused may have no settings
+        return settings
+    if "objective" not in config and settings.get("data.field") == "text":
+        settings["data.field"] = None  # each was the default of its release
+    later = {key: x for key, x in Config().settings().items() if key not in settings}
+    return settings | {key: x for key, x in later.items() if key != "model.rope_scaling"}

@@ -93,17 +93,21 @@ class Callbacks:
         packed = pack(tree, self.run.ops.device, owner="A callback") if tree else {}
         return {PREFIX + name: x for name, x in packed.items()}
 
-    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+    def load_state(self, saved: Mapping[str, Tensor], *, may_differ: bool) -> None:
+        """Where they `may_differ` from those that were saved, a new one starts afresh."""
         own = {name.removeprefix(PREFIX): x for name, x in saved.items() if name.startswith(PREFIX)}
         tree = unpack(own, self.run.ops.device) if own else []
         then, now = [name for name, _ in tree], [type(one).__name__ for one in self._all]
-        if then != now:
+        if then != now and not may_differ:
             raise UsageError(
                 f"The run can't be resumed with the callbacks {now}, since it had {then}: that "
-                "alters the maths.\nGive it the same ones, or start a new run with init_from."
+                "alters the maths.\nGive it the same ones, or start a new run with branch_from."
             )
-        for callback, (_, state) in zip(self._all, tree, strict=True):
-            callback.load_state_dict(self._sharded(state, callback))
+        for callback, name in zip(self._all, now, strict=True):
+            if name in then:
+                _, state = tree.pop(then.index(name))
+                then.remove(name)
+                callback.load_state_dict(self._sharded(state, callback))
 
     def _sharded(self, state: Any, callback: Callback) -> Any:
         """Under FSDP, shard what has a parameter's shape, unless the callback keeps it whole."""

@@ -65,8 +65,11 @@ class Loop:
                 with deferring_signals() as request:
                     self.listeners.notify("on_start")
                     self._take_steps(request)
-                    self._sample()
-                result.status = "finished" if run.step == run.config.trainer.steps else "stopped"
+                    is_done = run.step == run.config.trainer.steps
+                    is_paused = not is_done and run.stop_reason is None
+                    if not is_paused:
+                        self._sample()
+                result.status = "finished" if is_done else "paused" if is_paused else "stopped"
                 result.error = run.stop_reason if result.status == "stopped" else None
                 self._write_result()
             except BaseException as error:
@@ -84,7 +87,8 @@ class Loop:
         if run.step == 0 and run.config.init_from:  # this is the loss that training has to beat
             self._validate()
         self.speed.restart()
-        for step in range(run.step + 1, trainer.steps + 1):
+        first, last = run.step + 1, min(trainer.steps, trainer.pause_at or trainer.steps)
+        for step in range(first, last + 1):
             if self.auditor.is_due(step):
                 self._audit(step)
             self.speed.before(step)
@@ -96,9 +100,11 @@ class Loop:
                 request.signal, run.stop_reason is not None, self._is_overdue()
             )
             ends = step == trainer.steps or bool(stops)
+            is_overdue |= step == last  # a pause saves as the clock does, and displaces nothing
             logs = ends or _is_due(step, trainer.log_every)
             validates = ends or _is_due(step, trainer.eval_every)
             saves = ends or _is_due(step, trainer.checkpoint_every) or bool(signal)
+            saves = saves or _is_due(step, trainer.keep_every)
             waits = self.speed.is_warm_at(step) or self.auditor.is_due(step + 1)
             if not (logs or validates or saves or is_overdue or waits):
                 continue  # nothing needs a result yet, so the CPU may run ahead of the GPU
@@ -123,8 +129,11 @@ class Loop:
                 done = f"saved step {step}" if is_sound else "kept the checkpoint before the spike"
                 advice = f"Go on with {as_typed('resume', run.folder)}"
                 raise Interrupted(f"Interrupted, and {done}. {advice}", signal)
+        if run.step < trainer.steps:  # a pause, which leaves the best as an unbroken run has it
+            if last < first or not _is_due(last, trainer.eval_every):
+                self._validate(may_be_best=False)
         # The run was resumed with no step left, and may not have been validated yet.
-        if None in (run.result.val_loss, run.result.best_val_loss):
+        elif None in (run.result.val_loss, run.result.best_val_loss):
             self._validate()
 
     def _is_overdue(self) -> bool:

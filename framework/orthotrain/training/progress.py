@@ -71,6 +71,8 @@ class Progress(Listener):
         result = run.result
         if result.status == "stopped":
             log.info("Stopped at step %d, in %s: %s", result.steps, run.folder, result.error)
+        elif result.status == "paused":
+            log.info("Paused at step %d, in %s", result.steps, run.folder)
         elif result.status == "finished":
             log.info(
                 "Finished %d steps: validation loss %.4f (best %.4f), %s tokens/s, %s MiB, in %s",

@@ -11,6 +11,7 @@ from orthotrain.data import Batches
 from orthotrain.masks import DropoutKey
 from orthotrain.optim import update_ops
 from orthotrain.registry import Registry
+from orthotrain.runs.branches import with_trunk_settings
 from orthotrain.runs.start import with_source_shape
 from orthotrain.system.devices import choose_device
 from orthotrain.system.world import World
@@ -31,7 +32,9 @@ class RunPlan:
     """
 
     def __init__(self, config: Config, *, registry: Registry | None = None) -> None:
-        config = with_source_shape(replace(config, resume=None))
+        config = with_source_shape(
+            replace(with_trunk_settings(config), resume=None, branch_from=None)
+        )
         place = choose_device(config.trainer.device), World()
         self._session = session = _Unallocated(config, registry=registry, place=place)
         self.config, self.ops, self.registry = session.config, session.ops, session.registry

@@ -19,6 +19,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
+from orthotrain.runs.branches import with_trunk_settings
 from orthotrain.runs.checkpoints import save_checkpoint
 from orthotrain.runs.environment import refuse_different_checkpoints, refuse_different_runs
 from orthotrain.runs.history import History
@@ -37,7 +38,7 @@ from orthotrain.training.evaluation import Score, record_validation, score
 from orthotrain.training.metrics import Metrics, UnreadSteps
 from orthotrain.training.objective import Objective, build_objective
 from orthotrain.training.record import record_setup, saving_in
-from orthotrain.training.speed import named_range
+from orthotrain.training.speed import flops_per_token, named_range
 from orthotrain.training.state import TrainingState, with_weights
 from orthotrain.training.step import TrainStep
 from orthotrain.training.unused_settings import ModelSettings, say_what_is_unused
@@ -71,6 +72,7 @@ class Session:
         ops: Ops | None = None,
     ) -> None:
         config.check()
+        asked, config = config, with_trunk_settings(config)
         self.registry = registry or default_registry()
         self.device, self.world = place or own_place(config.trainer)
         self._given, self._is_shared, self._given_ops = model, model is not None, ops
@@ -79,8 +81,8 @@ class Session:
             if trains and self._allocates:
                 self._check(preflight)
                 self._build_step(callbacks)
-        if trains and not folder and config.trainer.steps != self.config.trainer.steps:
-            config.trainer.steps = self.config.trainer.steps  # the caller's loop counts to it
+        if trains and not folder and asked.trainer.steps != self.config.trainer.steps:
+            asked.trainer.steps = self.config.trainer.steps  # the caller's loop counts to it
 
     # Build.
 
@@ -93,7 +95,7 @@ class Session:
             config = replace(config, model=described(given, config.model))
         # The weights come from the seed, from this run's own checkpoint, or from `init_from`.
         # Saved weights bring their shape and their tokenizer with them.
-        self.history = History.read(folder, config) if folder else History(Path())
+        self.history = History(Path()) if start and not folder else History.read(folder, config)
         refuse_different_checkpoints(self.history.latest, self.history.folder, self.world)
         self.start = start = start or choose_start(
             config, self.history, trains=trains, registry=self.registry
@@ -113,12 +115,17 @@ class Session:
         if trains:  # refuse what can't work or would be wrong, before the model is allocated
             say_what_is_unused(config, self.corpus, self.ops, self.world, self.registry)
             self.history.refuse_other_maths(config, self.corpus, self.registry)
-            if not (has_own_length or "sequence_length" in named or self.history.corpus):
+            if not (has_own_length or "sequence_length" in named or self.history.corpus(config)):
                 length = config.model.sequence_length
                 self.corpus.check_default_length(length, is_context=bool(start.weights))
             memory.refuse_oversized_state(config, self.device, self.world)
+            so_far = self.history.result_so_far(config)
             self.batches = Batches(
-                self.corpus, config.model, config.trainer.batch_size, config.data_seed
+                self.corpus,
+                config.model,
+                config.trainer.batch_size,
+                config.data_seed,
+                after=(so_far.branch_step, so_far.branch_sample),
             )
 
         self._settings = ModelSettings(config.model, named)
@@ -161,7 +168,7 @@ class Session:
         return load_corpus(
             self.config.data,
             self.start.tokenizer,
-            resuming=self.history.corpus,
+            resuming=self.history.corpus(self.config),
             registry=self.registry,
         )
 
@@ -239,6 +246,12 @@ class Session:
             source_files=self.start.source_files(self.corpus),
         )
         self.run.result.transforms = self._transforms
+        self.run.result.parameters = sum(p.numel() for p in self._model.parameters())
+        if not config.model._target_.startswith("<"):  # the settings describe the model
+            self._flops_per_token = flops_per_token(self._model, config.model)
+            self.run.result.flops = (
+                self.run.result.flops or self._flops_per_token * self.run.result.tokens_seen
+            )
         self._own_folders = {self.run.folder} if latest else set()
         self._unread, self._callbacks = UnreadSteps(self.run), Callbacks(self.run, callbacks)
         on_gradients = self._callbacks.caller("on_gradients")
@@ -252,6 +265,8 @@ class Session:
         self.state = TrainingState(self.run, self.train_step, self._callbacks, self.world)
         if latest:
             self.state.load(latest)
+        elif trunk := self.history.trunk:
+            self.state.load(trunk, is_trunk=True)
         if self.history.best_needs_scoring(config):  # the run now validates on other tokens
             best = self.history.best
             losses = [x.loss for x in self._scores(best.weights()).values()] if best else []
@@ -278,6 +293,8 @@ class Session:
             raise
         result.cuda_graphs = self.train_step.uses_graphs
         result.tokens_seen += batch.tokens.numel()
+        if result.flops is not None:
+            result.flops += self._flops_per_token * batch.tokens.numel()
         known = {
             "train/lr": self.train_step.optimizer.rate,
             "train/tokens_seen": result.tokens_seen,

@@ -92,11 +92,14 @@ class TrainingState:
             files[OPTIMIZER] = self._gathered(state)
         return files
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def load(self, checkpoint: Checkpoint, *, is_trunk: bool = False) -> None:
         """Restore the rest, for a model that has the checkpoint's weights."""
         saved = checkpoint.optimizer_state()
         self.train_step.load_state(saved)
-        self.callbacks.load_state(saved)
+        if is_trunk and checkpoint.config.optimizer != self.run.config.optimizer:
+            for rule in self.train_step.optimizer.rules:
+                rule.apply_settings()
+        self.callbacks.load_state(saved, may_differ=is_trunk)
         # A callback's `on_start` may have changed the weights, as it did when the run began.
         weights = checkpoint.weights() if self.callbacks.caller("on_start") else {}
         for name, x in self._training_weights().items():
