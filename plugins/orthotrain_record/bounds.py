@@ -218,7 +218,8 @@ def _between_ranks(
         first = _wide(sketch(run.read(one.step, "gradient", names[one.name])))
         key = f"{one.step}/gradient/{names[one.name]}"
         for number, rank in enumerate(run.others, start=1):
-            error = rms(first - rank.read(key) if key in rank.index else first)
+            theirs = rank.read(key) if key in rank.index else torch.zeros_like(first)
+            error = rms(first - theirs) if theirs.shape == first.shape else math.inf
             detail = f"Ranks 0 and {number} of {recording.name} differ: they don't synchronise."
             yield Difference(
                 one.step,

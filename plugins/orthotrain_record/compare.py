@@ -76,15 +76,12 @@ class Comparison:
                         f"They have other starting weights, first in {name}. "
                         f"Record the second with --like {self.a.name}."
                     )
-        for recording in self.a, self.b:
-            run = recording.run
-            for name in run.first.shapes("weight") if run.others else []:
-                key, first = f"0/weight/{name}", sketch(run.read(0, "weight", name))
-                if any(key not in x.index or x.read(key).shape != first.shape for x in run.others):
-                    raise UsageError(
-                        f"The ranks of {recording.name} hold different parts of {name}. "
-                        "A sharded weight can be put together only if it is a DTensor."
-                    )
+        # If just one's ranks do, the other shows that these are whole weights, which will depart.
+        if all(map(_ranks_start_apart, (self.a, self.b))):
+            raise UsageError(
+                "In each, the ranks start from different weights. Either they never synchronise, "
+                "or they hold shards, which can be put together only if they are DTensors."
+            )
 
     def _check_step(self, step: int) -> None:
         for one in self.a, self.b:
@@ -166,6 +163,15 @@ class Comparison:
                     f"Whether {one.name} drew the same random numbers in its forward pass. "
                     "Other draws would show as a departure."
                 )
+
+
+def _ranks_start_apart(recording: Recording) -> bool:
+    run = recording.run
+    for key in (f"0/weight/{name}" for name in run.first.shapes("weight") if run.others):
+        first = sketch(run.first.read(key))
+        if not all(key in rank.index and _is_same(first, rank.read(key)) for rank in run.others):
+            return True
+    return False
 
 
 def _may_see_features(recording: Recording, step: int) -> bool:

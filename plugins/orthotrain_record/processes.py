@@ -15,6 +15,7 @@ from orthotrain_record.injected import imports
 from orthotrain_record.injected.files import put_back
 
 STARTUP = Path(imports.__file__).parent / "startup"
+STOPS = signal.SIGTERM, signal.SIGHUP
 WAIT_FOR_RANKS = 600  # seconds, from when the first rank is done
 
 
@@ -35,7 +36,7 @@ def run(command: list[str], folder: Path, output: IO[bytes] | None, **request: A
     try:
         status = _wait(child, folder)
     finally:
-        stops = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        stops = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, *STOPS])
         try:
             _end(child, folder)
             restored = put_back(folder)

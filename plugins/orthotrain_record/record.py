@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orthotrain import UsageError
 from orthotrain_record.manifest import PRECISIONS, read_manifest, write_manifest
-from orthotrain_record.processes import run
+from orthotrain_record.processes import STOPS, run
 
 
 def main(argv: list[str]) -> None:
@@ -32,12 +32,11 @@ def main(argv: list[str]) -> None:
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, not {args.steps}")
     # The command has a session of its own, so it would outlive these signals.
-    stops = signal.SIGTERM, signal.SIGHUP
-    handlers = [signal.signal(one, lambda number, _: sys.exit(128 + number)) for one in stops]
+    handlers = [signal.signal(one, lambda number, _: sys.exit(128 + number)) for one in STOPS]
     try:
         record(args.folder, command, args.steps, args.like)
     finally:
-        for one, handler in zip(stops, handlers, strict=True):
+        for one, handler in zip(STOPS, handlers, strict=True):
             signal.signal(one, handler)
 
 

@@ -60,7 +60,11 @@ def summed_loss(rows):
 
 
 def clip():
-    nn.utils.clip_grad_norm_(model.parameters(), s.clip)
+    if s.wrap == "nested":  # as Accelerate does it
+        norm = nn.utils.get_total_norm([x.grad for x in weights])
+        nn.utils.clip_grads_with_norm_(weights, s.clip, norm)
+    else:
+        nn.utils.clip_grad_norm_(weights, s.clip)
 
 
 def backward(step):
@@ -84,10 +88,10 @@ def backward(step):
         clip()
 
 
-torch.manual_seed(s.seed)
-model = Model()
 dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(s.precision)
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+torch.manual_seed(s.seed + rank * (s.fault == "own_seeds"))
+model = Model()
 if s.wrap in ("ddp", "fsdp"):
     dist.init_process_group("gloo")
 if s.wrap == "ddp":

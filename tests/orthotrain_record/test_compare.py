@@ -66,8 +66,16 @@ def test_ranks_that_never_synchronise_depart_even_from_themselves(orthotrain, lo
         assert (status, "they don't synchronise" in said) == (1, True), said
 
 
-def test_clipping_does_not_hide_a_loss_that_is_not_divided(orthotrain, loop):
-    status, said = orthotrain("compare", loop(), loop("micro=4 fault=undivided"))
+def test_ranks_that_start_apart_depart_unless_they_could_be_shards(orthotrain, loop):
+    apart = loop("fault=own_seeds", ranks=2)
+    assert orthotrain("compare", loop(), apart)[0] == 1
+    status, said = orthotrain("compare", apart, apart)
+    assert (status, "start from different weights" in said) == (2, True), said
+
+
+@pytest.mark.parametrize("wrap", ["", "nested"])
+def test_clipping_does_not_hide_a_loss_that_is_not_divided(orthotrain, loop, wrap):
+    status, said = orthotrain("compare", loop(), loop(f"micro=4 fault=undivided wrap={wrap}"))
     assert (status, "norm of the gradients before clipping" in said) == (1, True), said
 
 

@@ -54,17 +54,17 @@ class FileGuard:
             self._note("moved", source, target)
 
     def _overwriting(self, path: Path) -> None:
-        if os.path.lexists(path):
-            self._keep(path)
-        else:
+        if not os.path.lexists(path):
             self._note("new", path)
+        elif path.lstat().st_size:  # an empty file may be a lock, which must stay the same file
+            self._keep(path)
 
     def _keep(self, path: Path) -> None:
         if not self._is_users(path) or not (path.is_symlink() or path.is_file()):
             return
         status, copy = path.lstat(), self.folder / "kept" / path.relative_to("/")
         is_older = min(status.st_mtime_ns, status.st_ctime_ns) <= self.began
-        if is_older and status.st_size and not os.path.lexists(copy):  # an empty one may be a lock
+        if is_older and not os.path.lexists(copy):
             partial = self.folder / f"copy-{os.urandom(8).hex()}"
             shutil.copy2(path, partial, follow_symlinks=False)
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -52,16 +52,25 @@ def install(request: dict[str, Any], guard: FileGuard) -> None:
         recorder.apart(recorder.on_optimizer)(optimizer)
 
     Optimizer.__init__ = construct_and_watch  # type: ignore[method-assign,assignment]
-    clip = nn.utils.clip_grad_norm_
+    clip, clip_with_norm = nn.utils.clip_grad_norm_, nn.utils.clip_grads_with_norm_
 
-    @functools.wraps(clip)
-    def clip_and_note(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
-        norm = clip(parameters, max_norm, *args, **kwargs)
+    def note(norm: Tensor, limit: float) -> Tensor:
         if guard.is_training and not torch.compiler.is_compiling():
-            recorder.apart(recorder.after_clipping)(norm, float(max_norm))
+            recorder.apart(recorder.after_clipping)(norm, float(limit))
         return norm
 
-    nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = clip_and_note
+    @functools.wraps(clip)
+    def noting_clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
+        return note(clip(parameters, max_norm, *args, **kwargs), max_norm)
+
+    @functools.wraps(clip_with_norm)  # Accelerate's way to clip
+    def noting_clip_with_norm(
+        parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        clip_with_norm(parameters, max_norm, note(total_norm, max_norm), *args, **kwargs)
+
+    nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = noting_clip
+    nn.utils.clip_grads_with_norm_ = noting_clip_with_norm
 
 
 class Recorder:
@@ -178,7 +187,9 @@ class Recorder:
         dropout.patch_modules(self.models.modules)
         with torch.inference_mode(False), torch.no_grad():
             if self.request["like"] and in_time and (unpaired := self.load(self.models)):
-                self.refuse(f"--like needs the same model, but {unpaired[0]} has no counterpart.")
+                self.refuse(
+                    f"It can't take the recorded weights: {unpaired[0]} has no counterpart."
+                )
             self.write(0, "weight", self.models.weights)
             self.write(0, "buffer", self.models.current_buffers())
         self.note_precisions(self.models.weights)
