@@ -1,7 +1,7 @@
 """The batch that goes from the corpus to the model, and the output that the model returns."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ IGNORED_TARGET = -100  # the loss leaves out a position that has this target
 def keywords_in_use(**keywords: Any) -> dict[str, Any]:
     """The keywords that aren't None. A function then needn't accept the unused ones."""
     return {name: value for name, value in keywords.items() if value is not None}
+
+
+class MissingTensor(UsageError, AttributeError):
+    """A batch was asked for a tensor that it doesn't carry."""
 
 
 class Batch:
@@ -34,9 +38,11 @@ class Batch:
                 raise UsageError(f"A Batch can't carry a tensor called {name}. Rename it.")
             setattr(self, name, x)
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Tensor: ...
+    def __getattr__(self, name: str) -> Tensor:
+        raise MissingTensor(
+            f"The batch has no `{name}`. Add it in the objective's prepare(batch, step), with "
+            f"batch.replace({name}=...)."
+        )
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -79,7 +85,7 @@ class Batch:
         return Batch(**{name: function(x) for name, x in self.tensors.items()})
 
 
-def checked_batch(batch: Any, vocabulary: int | None) -> Batch:
+def checked_batch(batch: Any, vocabulary: int | None, *, targets_are_ids: bool) -> Batch:
     """A batch that a user made. Ids are checked only on the CPU, since a GPU would have to wait."""
     if not isinstance(batch, Batch):
         raise UsageError(f"A batch must be an orthotrain.Batch, not a {type(batch).__name__}.")
@@ -91,8 +97,13 @@ def checked_batch(batch: Any, vocabulary: int | None) -> Batch:
         if not (isinstance(x, Tensor) and x.shape[:1] == (len(batch),)):
             got = f"has the shape {tuple(x.shape)}" if isinstance(x, Tensor) else "is no tensor"
             raise UsageError(f"The batch's {name} {got}, and needs a row for each of {len(batch)}.")
-    if vocabulary and tokens.is_cpu and not 0 <= tokens.min() <= tokens.max() < vocabulary:
-        raise UsageError(f"The batch has a token outside the vocabulary, 0 to {vocabulary - 1}.")
+    if vocabulary and tokens.is_cpu and batch.targets.is_cpu:
+        counted = batch.targets[batch.targets != IGNORED_TARGET] if targets_are_ids else tokens
+        for what, ids in ("token", tokens), (f"target that isn't {IGNORED_TARGET}", counted):
+            if ((ids < 0) | (ids >= vocabulary)).any():
+                raise UsageError(
+                    f"The batch has a {what} outside the vocabulary, 0 to {vocabulary - 1}."
+                )
     return batch
 
 
@@ -127,7 +138,9 @@ def summed_loss(returned: Tensor | Output) -> Tensor:
 def logits_of(returned: Any, tokens: Tensor) -> Tensor:
     """The logits, from whatever a model returned for `tokens` alone."""
     logits = as_output(returned).value
-    logits = getattr(logits, "logits", logits[0] if isinstance(logits, tuple) else logits)
+    if isinstance(logits, tuple | Mapping):
+        logits = logits[0] if isinstance(logits, tuple) else logits.get("logits", logits)
+    logits = getattr(logits, "logits", logits)
     if not (isinstance(logits, Tensor) and logits.shape[:-1] == tokens.shape):
         got = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else repr(logits)
         raise UsageError(

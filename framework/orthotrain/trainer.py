@@ -24,6 +24,7 @@ from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device
 from orthotrain.system.heartbeat import Heartbeat
 from orthotrain.system.logs import logging_errors_only, logging_to
+from orthotrain.system.sharding import explaining_shards
 from orthotrain.system.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.training import memory
 from orthotrain.training.callbacks import Callback
@@ -103,6 +104,7 @@ class Trainer:
             logging_to(self.folder / LOG) if world.rank == 0 else logging_errors_only(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             memory.explaining_out_of_memory(),
+            explaining_shards(),
             caching_in(self.config.data.cache_dir),
         ):
             for problem in registry.problems:

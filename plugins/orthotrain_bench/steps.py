@@ -68,7 +68,7 @@ class OurStep(TimedStep):
         return metrics
 
     def state_bytes(self) -> int:
-        return sum(x.nbytes for x in self.session.optimizer.state().values())
+        return sum(x.nbytes for x in self.session.optimizer.state_dict().values())
 
 
 def in_one_process(config: Config) -> Config:

@@ -125,7 +125,7 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(name):
         for weight in model.parameters():
             weight.grad = torch.randn_like(weight) * size
         assert applied(step).isfinite() == (size == 1)
-        return copy.deepcopy(model.state_dict() | step.optimizer.state())
+        return copy.deepcopy(model.state_dict() | step.optimizer.state_dict())
 
     torch.testing.assert_close(everything_after(1), everything_after(torch.inf), rtol=0, atol=0)
     assert step.scaler.scale == INITIAL_LOSS_SCALE / 2

@@ -1,5 +1,6 @@
 """Models, objectives, callbacks and optimizers as users write them, sound and unsound."""
 
+import copy
 import random
 
 import numpy as np
@@ -79,7 +80,7 @@ class MeanOverTokens(orthotrain.Decoder):
 class Peeking(orthotrain.Block):
     def __init__(self, config, *args):
         super().__init__(config, *args)
-        self.how, self.gate = config.options["how"], nn.Parameter(torch.zeros(()))
+        self.how, self.gate = config.options["how"], nn.Parameter(torch.zeros(1))
 
     def forward(self, *args):
         branch, stream = super().forward(*args)
@@ -194,3 +195,31 @@ class Averaging(torch.optim.SGD):
             for weight in group["params"] if group["training"] != training else ():
                 weight.mul_(factor)
             group["training"] = training
+
+
+class Anchored(orthotrain.Objective):
+    """It keeps the first model, in a list, and pulls the logits towards that one's."""
+
+    def setup(self, model, ops):
+        self.references = [copy.deepcopy(model)]
+
+    def loss(self, model, batch, key):
+        drift = model(batch.tokens, key=key) - self.references[0](batch.tokens)
+        return model(batch.tokens, batch.targets, key=key) + drift.square().sum()
+
+
+class GivenWeights(orthotrain.Objective):
+    def loss(self, model, batch, key):
+        return (token_losses(model(batch.tokens, key=key), batch.targets) * batch.weights).sum()
+
+
+class Normalising(orthotrain.Callback):
+    def on_gradients(self, run):
+        for p in run.model.parameters():
+            p.grad.div_(p.grad.norm().item())
+
+
+class ReportingSometimes(orthotrain.Decoder):
+    def loss(self, hidden, targets):
+        metrics = {f"first_is_{int(targets[0, 0])}": hidden.mean()}
+        return orthotrain.Output(super().loss(hidden, targets), metrics=metrics)

@@ -12,6 +12,7 @@ from examples import batch_warmup
 from examples.plain_module import CausalConvolutions
 from examples.weight_average import Average
 from orthotrain import Batch, Callback, Session, Trainer, UsageError, load_model
+from orthotrain.system.world import run_ranks
 from tests.training import seams
 from tests.training.runs import (
     ROOT,
@@ -380,3 +381,75 @@ def test_four_lines_give_the_trainers_run_from_trained_weights_too(tmp_path):
         session.step()
     Trainer(theirs, tmp_path / "theirs").fit()
     assert_equal(session.model.state_dict(), saved(tmp_path / "theirs"))
+
+
+@pytest.mark.parametrize("tunes", [False, True])
+def test_a_reference_is_the_first_model_on_a_resume_too(tunes, tmp_path):
+    settings = [f"objective.name={SEAMS}.Anchored", "optimizer.lr=0.01"]
+    if tunes:
+        text = write_corpus(tmp_path / "text.txt")
+        settings += [f"init_from={train(tmp_path / 'source')}", f"data.path={text}"]
+    whole, parts = (
+        train(tmp_path / "whole", *settings),
+        train(tmp_path / "parts", *settings, STOPPING),
+    )
+    resume(parts, "trainer.listeners=[]")
+    assert_same_weights(whole, parts)
+    if tunes:
+        resume(tmp_path / "source", "trainer.steps=9")
+        resume(parts, "trainer.steps=9", status=2)
+
+
+def test_an_objective_may_need_a_tensor_that_only_the_given_batches_have(tmp_path):
+    config, model = small_config(), CausalConvolutions(width=8)
+    plain = Session(config, model=copy.deepcopy(model))
+    config.objective.name = seams.GivenWeights
+    session = Session(config, model=model)
+    batch = session.batch(1).replace(weights=torch.full((4, 16), 3.0))
+    assert session.step(batch)["train/loss"] == pytest.approx(3 * plain.step()["train/loss"])
+    with pytest.raises(UsageError, match="The batch has no `weights`"):
+        Trainer(config, tmp_path).fit()
+
+
+def test_what_a_loop_leaves_on_the_model_does_not_change_the_next_step(tmp_path):
+    clean, used = Session(small_config()), Session(small_config())
+    used.save(tmp_path)
+    assert_equal(load_model(tmp_path).state_dict(), clean.model.state_dict())
+    batch = used.batch(2)
+    used.model.eval()(batch.tokens, batch.targets).backward()
+    assert used.step() == clean.step()
+    assert used.step()["train/lr"] == used.optimizer.param_groups[0]["lr"]
+    used.model.embedding = torch.nn.Parameter(used.model.embedding.detach())
+    with pytest.raises(UsageError, match="would never train"):
+        used.step()
+
+
+def test_a_complex_buffer_stays_complex():
+    model = CausalConvolutions(width=8)
+    model.register_buffer("turns", torch.polar(torch.ones(2), torch.ones(2)))
+    assert Session(small_config(), model=model).model.turns.imag.all()
+
+
+def test_a_callback_takes_whole_norms_under_fsdp(tmp_path):
+    settings = f"trainer.callbacks=[{SEAMS}.Normalising]", "optimizer.name=torch.optim.SGD"
+    settings += "optimizer.lr=0.1", "trainer.steps=2"
+    fsdp = train(tmp_path / "fsdp", *settings, "trainer.processes=2", "trainer.strategy=fsdp")
+    assert_same_weights(train(tmp_path / "alone", *settings), fsdp, atol=1e-6)
+
+
+@pytest.mark.parametrize("split", ["trainer.micro_batch_size=2", "trainer.processes=2"])
+def test_metrics_whose_names_follow_the_data_are_refused(split, tmp_path):
+    train(tmp_path, f"model._target_={SEAMS}.ReportingSometimes", split, status=2)
+    assert "the same names" in result(tmp_path)["error"]
+
+
+def own_batches(device):
+    session = Session(small_config())
+    same = session.step(session.batch(1))["train/loss"]
+    with pytest.raises(UsageError, match="same whole batch"):
+        session.step(session.batch(2 + torch.distributed.get_rank()))
+    return same
+
+
+def test_each_rank_must_be_given_the_same_batch():
+    assert run_ranks(own_batches, 2) == pytest.approx(Session(small_config()).step()["train/loss"])

@@ -30,7 +30,8 @@ def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
 
 def placed(model: nn.Module, ops: Ops) -> nn.Module:
     """The model on the ops' device, with weights in fp32 or wider."""
-    return model.to(ops.device, torch.promote_types(ops.dtype, torch.float32))
+    model = model.to(ops.device)  # `to(dtype)` would make a complex buffer real
+    return model.double() if ops.dtype == torch.float64 else model.float()
 
 
 def described(model: Any, asked: ModelConfig) -> ModelConfig:

@@ -13,7 +13,7 @@ from orthotrain.batch import logits_of
 from orthotrain.config import require
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.model.block import KeyValueCache
-from orthotrain.model.contract import takes
+from orthotrain.model.contract import takes, takes_key
 
 
 def generate(
@@ -43,7 +43,7 @@ def generate(
     require(0 <= seed < 2**64, "seed", seed, "from 0 to 2**64 - 1")
     if len(prompt) == 0:
         raise UsageError("The prompt must hold at least one token.")
-    takes_cache = takes(model, "cache")
+    takes_cache = takes(model, "cache") and takes_key(model)  # or it means a cache of its own
     generator = np.random.default_rng(seed)
     stops = list(end) if isinstance(end, Iterable) else [end]
 

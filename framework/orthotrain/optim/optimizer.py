@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 
 from orthotrain.config import OptimizerConfig
+from orthotrain.optim.groups import Group
 from orthotrain.optim.rule import Update
 from orthotrain.optim.selection import BUILT_IN, choose_rules
 from orthotrain.registry import Ops, Registry
@@ -66,9 +68,21 @@ class Optimizer:
         for rule in self.rules:
             rule.step(update)
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint saves, by name."""
         return {name: x for rule in self.rules for name, x in rule.state().items()}
+
+    @property
+    def param_groups(self) -> list[Mapping[str, object]]:
+        """As PyTorch's optimizers have them, but only to read: the config sets rates and decay."""
+        members: dict[Group, list[Tensor]] = {}
+        for rule in self.rules:
+            for name, parameter in rule.parameters.items():
+                members.setdefault(rule.groups[name], []).append(parameter)
+        return [
+            MappingProxyType({"params": params, "lr": self.rate * scale, "weight_decay": decay})
+            for (scale, decay), params in members.items()
+        ]
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         """Refuses a checkpoint that lacks any of the state."""

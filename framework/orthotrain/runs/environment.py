@@ -83,7 +83,7 @@ def refuse_different_runs(
     own |= {f"ops.{op}": name for op, name in ops.names.items()}
     own["trainer.precision"] = precision_name(ops.dtype)
     own["the corpus's fingerprint"] = corpus.fingerprint
-    own["the saved weights' checksum"] = None if loaded is None else _checksum(loaded)
+    own["the saved weights' checksum"] = None if loaded is None else weights_checksum(loaded)
     (first_host, first), *others = world.gather((socket.gethostname(), own))
     for host, theirs in others:
         # A key that only one machine has belongs to a plugin that only that machine has.
@@ -96,9 +96,9 @@ def refuse_different_runs(
             )
 
 
-def _checksum(model: nn.Module) -> int:
+def weights_checksum(*models: nn.Module) -> int:
     checksum = 0
-    for parameter in model.parameters():
+    for parameter in (x for model in models for x in model.parameters()):
         values = parameter.detach().cpu().reshape(-1)
         checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
     return checksum

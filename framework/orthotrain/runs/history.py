@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from orthotrain.config import Config, as_typed, flatten, must_stay_equal
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
@@ -22,6 +24,7 @@ from orthotrain.runs.checkpoints import (
     newest_checkpoint,
     set_aside_after,
 )
+from orthotrain.runs.environment import weights_checksum
 from orthotrain.runs.folder import (
     CONFIG,
     ORIGIN,
@@ -133,6 +136,16 @@ class History:
             # The run is cut short, to a step that may not have been validated.
             result.val_loss = None
         return result
+
+    def keep_held(self, result: RunResult, modules: list[nn.Module]) -> None:
+        """Record the objective's modules, which aren't saved, and refuse a resume with others."""
+        then, now = result.held_checksum, weights_checksum(*modules) if modules else None
+        if self.latest and self.latest.run_folder == self.folder and then not in (None, now):
+            raise UsageError(
+                f"{self.folder} can't be resumed: a module that its objective holds, such as a "
+                "teacher, has other weights than it had.\nRestore them, or use init_from."
+            )
+        result.held_checksum = now
 
     def say_what_changed(self, now: RunResult) -> None:
         """Name what rounds differently from the steps so far, whether or not the user chose it."""

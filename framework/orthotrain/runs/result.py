@@ -32,6 +32,7 @@ class RunResult:
     peak_memory_bytes: int | None = None  # of the process that needed the most
     ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
     transforms: list[str] = field(default_factory=list)  # the plugins that changed the model
+    held_checksum: int | None = None  # of the modules that the objective holds, such as a teacher
     device: str | None = None
     precision: str | None = None
     processes: int = 1

@@ -10,6 +10,7 @@ from torch import nn
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
 from orthotrain.hub import Files
+from orthotrain.optim import Optimizer
 from orthotrain.registry import Ops
 from orthotrain.runs.result import RunResult
 from orthotrain.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class Run:
     source_files: Files = field(default_factory=dict)  # what came with the model and the tokenizer
     # What `log` was given, until the listeners have heard of it.
     logged: list[tuple[str, float]] = field(default_factory=list, init=False, repr=False)
+    optimizer: Optimizer = field(init=False, repr=False)
     stop_reason: str | None = field(default=None, init=False)
 
     @property

@@ -87,7 +87,7 @@ def checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
         why = None
 
     found = newest_checkpoint(run, "best") if best or not latest else latest
-    if found and found.step == 0:
+    if found and found.step == 0 and found is not latest:
         why = why or "never improved on the weights that it started from, which are not its own"
         found = latest
     if not found:

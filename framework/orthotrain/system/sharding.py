@@ -1,6 +1,8 @@
 """Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.errors import UsageError, one_line
 from orthotrain.system.world import World
 
 
@@ -17,8 +20,15 @@ def shard(model: nn.Module) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(next(model.parameters()).device.type, (World.current().size,))
-    for module in *_blocks(model), model:
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    for name in (name for name, parameter in model.named_parameters() if parameter.ndim == 0):
+        raise UsageError(f"FSDP can't shard the scalar {name}. Give it the shape (1,), or use DDP.")
+    # A block that shares a weight with another part is gathered with the rest of the model.
+    uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+    for block in _blocks(model):
+        own = Counter(id(x) for _, x in block.named_parameters(remove_duplicate=False))
+        if all(uses[weight] == count for weight, count in own.items()):
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+    fully_shard(model, mesh=mesh, reshard_after_forward=True)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -55,6 +65,32 @@ def assign(x: Any, full: Tensor) -> None:
 
         full = distribute_tensor(full, x.device_mesh, x.placements, src_data_rank=None)
     local(x).copy_(local(full))
+
+
+@contextmanager
+def whole_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Meanwhile each rank has all of every gradient, so that a norm or an index means the same."""
+    sharded: list[Any] = [p for p in parameters if p.grad is not None and is_sharded(p.grad)]
+    for p in sharded:
+        from torch.distributed.tensor import Replicate
+
+        p.grad = p.grad.redistribute(placements=[Replicate()])
+    yield
+    for p in (p for p in sharded if p.grad is not None):
+        p.grad = p.grad.redistribute(placements=p.placements)
+
+
+@contextmanager
+def explaining_shards() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "DTensor" not in str(error):
+            raise
+        raise UsageError(
+            f"Under FSDP, code used a weight that is sharded ({one_line(error)})\nThe weights of a "
+            "ModuleList's item are whole only while it is called. Use them there, or use DDP."
+        ) from error
 
 
 def sharded_like(weight: Tensor, x: Tensor) -> Tensor:

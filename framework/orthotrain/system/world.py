@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ class World:
         shared = torch.tensor(values, dtype=torch.int64)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return shared.tolist()
+
+    def agree(self, value: bytes) -> bool:
+        """Whether every rank has the same bytes."""
+        checksum = zlib.crc32(value)
+        most, least = self.largest_each(checksum, -checksum)
+        return most == -least
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with the first rank's."""

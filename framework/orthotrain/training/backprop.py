@@ -18,7 +18,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
 from orthotrain.system.sharding import SkippedParameters, shard
 from orthotrain.system.world import World
-from orthotrain.training.objective import NextToken, Objective, divisor_of
+from orthotrain.training.objective import NextToken, Objective, divisor_of, for_objective
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -46,10 +46,11 @@ class _WithObjective(nn.Module):
     def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
         self.model, self.loss = model, objective.loss
+        vars(self)["for_objective"] = for_objective(model)  # not a second child
 
     def forward(self, given: Batch | Tensor, **keywords: Any) -> Any:
         if isinstance(given, Batch):
-            return self.loss(self.model, given, keywords["key"])
+            return self.loss(self.for_objective, given, keywords["key"])
         return self.model(given, **keywords)
 
 
@@ -77,6 +78,7 @@ class Backprop:
         self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
         # Other code may leave a parameter out of a pass, as a router does with an expert.
         may_skip = bool(strategy) and not self.is_predictable()
+        self._may_differ = may_skip
         self._skipped: SkippedParameters | None = None
         if strategy == "fsdp":
             # The parameters outside the blocks are whole only while this module runs.
@@ -142,13 +144,27 @@ class Backprop:
                 loss = output.value
                 if output.losses:
                     loss = loss + sum(output.losses.values()) * divisor_of(self.objective, batch)
+                if not loss.requires_grad:
+                    raise UsageError("The loss has no gradient: it is detached from the weights.")
                 with torch.autocast(device.type, enabled=False):
                     (loss * weight).backward()
             outputs.append(tree_map(Tensor.detach, output))
         if self._skipped:
             self._skipped.drop_unused_gradients(self.world)
+        if len(outputs) > 1 or self._may_differ:
+            self._refuse_changing_names(outputs)
         total: Output = tree_map(lambda first, *rest: self.world.sum(sum(rest, first)), *outputs)
         return total
+
+    def _refuse_changing_names(self, outputs: list[Output]) -> None:
+        """Each name is summed over the ranks by itself, so one that a rank lacks would hang."""
+        names = {repr((list(one.losses), list(one.metrics))) for one in outputs}
+        differ = self._may_differ and not self.world.agree(repr(sorted(names)).encode())
+        if differ or len(names) > 1:
+            raise UsageError(
+                "The auxiliary losses and metrics must have the same names for every micro-batch "
+                "and process.\nReturn each of them always, as zeros where it doesn't apply."
+            )
 
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Tensor:
@@ -168,7 +184,7 @@ def _share_of_means(output: Output, samples: int, total: int) -> Output:
         if not isinstance(x, Tensor) or x.shape[:1] not in ((), (samples,)):
             got = f"the shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise UsageError(
-                f"The model's {name!r} must be a tensor, with one number or with a row for "
+                f"The output {name!r} must be a tensor, with one number or with a row for "
                 f"each of the {samples} samples, but it is {got}."
             )
         x = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 
 from orthotrain.config.optimizer import import_setting
 from orthotrain.errors import UsageError
@@ -110,18 +110,18 @@ class Callbacks:
                 callback.load_state_dict(self._sharded(state, callback))
 
     def _sharded(self, state: Any, callback: Callback) -> Any:
-        """Under FSDP, shard what has a parameter's shape, unless the callback keeps it whole."""
+        """Under FSDP, shard what the callback keeps sharded, or else has a parameter's shape."""
         shards: dict[Any, Tensor] = {
             p.shape: p for p in self.run.model.parameters() if is_sharded(p)
         }
-        for x in tree_leaves(callback.state_dict()) if shards else ():
-            if isinstance(x, Tensor) and not is_sharded(x):
-                shards.pop(x.shape, None)
+        kept = dict(tree_flatten_with_path(callback.state_dict())[0]) if shards else {}
 
-        def shard(x: Tensor) -> Tensor:
-            return sharded_like(shards.get(x.shape, x), x)
+        def shard(path: Any, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return sharded_like(kept.get(path, shards.get(x.shape, x)), x)
 
-        return tree_map_only(Tensor, shard, state)
+        return tree_map_with_path(shard, state)
 
 
 def _overrides(callback: Callback, method: str) -> bool:

@@ -24,7 +24,7 @@ from orthotrain.system.generators import GeneratorState
 from orthotrain.training.backprop import autocast
 from orthotrain.training.causality import WithoutDropout, lookahead, predictions_in
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
-from orthotrain.training.objective import NextToken, Objective
+from orthotrain.training.objective import NextToken, Objective, for_objective
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Checks:
 
     def refuse_broken_contract(self, *, is_split: bool) -> None:
         self._refuse_wrong_signatures()
-        self._refuse_lost_documents()
         self._refuse_wrong_logits()
+        self._refuse_lost_documents()
         self._refuse_shared_masks()
         self._refuse_unsummed_loss(is_split=is_split)
 
@@ -88,7 +88,8 @@ class Checks:
     def _refuse_wrong_logits(self) -> None:
         """PyTorch's loss would meet a target past the logits only later, on a GPU as a crash."""
         if isinstance(self.objective, NextToken) and not takes_key(self.model):
-            size, needed = self._logits(self.batch[:1]).shape[2], self.config.model.vocab_size or 0
+            first_ids = Batch(torch.zeros_like(self.batch.tokens[:1]), self.batch.targets[:1])
+            size, needed = self._logits(first_ids).shape[2], self.config.model.vocab_size or 0
             if size < needed:
                 raise UsageError(
                     f"{type(self.model).__name__} gives {size:,} logits for each token, and the "
@@ -247,7 +248,8 @@ class Checks:
     def _loss(self, batch: Batch, *, training: bool = True) -> float:
         device, key = self.ops.device, DropoutKey(0) if training else None
         with leaving_no_trace(self.model, device, self.objective), autocast(device, self.ops.dtype):
-            return float(summed_loss(self.objective.loss(self.model.train(training), batch, key)))
+            model = for_objective(self.model.train(training))
+            return float(summed_loss(self.objective.loss(model, batch, key)))
 
     @torch.no_grad()
     def _logits(self, batch: Batch, *, training: bool = False) -> Tensor:
@@ -263,7 +265,7 @@ class Checks:
         device = self.ops.device
         with leaving_no_trace(self.model, device, self.objective), autocast(device, self.ops.dtype):
             before = GeneratorState(device)
-            self.objective.loss(self.model.eval(), batch, None)
+            self.objective.loss(for_objective(self.model.eval()), batch, None)
             return bool(before.drawn_since())
 
     def _count(self, batch: Batch) -> float:

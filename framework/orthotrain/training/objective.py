@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, logits_of
 from orthotrain.config import ObjectiveConfig
@@ -29,7 +30,7 @@ class Objective:
     is_likelihood: ClassVar[bool] = False
 
     def setup(self, model: nn.Module, ops: Ops) -> None:
-        """Called once the model has its weights, before anything else."""
+        """Called with the weights that the run began with, on a resume too."""
 
     def prepare(self, batch: Batch, step: int | None) -> Batch:
         """The batch to use in place of the corpus's, on the CPU. `step` is None in validation."""
@@ -45,28 +46,43 @@ class Objective:
 
 
 class NextToken(Objective):
-    """Cross-entropy on the targets. A model that takes a dropout key computes it for itself."""
+    """Cross-entropy on the targets, which a model that takes a dropout key computes for itself."""
 
     is_likelihood = True
-    _model_gives_loss = True
-
-    def setup(self, model: nn.Module, ops: Ops) -> None:
-        self._model_gives_loss = takes_key(model)
 
     def loss(self, model: nn.Module, batch: Batch, key: DropoutKey | None) -> Tensor | Output:
-        if self._model_gives_loss:
-            loss: Tensor | Output = model(batch.tokens, batch.targets, key=key, **batch.keywords())
-            return loss
-        output = as_output(model(batch.tokens, **batch.keywords()))
-        logits = widened(logits_of(output, batch.tokens)).flatten(0, 1)
-        summed = cross_entropy(logits, batch.targets.flatten(), reduction="sum")
+        loss: Tensor | Output = model(batch.tokens, batch.targets, key=key, **batch.keywords())
+        return loss
+
+
+class _TakingKey:
+    """A module from tokens to logits, which can also be called as `Decoder` is, with `key=`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if "key" not in keywords:
+            return self._module(*args, **keywords)
+        tokens, targets = (*args, keywords.pop("targets", None))[:2]
+        del keywords["key"]
+        output = as_output(self._module(tokens, **keywords))
+        logits = logits_of(output, tokens)
+        if targets is None:
+            return logits
+        summed = cross_entropy(widened(logits).flatten(0, 1), targets.flatten(), reduction="sum")
         return Output(summed, output.losses, output.metrics)
 
 
-def build_objective(
-    config: ObjectiveConfig, model: nn.Module, ops: Ops, registry: Registry
-) -> Objective:
-    """The objective that `config` names, set up for `model`."""
+def for_objective(model: nn.Module) -> Any:
+    """The model as an objective gets it, so that one objective serves any model."""
+    return model if takes_key(model) else _TakingKey(model)
+
+
+def objective_class(config: ObjectiveConfig, registry: Registry) -> type[Objective]:
     setting, kind = f"objective.name={config.name}", _class_named(config.name, registry)
     if not (isinstance(kind, type) and issubclass(kind, Objective)):
         raise UsageError(f"{setting} must be a subclass of orthotrain.Objective.")
@@ -76,14 +92,31 @@ def build_objective(
         inspect.signature(kind).bind(**config.options)
     except TypeError as error:
         raise UsageError(f"{setting} can't be built with objective.options: {error}.") from None
-    objective = kind(**config.options)
+    return kind
+
+
+def set_up(objective: Objective, model: nn.Module, ops: Ops) -> Objective:
+    """Show the objective its model, and then move and freeze what it holds."""
     objective.setup(model, ops)
     for name, held in list(vars(objective).items()):
         if isinstance(held, Tensor) and not isinstance(held, nn.Parameter):
             setattr(objective, name, held.to(ops.device))
-        elif isinstance(held, nn.Module):
-            _hold(held, model, ops)
+    for module in held_modules(objective, model):
+        module.to(ops.device).eval().requires_grad_(False)
+    own = set(model.parameters())
+    for x in tree_leaves(vars(objective)):
+        if isinstance(x, nn.Parameter) and x.requires_grad and x not in own:
+            raise UsageError(
+                f"{type(objective).__name__} holds a parameter, which would be neither trained "
+                "nor saved.\nPut it in the model."
+            )
     return objective
+
+
+def held_modules(objective: Objective, model: nn.Module) -> list[nn.Module]:
+    """Its modules, such as a teacher, in any lists and dicts. Parts of `model` don't count."""
+    modules = (x for x in tree_leaves(vars(objective)) if isinstance(x, nn.Module))
+    return [x for x in modules if set(x.modules()).isdisjoint(model.modules())]
 
 
 def _class_named(name: str, registry: Registry) -> Any:
@@ -92,12 +125,6 @@ def _class_named(name: str, registry: Registry) -> Any:
     if is_import_path(name):
         return import_setting("objective.name", name)
     return registry.offered("objective", name, built_in=["next_token"])
-
-
-def _hold(held: nn.Module, model: nn.Module, ops: Ops) -> None:
-    """Freeze a module such as a teacher, unless it is only a part of the model that trains."""
-    if set(held.modules()).isdisjoint(model.modules()):
-        held.to(ops.device).eval().requires_grad_(False)
 
 
 def divisor_of(objective: Objective, batch: Batch) -> Tensor | float:

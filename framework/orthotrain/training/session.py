@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from orthotrain.batch import Batch, checked_batch
+from orthotrain.batch import Batch, MissingTensor, checked_batch
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Batches, Corpus, load_corpus
+from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import build_model, described, keeps_contract, placed
 from orthotrain.optim import Optimizer, rehearse_update
@@ -28,6 +29,7 @@ from orthotrain.runs.start import Start, choose_start
 from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_dtype
 from orthotrain.system.generators import restoring_generators, seed_step, seeded
+from orthotrain.system.sharding import is_sharded
 from orthotrain.system.world import World, own_place
 from orthotrain.training import memory
 from orthotrain.training.backprop import Backprop, micro_batch_sizes
@@ -36,7 +38,7 @@ from orthotrain.training.checks import Checks
 from orthotrain.training.dry_runs import leaving_no_trace, precompile
 from orthotrain.training.evaluation import Score, record_validation, score
 from orthotrain.training.metrics import Metrics, UnreadSteps
-from orthotrain.training.objective import Objective, build_objective
+from orthotrain.training.objective import Objective, held_modules, objective_class, set_up
 from orthotrain.training.record import record_setup, saving_in
 from orthotrain.training.speed import flops_per_token, named_range
 from orthotrain.training.state import TrainingState, with_weights
@@ -55,6 +57,7 @@ class Session:
     The gates give `ops`, in place of those that the config chooses.
     """
 
+    _deferred_checks: Checks | None = None  # until `step` is given a batch that they can use
     _allocates = True  # a `RunPlan` stops short of the model
 
     def __init__(
@@ -131,10 +134,18 @@ class Session:
         self._settings = ModelSettings(config.model, named)
         with self._settings.watching():
             built = build_model(config.model, ops, seed=config.seed) if given is None else given
-        built = placed(built, ops).train(trains)
-        self._model, self._transforms = with_weights(built, start, config, ops, self.registry)
+        built = placed(built, ops)
+        built = built if built.training == trains else built.train(trains)
+        # An objective may copy the model as its reference, so it always gets the first weights.
+        kind, first = objective_class(config.objective, self.registry), start
+        if self.history.latest and kind.setup is not Objective.setup:
+            fresh = replace(config, resume=None, branch_from=None)
+            first = choose_start(fresh, trains=False, registry=self.registry)
+        self._model, self._transforms = with_weights(built, first, config, ops, self.registry)
         seed_step(config.seed, 0, "objective", self.device)  # it may draw weights of its own
-        self.objective = build_objective(config.objective, self._model, self.ops, self.registry)
+        self.objective = set_up(kind(**config.objective.options), self._model, ops)
+        if first is not start and start.weights:
+            start.load(start.weights(), self._model)
         self.backprop = Backprop(
             self._model,
             self.ops.dtype,
@@ -185,8 +196,14 @@ class Session:
         checks = Checks(config, model, self.objective, ops, self.registry, batch)
         precompile(ops, partial(self._rehearse, batch[:samples]))
         if not self.backprop.is_predictable():
-            with self._settings.watching():
-                checks.refuse_broken_contract(is_split=samples < config.trainer.batch_size)
+            try:
+                with self._settings.watching():
+                    checks.refuse_broken_contract(is_split=samples < config.trainer.batch_size)
+            except MissingTensor:
+                if preflight:  # only a loop of the user's own can give batches that have it
+                    raise
+                self._deferred_checks = checks
+                return
             checks.refuse_lookahead(self.copy_of_model)
         # A model that keeps the contract reads its settings, and one that was given already has.
         reads_settings = keeps_contract(model) or hasattr(self._given, "config")
@@ -246,6 +263,7 @@ class Session:
             source_files=self.start.source_files(self.corpus),
         )
         self.run.result.transforms = self._transforms
+        self.history.keep_held(self.run.result, held_modules(self.objective, self._model))
         self.run.result.parameters = sum(p.numel() for p in self._model.parameters())
         if not config.model._target_.startswith("<"):  # the settings describe the model
             self._flops_per_token = flops_per_token(self._model, config.model)
@@ -258,7 +276,7 @@ class Session:
         self.train_step = TrainStep(
             self._model, self.ops, config, self.world, self.registry, self.objective, on_gradients
         )
-        self.backprop = self.train_step.backprop
+        self.backprop, self.run.optimizer = self.train_step.backprop, self.train_step.optimizer
         self.train_step.optimizer.announce()
         self._callbacks.call("on_start")
         self._callbacks.state()  # fail now, not at the first save, if it can't be checkpointed
@@ -280,8 +298,8 @@ class Session:
     def step(self, batch: Batch | None = None) -> Metrics:
         """Take the next step. It doesn't wait for a GPU until one of its metrics is read."""
         run, result = self.run, self.run.result
-        step, vocabulary = run.step + 1, self.config.model.vocab_size
-        batch = self.batch(step) if batch is None else checked_batch(batch, vocabulary)
+        step = run.step + 1
+        batch = self.batch(step) if batch is None else self._accepted(batch)
         if self._is_shared or self._callbacks:
             self.train_step.expect_changes()
         run.logged.clear()
@@ -302,6 +320,21 @@ class Session:
         metrics = self._unread.add(known, tags, values)
         self._callbacks.call("on_update")
         return metrics
+
+    def _accepted(self, given: Batch) -> Batch:
+        batch = self._checked(given)
+        if self.world.size > 1 and not self.world.agree(batch.tokens.cpu().numpy().tobytes()):
+            raise UsageError("Give every rank the same whole batch. Each takes its own share.")
+        if checks := self._deferred_checks:
+            self._deferred_checks, checks = None, replace(checks, batch=batch[:2].to(self.device))
+            if not any(map(is_sharded, self._model.parameters())):
+                checks.refuse_broken_contract(is_split=bool(self.config.trainer.micro_batch_size))
+                checks.refuse_lookahead(self.copy_of_model)
+        return batch
+
+    def _checked(self, batch: Batch) -> Batch:
+        vocabulary, are_ids = self.config.model.vocab_size, self.objective.is_likelihood
+        return checked_batch(batch, vocabulary, targets_are_ids=are_ids)
 
     def wait(self) -> None:
         """Wait for the steps so far, and fail if one's loss or gradients weren't finite."""
@@ -344,7 +377,7 @@ class Session:
             return batch
         with seeded(self.config.seed, step or 0, "prepare", self.device):
             batch = self.objective.prepare(batch if step else batch.without_blanks(), step)
-        return checked_batch(batch, self.config.model.vocab_size)
+        return self._checked(batch)
 
     def save(self, folder: str | Path) -> Path:
         """Write the run as it stands to a folder, which opens and resumes like a trainer's."""

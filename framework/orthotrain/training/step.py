@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from orthotrain.batch import Batch
 from orthotrain.config import Config
+from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.weight_copies import WeightCopies
@@ -25,7 +26,7 @@ from orthotrain.optim import (
 from orthotrain.optim.selection import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.generators import seed_step, seeded
-from orthotrain.system.sharding import local
+from orthotrain.system.sharding import local, whole_gradients
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -114,7 +115,8 @@ class TrainStep:
             parameter.grad = gradient  # a replay fills the tensors, but assigns nothing
         if self.scaler.enabled:
             torch._foreach_div_([local(x) for x in gradients if x is not None], self.scaler.scale)
-        on_gradients()
+        with whole_gradients(self._parameters.values()):
+            on_gradients()
         return self._update(readings, 1.0)
 
     def _whole_step(self) -> tuple[list[str], Tensor]:
@@ -167,6 +169,8 @@ class TrainStep:
     def _prepare(self, step: int, batch: Batch) -> None:
         """Put all that the step depends on where it reads it."""
         config, backprop, graph = self.config, self.backprop, self._graph
+        if self._may_have_changed:
+            self._take_model_back()
         if graph and graph.enabled and (self._may_have_changed or not graph.is_captured):
             graph.depends_on(python_state(backprop.model, backprop.objective))
         if self._may_have_changed:
@@ -183,6 +187,20 @@ class TrainStep:
         self._step.fill_(step)
         self._step_number, last = step, config.trainer.steps
         self.optimizer.set_rate(learning_rate(config.optimizer, min(step, last), last))
+
+    def _take_model_back(self) -> None:
+        """Undo what other code may have left: gradients of its own, and eval mode."""
+        model = self.backprop.model
+        for name, parameter in model.named_parameters():
+            parameter.grad = None
+            if parameter.requires_grad and self._parameters.get(name) is not parameter:
+                raise UsageError(
+                    f"{name} was unfrozen or replaced after the optimizer was built, so it would "
+                    "never train.\nLet it train from the start, and zero its gradient in a "
+                    "callback's on_gradients for as long as it should rest."
+                )
+        if not model.training:
+            model.train()
 
     def _seeded(self) -> AbstractContextManager[None]:
         return seeded(self.config.seed, self._step_number, self.backprop.world.rank, self.device)
@@ -216,7 +234,7 @@ class TrainStep:
 
     def state(self) -> dict[str, Tensor]:
         """The tensors that a resume needs besides the weights, by name."""
-        return self.optimizer.state() | self.scaler.state()
+        return self.optimizer.state_dict() | self.scaler.state()
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
         self.optimizer.load_state(saved)

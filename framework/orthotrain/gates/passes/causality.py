@@ -16,6 +16,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.measures import Measure
 from orthotrain.training.causality import lookahead, predictions_in
 from orthotrain.training.dry_runs import leaving_no_trace
+from orthotrain.training.objective import for_objective
 
 # As a share of a position's logits. A router's shapes follow its tokens, and it may round in fp32.
 ROUNDING = 1e-5
@@ -55,6 +56,6 @@ def measure_causality(context: TrainerContext, scenario: Scenario) -> Iterator[M
 
 def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor:
     """The logits that the model's loss gives `cross_entropy`, if any, or else its usual ones."""
-    loss = partial(run.objective.loss, run.model, batch, key)
+    loss = partial(run.objective.loss, for_objective(run.model), batch, key)
     found = predictions_in(loss, batch.targets, run.ops)
     return run.logits(batch, key) if found is None else found

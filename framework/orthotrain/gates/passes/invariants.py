@@ -40,7 +40,7 @@ from orthotrain.gates.passes.scenarios import (
 from orthotrain.masks.keep import ATTENTION
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
-from orthotrain.training.objective import divisor_of
+from orthotrain.training.objective import divisor_of, for_objective
 
 CAUSALITY, COUNTS = "causality", "counts-add-up"
 BATCH_SIZE = 3
@@ -219,7 +219,7 @@ def _documents_alone(context: TrainerContext, scenario: Scenario) -> Observation
     for document in map(Batch, *documents):
         with torch.no_grad():
             logits.append(run.logits(document, key)[0])
-        loss, auxiliary, _ = as_output(run.objective.loss(run.model, document, key))
+        loss, auxiliary, _ = as_output(run.objective.loss(for_objective(run.model), document, key))
         (loss / divisor_of(run.objective, batch)).backward()
         has_auxiliary |= bool(auxiliary)
     seen = {"logits": torch.cat(logits).unflatten(0, batch.tokens.shape)}

@@ -36,7 +36,7 @@ from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.dry_runs import noting_calls
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
-from orthotrain.training.objective import Objective, divisor_of
+from orthotrain.training.objective import Objective, divisor_of, for_objective
 from orthotrain.training.session import Session
 
 # The trainer's switches, by the keys that set them on the command line.
@@ -323,7 +323,7 @@ class SmallRun:
         """The objective's loss at step 1, with no switch on."""
         device = self.ops.device
         key = self.scenario.key(torch.tensor(1, device=device))
-        return self.objective.loss(self.model, self.batches(1)[1].to(device), key)
+        return self.objective.loss(for_objective(self.model), self.batches(1)[1].to(device), key)
 
     def step(self, step: int, *watchers: AbstractContextManager[Any]) -> Observation:
         """Observe one step, inside the contexts in `watchers`."""
