@@ -11,6 +11,7 @@ import tempfile
 
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 TINY = {
@@ -240,6 +241,107 @@ def right_padding_in_prophetnet():
 def auxiliary_loss():
     """Mixtral with its router's loss, in one batch; the control leaves that loss out."""
     return [against_alone(tiny("mixtral", output_router_logits=on), RIGHT) for on in (True, False)]
+
+
+def head_accumulates(kind, model_type, inputs, labels, **fields):
+    """A model over 4 steps, each with one sample and one count of labels; the control takes one."""
+    torch.manual_seed(0)
+    model = getattr(transformers, kind)(AutoConfig.for_model(model_type, **fields)).train()
+    batches = [
+        inputs() | {"labels": torch.randint(2, labels) + 3 * bool(labels[1:])} for _ in range(4)
+    ]
+    return [trainer_against_alone(model, batches[:steps]) for steps in (4, 1)]
+
+
+def some_tokens():
+    return {"input_ids": torch.randint(3, 128, (1, 9))}
+
+
+def an_image():
+    return {"pixel_values": torch.randn(1, 3, 32, 32)}
+
+
+SWIN = {"image_size": 32, "embed_dim": 16, "depths": [1], "num_heads": [2], "window_size": 4}
+SWIN |= {"drop_path_rate": 0.0}
+ENCODER = {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 64}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+@case
+def accumulation_in_token_classes():
+    """BERT for named entities."""
+    kind = "BertForTokenClassification"
+    return head_accumulates(kind, "bert", some_tokens, (1, 9), num_labels=5, **TINY, **NO_DROPOUT)
+
+
+@case
+def accumulation_in_t5():
+    """T5."""
+    fields = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 2, "vocab_size": 128}
+    fields |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
+    return head_accumulates("T5ForConditionalGeneration", "t5", some_tokens, (1, 5), **fields)
+
+
+@case
+def accumulation_in_bart():
+    """BART, whole."""
+    fields = BART | ENCODER | {"d_model": 32, "vocab_size": 128}
+    return head_accumulates("BartForConditionalGeneration", "bart", some_tokens, (1, 5), **fields)
+
+
+@case
+def accumulation_in_whisper():
+    """Whisper."""
+    fields = BART | ENCODER | {"d_model": 32, "max_source_positions": 8}
+    sound = lambda: {"input_features": torch.randn(1, 80, 16)}  # noqa: E731
+    return head_accumulates("WhisperForConditionalGeneration", "whisper", sound, (1, 5), **fields)
+
+
+@case
+def accumulation_in_swin():
+    """Swin v2; the control is the first Swin over 4 steps, which divides rightly."""
+    kinds = {"Swinv2ForImageClassification": "swinv2", "SwinForImageClassification": "swin"}
+    return [head_accumulates(*kind, an_image, (1,), **SWIN)[0] for kind in kinds.items()]
+
+
+@case
+def spans_read_padding():
+    """BERT's span head on a padded row; the control has no padding."""
+    model, found = tiny("bert", transformers.AutoModelForQuestionAnswering, **NO_DROPOUT), []
+    span = {"start_positions": torch.tensor([2]), "end_positions": torch.tensor([4])}
+    for pads in 0, 9, 0:
+        ids = torch.nn.functional.pad(SAMPLES[1][None], (0, pads))
+        model.zero_grad()
+        model(ids, (ids != 0).long(), **span).loss.backward()
+        found.append(flat_gradient(model))
+    return [difference(other, found[0]) for other in found[1:]]
+
+
+@case
+def labelled_padding():
+    """Llama, with its pads left in the labels; the control has -100 there."""
+    wrong = RIGHT | {"labels": RIGHT["labels"].where(RIGHT["attention_mask"] == 1, 1)}
+    return [against_alone(tiny("llama"), batch) for batch in (wrong, RIGHT)]
+
+
+@case
+def left_padding_with_no_position_ids():
+    """GPT-2; the control has position_ids."""
+    model = tiny("gpt2", **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0))
+    wrong = {name: value for name, value in LEFT.items() if name != "position_ids"}
+    return [against_alone(model, batch) for batch in (wrong, LEFT)]
+
+
+@case
+def batch_norm_moves_twice():
+    """The running mean of a checkpointed BatchNorm; the control has no checkpoint."""
+    means, x = [], torch.randn(8, 4, generator=generator).requires_grad_()
+    for is_checkpointed in False, True, False:
+        norm = torch.nn.BatchNorm1d(4)
+        y = checkpoint(norm, x, use_reentrant=False) if is_checkpointed else norm(x)
+        y.sum().backward()
+        means.append(norm.running_mean)
+    return [difference(other, means[0]) for other in means[1:]]
 
 
 if __name__ == "__main__":
