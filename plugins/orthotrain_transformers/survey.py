@@ -57,7 +57,7 @@ def gate(name: str, switches: list[str]) -> Row:
         subject = dataclasses.replace(subject, more_batches={})
         report = orthotrain.gate_model(subject, switches=switches, level="brief")
     except Exception as error:  # one class's surprise must not end the survey
-        return {"verdict": "not gated", "not_checked": error_summary(error)}
+        return {"verdict": "not gated", "not_checked": error_summary(error.__cause__ or error)}
     culprits = (
         " ".join(f"{key}={value}" for key, value in finding.culprit.items())
         + "".join(f" ({size})" for size in finding.size.partition(",")[0].split()[-1:])

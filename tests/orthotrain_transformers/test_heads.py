@@ -1,6 +1,9 @@
 """The class that was named is the one that is gated, on the batch as it was given."""
 
+import csv
 import json
+import subprocess
+import sys
 import types
 
 import pytest
@@ -12,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import orthotrain
 from orthotrain import GateConfig, UsageError, gate_model
+from orthotrain_transformers import survey
 
 AS_GIVEN, ACCUMULATION = {"batch": "as given"}, {"accumulation": True}
 TINY = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -53,6 +57,7 @@ def test_the_configs_own_class_is_gated_and_its_accumulation_is_found(gate, arch
     report = gate(architecture, switches=["accumulation"])
     assert (report.subject, report.culprits) == (architecture, [ACCUMULATION])
     assert (report.passed, report.advice.count("batch_size")) == (1, 0)
+    assert report.findings[0].departure.what == "loss"
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,26 @@ def test_sound_heads_pass_on_inputs_of_their_own_kind(gate, architecture):
     report = gate(architecture, switches=["accumulation"])
     assert (report.subject, report.passed, report.failed) == (architecture, 2, 0)
     assert not {"images", "sound"} & report.not_checked.keys()
+
+
+def test_a_detectors_terms_are_no_fault_of_its_batch(gate):
+    assert gate("YolosForObjectDetection", layer="invariants").passed == 1
+
+
+def test_the_survey_resumes_and_says_why_a_class_is_not_gated(tmp_path):
+    path, command = (
+        tmp_path / "survey.csv",
+        [sys.executable, "-m", "orthotrain_transformers.survey"],
+    )
+    row = f"llama:causal,LlamaForCausalLM,accumulation,kept,,,{survey.VERSIONS}"
+    path.write_text(",".join(survey.COLUMNS) + f"\n{row}\n")
+    names = ["llama:causal", "llama:classifier", "xmod:masked"]
+    done = subprocess.run([*command, path, *names], check=True, capture_output=True, text=True)
+    rows = {row["subject"]: row for row in csv.DictReader(path.read_text().splitlines())}
+    assert [rows[name]["verdict"] for name in names] == ["kept", "fail", "not gated"]
+    assert rows["llama:classifier"]["culprits"] == "accumulation=True (100%)"
+    assert "language" in rows["xmod:masked"]["not_checked"]
+    assert "| 1 | 1 | 1 |" in done.stdout
 
 
 def test_clip_gets_no_advice_on_what_was_not_tried(gate):

@@ -87,6 +87,12 @@ def test_terms_with_counts_of_their_own_are_no_fault_of_the_batch():
     assert gate_model(Tagger(), collate=time_first(fill=0), **options).failed == 1
 
 
+def test_samples_that_are_nearly_the_same_are_no_fault_of_the_batch():
+    for nudge in 0, 1e-7, 1e-6, 1e-4:
+        rows = torch.randn(16) + nudge * torch.randn(8, 16)
+        assert gate_model(models.mlp().model, rows, mean_square, only=AS_GIVEN).passed == 1
+
+
 def test_attention_across_the_samples_is_found():
     model = nn.Sequential(nn.Linear(4, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 3))
     report = gate_model(model, torch.randn(4, 5, 4), mean_square, switches=["autocast"])

@@ -22,7 +22,7 @@ from orthotrain.gates.passes.checks import Comparison, Pass, all_hold
 from orthotrain.gates.passes.copies import Blueprint, Host, Refused, SwitchedModel, hosting
 from orthotrain.gates.passes.draws import MASK, NEUTRAL, Draw, DrawReader, Draws
 from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.samples import Verdict, against_samples
+from orthotrain.gates.passes.samples import MOST_PARTS, Verdict, against_samples
 from orthotrain.gates.passes.subjects import Subject, Switch, copy_of
 from orthotrain.gates.passes.switches import (
     AUTOCAST,
@@ -368,6 +368,15 @@ class TracedComparison(ModuleComparison):
     """The same comparison on every module's tensors. It keeps only the first that is wrong."""
 
     traces = True
+
+    def _oracle(self, switches: Sequence[Switch] = (), neutral: bool = False) -> RoundingOracle:
+        """Rearranged rows are compared with those of the samples alone, which have no padding."""
+        rearranges = any(switch.rearranges for switch in self.switches)
+        if rearranges and not switches and isinstance(self.context.sampling, Samples):
+            switches = [
+                Switch("alone", step=partial(in_micro_batches, parts=MOST_PARTS), splits=True)
+            ]
+        return super()._oracle(switches, neutral)
 
     def _observe(self, host: Host) -> Pass:
         def trace(switched: SwitchedModel) -> tuple[Pass, bool]:

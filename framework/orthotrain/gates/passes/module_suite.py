@@ -355,7 +355,8 @@ def _cannot_split(context: ModuleContext) -> str | None:
     with suppress(Refused):
         parts = (dataclasses.replace(blueprint, batch=part.batch()) for part in samples.split(2))
         first, second = (SwitchedModel(part).run().observation for part in parts)
-        if all(first[name].equal(second[name]) for name in first if is_gradient(name)):
+        names = [name for name in first if is_gradient(name)]
+        if any(first[x].any() for x in names) and all(first[x].equal(second[x]) for x in names):
             return (
                 "both halves of the batch give the same gradients, so the loss seems to ignore it"
             )

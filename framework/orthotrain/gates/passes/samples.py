@@ -134,13 +134,14 @@ def _against_fit(oracle: RoundingOracle, alone: list[Observation]) -> list[Measu
     """Compare the batch with the nearest weighted sum of `alone`, in units of the bounds."""
     truth, bounds = oracle.truth.observation, oracle.target(oracle.truth, pairs=1).bounds
     names = [name for name in truth if name == "loss" or is_gradient(name)]
-    products = torch.zeros(len(alone) + 1, len(alone) + 1, dtype=torch.float64)
-    for name in (name for name in names if bounds[name]):
-        rows = torch.stack([one[name].flatten() for one in (*alone, truth)]).double() / bounds[name]
-        products += (rows @ rows.T).cpu() / max(1, rows.shape[1])
-    scale = products.diagonal()[:-1].clamp(min=1e-300).sqrt()  # samples may differ greatly in size
-    inverse = torch.linalg.pinv(products[:-1, :-1] / scale.outer(scale), hermitian=True)
-    weights = (inverse @ (products[:-1, -1] / scale) / scale).tolist()
+    # The columns may be nearly dependent, so they are reduced by QR, one tensor at a time.
+    triangle = torch.zeros(1, len(alone) + 1, dtype=torch.float64)
+    for name in (name for name in names if bounds[name] and truth[name].numel()):
+        columns = torch.stack([one[name].flatten() for one in (*alone, truth)], 1).cpu().double()
+        columns /= bounds[name] * len(columns) ** 0.5
+        triangle = torch.linalg.qr(torch.cat([triangle, columns]), mode="r").R
+    solved = torch.linalg.lstsq(triangle[:, :-1], triangle[:, -1:], driver="gelsd")
+    weights = solved.solution.flatten().tolist()
     fit = {
         name: torch.stack([w * one[name].double() for w, one in zip(weights, alone, strict=True)])
         .sum(0)

@@ -145,9 +145,9 @@ def built_in_switches(device: torch.device) -> list[Switch]:
 
 
 def in_micro_batches(
-    step: Step, model: nn.Module, samples: Samples, loss: Loss
+    step: Step, model: nn.Module, samples: Samples, loss: Loss, *, parts: int = 2
 ) -> tuple[Tensor, float]:
-    totals, counts = zip(*(step(model, part, loss) for part in samples.split(2)), strict=True)
+    totals, counts = zip(*(step(model, part, loss) for part in samples.split(parts)), strict=True)
     return torch.stack(totals).sum(), sum(counts)
 
 
