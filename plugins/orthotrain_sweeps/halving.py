@@ -76,11 +76,12 @@ class Halving:
         kept = ranked[: math.ceil(len(settings) / self.factor)]
         going_on = {index for _, index in kept} | {i for i, x in enumerate(losses) if math.isnan(x)}
         for index in set(range(len(settings))) - going_on:
-            why = "Another of its seeds failed."
+            why, statuses = "Another of its seeds failed.", ["paused", "pruned"]
             if math.isfinite(losses[index]):
                 why = f"Its rung's loss was {losses[index]:.4f}, and {kept[-1][0]:.4f} went on."
+                statuses += ["interrupted", "killed"]  # past the rung, in an earlier sweep
             for job in settings[index]:
-                _mark_as_pruned(job.folder, why, sweep)
+                _mark_as_pruned(job.folder, statuses, why, sweep)
         return [setting for index, setting in enumerate(settings) if index in going_on]
 
 
@@ -133,11 +134,12 @@ def _loss(job: Job, step: int, measure: str) -> float:
     return math.nan if run and (run.ended_well or run.status == "paused") else math.inf
 
 
-def _mark_as_pruned(folder: Path, why: str, sweep: Sweep) -> None:
+def _mark_as_pruned(folder: Path, statuses: list[str], why: str, sweep: Sweep) -> None:
+    """A run with any other status keeps it, so that no failure is hidden."""
     if not (run := read_run(folder)):
         return
     if run.ended_well:  # it went on when the grid was smaller
         sweep.settle(folder, "finished")
-    elif run.status in ("paused", "pruned", "interrupted", "killed"):
+    elif run.status in statuses:
         write_record(folder / RESULT, run.result | {"status": "pruned", "error": why})
         sweep.settle(folder, "pruned")

@@ -105,7 +105,7 @@ def test_one_run_cannot_be_several_jobs_but_can_have_several_branches(tmp_path, 
     assert listed(folder, "trainer.steps", "model.layers") == {"0": [9, 1], "1": [10, 1]}
 
 
-@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("is_stored", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_optuna_search_goes_on_to_its_number_of_trials(is_stored, tmp_path):
     search = [*PLAIN, "hydra/sweeper=optuna", "optimizer.lr=interval(0.001,0.1)"]
     if is_stored:
@@ -142,6 +142,7 @@ def test_halving_prunes_the_worse_and_survivors_end_as_if_unbroken(tmp_path, cap
     assert before.items() < logs(folder).items()
 
 
+@pytest.mark.slow
 def test_halving_keeps_or_prunes_a_settings_seeds_together(tmp_path):
     halving = "hydra/sweeper=halving", "hydra.sweeper.rungs=1", "seed=0,1"
     sweep(tmp_path, *PLAIN, *halving, "optimizer.lr=1e-5,1e-2")
