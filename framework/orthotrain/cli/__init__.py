@@ -22,7 +22,7 @@ COMMANDS = {
     "gate": "Check that no switch changes the maths",
     "replay": "Make the op call that failed an audit again, alone",
     "ops": "List every implementation, and whether it can run here",
-    "eval": "Measure a model's loss on a file or a folder",
+    "eval": "Measure a model's loss on a file or a folder, or score it on tasks",
     "sample": "Generate text from a run",
     "new-plugin": "Write a plugin package to start from",
 }

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from orthotrain.config import PRECISIONS
 
+TASK_OPTIONS = "include_path", "limit", "num_fewshot"
+
 
 def _ops(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -34,11 +36,17 @@ def _replay(argv: list[str]) -> argparse.Namespace:
 def _eval(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="orthotrain eval",
-        description="Measure a model's loss, perplexity and bits per byte over all of PATH.",
+        description="Measure a model's loss, perplexity and bits per byte over all of PATH, or "
+        "score it on tasks of lm-evaluation-harness.",
     )
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or name")
-    add("--data", metavar="PATH", required=True, help="a file or a folder, as for data.path")
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--data", metavar="PATH", help="a file or a folder, as for data.path")
+    either("--tasks", metavar="A,B", type=lambda text: text.split(","), help="the harness's names")
+    add("--include-path", metavar="FOLDER", help="of your own tasks' YAML files")
+    add("--limit", metavar="N", type=_count, help="score only each task's first documents")
+    add("--num-fewshot", metavar="N", type=int, choices=range(1000), help="examples in a prompt")
     add("--json", action="store_true", help="print the figures as one JSON object")
     add("--best", action="store_true", help="use the best checkpoint, and not the newest")
     add(
@@ -58,7 +66,12 @@ def _eval(argv: list[str]) -> argparse.Namespace:
     _add_trust_code(parser)
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    of_data = "field", "encoding", "bin_dtype", "document_masks", "drop_characters"
+    needed, names = ("--data", of_data) if arguments.tasks else ("--tasks", TASK_OPTIONS)
+    for name in (name for name in names if getattr(arguments, name) != parser.get_default(name)):
+        parser.error(f"--{name.replace('_', '-')} has no use without {needed}")
+    return arguments
 
 
 def _add_trust_code(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""`orthotrain eval`: a model's loss over the whole of a file or a folder."""
+"""`orthotrain eval`: a model's loss on the whole of a file or a folder, or its scores on tasks."""
 
 import argparse
 import json
@@ -14,10 +14,13 @@ from operator import itemgetter
 import numpy as np
 
 from orthotrain.batch import IGNORED_TARGET, Batch
+from orthotrain.cli.arguments import TASK_OPTIONS
 from orthotrain.config import Config, DataConfig, TrainerConfig
 from orthotrain.data import Batches, Corpus, load_held_out
 from orthotrain.errors import RunFailed, UsageError
+from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.model_files import stop_ids
 from orthotrain.runs.sources import (
     Source,
     config_of,
@@ -27,6 +30,7 @@ from orthotrain.runs.sources import (
     refuse_text,
 )
 from orthotrain.system.caches import caching_in
+from orthotrain.system.terminal import print_table
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import evaluation, memory
 from orthotrain.training.evaluation import Score
@@ -40,6 +44,9 @@ TOKENS_IN_A_BATCH = 4096
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.tasks:
+        _print_tasks(arguments)
+        return
     # Standard output holds the figures alone, so that a program can read them.
     with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
         source = open_source(arguments.source, best=arguments.best, trust_code=arguments.trust_code)
@@ -64,6 +71,45 @@ def main(arguments: argparse.Namespace) -> None:
         return
     for name, x in figures.items():
         print(f"{name.replace('_', ' '):<22} {_shown(x)}")
+
+
+def _print_tasks(arguments: argparse.Namespace) -> None:
+    with redirect_stdout(sys.stderr), memory.explaining_out_of_memory():
+        source = open_source(arguments.source, best=arguments.best, trust_code=arguments.trust_code)
+        name, config = arguments.tokenizer, config_of(source)
+        if not (tokenizer := load_tokenizer(name) if name else source.tokenizer()):
+            raise UsageError("The model has no tokenizer. Name its own in --tokenizer.")
+        length = arguments.sequence_length or context_of(source)
+        config.model = replace(config.model, sequence_length=length)
+        config.data = DataConfig(cache_dir=arguments.cache_dir)
+        config.trainer = TrainerConfig(device=arguments.device, precision=arguments.precision)
+        with caching_in(arguments.cache_dir):
+            tasks = default_registry().first_answer(
+                "orthotrain_score_tasks",
+                dict,
+                session=session_of(source, config),
+                tokenizer=tokenizer,
+                stop_ids=stop_ids(source.model_files()),
+                options={x: vars(arguments)[x] for x in ("tasks", "batch_size", *TASK_OPTIONS)},
+            )
+    if tasks is None:
+        raise UsageError("\n".join(["No plugin scores tasks.", *default_registry().problems]))
+    progress = source.progress if isinstance(source, Checkpoint) else None
+    if arguments.json:
+        print(json.dumps({"tasks": tasks, "sequence_length": length, "checkpoint": progress}))
+        return
+    rows = [
+        [
+            task,
+            key.removesuffix(",none"),
+            _shown(x),
+            _shown(row.get(key.replace(",", "_stderr,", 1))),
+        ]
+        for task, row in tasks.items()
+        for key, x in row.items()
+        if "_stderr," not in key
+    ]
+    print_table(["task", "metric", "value", "standard error"], rows, words=2)
 
 
 def _shown(figure: object) -> str:
