@@ -36,7 +36,7 @@ def run_sweep(command: Command[Any], config: DictConfig) -> None:
     HydraConfig.instance().set_config(config)
     OmegaConf.set_readonly(config.hydra, False)
     hydra, loader = config.hydra, GlobalHydra.instance().config_loader()
-    arguments = list(OmegaConf.to_container(hydra.overrides.task) or ())
+    arguments = [str(one) for one in OmegaConf.to_container(hydra.overrides.task) or ()]
     listed = [f"{key}={x}" for key, x in (hydra.sweeper.get("params") or {}).items()]
     overrides = OverridesParser.create(config_loader=loader).parse_overrides(listed + arguments)
     overrides = list({one.key_or_group: one for one in overrides}.values())  # the last one counts
@@ -46,7 +46,10 @@ def run_sweep(command: Command[Any], config: DictConfig) -> None:
     launchers.allow_requeues(config)
 
     sweep, callbacks = Sweep(command, Path(hydra.sweep.dir)), Callbacks(config)
-    setup = {"hydra_context": HydraContext(loader, callbacks), "task_function": sweep}
+    setup: dict[str, Any] = {
+        "hydra_context": HydraContext(loader, callbacks),
+        "task_function": sweep,
+    }
     with sweep.supervised():
         callbacks.on_multirun_start(config=config, config_name=hydra.job.config_name)
         folders = Folders(command, config, swept)
