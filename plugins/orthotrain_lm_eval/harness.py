@@ -69,7 +69,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         # Text with no context follows the token that is named as the start, or else the end.
         start = tokenizer.settings().get("bos_token")
         start = start.get("content") if isinstance(start, dict) else start
-        prefix = added[start] if start in added else tokenizer.end
+        prefix = added.get(str(start), tokenizer.end)
         self._prefix = tokenizer.encode_prompt()[0] if prefix is None else prefix
 
     @property

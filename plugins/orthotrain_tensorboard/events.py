@@ -113,6 +113,7 @@ def _hparams_row(run: Run) -> Summary:
     del values["trainer.pause_at"]  # it belongs to one attempt
     # The name's column is narrow, so start with what differs: a job's number or a run's time.
     short = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
+    short = short.rjust(6) if short.isdecimal() else short  # so that job 10 sorts after job 9
     name = _encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
     # TensorBoard can neither sort nor filter a column that mixes types, as "null" and 16 would.
     row: dict[str, float | str] = {}

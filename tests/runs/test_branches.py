@@ -84,6 +84,14 @@ def test_a_cooldown_equals_a_run_that_was_planned_for_its_length(optimizer, tmp_
     assert result(other)["val_loss"] != result(planned)["val_loss"]
 
 
+@pytest.mark.slow
+def test_ranks_pause_and_branch_exactly(tmp_path):
+    settings = *WSD, "trainer.processes=2", "trainer.strategy=fsdp"
+    trunk = train(tmp_path / "trunk", *settings, "trainer.pause_at=3")
+    source = trunk / "checkpoints/step-00000003"
+    assert_same_weights(branch(tmp_path / "a", source), train(tmp_path / "whole", *settings))
+
+
 def test_a_branch_keeps_its_place_in_the_data_at_another_batch_size(trunk, middle, tmp_path):
     def samples(session, steps):
         return torch.cat([session.batch(step).tokens for step in steps])
