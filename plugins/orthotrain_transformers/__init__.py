@@ -24,7 +24,7 @@ def orthotrain_data_source(files: "orthotrain.DataFiles") -> "orthotrain.DataSou
     from orthotrain_transformers.chat import conversations, migration
 
     kind = migration.ChatSource020 if files.release else conversations.ChatSource
-    return kind(files) if kind.takes(files.first_row, files.field) else None
+    return kind(files) if kind.takes(files.first_row, files) else None
 
 
 @orthotrain.hookimpl

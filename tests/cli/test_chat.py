@@ -130,18 +130,19 @@ def test_the_turn_s_end_is_a_stop_token_by_what_was_learned_and_not_by_the_masks
     assert stops("masked", source, text, "data.document_masks=true") == 0
 
 
-def test_under_bytes_a_line_end_stops_completions_of_one_line(tmp_path, capsys):
-    def sampled(name, row, *overrides):
+def test_under_bytes_a_completion_stops_however_many_lines_it_has(tmp_path, capsys):
+    def sampled(name, row, *overrides, limit="--max-tokens=12"):
         path = write_rows(tmp_path / f"{name}.jsonl", [row] * 20)
-        quick = "trainer.steps=40", "optimizer.lr=2e-2", "optimizer.warmup_steps=5"
+        quick = "trainer.steps=80", "optimizer.lr=2e-2", "optimizer.warmup_steps=5"
         run = commands.train(tmp_path / name, *SMALL, *quick, f"data.path={path}", *overrides)
         capsys.readouterr()
-        assert exit_status("sample", run, "--prompt=a=", "--temperature=0", "--max-tokens=4") == 0
+        assert exit_status("sample", run, "--prompt=a=", "--temperature=0", limit) == 0
         return capsys.readouterr().out
 
     assert sampled("one", {"prompt": "a=", "completion": "b"}) == "a=b\n"
     assert sampled("two", {"prompt": "a=", "completion": "b\ncd"}) == "a=b\ncd\n"
-    assert sampled("text", {"text": "a=b\ncd"}, f"init_from={tmp_path / 'one'}") == "a=b\ncd\n"
+    tuned = f"init_from={tmp_path / 'one'}"
+    assert sampled("text", {"text": "a=b\ncd"}, tuned, limit="--max-tokens=4") == "a=b\ncd\n"
 
 
 def test_sample_chat_needs_a_template(tmp_path, capsys):

@@ -75,6 +75,11 @@ SHAPES = {
     "alpaca": (ALPACA, SUMMED),
     "alpaca_no_input": ({"instruction": "Well?", "input": "", "output": "Yes"}, PLAIN),
     "alpaca_text": (ALPACA | {"text": "### Instruction:\nAdd\n2 3\n### Response:\n5"}, SUMMED),
+    "alpaca_prompt": (ALPACA | {"prompt": "### Task:\nAdd\n2 3\n### Output:\n5"}, SUMMED),
+    "alpaca_asked": (ALPACA | {"prompt": "Add 2 3:"}, turns("Add 2 3:", "5")),
+    "roles": (sharegpt(("User", "Well?"), ("bing", "Yes")), PLAIN),
+    "trainable": (skipping(trainable=False), skipping(weight=0)),
+    "switch": (PLAIN | {"chat_template_kwargs": {"reasoning_effort": "low"}}, PLAIN),
     "input": ({"prompt": "Add", "input": "2 3", "completion": "5"}, SUMMED),
     "pair_text": (PAIR | {"text": "Well? Yes"}, PLAIN),
     "system": (PLAIN | {"system": "Be kind"}, KIND),
@@ -217,7 +222,16 @@ SECOND = {"function": {"name": "weather", "arguments": {"city": "Köln", "days":
         (ALPACA | {"history": [["Hello", "Hi"]]}, CHATML, 'has "history" beside'),
         (PLAIN | {"images": ["a.png"]}, CHATML, 'has "images"'),
         (PLAIN | {"chat_template_kwargs": {"chat_template": "a"}}, CHATML, "of Transformers"),
-        (PAIR | {"input": "2 3"}, None, "no chat template"),
+        (PAIR | {"label": -1}, CHATML, '-1 as its "label"'),
+        (PLAIN | {"kto_tag": False}, CHATML, 'false as its "kto_tag"'),
+        (answering(train_on_turn=False), CHATML, "may say whether to learn"),
+        (answering(mask=True), CHATML, "may say whether to learn"),
+        (PAIR | {"text": "A passage in which Yes is found"}, CHATML, "set data.field=text"),
+        (
+            PLAIN | {"chat_template_kwargs": {"custom_instructions": "Speak as a zebra would"}},
+            CHATML,
+            'lose its "custom_instructions"',
+        ),
         (PAIR | {"system": "Be kind"}, None, "no chat template"),
     ],
 )
@@ -252,6 +266,8 @@ def test_the_time_for_a_chat_with_tools_grows_as_its_length_does(tmp_path, conte
         {"rejected_response": "zebra"},
         {"systemMessage": "zebra"},
         {"passages": ["zebra"]},
+        {"choices": ["zebra", "horse"]},
+        {"setting": "你是一匹斑马所以要像斑马一样说话"},
         {"setting": "You are a zebra, and speak like one."},
     ],
     ids=str,
@@ -268,9 +284,31 @@ def test_metadata_and_fields_that_repeat_the_conversation_change_nothing(tmp_pat
     long = "Scraped from the forum on a Monday"
     fields = {"prompt_id": "a1", "source": long, "metadata": {"x": long}, "answer_score": 4.5}
     fields |= {"turn": 3, "region": "north", "answer": "Hello", "num_responses": 7}
+    fields |= {"subtopic": long, "description": long, "constraints": [long], "reasoning": "off"}
+    fields |= {"prompt": "hi", "checks": [{"flagged": False}], "response_format": "text"}
     row = turns("Hi", "Hello")
+    row["messages"][0] |= {"hashed_ip": "ab12", "header": {"agent": long}, "text": "Hi"}
     row["messages"][1] |= {"id": "m2", "created_at": "Monday", "metadata": {"x": long}, "rank": 1}
     assert read(tmp_path, [row | fields]) == read(tmp_path, [turns("Hi", "Hello")])
+
+
+def test_with_no_template_an_instruction_is_a_prompt_unless_a_text_has_written_it_out(tmp_path):
+    def first(row):
+        return load(write_rows(tmp_path / "a.jsonl", [row] * 2))
+
+    pair = first({"prompt": "Add\n\n2 3\n\n", "completion": "5"})
+    assert first(ALPACA).fingerprint == pair.fingerprint
+    written = {"text": "### Instruction:\nAdd\n### Input:\n2 3\n### Response:\n5"}
+    assert first(ALPACA | written).fingerprint == first(written).fingerprint
+
+
+def test_only_what_is_trained_on_decides_where_a_completion_stops(tmp_path):
+    lines = PAIR | {"completion": "a\nb"}
+    one = write_rows(tmp_path / "one.jsonl", [PAIR] * 2)
+    several = write_rows(tmp_path / "several.jsonl", [PAIR, lines])
+    assert load(one, val_path=several).stop_ids == [ord("\n")]
+    corpus = load(several, val_path=one)
+    assert (corpus.stop_ids, bytes(corpus.train[0].tokens)) == ([3], b"Well?Yes\3Well?a\nb\3")
 
 
 @pytest.mark.parametrize("number", [0, 1])

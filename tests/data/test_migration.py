@@ -1,6 +1,6 @@
 """A run that release 0.2.0 began keeps its files, its split and its shares.
 
-With commit ec5d9a0 installed, `python -m tests.data.test_migration` prints `RECORDED`.
+With commit ec5d9a0 installed, `python -m tests.data.test_migration` prints what is recorded.
 """
 
 import gzip
@@ -10,10 +10,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from orthotrain import DataConfig, ModelConfig, UsageError
 from orthotrain.data import Batches, load_corpus
+from tests.data.chats import save_chat_tokenizer, turns, write_rows
 from tests.data.corpora import rows, write
 
 RECORDED = {
@@ -62,7 +65,38 @@ def test_a_stored_run_reads_its_corpus_as_it_did_and_a_new_one_does_not(tmp_path
     assert today != RECORDED[names][1:]
 
 
+# For each way to write a message: the fingerprint of `observe_chat`.
+RECORDED_CHATS = {
+    "{{ m.role }}: {{ m.content }}\n\n": "2-0d693b10",
+    "{{ m.role }}: {{ m.content }} END\n": "2-4eac1c78",
+    "{{ '<|start|>' if m.role == 'user' else '<|pause|>' }}{{ m.content }}": "2-3773bfc0",
+    "<|start|>{{ m.content }}<|pause|>.<|stop|>": "2-46eb057d",
+    "<|start|>{{ m.content }}{{ m.extra | tojson if m.extra }}<|stop|>": "2-0d93e7f4",
+}
+
+
+def observe_chat(folder, message, resuming=None):
+    path = write_rows(folder / "a.jsonl", [turns("a", "b ", "c", "d")] * 2)
+    if "extra" in message:  # of Arrow's JSON type
+        columns = [["user", "assistant"] * 2, list("abcd"), pa.array(['{"a":1}'] * 4, pa.json_())]
+        messages = pa.StructArray.from_arrays(columns, ["role", "content", "extra"])
+        table = pa.table({"messages": pa.ListArray.from_arrays([0, 2, 4], messages)})
+        parquet.write_table(table, path := folder / "a.parquet")
+    template = "{% for m in messages %}" + message + "{% endfor %}"
+    tokenizer = save_chat_tokenizer(folder / "tokenizer", template)
+    config = DataConfig(path=path, tokenizer=str(tokenizer), cache_dir=str(folder / ".cache"))
+    return load_corpus(config, resuming=resuming).fingerprint[:10]
+
+
+@pytest.mark.parametrize("message", RECORDED_CHATS)
+def test_a_stored_chat_run_gets_its_tokens_again_with_an_empty_cache(tmp_path, message):
+    assert observe_chat(tmp_path, message, RECORDED_CHATS[message]) == RECORDED_CHATS[message]
+
+
 if __name__ == "__main__":
+    for message in RECORDED_CHATS:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"{message!r}: {observe_chat(Path(scratch), message)!r},")
     for names in RECORDED:
         with tempfile.TemporaryDirectory() as scratch:
             print(f"{names!r}: {observe(Path(scratch), names)},")

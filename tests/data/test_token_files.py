@@ -166,7 +166,12 @@ def test_numbered_characters_are_refused_under_a_tokenizer_that_numbers_them_oth
         with pytest.raises(UsageError, match=r"meta\.pkl were made with that table"):
             attempt()
     assert load_corpus(config, load_corpus(config).tokenizer).tokenizer.decode([59]) == "59"
+    load_corpus(config).tokenizer.save(tmp_path / "saved")
+    save([*sorted(set(PROSE)), "~"])  # a table that only goes on further
+    assert load_corpus(config, load_tokenizer(tmp_path / "saved")).vocab_size == 256
     save(list(map(chr, range(128))))
+    with pytest.raises(UsageError, match=r"meta\.pkl were made with that table"):
+        load_corpus(config, load_tokenizer(tmp_path / "saved"))
     assert load_corpus(config, as_bytes).tokenizer.decode([59]) == ";"
 
 

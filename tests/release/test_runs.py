@@ -11,6 +11,8 @@ import pytest
 import orthotrain
 from tests.release import observing
 from tests.release.observing import RECORDED, command, recorded
+from tests.runs.test_trust import edit_configs
+from tests.training.runs import exit_status
 
 USES, LATER_USES = recorded("uses_of_run"), recorded("0.2.0/uses")
 
@@ -32,6 +34,16 @@ def test_a_run_of_0_1_0_resumes_as_if_unbroken(run, tmp_path):
     result = json.loads((run / "result.json").read_text())
     assert (result["status"], result["steps"]) == ("finished", 8)
     assert result.keys() >= json.loads((RECORDED / "run/result.json").read_text()).keys()
+
+
+def test_an_older_run_needs_the_plugins_whose_options_it_set(run, tmp_path, capsys):
+    edit_configs(run, lambda config: config["plugins"].update(gone={"slope": 0.25}))
+    (run / ".hydra").mkdir(exist_ok=True)
+    for line, status in ("plugins.gone.slope=0.25", 2), ("seed=0", 0):
+        (run / ".hydra/overrides.yaml").write_text(f"- {line}\n")
+        data = f"data.path={observing.write_corpus(tmp_path)}"
+        assert exit_status("train", f"resume={run}", data) == status
+        assert ("without the plugin gone" in capsys.readouterr().err) == bool(status)
 
 
 def test_a_run_of_0_1_0_starts_a_new_one(run, tmp_path):

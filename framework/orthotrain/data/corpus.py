@@ -58,6 +58,7 @@ class Part:
     folder: Path | None = None  # of the user's token files
     mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
     today: date | None = None  # if its tokens depend on the date, as under some chat templates
+    is_held_out: bool = False  # all of it
 
     def source(
         self, name: str, weight: float | None, first: int = 0, stop: int | None = None
@@ -117,7 +118,7 @@ class Corpus:
     @property
     def stop_ids(self) -> list[int]:
         """Where its answers end. A line end does only if it ends those of every source."""
-        taught = [set(part.summary.stop_ids) for part in self.parts]
+        taught = [set(part.summary.stop_ids) for part in self.parts if not part.is_held_out]
         shared, every = set.intersection(*taught), set.union(*taught)
         return sorted(x for x in every if x in shared or not self.tokenizer.is_line_end(x))
 

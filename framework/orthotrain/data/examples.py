@@ -55,7 +55,8 @@ class DataFiles:
                 "Keep one kind in a folder, or mix them with data.path=[a,b]."
             )
         for file in self.paths:
-            for number, row in read_rows(file, self.encoding, None, self.advance):
+            rows = read_rows(file, self.encoding, None, self.advance, raw_json=bool(self.release))
+            for number, row in rows:
                 yield file, number, row
 
     place = staticmethod(place_of)

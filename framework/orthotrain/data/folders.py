@@ -26,7 +26,8 @@ _BACKUP = re.compile(r".*(~|\.bak|\.backup|\.swp|\.tmp|\.part)|#.*#", re.IGNOREC
 _BACKUP_OF = re.compile(r"(.+)\.(old|orig|save)", re.IGNORECASE)  # if the original is there
 # Files that describe a data set, and are no part of it.
 _DESCRIPTION = re.compile(
-    r"(readme|license)(\.\w+)?|dataset_(infos?|dict)\.json|_success", re.IGNORECASE
+    r"(readme|license)(\.\w+)?|citation\.(cff|bib)|dataset_(infos?|dict)\.json|_success",
+    re.IGNORECASE,
 )
 _BESIDE_TOKENS = ".json", ".pkl", ".py", ".md"  # what the scripts that write shards leave there
 _PROGRAMS = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go"
@@ -91,7 +92,8 @@ def splits_named(path: Path, *, titles: bool = True) -> set[str]:
     """
     splits = set()
     for name in path.parts[:-1] if format_of(path) in _PROGRAMS else path.parts:
-        is_phrase = len(_WORD.findall(name.partition(".")[0])) > 1
+        words = {word.lower() for word in _WORD.findall(name.partition(".")[0])}
+        is_phrase = len(words - {"set", "data", "split"}) > 1
         for word in _WORD.findall(name):
             if titles or not (is_phrase and word.istitle()):
                 splits.add(_SPLIT_OF_WORD.get(re.sub("(set|data)$", "", word.lower())))
@@ -172,6 +174,8 @@ def _tokens_or_text(files: list[Path], folder: Path, setting: str) -> list[Path]
     tokens = [file for file in files if format_of(file) in TOKENS]
     has_train = any("train" in splits_named(x.relative_to(folder)) for x in tokens or files)
     if not tokens:
+        if any(has_rows(x) and "train" in splits_named(x.relative_to(folder)) for x in files):
+            files = [x for x in files if x.parent != folder or format_of(x) not in _PROGRAMS]
         # In a folder of plain text with no splits, a README is one more document.
         is_data_set = has_train or any(map(_is_data_set, files))
         return without_descriptions(files) if is_data_set else files

@@ -7,6 +7,7 @@ import json
 import mmap
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +108,13 @@ def read_text(file: Path, encoding: str, advance: Advance) -> Iterator[str]:
             chunk = text.read(CHUNK)
 
 
-def read_rows(file: Path, encoding: str, fields: list[str] | None, advance: Advance) -> Rows:
-    """Each row, as JSON Lines would give it. Columns that aren't in `fields` may be left out."""
+def read_rows(
+    file: Path, encoding: str, fields: list[str] | None, advance: Advance, *, raw_json: bool = False
+) -> Rows:
+    """Each row, as JSON Lines would give it. Columns that aren't in `fields` may be left out.
+
+    With `raw_json`, a value of Arrow's JSON type stays a string.
+    """
     suffix = format_of(file)
     if suffix in JSON_LINES:
         yield from _json_lines(file, _lines(file, encoding, advance))
@@ -117,7 +123,7 @@ def read_rows(file: Path, encoding: str, fields: list[str] | None, advance: Adva
     elif suffix == ".json":
         yield from enumerate(_JsonFile(file, read_text(file, encoding, advance)), start=1)
     else:
-        yield from enumerate(_table_rows(file, fields, advance), start=1)
+        yield from enumerate(_table_rows(file, fields, advance, raw_json), start=1)
 
 
 def _text_field(row: Row, field: str, file: Path, number: int) -> str:
@@ -130,7 +136,10 @@ def _text_field(row: Row, field: str, file: Path, number: int) -> str:
     if field in row:
         value = json.dumps(text, default=repr, skipkeys=True)[:40]
         raise UsageError(f'{where} has {value} as its "{field}", which is not a string.')
-    remedy = "Set data.field to the one that holds the text."
+    remedy = (
+        "Set data.field to the one that holds the text, or for a question and its answer, call "
+        'them "prompt" and "completion".'
+    )
     if field == "text" and ("messages" in row or "completion" in row):
         remedy = "Keep conversations in files of their own, and mix the two with data.path=[a,b]."
     elif format_of(file) in SEPARATORS:
@@ -365,10 +374,13 @@ def _csv_shape(file: Path) -> str:
 # Parquet and Arrow
 
 
-def _table_rows(file: Path, fields: list[str] | None, advance: Advance) -> Iterator[Row]:
+def _table_rows(
+    file: Path, fields: list[str] | None, advance: Advance, raw_json: bool
+) -> Iterator[Row]:
     arrow = import_extra("pyarrow", f"Reading {file}", extra="data")
     packed, unpacked, position = file.stat().st_size, 0, 0
     read = _parquet_batches if format_of(file) in PARQUET else _arrow_batches
+    as_json = partial(_as_json, arrow.types, str if raw_json else _JSON.decode)
     with file.open("rb") as stream:
         try:
             for batch, reached in read(arrow, stream, fields):
@@ -378,7 +390,7 @@ def _table_rows(file: Path, fields: list[str] | None, advance: Advance) -> Itera
                 count = _rows_at_once(batch.nbytes, len(batch))
                 for first in range(0, len(batch), count):
                     for row in batch.slice(first, count).to_pylist():
-                        yield {key: _as_json(arrow.types, kinds[key], x) for key, x in row.items()}
+                        yield {key: as_json(kinds[key], x) for key, x in row.items()}
                 advance(reached - position)
                 position = reached
         except (arrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
@@ -423,7 +435,7 @@ def _rows_at_once(size: int, rows: int) -> int:
     return max(1, min(_TABLE_ROWS, CHUNK * rows // max(size, 1)))
 
 
-def _as_json(types: Any, kind: Any, value: Any) -> Any:
+def _as_json(types: Any, decode: Callable[[str], Any], kind: Any, value: Any) -> Any:
     """A value of this Arrow type, as JSON Lines would hold it.
 
     A struct has every key that any other in its column has, as null, and a chat template would
@@ -431,12 +443,13 @@ def _as_json(types: Any, kind: Any, value: Any) -> Any:
     """
     if isinstance(value, str):
         is_json = getattr(kind, "extension_name", None) == "arrow.json"
-        return _JSON.decode(value) if is_json else value
+        return decode(value) if is_json else value
     if value is None or not types.is_nested(kind) or types.is_union(kind):
         return value
+    inner = partial(_as_json, types, decode)
     if types.is_struct(kind):
         given = {key: item for key, item in value.items() if item is not None}
-        return {key: _as_json(types, kind.field(key).type, item) for key, item in given.items()}
+        return {key: inner(kind.field(key).type, item) for key, item in given.items()}
     if types.is_map(kind):
-        return {key: _as_json(types, kind.item_type, item) for key, item in value}
-    return [_as_json(types, kind.value_type, item) for item in value]
+        return {key: inner(kind.item_type, item) for key, item in value}
+    return [inner(kind.value_type, item) for item in value]

@@ -40,6 +40,7 @@ from orthotrain.data.token_files import (
     TokenFile,
     document_starts,
     fits_nanogpt_table,
+    nanogpt_characters,
     open_bin,
     open_npy,
     open_raw,
@@ -109,7 +110,8 @@ class Reader:
         if tables := _nanogpt_tables(corpus):
             log.info("Prompts and samples are ids, since %s is a pickle.", tables[0])
         is_bytes = not tables and size == ByteTokenizer.vocab_size and controls < 0.05
-        return ByteTokenizer() if is_bytes else IdTokenizer(size)
+        characters = nanogpt_characters(tables[0]) if tables else ""
+        return ByteTokenizer() if is_bytes else IdTokenizer(size, characters)
 
     def check(self, corpus: Corpus) -> Corpus:
         """The corpus, unless its tokenizer loses some of its text or didn't make its ids."""
@@ -120,11 +122,11 @@ class Reader:
                     "data.drop_characters=true (for eval, --drop-characters)."
                 )
             log.warning("%s They are left out.", dropped)
-        for table in () if isinstance(corpus.tokenizer, IdTokenizer) else _nanogpt_tables(corpus):
+        for table in _nanogpt_tables(corpus):
             if not fits_nanogpt_table(table, corpus.tokenizer):
                 raise UsageError(
                     f"The ids beside {table} were made with that table, and mean other things to "
-                    "this model's tokenizer.\nUse the text that they were made from."
+                    "this model.\nUse the text that they were made from."
                 )
         return corpus
 

@@ -106,7 +106,7 @@ def _read_sources(
         if val_path and not (one_val_for_all and val):
             split = "val" if val_path.is_dir() else None
             val_part = reader.read(val_path, val_files[val_path], field, split)
-        parts += [part, val_part] if val_part else [part]
+        parts += [part, replace(val_part, is_held_out=True)] if val_part else [part]
 
         size = part.size if val_part or val_path else part.size * 9 // 10
         if part.examples and not size:

@@ -15,7 +15,7 @@ import numpy as np
 
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.system.terminal import byte_progress
-from orthotrain.tokenizer import Tokenizer, Tokens
+from orthotrain.tokenizer import IdTokenizer, Tokenizer, Tokens
 
 _BLOCK = 1 << 22  # tokens. Changing it changes every digest, which checkpoints compare.
 _ID_LIMIT = 1 << 31
@@ -174,18 +174,28 @@ def open_npy(file: Path, *, whole: bool = True) -> TokenFile:
 
 
 def fits_nanogpt_table(table: Path, tokenizer: Tokenizer) -> bool:
-    """Whether a meta.pkl numbers its characters as the tokenizer does, or with none, has its size.
-
-    Loading a pickle can run code, so this only lists the constants in it.
-    """
-    try:
-        constants = [value for _, value, _ in pickletools.genops(table.read_bytes())]
-    except ValueError:
-        return False
-    characters = dict.fromkeys(x for x in constants if isinstance(x, str) and len(x) == 1)
+    """Whether a meta.pkl numbers characters as the tokenizer does, or with none, has its size."""
+    characters = nanogpt_characters(table)
+    if isinstance(tokenizer, IdTokenizer):  # whose own may be unknown, or fewer
+        return all(x == y for x, y in zip(characters, tokenizer.characters, strict=False))
     if not characters:
-        return tokenizer.vocab_size in constants
+        return tokenizer.vocab_size in _constants(table)
     return all(tokenizer.decode([token]) == one for token, one in enumerate(characters))
+
+
+def nanogpt_characters(table: Path) -> str:
+    """The characters of a meta.pkl, in the order of their ids."""
+    return "".join(
+        dict.fromkeys(x for x in _constants(table) if isinstance(x, str) and len(x) == 1)
+    )
+
+
+def _constants(pickled: Path) -> list[object]:
+    """Loading a pickle can run code, so this only lists the constants in it."""
+    try:
+        return [value for _, value, _ in pickletools.genops(pickled.read_bytes())]
+    except ValueError:
+        return []
 
 
 def summarize(files: list[TokenFile]) -> Summary:

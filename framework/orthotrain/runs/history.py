@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +13,7 @@ from torch import nn
 
 from orthotrain.config import Config, as_typed, flatten, must_stay_equal
 from orthotrain.data import Corpus
+from orthotrain.data.corpus import FINGERPRINT_PREFIX
 from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.optim import learning_rate
@@ -118,6 +120,7 @@ class History:
             )
         if self.latest:
             _check_origin(self.latest, digests, choices)
+            _check_plugins_of_older_run(self.latest, registry)
         if config.resume and not self.latest:
             _check_restart(config, self.folder, registry)
 
@@ -251,6 +254,17 @@ def _check_origin(latest: Checkpoint, digests: Mapping[str, str], choices: dict[
             changes.append(f"The run has {key}={value}, which is now {choices[key]}.")
     if changes:
         raise _refusal(latest, f", since the maths would be altered. {' '.join(changes)}")
+
+
+def _check_plugins_of_older_run(latest: Checkpoint, registry: Registry) -> None:
+    """Release 0.2.0 didn't record which options were choices, so any that was set may be one."""
+    command = latest.run_folder / ".hydra/overrides.yaml"
+    if latest.corpus.startswith(FINGERPRINT_PREFIX) or not command.is_file():
+        return
+    named = set(re.findall(r"\bplugins\.([\w-]+)[.=]", command.read_text(errors="replace")))
+    if gone := named.intersection(latest.config.plugins) - {x.name for x in registry.plugins}:
+        why = f"It set plugins.{min(gone)}, which may alter the maths."
+        raise _refusal(latest, f" without the plugin {min(gone)}. {why}")
 
 
 def _refusal(checkpoint: Checkpoint, why: str) -> UsageError:

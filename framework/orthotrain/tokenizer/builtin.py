@@ -38,8 +38,12 @@ class ByteTokenizer(Tokenizer):
 class IdTokenizer(Tokenizer):
     """For pre-tokenized data whose tokenizer we weren't given: text is ids, as in "464 3290"."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, characters: str = "") -> None:
         self.vocab_size = vocab_size
+        self.characters = characters  # that the ids stand for, if they came with nanoGPT's table
+
+    def settings(self) -> dict[str, Any]:
+        return {"characters": self.characters} if self.characters else {}
 
     def encode_batch(self, texts: list[str]) -> list[Tokens]:
         return [np.array([self._id(word) for word in text.split()], np.uint32) for text in texts]

@@ -47,8 +47,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
             return own or LibraryTokenizer(path, definition, {}, {})
         if own and list(side_files) == ["tokenizer_config.json"]:
             config = find_file(source, "tokenizer_config.json")
-            if config and read_json(config) == PLAIN_CONFIG:  # `Tokenizer.save` wrote this folder
-                return own
+            if config and (saved := _as_saved(definition, read_json(config))):
+                return saved
     return _from_transformers(source, path, side_files)
 
 
@@ -60,10 +60,18 @@ def _builtin_tokenizer(definition: dict[str, Any]) -> Tokenizer | None:
     return next((own for own in candidates if definition == own.definition()), None)
 
 
+def _as_saved(definition: dict[str, Any], settings: dict[str, Any]) -> Tokenizer | None:
+    """The byte or id tokenizer whose `save` wrote these two files, if any."""
+    own = _builtin_tokenizer(definition)
+    if isinstance(own, IdTokenizer):
+        own.characters = str(settings.get("characters", ""))
+    return own if own and settings == PLAIN_CONFIG | own.settings() else None
+
+
 def _from_checkpoint(path: Path) -> Tokenizer:
     """Reads what `save` wrote, so a run keeps its ids whichever Transformers is installed."""
     definition, settings = read_json(path), read_json(path.with_name("tokenizer_config.json"))
-    if settings == PLAIN_CONFIG and (own := _builtin_tokenizer(definition)):
+    if own := _as_saved(definition, settings):
         return own
     carried = carried_files(path.parent)
     files = {name: content for name, content in carried.items() if name not in MODEL_FILES}

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -33,6 +34,7 @@ log = logging.getLogger("orthotrain.transformers")
 
 _BATCH = 1 << 18  # characters that are encoded at once
 _ROW_COST = 128  # characters that a row counts for, however short
+_END_OF_TEXT = "\x03"  # ASCII's
 
 
 class _Rendered(NamedTuple):
@@ -46,7 +48,7 @@ class _Rendered(NamedTuple):
 class ChatSource(DataSource):
     """Tokenizes rows of chat data. Everything in a row reaches its tokens, or it is refused."""
 
-    version = "3"
+    version = "4"
     template: ClassVar[type[Template]] = Template
     rendering: ClassVar[type[Rendering]] = Rendering
 
@@ -58,15 +60,14 @@ class ChatSource(DataSource):
         self._prompts: dict[str, Prompt] = {}
 
     @staticmethod
-    def takes(row: Row, field: str | None) -> bool:
-        return is_conversation(row, field)
+    def takes(row: Row, files: DataFiles) -> bool:
+        return is_conversation(row, files.field, has_template=has_template(files.tokenizer))
 
     def examples(self, files: DataFiles) -> Iterator[Example]:
         tokenizer = self.tokenizer
         if not has_template(tokenizer):
             log.info("The tokenizer has no chat template, so a completion just follows its prompt.")
-            end = tokenizer.encode("\n")[-1:] if tokenizer.end is None else [tokenizer.end]
-            self.stop_ids = [x for x in end if x == tokenizer.end or tokenizer.is_line_end(x)]
+            self.stop_ids = self._stop_of_text(files) if tokenizer.end is None else [tokenizer.end]
         for batch in self._batches(files):
             if has_template(tokenizer):  # only now, so that a template's fault is told of a row
                 self.stop_ids = self._template.stop_ids()
@@ -79,6 +80,23 @@ class ChatSource(DataSource):
                 flags[:1] = False  # nothing comes before the first token to predict it from
                 self._check_tokens(row, ids, flags, files.place(file, number))
                 yield Example(file, number, ids, flags)
+
+    def _stop_of_text(self, files: DataFiles) -> list[int]:
+        """With no end token, a line end stops a completion, unless one has several lines."""
+        stop = "\n"
+        for file, number, row in replace(files, advance=lambda _: None).rows():
+            answer = self._conversation(row, files.place(file, number)).messages[-1]
+            if "\n" in answer.get("content", "")[:-1]:
+                stop = _END_OF_TEXT
+                break
+        ids = self.tokenizer.encode(stop)[-1:]
+        if self.tokenizer.decode(ids) != stop:
+            raise UsageError(
+                f"The tokenizer has no end token, and none for {stop!r} that could end the "
+                f"completions of {files.paths[0]}, so the tuned model would never stop. Name an "
+                "eos_token in its tokenizer_config.json."
+            )
+        return ids
 
     def _batches(self, files: DataFiles) -> Iterator[list[tuple[Path, int, _Rendered]]]:
         batch, size = [], 0
@@ -117,21 +135,19 @@ class ChatSource(DataSource):
         if not conversation.is_completion:
             raise UsageError(
                 f"{where} holds messages, but the tokenizer has no chat template. Without one, a "
-                'row can have only a "prompt" and a "completion".\nUse the tokenizer of an '
+                "row can have only one prompt and its completion.\nUse the tokenizer of an "
                 "instruction-tuned model, or put a chat_template.jinja in the tokenizer's folder."
             )
         prompt, completion = (message["content"] for message in conversation.messages)
+        prompt += conversation.separator
         text = prompt + completion
         if problem := left_beside(conversation.beside, [text]):
             raise TemplateProblem(problem)
-        if tokenizer.end is None and "\n" in completion[:-1] and self.stop_ids:
-            log.info("%s has a completion of several lines, so no line end can stop one.", where)
-            self.stop_ids = []
-        if tokenizer.end is None and not completion.endswith("\n"):
+        after = tuple(x for x in self.stop_ids if not tokenizer.is_line_end(x))
+        if not (after or completion.endswith("\n")):
             text += "\n"
         before = () if tokenizer.has_start(text) else tokenizer.start
-        end = None if tokenizer.has_end_between(completion, "") else tokenizer.end
-        after = () if end is None else (end,)
+        after = () if tokenizer.has_end_between(completion, "") else after
         return _Rendered(text, [(len(prompt), len(text))], 0, before, after)
 
     def _check_tokens(

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from orthotrain import UsageError
@@ -20,7 +21,7 @@ REASONING = "reasoning_content", "thinking", "reasoning"  # a message's keys for
 
 _OTHER_ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "function_response", "observation"), "tool"),
 }
 _LISTS = "messages", "conversations", "conversation"
@@ -29,7 +30,11 @@ _INPUTS = "input", "context"  # they follow the question, after an empty line
 _ANSWERS = "completion", "output", "response"
 _SYSTEM = "system", "system_prompt"
 _OPTIONS = "tools", "functions", "documents", "chat_template_kwargs"
-_FLAGS = "weight", "train", "training", "loss", "loss_mask", "label"  # false means "don't learn it"
+# False in one of these means "don't learn it".
+_FLAGS = (
+    *("weight", "train", "training", "trainable", "learn", "loss", "loss_mask"),
+    *("label", "kto_tag", "correct", "is_correct"),
+)
 _UNREADABLE = "image", "images", "audio", "audios", "video", "videos", "train_detail"
 
 # Any other field is known by the words of its name, in the singular.
@@ -37,6 +42,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ASKING = {
     *("prompt", "instruction", "input", "context", "history", "system", "question", "query"),
     *("problem", "passage", "document", "background", "user", "human", "reasoning", "thinking"),
+    *("choice", "option", "prefix", "suffix", "hint"),
 }
 _ANSWERING = {
     *("message", "conversation", "dialog", "dialogue", "content", "completion", "output"),
@@ -49,9 +55,15 @@ _DESCRIBING = {
     *("type", "kind", "category", "topic", "domain", "tag", "task", "lang", "language", "country"),
     *("score", "rating", "reward", "quality", "difficulty", "count", "length", "len", "token"),
     *("time", "timestamp", "date", "at", "created", "version", "note", "comment", "reason"),
-    *("status", "info", "meta", "metadata"),
+    *("status", "info", "meta", "metadata", "description", "annotation", "moderation", "keyword"),
+    *("licence", "citation", "copyright", "identifier", "fingerprint", "ip", "header", "state"),
+    *("format", "style", "mode", "level", "config", "generator", "usage", "markdown", "subject"),
+    *("constraint", "skill", "intent", "sentiment", "emotion"),
 }
+# A truth value under such a word may mean either "learn this message" or the opposite.
+_SWITCHING = {"train", "training", "learn", "loss", "mask", "skip", "ignore", "exclude"}
 _LONGEST_LABEL = 4  # words. Under a name that says nothing, more than this is taken for content.
+_SPOKEN_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|\S+")  # some scripts have no spaces
 _MESSAGE_KEYS = "role", "from", "content", "tool_calls", "tools", "masked", *REASONING, *_FLAGS
 
 _MESSAGE_HINT = 'Each message must be an object such as {"role": "user", "content": "..."}.'
@@ -64,11 +76,20 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
     beside: dict[str, list[str]] = field(default_factory=dict)  # the texts of other fields
     is_completion: bool = False  # just a prompt and its completion, so it needs no template
+    separator: str = ""  # what goes between those two if there is none
 
 
-def is_conversation(row: Row, field: str | None) -> bool:
-    """Whether a row is chat data. `field` is `data.field`, and a string there is text."""
+def is_conversation(row: Row, field: str | None, *, has_template: bool = True) -> bool:
+    """Whether a row is chat data. `field` is `data.field`, and a string there is text.
+
+    With no template to write a conversation out, a `text` that has done so is read instead.
+    """
     row = _without_nulls(row)
+    if field is None and not has_template and _is_text(row.get("text")) and "completion" not in row:
+        with suppress(UsageError):
+            context, turns = _take_messages(dict(row), None, "")
+            if _writes_out(row["text"], context + turns):
+                return False
     if field in row or field not in (None, "text"):
         return _is_messages(row.get(field or ""))
     if "text" not in row:
@@ -82,16 +103,14 @@ def read_conversation(row: Row, field: str | None, where: str) -> Conversation:
     row = _without_nulls(row)
     _refuse_unreadable(row, where)
     for name in _FLAGS:
-        if (flag := _flag(row.get(name))) == 0 or (name == "weight" and flag not in (None, 1)):
+        if _is_off(row.get(name)) or (name == "weight" and _flag(row.get(name)) not in (None, 1)):
             raise UsageError(
                 f'{where} has {json_excerpt(row[name])} as its "{name}", but every row is learned '
                 "from alike. Take the row out, or rename the field if it means something else."
             )
     is_chosen = field not in (None, "text")
-    pair = [
-        {"role": "user", "content": row.get("prompt")},
-        {"role": "assistant", "content": row.get("completion")},
-    ]
+    given = [row.get("prompt"), row.get("completion")]
+    is_pair = _is_text(row.get(_first(row, _QUESTIONS))) and not (is_chosen or _first(row, _LISTS))
     context, turns = _take_messages(row, field if is_chosen else None, where)
     for system in (row[name] for name in _SYSTEM if row.get(name)):
         first = _message({"role": "system", "content": system}, f"{where}: its system prompt")
@@ -102,25 +121,33 @@ def read_conversation(row: Row, field: str | None, where: str) -> Conversation:
     if not counted:
         raise UsageError(f"{where} has no message of the assistant's to learn from.")
     if not is_chosen:
-        _refuse_other_text(row.get("text"), [messages[number] for number in counted], where)
+        _refuse_other_text(row.get("text"), messages, where)
     read = "text", *_SYSTEM, *_OPTIONS, *_FLAGS
     others = [name for name in row if name not in read and _is_content(name, row[name], is_chosen)]
     beside = {name: _said(row[name]) for name in others}
     options = _options(row, where)
-    is_completion = messages == pair and not options
-    return Conversation(messages, counted, options, beside, is_completion)
+    is_pair = is_pair and not options and [[*one] for one in messages] == [["role", "content"]] * 2
+    separator = "" if [one.get("content") for one in messages] == given else "\n\n"
+    return Conversation(messages, counted, options, beside, is_pair, separator)
 
 
 def other_keys(message: Message) -> list[str]:
     """Those that may hold text for the model, such as `refusal`, and that few templates print."""
-    return [key for key in message if key not in _MESSAGE_KEYS and not _is_metadata(key)]
+    others = [key for key in message if key not in _MESSAGE_KEYS and not _is_metadata(key)]
+    return [key for key in others if message[key] != message.get("content")]
+
+
+def prose(value: Any) -> list[str]:
+    """The strings in some JSON that are too long to be labels."""
+    words = (islice(_SPOKEN_WORD.finditer(text), _LONGEST_LABEL, None) for text in strings(value))
+    return [text for text, further in zip(strings(value), words, strict=True) if any(further)]
 
 
 def left_beside(beside: dict[str, list[str]], said: list[str]) -> str | None:
     """Why a row is refused, if one of its other fields holds text that isn't in `said`."""
-    whole = " ".join(" ".join(said).split()) if beside else ""
+    whole = _plain(" ".join(said)) if beside else ""
     for name, texts in beside.items():
-        if not all(" ".join(text.split()) in whole for text in texts):
+        if not all(_plain(text) in whole for text in texts):
             return (
                 f'has "{name}" beside its conversation, and that would be left out. Put it in a '
                 'message, or if it only describes the row, move it into "metadata". To pass over '
@@ -181,6 +208,12 @@ def _take_messages(row: Row, field: str | None, where: str) -> tuple[list[Messag
     asked, answered = row.pop(question), row.pop(answer)
     if _is_text(asked):
         inputs = [row.pop(name) for name in _INPUTS if isinstance(row.get(name), str)]
+        if _is_text(instruction := row.get("instruction")) and instruction and instruction in asked:
+            # The prompt is the instruction written out, in some data sets with the answer too.
+            if _is_text(answered) and answered.strip() and asked.strip().endswith(answered.strip()):
+                asked = instruction
+            else:
+                inputs = [one for one in inputs if one not in asked]
         content = "\n\n".join(filter(None, [asked, *(x for x in inputs if x.strip())]))
         asked = [{"role": "user", "content": content}]
     if _is_text(answered):
@@ -213,7 +246,7 @@ def _message(given: Any, which: str) -> Message:
         raise UsageError(f'{which} has no "role", only {first_keys(given)}. {_MESSAGE_HINT}')
     if (role := message["role"]) == "function_call" and "content" in message:
         message["function_call"] = message.pop("content")
-    message["role"] = _OTHER_ROLES.get(str(role), role)
+    message["role"] = _OTHER_ROLES.get(str(role).lower(), str(role).lower())
     if message["role"] not in ROLES:
         raise UsageError(f"{which} has the role {json_excerpt(role)}. Use {', '.join(ROLES)}.")
     if calls := _take_calls(message, which):
@@ -221,6 +254,13 @@ def _message(given: Any, which: str) -> Message:
     for key in _FLAGS:
         if key in message and key != "label" and _flag(message[key]) not in (0, 1):
             raise UsageError(f'{which} has the "{key}" {json_excerpt(message[key])}. Use 0 or 1.')
+    for key in message if message["role"] == "assistant" else ():
+        is_switch = key not in _MESSAGE_KEYS and _SWITCHING.intersection(_words_of(key))
+        if is_switch and _flag(message[key]) in (0, 1):
+            raise UsageError(
+                f'{which} has "{key}", which may say whether to learn from it. Say that with a '
+                '"weight" of 0 or 1, or if it means something else, move it into "metadata".'
+            )
     for key in "content", *REASONING:
         if key in message:
             message[key] = _text(message[key], key, which)
@@ -294,11 +334,12 @@ def _refuse_unreadable(fields: Row, where: str) -> None:
             )
 
 
-def _refuse_other_text(text: Any, answers: list[Message], where: str) -> None:
+def _refuse_other_text(text: Any, messages: list[Message], where: str) -> None:
     """Many data sets add the conversation as `text`, in a format of their own. That is no loss."""
     if not (isinstance(text, str) and text.strip()):
         return
-    if not all(answer.get("content", "").strip() in text for answer in answers):
+    is_a_part = any(_plain(text) in _plain(one.get("content", "")) for one in messages)
+    if not (is_a_part or _writes_out(text, messages)):
         raise UsageError(
             f'{where} has a conversation, and a "text" that is not that conversation written out. '
             "To train on the text, set data.field=text. To train on the conversation, name its "
@@ -306,9 +347,20 @@ def _refuse_other_text(text: Any, answers: list[Message], where: str) -> None:
         )
 
 
+def _writes_out(text: str, messages: list[Message]) -> bool:
+    """Whether it has each question and answer. A format may put headings between paragraphs."""
+    said = [one.get("content", "") for one in messages if one["role"] in ("user", "assistant")]
+    whole = _plain(text)
+    return all(_plain(part) in whole for content in said for part in content.split("\n\n"))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def _is_content(name: str, value: Any, is_chosen: bool) -> bool:
     """Whether a field may be meant for the model. `data.field` chooses among the answers."""
-    if _is_metadata(name) or isinstance(value, bool):
+    if _is_metadata(name) or isinstance(value, bool) or value in ("on", "off"):
         return False
     words = _words_of(name)
     is_asked, is_answer = bool(_ASKING.intersection(words)), bool(_ANSWERING.intersection(words))
@@ -316,17 +368,17 @@ def _is_content(name: str, value: Any, is_chosen: bool) -> bool:
         return is_asked and not is_answer
     if (is_asked or is_answer) and (len(words) == 1 or _flag(value) is None):
         return True
-    is_prose = any(len(text.split()) > _LONGEST_LABEL for text in strings(value))
-    return is_prose or _is_messages(value)
+    return bool(prose(value)) or _is_messages(json.dumps(decoded(value), default=str))
 
 
 def _is_metadata(name: str) -> bool:
-    return bool(_DESCRIBING.intersection(_words_of(name)[-1:]))
+    last = "".join(_words_of(name)[-1:])
+    return last in _DESCRIBING or re.sub("^(sub)+", "", last) in _DESCRIBING
 
 
 def _words_of(name: str) -> list[str]:
     words = (word.lower() for word in _WORD.findall(name))
-    return [x if x in _DESCRIBING else re.sub("ies$", "y", x).removesuffix("s") for x in words]
+    return [re.sub("(?<![su])s$", "", re.sub("ies$", "y", word)) for word in words]
 
 
 def _said(value: Any) -> list[str]:
@@ -338,8 +390,12 @@ def _said(value: Any) -> list[str]:
 
 
 def _counts(message: Message) -> bool:
-    is_off = any(_flag(message.get(key)) == 0 for key in _FLAGS) or _flag(message.get("masked"))
+    is_off = any(_is_off(message.get(key)) for key in _FLAGS) or _flag(message.get("masked"))
     return message["role"] == "assistant" and not is_off
+
+
+def _is_off(value: Any) -> bool:
+    return value in ("bad", "rejected") or ((flag := _flag(value)) is not None and flag <= 0)
 
 
 def _flag(value: Any) -> float | None:

@@ -4,11 +4,9 @@ It gave a row to the template as it was, and checked nothing. The run's fingerpr
 whether these are its tokens. Nothing here applies to a new run.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
-from orthotrain import Tokenizer, UsageError
+from orthotrain import DataFiles, Tokenizer, UsageError
 from orthotrain_transformers.chat.conversations import ChatSource
 from orthotrain_transformers.chat.messages import (
     Conversation,
@@ -17,7 +15,7 @@ from orthotrain_transformers.chat.messages import (
     decoded,
     is_conversation,
 )
-from orthotrain_transformers.chat.templates import Template
+from orthotrain_transformers.chat.templates import Template, TemplateProblem, shared_length
 from orthotrain_transformers.chat.turns import Rendering
 
 
@@ -28,15 +26,46 @@ class _Template020(Template):
     def fitted(self, conversation: Conversation) -> Conversation:
         return conversation
 
-    @cached_property
-    def ends(self) -> list[str]:
-        last, earlier = map(self._added_tokens_in, self._closings)
-        return last[:1] + [one for one in earlier[:1] if self._closings[1].strip().startswith(one)]
+    def lacking_end(self, message: Message) -> str:
+        return ""
+
+    def rest_of_turn(self, rest: str, spaces: str, calling: str) -> int:
+        """How much of the `rest` after a content counts. It need hold no stop token.
+
+        `spaces` end the content, and `calling` is the text through this turn if that calls a tool.
+        """
+        last, earlier = (closing.strip() for closing in self._closings)
+        ends = [last] if last else []
+        if tokens := self._added_tokens_in(last):
+            ends = ["".join(last.partition(tokens[0])[:2])]
+            ends += [one for one in self._added_tokens_in(earlier)[:1] if earlier.startswith(one)]
+        ends += self._added_tokens_in(calling)[-1:]
+        if found := [(rest.index(end), len(end)) for end in ends if end in rest]:
+            return sum(min(found))
+        return max(shared_length(rest, x + self._closings[0]) for x in (spaces, ""))
 
 
 class _Rendering020(Rendering):
-    def _texts(self, number: int) -> Iterator[tuple[str, str]]:
-        yield from ()
+    _template: _Template020
+
+    def _add_turn(self, number: int) -> None:
+        template, message = self._template, self._messages[number]
+        if number not in self._ends and self._is_left_out(number):
+            return
+        start = self._turn_start(number)
+        after = max(start, self._ends.get(number, start))
+        content, calling = message.get("content", ""), ""
+        if message.get("tool_calls"):
+            calling = template.render(self._marked[: number + 1], self._options)
+        rest, spaces = self.text[after : self._ceilings[number]], content[len(content.rstrip()) :]
+        self.spans.append((start, after + template.rest_of_turn(rest, spaces, calling)))
+
+    def _is_left_out(self, number: int) -> bool:
+        others = self._messages[:number] + self._messages[number + 1 :]
+        try:
+            return self._template.render(others, self._options) == self.text
+        except TemplateProblem:
+            return False
 
     def _require_whole(self) -> None:
         pass
@@ -46,11 +75,14 @@ class ChatSource020(ChatSource):
     template, rendering = _Template020, _Rendering020
 
     @staticmethod
-    def takes(row: Row, field: str | None) -> bool:
-        return is_conversation(row, field or "text")  # a row's `text` came first
+    def takes(row: Row, files: DataFiles) -> bool:
+        return is_conversation(row, files.field or "text")  # a row's `text` came first
+
+    def _stop_of_text(self, files: DataFiles) -> list[int]:
+        return []
 
     def cache_key(self, tokenizer: Tokenizer) -> list[Any]:
-        """The release's own entry while it lasts, since a few rows can't be read as they were."""
+        """The key under which the release cached these tokens."""
         return ["conversations", tokenizer.settings()]
 
     def _conversation(self, row: Row, where: str) -> Conversation:

@@ -20,6 +20,7 @@ from orthotrain_transformers.chat.messages import (
     function_of,
     left_beside,
     other_keys,
+    prose,
     strings,
 )
 from orthotrain_transformers.chat.templates import (
@@ -230,15 +231,17 @@ class Rendering:
 
     def _require_options(self) -> None:
         options = self._options
-        for name, texts in ("tools", _tool_texts), ("documents", strings):
-            if not options.get(name):
+        for name, value in options.items():
+            is_printed = name in ("tools", "documents")  # any other may just be a switch
+            if not (value if is_printed else prose(value)):
                 continue
             try:
-                others = {key: value for key, value in options.items() if key != name}
+                others = {key: x for key, x in options.items() if key != name}
                 is_unused = self._template.render(self._messages, others) == self.text
             except RefusedByTemplate:
                 is_unused = False
-            if is_unused or not _holds(self.text, list(texts(options[name]))):
+            texts = _tool_texts(value) if name == "tools" else strings(value)
+            if is_unused or (is_printed and not _holds(self.text, list(texts))):
                 raise _left_out(f'its "{name}"' if is_unused else f'a part of its "{name}"')
         said = [self.text, *strings(self._messages)]
         if problem := left_beside(self._conversation.beside, said):
