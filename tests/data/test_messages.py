@@ -77,6 +77,7 @@ SHAPES = {
     "alpaca_text": (ALPACA | {"text": "### Instruction:\nAdd\n2 3\n### Response:\n5"}, SUMMED),
     "alpaca_prompt": (ALPACA | {"prompt": "### Task:\nAdd\n2 3\n### Output:\n5"}, SUMMED),
     "alpaca_asked": (ALPACA | {"prompt": "Add 2 3:"}, turns("Add 2 3:", "5")),
+    "unnamed_index": ({"": "0"} | ALPACA, SUMMED),
     "roles": (sharegpt(("User", "Well?"), ("bing", "Yes")), PLAIN),
     "trainable": (skipping(trainable=False), skipping(weight=0)),
     "switch": (PLAIN | {"chat_template_kwargs": {"reasoning_effort": "low"}}, PLAIN),

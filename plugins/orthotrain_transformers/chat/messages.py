@@ -197,7 +197,7 @@ def _take_messages(row: Row, field: str | None, where: str) -> tuple[list[Messag
     """Takes out of `row` the messages that are only context, and those that may count."""
     name = field or ("text" if _is_messages(row.get("text")) else _first(row, _LISTS))
     question, answer = _first(row, _QUESTIONS), _first(row, _ANSWERS)
-    if name in row:
+    if name and name in row:  # pandas leaves the column of its index unnamed
         return [], _messages(row.pop(name), name, where)
     if field or not (question and answer):
         wanted = f'"{field}"' if field else '"messages", nor both a "prompt" and a "completion"'
