@@ -59,8 +59,7 @@ class OurStep(TimedStep):
     def build(self, plan: RunPlan) -> None:
         plan.config.mark_as_named(["model.sequence_length"])  # it was chosen to be timed
         self.session = _Session(plan.config, registry=plan.registry)
-        # A session that has handed out `model` or `optimizer` checks them before every step.
-        self.model = self.session.run.model
+        self.model = self.session.run.model  # `session.model` would add checks to every step
 
     def take(self, step: int) -> Mapping[str, float]:
         metrics = self.session.step()
@@ -68,7 +67,7 @@ class OurStep(TimedStep):
         return metrics
 
     def state_bytes(self) -> int:
-        return sum(x.nbytes for x in self.session.optimizer.state_dict().values())
+        return sum(x.nbytes for x in self.session.run.optimizer.state_dict().values())
 
 
 def in_one_process(config: Config) -> Config:

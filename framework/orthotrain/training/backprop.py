@@ -46,11 +46,11 @@ class _WithObjective(nn.Module):
     def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
         self.model, self.loss = model, objective.loss
-        vars(self)["for_objective"] = for_objective(model)  # not a second child
+        self._for_objective = [for_objective(model)]  # in a list, or it would be a second child
 
     def forward(self, given: Batch | Tensor, **keywords: Any) -> Any:
         if isinstance(given, Batch):
-            return self.loss(self.for_objective, given, keywords["key"])
+            return self.loss(self._for_objective[0], given, keywords["key"])
         return self.model(given, **keywords)
 
 
