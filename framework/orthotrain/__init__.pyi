@@ -29,6 +29,8 @@ from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
+from orthotrain.gates import Kernel as Kernel
+from orthotrain.gates import PreparedKernel as PreparedKernel
 from orthotrain.gates import Samples as Samples
 from orthotrain.gates import StepSubject as StepSubject
 from orthotrain.gates import Subject as Subject
@@ -108,3 +110,4 @@ from orthotrain.training.run_plan import ops_called as ops_called
 from orthotrain.training.session import Session as Session
 from orthotrain.training.speed import flops_per_token as flops_per_token
 from orthotrain.training.trained import load_model as load_model
+from orthotrain_bench.function import bench_function as bench_function

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Gate,
         GateReport,
         Implementation,
+        Kernel,
         Listener,
         ModelSource,
         Objective,
@@ -112,8 +113,11 @@ def orthotrain_switches(model: nn.Module, batch: Any) -> list[Switch]:
 
 
 @hookspec
-def orthotrain_subject(name: str, seed: int) -> Subject | None:
-    """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's."""
+def orthotrain_subject(name: str, seed: int) -> Subject | Kernel | Callable[[], Kernel] | None:
+    """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's.
+
+    A function that returns a `Kernel` is called in a process of its own, where the checks run too.
+    """
 
 
 @hookspec

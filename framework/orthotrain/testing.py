@@ -15,7 +15,8 @@ from typing import Any
 import pytest
 
 from orthotrain.config import Config
-from orthotrain.gates import GateConfig, Subject
+from orthotrain.errors import UsageError
+from orthotrain.gates import GateConfig, Kernel, Subject
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
 from orthotrain.gates.engine.culprits import Finding
@@ -37,7 +38,7 @@ __all__ = ["gate_tests"]
 def gate_tests(
     ops: Mapping[str, str] | None = None,
     *,
-    subject: Subject | Callable[[], Subject] | str | None = None,
+    subject: Subject | Kernel | Callable[[], Subject | Kernel] | str | None = None,
     config: Config | None = None,
     registry: Registry | None = None,
     **gate: Any,
@@ -46,9 +47,14 @@ def gate_tests(
 
     The implementations in `ops` get their own conformance checks, and are held fixed while the
     other switches vary. Naming one that can't run here is an error at collection. A `subject`, a
-    function that returns one, or its name as on the command line, is gated in their place. Further
+    function that returns one, or its name as on the command line, is gated in their place. So is a
+    `function=`, with its `reference=`, `make=` and contract as for `gate_function`. Further
     keywords are the settings under `gate`, such as `level="brief"`.
     """
+    if given := {x.name: gate.pop(x.name) for x in dataclasses.fields(Kernel) if x.name in gate}:
+        if ops or subject:
+            raise UsageError("gate_tests takes ops, a subject or a function, and not two of them.")
+        subject = Kernel(**dict.fromkeys(["function", "reference", "make"]) | given)
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     if inspect.isfunction(subject):

@@ -1,4 +1,4 @@
-"""`orthotrain bench` and `orthotrain tune`, and the peers that come with them."""
+"""`orthotrain bench` and `orthotrain tune`, their peers, and KernelBench's format."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,15 @@ __all__ = ["TimedStep"]
 @orthotrain.hookimpl
 def orthotrain_config_path() -> str:
     return "pkg://orthotrain_bench.conf"
+
+
+@orthotrain.hookimpl
+def orthotrain_subject(name: str, seed: int) -> "Callable[[], orthotrain.Kernel] | None":
+    if not name.startswith("kernelbench:"):
+        return None
+    from orthotrain_bench import kernelbench  # slow to import
+
+    return kernelbench.subject(name, seed)
 
 
 @orthotrain.hookimpl

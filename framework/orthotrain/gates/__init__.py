@@ -3,6 +3,7 @@
 docs/gates.md says how to read a failure, and docs/gate-checks.md defines the terms used here.
 """
 
+from orthotrain.gates.calls.kernel import Kernel, PreparedKernel
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.suite import GateReport
@@ -17,6 +18,8 @@ __all__ = [
     "Gate",
     "GateConfig",
     "GateReport",
+    "Kernel",
+    "PreparedKernel",
     "Samples",
     "StepSubject",
     "Subject",

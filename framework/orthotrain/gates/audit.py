@@ -16,8 +16,8 @@ import torch
 
 from orthotrain.batch import Batch
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Recorder
-from orthotrain.gates.calls.replay import FOLDER, save_for_replay
+from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.replay import FOLDER, call_again, save_for_replay
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.ops.contract import Op
@@ -42,6 +42,7 @@ class CallLog:
         self.session, self.recorder = session, Recorder(session.ops, session.registry, wanted)
         self.measures: list[Departure] = []
         self.failure: Departure | None = None
+        self.culprit = ""  # the op to blame for the failure
         self.out_of_memory: list[str] = []  # the op of each call that was too large to judge
 
     def recording(self) -> AbstractContextManager[None]:
@@ -63,10 +64,23 @@ class CallLog:
                 continue
             self.measures += measures
             if failure := next((measure for measure in measures if not measure.holds), None):
-                self.failure, self._failed = failure, record
+                self.failure, self._failed, self.culprit = failure, record, self._blame(record)
+
+    def _blame(self, record: Record) -> str:
+        """The call's own op, unless it is sound by itself and a third party's op ran its block."""
+        ops, registry = self.session.ops, self.session.registry
+        suspects = third_party(ops, registry)
+        runner = next((op for op in suspects if _takes_a_block(registry.op(op))), None)
+        if runner is None or record.error or record.op.writes:
+            return record.op.name
+        is_sound = all(measure.holds for measure in call_again(record, ops, registry))
+        return runner if is_sound else record.op.name
 
     def save_failure(self, folder: Path, name: str) -> str:
         """Save the call that failed in a run's folder. Returns lines for a report."""
+        if self.culprit != self._failed.op.name:  # a replay would pass
+            cause = f"That call is right by itself, and wrong inside ops.{self.culprit}."
+            return labelled_lines({"Cause": cause})
         path, session = folder / FOLDER / f"{name}.safetensors", self.session
         return save_for_replay(self._failed, session.ops, session.config.plugins, path)
 
@@ -136,7 +150,7 @@ class Auditor:
         return calls
 
     def _report(self, step: int, calls: CallLog, failure: Departure) -> str:
-        run, world, op = self.session.run, self.session.world, failure.op
+        run, world, op = self.session.run, self.session.world, calls.culprit
         rank = f"-rank-{world.rank}" if world.size > 1 else ""
         checkpoint = newest_checkpoint(run.folder)
         lines = {

@@ -24,7 +24,7 @@ from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import dtype_of, precision_of, precision_setting
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import add_noise
-from orthotrain.gates.engine.checks import Abort, Check, Note, Result, perform
+from orthotrain.gates.engine.checks import Abort, Cache, Check, Note, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import GateReport, run_suite
@@ -32,6 +32,7 @@ from orthotrain.gates.passes.scenarios import GRAPHS, TrainerContext
 from orthotrain.gates.passes.trainer_suite import Orthogonality, TrainerSuite
 from orthotrain.gates.preflight_cache import CachedPass
 from orthotrain.masks import DropoutKey
+from orthotrain.ops.contract import Case, Op
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.optim import Optimizer, freeze
 from orthotrain.registry import model_request
@@ -77,10 +78,16 @@ def preflight(session: Session) -> None:
     log.info("Preflight: gating %s.", subject)
     small = SmallSuite(context, ops.dtype, suspects, captures)
     report = run_suite(small)
-    if report.failed:
+    failures = [result.check for result in report.results if result.status == "failed"]
+    if not all(_has_options(context, check) for check in failures):
         raise _failure(subject, report.explain())
     result = perform(full_size, context)
-    _refuse_unless_passed(result, report, suspects)
+    if failures and result.status == "passed":  # this run may never reach those cases' options
+        context.options, context.latest = full_size.options, Cache(size=1)
+        report = run_suite(small := SmallSuite(context, ops.dtype, suspects, captures))
+    if report.failed:
+        raise _failure(subject, report.explain())
+    _refuse_unless_passed(result, report, suspects, full_size.culprits)
     seconds = report.seconds + result.seconds
     report = dataclasses.replace(report, results=[*report.results, result], seconds=seconds)
     log.info("Preflight: %r The run's own size took %.1f s of that.", report, result.seconds)
@@ -169,6 +176,22 @@ class SmallSuite(TrainerSuite):
         return [self.waiting.pop(0)] if has_time else []
 
 
+def _has_options(context: TrainerContext, check: Check) -> bool:
+    """Whether a check's case gives a number to one of its op's later arguments, such as `cap`."""
+    if not isinstance(check, Conformance):
+        return False
+    try:
+        case = check.find_case(context)
+        given = (
+            case.make(Inputs(torch.device("cpu"), torch.float32)).kwargs
+            if isinstance(case, Case)
+            else {}
+        )
+    except Exception:  # the case is broken, which the check has reported
+        return False
+    return any(type(given.get(x)) is float for x in context.registry.op(check.op).later_arguments)
+
+
 def _judges_masks(context: TrainerContext, check: Conformance) -> bool:
     properties = context.registry.op(check.op).properties()
     return any(one.judges_masks for one in properties if one.name == check.case)
@@ -185,6 +208,9 @@ class FullSize(Check):
     session: Session
     watched: frozenset[str]  # the ops whose calls are compared
     samples: tuple[int, ...]  # in each of the run's micro-batches
+    # What it finds. First, by op, the numbers that the run gives to its later arguments.
+    options: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    culprits: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -197,6 +223,8 @@ class FullSize(Check):
             kind = op, torch.is_grad_enabled(), *map(_kind, tree_leaves((call.args, call.kwargs)))
             new = op in self.watched and kind not in seen
             seen.add(kind)
+            if new:
+                self._note_options(context.registry.op(op), call)
             return new
 
         try:
@@ -214,7 +242,16 @@ class FullSize(Check):
         yield from calls.measures
         if calls.failure:
             folder = self.session.history.folder
+            self.culprits.append(calls.culprit)
             yield Note(calls.save_failure(folder, f"preflight-{calls.failure.op}"))
+
+    def _note_options(self, op: Op, call: Call) -> None:
+        """Keep the largest of each, since validation may leave one at its default."""
+        given, options = call.named(op.reference), self.options.setdefault(op.name, {})
+        for name in op.later_arguments:
+            values = [x for x in (options.get(name), given[name]) if type(x) in (int, float)]
+            if values or given[name] is None:
+                options[name] = max(values, default=None)
 
     def _audit_passes(self, calls: CallLog) -> None:
         twin = calls.session
@@ -307,13 +344,14 @@ def _drop_gradient(weight: Tensor) -> None:
     weight.grad = None
 
 
-def _refuse_unless_passed(full_size: Result, small: GateReport, suspects: dict[str, str]) -> None:
+def _refuse_unless_passed(
+    full_size: Result, small: GateReport, suspects: dict[str, str], culprits: list[str]
+) -> None:
     if full_size.status == "skipped":  # the run's first step would be declined too
         raise Declined(full_size.reason)
     if full_size.status == "failed":
         worst = full_size.worst
-        if isinstance(worst, Departure) and worst.op in suspects:
-            suspects = {worst.op: suspects[worst.op]}
+        suspects = {op: suspects[op] for op in culprits if op in suspects} or suspects
         detail = labelled_lines({"Departs at" if worst else "Failure": full_size.detail})
         lines = "At the run's own size:", detail, *full_size.notes
         raise _failure(_describe(suspects), "\n".join(lines))

@@ -16,10 +16,11 @@ from torch import nn
 
 from orthotrain.config import Config, TrainerConfig, require
 from orthotrain.errors import UsageError
-from orthotrain.gates.calls.function import FunctionSuite
+from orthotrain.gates.calls.function import FunctionSuite, IsolatedSuite
+from orthotrain.gates.calls.kernel import Kernel
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.accepted import load_accepted
-from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call
+from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call, without
 from orthotrain.gates.engine.suite import GateReport, Suite, run_suite
 from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.passes.module_suite import ModuleSuite
@@ -38,7 +39,7 @@ def run_gates(
     config: Config | None = None,
     gate: GateConfig | None = None,
     *,
-    subject: Subject | str | None = None,
+    subject: Subject | Kernel | str | None = None,
     registry: Registry | None = None,
     folder: Path | str | None = None,
     progress: Progress = lambda result, total: None,
@@ -123,8 +124,11 @@ def gate_step(
 def gate_function(
     function: Callable[..., Any],
     reference: Callable[..., Any],
-    make: Callable[[Inputs], Call],
+    make: Callable[[Inputs], Call] | Sequence[Callable[[Inputs], Call]],
     *,
+    writes: Sequence[str | int] = (),
+    computes_in: str | None = None,
+    repeatable: bool = True,
     device: str | torch.device = "auto",
     precision: str = "auto",
     seed: int = 0,
@@ -134,17 +138,26 @@ def gate_function(
 ) -> GateReport:
     """Compare a function's outputs and gradients with those of `reference`, run in float64.
 
-    `make(draw)` returns the `Call` to try. It is tried in each precision, memory layout and way
-    of calling, and on extreme values. Further keywords are settings under `gate`.
+    Both may be modules with the same parameters. `make(draw)` returns the `Call` to try, and may be
+    a list of such functions. It is tried in each precision, memory layout and way of calling, and
+    at other sizes and values. `writes` has the names or positions of the arguments that it may
+    overwrite, and `computes_in` the coarsest type inside it: "tf32", "bf16" or "fp8". Further
+    keywords are settings under `gate`.
     """
     arguments: Settings = {"function": function, "reference": reference, "make": make}
     arguments |= {"device": str(device), "seed": seed or None, "gate": gate, **settings}
-    suite = FunctionSuite(
-        function,
-        reference,
-        make,
-        Config(seed=seed, trainer=TrainerConfig(device=str(device), precision=precision)),
+    contract: Settings = {"writes": writes, "computes_in": computes_in, "repeatable": repeatable}
+    arguments |= {"writes": writes or None, "computes_in": computes_in}
+    config, gate = (
+        Config(seed=seed, trainer=TrainerConfig(device=str(device))),
         _with_settings(gate, settings),
+    )
+    if gate.interpreter:
+        _choose_interpreter(config, None)
+    suite = FunctionSuite(
+        Kernel(function, reference, make, precision=precision, **contract),
+        config,
+        gate,
         folder=Path(folder) if folder else None,
         reproduce=rewrite_call(sys._getframe(1), "gate_function", arguments),
     )
@@ -157,7 +170,7 @@ def make_suite(
     registry: Registry | None,
     folder: Path | None = None,
     *,
-    subject: Subject | str | None = None,
+    subject: Subject | Kernel | str | None = None,
     caller: FrameType | None = None,
 ) -> Suite:
     """Build the suite for a subject, or for our own decoder if there is none.
@@ -179,12 +192,26 @@ def make_suite(
     reproduce: Callable[[Settings], str]
     if isinstance(subject, str):
         reproduce = partial(_subject_command, subject, config, gate)
-        subject = load_subject(subject, registry, config.seed, config.trainer.device)
+        name, subject = subject, load_subject(subject, registry, config.seed, config.trainer.device)  # type: ignore[assignment]
+        if callable(subject):
+            return IsolatedSuite(name, subject, config, gate, folder=folder, reproduce=reproduce)
+    elif isinstance(subject, Kernel):
+        arguments = {key: x for key, x in vars(subject).items() if x not in ((), True)}
+        reproduce = rewrite_call(
+            caller or sys._getframe(1),
+            "gate_function",
+            arguments | {"seed": config.seed or None},
+            from_source=False,
+        )
     else:
         arguments = {"model": subject, "seed": config.seed or None, "level": gate.level}
         reproduce = rewrite_call(
             caller or sys._getframe(1), "gate_model", arguments, from_source=False
         )
+    if isinstance(subject, Kernel):
+        if gate.interpreter:
+            _choose_interpreter(config, None)
+        return FunctionSuite(subject, config, gate, folder=folder, reproduce=reproduce)
     return ModuleSuite(
         subject, gate, registry, seed=config.seed, folder=folder, reproduce=reproduce
     )
@@ -211,8 +238,10 @@ def _refuse_decoder_settings(config: Config) -> None:
 
 
 def _subject_command(name: str, config: Config, gate: GateConfig, changes: Settings) -> str:
+    changes = without(changes, "precision")  # a kernel's case runs in all of its own
     settings: Settings = {"subject": name} | {f"gate.{key}": x for key, x in changes.items()}
     others = {
+        "gate.interpreter": gate.interpreter,
         "gate.level": gate.level,
         "trainer.device": config.trainer.device,
         "seed": config.seed,

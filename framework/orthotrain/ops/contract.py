@@ -17,6 +17,7 @@ from orthotrain.ops.pieces import Splitter, one_piece
 # only at gate.level=full.
 Size = Literal["small", "medium", "large"]
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+COARSE_EPSILONS = {"tf32": 2.0**-10, "bf16": 2.0**-7, "fp8": 2.0**-3}  # by `computes_in`
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Case:
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     # Also try it in every memory layout and way of calling, as an op's first case always is.
     varied: bool = False
+    devices: tuple[str, ...] | None = None  # the device types that it runs on; any when None
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,13 @@ class Exact:
     upstream: list[Tensor | None]  # the gradient given to each output
     tensors: dict[str, Tensor]  # "output" (or "output 0", "output 1") and "grad <argument>"
     dtype: torch.dtype  # the working dtype of the implementation under test
+    computes_in: str | None = None  # the coarser type that it declares
 
     @property
     def epsilon(self) -> float:
-        return torch.finfo(self.dtype).eps
+        """Of the coarsest type that any value may be held in. TF32 and FP8 hold only operands."""
+        held = COARSE_EPSILONS["bf16"] if self.computes_in == "bf16" else 0.0
+        return max(torch.finfo(self.dtype).eps, held)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,6 +123,13 @@ def _call(
     )
 
 
+def _idle(draw: Inputs) -> Call:
+    """A gradient of zeros, as an unused expert's is. Its momentum and its weight still move."""
+    call = _call(draw, shape=(19, 41))
+    call.args[1][0][:], call.args[1][1][1:] = 0, 0
+    return call
+
+
 def cases() -> Iterator[Case]:
     wide, fp32 = partial(_call, shape=(19, 41)), ("fp32",)
     yield Case("wide", wide)
@@ -134,6 +141,7 @@ def cases() -> Iterator[Case]:
     yield Case("faint-gradients", partial(wide, size=1e-7))
     yield Case("large-gradients", partial(wide, size=1e5, divisor=2.0**17, copies=False))
     yield Case("zero-gradients", partial(wide, size=0.0))
+    yield Case("idle-matrix", _idle, precisions=fp32, devices=("cpu",))
     yield Case("many-matrices", partial(_call, shape=(4, 3), count=35), precisions=fp32)
     other = {"momentum": 0.5, "nesterov": False, "iterations": 2, "coefficients": (2.0, -1.5, 0.5)}
     yield Case("other-settings", partial(wide, **other), precisions=fp32)

@@ -1,6 +1,6 @@
 """Whether a block's activations are kept for backward, or computed again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from orthotrain.ops.contract import Case, Op, Property
 from orthotrain.ops.dropout import dropout
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import Function
+
+BLOCKS = 130  # more than the deepest models have
 
 
 def recompute(block: Callable[..., Any], *args: Any) -> Any:
@@ -48,13 +50,33 @@ def _autocast(run: Function, draw: Inputs) -> Iterator[Measure]:
             y = runner(lambda x: linear(x, weight).float().tanh(), x)
         y.sum().backward()
         gradients.append({"grad x": x.grad, "grad weight": weight.grad})
-    for name, want in gradients[0].items():
-        got = gradients[1][name]
-        error = torch.inf if got is None else largest(got - want)
-        yield Measure(name, error, FP32_EPSILON * largest(want))
+    return _alike(*gradients, roundings=1)
+
+
+def _many_blocks(run: Function, draw: Inputs) -> Iterator[Measure]:
+    """A deep model's blocks all wait for backward at once, each with its own input and mask."""
+    x, shift, key = draw.activation(3, 8), draw.normal(8), draw.key()
+    weight, gradients = draw.weight(8, 8, std=0.2), []
+    for runner in recompute, run:
+        x.grad, weight.grad, stream = None, None, x
+        for site in range(BLOCKS):
+            branch, stream = runner(_block, stream, weight, key.at(site), None, shift)
+            stream = (stream + branch / 8) * 0.9
+        stream.sum().backward()
+        gradients.append({"grad x": x.grad, "grad weight": weight.grad})
+    return _alike(*gradients, roundings=BLOCKS)
+
+
+def _alike(wanted: Mapping[str, Any], got: Mapping[str, Any], roundings: int) -> Iterator[Measure]:
+    for name, want in wanted.items():
+        error = torch.inf if got[name] is None else largest(got[name] - want)
+        yield Measure(name, error, roundings * FP32_EPSILON * largest(want))
 
 
 def properties() -> Iterator[Property]:
+    yield Property(
+        "many-blocks", _many_blocks, precisions=("fp32",), binds=lambda _, on: on == "cpu"
+    )
     yield Property("autocast", _autocast, precisions=("bf16", "fp16"))
 
 

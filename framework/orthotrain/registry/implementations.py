@@ -35,6 +35,9 @@ class Implementation:
     dtypes: Collection[torch.dtype] | None = None  # of the activations; any when None
     declines: Callable[[Request], str | None] | None = None  # why it can't serve a request, or None
     repeatable: bool = True  # the same inputs give the same bits; False if it sums with atomics
+    # "tf32", "bf16" or "fp8", if it uses a coarser type inside than its arguments'. The gates then
+    # derive its bounds for that type.
+    computes_in: str | None = None
     capturable: bool = True  # a CUDA graph can hold it: it never waits for the device
     # It draws dropout masks its own way, from PyTorch's generator or from the key. It then serves
     # p > 0 only where it is named and the caller accepts that, as trainer.own_masks=true does.

@@ -15,7 +15,7 @@ import torch
 
 from orthotrain import hookspecs
 from orthotrain.errors import UsageError
-from orthotrain.ops.contract import Op
+from orthotrain.ops.contract import COARSE_EPSILONS, Op
 from orthotrain.registry.implementations import Implementation
 
 HOOKS = [name for name in vars(hookspecs) if name.startswith("orthotrain_")]
@@ -90,6 +90,10 @@ def check_implementation(one: Implementation) -> None:
             raise UsageError(
                 f"{field} of {setting} must be a tuple such as {(example,)}, not {given!r}"
             )
+    if one.computes_in not in (None, *COARSE_EPSILONS):
+        raise UsageError(
+            f"computes_in of {setting} must be tf32, bf16 or fp8, not {one.computes_in!r}"
+        )
     if not isinstance(one.description, str):
         raise UsageError(f"the description of {setting} must be a str, not {one.description!r}")
     if not isinstance(one.priority, int | float):

@@ -1,7 +1,7 @@
-"""Derives further cases from a new op's first case, by changing its values and its sizes."""
+"""Derives further cases from one case of a new op, by changing its values and its sizes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,131 +9,256 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.errors import Declined, UsageError
+from orthotrain.errors import Declined, UsageError, one_line
+from orthotrain.gates.calls.arithmetic import is_wide_float
 from orthotrain.gates.calls.context import OpContext
-from orthotrain.gates.calls.evaluation import evaluate, leaf, random_upstream
+from orthotrain.gates.calls.evaluation import evaluate, leaf, named_tensors, random_upstream
+from orthotrain.measures import largest, largest_finite, rms
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 
 Make = Callable[[Inputs], Call]
+# Gives a tensor's new values, from its old ones in fp32, its number and the working dtype.
+Change = Callable[[Tensor, int, torch.dtype], Tensor]
 
-# What each argument that takes a gradient is multiplied by. Squares of the large ones overflow
-# fp16, and their exponentials overflow fp32. The small ones are where an epsilon matters.
-EXTREMES = {"large-values": 300.0, "small-values": 1e-3, "zeros": 0.0}
 # What each size becomes in turn. From each tuple, we take the first that the op accepts.
 SIZES: list[tuple[Size, tuple[int, ...]]] = [
     ("small", (1,)),
     ("small", (128,)),
     ("small", (129, 130)),
-    ("medium", (4099, 4100, 1031, 1032)),
+    ("medium", (4099, 4100, 1031, 1032, 259, 260)),
+    ("medium", (4096, 2048, 512)),  # for a kernel that takes only round sizes
 ]
-MOST_ELEMENTS = 1 << 22  # in any tensor that the reference makes
+MOST_ELEMENTS = 1 << 22  # in any tensor that the reference makes, unless the first case has more
+MOST_ZEROED = 6  # arguments that get a case in which they alone are zero
+DIVERGED = 1e19  # a result's square would overflow fp32
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extreme(Case):
-    # In the case with small values, this makes the call before it was scaled down. A correct
-    # formula may round at that call's scale, as a tanh built from a sigmoid does, so the bound
-    # allows for fp32's rounding at that scale.
-    ordinary: Make | None = None
+class Revalued(Case):
+    """The first case with other values."""
+
+    # Makes the call as it was. A correct formula may round at that call's scale, as a tanh built
+    # from a sigmoid does, so the bound allows for fp32's rounding at that scale.
+    ordinary: Make
+    shrinks: bool = False
+    ties: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resized(Case):
+    """The first case with another size, or with other values for its plain numbers."""
+
+    old: int = 0
 
 
 def all_cases(context: OpContext, op: Op) -> list[Case | Property]:
     """The op's own cases, those derived from its first, and its properties."""
 
     def collect() -> list[Case | Property]:
-        own = list(op.cases())
+        own = [x for x in op.cases() if context.device.type in (x.devices or [context.device.type])]
         derives = own and op.derive_cases and op.name not in BUILT_IN_OPS
-        return [*own, *(_derived(context, op, own[0]) if derives else ()), *op.properties()]
+        return [*own, *(derived(context, op, own[0], "auto-") if derives else ()), *op.properties()]
 
     return context.cache.get(("cases", op.name), collect)
 
 
-def extremes(case: Case) -> Iterator[Extreme]:
-    """The same call on extreme values."""
-    for name, factor in EXTREMES.items():
-        make = partial(_scaled, case.make, factor)
-        ordinary = case.make if 0 < factor < 1 else None
-        yield Extreme(name, make, size=case.size, precisions=case.precisions, ordinary=ordinary)
+def derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Case]:
+    with _Resizing(0, 0) as noting:
+        example = first.make(Inputs(CPU, torch.float32))
+    is_finite = _trouble(context, op, first.make, Inputs(context.device, torch.float32)) is None
+
+    def case(kind: Any, name: str, make: Make, **fields: Any) -> Case:
+        make = partial(_if_defined, context, op, make, is_finite)
+        one: Case = kind(prefix + name, make, **{"precisions": first.precisions} | fields)
+        return one
+
+    for name, change in _changes(op, example).items():
+        make = partial(_revalued, first.make, change)
+        flags = {"shrinks": name == "small-values", "ties": name == "tied"}
+        yield case(Revalued, name, make, size=first.size, ordinary=first.make, **flags)
+    if any(type(x) is float for x in (*example.args, *example.kwargs.values())):
+        yield case(Resized, "halved-numbers", lambda draw: first.make(draw).map(_half, float))
+    limit = max(MOST_ELEMENTS, *(x.numel() for x in example.tensors()), 0)
+    for old, axis in _axes(noting.shapes):
+        for size, options in SIZES[axis is not None :]:  # an axis of 1 might only be broadcast
+            for new, make in _resizings(first.make, old, options, axis):
+                if new != old and _accepts(context, op, make, old, new, limit):
+                    name = f"{old}-as-{new}" + (f"-on-axis{axis}" if axis else "")
+                    yield case(Resized, name, partial(make, new), size=size, old=old)
+                    break
 
 
-def _derived(context: OpContext, op: Op, first: Case) -> Iterator[Case]:
-    for case in extremes(first):
-        make = partial(_if_defined, context, op, case.make)
-        yield replace(case, name=f"auto-{case.name}", make=make)
-    noting = _Resized(Inputs(context.device, torch.float32), 0, 0)
-    first.make(noting)
-    for old in sorted(noting.sizes - {0, 1}):
-        for size, options in SIZES:
-            new = next((x for x in options if _accepts(context, op, first.make, old, x)), old)
-            if new != old:
-                make = partial(_if_defined, context, op, partial(_resized, first.make, old, new))
-                yield Case(f"auto-{old}-as-{new}", make, size=size, precisions=first.precisions)
+def _half(x: float) -> float:
+    return x / 2
 
 
-def _scaled(make: Make, factor: float, draw: Inputs) -> Call:
+def _changes(op: Op, example: Call) -> dict[str, Change]:
+    """The changes of values to try, by name."""
+    chosen = _changeable(example)
+    names = list(named_tensors(op, example))
+    # Where only some tensors have one sign, as a decay or a probability has, it is their domain.
+    free = [n for n, x in chosen.items() if (x > 0).any() and (x < 0).any()] or list(chosen)
+
+    def signed(change: Change) -> Change:
+        return lambda x, n, dtype: change(x, n, dtype) if n in free else x
+
+    def shifted(*signs: int) -> Change:
+        """By enough that E[x²] - E[x]² cancels, and downwards by enough that exp() underflows."""
+
+        def shift(x: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+            up, down = (1000, -1000) if dtype == torch.float32 else (16, -128)
+            sign = signs[free.index(n) % len(signs)]
+            return x + (up if sign > 0 else down) * max(1.0, rms(x.nan_to_num(0, 0, 0)))
+
+        return signed(shift)
+
+    def only(number: int) -> Change:
+        return lambda x, n, _: torch.zeros_like(x) if n == number else x
+
+    changes: dict[str, Change] = {
+        # Squares of these overflow fp16, and their exponentials overflow fp32.
+        "large-values": lambda x, *_: x * 300,
+        "small-values": lambda x, *_: x * 1e-3,  # where an epsilon matters
+        "zeros": lambda x, *_: torch.zeros_like(x),
+        "shifted-up": shifted(1),
+        "shifted-down": shifted(-1),
+        "positive": signed(lambda x, *_: x.abs()),
+        "negative": signed(lambda x, *_: -x.abs()),
+        "tied": signed(lambda x, *_: _few_levels(x)),
+    }
+    if len(free) > 1:
+        changes["shifted-apart"] = shifted(1, -1)
+    for number in list(chosen)[:MOST_ZEROED] if len(chosen) > 1 else ():
+        name = "".join(x if x.isalnum() else "-" for x in names[number]).strip("-")
+        changes[f"zero-{name}"] = only(number)
+    return changes if chosen else {}
+
+
+def _few_levels(x: Tensor) -> Tensor:
+    """Four levels of the same signs and size, so that the largest value is nearly always tied."""
+    step = rms(x.nan_to_num(0, 0, 0))
+    return x.sign() * step * torch.where(x.abs() > step, 1.5, 0.5)
+
+
+def _changeable(call: Call) -> dict[int, Tensor]:
+    """The first tensor and those that take a gradient, or all if none does, by their number."""
+    floats = {n: x for n, x in enumerate(call.tensors()) if is_wide_float(x)}
+    learns = any(x.requires_grad for x in floats.values())
+    return {n: x for n, x in floats.items() if x.requires_grad or not learns or n == 0}
+
+
+def _revalued(make: Make, change: Change, draw: Inputs) -> Call:
     call = make(draw)
-    learns = any(x.requires_grad for x in call.tensors())
+    chosen, numbers = _changeable(call), iter(range(len(call.tensors())))
 
-    def scale(x: Tensor) -> Tensor:
-        scales = x.requires_grad if learns else x.is_floating_point()
-        return leaf(x, x.detach() * factor) if scales else x
+    def revalue(x: Tensor) -> Tensor:
+        if (number := next(numbers)) not in chosen:
+            return x
+        values = change(x.detach().float(), number, draw.dtype).to(x.dtype)
+        return leaf(x, values.where(x.isfinite(), x.detach()))  # a mask's -inf stays
 
-    return call.map(scale)
+    return call.map(revalue)
 
 
-def _if_defined(context: OpContext, op: Op, make: Make, draw: Inputs) -> Call:
+def _if_defined(context: OpContext, op: Op, make: Make, is_finite: bool, draw: Inputs) -> Call:
     """The call, unless the op refuses it or its own reference isn't finite on it."""
     call = make(draw)
-    try:
-        op.check(*call.args, **call.kwargs)
-    except UsageError as refusal:
-        raise Declined(f"the op refuses this derived case: {refusal}") from refusal
-    reference = getattr(context.references(draw.dtype), op.name)
-    results = evaluate(op, reference, call.map(leaf), partial(random_upstream, draw))
-    if not all(x.isfinite().all() for x in results.values() if isinstance(x, Tensor)):
-        raise Declined("the op's own reference isn't finite on this derived case")
+    if trouble := _trouble(context, op, lambda _: call, draw, must_be_finite=is_finite):
+        raise Declined(f"{trouble} on this derived case")
     return call
 
 
-class _Resized(Inputs):
-    """Draws as `like` would, but with `new` wherever a size is `old`."""
-
-    def __init__(self, like: Inputs, old: int, new: int) -> None:
-        vars(self).update(vars(like))
-        self.old, self.new = old, new
-        self.sizes: set[int] = set()  # every size that the case has drawn
-
-    def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
-        return super().normal(*self._changed(shape), mean=mean, std=std)
-
-    def integers(self, *shape: int, below: int) -> Tensor:
-        return super().integers(*self._changed(shape), below=self._size(below))
-
-    def _changed(self, shape: tuple[int, ...]) -> list[int]:
-        self.sizes.update(shape)
-        return [self._size(size) for size in shape]
-
-    def _size(self, size: int) -> int:
-        return self.new if size == self.old else size
+def _trouble(
+    context: OpContext, op: Op, make: Make, draw: Inputs, *, must_be_finite: bool = True
+) -> str | None:
+    call, reference = make(draw), getattr(context.references(draw.dtype), op.name)
+    try:
+        op.check(*call.args, **call.kwargs)
+        results = evaluate(op, reference, call.map(leaf), partial(random_upstream, draw))
+    except UsageError as refusal:
+        return f"the op refuses ({refusal})"
+    except Exception as error:
+        return f"the reference raised {one_line(error)}"
+    size = largest if must_be_finite else largest_finite
+    if all(size(x.double()) < DIVERGED for x in results.values() if isinstance(x, Tensor)):
+        return None
+    return "the reference itself isn't finite"
 
 
-def _resized(make: Make, old: int, new: int, draw: Inputs) -> Call:
-    return make(_Resized(draw, old, new))
+def _axes(shapes: set[tuple[int, ...]]) -> Iterator[tuple[int, int | None]]:
+    """Each size to change: wherever it occurs, and on each axis if one tensor has it twice."""
+    for old in sorted({size for shape in shapes for size in shape} - {0, 1}):
+        yield old, None
+        twice = [shape for shape in shapes if shape.count(old) > 1]
+        axes = {n - len(shape) for shape in twice for n, size in enumerate(shape) if size == old}
+        yield from ((old, axis) for axis in sorted(axes))
 
 
-def _accepts(context: OpContext, op: Op, make: Make, old: int, new: int) -> bool:
+def _resizings(
+    make: Make, old: int, options: tuple[int, ...], axis: int | None
+) -> Iterator[tuple[int, Callable[[int, Inputs], Call]]]:
+    """Each new size with a way to make the call at any size.
+
+    An integer argument that equals the old size probably is that size, so that is tried first.
+    """
+
+    def resized(integers_too: bool, new: int, draw: Inputs) -> Call:
+        with _Resizing(old, new, axis):
+            call = make(draw)
+        return call.map(lambda x: new if x == old and integers_too else x, int)
+
+    for new in options:
+        for integers_too in (False,) if axis else (True, False):
+            yield new, partial(resized, integers_too)
+
+
+class _Resizing(TorchFunctionMode):
+    """Gives new tensors `new` wherever a size is `old`, or only on one axis from the end."""
+
+    SHAPED = torch.randn, torch.rand, torch.zeros, torch.ones, torch.empty  # take sizes or a shape
+    COUNTED = torch.randint, torch.full, torch.arange, torch.randperm, torch.eye
+
+    def __init__(self, old: int, new: int, axis: int | None = None) -> None:
+        self.old, self.new, self.axis = old, new, axis
+        self.shapes: set[tuple[int, ...]] = set()  # all that were asked for
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in self.SHAPED and args and isinstance(args[0], int):
+            args = (args,)
+        if func in self.SHAPED or func in self.COUNTED:
+            count = 1 if func is torch.full else len(args)  # its second argument is a value
+            args = (*map(self._changed, args[:count]), *args[count:])
+            kwargs |= {key: self._changed(kwargs[key]) for key in kwargs.keys() & {"size", "high"}}
+        return func(*args, **kwargs)
+
+    def _changed(self, given: Any) -> Any:
+        if not isinstance(given, tuple | list):  # a count, such as that of the classes
+            return self.new if type(given) is int and given == self.old and not self.axis else given
+        self.shapes.add(tuple(given))
+        sizes = enumerate(given, start=-len(given))
+        return [self.new if x == self.old and self.axis in (n, None) else x for n, x in sizes]
+
+
+def _accepts(
+    context: OpContext, op: Op, make: Callable[[int, Inputs], Call], old: int, new: int, limit: int
+) -> bool:
     """Whether the op is defined at this size, and its tensors stay small enough.
 
     It is tried on the CPU, where an index out of range only raises an exception. On a GPU it would
     make the device unusable.
     """
-    cpu = torch.device("cpu")
 
     def largest_tensor(size: int) -> int:
-        with _LargestTensor() as seen:
-            call = _resized(make, old, size, Inputs(cpu, torch.float32))
+        with _LargestTensor() as seen, torch.no_grad():
+            call = make(size, Inputs(CPU, torch.float32))
+            # Lengths or offsets that were written for the old size would point past a smaller one.
+            indices = (x for x in call.tensors() if x.dtype in (torch.int32, torch.int64))
+            if size == new and any(new < largest(x) <= old for x in indices):
+                raise IndexError
             op.check(*call.args, **call.kwargs)
             getattr(context.references(torch.float32), op.name)(*call.args, **call.kwargs)
         return int(seen.elements)
@@ -142,9 +267,9 @@ def _accepts(context: OpContext, op: Op, make: Make, old: int, new: int) -> bool
         if new > 256:  # memory may grow as a power of the size, so see how it grows first
             small, large = largest_tensor(128), largest_tensor(256)
             power = torch.tensor(large / small).log2().ceil().item()
-            if large * (new / 256) ** power > MOST_ELEMENTS:
+            if large * (new / 256) ** power > limit:
                 return False
-        return largest_tensor(new) <= MOST_ELEMENTS
+        return largest_tensor(new) <= limit
     except Exception:
         return False
 

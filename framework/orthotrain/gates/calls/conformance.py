@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from orthotrain.errors import Declined
 from orthotrain.gates.calls import own_masks
-from orthotrain.gates.calls.cases import Extreme, all_cases
+from orthotrain.gates.calls.arithmetic import is_wide_float
+from orthotrain.gates.calls.cases import Revalued, all_cases
 from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
@@ -24,7 +25,8 @@ from orthotrain.gates.calls.evaluation import (
     named_tensors,
     random_upstream,
 )
-from orthotrain.gates.calls.judge import Expectation, Judge
+from orthotrain.gates.calls.judge import Expectation, Judge, summing_error
+from orthotrain.gates.calls.memory import HUGE, NAN, Guard, guarding
 from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.variants import (
     RefusedSecondBackward,
@@ -35,7 +37,7 @@ from orthotrain.gates.calls.variants import (
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
 from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
-from orthotrain.ops.contract import Case, Property, Size
+from orthotrain.ops.contract import COARSE_EPSILONS, Case, Exact, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.system.generators import GeneratorState, seed_generators
 
@@ -104,7 +106,10 @@ class Conformance(Check):
 
     def find_case(self, context: OpContext) -> Case | Property:
         cases = all_cases(context, context.registry.op(self.op))
-        return next(one for one in cases if one.name == self.case)
+        case = next(one for one in cases if one.name == self.case)
+        if isinstance(case, Case) and (options := context.options.get(self.op)):
+            return dataclasses.replace(case, make=partial(_with_options, case.make, options))
+        return case
 
     def inputs(self, context: OpContext, other: int = 0) -> Inputs:
         """The source of the case's tensors.
@@ -131,10 +136,12 @@ class _Comparison:
         if self.variant == "signed":
             return self._signed_errors()
         own_variant = self.variant if self.variant in OWN_EXPECTATION else None
-        key = check.op, check.case, check.precision, own_variant
+        key = check.op, check.case, check.precision, own_variant, self.declared.computes_in
         expected = self.context.latest.get(key, self._expect)
         if self.variant == "overflowed":
-            hides = _overflows(expected, self.reference) and not _overflows(expected, self.function)
+            hides = _overflows(expected, self.reference)
+            with self._guarding():
+                hides = hides and not _overflows(expected, self.function)
             return [Measure("infinite upstream gradients that come out finite", int(hides), 0)]
         measures: list[Measure] = []
         for frozen in frozen_sets(self.variant, expected):
@@ -153,13 +160,12 @@ class _Comparison:
                 return [None if g is None else torch.ones_like(g) for g in gradients]
             return gradients
 
-        context, case = self.context, self.case
+        case = self.case
         expected = self.judge.expect(self.op, case.make(draw), upstream)
-        if isinstance(case, Extreme) and case.ordinary:
-            call = case.ordinary(self.check.inputs(context))
-            unscaled = evaluate(self.op, self.reference, call, upstream)
-            for name in expected.exact.tensors:
-                expected.slack[name] = 4 * FP32_EPSILON * largest_finite(unscaled[name].double())
+        if isinstance(case, Revalued):
+            call = case.ordinary(self.check.inputs(self.context))
+            ordinary = evaluate(self.op, self.reference, call.map(leaf), upstream)
+            expected.slack, expected.ties = _slack(expected, ordinary, case.shrinks), case.ties
         return expected
 
     def _compare(self, expected: Expectation, frozen: list[str]) -> list[Measure]:
@@ -177,9 +183,11 @@ class _Comparison:
             expected = self._under(expected, mask)
         values = self.judge.compare(expected, run.got)
         measures += values
-        if self.variant == "updated":
+        if self.variant == "updated" and not self.op.writes:
             run.before.restore()
-            for one in self.judge.compare(expected, run.without_gradients()):
+            with self._guarding():
+                outputs = run.without_gradients()
+            for one in self.judge.compare(expected, outputs):
                 measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
         # Larger cases are repeated too, since a kernel splits its sums, and so can race, only on
         # large tensors.
@@ -201,9 +209,25 @@ class _Comparison:
             draw = self.check.inputs(self.context, other=0xD15C)
             return self.case.make(draw), draw
 
-        device = self.context.device
-        with _on_another_gpu(device) if self.variant == "other-gpu" else nullcontext():
-            return VariantRun(self.function, expected, self.variant, other, frozen).perform(device)
+        device, updates_all = self.context.device, self.context.watches_state(self.op.name)
+        with (
+            _on_another_gpu(device) if self.variant == "other-gpu" else nullcontext(),
+            self._guarding() as guard,
+        ):
+            run = VariantRun(
+                self.function, expected, self.variant, other, frozen, updates_all=updates_all
+            )
+            if guard:
+                guard.begin_call()
+            return run.perform(device)
+
+    def _guarding(self) -> AbstractContextManager[Guard | None]:
+        """Guards cost time, so the built-in implementations get them only at gate.level=full."""
+        context = self.context
+        wanted = context.level == "full" or not self.declared.built_in
+        if wanted and self.case.size != "large" and context.watches_state(self.op.name):
+            return guarding(context.device, HUGE if self.variant == "repeated" else NAN)
+        return nullcontext()
 
     def _mask(self, run: VariantRun) -> Tensor | None:
         with torch.set_grad_enabled(self.variant != "no-grad"):
@@ -248,16 +272,18 @@ class _Comparison:
                 expected.upstream,
                 GeneratorState(context.device),
             )
-            copies = [g if g is None else leaf(g) for g in upstream]
-            got = evaluate(op, self.function, call.map(leaf), lambda _: copies)
+            with self._guarding():
+                copies = [g if g is None else leaf(g) for g in upstream]
+                got = evaluate(op, self.function, call.map(leaf), lambda _: copies)
             mask = drawn_mask(op, self.function, call, before) if self.declared.own_masks else None
             if mask is not None:
                 expected = expect(under_mask(call, mask), lambda _: upstream)
             return _biases(got, expected), _biases(expected.yardstick, expected)
 
-        drawn = context.latest.get((op.name, check.case, check.precision, "signed"), draw_all)
+        key = op.name, check.case, check.precision, "signed", self.declared.computes_in
+        drawn = context.latest.get(key, draw_all)
         got, yardstick = zip(*map(one_draw, drawn), strict=True)
-        return list(_mean_biases(got, yardstick, self.judge.ops.dtype))
+        return list(_mean_biases(got, yardstick, drawn[0].exact))
 
     def _save(self, expected: Expectation, got: Results) -> None:
         upstream = dict(zip(expected.outputs, expected.upstream, strict=True))
@@ -265,11 +291,36 @@ class _Comparison:
         save_failure(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
 
 
+def _with_options(make: Callable[[Inputs], Call], options: dict[str, Any], draw: Inputs) -> Call:
+    call = make(draw)
+    numbers = {name for name in options if type(call.kwargs.get(name)) is float}
+    return Call(*call.args, **call.kwargs | {name: options[name] for name in numbers})
+
+
+def _slack(expected: Expectation, ordinary: Results, shrinks: bool) -> dict[str, float]:
+    """The error from rounding at the scale of the ordinary call, whose values a case has changed.
+
+    Where a gradient vanishes, as in a saturated gate, a kernel may still compute it as a difference
+    of terms of the ordinary size. Those grow with the outputs.
+    """
+    exact = expected.exact
+    floats = [name for name in exact.tensors if is_wide_float(ordinary[name])]
+    sizes = {name: largest_finite(ordinary[name].double()) for name in floats}
+    outputs = [name for name in floats if sizes[name] and not is_gradient(name)]
+    growth = max([1.0, *(largest_finite(exact.tensors[name]) / sizes[name] for name in outputs)])
+    held = exact.epsilon if exact.computes_in == "bf16" else 0.0
+    in_gradients, in_outputs = (summing_error(expected.call) + held) * growth, 4 * FP32_EPSILON
+    return {
+        name: size * (in_gradients if is_gradient(name) else in_outputs * shrinks)
+        for name, size in sizes.items()
+    }
+
+
 def _biases(got: Results, expected: Expectation) -> dict[str, float]:
     """Each tensor's mean error over its mean size, measured both away from zero and upwards."""
     found = {}
     for name, want in expected.exact.tensors.items():
-        if want.is_floating_point():
+        if is_wide_float(want):
             error = got[name].detach().double() - want
             counts = error.isfinite()  # the other checks judge the rest
             error, want = error[counts], want[counts]
@@ -280,7 +331,7 @@ def _biases(got: Results, expected: Expectation) -> dict[str, float]:
 
 
 def _mean_biases(
-    got: Sequence[dict[str, float]], yardstick: Sequence[dict[str, float]], dtype: torch.dtype
+    got: Sequence[dict[str, float]], yardstick: Sequence[dict[str, float]], exact: Exact
 ) -> Iterator[Measure]:
     """Bound each mean bias. `got` and `yardstick` have an entry for each draw of the inputs.
 
@@ -293,7 +344,9 @@ def _mean_biases(
         if mean and not spread:  # the inputs aren't drawn at random, so this is one sample
             continue
         chance = STANDARD_ERRORS * spread / len(values) ** 0.5
-        allowed = ALLOWED_EPSILONS * torch.finfo(dtype).eps
+        # Rounding a product's operands to the nearest value leans only in the second order.
+        operands = COARSE_EPSILONS.get(exact.computes_in or "", 0.0)
+        allowed = max(ALLOWED_EPSILONS * exact.epsilon, operands**2)
         bound = max(allowed, chance, 2 * abs(statistics.fmean(plain)))
         yield Measure(f"{what} (mean {mean:+.2%})" if abs(mean) > bound else what, abs(mean), bound)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 
 from orthotrain.config import PRECISIONS, Config
 from orthotrain.errors import UsageError
+from orthotrain.gates.calls.arithmetic import computing_in, in_float64
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
+from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
 from orthotrain.registry.bound import Tap, Wrapper, checked
 from orthotrain.system.devices import choose_device
@@ -38,10 +41,19 @@ def chosen_ops(settings: Settings) -> dict[str, str]:
 
 
 class References(Ops):
-    """Ops that call no plugin: each op's reference in float64, and otherwise its yardstick."""
+    """Ops that call no plugin: each op's reference in float64, and otherwise its yardstick.
+
+    `coarse` has the `computes_in` of some ops, whose yardsticks then round to that type.
+    """
 
     def __init__(
-        self, registry: Registry, device: torch.device, dtype: torch.dtype, wrap: Wrapper | None
+        self,
+        registry: Registry,
+        device: torch.device,
+        dtype: torch.dtype,
+        wrap: Wrapper | None,
+        coarse: Mapping[str, str] | None = None,
+        scale: float = 1.0,  # another gives other errors of rounding to a coarse type
     ) -> None:
         self.implementations, self.device, self.dtype, self.tap = {}, device, dtype, Tap()
         for name, op in registry.ops.items():
@@ -49,6 +61,10 @@ class References(Ops):
             one = self.implementations[name] = Implementation(name, op.baseline, meaning)
             unchecked = dataclasses.replace(op, check=lambda *args, **kwargs: None)
             function = checked(unchecked, one, {"ops": self} if one.declares("ops") else {})
+            if dtype == torch.float64 and name not in BUILT_IN_OPS:
+                function = in_float64(function)
+            elif dtype != torch.float64 and coarse and name in coarse:
+                function = computing_in(coarse[name], function, scale, in_place=bool(op.writes))
             setattr(self, name, self.tap.wrap(name, wrap(name, function) if wrap else function))
 
 
@@ -67,6 +83,8 @@ class OpContext(Context):
         self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
+        # By op, values of its later arguments to put in place of any case's.
+        self.options: dict[str, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it without the registry, since another process loads the plugins for itself."""
@@ -89,6 +107,16 @@ class OpContext(Context):
         lacks_bf16 = torch.cuda.get_device_capability(self.device) < (8, 0) if on_gpu else False
         # The interpreter's bf16 matrix product is wrong.
         return [x for x in PRECISIONS if x != "bf16" or not (lacks_bf16 or self.interpreted)]
+
+    @property
+    def coarse(self) -> dict[str, str]:
+        """The `computes_in` of each named implementation that has one."""
+        kinds = {op: self.find(op, name).computes_in for op, name in self.named.items()}
+        return {op: kind for op, kind in kinds.items() if kind}
+
+    def watches_state(self, op: str) -> bool:
+        """Whether an op's calls get guarded memory, and arguments that all held other values."""
+        return self.device.type == "cpu" or op not in BUILT_IN_OPS
 
     def candidates(self, op: str) -> list[str]:
         """The implementations of an op that the run is asked about."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.gates.calls.arithmetic import is_wide_float
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call, Inputs
@@ -31,7 +32,7 @@ def named_tensors(op: Op, call: Call) -> dict[str, Tensor]:
     arguments = call.named(op.reference)
     lists = {name: value for name, value in arguments.items() if isinstance(value, list)}
     names = {id(x): f"{name}[{i}]" for name, items in lists.items() for i, x in enumerate(items)}
-    names |= {id(value): name for name, value in arguments.items()}
+    names |= {id(value): name for name, value in (call.kwargs | arguments).items()}
     return {names.get(id(x), f"argument {i}"): x for i, x in enumerate(call.tensors())}
 
 
@@ -89,7 +90,7 @@ def random_upstream(draw: Inputs, outputs: Results, size: float = 1.0) -> Upstre
             return torch.full_like(y, SCALAR_UPSTREAM * size)
         return draw.normal(*y.shape, std=size).to(y.dtype)
 
-    return [gradient(y) if getattr(y, "requires_grad", False) else None for y in outputs.values()]
+    return [gradient(y) if is_wide_float(y) and y.requires_grad else None for y in outputs.values()]
 
 
 def require_alike(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

@@ -1,69 +1,74 @@
-"""Checks any function against the caller's reference, by treating the two as an op."""
+"""The suite of checks for any function or module, in this process or in one of its own."""
 
-import inspect
-from collections.abc import Callable
+import multiprocessing.util
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from orthotrain.config import Config
-from orthotrain.errors import UsageError
-from orthotrain.gates.calls.cases import extremes
+from orthotrain.errors import Declined, RunFailed, one_line
+from orthotrain.gates.calls.cases import Resized
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, OpContext
-from orthotrain.gates.calls.evaluation import forward, leaf
+from orthotrain.gates.calls.kernel import MINE, OP, REFUSALS, Kernel, PreparedKernel
 from orthotrain.gates.calls.suite import OpSuite
 from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.checks import Note, Perform, Result
+from orthotrain.gates.engine.checks import Mismatch, Note, Perform, Result, perform
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.engine.state import plain_state
-from orthotrain.hookspecs import hookimpl
-from orthotrain.ops.contract import Case, Op
-from orthotrain.ops.inputs import Call, Inputs
-from orthotrain.registry import Implementation, Registry
+from orthotrain.gates.engine.workers import crash_reason
+from orthotrain.measures import Measure
+from orthotrain.registry import Registry
+from orthotrain.system.processes import Died, Holder
 
-OP = "function"
-NO_GRADIENT = (
-    "No tensor of the call takes a gradient, so no gradient was checked. To check backward, draw "
-    "its arguments with draw.activation(...) or draw.weight(...)."
-)
+Reproduce = Callable[[Settings], str]
+
+
+@dataclass(frozen=True)
+class FunctionCheck(Conformance):
+    """A bare function has no `declines`, so it refuses a size or a layout by raising an error."""
+
+    def measure(self, context: OpContext) -> Iterator[Measure]:
+        try:
+            yield from super().measure(context)
+        except Declined as refusal:
+            raise Declined(str(refusal), setting=self.label, reason=refusal.reason) from refusal
+        except (Mismatch, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            # A failed `view` speaks of contiguous subspaces, and is no refusal.
+            on_purpose = isinstance(error, REFUSALS) or re.search("contiguous(?! sub)", str(error))
+            refuses_layout = on_purpose and self.variant.startswith("layouts-")
+            if refuses_layout or isinstance(self.find_case(context), Resized):
+                raise Declined(f"it raised {one_line(error)}", setting=self.label) from error
+            raise
 
 
 class FunctionSuite(OpSuite):
+    check_type = FunctionCheck
+
     def __init__(
         self,
-        function: Callable[..., Any],
-        reference: Callable[..., Any],
-        make: Callable[[Inputs], Call],
+        kernel: Kernel,
         config: Config,
         gate: GateConfig,
         *,
         folder: Path | None,
-        reproduce: Callable[[Settings], str],
+        reproduce: Reproduce,
     ) -> None:
-        for name, given in ("function", function), ("reference", reference), ("make", make):
-            if not callable(given):
-                raise UsageError(f"gate_function's {name} must be a function, not {given!r}.")
-        self.name, self._reproduce = getattr(function, "__name__", "mine"), reproduce
-        cases = [first := Case("given", make), *extremes(first)]
-        op = Op(
-            name=OP, reference=_with_signature(reference), cases=lambda: cases, derive_cases=False
-        )
-        offer = Implementation(OP, "mine", lambda *args, **kwargs: function(*args, **kwargs))
-        plugin = SimpleNamespace(
-            orthotrain_ops=hookimpl(lambda: [op]),
-            orthotrain_implementations=hookimpl(lambda: [offer]),
-        )
-        config.ops = {OP: offer.name}
-        context = OpContext(config, gate, Registry({"gate_function": plugin}), folder)
-        with plain_state(context.device):
-            call = _vet(reference, make, context.device)
-        self._learns = any(x.requires_grad for x in call.tensors())
-        super().__init__(context)
+        prepared = PreparedKernel(kernel, device=config.trainer.device, seed=config.seed, gate=gate)
+        self.name, self._reproduce, self._not_checked = kernel.name, reproduce, prepared.not_checked
+        self._notes = [Note(f"The bounds are those of computes_in={kernel.computes_in}.")]
+        self._notes *= bool(kernel.computes_in)
+        if not any(isinstance(case, Resized) and case.old for case in prepared.op.cases()):
+            self._not_checked["other sizes"] = "the reference accepts none, on the CPU"
+        prepared.context.folder = folder
+        super().__init__(prepared.context)
 
     @property
     def gated(self) -> str:
@@ -75,36 +80,96 @@ class FunctionSuite(OpSuite):
         finding.culprit = {OP: self.name} | ({"precision": precision} if precision else {})
         return finding
 
+    def not_checked(self) -> dict[str, str]:
+        return self._not_checked
+
     def notes(self) -> list[Note]:
-        return [] if self._learns else [Note(NO_GRADIENT)]
+        return self._notes
+
+    def workers(self) -> int:
+        return 0
 
     def reproduce(self, check: Conformance) -> str:
         return self._reproduce({"precision": check.precision, "case": check.label})
 
 
-def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function whose signature can't be read, as with PyTorch's own functions."""
+class IsolatedSuite(FunctionSuite):
+    """Calls `load()` and checks its kernel in another process, so that a crash or a hang fails."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def __init__(
+        self,
+        name: str,
+        load: Callable[[], Kernel],
+        config: Config,
+        gate: GateConfig,
+        *,
+        folder: Path | None,
+        reproduce: Reproduce,
+    ) -> None:
+        self.name, self._reproduce, self._not_checked, self._notes = name, reproduce, {}, []
+        self.context = relay = _Relay(config, gate, folder)
+        self.checks = [_Relayed({f"ops.{OP}": MINE}, OP, "given")]  # to fail, if loading does
+        try:
+            checks, self._not_checked, self._notes = relay.start(
+                partial(_suite, load, config, gate)
+            )
+            self.checks = [_Relayed(**vars(check)) for check in checks]
+        except Mismatch as failure:
+            relay.failure = f"{failure}, as it was loaded and first called"
 
-    return function if inspect.isfunction(function) else call
+
+class _Relay(OpContext):
+    """Passes questions to the process that holds the real suite."""
+
+    def __init__(self, config: Config, gate: GateConfig, folder: Path | None) -> None:
+        super().__init__(config, gate, Registry({}), folder)
+        self.interpreted |= gate.interpreter
+        self.failure, self._ended = "", False
+
+    def start(self, make: Callable[[], FunctionSuite]) -> Any:
+        environment = {"TRITON_INTERPRET": "1"} if self.interpreted else {}
+        self._worker = Holder("The kernel's process", make, environment=environment)
+        multiprocessing.util.Finalize(self, self._worker.close, exitpriority=0)
+        self._receive()
+        return self.ask(_plan)
+
+    def ask(self, question: Callable[[FunctionSuite], Any]) -> Any:
+        if self.failure:
+            raise Mismatch(self.failure)
+        if self._ended:
+            raise Declined("an earlier check ended its process", setting="the later checks")
+        self._worker.send(question)
+        return self._receive()
+
+    def _receive(self) -> Any:
+        try:
+            return self._worker.receive(self.gate.timeout)
+        except (RunFailed, TimeoutError) as error:
+            self._ended = True
+            self._worker.close()
+            crashed = isinstance(error, Died | TimeoutError)
+            raise Mismatch(crash_reason(error, self) if crashed else str(error)) from None  # type: ignore[arg-type]
 
 
-def _vet(
-    reference: Callable[..., Any], make: Callable[[Inputs], Call], device: torch.device
-) -> Call:
-    """Make the call and try the reference, so that their mistakes aren't blamed on the function."""
-    call = make(Inputs(device, torch.float32))
-    if not (isinstance(call, Call) and call.tensors()):
-        raise UsageError("make(draw) must return an orthotrain.Call(...) that holds a tensor.")
-    wide = call.map(lambda x: leaf(x, x.double()) if x.is_floating_point() else x)
-    try:
-        outputs = forward(reference, wide)
-    except Exception as error:
-        raise UsageError(
-            f"The reference must take float64 tensors. It raised {type(error).__name__}: {error}"
-        ) from error
-    if not any(isinstance(y, Tensor) and y.isfinite().any() for y in outputs.values()):
-        raise UsageError("The reference returns no tensor with a finite value to compare.")
-    return call
+@dataclass(frozen=True)
+class _Relayed(Conformance):
+    def measure(self, context: Any) -> Iterator[Measure]:
+        result: Result = context.ask(partial(_perform, FunctionCheck(**vars(self)), context.folder))
+        if result.status == "skipped":
+            raise Declined(result.reason, setting=self.label)
+        if result.reason:
+            raise Mismatch(result.reason)
+        yield from result.measures
+
+
+def _suite(load: Callable[[], Kernel], config: Config, gate: GateConfig) -> FunctionSuite:
+    return FunctionSuite(load(), config, gate, folder=None, reproduce=str)
+
+
+def _plan(suite: FunctionSuite) -> tuple[Any, ...]:
+    return suite.checks, suite.not_checked(), suite.notes()
+
+
+def _perform(check: FunctionCheck, folder: Path | None, suite: FunctionSuite) -> Result:
+    suite.context.folder = folder
+    return perform(check, suite.context)

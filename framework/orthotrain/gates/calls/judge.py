@@ -4,6 +4,7 @@ Conformance, preflight, audits and replays all get their errors and bounds here.
 a piece at a time, so that its reference fits in memory. A conformance case is a single piece.
 """
 
+import dataclasses
 import inspect
 import itertools
 import math
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from orthotrain.gates.calls import samples
+from orthotrain.gates.calls.arithmetic import is_wide_float
 from orthotrain.gates.calls.context import References
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
@@ -35,6 +38,7 @@ from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.culprits import Departure
 from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
+from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call
 from orthotrain.ops.pieces import Piece, Region, tiles
@@ -44,6 +48,10 @@ OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 21, 1 << 26  # in a piece's largest tensor
 BYTES_PER_ELEMENT = 128  # what a piece's float64 tensors and their gradients take together
 TURNS = 4  # an audit that compares only some pieces takes one in this many
+# A result that is past its bound is measured again with this many samples, in turn. It gets no more
+# once it is `HOPELESS` times past, or if it has more than `MOST_SAMPLED` values.
+SAMPLES, HOPELESS, MOST_SAMPLED = (6, 32), 30, 1 << 20
+SAMPLE_FACTOR = 2  # times the furthest sample's error
 
 Nudge = Callable[[Tensor], Tensor]
 
@@ -61,6 +69,8 @@ class Expectation:
     # By result, the error that any correct implementation may have, however small the yardstick's.
     floors: dict[str, Tensor | float] = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # what a case adds to each bound
+    ties: bool = False  # whether the call has ties on purpose
+    samples: list[Results] = field(default_factory=list)  # see samples.py
 
     @property
     def outputs(self) -> Results:
@@ -81,8 +91,11 @@ class Judge:
             peak = torch.cuda.max_memory_allocated(ops.device)
             fitting = (peak - torch.cuda.memory_allocated(ops.device)) // BYTES_PER_ELEMENT
             self.elements = min(max(fitting, LEAST_ELEMENTS), MOST_ELEMENTS)
+        kinds = {op: one.computes_in for op, one in ops.implementations.items()}
+        self.coarse = {op: kind for op, kind in kinds.items() if kind}
         self.truth = References(registry, ops.device, torch.float64, None)
-        self.yardstick = References(registry, ops.device, ops.dtype, None)
+        self.yardstick = References(registry, ops.device, ops.dtype, None, self.coarse)
+        self._sampler = partial(References, registry, ops.device, torch.float32, None, self.coarse)
 
     def expect(
         self, op: Op, call: Call, upstream: MakeUpstream, *, cancelling: bool = True
@@ -98,7 +111,7 @@ class Judge:
             expected.floors = dict(op.floors(exact))
         elif cancelling:
             nudged = self._exactly(op, call, given, _half_rounding(exact.epsilon)).tensors
-            floats = (name for name, x in nudged.items() if x.is_floating_point())
+            floats = (name for name, x in nudged.items() if is_wide_float(x))
             expected.floors = {name: nudged[name] - exact.tensors[name] for name in floats}
         return expected
 
@@ -112,7 +125,7 @@ class Judge:
         """The reference in float64. `nudge` may move each of its inputs, in place."""
 
         def widen(x: Tensor) -> Tensor:
-            if not _is_wide_float(x):
+            if not is_wide_float(x):
                 return leaf(x)
             wide = x.detach().to(torch.float64, copy=True)
             return leaf(x, nudge(wide) if nudge else wide)
@@ -124,12 +137,63 @@ class Judge:
             self.truth, op, call.map(leaf) if op.writes else call, lambda _: wide
         )
         tensors = {name: x for name, x in results.items() if isinstance(x, Tensor)}
-        return Exact(call.map(Tensor.detach).named(op.reference), wide, tensors, dtype)
+        arguments = call.map(Tensor.detach).named(op.reference)
+        return Exact(arguments, wide, tensors, dtype, self._computes_in(op))
+
+    def _computes_in(self, op: Op) -> str | None:
+        return next((self.coarse[x] for x in (op.name, *op.parts) if x in self.coarse), None)
+
+    def _sampled(self, expected: Expectation, count: int) -> Expectation:
+        """The expectation with its first `count` samples. It keeps those that it makes."""
+        expected.samples += (self._sample(expected, n) for n in range(len(expected.samples), count))
+        return dataclasses.replace(expected, samples=expected.samples[:count])
+
+    def _sample(self, expected: Expectation, number: int) -> Results:
+        exact, dtype = expected.exact, self.ops.dtype
+        # A value that jumps must meet every rounding that a kernel may make. Errors are doubled.
+        jumps = not all(map(is_wide_float, exact.tensors.values()))
+        move = samples.jitter(number, exact.epsilon * (1 if jumps else 1 / 4))
+        call = expected.call.map(move).map(
+            lambda x: torch.float32 if x == dtype else x, torch.dtype
+        )
+        references = self._sampler(samples.dither(number))
+        upstream = tree_map_only(Tensor, move, expected.upstream)
+        try:
+            with samples.saving_in(dtype, number):
+                results, _ = _run_reference(references, expected.op, call, lambda _: upstream)
+        except RuntimeError:  # as when the reference uses torch.func, which allows no hooks
+            return expected.yardstick
+        alike = all(results[name].shape == x.shape for name, x in exact.tensors.items())
+        return results if alike else expected.yardstick
+
+    def _with_samples(
+        self, op: Op, elements: int, measure: Callable[[int], list[Measure]]
+    ) -> list[Measure]:
+        """Measure a call with no samples, and with more and more for as long as it fails.
+
+        The built-in ops' cases and bounds were made for each other, so they need no samples.
+        """
+        measures = measure(0)
+        if not self._computes_in(op) and (op.floors or op.name in BUILT_IN_OPS):
+            return measures
+        for count in SAMPLES if elements <= MOST_SAMPLED else SAMPLES[:1]:
+            failing = [one for one in measures if not one.holds]
+            hopeless = count > SAMPLES[0] and any(x.ratio > HOPELESS and x.bound for x in failing)
+            if not failing or hopeless or any(not math.isfinite(x.error) for x in failing):
+                break
+            measures = measure(count)
+        return measures
 
     def compare(self, expected: Expectation, got: Results) -> list[Measure]:
         """Measure those of a whole call's results that are in `got`."""
         got = {name: got[name].detach() for name in expected.exact.tensors if name in got}
-        return self._compare(expected.op, expected.call, got, [expected])
+
+        def measure(count: int) -> list[Measure]:
+            sampled = self._sampled(expected, count)
+            measures = self._compare(expected.op, expected.call, got, [sampled])
+            return [*measures, *(_totals(sampled, got) if expected.ties else ())]
+
+        return self._with_samples(expected.op, sum(x.numel() for x in got.values()), measure)
 
     def _compare(
         self,
@@ -142,7 +206,7 @@ class Judge:
         every_piece: bool = True,
     ) -> list[Measure]:
         """A measure for each result, and then the worst of each of the op's limits."""
-        tallies = {name: _Tally(name, x, sums=name in summed) for name, x in got.items()}
+        tallies = {name: _Tally(op, name, x, sums=name in summed) for name, x in got.items()}
         limits: dict[str, Measure] = {}
         for expected in pieces:
             complete = {}  # the results to which no other piece adds
@@ -152,6 +216,8 @@ class Judge:
                 if not tally.sums:
                     complete[name] = tally.got[region].double()
             for measure in op.limits(expected.exact, complete):
+                if expected.exact.computes_in and measure.what.endswith("analytic"):
+                    continue  # those bounds know only the working dtype
                 earlier = limits.get(measure.what, measure)
                 limits[measure.what] = max(earlier, measure, key=lambda one: one.ratio)
             del expected, complete  # before the next piece is made
@@ -160,8 +226,8 @@ class Judge:
             if every_piece and tally.compared != tally.got.numel():
                 shape = tuple(tally.got.shape)
                 raise Mismatch(f"{tally.name} is {shape}, which its pieces don't tile")
-        roundings = 0.0 if op.floors else _roundings(call, self.ops.dtype)
-        measures = [tally.measure(self.ops.dtype, roundings) for tally in tallies.values()]
+        summing = None if op.floors else summing_error(call)
+        measures = [tally.measure(self.ops.dtype, summing) for tally in tallies.values()]
         return [*measures, *limits.values()]
 
     def __call__(self, record: Record, *, may_overflow: bool = False) -> list[Departure]:
@@ -173,10 +239,13 @@ class Judge:
         measures = self.measures(record)
         if not all(measure.holds for measure in measures):
             # The allowance for cancellation takes a second reference, and is seldom needed.
-            if not record.op.floors:
-                measures = self.measures(record, cancelling=True)
+            if not record.op.floors or self._computes_in(record.op):
+                elements = sum(x.numel() for x in record.results().values())
+                measures = self._with_samples(
+                    record.op, elements, lambda n: self.measures(record, cancelling=True, count=n)
+                )
             # An additive mask has -inf on purpose.
-            if not all((x < math.inf).all() for x in record.call.tensors() if _is_wide_float(x)):
+            if not all((x < math.inf).all() for x in record.call.tensors() if is_wide_float(x)):
                 measures = [measure for measure in measures if measure.holds]
             overflowed = may_overflow and not _finite(record.gradients.values())
             if overflowed or not _finite(record.upstream.values()):
@@ -188,8 +257,10 @@ class Judge:
             if is_gradient(measure.what) == (direction == "backward")
         ]
 
-    def measures(self, record: Record, *, cancelling: bool = False) -> list[Measure]:
-        """Every measure of a recorded call, with no excuse for inputs that aren't finite."""
+    def measures(
+        self, record: Record, *, cancelling: bool = False, count: int = 0
+    ) -> list[Measure]:
+        """Every measure of a recorded call, with `count` samples and no excuse for its inputs."""
         if record.error:
             return [Measure(record.error, math.inf, 0)]
         op, call, got, chosen = record.op, record.call, record.results(), self.ops.implementations
@@ -203,7 +274,7 @@ class Judge:
         skips = self.turn is not None and len(first) == TURNS and not summed
         start, stride = ((self.turn or 0) % TURNS, TURNS) if skips else (0, 1)
         expectations = (
-            self._expect_piece(record, call, piece, cancelling)
+            self._sampled(self._expect_piece(record, call, piece, cancelling), count)
             for piece in itertools.islice(pieces(), start, None, stride)
         )
         try:
@@ -237,19 +308,30 @@ class Judge:
 class _Tally:
     """Compares one result with what the pieces should give, and keeps only the largest values."""
 
-    def __init__(self, name: str, got: Tensor, *, sums: bool) -> None:
+    def __init__(self, op: Op, name: str, got: Tensor, *, sums: bool) -> None:
         self.name, self.got = name, got
         self.sums = sums  # whether the pieces overlap in this result
         self.compared = 0  # elements
         self._totals: list[Tensor] = []  # with `sums`: the truth, the yardstick and any floor
         self._error = self._size = self._yardstick_error = self._floor = self._slack = 0.0
+        self._epsilon = 0.0
+        # Only a new op has outputs that are infinite on purpose, or coarser than its arguments.
+        self._of_new_op = op.name not in BUILT_IN_OPS
         self._index: tuple[int, ...] = ()  # of the largest error
 
     def add(self, region: Region, expected: Expectation) -> None:
         name = self.name
         parts = [expected.exact.tensors[name], expected.yardstick[name]]
         parts += [expected.floors[name]] if name in expected.floors else []
-        self._slack = expected.slack.get(name, 0.0)
+        self._slack, self._epsilon = expected.slack.get(name, 0.0), expected.exact.epsilon
+        drawn = [sample[name] for sample in expected.samples]
+        if drawn and is_wide_float(self.got):
+            floor = torch.as_tensor(expected.floors.get(name, 0.0), device=self.got.device).abs()
+            parts[2:] = [(SAMPLE_FACTOR * samples.spread(parts[0], drawn)).maximum(floor)]
+        elif drawn and not self.sums:
+            got, arguments = self.got[region], expected.exact.arguments
+            right = samples.sound_choices(got, parts[0], [parts[1], *drawn], arguments)
+            parts[0] = got.double().where(right, parts[0].double())
         if not self.sums:
             self._note(region, *parts)
             return
@@ -274,6 +356,8 @@ class _Tally:
         errors = (got.double() - want).abs_()
         if got.is_floating_point():  # past the dtype's range, any answer will do
             errors.masked_fill_(~(want.abs() <= torch.finfo(got.dtype).max), 0)
+            if self._of_new_op and not is_gradient(self.name):  # a mask's -inf must be met
+                errors.masked_fill_(want.isinf() & (got.double() != want), math.inf)
         error = errors.max().item()
         if error > self._error or (math.isnan(error) and not math.isnan(self._error)):
             worst = errors.nan_to_num_(math.inf, math.inf).argmax()
@@ -287,15 +371,40 @@ class _Tally:
         self._yardstick_error = max(self._yardstick_error, gap)
         self._floor = max(self._floor, largest_finite(torch.as_tensor(floor, dtype=torch.float64)))
 
-    def measure(self, dtype: torch.dtype, roundings: float) -> Measure:
-        factor = GRADIENT_FACTOR if is_gradient(self.name) else OUTPUT_FACTOR
-        floor = roundings * self._size + self._floor
-        bound = factor * self._yardstick_error + floor + _underflow(dtype)
-        bound = (bound if self.got.is_floating_point() else 0.0) + self._slack
+    def measure(self, dtype: torch.dtype, summing: float | None) -> Measure:
+        """`summing` is None if the op's own floors cover that and the rounding of the result."""
+        bound = 0.0
+        if is_wide_float(self.got):
+            factor = GRADIENT_FACTOR if is_gradient(self.name) else OUTPUT_FACTOR
+            dtypes = (dtype, self.got.dtype) if self._of_new_op else (dtype,)
+            storing = max(self._epsilon, *(torch.finfo(x).eps for x in dtypes))
+            floor = (0.0 if summing is None else storing + summing) * self._size + self._floor
+            underflow = max(map(_underflow, dtypes))
+            bound = factor * self._yardstick_error + floor + underflow + self._slack
         if self._error <= bound:
             return Measure(self.name, self._error, bound)
         shape = tuple(self.got.shape)
         return Measure(self.name, self._error, bound, shape=shape, index=self._index)
+
+
+def _totals(expected: Expectation, got: Mapping[str, Tensor]) -> Iterable[Measure]:
+    """Compare the sum of each result that jumps when a tie is broken another way.
+
+    Any such jump is within the result's own bound. But it only moves a value to another place, so
+    the sum shows a kernel that counts every tied value, or none.
+    """
+    epsilon = expected.exact.epsilon
+    for name, x in got.items():
+        want = expected.exact.tensors[name].double()
+        size, jump = largest_finite(want), torch.as_tensor(expected.floors.get(name, 0.0))
+        jumps = x.dtype == torch.bool or largest_finite(jump) > epsilon**0.25 * size > 0
+        if jumps and want.isfinite().all():
+            sums = [one[name].double().sum() for one in (expected.yardstick, *expected.samples)]
+            bound = GRADIENT_FACTOR * samples.spread(want.sum(), sums).item()
+            if x.is_floating_point():
+                each = (epsilon + summing_error(expected.call)) * size
+                bound += x.numel() * (each + expected.slack.get(name, 0.0))
+            yield Measure(f"{name}, summed", (x.double().sum() - want.sum()).abs().item(), bound)
 
 
 def _run_reference(
@@ -321,11 +430,11 @@ def _half_rounding(epsilon: float) -> Nudge:
     return nudge
 
 
-def _roundings(call: Call, dtype: torch.dtype) -> float:
-    """The relative error from summing in fp32 in any order, and rounding the result to `dtype`."""
+def summing_error(call: Call) -> float:
+    """The relative error from summing in fp32 in any order."""
     shapes = [x.shape for x in call.tensors() if x.ndim]
     terms = max((max(shape[-1], shape[:-1].numel()) for shape in shapes), default=1)
-    return float(torch.finfo(dtype).eps + (4 + terms**0.5) * FP32_EPSILON)
+    return float((4 + terms**0.5) * FP32_EPSILON)
 
 
 def _underflow(dtype: torch.dtype) -> float:
@@ -348,10 +457,5 @@ def _overlap(pieces: list[Piece], name: str, x: Tensor) -> bool:
     return all(max(a[0], b[0]) < min(a[1], b[1]) for a, b in spans)
 
 
-def _is_wide_float(x: Tensor) -> bool:
-    """Whether it is a float of 16 bits or more. FP8 has no arithmetic, and must stay FP8."""
-    return x.is_floating_point() and x.itemsize > 1
-
-
 def _finite(tensors: Iterable[Tensor]) -> bool:
-    return all(x.isfinite().all() for x in tensors if _is_wide_float(x))
+    return all(x.isfinite().all() for x in tensors if is_wide_float(x))

@@ -86,23 +86,30 @@ def replay(
     tensors, function = load_file(path, str(place)), getattr(ops, op.name)
     call = Call(*_decode(saved["args"], tensors), **_decode(saved["kwargs"], tensors))
     strides = {name: tuple(steps) for name, steps in saved["strides"].items()}
-    before = Record(op, function, "", call, GeneratorState(place), strides=strides)
+    before = Record(op, function, saved["module"], call, GeneratorState(place), strides=strides)
     before.requiring_grad = set(saved["requiring_grad"])
+    given = (key.partition("/") for key in tensors)
+    before.upstream = {name: tensors[f"upstream/{name}"] for x, _, name in given if x == "upstream"}
+    return f"ops.{op.name}={names[op.name]}", call_again(before, ops, registry)
+
+
+def call_again(before: Record, ops: Ops, registry: Registry) -> list[Departure]:
+    """Make a recorded call by itself, forward and backward, and judge that."""
     recorder, call = Recorder(ops, registry), before.as_called()
-    with plain_state(place):
-        seed_generators(0, place)  # so that a kernel with its own masks gives one result
+    with plain_state(ops.device):
+        seed_generators(0, ops.device)  # so that a kernel with its own masks gives one result
         with torch.set_grad_enabled(bool(before.requiring_grad)):
-            outputs = named_outputs(recorder(op.name, function, call.args, call.kwargs))
+            returned = recorder(before.op.name, before.function, call.args, call.kwargs)
         upstream = {
-            y: with_strides(tensors[f"upstream/{name}"], strides[name])
-            for name, y in outputs.items()
-            if f"upstream/{name}" in tensors and y.requires_grad
+            y: with_strides(before.upstream[name], before.strides[name])
+            for name, y in named_outputs(returned).items()
+            if name in before.upstream and y.requires_grad
         }
         if upstream:
             torch.autograd.backward(list(upstream), list(upstream.values()))
         (record,) = recorder.records
-        record.module = saved["module"]
-        return f"ops.{op.name}={names[op.name]}", Judge(ops, registry)(record)
+        record.module = before.module
+        return Judge(ops, registry)(record)
 
 
 def _read_description(path: Path) -> dict[str, Any]:

@@ -29,6 +29,7 @@ SIZES = "small", "medium", "large"  # each level adds the next
 
 class OpSuite(Suite):
     context: OpContext
+    check_type = Conformance
 
     def __init__(self, context: OpContext) -> None:
         self.context, gate = context, context.gate
@@ -136,6 +137,8 @@ class OpSuite(Suite):
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
         ways = IN_PLACE_VARIANTS if op.writes else VARIANTS
+        if op.writes and context.watches_state(op.name):
+            ways += ("updated",)
         for index, case in enumerate(cases):
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):
@@ -144,11 +147,13 @@ class OpSuite(Suite):
                 variants += DROPOUT_VARIANTS
             wanted = {name: self._precisions(op, name, case) for name in names}
             for precision in context.precisions:
-                for variant in (x for x in variants if (x, precision) != ("signed", "fp32")):
+                for variant in variants:
                     tried = kernels if variant else names
+                    if (variant, precision) == ("signed", "fp32"):  # fp32's own bias is harmless
+                        tried = [x for x in tried if context.find(op.name, x).computes_in]
                     for name in (name for name in tried if precision in wanted[name]):
                         settings = {f"ops.{op.name}": name} | precision_setting(precision)
-                        check = Conformance(settings, op.name, case.name, case.size, variant)
+                        check = self.check_type(settings, op.name, case.name, case.size, variant)
                         if self.selects(check.label):
                             yield check
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ VARIANTS = (
     "first-frozen",  # The first argument takes no gradient.
     "rest-frozen",  # Only the first argument takes a gradient.
     "each-frozen",  # Each other argument is frozen alone, and then left unfrozen alone.
-    "updated",  # The weights changed in place since an earlier call, as an optimizer does.
+    "updated",  # The arguments changed in place since an earlier call, as an optimizer does.
     "rearranged",  # The upstream gradients have other strides than in an earlier backward.
     "other-gpu",  # The current GPU is not the one that holds the tensors.
     "summed",  # The upstream gradient is that of `.sum()`, whose strides are all 0.
@@ -80,7 +80,10 @@ class VariantRun:
         variant: str,
         other: Callable[[], tuple[Call, Inputs]],
         frozen: Collection[str] = (),
+        *,
+        updates_all: bool = False,  # "updated" changes every tensor, and not only the weights
     ) -> None:
+        self.updates_all = updates_all
         self.function, self.expected, self.variant = function, expected, variant
         self.op, self._other = expected.op, other
         self.call, self.upstream = self._arguments()
@@ -141,14 +144,17 @@ class VariantRun:
             self._rehearse()
             self.upstream = [None if g is None else _rearranged(g) for g in self.upstream]
         elif self.variant == "updated":
-            # A write to `.data` leaves `_version` as it is, and so does the fused AdamW.
-            weights = [(x.data, x.data.clone()) for x in self.call.tensors() if x.requires_grad]
-            for weight, values in weights:
-                weight.copy_(values.flip(list(range(values.ndim))) / 2)
-            self._rehearse()
-            self.without_gradients()
-            for weight, values in weights:
-                weight.copy_(values)
+            # A write to `.data` leaves a weight's `_version` as it is, and so does the fused AdamW.
+            tensors = [x.data for x in self.call.tensors() if x.requires_grad]
+            tensors += [x for x in self.call.tensors() if self.updates_all and not x.requires_grad]
+            originals = [x.clone() for x in tensors]
+            for x, values in zip(tensors, originals, strict=True):
+                x.copy_(_earlier(values))
+            with suppress(AssertionError, ValueError):  # it may check the values that it is given
+                self._rehearse()
+                self.without_gradients()
+            for x, values in zip(tensors, originals, strict=True):
+                x.copy_(values)
 
     def _rehearse(self) -> None:
         backward(self.op, self.call, self._forward(), self.upstream)
@@ -193,6 +199,17 @@ class VariantRun:
         for name, copy in copies.items():
             what = f"{name}, values that a later call overwrote"
             self.measures.append(changes(what, returned[name], copy))
+
+
+def _earlier(x: Tensor) -> Tensor:
+    """Other values, which are still valid as indices, lengths or sorted offsets."""
+    if x.is_floating_point():
+        return x.double().flip(list(range(x.ndim))) / 2
+    if x.dtype == torch.bool:
+        return ~x if x.ndim else x  # a flag may turn the whole call off
+    halved = x.long().where(x.long() < 2, x.long() // 2)
+    is_sorted = x.ndim < 2 and torch.equal(halved, halved.sort().values)
+    return halved if is_sorted else halved.roll(1)
 
 
 def changes(what: str, a: Tensor, b: Tensor) -> Measure:

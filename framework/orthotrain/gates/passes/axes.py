@@ -55,6 +55,10 @@ class TrainerSwitches:
         context = self.context
         for op in context.registry.ops.values():
             names = [x for x in context.candidates(op.name) if not context.obstacle(op.name, x)]
+            for name in [x for x in names if context.find(op.name, x).computes_in]:
+                if op.name not in context.named:  # all combinations share their bounds
+                    names.remove(name)
+                    self.omitted[f"ops.{op.name}={name}"] = "it has computes_in, so name it"
             axis: Axis = [{} if name == op.baseline else {f"ops.{op.name}": name} for name in names]
             if op.name in context.ops_called:
                 yield f"ops.{op.name}", axis or [{}]

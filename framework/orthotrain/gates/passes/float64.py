@@ -151,7 +151,8 @@ def _reference_pass(
 
         return replayed if any(op == masked for masked, _ in waiting) else function
 
-    run = SmallRun(context, scenario, References(context.registry, context.device, dtype, wrap))
+    references = References(context.registry, context.device, dtype, wrap, context.coarse)
+    run = SmallRun(context, scenario, references)
     generator = torch.Generator().manual_seed(jitter_seed)
     for weight in run.model.parameters() if jitter_seed else ():
         share = (2 * torch.rand(weight.shape, generator=generator) - 1) * torch.finfo(dtype).eps

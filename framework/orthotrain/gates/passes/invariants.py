@@ -161,6 +161,8 @@ def _recompute_equals_off(passes: InvariantPasses) -> Iterator[Measure]:
 
 
 def _attention_equals_composed(passes: InvariantPasses) -> Iterator[Measure]:
+    if "attention" in passes.context.coarse:
+        raise Declined("it has computes_in, so only orthogonality's derived bound applies")
     if passes.own_masks.present:
         yield from passes.under_its_own_masks()
         return

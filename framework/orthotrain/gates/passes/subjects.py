@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.errors import UsageError, one_line
+from orthotrain.gates.calls.kernel import Kernel
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, describe
 from orthotrain.gates.engine.state import keeping_generators
@@ -114,7 +115,9 @@ class Subject:
     advise: Callable[[Settings, Sequence[Settings]], str] | None = None
 
 
-def load_subject(name: str, registry: Registry, seed: int, device_setting: str) -> Subject:
+def load_subject(
+    name: str, registry: Registry, seed: int, device_setting: str
+) -> Subject | Kernel | Callable[[], Kernel]:
     """A plugin's subject of this name, or else what the function `module:function` returns.
 
     It is built under `seed`, so that a printed command gets the same weights and batch again.
@@ -124,12 +127,13 @@ def load_subject(name: str, registry: Registry, seed: int, device_setting: str) 
         seed_generators(seed, device)
         for plugin in registry.plugins:
             if subject := plugin.call("orthotrain_subject", name=name, seed=seed):
-                return _moved(subject, device)
+                return _moved(subject, device) if isinstance(subject, Subject) else subject
         subject = _from_function(name, registry)
-    return subject if device_setting == "auto" else _moved(subject, device)
+    stays = device_setting == "auto" or isinstance(subject, Kernel)
+    return subject if stays else _moved(subject, device)
 
 
-def _from_function(name: str, registry: Registry) -> Subject:
+def _from_function(name: str, registry: Registry) -> Subject | Kernel:
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
     module, _, attribute = name.partition(":")
@@ -146,7 +150,7 @@ def _from_function(name: str, registry: Registry) -> Subject:
         subject = function() if callable(function) else function
     except Exception as error:
         raise UsageError(f"subject={name} raised {one_line(error)}") from error
-    if not isinstance(subject, Subject):
+    if not isinstance(subject, Subject | Kernel):
         raise UsageError(
             f"subject={name} gave a {type(subject).__name__}. Name a function that returns an "
             "orthotrain.Subject(model, batch, loss=...), as my_module:my_function."
