@@ -1,6 +1,7 @@
 import importlib
 import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -53,14 +54,40 @@ def test_a_kernel_that_declines_the_runs_size_does_not_pass_on_skips(tmp_path):
     assert (result(tmp_path)["status"], result(tmp_path)["steps"]) == ("declined", 0)
 
 
-def fit(folder, op, function, others=None, *, model=None, given=None, **trainer):
+def fit(folder, op, function, others=None, *, model=None, given=None, computes_in=None, **trainer):
     """Trains one step with `function` as ops.<op>=mine, and returns the log."""
     model = {"layers": 2, "sequence_length": 16, "dropout": 0.1} | (model or {})
     pace = {"steps": 1, "batch_size": 2, "audit_every": 0, "eval_tokens": 32, "sample_tokens": 0}
     config = on_cpu({op: "mine"} | (others or {}), model=model, **pace | trainer)
-    registry = registry_with(Implementation(op, "mine", function))
+    registry = registry_with(Implementation(op, "mine", function, computes_in=computes_in))
     Trainer(config, folder, model=given, registry=registry).fit()
     return (folder / "train.log").read_text()
+
+
+@pytest.mark.parametrize("cap", [30.0, None, 1e5])
+def test_a_kernel_is_judged_by_the_options_that_the_run_reaches(cap, tmp_path):
+    with pytest.raises(RunFailed, match="cap-far-away") if cap == 1e5 else nullcontext():
+        assert "0 failed" in fit(tmp_path, "loss", sound.loss_by_sigmoid, model={"logit_cap": cap})
+
+
+def test_a_recompute_is_blamed_for_a_call_that_is_wrong_only_inside_it(tmp_path):
+    def wrong_at_this_length(block, first, *rest):
+        return (ring if first.shape[1:2] == (23,) else sound.recompute)(block, first, *rest)
+
+    ring = faulty.ring_of_inputs(1)
+    with pytest.raises(RunFailed, match=r"(?s)failed for ops.recompute=mine.*right by itself"):
+        fit(tmp_path, "recompute", wrong_at_this_length, model={"sequence_length": 23})
+    assert not (tmp_path / "audits").exists()
+
+
+def test_a_declared_coarse_type_sets_the_bounds_of_a_run(tmp_path):
+    def in_bf16(gate, up):
+        return sound.swiglu(gate.bfloat16(), up.bfloat16()).to(gate.dtype)
+
+    with pytest.raises(RunFailed, match="Preflight failed"):
+        fit(tmp_path / "undeclared", "swiglu", in_bf16)
+    log = fit(tmp_path / "declared", "swiglu", in_bf16, computes_in="bf16", audit_every=1)
+    assert "passed, 0 failed" in log
 
 
 def test_a_sound_plugin_passes_and_trains_as_it_would_unchecked(tmp_path):

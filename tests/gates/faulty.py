@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, Sites, keep_mask, keep_scale
 
@@ -51,6 +53,50 @@ def returns_new_weights(weights, *rest, **settings):
 @fault("adamw", "odd")
 def one_step_for_all(weights, gradients, means, squares, steps, copies=(), **settings):
     right["adamw"](weights, gradients, means, squares, steps[:1] * len(steps), copies, **settings)
+
+
+@fault("adamw", "idle-rows")
+def skips_idle_blocks(weights, gradients, *rest, **settings):
+    before = [weight.clone() for weight in weights]
+    right["adamw"](weights, gradients, *rest, **settings)
+    for weight, gradient, old in zip(weights, gradients, before, strict=True):
+        blocks = (x.flatten().split(1024) for x in (weight, gradient, old))
+        for block, slope, values in zip(*blocks, strict=True):
+            block.copy_(block if slope.any() else values)
+
+
+@fault("muon", "idle-matrix")
+def skips_idle_matrices(weights, gradients, momenta, copies=(), **settings):
+    for weight, gradient, mean in zip(weights, gradients, momenta, strict=True):
+        if gradient.any():
+            right["muon"]([weight], [gradient], [mean], **settings)
+
+
+def ring_of_inputs(slots):
+    """A recompute that has room for the inputs of only this many blocks."""
+    ring, calls = {}, itertools.count()
+
+    def recompute(block, first, *rest):
+        slot = next(calls) % slots
+        ring[slot] = first.detach()
+
+        def run(first, *rest):
+            saved = ring[slot] if recomputing() else first.detach()
+            return block(first + (saved - first.detach()), *rest)
+
+        return checkpoint(run, first, *rest, use_reentrant=False)
+
+    return recompute
+
+
+KERNEL_FAULTS["eight_layers"] = Fault("recompute", ring_of_inputs(8), "many-blocks")
+_counts = {}
+
+
+@fault("loss", "odd.updated")
+def remembers_the_targets(hidden, weight, targets):
+    _, known = _counts.setdefault(targets.data_ptr(), (targets, targets.clone()))
+    return right["loss"](hidden, weight, known)
 
 
 @fault("adamw", "faint-gradients")

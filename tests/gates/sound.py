@@ -151,4 +151,29 @@ def muon(weights, gradients, momenta, copies=(), *, lr, divisor, skip, dtype, **
         copy.copy_(weight)
 
 
+def muon_by_terms(weights, gradients, momenta, copies=(), *, lr, divisor, skip, dtype, **settings):
+    """Rounds every term of the polynomial, and normalises after the cast, as Muon first did."""
+    beta, (a, b, c) = settings["momentum"], settings["coefficients"]
+    for weight, gradient, mean in () if skip else zip(weights, gradients, momenta, strict=True):
+        mean.lerp_(gradient / divisor, 1 - beta)
+        x = (gradient / divisor).lerp(mean, beta) if settings["nesterov"] else mean
+        tall = x.shape[0] > x.shape[1]
+        x = (x.T if tall else x).bfloat16()
+        x = x / x.norm().clamp(min=1e-7)
+        for _ in range(settings["iterations"]):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        change = settings["scale"] * (x.T if tall else x).float()
+        weight.mul_(1 - lr * settings["weight_decay"]).sub_(lr * change)
+    for copy, weight in zip(copies, weights, strict=False):
+        copy.copy_(weight)
+
+
+def loss_by_sigmoid(hidden, weight, targets, *, cap=None, z_loss=0.0):
+    """Its tanh cancels near 0, so it is sound only for a modest cap."""
+    logits = linear(hidden, weight.to(hidden.dtype)).float()
+    logits = cap * (2 * torch.sigmoid(2 * logits / cap) - 1) if cap else logits
+    return loss(logits, torch.eye(len(weight)), targets, z_loss=z_loss)
+
+
 SOUND = [Implementation(op, "sound", globals()[op]) for op in BUILT_IN_OPS]

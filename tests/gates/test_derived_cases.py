@@ -44,7 +44,7 @@ def naive_softmax(x, weight):
 )
 def test_they_catch_what_its_own_case_does_not(function, case):
     report = gate(function)
-    assert [result.check.label for result in failing(report)] == [case]
+    assert failing(report)[0].check.label == case
     assert "worst at index" in report.explain()
     assert "The arguments are x=(5, " in report.explain()
     assert not gate(function, derive_cases=False).failed

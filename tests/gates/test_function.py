@@ -1,8 +1,12 @@
+import copy
+
 import pytest
 import torch
 from torch.nn.functional import gelu, layer_norm, softplus
 
 from orthotrain import Call, RunFailed, UsageError, gate_function
+from orthotrain.testing import gate_tests
+from tests.gates import functions
 from tests.gates.faulty import as_if_dense, in_backward
 
 
@@ -66,10 +70,117 @@ def test_a_fault_is_caught_and_its_printed_call_reproduces_it(function, case):
     ("reference", "maker", "message"),
     [
         (gelu, lambda draw: draw.activation(3), "must return an orthotrain.Call"),
-        (lambda x: x @ torch.ones(67, 2), make, "must take float64"),
+        (lambda x: x.view(torch.int8) @ x, make, "must take float64"),
         (lambda x: None, make, "no tensor"),
+        (lambda x: x * torch.rand(67), make, "other values each time"),
+        (torch.nn.LayerNorm(67), make, "same parameters"),
+        (gelu, [], "a function, or a list"),
     ],
 )
 def test_a_mistake_of_the_callers_is_not_blamed_on_the_function(reference, maker, message):
     with pytest.raises(UsageError, match=message):
         gate_function(by_erf, reference, maker)
+
+
+@pytest.mark.parametrize(
+    ("contract", "message"),
+    [
+        ({"writes": "out"}, "a tuple of names"),
+        ({"writes": ("out",)}, "not an argument"),
+        ({"computes_in": 1e-2}, "tf32, bf16 or fp8"),
+    ],
+)
+def test_a_contract_that_makes_no_sense_is_refused(contract, message):
+    with pytest.raises(UsageError, match=message):
+        gate_function(by_erf, gelu, make, **contract)
+
+
+@pytest.mark.parametrize("name", functions.SOUND)
+def test_other_roundings_pass(name):
+    """These are the cases on which a verdict is most likely to turn on the seed."""
+    report = gate_function(**vars(functions.SOUND[name]), case="[lst]*", seed=1)
+    assert report.passed > 0 == report.failed, report.explain()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", functions.SOUND)
+def test_other_roundings_pass_every_check(name):
+    report = gate_function(**vars(functions.SOUND[name]), level="brief")
+    assert not report.failed, report.explain()
+
+
+@pytest.mark.parametrize("name", functions.FAULTY)
+def test_a_fault_fails_the_case_for_its_kind(name):
+    case, kernel = functions.FAULTY[name]
+    report = gate_function(**vars(kernel), case=case)
+    assert report.failed
+    assert not report.findings[0].example.traceback  # which would be a slip in the fault
+
+
+@pytest.mark.parametrize(
+    ("name", "thing"),
+    [("forward only", "backward"), ("lse", "backward from output 1"), ("out", "backward")],
+)
+def test_what_has_no_gradient_is_listed(name, thing):
+    report = gate_function(**vars(functions.SOUND[name]), case="given")
+    assert (report.passed, list(report.not_checked)) == (3, [thing])
+
+
+def test_a_refused_size_layout_or_precision_is_listed_and_refused_values_fail():
+    def picky(x):
+        assert x.dtype == torch.float32
+        assert x.is_contiguous()
+        assert x.shape[1] < 128
+        assert x.any()
+        return by_erf(x)
+
+    report = gate_function(picky, gelu, make, level="brief")
+    assert report.not_checked.keys() >= {"bf16", "fp16", "67-as-129", "given.layouts-1"}
+    assert [x.check.label for x in report.results if x.status == "failed"] == ["zeros"]
+
+
+def test_a_call_that_fixes_its_dtype_is_not_reported_in_others():
+    report = gate_function(by_erf, gelu, lambda draw: Call(draw.normal(5).half()), case="given")
+    assert [x.check.precision for x in report.results] == ["fp16"]
+    assert report.not_checked.keys() >= {"fp32", "bf16"}
+
+
+def test_each_of_several_calls_is_tried():
+    def only_matrices(x):
+        return by_erf(x) * (x.ndim == 2)
+
+    makes = [make, lambda draw: Call(draw.activation(7))]
+    report = gate_function(only_matrices, gelu, makes, precision="fp32", case="*positive")
+    verdicts = {x.check.label: x.status for x in report.results}
+    assert verdicts == {"positive": "passed", "given-2-positive": "failed"}
+
+
+def test_a_modules_buffers_are_compared_and_the_module_is_left_alone():
+    reference, lagging = torch.nn.BatchNorm1d(67), torch.nn.BatchNorm1d(67, momentum=0.09)
+    before = copy.deepcopy(reference.state_dict())
+    assert not gate_function(copy.deepcopy(reference), reference, make, case="given").failed
+    assert gate_function(lagging, reference, make, case="given").failed
+    torch.testing.assert_close(reference.state_dict(), before, rtol=0, atol=0)
+
+
+@torch.library.custom_op("orthotrain_tests::tril", mutates_args=())
+def tril_operator(x: torch.Tensor) -> torch.Tensor:
+    return functions.tril_unwritten(x)
+
+
+def test_memory_is_poisoned_inside_a_custom_operator():
+    report = gate_function(tril_operator, torch.tril, make, case="given")
+    assert report.failed == 3
+    assert "error nan" in report.explain()
+
+
+def test_a_compiled_function_is_checked_as_compiled():
+    def wrong_when_compiled(x):
+        return x * (3 if torch.compiler.is_compiling() else 2)
+
+    compiled = torch.compile(wrong_when_compiled, backend="eager")
+    report = gate_function(compiled, lambda x: x * 2, make, case="given", precision="fp32")
+    assert "output: error" in report.explain()
+
+
+test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="given")

@@ -2,8 +2,8 @@ import pytest
 
 from orthotrain import GateConfig, run_gates
 from tests.gates.faulty import KERNEL_FAULTS
-from tests.gates.sound import SOUND
-from tests.gates.support import on_cpu, registry_with
+from tests.gates.sound import SOUND, muon_by_terms
+from tests.gates.support import conformance, on_cpu, registry_with
 
 PRECISIONS = "fp32", "bf16", "fp16"
 PARTS = dict.fromkeys(["attention", "dropout", "rmsnorm", "rope", "swiglu", "loss"], "sound")
@@ -44,3 +44,10 @@ def test_other_roundings_of_the_parts_pass_inside_composed_fusions(registry):
     config = on_cpu(PARTS, precision="auto", model={"qk_norm": True, "kv_heads": 1})
     report = run_gates(config, GateConfig(layer="orthogonality", vary=False), registry=registry)
     assert (report.passed, report.failed) == (9, 0), report.explain()
+
+
+@pytest.mark.parametrize(("precision", "computes_in"), [("bf16", None), ("fp32", "bf16")])
+def test_muon_may_round_every_term(precision, computes_in):
+    fields = {"computes_in": computes_in}
+    report = conformance("muon", muon_by_terms, precision=precision, fields=fields, level="brief")
+    assert not report.failed, report.explain()

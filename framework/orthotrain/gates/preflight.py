@@ -78,12 +78,13 @@ def preflight(session: Session) -> None:
     log.info("Preflight: gating %s.", subject)
     small = SmallSuite(context, ops.dtype, suspects, captures)
     report = run_suite(small)
-    failures = [result.check for result in report.results if result.status == "failed"]
-    if not all(_has_options(context, check) for check in failures):
+    if report.failed and not _cases_to_retry(context, report):
         raise _failure(subject, report.explain())
     result = perform(full_size, context)
-    if failures and result.status == "passed":  # this run may never reach those cases' options
-        context.options, context.latest = full_size.options, Cache(size=1)
+    # The run may never reach a failed case's options, so that case is tried again with the run's.
+    while result.status == "passed" and (cases := _cases_to_retry(context, report)):
+        context.options |= {(op, case): full_size.options.get(op, {}) for op, case in cases}
+        context.latest = Cache(size=1)
         report = run_suite(small := SmallSuite(context, ops.dtype, suspects, captures))
     if report.failed:
         raise _failure(subject, report.explain())
@@ -176,10 +177,20 @@ class SmallSuite(TrainerSuite):
         return [self.waiting.pop(0)] if has_time else []
 
 
-def _has_options(context: TrainerContext, check: Check) -> bool:
+def _cases_to_retry(context: TrainerContext, report: GateReport) -> set[tuple[str, str]]:
+    """The op and the case of each failure, or none if one can't be due to a case's own options."""
+    cases = set()
+    for check in (result.check for result in report.results if result.status == "failed"):
+        if not isinstance(check, Conformance) or (check.op, check.case) in context.options:
+            return set()
+        if not _has_options(context, check):
+            return set()
+        cases.add((check.op, check.case))
+    return cases
+
+
+def _has_options(context: TrainerContext, check: Conformance) -> bool:
     """Whether a check's case gives a number to one of its op's later arguments, such as `cap`."""
-    if not isinstance(check, Conformance):
-        return False
     try:
         case = check.find_case(context)
         given = (

@@ -96,6 +96,11 @@ def computing_in(kind: str, reference: Function, scale: float, *, in_place: bool
     return call
 
 
+def products_in(dtype: torch.dtype) -> TorchFunctionMode:
+    """Rounds the operands of each product to `dtype`, as a kernel on tensor cores must."""
+    return _Rounding(partial(rounded, epsilon=torch.finfo(dtype).eps), everywhere=False)
+
+
 class _Rounding(TorchFunctionMode):
     def __init__(self, coarse: Callable[[Tensor], Tensor], *, everywhere: bool) -> None:
         self.coarse, self.everywhere, self.met_a_product = coarse, everywhere, False

@@ -107,7 +107,7 @@ class Conformance(Check):
     def find_case(self, context: OpContext) -> Case | Property:
         cases = all_cases(context, context.registry.op(self.op))
         case = next(one for one in cases if one.name == self.case)
-        if isinstance(case, Case) and (options := context.options.get(self.op)):
+        if isinstance(case, Case) and (options := context.options.get((self.op, self.case))):
             return dataclasses.replace(case, make=partial(_with_options, case.make, options))
         return case
 

@@ -83,8 +83,8 @@ class OpContext(Context):
         self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
-        # By op, values of its later arguments to put in place of any case's.
-        self.options: dict[str, dict[str, Any]] = {}
+        # By op and case, values of the op's later arguments to put in place of the case's.
+        self.options: dict[tuple[str, str], dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it without the registry, since another process loads the plugins for itself."""

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from orthotrain.gates.calls import samples
-from orthotrain.gates.calls.arithmetic import is_wide_float
+from orthotrain.gates.calls.arithmetic import is_wide_float, products_in
 from orthotrain.gates.calls.context import References
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
@@ -158,8 +159,10 @@ class Judge:
         )
         references = self._sampler(samples.dither(number))
         upstream = tree_map_only(Tensor, move, expected.upstream)
+        # Rounding an operand also undoes its move, so only every other pair of samples does it.
+        narrows = dtype.itemsize == 2 and number // 2 % 2
         try:
-            with samples.saving_in(dtype, number):
+            with samples.saving_in(dtype, number), products_in(dtype) if narrows else nullcontext():
                 results, _ = _run_reference(references, expected.op, call, lambda _: upstream)
         except RuntimeError:  # as when the reference uses torch.func, which allows no hooks
             return expected.yardstick

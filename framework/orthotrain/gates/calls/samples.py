@@ -50,7 +50,8 @@ def saving_in(dtype: torch.dtype, number: int) -> torch.autograd.graph.saved_ten
     def pack(x: Tensor) -> Tensor:
         if not is_wide_float(x):
             return x
-        return rounded(rounded(x, 2 * FP32_EPSILON, dither(number)), torch.finfo(dtype).eps)
+        stored = rounded(rounded(x, 2 * FP32_EPSILON, dither(number)), torch.finfo(dtype).eps)
+        return stored + (x.detach() - stored).nan_to_num(0) / 16  # so that no broken tie comes back
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
 

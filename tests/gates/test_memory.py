@@ -1,0 +1,49 @@
+"""Triton kernels that leave their tensors. Without a GPU they run in the interpreter."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from orthotrain import Call, gate_function
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+ON_CPU = not torch.cuda.device_count()
+
+with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if ON_CPU else {}):
+
+    @triton.jit
+    def doubling(source, out, loaded, stored, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        tl.store(out + at, 2 * tl.load(source + at, mask=at < loaded), mask=at < stored)
+
+
+def gate(more_loaded=0, more_stored=0, **settings):
+    def double(x):
+        x, out, size = x.contiguous(), torch.empty(x.shape, device=x.device), x.numel()
+        doubling[(size // 256 + 1,)](x, out, size + more_loaded, size + more_stored, 256)
+        return out
+
+    return gate_function(
+        double, lambda x: 2 * x, lambda draw: Call(draw.normal(67)), precision="fp32", **settings
+    )
+
+
+def test_a_kernel_that_stays_inside_passes():
+    report = gate()
+    assert not report.failed, report.explain()
+    assert "67-as-4099" in {x.check.label for x in report.results if x.status == "passed"}
+
+
+def test_a_store_one_past_the_output_fails():
+    report = gate(more_stored=1, level="brief")
+    assert all(x.status == "failed" for x in report.results if "overflowed" not in x.check.label)
+    assert ("1 past out" if ON_CPU else "past a tensor") in report.explain()
+
+
+@pytest.mark.skipif(not ON_CPU, reason="only the interpreter sees a load whose value is dropped")
+def test_a_load_past_the_input_fails():
+    report = gate(more_loaded=49, case="given")
+    assert "doubling loads outside its tensors: 49 past source" in report.explain()
