@@ -20,6 +20,11 @@ with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if ON_CPU else {}):
         tl.store(out + at, 2 * tl.load(source + at, mask=at < loaded), mask=at < stored)
 
 
+@pytest.fixture(autouse=True)
+def interpreting(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(ON_CPU)))
+
+
 def gate(more_loaded=0, more_stored=0, **settings):
     def double(x):
         x, out, size = x.contiguous(), torch.empty(x.shape, device=x.device), x.numel()

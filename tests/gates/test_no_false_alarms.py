@@ -1,9 +1,9 @@
 import pytest
 
-from orthotrain import GateConfig, run_gates
+from orthotrain import GateConfig, Implementation, run_gates
 from tests.gates.faulty import KERNEL_FAULTS
 from tests.gates.sound import SOUND, muon_by_terms
-from tests.gates.support import conformance, on_cpu, registry_with
+from tests.gates.support import on_cpu, registry_with
 
 PRECISIONS = "fp32", "bf16", "fp16"
 PARTS = dict.fromkeys(["attention", "dropout", "rmsnorm", "rope", "swiglu", "loss"], "sound")
@@ -47,7 +47,9 @@ def test_other_roundings_of_the_parts_pass_inside_composed_fusions(registry):
 
 
 @pytest.mark.parametrize(("precision", "computes_in"), [("bf16", None), ("fp32", "bf16")])
-def test_muon_may_round_every_term(precision, computes_in):
-    fields = {"computes_in": computes_in}
-    report = conformance("muon", muon_by_terms, precision=precision, fields=fields, level="brief")
+@pytest.mark.parametrize(("case", "seed"), [("one-row", 13), ("wide", 12)])
+def test_muon_may_round_every_term(precision, computes_in, case, seed):
+    registry = registry_with(Implementation("muon", "mine", muon_by_terms, computes_in=computes_in))
+    config = on_cpu({"muon": "mine"}, seed=seed, precision=precision)
+    report = run_gates(config, GateConfig(op="muon", case=case), registry=registry)
     assert not report.failed, report.explain()

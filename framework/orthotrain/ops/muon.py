@@ -1,5 +1,6 @@
 """Muon's update of some matrices of one shape, in place."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -86,12 +87,13 @@ def check(
 def floors(exact: Exact) -> dict[str, float]:
     """Allow for rounding the momenta and weights in fp32, and the direction in each iteration.
 
-    The allowance also covers fp32 sums in any order, and the cancellation among the polynomial's
-    terms.
+    A kernel may round each of the polynomial's terms, which are larger than their sum by their
+    coefficients. The allowance also covers fp32 sums in any order.
     """
     given = exact.arguments
     sums = max(given["weights"][0].shape) ** 0.5 + sum(map(abs, given["coefficients"]))
-    roundings = given["iterations"] * (exact.epsilon + sums * FP32_EPSILON)
+    terms = max(1.0, math.hypot(*given["coefficients"]) / 2)  # each is off by half an epsilon
+    roundings = given["iterations"] * (terms * exact.epsilon + sums * FP32_EPSILON)
     return updates.floors(
         WRITES, exact, lambda argument: 8 * FP32_EPSILON if argument == "momenta" else roundings
     )
