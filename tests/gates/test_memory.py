@@ -25,10 +25,10 @@ def interpreting(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", str(int(ON_CPU)))
 
 
-def gate(more_loaded=0, more_stored=0, **settings):
+def gate(more_loaded=0, more_stored=0, block=256, **settings):
     def double(x):
         x, out, size = x.contiguous(), torch.empty(x.shape, device=x.device), x.numel()
-        doubling[(size // 256 + 1,)](x, out, size + more_loaded, size + more_stored, 256)
+        doubling[(size // block + 1,)](x, out, size + more_loaded, size + more_stored, block)
         return out
 
     return gate_function(
@@ -52,3 +52,8 @@ def test_a_store_one_past_the_output_fails():
 def test_a_load_past_the_input_fails():
     report = gate(more_loaded=49, case="given")
     assert "doubling loads outside its tensors: 49 past source" in report.explain()
+
+
+@pytest.mark.skipif(not ON_CPU, reason="it is about the interpreter's speed")
+def test_a_size_that_is_slow_to_interpret_is_listed():
+    assert "slow" in gate(block=4, case="67-as-[14][02]9*").not_checked["67-as-4099"]

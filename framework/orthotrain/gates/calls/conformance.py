@@ -14,7 +14,7 @@ from torch import Tensor
 from orthotrain.errors import Declined
 from orthotrain.gates.calls import own_masks
 from orthotrain.gates.calls.arithmetic import is_wide_float
-from orthotrain.gates.calls.cases import Revalued, all_cases
+from orthotrain.gates.calls.cases import Resized, Revalued, all_cases
 from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
@@ -43,6 +43,7 @@ from orthotrain.system.generators import GeneratorState, seed_generators
 
 OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
+MOST_PROGRAMS = 512  # in a launch in Triton's interpreter, at a derived size
 SIGNED_DRAWS = 12  # of the inputs, in the variant "signed"
 STANDARD_ERRORS = 6  # by which chance may move the mean of their signed errors
 ALLOWED_EPSILONS = 0.25  # of signed error; truncation has 0.36
@@ -226,7 +227,10 @@ class _Comparison:
         context = self.context
         wanted = context.level == "full" or not self.declared.built_in
         if wanted and self.case.size != "large" and context.watches_state(self.op.name):
-            return guarding(context.device, HUGE if self.variant == "repeated" else NAN)
+            optional = isinstance(self.case, Resized) and self.case.size == "medium"
+            hurries = optional and context.level != "full" and self.check.label != context.gate.case
+            poison = HUGE if self.variant == "repeated" else NAN
+            return guarding(context.device, poison, MOST_PROGRAMS if hurries else torch.inf)
         return nullcontext()
 
     def _mask(self, run: VariantRun) -> Tensor | None:

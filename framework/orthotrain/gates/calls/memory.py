@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Mismatch
 
 BAND = 4096  # bytes on each side; a multiple of any alignment that an allocator gives
@@ -92,11 +94,16 @@ class Guard(TorchDispatchMode):
 
 
 @contextmanager
-def guarding(device: torch.device, poison: int = NAN) -> Iterator[Guard]:
-    """Raises `Mismatch` at the end if memory outside a tensor was written, or read by Triton."""
+def guarding(
+    device: torch.device, poison: int = NAN, most_programs: float = math.inf
+) -> Iterator[Guard]:
+    """Raises `Mismatch` at the end if memory outside a tensor was written, or read by Triton.
+
+    Triton's interpreter declines a launch of more than `most_programs`, which would take long.
+    """
     guard, faults = Guard(device, poison), list[str]()
     try:
-        with _checking_the_interpreter(device, faults), guard:
+        with _checking_the_interpreter(device, _Launch(faults, most_programs)), guard:
             yield guard
     except Exception:  # Triton wraps our error in its own
         if not faults:
@@ -107,13 +114,12 @@ def guarding(device: torch.device, poison: int = NAN) -> Iterator[Guard]:
 
 
 @contextmanager
-def _checking_the_interpreter(device: torch.device, faults: list[str]) -> Iterator[None]:
+def _checking_the_interpreter(device: torch.device, launch: "_Launch") -> Iterator[None]:
     """Stop a Triton kernel on a CPU before it touches memory outside the tensors it was given."""
     if device.type != "cpu" or "triton" not in sys.modules:
         yield
         return
     triton: Any = importlib.import_module("triton.runtime.interpreter")
-    launch = _Launch(faults)
 
     def noting(owner: Any, name: str, note: Callable[..., None]) -> Any:
         original = getattr(owner, name)
@@ -128,6 +134,7 @@ def _checking_the_interpreter(device: torch.device, faults: list[str]) -> Iterat
     with ExitStack() as stack:
         for owner, name, note in [
             (triton.GridExecutor, "__call__", launch.begin),
+            (builder, "set_grid_dim", launch.limit),
             (builder, "create_int_to_ptr", launch.leaves_its_arguments),
             (native, "load", lambda at, mask, *_: launch.access("loads", at, mask)),
             (native, "store", lambda at, _, mask: launch.access("stores", at, mask)),
@@ -141,8 +148,8 @@ def _checking_the_interpreter(device: torch.device, faults: list[str]) -> Iterat
 class _Launch:
     """The memory that the running Triton kernel may touch."""
 
-    def __init__(self, faults: list[str]) -> None:
-        self.faults, self.kernel = faults, ""
+    def __init__(self, faults: list[str], most_programs: float) -> None:
+        self.faults, self.most_programs, self.kernel = faults, most_programs, ""
         self.spans: list[tuple[int, int, int, str]] = []  # start, end, element size and name
 
     def begin(self, executor: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -154,6 +161,10 @@ class _Launch:
                 if isinstance(x, Tensor):
                     start, size = x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
                     self.spans.append((start, start + size, x.itemsize, name))
+
+    def limit(self, builder: object, *grid: int) -> None:
+        if math.prod(grid) > self.most_programs:
+            raise Declined("it is slow in Triton's interpreter, so it runs only at gate.level=full")
 
     def leaves_its_arguments(self, *_: object) -> None:
         """It makes pointers from integers, as for a list of tensors, so only the bands can tell."""
