@@ -11,7 +11,7 @@ from tests.training.runs import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["masks", "ops", "models", "gates", "gate-checks"])
+@pytest.mark.parametrize("page", ["masks", "ops", "models", "gates", "gate-checks", "kernels"])
 def test_the_python_examples_run(page):
     examples = blocks(page, "python")
     assert examples

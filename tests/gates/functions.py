@@ -309,6 +309,10 @@ FAULTY = {
     "out undeclared": ("given", replace(SOUND["out"], writes=())),
     "out in part": ("given", faulty("out", lambda x, out: (out[1:].copy_(2 * x[1:]), out)[1])),
     "wrong lse": ("given", faulty("lse", lambda x: (softmax(x), x.float().amax(-1).detach()))),
+    "no backward in 16 bits": (
+        "given",
+        faulty("softmax", lambda x: softmax(x if x.itemsize > 2 else x.detach())),
+    ),
     "no bias": ("given", faulty("module", Norm(use_bias=False))),
     "no infinity": (
         "given",

@@ -104,7 +104,7 @@ class Side:
         returned, written = self.changes(call, invoke)
         if not (self.writes or self.compared or self.detached):
             return returned
-        outputs = [y for y in tree_leaves(returned) if y is not None]
+        outputs = [y for y in tree_leaves(returned) if y is not None or not self.writes]
         for x in tree_leaves([written[key] for key in self.compared]):
             same = [y for y in outputs if isinstance(y, Tensor) and y.is_set_to(x)]
             outputs = [y for y in outputs if all(y is not one for one in same)] + [(*same, x)[0]]
@@ -156,7 +156,9 @@ class PreparedKernel:
         )
         self._parameters = _share_parameters(self.function, self.reference)
         self.not_checked: dict[str, str] = {}
-        self._learns, self._casts = True, dict[tuple[Make, torch.dtype], Callable[[Tensor], bool]]()
+        self._learns, self._has_run = True, False
+        # For a `make` that doesn't give the working dtype, which of its tensors are cast to it.
+        self._casts: dict[tuple[Make, torch.dtype], Callable[[Tensor], bool]] = {}
         self.examples: list[Case] = []  # one for each `make`
 
         reference = _with_signature(self.reference, signature, bool(self._parameters))
@@ -333,7 +335,10 @@ class PreparedKernel:
         try:
             with guarding(self.device):
                 call = self._call(make, draw)
-                self._note_gradients(call, forward(self.function, call), draw)
+                outputs = forward(self.function, call)
+                if not self._has_run:  # a gradient that is missing only later is a fault
+                    self._has_run = True
+                    self._note_gradients(call, outputs, draw)
         except (Exception, SystemExit) as error:
             was_cast = (make, draw.dtype) in self._casts and not isinstance(error, Mismatch)
             if was_cast or isinstance(error, REFUSALS):
