@@ -141,6 +141,8 @@ class SmallSuite(TrainerSuite):
     `GPU_SECONDS`, taking the ops in turn.
     """
 
+    stands_alone = False  # a kernel may take only the run's own size
+
     def __init__(
         self, context: TrainerContext, dtype: torch.dtype, suspects: dict[str, str], captures: bool
     ) -> None:

@@ -35,6 +35,7 @@ class Suite(ABC):
     context: Context
     checks: list[Check]  # the first round; `further_checks` gives the later ones
     method = ""  # how the combinations were picked, in words
+    stands_alone = True  # False if other checks follow, so that all of these may be skipped
     plans_from_results = False  # whether `further_checks` may give any
 
     @property
@@ -170,7 +171,8 @@ def run_suite(
         for finding in findings:
             suite.diagnose(finding, pool.perform)
         advice = suite.advise(results, findings)
-    refuse_only_skips(suite, results)
+    if suite.stands_alone:
+        refuse_only_skips(suite, results)
     device = "the CPU" + (", with GPU kernels in Triton's interpreter" * context.interpreted)
     if context.device.type == "cuda":
         device = torch.cuda.get_device_name(context.device)
