@@ -54,7 +54,8 @@ def gate_tests(
     if given := {x.name: gate.pop(x.name) for x in dataclasses.fields(Kernel) if x.name in gate}:
         if ops or subject:
             raise UsageError("gate_tests takes ops, a subject or a function, and not two of them.")
-        subject = Kernel(**dict.fromkeys(["function", "reference", "make"]) | given)
+        missing: Any = dict.fromkeys(["function", "reference", "make"])  # `Kernel` refuses a None
+        subject = Kernel(**missing | given)
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     if inspect.isfunction(subject):

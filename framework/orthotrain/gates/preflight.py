@@ -262,7 +262,9 @@ class FullSize(Check):
         """Keep the largest of each, since validation may leave one at its default."""
         given, options = call.named(op.reference), self.options.setdefault(op.name, {})
         for name in op.later_arguments:
-            values = [x for x in (options.get(name), given[name]) if type(x) in (int, float)]
+            values: list[Any] = [
+                x for x in (options.get(name), given[name]) if type(x) in (int, float)
+            ]
             if values or given[name] is None:
                 options[name] = max(values, default=None)
 

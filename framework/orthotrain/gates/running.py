@@ -192,9 +192,10 @@ def make_suite(
     reproduce: Callable[[Settings], str]
     if isinstance(subject, str):
         reproduce = partial(_subject_command, subject, config, gate)
-        name, subject = subject, load_subject(subject, registry, config.seed, config.trainer.device)  # type: ignore[assignment]
-        if callable(subject):
-            return IsolatedSuite(name, subject, config, gate, folder=folder, reproduce=reproduce)
+        loaded = load_subject(subject, registry, config.seed, config.trainer.device)
+        if not isinstance(loaded, Subject | Kernel):
+            return IsolatedSuite(subject, loaded, config, gate, folder=folder, reproduce=reproduce)
+        subject = loaded
     elif isinstance(subject, Kernel):
         arguments = {key: x for key, x in vars(subject).items() if x not in ((), True)}
         reproduce = rewrite_call(

@@ -84,10 +84,10 @@ def derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Ca
     limit = max(MOST_ELEMENTS, *(x.numel() for x in example.tensors()), 0)
     for old, axis in _axes(noting.shapes):
         for size, options in SIZES[axis is not None :]:  # an axis of 1 might only be broadcast
-            for new, make in _resizings(first.make, old, options, axis):
-                if new != old and _accepts(context, op, make, old, new, limit):
+            for new, at_size in _resizings(first.make, old, options, axis):
+                if new != old and _accepts(context, op, at_size, old, new, limit):
                     name = f"{old}-as-{new}" + (f"-on-axis{axis}" if axis else "")
-                    yield case(Resized, name, partial(make, new), size=size, old=old)
+                    yield case(Resized, name, partial(at_size, new), size=size, old=old)
                     break
 
 

@@ -127,8 +127,8 @@ class Side:
         for holder, key, name in self._places:
             holder[key] = own[name]
         for write, spellings in self.writes.items():
-            for key in spellings & given.keys():
-                written[write] = given[key] = tree_map_only(Tensor, _with_its_strides, given[key])
+            for at in spellings & given.keys():
+                written[write] = given[at] = tree_map_only(Tensor, _with_its_strides, given[at])
         args = [given.pop(n) for n in range(len(call.args))]
         return invoke(self.function, *args, **given), written
 
@@ -306,7 +306,7 @@ class PreparedKernel:
         own = {x.dtype for x in make(draw).tensors()}
         narrow = {dtype for dtype in dtypes & own if dtype.itemsize == 2}
         # A call in fp32 is cast. Weights and scalars stay in fp32, if the reference allows.
-        casts: list[Callable[[Tensor], bool]] = [
+        casts: list[Callable[[Tensor], bool] | None] = [
             lambda x: x.ndim > 0 and not x.requires_grad,
             lambda x: x.ndim > 0,
         ]
@@ -441,7 +441,7 @@ def _places(function: Function) -> Iterator[tuple[dict[str, Any], str, str]]:
     names = {id(x): name for name, x in tensors.items()}
     for module in function.modules() if isinstance(function, nn.Module) else ():
         holder: dict[str, Any]
-        for holder in module._parameters, module._buffers:  # type: ignore[assignment]
+        for holder in module._parameters, module._buffers:
             yield from ((holder, key, names[id(x)]) for key, x in holder.items() if x is not None)
 
 

@@ -129,8 +129,9 @@ def load_subject(
             if subject := plugin.call("orthotrain_subject", name=name, seed=seed):
                 return _moved(subject, device) if isinstance(subject, Subject) else subject
         subject = _from_function(name, registry)
-    stays = device_setting == "auto" or isinstance(subject, Kernel)
-    return subject if stays else _moved(subject, device)
+    if device_setting == "auto" or isinstance(subject, Kernel):
+        return subject
+    return _moved(subject, device)
 
 
 def _from_function(name: str, registry: Registry) -> Subject | Kernel:
