@@ -50,7 +50,7 @@ def _autocast(run: Function, draw: Inputs) -> Iterator[Measure]:
             y = runner(lambda x: linear(x, weight).float().tanh(), x)
         y.sum().backward()
         gradients.append({"grad x": x.grad, "grad weight": weight.grad})
-    return _alike(*gradients, roundings=1)
+    return _alike(gradients[0], gradients[1], roundings=1)
 
 
 def _many_blocks(run: Function, draw: Inputs) -> Iterator[Measure]:
@@ -64,7 +64,7 @@ def _many_blocks(run: Function, draw: Inputs) -> Iterator[Measure]:
             stream = (stream + branch / 8) * 0.9
         stream.sum().backward()
         gradients.append({"grad x": x.grad, "grad weight": weight.grad})
-    return _alike(*gradients, roundings=BLOCKS)
+    return _alike(gradients[0], gradients[1], roundings=BLOCKS)
 
 
 def _alike(wanted: Mapping[str, Any], got: Mapping[str, Any], roundings: int) -> Iterator[Measure]:

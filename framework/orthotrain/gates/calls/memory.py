@@ -131,16 +131,17 @@ def _checking_the_interpreter(device: torch.device, launch: "_Launch") -> Iterat
         return mock.patch.object(owner, name, call)
 
     native, builder = triton._interpreter, triton.InterpreterBuilder
+    notes: list[tuple[Any, str, Callable[..., None]]] = [
+        (triton.GridExecutor, "__call__", launch.begin),
+        (builder, "set_grid_dim", launch.limit),
+        (builder, "create_int_to_ptr", launch.leaves_its_arguments),
+        (native, "load", lambda at, mask, *_: launch.access("loads", at, mask)),
+        (native, "store", lambda at, _, mask: launch.access("stores", at, mask)),
+        (native, "atomic_rmw", lambda _, at, x, mask, *__: launch.access("stores", at, mask)),
+        (native, "atomic_cas", lambda at, *_: launch.access("stores", at, True)),
+    ]
     with ExitStack() as stack:
-        for owner, name, note in [
-            (triton.GridExecutor, "__call__", launch.begin),
-            (builder, "set_grid_dim", launch.limit),
-            (builder, "create_int_to_ptr", launch.leaves_its_arguments),
-            (native, "load", lambda at, mask, *_: launch.access("loads", at, mask)),
-            (native, "store", lambda at, _, mask: launch.access("stores", at, mask)),
-            (native, "atomic_rmw", lambda _, at, x, mask, *__: launch.access("stores", at, mask)),
-            (native, "atomic_cas", lambda at, *_: launch.access("stores", at, True)),
-        ]:
+        for owner, name, note in notes:
             stack.enter_context(noting(owner, name, note))
         yield
 
