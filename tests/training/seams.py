@@ -117,6 +117,12 @@ class Drawing(orthotrain.Block):
         return branch * self.gain * (random.random() + np.random.rand()), stream
 
 
+class Unseeded(orthotrain.Block):
+    def forward(self, *args):
+        branch, stream = super().forward(*args)
+        return branch + torch.tensor(np.random.default_rng().random(branch.shape)).float(), stream
+
+
 class SharingASite(orthotrain.Block):
     def __init__(self, *args):
         super().__init__(*args)

@@ -263,6 +263,7 @@ class Unsavable(Average):
         (f"trainer.callbacks=[{SEAMS}.Shrinking]", "not an orthotrain.Callback"),
         ("trainer.listeners=[no.such]", "can't be imported"),
         (f"model.block={SEAMS}.SharingASite", "would share a mask"),
+        (f"model.block={SEAMS}.Unseeded", "couldn't be repeated"),
         ("objective.name=dpx", "is not installed"),
         (f"objective.name={SEAMS}.Halving", "subclass of orthotrain.Objective"),
         ("+objective.options.beta=1", "can't be built"),

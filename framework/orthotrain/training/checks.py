@@ -188,12 +188,24 @@ class Checks:
             if model is not None:
                 moved, dtype = replace(self, model=model, ops=ops)._lookahead(), torch.float32
         if moved > torch.finfo(dtype).eps ** 0.5 / 4:
+            self._refuse_unseeded_draws(moved)
             raise UsageError(
                 f"{self._model_name} is not causal: it can see ahead. Other tokens after a "
                 f"position moved its logits by {moved:.2%}, so it would learn to copy its targets."
                 "\nLet each position use only itself and earlier ones, or set `causal = False` on "
                 "an objective that needs to see ahead."
             )
+
+    def _refuse_unseeded_draws(self, moved: float) -> None:
+        """Logits that also move with no change of tokens are no sign of seeing ahead."""
+        for training in True, False:
+            one, other = (self._logits(self.batch[:1], training=training).float() for _ in range(2))
+            if (one - other).nan_to_num(0).norm() > moved / 1000 * one.nan_to_num(0, 0, 0).norm():
+                raise UsageError(
+                    f"{self._model_name} gives other logits each time for the same tokens and "
+                    "seed, so the run couldn't be repeated or resumed.\nDraw from the global "
+                    "generator of PyTorch, NumPy or Python, and not from a new, unseeded one."
+                )
 
     def _lookahead(self) -> float:
         sample, vocabulary = self.batch[:1], self.config.model.vocab_size or 1
