@@ -134,12 +134,9 @@ def _why_the_batch_fails(model: Any, batch: Any) -> str | None:
     """Each of the usual mistakes of a collator that the batch shows."""
     if not isinstance(batch, Mapping):
         return None
-    ids, labels, mask, kind = (
-        batch.get("input_ids"),
-        batch.get("labels"),
-        batch.get(MASK),
-        labels_of(model),
-    )
+    given: Any = batch
+    ids, labels, mask = (given.get(name) for name in ("input_ids", "labels", MASK))
+    kind = labels_of(model)
     found = []
     is_written = kind in ("target", "transcript") and labels is not None
     if is_written and not unpadded(model, batch, "labels").all():

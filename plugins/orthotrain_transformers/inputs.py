@@ -39,7 +39,7 @@ def random_batch(model: Any, lengths: Sequence[int], seed: int) -> Batch:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 torch.default_generator.manual_seed(seed)
                 made = [_sample(model, form, *one) for one in enumerate(lengths)]
-                batch = _moved(samples.collate(model, made), next(model.parameters()).device)
+                batch: Batch = _moved(samples.collate(model, made), pretrained(model).device)
                 if len(forms) > 1:
                     with torch.no_grad():
                         samples.own_loss(copy.deepcopy(model).eval(), batch)
@@ -135,7 +135,8 @@ def _with_image_tokens(model: Any, ids: Tensor, image: Batch) -> Batch:
 
 
 def _labels(model: Any, sample: Batch, number: int, length: int) -> Batch:
-    config, ids = pretrained(model).config, sample.get("input_ids")
+    config = pretrained(model).config
+    ids: Any = sample.get("input_ids")
     classes = getattr(config, "num_labels", 2)
     match labels_of(model):
         case "next":

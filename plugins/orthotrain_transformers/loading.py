@@ -30,8 +30,8 @@ def load(name: str) -> tuple[Any, Any]:
     others = f" Name one of its heads, as in {source}:{next(iter(heads), '')}: {', '.join(heads)}."
     lacks = f"Transformers {transformers.__version__} has no"
     if config.architectures and not head:
-        kind = getattr(transformers, str(config.architectures[0]), None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind: Any = getattr(transformers, str(config.architectures[0]), None)
+        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
             problem = f"{source} is a {config.architectures[0]}, and {lacks} such class."
             raise UsageError(problem + others * bool(heads))
         if not any(x in inspect.signature(kind.forward).parameters for x in _TARGETS):

@@ -85,7 +85,7 @@ def _row(batch: Mapping[str, Any], row: int, rows: int) -> Batch:
         if grid is not None and len(grid) == rows:  # each image is a run of flattened patches
             sample[name] = value.split(grid.prod(1).tolist())[row]
         elif name in _OF_THE_BATCH - {MASK} or not (
-            isinstance(value, list) or getattr(value, "ndim", 0)
+            isinstance(value, list) or getattr(value, "ndim", None)
         ):
             sample[name] = value
         elif len(value) == rows:
@@ -112,7 +112,8 @@ def _targets(model: Any, batch: Mapping[str, Any]) -> set[str]:
 
 def _places(model: Any, batch: Mapping[str, Any], main: str, row: int) -> list[Tensor] | None:
     """Where each sample of a row is, or None if the main input has no padding that can be seen."""
-    mask, shape = batch.get(MASK), batch[main].shape[:2]
+    mask: Any = batch.get(MASK)
+    shape = batch[main].shape[:2]
     is_plain = mask is not None and mask.shape == shape
     if main == "input_ids" and batch[main].ndim == 2:
         real = mask != 0 if is_plain and not mask.all() else unpadded(model, batch, main)
@@ -137,7 +138,8 @@ def unpadded(model: Any, batch: Mapping[str, Any], name: str) -> Tensor:
     Padding is a run at a row's end: of two or more of the config's padding token, or of three or
     more of a token that is special or has no label. If it may also begin or end a text, one stays.
     """
-    ids, labels, config = batch[name], batch.get("labels"), text_part(pretrained(model).config)
+    ids, config = batch[name], text_part(pretrained(model).config)
+    labels: Any = batch.get("labels")
     pad, real = getattr(config, "pad_token_id", None), torch.ones_like(ids, dtype=torch.bool)
     ends = torch.tensor([-1, *_listed(config, "bos_token_id"), *_listed(config, "eos_token_id")])
     is_causal = labels_of(model) == "next" and getattr(labels, "shape", None) == ids.shape
@@ -178,7 +180,7 @@ def collate(model: Any, samples: Sequence[Batch], layout: str = "", extra: int =
         return _packed(model, samples)
     main = next((name for name in _SEQUENCES if name in samples[0]), None)
     along = set.intersection(*(_along_tokens(model, x, main) for x in samples)) if main else set()
-    batch = {}
+    batch: Batch = {}
     for name, value in samples[0].items():
         parts = [sample[name] for sample in samples]
         if not (isinstance(value, Tensor) and value.ndim):

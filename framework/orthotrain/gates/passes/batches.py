@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -122,8 +123,8 @@ class Rows:
             if x.shape[:1] != (count * self.size,):
                 return x
             if self.stacked:
-                return x.unflatten(0, (self.size, count))[:, span].flatten(0, 1)
-            return x.unflatten(0, (count, self.size))[span].flatten(0, 1)
+                return torch.unflatten(x, 0, (self.size, count))[:, span].flatten(0, 1)
+            return torch.unflatten(x, 0, (count, self.size))[span].flatten(0, 1)
 
         return map_tensors(part, batch)
 

@@ -177,11 +177,9 @@ class ModuleContext(Context):
     @cached_property
     def batch_verdict(self) -> Verdict:
         """How the batch compares with its samples alone."""
-        subject, given = self.subject, Rows()
-        if subject.samples and subject.collate:
-            given = Samples(subject.samples, subject.collate)
-            if not self.collates_alike:
-                return Verdict(given, [], DRAWING_COLLATOR)
+        given = self._given_sampling
+        if not self.collates_alike:
+            return Verdict(given, [], DRAWING_COLLATOR)
         plain = dataclasses.replace(self.blueprint(Conditions(), widened=True), outputs=False)
 
         def oracle_for(training: bool) -> RoundingOracle:
@@ -192,11 +190,18 @@ class ModuleContext(Context):
     @cached_property
     def collates_alike(self) -> bool:
         """Whether the subject's `collate`, if it has one, draws no random numbers."""
-        subject, batches = self.subject, []
-        for seed in range(2) if subject.samples and subject.collate else ():
+        if isinstance(given := self._given_sampling, Rows):
+            return True
+        batches = []
+        for seed in range(2):
             seed_generators(seed, self.device)
-            batches.append(Samples(subject.samples, subject.collate).batch())
-        return not batches or are_equal(*batches)
+            batches.append(given.batch())
+        return are_equal(*batches)
+
+    @property
+    def _given_sampling(self) -> Sampling:
+        samples, collate = self.subject.samples, self.subject.collate
+        return Samples(samples, collate) if samples and collate else Rows()
 
     @cached_property
     def sampling(self) -> Sampling:

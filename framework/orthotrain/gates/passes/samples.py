@@ -105,7 +105,8 @@ def _terms(part: Blueprint) -> Iterator[Observation]:
 
 
 def _term(loss: Loss, number: int, model: Any, batch: Any) -> Tensor:
-    with _Additions() as additions:
+    additions = _Additions()
+    with additions:
         loss(model, batch)
     return additions.terms[-1 - number]
 
