@@ -184,3 +184,8 @@ def test_a_compiled_function_is_checked_as_compiled():
 
 
 test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="given")
+
+
+def test_a_chunks_total_decay_may_round_on_large_values():
+    kernel = vars(functions.SOUND["delta rule"]) | {"precision": "fp32"}
+    assert not gate_function(**kernel, case="large-values", seed=12).failed

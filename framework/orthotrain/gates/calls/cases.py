@@ -22,6 +22,9 @@ Make = Callable[[Inputs], Call]
 # Gives a tensor's new values, from its old ones in fp32, its number and the working dtype.
 Change = Callable[[Tensor, int, torch.dtype], Tensor]
 
+# Squares of the large values overflow fp16, and their exponentials overflow fp32. The small ones
+# are where an epsilon matters.
+SCALES = {"large-values": 300.0, "small-values": 1e-3}
 # What each size becomes in turn. From each tuple, we take the first that the op accepts.
 SIZES: list[tuple[Size, tuple[int, ...]]] = [
     ("small", (1,)),
@@ -43,7 +46,7 @@ class Revalued(Case):
     # Makes the call as it was. A correct formula may round at that call's scale, as a tanh built
     # from a sigmoid does, so the bound allows for fp32's rounding at that scale.
     ordinary: Make
-    shrinks: bool = False
+    scale: float = 1.0  # what its values were multiplied by
     ties: bool = False
 
 
@@ -77,7 +80,7 @@ def derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Ca
 
     for name, change in _changes(op, example).items():
         make = partial(_revalued, first.make, change)
-        flags = {"shrinks": name == "small-values", "ties": name == "tied"}
+        flags = {"scale": SCALES.get(name, 1.0), "ties": name == "tied"}
         yield case(Revalued, name, make, size=first.size, ordinary=first.make, **flags)
     if any(type(x) is float for x in (*example.args, *example.kwargs.values())):
         yield case(Resized, "halved-numbers", lambda draw: first.make(draw).map(_half, float))
@@ -89,6 +92,10 @@ def derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Ca
                     name = f"{old}-as-{new}" + (f"-on-axis{axis}" if axis else "")
                     yield case(Resized, name, partial(at_size, new), size=size, old=old)
                     break
+
+
+def _scaled(scale: float, x: Tensor, *_: object) -> Tensor:
+    return x * scale
 
 
 def _half(x: float) -> float:
@@ -119,9 +126,7 @@ def _changes(op: Op, example: Call) -> dict[str, Change]:
         return lambda x, n, _: torch.zeros_like(x) if n == number else x
 
     changes: dict[str, Change] = {
-        # Squares of these overflow fp16, and their exponentials overflow fp32.
-        "large-values": lambda x, *_: x * 300,
-        "small-values": lambda x, *_: x * 1e-3,  # where an epsilon matters
+        **{name: partial(_scaled, scale) for name, scale in SCALES.items()},
         "zeros": lambda x, *_: torch.zeros_like(x),
         "shifted-up": shifted(1),
         "shifted-down": shifted(-1),

@@ -166,7 +166,7 @@ class _Comparison:
         if isinstance(case, Revalued):
             call = case.ordinary(self.check.inputs(self.context))
             ordinary = evaluate(self.op, self.reference, call.map(leaf), upstream)
-            expected.slack, expected.ties = _slack(expected, ordinary, case.shrinks), case.ties
+            expected.slack, expected.ties = _slack(expected, ordinary, case.scale), case.ties
         return expected
 
     def _compare(self, expected: Expectation, frozen: list[str]) -> list[Measure]:
@@ -301,11 +301,12 @@ def _with_options(make: Callable[[Inputs], Call], options: dict[str, Any], draw:
     return Call(*call.args, **call.kwargs | {name: options[name] for name in numbers})
 
 
-def _slack(expected: Expectation, ordinary: Results, shrinks: bool) -> dict[str, float]:
+def _slack(expected: Expectation, ordinary: Results, scale: float) -> dict[str, float]:
     """The error from rounding at the scale of the ordinary call, whose values a case has changed.
 
     Where a gradient vanishes, as in a saturated gate, a kernel may still compute it as a difference
-    of terms of the ordinary size. Those grow with the outputs.
+    of terms of the ordinary size. Those grow with the outputs. On large values, the error of a sum
+    that is an exponent, as a chunk's total decay is, becomes a relative error of the results.
     """
     exact = expected.exact
     floats = [name for name in exact.tensors if is_wide_float(ordinary[name])]
@@ -314,8 +315,10 @@ def _slack(expected: Expectation, ordinary: Results, shrinks: bool) -> dict[str,
     growth = max([1.0, *(largest_finite(exact.tensors[name]) / sizes[name] for name in outputs)])
     held = exact.epsilon if exact.computes_in == "bf16" else 0.0
     in_gradients, in_outputs = (summing_error(expected.call) + held) * growth, 4 * FP32_EPSILON
+    in_exponents = summing_error(expected.call) * scale * (scale > 1)
     return {
-        name: size * (in_gradients if is_gradient(name) else in_outputs * shrinks)
+        name: size * (in_gradients if is_gradient(name) else in_outputs * (scale < 1))
+        + in_exponents * largest_finite(exact.tensors[name])
         for name, size in sizes.items()
     }
 
