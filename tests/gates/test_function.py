@@ -186,6 +186,7 @@ def test_a_compiled_function_is_checked_as_compiled():
 test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="given")
 
 
-def test_a_chunks_total_decay_may_round_on_large_values():
+@pytest.mark.parametrize("seed", [12, 42])
+def test_a_chunks_total_decay_may_round_on_large_values(seed):
     kernel = vars(functions.SOUND["delta rule"]) | {"precision": "fp32"}
-    assert not gate_function(**kernel, case="large-values", seed=12).failed
+    assert not gate_function(**kernel, case="large-values", seed=seed).failed

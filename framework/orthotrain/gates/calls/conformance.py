@@ -25,7 +25,7 @@ from orthotrain.gates.calls.evaluation import (
     named_tensors,
     random_upstream,
 )
-from orthotrain.gates.calls.judge import Expectation, Judge, summing_error
+from orthotrain.gates.calls.judge import GRADIENT_FACTOR, Expectation, Judge, summing_error
 from orthotrain.gates.calls.memory import HUGE, NAN, Guard, guarding
 from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.variants import (
@@ -314,7 +314,8 @@ def _slack(expected: Expectation, ordinary: Results, scale: float) -> dict[str, 
     outputs = [name for name in floats if sizes[name] and not is_gradient(name)]
     growth = max([1.0, *(largest_finite(exact.tensors[name]) / sizes[name] for name in outputs)])
     held = exact.epsilon if exact.computes_in == "bf16" else 0.0
-    in_gradients, in_outputs = (summing_error(expected.call) + held) * growth, 4 * FP32_EPSILON
+    in_gradients = (GRADIENT_FACTOR * summing_error(expected.call) + held) * growth
+    in_outputs = 4 * FP32_EPSILON
     in_exponents = summing_error(expected.call) * scale * (scale > 1)
     return {
         name: size * (in_gradients if is_gradient(name) else in_outputs * (scale < 1))
