@@ -31,7 +31,7 @@ def _in_the_users_folder(tmp_path, monkeypatch):
 
 def test_a_failure_is_reported_and_its_command_reproduces_it(gate, tmp_path, capsys):  # noqa: F811
     status, report = gate("subject=users_model:make", "seed=5")
-    assert (status, report["passed"], report["culprits"]) == (1, 2, [{"my kernel": 1.01}])
+    assert (status, report["passed"], report["culprits"]) == (1, 3, [{"my kernel": 1.01}])
     (finding,) = report["findings"]
     assert (finding["departure"]["module"], finding["departure"]["shape"]) == ("2", [6, 4])
     assert (tmp_path / "out" / "matrix-fp32.png").exists()
@@ -43,7 +43,7 @@ def test_a_sweep_narrows_the_axes(tmp_path):
     axes = "gate.switches=[checkpoint],[micro_batches]"
     assert exit_status("gate", "-m", "subject=users_model:make", axes, "hydra.sweep.dir=out") == 0
     reports = (json.loads((tmp_path / f"out/{job}/gates.json").read_text()) for job in (0, 1))
-    assert [report["passed"] for report in reports] == [2, 1]
+    assert [report["passed"] for report in reports] == [3, 2]
 
 
 @pytest.mark.parametrize(
