@@ -11,6 +11,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+import torch
 
 START = """
 import os, pathlib, shutil, subprocess, sys, torch
@@ -177,7 +178,10 @@ def test_data_that_no_seed_repeats_has_no_bound(orthotrain, record):
     ("a", "b", "status", "words"),
     [
         ("", "model.bfloat16(); x = x.bfloat16()", 0, "(bf16)"),
-        ("", "model.insert(1, nn.Dropout()); model = torch.jit.script(model)", 0, "agree"),
+        pytest.param(
+            *("", "model.insert(1, nn.Dropout()); model = torch.jit.script(model)", 0, "agree"),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         ("", "model[0].bias.requires_grad_(False)", 1, "gradient of 0.bias"),
         ("", "x[3] += 1", 2, "other samples"),
         ("x = torch.eye(4)[[0, 1]]", "x = torch.eye(4)[[2, 3]]", 2, "other samples"),
