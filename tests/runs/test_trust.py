@@ -121,6 +121,18 @@ def test_only_a_resume_needs_trust_in_what_trains(setting):
     resume("theirs", setting)  # the user has now named it
 
 
+def test_a_stored_config_that_lacks_a_setting_vouches_for_no_other():
+    Path("theirs").mkdir()
+    Path("theirs/parts.py").write_text(CODE)
+    train("theirs", "optimizer.schedule=theirs.parts.schedule", "trainer.steps=1")
+    forget_imports()
+    stored = json.loads(Path("theirs/config.json").read_text())
+    del stored["optimizer"]["eps"]
+    Path("theirs/config.json").write_text(json.dumps(stored))
+    resume("theirs", "trainer.steps=2", status=2)
+    assert not Path("imported").exists()
+
+
 def test_ones_own_class_and_an_installed_one_need_no_trust(tmp_path, monkeypatch):
     Path("parts.py").write_text(CODE)
     train("mine", "model.block=parts.Block", "trainer.steps=1")

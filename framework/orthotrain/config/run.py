@@ -77,7 +77,7 @@ class Config(Named):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
-        """The inverse of `dataclasses.asdict`."""
+        """The inverse of `dataclasses.asdict`. No setting counts as one that the user named."""
         sections = {
             "model": ModelConfig(**values["model"]),
             "data": DataConfig(**values["data"]),
@@ -85,6 +85,8 @@ class Config(Named):
             "optimizer": OptimizerConfig(**values["optimizer"]),
             "trainer": TrainerConfig(**values["trainer"]),
         }
+        for section in sections.values():
+            section.named = set()
         return cls(**{**values, **sections})
 
     @property
