@@ -58,7 +58,9 @@ class Llama(TimedStep):
             self.model = model = _build_model(self._class, self.config.model)
         self.parameters = list(model.parameters())
         self.adamw = torch.optim.AdamW(self.parameters, lr=self.config.optimizer.lr, fused=True)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.scaler = torch.amp.grad_scaler.GradScaler(
+            self.device.type, enabled=self.dtype == torch.float16
+        )
 
         def loss(tokens: Tensor) -> Any:  # without the logits, so the compiler needn't keep them
             return model(input_ids=tokens, labels=tokens).loss

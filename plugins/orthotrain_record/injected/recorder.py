@@ -130,7 +130,7 @@ class Recorder:
         nn.modules.module.register_module_forward_hook(after_call, with_kwargs=True)
         register_optimizer_step_pre_hook(self.apart(self.before_step))
         register_optimizer_step_post_hook(self.apart(self.after_step))
-        scaled_step = torch.amp.GradScaler.step
+        scaled_step = torch.amp.grad_scaler.GradScaler.step
 
         @functools.wraps(scaled_step)
         def step_or_skip(scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ class Recorder:
                 self.apart(self.after_scaler)(scaler, sum(self.steps.values()) == taken)
             return result
 
-        torch.amp.GradScaler.step = step_or_skip  # type: ignore[method-assign,assignment]
+        torch.amp.grad_scaler.GradScaler.step = step_or_skip  # type: ignore[method-assign,assignment]
 
     def trained(self) -> list[Tensor]:
         alive = filter(None, (reference() for reference in self.optimizers))
@@ -224,7 +224,9 @@ class Recorder:
         for _, x in tensors_in(tensors):
             self.precisions.add(_PRECISIONS.get(x.dtype, "fp32"))
             device = x.device.type
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            if torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(
+                device
+            ):
                 self.precisions.add(_PRECISIONS.get(torch.get_autocast_dtype(device), "fp32"))
             if x.is_cuda and _allows_tf32(convolves=x.ndim > 3):
                 self.precisions.add("tf32")
