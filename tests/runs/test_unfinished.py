@@ -110,6 +110,14 @@ def test_a_diverged_run_that_release_0_2_0_called_finished_is_refused(
     assert (row["status"], row["val_loss"], row["best_val_loss"]) == ("failed", "", "")
 
 
+@pytest.mark.parametrize(("val_loss", "expected"), [(9.0, 0), (104.0, 2)])
+def test_an_old_run_that_only_overfit_still_opens(val_loss, expected, outcomes, tmp_path):
+    stored = result(run := train(tmp_path / "run")) | {"train_loss": 0.05, "val_loss": val_loss}
+    del stored["first_loss"]
+    (run / "result.json").write_text(json.dumps(stored))
+    assert {status for status, _ in outcomes(run)} == {expected}
+
+
 def test_a_fine_tune_never_gives_the_weights_that_it_started_from(outcomes, text, tmp_path):
     base, killed = train(tmp_path / "base", "optimizer.lr=0.02"), tmp_path / "killed"
     config = small_config()

@@ -161,7 +161,9 @@ def read_result(folder: Path) -> dict[str, Any]:
             guessing = math.log(config["model"]["vocab_size"])
             limit = config["trainer"].get("max_loss") or 1.25 * guessing
             loss = result["train_loss"] if result["val_loss"] is None else result["val_loss"]
-            if not loss <= limit:
+            # A run that learned its corpus by heart also does worse than guessing on other text.
+            overfits = result["train_loss"] <= limit and loss <= 4 * limit
+            if not (loss <= limit or overfits):
                 error = f"It diverged to a loss of {loss:.4g}, far worse than guessing."
                 return result | {"status": "failed", "error": error}
     return result
