@@ -1,0 +1,1 @@
+"""Fine-tuning: adapters, and objectives other than the next token."""

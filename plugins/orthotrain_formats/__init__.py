@@ -1,0 +1,1 @@
+"""Data files other than plain text."""

@@ -1,0 +1,1 @@
+"""The gates of a bare function, such as a kernel."""

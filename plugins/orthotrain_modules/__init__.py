@@ -1,0 +1,1 @@
+"""The gates of any `nn.Module`, and of another library's step."""
