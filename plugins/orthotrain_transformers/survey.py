@@ -47,7 +47,7 @@ def every_subject() -> dict[str, str]:
     return {subject: name for name, subject in names.items()}
 
 
-def gate(name: str, switches: list[str]) -> Row:
+def gate(name: str, switches: list[str] | None) -> Row:
     """A brief gate on two short samples, with dropout off."""
     try:
         model = subjects.named(name, seed=0).model
@@ -68,12 +68,12 @@ def gate(name: str, switches: list[str]) -> Row:
     return {"verdict": verdict, "culprits": "; ".join(culprits), "not_checked": "; ".join(left_out)}
 
 
-def _gate_and_send(name: str, switches: list[str], seconds: int, pipe: Connection) -> None:
+def _gate_and_send(name: str, switches: list[str] | None, seconds: int, pipe: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
     pipe.send(gate(name, switches))
 
 
-def _in_a_fork(name: str, switches: list[str], seconds: int) -> Row:
+def _in_a_fork(name: str, switches: list[str] | None, seconds: int) -> Row:
     forking = multiprocessing.get_context("fork")
     ours, theirs = forking.Pipe(duplex=False)
     fork = forking.Process(target=_gate_and_send, args=(name, switches, seconds, theirs))
@@ -125,13 +125,13 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file", type=Path, help="the CSV file to write, or to go on with")
     parser.add_argument("subjects", nargs="*", help="gate only these, such as bert:tokens")
-    parser.add_argument("--switches", nargs="+", default=["accumulation"], help="those to vary")
+    parser.add_argument("--switches", nargs="+", help="vary only these")
     parser.add_argument("--seconds", type=int, default=60, help="of CPU time for one class")
     arguments = parser.parse_intermixed_args(argv)
     known, rows = every_subject(), _read(arguments.file)
     if unknown := set(arguments.subjects) - set(known):
         parser.error(f"the survey has no subject {', '.join(unknown)}")
-    common = {"switches": " ".join(arguments.switches), "versions": VERSIONS}
+    common = {"switches": " ".join(arguments.switches or ["default"]), "versions": VERSIONS}
     done = [row["subject"] for row in rows if common.items() <= row.items()]
 
     if waiting := [name for name in arguments.subjects or known if name not in done]:

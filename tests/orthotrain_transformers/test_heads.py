@@ -87,7 +87,12 @@ def test_the_survey_resumes_and_says_why_a_class_is_not_gated(tmp_path):
     row = f"llama:causal,LlamaForCausalLM,accumulation,kept,,,{survey.VERSIONS}"
     path.write_text(",".join(survey.COLUMNS) + f"\n{row}\n")
     names = ["llama:causal", "llama:classifier", "xmod:masked"]
-    done = subprocess.run([*command, path, *names], check=True, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, path, *names, "--switches", "accumulation"],
+        check=True,
+        capture_output=True,
+        text=True,
+    )
     rows = {row["subject"]: row for row in csv.DictReader(path.read_text().splitlines())}
     assert [rows[name]["verdict"] for name in names] == ["kept", "fail", "not gated"]
     assert rows["llama:classifier"]["culprits"] == "accumulation=True (100%)"
@@ -242,3 +247,10 @@ def test_a_dpo_batch_passes_in_micro_batches():
     }
     report = gate_model(tiny("llama"), batch, dpo, switches=["micro_batches"])
     assert (report.passed, report.failed) == (2, 0)
+
+
+def test_a_brief_gate_finds_a_pair_that_a_third_switch_hides(gate):
+    """Checkpointing turns the cache off, and packing leaks only with a cache."""
+    switches = ["checkpoint", "use_cache", "batching"]
+    report = gate("LlamaForCausalLM", switches=switches, level="brief")
+    assert [x.culprit for x in report.findings] == [{"batching": "packed", "use_cache": True}]

@@ -137,8 +137,8 @@ class Rounds:
             if a.name == b.name or any(x.slow or x.isolated for x in (a, b)):
                 continue
             passed = [x for x in (a, b) if x.setting in self.passed]
-            if len(passed) == 2:
-                wanted = AUTOCAST not in (a.name, b.name) and self.gate.level != "brief"
+            if len(passed) == 2:  # in a larger combination, a third switch may undo one of them
+                wanted = AUTOCAST not in (a.name, b.name)
             else:  # a switch that was refused alone may run with the other, such as autocast
                 enables = any(x.name == AUTOCAST or x.name in user_switches for x in passed)
                 wanted = enables and any(x.setting in self.refused for x in (a, b))
