@@ -29,15 +29,11 @@ from orthotrain.gates import CheckResult as CheckResult
 from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
+from orthotrain.gates import GateRequest as GateRequest
 from orthotrain.gates import Kernel as Kernel
 from orthotrain.gates import PreparedKernel as PreparedKernel
-from orthotrain.gates import Samples as Samples
-from orthotrain.gates import StepSubject as StepSubject
-from orthotrain.gates import Subject as Subject
-from orthotrain.gates import Switch as Switch
+from orthotrain.gates import Suite as Suite
 from orthotrain.gates import gate_function as gate_function
-from orthotrain.gates import gate_model as gate_model
-from orthotrain.gates import gate_step as gate_step
 from orthotrain.gates import run_gates as run_gates
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
@@ -111,3 +107,9 @@ from orthotrain.training.session import Session as Session
 from orthotrain.training.speed import flops_per_token as flops_per_token
 from orthotrain.training.trained import load_model as load_model
 from orthotrain_bench.function import bench_function as bench_function
+from orthotrain_modules.batches import Samples as Samples
+from orthotrain_modules.steps import StepSubject as StepSubject
+from orthotrain_modules.steps import gate_step as gate_step
+from orthotrain_modules.subjects import Subject as Subject
+from orthotrain_modules.subjects import Switch as Switch
+from orthotrain_modules.suite import gate_model as gate_model

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         DataSource,
         Gate,
         GateReport,
+        GateRequest,
         Implementation,
         Kernel,
         Listener,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
         Run,
         Session,
         Subject,
+        Suite,
         Switch,
         Tokenizer,
     )
@@ -117,6 +119,14 @@ def orthotrain_subject(name: str, seed: int) -> Subject | Kernel | Callable[[], 
     """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's.
 
     A function that returns a `Kernel` is called in a process of its own, where the checks run too.
+    """
+
+
+@hookspec
+def orthotrain_suite(subject: object, request: GateRequest) -> Suite | None:
+    """The checks of a subject, or None if it isn't of the plugin's kind.
+
+    `orthotrain.gates` has what a suite is built from. The last plugin that answers is used.
     """
 
 

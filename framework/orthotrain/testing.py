@@ -16,7 +16,7 @@ import pytest
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.gates import GateConfig, Kernel, Subject
+from orthotrain.gates import GateConfig, Kernel
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
 from orthotrain.gates.engine.culprits import Finding
@@ -38,7 +38,7 @@ __all__ = ["gate_tests"]
 def gate_tests(
     ops: Mapping[str, str] | None = None,
     *,
-    subject: Subject | Kernel | Callable[[], Subject | Kernel] | str | None = None,
+    subject: object = None,
     config: Config | None = None,
     registry: Registry | None = None,
     **gate: Any,

@@ -1,9 +1,13 @@
 """The settings under `gate`."""
 
+import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from orthotrain.config import require, require_at_least
+from orthotrain.errors import UsageError
 
 LEVELS = "brief", "default", "full"
 LAYERS = "conformance", "invariants", "orthogonality", "custom"
@@ -41,6 +45,13 @@ class GateConfig:
         self.accept = self.accept and os.fspath(self.accept)
         can_write = not self.write_accept or bool(self.accept and self.only is None)
         require(can_write, "gate.write_accept", True, "used with gate.accept, and no gate.only")
+
+    def changed(self, settings: Mapping[str, Any]) -> "GateConfig":
+        """A copy with these settings, as a user gave them by keyword."""
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in (name for name in settings if name not in known):
+            raise UsageError(f"{name} is not a setting of the gates. They are {', '.join(known)}.")
+        return dataclasses.replace(self, **settings)
 
     @property
     def is_narrowed(self) -> bool:

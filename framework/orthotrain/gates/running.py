@@ -1,10 +1,11 @@
 """The gates' entry points. Each builds a suite of checks and hands it to the engine."""
 
-import dataclasses
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,34 +13,71 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 
 from orthotrain.config import Config, TrainerConfig, require
-from orthotrain.errors import UsageError
+from orthotrain.errors import UsageError, one_line
 from orthotrain.gates.calls.function import FunctionSuite, IsolatedSuite
 from orthotrain.gates.calls.kernel import Kernel
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.accepted import load_accepted
-from orthotrain.gates.engine.settings import Settings, command_line, describe, rewrite_call, without
+from orthotrain.gates.engine.settings import Settings, command_line, rewrite_call, without
+from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.engine.suite import GateReport, Suite, run_suite
 from orthotrain.gates.engine.workers import Progress
-from orthotrain.gates.passes.module_suite import ModuleSuite
 from orthotrain.gates.passes.scenarios import TrainerContext
-from orthotrain.gates.passes.step_suite import StepSubject, StepSuite
-from orthotrain.gates.passes.subjects import Loss, Subject, Switch, load_subject
 from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.start import with_source_shape
+from orthotrain.system.devices import choose_device
+from orthotrain.system.generators import seed_generators
 from orthotrain.system.processes import Exchange, Worker
+
+_NAME_A_FUNCTION = (
+    "Name a function that returns an orthotrain.Subject(model, batch, loss=...), as "
+    "my_module:my_function."
+)
+
+
+@dataclass(frozen=True)
+class GateRequest:
+    """What the gates were asked to do with a subject, for the plugin that brings its suite."""
+
+    config: Config  # only its `seed`, `trainer.device` and `plugins` apply
+    gate: GateConfig
+    registry: Registry
+    name: str  # as on the command line, or "" if the subject was given as an object
+    device: torch.device | None  # to move the subject to, or None to leave it where it is
+    caller: FrameType
+
+    def reproducer(self, function: str, arguments: Mapping[str, Any]) -> Callable[[Settings], str]:
+        """What writes a `Reproduce:` line, given the settings under `gate` that select a check.
+
+        It is a command if the subject has a name, and else a call of `orthotrain.<function>`.
+        """
+        if self.name:
+            return self._command
+        return rewrite_call(self.caller, function, arguments, from_source=False)
+
+    def _command(self, changes: Settings) -> str:
+        changes = without(changes, "precision")  # a kernel's case runs in all of its own
+        settings = {"subject": self.name} | {f"gate.{key}": x for key, x in changes.items()}
+        others = {
+            "gate.interpreter": self.gate.interpreter,
+            "gate.level": self.gate.level,
+            "trainer.device": self.config.trainer.device,
+            "seed": self.config.seed,
+        }
+        named = {key: x for key, x in others.items() if x not in ("default", "auto", 0)}
+        return command_line(settings | named)
 
 
 def run_gates(
     config: Config | None = None,
     gate: GateConfig | None = None,
     *,
-    subject: Subject | Kernel | str | None = None,
+    subject: object = None,
     registry: Registry | None = None,
     folder: Path | str | None = None,
     progress: Progress = lambda result, total: None,
@@ -53,72 +91,8 @@ def run_gates(
     folder = Path(folder) if folder else None
     if gate and gate.interpreter and not (subject or registry or _is_interpreting()):
         return _run_in_interpreter(config or Config(), gate, folder, progress)
-    suite = make_suite(config, gate, registry, folder, subject=subject, caller=sys._getframe(1))
-    return _run(suite, registry, progress)
-
-
-def gate_model(
-    model: nn.Module | Subject,
-    batch: Any = None,
-    loss: Loss | None = None,
-    *,
-    samples: Sequence[Any] | None = None,
-    collate: Callable[[list[Any]], Any] | None = None,
-    switches: Sequence[Switch | str] | None = None,
-    seed: int = 0,
-    gate: GateConfig | None = None,
-    registry: Registry | None = None,
-    folder: Path | str | None = None,
-    **settings: Any,
-) -> GateReport:
-    """Check that no switch, alone or with others, changes the model's outputs or gradients.
-
-    `loss(model, batch)` returns a scalar, or (sum, count). It is `model(**batch).loss` by default.
-    In place of a batch, give `samples` and the `collate` that makes a batch of any list of them.
-    The model, the generators and PyTorch's flags come back as they were. Further keywords are
-    settings under `gate`, such as `level="full"` or `only={"checkpoint": "reentrant"}`.
-    """
-    given = {"batch": batch, "loss": loss, "samples": samples, "collate": collate}
-    given |= {"switches": switches}
-    arguments = {"model": model, **given}
-    arguments |= {"seed": seed or None, "gate": gate, "registry": registry, **settings}
-    reproduce = rewrite_call(sys._getframe(1), "gate_model", arguments)
-    subject = model if isinstance(model, Subject) else Subject(model, batch)
-    subject = dataclasses.replace(subject, **{k: x for k, x in given.items() if x is not None})
-    if isinstance(settings.get("only"), Mapping):
-        settings["only"] = describe(settings["only"]) if settings["only"] else "none"
-    suite = ModuleSuite(
-        subject,
-        _with_settings(gate, settings),
-        registry or default_registry(),
-        seed=Config(seed=seed).seed,
-        folder=Path(folder) if folder else None,
-        reproduce=reproduce,
-    )
-    return _run(suite, registry)
-
-
-def gate_step(
-    subject: StepSubject,
-    *,
-    seed: int = 0,
-    gate: GateConfig | None = None,
-    folder: Path | str | None = None,
-    **settings: Any,
-) -> GateReport:
-    """Check that a step gives the same loss and gradients under its settings as under none.
-
-    Further keywords are settings under `gate`, such as `switches=["bf16"]`.
-    """
-    arguments: Settings = {"subject": subject, "seed": seed or None, "gate": gate, **settings}
-    suite = StepSuite(
-        subject,
-        _with_settings(gate, settings),
-        seed=Config(seed=seed).seed,
-        folder=Path(folder) if folder else None,
-        reproduce=rewrite_call(sys._getframe(1), "gate_step", arguments),
-    )
-    return _run(suite)
+    suite = make_suite(config, gate, registry, subject=subject, caller=sys._getframe(1))
+    return gate_suite(suite, folder, registry, progress)
 
 
 def gate_function(
@@ -150,7 +124,7 @@ def gate_function(
     arguments |= {"writes": writes or None, "computes_in": computes_in}
     config, gate = (
         Config(seed=seed, trainer=TrainerConfig(device=str(device))),
-        _with_settings(gate, settings),
+        (gate or GateConfig()).changed(settings),
     )
     if gate.interpreter:
         _choose_interpreter(config, None)
@@ -158,22 +132,21 @@ def gate_function(
         Kernel(function, reference, make, precision=precision, **contract),
         config,
         gate,
-        folder=Path(folder) if folder else None,
+        folder=None,
         reproduce=rewrite_call(sys._getframe(1), "gate_function", arguments),
     )
-    return _run(suite)
+    return gate_suite(suite, folder)
 
 
 def make_suite(
     config: Config | None,
     gate: GateConfig | None,
     registry: Registry | None,
-    folder: Path | None = None,
     *,
-    subject: Subject | Kernel | str | None = None,
+    subject: object = None,
     caller: FrameType | None = None,
 ) -> Suite:
-    """Build the suite for a subject, or for our own decoder if there is none.
+    """Ask the plugins for a subject's suite, or build that of our own decoder if there is none.
 
     If `subject` is an object, `Reproduce:` lines call it by the name that it has in `caller`.
     """
@@ -183,46 +156,63 @@ def make_suite(
             raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
         if gate.interpreter:
             _choose_interpreter(config, registry)
-        suite = TrainerSuite(TrainerContext(with_source_shape(config), gate, registry, folder))
-        suite.refuse_uncalled()
-        return suite
+        ours = TrainerSuite(TrainerContext(with_source_shape(config), gate, registry))
+        ours.refuse_uncalled()
+        return ours
 
     _refuse_decoder_settings(config)
-    registry = registry or default_registry()
-    reproduce: Callable[[Settings], str]
+    registry, name, device = registry or default_registry(), "", None
     if isinstance(subject, str):
-        reproduce = partial(_subject_command, subject, config, gate)
-        loaded = load_subject(subject, registry, config.seed, config.trainer.device)
-        if not isinstance(loaded, Subject | Kernel):
-            return IsolatedSuite(subject, loaded, config, gate, folder=folder, reproduce=reproduce)
-        subject = loaded
-    elif isinstance(subject, Kernel):
-        arguments = {key: x for key, x in vars(subject).items() if x not in ((), True)}
-        reproduce = rewrite_call(
-            caller or sys._getframe(1),
-            "gate_function",
-            arguments | {"seed": config.seed or None},
-            from_source=False,
-        )
-    else:
-        arguments = {"model": subject, "seed": config.seed or None, "level": gate.level}
-        reproduce = rewrite_call(
-            caller or sys._getframe(1), "gate_model", arguments, from_source=False
-        )
+        name, (subject, device) = subject, _load_subject(subject, config, registry)
+    request = GateRequest(config, gate, registry, name, device, caller or sys._getframe(1))
+    suite: Suite | None
+    for plugin in reversed(registry.plugins):
+        if suite := plugin.call("orthotrain_suite", subject=subject, request=request):
+            return suite
     if isinstance(subject, Kernel):
+        arguments = {key: x for key, x in vars(subject).items() if x not in ((), True)}
+        reproduce = request.reproducer("gate_function", arguments | {"seed": config.seed or None})
         if gate.interpreter:
             _choose_interpreter(config, None)
-        return FunctionSuite(subject, config, gate, folder=folder, reproduce=reproduce)
-    return ModuleSuite(
-        subject, gate, registry, seed=config.seed, folder=folder, reproduce=reproduce
+        return FunctionSuite(subject, config, gate, folder=None, reproduce=reproduce)
+    if isinstance(subject, partial) and device:
+        reproduce = request.reproducer("gate_function", {})
+        return IsolatedSuite(name, subject, config, gate, folder=None, reproduce=reproduce)
+    problem = (
+        f"subject={name} gave a {type(subject).__name__}. {_NAME_A_FUNCTION}"
+        if name
+        else f"The subject must be an orthotrain.Subject, not a {type(subject).__name__}."
     )
+    raise UsageError("\n".join([problem, *registry.problems]))
 
 
-def _with_settings(gate: GateConfig | None, settings: dict[str, Any]) -> GateConfig:
-    known = [field.name for field in dataclasses.fields(GateConfig)]
-    for name in (name for name in settings if name not in known):
-        raise UsageError(f"{name} is not a setting of the gates. They are {', '.join(known)}.")
-    return dataclasses.replace(gate or GateConfig(), **settings)
+def _load_subject(
+    name: str, config: Config, registry: Registry
+) -> tuple[object, torch.device | None]:
+    """A plugin's subject of this name, or else what `module:function` returns, and its device.
+
+    It is built under the seed, so that a printed command gets the same weights and batch again.
+    """
+    device = choose_device(config.trainer.device)
+    with keeping_generators(device):
+        seed_generators(config.seed, device)
+        for plugin in registry.plugins:
+            if subject := plugin.call("orthotrain_subject", name=name, seed=config.seed):
+                return subject, device
+        if str(Path.cwd()) not in sys.path:
+            sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
+        module, _, attribute = name.partition(":")
+        module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+        try:
+            function = pkgutil.resolve_name(f"{module}:{attribute}")
+        except Exception as error:
+            problem = f"subject={name} can't be imported: {one_line(error)}. {_NAME_A_FUNCTION}"
+            raise UsageError("\n".join([problem, *registry.problems])) from error
+        try:
+            subject = function() if callable(function) else function
+        except Exception as error:
+            raise UsageError(f"subject={name} raised {one_line(error)}") from error
+    return subject, None if config.trainer.device == "auto" else device
 
 
 def _refuse_decoder_settings(config: Config) -> None:
@@ -238,24 +228,14 @@ def _refuse_decoder_settings(config: Config) -> None:
             )
 
 
-def _subject_command(name: str, config: Config, gate: GateConfig, changes: Settings) -> str:
-    changes = without(changes, "precision")  # a kernel's case runs in all of its own
-    settings: Settings = {"subject": name} | {f"gate.{key}": x for key, x in changes.items()}
-    others = {
-        "gate.interpreter": gate.interpreter,
-        "gate.level": gate.level,
-        "trainer.device": config.trainer.device,
-        "seed": config.seed,
-    }
-    return command_line(
-        settings | {k: x for k, x in others.items() if x not in ("default", "auto", 0)}
-    )
-
-
-def _run(
-    suite: Suite, registry: Registry | None = None, progress: Progress = lambda result, total: None
+def gate_suite(
+    suite: Suite,
+    folder: Path | str | None = None,
+    registry: Registry | None = None,
+    progress: Progress = lambda result, total: None,
 ) -> GateReport:
-    folder = suite.context.folder
+    """Run a suite, hold it to `gate.accept`, and write its report if there is a `folder`."""
+    folder = Path(folder) if folder else None
     accepted = load_accepted(suite.context.gate, suite.gated, folder)
     with replacing_reports(folder) if folder else nullcontext() as scratch:
         suite.context.folder = scratch

@@ -3,18 +3,24 @@
 import gc
 import os
 import random
+import tempfile
 import threading
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from queue import LifoQueue
+from typing import Any
 
 import torch
 
-from orthotrain.gates.engine.checks import Check, Context, Omitted, Result, perform
-from orthotrain.system.processes import Died, Holder
+from orthotrain.gates.engine.checks import Check, Context, Mismatch, Omitted, Result, perform
+from orthotrain.system.processes import Died, Holder, answers
+from orthotrain.system.world import local_group
 
 Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
 
@@ -23,6 +29,7 @@ GPU_BYTES_PER_WORKER = 2 << 30  # a CUDA context, and the tensors of a medium ca
 CHECKS_PER_WORKER = 8  # a worker with fewer checks would cost more to start than it saves
 LONG_RUN = 500  # with this many checks, even two workers on a CPU save time
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+_until_exit = ExitStack()  # contexts that stay open for the rest of a worker's life
 
 
 def workers_for(checks: int, device: torch.device) -> int:
@@ -108,36 +115,75 @@ def crash_reason(error: Died | TimeoutError, context: Context) -> str:
     return f"its process died with {how}"
 
 
+class Host:
+    """Keeps what `make()` returns in a process of its own, or in each of several ranks.
+
+    A crash, or a wait of more than `gate.timeout`, raises `Mismatch`. Call `wait` before `ask`.
+    """
+
+    def __init__(
+        self, make: Callable[[], Any], context: Context, *, ranks: int = 1, **options: Any
+    ) -> None:
+        self.context = context
+        with ExitStack() as stack:
+            store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
+            makers = [partial(_make_there, make, rank, ranks, store) for rank in range(ranks)]
+            holders = (Holder(f"Process {i}", one, **options) for i, one in enumerate(makers))
+            self._workers = [stack.enter_context(closing(holder)) for holder in holders]
+            self.close = stack.pop_all().close
+
+    def ask(self, question: Callable[[Any], Any]) -> list[Any]:
+        """Call a function on what each rank keeps, and return their answers."""
+        for worker in self._workers:
+            worker.send(question)
+        return self.wait()
+
+    def wait(self, *, timed: bool = True) -> list[Any]:
+        deadline = time.monotonic() + self.context.gate.timeout
+
+        def keep_time() -> None:
+            if timed and time.monotonic() > deadline:
+                raise TimeoutError
+
+        try:
+            return answers(self._workers, meanwhile=keep_time)
+        except (Died, TimeoutError) as error:
+            raise Mismatch(crash_reason(error, self.context)) from None
+
+
+def _make_there(make: Callable[[], Any], rank: int, ranks: int, store: Path) -> Any:
+    if ranks > 1:  # gloo, since it lets two ranks share one GPU
+        _until_exit.enter_context(local_group(torch.device("cpu"), rank, ranks, store))
+    return make()
+
+
 class _Slot:
     """Holds one worker, which is started on first use and restarted after a crash."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._worker: Holder | None = None
+        self._host: Host | None = None
 
     def perform(self, check: Check) -> Result:
         result: Result
         try:
-            worker = self._worker or self._start()
-            worker.send(partial(_perform_there, check))
-            result, healthy = worker.receive(self.context.gate.timeout)
-        except (Died, TimeoutError) as error:
-            reason = crash_reason(error, self.context)
-            result, healthy = Result(check, "failed", reason=reason), False
+            ((result, healthy),) = (self._host or self._start()).ask(partial(_perform_there, check))
+        except Mismatch as crash:
+            result, healthy = Result(check, "failed", reason=str(crash)), False
         if not healthy:
             self.close()
         return result
 
     def close(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.close()
+        host, self._host = self._host, None
+        if host:
+            host.close()
 
-    def _start(self) -> Holder:
+    def _start(self) -> Host:
         make = partial(_set_up_worker, self.context)
-        worker = self._worker = Holder("A gate's worker", make, environment=_ENVIRONMENT, threads=1)
-        worker.receive()
-        return worker
+        host = self._host = Host(make, self.context, environment=_ENVIRONMENT, threads=1)
+        host.wait(timed=False)
+        return host
 
 
 def _set_up_worker(context: Context) -> Context:

@@ -6,12 +6,7 @@ import torch
 
 from orthotrain.config import ModelConfig
 from orthotrain.errors import Declined
-from orthotrain.gates.calls.context import (
-    PRECISION,
-    chosen_ops,
-    dtype_of,
-    precision_setting,
-)
+from orthotrain.gates.calls.context import PRECISION, chosen_ops, dtype_of, precision_setting
 from orthotrain.gates.config import TOO_SLOW
 from orthotrain.gates.engine.combinations import Axes, Axis
 from orthotrain.gates.engine.settings import Settings, describe

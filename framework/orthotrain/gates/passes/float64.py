@@ -32,7 +32,6 @@ from orthotrain.gates.engine.bounds import (
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import in_backward
-from orthotrain.gates.passes.checks import Oracle, Pass
 from orthotrain.gates.passes.draws import (
     NEUTRAL,
     Draw,
@@ -42,6 +41,7 @@ from orthotrain.gates.passes.draws import (
     drew_on_host,
     named_arguments,
 )
+from orthotrain.gates.passes.oracles import Oracle, Pass
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
     AUXILIARY,

@@ -22,8 +22,8 @@ from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.passes.axes import TrainerSwitches
 from orthotrain.gates.passes.causality import measure_causality
-from orthotrain.gates.passes.checks import observed_gradients
 from orthotrain.gates.passes.float64 import OwnMasks, habits, shared_oracle, truth
+from orthotrain.gates.passes.oracles import observed_gradients
 from orthotrain.gates.passes.plans import (
     about_one_kernel,
     default_combinations,

@@ -25,7 +25,7 @@ from orthotrain.gates.engine.bounds import Observation, add_noise
 from orthotrain.gates.engine.checks import Check
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.gates.engine.state import keeping_generators
-from orthotrain.gates.passes.checks import observed_gradients
+from orthotrain.gates.passes.oracles import observed_gradients
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops.contract import Request

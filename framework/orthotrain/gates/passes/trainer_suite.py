@@ -1,18 +1,21 @@
 """What `orthotrain gate` checks with no subject: the installed ops, alone and in the model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from orthotrain.config import ModelConfig
 from orthotrain.config.fields import no_effect
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, chosen_ops, dtype_of
+from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates.calls.recorder import Record, Recorder
 from orthotrain.gates.calls.suite import OpSuite, first_dropout_case
 from orthotrain.gates.config import LAYERS
 from orthotrain.gates.engine.bounds import Observation
@@ -21,13 +24,21 @@ from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.passes.axes import TrainerSwitches
-from orthotrain.gates.passes.blame import PassSuite
-from orthotrain.gates.passes.checks import Combination, Comparison, Pass
 from orthotrain.gates.passes.float64 import OwnMasks, own_mask_ops, shared_oracle
 from orthotrain.gates.passes.invariants import CAUSALITY, COUNTS, Invariant, planned_invariants
+from orthotrain.gates.passes.oracles import (
+    BACKWARD,
+    FORWARD,
+    RECOMPUTED,
+    Combination,
+    Comparison,
+    Pass,
+    PassSuite,
+)
 from orthotrain.gates.passes.plans import combinations, each_implementation
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
+    COMPILE,
     DOCUMENTS,
     DROPOUT,
     GRAPHS,
@@ -41,8 +52,7 @@ from orthotrain.gates.passes.scenarios import (
     TrainerCheck,
     TrainerContext,
 )
-from orthotrain.gates.passes.traces import BACKWARD, FORWARD, OpTrace
-from orthotrain.measures import Measure
+from orthotrain.measures import Measure, largest
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Ops
 from orthotrain.system.world import run_ranks
@@ -322,3 +332,45 @@ def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
     if isinstance(model.window, list) and len(model.window) > ModelConfig.layers:
         yield "model.layers", model.layers
     yield from ((f"++model.options.{name}", value) for name, value in model.options.items())
+
+
+@dataclass(frozen=True)
+class OpTrace(TrainerCheck):
+    """Runs a combination eagerly in one process, and yields its first wrong call, if any."""
+
+    layer = "trace"
+
+    def measure(self, context: TrainerContext) -> Iterator[Departure]:
+        settings = without(self.settings, COMPILE, GRAPHS, PROCESSES)
+        ops = context.ops(settings)
+        run = SmallRun(context, context.scenario(settings), ops, settings)
+        recorder = Recorder(ops, context.registry, recomputations=True)
+        # If the pass raises, the events still lead up to the call that did.
+        with (
+            recorder.watching(run.model),
+            suppress(Exception),
+            set_checkpoint_early_stop(False),
+        ):
+            run.steps(STEPS[:2])
+        judge = Judge(ops, context.registry)
+        for direction, record in recorder.events:
+            measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
+            if failing := next((measure for measure in measures if not measure.holds), None):
+                direction = RECOMPUTED if record.original else direction
+                yield Departure.of(failing, record.op.name, direction, record.module)
+                return
+
+
+def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
+    """Compare a suspect call with its reference, and a recomputed call with its first result."""
+    if not (suspect or record.original or record.error):
+        return
+    measures = judge.measures(record, cancelling=True)
+    for measure in measures if suspect or record.error else ():
+        if measure.what.startswith("grad") == (direction == BACKWARD):
+            yield measure
+    bounds = {measure.what: measure.bound for measure in measures}
+    for name, first in record.original.outputs.items() if record.original else ():
+        if name in bounds:
+            change = largest(record.outputs[name].double() - first.double())
+            yield Measure(f"{name}, against the first time", change, 2 * bounds[name])

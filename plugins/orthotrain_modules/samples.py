@@ -16,15 +16,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import Observation, is_gradient
-from orthotrain.gates.passes.batches import Rows, Samples, Sampling, are_equal
-from orthotrain.gates.passes.checks import TOO_SENSITIVE, all_hold
-from orthotrain.gates.passes.copies import Blueprint, Refused
-from orthotrain.gates.passes.draws import NEUTRAL
-from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.subjects import Loss
-from orthotrain.measures import Measure
+from orthotrain import Declined, Measure
+from orthotrain.gates import NEUTRAL, TOO_SENSITIVE, Observation, all_hold, is_gradient
+from orthotrain_modules.batches import Rows, Samples, Sampling, are_equal
+from orthotrain_modules.copies import Blueprint, Refused
+from orthotrain_modules.rounding import RoundingOracle
+from orthotrain_modules.subjects import Loss
 
 MOST_PARTS = 16  # a larger batch is compared with this many groups of its samples
 MOST_TERMS = 32  # of a loss

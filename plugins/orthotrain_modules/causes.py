@@ -1,17 +1,11 @@
-"""Explains a failed pass: its culprit, where the fault first shows, and its likely cause."""
-
-from abc import abstractmethod
-from collections.abc import Iterable
+"""The likely cause of a culprit in a user's model."""
 
 from torch import nn
 
-from orthotrain.gates.engine.checks import Check, Perform, Result
-from orthotrain.gates.engine.culprits import Departure, Finding, shrink
-from orthotrain.gates.engine.settings import Settings
-from orthotrain.gates.engine.suite import Suite
-from orthotrain.gates.passes.comparisons import RANKS_DIFFER, BackwardMatchesForward
-from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.switches import (
+from orthotrain.gates import BACKWARD, FORWARD, RECOMPUTED, Finding
+from orthotrain_modules.comparisons import RANKS_DIFFER, BackwardMatchesForward
+from orthotrain_modules.rounding import RoundingOracle
+from orthotrain_modules.switches import (
     AUTOCAST,
     BATCH_AS_GIVEN,
     CHECKPOINT,
@@ -20,9 +14,7 @@ from orthotrain.gates.passes.switches import (
     FSDP,
     MICRO_BATCHES,
 )
-from orthotrain.gates.passes.traces import BACKWARD, FORWARD, RECOMPUTED
-from orthotrain.gates.passes.weaker_check import AGAINST_DIFFERENCES
-from orthotrain.measures import Measure
+from orthotrain_modules.weaker_check import AGAINST_DIFFERENCES
 
 _OWN_BACKWARD = (
     "The model's backward doesn't match its forward, with no switch on. Look at {functions}. If "
@@ -78,42 +70,6 @@ _COARSE = (
     "Autocast changes this tensor by more than rounding each result would. Look for a value that "
     "16 bits can't hold, such as a position, an angle or a large sum, and compute it in fp32."
 )
-
-
-class PassSuite(Suite):
-    """Shrinks a failure to its culprit, and runs that again to see where it first goes wrong."""
-
-    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
-        return self.finding(shrink(failure, perform, self.simpler))
-
-    def diagnose(self, finding: Finding, perform: Perform) -> None:
-        check = self.trace(finding)
-        trace = perform(check) if check else None
-        found = (x for x in trace.measures if isinstance(x, Departure)) if trace else iter(())
-        finding.departure = next(found, finding.departure)
-        worst = finding.example.worst
-        if worst and not (finding.departure or worst.holds or worst.at_least):
-            finding.departure = self.departure(finding, worst)
-        finding.cause = self.cause(finding, trace, perform)
-
-    @abstractmethod
-    def simpler(self, settings: Settings) -> Iterable[Settings]:
-        """Each way to drop one switch, the slow ones first."""
-
-    @abstractmethod
-    def finding(self, failure: Result) -> Finding:
-        """The finding for a failure from which no switch can be dropped."""
-
-    @abstractmethod
-    def trace(self, finding: Finding) -> Check | None:
-        """A check that yields the first `Departure`, or None if the model can't be traced."""
-
-    @abstractmethod
-    def departure(self, finding: Finding, failed: Measure) -> Departure | None:
-        """Where a tensor belongs, for when no trace shows an earlier one that is off."""
-
-    @abstractmethod
-    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None: ...
 
 
 def known_cause(finding: Finding, oracle: RoundingOracle, *, redrew: bool) -> str | None:

@@ -2,29 +2,26 @@
 
 import copy
 import dataclasses
-import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orthotrain.errors import UsageError, one_line
-from orthotrain.gates.calls.kernel import Kernel
-from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.settings import Settings, describe
-from orthotrain.gates.engine.state import keeping_generators
-from orthotrain.gates.passes.batches import Samples, map_tensors, tensors_in
-from orthotrain.gates.passes.checkpoints import own_checkpoints, turn_off
-from orthotrain.registry import Registry
-from orthotrain.system.devices import choose_device
-from orthotrain.system.generators import seed_generators
-from orthotrain.training.memory import capacity
+from orthotrain import GateConfig, Registry, UsageError
+from orthotrain.gates import (
+    Settings,
+    capacity,
+    describe,
+    keeping_generators,
+    one_line,
+    seed_generators,
+)
+from orthotrain_modules.batches import Samples, map_tensors, tensors_in
+from orthotrain_modules.checkpoints import own_checkpoints, turn_off
 
 # Given the model and a batch, it returns a scalar, or a sum and the count to divide that by.
 Loss = Callable[[Any, Any], Any]
@@ -115,51 +112,7 @@ class Subject:
     advise: Callable[[Settings, Sequence[Settings]], str] | None = None
 
 
-def load_subject(
-    name: str, registry: Registry, seed: int, device_setting: str
-) -> Subject | Kernel | Callable[[], Kernel]:
-    """A plugin's subject of this name, or else what the function `module:function` returns.
-
-    It is built under `seed`, so that a printed command gets the same weights and batch again.
-    """
-    device = choose_device(device_setting)
-    with keeping_generators(device):
-        seed_generators(seed, device)
-        for plugin in registry.plugins:
-            if subject := plugin.call("orthotrain_subject", name=name, seed=seed):
-                return _moved(subject, device) if isinstance(subject, Subject) else subject
-        subject = _from_function(name, registry)
-    if device_setting == "auto" or isinstance(subject, Kernel):
-        return subject
-    return _moved(subject, device)
-
-
-def _from_function(name: str, registry: Registry) -> Subject | Kernel:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
-    module, _, attribute = name.partition(":")
-    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
-    try:
-        function = pkgutil.resolve_name(f"{module}:{attribute}")
-    except Exception as error:
-        problem = (
-            f"subject={name} can't be imported: {one_line(error)}. Name a function that returns "
-            "an orthotrain.Subject, as my_module:my_function."
-        )
-        raise UsageError("\n".join([problem, *registry.problems])) from error
-    try:
-        subject = function() if callable(function) else function
-    except Exception as error:
-        raise UsageError(f"subject={name} raised {one_line(error)}") from error
-    if not isinstance(subject, Subject | Kernel):
-        raise UsageError(
-            f"subject={name} gave a {type(subject).__name__}. Name a function that returns an "
-            "orthotrain.Subject(model, batch, loss=...), as my_module:my_function."
-        )
-    return subject
-
-
-def _moved(subject: Subject, device: torch.device) -> Subject:
+def moved(subject: Subject, device: torch.device) -> Subject:
     move = partial(map_tensors, lambda x: x.to(device))
     batch, more = move((subject.batch, subject.more_batches))
     if collate := subject.collate:

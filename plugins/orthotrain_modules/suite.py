@@ -1,25 +1,57 @@
 """What the gates check on a user's model, and what they refuse to give a verdict on."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from torch import nn
 from torch.nn.attention import sdpa_kernel
 
-from orthotrain.errors import Declined, UsageError, one_line
-from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.bounds import difference, is_gradient, size_of
-from orthotrain.gates.engine.checks import Abort, Check, Mismatch, Note, Omitted, Perform, Result
-from orthotrain.gates.engine.culprits import Departure, Finding
-from orthotrain.gates.engine.settings import Settings, describe, includes, without
-from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.passes.batches import sample_count
-from orthotrain.gates.passes.blame import PassSuite, known_cause
-from orthotrain.gates.passes.checks import Combination, Comparison, all_hold
-from orthotrain.gates.passes.comparisons import (
+from orthotrain import (
+    CheckResult,
+    Config,
+    Declined,
+    GateConfig,
+    GateReport,
+    Measure,
+    Registry,
+    UsageError,
+)
+from orthotrain.gates import (
+    Abort,
+    Check,
+    Combination,
+    Comparison,
+    Departure,
+    Finding,
+    GateRequest,
+    Mismatch,
+    Note,
+    Omitted,
+    PassSuite,
+    Perform,
+    Settings,
+    all_hold,
+    default_registry,
+    describe,
+    difference,
+    gate_suite,
+    includes,
+    is_gradient,
+    one_line,
+    plain_state,
+    rewrite_call,
+    size_of,
+    without,
+)
+from orthotrain_modules.batches import sample_count
+from orthotrain_modules.causes import known_cause
+from orthotrain_modules.comparisons import (
     DRAWING_COLLATOR,
     REDREW,
     WEAKER_CHECK,
@@ -30,11 +62,11 @@ from orthotrain.gates.passes.comparisons import (
     ModuleContext,
     TracedComparison,
 )
-from orthotrain.gates.passes.copies import Refused, SwitchedModel, hosting
-from orthotrain.gates.passes.plans import Rounds
-from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.subjects import Subject, adapted
-from orthotrain.gates.passes.switches import (
+from orthotrain_modules.copies import Refused, SwitchedModel, hosting
+from orthotrain_modules.rounding import RoundingOracle
+from orthotrain_modules.rounds import Rounds
+from orthotrain_modules.subjects import Loss, Subject, Switch, adapted, moved
+from orthotrain_modules.switches import (
     AUTOCAST,
     BATCH_AS_GIVEN,
     CHECKPOINT,
@@ -46,9 +78,7 @@ from orthotrain.gates.passes.switches import (
     Selection,
     forget_compiled,
 )
-from orthotrain.gates.passes.traces import departure_of
-from orthotrain.measures import Measure
-from orthotrain.registry import Registry
+from orthotrain_modules.traces import departure_of
 
 AS_GIVEN = {"model": "as given"}  # the culprit when the model fails with no switch on
 IN_EVAL = Note("The model is in eval mode, so it was gated with its dropout off.")
@@ -149,14 +179,13 @@ class ModuleSuite(PassSuite):
         registry: Registry,
         *,
         seed: int,
-        folder: Path | None,
         reproduce: Callable[[Settings], str],
     ) -> None:
         """`reproduce` writes this run's command or call, with some `gate` settings changed."""
         self.subject, self.reproduce = adapted(subject, gate, registry), reproduce
         self.selection = selection = Selection(self.subject, gate, registry)
         self.context = ModuleContext(
-            self.subject, selection.switches, selection.user_switches, gate, seed, folder
+            self.subject, selection.switches, selection.user_switches, gate, seed, None
         )
         with plain_state(self.context.device):
             self.oracle = _sound_oracle(self.context)
@@ -203,13 +232,13 @@ class ModuleSuite(PassSuite):
                 things[f"buffers under {switch.name}"] = "each pass rightly moves them"
         return things | selection.not_varied
 
-    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+    def further_checks(self, results: list[CheckResult], findings: list[Finding]) -> list[Check]:
         rounds = self._rounds(results, findings)
         if self.selection.only_one or not rounds.tried:
             return []
         return [self._check(one) for one in rounds.next_round(self.selection.user_switches)]
 
-    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+    def blame(self, failure: CheckResult, results: list[CheckResult], perform: Perform) -> Finding:
         if isinstance(failure.check, BatchEqualsSamples):
             command = self.reproduce({"only": describe(BATCH_AS_GIVEN)})
             return Finding(dict(BATCH_AS_GIVEN), failure, command)
@@ -223,7 +252,7 @@ class ModuleSuite(PassSuite):
         for switch in sorted(switches, key=lambda x: not (x.slow or x.isolated)):
             yield without(settings, switch.name)
 
-    def finding(self, failure: Result) -> Finding:
+    def finding(self, failure: CheckResult) -> Finding:
         settings = failure.check.settings
         command = self.reproduce({"only": describe(settings) if settings else "none"})
         return Finding(settings or dict(AS_GIVEN), failure, command)
@@ -241,12 +270,12 @@ class ModuleSuite(PassSuite):
     def departure(self, finding: Finding, failed: Measure) -> Departure:
         return departure_of(failed, self.subject.model)
 
-    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None:
+    def cause(self, finding: Finding, trace: CheckResult | None, perform: Perform) -> str | None:
         own = self.subject.explain and self.subject.explain(finding.culprit)
         redrew = trace is not None and REDREW in trace.notes
         return own or known_cause(finding, self.oracle, redrew=redrew)
 
-    def advise(self, results: list[Result], findings: list[Finding]) -> str:
+    def advise(self, results: list[CheckResult], findings: list[Finding]) -> str:
         rounds = self._rounds(results, findings)
         safe = rounds.largest()
         unchecked = self.selection.only_one or (safe and safe not in rounds.passed)
@@ -279,7 +308,7 @@ class ModuleSuite(PassSuite):
         ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
         return ModuleCombination(ordered)
 
-    def _rounds(self, results: list[Result], findings: list[Finding]) -> Rounds:
+    def _rounds(self, results: list[CheckResult], findings: list[Finding]) -> Rounds:
         tried = [result for result in results if isinstance(result.check, Combination)]
         return Rounds(self.selection.switches, self.context.gate, tried, findings)
 
@@ -361,3 +390,46 @@ def _cannot_split(context: ModuleContext) -> str | None:
                 "both halves of the batch give the same gradients, so the loss seems to ignore it"
             )
     return None
+
+
+def gate_model(
+    model: nn.Module | Subject,
+    batch: Any = None,
+    loss: Loss | None = None,
+    *,
+    samples: Sequence[Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    switches: Sequence[Switch | str] | None = None,
+    seed: int = 0,
+    gate: GateConfig | None = None,
+    registry: Registry | None = None,
+    folder: Path | str | None = None,
+    **settings: Any,
+) -> GateReport:
+    """Check that no switch, alone or with others, changes the model's outputs or gradients.
+
+    `loss(model, batch)` returns a scalar, or (sum, count). It is `model(**batch).loss` by default.
+    In place of a batch, give `samples` and the `collate` that makes a batch of any list of them.
+    The model, the generators and PyTorch's flags come back as they were. Further keywords are
+    settings under `gate`, such as `level="full"` or `only={"checkpoint": "reentrant"}`.
+    """
+    given = {"batch": batch, "loss": loss, "samples": samples, "collate": collate}
+    given |= {"switches": switches}
+    arguments = {"model": model, **given}
+    arguments |= {"seed": seed or None, "gate": gate, "registry": registry, **settings}
+    reproduce = rewrite_call(sys._getframe(1), "gate_model", arguments)
+    subject = model if isinstance(model, Subject) else Subject(model, batch)
+    subject = dataclasses.replace(subject, **{k: x for k, x in given.items() if x is not None})
+    if isinstance(settings.get("only"), Mapping):
+        settings["only"] = describe(settings["only"]) if settings["only"] else "none"
+    registry, gate = registry or default_registry(), (gate or GateConfig()).changed(settings)
+    suite = ModuleSuite(subject, gate, registry, seed=Config(seed=seed).seed, reproduce=reproduce)
+    return gate_suite(suite, folder, registry)
+
+
+def requested_suite(subject: Subject, request: GateRequest) -> "ModuleSuite":
+    seed, gate = request.config.seed, request.gate
+    arguments = {"model": subject, "seed": seed or None, "level": gate.level}
+    reproduce = request.reproducer("gate_model", arguments)
+    subject = moved(subject, request.device) if request.device else subject
+    return ModuleSuite(subject, gate, request.registry, seed=seed, reproduce=reproduce)

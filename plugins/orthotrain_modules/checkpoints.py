@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from orthotrain.errors import Declined
+from orthotrain import Declined
 
 # The methods by which models offer checkpoints, each with the call that turns them off. They began
 # in Transformers, diffusers and timm, and many other models copy them.

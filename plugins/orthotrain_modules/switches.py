@@ -16,14 +16,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
-from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.config import TOO_SLOW, GateConfig
-from orthotrain.gates.engine.settings import Settings, describe
-from orthotrain.gates.passes.batches import Samples
-from orthotrain.gates.passes.checkpoints import turn_on
-from orthotrain.gates.passes.subjects import Loss, Step, Subject, Switch
-from orthotrain.registry import Registry
-from orthotrain.system.sharding import shard
+from orthotrain import Declined, GateConfig, Registry, UsageError
+from orthotrain.gates import TOO_SLOW, Settings, describe, shard
+from orthotrain_modules.batches import Samples
+from orthotrain_modules.checkpoints import turn_on
+from orthotrain_modules.subjects import Loss, Step, Subject, Switch
 
 CHECKPOINT, AUTOCAST, SDPA = "checkpoint", "autocast", "sdpa"
 MICRO_BATCHES, COMPILE, DDP, FSDP = "micro_batches", "compile", "ddp", "fsdp"

@@ -10,10 +10,14 @@ from torch import Tensor
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.bounds import Observation
-from orthotrain.gates.engine.checks import Check, Note, save_failure
+from orthotrain.gates.engine.checks import Check, Note, Perform, Result, save_failure
+from orthotrain.gates.engine.culprits import Departure, Finding, shrink
+from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.suite import Suite
 from orthotrain.measures import Measure
 from orthotrain.system.sharding import whole
 
+FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 TOO_SENSITIVE = "rounding leaves every gradient so uncertain here that a fault couldn't be seen"
 
 
@@ -110,3 +114,39 @@ def observed_gradients(
     """Each named tensor's gradient, gathered if it is sharded. A missing one counts as zero."""
     gradients = ((name, torch.zeros_like(x) if x.grad is None else x.grad) for name, x in leaves)
     return {f"grad {name}": observed(whole(x), at_least) / divisor for name, x in gradients}
+
+
+class PassSuite(Suite):
+    """Shrinks a failure to its culprit, and runs that again to see where it first goes wrong."""
+
+    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+        return self.finding(shrink(failure, perform, self.simpler))
+
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
+        check = self.trace(finding)
+        trace = perform(check) if check else None
+        found = (x for x in trace.measures if isinstance(x, Departure)) if trace else iter(())
+        finding.departure = next(found, finding.departure)
+        worst = finding.example.worst
+        if worst and not (finding.departure or worst.holds or worst.at_least):
+            finding.departure = self.departure(finding, worst)
+        finding.cause = self.cause(finding, trace, perform)
+
+    @abstractmethod
+    def simpler(self, settings: Settings) -> Iterable[Settings]:
+        """Each way to drop one switch, the slow ones first."""
+
+    @abstractmethod
+    def finding(self, failure: Result) -> Finding:
+        """The finding for a failure from which no switch can be dropped."""
+
+    @abstractmethod
+    def trace(self, finding: Finding) -> Check | None:
+        """A check that yields the first `Departure`, or None if the model can't be traced."""
+
+    @abstractmethod
+    def departure(self, finding: Finding, failed: Measure) -> Departure | None:
+        """Where a tensor belongs, for when no trace shows an earlier one that is off."""
+
+    @abstractmethod
+    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None: ...

@@ -12,19 +12,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.bounds import add_noise, is_gradient
-from orthotrain.gates.engine.checks import Cache, Check, Context, Mismatch, Note
-from orthotrain.gates.engine.settings import Settings, describe, includes
-from orthotrain.gates.passes.batches import Rows, Samples, Sampling, are_equal
-from orthotrain.gates.passes.checks import Comparison, Pass, all_hold
-from orthotrain.gates.passes.copies import Blueprint, Host, Refused, SwitchedModel, hosting
-from orthotrain.gates.passes.draws import MASK, NEUTRAL, Draw, DrawReader, Draws
-from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.samples import MOST_PARTS, Verdict, against_samples
-from orthotrain.gates.passes.subjects import Subject, Switch, copy_of
-from orthotrain.gates.passes.switches import (
+from orthotrain import Declined, GateConfig, Measure, UsageError
+from orthotrain.gates import (
+    MASK,
+    NEUTRAL,
+    Cache,
+    Check,
+    Comparison,
+    Context,
+    Draw,
+    DrawReader,
+    Draws,
+    Mismatch,
+    Note,
+    Pass,
+    Settings,
+    add_noise,
+    all_hold,
+    describe,
+    includes,
+    is_gradient,
+    seed_generators,
+)
+from orthotrain_modules.batches import Rows, Samples, Sampling, are_equal
+from orthotrain_modules.copies import Ask, Blueprint, Refused, SwitchedModel, hosting
+from orthotrain_modules.rounding import RoundingOracle
+from orthotrain_modules.samples import MOST_PARTS, Verdict, against_samples
+from orthotrain_modules.subjects import Subject, Switch, copy_of
+from orthotrain_modules.switches import (
     AUTOCAST,
     BATCH_AS_GIVEN,
     CHECKPOINT,
@@ -37,16 +52,14 @@ from orthotrain.gates.passes.switches import (
     in_micro_batches,
     under_ddp,
 )
-from orthotrain.gates.passes.traces import Tracer, first_departure
-from orthotrain.gates.passes.weaker_check import (
+from orthotrain_modules.traces import Tracer, first_departure
+from orthotrain_modules.weaker_check import (
     SEEDS,
     check_differences,
     compare_spreads,
     holding_detached,
     sample_outputs,
 )
-from orthotrain.measures import Measure
-from orthotrain.system.generators import seed_generators
 
 CACHED_BYTES = 1 << 29  # the most that the cached oracles' gradients may take
 WEAKER_CHECK = Note(
@@ -241,8 +254,8 @@ class ModuleComparison(Comparison):
             return
         blueprint = self.context.blueprint(self.conditions, self.switches)
         blueprint = dataclasses.replace(blueprint, loss_scale=oracle.loss_scale)
-        with hosting(blueprint, self.context) as host:
-            got = self._observe(host)
+        with hosting(blueprint, self.context) as ask:
+            got = self._observe(ask)
             if blueprint.outputs and not self.traces:
                 self.notes += _lost_outputs(got, oracle)
             if not oracle.truth.drew:
@@ -258,22 +271,22 @@ class ModuleComparison(Comparison):
                     return
                 if any(x.step and self._is_the_users(x) for x in arranging):
                     # The user's step may redraw its masks, and so would a reference made with it.
-                    yield from self._against_differences(host, got, oracle)
+                    yield from self._against_differences(ask, got, oracle)
                 oracle = self._oracle(arrangement)
             if self._drew_alike(got, oracle, most_pairs=1):
                 yield from self._judge(got, oracle)
-            elif replayed := _oracle_under_its_draws(host, got, oracle):
+            elif replayed := _oracle_under_its_draws(ask, got, oracle):
                 yield from self._judge(got, replayed)
             elif self._drew_alike(got, oracle):
                 yield from self._judge(got, oracle)
             else:
-                yield from self._without_its_draws(host, got, oracle)
+                yield from self._without_its_draws(ask, got, oracle)
 
     def _oracle(self, switches: Sequence[Switch] = (), neutral: bool = False) -> RoundingOracle:
         return self.context.oracle(self.conditions, switches, neutral=neutral, traces=self.traces)
 
-    def _observe(self, host: Host) -> Pass:
-        passes: list[Pass] = host(SwitchedModel.run)
+    def _observe(self, ask: Ask) -> Pass:
+        passes: list[Pass] = ask(SwitchedModel.run)
         first, last = passes[0].observation, passes[-1].observation
         if not are_equal(*([x for k, x in one.items() if is_gradient(k)] for one in (first, last))):
             self.notes.append(RANKS_DIFFER)
@@ -336,16 +349,14 @@ class ModuleComparison(Comparison):
         same_end = got.generators == oracle.truth.generators
         return same_end and not self.traces and all_hold(oracle.compare(got, most_pairs))
 
-    def _without_its_draws(
-        self, host: Host, got: Pass, oracle: RoundingOracle
-    ) -> Iterator[Measure]:
+    def _without_its_draws(self, ask: Ask, got: Pass, oracle: RoundingOracle) -> Iterator[Measure]:
         """Check backward against differences of the loss, and forward over many seeds."""
         self.notes.append(WEAKER_CHECK)
-        yield from (slopes := self._against_differences(host, got, oracle))
+        yield from (slopes := self._against_differences(ask, got, oracle))
         self.conclusive = bool(slopes)
         if not all_hold(slopes):
             return
-        ours = host(partial(sample_outputs, first_seed=1))[0]
+        ours = ask(partial(sample_outputs, first_seed=1))[0]
         theirs = sample_outputs(SwitchedModel(oracle.blueprint), first_seed=1 + SEEDS)
         rounding = oracle.target(got, pairs=1).bounds
         yield from self._labelled(list(compare_spreads(ours, theirs, rounding)))
@@ -357,11 +368,11 @@ class ModuleComparison(Comparison):
                     self.notes += in_eval.notes
                     yield from in_eval.measures
 
-    def _against_differences(self, host: Host, got: Pass, oracle: RoundingOracle) -> list[Measure]:
+    def _against_differences(self, ask: Ask, got: Pass, oracle: RoundingOracle) -> list[Measure]:
         if FSDP in self.settings:
             raise Declined("its draws can't be read, and sharded weights can't be moved one by one")
         check = partial(check_differences, guide=oracle.target(got, pairs=1))
-        measures: list[Measure] = host(check)[0]
+        measures: list[Measure] = ask(check)[0]
         if not all_hold(measures):
             # Leave out a gradient that the model stops on purpose. It fails in the reference too.
             excused = {x.what for x in check(SwitchedModel(oracle.blueprint)) if not x.holds}
@@ -383,13 +394,13 @@ class TracedComparison(ModuleComparison):
             ]
         return super()._oracle(switches, neutral)
 
-    def _observe(self, host: Host) -> Pass:
+    def _observe(self, ask: Ask) -> Pass:
         def trace(switched: SwitchedModel) -> tuple[Pass, bool]:
             reader = DrawReader(switched.device)
             switched.run()  # this first pass finds fp16's loss scale
             return Tracer(switched).run(reader), reader.redrew
 
-        answer: tuple[Pass, bool] = host(trace)[0]
+        answer: tuple[Pass, bool] = ask(trace)[0]
         got, redrew = answer
         self.notes += [REDREW] * redrew
         return got
@@ -401,9 +412,7 @@ class TracedComparison(ModuleComparison):
         departure = first_departure(got, target, self.context.subject.model, rearranged=rearranged)
         return self._labelled([departure] if departure else [])
 
-    def _without_its_draws(
-        self, host: Host, got: Pass, oracle: RoundingOracle
-    ) -> Iterator[Measure]:
+    def _without_its_draws(self, ask: Ask, got: Pass, oracle: RoundingOracle) -> Iterator[Measure]:
         return iter(())
 
 
@@ -447,12 +456,12 @@ class BatchEqualsSamples(Check):
         yield from verdict.measures
 
 
-def _oracle_under_its_draws(host: Host, got: Pass, oracle: RoundingOracle) -> RoundingOracle | None:
+def _oracle_under_its_draws(ask: Ask, got: Pass, oracle: RoundingOracle) -> RoundingOracle | None:
     """The reference under the draws that the combination made, or None if they can't be matched.
 
     Raises `Mismatch` if the draws show that its dropout differs from the reference's.
     """
-    draws = _read_draws(host, got)
+    draws = _read_draws(ask, got)
     if draws is None:
         return None
     own = oracle.reader.draws
@@ -475,19 +484,19 @@ def _oracle_under_its_draws(host: Host, got: Pass, oracle: RoundingOracle) -> Ro
     return replayed
 
 
-def _read_draws(host: Host, got: Pass) -> list[Draw] | None:
+def _read_draws(ask: Ask, got: Pass) -> list[Draw] | None:
     """Read the draws in a second pass. Returns None unless that pass repeats the first."""
     if COMPILED in got.functions:
         return None if got.drew else []
     try:
-        readings: list[tuple[Pass, list[Draw] | None]] = host(_read)
+        readings: list[tuple[Pass, list[Draw] | None]] = ask(_read)
     except Refused:
         return None
     again = readings[0][0]
     first, second = (one.observation["loss"] for one in (got, again))
     same_loss = torch.allclose(first, second, rtol=64 * got.epsilon, equal_nan=True)
     if again.generators != got.generators or not same_loss:
-        host(lambda _: forget_compiled())  # else torch.compile would go on skipping this code
+        ask(lambda _: forget_compiled())  # else torch.compile would go on skipping this code
         return None
     if any(draws is None for _, draws in readings):
         return None

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.gates.engine.bounds import FACTOR, Observation, Target
-from orthotrain.gates.passes.copies import SwitchedModel
-from orthotrain.gates.passes.rounding import TOO_LOOSE
-from orthotrain.gates.passes.subjects import Loss
-from orthotrain.measures import FP32_EPSILON, Measure
+from orthotrain import Measure
+from orthotrain.gates import FACTOR, FP32_EPSILON, Observation, Target
+from orthotrain_modules.copies import SwitchedModel
+from orthotrain_modules.rounding import TOO_LOOSE
+from orthotrain_modules.subjects import Loss
 
 Vector = dict[str, Tensor]  # a tensor for each of some weights
 

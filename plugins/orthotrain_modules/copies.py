@@ -2,27 +2,37 @@
 
 import dataclasses
 import re
-import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from orthotrain.errors import Declined, RunFailed, UsageError, one_line
-from orthotrain.gates.engine.bounds import is_gradient
-from orthotrain.gates.engine.checks import Context, Mismatch
-from orthotrain.gates.engine.state import generator_states, plain_state, products_are_coarse
-from orthotrain.gates.engine.workers import crash_reason
-from orthotrain.gates.passes.batches import (
+from orthotrain import Declined, GeneratorState, RunFailed, UsageError
+from orthotrain.gates import (
+    Context,
+    Host,
+    Mismatch,
+    Pass,
+    drew_on_host,
+    generator_states,
+    is_gradient,
+    is_sharded,
+    observed,
+    observed_gradients,
+    one_line,
+    plain_state,
+    products_are_coarse,
+    seed_generators,
+)
+from orthotrain_modules.batches import (
     Rows,
     Samples,
     Sampling,
@@ -30,17 +40,11 @@ from orthotrain.gates.passes.batches import (
     sample_count,
     tensors_in,
 )
-from orthotrain.gates.passes.checks import Pass, observed, observed_gradients
-from orthotrain.gates.passes.draws import drew_on_host
-from orthotrain.gates.passes.subjects import Loss, Step, Switch, copy_of
-from orthotrain.gates.passes.switches import AUTOCAST, IN_RANKS
-from orthotrain.system.generators import GeneratorState, seed_generators
-from orthotrain.system.processes import Died, Holder, answers
-from orthotrain.system.sharding import is_sharded
-from orthotrain.system.world import local_group
+from orthotrain_modules.subjects import Loss, Step, Switch, copy_of
+from orthotrain_modules.switches import AUTOCAST, IN_RANKS
 
 # Calls a function on the model, in whichever process has it, and returns each rank's answer.
-Host = Callable[[Callable[["SwitchedModel"], Any]], list[Any]]
+Ask = Callable[[Callable[["SwitchedModel"], Any]], list[Any]]
 
 # Like a GradScaler, an fp16 pass lowers its loss scale until its gradients are finite.
 BACK_OFF, MOST_BACK_OFFS = 16, 4
@@ -345,52 +349,29 @@ class PatchedCopy:
 
 
 @contextmanager
-def hosting(blueprint: Blueprint, context: Context) -> Iterator[Host]:
+def hosting(blueprint: Blueprint, context: Context) -> Iterator[Ask]:
     """Make the model in this process, in a process of its own, or in each of two ranks."""
     ranks = 2 if any(switch.name in IN_RANKS for switch in blueprint.switches) else 1
     if ranks == 1 and not any(switch.isolated for switch in blueprint.switches):
         switched = SwitchedModel(blueprint)
         yield lambda function: [function(switched)]
         return
-
-    def ask(function: Callable[[SwitchedModel], Any]) -> list[Any]:
-        for worker in workers:
-            worker.send(function)
-        return wait()
-
-    def wait() -> list[Any]:
-        deadline = time.monotonic() + context.gate.timeout
-
-        def keep_time() -> None:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-
-        try:
-            return answers(workers, meanwhile=keep_time)
-        except (Died, TimeoutError) as error:
-            raise Mismatch(crash_reason(error, context)) from None
-
+    make, threads = partial(_make_there, blueprint), max(1, torch.get_num_threads() // ranks)
     with ExitStack() as stack:
-        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
-        threads, workers = max(1, torch.get_num_threads() // ranks), []
         try:
-            for rank in range(ranks):
-                make = partial(_make_there, blueprint, rank, ranks, rendezvous)
-                worker = Holder(f"Process {rank}", make, threads=threads)
-                workers.append(stack.enter_context(closing(worker)))
-            wait()
+            host = stack.enter_context(closing(Host(make, context, ranks=ranks, threads=threads)))
+            host.wait()
         except (Declined, Mismatch):
             raise
         except Exception as error:  # pickling the subject failed, or loading it in the worker did
             why = str(error).splitlines()[-1] if isinstance(error, RunFailed) else one_line(error)
             raise Declined(f"the subject can't be sent to another process ({why})") from error
-        yield ask
+        yield host.ask
 
 
-def _make_there(blueprint: Blueprint, rank: int, ranks: int, rendezvous: Path) -> SwitchedModel:
+def _make_there(blueprint: Blueprint) -> SwitchedModel:
     _until_exit.enter_context(plain_state(blueprint.device))
-    if ranks > 1:  # gloo, since it lets two ranks share one GPU
-        _until_exit.enter_context(local_group(torch.device("cpu"), rank, ranks, rendezvous))
+    rank = dist.get_rank() if dist.is_initialized() else 0
     return SwitchedModel(dataclasses.replace(blueprint, seed=(blueprint.seed + rank) % 2**64))
 
 

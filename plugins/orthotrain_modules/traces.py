@@ -1,87 +1,33 @@
-"""Finds where a pass first goes wrong.
-
-In a model that is written in ops, each op call is checked on its own inputs. In any other, each
-module's outputs and gradients are compared with the oracle's.
-"""
+"""Finds the first module whose outputs or gradients depart from the oracle's."""
 
 import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from orthotrain.gates.calls.context import chosen_ops
-from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder
-from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
-from orthotrain.gates.engine.culprits import Departure
-from orthotrain.gates.engine.settings import without
-from orthotrain.gates.engine.state import in_backward
-from orthotrain.gates.passes.batches import tensors_in
-from orthotrain.gates.passes.checks import Pass, observed
-from orthotrain.gates.passes.copies import SwitchedModel, takes_hooks
-from orthotrain.gates.passes.scenarios import (
-    COMPILE,
-    GRAPHS,
-    PROCESSES,
-    STEPS,
-    SmallRun,
-    TrainerCheck,
-    TrainerContext,
+from orthotrain import Measure
+from orthotrain.gates import (
+    BACKWARD,
+    FORWARD,
+    RECOMPUTED,
+    Departure,
+    Observation,
+    Pass,
+    Target,
+    in_backward,
+    is_gradient,
+    observed,
 )
-from orthotrain.measures import Measure, largest
+from orthotrain_modules.batches import tensors_in
+from orthotrain_modules.copies import SwitchedModel, takes_hooks
 
-FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved
-
-
-@dataclass(frozen=True)
-class OpTrace(TrainerCheck):
-    """Runs a combination eagerly in one process, and yields its first wrong call, if any."""
-
-    layer = "trace"
-
-    def measure(self, context: TrainerContext) -> Iterator[Departure]:
-        settings = without(self.settings, COMPILE, GRAPHS, PROCESSES)
-        ops = context.ops(settings)
-        run = SmallRun(context, context.scenario(settings), ops, settings)
-        recorder = Recorder(ops, context.registry, recomputations=True)
-        # If the pass raises, the events still lead up to the call that did.
-        with (
-            recorder.watching(run.model),
-            suppress(Exception),
-            set_checkpoint_early_stop(False),
-        ):
-            run.steps(STEPS[:2])
-        judge = Judge(ops, context.registry)
-        for direction, record in recorder.events:
-            measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
-            if failing := next((measure for measure in measures if not measure.holds), None):
-                direction = RECOMPUTED if record.original else direction
-                yield Departure.of(failing, record.op.name, direction, record.module)
-                return
-
-
-def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
-    """Compare a suspect call with its reference, and a recomputed call with its first result."""
-    if not (suspect or record.original or record.error):
-        return
-    measures = judge.measures(record, cancelling=True)
-    for measure in measures if suspect or record.error else ():
-        if measure.what.startswith("grad") == (direction == BACKWARD):
-            yield measure
-    bounds = {measure.what: measure.bound for measure in measures}
-    for name, first in record.original.outputs.items() if record.original else ():
-        if name in bounds:
-            change = largest(record.outputs[name].double() - first.double())
-            yield Measure(f"{name}, against the first time", change, 2 * bounds[name])
 
 
 class Place(NamedTuple):

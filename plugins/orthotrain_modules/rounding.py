@@ -20,22 +20,29 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orthotrain.errors import Declined
-from orthotrain.gates.engine.bounds import (
+from orthotrain import Declined, Measure
+from orthotrain.gates import (
     FACTOR,
+    FP32_EPSILON,
+    NEUTRAL,
+    DrawReader,
+    DrawReplay,
+    Draws,
+    Oracle,
+    Pass,
     Target,
+    all_hold,
     derive_target,
     difference,
+    in_backward,
     is_gradient,
+    largest,
+    rms,
     sizes_of,
 )
-from orthotrain.gates.engine.state import in_backward
-from orthotrain.gates.passes.batches import tensors_in
-from orthotrain.gates.passes.checks import Oracle, Pass, all_hold
-from orthotrain.gates.passes.copies import SMALLEST_FP16, Blueprint, Refused, SwitchedModel
-from orthotrain.gates.passes.draws import NEUTRAL, DrawReader, DrawReplay, Draws
-from orthotrain.gates.passes.traces import Tracer
-from orthotrain.measures import FP32_EPSILON, Measure, largest, rms
+from orthotrain_modules.batches import tensors_in
+from orthotrain_modules.copies import SMALLEST_FP16, Blueprint, Refused, SwitchedModel
+from orthotrain_modules.traces import Tracer
 
 
 class Imitation(NamedTuple):

@@ -1,6 +1,7 @@
 """What the gates check on a step that someone else runs, such as another library's trainer."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -9,18 +10,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.config import GateConfig
-from orthotrain.gates.engine.bounds import add_noise, is_gradient
-from orthotrain.gates.engine.checks import Check, Context, Mismatch, Note, Perform, Result
-from orthotrain.gates.engine.culprits import Finding, shrink
-from orthotrain.gates.engine.settings import Settings, describe, without
-from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.engine.suite import Suite
-from orthotrain.gates.passes.checks import Combination, Comparison
-from orthotrain.gates.passes.copies import Blueprint, Refused, SwitchedModel
-from orthotrain.gates.passes.rounding import RoundingOracle
-from orthotrain.gates.passes.subjects import Switch, copy_of, refuse_unfit_model
+from orthotrain import CheckResult, Config, Declined, GateConfig, GateReport, UsageError
+from orthotrain.gates import (
+    Check,
+    Combination,
+    Comparison,
+    Context,
+    Finding,
+    Mismatch,
+    Note,
+    Perform,
+    Settings,
+    Suite,
+    add_noise,
+    describe,
+    gate_suite,
+    is_gradient,
+    plain_state,
+    rewrite_call,
+    shrink,
+    without,
+)
+from orthotrain_modules.copies import Blueprint, Refused, SwitchedModel
+from orthotrain_modules.rounding import RoundingOracle
+from orthotrain_modules.subjects import Switch, copy_of, refuse_unfit_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +122,6 @@ class StepSuite(Suite):
         gate: GateConfig,
         *,
         seed: int,
-        folder: Path | None,
         reproduce: Callable[[Settings], str],
     ) -> None:
         for name in ("op", "case", "layer", "interpreter", "workers", "only"):
@@ -122,7 +134,7 @@ class StepSuite(Suite):
         refuse_unfit_model(subject.model)
         self.subject, self.reproduce = subject, reproduce
         self.settings = {key: x for key, x in subject.settings.items() if key in names}
-        self.context = StepContext(subject, gate, seed, folder)
+        self.context = StepContext(subject, gate, seed, None)
         self._refuse_unsound_reference()
         singles = [{key: value} for key, value in self.settings.items()]
         self.checks = [StepCombination(one) for one in singles or [{}]]
@@ -131,13 +143,13 @@ class StepSuite(Suite):
     def gated(self) -> str:
         return self.subject.name or type(self.subject.model).__name__
 
-    def further_checks(self, results: list[Result], findings: list[Finding]) -> list[Check]:
+    def further_checks(self, results: list[CheckResult], findings: list[Finding]) -> list[Check]:
         rest = without(self.settings, *(key for x in findings for key in [*x.culprit][-1:]))
         tried = [result.check.settings for result in results]
         planned = [without(rest, *list(rest)[count:]) for count in range(2, len(rest) + 1)]
         return [StepCombination(one) for one in planned if one not in tried]
 
-    def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
+    def blame(self, failure: CheckResult, results: list[CheckResult], perform: Perform) -> Finding:
         known = {result.check.name: result for result in results}
         example = shrink(
             failure,
@@ -168,3 +180,22 @@ class StepSuite(Suite):
             raise UsageError("With no setting on, the loss or a gradient is not finite.")
         if not any(size for name, size in oracle.sizes.items() if is_gradient(name)):
             raise UsageError("With no setting on, every gradient is zero: nothing can be checked.")
+
+
+def gate_step(
+    subject: StepSubject,
+    *,
+    seed: int = 0,
+    gate: GateConfig | None = None,
+    folder: Path | str | None = None,
+    **settings: Any,
+) -> GateReport:
+    """Check that a step gives the same loss and gradients under its settings as under none.
+
+    Further keywords are settings under `gate`, such as `switches=["bf16"]`.
+    """
+    arguments: Settings = {"subject": subject, "seed": seed or None, "gate": gate, **settings}
+    reproduce = rewrite_call(sys._getframe(1), "gate_step", arguments)
+    gate = (gate or GateConfig()).changed(settings)
+    suite = StepSuite(subject, gate, seed=Config(seed=seed).seed, reproduce=reproduce)
+    return gate_suite(suite, folder)
