@@ -10,8 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import UsageError
-from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, load_tokenizer
+from orthotrain import ByteTokenizer, IdTokenizer, UsageError, load_tokenizer
 from tests.data.corpora import write
 from tests.data.families import (
     AWKWARD,

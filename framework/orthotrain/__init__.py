@@ -6,9 +6,9 @@ The public API is listed in __init__.pyi. Each name there is imported on first u
 
 import ast
 import importlib
-from importlib.resources import files
+import importlib.resources
 
-_STUB = ast.parse((files(__name__) / "__init__.pyi").read_bytes())
+_STUB = ast.parse((importlib.resources.files(__name__) / "__init__.pyi").read_bytes())
 _HOMES = {alias.name: line.module for line in _STUB.body for alias in line.names}
 
 __all__ = sorted(_HOMES)

@@ -1,6 +1,6 @@
 # The public API. Type checkers read this file, and so does __init__.py.
 
-from orthotrain import hub as hub
+from orthotrain import files as files
 from orthotrain import tolerances as tolerances
 from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
@@ -93,9 +93,12 @@ from orthotrain.system.signals import deferring_signals as deferring_signals
 from orthotrain.system.tensor_files import save_tensors as save_tensors
 from orthotrain.system.terminal import print_table as print_table
 from orthotrain.system.terminal import showing_progress as showing_progress
+from orthotrain.tokenizer import ByteTokenizer as ByteTokenizer
 from orthotrain.tokenizer import ChatTemplate as ChatTemplate
+from orthotrain.tokenizer import IdTokenizer as IdTokenizer
 from orthotrain.tokenizer import Tokenizer as Tokenizer
 from orthotrain.tokenizer import load_tokenizer as load_tokenizer
+from orthotrain.tokenizer.builtin import builtin_tokenizer as builtin_tokenizer
 from orthotrain.trainer import Trainer as Trainer
 from orthotrain.training.callbacks import Callback as Callback
 from orthotrain.training.graphs import Graphed as Graphed

@@ -92,6 +92,11 @@ def orthotrain_model_source(name: str) -> ModelSource | None:
 
 
 @hookspec
+def orthotrain_tokenizer(name: str) -> Tokenizer | None:
+    """The tokenizer at this path or name, or None if it isn't in the plugin's format."""
+
+
+@hookspec
 def orthotrain_chat_template(tokenizer: Tokenizer) -> ChatTemplate | None:
     """How `orthotrain sample --chat` asks a model that has this tokenizer, or None."""
 

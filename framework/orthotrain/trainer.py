@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from orthotrain.config import Config
+from orthotrain.files import Files
 from orthotrain.gates.audit import Auditor
 from orthotrain.gates.preflight import preflight
-from orthotrain.hub import Files
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.branches import refuse_trunks_folder, with_trunk_settings
 from orthotrain.runs.checkpoints import newest_checkpoint

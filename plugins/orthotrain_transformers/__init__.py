@@ -35,6 +35,13 @@ def orthotrain_chat_template(tokenizer: "orthotrain.Tokenizer") -> "orthotrain.C
 
 
 @orthotrain.hookimpl
+def orthotrain_tokenizer(name: str) -> "orthotrain.Tokenizer":
+    from orthotrain_transformers.huggingface.tokenizer import open_tokenizer
+
+    return open_tokenizer(name)
+
+
+@orthotrain.hookimpl
 def orthotrain_model_source(name: str) -> "orthotrain.ModelSource":
     """Any name may be the hub's, so this claims all that the other plugins leave."""
     from orthotrain_transformers.huggingface.pretrained import Pretrained

@@ -10,8 +10,8 @@ from typing import Any
 import transformers
 
 from orthotrain import UsageError
-from orthotrain.hub import find_file
 from orthotrain_transformers.heads import HEADS, classes_of
+from orthotrain_transformers.huggingface.hub import find_file
 from orthotrain_transformers.library import error_summary
 
 _TARGETS = ("labels", "start_positions", "return_loss", "bool_masked_pos")

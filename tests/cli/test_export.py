@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from orthotrain import Decoder, bind, build_model
 from orthotrain.cli import main
-from orthotrain.hub import read_json
+from orthotrain.files import read_json
 from orthotrain.runs.checkpoints import Damaged, read_checkpoint
 from tests.data.corpora import TEXT, write
 from tests.data.families import SIDE_FILES, save_tokenizer, trained

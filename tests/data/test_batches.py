@@ -4,12 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import ModelConfig, UsageError
+from orthotrain import IdTokenizer, ModelConfig, UsageError
 from orthotrain.data import Batches, Corpus
 from orthotrain.data.corpus import Part, Source
 from orthotrain.data.order import sample_starts, windows_in_epoch
 from orthotrain.data.token_files import Summary
-from orthotrain.tokenizer import IdTokenizer
 
 SEEDS = st.integers(0, 2**64 - 1)
 

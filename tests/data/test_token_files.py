@@ -6,9 +6,8 @@ import pickle
 import numpy as np
 import pytest
 
-from orthotrain import DataConfig, ModelConfig, RunFailed, UsageError, load_tokenizer
+from orthotrain import DataConfig, IdTokenizer, ModelConfig, RunFailed, UsageError, load_tokenizer
 from orthotrain.data import Batches, load_corpus, load_held_out, token_files
-from orthotrain.tokenizer import IdTokenizer
 from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
 

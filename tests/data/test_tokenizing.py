@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import UsageError
+from orthotrain import IdTokenizer, UsageError, load_tokenizer
 from orthotrain.data import tokenizing
-from orthotrain.tokenizer import IdTokenizer, load_tokenizer
 from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
 
 FRAGMENTS = [*re.findall(r"\s+|\S+", AWKWARD), "7" * 301, " " * 300, "=" * 299, PROSE[:400]]

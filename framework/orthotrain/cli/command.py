@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from orthotrain.config import Config, flatten, no_effect
 from orthotrain.errors import UsageError
-from orthotrain.hub import Files, write_files
+from orthotrain.files import Files, write_files
 from orthotrain.registry import default_registry, named_choices
 from orthotrain.runs.folder import read_config
 from orthotrain.runs.sources import config_of, open_source

@@ -8,10 +8,10 @@ from orthotrain.cli.app import run_command
 from orthotrain.cli.command import Command
 from orthotrain.config import Config, ObjectiveConfig
 from orthotrain.errors import RunFailed
+from orthotrain.files import Files, write_files
 from orthotrain.gates import GateConfig, run_gates
 from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.reports import show
-from orthotrain.hub import Files, write_files
 from orthotrain.system.terminal import showing_progress
 
 SECONDS_BETWEEN_LINES = 30  # of progress, when not on a terminal

@@ -13,7 +13,7 @@ from orthotrain.cli.app import compose, run_command
 from orthotrain.cli.command import Command, named_settings
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.hub import Files
+from orthotrain.files import Files
 from orthotrain.registry import default_registry, named_choices
 from orthotrain.runs.branches import inherited, open_trunk, resume_and_branch
 from orthotrain.runs.folder import (

@@ -37,7 +37,7 @@ def load_corpus(
         val_paths = [
             _existing_path("data.val_path", one) for one in config.for_each_source("val_path")
         ]
-        tokenizer = tokenizer or _named_tokenizer(config.tokenizer)
+        tokenizer = tokenizer or _named_tokenizer(config.tokenizer, registry)
         began = (resuming or "").partition("@")[2]
         today = date.fromisoformat(began) if began else date.today()
         reader = reader_for(resuming)(config, tokenizer, registry or default_registry(), today)
@@ -148,9 +148,9 @@ def _source_names(paths: list[Path | None]) -> list[str]:
     return [f"{number}-{one[-1]}" for number, one in enumerate(parts, start=1)]
 
 
-def _named_tokenizer(name: str) -> Tokenizer:
+def _named_tokenizer(name: str, registry: Registry | None) -> Tokenizer:
     try:
-        return load_tokenizer(name)
+        return load_tokenizer(name, registry=registry)
     except MissingExtra:
         raise
     except UsageError as error:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError
-from orthotrain.hub import MODEL_FILES, SOURCE, Files, carried_files, parse_json, write_files
+from orthotrain.files import MODEL_FILES, SOURCE, Files, carried_files, parse_json, write_files
 from orthotrain.masks import MASK_VERSION
 from orthotrain.registry import default_registry
 from orthotrain.runs.folder import (

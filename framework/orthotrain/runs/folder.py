@@ -15,7 +15,7 @@ from filelock import Timeout
 
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import RunFailed, UsageError, one_line
-from orthotrain.hub import Files, parse_json, write_files
+from orthotrain.files import Files, parse_json, write_files
 from orthotrain.runs.own_code import (
     IMPORT_SETTINGS,
     names_own_code,

@@ -6,7 +6,7 @@ They say where the model stops and how long its context is, in Hugging Face's sp
 import logging
 
 from orthotrain.errors import UsageError
-from orthotrain.hub import Files, json_bytes, parse_json
+from orthotrain.files import Files, json_bytes, parse_json
 from orthotrain.tokenizer import IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)

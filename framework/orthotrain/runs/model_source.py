@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from orthotrain.config import ModelConfig
-from orthotrain.hub import Files
+from orthotrain.files import Files
 from orthotrain.tokenizer import Tokenizer
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.hub import Files
+from orthotrain.files import Files
 from orthotrain.optim import Optimizer
 from orthotrain.registry import Ops
 from orthotrain.runs.result import RunResult

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
-from orthotrain.hub import Files
+from orthotrain.files import Files
 from orthotrain.registry import Registry
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.history import History

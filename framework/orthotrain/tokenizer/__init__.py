@@ -2,6 +2,6 @@
 
 from orthotrain.tokenizer.base import ChatTemplate, Tokenizer, Tokens
 from orthotrain.tokenizer.builtin import ByteTokenizer, IdTokenizer
-from orthotrain.tokenizer.files import load_tokenizer
+from orthotrain.tokenizer.loading import load_tokenizer
 
 __all__ = ["ByteTokenizer", "ChatTemplate", "IdTokenizer", "Tokenizer", "Tokens", "load_tokenizer"]

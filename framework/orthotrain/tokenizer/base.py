@@ -6,24 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orthotrain.hub import Files, write_json
+from orthotrain.files import Files, json_bytes
 
 Tokens = NDArray[np.integer[Any]]
 Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
 FlaggedTokens = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
-
-# The tokenizer_config.json that makes Transformers use a tokenizer.json as it is. Its other
-# tokenizer classes rebuild parts of the definition, which changes the ids.
-PLAIN_CONFIG = {
-    "tokenizer_class": "PreTrainedTokenizerFast",
-    "clean_up_tokenization_spaces": False,
-    "model_input_names": ["input_ids", "attention_mask"],
-}
 
 
 class Tokenizer(ABC):
@@ -31,6 +23,14 @@ class Tokenizer(ABC):
 
     # `encode_spans` gives this no token. Within an added token's spelling, it makes that text.
     BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use
+
+    # The tokenizer_config.json that makes Transformers use a tokenizer.json as it is. Its other
+    # tokenizer classes rebuild parts of the definition, which changes the ids.
+    PLAIN_CONFIG: ClassVar[dict[str, Any]] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
 
     vocab_size: int
     start: tuple[int, ...] = ()  # the ids that open a document or a prompt
@@ -149,8 +149,9 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and `AutoTokenizer` read."""
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "tokenizer.json", self.definition())
-        write_json(folder / "tokenizer_config.json", PLAIN_CONFIG | self.settings())
+        (folder / "tokenizer.json").write_bytes(json_bytes(self.definition()))
+        settings = self.PLAIN_CONFIG | self.settings()
+        (folder / "tokenizer_config.json").write_bytes(json_bytes(settings))
 
 
 class ChatTemplate(ABC):

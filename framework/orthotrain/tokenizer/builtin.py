@@ -65,6 +65,18 @@ class IdTokenizer(Tokenizer):
         return _definition(model, {"type": "WhitespaceSplit"}, None)
 
 
+def builtin_tokenizer(
+    definition: dict[str, Any], settings: dict[str, Any] | None = None
+) -> Tokenizer | None:
+    """The byte or id tokenizer whose `save` wrote this definition and any settings, or None."""
+    model = definition.get("model")
+    size = len(model.get("vocab") or ()) if isinstance(model, dict) else 0
+    for own in ByteTokenizer(), IdTokenizer(size, str((settings or {}).get("characters", ""))):
+        if definition == own.definition() and settings in (None, own.PLAIN_CONFIG | own.settings()):
+            return own
+    return None
+
+
 def _definition(
     model: dict[str, Any], pre_tokenizer: dict[str, Any], decoder: dict[str, Any] | None
 ) -> dict[str, Any]:

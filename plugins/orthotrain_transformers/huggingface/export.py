@@ -27,7 +27,7 @@ from orthotrain import (
     open_checkpoint,
     save_tensors,
 )
-from orthotrain.hub import Files, json_bytes, read_json, write_files
+from orthotrain.files import Files, json_bytes, read_json, write_files
 from orthotrain_transformers.huggingface import DTYPES
 from orthotrain_transformers.huggingface.llama import (
     architectures,

@@ -12,15 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from orthotrain import ModelConfig, ModelSource, Tokenizer, UsageError, load_tokenizer
-from orthotrain.hub import (
-    MODEL_FILES,
-    Files,
-    find_file,
-    parse_json,
-    read_files,
-    read_json,
-    refuse_half_cached,
-)
+from orthotrain.files import MODEL_FILES, Files, parse_json, read_json
+from orthotrain_transformers.huggingface.hub import find_file, read_files, refuse_half_cached
 from orthotrain_transformers.huggingface.llama import (
     from_transformers,
     weight_layout,

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from orthotrain.errors import UsageError
+from orthotrain.files import read_json
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.checks import Omitted, Result
 from orthotrain.gates.engine.settings import Settings, describe, includes, singles
-from orthotrain.hub import read_json
 
 NO_LONGER_RUN = {"checks": "no longer run"}  # the culprit of checks that are lost
 _HOW_TO_WRITE = "Add gate.write_accept=true, or write_accept=True in Python, to write it."

@@ -1,4 +1,4 @@
-"""Runs a tokenizer.json through the `tokenizers` library."""
+"""Loads a Hugging Face tokenizer, and runs it through the `tokenizers` library."""
 
 import json
 import re
@@ -12,17 +12,98 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from orthotrain.errors import UsageError
-from orthotrain.hub import Files
-from orthotrain.system.extras import import_extra
-from orthotrain.tokenizer.base import PLAIN_CONFIG, FlaggedTokens, Span, Tokenizer, Tokens
+from orthotrain import Tokenizer, UsageError, builtin_tokenizer, import_extra
+from orthotrain.files import MODEL_FILES, Files, carried_files, parse_json, read_json
+from orthotrain_transformers.huggingface.hub import find_file, read_files, split_revision
 
+Tokens = NDArray[np.integer[Any]]
+Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
+FlaggedTokens = tuple[Tokens, NDArray[np.bool_]]  # ids, and a flag for each
+
+# These files can add to a tokenizer.json or overrule it, so Transformers loads a folder with any.
+SIDE_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 _COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
+def open_tokenizer(name: str) -> Tokenizer:
+    """A tokenizer.json, a folder that holds one or an older vocabulary, or a hub name."""
+    local = Path(name).expanduser()
+    source = str(local.parent if local.is_file() else local if local.is_dir() else name)
+    path = local if local.is_file() else find_file(source, "tokenizer.json")
+    if path and (path.parent / "checkpoint.json").exists():
+        return _from_checkpoint(path)
+    side_files = read_files(source, SIDE_FILES)
+    if path:
+        own, config = builtin_tokenizer(definition := read_json(path)), "tokenizer_config.json"
+        if not side_files:
+            return own or LibraryTokenizer(path, definition, {}, {})
+        if own and list(side_files) == [config]:
+            settings = parse_json(side_files[config], f"{source}/{config}")
+            if saved := builtin_tokenizer(definition, settings):
+                return saved
+    return _from_transformers(source, path, side_files)
+
+
+def _from_checkpoint(path: Path) -> Tokenizer:
+    """Reads what `save` wrote, so a run keeps its ids whichever Transformers is installed."""
+    definition, settings = read_json(path), read_json(path.with_name("tokenizer_config.json"))
+    if own := builtin_tokenizer(definition, settings):
+        return own
+    carried = carried_files(path.parent)
+    files = {name: content for name, content in carried.items() if name not in MODEL_FILES}
+    return LibraryTokenizer(path, definition, settings, files)
+
+
+def _from_transformers(source: str, path: Path | None, side_files: Files) -> Tokenizer:
+    """The tokenizer that `AutoTokenizer` builds. `path` is its tokenizer.json, if it has one."""
+    lacking = f"{source} has no tokenizer.json, and no older vocabulary that Transformers reads"
+    if not (path or side_files or find_file(source, "config.json")):
+        raise UsageError(f"{lacking}.")
+    transformers = import_extra("transformers", f"The tokenizer of {source}")
+    options = {"tokenizer_file": str(path)} if path and path.name != "tokenizer.json" else {}
+    repository, revision = split_revision(source)
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(
+            repository, revision=revision, trust_remote_code=False, **options
+        )
+    except Exception as error:  # each kind of bad file raises a different type
+        what = f"Transformers can't load the tokenizer of {source}" if path else lacking
+        raise UsageError(f"{what}: {type(error).__name__}: {str(error).strip()}") from error
+    vocabulary = read_files(source, theirs.vocab_files_names.values())
+    if path:
+        vocabulary["tokenizer.json"] = path.read_bytes()
+    if not vocabulary:  # Transformers then builds a tokenizer of special tokens alone
+        raise UsageError(f"{lacking}.")
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise UsageError(
+            f"{source} has a {type(theirs).__name__}, which the tokenizers library can't run. "
+            "Use a tokenizer that has a tokenizer.json."
+        )
+
+    templates, names = theirs.chat_template, []
+    if isinstance(templates, dict):
+        names = [f"additional_chat_templates/{name}.jinja" for name in sorted(templates)]
+        templates = [{"name": name, "template": templates[name]} for name in sorted(templates)]
+    settings = theirs.special_tokens_map | {
+        "additional_special_tokens": [str(token) for token in theirs.extra_special_tokens],
+        "split_special_tokens": theirs.split_special_tokens,
+        "sanitize_control_tokens": getattr(theirs, "sanitize_control_tokens", False),
+        "chat_template": templates,
+    }
+    definition = json.loads(theirs.backend_tokenizer.to_str())
+    files = vocabulary | side_files | read_files(source, names)
+    return LibraryTokenizer(source, definition, settings, files)
+
+
 class LibraryTokenizer(Tokenizer):
-    """Any other tokenizer.json, through the `tokenizers` library."""
+    """A tokenizer.json, through the `tokenizers` library."""
 
     def __init__(
         self, path: str | Path, definition: dict[str, Any], settings: dict[str, Any], files: Files
@@ -46,7 +127,9 @@ class LibraryTokenizer(Tokenizer):
         self._is_dropped: dict[str, bool] = {}  # caches `_has_no_token` for each character
         self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
 
-        self._settings = {key: x for key, x in settings.items() if x and key not in PLAIN_CONFIG}
+        self._settings = {
+            key: x for key, x in settings.items() if x and key not in self.PLAIN_CONFIG
+        }
         added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
         self._added, named = added, self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named

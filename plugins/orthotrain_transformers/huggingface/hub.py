@@ -1,20 +1,11 @@
-"""Finds a model's files, in a local folder or on the hub, and reads and writes them."""
+"""Finds a model's files, in a local folder or on the hub."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from orthotrain.errors import UsageError, one_line
-from orthotrain.system.extras import import_extra
-
-Files = dict[str, bytes]  # the content of each file, by its path within a model's folder
-
-SOURCE = "source"  # a checkpoint's folder for the files that came with its model and its tokenizer
-MODEL_FILES = "config.json", "generation_config.json"
-
-DEEPEST_JSON = 100  # levels of nesting; Python's own limit on recursion is not far beyond
+from orthotrain import UsageError, import_extra
+from orthotrain.files import Files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 
@@ -71,7 +62,8 @@ def _hub_problem(error: Exception, source: str, name: str) -> str | None:
     if getattr(getattr(cause, "response", None), "status_code", None) == 404 or cached(name):
         return None
     is_offline = isinstance(cause, errors.OfflineModeIsEnabled)
-    remedy = "Unset HF_HUB_OFFLINE." if is_offline else f"Check the network: {one_line(cause)}"
+    said = f"{type(cause).__name__}: {str(cause).strip()}".partition("\n")[0]
+    remedy = "Unset HF_HUB_OFFLINE." if is_offline else f"Check the network: {said}"
     if not any(map(cached, ("config.json", "tokenizer.json"))):
         return f"it is not in the cache, and the hub is out of reach.\n{remedy}"
     if is_offline:  # a whole download leaves no record of the files that a repository lacks
@@ -99,57 +91,3 @@ def read_files(source: str | Path, names: Iterable[str]) -> Files:
         return {name: path.read_bytes() for name, path in paths.items() if path}
     except OSError as error:
         raise UsageError(f"{error.filename} can't be read: {error.strerror}.") from error
-
-
-def carried_files(checkpoint: Path) -> Files:
-    """The files under a checkpoint's source/ that its manifest lists. None may be a link."""
-    files, listed = {}, read_json(checkpoint / "checkpoint.json").get("crc32", {})
-    for name in sorted(one for one in listed if one.startswith(f"{SOURCE}/")):
-        path = checkpoint.resolve() / name
-        if path.resolve() != path:
-            raise UsageError(
-                f"{checkpoint} lists {name}, which leads to {path.resolve()}.\nA checkpoint's "
-                "files are never taken from elsewhere. If you trust it, copy it with `cp -rL`."
-            )
-        files[name.removeprefix(f"{SOURCE}/")] = path.read_bytes()
-    return files
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return parse_json(path.read_bytes(), path)
-    except OSError as error:
-        raise UsageError(f"{path} can't be read as JSON: {error}.") from error
-
-
-def parse_json(text: bytes, name: object) -> dict[str, Any]:
-    """The object in the file `name`."""
-    too_deep = UsageError(f"{name} is nested more than {DEEPEST_JSON} levels deep.")
-    try:
-        content = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise UsageError(f"{name} can't be read as JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise UsageError(f"{name} must hold a JSON object, not a {type(content).__name__}.")
-    level: list[Any] = [content]
-    for _ in range(DEEPEST_JSON):
-        inner = (x for one in level for x in (one.values() if isinstance(one, dict) else one))
-        if not (level := [x for x in inner if isinstance(x, dict | list)]):
-            return content
-    raise too_deep
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_bytes(json_bytes(content))
-
-
-def json_bytes(content: dict[str, Any]) -> bytes:
-    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
