@@ -30,10 +30,7 @@ from orthotrain.gates import Gate as Gate
 from orthotrain.gates import GateConfig as GateConfig
 from orthotrain.gates import GateReport as GateReport
 from orthotrain.gates import GateRequest as GateRequest
-from orthotrain.gates import Kernel as Kernel
-from orthotrain.gates import PreparedKernel as PreparedKernel
 from orthotrain.gates import Suite as Suite
-from orthotrain.gates import gate_function as gate_function
 from orthotrain.gates import run_gates as run_gates
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
@@ -110,6 +107,9 @@ from orthotrain.training.session import Session as Session
 from orthotrain.training.speed import flops_per_token as flops_per_token
 from orthotrain.training.trained import load_model as load_model
 from orthotrain_bench.function import bench_function as bench_function
+from orthotrain_functions.gating import Kernel as Kernel
+from orthotrain_functions.gating import gate_function as gate_function
+from orthotrain_functions.prepared import PreparedKernel as PreparedKernel
 from orthotrain_modules.batches import Samples as Samples
 from orthotrain_modules.steps import StepSubject as StepSubject
 from orthotrain_modules.steps import gate_step as gate_step

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
         GateReport,
         GateRequest,
         Implementation,
-        Kernel,
         Listener,
         ModelSource,
         Objective,
@@ -120,11 +119,8 @@ def orthotrain_switches(model: nn.Module, batch: Any) -> list[Switch]:
 
 
 @hookspec
-def orthotrain_subject(name: str, seed: int) -> Subject | Kernel | Callable[[], Kernel] | None:
-    """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's.
-
-    A function that returns a `Kernel` is called in a process of its own, where the checks run too.
-    """
+def orthotrain_subject(name: str, seed: int) -> object:
+    """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's."""
 
 
 @hookspec

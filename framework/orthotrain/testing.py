@@ -16,7 +16,7 @@ import pytest
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.gates import GateConfig, Kernel
+from orthotrain.gates import GateConfig
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.checks import Check, Omitted, Result, perform
 from orthotrain.gates.engine.culprits import Finding
@@ -51,11 +51,11 @@ def gate_tests(
     `function=`, with its `reference=`, `make=` and contract as for `gate_function`. Further
     keywords are the settings under `gate`, such as `level="brief"`.
     """
-    if given := {x.name: gate.pop(x.name) for x in dataclasses.fields(Kernel) if x.name in gate}:
+    if "function" in gate:  # the plugin that gates functions reads the keywords that describe it
         if ops or subject:
             raise UsageError("gate_tests takes ops, a subject or a function, and not two of them.")
-        missing: Any = dict.fromkeys(["function", "reference", "make"])  # `Kernel` refuses a None
-        subject = Kernel(**missing | given)
+        settings = {field.name for field in dataclasses.fields(GateConfig)}
+        subject = {name: gate.pop(name) for name in gate.keys() - settings}
     config = config or Config()
     config = dataclasses.replace(config, ops={**config.ops, **(ops or {})})
     if inspect.isfunction(subject):
@@ -64,7 +64,7 @@ def gate_tests(
             subject = f"{module}:{name}"  # so that a printed command can name it
     suite = make_suite(
         config,
-        GateConfig(**gate),
+        GateConfig().changed(gate),
         registry,
         subject=subject() if callable(subject) else subject,
         caller=sys._getframe(1),

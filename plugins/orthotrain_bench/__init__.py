@@ -1,4 +1,4 @@
-"""`orthotrain bench` and `orthotrain tune`, their peers, and KernelBench's format."""
+"""`orthotrain bench` and `orthotrain tune`, and their peers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +12,6 @@ __all__ = ["TimedStep"]
 @orthotrain.hookimpl
 def orthotrain_config_path() -> str:
     return "pkg://orthotrain_bench.conf"
-
-
-@orthotrain.hookimpl
-def orthotrain_subject(name: str, seed: int) -> "Callable[[], orthotrain.Kernel] | None":
-    if not name.startswith("kernelbench:"):
-        return None
-    from orthotrain_bench import kernelbench  # slow to import
-
-    return kernelbench.subject(name, seed)
 
 
 @orthotrain.hookimpl

@@ -1,1 +1,29 @@
-"""The gates of a bare function, such as a kernel."""
+"""The gates of a bare function, such as a kernel, and KernelBench's format."""
+
+import orthotrain
+
+
+@orthotrain.hookimpl
+def orthotrain_subject(name: str, seed: int) -> object:
+    if not name.startswith("kernelbench:"):
+        return None
+    from orthotrain_functions import kernelbench  # slow to import
+
+    return kernelbench.subject(name, seed)
+
+
+@orthotrain.hookimpl
+def orthotrain_suite(
+    subject: object, request: "orthotrain.GateRequest"
+) -> "orthotrain.Suite | None":
+    from orthotrain_functions import gating, isolated  # slow to import
+
+    if isinstance(subject, isolated.Isolated):
+        return isolated.IsolatedSuite(subject, request)
+    if isinstance(subject, dict) and "function" in subject:  # the keywords of `gate_tests`
+        subject = gating.Kernel(**{"reference": None, "make": None} | subject)
+    if not isinstance(subject, gating.Kernel):
+        return None
+    arguments = subject.keywords | {"seed": request.config.seed or None}
+    reproduce = request.reproducer("gate_function", arguments)
+    return gating.FunctionSuite(subject, request.config, request.gate, reproduce)

@@ -144,7 +144,7 @@ def gate_solution(folder, expression, *settings, problem=PROBLEM):
     [
         ("x.clamp(min=0)", None),
         ("x", "output: error"),  # right on the problem's own inputs
-        ("(os._exit(0) if len(x) > 5 else x.relu())", "died with status 0"),
+        ("(os._exit(0) if len(x) > 5 else x.relu())", "exited with 0"),
         pytest.param("(x", "SyntaxError", marks=pytest.mark.slow),
     ],
 )

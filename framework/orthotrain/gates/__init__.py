@@ -4,7 +4,14 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 """
 
 from orthotrain.errors import one_line
-from orthotrain.gates.calls.kernel import Kernel, PreparedKernel
+from orthotrain.gates.calls.arithmetic import in_float64, is_wide_float
+from orthotrain.gates.calls.cases import Resized, all_cases
+from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.context import OpContext
+from orthotrain.gates.calls.evaluation import backward, forward, leaf, random_upstream
+from orthotrain.gates.calls.judge import Judge, require_room
+from orthotrain.gates.calls.memory import guarding
+from orthotrain.gates.calls.suite import OpSuite
 from orthotrain.gates.config import TOO_SLOW, GateConfig
 from orthotrain.gates.engine.bounds import (
     FACTOR,
@@ -26,6 +33,7 @@ from orthotrain.gates.engine.checks import (
     Note,
     Omitted,
     Perform,
+    perform,
 )
 from orthotrain.gates.engine.checks import Result as CheckResult
 from orthotrain.gates.engine.combinations import Axes, Axis, distinct
@@ -64,7 +72,7 @@ from orthotrain.gates.passes.oracles import (
     observed_gradients,
 )
 from orthotrain.gates.passes.trainer_suite import Gate
-from orthotrain.gates.running import GateRequest, gate_function, gate_suite, run_gates
+from orthotrain.gates.running import GateRequest, choose_interpreter, gate_suite, run_gates
 from orthotrain.measures import FP32_EPSILON, largest, rms
 from orthotrain.registry import default_registry
 from orthotrain.system.generators import seed_generators
@@ -89,6 +97,7 @@ __all__ = [
     "CheckResult",
     "Combination",
     "Comparison",
+    "Conformance",
     "Context",
     "Departure",
     "Draw",
@@ -101,42 +110,54 @@ __all__ = [
     "GateReport",
     "GateRequest",
     "Host",
-    "Kernel",
+    "Judge",
     "Mismatch",
     "Note",
     "Observation",
     "Omitted",
+    "OpContext",
+    "OpSuite",
     "Oracle",
     "Pass",
     "PassSuite",
     "Perform",
-    "PreparedKernel",
+    "Resized",
     "Settings",
     "Suite",
     "Target",
     "add_noise",
+    "all_cases",
     "all_hold",
+    "backward",
     "capacity",
+    "choose_interpreter",
     "default_registry",
     "derive_target",
     "describe",
     "difference",
     "distinct",
     "drew_on_host",
-    "gate_function",
+    "forward",
     "gate_suite",
     "generator_states",
+    "guarding",
     "in_backward",
+    "in_float64",
     "includes",
     "is_gradient",
     "is_sharded",
+    "is_wide_float",
     "keeping_generators",
     "largest",
+    "leaf",
     "observed",
     "observed_gradients",
     "one_line",
+    "perform",
     "plain_state",
     "products_are_coarse",
+    "random_upstream",
+    "require_room",
     "rewrite_call",
     "rms",
     "run_gates",

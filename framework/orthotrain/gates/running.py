@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,8 @@ from typing import Any
 
 import torch
 
-from orthotrain.config import Config, TrainerConfig, require
+from orthotrain.config import Config, require
 from orthotrain.errors import UsageError, one_line
-from orthotrain.gates.calls.function import FunctionSuite, IsolatedSuite
-from orthotrain.gates.calls.kernel import Kernel
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.settings import Settings, command_line, rewrite_call, without
@@ -27,7 +25,6 @@ from orthotrain.gates.engine.workers import Progress
 from orthotrain.gates.passes.scenarios import TrainerContext
 from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
-from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.start import with_source_shape
 from orthotrain.system.devices import choose_device
@@ -95,49 +92,6 @@ def run_gates(
     return gate_suite(suite, folder, registry, progress)
 
 
-def gate_function(
-    function: Callable[..., Any],
-    reference: Callable[..., Any],
-    make: Callable[[Inputs], Call] | Sequence[Callable[[Inputs], Call]],
-    *,
-    writes: Sequence[str | int] = (),
-    computes_in: str | None = None,
-    repeatable: bool = True,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    seed: int = 0,
-    gate: GateConfig | None = None,
-    folder: Path | str | None = None,
-    **settings: Any,
-) -> GateReport:
-    """Compare a function's outputs and gradients with those of `reference`, run in float64.
-
-    Both may be modules with the same parameters. `make(draw)` returns the `Call` to try, and may be
-    a list of such functions. It is tried in each precision, memory layout and way of calling, and
-    at other sizes and values. `writes` has the names or positions of the arguments that it may
-    overwrite, and `computes_in` the coarsest type inside it: "tf32", "bf16" or "fp8". Further
-    keywords are settings under `gate`.
-    """
-    arguments: Settings = {"function": function, "reference": reference, "make": make}
-    arguments |= {"device": str(device), "seed": seed or None, "gate": gate, **settings}
-    contract: Settings = {"writes": writes, "computes_in": computes_in, "repeatable": repeatable}
-    arguments |= {"writes": writes or None, "computes_in": computes_in}
-    config, gate = (
-        Config(seed=seed, trainer=TrainerConfig(device=str(device))),
-        (gate or GateConfig()).changed(settings),
-    )
-    if gate.interpreter:
-        _choose_interpreter(config, None)
-    suite = FunctionSuite(
-        Kernel(function, reference, make, precision=precision, **contract),
-        config,
-        gate,
-        folder=None,
-        reproduce=rewrite_call(sys._getframe(1), "gate_function", arguments),
-    )
-    return gate_suite(suite, folder)
-
-
 def make_suite(
     config: Config | None,
     gate: GateConfig | None,
@@ -155,7 +109,7 @@ def make_suite(
         for name in (name for name in ("switches", "only") if getattr(gate, name) is not None):
             raise UsageError(f"gate.{name} needs a subject, such as subject=my_module:my_function.")
         if gate.interpreter:
-            _choose_interpreter(config, registry)
+            choose_interpreter(config, registry)
         ours = TrainerSuite(TrainerContext(with_source_shape(config), gate, registry))
         ours.refuse_uncalled()
         return ours
@@ -169,15 +123,6 @@ def make_suite(
     for plugin in reversed(registry.plugins):
         if suite := plugin.call("orthotrain_suite", subject=subject, request=request):
             return suite
-    if isinstance(subject, Kernel):
-        arguments = {key: x for key, x in vars(subject).items() if x not in ((), True)}
-        reproduce = request.reproducer("gate_function", arguments | {"seed": config.seed or None})
-        if gate.interpreter:
-            _choose_interpreter(config, None)
-        return FunctionSuite(subject, config, gate, folder=None, reproduce=reproduce)
-    if isinstance(subject, partial) and device:
-        reproduce = request.reproducer("gate_function", {})
-        return IsolatedSuite(name, subject, config, gate, folder=None, reproduce=reproduce)
     problem = (
         f"subject={name} gave a {type(subject).__name__}. {_NAME_A_FUNCTION}"
         if name
@@ -276,7 +221,8 @@ def _is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _choose_interpreter(config: Config, registry: Registry | None) -> None:
+def choose_interpreter(config: Config, registry: Registry | None = None) -> None:
+    """Have this process run Triton's kernels on the CPU, or refuse if it is too late for that."""
     device = config.trainer.device
     require(device in ("auto", "cpu"), "trainer.device", device, "cpu, under gate.interpreter=true")
     if find_spec("triton") is None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from orthotrain.masks import DropoutKey
+from orthotrain.system.generators import seeded
 
 
 class Call:
@@ -55,6 +57,10 @@ class Inputs:
 
     def integers(self, *shape: int, below: int) -> Tensor:
         return torch.randint(below, shape, generator=self.generator, device=self.device)
+
+    def seeding(self) -> AbstractContextManager[None]:
+        """While it lasts, the global generators follow this seed, as `torch.randn` needs."""
+        return seeded(self.seed, 0, "make", self.device)
 
     def key(self) -> DropoutKey:
         """A key with no field at zero, held on the device as a model holds it."""

@@ -13,6 +13,7 @@ from orthotrain.errors import Declined, UsageError, one_line
 from orthotrain.gates.calls.arithmetic import is_wide_float
 from orthotrain.gates.calls.context import OpContext
 from orthotrain.gates.calls.evaluation import evaluate, leaf, named_tensors, random_upstream
+from orthotrain.gates.engine.state import plain_state
 from orthotrain.measures import largest, largest_finite, rms
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Size
@@ -62,13 +63,20 @@ def all_cases(context: OpContext, op: Op) -> list[Case | Property]:
 
     def collect() -> list[Case | Property]:
         own = [x for x in op.cases() if context.device.type in (x.devices or [context.device.type])]
-        derives = own and op.derive_cases and op.name not in BUILT_IN_OPS
-        return [*own, *(derived(context, op, own[0], "auto-") if derives else ()), *op.properties()]
+        prefixes = [x.derived_prefix for x in own]
+        if own and prefixes[0] is None and op.derive_cases and op.name not in BUILT_IN_OPS:
+            prefixes[0] = "auto-"
+        cases: list[Case | Property] = [*own]
+        for case, prefix in zip(own, prefixes, strict=True):
+            if prefix is not None:
+                with plain_state(context.device):
+                    cases += _derived(context, op, case, prefix)
+        return [*cases, *op.properties()]
 
     return context.cache.get(("cases", op.name), collect)
 
 
-def derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Case]:
+def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Case]:
     with _Resizing(0, 0) as noting:
         example = first.make(Inputs(CPU, torch.float32))
     is_finite = _trouble(context, op, first.make, Inputs(context.device, torch.float32)) is None

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from orthotrain.errors import UsageError
 from orthotrain.gates.calls import samples
 from orthotrain.gates.calls.arithmetic import is_wide_float, products_in
 from orthotrain.gates.calls.context import References
@@ -44,6 +45,7 @@ from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call
 from orthotrain.ops.pieces import Piece, Region, tiles
 from orthotrain.registry import Ops, Registry
+from orthotrain.training.memory import capacity
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3  # times the yardstick's own error
 LEAST_ELEMENTS, MOST_ELEMENTS = 1 << 21, 1 << 26  # in a piece's largest tensor
@@ -188,7 +190,10 @@ class Judge:
         return measures
 
     def compare(self, expected: Expectation, got: Results) -> list[Measure]:
-        """Measure those of a whole call's results that are in `got`."""
+        """Measure a whole call's outputs, and those of its gradients that are in `got`."""
+        require_alike(
+            {name: y for name, y in got.items() if not is_gradient(name)}, expected.outputs
+        )
         got = {name: got[name].detach() for name in expected.exact.tensors if name in got}
 
         def measure(count: int) -> list[Measure]:
@@ -431,6 +436,16 @@ def _half_rounding(epsilon: float) -> Nudge:
         return x.mul_(signs.double().sub_(0.5).mul_(epsilon).add_(1))
 
     return nudge
+
+
+def require_room(call: Call, device: torch.device) -> None:
+    """Refuse a call that is too large to judge as one piece."""
+    needed = BYTES_PER_ELEMENT * sum(x.numel() for x in call.tensors())
+    if needed > (available := capacity(device)):
+        raise UsageError(
+            f"The call is too large to gate here: its copies need {needed / 2**30:,.0f} GiB "
+            f"of memory, and there are {available / 2**30:,.0f}.\nGive it smaller sizes."
+        )
 
 
 def summing_error(call: Call) -> float:

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain import Call, Inputs, Kernel, RunFailed, UsageError
+from orthotrain import Call, Inputs, RunFailed, UsageError
+from orthotrain_functions.gating import Kernel
+from orthotrain_functions.isolated import Isolated
+from orthotrain_functions.prepared import DTYPES
 
-PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def subject(name: str, seed: int) -> Callable[[], Kernel]:
+def subject(name: str, seed: int) -> Isolated:
     """What loads `kernelbench:PROBLEM.py:SOLUTION.py`. Neither file runs in this process."""
     parts = name.split(":")[1:]
     if len(parts) < 2 or parts[2:] not in ([], ["tf32"], ["bf16"], ["fp8"]):
@@ -28,7 +31,7 @@ def subject(name: str, seed: int) -> Callable[[], Kernel]:
         path for path in (problem, solution) if not (path.is_file() and path.suffix == ".py")
     ):
         raise UsageError(f"subject={name} names {path}, which is not a Python file.")
-    return partial(load, problem, solution, seed, *parts[2:])
+    return Isolated(partial(load, problem, solution, seed, *parts[2:]))
 
 
 def load(problem: Path, solution: Path, seed: int = 0, computes_in: str | None = None) -> Kernel:

@@ -6,8 +6,8 @@ from torch.nn.functional import gelu, layer_norm, softplus
 
 from orthotrain import Call, RunFailed, UsageError, gate_function
 from orthotrain.testing import gate_tests
-from tests.gates import functions
 from tests.gates.faulty import as_if_dense, in_backward
+from tests.orthotrain_functions import functions
 
 
 def make(draw):
