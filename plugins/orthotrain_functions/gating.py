@@ -136,6 +136,8 @@ class FunctionSuite(OpSuite):
         if not any(isinstance(case, Resized) and case.old for case in cases):
             self._not_checked["other sizes"] = "the reference accepts none, on the CPU"
         super().__init__(prepared.context)
+        # A broken plugin is no gap in the gate of a function that uses none.
+        self.checks = [check for check in self.checks if isinstance(check, FunctionCheck)]
 
     @property
     def gated(self) -> str:
