@@ -7,8 +7,8 @@ import transformers
 from torch import nn
 
 from orthotrain_transformers.heads import labels_of
-from orthotrain_transformers.library import forward_takes, pretrained, text_part
-from orthotrain_transformers.samples import IGNORED, MASK, POSITIONS, first_position, unpadded
+from orthotrain_transformers.library import IGNORED, forward_takes, pretrained, text_part
+from orthotrain_transformers.samples import MASK, POSITIONS, first_position, unpadded
 
 COLLATORS = {
     "right_padded": "Pad on the right.",

@@ -10,9 +10,16 @@ from torch import Tensor
 from orthotrain import UsageError
 from orthotrain_transformers import samples
 from orthotrain_transformers.heads import labels_of
-from orthotrain_transformers.library import error_summary, forward_takes, pretrained, text_part
-from orthotrain_transformers.samples import IGNORED, MASK, Batch
-from orthotrain_transformers.widths import POSITION_COUNT, TOKEN_ID
+from orthotrain_transformers.library import (
+    IGNORED,
+    POSITION_COUNT,
+    error_summary,
+    forward_takes,
+    pretrained,
+    special_tokens,
+    text_part,
+)
+from orthotrain_transformers.samples import MASK, Batch
 
 LENGTHS = (29, 11, 22, 17)
 LONG_SAMPLE = 384  # past 256, bf16 can't tell one position from the next
@@ -181,10 +188,8 @@ def _text_config(model: Any) -> Any:
 
 def _tokens(model: Any, count: int) -> Tensor:
     """A row of tokens that have no special meaning."""
-    text, special = _text_config(model), set[Any]()
-    for name, value in [*vars(pretrained(model).config).items(), *vars(text).items()]:
-        if TOKEN_ID.fullmatch(name):
-            special.update(value if isinstance(value, list) else [value])
+    text = _text_config(model)
+    special = special_tokens(pretrained(model).config) | special_tokens(text)
     ordinary = torch.tensor([i for i in range(text.vocab_size) if i not in special])
     return ordinary[torch.randint(len(ordinary), (1, count))]
 

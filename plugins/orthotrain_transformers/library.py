@@ -1,12 +1,19 @@
 """Small helpers for looking at Transformers' models and configs."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
+
+IGNORED = -100  # the label of a token that the loss leaves out
+# Names of a config's fields.
+TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|unk|mask|bos|eos)_index)")
+POSITION_COUNT = re.compile(r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length")
 
 
 @contextmanager
@@ -21,15 +28,33 @@ def quiet() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def pretrained(model: Any) -> Any:
+def pretrained_parts(model: nn.Module) -> list[Any]:
+    return [x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)]
+
+
+def pretrained(model: nn.Module) -> Any:
     """The `PreTrainedModel` inside whatever wraps it, such as PEFT or torch.compile."""
-    return next(m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+    return pretrained_parts(model)[0]
 
 
-def configs(model: Any) -> list[Any]:
+def base_of(model: Any) -> Any:
+    """What PEFT wraps, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def configs(model: nn.Module) -> list[Any]:
     """The model's config, and those of its parts."""
-    found = (getattr(module, "config", None) for module in pretrained(model).modules())
-    return list({id(c): c for c in found if isinstance(c, transformers.PretrainedConfig)}.values())
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(x): x for x in found if isinstance(x, transformers.PretrainedConfig)}.values())
+
+
+def special_tokens(config: Any) -> set[int]:
+    values = (x for name, x in vars(config).items() if TOKEN_ID.fullmatch(name))
+    return {x for one in values for x in (one if type(one) is list else [one]) if type(x) is int}
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
 
 
 def text_part(config: Any) -> Any:

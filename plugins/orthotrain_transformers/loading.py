@@ -12,7 +12,7 @@ import transformers
 from orthotrain import UsageError
 from orthotrain_transformers.heads import HEADS, classes_of
 from orthotrain_transformers.huggingface.hub import find_file
-from orthotrain_transformers.library import error_summary
+from orthotrain_transformers.library import error_summary, text_part
 
 _TARGETS = ("labels", "start_positions", "return_loss", "bool_masked_pos")
 
@@ -44,6 +44,20 @@ def load(name: str) -> tuple[Any, Any]:
         problem = f"{lacks} {head or 'known'} head for the type {config.model_type}."
         raise UsageError(problem + others * bool(heads))
     return config, getattr(transformers, class_name)
+
+
+def completed(config: Any, kind: Any) -> Any:
+    """The config, or its text part, with what the class needs to be trained on a batch."""
+    if kind.config_class is type(text_part(config)):
+        config = text_part(config)
+    is_causal = kind.__name__ == classes_of("causal").get(config.model_type)
+    if is_causal and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    if getattr(text_part(config), "pad_token_id", None) is None:
+        text_part(config).pad_token_id = 0
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
+    return config
 
 
 def _config(source: str) -> Any:

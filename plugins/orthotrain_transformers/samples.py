@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from orthotrain import Declined, UsageError
 from orthotrain_transformers.heads import labels_of
-from orthotrain_transformers.library import forward_takes, pretrained, quiet, text_part
+from orthotrain_transformers.library import IGNORED, forward_takes, pretrained, quiet, text_part
 
 Batch = dict[str, Any]
 
-IGNORED = -100  # the label of a token that the loss leaves out
 EXTRA_PADDING = 3
 MASK, POSITIONS = "attention_mask", "position_ids"
 _SEQUENCES = ("input_ids", "input_values", "input_features", "inputs_embeds")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from orthotrain import Declined
-from orthotrain_transformers.library import configs, pretrained, quiet, text_part
+from orthotrain_transformers.library import configs, pretrained, quiet, tensors_of, text_part
 
 
 def with_attention(model: Any, name: str) -> Any:
@@ -39,7 +39,7 @@ def _rebuilt(model: Any, attention: str) -> Any:
         twin = type(inner)._from_config(copy.deepcopy(inner.config), attn_implementation=attention)
         if model is not inner and hasattr(model, "active_peft_config"):
             twin = type(model)(twin, model.active_peft_config, model.active_adapter)
-    ours, theirs = (dict((*m.named_parameters(), *m.named_buffers())) for m in (model, twin))
+    ours, theirs = tensors_of(model), tensors_of(twin)
     if ours.keys() != theirs.keys() or "forward" in vars(inner):
         raise Declined(
             f"this model must be built again to use {attention} attention, and it has been changed "

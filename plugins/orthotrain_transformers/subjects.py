@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from orthotrain import Subject, Switch
-from orthotrain_transformers import advice, building, inputs, loading, samples, settings
+from orthotrain_transformers import advice, inputs, loading, samples, settings
 from orthotrain_transformers.heads import labels_of
 from orthotrain_transformers.library import forward_takes, pretrained, quiet
+from orthotrain_transformers.shrinking import shrunken
 from orthotrain_transformers.trainers import models
 
 # The default switches. `attention` and `accumulation` cover `sdpa` and `micro_batches`.
@@ -24,7 +25,7 @@ def named(name: str, seed: int) -> Subject:
     """A small model of the type, hub name or folder `name`, with a batch."""
     with quiet():
         config, kind = loading.load(name)
-    model = building.small_model(config, kind, seed)
+    model = shrunken(loading.completed(config, kind), kind, seed=seed)
     return Subject(model, inputs.random_batch(model, inputs.LENGTHS, seed))
 
 

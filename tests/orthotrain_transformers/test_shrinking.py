@@ -2,11 +2,13 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
 
 from orthotrain_transformers import inputs, subjects
+from orthotrain_transformers.shrinking import shrunken
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def test_a_config_that_is_small_already_keeps_its_sizes(small):
     assert sizes.items() <= small("mistral", **sizes).config.to_dict().items()
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "llava"])
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_vl"])
 def test_a_composite_keeps_its_own_class(small, model_type):
     assert type(small(model_type)).__name__.endswith("ForConditionalGeneration")
 
@@ -78,6 +80,20 @@ def test_a_composite_keeps_its_own_class(small, model_type):
 )
 def test_the_name_chooses_the_head(name, kind):
     assert type(subjects.named(name, seed=0).model) is getattr(transformers, kind)
+
+
+@pytest.mark.parametrize(("same_inputs", "vocabulary"), [(False, 256), (True, 1000)])
+def test_a_model_keeps_what_was_done_to_it(same_inputs, vocabulary):
+    with torch.device("meta"):
+        large = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=1000)).bfloat16()
+        large = peft.get_peft_model(large, peft.LoraConfig(task_type="CAUSAL_LM"))
+    large.gradient_checkpointing_enable()
+    small = shrunken(large, same_inputs=same_inputs)
+    assert (small.config.num_hidden_layers, small.config.vocab_size) == (2, vocabulary)
+    assert (small.config._attn_implementation, small.is_gradient_checkpointing) == ("sdpa", True)
+    for name, weight in small.named_parameters():
+        old = large.get_parameter(name)
+        assert (weight.dtype, weight.requires_grad) == (old.dtype, old.requires_grad)
 
 
 def test_the_seed_alone_decides_the_weights_and_the_batch():

@@ -17,7 +17,6 @@ from orthotrain_transformers.library import error_summary
 
 Batch = Any  # what a collator returns: a mapping from names to tensors
 
-IGNORED = -100  # the label that counts for nothing
 MOST = 4  # rows in a micro-batch, and micro-batches in a step
 # These describe a row's packing, and mean nothing for a part of the row.
 PACKING_KEYS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
@@ -36,14 +35,16 @@ class Batches:
     redrawn: bool = False  # whether the collator has drawn other numbers for each grouping
     size: int = 1  # the rows in a micro-batch
 
-    def all(self) -> list[Batch]:
-        return [*self.alone, *self.micro, *[self.together] * (self.together is not None)]
-
-    def change(self, change: Callable[[Batch], Batch]) -> None:
-        self.alone, self.micro, self.accumulated = (
-            [*map(change, one)] for one in (self.alone, self.micro, self.accumulated)
-        )
-        self.together = None if self.together is None else change(self.together)
+    def renumber(self, kept: set[int]) -> dict[int, int]:
+        """Numbers the tokens in use and those in `kept` with no gaps. Returns the new ids."""
+        every = {id(x): x for x in (*self.alone, *self.micro, self.together or {})}.values()
+        tables = [(x, key) for x in every for key in x if key.endswith(("input_ids", "labels"))]
+        tables = [(x, key) for x, key in tables if is_table(x[key])]
+        used = kept.union(*(x[key].flatten().tolist() for x, key in tables))
+        ids = {old: new for new, old in enumerate(sorted(x for x in used if x >= 0))}
+        for batch, key in tables:
+            batch[key] = batch[key].cpu().clone().apply_(lambda x: ids.get(x, x))
+        return ids
 
 
 @dataclass(frozen=True)

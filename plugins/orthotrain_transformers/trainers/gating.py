@@ -15,10 +15,19 @@ from torch import Tensor, nn
 
 import orthotrain
 from orthotrain import Declined, GateReport, GeneratorState, StepSubject, UsageError
-from orthotrain_transformers.library import error_summary, quiet
-from orthotrain_transformers.trainers import models, shrinking, verdicts
-from orthotrain_transformers.trainers.batches import (
+from orthotrain_transformers.library import (
     IGNORED,
+    base_of,
+    configs,
+    error_summary,
+    pretrained_parts,
+    quiet,
+    special_tokens,
+    tensors_of,
+)
+from orthotrain_transformers.shrinking import MOST_PARAMETERS, shrunken
+from orthotrain_transformers.trainers import models, verdicts
+from orthotrain_transformers.trainers.batches import (
     MOST,
     Batch,
     Batches,
@@ -46,6 +55,7 @@ from orthotrain_transformers.trainers.step import (
 ALIKE = 1e-4
 BEYOND_DOUBT = 1e-6  # a gap past this has the gates judge the collator before anything else
 MOST_TOKENS, MOST_LOGITS = 2048, 2**23  # in the step, which is cut to fewer rows past either
+MOST_COPIED = 200_000_000  # parameters of a model that stands for itself, if no small one can
 ELEMENTS_KEPT = 4096  # of each gradient, while the reference is built
 
 
@@ -62,13 +72,13 @@ def gate_trainer(trainer: Any, *, shrink: bool | None, seed: int, **settings: An
     start = time.perf_counter()
     with _seeded_fp32(trainer.args.device, seed), quiet(), tempfile.TemporaryDirectory() as folder:
         model = models.held_by(trainer)["model"]
-        reason = shrinking.why_not_copied(model) if shrink is None else shrink and verdicts.ASKED
+        reason = _why_not_copied(model) if shrink is None else shrink and verdicts.ASKED
         try:
             step = TrainerStep(trainer, reason or None, seed, folder)
         except UsageError as error:
             if not reason:
                 raise
-            if shrink or not shrinking.may_stand_for_itself(model):
+            if shrink or _why_not_plain(model) or _size(model) > MOST_COPIED:
                 raise UsageError(
                     f"{error}\n{verdicts.NOT_SHRUNKEN.format(reason=reason)}"
                 ) from error
@@ -89,10 +99,11 @@ class TrainerStep:
         self.models = self._plain_models()
         self.batches = self._batches()
         if self._can_renumber():
-            self._renumber()
+            special = special_tokens(self.runner.originals["model"].config)
+            self.models = self._plain_models(self.batches.renumber({*range(256), *special}))
+            self.runner.renumbered = True
         if why_shrunken:
-            count = sum(x.numel() for x in self.models["model"].parameters())
-            self.notes.append(verdicts.SHRUNKEN.format(count=count))
+            self.notes.append(verdicts.SHRUNKEN.format(count=_size(self.models["model"])))
             self.not_checked |= verdicts.shrunken(why_shrunken)
         self.collation = verdicts.collation(trainer)
         self.settings = self._settings()
@@ -100,8 +111,7 @@ class TrainerStep:
             self._choose_reference()
 
     def subject(self, shrink: bool | None) -> StepSubject:
-        model: Any = self.runner.originals["model"]
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        inner = base_of(self.runner.originals["model"])
         return StepSubject(
             self.models,
             self.batches,
@@ -163,14 +173,14 @@ class TrainerStep:
         """Copies of the models in fp32, without what depends on the batching by design."""
         copies = nn.ModuleDict()
         for name, model in self.runner.originals.items():
-            if self.why_shrunken and (name == "model" or models.pretrained_parts(model)):
-                transformers.set_seed(self.seed)  # a reference model starts equal to the model
-                copies[name] = shrinking.shrunken(model, ids).to(self.trainer.args.device)
+            if self.why_shrunken and (name == "model" or pretrained_parts(model)):
+                small = shrunken(model, seed=self.seed, same_inputs=True, ids=ids)
+                copies[name] = small.to(self.trainer.args.device)
             else:
                 copies[name] = _copy(model)
             if name != "model":  # the optimizer has none of its weights
                 copies[name].requires_grad_(False)
-        tensors = models.tensors_of(copies)
+        tensors = tensors_of(copies)
         self.runner.dtypes = {name: x.dtype for name, x in tensors.items() if has_16_bits(x)}
         models.with_dtypes(copies, dict.fromkeys(self.runner.dtypes, torch.float32))
         if models.turn_off(copies, models.DROPOUT):
@@ -185,7 +195,7 @@ class TrainerStep:
         rows, collator = first_rows(loader, MOST * MOST)
         size = loader.batch_size or arguments.per_device_train_batch_size
         steps = arguments.gradient_accumulation_steps
-        heads = (x.get_output_embeddings() for x in models.pretrained_parts(self.models)[:1])
+        heads = (x.get_output_embeddings() for x in pretrained_parts(self.models)[:1])
         logits = max((len(head.weight) for head in heads if hasattr(head, "weight")), default=1)
         most_tokens = (
             MOST_TOKENS if self._can_renumber() else min(MOST_TOKENS, MOST_LOGITS // logits)
@@ -200,13 +210,12 @@ class TrainerStep:
 
     def _can_renumber(self) -> bool:
         """Most of a small model's time goes on its logits. But a user's loss may name tokens."""
-        is_stock = bool(self.why_shrunken) and not verdicts.has_own_loss(self.trainer)
-        return is_stock and shrinking.can_renumber(self.runner.originals["model"])
-
-    def _renumber(self) -> None:
-        ids = shrinking.renumbering(self.runner.originals["model"].config, self.batches.all())
-        self.models, self.runner.renumbered = self._plain_models(ids), True
-        self.batches.change(partial(shrinking.renumbered, ids=ids))
+        model: Any = self.runner.originals["model"]
+        if not self.why_shrunken or verdicts.has_own_loss(self.trainer) or model.config.sub_configs:
+            return False
+        adapters = getattr(model, "peft_config", {}).values()
+        names_tokens = any(getattr(x, "trainable_token_indices", None) for x in adapters)
+        return model.get_output_embeddings() is not None and not names_tokens
 
     def _settings(self) -> dict[str, Any]:
         """What sets the trainer's step apart from the plainest. The 16-bit ones come last."""
@@ -220,7 +229,7 @@ class TrainerStep:
                 self.not_checked[ATTENTION] = "the model can't change it once it is built"
             else:
                 settings[ATTENTION] = attention
-        if any(getattr(config, CACHE, False) for config in models.configs_in(model)):
+        if any(getattr(config, CACHE, False) for config in configs(model)):
             settings[CACHE] = True
         by_argument = getattr(
             arguments, "activation_checkpointing", arguments.gradient_checkpointing
@@ -323,6 +332,28 @@ class _NeedsOthers(Exception):
     """The loss of a sample alone can't be computed, or means nothing."""
 
 
+def _size(model: nn.Module) -> int:
+    return sum(x.numel() for x in model.parameters())
+
+
+def _why_not_copied(model: nn.Module) -> str | None:
+    """Why the gate needs a shrunken model in this one's place, or None if it doesn't."""
+    if not isinstance(base_of(model), transformers.PreTrainedModel):
+        return None
+    too_large = f"the model has {_size(model):,} parameters" * (_size(model) > MOST_PARAMETERS)
+    return _why_not_plain(model) or too_large
+
+
+def _why_not_plain(model: nn.Module) -> str | None:
+    if getattr(model, "hf_quantizer", None):
+        return verdicts.QUANTISED
+    weights = list(model.parameters())
+    is_sharded = any(hasattr(x, "ds_id") or hasattr(x, "device_mesh") for x in weights)
+    if is_sharded or any(x.is_meta for x in weights) or len({x.device for x in weights}) > 1:
+        return "the model is spread over several devices"
+    return None
+
+
 def _call(shrink: bool | None, seed: int, culprit: Mapping[str, Any]) -> str:
     given = f", shrink={shrink}" * (shrink is not None) + f", seed={seed}" * bool(seed)
     call = f"gate_trainer(trainer{given}, switches={list(culprit)})"
@@ -344,12 +375,12 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def _attention(model: nn.Module) -> str | None:
     """The implementation that the model uses, unless that is the eager one."""
-    used = (part.config._attn_implementation for part in models.pretrained_parts(model))
+    used = (part.config._attn_implementation for part in pretrained_parts(model))
     return next((name for name in used if name not in (None, "eager")), None)
 
 
 def _layout(trainer: Any) -> Layout:
-    config = next(iter(models.configs_in(trainer.model)), None)
+    config = next(iter(configs(trainer.model)), None)
     sources: Sequence[Any] = (
         getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
         getattr(trainer.data_collator, "tokenizer", None),
@@ -369,7 +400,7 @@ def _layout(trainer: Any) -> Layout:
 
 def _predicts_next(model: nn.Module) -> bool:
     """Whether each label is predicted from the token before it, so that the first is unused."""
-    parts = models.pretrained_parts(model)[:1]
+    parts = pretrained_parts(model)[:1]
     return any(x.can_generate() and not x.config.is_encoder_decoder for x in parts)
 
 

@@ -9,10 +9,10 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from orthotrain import UsageError
+from orthotrain_transformers.library import configs, tensors_of
 
 Memo = dict[int, Any]  # each original's copy by the original's id, as `copy.deepcopy` takes it
 
@@ -31,23 +31,10 @@ def held_by(trainer: Any) -> nn.ModuleDict:
     return nn.ModuleDict({"model": model, **others})
 
 
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    return dict((*module.named_parameters(), *module.named_buffers()))
-
-
-def pretrained_parts(module: nn.Module) -> list[Any]:
-    return [x for x in module.modules() if isinstance(x, transformers.PreTrainedModel)]
-
-
-def configs_in(module: nn.Module) -> list[Any]:
-    found = (vars(part).get("config") for part in module.modules())
-    return list({id(x): x for x in found if isinstance(x, transformers.PretrainedConfig)}.values())
-
-
 def turn_off(models: nn.Module, rates: re.Pattern[str]) -> bool:
     """Sets each matching rate of a module or a config to 0. Returns whether any wasn't."""
     was_on = False
-    for owner in (*models.modules(), *configs_in(models)):
+    for owner in (*models.modules(), *configs(models)):
         for name, value in list(vars(owner).items()):
             if type(value) is float and value and rates.search(f"{type(owner).__name__}.{name}"):
                 setattr(owner, name, 0.0)

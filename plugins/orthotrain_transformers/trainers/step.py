@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.trainer_callback import CallbackHandler
 
 from orthotrain_transformers.accumulation import globals_restored
+from orthotrain_transformers.library import configs, pretrained_parts
 from orthotrain_transformers.trainers import models
 from orthotrain_transformers.trainers.batches import Batch
 
@@ -137,7 +138,7 @@ class Runner:
         if ATTENTION not in settings:
             use_eager_attention(copies)
         if CACHE not in settings:
-            for config in (x for x in models.configs_in(copies) if hasattr(x, CACHE)):
+            for config in (x for x in configs(copies) if hasattr(x, CACHE)):
                 config.use_cache = False
         if CHECKPOINTING not in settings:
             for module in checkpointed(copies):
@@ -153,7 +154,7 @@ def checkpointed(model: nn.Module) -> list[Any]:
 
 
 def use_eager_attention(model: nn.Module) -> None:
-    for part in models.pretrained_parts(model):
+    for part in pretrained_parts(model):
         if part.config._attn_implementation != "eager":
             part.set_attn_implementation("eager")
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers
 
-from orthotrain_transformers.trainers.batches import IGNORED, Batches, is_table
+from orthotrain_transformers.library import IGNORED
+from orthotrain_transformers.trainers.batches import Batches, is_table
 from orthotrain_transformers.trainers.step import ACCUMULATION, CACHE, CHECKPOINTING
 
 ASKED, QUANTISED = "shrink=True was given", "the model is quantised"

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from orthotrain_transformers.widths import Fields
+from orthotrain_transformers.shrinking.widths import Fields
 
 DEPTH = re.compile(
     r"num_hidden_layers|n_layers?|num_layers(_per_stack)?|(num_)?(en|de)coder_layers"
@@ -26,12 +26,11 @@ KIND_LIST = re.compile(r".*(types?|pattern|rope_layers|theta)")
 PERIOD = re.compile(r".*(layer_period|every_n_layers|_pattern|_interval|_layer_step|_sparse_step)")
 
 
-def layers_of(model: nn.Module, fields: Fields) -> nn.ModuleList:
+def _layers_of(model: nn.Module, fields: Fields) -> nn.ModuleList:
     """The model's main list of layers: the largest, preferring one of the config's depth."""
-    depths = [value for name, value in fields.items() if DEPTH.fullmatch(str(name))]
     return max(
         _outermost_lists(model),
-        key=lambda layers: (len(layers) in depths, len(list(layers.modules()))),
+        key=lambda layers: (len(layers) in _depths(fields), len(list(layers.modules()))),
         default=nn.ModuleList(),
     )
 
@@ -41,11 +40,15 @@ def _outermost_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
         yield from [child] if isinstance(child, nn.ModuleList) else _outermost_lists(child)
 
 
-def layer_kinds(layers: nn.ModuleList, fields: Fields, lists: list[str]) -> list[Hashable]:
-    """What tells each layer from the others, apart from its number.
-
-    `lists` names the fields that have an entry for each layer, such as `layer_types`.
-    """
+def layer_kinds(model: nn.Module, fields: Fields, deep: Fields) -> list[Hashable]:
+    """What tells each layer from the others, apart from its number. `deep` has every layer."""
+    layers, depths = _layers_of(model, fields), _depths(deep)
+    lists = [  # the fields that have an entry for each layer, such as `layer_types`
+        name
+        for name, value in deep.items()
+        if KIND_LIST.fullmatch(name) and isinstance(value, list) and len(value) in depths
+        if len(fields[name]) == len(layers)
+    ]
     counts = sorted((name, value) for name, value in fields.items() if type(value) is int)
     kinds: list[Hashable] = []
     earlier: set[nn.Parameter] = set()
@@ -59,12 +62,8 @@ def layer_kinds(layers: nn.ModuleList, fields: Fields, lists: list[str]) -> list
     return kinds
 
 
-def lists_of_kinds(fields: Fields, depth: int) -> list[str]:
-    return [
-        name
-        for name, value in fields.items()
-        if KIND_LIST.fullmatch(name) and isinstance(value, list) and len(value) == depth
-    ]
+def _depths(fields: Fields) -> list[int]:
+    return [x for name, x in fields.items() if DEPTH.fullmatch(str(name)) and type(x) is int]
 
 
 def _structure(layer: nn.Module) -> Hashable:
@@ -140,7 +139,7 @@ def with_shallow_parts(fields: Fields, text: str | None) -> Fields:
     shallow = dict(fields)
     for name, part in fields.items():
         if name != text and isinstance(part, dict):
-            depths = [v for k, v in part.items() if DEPTH.fullmatch(str(k)) and type(v) is int]
+            depths = _depths(part)
             if depths and depths[0] > 2:
                 shallow[name] = keep_layers(part, [0, depths[0] - 1], depths[0])
     return shallow

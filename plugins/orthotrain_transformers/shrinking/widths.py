@@ -8,6 +8,10 @@ import copy
 import re
 from typing import Any
 
+from torch.utils._pytree import tree_map
+
+from orthotrain_transformers.library import POSITION_COUNT, TOKEN_ID
+
 Fields = dict[str, Any]
 
 HEADS = 4
@@ -22,8 +26,10 @@ HEAD_COUNT = re.compile(r"(?!.*(key_value|kv|key)_heads)(.*heads(_per_layer)?|n_
 HEAD_SIZE = re.compile(
     r".*(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim|pre_attn_scalar)"
 )
-TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|unk|mask|bos|eos)_index)")
-POSITION_COUNT = re.compile(r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length")
+# The fields that a batch must fit.
+INPUTS = re.compile(f".*vocab.*|{TOKEN_ID.pattern}|{POSITION_COUNT.pattern}")
+# What a config may say of how to run it, which can name code on the hub.
+NOT_ARCHITECTURE = re.compile(r"auto_map|quantization_config|(torch_)?dtype|.*_implementation.*")
 
 # The first pattern that matches a whole name gives the most that the field may be.
 LIMITS = {
@@ -56,27 +62,36 @@ MEDIA_LIMITS = {
 }
 
 
-def narrowed(config: Any, head_size: int, token_ids: dict[int, int] | None = None) -> Fields:
+def narrowed(
+    config: Any, head_size: int, *, same_inputs: bool, ids: dict[int, int] | None
+) -> Fields:
     """The fields of a narrow `config`, whose main attention heads have `head_size` channels."""
-    token_ids = {} if token_ids is None else token_ids  # a model's parts share them
-    fields: Fields = config.to_dict()
+    fields = _narrowed(config, head_size, {}, same_inputs)
+    if ids:
+        special = {name: x for name, x in fields.items() if TOKEN_ID.fullmatch(name)}
+        fields |= tree_map(lambda x: ids.get(x, x), special) | {"vocab_size": len(ids)}
+    return fields if same_inputs else _with_small_media(fields, 2 * head_size)
+
+
+def _narrowed(config: Any, head_size: int, token_ids: dict[int, int], same_inputs: bool) -> Fields:
+    """A model's parts share `token_ids`, which has the special tokens' new ids."""
+    fields = config.to_dict()
     parts = {name: part for name, part in vars(config).items() if hasattr(part, "to_diff_dict")}
     own = {name: value for name, value in fields.items() if name not in parts}
     small = _with_unset_sizes(_Sizes(own, head_size, token_ids).shrink(own))
-    small |= {name: narrowed(part, head_size, token_ids) for name, part in parts.items()}
+    small |= {name: x for name, x in own.items() if same_inputs and INPUTS.fullmatch(name)}
+    small |= {name: _narrowed(x, head_size, token_ids, same_inputs) for name, x in parts.items()}
     if "out_hidden_size" in (small.get("vision_config") or ()) and small.get("text_config"):
         small["vision_config"]["out_hidden_size"] = small["text_config"]["hidden_size"]
-    for name in ("auto_map", "quantization_config", "dtype", "torch_dtype"):
-        small.pop(name, None)
     return _without_derived(type(config), fields, small)
 
 
-def with_small_media(fields: Fields, image_size: int) -> Fields:
+def _with_small_media(fields: Fields, image_size: int) -> Fields:
     """`fields`, for small images and short sounds, and with narrow stages of two blocks."""
 
     def small(name: str, value: Any, in_stages: bool = False) -> Any:
         if isinstance(value, dict):
-            return with_small_media(value, image_size)
+            return _with_small_media(value, image_size)
         if isinstance(value, list | tuple):
             return [small(name, each, in_stages=True) for each in value]
         if type(value) is not int:
@@ -113,7 +128,8 @@ class _Sizes:
         self.token_ids = token_ids
 
     def shrink(self, fields: Fields) -> Fields:
-        return {name: self._shrunk(str(name), value, fields) for name, value in fields.items()}
+        names = (name for name in fields if not NOT_ARCHITECTURE.fullmatch(str(name)))
+        return {name: self._shrunk(str(name), fields[name], fields) for name in names}
 
     def _shrunk(self, name: str, value: Any, siblings: Fields) -> Any:
         if isinstance(value, dict):
