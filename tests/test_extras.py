@@ -4,8 +4,7 @@ from importlib.metadata import PathDistribution
 
 import pytest
 
-from orthotrain import DataConfig, UsageError, install_command
-from orthotrain.data import load_corpus
+from orthotrain import DataConfig, UsageError, install_command, load_corpus
 from orthotrain.system import extras
 
 METADATA = """Name: orthotrain

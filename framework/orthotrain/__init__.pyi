@@ -18,9 +18,16 @@ from orthotrain.config import no_effect as no_effect
 from orthotrain.config import require as require
 from orthotrain.config.model import ROPE_SCALINGS as ROPE_SCALINGS
 from orthotrain.custom_ops import custom_op as custom_op
+from orthotrain.data import Batches as Batches
+from orthotrain.data import Corpus as Corpus
+from orthotrain.data import load_corpus as load_corpus
 from orthotrain.data.examples import DataFiles as DataFiles
 from orthotrain.data.examples import DataSource as DataSource
 from orthotrain.data.examples import Example as Example
+from orthotrain.data.formats import DataFile as DataFile
+from orthotrain.data.formats import DataFormat as DataFormat
+from orthotrain.data.token_files import TokenFile as TokenFile
+from orthotrain.data.token_files import TokenTable as TokenTable
 from orthotrain.errors import Declined as Declined
 from orthotrain.errors import Interrupted as Interrupted
 from orthotrain.errors import RunFailed as RunFailed

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Command,
         Config,
         DataFiles,
+        DataFormat,
         DataSource,
         Gate,
         GateReport,
@@ -78,6 +79,11 @@ def orthotrain_transform_model(model: nn.Module, config: Config, options: Any) -
 
     Return the model even if it was changed in place. `options` are the plugin's own.
     """
+
+
+@hookspec
+def orthotrain_data_format(path: Path) -> DataFormat | None:
+    """How to read this file or folder of a corpus, or None if it isn't in the plugin's format."""
 
 
 @hookspec

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orthotrain import DataConfig
-from orthotrain.data import load_corpus
+from orthotrain import DataConfig, load_corpus
 from tests.training.runs import (
     ROOT,
     SMALL,

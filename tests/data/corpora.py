@@ -3,8 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orthotrain import DataConfig
-from orthotrain.data import load_corpus
+from orthotrain import DataConfig, load_corpus
 
 TEXT = "Où est le café?\nIt is here.\n\n" * 40
 

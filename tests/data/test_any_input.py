@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from orthotrain import DataConfig, UsageError, load_tokenizer
-from orthotrain.data import load_corpus
+from orthotrain import DataConfig, UsageError, load_corpus, load_tokenizer
 from tests.data.chats import TEMPLATES, save_chat_tokenizer, turns
 from tests.data.corpora import all_ids, load, rows, write
 from tests.data.test_formats import SAVERS

@@ -4,8 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import IdTokenizer, ModelConfig, UsageError
-from orthotrain.data import Batches, Corpus
+from orthotrain import Batches, Corpus, IdTokenizer, ModelConfig, UsageError
 from orthotrain.data.corpus import Part, Source
 from orthotrain.data.order import sample_starts, windows_in_epoch
 from orthotrain.data.token_files import Summary

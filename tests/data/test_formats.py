@@ -17,8 +17,7 @@ from backports import zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orthotrain import UsageError
-from orthotrain.data import formats
+from orthotrain import DataFile, UsageError
 from tests.data.chats import TEMPLATES, save_chat_tokenizer, turns
 from tests.data.corpora import load, train_ids, val_ids, write
 
@@ -65,7 +64,7 @@ def fingerprints(folder, rows, kinds=SAVERS, **named):
 def test_every_container_gives_the_same_text(tmp_path_factory, texts, chunk):
     rows = [{"id": 1e-7, "text": text, "kept": False} for text in ["first", *texts]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "CHUNK", chunk)  # so that a read ends inside every kind of value
+        patch.setattr(DataFile, "CHUNK", chunk)  # so that a read ends inside every kind of value
         assert len(fingerprints(tmp_path_factory.mktemp("rows"), rows)) == 1
 
 

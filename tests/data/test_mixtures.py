@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import Config, DataConfig, ModelConfig, Session, UsageError
+from orthotrain import Batches, Config, DataConfig, ModelConfig, Session, UsageError
 from orthotrain.cli.overrides import spell_for_hydra
-from orthotrain.data import Batches
 from orthotrain.data.order import assign_to_sources
 from tests.data.corpora import TEXT, load, rows, train_ids, val_ids, write
 from tests.data.test_token_files import npy

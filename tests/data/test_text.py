@@ -12,8 +12,7 @@ import pyarrow.parquet
 import pytest
 from backports import zstd
 
-from orthotrain import DataConfig, UsageError
-from orthotrain.data import formats, load_corpus
+from orthotrain import DataConfig, DataFile, UsageError, load_corpus
 from tests.data.corpora import TEXT, all_ids, load, rows, train_ids, val_ids, write
 from tests.data.families import save_letters, save_tokenizer, trained
 
@@ -64,7 +63,7 @@ def test_however_a_text_is_saved_its_tokens_are_the_same(
 ):
     clean = load(write(tmp_path / "clean.txt", TEXT))
     monkeypatch.setattr(
-        formats, "CHUNK", 1
+        DataFile, "CHUNK", 1
     )  # so that a read ends at the mark, and between CR and LF
     corpus = load(write(tmp_path / name, content), encoding=encoding)
     assert bytes(all_ids(corpus)) == TEXT.encode()
@@ -155,7 +154,7 @@ def test_a_tokenizer_json_gives_the_library_s_ids(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, monkeypatch, name, content, cause):
-    monkeypatch.setattr(formats, "LONGEST_ROW", 100)
+    monkeypatch.setattr(DataFile, "LONGEST_ROW", 100)
     with pytest.raises(UsageError) as refusal:
         load(write(tmp_path / name, content))
     assert str(tmp_path / name) in str(refusal.value)

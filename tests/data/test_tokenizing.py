@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import IdTokenizer, UsageError, load_tokenizer
+from orthotrain import DataFile, IdTokenizer, UsageError, load_tokenizer
 from orthotrain.data import tokenizing
 from tests.data.families import AWKWARD, FAMILIES, PROSE, save_tokenizer, trained
 
@@ -24,7 +24,7 @@ def tokenizers(tmp_path_factory):
 
 def streamed(tokenizer, *texts, chunk=1000):
     documents = [
-        (Path("a.txt"), [text[at : at + chunk] for at in range(0, len(text), chunk)])
+        (DataFile(Path("a.txt")), [text[at : at + chunk] for at in range(0, len(text), chunk)])
         for text in texts
     ]
     return np.concatenate(

@@ -2,8 +2,7 @@
 
 import pytest
 
-from orthotrain import UsageError
-from orthotrain.data import load_corpus
+from orthotrain import UsageError, load_corpus
 from tests.release.corpora import write_corpora
 from tests.release.observing import recorded
 

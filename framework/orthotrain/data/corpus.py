@@ -3,13 +3,12 @@
 import hashlib
 from dataclasses import dataclass, replace
 from datetime import date
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orthotrain.data.formats import place_of
-from orthotrain.data.token_files import Shards, Summary, TokenFile
+from orthotrain.data.formats import DataFile
+from orthotrain.data.token_files import Shards, Summary, TokenFile, TokenTable
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer, Tokens
 
@@ -29,7 +28,7 @@ class Examples:
     counted: Tokens  # for each of those, 1 if the loss counts it as a target
     bounds: NDArray[np.int64]  # each example's first token, and then the end of the last
     places: NDArray[np.int64]  # each example's file and row, as one number
-    files: list[Path]
+    files: list[DataFile]
     tensors: dict[str, NDArray[np.float32]]  # each has a value for each of `tokens`
 
     def __len__(self) -> int:
@@ -41,7 +40,7 @@ class Examples:
 
     def place(self, example: int) -> str:
         file, row = divmod(int(self.places[example]), ROWS_IN_A_FILE)
-        return place_of(self.files[file], row)
+        return self.files[file].place(row)
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Part:
     starts: NDArray[np.int64] | None = None  # each document's first token, under document masks
     examples: Examples | None = None
     documents_digest: str = ""  # of `starts` or `examples`; empty if it has neither
-    folder: Path | None = None  # of the user's token files
+    table: TokenTable | None = None  # that came with the user's token files
     mapped: TokenFile | None = None  # the user's own file, if `tokens` is a map of one
     today: date | None = None  # if its tokens depend on the date, as under some chat templates
     is_held_out: bool = False  # all of it

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from orthotrain.batch import Batch
 from orthotrain.data.cache import Block
 from orthotrain.data.corpus import OPENS, ROWS_IN_A_FILE
 from orthotrain.data.folders import describe_files
-from orthotrain.data.formats import Advance, Row, has_rows, place_of, read_rows, refuse_unreadable
+from orthotrain.data.formats import Advance, DataFile, Row
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer
 
 _BLOCK = 1 << 16  # tokens that are written at once
+_BATCH_NAMES = "tokens", "targets", "documents", *dir(Batch)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class DataFiles:
     """The files of one split of one of `data.path`, and the settings to read them with."""
 
     paths: list[Path]
+    by_path: Mapping[Path, DataFile]
     tokenizer: Tokenizer
     field: str | None  # `data.field`
     encoding: str
@@ -38,28 +41,30 @@ class DataFiles:
     @cached_property
     def first_row(self) -> Row | None:
         """It is None if the files have no rows. One that is bad is refused when it is read."""
-        for file in filter(has_rows, self.paths):
-            rows = read_rows(file, self.encoding, None, self.advance)
-            with suppress(UsageError), closing(rows):
-                for _, row in rows:
-                    return row
+        for file in (self.by_path[path] for path in self.paths):
+            if file.format.rows:
+                with suppress(UsageError), closing(file.format.rows(file)) as rows:
+                    for _, row in rows:
+                        return row
         return None
 
     def rows(self) -> Iterator[tuple[Path, int, Row]]:
         """Each row as JSON Lines would hold it, after its file and its number there."""
-        for file in self.paths:
-            refuse_unreadable(file)
-        if texts := [file for file in self.paths if not has_rows(file)]:
+        files = [replace(self.by_path[path], advance=self.advance) for path in self.paths]
+        for file in files:
+            file.refuse_unreadable()
+        if texts := [file for file in files if not file.format.rows]:
             raise UsageError(
                 f"{describe_files(texts)} is text, in a folder of conversations or other rows.\n"
                 "Keep one kind in a folder, or mix them with data.path=[a,b]."
             )
-        for file in self.paths:
-            rows = read_rows(file, self.encoding, None, self.advance, raw_json=bool(self.release))
-            for number, row in rows:
-                yield file, number, row
+        for file in files:
+            for number, row in file.format.rows(file) if file.format.rows else ():
+                yield file.path, number, row
 
-    place = staticmethod(place_of)
+    def place(self, file: Path, number: int) -> str:
+        """Names a row in a message."""
+        return self.by_path[file].place(number)
 
 
 class Example(NamedTuple):
@@ -92,14 +97,22 @@ class DataSource(ABC):
         return [name, self.version, self.tensors, tokenizer.settings()]
 
 
+def example_dtypes(source: DataSource) -> dict[str, str]:
+    """Those of the arrays that `example_blocks` gives beside the tokens. `Examples` has each."""
+    if taken := [x for x in source.tensors if not x.isidentifier() or x in _BATCH_NAMES]:
+        raise UsageError(f"{type(source).__name__} can't call a tensor {taken[0]!r}. Rename it.")
+    further = {f"tensor-{name}": "<f4" for name in source.tensors}
+    return {"starts": "<i8", "counted": "u1", **further, "places": "<i8"}
+
+
 def example_blocks(source: DataSource, files: DataFiles) -> Iterator[Block]:
     """The examples' arrays, end to end. The last of the `starts` is the end of the last example."""
     numbers = {file: number for number, file in enumerate(files.paths)}
     pending, position, written = defaultdict[str, list[Any]](list), 0, 0
     for example in source.examples(files):
-        arrays = _arrays(example, source, files.tokenizer.vocab_size)
         if example.file not in numbers:
             raise UsageError(f"{type(source).__name__} was not given {example.file!r}.")
+        arrays = _arrays(example, source, files)
         place = numbers[example.file] * ROWS_IN_A_FILE + example.number
         for kind, values in (arrays | {"starts": [position], "places": [place]}).items():
             pending[kind].append(values)
@@ -111,12 +124,12 @@ def example_blocks(source: DataSource, files: DataFiles) -> Iterator[Block]:
     yield {kind: np.concatenate(values) for kind, values in pending.items()}
 
 
-def _arrays(example: Example, source: DataSource, vocabulary: int) -> dict[str, Any]:
+def _arrays(example: Example, source: DataSource, files: DataFiles) -> dict[str, Any]:
     def refuse(what: str) -> UsageError:
-        where = place_of(example.file, example.number)
+        where = files.place(example.file, example.number)
         return UsageError(f"{where}, as {type(source).__name__} reads it, {what}.")
 
-    tokens = np.asarray(example.tokens)
+    tokens, vocabulary = np.asarray(example.tokens), files.tokenizer.vocab_size
     is_ids = tokens.ndim == 1 and tokens.size and tokens.dtype.kind in "iu"
     if not (is_ids and 0 <= tokens.min() <= tokens.max() < vocabulary):
         raise refuse(f"must have one or more token ids, each from 0 to {vocabulary - 1}")

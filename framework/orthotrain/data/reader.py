@@ -3,8 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -12,11 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from orthotrain.batch import Batch
 from orthotrain.config import DataConfig
-from orthotrain.data.cache import CacheEntry
-from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus, Examples, Part
-from orthotrain.data.examples import DataFiles, DataSource, example_blocks
+from orthotrain.data.cache import Block, CacheEntry
+from orthotrain.data.corpus import Corpus, Examples, Part
+from orthotrain.data.examples import DataFiles, DataSource, example_blocks, example_dtypes
 from orthotrain.data.folders import (
     corpus_files,
     describe_files,
@@ -25,27 +23,8 @@ from orthotrain.data.folders import (
     without_copies,
     without_descriptions,
 )
-from orthotrain.data.formats import (
-    TOKENS,
-    Advance,
-    Document,
-    format_of,
-    has_rows,
-    read_documents,
-    refuse_unreadable,
-)
-from orthotrain.data.token_files import (
-    Shards,
-    Summary,
-    TokenFile,
-    document_starts,
-    fits_nanogpt_table,
-    nanogpt_characters,
-    open_bin,
-    open_npy,
-    open_raw,
-    summarize,
-)
+from orthotrain.data.formats import TEXT, Advance, DataFile, DataFormat
+from orthotrain.data.token_files import Shards, Summary, document_starts, summarize
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
 from orthotrain.registry import Registry
@@ -55,8 +34,10 @@ from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_BATCH_NAMES = "tokens", "targets", "documents", *dir(Batch)
+Files = list[DataFile]
+
 _CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
+_STARTS = {"starts": "<i8"}  # the first token of each document
 
 
 @dataclass(frozen=True)
@@ -70,17 +51,33 @@ class Reader:
     release: ClassVar[str | None] = None  # whose rules these are, if they are older ones
     encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder
 
-    def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[list[Path], list[Path]]:
+    def __post_init__(self) -> None:
+        if not any(one.implements("orthotrain_data_format") for one in self.registry.plugins):
+            lacking = "No plugin reads data formats, so rows would pass for text. Install again."
+            raise UsageError("\n".join([lacking, *self.registry.problems]))
+
+    def file_at(self, path: Path) -> DataFile:
+        """A file that no plugin knows is plain text."""
+        found, compression = self._format(path), None
+        if found.unpack:
+            found, compression = self._format(path.with_suffix("")), found
+        settings = self.config.encoding, self.config.bin_dtype, self.tokenizer.vocab_size
+        return DataFile(path, found, compression, *settings, self.release)
+
+    def _format(self, path: Path) -> DataFormat:
+        return self.registry.first_answer("orthotrain_data_format", DataFormat, path=path) or TEXT
+
+    def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[Files, Files]:
         """The files of one of `data.path`, without those that `data.val_path` has `held_out`."""
-        files = corpus_files(path, f"data.path={path}")
-        left = [file for file in files if not held_out or file.resolve() not in held_out]
+        files = corpus_files(path, f"data.path={path}", self.file_at)
+        left = [file for file in files if not held_out or file.path.resolve() not in held_out]
         by_name = self.config.splits_by_name and path.is_dir()
         split = splits_by_name(path, left) if by_name else dict.fromkeys(left, "train")
         train, val, test = ([x for x in left if split[x] == to] for to in ("train", "val", "test"))
         if test:
             log.info("Leaving out %s, as test data.", describe_files(test))
         if path.is_dir():  # of two copies, the one that is held out stays
-            kept = set(without_copies([*sorted(held_out), *val, *train]))
+            kept = set(without_copies([*map(self.file_at, sorted(held_out)), *val, *train]))
             train, val = [x for x in train if x in kept], without_copies(val)
         if not train:
             raise UsageError(
@@ -90,10 +87,10 @@ class Reader:
             )
         return train, val
 
-    def val_files(self, path: Path) -> list[Path]:
+    def val_files(self, path: Path) -> Files:
         """The files of `data.val_path`. Of a folder with training files too, only the val files."""
-        files = corpus_files(path, f"data.val_path={path}")
-        has_train = any("train" in splits_named(x.relative_to(path), titles=False) for x in files)
+        files = corpus_files(path, f"data.val_path={path}", self.file_at)
+        has_train = any("train" in splits_named(x, path, titles=False) for x in files)
         if not (has_train and self.config.splits_by_name):
             return without_copies(files)
         if val := [file for file, split in splits_by_name(path, files).items() if split == "val"]:
@@ -107,11 +104,11 @@ class Reader:
         """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
         size = max(ByteTokenizer.vocab_size, *(part.summary.largest + 1 for part in corpus.parts))
         controls = np.isin(np.asarray(corpus.parts[0].tokens[:4096]), _CONTROL_CHARACTERS).mean()
-        if tables := _nanogpt_tables(corpus):
-            log.info("Prompts and samples are ids, since %s is a pickle.", tables[0])
-        is_bytes = not tables and size == ByteTokenizer.vocab_size and controls < 0.05
-        characters = nanogpt_characters(tables[0]) if tables else ""
-        return ByteTokenizer() if is_bytes else IdTokenizer(size, characters)
+        if table := next(filter(None, (part.table for part in corpus.parts)), None):
+            log.info("Prompts and samples are ids, since %s is no tokenizer.", table.path)
+            return IdTokenizer(size, table.characters)
+        is_bytes = size == ByteTokenizer.vocab_size and controls < 0.05
+        return ByteTokenizer() if is_bytes else IdTokenizer(size)
 
     def check(self, corpus: Corpus) -> Corpus:
         """The corpus, unless its tokenizer loses some of its text or didn't make its ids."""
@@ -122,31 +119,31 @@ class Reader:
                     "data.drop_characters=true (for eval, --drop-characters)."
                 )
             log.warning("%s They are left out.", dropped)
-        for table in _nanogpt_tables(corpus):
-            if not fits_nanogpt_table(table, corpus.tokenizer):
+        for table in filter(None, (part.table for part in corpus.parts)):
+            if not table.fits(corpus.tokenizer):
                 raise UsageError(
-                    f"The ids beside {table} were made with that table, and mean other things to "
-                    "this model.\nUse the text that they were made from."
+                    f"The ids beside {table.path} were made with that table, and mean other things "
+                    "to this model.\nUse the text that they were made from."
                 )
         return corpus
 
-    def claimed(self, files: list[Path], field: str | None) -> tuple[DataSource, DataFiles] | None:
+    def claimed(self, files: Files, field: str | None) -> tuple[DataSource, DataFiles] | None:
         """The data source of the plugin that claims these files, and what it is given."""
-        paths, encoding = without_descriptions(files), self.config.encoding
-        given = DataFiles(paths, self.tokenizer, field, encoding, self.today, self.release)
+        by_path = {file.path: file for file in without_descriptions(files)}
+        settings = self.tokenizer, field, self.config.encoding, self.today, self.release
+        given = DataFiles(list(by_path), by_path, *settings)
         source = self.registry.first_answer("orthotrain_data_source", DataSource, files=given)
         return None if source is None else (source, given)
 
-    def read(
-        self, path: Path, files: list[Path], field: str | None, split: str | None = None
-    ) -> Part:
+    def read(self, path: Path, files: Files, field: str | None, split: str | None = None) -> Part:
         """The tokens of `files`, which are `path` or under it. `split` labels a subset of them."""
         if claimed := self.claimed(files, field):
             return self._read_examples(path, *claimed, split)
-        self._refuse_unreadable(files)
-        if field not in (None, "text") and not any(map(has_rows, files)):
+        for file in files:
+            file.refuse_unreadable()
+        if field not in (None, "text") and not any(file.format.rows for file in files):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
-        if format_of(files[0]) in TOKENS:
+        if files[0].format.tokens:
             return self._read_tokens(path, files, split)
         return self._read_text(path, files, field or "text", split)
 
@@ -154,134 +151,99 @@ class Reader:
         from pydoc_data.topics import topics
 
         name, encoder = "Python's help topics (data.path is unset)", self.encoder(self.tokenizer)
-        documents = [(Path(topic), [topics[topic]]) for topic in sorted(topics)]
-        blocks = list(encoder.blocks(documents))
-        tokens, starts = (
-            np.concatenate([x[kind] for x in blocks]) for kind in ("tokens", "starts")
-        )
+        blocks = list(encoder.blocks((DataFile(Path(x)), [topics[x]]) for x in sorted(topics)))
+        tokens, starts = (np.concatenate([x[k] for x in blocks]) for k in ("tokens", "starts"))
         digest = hashlib.sha256(tokens.astype("<u4").data).hexdigest()
-        part = Part(
-            name,
-            tokens,
-            Summary(int(tokens.max()), digest, dropped=_describe_dropped(name, encoder.dropped)),
-        )
+        summary = Summary(int(tokens.max()), digest, dropped=_describe_dropped(name, encoder))
+        part = Part(name, tokens, summary)
+        return self._with_documents(part, starts, hashlib.sha256(starts.data).hexdigest())
+
+    def _with_documents(self, part: Part, starts: Any, digest: str) -> Part:
         if not self.config.document_masks:
             return part
-        return replace(
-            part, starts=starts, documents_digest=hashlib.sha256(starts.data).hexdigest()
-        )
+        return replace(part, starts=np.asarray(starts), documents_digest=digest)
 
-    def _refuse_unreadable(self, files: list[Path]) -> None:
-        for file in files:
-            refuse_unreadable(file)
+    def _read_text(self, path: Path, files: Files, field: str, split: str | None) -> Part:
+        encoder = self.encoder(self.tokenizer)
 
-    def _documents(self, file: Path, field: str, advance: Advance) -> Iterator[Document]:
-        return read_documents(file, self.config.encoding, field, advance)
+        def blocks(advance: Advance) -> Iterator[Block]:
+            watched = (replace(file, advance=advance) for file in files)
+            return encoder.blocks((x, text) for x in watched for text in x.documents(field))
 
-    def _read_text(self, path: Path, files: list[Path], field: str, split: str | None) -> Part:
-        name, encoder = describe_files(files) if split else str(path), self.encoder(self.tokenizer)
-        entry = CacheEntry(self._cache, path, files, self._recipe(field, split))
-        masks = self.config.document_masks
-        with entry.locked():
-            if not (summary := entry.load_summary(self._dtype, ["starts"] if masks else [])):
-                with _tokenizing(path, files) as advance:
-                    documents = (
-                        (file, document)
-                        for file in files
-                        for document in self._documents(file, field, advance)
-                    )
-                    entry.write(encoder.blocks(documents), ["starts"], self._dtype)
-                summary = self._finish(entry, name, encoder.dropped)
-            part = Part(name, open_raw(entry.tokens, self._dtype).mapped(), summary)
-            return _with_starts(part, entry) if masks else part
+        part, arrays, digests = self._tokenized(path, files, split, field, _STARTS, blocks, encoder)
+        return self._with_documents(part, arrays["starts"], digests["starts"])
 
     def _read_examples(
-        self, path: Path, source: DataSource, files: DataFiles, split: str | None
+        self, path: Path, source: DataSource, given: DataFiles, split: str | None
     ) -> Part:
-        name = describe_files(files.paths) if split else str(path)
-        if taken := [x for x in source.tensors if not x.isidentifier() or x in _BATCH_NAMES]:
-            raise UsageError(
-                f"{type(source).__name__} can't call a tensor {taken[0]!r}. Rename it."
-            )
-        today = files.date if source.is_dated else None
-        recipe = [*self._recipe(files.field or "text", split), *source.cache_key(self.tokenizer)]
-        entry = CacheEntry(self._cache, path, files.paths, recipe, version=str(today or ""))
-        further = {tensor: f"tensor-{tensor}" for tensor in source.tensors}
-        learned = "starts", "counted", *further.values()
-        with entry.locked():
-            if not (summary := entry.load_summary(self._dtype, [*learned, "places"])):
-                with _tokenizing(path, files.paths) as advance:
-                    blocks = example_blocks(source, replace(files, advance=advance))
-                    entry.write(blocks, [*learned, "places"], self._dtype)
-                summary = self._finish(entry, name, Counter(source.dropped), source.stop_ids)
-            tokens = np.asarray(open_raw(entry.tokens, self._dtype).mapped())
-            counted, bounds, places = map(entry.array, ("counted", "starts", "places"))
-            tensors = {tensor: entry.array(kind) for tensor, kind in further.items()}
-        examples = Examples(tokens, counted, bounds, places, files.paths, tensors)
-        digest = entry.digest(*learned)
-        return Part(name, tokens, summary, examples=examples, documents_digest=digest, today=today)
+        def blocks(advance: Advance) -> Iterator[Block]:
+            return example_blocks(source, replace(given, advance=advance))
 
-    def _finish(
-        self, entry: CacheEntry, name: str, dropped: Counter[str], stop_ids: Sequence[int] = ()
-    ) -> Summary:
-        """Summarize the tokens just written."""
-        lost = _describe_dropped(name, dropped)
-        if entry.tokens.stat().st_size == 0:
-            raise UsageError(lost or f"{name} is empty: it holds no text.")
-        cached = open_raw(entry.tokens, self._dtype)
-        largest, digest, *_ = summarize([cached])
-        summary = Summary(largest, digest, dropped=lost, stop_ids=[int(x) for x in stop_ids])
-        entry.save_summary(summary)
-        log.info("Tokenized %s: %s tokens, cached in %s", name, f"{cached.count:,}", entry.tokens)
-        return summary
+        files, dtypes = list(given.by_path.values()), example_dtypes(source)
+        key = [given.field or "text", *source.cache_key(self.tokenizer)]
+        part, maps, digests = self._tokenized(path, files, split, key, dtypes, blocks, source)
+        arrays = {kind: np.asarray(x) for kind, x in maps.items()}
+        tokens, counted, bounds = arrays["tokens"], arrays["counted"], arrays["starts"]
+        tensors = {name: arrays[f"tensor-{name}"] for name in source.tensors}
+        return replace(
+            part,
+            tokens=tokens,
+            examples=Examples(tokens, counted, bounds, arrays["places"], files, tensors),
+            documents_digest=" ".join(digests[kind] for kind in dtypes if kind != "places"),
+            today=self.today if source.is_dated else None,
+        )
+
+    def _tokenized(
+        self,
+        path: Path,
+        files: Files,
+        split: str | None,
+        key: Any,
+        dtypes: dict[str, str],
+        blocks: Callable[[Advance], Iterator[Block]],
+        maker: DocumentEncoder | DataSource,
+    ) -> tuple[Part, Block, dict[str, str]]:
+        """The tokens that `maker` gives as `blocks`, with the other arrays and their digests."""
+        name, tokenizer = describe_files(files) if split else str(path), self.tokenizer
+        formats = sorted({x.name for one in files for x in (one.format, one.compression) if x})
+        recipe = [self.release, formats, self.config.encoding, split, key, tokenizer.definition()]
+        recipe += [tokenizer.end, tokenizer.settings().get("split_special_tokens")]
+        dtypes = dtypes | {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1).str}
+        version = str(self.today) if maker.is_dated else ""
+        entry = CacheEntry(self._cache, path, [x.path for x in files], recipe, dtypes, version)
+
+        def make() -> Summary:
+            size = sum(file.path.stat().st_size for file in files)
+            with byte_progress(f"Tokenizing {path.name}", size) as advance:
+                entry.write(blocks(advance))
+            lost, cached = _describe_dropped(name, maker), entry.paths["tokens"]
+            if not (count := cached.stat().st_size // np.dtype(dtypes["tokens"]).itemsize):
+                raise UsageError(lost or f"{name} is empty: it holds no text.")
+            log.info("Tokenized %s: %s tokens, cached in %s", name, f"{count:,}", cached)
+            stop_ids = [int(token) for token in maker.stop_ids]
+            return entry.summarize_tokens()._replace(dropped=lost, stop_ids=stop_ids)
+
+        summary, arrays = entry.open(make)
+        return Part(name, arrays["tokens"], summary), arrays, entry.digests
 
     @property
     def _cache(self) -> Path:
         return cache_folder(self.config.cache_dir)
 
-    @property
-    def _dtype(self) -> str:
-        return np.min_scalar_type(self.tokenizer.vocab_size - 1).newbyteorder("<").str
-
-    @property
-    def _bin_dtype(self) -> str:
-        return "uint16" if self.tokenizer.vocab_size <= 1 << 16 else "uint32"
-
-    def _recipe(self, field: str, split: str | None) -> list[Any]:
-        """All that decides a text's tokens, as a cache key."""
-        tokenizer = self.tokenizer
-        splits_special = tokenizer.settings().get("split_special_tokens")
-        encoding = [tokenizer.definition(), tokenizer.end, splits_special]
-        return [FINGERPRINT_PREFIX, self.config.encoding, field, split, *encoding]
-
-    def _read_tokens(self, path: Path, paths: list[Path], split: str | None) -> Part:
-        files = [self._open(one) for one in paths]
-        types = [file.dtype.str + " after a header" * _has_header(file) for file in files]
+    def _read_tokens(self, path: Path, sources: Files, split: str | None) -> Part:
+        files = [one.format.tokens(one) for one in sources if one.format.tokens]
+        paths, layout = [x.path for x in sources], [(x.dtype.str, x.offset) for x in files]
         # A file's entry is the same whether it is named itself or through its folder.
-        place, recipe = (paths[0], types[0]) if len(files) == 1 else (path, [types, split])
-        entry = CacheEntry(self._cache, place, paths, recipe)
-        with entry.locked():
-            if not (summary := entry.load_summary()):
-                entry.save_summary(summary := summarize(files))
-        mapped = files[0] if len(files) == 1 else None
-        tokens = mapped.mapped() if mapped else Shards.of(files)
-        part = Part(
-            describe_files(paths),
-            tokens,
-            summary,
-            is_text=False,
-            folder=paths[0].parent,
-            mapped=mapped,
-        )
+        place, mapped = (paths[0], files[0]) if len(files) == 1 else (path, None)
+        recipe = [layout, None if mapped else split]
+        entry = CacheEntry(self._cache, place, paths, recipe, {})
+        summary, _ = entry.open(lambda: summarize(files))
+        name, tokens = describe_files(paths), mapped.mapped() if mapped else Shards.of(files)
+        part = Part(name, tokens, summary, is_text=False, table=files[0].table, mapped=mapped)
         if not self.config.bin_dtype and (bare := [file for file in files if not file.offset]):
             log.info(
-                "Reading %s as %s ids, of which the largest is %s. For another type, set "
-                "data.bin_dtype.",
-                *(
-                    describe_files([file.path for file in bare]),
-                    bare[0].dtype.name,
-                    f"{summary.largest:,}",
-                ),
+                f"Reading {describe_files([file.path for file in bare])} as {bare[0].dtype} ids, "
+                f"of which the largest is {summary.largest:,}. For others, set data.bin_dtype."
             )
         if not self.config.document_masks:
             return part
@@ -293,39 +255,18 @@ class Reader:
                 "an end token separates them, and the tokenizer has none.\nName the data.tokenizer "
                 "that made these ids, or set data.document_masks=false."
             )
-        entry = CacheEntry(self._cache, place, paths, [recipe, "starts", end, start])
-        with entry.locked():
-            if not entry.load_summary(arrays=["starts"]):
-                entry.write(({"starts": x} for x in document_starts(files, end, start)), ["starts"])
-                entry.save_summary(summary)
-            return _with_starts(part, entry)
+        entry = CacheEntry(self._cache, place, paths, [recipe, "starts", end, start], _STARTS)
 
-    def _open(self, file: Path) -> TokenFile:
-        if format_of(file) == ".npy":
-            return open_npy(file)
-        return open_bin(file, self.config.bin_dtype, self._bin_dtype)
+        def find_starts() -> Summary:
+            entry.write({"starts": x} for x in document_starts(files, end, start))
+            return summary
+
+        _, arrays = entry.open(find_starts)
+        return self._with_documents(part, arrays["starts"], entry.digests["starts"])
 
 
-def _nanogpt_tables(corpus: Corpus) -> list[Path]:
-    """The meta.pkl beside each folder of token files, where nanoGPT numbers its characters."""
-    tables = (part.folder / "meta.pkl" for part in corpus.parts if part.folder)
-    return [table for table in tables if table.is_file()]
-
-
-def _tokenizing(path: Path, files: list[Path]) -> AbstractContextManager[Advance]:
-    return byte_progress(f"Tokenizing {path.name}", sum(file.stat().st_size for file in files))
-
-
-def _with_starts(part: Part, entry: CacheEntry) -> Part:
-    return replace(part, starts=entry.array("starts"), documents_digest=entry.digest("starts"))
-
-
-def _has_header(file: TokenFile) -> bool:
-    return file.offset > 0 and format_of(file.path) == ".bin"
-
-
-def _describe_dropped(name: str, dropped: Counter[str]) -> str:
-    if not dropped:
+def _describe_dropped(name: str, maker: DocumentEncoder | DataSource) -> str:
+    if not (dropped := Counter(maker.dropped)):
         return ""
     commonest = ", ".join(f"{one!a} ({count:,})" for one, count in dropped.most_common(5))
     return (

@@ -62,7 +62,8 @@ def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     assert path is not None
     reader = Reader(config, tokenizer, default_registry(), date.today())
     try:
-        part = reader.read(path, without_copies(corpus_files(path, f"--data={path}")), config.field)
+        files = without_copies(corpus_files(path, f"--data={path}", reader.file_at))
+        part = reader.read(path, files, config.field)
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
     if len(part.tokens) < 2:
@@ -76,7 +77,7 @@ def _read_sources(
     """A source holds out `data.val_path`, or else its own val files, or else its last tenth."""
     config = reader.config
     val_files = {path: reader.val_files(path) for path in val_paths if path}
-    held_out = {file.resolve() for files in val_files.values() for file in files}
+    held_out = {file.path.resolve() for files in val_files.values() for file in files}
     one_val_for_all = isinstance(config.val_path, str)
     fields = config.for_each_source("field")
     divided = {path: reader.train_and_val_files(path, held_out) for path in paths if path}

@@ -8,13 +8,12 @@ it, whose tokens are dropped, so that the tokenizer never takes a cut for the st
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from orthotrain.data.cache import Block
-from orthotrain.data.formats import Document, has_rows
+from orthotrain.data.formats import DataFile, Document
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, Tokens
 
@@ -54,25 +53,24 @@ def _batched(items: Iterable[Piece]) -> Iterator[list[Piece]]:
 class DocumentEncoder:
     """Turns documents into ids, and counts in `dropped` the characters that get no token."""
 
+    is_dated, stop_ids = False, ()  # as a `DataSource` has them
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.dropped = tokenizer, Counter[str]()
         self._line_end = tuple(tokenizer.encode("\n"))
 
-    def blocks(self, documents: Iterable[tuple[Path, Document]]) -> Iterator[Block]:
+    def blocks(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Block]:
         """The ids of all the documents, and where among them each starts, in blocks of any size."""
         position = 0
         for batch in _batched(self._pieces(documents)):
             yield (block := _encode(batch, self.tokenizer, position))
             position += len(block["tokens"])
 
-    def _pieces(self, documents: Iterable[tuple[Path, Document]]) -> Iterator[Piece]:
+    def _pieces(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Piece]:
         can_cut_anywhere = isinstance(self.tokenizer, ByteTokenizer)
         before = ""  # the text of the last piece
-        last_file, is_row = None, False
         for file, document in documents:
-            if file is not last_file:
-                last_file, is_row = file, has_rows(file)
-            chunks = filter(None, document)
+            chunks, is_row = filter(None, document), bool(file.format.rows)
             pieces = map(Piece, chunks) if can_cut_anywhere else self._cut(chunks, file)
             for index, (text, overlap, *_) in enumerate(pieces):
                 if index:
@@ -93,7 +91,7 @@ class DocumentEncoder:
             return (self.tokenizer.end,)
         return () if before.endswith("\n") else self._line_end
 
-    def _cut(self, chunks: Iterable[str], file: Path) -> Iterator[Piece]:
+    def _cut(self, chunks: Iterable[str], file: DataFile) -> Iterator[Piece]:
         tokenizer = self.tokenizer
         text, overlap, position = "", 0, PIECE  # the search for a cut goes on from `position`
         for chunk in chunks:

@@ -4,9 +4,7 @@ It gave a row to the template as it was, and checked nothing. The run's fingerpr
 whether these are its tokens. Nothing here applies to a new run.
 """
 
-from typing import Any
-
-from orthotrain import DataFiles, Tokenizer, UsageError
+from orthotrain import DataFiles, UsageError
 from orthotrain_transformers.chat.conversations import ChatSource
 from orthotrain_transformers.chat.messages import (
     Conversation,
@@ -80,10 +78,6 @@ class ChatSource020(ChatSource):
 
     def _stop_of_text(self, files: DataFiles) -> list[int]:
         return []
-
-    def cache_key(self, tokenizer: Tokenizer) -> list[Any]:
-        """The key under which the release cached these tokens."""
-        return ["conversations", tokenizer.settings()]
 
     def _conversation(self, row: Row, where: str) -> Conversation:
         name = self.field or "text"
