@@ -177,7 +177,7 @@ def run_apart(
 
 
 def _context() -> Any:
-    """The multiprocessing context: a fork server, which imports torch once for all workers.
+    """The multiprocessing context: a fork server, which does the imports once for all workers.
 
     The server never touches a GPU or starts a thread, so it is safe to fork. It listens on a socket
     under TMPDIR. Where that isn't possible, each worker is spawned afresh.
@@ -185,7 +185,7 @@ def _context() -> Any:
     if len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload(["orthotrain.trainer"])
     return context
 
 
