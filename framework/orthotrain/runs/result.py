@@ -30,6 +30,7 @@ class RunResult:
     tokens_per_second: float | None = None  # without warm-up, validation and saves
     utilisation: float | None = None  # of the cards' peak matrix throughput, if that is known
     peak_memory_bytes: int | None = None  # of the process that needed the most
+    shared: bool = False  # whether other jobs of a sweep had a part in those three figures
     ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
     transforms: list[str] = field(default_factory=list)  # the plugins that changed the model
     held_checksum: int | None = None  # of the modules that the objective holds, such as a teacher

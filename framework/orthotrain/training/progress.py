@@ -75,9 +75,10 @@ class Progress(Listener):
             log.info("Paused at step %d, in %s", result.steps, run.folder)
         elif result.status == "finished":
             log.info(
-                "Finished %d steps: validation loss %.4f (best %.4f), %s tokens/s, %s MiB, in %s",
+                "Finished %d steps: validation loss %.4f (best %.4f), %s tokens/s, %s MiB%s, in %s",
                 *(result.steps, result.val_loss, result.best_val_loss),
                 f"{result.tokens_per_second or 0:,.0f}",
                 f"{(result.peak_memory_bytes or 0) / 2**20:,.0f}",
+                " (both shared with other jobs)" * result.shared,
                 run.folder,
             )

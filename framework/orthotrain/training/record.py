@@ -37,7 +37,7 @@ def record_setup(
     if result.steps >= config.trainer.steps:
         return
     result.ops = names_in_use(ops, config.optimizer, registry)
-    result.processes = world.size
+    result.processes, result.shared = world.size, False
     result.device, result.precision = device_name(ops.device), precision_name(ops.dtype)
     result.cuda_graphs = train_step.uses_graphs
     result.own_masks |= draws_own_masks(config.model, ops)
