@@ -87,6 +87,7 @@ from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.runs.summary import RunSummary as RunSummary
 from orthotrain.runs.summary import read_run as read_run
 from orthotrain.system.caches import cached_library as cached_library
+from orthotrain.system.caches import caching_in as caching_in
 from orthotrain.system.extras import import_extra as import_extra
 from orthotrain.system.extras import install_command as install_command
 from orthotrain.system.generators import GeneratorState as GeneratorState
@@ -97,6 +98,7 @@ from orthotrain.system.signals import deferring_signals as deferring_signals
 from orthotrain.system.tensor_files import save_tensors as save_tensors
 from orthotrain.system.terminal import print_table as print_table
 from orthotrain.system.terminal import showing_progress as showing_progress
+from orthotrain.system.turns import taking_turns as taking_turns
 from orthotrain.tokenizer import ByteTokenizer as ByteTokenizer
 from orthotrain.tokenizer import ChatTemplate as ChatTemplate
 from orthotrain.tokenizer import IdTokenizer as IdTokenizer

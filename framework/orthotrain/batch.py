@@ -73,16 +73,23 @@ class Batch:
         return self[counts] if counts.any() else self
 
     def to(self, device: torch.device | str) -> "Batch":
-        return self.map(lambda x: x.to(device))
+        """These tensors on the device, without waiting for a GPU to take them."""
+        if torch.device(device).type != "cuda":
+            return self.map(lambda x: x.to(device))
+        return self.map(lambda x: _pinned(x).to(device, non_blocking=True))
 
     def copy_(self, source: "Batch") -> None:
         """Overwrite these tensors, without waiting for a GPU."""
         for name, x in self.tensors.items():
             new = getattr(source, name).detach()
-            x.copy_(new.pin_memory() if x.is_cuda and new.is_cpu else new, non_blocking=True)
+            x.copy_(_pinned(new) if x.is_cuda else new, non_blocking=True)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(**{name: function(x) for name, x in self.tensors.items()})
+
+
+def _pinned(x: Tensor) -> Tensor:
+    return x.contiguous().pin_memory() if x.is_cpu else x
 
 
 def checked_batch(batch: Any, vocabulary: int | None, *, targets_are_ids: bool) -> Batch:

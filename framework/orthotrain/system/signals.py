@@ -14,17 +14,22 @@ class StopRequest:
     """A signal handler. A second Ctrl-C raises KeyboardInterrupt as usual."""
 
     def __init__(self, then: Callable[[], object]) -> None:
-        self.signal = 0  # the first that arrived
-        self._then, self._ctrl_c = then, False
-        self._outer = signal.getsignal(signal.SIGINT)
+        self._then, self._ctrl_c, self._signal = then, False, 0
+        outer = signal.getsignal(signal.SIGINT)
+        self._outer = outer if isinstance(outer, StopRequest) else None
+
+    @property
+    def signal(self) -> int:
+        """The first that arrived, or 0. Another thread learns of it from the main thread's."""
+        return self._signal or (self._outer.signal if self._outer else 0)
 
     def __call__(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self._ctrl_c:
             raise KeyboardInterrupt
-        self.signal = self.signal or number
+        self._signal = self.signal or number
         self._ctrl_c |= number == signal.SIGINT
         self._then()
-        if isinstance(self._outer, StopRequest):  # a signal that stops a job also stops its sweep
+        if self._outer:  # a signal that stops a job also stops its sweep
             self._outer(number, frame)
 
 

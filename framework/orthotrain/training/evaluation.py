@@ -11,6 +11,7 @@ from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.runs.run import Run
+from orthotrain.system.turns import give_way
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.metrics import diverged
@@ -55,6 +56,8 @@ def score(
         batch = batch.to(device)
         total += backprop.evaluate(batch)
         count += objective.count(batch)
+        give_way()
+    give_way(waits=True)
     for module, training in modes:
         module.training = training
     nats, counted = float(backprop.world.sum(total.clone())), float(count)

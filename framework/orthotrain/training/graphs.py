@@ -86,7 +86,11 @@ class Graphed(Generic[Result]):
         self.recomputes = recomputes
         self.enabled = True  # until the function turns out to do what a graph can't hold
         self._calls = 0
-        self._stream = torch.cuda.Stream(device)
+        # PyTorch has only 32 streams, and two graphs of one stream share cuBLAS's workspace.
+        own = torch.cuda.current_stream(device)
+        self._stream = (
+            own if own != torch.cuda.default_stream(device) else torch.cuda.Stream(device)
+        )
         self._graph: torch.cuda.CUDAGraph | None = None
         self._state: object = None
         self._changes = 0  # of that state, in a row

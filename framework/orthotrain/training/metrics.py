@@ -8,6 +8,7 @@ from torch import Tensor
 
 from orthotrain.errors import RunFailed
 from orthotrain.runs.run import Run
+from orthotrain.system.turns import give_way
 
 
 class Metrics(Mapping[str, float]):
@@ -49,12 +50,14 @@ class UnreadSteps:
         self._steps.append(metrics := Metrics(known, tags, values, self.read))
         if len(self._steps) == self.MOST:
             self.read()
+        give_way()
         return metrics
 
     def read(self) -> None:
         """Wait for the device. Fail at the first step whose loss or gradients aren't finite."""
         if not self._steps:
             return
+        give_way(waits=True)
         result, values = self.run.result, iter(torch.cat([x._values for x in self._steps]).tolist())
         steps, self._steps = self._steps, []
         for metrics in steps:
