@@ -1,8 +1,27 @@
 """Runs the jobs of `-m` under any of Hydra's launchers, and has `orthotrain report`."""
 
+import os
+from dataclasses import dataclass
 from typing import Any
 
 import orthotrain
+
+
+@dataclass
+class Options:
+    jobs: int | None = None  # the most that run at a time; as many as are worth it when unset
+
+
+@orthotrain.hookimpl
+def orthotrain_options() -> type:
+    return Options
+
+
+@orthotrain.hookimpl
+def orthotrain_listeners(run: "orthotrain.Run") -> "list[orthotrain.Listener]":
+    from orthotrain_sweeps.sharing import LEDGER, Sharing  # it imports torch
+
+    return [Sharing(os.environ[LEDGER])] if LEDGER in os.environ else []
 
 
 @orthotrain.hookimpl

@@ -12,15 +12,19 @@ from filelock import Timeout
 from orthotrain import TrainerConfig, lock_on
 
 
+def visible_gpus() -> list[str]:
+    """Each GPU, as CUDA_VISIBLE_DEVICES names it."""
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
 @contextmanager
 def claimed_gpus(trainer: TrainerConfig, folder: Path) -> Iterator[dict[str, str]]:
     """The environment in which a job sees the GPUs that the fewest other jobs are using."""
-    count = torch.cuda.device_count() if trainer.device in ("auto", "cuda") else 0
-    if count <= trainer.processes:
+    gpus = visible_gpus() if trainer.device in ("auto", "cuda") else []
+    if len(gpus) <= trainer.processes:
         yield {}
         return
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
     claimed: list[str] = []
     with ExitStack() as locks:
         # A job locks one seat on each of its GPUs, and lower seats fill first.

@@ -1,6 +1,5 @@
 """Runs the jobs of a sweep so that none can disturb, stop or hide another, under any launcher."""
 
-import json
 import logging
 import math
 import os
@@ -10,6 +9,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orthotrain import (
     Command,
+    Config,
     Declined,
     Interrupted,
     RunFailed,
@@ -28,8 +29,8 @@ from orthotrain import (
     read_run,
     run_apart,
 )
-from orthotrain_sweeps import launchers
-from orthotrain_sweeps.folders import read_record, record_settings
+from orthotrain_sweeps import launchers, sharing
+from orthotrain_sweeps.folders import read_record, record_settings, write_record
 from orthotrain_sweeps.gpus import claimed_gpus
 
 log = logging.getLogger("orthotrain.sweeps")
@@ -38,6 +39,27 @@ SAVE_SECONDS = 120  # how long a stopped sweep waits for its jobs to save
 POLL_SECONDS = 0.2
 IDLE_ATTEMPTS = 4  # so many in a row may reach the time limit with no step gained
 AS_PLANNED = "finished", "paused", "pruned"
+
+Outcome = float | BaseException | None  # a job's objective, or why it has none
+
+
+@dataclass
+class Entry:
+    """A job's file in the ledger."""
+
+    number: int
+    folder: str
+    settings: str
+    status: str = ""
+    error: str = ""
+    is_mistake: bool = False
+    resumed_folder: str = ""
+    gpus: list[str] = field(default_factory=list)
+    steps_at_limits: list[int] = field(default_factory=list)
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.resumed_folder or self.folder)
 
 
 class Sweep:
@@ -79,8 +101,8 @@ class Sweep:
                     if not (request.signal or launchers.is_from_submitit(error)):
                         raise
                     lost = f"\n\nSubmitit lost a job, and others may still be running.\n{error}"
-            latest = {job["folder"]: job for job in self._jobs()}  # halving starts a job again
-            latest |= {path: {"status": status} for path, status in self._settled.items()}
+            latest = {job.folder: job for job in self._jobs()}  # halving starts a job again
+            latest |= {path: Entry(-1, path, "", status) for path, status in self._settled.items()}
             jobs = list(latest.values())
         finally:
             if not launchers.launcher_is("submitit"):  # its jobs may still start or report
@@ -90,45 +112,34 @@ class Sweep:
         summary = self._summary(jobs)
         if request.signal:
             advice = "To go on, run it again"
-            if not any(job.get("resumed_folder") for job in jobs):
+            if not any(job.resumed_folder for job in jobs):
                 advice += f" with resume=auto hydra.sweep.dir={shlex.quote(str(self.folder))}"
             raise Interrupted(f"{summary}\n\nThe sweep was stopped. {advice}", request.signal)
         if lost:
             raise RunFailed(summary + lost)
-        if any(job["status"] not in AS_PLANNED for job in jobs):
-            raise (UsageError if all(job.get("mistake") for job in jobs) else RunFailed)(summary)
+        if any(job.status not in AS_PLANNED for job in jobs):
+            raise (UsageError if all(job.is_mistake for job in jobs) else RunFailed)(summary)
         log.info("%s", summary)
 
     def __call__(self, task_config: DictConfig) -> float | None:
-        hydra: Any = HydraConfig.get()
-        folder = Path(hydra.runtime.output_dir)
-        earlier = read_record(self.ledger / f"{hydra.job.num}.json")  # if the job was requeued
-        job = {
-            "number": hydra.job.num,
-            "folder": str(folder),
-            "steps_at_limits": earlier.get("steps_at_limits", []),
-            "settings": " ".join(hydra.overrides.task),
-            "resumed_folder": "",
-        }
+        """Run a job in a process of its own, for one of Hydra's launchers."""
+        job = self.current_job()
         self._raise_if_stopped()
         try:
             with launchers.watching_time_limit() as time_is_up:
-                self._record_status(job, "running")
-                config = self.command.configure(task_config)
-                config.resume = config.resume or ("auto" if earlier else None)
-                job["resumed_folder"] = str(self.command.existing_folder(config) or "")
-                if self.command.name == "train" and not job["resumed_folder"]:
-                    record_settings(folder, config)
+                config = self.begin(job, task_config)
                 with claimed_gpus(config.trainer, self.ledger) as environment:
+                    self._note_sharing(job, environment)
+                    task = partial(self.command.run_job, config, Path(job.folder))
                     (objective,) = run_apart(
-                        {f"Job {hydra.job.num}": partial(self.command.run_job, config, folder)},
-                        environment=environment,
+                        {f"Job {job.number}": task},
+                        environment=environment | {sharing.LEDGER: str(self.ledger)},
                         should_stop=lambda: time_is_up() or self._is_stopped(),
                     )
         except Interrupted as error:
-            run = read_run(job["resumed_folder"] or folder)
-            job["steps_at_limits"] += [run.result.get("steps", 0) if run else 0] * time_is_up()
-            gains = [0, *job["steps_at_limits"]][-IDLE_ATTEMPTS - 1 :]
+            run = read_run(job.run_folder)
+            job.steps_at_limits += [run.result.get("steps", 0) if run else 0] * time_is_up()
+            gains = [0, *job.steps_at_limits][-IDLE_ATTEMPTS - 1 :]
             is_stuck = len(gains) > IDLE_ATTEMPTS and gains[0] == gains[-1]
             self._record_status(
                 job, "reached its time limit" if time_is_up() else "interrupted", error
@@ -139,44 +150,74 @@ class Sweep:
             if not is_stuck and (time_is_up() or launchers.is_preemption(error.signal)):
                 launchers.requeue()
             return math.inf
-        except (UsageError, RunFailed, OmegaConfBaseException) as error:
-            failure = error if isinstance(error, UsageError | RunFailed) else UsageError(error)
-            self.command.record_failure(folder, task_config, failure)
-            self._record_status(
-                job, "declined" if isinstance(error, Declined) else "failed", failure
-            )
-            return math.inf
-        run = read_run(job["resumed_folder"] or folder)
-        self._record_status(job, "paused" if run and run.status == "paused" else "finished")
-        return objective
+        except (UsageError, RunFailed) as error:
+            return self.end(job, task_config, error)
+        return self.end(job, task_config, objective)
 
-    def _summary(self, jobs: list[dict[str, Any]]) -> str:
-        statuses = [job["status"] for job in jobs]
-        folders = dict.fromkeys(job.get("resumed_folder") or str(self.folder) for job in jobs)
+    def current_job(self) -> Entry:
+        """The job that Hydra is starting."""
+        hydra: Any = HydraConfig.get()
+        if earlier := read_record(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
+            return Entry(**earlier)
+        return Entry(hydra.job.num, hydra.runtime.output_dir, " ".join(hydra.overrides.task))
+
+    def begin(self, job: Entry, task_config: DictConfig) -> Config:
+        is_requeued = bool(job.status)
+        self._record_status(job, "running")
+        try:
+            config: Config = self.command.configure(task_config)
+        except OmegaConfBaseException as error:
+            raise UsageError(error) from error
+        config.resume = config.resume or ("auto" if is_requeued else None)
+        job.resumed_folder = str(self.command.existing_folder(config) or "")
+        if self.command.name == "train" and not job.resumed_folder:
+            record_settings(job.run_folder, config)
+        return config
+
+    def end(self, job: Entry, task_config: DictConfig, outcome: Outcome) -> float | None:
+        """Record how the job ended, and return its objective."""
+        if not isinstance(outcome, BaseException):
+            run = read_run(job.run_folder)
+            self._record_status(job, "paused" if run and run.status == "paused" else "finished")
+            return outcome
+        self.command.record_failure(Path(job.folder), task_config, outcome)
+        status = "declined" if isinstance(outcome, Declined) else "failed"
+        is_stop = isinstance(outcome, Interrupted)
+        self._record_status(job, "interrupted" if is_stop else status, outcome)
+        return math.inf
+
+    def _note_sharing(self, job: Entry, environment: dict[str, str]) -> None:
+        if launchers.launcher_is("SlurmLauncher"):  # which gives each job what it asked for
+            return
+        job.gpus = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self._record_status(job, "running")
+        beside = [x for x in self._jobs() if x.status == "running" and {*x.gpus} & {*job.gpus}]
+        sharing.mark(self.ledger, [one.run_folder for one in beside])
+
+    def _summary(self, jobs: list[Entry]) -> str:
+        statuses = [job.status for job in jobs]
+        folders = dict.fromkeys(job.resumed_folder or str(self.folder) for job in jobs)
         summary = f"{statuses.count('finished')} of {len(jobs)} jobs finished"
         summary += "".join(f", {statuses.count(x)} {x}" for x in AS_PLANNED[1:] if x in statuses)
         summary += f", in {', '.join(folders) or self.folder}"
-        for job in (job for job in jobs if job["status"] not in AS_PLANNED):
-            name = os.path.relpath(job["folder"], self.folder)
-            summary += f"\n\nJob {name} {job['status']}: {job['settings']}"
-            summary += f"\n{job['error']}" if job["error"] else ""
+        for job in (job for job in jobs if job.status not in AS_PLANNED):
+            name = os.path.relpath(job.folder, self.folder)
+            summary += f"\n\nJob {name} {job.status}: {job.settings}"
+            summary += f"\n{job.error}" if job.error else ""
         return summary
 
-    def _record_status(
-        self, job: dict[str, Any], status: str, error: BaseException | None = None
-    ) -> None:
-        outcome = {"error": error and str(error), "mistake": isinstance(error, UsageError)}
-        draft = self.ledger / f"{job['number']}.draft"
+    def _record_status(self, job: Entry, status: str, error: BaseException | None = None) -> None:
+        job.status, job.error = status, str(error or "")
+        job.is_mistake = isinstance(error, UsageError)
         if not self.ledger.is_dir():
             raise RunFailed(
                 f"{self.folder} was moved or deleted while the sweep was running in it."
             )
-        draft.write_text(json.dumps({**job, "status": status, **outcome}))
-        draft.replace(draft.with_suffix(".json"))
+        write_record(self.ledger / f"{job.number}.json", asdict(job))
 
-    def _jobs(self) -> list[dict[str, Any]]:
-        jobs = [json.loads(path.read_text()) for path in self.ledger.glob("*.json")]
-        return sorted(jobs, key=lambda job: job["number"])
+    def _jobs(self) -> list[Entry]:
+        jobs = [Entry(**read_record(path)) for path in self.ledger.glob("*.json")]
+        return sorted(jobs, key=lambda job: job.number)
 
     def _is_stopped(self) -> bool:
         return self.stop.exists() or launchers.is_orphan(self.supervisor)
@@ -190,6 +231,6 @@ class Sweep:
             raise RunFailed("The sweep was stopped.")
         # Joblib kills its other jobs when one raises, so let them save first.
         deadline = time.monotonic() + SAVE_SECONDS
-        while time.monotonic() < deadline and any(j["status"] == "running" for j in self._jobs()):
+        while time.monotonic() < deadline and any(j.status == "running" for j in self._jobs()):
             time.sleep(POLL_SECONDS)
         raise Interrupted("The sweep was stopped.", signal.SIGTERM)

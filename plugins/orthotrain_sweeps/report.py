@@ -30,6 +30,7 @@ Runs = dict[Path, "orthotrain.RunSummary"]
 _OF_SOURCE = "val_loss/"  # and then the name of a mixture's source
 _BITS_PER_BYTE = "val_bits_per_byte"  # shown only if the runs' tokenizers differ
 
+_OF_THE_MACHINE = "tokens_per_second", "peak_memory_bytes"
 _JUDGING = "val_loss", "best_val_loss", _BITS_PER_BYTE
 
 # A key of result.json: its heading, and how the table shows it.
@@ -154,6 +155,7 @@ def rows_of(runs: Runs, varied: list[str], folder: Path) -> list[Row]:
         name = path.absolute().name if path == folder else path.relative_to(folder).as_posix()
         row = {"run": name, **{key: run.settings.get(key) for key in varied}, "status": run.status}
         row |= {key: figures[path].get(key) for key in measures}
+        row["shared"] = run.result.get("shared") is True
         rows.append(row | {"error": run.result.get("error")})
     return rows
 
@@ -218,10 +220,15 @@ def _natural_order(path: Path) -> list[str]:
 
 
 def _print_table(rows: list[Row]) -> None:
-    keys = [key for key in rows[0] if key != "error"]
+    keys = [key for key in rows[0] if key not in ("shared", "error")]
     headings = [MEASURES[key][0] if key in MEASURES else _plain(key) for key in keys]
-    cells = ([*(_cell(key, row[key]) for key in keys), ""] for row in rows)
+    cells = []
+    for row in rows:
+        marks = dict.fromkeys(_OF_THE_MACHINE, "*") if row["shared"] else {}
+        cells.append([*(_cell(key, row[key]) + marks.get(key, "") for key in keys), ""])
     orthotrain.print_table([*headings, ""], cells, words=keys.index("status") + 1)
+    if any(row["shared"] for row in rows):
+        print("\n* Shared with other jobs. To time jobs, sweep with plugins.sweeps.jobs=1.")
     for row in rows:
         if row["error"] and row["status"] not in ("interrupted", "pruned"):
             print(orthotrain.printable(f"\n{row['run']} {row['status']}: {row['error']}"))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from orthotrain import Command, UsageError, read_run
+from orthotrain import Command, UsageError, no_effect, read_run, require
 from orthotrain_sweeps import launchers
 from orthotrain_sweeps.folders import Folders, Job
 from orthotrain_sweeps.halving import Halving
 from orthotrain_sweeps.jobs import Sweep
+from orthotrain_sweeps.pool import Pool
 from orthotrain_sweeps.searches import prepare_search
 
 log = logging.getLogger("orthotrain.sweeps")
@@ -50,22 +52,37 @@ def run_sweep(command: Command[Any], config: DictConfig) -> None:
         "hydra_context": HydraContext(loader, callbacks),
         "task_function": sweep,
     }
-    with sweep.supervised():
+    pool = Pool(sweep, config, setup["hydra_context"]) if _wants_pool(command, config) else None
+    with sweep.supervised(), pool or nullcontext():
         callbacks.on_multirun_start(config=config, config_name=hydra.job.config_name)
         folders = Folders(command, config, swept)
         if hydra.sweeper["_target_"] == f"{Halving.__module__}.Halving":
             halving = Halving(hydra.sweeper.factor, hydra.sweeper.rungs)
-            launcher = Plugins.instance().instantiate_launcher(config=config, **setup)
+            launcher = pool or Plugins.instance().instantiate_launcher(config=config, **setup)
             halving.run(overrides, folders, sweep, Dispatcher(launcher, folders, sweep).run)
         else:
             if "optuna" in hydra.sweeper["_target_"]:
                 prepare_search(hydra.sweeper, sweep.folder, resumes="auto" in resumes)
             sweeper = Plugins.instance().instantiate_sweeper(config=config, **setup)
             inner: Any = getattr(sweeper, "sweeper", sweeper)  # a plugin's class wraps its own
+            if pool:  # it composes every job before it starts one, which is all that this checks
+                inner.launcher, inner.validate_batch_is_legal = pool, lambda batch: None
             if "auto" in resumes and command.name == "train":
                 inner.launcher = Dispatcher(inner.launcher, folders, sweep)
             sweeper.sweep(arguments=arguments)
         callbacks.on_multirun_end(config=config, config_name=hydra.job.config_name)
+
+
+def _wants_pool(command: Command[Any], config: DictConfig) -> bool:
+    """The pool stands in for Hydra's default launcher. Other commands may be timing something."""
+    jobs = config.plugins.sweeps.jobs
+    require(jobs is None or jobs >= 1, "plugins.sweeps.jobs", jobs, "at least 1")
+    is_named = "hydra/launcher=basic" in config.hydra.overrides.hydra
+    if command.name == "train" and launchers.launcher_is("BasicLauncher") and not is_named:
+        return bool(jobs != 1)
+    if jobs:
+        no_effect("plugins.sweeps.jobs", "only train's default launcher reads it")
+    return False
 
 
 def _resumes(config: DictConfig, overrides: list[Override]) -> list[str]:

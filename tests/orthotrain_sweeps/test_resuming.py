@@ -24,7 +24,8 @@ from tests.training.runs import (
     train,
 )
 
-PLAIN = "model.dropout=0", "ops.attention=composed", "model.layers=1"  # quick to start
+# These are quick to start.
+PLAIN = "model.dropout=0", "ops.attention=composed", "model.layers=1", "plugins.sweeps.jobs=1"
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +123,7 @@ def test_an_optuna_search_goes_on_to_its_number_of_trials(is_stored, tmp_path):
 
 def test_halving_prunes_the_worse_and_survivors_end_as_if_unbroken(tmp_path, capsys):
     folder, settings = tmp_path / "sweep", (*PLAIN, "trainer.steps=12", "model.dropout=0.1")
-    halving = *settings, "hydra/sweeper=halving", "hydra.sweeper.factor=2"
+    halving = *settings, "hydra/sweeper=halving", "hydra.sweeper.factor=2", "plugins.sweeps.jobs=3"
     sweep(folder, *halving, "optimizer.lr=1e-5,1e-2,1e-3")
     assert "1 of 3 jobs finished, 2 pruned" in capsys.readouterr().out
     ends = [(result(folder / job)["status"], result(folder / job)["steps"]) for job in "012"]
@@ -179,7 +180,7 @@ def test_a_slurm_job_is_requeued_until_it_is_done(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     # With so short a limit, submitit takes any warning for the limit's, and not for a preemption.
     slurm = "hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=5"
-    settings = *SMALL, *PLAIN, f"trainer.listeners=[{__name__}.TimeLimit]"
+    settings = *SMALL, *PLAIN[:-1], f"trainer.listeners=[{__name__}.TimeLimit]"
     with start_command(
         "train", "-m", *slurm, *settings, f"hydra.sweep.dir={tmp_path}/s"
     ) as process:

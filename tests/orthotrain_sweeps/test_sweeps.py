@@ -72,6 +72,7 @@ def test_switches_give_one_curve_and_a_job_is_the_same_as_alone(tmp_path):
     assert len(ran) == 4
     for job in jobs:
         assert losses(job) == pytest.approx(losses(jobs[0]), abs=1e-4)
+        assert not result(job)["shared"]
     plain = train(tmp_path / "plain", *settings, "model.dropout=0")
     assert losses(plain) != pytest.approx(losses(jobs[0]), abs=1e-3)
     last = train(tmp_path / "last", *settings, "ops.attention=flash", "ops.recompute=on")
@@ -79,7 +80,8 @@ def test_switches_give_one_curve_and_a_job_is_the_same_as_alone(tmp_path):
 
 
 def test_a_job_does_not_inherit_the_peak_memory_of_the_one_before(tmp_path):
-    sweep(tmp_path, "trainer.batch_size=4096,4", "trainer.steps=1", *PLAIN)
+    one_by_one = "hydra.sweeper.max_batch_size=1"  # and so in one process
+    sweep(tmp_path, "trainer.batch_size=4096,4", "trainer.steps=1", *PLAIN, one_by_one)
     large, small = (result(tmp_path / job)["peak_memory_bytes"] for job in "01")
     assert small < large - 50 * 2**20
 
@@ -133,23 +135,9 @@ def test_ctrl_c_saves_each_parallel_job_and_starts_no_more(tmp_path):
     assert process.returncode == 130, printed
     assert statuses(tmp_path) == ["interrupted", "interrupted"]
     assert len(list(tmp_path.glob("*/checkpoints/step-*"))) == 2
+    assert result(tmp_path / "0")["shared"]
     assert "resume=auto" in printed
     assert "Traceback" not in printed
-
-
-def test_sigterm_stops_a_sweep_and_the_same_command_goes_on(tmp_path):
-    settings = "seed=0,1", "trainer.steps=100", "resume=auto", *PLAIN
-    with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
-        try:
-            read_until(process, "Training")
-        finally:
-            process.terminate()
-        printed = process.stdout.read()
-    assert process.returncode == 143, printed
-    assert len(statuses(tmp_path)) == 1
-    sweep(tmp_path, *settings)
-    assert statuses(tmp_path) == ["finished", "finished"]
-    assert "Resuming from step" in (tmp_path / "0/train.log").read_text()
 
 
 @reads_proc

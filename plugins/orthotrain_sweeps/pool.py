@@ -1,0 +1,355 @@
+"""The default launcher of `train`, which keeps each device full.
+
+Processes only take a GPU in slices of time, so small jobs need streams of one process to run side
+by side. One process can't queue kernels fast enough, so each GPU gets a few, with a few jobs each.
+"""
+
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, run_job
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict
+
+from orthotrain import Config, Interrupted, RunFailed, UsageError, Worker, showing_progress
+from orthotrain_sweeps import needs, sharing
+from orthotrain_sweeps.folders import RESULT, holds_a_run, read_record
+from orthotrain_sweeps.gpus import visible_gpus
+from orthotrain_sweeps.jobs import Entry, Outcome, Sweep
+from orthotrain_sweeps.worker import POLL_SECONDS, Kind, Order, serve
+
+log = logging.getLogger("orthotrain.sweeps")
+
+STREAMS = 4  # the jobs that one process runs at a time on a GPU
+MOST_PROCESSES = 8  # for one device
+JOBS_IN_A_LIFE = 32  # PyTorch has so many streams, and no two jobs of a process may get the same
+MEMORY_SHARE = 0.8  # of a device's, which the jobs' estimates may add up to
+EXIT_SECONDS = 10
+
+Place = tuple[int, ...]  # the indices of some visible GPUs, or CPU
+CPU: Place = (-1,)
+
+
+@dataclass(eq=False)
+class Task:
+    """A job, from its place in the queue to its end."""
+
+    number: int
+    composed: DictConfig
+    config: Config | None = None  # None until it has a folder
+    is_alone: bool = False  # on its second attempt
+    has_begun: bool = False  # to take steps
+    was_shared: bool = False
+    may_resume: bool = False  # the run in its folder is its own
+    directory: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    entry: Entry = field(init=False)
+    returned: JobReturn = field(init=False)
+
+    @property
+    def bytes(self) -> float:
+        return math.inf if self.is_alone or not self.config else needs.memory_bytes(self.config)
+
+    @property
+    def is_stock(self) -> bool:
+        return bool(self.config and needs.can_share_a_process(self.config)) and not self.is_alone
+
+
+@dataclass(eq=False)
+class Process:
+    worker: Worker
+    kind: Kind
+    place: Place
+    jobs_left: int  # that it may still be given
+    tasks: dict[int, Task] = field(default_factory=dict)
+    orders: list[Order | None] = field(default_factory=list)  # for its next exchange
+
+
+class Pool:
+    """A launcher, to the sweeper. Its processes stay warm from one batch of jobs to the next."""
+
+    def __init__(self, sweep: Sweep, config: DictConfig, context: HydraContext) -> None:
+        self.sweep, self.config, self.context = sweep, config, context
+        self.most_jobs: int | None = config.plugins.sweeps.jobs
+        self._processes: list[Process] = []
+        self._leaving: list[Worker] = []
+        self._queue = deque[Task]()
+        self._last: Task | None = None  # that was started
+        self._is_stopping = False
+
+    def __enter__(self) -> "Pool":
+        # The first process waits for torch's import, which can go on while the jobs are composed.
+        self._warming = threading.Thread(target=_warm_up, daemon=True)
+        self._warming.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for process in self._processes:
+            process.worker.process.kill()
+        for worker in self._leaving:
+            worker.close(0 if error[0] else EXIT_SECONDS)
+        for process in self._processes:
+            process.worker.close()
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[Any]:
+        tasks = []
+        for number, overrides in enumerate(job_overrides, start=initial_job_idx):
+            self._raise_if_stopped()
+            composed = self.context.config_loader.load_sweep_config(self.config, list(overrides))
+            with open_dict(composed):
+                composed.hydra.job.id = composed.hydra.job.num = number
+            tasks.append(Task(number, composed))
+        self._queue += tasks
+        self._batch = len(tasks)
+        with showing_progress(seconds_between_lines=10) as show:
+            shown_at = 0.0
+            while self._running() or (self._queue and not self.sweep.stop.exists()):
+                has_started = not self._pass_on_a_stop() and self._start_next()
+                self._listen(0 if has_started else POLL_SECONDS)
+                if time.monotonic() > shown_at + 0.5:
+                    self._show(show, len(tasks))
+                    shown_at = time.monotonic()
+        self._raise_if_stopped()
+        return [task.returned for task in tasks]
+
+    # Starting jobs.
+
+    def _start_next(self) -> bool:
+        """Start the first job of the queue, if there is room for it."""
+        if not self._queue or len(self._running()) >= (self.most_jobs or math.inf):
+            return False
+        task = self._queue[0]
+        if task.config is None:
+            # Its size is known only once it has a folder, so wait for room for one like the last.
+            if self._last and self._place_for(self._last) is None:
+                return False
+            if error := self._prepare(task):
+                self._end(self._queue.popleft(), error)
+                return True
+        if (place := self._place_for(task)) is None:
+            return False
+        self._last = self._queue.popleft()
+        assert task.config
+        process = self._process_for(task, place)
+        process.jobs_left -= 1
+        process.tasks[task.number] = task
+        process.orders.append(Order(task.number, task.config, Path(task.entry.folder)))
+        beside = self._running(place)
+        sharing.marker(self.sweep.ledger, task.entry.run_folder).unlink(missing_ok=True)
+        sharing.mark(self.sweep.ledger, [one.entry.run_folder for one in beside])
+        for one in beside:
+            one.was_shared |= len(beside) > 1
+        return True
+
+    def _prepare(self, task: Task) -> UsageError | None:
+        """Have Hydra make the job's folder, and note the directory and variables that it sets."""
+
+        def begin(task_config: DictConfig) -> UsageError | None:
+            task.entry = self.sweep.current_job()
+            task.directory, task.environment = str(Path.cwd()), dict(os.environ)
+            try:
+                task.config = self.sweep.begin(task.entry, task_config)
+            except UsageError as error:
+                return error
+            task.may_resume = bool(task.config.resume) or not holds_a_run(task.entry.run_folder)
+            return None
+
+        on_start = self.context.callbacks.on_job_start
+        callbacks: Any = SimpleNamespace(on_job_start=on_start, on_job_end=lambda **_: None)
+        context = HydraContext(self.context.config_loader, callbacks)
+        keys = "hydra.sweep.dir", "hydra.sweep.subdir"
+        task.returned = run_job(begin, task.composed, *keys, context, configure_logging=False)
+        error: UsageError | None = task.returned.return_value
+        return error
+
+    def _place_for(self, task: Task) -> Place | None:
+        """The devices that have the fewest jobs, if they have room."""
+        assert task.config
+        trainer, count = task.config.trainer, len(visible_gpus())
+        if trainer.device == "cpu" or not count:
+            place = CPU
+        elif ":" in trainer.device:
+            first = int(trainer.device.partition(":")[2])
+            place = tuple(range(count)[first : first + trainer.processes]) or CPU
+        else:
+            by_load = sorted(range(count), key=lambda x: self._load((x,)))
+            place = tuple(sorted(by_load[: trainer.processes]))
+        beside = self._running(place)
+        if not beside:
+            return place
+        if task.bytes + self._load(place) > MEMORY_SHARE * _memory_bytes(place):
+            return None
+        seats = sum(1 / self._seats(one, place) for one in [task, *beside])
+        return place if seats <= self._most_processes(place) + 1e-6 else None
+
+    def _load(self, place: Place) -> float:
+        return sum(task.bytes for task in self._running(place))
+
+    def _seats(self, task: Task, place: Place) -> int:
+        """How many jobs may run at a time in the task's process."""
+        if not task.is_stock:
+            return 1
+        asked = math.ceil((self.most_jobs or 1) / self._most_processes(place))
+        return min(JOBS_IN_A_LIFE, asked if place == CPU else max(asked, STREAMS))
+
+    def _most_processes(self, place: Place) -> int:
+        """On a CPU, a job has as many threads as it would alone, or it might round otherwise."""
+        cores = len(os.sched_getaffinity(0))
+        each = torch.get_num_threads() if place == CPU else 2 * len(visible_gpus())
+        return min(MOST_PROCESSES, max(1 if place == CPU else 2, cores // each))
+
+    def _process_for(self, task: Task, place: Place) -> Process:
+        assert task.config
+        seats, device = self._seats(task, place), task.config.trainer.device
+        variables = {sharing.LEDGER: str(self.sweep.ledger), "TERM": "dumb"}  # so ranks draw no bar
+        if place != CPU and ":" not in device:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus()[x] for x in place)
+        kind = Kind(
+            self.sweep.command.run_job,
+            task.directory,
+            task.environment | variables,
+            task.config.data.cache_dir,
+            gpu=None if place == CPU else place[0] if ":" in device else 0,
+            takes_turns=seats > 1,
+            is_quiet=sys.stderr.isatty() and sys.stdout.isatty(),
+        )
+        near = [one for one in self._processes if set(one.place) & set(place)]
+        warm = [x for x in near if task.is_stock and x.kind == kind and x.jobs_left]
+        # Processes start side by side, so all that the batch will need are started first.
+        wanted = min(self._most_processes(place), math.ceil(self._batch / seats))
+        best = min(warm, key=lambda one: len(one.tasks), default=None)
+        if best and len(best.tasks) < (seats if len(near) >= wanted else 1):
+            return best
+        for idle in (one for one in near if not one.tasks):
+            self._dismiss(idle)
+        worker = Worker(f"Job {task.number}", partial(serve, kind), environment=kind.environment)
+        process = Process(worker, kind, place, JOBS_IN_A_LIFE if task.is_stock else 1)
+        self._processes.append(process)
+        return process
+
+    # Following them.
+
+    def _running(self, place: Place | None = None) -> list[Task]:
+        near = [x for x in self._processes if place is None or set(x.place) & set(place)]
+        return [task for process in near for task in process.tasks.values()]
+
+    def _listen(self, seconds: float) -> None:
+        ready = wait([process.worker.pipe for process in self._processes], seconds)
+        for process in [one for one in self._processes if one.worker.pipe in ready]:
+            try:
+                news = process.worker.receive()
+            except (RunFailed, UsageError, Interrupted) as error:
+                self._bury(process, error)
+                continue
+            for number, kind, content in news:
+                if kind in ("stdout", "stderr"):
+                    label = "" if number is None else f"[{number}] "
+                    print(label + content, file=getattr(sys, kind), flush=True)
+                elif kind == "begun":
+                    process.tasks[number].has_begun = True
+                else:
+                    process.jobs_left *= not isinstance(content, BaseException)
+                    self._settle(process.tasks.pop(number), content, is_mishap=kind == "mishap")
+            if process.tasks or process.jobs_left:
+                process.worker.send(process.orders)
+                process.orders = []
+            else:
+                self._dismiss(process)
+
+    def _dismiss(self, process: Process) -> None:
+        """It ends by itself, since a job's own code may have threads to finish."""
+        self._processes.remove(process)
+        process.worker.send([None])
+        self._leaving = [one for one in self._leaving if one.process.is_alive()] + [process.worker]
+
+    def _bury(self, process: Process, error: BaseException) -> None:
+        """The kernel kills a process when memory runs out, which other jobs may have taken."""
+        self._processes.remove(process)
+        process.worker.close()
+        is_mishap = process.kind.takes_turns or getattr(error, "code", 0) == -signal.SIGKILL
+        if self.sweep.stop.exists():
+            error = Interrupted("Stopped before anything more was saved.", signal.SIGTERM)
+        for task in process.tasks.values():
+            self._settle(task, error, is_mishap=is_mishap)
+
+    def _settle(self, task: Task, outcome: Outcome, *, is_mishap: bool) -> None:
+        """End the job, or else queue it to go on alone from its last checkpoint."""
+        if is_mishap and task.was_shared and task.may_resume and not self.sweep.stop.exists():
+            assert task.config
+            log.warning("Job %d failed beside other jobs, and will go on alone.", task.number)
+            task.config.resume = task.config.resume or "auto"
+            task.is_alone, task.was_shared = True, False
+            self._queue.append(task)
+        else:
+            self._end(task, outcome)
+
+    def _end(self, task: Task, outcome: Outcome) -> None:
+        HydraConfig.instance().set_config(task.composed)
+        try:
+            assert task.returned.cfg is not None
+            task.returned.return_value = loss = self.sweep.end(
+                task.entry, task.returned.cfg, outcome
+            )
+            self.context.callbacks.on_job_end(config=task.composed, job_return=task.returned)
+        finally:
+            HydraConfig.instance().set_config(self.config)
+        figure = f", with a validation loss of {loss:.4f}" if loss not in (None, math.inf) else ""
+        log.info("Job %d %s%s: %s", task.number, task.entry.status, figure, task.entry.settings)
+
+    def _show(self, show: Callable[[str, int, int], None], total: int) -> None:
+        running = self._running()
+        ended = total - len(running) - len(self._queue)
+        steps = [read_record(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
+        goals = [x.config.trainer.pause_at or x.config.trainer.steps for x in running if x.config]
+        done = ended + sum(min(1, step / goal) for step, goal in zip(steps, goals, strict=True))
+        state = f"{ended} of {total} jobs have ended, and {len(running)} running"
+        show(
+            f"{state} are at step {sum(steps):,} of {sum(goals):,}", int(1000 * done), 1000 * total
+        )
+
+    # Stopping them.
+
+    def _pass_on_a_stop(self) -> bool:
+        if not self.sweep.stop.exists():
+            return False
+        for process in self._processes:
+            # A thread hears of a signal only once it trains, and until then it has nothing to save.
+            if process.kind.takes_turns and not any(x.has_begun for x in process.tasks.values()):
+                process.worker.process.kill()
+            elif not self._is_stopping:
+                process.worker.process.terminate()
+        self._is_stopping = True
+        return True
+
+    def _raise_if_stopped(self) -> None:
+        if self.sweep.stop.exists():
+            for task in (task for task in self._queue if task.config):
+                self._end(task, Interrupted("It was waiting for room.", signal.SIGTERM))
+            raise Interrupted("The sweep was stopped.", signal.SIGTERM)
+
+
+def _memory_bytes(place: Place) -> int:
+    if place == CPU:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(torch.cuda.get_device_properties(place[0]).total_memory)
+
+
+def _warm_up() -> None:
+    with suppress(OSError, EOFError):  # Ctrl-C may have ended the process that starts the others
+        Worker("Warm-up", bool).close()

@@ -1,0 +1,223 @@
+"""What runs in a process of the pool: one job after another, or several that take turns."""
+
+import gc
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TextIO
+
+import torch
+
+from orthotrain import (
+    Config,
+    Interrupted,
+    RunFailed,
+    UsageError,
+    caching_in,
+    deferring_signals,
+    taking_turns,
+)
+
+POLL_SECONDS = 0.05
+TURN_SECONDS = 0.002  # after so long, a job that has more to queue lets the others queue theirs
+
+_log = logging.getLogger("orthotrain")
+_here = threading.local()  # with the `number` of this thread's job
+
+News = tuple[int | None, str, Any]  # a job's number, what kind of news it is, and its content
+
+
+@dataclass
+class Order:
+    number: int
+    config: Config
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the jobs of one process have in common."""
+
+    run_job: Callable[[Config, Path], float | None]
+    directory: str
+    environment: dict[str, str]
+    cache_dir: str | None
+    gpu: int | None  # its index in that environment
+    takes_turns: bool
+    is_quiet: bool  # the sweep's bar stands in for the jobs' own lines
+
+
+def serve(kind: Kind, exchange: Callable[[list[News]], list[Order | None]]) -> None:
+    """Run the orders that come, until None does."""
+    orders, news, turns = SimpleQueue[Order | None](), SimpleQueue[News](), Turns()
+    threads = torch.get_num_threads()
+    os.chdir(kind.directory)
+    sys.stdout, sys.stderr = (_Forwarded(name, news) for name in ("stdout", "stderr"))
+    # A job restores these as it ends, which must change nothing for the jobs beside it.
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    with caching_in(kind.cache_dir), deferring_signals():
+        threading.Thread(target=_relay, args=(exchange, orders, news), daemon=True).start()
+        gc.freeze()  # so that collecting after each job takes no time
+        while True:
+            try:
+                order = orders.get(timeout=POLL_SECONDS)  # a signal is handled only in this thread
+            except Empty:
+                continue
+            if order is None:
+                return
+            if kind.takes_turns:
+                arguments = kind, order, news, turns, threads
+                threading.Thread(target=_run_in_turns, args=arguments, daemon=True).start()
+            else:
+                news.put(_run(kind, order))
+
+
+def _relay(
+    exchange: Callable[[list[News]], list[Order | None]],
+    orders: SimpleQueue[Order | None],
+    news: SimpleQueue[News],
+) -> None:
+    """Swap news for orders with the pool."""
+    received: list[Order | None] = []
+    while None not in received:
+        sent = []
+        with suppress(Empty):
+            sent.append(news.get(timeout=POLL_SECONDS))
+        try:
+            received = exchange(sent + [news.get() for _ in range(news.qsize())])
+        except (EOFError, OSError):  # the sweep was killed, and this process is about to follow
+            return
+        for order in received:
+            orders.put(order)
+
+
+def _run(kind: Kind, order: Order) -> News:
+    """A failure is a `mishap` if another job may have caused it, by a CUDA error or by its size."""
+    _here.number, _log.handlers = order.number, [_Muting()] if kind.is_quiet else []
+    outcome: Any
+    try:
+        how, outcome = "end", kind.run_job(order.config, order.folder)
+    except KeyboardInterrupt as stop:
+        how, outcome = "end", Interrupted(str(stop), getattr(stop, "signal", 2))
+    except BaseException as error:
+        is_ours = isinstance(error, UsageError | RunFailed)
+        cause = error.__cause__ if is_ours else error
+        is_mishap = isinstance(cause, RuntimeError | MemoryError)
+        how = "mishap" if is_mishap and not isinstance(cause, RunFailed) else "end"
+        text = f"Job {order.number} failed:\n{traceback.format_exc().rstrip()}"
+        outcome = error if is_ours else RunFailed(text)  # not every error survives pickling
+    gc.collect()
+    with suppress(RuntimeError):  # after a CUDA error every call fails
+        torch.cuda.empty_cache()
+    return order.number, how, outcome
+
+
+class Turns:
+    """Lets one thread at a time run, in the order in which they ask.
+
+    Jobs change over only between steps. So none sees another's seed in a global generator, or
+    calls CUDA while another captures a graph, and their kernels still run side by side.
+    """
+
+    def __init__(self) -> None:
+        self._queue, self._guard = deque[threading.Event](), threading.Lock()
+        self._since = 0.0
+
+    def take(self) -> None:
+        with self._guard:
+            self._queue.append(is_mine := threading.Event())
+            self._queue[0].set()
+        is_mine.wait()
+        self._since = time.monotonic()
+
+    def leave(self) -> None:
+        with self._guard:
+            self._queue.popleft()
+            if self._queue:
+                self._queue[0].set()
+
+    def give_way(self, stream: torch.cuda.Stream | None, waits: bool) -> None:
+        if len(self._queue) == 1 and not waits:
+            return
+        if waits or time.monotonic() > self._since + TURN_SECONDS:
+            # Without `blocking`, each waiting thread would spin on a core.
+            done = (
+                stream.record_event(torch.cuda.Event(blocking=True)) if stream and waits else None
+            )
+            handlers = _log.handlers
+            self.leave()
+            try:
+                if done:
+                    done.synchronize()
+            finally:
+                self.take()
+                _log.handlers = handlers
+
+
+def _run_in_turns(
+    kind: Kind, order: Order, news: SimpleQueue[News], turns: Turns, threads: int
+) -> None:
+    has_begun = False
+
+    def give_way(stream: torch.cuda.Stream | None, waits: bool) -> None:
+        nonlocal has_begun
+        if not has_begun:
+            has_begun = True
+            news.put((order.number, "begun", None))
+            if stream:  # the weights are drawn, and idle threads would spin on the others' cores
+                torch.set_num_threads(1)
+        turns.give_way(stream, waits)
+
+    turns.take()
+    try:
+        torch.set_num_threads(threads)
+        stream = None if kind.gpu is None else torch.cuda.Stream(kind.gpu)
+        with (
+            torch.cuda.stream(stream) if stream else nullcontext(),
+            taking_turns(partial(give_way, stream)),
+        ):
+            outcome = _run(kind, order)
+    except RuntimeError as error:  # the GPU is too full even for a context
+        outcome = order.number, "mishap", RunFailed(f"Job {order.number} couldn't start: {error}")
+    finally:
+        turns.leave()
+    news.put(outcome)
+
+
+class _Muting(logging.Handler):
+    """Keeps all but warnings off the terminal. They still reach train.log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            record.unprinted = True
+
+
+class _Forwarded:
+    """Stands in for a standard stream, and gives each line to the pool to print."""
+
+    def __init__(self, name: str, news: SimpleQueue[News]) -> None:
+        self._name, self._news, self._begun = name, news, ""
+        self._stream: TextIO = getattr(sys, name)
+
+    def write(self, text: str) -> int:
+        *lines, self._begun = (self._begun + text).split("\n")
+        for line in lines:
+            self._news.put((getattr(_here, "number", None), self._name, line))
+        return len(text)
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
