@@ -19,7 +19,7 @@ from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.branches import refuse_trunks_folder, with_trunk_settings
 from orthotrain.runs.checkpoints import newest_checkpoint
 from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, refuse_second_folder
-from orthotrain.runs.result import RunResult
+from orthotrain.runs.run import RunResult
 from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device
 from orthotrain.system.heartbeat import Heartbeat
@@ -30,7 +30,7 @@ from orthotrain.training import memory
 from orthotrain.training.callbacks import Callback
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
-from orthotrain.training.session import Session
+from orthotrain.training.session import Launch, Session
 
 log = logging.getLogger(__name__)
 
@@ -117,12 +117,10 @@ class Trainer:
             model=self.model,
             callbacks=self.callbacks,
             registry=registry,
-            folder=self.folder,
-            place=(device, world),
-            preflight=preflight,
+            launch=Launch(device, world, self.folder, preflight),
         )
         loop = Loop(session, Auditor(session), self.listeners)
         world.barrier()  # every rank has now read the folder, so the first may change it
         if world.rank == 0:
-            session.history.begin_attempt(session.config)
+            session.record.begin_attempt()
         return loop.train()

@@ -7,7 +7,7 @@ import orthotrain
 
 @orthotrain.hookimpl
 def orthotrain_score_tasks(
-    session: "orthotrain.Session",
+    session: "orthotrain.BuiltModel",
     tokenizer: "orthotrain.Tokenizer",
     stop_ids: list[int],
     options: dict[str, Any],

@@ -13,7 +13,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from orthotrain import RunFailed, Session, Tokenizer, UsageError, generate
+from orthotrain import BuiltModel, RunFailed, Tokenizer, UsageError, generate
 
 TOKENS_IN_A_BATCH = 4096
 
@@ -58,7 +58,7 @@ def score_tasks(
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(
-        self, session: Session, tokenizer: Tokenizer, stop_ids: list[int], batch_size: int | None
+        self, session: BuiltModel, tokenizer: Tokenizer, stop_ids: list[int], batch_size: int | None
     ) -> None:
         super().__init__()
         self.session, self.codec, self.rows = session, tokenizer, batch_size

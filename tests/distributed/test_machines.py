@@ -11,7 +11,7 @@ import pytest
 
 from orthotrain import DataConfig, Trainer, UsageError
 from orthotrain.runs.checkpoints import read_checkpoint
-from orthotrain.runs.environment import refuse_different_checkpoints
+from orthotrain.runs.history import refuse_different_checkpoints
 from orthotrain.system import heartbeat
 from orthotrain.system.processes import Died, run_apart
 from orthotrain.system.world import World, run_ranks, torchrun_group

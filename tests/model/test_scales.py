@@ -11,7 +11,7 @@ from tests.training.runs import SHAPE, exit_status, train
 
 def model_of(**settings):
     config = Config(model=ModelConfig(**SHAPE, vocab_size=256, **settings))
-    return Session(config, trains=False).model
+    return Session(config).model.eval()
 
 
 def test_the_initial_scale_scales_every_matrix():

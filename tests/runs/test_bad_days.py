@@ -21,8 +21,8 @@ from orthotrain import Listener, RunFailed, Trainer, bind, cached_library
 from orthotrain.registry import default_registry
 from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.folder import is_locked, locked
+from orthotrain.runs.record import slower_choices
 from orthotrain.system import world
-from orthotrain.training.record import slower_choices
 from orthotrain_cpu import building
 from tests.training.runs import (
     SMALL,

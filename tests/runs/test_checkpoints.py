@@ -68,7 +68,7 @@ def test_resume_is_exact_on_a_gpu_too(saboteur, settings, tmp_path):
 def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop = lambda *_, **__: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-        patch.setattr("orthotrain.training.session.load_corpus", stop)
+        patch.setattr("orthotrain.training.build.load_corpus", stop)
         train(tmp_path, *settings, status=143)
     assert result(tmp_path)["status"] == "interrupted"
     resume(tmp_path)

@@ -4,8 +4,16 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from orthotrain import BUILT_IN_OPS, Listener, ModelConfig, Trainer, bind, build_model
-from orthotrain.training.speed import flops_per_token, peak_flops
+from orthotrain import (
+    BUILT_IN_OPS,
+    Listener,
+    ModelConfig,
+    Trainer,
+    bind,
+    build_model,
+    flops_per_token,
+)
+from orthotrain.training.speed import peak_flops
 from orthotrain.training.step import TrainStep
 from tests.training.runs import SHAPE, small_config
 

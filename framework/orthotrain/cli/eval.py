@@ -33,8 +33,8 @@ from orthotrain.system.caches import caching_in
 from orthotrain.system.terminal import print_table
 from orthotrain.tokenizer import load_tokenizer
 from orthotrain.training import evaluation, memory
+from orthotrain.training.build import session_of
 from orthotrain.training.evaluation import Score
-from orthotrain.training.trained import session_of
 
 log = logging.getLogger(__name__)
 

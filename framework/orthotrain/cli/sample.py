@@ -15,7 +15,7 @@ from orthotrain.runs.sources import open_checkpoint
 from orthotrain.system.logs import SteadyStream
 from orthotrain.tokenizer import ChatTemplate, Tokenizer
 from orthotrain.training.backprop import autocast
-from orthotrain.training.trained import session_of
+from orthotrain.training.build import session_of
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -24,6 +24,7 @@ from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry
 from orthotrain.runs.checkpoints import newest_checkpoint
+from orthotrain.training.build import BuiltModel
 from orthotrain.training.loop import Audit
 from orthotrain.training.session import Session
 
@@ -38,7 +39,7 @@ TRIED_CAPABILITIES = [(9, 0)]  # the GPUs that the built-in kernels have run on:
 class CallLog:
     """Records a session's op calls for which `wanted` holds, and judges them until one fails."""
 
-    def __init__(self, session: Session, wanted: Callable[[str, Call], bool]) -> None:
+    def __init__(self, session: BuiltModel, wanted: Callable[[str, Call], bool]) -> None:
         self.session, self.recorder = session, Recorder(session.ops, session.registry, wanted)
         self.measures: list[Departure] = []
         self.failure: Departure | None = None

@@ -41,6 +41,7 @@ from orthotrain.system.caches import cache_folder
 from orthotrain.system.devices import device_name, precision_name
 from orthotrain.system.generators import seed_generators
 from orthotrain.training.backprop import micro_batch_sizes
+from orthotrain.training.build import BuiltModel
 from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
@@ -292,7 +293,7 @@ class FullSize(Check):
                 return
 
 
-def _twin_of(session: Session) -> Session:
+def _twin_of(session: Session) -> BuiltModel:
     try:
         return session.twin()
     except torch.OutOfMemoryError:

@@ -4,6 +4,7 @@ from orthotrain.model.block import AddNorm, Attention, Block, KeyValueCache
 from orthotrain.model.contract import (
     build_model,
     described,
+    flops_per_token,
     keeps_contract,
     parameter_count,
     placed,
@@ -20,6 +21,7 @@ __all__ = [
     "KeyValueCache",
     "build_model",
     "described",
+    "flops_per_token",
     "keeps_contract",
     "parameter_count",
     "placed",

@@ -111,3 +111,17 @@ def build_module(field: str, path: str, **arguments: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise UsageError(f"{setting} must build a torch.nn.Module.")
     return module
+
+
+def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
+    """FLOPs of forward's and backward's matrix products.
+
+    It leaves out recompute, and the scores that the causal mask or a window hides.
+    """
+    weights = sum(p.numel() for p in model.parameters() if p.ndim >= 2)
+    if not config.tie_embeddings:
+        weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
+    length = config.sequence_length
+    windows = [min(window or length, length) for window in config.windows]
+    keys = sum(window - window**2 / (2 * length) for window in windows)  # per query, on average
+    return 6.0 * (weights + 2 * keys * config.heads * config.head_size)

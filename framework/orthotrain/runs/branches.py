@@ -11,7 +11,7 @@ from orthotrain.optim import learning_rate
 from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint, read_checkpoint
 from orthotrain.runs.folder import MANIFEST, is_run_folder, refuse_untrusted_code
 from orthotrain.runs.own_code import import_paths
-from orthotrain.runs.result import RunResult
+from orthotrain.runs.run import RunResult
 from orthotrain.runs.sources import checkpoint_of_run
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,9 @@ def resume_and_branch(resume: object) -> UsageError:
     )
 
 
-def refuse_unfit_branch(config: Config, trunk: Checkpoint) -> None:
+def trunk_for(config: Config) -> Checkpoint:
+    """The checkpoint in `branch_from`, if a run with these settings can go on from it."""
+    trunk = open_trunk(str(config.branch_from))
     source, optimizer = f"branch_from={config.branch_from}", trunk.config.optimizer.name
     if config.init_from:
         raise UsageError(f"{source} brings weights, and so does init_from. Leave one of them out.")
@@ -94,6 +96,7 @@ def refuse_unfit_branch(config: Config, trunk: Checkpoint) -> None:
             f"{source} is at step {trunk.step}, so trainer.steps={config.trainer.steps} leaves the "
             "branch no step.\nSet trainer.steps to its last step, counted from the trunk's first."
         )
+    return trunk
 
 
 def refuse_trunks_folder(config: Config, folder: Path) -> None:

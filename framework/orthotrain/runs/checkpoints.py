@@ -38,8 +38,7 @@ from orthotrain.runs.folder import (
     write_json,
 )
 from orthotrain.runs.model_files import with_stop_ids
-from orthotrain.runs.result import RunResult
-from orthotrain.runs.run import Run
+from orthotrain.runs.run import Run, RunResult
 from orthotrain.system.tensor_files import require_utf8, save_tensors
 from orthotrain.tokenizer import ChatTemplate, Tokenizer, load_tokenizer
 

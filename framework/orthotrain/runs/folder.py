@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
-from orthotrain.config import Config, as_typed
+from orthotrain.config import Config, as_typed, flatten
 from orthotrain.errors import RunFailed, UsageError, one_line
 from orthotrain.files import Files, parse_json, write_files
 from orthotrain.runs.own_code import (
@@ -22,7 +22,7 @@ from orthotrain.runs.own_code import (
     refuse_untrusted,
     working_folder_mark,
 )
-from orthotrain.runs.result import RunResult, failure_status
+from orthotrain.runs.run import RunResult, failure_status
 from orthotrain.system.locks import lock_on, seconds_to_wait
 from orthotrain.system.logs import append_log, explain
 from orthotrain.system.signals import raising_on_sigterm
@@ -301,3 +301,35 @@ def record_failure(folder: Path, error: BaseException) -> None:
     ending = {"status": failure_status(error), "error": str(error) or repr(error)}
     with suppress(OSError):
         write_json(folder / RESULT, asdict(RunResult()) | read_json(folder / RESULT) | ending)
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """What a folder says of its run, for tools that compare runs. Reading it executes nothing."""
+
+    settings: dict[str, Any]  # of config.json, by dotted key, with any that came later at defaults
+    result: dict[str, Any]  # result.json, which another release may have written
+    status: str  # the result's, or `killed`
+
+    @property
+    def ended_well(self) -> bool:
+        return self.status in GOOD_ENDS
+
+
+def read_run(folder: str | Path) -> RunSummary | None:
+    """None if the folder is no run's. Other tools, such as Ray Tune, write a result.json too."""
+    folder = Path(folder).expanduser()
+    config, result = read_json(folder / CONFIG), read_json(folder / RESULT)
+    if result.keys() >= {"status", "val_loss"} or "trainer" in config:
+        return RunSummary(_settings(config), result, run_status(folder))
+    return None
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    settings = flatten(config)
+    if "model.layers" not in settings:  # a job that was refused may have no settings
+        return settings
+    if "objective" not in config and settings.get("data.field") == "text":
+        settings["data.field"] = None  # each was the default of its release
+    later = {key: x for key, x in Config().settings().items() if key not in settings}
+    return settings | {key: x for key, x in later.items() if key != "model.rope_scaling"}

@@ -3,13 +3,12 @@
 import json
 import logging
 import re
+import socket
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from orthotrain.config import Config, as_typed, flatten, must_stay_equal
 from orthotrain.data import Corpus
@@ -18,27 +17,23 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import MASK_VERSION
 from orthotrain.optim import learning_rate
 from orthotrain.registry import Registry
-from orthotrain.runs import branches
 from orthotrain.runs.checkpoints import (
     Checkpoint,
     Damaged,
     best_up_to,
     newest_checkpoint,
-    set_aside_after,
 )
-from orthotrain.runs.environment import weights_checksum
 from orthotrain.runs.folder import (
     CONFIG,
     ORIGIN,
     RESULT,
-    add_to_origin,
     read_config,
     read_json,
     refuse_untrusted_code,
-    write_config,
 )
 from orthotrain.runs.own_code import code_digests, import_paths
-from orthotrain.runs.result import RunResult
+from orthotrain.runs.run import RunResult
+from orthotrain.system.world import World
 
 log = logging.getLogger(__name__)
 
@@ -52,23 +47,11 @@ class History:
     best: Checkpoint | None = None  # up to `latest`; or, without that, a killed run's only one
     best_val_loss: float | None = None  # over the steps up to `latest`
     config: Config | None = None  # what the run has trained with, if it got as far as training
-    trunk: Checkpoint | None = None  # of a branch that has no `latest` of its own yet
-    # The maths that the config doesn't hold, as `refuse_other_maths` found it for this attempt.
-    _outside_config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path | None, config: Config) -> "History":
-        history = (
-            cls._resumed(folder, config) if folder and config.resume else cls(folder or Path())
-        )
-        if history.latest or not config.branch_from:
-            return history
-        trunk = branches.open_trunk(config.branch_from)
-        branches.refuse_unfit_branch(config, trunk)
-        return replace(history, trunk=trunk)
-
-    @classmethod
-    def _resumed(cls, folder: Path, config: Config) -> "History":
+        if not (folder and config.resume):
+            return cls(folder or Path())
         if config.resume != "auto" and not config.trust_code:  # its settings are the stored ones
             named = config.named_settings()
             stored = [(key, path) for key, path in import_paths(config) if key not in named]
@@ -88,13 +71,6 @@ class History:
                 earlier = read_config(folder)
         return cls(folder, latest, best, lowest, earlier)
 
-    def corpus(self, config: Config) -> str | None:
-        """The fingerprint of the tokens that the run has trained on so far, and must go on with."""
-        checkpoint = self.latest or self.best
-        if not checkpoint and self.trunk and branches.reads_same_data(config, self.trunk):
-            checkpoint = self.trunk
-        return checkpoint.corpus if checkpoint else None
-
     def best_needs_scoring(self, config: Config) -> bool:
         """Whether the best loss so far may not be what a validation would now make of it."""
         if (
@@ -108,95 +84,29 @@ class History:
 
     def refuse_other_maths(self, config: Config, corpus: Corpus, registry: Registry) -> None:
         """Refuse what would make the rest of the run another experiment."""
-        choices, in_use = _plugin_choices(config, registry)
-        digests = code_digests(config)
-        self._outside_config.update(code=digests, plugin_choices=in_use)
         if checkpoint := self.latest or self.best:
             _check_resume(config, corpus, checkpoint, registry)
-        elif self.trunk and self.corpus(config) not in (None, corpus.fingerprint):
-            raise UsageError(
-                f"data.path={config.data.path} no longer gives the tokens that {self.trunk.folder} "
-                "was trained on.\nPut them back, or name the new data under another path."
-            )
         if self.latest:
-            _check_origin(self.latest, digests, choices)
+            _check_origin(self.latest, code_digests(config), _plugin_choices(config, registry)[0])
             _check_plugins_of_older_run(self.latest, registry)
-        if config.resume and not self.latest:
+        elif config.resume:
             _check_restart(config, self.folder, registry)
 
     def result_so_far(self, config: Config) -> RunResult:
-        if self.trunk:
-            return branches.first_result(config, self.trunk)
-        result = replace(
-            self.latest.result if self.latest else RunResult(),
-            status="running",
-            best_val_loss=self.best_val_loss,
-        )
+        assert self.latest
+        result = replace(self.latest.result, status="running", best_val_loss=self.best_val_loss)
         # A checkpoint of release 0.1.0 has no count of tokens.
         tokens = config.trainer.batch_size * config.model.sequence_length
         result.tokens_seen = result.tokens_seen or result.steps * tokens
-        if self.latest and self.latest.config.trainer.steps != config.trainer.steps == result.steps:
+        if self.latest.config.trainer.steps != config.trainer.steps == result.steps:
             # The run is cut short, to a step that may not have been validated.
             result.val_loss = None
         return result
 
-    def keep_held(self, result: RunResult, modules: list[nn.Module]) -> None:
-        """Record the objective's modules, which aren't saved, and refuse a resume with others."""
-        then, now = result.held_checksum, weights_checksum(*modules) if modules else None
-        if self.latest and self.latest.run_folder == self.folder and then not in (None, now):
-            raise UsageError(
-                f"{self.folder} can't be resumed: a module that its objective holds, such as a "
-                "teacher, has other weights than it had.\nRestore them, or use init_from."
-            )
-        result.held_checksum = now
 
-    def say_what_changed(self, now: RunResult) -> None:
-        """Name what rounds differently from the steps so far, whether or not the user chose it."""
-        if not (checkpoint := self.latest or self.trunk):
-            return
-        then, later = (_rounding(one) for one in (checkpoint.result, now))
-        changed = [key for key in later if then.get(key, later[key]) != later[key]]
-        if changed:
-            log.warning(
-                "The run goes on with %s. The maths is the same, but it rounds differently, so "
-                "the weights won't match an unbroken run's bit for bit.",
-                ", ".join(f"{key}={later[key]} (it had {then[key]})" for key in changed),
-            )
-
-    def write_origin(self, folder: Path) -> None:
-        """Record the code and the plugins' choices, for the next resume to compare."""
-        if any(self._outside_config.values()) or (folder / ORIGIN).exists():
-            add_to_origin(folder, **self._outside_config)
-
-    def begin_attempt(self, config: Config) -> None:
-        """Write the run's settings, set later checkpoints aside, and say where it starts."""
-        latest = self.latest
-        if latest and latest.step == config.trainer.steps:
-            # No step is left, so the folder keeps the settings with which the steps were taken.
-            trainer = replace(latest.config.trainer, steps=latest.step)
-            asked, config = config.settings(), replace(latest.config, trainer=trainer)
-            kept = config.settings()
-            switches = [key for key in asked if key.startswith(("trainer.", "ops."))]
-            if lost := [key for key in switches if asked[key] != kept.get(key, asked[key])]:
-                log.warning("No step is left to take, so %s won't be recorded.", ", ".join(lost))
-        write_config(self.folder, config)
-        self.write_origin(self.folder)
-        set_aside_after(self.folder, latest.step if latest else 0)
-        if latest:
-            _announce_resume(config, latest)
-        elif self.trunk:
-            branches.announce_branch(config, self.trunk)
-        elif config.resume:
-            log.info(
-                "%s has no checkpoint yet, so the run starts from its first step.", self.folder
-            )
-
-
-def _rounding(result: RunResult) -> dict[str, Any]:
-    """The fields of a result that affect rounding."""
-    where = {"device": result.device, "precision": result.precision, "processes": result.processes}
-    versions = {k: x for k, x in result.versions.items() if k in ("torch", "cuda", "triton")}
-    return flatten(result.ops, "ops.") | where | versions
+def origin_of(config: Config, registry: Registry) -> dict[str, Any]:
+    """The maths that a config doesn't hold, for the next resume to compare."""
+    return {"code": code_digests(config), "plugin_choices": _plugin_choices(config, registry)[1]}
 
 
 def _check_resume(
@@ -306,7 +216,7 @@ def _changed_choices(
     ]
 
 
-def _announce_resume(config: Config, checkpoint: Checkpoint) -> None:
+def announce_resume(config: Config, checkpoint: Checkpoint) -> None:
     step, before, steps = checkpoint.step, checkpoint.config.trainer.steps, config.trainer.steps
     log.info("Resuming from step %d of %d, in %s", step, steps, checkpoint.folder)
     if steps not in (before, step):
@@ -317,3 +227,18 @@ def _announce_resume(config: Config, checkpoint: Checkpoint) -> None:
             *(learning_rate(config.optimizer, step, before), step),
             learning_rate(config.optimizer, step + 1, steps),
         )
+
+
+def refuse_different_checkpoints(resumed: Checkpoint | None, folder: Path, world: World) -> None:
+    """Only the first rank writes checkpoints, so a machine with a disk of its own lacks them."""
+    if not world.spans_machines:
+        return
+    own = f"has step {resumed.step}" if resumed else "has no checkpoint"
+    (first_host, first), *others = world.gather((socket.gethostname(), own))
+    for host, theirs in others:
+        if theirs != first:
+            raise UsageError(
+                f"The machines can't resume {folder} together: {first_host} {first}, and {host} "
+                f"{theirs}.\nPut the folder on a file system that they share, or copy the newest "
+                "one to every machine."
+            )

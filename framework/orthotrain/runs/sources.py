@@ -1,12 +1,16 @@
 """Opens trained weights: a run, a checkpoint or a model in a plugin's format."""
 
 import logging
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
-from orthotrain.config import Config
+from torch import Tensor
+
+from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
+from orthotrain.files import Files
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
@@ -19,10 +23,35 @@ from orthotrain.runs.folder import (
     run_status,
 )
 from orthotrain.runs.model_files import stated_context
-from orthotrain.runs.model_source import ModelSource
 from orthotrain.runs.own_code import import_paths
+from orthotrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+class ModelSource(ABC):
+    """What `init_from`, `eval` and `load_model` open. Read nothing large until it is asked for."""
+
+    @abstractmethod
+    def model_config(self, base: ModelConfig) -> ModelConfig:
+        """`base` in this model's shape, and with its class if that isn't `Decoder`."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Tensor]:
+        """A state dict for the model that `model_config` describes."""
+
+    def as_trained(self) -> ModelConfig:
+        """A config with the dropout that it was trained with, and its whole context as length."""
+        return ModelConfig(dropout=0.0)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """With none, the user has to name one for text."""
+        return None
+
+    def model_files(self) -> Files:
+        """Any config.json and generation_config.json, which checkpoints carry on to an export."""
+        return {}
+
 
 Source = Checkpoint | ModelSource
 

@@ -1,4 +1,7 @@
-"""Where a run's weights come from, and the defaults that trained weights bring with them."""
+"""Where a run starts: from the seed, from `init_from`, from a trunk, or from its own checkpoint.
+
+Each gives a `Start`, which is all that the rest of the run knows of the difference.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,9 +16,11 @@ from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.files import Files
 from orthotrain.registry import Registry
+from orthotrain.runs import branches
 from orthotrain.runs.checkpoints import Checkpoint
-from orthotrain.runs.history import History
+from orthotrain.runs.history import History, refuse_different_checkpoints
 from orthotrain.runs.model_files import for_other_tokenizer, stop_ids, with_stop_ids
+from orthotrain.runs.run import RunResult
 from orthotrain.runs.sources import (
     Source,
     config_of,
@@ -25,6 +30,7 @@ from orthotrain.runs.sources import (
     refuse_text,
     refuse_untrusted_model,
 )
+from orthotrain.system.world import World
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -65,6 +71,10 @@ class Start:
     lacks_tokenizer: bool = False  # the weights came with none, and the user named none
     transforms: Sequence[str] = ()  # the plugins that had changed the model whose weights these are
     is_new: bool = True  # the model may be transformed further, and have more parameters
+    checkpoint: Checkpoint | None = None  # whose step and training state the run goes on from
+    result: RunResult = field(default_factory=RunResult)  # of the steps so far
+    corpus: str | None = None  # the fingerprint of the tokens that it must go on with
+    history: History = field(default_factory=lambda: History(Path()))  # of its folder
 
     def config_for(self, corpus: Corpus) -> Config:
         """The config, with the corpus's vocabulary and masks, and a length that fits its chats."""
@@ -109,22 +119,41 @@ def _transforms_of(source: Source) -> list[str]:
     return source.result.transforms if isinstance(source, Checkpoint) else []
 
 
+def find_start(config: Config, folder: Path | None, world: World, registry: Registry) -> Start:
+    """The start of a run in `folder`. Its own newest checkpoint comes before any other source."""
+    history = History.read(folder, config)
+    refuse_different_checkpoints(history.latest, history.folder, world)
+    if history.latest:
+        start = _resumed(config, history)
+    elif config.branch_from:
+        start = _branched(config, branches.trunk_for(config))
+    else:
+        start = choose_start(config, history.config, registry=registry)
+    own = history.latest or history.best
+    return replace(start, history=history, corpus=own.corpus if own else start.corpus)
+
+
+def first_start(config: Config, registry: Registry) -> Start:
+    """Where a run's objective began, before any resume, and before any branch that kept it."""
+    while config.branch_from:
+        trunk = branches.open_trunk(config.branch_from)
+        saved = trunk.config
+        if saved.objective.name != config.objective.name:
+            return start_from(trunk, config)
+        config = replace(config, branch_from=saved.branch_from, init_from=saved.init_from)
+    return choose_start(replace(config, resume=None), trains=False, registry=registry)
+
+
 def choose_start(
     config: Config,
-    history: History | None = None,
+    earlier: Config | None = None,
     *,
     trains: bool = True,
     registry: Registry | None = None,
 ) -> Start:
-    """From the seed, from the newest checkpoint in `history`, or from `init_from`."""
-    earlier = history.config if history else None
-    if history and history.latest and earlier:
-        return _resumed(config, history.latest, earlier)
-    if history and history.trunk:
-        return _branched(config, history.trunk)
+    """From the seed, or from `init_from`. `earlier` is of an attempt that left no checkpoint."""
     if config.init_from is None:
         return Start(config)
-
     source = open_source(config.init_from, trust_code=config.trust_code, registry=registry)
     shape = (
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
@@ -169,8 +198,11 @@ def choose_start(
     )
 
 
-def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
+def _resumed(config: Config, history: History) -> Start:
     """The first attempt filled in the vocabulary, and all that `init_from` brought. Reuse those."""
+    resumed, earlier = history.latest, history.config
+    assert resumed
+    assert earlier
     saved, model, defaults = resumed.config, config.model, {}
     if config.init_from:
         if not config.trust_code and saved.model.own_classes != model.own_classes:
@@ -184,12 +216,9 @@ def _resumed(config: Config, resumed: Checkpoint, earlier: Config) -> Start:
     model = replace(model, vocab_size=model.vocab_size or saved.model.vocab_size)
     if saved.model.rms_final_norm and "rms_final_norm" not in config.model.named:
         model = replace(model, rms_final_norm=True)  # as for a run that is older than the setting
-    same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
-    tokenizer = resumed.tokenizer() if same_tokenizer else None
     sources = {"init_from": saved.init_from, "branch_from": saved.branch_from}
     config = _with(replace(config, model=model, **cast(Any, sources)), defaults)
-    start = start_from(resumed, config)
-    return replace(start, tokenizer=tokenizer, model_files=resumed.saved_model_files())
+    return _going_on(config, resumed, history.result_so_far(config), resumed.saved_model_files())
 
 
 def _branched(config: Config, trunk: Checkpoint) -> Start:
@@ -197,9 +226,19 @@ def _branched(config: Config, trunk: Checkpoint) -> Start:
     free = {name: getattr(config.model, name) for name in _INDEPENDENT_OF_WEIGHTS}
     if replace(saved.model, **free) != config.model:  # which the source's config no longer states
         files = {name: content for name, content in files.items() if name != "config.json"}
-    same_tokenizer = _same_place(config.data.tokenizer, saved.data.tokenizer)
-    tokenizer = trunk.tokenizer() if same_tokenizer else None
-    return replace(start_from(trunk, config), tokenizer=tokenizer, model_files=files)
+    start = _going_on(config, trunk, branches.first_result(config, trunk), files)
+    return replace(start, corpus=trunk.corpus if branches.reads_same_data(config, trunk) else None)
+
+
+def _going_on(config: Config, checkpoint: Checkpoint, result: RunResult, files: Files) -> Start:
+    same_tokenizer = _same_place(config.data.tokenizer, checkpoint.config.data.tokenizer)
+    tokenizer, start = (
+        checkpoint.tokenizer() if same_tokenizer else None,
+        start_from(checkpoint, config),
+    )
+    return replace(
+        start, tokenizer=tokenizer, model_files=files, checkpoint=checkpoint, result=result
+    )
 
 
 def _defaults_for(source: Source) -> dict[str, Any]:

@@ -1,49 +1,86 @@
-"""Refuses, before step 1, a model or an objective that would not train as it was asked to."""
+"""Refuses, before step 1, a run, a model or an objective that would not train as it was asked."""
 
+import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
-from orthotrain.config import Config
+from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.optim import update_ops
-from orthotrain.registry import Ops, Registry, bind, named_choices
+from orthotrain.optim import rehearse_update, update_ops
+from orthotrain.registry import bind, named_choices
 from orthotrain.registry.bound import Function
 from orthotrain.system.generators import GeneratorState
-from orthotrain.training.backprop import autocast
+from orthotrain.system.world import World
+from orthotrain.training import memory
+from orthotrain.training.backprop import autocast, micro_batch_sizes
+from orthotrain.training.build import BuiltModel, RunPlan
 from orthotrain.training.causality import WithoutDropout, lookahead, predictions_in
-from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
-from orthotrain.training.objective import NextToken, Objective, for_objective
+from orthotrain.training.dry_runs import leaving_no_trace, noting_calls, precompile
+from orthotrain.training.objective import NextToken, for_objective
+from orthotrain.training.unused_settings import say_what_is_unused
 
 
-@dataclass(frozen=True)
+def check_plan(plan: RunPlan, chosen: ModelConfig, world: World) -> None:
+    """What needs no model. `chosen` is the model's settings as the user gave them."""
+    config, corpus, start = plan.config, plan.corpus, plan.start
+    say_what_is_unused(config, corpus, plan.ops, world, plan.registry)
+    start.history.refuse_other_maths(config, corpus, plan.registry)
+    if start.checkpoint and start.corpus not in (None, corpus.fingerprint):
+        raise UsageError(
+            f"data.path={config.data.path} no longer gives the tokens that "
+            f"{start.checkpoint.folder} was trained on.\nPut them back, or name the new data under "
+            "another path."
+        )
+    if not (chosen.is_set("sequence_length") or start.corpus):
+        corpus.check_default_length(config.model.sequence_length, is_context=bool(start.weights))
+    memory.refuse_oversized_state(config, plan.ops.device, world)
+
+
 class Checks:
     """Each check runs the real model on samples of the run's first batch, and leaves no trace."""
 
-    config: Config
-    model: nn.Module
-    objective: Objective
-    ops: Ops
-    registry: Registry
-    batch: Batch
+    def __init__(self, built: BuiltModel, first: Batch, world: World) -> None:
+        self.built, self.world, self.registry = built, world, built.registry
+        self.model, self.objective, self.ops = built.backprop.model, built.objective, built.ops
+        trainer = replace(built.config.trainer, batch_size=len(first))
+        self.config = replace(built.config, trainer=trainer)
+        self.samples = micro_batch_sizes(trainer, world.size)[0]
+        self.batch = first[: max(self.samples, 2)].to(built.device)
 
-    def refuse_broken_contract(self, *, is_split: bool) -> None:
+    def precompile(self) -> None:
+        """Compile for every op call of a step and of a validation, on one micro-batch."""
+        batch, backprop = self.batch[: self.samples], self.built.backprop
+
+        def rehearse() -> None:
+            with leaving_no_trace(self.model, self.ops.device, self.objective):
+                backprop(batch, DropoutKey(0), 1.0)
+                self.model.eval()
+                backprop.evaluate(batch)
+                rehearse_update(self.model, self.ops, self.config.optimizer, self.registry)
+
+        precompile(self.ops, rehearse)
+
+    def refuse_oversized_batch(self) -> None:
+        memory.refuse_oversized_batch(self.built.backprop, self.batch, self.config, self.world)
+
+    def refuse_broken_contract(self) -> None:
         self._refuse_wrong_signatures()
         self._refuse_wrong_logits()
         self._refuse_lost_documents()
         self._refuse_shared_masks()
-        self._refuse_unsummed_loss(is_split=is_split)
+        self._refuse_unsummed_loss()
 
     def _refuse_wrong_signatures(self) -> None:
         calls: list[tuple[Callable[..., object], str, int, dict[str, int]]] = []
@@ -123,7 +160,7 @@ class Checks:
                     "model, and call its next() for each place."
                 )
 
-    def _refuse_unsummed_loss(self, *, is_split: bool) -> None:
+    def _refuse_unsummed_loss(self) -> None:
         """A sum over the samples is divided by the batch's count, so a mean would be so twice."""
         one, pair = self.batch[:1], self.batch[:2]
         twice = one.map(lambda x: torch.cat((x, x)))
@@ -132,7 +169,7 @@ class Checks:
             self._refuse_mean(f"{loss:.3g} for a sample, and {doubled:.3g} for it twice")
         if self._count(one) > 0:
             self._refuse_mean_over_tokens(one, loss)
-        is_random = self._draws(one)
+        is_random, is_split = self._draws(one), self.samples < self.config.trainer.batch_size
         if is_split and len(pair) == 2 and not is_random:
             together, *apart = (self._loss(x, training=False) for x in (pair, one, pair[1:]))
             if abs(together - sum(apart)) > 0.05 * sum(map(abs, apart)) + 1e-3 * self._count(pair):
@@ -176,7 +213,7 @@ class Checks:
             'reduction="sum". An objective\'s `count` says what the sum is divided by.'
         )
 
-    def refuse_lookahead(self, copy_of_model: Callable[[Ops], nn.Module | None]) -> None:
+    def refuse_lookahead(self) -> None:
         """A model that sees the tokens that it should predict gets a splendid, worthless loss."""
         if not self.objective.causal or keeps_contract(self.model):
             return
@@ -184,9 +221,11 @@ class Checks:
         if moved and dtype != torch.float32:  # a router's shapes follow its tokens, so it rounds
             plugins, shape = self.config.plugins, self.config.model
             ops = bind(model=shape, device=self.ops.device, plugins=plugins, registry=self.registry)
-            model = copy_of_model(ops) or (None if hasattr(self.model, "ops") else self.model)
-            if model is not None:
-                moved, dtype = replace(self, model=model, ops=ops)._lookahead(), torch.float32
+            model = self.built.copy_of_model(ops)
+            if model or not hasattr(self.model, "ops"):
+                in_fp32 = copy.copy(self)
+                in_fp32.model, in_fp32.ops = model or self.model, ops
+                moved, dtype = in_fp32._lookahead(), torch.float32
         if moved > torch.finfo(dtype).eps ** 0.5 / 4:
             self._refuse_unseeded_draws(moved)
             raise UsageError(
@@ -232,7 +271,7 @@ class Checks:
         found = predictions_in(partial(self._loss, batch), batch.targets, self.ops)
         return self._logits(batch) if found is None else found
 
-    def refuse_uncalled_ops(self, samples: int) -> None:
+    def refuse_uncalled_ops(self) -> None:
         """An implementation that was named must run, or the result would credit it with the run."""
         config, registry = self.config, self.registry
         uncalled = {
@@ -246,7 +285,7 @@ class Checks:
         with noting_calls(self.ops, registry) as called:
             for training in True, False:
                 if uncalled.keys() - called.keys():
-                    self._loss(self.batch[:samples], training=training)
+                    self._loss(self.batch[: self.samples], training=training)
         for op in (op for op in uncalled if op not in called):
             caller = f"with these settings, model._target_={config.model._target_}"
             if registry.op(op).writes:

@@ -11,7 +11,7 @@ from orthotrain.batch import Batch
 from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.runs.folder import FolderLost, watching_folder
-from orthotrain.runs.result import RunResult, failure_status
+from orthotrain.runs.run import RunResult, failure_status
 from orthotrain.system.generators import restoring_generators
 from orthotrain.system.logs import explain
 from orthotrain.system.signals import StopRequest, deferring_signals
@@ -19,7 +19,6 @@ from orthotrain.training.divergence import Divergence
 from orthotrain.training.listeners import Listener, Listeners
 from orthotrain.training.metrics import Metrics
 from orthotrain.training.progress import Progress
-from orthotrain.training.record import write_result
 from orthotrain.training.sample import sample_text
 from orthotrain.training.session import Session
 from orthotrain.training.speed import Speed
@@ -185,7 +184,7 @@ class Loop:
     def _write_result(self) -> None:
         if self.is_first_rank:
             self._check_folder()
-            write_result(self.run)
+            self.session.record.write_result()
         self._result_written_at = time.monotonic()
 
 

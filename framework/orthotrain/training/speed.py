@@ -6,10 +6,9 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from orthotrain.config import ModelConfig
+from orthotrain.model import flops_per_token
 from orthotrain.runs.run import Run
 from orthotrain.system.world import World
 from orthotrain.training.graphs import WARM_UP_CALLS
@@ -61,20 +60,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
         return None
     peak = _PEAKS.get(torch.cuda.get_device_name(device))
     return peak and peak * 1e12
-
-
-def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
-    """FLOPs of forward's and backward's matrix products.
-
-    It leaves out recompute, and the scores that the causal mask or a window hides.
-    """
-    weights = sum(p.numel() for p in model.parameters() if p.ndim >= 2)
-    if not config.tie_embeddings:
-        weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
-    length = config.sequence_length
-    windows = [min(window or length, length) for window in config.windows]
-    keys = sum(window - window**2 / (2 * length) for window in windows)  # per query, on average
-    return 6.0 * (weights + 2 * keys * config.heads * config.head_size)
 
 
 def named_range(op: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,15 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from orthotrain.config import Config
-from orthotrain.model.transforms import transformed, transforming_plugins
-from orthotrain.registry import Ops, Registry
-from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start
 from orthotrain.system.generators import restoring_generators, seed_step
@@ -22,24 +18,6 @@ from orthotrain.training.metrics import diverged
 from orthotrain.training.step import TrainStep
 
 TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
-
-
-def with_weights(
-    model: nn.Module, start: Start, config: Config, ops: Ops, registry: Registry
-) -> tuple[nn.Module, list[str]]:
-    """The model with its first weights, as the plugins transform it, and those that did."""
-    transform = partial(transformed, config=config, ops=ops, registry=registry)
-    weights, done = start.weights() if start.weights else {}, list[str]()
-    if start.transforms:  # the weights fit only the transformed model, which starts from them
-        shapes = {name: x.shape for name, x in model.state_dict().items()}
-        fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
-        model.load_state_dict(fitting, strict=False)
-        model, done = transform(model, start.transforms)
-    if start.weights:
-        start.load(weights, model)
-    others = [name for name in transforming_plugins(registry) if name not in start.transforms]
-    model, more = transform(model, others if start.is_new else [])
-    return model, done + more
 
 
 @dataclass(frozen=True)
@@ -92,8 +70,14 @@ class TrainingState:
             files[OPTIMIZER] = self._gathered(state)
         return files
 
-    def load(self, checkpoint: Checkpoint, *, is_trunk: bool = False) -> None:
-        """Restore the rest, for a model that has the checkpoint's weights."""
+    def begin(self, start: Start) -> None:
+        """Start the callbacks, and restore the rest for a model that has the start's weights."""
+        self.train_step.optimizer.announce()
+        self.callbacks.call("on_start")
+        self.callbacks.state()  # fail now, not at the first save, if it can't be checkpointed
+        if not (checkpoint := start.checkpoint):
+            return
+        is_trunk = checkpoint is not start.history.latest
         saved = checkpoint.optimizer_state()
         self.train_step.load_state(saved)
         if is_trunk and checkpoint.config.optimizer != self.run.config.optimizer:

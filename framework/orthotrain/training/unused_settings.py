@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+from torch import nn
+
 from orthotrain.config import Config, ModelConfig, TrainerConfig, no_effect
 from orthotrain.data import Corpus
+from orthotrain.model import keeps_contract
 from orthotrain.optim import idle_update_ops
 from orthotrain.registry import Ops, Registry, draws_own_masks, named_choices
 from orthotrain.system.world import World, launched_rank
@@ -66,8 +69,8 @@ def say_what_is_unused(
             no_effect(f"{key}={settings[key]}", why)
 
 
-class ModelSettings:
-    """Starts with the settings under `model` that were set, and drops each as the model reads it.
+class UnreadSettings:
+    """The settings under `model` that were set, less each that the model is seen to read.
 
     A setting counts as set if it differs from its default, or is in `named` and is turned on.
     """
@@ -80,69 +83,69 @@ class ModelSettings:
             return bool(value != getattr(ModelConfig, name) or (value and name in named))
 
         self.config = config
-        self.unread = [
+        self.fields = [
             x.name for x in fields(config) if x.name not in _UNWATCHED and is_set(x.name)
         ]
-        self.unread += [f"options.{key}" for key in config.options]
+        self.options = _Options(config.options)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Meanwhile, this one config object notes what is read from it."""
-        config, drop, given = self.config, self._drop, self.config.options
-        options, plain = _WatchedOptions(given, drop), type(config)
+        """Meanwhile the unread settings of this one config are properties, which note a read."""
+        config, values, plain = self.config, vars(self.config), type(self.config)
 
-        class Watched(ModelConfig):
-            __slots__ = ()
+        def noting(name: str) -> property:
+            def read(_: object) -> Any:
+                self.fields = [x for x in self.fields if x != name]
+                return self.options if name == "options" else values[name]
 
-            def __getattribute__(self, name: str) -> Any:
-                drop({"options": "__class__", "__dict__": ""}.get(name, name))
-                stand_ins = {"options": options, "__class__": plain}
-                return stand_ins[name] if name in stand_ins else super().__getattribute__(name)
+            return property(read, lambda _, value: values.update({name: value}))
 
-        object.__setattr__(config, "__class__", Watched)
+        def read_all(_: object) -> dict[str, Any]:
+            self.fields, self.options.unread = [], []
+            return values
+
+        members: dict[str, Any] = {name: noting(name) for name in (*self.fields, "options")}
+        members["__dict__"] = property(read_all)
+        # A copy is a plain config, and making one reads every setting.
+        members["__new__"] = lambda _, **given: plain(**given)
+        members["__reduce_ex__"] = lambda this, _: (plain, (), dict(read_all(this)))
+        object.__setattr__(config, "__class__", type(plain.__name__, (plain,), members))
         try:
             yield
         finally:
             object.__setattr__(config, "__class__", plain)
-        given.update({key: x for key, x in dict.items(options) if key not in given})  # `setdefault`
+        for key, value in dict.items(self.options):  # the model may have set defaults
+            if key not in config.options:
+                config.options[key] = value
 
-    def _drop(self, name: str) -> None:
-        """Drop a setting and the keys under it. An empty name drops every setting."""
-        self.unread = [x for x in self.unread if name and not f"{x}.".startswith(f"{name}.")]
-
-    def say_unread(self, prefix: str = "") -> None:
+    def say_unread(self, model: nn.Module, *, is_given: bool) -> None:
+        # A model that keeps the contract reads its settings, and one that was given already has.
+        is_trusted = keeps_contract(model) or (is_given and hasattr(model, "config"))
         reader = " with ".join(self.config.own_classes.values()) or ModelConfig._target_
-        for name in (name for name in self.unread if name.startswith(prefix)):
+        options = [f"options.{key}" for key in self.options.unread]
+        for name in options if is_trusted else self.fields + options:
             no_effect(f"model.{name}", f"{reader} never reads it")
 
 
-class _WatchedOptions(dict[str, Any]):
-    """Reports each key that is looked up. Any other use, such as `**options`, reads all of them."""
+def _reading(method: str, *, whole: bool = False) -> Callable[..., Any]:
+    def call(self: "_Options", *args: Any) -> Any:
+        self.unread = [] if whole else [key for key in self.unread if key != args[0]]
+        return getattr(dict, method)(self, *args)
 
-    def __init__(self, options: Any, on_read: Callable[[str], None] = lambda name: None) -> None:
-        """`dataclasses.asdict` builds one from its items alone."""
+    return call
+
+
+class _Options(dict[str, Any]):
+    """Notes each key that is looked up. A use of the whole, such as `**options`, reads them all."""
+
+    def __init__(self, options: Any) -> None:
         super().__init__(options)
-        self._on_read = on_read
+        self.unread = list(dict.keys(self))
 
-    def __getitem__(self, key: str) -> Any:
-        self._on_read(f"options.{key}")
-        return super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        self._on_read(f"options.{key}")
-        return super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def __iter__(self) -> Iterator[str]:
-        self._on_read("options")
-        return super().__iter__()
+    __getitem__, __contains__ = _reading("__getitem__"), _reading("__contains__")
+    get, pop, setdefault = _reading("get"), _reading("pop"), _reading("setdefault")
+    __iter__, copy = _reading("__iter__", whole=True), _reading("copy", whole=True)
+    items, values = _reading("items", whole=True), _reading("values", whole=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self.items()),)  # a copy is a plain dict
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("keys", "values", "items", "copy", "pop", "setdefault"):
-            self._on_read("options")
-        return super().__getattribute__(name)

@@ -16,12 +16,11 @@ from torch import Tensor, nn
 
 from orthotrain import (
     Checkpoint,
-    Config,
     ModelConfig,
-    Session,
     Tokenizer,
-    TrainerConfig,
     UsageError,
+    bind,
+    build_model,
     load_model,
     load_tokenizer,
     open_checkpoint,
@@ -88,8 +87,7 @@ def _refuse_other_logits(
         log.warning("%s can't be built here, so it is exported as a Decoder, unchecked.", named)
         return
     _require_layout(model, weights)
-    where = TrainerConfig(device="cpu", precision="fp32")
-    decoder = Session(Config(model=stated, trainer=where), trains=False).model
+    decoder = build_model(stated, bind(model=stated, device="cpu", dtype=torch.float32)).eval()
     decoder.load_state_dict(weights, strict=False)  # a subclass may have more, like a second head
     logits = _logits(decoder, model)
     alike = logits.shape == expected.shape

@@ -31,13 +31,13 @@ from orthotrain.model import keeps_contract, takes_key
 from orthotrain.ops.contract import Request
 from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops, model_request
+from orthotrain.runs.start import Start
 from orthotrain.system.generators import seed_generators
-from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast
+from orthotrain.training.build import BuiltModel, RunPlan
 from orthotrain.training.dry_runs import noting_calls
 from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
 from orthotrain.training.objective import Objective, divisor_of, for_objective
-from orthotrain.training.session import Session
 
 # The trainer's switches, by the keys that set them on the command line.
 DROPOUT = "model.dropout"
@@ -118,9 +118,7 @@ class TrainerContext(OpContext):
             if self.named_objective:
                 self._try_on_references(models)
         except Exception:  # as a teacher does, whose vocabulary and context are the real model's
-            config, place = dataclasses.replace(self.config, resume=None), (self.device, World())
-            session = Session(config, registry=self.registry, trains=False, place=place)
-            return SmallModels(self, only=session.config.model)
+            return SmallModels(self, only=RunPlan(self.config, registry=self.registry).config.model)
         return models
 
     def scenario(self, settings: Settings) -> "Scenario":
@@ -283,7 +281,7 @@ class Scenario:
 
 
 class SmallRun:
-    """A scenario's `Session` on some ops. It takes the trainer's passes, and never an update."""
+    """A scenario's model on some ops. It takes the trainer's passes, and never an update."""
 
     def __init__(
         self,
@@ -302,9 +300,7 @@ class SmallRun:
             trainer=TrainerConfig(micro_batch_size=self.switches.get(MICRO_BATCH)),
             data=context.config.data,
         )
-        self.session = Session(
-            config, registry=context.registry, trains=False, place=(ops.device, World()), ops=ops
-        )
+        self.session = BuiltModel(Start(config), ops, context.registry)
         self.model, self.objective = self.session.model, self.session.objective
         self.model.train(scenario.training)
         if scenario.noisy_weights:

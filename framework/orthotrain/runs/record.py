@@ -1,0 +1,267 @@
+"""What a run records of itself besides checkpoints: its settings, its origin and its result."""
+
+import logging
+import platform
+import re
+import socket
+import subprocess
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from orthotrain.config import Config, flatten
+from orthotrain.data import Corpus
+from orthotrain.errors import UsageError
+from orthotrain.model import flops_per_token
+from orthotrain.optim import idle_update_ops, names_in_use
+from orthotrain.registry import Ops, Registry, draws_own_masks, model_request, named_choices
+from orthotrain.runs.branches import announce_branch
+from orthotrain.runs.checkpoints import set_aside_after
+from orthotrain.runs.folder import (
+    ORIGIN,
+    RESULT,
+    add_to_origin,
+    holds_a_run,
+    locked,
+    refuse_other_folder,
+    write_config,
+    write_json,
+)
+from orthotrain.runs.history import announce_resume, origin_of
+from orthotrain.runs.run import Run, RunResult
+from orthotrain.runs.start import Start
+from orthotrain.system.devices import device_name, precision_name
+from orthotrain.system.world import World
+
+log = logging.getLogger(__name__)
+
+
+class Record:
+    """Makes a process's `run`, and keeps its result and its folder true to what it does.
+
+    `held` are the objective's modules. They aren't saved, so a resume with others is refused.
+    """
+
+    def __init__(
+        self,
+        start: Start,
+        corpus: Corpus,
+        ops: Ops,
+        model: nn.Module,
+        held: list[nn.Module],
+        world: World,
+        registry: Registry,
+    ) -> None:
+        self.start, self.world, self.registry = start, world, registry
+        config, result, history = start.config, start.result, start.history
+        self.run = Run(
+            config=config,
+            folder=history.folder,
+            ops=ops,
+            model=model,
+            tokenizer=corpus.tokenizer,
+            result=result,
+            source_files=start.source_files(corpus),
+        )
+        self._origin = origin_of(config, registry)
+        self._own_folders = {history.folder} if history.latest else set()
+        then, result.held_checksum = result.held_checksum, weights_checksum(*held) if held else None
+        is_in_place = history.latest and history.latest.run_folder == history.folder
+        if is_in_place and then not in (None, result.held_checksum):
+            raise UsageError(
+                f"{history.folder} can't be resumed: a module that its objective holds, such as a "
+                "teacher, has other weights than it had.\nRestore them, or use init_from."
+            )
+        result.parameters = sum(p.numel() for p in model.parameters())
+        self._flops_per_token = flops_per_token(model, config.model)
+        if not config.model._target_.startswith("<"):  # the settings describe the model
+            result.flops = result.flops or self._flops_per_token * result.tokens_seen
+
+    def note_setup(self, *, uses_graphs: bool) -> None:
+        """Put how the run trains in its result. A resume with no step left keeps the earlier."""
+        config, ops, result = self.run.config, self.run.ops, self.run.result
+        if result.steps >= config.trainer.steps:
+            return
+        result.ops = names_in_use(ops, config.optimizer, self.registry)
+        result.processes, result.cuda_graphs, result.shared = self.world.size, uses_graphs, False
+        result.device, result.precision = device_name(ops.device), precision_name(ops.dtype)
+        result.own_masks |= draws_own_masks(config.model, ops)
+        result.exact_resume = not result.own_masks
+        result.versions = package_versions(self.registry)
+        result.git_commit, result.git_dirty = git_state()
+        for note in slower_choices(config, ops, self.registry):
+            log.info("%s", note)
+        if self.start.checkpoint:
+            _say_what_rounds_differently(self.start.checkpoint.result, result)
+
+    def note_step(self, tokens: int, *, uses_graphs: bool) -> None:
+        result = self.run.result
+        result.cuda_graphs = uses_graphs
+        result.tokens_seen += tokens
+        if result.flops is not None:
+            result.flops += self._flops_per_token * tokens
+
+    def begin_attempt(self) -> None:
+        """Write the run's settings, set later checkpoints aside, and say where it starts."""
+        config, folder, latest = self.run.config, self.run.folder, self.start.history.latest
+        if latest and latest.step == config.trainer.steps:
+            # No step is left, so the folder keeps the settings with which the steps were taken.
+            trainer = replace(latest.config.trainer, steps=latest.step)
+            asked, config = config.settings(), replace(latest.config, trainer=trainer)
+            kept = config.settings()
+            switches = [key for key in asked if key.startswith(("trainer.", "ops."))]
+            if lost := [key for key in switches if asked[key] != kept.get(key, asked[key])]:
+                log.warning("No step is left to take, so %s won't be recorded.", ", ".join(lost))
+        self._write_settings(config)
+        set_aside_after(folder, latest.step if latest else 0)
+        if latest:
+            announce_resume(config, latest)
+        elif self.start.checkpoint:
+            announce_branch(config, self.start.checkpoint)
+        elif config.resume:
+            log.info("%s has no checkpoint yet, so the run starts from its first step.", folder)
+
+    @contextmanager
+    def saving_in(self, folder: Path) -> Iterator[None]:
+        """Make `folder` the run's, for a checkpoint of a user's loop. It must hold no other run."""
+        run, world = self.run, self.world
+        with ExitStack() as stack:
+            problem = None
+            try:
+                if world.rank == 0:
+                    refuse_other_folder(folder)
+                    stack.enter_context(locked(folder))
+                    if folder not in self._own_folders and holds_a_run(folder):
+                        raise UsageError(f"{folder} already holds a run. Save in another folder.")
+            except UsageError as error:
+                problem = error
+            if problem := world.from_first(problem):
+                raise problem
+            self._own_folders.add(folder)
+            run.folder = folder
+            run.result.status = "finished" if run.step >= run.config.trainer.steps else "stopped"
+            yield
+            if world.rank == 0:
+                self._write_settings(run.config)
+                self.write_result()
+        world.barrier()
+
+    def write_result(self) -> None:
+        write_json(self.run.folder / RESULT, asdict(self.run.result))
+
+    def _write_settings(self, config: Config) -> None:
+        write_config(self.run.folder, config)
+        if any(self._origin.values()) or (self.run.folder / ORIGIN).exists():
+            add_to_origin(self.run.folder, **self._origin)
+
+
+def _say_what_rounds_differently(before: RunResult, now: RunResult) -> None:
+    def rounding(one: RunResult) -> dict[str, Any]:
+        where = {"device": one.device, "precision": one.precision, "processes": one.processes}
+        versions = {k: x for k, x in one.versions.items() if k in ("torch", "cuda", "triton")}
+        return flatten(one.ops, "ops.") | where | versions
+
+    then, later = rounding(before), rounding(now)
+    if changed := [key for key in later if then.get(key, later[key]) != later[key]]:
+        log.warning(
+            "The run goes on with %s. The maths is the same, but it rounds differently, so "
+            "the weights won't match an unbroken run's bit for bit.",
+            ", ".join(f"{key}={later[key]} (it had {then[key]})" for key in changed),
+        )
+
+
+def slower_choices(config: Config, ops: Ops, registry: Registry) -> Iterator[str]:
+    """A sentence for each reason why `auto` passed over a faster built-in implementation."""
+    named, cases = named_choices(config.ops, registry), defaultdict(list)
+    idle = idle_update_ops(config.optimizer, registry)
+    for op, chosen in ops.implementations.items():
+        offered = [x for x in registry.implementations if x.op == op and x.built_in]
+        usable = [x for x in offered if x.runs_on(ops.device)]
+        fastest = max(usable, key=lambda one: one.priority, default=chosen)
+        if op in named or op in idle or fastest.priority <= chosen.priority:
+            continue
+        request = model_request(op, config.model, ops.device, ops.dtype, documents=ops.documents)
+        parts = [x for x in registry.op(op).parts_in_use(request.arguments) if x in named]
+        reasons = fastest.reasons(request) or [f"it would bypass ops.{x}={named[x]}" for x in parts]
+        # Two plugins may offer one name, as PyTorch's and Triton's do with `flash`.
+        other = f"{fastest.plugin}'s" if fastest.name == chosen.name else fastest.name
+        cases["; ".join(reasons)].append(f"ops.{op}={chosen.name} (not {other})")
+    for reason, settings in cases.items():
+        yield f"auto passes over a faster implementation, since {reason}: {', '.join(settings)}."
+
+
+# Those that can change a run's tokens or its rounding, besides torch and the plugins.
+_PACKAGES = "orthotrain", "numpy", "triton", "tokenizers", "transformers"
+
+
+def package_versions(registry: Registry) -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    for name in *_PACKAGES, *(plugin.package for plugin in registry.plugins if plugin.package):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
+
+
+def git_state() -> tuple[str | None, bool | None]:
+    """The commit that the working directory is at, and whether a tracked file differs from it.
+
+    Both are None outside a repository, before its first commit, or without git.
+    """
+    command = "git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"
+    try:
+        status = subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None, None
+    commit = re.search(rb"(?m)^# branch\.oid ([0-9a-f]+)$", status)
+    changes = [line for line in status.splitlines() if not line.startswith(b"#")]
+    return (commit[1].decode(), bool(changes)) if commit else (None, None)
+
+
+# Each machine may keep its files elsewhere, so their contents are compared instead of their paths.
+_PATHS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir"
+_SOURCES = "init_from", "branch_from", "resume"
+_MAY_DIFFER = *_PATHS, *_SOURCES, "trainer.device", "trainer.processes", "trainer.peer_timeout"
+
+
+def refuse_different_runs(
+    config: Config, corpus: Corpus, ops: Ops, loaded: nn.Module | None, world: World
+) -> None:
+    """Machines that disagree would train a blend of two runs, or wait for each other forever.
+
+    `loaded` is the model if its weights were read from a file, and None if they were drawn.
+    """
+    if not world.spans_machines:
+        return
+    own = {key: value for key, value in config.settings().items() if key not in _MAY_DIFFER}
+    own |= {f"ops.{op}": name for op, name in ops.names.items()}
+    own["trainer.precision"] = precision_name(ops.dtype)
+    own["the corpus's fingerprint"] = corpus.fingerprint
+    own["the saved weights' checksum"] = None if loaded is None else weights_checksum(loaded)
+    (first_host, first), *others = world.gather((socket.gethostname(), own))
+    for host, theirs in others:
+        # A key that only one machine has belongs to a plugin that only that machine has.
+        if keys := [key for key in first if key in theirs and theirs[key] != first[key]]:
+            raise UsageError(
+                f"{first_host} and {host} are not set up for the same run:\n"
+                + "".join(f"  {key} is {first[key]} and {theirs[key]}\n" for key in keys)
+                + "Give every machine the same command and the same files. Where `auto` has "
+                "chosen differently, name a value that all of them can use."
+            )
+
+
+def weights_checksum(*models: nn.Module) -> int:
+    checksum = 0
+    for parameter in (x for model in models for x in model.parameters()):
+        values = parameter.detach().cpu().reshape(-1)
+        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
+    return checksum

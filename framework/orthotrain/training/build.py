@@ -1,0 +1,209 @@
+"""The two halves of building a run: its plan, which allocates no weights, and then its model."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.batch import Batch, checked_batch
+from orthotrain.config import Config, ObjectiveConfig, TrainerConfig
+from orthotrain.data import Batches, load_corpus
+from orthotrain.model import build_model, placed
+from orthotrain.model.transforms import transformed, transforming_plugins
+from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
+from orthotrain.runs.branches import with_trunk_settings
+from orthotrain.runs.sources import Source, config_of, open_source
+from orthotrain.runs.start import Start, first_start, start_from, with_source_shape
+from orthotrain.system.caches import caching_in
+from orthotrain.system.devices import choose_device, choose_dtype
+from orthotrain.system.generators import restoring_generators, seed_step, seeded
+from orthotrain.training.backprop import Backprop
+from orthotrain.training.memory import capacity
+from orthotrain.training.objective import Objective, objective_class, set_up
+from orthotrain.training.speed import named_range
+
+
+class RunPlan:
+    """A run short of its model: the completed `config`, its `ops`, its corpus and its batches.
+
+    Without a `start` it is a new run's, to study. `init_from` then gives its shape and its
+    defaults, and is unset in `config`, as `resume` is. A `model` that has ops keeps them.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        registry: Registry | None = None,
+        start: Start | None = None,
+        device: torch.device | None = None,
+        model: nn.Module | None = None,
+    ) -> None:
+        if start is None:
+            config.check()
+            config = replace(with_trunk_settings(config), resume=None, branch_from=None)
+            start = Start(with_source_shape(config))
+        asked, self.registry = start.config, registry or default_registry()
+        device = device or choose_device(asked.trainer.device)
+        with caching_in(asked.data.cache_dir):
+            # Ops are refused before the corpus is read, which may take minutes.
+            self.ops = bind_ops(asked, device, self.registry, model)
+            self.corpus = load_corpus(
+                asked.data, start.tokenizer, resuming=start.corpus, registry=self.registry
+            )
+            # The corpus completes the config: it has a vocabulary, and may bring document masks.
+            self.config = config = start.config_for(self.corpus)
+            grew = config.model.sequence_length > asked.model.sequence_length
+            if grew or self.ops.documents != config.data.document_masks:
+                self.ops = bind_ops(config, device, self.registry, model)
+        self.start, self.memory_bytes = replace(start, config=config), capacity(device)
+
+    @cached_property
+    def batches(self) -> Batches:
+        config, so_far = self.config, self.start.result
+        size, after = config.trainer.batch_size, (so_far.branch_step, so_far.branch_sample)
+        return Batches(self.corpus, config.model, size, config.data_seed, after=after)
+
+    def batch(self, step: int) -> Batch:
+        """The corpus's batch for `step`, counted from 1."""
+        return self.batches.train(step)
+
+
+def bind_ops(
+    config: Config, device: torch.device, registry: Registry, model: nn.Module | None = None
+) -> Ops:
+    """The implementation of each op that the config chooses, or those that `model` has."""
+    dtype = choose_dtype(config.trainer.precision, device)
+    if isinstance(own := getattr(model, "ops", None), Ops):
+        own.require(named_choices(config.ops, registry), device, dtype)
+        return own
+    return bind(
+        config.ops,
+        model=config.model,
+        device=device,
+        dtype=dtype,
+        plugins=config.plugins,
+        registry=registry,
+        wrap=named_range if config.trainer.profile else None,
+        own_masks=config.trainer.own_masks,
+        documents=config.data.document_masks,
+    )
+
+
+class BuiltModel:
+    """A model with its weights and its objective, which is enough to evaluate it or to gate it.
+
+    `start.config` must have its vocabulary. `model` stands in for the one that it describes.
+    """
+
+    def __init__(
+        self,
+        start: Start,
+        ops: Ops,
+        registry: Registry,
+        model: nn.Module | None = None,
+        *,
+        training: bool = False,
+    ) -> None:
+        config = start.config
+        self.config, self.ops, self.device, self.registry = config, ops, ops.device, registry
+        self.is_given = model is not None
+        with caching_in(config.data.cache_dir), restoring_generators(ops.device):
+            if model is None:
+                model = build_model(config.model, ops, seed=config.seed)
+            model = placed(model, ops)
+            model = model if model.training == training else model.train(training)
+            # An objective may copy the model as its reference, so it always gets the first weights.
+            kind, first = objective_class(config.objective, registry), start
+            if start.checkpoint and kind.setup is not Objective.setup:
+                first = first_start(config, registry)
+            model, self.transforms = _with_weights(model, first, config, ops, registry)
+            seed_step(config.seed, 0, "objective", ops.device)  # it may draw weights of its own
+            self.objective = set_up(kind(**config.objective.options), model, ops)
+        if first is not start and start.weights:
+            start.load(start.weights(), model)
+        size = config.trainer.micro_batch_size
+        self.backprop = Backprop(model, ops.dtype, objective=self.objective, micro_batch_size=size)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.backprop.model
+
+    def prepared(self, batch: Batch, step: int | None) -> Batch:
+        """A batch of the corpus as the objective wants it. `step` is None in validation."""
+        if type(self.objective).prepare is Objective.prepare:
+            return batch
+        with seeded(self.config.seed, step or 0, "prepare", self.device):
+            batch = self.objective.prepare(batch if step else batch.without_blanks(), step)
+        return self.checked(batch)
+
+    def checked(self, batch: Batch) -> Batch:
+        vocabulary, are_ids = self.config.model.vocab_size, self.objective.is_likelihood
+        return checked_batch(batch, vocabulary, targets_are_ids=are_ids)
+
+    def copy_of_model(self, ops: Ops, weights: dict[str, Tensor] | None = None) -> nn.Module | None:
+        """The model again, on other ops. One that was given can't be built a second time."""
+        if self.is_given:
+            return None
+        saved = weights or self.backprop.model.state_dict()
+        start = Start(self.config, weights=lambda: saved, transforms=self.transforms, is_new=False)
+        model = build_model(self.config.model, ops)
+        return _with_weights(model, start, self.config, ops, self.registry)[0]
+
+    def twin(self) -> "BuiltModel":
+        """Another model and objective, for a check that changes them."""
+        model = copy.deepcopy(self.backprop.model) if self.is_given else None
+        start = Start(replace(self.config, resume=None, init_from=None), is_new=not self.is_given)
+        ops = bind_ops(self.config, self.device, self.registry, model)
+        return BuiltModel(start, ops, self.registry, model)
+
+
+def _with_weights(
+    model: nn.Module, start: Start, config: Config, ops: Ops, registry: Registry
+) -> tuple[nn.Module, list[str]]:
+    """The model with its first weights, as the plugins transform it, and those that did."""
+    transform = partial(transformed, config=config, ops=ops, registry=registry)
+    weights, done = start.weights() if start.weights else {}, list[str]()
+    if start.transforms:  # the weights fit only the transformed model, which starts from them
+        shapes = {name: x.shape for name, x in model.state_dict().items()}
+        fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
+        model.load_state_dict(fitting, strict=False)
+        model, done = transform(model, start.transforms)
+    if start.weights:
+        start.load(weights, model)
+    others = [name for name in transforming_plugins(registry) if name not in start.transforms]
+    model, more = transform(model, others if start.is_new else [])
+    return model, done + more
+
+
+def load_model(
+    folder: str | Path,
+    *,
+    best: bool = False,
+    device: str = "cpu",
+    precision: str = "auto",
+    trust_code: bool = False,
+) -> nn.Module:
+    """The model of a run, a checkpoint or a Hugging Face source, with its weights, in eval mode.
+
+    A run gives its newest checkpoint, or its `best`. The ops are chosen for `device`, so name the
+    device here rather than moving the model afterwards. `trust_code` imports the classes that
+    the run names, even if they may have come with it.
+    """
+    source = open_source(folder, best=best, trust_code=trust_code)
+    where = TrainerConfig(device=str(device), precision=precision)
+    return session_of(source, replace(config_of(source), trainer=where)).model
+
+
+def session_of(source: Source, config: Config) -> BuiltModel:
+    """A source's model to evaluate, where and in the precision that `config.trainer` says.
+
+    Its objective is the next token, and every op is left at auto. What the run named may not be
+    installed here, and no implementation changes the maths.
+    """
+    config = replace(config, ops={}, objective=ObjectiveConfig(), resume=None, init_from=None)
+    ops = bind_ops(config, choose_device(config.trainer.device), registry := default_registry())
+    return BuiltModel(start_from(source, config), ops, registry)
