@@ -4,6 +4,7 @@ from orthotrain import files as files
 from orthotrain import tolerances as tolerances
 from orthotrain.batch import Batch as Batch
 from orthotrain.batch import Output as Output
+from orthotrain.cli import importing_torch as importing_torch
 from orthotrain.cli.app import run_command as run_command
 from orthotrain.cli.command import Command as Command
 from orthotrain.cli.train import load_config as load_config
@@ -41,6 +42,8 @@ from orthotrain.gates import Suite as Suite
 from orthotrain.gates import run_gates as run_gates
 from orthotrain.hookspecs import API_VERSION as API_VERSION
 from orthotrain.hookspecs import hookimpl as hookimpl
+from orthotrain.inspection import TrainedModel as TrainedModel
+from orthotrain.inspection import load_batches as load_batches
 from orthotrain.masks import MASK_VERSION as MASK_VERSION
 from orthotrain.masks import DropoutKey as DropoutKey
 from orthotrain.masks import Sites as Sites

@@ -37,7 +37,6 @@ if TYPE_CHECKING:
         Op,
         Registry,
         Run,
-        Session,
         Subject,
         Suite,
         Switch,
@@ -155,13 +154,6 @@ def orthotrain_op_peers(op: Op, registry: Registry) -> dict[str, Callable[..., A
 @hookspec
 def orthotrain_step_peers() -> dict[str, Any]:
     """Each an `orthotrain_bench.TimedStep`, by name, for `orthotrain bench` to time beside ours."""
-
-
-@hookspec
-def orthotrain_score_tasks(
-    session: Session, tokenizer: Tokenizer, stop_ids: list[int], options: dict[str, Any]
-) -> dict[str, dict[str, float]] | None:
-    """Each task's figures, for `orthotrain eval --tasks`, or None if the tasks aren't yours."""
 
 
 @hookspec

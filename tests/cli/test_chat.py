@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import transformers
 
-from orthotrain.cli import sample
 from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
 from tests.huggingface import commands
 from tests.huggingface.llamas import save_llama
@@ -71,7 +70,7 @@ def test_sample_chat_prints_the_answer_that_transformers_gives(example, capsys):
 
 
 def test_sample_chat_gives_the_model_the_templates_own_prompt(folder, short, monkeypatch):
-    monkeypatch.setattr(sample, "generate", generate := mock.Mock(return_value=[]))
+    monkeypatch.setattr("orthotrain.generate", generate := mock.Mock(return_value=[]))
     assert exit_status("sample", short, "--chat", "--system", "Be kind", "--prompt", "Hi") == 0
     theirs = transformers.AutoTokenizer.from_pretrained(folder / "source").apply_chat_template(
         turns("Hi", system="Be kind")["messages"], add_generation_prompt=True

@@ -18,12 +18,9 @@ from orthotrain.system.logs import printing_logs, steady_streams
 
 COMMANDS = {
     "train": "Train a model",
-    "preview": "Print a few samples as the model sees them in training",
     "gate": "Check that no switch changes the maths",
     "replay": "Make the op call that failed an audit again, alone",
     "ops": "List every implementation, and whether it can run here",
-    "eval": "Measure a model's loss on a file or a folder, or score it on tasks",
-    "sample": "Generate text from a run",
     "new-plugin": "Write a plugin package to start from",
 }
 
@@ -51,23 +48,29 @@ def _run(argv: list[str]) -> None:
 
 
 def _load(command: str) -> Callable[[Any], object]:
-    """Import the command's function, and keep the garbage collector away from what that makes.
-
-    PyTorch's many objects last until exit, and each full collection would walk them all.
-    """
-    freezes = "torch" not in sys.modules  # or a program has called us, whose collector it is
-    if freezes:
-        gc.disable()
-    try:
+    with importing_torch():
         if command not in COMMANDS:
             return load_plugin_command(command)
         module = importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
         function: Callable[[Any], object] = module.main
         return function
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keeps the garbage collector away from what a command imports.
+
+    PyTorch's many objects last until exit, and each full collection would walk them all.
+    """
+    if "torch" in sys.modules:  # a program has called us, whose collector it is
+        yield
+        return
+    gc.disable()
+    try:
+        yield
     finally:
-        if freezes:
-            gc.freeze()
-            gc.enable()
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

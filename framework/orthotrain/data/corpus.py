@@ -38,6 +38,10 @@ class Examples:
         first, stop, _ = part.indices(len(self))
         return replace(self, bounds=self.bounds[first : stop + 1], places=self.places[part])
 
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self.bounds)
+
     def place(self, example: int) -> str:
         file, row = divmod(int(self.places[example]), ROWS_IN_A_FILE)
         return self.files[file].place(row)
@@ -112,7 +116,7 @@ class Corpus:
     def longest_sample(self) -> int | None:
         """The tokens in its longest conversation, held out or not. It is None for plain text."""
         examples = [part.examples for part in self.parts if part.examples]
-        return max((int(np.diff(one.bounds).max()) for one in examples), default=None)
+        return max((int(one.sizes.max()) for one in examples), default=None)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -146,7 +150,7 @@ class Corpus:
         """Refuse a `model.sequence_length` that nobody chose, if it loses many conversations."""
         most = MOST_PAST_CONTEXT if is_context else MOST_TOO_LONG
         for part in self.parts:
-            sizes = np.diff(part.examples.bounds) if part.examples else np.zeros(1)
+            sizes = part.examples.sizes if part.examples else np.zeros(1)
             if (count := np.count_nonzero(sizes > length)) > most * len(sizes):
                 raise UsageError(
                     f"{count:,} of {len(sizes):,} conversations in {part.name} are longer than the "

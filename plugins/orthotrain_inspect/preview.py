@@ -1,4 +1,4 @@
-"""`orthotrain preview`: prints the first samples that `train` would give the model."""
+"""Print a few samples as the model sees them in training."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from itertools import count, groupby, islice
 from pathlib import Path
 
-from orthotrain.batch import IGNORED_TARGET, Batch
-from orthotrain.cli.app import run_command
-from orthotrain.cli.command import Command
-from orthotrain.config import Config, require
-from orthotrain.data import Batches, load_corpus
-from orthotrain.model.sampling import printable
-from orthotrain.runs.start import choose_start
-from orthotrain.tokenizer import Tokenizer
+from orthotrain import (
+    Batch,
+    Command,
+    Config,
+    Tokenizer,
+    load_batches,
+    printable,
+    require,
+    run_command,
+)
 
 OPEN, CLOSE = "[[", "]]"
 
@@ -46,10 +48,8 @@ def unused(config: PreviewConfig) -> list[str]:
 def preview(config: PreviewConfig, folder: Path) -> None:
     require(not config.resume, "resume", config.resume, "unset, since a preview is of a new run")
     with redirect_stdout(sys.stderr):  # standard output holds the samples alone
-        start = choose_start(config)
-        corpus = load_corpus(config.data, start.tokenizer)
-        run = start.config_for(corpus)
-        batches = Batches(corpus, run.model, run.trainer.batch_size, run.data_seed)
+        batches = load_batches(config)
+    corpus = batches.corpus
     drawn: Iterable[Batch] = map(batches.train, count(1))
     if config.preview.held_out:
         drawn = (batch for source in corpus.val for batch in batches.validation(None, source))
@@ -64,7 +64,7 @@ def _lines(number: int, sample: Batch, tokenizer: Tokenizer) -> Iterator[str]:
     tokens, targets = sample.tokens[0].tolist(), sample.targets[0].tolist()
     documents = [0] * len(tokens) if sample.documents is None else sample.documents[0].tolist()
     # A token counts if it is the target of the position before it.
-    counted = [False, *(target != IGNORED_TARGET for target in targets)]
+    counted = [False, *(target >= 0 for target in targets)]
     yield f"\n=== Sample {number}: {len(tokens):,} tokens, {sum(counted):,} counted"
     for document, group in groupby(range(len(tokens)), documents.__getitem__):
         places = list(group)

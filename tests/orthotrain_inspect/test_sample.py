@@ -87,7 +87,11 @@ def test_a_long_prompt_gets_a_note(run, capsys):
 
 def test_a_model_of_the_user_s_own_on_bare_ids(tmp_path, sample, capsys):
     ids = write(tmp_path / "ids.bin", np.array([300, 301, 302] * 100, "<u2"))
-    own = "model._target_=tests.cli.test_sample.Bigram", "optimizer.lr=1", "trainer.steps=20"
+    own = (
+        "model._target_=tests.orthotrain_inspect.test_sample.Bigram",
+        "optimizer.lr=1",
+        "trainer.steps=20",
+    )
     run = train(tmp_path / "run", f"data.path={ids}", *own)
     assert sample(run, "--prompt=301", "--max-tokens=3", "--top-k=1") == "301 302 300 301\n"
     with pytest.raises(SystemExit, match="2"):
