@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from orthotrain.gates import BACKWARD, FORWARD, RECOMPUTED, Finding
-from orthotrain_modules.comparisons import RANKS_DIFFER, BackwardMatchesForward
+from orthotrain.gates import Finding
+from orthotrain_modules.comparisons import LOST_GENERATOR, RANKS_DIFFER, BackwardMatchesForward
 from orthotrain_modules.rounding import RoundingOracle
 from orthotrain_modules.switches import (
     AUTOCAST,
@@ -14,17 +14,13 @@ from orthotrain_modules.switches import (
     FSDP,
     MICRO_BATCHES,
 )
+from orthotrain_modules.traces import BACKWARD, FORWARD, RECOMPUTED
 from orthotrain_modules.weaker_check import AGAINST_DIFFERENCES
 
 _OWN_BACKWARD = (
     "The model's backward doesn't match its forward, with no switch on. Look at {functions}. If "
     "that is intended, as in a straight-through estimator, gate.layer=orthogonality leaves this "
     "check out."
-)
-_LOST_GENERATOR = (
-    "The recomputed forward pass drew different random numbers from the first, so backward used "
-    "different dropout masks. A checkpoint must restore the generator's state "
-    "(preserve_rng_state=True), and it restores only PyTorch's global generators."
 )
 _STATEFUL_BLOCK = "The module's output changes when it is recomputed."
 _FROZEN_INPUTS = (
@@ -72,12 +68,12 @@ _COARSE = (
 )
 
 
-def known_cause(finding: Finding, oracle: RoundingOracle, *, redrew: bool) -> str | None:
-    """The likely cause in a user's model, if known. `redrew` says that backward drew anew."""
+def known_cause(finding: Finding, oracle: RoundingOracle) -> str | None:
+    """The likely cause in a user's model, if known."""
     culprit, model, at = finding.culprit, oracle.blueprint.model, finding.departure
     direction, worst = at and at.direction, finding.example.worst
-    if redrew or oracle.reader.redrew:
-        return _LOST_GENERATOR
+    if finding.cause == LOST_GENERATOR or oracle.reader.redrew:
+        return LOST_GENERATOR
     if isinstance(finding.example.check, BackwardMatchesForward):
         names = sorted(name.removesuffix("Backward") for name in oracle.truth.functions)
         return _OWN_BACKWARD.format(functions=" and ".join(names))

@@ -2,40 +2,37 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from orthotrain import Declined, GateConfig, Measure, UsageError
+from orthotrain import Config, Declined, GateConfig, Measure, UsageError
 from orthotrain.gates import (
-    MASK,
     NEUTRAL,
     Cache,
     Check,
     Comparison,
     Context,
     Draw,
-    DrawReader,
-    Draws,
     Mismatch,
     Note,
-    Pass,
     Settings,
     add_noise,
     all_hold,
     describe,
     includes,
-    is_gradient,
+    one_line,
     seed_generators,
+    size_of,
 )
 from orthotrain_modules.batches import Rows, Samples, Sampling, are_equal
-from orthotrain_modules.copies import Ask, Blueprint, Refused, SwitchedModel, hosting
+from orthotrain_modules.copies import Ask, Blueprint, Pass, Refused, SwitchedModel, hosting
+from orthotrain_modules.draws import PassReader, are_same, drop_rates, refuse_other_masks
 from orthotrain_modules.rounding import RoundingOracle
 from orthotrain_modules.samples import MOST_PARTS, Verdict, against_samples
 from orthotrain_modules.subjects import Subject, Switch, copy_of
@@ -62,13 +59,20 @@ from orthotrain_modules.weaker_check import (
 )
 
 CACHED_BYTES = 1 << 29  # the most that the cached oracles' gradients may take
+# Two passes count as equal if their gradients differ by less than this share. A different order of
+# summation gives far less, and different dropout masks give far more.
+REPEATS_WITHIN = 1e-3
 WEAKER_CHECK = Note(
     "A weaker check was used where the model's random draws couldn't be read, as inside a compiled "
     "graph: each gradient was compared with finite differences of the loss under a fixed seed, and "
     "the outputs were compared over many seeds."
 )
 DRAWING_COLLATOR = "collate draws random numbers, so a part isn't what it is in the whole batch"
-REDREW = Note("Backward drew random numbers that no forward pass had drawn.")
+LOST_GENERATOR = Note(
+    "The recomputed forward pass drew different random numbers from the first, so backward used "
+    "different dropout masks. A checkpoint must restore the generator's state "
+    "(preserve_rng_state=True), and it restores only PyTorch's global generators."
+)
 UNFOLLOWED = (
     "the model draws more than masks and noise, so it can't be followed from one arrangement of "
     "the samples to another"
@@ -92,32 +96,54 @@ class Conditions:
         words = "noisy weights" * self.noisy, self.batch, "eval mode" * (not self.training)
         return ", ".join(filter(None, words))
 
+    def label(self, measures: Iterable[Measure]) -> list[Measure]:
+        """Name them in each failing measure. The model and batch as given need no name."""
+        label = f" ({self})" if str(self) else ""
+        return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
+
 
 class ModuleContext(Context):
+    widens = True  # whether the reference has 16-bit weights and inputs in fp32
+
     def __init__(
         self,
         subject: Subject,
-        switches: Sequence[Switch],
-        user_switches: Sequence[str],  # the names of those that the user wrote
         gate: GateConfig,
         seed: int,
-        folder: Path | None,
+        switches: Sequence[Switch] = (),
+        user_switches: Sequence[str] = (),  # the names of those that the user wrote
     ) -> None:
         weights = list(subject.model.parameters())
-        super().__init__(gate, weights[0].device, folder)
-        self.subject, self.switches, self.seed = subject, switches, seed
-        self.user_switches = user_switches
+        super().__init__(gate, weights[0].device)
+        self.subject, self.switches, self.user_switches = subject, switches, user_switches
+        self.seed = Config(seed=seed).seed  # which refuses a bad one
         self.cache = Cache(size=max(2, CACHED_BYTES // (4 * sum(x.numel() for x in weights))))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (
-            self.subject,
-            self.switches,
-            self.user_switches,
-            self.gate,
-            self.seed,
-            self.folder,
-        )
+    def sound_oracle(self) -> RoundingOracle:
+        """The oracle as given. Raises `UsageError` if nothing could be compared with it."""
+        try:
+            oracle = self.oracle(Conditions())
+            again = oracle.run()[0].gradients
+        except Refused as error:
+            raise UsageError(f"With no switch on, the loss can't be computed: {error}") from error
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"With no switch on, backward raised {one_line(error)}") from error
+        if not oracle.is_finite:
+            raise UsageError("With no switch on, the loss or a gradient is not finite.")
+        if not oracle.has_gradient:
+            raise UsageError(
+                "With no switch on, every gradient is zero, so nothing can be checked."
+            )
+        change = sum(size_of(x - again[name]) for name, x in oracle.truth.gradients.items())
+        if change > max(REPEATS_WITHIN, oracle.reader.epsilon) * sum(map(size_of, again.values())):
+            raise UsageError(
+                "The model gives different gradients each time under one seed, so no two passes "
+                "can be compared.\nHave it draw from the generators of PyTorch, NumPy or Python, "
+                "and keep no state outside the model."
+            )
+        return oracle
 
     def switches_in(self, settings: Settings) -> list[Switch]:
         """The switches in `settings`, in the order in which to apply them.
@@ -150,9 +176,7 @@ class ModuleContext(Context):
             if usable or not conditions.noisy:
                 yield conditions
 
-    def blueprint(
-        self, conditions: Conditions, switches: Sequence[Switch] = (), *, widened: bool = False
-    ) -> Blueprint:
+    def blueprint(self, conditions: Conditions, switches: Sequence[Switch] = ()) -> Blueprint:
         subject = self.subject
         splits = any(x.splits for x in switches) and not conditions.batch
         return Blueprint(
@@ -167,7 +191,6 @@ class ModuleContext(Context):
             buffers=not any(x.step for x in switches),  # more passes rightly move them more
             outputs=subject.compare_outputs and not any(x.rearranges for x in switches),
             training=conditions.training,
-            widened=widened,
         )
 
     def oracle(
@@ -176,16 +199,16 @@ class ModuleContext(Context):
         switches: Sequence[Switch] = (),
         *,
         neutral: bool = False,
-        traces: bool = False,
+        traced: bool = False,
     ) -> RoundingOracle:
         """The oracle for some conditions, with its samples arranged by `switches`.
 
         With `neutral`, its random draws are replaced by constants.
         """
-        blueprint = self.blueprint(conditions, switches, widened=True)
-        draws: Draws | None = NEUTRAL if neutral else None
-        key = conditions, neutral, traces, *((str(x), bool(x.model or x.context)) for x in switches)
-        return self.cache.get(key, lambda: RoundingOracle(blueprint, draws, traces=traces))
+        plain = self.blueprint(conditions, switches)
+        blueprint = dataclasses.replace(plain, widened=self.widens, traced=traced)
+        key = conditions, neutral, traced, *((str(x), bool(x.model or x.context)) for x in switches)
+        return self.cache.get(key, lambda: RoundingOracle(blueprint, NEUTRAL if neutral else None))
 
     @cached_property
     def batch_verdict(self) -> Verdict:
@@ -193,12 +216,8 @@ class ModuleContext(Context):
         given = self._given_sampling
         if not self.collates_alike:
             return Verdict(given, [], DRAWING_COLLATOR)
-        plain = dataclasses.replace(self.blueprint(Conditions(), widened=True), outputs=False)
-
-        def oracle_for(training: bool) -> RoundingOracle:
-            return RoundingOracle(dataclasses.replace(plain, training=training), NEUTRAL)
-
-        return against_samples(oracle_for, given)
+        plain = dataclasses.replace(self.blueprint(Conditions()), widened=True, outputs=False)
+        return against_samples(plain, given)
 
     @cached_property
     def collates_alike(self) -> bool:
@@ -236,7 +255,7 @@ class ModuleComparison(Comparison):
     docs/model-checks.md lists the comparisons in order, under "Dropout".
     """
 
-    traces = False
+    traced = False
 
     def __init__(self, context: ModuleContext, settings: Settings, conditions: Conditions) -> None:
         super().__init__()
@@ -256,7 +275,7 @@ class ModuleComparison(Comparison):
         blueprint = dataclasses.replace(blueprint, loss_scale=oracle.loss_scale)
         with hosting(blueprint, self.context) as ask:
             got = self._observe(ask)
-            if blueprint.outputs and not self.traces:
+            if blueprint.outputs and not self.traced:
                 self.notes += _lost_outputs(got, oracle)
             if not oracle.truth.drew:
                 yield from self._judge(got, oracle, rearranged=bool(arranging))
@@ -283,12 +302,11 @@ class ModuleComparison(Comparison):
                 yield from self._without_its_draws(ask, got, oracle)
 
     def _oracle(self, switches: Sequence[Switch] = (), neutral: bool = False) -> RoundingOracle:
-        return self.context.oracle(self.conditions, switches, neutral=neutral, traces=self.traces)
+        return self.context.oracle(self.conditions, switches, neutral=neutral, traced=self.traced)
 
     def _observe(self, ask: Ask) -> Pass:
         passes: list[Pass] = ask(SwitchedModel.run)
-        first, last = passes[0].observation, passes[-1].observation
-        if not are_equal(*([x for k, x in one.items() if is_gradient(k)] for one in (first, last))):
+        if not are_equal(passes[0].gradients, passes[-1].gradients):
             self.notes.append(RANKS_DIFFER)
         return passes[0]
 
@@ -299,22 +317,19 @@ class ModuleComparison(Comparison):
         conditions = dataclasses.replace(self.conditions, training=False)
         other = type(self)(self.context, self.settings, conditions)
         self.notes += [IN_EVAL_MODE, *other.notes]
-        self.conclusive, self.failed_on = other.conclusive, other.failed_on
+        self.conclusive, self.tensors = other.conclusive, other.tensors
         return other.measures
 
     def _judge(
         self, got: Pass, oracle: RoundingOracle, *, rearranged: bool = False
     ) -> list[Measure]:
-        return self._labelled(self.judge(got, oracle))
+        found = oracle.judge(got)
+        self.conclusive, self.tensors = found.conclusive, found.tensors
+        return self.conditions.label(found.measures)
 
     def _is_the_users(self, switch: Switch) -> bool:
         """Whether it gets the further checks of a switch that the user wrote. A trace has none."""
-        return switch.name in self.context.user_switches and not self.traces
-
-    def _labelled(self, measures: list[Measure]) -> list[Measure]:
-        """Name the conditions in each failing measure. The model and batch as given need none."""
-        label = f" ({self.conditions})" if str(self.conditions) else ""
-        return [x if x.holds else dataclasses.replace(x, what=x.what + label) for x in measures]
+        return switch.name in self.context.user_switches and not self.traced
 
     def _arrangement(self, arranging: list[Switch]) -> tuple[list[Switch], list[Measure]]:
         """Switches that only arrange the samples as `arranging` does, and their own measures.
@@ -339,7 +354,7 @@ class ModuleComparison(Comparison):
         plain, arranged = (self._oracle(x, neutral=True) for x in ((), arrangement))
         if not arranged.follows_draws:
             raise Declined(UNFOLLOWED)
-        rates, should = (_drop_rates(x.reader.draws) for x in (arranged, plain))
+        rates, should = (drop_rates(x.reader.draws) for x in (arranged, plain))
         if rates != should and any(self._is_the_users(x) for x in arrangement):
             raise Mismatch(f"it drops with p in {rates}, where the reference has p in {should}")
         return self._judge(arranged.truth, plain, rearranged=True)
@@ -347,7 +362,7 @@ class ModuleComparison(Comparison):
     def _drew_alike(self, got: Pass, oracle: RoundingOracle, most_pairs: int | None = None) -> bool:
         """Whether the pass drew the reference's masks. Agreement within rounding proves it did."""
         same_end = got.generators == oracle.truth.generators
-        return same_end and not self.traces and all_hold(oracle.compare(got, most_pairs))
+        return same_end and not self.traced and all_hold(oracle.compare(got, most_pairs))
 
     def _without_its_draws(self, ask: Ask, got: Pass, oracle: RoundingOracle) -> Iterator[Measure]:
         """Check backward against differences of the loss, and forward over many seeds."""
@@ -359,7 +374,7 @@ class ModuleComparison(Comparison):
         ours = ask(partial(sample_outputs, first_seed=1))[0]
         theirs = sample_outputs(SwitchedModel(oracle.blueprint), first_seed=1 + SEEDS)
         rounding = oracle.target(got, pairs=1).bounds
-        yield from self._labelled(list(compare_spreads(ours, theirs, rounding)))
+        yield from self.conditions.label(compare_spreads(ours, theirs, rounding))
         if self.conditions.training:
             conditions = dataclasses.replace(self.conditions, training=False)
             with suppress(Declined):
@@ -377,13 +392,13 @@ class ModuleComparison(Comparison):
             # Leave out a gradient that the model stops on purpose. It fails in the reference too.
             excused = {x.what for x in check(SwitchedModel(oracle.blueprint)) if not x.holds}
             measures = [measure for measure in measures if measure.what not in excused]
-        return self._labelled(measures)
+        return self.conditions.label(measures)
 
 
 class TracedComparison(ModuleComparison):
     """The same comparison on every module's tensors. It keeps only the first that is wrong."""
 
-    traces = True
+    traced = True
 
     def _oracle(self, switches: Sequence[Switch] = (), neutral: bool = False) -> RoundingOracle:
         """Rearranged rows are compared with those of the samples alone, which have no padding."""
@@ -396,13 +411,13 @@ class TracedComparison(ModuleComparison):
 
     def _observe(self, ask: Ask) -> Pass:
         def trace(switched: SwitchedModel) -> tuple[Pass, bool]:
-            reader = DrawReader(switched.device)
+            reader = PassReader(switched.device)
             switched.run()  # this first pass finds fp16's loss scale
             return Tracer(switched).run(reader), reader.redrew
 
         answer: tuple[Pass, bool] = ask(trace)[0]
         got, redrew = answer
-        self.notes += [REDREW] * redrew
+        self.notes += [LOST_GENERATOR] * redrew
         return got
 
     def _judge(
@@ -410,7 +425,7 @@ class TracedComparison(ModuleComparison):
     ) -> list[Measure]:
         target = oracle.target(got, pairs=math.ceil(oracle.imitation(got).pairs / 2))
         departure = first_departure(got, target, self.context.subject.model, rearranged=rearranged)
-        return self._labelled([departure] if departure else [])
+        return self.conditions.label([departure] if departure else [])
 
     def _without_its_draws(self, ask: Ask, got: Pass, oracle: RoundingOracle) -> Iterator[Measure]:
         return iter(())
@@ -465,22 +480,21 @@ def _oracle_under_its_draws(ask: Ask, got: Pass, oracle: RoundingOracle) -> Roun
     if draws is None:
         return None
     own = oracle.reader.draws
-    if len(draws) == len(own) and all(map(Draw.equals, draws, own)):
+    if are_same(draws, own):
         return oracle
-    replaying = partial(RoundingOracle, oracle.blueprint, draws, traces=oracle.traces)
+    replaying = partial(RoundingOracle, oracle.blueprint, draws)
     replayed = replaying()
     replay = replayed.replay
     assert replay
     if not replay.complete:
-        if _differ_by_whole_masks(draws, own):
-            count, should = (sum(draw.kind == MASK for draw in x) for x in (draws, own))
-            raise Mismatch(f"it draws {count} dropout masks, where the reference draws {should}")
+        refuse_other_masks(draws, own)
         return None
     if replay.rates:
         drops, should_drop = (1 - keep for keep in replay.rates)
         raise Mismatch(f"it drops with p={drops:.4g} where the reference has p={should_drop:.4g}")
     if replay.ambiguous:
-        return min(replayed, replaying(other_way=True), key=lambda one: _loss_gap(got, one))
+        options, loss = (replayed, replaying(other_way=True)), got.observation["loss"]
+        return min(options, key=lambda one: float((one.truth.observation["loss"] - loss).abs()))
     return replayed
 
 
@@ -504,32 +518,15 @@ def _read_draws(ask: Ask, got: Pass) -> list[Draw] | None:
 
 
 def _read(switched: SwitchedModel) -> tuple[Pass, list[Draw] | None]:
-    reader = DrawReader(switched.device)
+    reader = PassReader(switched.device)
     seen = switched.run(reader)
     return seen, reader.draws if reader.saw_all(seen.generators) else None
-
-
-def _differ_by_whole_masks(a: list[Draw], b: list[Draw]) -> bool:
-    """Whether one list of draws is the other with some masks left out."""
-    fewer, more = sorted((a, b), key=len)
-    remaining = iter(more)
-    within = all(any(draw.fits(other) for other in remaining) for draw in fewer)
-    others = [sum(draw.kind != MASK for draw in draws) for draws in (a, b)]
-    return within and len(fewer) < len(more) and others[0] == others[1]
-
-
-def _loss_gap(got: Pass, oracle: RoundingOracle) -> float:
-    return float((got.observation["loss"] - oracle.truth.observation["loss"]).abs())
 
 
 def _lost_outputs(got: Pass, oracle: RoundingOracle) -> Iterator[Note]:
     """Note an output that is missing. That isn't a fault, since a fused loss gives no logits."""
     if lost := [name for name in oracle.truth.observation if name not in got.observation]:
         yield Note(f"With some switches on, the model gave no {lost[0]}, so that wasn't compared.")
-
-
-def _drop_rates(draws: list[Draw]) -> list[float]:
-    return sorted({round(1 - draw.keep, 2) for draw in draws if draw.keep is not None})
 
 
 def _own_loss(model: nn.Module, batch: Any) -> Tensor:

@@ -20,8 +20,7 @@ from orthotrain.gates import (
     Context,
     Host,
     Mismatch,
-    Pass,
-    drew_on_host,
+    Observation,
     generator_states,
     is_gradient,
     is_sharded,
@@ -58,6 +57,26 @@ class Refused(Declined):
     """Forward raised an error, or backward isn't implemented. Neither is a silent fault."""
 
 
+@dataclass
+class Pass:
+    """What one forward and backward pass gave, and what it did along the way."""
+
+    observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
+    epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest dtype that it used
+    underflow: float = 0.0  # the smallest gradient that fp16 could hold, or 0 without fp16
+    count: float = 1.0  # what its summed loss and gradients were divided by
+    is_mean: bool = False  # whether the loss gave a scalar, and no count
+    functions: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
+    keeps_state: bool = False  # whether it changed a buffer
+    generators: bytes = b""  # the state that it left PyTorch's generators in
+    drew: bool = False  # whether it drew random numbers at all
+    drew_on_host: bool = False  # from Python's or NumPy's generator, whose draws can't be read
+
+    @property
+    def gradients(self) -> Observation:
+        return {name: x for name, x in self.observation.items() if is_gradient(name)}
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """All that a `SwitchedModel` is made from. It can be sent to another process."""
@@ -74,6 +93,7 @@ class Blueprint:
     buffers: bool = False  # observe the buffers that the model saves, as the pass leaves them
     outputs: bool = False  # observe the model's outputs, and the gradients of the batch
     training: bool = True  # false puts the model in eval mode; true leaves its mode as it is
+    traced: bool = False  # observe what each module gives, too
     widened: bool = False  # 16-bit weights and inputs become fp32
     loss_scale: float = 1.0  # the loss scale to start from, if the pass turns out to be in fp16
 
@@ -105,9 +125,7 @@ class SwitchedModel:
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
         self._autocast_to: set[torch.dtype] = set()
-        if any(
-            switch.model for switch in blueprint.switches
-        ):  # a patch may autocast inside forward
+        if any(x.model for x in blueprint.switches):  # a patch may autocast inside forward
             for module in model.modules():
                 if [*module.parameters(recurse=False)] and takes_hooks(module):
                     module.register_forward_pre_hook(self._note_autocast)
@@ -121,9 +139,10 @@ class SwitchedModel:
         """
         while True:
             seen = self._run(watchers, backward)
-            gradients = (x for name, x in seen.observation.items() if is_gradient(name))
             may_lower = self._scale > self.blueprint.loss_scale / BACK_OFF**MOST_BACK_OFFS
-            overflowed = seen.underflow and not all(x.isfinite().all() for x in gradients)
+            overflowed = seen.underflow and not all(
+                x.isfinite().all() for x in seen.gradients.values()
+            )
             if watchers or not (overflowed and may_lower):
                 return seen
             self._scale /= BACK_OFF
@@ -156,7 +175,7 @@ class SwitchedModel:
 
         seen.keeps_state = any(buffer.has_changed for buffer in self._buffers.values())
         seen.generators = generator_states(self.device)
-        seen.drew_on_host = drew_on_host(before)
+        seen.drew_on_host = not {"Python", "NumPy"}.isdisjoint(before.drawn_since())
         moved = (not torch.equal(x.get_state(), was) for x, was in self._generators.items())
         seen.drew = bool(before.drawn_since()) or any(moved)
         for name, y in tensors_in(outputs[0] if len(outputs) == 1 else outputs, "output"):

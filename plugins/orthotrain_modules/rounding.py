@@ -25,23 +25,20 @@ from orthotrain.gates import (
     FACTOR,
     FP32_EPSILON,
     NEUTRAL,
-    DrawReader,
-    DrawReplay,
+    Comparison,
     Draws,
-    Oracle,
-    Pass,
     Target,
     all_hold,
-    derive_target,
     difference,
     in_backward,
     is_gradient,
     largest,
     rms,
-    sizes_of,
+    size_of,
 )
 from orthotrain_modules.batches import tensors_in
-from orthotrain_modules.copies import SMALLEST_FP16, Blueprint, Refused, SwitchedModel
+from orthotrain_modules.copies import SMALLEST_FP16, Blueprint, Pass, Refused, SwitchedModel
+from orthotrain_modules.draws import MaskReplay, PassReader
 from orthotrain_modules.traces import Tracer
 
 
@@ -75,42 +72,31 @@ _FLOATS = {torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat, 
 _SPARE = 4099  # extra random factors, so that each tensor can start at a different one
 
 
-class RoundingOracle(Oracle):
+class RoundingOracle:
     """A blueprint's pass under plain attention, with its own draws or with `draws` replayed."""
 
     def __init__(
-        self,
-        blueprint: Blueprint,
-        draws: Draws | None = None,
-        *,
-        other_way: bool = False,  # passed on to `DrawReplay`
-        traces: bool = False,
+        self, blueprint: Blueprint, draws: Draws | None = None, *, other_way: bool = False
     ) -> None:
-        self.blueprint, self.draws, self.other_way, self.traces = (
-            blueprint,
-            draws,
-            other_way,
-            traces,
-        )
-        self.reader = DrawReader(blueprint.device)
+        self.blueprint, self.draws, self.other_way = blueprint, draws, other_way
+        self.reader = PassReader(blueprint.device)
         self.truth, self.replay = self.run(self.reader)
-        self.sizes = sizes_of(self.truth.observation)
+        self.sizes = {name: size_of(x) for name, x in self.truth.observation.items()}
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
         self._underflows: dict[float, dict[str, float]] = {}
 
-    def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, DrawReplay | None]:
+    def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, MaskReplay | None]:
         """Run the pass again. With a `size`, imitate rounding errors of that size in it."""
         switched, replay = SwitchedModel(self.blueprint), None
         inside = [sdpa_kernel(SDPBackend.MATH), *watchers]
         if self.draws is not None:
-            device = self.blueprint.device
-            replay = DrawReplay(device, self.draws, other_way=self.other_way, integers=True)
+            replay = MaskReplay(self.blueprint.device, self.draws, other_way=self.other_way)
             inside.append(replay)
         if self.draws == NEUTRAL:  # cuDNN's recurrent layers would hide their masks
             inside.append(torch.backends.cudnn.flags(enabled=False, allow_tf32=False))
         if size:
             inside.append(_Rounding(switched.model, size, seed))
-        return (Tracer(switched) if self.traces else switched).run(*inside), replay
+        return (Tracer(switched) if self.blueprint.traced else switched).run(*inside), replay
 
     @property
     def follows_draws(self) -> bool:
@@ -119,16 +105,17 @@ class RoundingOracle(Oracle):
 
     @cached_property
     def is_finite(self) -> bool:
-        seen = self.truth.observation
-        return all(
-            x.isfinite().all() for name, x in seen.items() if name == "loss" or is_gradient(name)
-        )
+        tensors = self.truth.observation["loss"], *self.truth.gradients.values()
+        return all(x.isfinite().all() for x in tensors)
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(self.sizes[name] for name in self.truth.gradients)
 
     @cached_property
     def loss_scale(self) -> float:
         """A power of two that takes the largest gradient near the top of fp16's range."""
-        seen = self.truth.observation
-        top = self.truth.count * max(largest(x) for name, x in seen.items() if is_gradient(name))
+        top = self.truth.count * max(map(largest, self.truth.gradients.values()))
         return min(2.0 ** math.floor(math.log2(2**12 / top)), 2.0**64) if top > 0 else 1.0
 
     def repeats(self) -> bool:
@@ -139,10 +126,7 @@ class RoundingOracle(Oracle):
             return False
 
     def compare(self, got: Pass, most_pairs: int | None = None) -> list[Measure]:
-        """A measure for each tensor that both passes have.
-
-        If any fails, the pooled gradient too.
-        """
+        """A measure for each tensor that both passes have, and if any fails, a pooled one."""
         shared = [name for name in self.truth.observation if name in got.observation]
         for pairs in range(1, 1 + (most_pairs or self.imitation(got).pairs)):
             target = self.target(got, pairs)
@@ -151,15 +135,17 @@ class RoundingOracle(Oracle):
                 return measures
         return [*measures, target.whole_gradient(measures)]
 
+    def judge(self, got: Pass) -> Comparison:
+        measures = self.compare(got)
+        gradients = (measure for measure in measures if is_gradient(measure.what))
+        conclusive = any(one.bound < TOO_LOOSE * self.sizes[one.what] for one in gradients)
+        return Comparison(measures, [], conclusive, (got.observation, self.truth.observation))
+
     def imitation(self, got: Pass) -> Imitation:
         return IN_FP32 if self._epsilon(got) <= FP32_EPSILON else IN_16_BITS
 
     def _epsilon(self, got: Pass) -> float:
         return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
-
-    def is_conclusive(self, measures: list[Measure]) -> bool:
-        gradients = (measure for measure in measures if is_gradient(measure.what))
-        return any(one.bound < TOO_LOOSE * self.sizes[one.what] for one in gradients)
 
     def target(self, got: Pass, pairs: int) -> Target:
         epsilon, larger = self._epsilon(got), self.imitation(got).magnified
@@ -170,11 +156,11 @@ class RoundingOracle(Oracle):
         yardstick = {name: max(one.get(name, 0.0) for one in known[:pairs]) for name in truth}
         terms = max((x.numel() for _, x in tensors_in(self.blueprint.batch)), default=1)
         summing = (4 + terms**0.5) * FP32_EPSILON
-        target = derive_target(
+        target = Target.derive(
             truth, yardstick, roundings=epsilon + summing, neighbours=summing, sizes=self.sizes
         )
         lost = self._lost_below(got.underflow) if got.underflow and pairs > 1 else {}
-        for name in filter(is_gradient, truth):
+        for name in self.truth.gradients:
             target.bounds[name] += got.underflow * terms**0.5 + FACTOR * lost.get(name, 0.0)
         target.bounds["loss"] += SMALLEST_FP16 if got.underflow else 0
         return target
@@ -234,9 +220,7 @@ class _Rounding(TorchDispatchMode):
             self._move(weight.detach())
             self._varying.add(_storage(weight))
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         kind = _kind_of(func)
         if kind.is_view:
@@ -284,9 +268,7 @@ class _Underflow(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.smallest = smallest
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, kind = func(*args, **(kwargs or {})), _kind_of(func)
         if in_backward() and kind.rounds and not (kind.is_view or kind.takes_only_a_shape):
             for y in _floats_in((result,)):

@@ -7,7 +7,7 @@ A loss that adds up terms may divide each by a count of its own, so each term ca
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from orthotrain import Declined, Measure
-from orthotrain.gates import NEUTRAL, TOO_SENSITIVE, Observation, all_hold, is_gradient
+from orthotrain.gates import NEUTRAL, TOO_SENSITIVE, Comparison, Observation, all_hold, is_gradient
 from orthotrain_modules.batches import Rows, Samples, Sampling, are_equal
 from orthotrain_modules.copies import Blueprint, Refused
 from orthotrain_modules.rounding import RoundingOracle
@@ -41,17 +41,17 @@ class Verdict:
         return bool(self.measures) and all_hold(self.measures)
 
 
-def against_samples(oracle_for: Callable[[bool], RoundingOracle], given: Sampling) -> Verdict:
-    """`oracle_for(training)` gives the batch's oracle under neutral draws.
+def against_samples(blueprint: Blueprint, given: Sampling) -> Verdict:
+    """Compare the blueprint's batch with its samples, under neutral draws.
 
     Eval mode is tried first, since BatchNorm's samples are meant to meet in training.
     """
     for training in False, True:
         try:
-            oracle = oracle_for(training)
+            oracle = RoundingOracle(dataclasses.replace(blueprint, training=training), NEUTRAL)
         except Refused:  # it may compute a loss only in training
             continue
-        if oracle.follows_draws and oracle.is_finite and _has_gradient(oracle):
+        if oracle.follows_draws and oracle.is_finite and oracle.has_gradient:
             first = _verdict(oracle, given)
             if first.holds or given != Rows():
                 return first
@@ -65,16 +65,16 @@ def _verdict(oracle: RoundingOracle, sampling: Sampling) -> Verdict:
         parts = _parts(oracle, sampling.of(oracle.blueprint.batch))
         if not (alone := [seen for part in parts for seen in _observed(part)]):
             raise Declined("a sample alone gives no gradient, so the loss seems to compare samples")
-        measures = _against_fit(oracle, alone)
-        if not all_hold(measures) and (terms := [x for part in parts for x in _terms(part)]):
+        found = _against_fit(oracle, alone)
+        if not all_hold(found.measures) and (terms := [x for part in parts for x in _terms(part)]):
             by_terms = _against_fit(oracle, alone + terms)
-            measures = by_terms if all_hold(by_terms) else measures
+            found = by_terms if all_hold(by_terms.measures) else found
     except Declined as refusal:
         on_one = "on a sample alone, " * isinstance(refusal, Refused)
         return Verdict(sampling, [], f"{on_one}{refusal}")
-    if all_hold(measures) and not oracle.is_conclusive(measures):
+    if all_hold(found.measures) and not found.conclusive:
         return Verdict(sampling, [], TOO_SENSITIVE)
-    return Verdict(sampling, measures)
+    return Verdict(sampling, found.measures)
 
 
 def _parts(oracle: RoundingOracle, samples: Samples) -> list[Blueprint]:
@@ -89,7 +89,7 @@ def _parts(oracle: RoundingOracle, samples: Samples) -> list[Blueprint]:
 def _observed(part: Blueprint) -> list[Observation]:
     """Its loss and gradients, or nothing if it has no target and so no finite loss."""
     run = RoundingOracle(part, NEUTRAL)
-    return [run.truth.observation] if run.is_finite and _has_gradient(run) else []
+    return [run.truth.observation] if run.is_finite and run.has_gradient else []
 
 
 def _terms(part: Blueprint) -> Iterator[Observation]:
@@ -124,11 +124,7 @@ class _Additions(TorchFunctionMode):
         return total
 
 
-def _has_gradient(oracle: RoundingOracle) -> bool:
-    return any(size for name, size in oracle.sizes.items() if is_gradient(name))
-
-
-def _against_fit(oracle: RoundingOracle, alone: list[Observation]) -> list[Measure]:
+def _against_fit(oracle: RoundingOracle, alone: list[Observation]) -> Comparison:
     """Compare the batch with the nearest weighted sum of `alone`, in units of the bounds."""
     truth, bounds = oracle.truth.observation, oracle.target(oracle.truth, pairs=1).bounds
     names = [name for name in truth if name == "loss" or is_gradient(name)]
@@ -146,4 +142,4 @@ def _against_fit(oracle: RoundingOracle, alone: list[Observation]) -> list[Measu
         .to(truth[name].dtype)
         for name in names
     }
-    return oracle.compare(dataclasses.replace(oracle.truth, observation=fit))
+    return oracle.judge(dataclasses.replace(oracle.truth, observation=fit))

@@ -4,36 +4,32 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from orthotrain import CheckResult, Config, Declined, GateConfig, GateReport, UsageError
+from orthotrain import CheckResult, GateConfig, GateReport, UsageError
 from orthotrain.gates import (
     Check,
     Combination,
     Comparison,
-    Context,
     Finding,
     Mismatch,
     Note,
-    Perform,
+    PassSuite,
+    Planner,
     Settings,
-    Suite,
-    add_noise,
     describe,
     gate_suite,
-    is_gradient,
     plain_state,
     rewrite_call,
-    shrink,
     without,
 )
-from orthotrain_modules.copies import Blueprint, Refused, SwitchedModel
-from orthotrain_modules.rounding import RoundingOracle
-from orthotrain_modules.subjects import Switch, copy_of, refuse_unfit_model
+from orthotrain_modules.comparisons import ModuleContext
+from orthotrain_modules.copies import Refused, SwitchedModel
+from orthotrain_modules.subjects import Subject, Switch, refuse_unfit_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,34 +53,21 @@ class StepSubject:
     reproduce: Callable[[Settings], str] | None = None  # writes the call that repeats a culprit
 
 
-class StepContext(Context):
-    def __init__(
-        self, subject: StepSubject, gate: GateConfig, seed: int, folder: Path | None
-    ) -> None:
-        super().__init__(gate, next(subject.model.parameters()).device, folder)
-        self.subject, self.seed = subject, seed
+class StepContext(ModuleContext):
+    """To the oracle, a step is a loss that takes its own backward pass."""
 
-    def blueprint(self, settings: Settings, *, noisy: bool) -> Blueprint:
-        subject = self.subject
+    widens = False  # the step may bring tensors of its own
 
-        def loss(model: nn.Module, batch: Any) -> tuple[Tensor, int]:
-            return subject.step(model, batch, settings).detach(), 1
-
-        # A pass looks for autocast inside forward only if a switch may have changed the model.
-        switches = [Switch("settings", model=lambda model: None)] if settings else []
-        model = self._noisy_model if noisy else subject.model
-        return Blueprint(
-            model, subject.batch, loss, self.seed, self.device, switches, given=subject.model
+    def __init__(self, step: StepSubject, gate: GateConfig, seed: int) -> None:
+        self.step = step.step
+        subject = Subject(
+            step.model, step.batch, partial(_loss, self.step, {}), compare_outputs=False
         )
+        super().__init__(subject, gate, seed)
 
-    def oracle(self, *, noisy: bool) -> RoundingOracle:
-        return self.cache.get(noisy, lambda: RoundingOracle(self.blueprint({}, noisy=noisy)))
 
-    @cached_property
-    def _noisy_model(self) -> nn.Module:
-        model = copy_of(self.subject.model)
-        add_noise(model, self.seed)
-        return model
+def _loss(step: Callable[..., Tensor], settings: Settings, model: Any, batch: Any) -> Any:
+    return step(model, batch, settings).detach(), 1
 
 
 @dataclass(frozen=True)
@@ -96,23 +79,20 @@ class StepCombination(Combination):
         return describe(self.settings) if len(self.settings) < 2 else "combinations"
 
     def comparisons(self, context: StepContext) -> Iterator[Comparison]:
-        for noisy in False, True:
-            oracle, comparison = context.oracle(noisy=noisy), Comparison()
-            if not oracle.is_finite:  # the noise has broken the model
-                continue
+        # A pass looks for autocast inside forward only if a switch may have changed the model.
+        switches = [Switch("settings", model=lambda model: None)] if self.settings else []
+        loss = partial(_loss, context.step, self.settings)
+        for conditions in context.conditions_for({}):
+            blueprint = context.blueprint(conditions, switches)
             try:
-                got = SwitchedModel(context.blueprint(self.settings, noisy=noisy)).run()
+                got = SwitchedModel(dataclasses.replace(blueprint, loss=loss, buffers=False)).run()
             except Refused as refusal:
                 raise Mismatch(str(refusal).removeprefix("it ")) from refusal
-            comparison.measures = [
-                dataclasses.replace(x, what=x.what + " (noisy weights)" * (noisy and not x.holds))
-                for x in comparison.judge(got, oracle)
-            ]
-            yield comparison
+            found = context.oracle(conditions).judge(got)
+            yield dataclasses.replace(found, measures=conditions.label(found.measures))
 
 
-class StepSuite(Suite):
-    context: StepContext
+class StepSuite(PassSuite):
     method = "each setting alone, and then those that pass, added one by one"
     plans_from_results = True
 
@@ -120,7 +100,6 @@ class StepSuite(Suite):
         self,
         subject: StepSubject,
         gate: GateConfig,
-        *,
         seed: int,
         reproduce: Callable[[Settings], str],
     ) -> None:
@@ -133,53 +112,32 @@ class StepSuite(Suite):
             raise UsageError(f"{name} is not among the settings of this step, which are: {known}.")
         refuse_unfit_model(subject.model)
         self.subject, self.reproduce = subject, reproduce
-        self.settings = {key: x for key, x in subject.settings.items() if key in names}
-        self.context = StepContext(subject, gate, seed, None)
-        self._refuse_unsound_reference()
-        singles = [{key: value} for key, value in self.settings.items()]
-        self.checks = [StepCombination(one) for one in singles or [{}]]
+        self.axes = {key: [{}, {key: x}] for key, x in subject.settings.items() if key in names}
+        self.context = context = StepContext(subject, gate, seed)
+        with plain_state(context.device):
+            context.sound_oracle()
+        self.checks = [StepCombination(one) for one in [x[1] for x in self.axes.values()] or [{}]]
 
     @property
     def gated(self) -> str:
         return self.subject.name or type(self.subject.model).__name__
 
     def further_checks(self, results: list[CheckResult], findings: list[Finding]) -> list[Check]:
-        rest = without(self.settings, *(key for x in findings for key in [*x.culprit][-1:]))
         tried = [result.check.settings for result in results]
-        planned = [without(rest, *list(rest)[count:]) for count in range(2, len(rest) + 1)]
+        planned = Planner(self.axes, findings=findings).growing()
         return [StepCombination(one) for one in planned if one not in tried]
 
-    def blame(self, failure: CheckResult, results: list[CheckResult], perform: Perform) -> Finding:
-        known = {result.check.name: result for result in results}
-        example = shrink(
-            failure,
-            lambda check: known.get(check.name) or perform(check),
-            lambda settings: (without(settings, key) for key in reversed(settings)),
-        )
-        culprit, own = example.check.settings, self.subject.reproduce
+    def finding(self, failure: CheckResult) -> Finding:
+        culprit, own = failure.check.settings, self.subject.reproduce
         command = own(culprit) if own else self.reproduce({"switches": list(culprit)})
-        return Finding(culprit, example, command)
-
-    def diagnose(self, finding: Finding, perform: Perform) -> None:
-        finding.cause = self.subject.explain(finding.culprit)
+        return Finding(culprit, failure, command, cause=self.subject.explain(culprit))
 
     def not_checked(self) -> dict[str, str]:
-        left_out = without(self.subject.settings, *self.settings)
+        left_out = without(self.subject.settings, *self.axes)
         return dict.fromkeys(left_out, "switches= leaves it out") | dict(self.subject.not_checked)
 
     def notes(self) -> list[Note]:
         return [Note(note) for note in self.subject.notes]
-
-    def _refuse_unsound_reference(self) -> None:
-        with plain_state(self.context.device):
-            try:
-                oracle = self.context.oracle(noisy=False)
-            except Declined as error:
-                raise UsageError(f"With no setting on, the step can't be run: {error}") from error
-        if not oracle.is_finite:
-            raise UsageError("With no setting on, the loss or a gradient is not finite.")
-        if not any(size for name, size in oracle.sizes.items() if is_gradient(name)):
-            raise UsageError("With no setting on, every gradient is zero: nothing can be checked.")
 
 
 def gate_step(
@@ -197,5 +155,4 @@ def gate_step(
     arguments: Settings = {"subject": subject, "seed": seed or None, "gate": gate, **settings}
     reproduce = rewrite_call(sys._getframe(1), "gate_step", arguments)
     gate = (gate or GateConfig()).changed(settings)
-    suite = StepSuite(subject, gate, seed=Config(seed=seed).seed, reproduce=reproduce)
-    return gate_suite(suite, folder)
+    return gate_suite(StepSuite(subject, gate, seed, reproduce), folder)

@@ -12,16 +12,7 @@ from typing import Any
 from torch import nn
 from torch.nn.attention import sdpa_kernel
 
-from orthotrain import (
-    CheckResult,
-    Config,
-    Declined,
-    GateConfig,
-    GateReport,
-    Measure,
-    Registry,
-    UsageError,
-)
+from orthotrain import CheckResult, Declined, GateConfig, GateReport, Measure, Registry, UsageError
 from orthotrain.gates import (
     Abort,
     Check,
@@ -34,26 +25,20 @@ from orthotrain.gates import (
     Note,
     Omitted,
     PassSuite,
-    Perform,
     Settings,
     all_hold,
     default_registry,
     describe,
-    difference,
     gate_suite,
     includes,
-    is_gradient,
-    one_line,
     plain_state,
     rewrite_call,
-    size_of,
     without,
 )
-from orthotrain_modules.batches import sample_count
+from orthotrain_modules.batches import are_equal, sample_count
 from orthotrain_modules.causes import known_cause
 from orthotrain_modules.comparisons import (
     DRAWING_COLLATOR,
-    REDREW,
     WEAKER_CHECK,
     BackwardMatchesForward,
     BatchEqualsSamples,
@@ -63,7 +48,6 @@ from orthotrain_modules.comparisons import (
     TracedComparison,
 )
 from orthotrain_modules.copies import Refused, SwitchedModel, hosting
-from orthotrain_modules.rounding import RoundingOracle
 from orthotrain_modules.rounds import Rounds
 from orthotrain_modules.subjects import Loss, Subject, Switch, adapted, moved
 from orthotrain_modules.switches import (
@@ -91,9 +75,6 @@ ROWS_KEEP_PADDING = (
     "each row was taken for a sample, with any padding that it has. Pass samples= and collate= to "
     "check it"
 )
-# Two passes count as equal if their gradients differ by less than this share. A different order of
-# summation gives far less, and different dropout masks give far more.
-REPEATS_WITHIN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -110,7 +91,7 @@ class ModuleCombination(Combination):
         return describe(self.settings) if count < 2 else f"combinations in {self.precision}"
 
     def measure(self, context: ModuleContext) -> list[Measure | Note]:
-        if not self.settings.keys() & set(context.user_switches):
+        if self.traced or not self.settings.keys() & set(context.user_switches):
             return super().measure(context)
         oracle = context.oracle(Conditions())
         oracle.target(oracle.truth, pairs=1)  # computed before a switch can corrupt it
@@ -126,9 +107,10 @@ class ModuleCombination(Combination):
 
     def comparisons(self, context: ModuleContext) -> Iterator[Comparison]:
         forget_compiled()
+        compare = TracedComparison if self.traced else ModuleComparison
         for number, conditions in enumerate(context.conditions_for(self.settings)):
             try:
-                yield ModuleComparison(context, self.settings, conditions)
+                yield compare(context, self.settings, conditions)
             except Declined as refusal:
                 # If PyTorch refuses a built-in switch, the check is skipped. If the model runs
                 # until the user's switch is added, that switch has failed.
@@ -144,28 +126,13 @@ class ModuleCombination(Combination):
         others = without(self.settings, *context.user_switches)
         if others == self.settings:
             return False
+        blueprint = context.blueprint(conditions, context.switches_in(others))
         try:
-            with hosting(
-                context.blueprint(conditions, context.switches_in(others)), context
-            ) as host:
-                host(partial(SwitchedModel.run, backward=False))
+            with hosting(blueprint, context) as ask:
+                ask(partial(SwitchedModel.run, backward=False))
         except Declined:
             return False
         return True
-
-
-@dataclass(frozen=True)
-class ModuleTrace(Check):
-    """Runs a failed combination again, to find the first module that goes wrong."""
-
-    layer = "trace"
-
-    def measure(self, context: ModuleContext) -> list[Measure | Note]:
-        for conditions in context.conditions_for(self.settings):
-            traced = TracedComparison(context, self.settings, conditions)
-            if traced.measures:
-                return [*traced.measures, *traced.notes]
-        return []
 
 
 class ModuleSuite(PassSuite):
@@ -185,10 +152,10 @@ class ModuleSuite(PassSuite):
         self.subject, self.reproduce = adapted(subject, gate, registry), reproduce
         self.selection = selection = Selection(self.subject, gate, registry)
         self.context = ModuleContext(
-            self.subject, selection.switches, selection.user_switches, gate, seed, None
+            self.subject, gate, seed, selection.switches, selection.user_switches
         )
         with plain_state(self.context.device):
-            self.oracle = _sound_oracle(self.context)
+            self.oracle = self.context.sound_oracle()
             selection.leave_out(_inapplicable(self.context, selection.built_in))
             relaying = {x.name for x in selection.switches if x.batch} - {*selection.user_switches}
             if relaying and not all_hold(self.context.batch_verdict.measures):
@@ -233,12 +200,17 @@ class ModuleSuite(PassSuite):
         return things | selection.not_varied
 
     def further_checks(self, results: list[CheckResult], findings: list[Finding]) -> list[Check]:
-        rounds = self._rounds(results, findings)
+        rounds = Rounds(self.context, results, findings)
         if self.selection.only_one or not rounds.tried:
             return []
-        return [self._check(one) for one in rounds.next_round(self.selection.user_switches)]
+        return [self._check(one) for one in rounds.next_round()]
 
-    def blame(self, failure: CheckResult, results: list[CheckResult], perform: Perform) -> Finding:
+    def blame(
+        self,
+        failure: CheckResult,
+        results: list[CheckResult],
+        perform: Callable[[Check], CheckResult],
+    ) -> Finding:
         if isinstance(failure.check, BatchEqualsSamples):
             command = self.reproduce({"only": describe(BATCH_AS_GIVEN)})
             return Finding(dict(BATCH_AS_GIVEN), failure, command)
@@ -257,27 +229,23 @@ class ModuleSuite(PassSuite):
         command = self.reproduce({"only": describe(settings) if settings else "none"})
         return Finding(settings or dict(AS_GIVEN), failure, command)
 
-    def trace(self, finding: Finding) -> Check | None:
-        example = finding.example
+    def traceable(self, finding: Finding) -> Combination | None:
+        example, check = finding.example, finding.example.check
         # Hooks would change what is compiled, and each rank sees only its own samples.
-        opaque = (
-            example.check.settings.keys() & {COMPILE, *IN_RANKS} or WEAKER_CHECK in example.notes
-        )
-        if example.worst and not opaque and isinstance(example.check, Combination):
-            return ModuleTrace(example.check.settings)
-        return None
+        opaque = check.settings.keys() & {COMPILE, *IN_RANKS} or WEAKER_CHECK in example.notes
+        return check if example.worst and not opaque and isinstance(check, Combination) else None
 
     def departure(self, finding: Finding, failed: Measure) -> Departure:
         return departure_of(failed, self.subject.model)
 
-    def cause(self, finding: Finding, trace: CheckResult | None, perform: Perform) -> str | None:
+    def diagnose(self, finding: Finding, perform: Callable[[Check], CheckResult]) -> None:
+        super().diagnose(finding, perform)
         own = self.subject.explain and self.subject.explain(finding.culprit)
-        redrew = trace is not None and REDREW in trace.notes
-        return own or known_cause(finding, self.oracle, redrew=redrew)
+        finding.cause = own or known_cause(finding, self.oracle)
 
     def advise(self, results: list[CheckResult], findings: list[Finding]) -> str:
-        rounds = self._rounds(results, findings)
-        safe = rounds.largest()
+        rounds = Rounds(self.context, results, findings)
+        safe = rounds.largest
         unchecked = self.selection.only_one or (safe and safe not in rounds.passed)
         if unchecked or any(finding.culprit in (AS_GIVEN, BATCH_AS_GIVEN) for finding in findings):
             return ""
@@ -308,40 +276,9 @@ class ModuleSuite(PassSuite):
         ordered = {x.name: settings[x.name] for x in self.context.switches if x.name in settings}
         return ModuleCombination(ordered)
 
-    def _rounds(self, results: list[CheckResult], findings: list[Finding]) -> Rounds:
-        tried = [result for result in results if isinstance(result.check, Combination)]
-        return Rounds(self.selection.switches, self.context.gate, tried, findings)
-
 
 def _varies(name: str, settings: Settings) -> bool:
     return name in settings
-
-
-def _sound_oracle(context: ModuleContext) -> RoundingOracle:
-    try:
-        oracle = context.oracle(Conditions())
-        again, _ = oracle.run()
-    except UsageError as error:
-        if not isinstance(error, Refused):
-            raise
-        raise UsageError(f"With no switch on, the loss can't be computed: {error}") from error
-    except Exception as error:
-        raise UsageError(f"With no switch on, backward raised {one_line(error)}") from error
-    truth = oracle.truth.observation
-    if not oracle.is_finite:
-        raise UsageError("With no switch on, the loss or a gradient is not finite.")
-    gradients = [name for name in truth if is_gradient(name)]
-    size = sum(size_of(truth[name]) for name in gradients)
-    if not size:
-        raise UsageError("With no switch on, every gradient is zero, so nothing can be checked.")
-    change = sum(size_of(difference(again.observation[name], truth[name])) for name in gradients)
-    if change > max(REPEATS_WITHIN, oracle.reader.epsilon) * size:
-        raise UsageError(
-            "The model gives different gradients each time under one seed, so no two passes can be "
-            "compared.\nHave it draw from the generators of PyTorch, NumPy or Python, and keep no "
-            "state outside the model."
-        )
-    return oracle
 
 
 def _inapplicable(context: ModuleContext, built_in: Collection[str]) -> dict[str, str]:
@@ -383,9 +320,8 @@ def _cannot_split(context: ModuleContext) -> str | None:
         return None if has_others else "the batch has only one sample"
     with suppress(Refused):
         parts = (dataclasses.replace(blueprint, batch=part.batch()) for part in samples.split(2))
-        first, second = (SwitchedModel(part).run().observation for part in parts)
-        names = [name for name in first if is_gradient(name)]
-        if any(first[x].any() for x in names) and all(first[x].equal(second[x]) for x in names):
+        first, second = (SwitchedModel(part).run().gradients for part in parts)
+        if any(x.any() for x in first.values()) and are_equal(first, second):
             return (
                 "both halves of the batch give the same gradients, so the loss seems to ignore it"
             )
@@ -423,7 +359,7 @@ def gate_model(
     if isinstance(settings.get("only"), Mapping):
         settings["only"] = describe(settings["only"]) if settings["only"] else "none"
     registry, gate = registry or default_registry(), (gate or GateConfig()).changed(settings)
-    suite = ModuleSuite(subject, gate, registry, seed=Config(seed=seed).seed, reproduce=reproduce)
+    suite = ModuleSuite(subject, gate, registry, seed=seed, reproduce=reproduce)
     return gate_suite(suite, folder, registry)
 
 

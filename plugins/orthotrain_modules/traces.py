@@ -12,21 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain import Measure
-from orthotrain.gates import (
-    BACKWARD,
-    FORWARD,
-    RECOMPUTED,
-    Departure,
-    Observation,
-    Pass,
-    Target,
-    in_backward,
-    is_gradient,
-    observed,
-)
+from orthotrain.gates import Departure, Observation, Target, in_backward, is_gradient, observed
 from orthotrain_modules.batches import tensors_in
-from orthotrain_modules.copies import SwitchedModel, takes_hooks
+from orthotrain_modules.copies import Pass, SwitchedModel, takes_hooks
 
+FORWARD, RECOMPUTED, BACKWARD = "forward", "recomputed forward", "backward"
 ROWS_MATCHED = 256  # how many rows of a tensor are looked for when the samples have moved
 
 

@@ -165,9 +165,7 @@ class _HoldingDetached(TorchFunctionMode):
         super().__init__()
         self.first, self._calls = first, 0
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func in (Tensor.detach, torch.detach) and args[0].requires_grad:
             if self._calls == len(self.first):

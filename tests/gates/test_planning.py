@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import BUILT_IN_OPS, Config, Declined, Implementation, UsageError
-from orthotrain.gates.engine.combinations import covering_array
+from orthotrain.gates import Planner
 from orthotrain.testing import gate_tests
 from tests.gates.sound import SOUND
 from tests.gates.support import on_cpu, registry_with
@@ -30,7 +30,10 @@ def test_a_covering_array_holds_every_allowed_choice(sizes, strength, constraine
     def allowed(row):
         return not (constrained and row[0] and row[-1] == 2)
 
-    rows = covering_array(sizes, strength, allowed)
+    axes = {str(i): [{str(i): value} for value in range(size)] for i, size in enumerate(sizes)}
+    planner = Planner(axes, lambda settings: allowed([*settings.values()]))
+    planner.add_cover(strength)
+    rows = [tuple(settings.values()) for settings in planner.planned]
     everything = filter(allowed, itertools.product(*map(range, sizes)))
     assert all(map(allowed, rows))
     assert choices(rows, strength) == choices(everything, strength)

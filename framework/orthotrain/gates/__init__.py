@@ -1,170 +1,82 @@
 """The gates check each implementation alone, the model's invariants, and combinations of switches.
 
-docs/gates.md says how to read a failure, and docs/gate-checks.md defines the terms used here.
+The names here are what a plugin builds a suite from, and docs/suites.md describes them.
+docs/gates.md says how to read a failure, and docs/gate-checks.md defines the terms.
 """
 
-from orthotrain.errors import one_line
-from orthotrain.gates.calls.arithmetic import in_float64, is_wide_float
-from orthotrain.gates.calls.cases import Resized, all_cases
-from orthotrain.gates.calls.conformance import Conformance
-from orthotrain.gates.calls.context import OpContext
-from orthotrain.gates.calls.evaluation import backward, forward, leaf, random_upstream
-from orthotrain.gates.calls.judge import Judge, require_room
-from orthotrain.gates.calls.memory import guarding
-from orthotrain.gates.calls.suite import OpSuite
-from orthotrain.gates.config import TOO_SLOW, GateConfig
-from orthotrain.gates.engine.bounds import (
-    FACTOR,
-    Observation,
-    Target,
-    add_noise,
-    derive_target,
-    difference,
-    is_gradient,
-    size_of,
-    sizes_of,
-)
-from orthotrain.gates.engine.checks import (
-    Abort,
-    Cache,
-    Check,
-    Context,
-    Mismatch,
-    Note,
-    Omitted,
-    Perform,
-    perform,
-)
+from orthotrain.errors import one_line as one_line
+from orthotrain.gates.calls.arithmetic import in_float64 as in_float64
+from orthotrain.gates.calls.arithmetic import is_wide_float as is_wide_float
+from orthotrain.gates.calls.cases import Resized as Resized
+from orthotrain.gates.calls.cases import all_cases as all_cases
+from orthotrain.gates.calls.conformance import Conformance as Conformance
+from orthotrain.gates.calls.context import OpContext as OpContext
+from orthotrain.gates.calls.evaluation import backward as backward
+from orthotrain.gates.calls.evaluation import forward as forward
+from orthotrain.gates.calls.evaluation import leaf as leaf
+from orthotrain.gates.calls.evaluation import random_upstream as random_upstream
+from orthotrain.gates.calls.judge import Judge as Judge
+from orthotrain.gates.calls.judge import require_room as require_room
+from orthotrain.gates.calls.memory import guarding as guarding
+from orthotrain.gates.calls.suite import OpSuite as OpSuite
+from orthotrain.gates.config import TOO_SLOW as TOO_SLOW
+from orthotrain.gates.config import GateConfig as GateConfig
+from orthotrain.gates.engine.bounds import FACTOR as FACTOR
+from orthotrain.gates.engine.bounds import Observation as Observation
+from orthotrain.gates.engine.bounds import Target as Target
+from orthotrain.gates.engine.bounds import add_noise as add_noise
+from orthotrain.gates.engine.bounds import difference as difference
+from orthotrain.gates.engine.bounds import is_gradient as is_gradient
+from orthotrain.gates.engine.bounds import size_of as size_of
+from orthotrain.gates.engine.checks import Abort as Abort
+from orthotrain.gates.engine.checks import Cache as Cache
+from orthotrain.gates.engine.checks import Check as Check
+from orthotrain.gates.engine.checks import Context as Context
+from orthotrain.gates.engine.checks import Mismatch as Mismatch
+from orthotrain.gates.engine.checks import Note as Note
+from orthotrain.gates.engine.checks import Omitted as Omitted
+from orthotrain.gates.engine.checks import Perform as Perform
 from orthotrain.gates.engine.checks import Result as CheckResult
-from orthotrain.gates.engine.combinations import Axes, Axis, distinct
-from orthotrain.gates.engine.culprits import Departure, Finding, shrink
-from orthotrain.gates.engine.settings import Settings, describe, includes, rewrite_call, without
-from orthotrain.gates.engine.state import (
-    generator_states,
-    in_backward,
-    keeping_generators,
-    plain_state,
-    products_are_coarse,
-)
-from orthotrain.gates.engine.suite import GateReport, Suite
-from orthotrain.gates.engine.workers import Host
-from orthotrain.gates.passes.draws import (
-    MASK,
-    NEUTRAL,
-    Draw,
-    DrawReader,
-    DrawReplay,
-    Draws,
-    drew_on_host,
-)
-from orthotrain.gates.passes.oracles import (
-    BACKWARD,
-    FORWARD,
-    RECOMPUTED,
-    TOO_SENSITIVE,
-    Combination,
-    Comparison,
-    Oracle,
-    Pass,
-    PassSuite,
-    all_hold,
-    observed,
-    observed_gradients,
-)
-from orthotrain.gates.passes.trainer_suite import Gate
-from orthotrain.gates.running import GateRequest, choose_interpreter, gate_suite, run_gates
-from orthotrain.measures import FP32_EPSILON, largest, rms
-from orthotrain.registry import default_registry
-from orthotrain.system.generators import seed_generators
-from orthotrain.system.sharding import is_sharded, shard
-from orthotrain.training.memory import capacity
-
-__all__ = [
-    "BACKWARD",
-    "FACTOR",
-    "FORWARD",
-    "FP32_EPSILON",
-    "MASK",
-    "NEUTRAL",
-    "RECOMPUTED",
-    "TOO_SENSITIVE",
-    "TOO_SLOW",
-    "Abort",
-    "Axes",
-    "Axis",
-    "Cache",
-    "Check",
-    "CheckResult",
-    "Combination",
-    "Comparison",
-    "Conformance",
-    "Context",
-    "Departure",
-    "Draw",
-    "DrawReader",
-    "DrawReplay",
-    "Draws",
-    "Finding",
-    "Gate",
-    "GateConfig",
-    "GateReport",
-    "GateRequest",
-    "Host",
-    "Judge",
-    "Mismatch",
-    "Note",
-    "Observation",
-    "Omitted",
-    "OpContext",
-    "OpSuite",
-    "Oracle",
-    "Pass",
-    "PassSuite",
-    "Perform",
-    "Resized",
-    "Settings",
-    "Suite",
-    "Target",
-    "add_noise",
-    "all_cases",
-    "all_hold",
-    "backward",
-    "capacity",
-    "choose_interpreter",
-    "default_registry",
-    "derive_target",
-    "describe",
-    "difference",
-    "distinct",
-    "drew_on_host",
-    "forward",
-    "gate_suite",
-    "generator_states",
-    "guarding",
-    "in_backward",
-    "in_float64",
-    "includes",
-    "is_gradient",
-    "is_sharded",
-    "is_wide_float",
-    "keeping_generators",
-    "largest",
-    "leaf",
-    "observed",
-    "observed_gradients",
-    "one_line",
-    "perform",
-    "plain_state",
-    "products_are_coarse",
-    "random_upstream",
-    "require_room",
-    "rewrite_call",
-    "rms",
-    "run_gates",
-    "seed_generators",
-    "shard",
-    "shrink",
-    "size_of",
-    "sizes_of",
-    "without",
-]
+from orthotrain.gates.engine.checks import perform as perform
+from orthotrain.gates.engine.combinations import Planner as Planner
+from orthotrain.gates.engine.culprits import Departure as Departure
+from orthotrain.gates.engine.culprits import Finding as Finding
+from orthotrain.gates.engine.settings import Settings as Settings
+from orthotrain.gates.engine.settings import describe as describe
+from orthotrain.gates.engine.settings import includes as includes
+from orthotrain.gates.engine.settings import rewrite_call as rewrite_call
+from orthotrain.gates.engine.settings import without as without
+from orthotrain.gates.engine.state import generator_states as generator_states
+from orthotrain.gates.engine.state import in_backward as in_backward
+from orthotrain.gates.engine.state import keeping_generators as keeping_generators
+from orthotrain.gates.engine.state import plain_state as plain_state
+from orthotrain.gates.engine.state import products_are_coarse as products_are_coarse
+from orthotrain.gates.engine.suite import GateReport as GateReport
+from orthotrain.gates.engine.suite import Suite as Suite
+from orthotrain.gates.engine.workers import Host as Host
+from orthotrain.gates.passes.draws import NEUTRAL as NEUTRAL
+from orthotrain.gates.passes.draws import Draw as Draw
+from orthotrain.gates.passes.draws import DrawingCall as DrawingCall
+from orthotrain.gates.passes.draws import DrawReader as DrawReader
+from orthotrain.gates.passes.draws import DrawReplay as DrawReplay
+from orthotrain.gates.passes.draws import Draws as Draws
+from orthotrain.gates.passes.oracles import TOO_SENSITIVE as TOO_SENSITIVE
+from orthotrain.gates.passes.oracles import Combination as Combination
+from orthotrain.gates.passes.oracles import Comparison as Comparison
+from orthotrain.gates.passes.oracles import PassSuite as PassSuite
+from orthotrain.gates.passes.oracles import all_hold as all_hold
+from orthotrain.gates.passes.oracles import observed as observed
+from orthotrain.gates.passes.oracles import observed_gradients as observed_gradients
+from orthotrain.gates.passes.trainer_suite import Gate as Gate
+from orthotrain.gates.running import GateRequest as GateRequest
+from orthotrain.gates.running import choose_interpreter as choose_interpreter
+from orthotrain.gates.running import gate_suite as gate_suite
+from orthotrain.gates.running import run_gates as run_gates
+from orthotrain.measures import FP32_EPSILON as FP32_EPSILON
+from orthotrain.measures import largest as largest
+from orthotrain.measures import rms as rms
+from orthotrain.registry import default_registry as default_registry
+from orthotrain.system.generators import seed_generators as seed_generators
+from orthotrain.system.sharding import is_sharded as is_sharded
+from orthotrain.system.sharding import shard as shard
+from orthotrain.training.memory import capacity as capacity

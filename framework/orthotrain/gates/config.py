@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orthotrain.config import require, require_at_least
+from orthotrain.config import Config, require, require_at_least
 from orthotrain.errors import UsageError
 
 LEVELS = "brief", "default", "full"
@@ -57,3 +57,9 @@ class GateConfig:
     def is_narrowed(self) -> bool:
         """Whether only a few checks were asked for, as a command that reproduces one does."""
         return any(x is not None for x in (self.op, self.case, self.layer, self.only))
+
+
+def needs_main_script(config: Config) -> bool:
+    """Whether the model or the objective has a class that only the running script defines."""
+    classes = *config.model.own_classes.values(), config.objective.name
+    return any(path.startswith("__main__") for path in classes)

@@ -386,7 +386,7 @@ def _cached_pass(context: TrainerContext, full_size: FullSize, captures: bool) -
     """The cache's entry for this preflight, or None if some of its code has no source file."""
     session = full_size.session
     config, ops, objective = session.config, session.ops, type(session.objective).__module__
-    if not context.portable or session.is_given or objective == "__main__":
+    if not context.portable or session.is_given:
         return None
     third_parties = [one for one in ops.implementations.values() if not one.built_in]
     plugins = {one.plugin for one in third_parties}

@@ -16,7 +16,7 @@ import torch
 
 from orthotrain.config import Config, require
 from orthotrain.errors import UsageError, one_line
-from orthotrain.gates.config import GateConfig
+from orthotrain.gates.config import GateConfig, needs_main_script
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.settings import Settings, command_line, rewrite_call, without
 from orthotrain.gates.engine.state import keeping_generators
@@ -196,13 +196,11 @@ def _run_in_interpreter(
     config: Config, gate: GateConfig, folder: Path | None, progress: Progress
 ) -> GateReport:
     """Run the gates in another process, since Triton's interpreter can't be turned off again."""
-    classes = *config.model.own_classes.values(), config.objective.name
-    needs_main = any(path.startswith("__main__") for path in classes)
     worker = Worker(
         "The gates' process",
         partial(_relay_gates, config, gate, folder),
         environment={"TRITON_INTERPRET": "1"},
-        by_value=not needs_main,
+        by_value=not needs_main_script(config),
     )
     with closing(worker):
         while not isinstance(answer := worker.receive(), GateReport):

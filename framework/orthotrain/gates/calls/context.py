@@ -12,7 +12,7 @@ import torch
 from orthotrain.config import PRECISIONS, Config
 from orthotrain.errors import UsageError
 from orthotrain.gates.calls.arithmetic import computing_in, in_float64
-from orthotrain.gates.config import GateConfig
+from orthotrain.gates.config import GateConfig, needs_main_script
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.ops import BUILT_IN_OPS
@@ -95,8 +95,7 @@ class OpContext(Context):
         """Whether another process can import the same plugins and model."""
         installed = entry_points(group="orthotrain").names
         in_memory = any(plugin.name not in installed for plugin in self.registry.plugins)
-        classes = *self.config.model.own_classes.values(), self.config.objective.name
-        return not in_memory and not any(path.startswith("__main__") for path in classes)
+        return not (in_memory or needs_main_script(self.config))
 
     @property
     def precisions(self) -> list[str]:

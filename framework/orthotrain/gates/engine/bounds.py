@@ -26,6 +26,31 @@ class Target:
     truth: Observation
     bounds: dict[str, float]  # on the RMS error of each tensor
 
+    @classmethod
+    def derive(
+        cls,
+        truth: Observation,
+        yardstick: Mapping[str, float],
+        *,
+        roundings: float,
+        neighbours: float,
+        sizes: Mapping[str, float] | None = None,  # of `truth`, if the caller has them already
+    ) -> "Target":
+        """Derive bounds from `yardstick`, each tensor's RMS error in a pass known to be correct.
+
+        That error can be zero by chance, so each bound also has a floor of `roundings` times the
+        tensor's own size. A gradient whose terms cancel still carries their rounding errors, so its
+        floor is at least `neighbours` times the size of a typical gradient.
+        """
+        sizes = sizes or {name: size_of(x) for name, x in truth.items()}
+        typical = statistics.median(size for name, size in sizes.items() if is_gradient(name))
+        bounds = {
+            name: FACTOR * yardstick[name]
+            + max(roundings * size, neighbours * typical if is_gradient(name) else 0)
+            for name, size in sizes.items()
+        }
+        return cls(truth, bounds)
+
     def measure(self, name: str, got: Tensor) -> Measure:
         want = self.truth[name]
         if got.shape != want.shape:
@@ -49,31 +74,6 @@ class Target:
 
     def compare(self, got: Observation) -> Iterator[Measure]:
         return (self.measure(name, got[name]) for name in self.truth)
-
-
-def derive_target(
-    truth: Observation,
-    yardstick: Mapping[str, float],
-    *,
-    roundings: float,
-    neighbours: float,
-    sizes: Mapping[str, float] | None = None,  # `sizes_of(truth)`, if the caller has them already
-) -> Target:
-    """Derive bounds from `yardstick`, each tensor's RMS error in a pass known to be correct.
-
-    The yardstick's error can be zero by chance, so each bound also has a floor of `roundings` times
-    the tensor's own size. A gradient whose terms cancel still carries their rounding errors, so its
-    floor is at least `neighbours` times the size of a typical gradient.
-    """
-    sizes = sizes or sizes_of(truth)
-    gradients = {name: size for name, size in sizes.items() if is_gradient(name)}
-    typical = statistics.median(gradients.values())
-    bounds = {
-        name: FACTOR * yardstick[name]
-        + max(roundings * size, neighbours * typical if name in gradients else 0)
-        for name, size in sizes.items()
-    }
-    return Target(truth, bounds)
 
 
 def add_noise(model: nn.Module, seed: int) -> None:
@@ -106,7 +106,3 @@ def difference(got: Tensor, want: Tensor) -> Tensor:
 
 def size_of(x: Tensor) -> float:
     return rms(x.nan_to_num(0, 0, 0))
-
-
-def sizes_of(observation: Observation) -> dict[str, float]:
-    return {name: size_of(x) for name, x in observation.items()}

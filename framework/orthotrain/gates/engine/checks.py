@@ -47,6 +47,9 @@ class Cache:
         self.size = size
         self._values: dict[Hashable, Any] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.size,)  # another process starts with an empty one
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._values and len(self._values) == self.size:
             del self._values[next(iter(self._values))]  # before `make`, to free its memory
@@ -58,7 +61,7 @@ class Cache:
 class Context:
     """The settings, device and cache that checks share. A worker process gets a copy."""
 
-    def __init__(self, gate: GateConfig, device: torch.device, folder: Path | None) -> None:
+    def __init__(self, gate: GateConfig, device: torch.device, folder: Path | None = None) -> None:
         self.gate, self.device, self.folder = gate, device, folder
         self.level = gate.level
         self.interpreted = False  # whether GPU kernels run on the CPU, in Triton's interpreter

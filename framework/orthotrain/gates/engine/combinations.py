@@ -1,13 +1,14 @@
 """Picks which combinations to try. An axis is one switch with all of its values."""
 
-import dataclasses
 import functools
 import itertools
 import math
+import operator
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
+from orthotrain.gates.engine.checks import Result
+from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.settings import Settings, includes
 
 Axis = list[Settings]  # the settings for each value, with the reference's value first
@@ -17,65 +18,98 @@ Cell = tuple[int, int]  # an axis and a value
 TRIES = 6  # candidates for each row of a covering array; the one that covers the most is kept
 
 
-@dataclass(frozen=True)
-class Axes:
-    values: Mapping[str, Axis]
-    allows: Callable[[Settings], bool] = lambda settings: True
-    # Axes that other settings may depend on, as a kernel depends on the precision.
-    enabling: Collection[str] = ()
+class Planner:
+    """Collects the combinations to try in `planned`. Each addition fills what is still uncovered.
 
-    def holding(self, *names: str) -> "Axes":
-        """These axes, with the named ones kept at their first value."""
-        values = {key: axis[:1] if key in names else axis for key, axis in self.values.items()}
-        return dataclasses.replace(self, values=values)
+    Given the `results` and `findings` of earlier checks, it counts what has passed as covered, and
+    avoids what has failed or was refused. A `without` lists values to keep out of one addition.
+    """
 
-    def product(self, limit: int) -> list[Settings] | None:
-        """Every allowed combination, or None if there are more than `limit` of them."""
-        count = math.prod(map(len, self.values.values()))
-        if count > max(4 * limit, 1):  # too many to be worth asking which are allowed
-            return None
-        rows = itertools.product(*(range(len(axis)) for axis in self.values.values()))
-        allowed = list(filter(self.allows, map(self._settings, rows)))
-        return allowed if len(allowed) <= limit else None
+    def __init__(
+        self,
+        axes: Mapping[str, Axis],
+        runs: Callable[[Settings], bool] = lambda settings: True,
+        *,
+        enabling: Collection[str] = (),  # axes that others may need, as a kernel needs a precision
+        results: Sequence[Result] = (),
+        findings: Sequence[Finding] = (),
+    ) -> None:
+        self.axes, self.runs, self.enabling, self.findings = axes, runs, enabling, findings
+        self.passed = [x.check.settings for x in results if x.status == "passed"]
+        self.refused = [x.check.settings for x in results if x.status == "skipped"]
+        self.planned: list[Settings] = []
+        self._covered = [{}, *self.passed] if results else []
 
-    def cover(self, strength: int, given: Iterable[Settings] = ()) -> list[Settings]:
-        """A short list of combinations in which every `strength` settings occur together.
+    def allows(self, settings: Settings) -> bool:
+        """Whether the settings hold no culprit, and nothing refused without what lets it run."""
+        if any(finding.explains(settings) for finding in self.findings):
+            return False
+        working = [one for one in self.passed if includes(settings, one)]
+        refused = (one for one in self.refused if includes(settings, one))
+        return all(any(includes(x, one) for x in working) for one in refused) and self.runs(
+            settings
+        )
 
-        What the `given` combinations already cover is not covered again.
-        """
-        rows = covering_array(
-            [len(axis) for axis in self.values.values()],
+    def add_product(self, limit: int, without: Collection[Settings] = ()) -> bool:
+        """Add every allowed combination, unless there are more than `limit`. Says if it did."""
+        axes = self._axes(without)
+        if math.prod(map(len, axes)) > max(4 * limit, 1):  # too many to be worth asking about
+            return False
+        allowed = list(filter(self.allows, map(_merged, itertools.product(*axes))))
+        self.planned += allowed if len(allowed) <= limit else []
+        return 0 < len(allowed) <= limit
+
+    def add_cover(self, strength: int, without: Collection[Settings] = ()) -> None:
+        """Add a few combinations, so that every `strength` settings occur together."""
+        axes = self._axes(without)
+
+        def settings(row: Row) -> Settings:
+            return _merged(map(operator.getitem, axes, row))
+
+        given = ((one, _nearest_row(axes, one)) for one in (*self._covered, *self.planned))
+        rows = _covering_array(
+            [len(axis) for axis in axes],
             strength,
-            functools.cache(lambda row: self.allows(self._settings(row))),
-            given=[row for row in map(self._row, given) if row is not None],
-            pivots=[i for i, key in enumerate(self.values) if key in self.enabling],
+            functools.cache(lambda row: self.allows(settings(row))),
+            given=[row for one, row in given if settings(row) == one],
+            pivots=[i for i, key in enumerate(self.axes) if key in self.enabling],
         )
-        return [self._settings(row) for row in rows]
+        self.planned += map(settings, rows)
 
-    def _settings(self, row: Row) -> Settings:
-        values = (axis[index] for axis, index in zip(self.values.values(), row, strict=True))
-        return {key: setting for value in values for key, setting in value.items()}
+    def growing(self) -> Iterator[Settings]:
+        """Ever larger combinations, each with the first value of one more axis that it allows."""
+        chosen: dict[str, Settings] = {}
+        for key, axis in 2 * [*self.axes.items()]:  # twice, since one may need a later one to run
+            options = (x for x in axis[1:] if self.allows(_merged(chosen.values()) | x))
+            if key not in chosen and (value := next(options, None)):
+                chosen[key] = value
+                yield _merged(chosen.get(key, {}) for key in self.axes)
 
-    def _row(self, settings: Settings) -> Row | None:
-        """The index of each axis's value in `settings`, or None if these axes can't produce it."""
-        row = tuple(
-            max(range(len(axis)), key=lambda i: includes(settings, axis[i]) * (1 + len(axis[i])))
-            for axis in self.values.values()
-        )
-        return row if self._settings(row) == settings else None
+    def _axes(self, without: Collection[Settings]) -> list[Axis]:
+        return [[x[0], *(one for one in x[1:] if one not in without)] for x in self.axes.values()]
+
+
+def _merged(values: Iterable[Settings]) -> Settings:
+    return {key: setting for value in values for key, setting in value.items()}
+
+
+def _nearest_row(axes: list[Axis], settings: Settings) -> Row:
+    return tuple(
+        max(range(len(axis)), key=lambda i: includes(settings, axis[i]) * (1 + len(axis[i])))
+        for axis in axes
+    )
 
 
 def distinct(combinations: Iterable[Settings]) -> list[Settings]:
     return list({frozenset(one.items()): one for one in combinations}.values())
 
 
-def covering_array(
+def _covering_array(
     sizes: Sequence[int],
     strength: int,
-    allowed: Callable[[Row], bool] = lambda row: True,
-    *,
-    given: Iterable[Row] = (),
-    pivots: Sequence[int] = (),
+    allowed: Callable[[Row], bool],
+    given: Iterable[Row],
+    pivots: Sequence[int],
 ) -> list[Row]:
     """Find allowed rows in which every combination of values on any `strength` axes occurs.
 
@@ -83,7 +117,7 @@ def covering_array(
     the search starts with 0 on all other axes, except that it tries every value of the `pivots`. If
     none of those rows is allowed, that combination stays uncovered. The result is deterministic.
     """
-    axes = [axis for axis, size in enumerate(sizes) if size > 1] or [0]
+    axes = [axis for axis, size in enumerate(sizes) if size > 1]
     groups = list(itertools.combinations(axes, min(strength, len(axes))))
     touching = {axis: [group for group in groups if axis in group] for axis in axes}
     missing = {

@@ -1,6 +1,5 @@
 """Reduces failed checks to culprits. A culprit is a smallest set of settings that fails."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from orthotrain.gates.engine.bounds import WHOLE_GRADIENT, is_gradient
-from orthotrain.gates.engine.checks import Perform, Result
+from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.engine.settings import Settings, describe, includes, without
 from orthotrain.measures import Measure
 
@@ -82,17 +81,6 @@ class Finding:
 def labelled_lines(lines: Mapping[str, object]) -> str:
     """Each text after its label, aligned as in a report. An empty text gets no line."""
     return "\n".join(f"{label + ':':<12}{text}" for label, text in lines.items() if text)
-
-
-def shrink(
-    failure: Result, perform: Perform, simpler: Callable[[Settings], Iterable[Settings]]
-) -> Result:
-    """Keep dropping settings, as `simpler` proposes, for as long as the check still fails."""
-    for settings in simpler(failure.check.settings):
-        result = perform(dataclasses.replace(failure.check, settings=settings))
-        if result.status == "failed":
-            return shrink(result, perform, simpler)
-    return failure
 
 
 def attribute(failures: Iterable[Result], blame: Callable[[Result], Finding]) -> list[Finding]:

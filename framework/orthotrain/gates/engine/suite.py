@@ -18,9 +18,9 @@ from orthotrain.gates.engine.culprits import Finding, attribute
 from orthotrain.gates.engine.settings import Settings, describe, singles
 from orthotrain.gates.engine.workers import Pool, Progress
 
-# Failures are blamed in this order. Those in earlier layers are easier to read, so they become the
-# examples that a report shows.
-BLAMING_ORDER = "conformance", "orthogonality", "invariants", "custom"
+# Failures are blamed in this order, and then those of other layers. The earlier ones are easier to
+# read, so they become the examples that a report shows.
+BLAMING_ORDER = {"conformance": -3, "orthogonality": -2, "invariants": -1}
 REASONS_SHOWN = 4  # in the error for a run that checked nothing
 THINGS_LISTED = 4  # for each reason that they weren't checked
 LONGEST_LINE = 220  # characters of one listed reason or failure
@@ -51,8 +51,7 @@ class Suite(ABC):
     def blame(self, failure: Result, results: list[Result], perform: Perform) -> Finding:
         """The culprit of a failure."""
 
-    @abstractmethod
-    def diagnose(self, finding: Finding, perform: Perform) -> None:
+    def diagnose(self, finding: Finding, perform: Perform) -> None:  # noqa: B027
         """Fill in where the fault first shows, and its cause if that is known."""
 
     def advise(self, results: list[Result], findings: list[Finding]) -> str:
@@ -222,7 +221,7 @@ def skipped_things(results: list[Result]) -> dict[str, str]:
 def find_culprits(suite: Suite, results: list[Result], perform: Perform) -> list[Finding]:
     """The findings that, together, account for every failure."""
     failures = [result for result in results if result.status == "failed"]
-    failures.sort(key=lambda x: (BLAMING_ORDER.index(x.check.layer), len(x.check.settings)))
+    failures.sort(key=lambda x: (BLAMING_ORDER.get(x.check.layer, 0), len(x.check.settings)))
     return attribute(failures, lambda failure: suite.blame(failure, results, perform))
 
 

@@ -108,13 +108,6 @@ class Pool:
         return list(reversed(families.values()))  # the long ones, on whole models, go first
 
 
-def crash_reason(error: Died | TimeoutError, context: Context) -> str:
-    if isinstance(error, TimeoutError):
-        return f"it was still running after gate.timeout={context.gate.timeout:g} seconds"
-    how = f"signal {-error.code}" if error.code < 0 else f"status {error.code}"
-    return f"its process died with {how}"
-
-
 class Host:
     """Keeps what `make()` returns in a process of its own, or in each of several ranks.
 
@@ -139,16 +132,17 @@ class Host:
         return self.wait()
 
     def wait(self, *, timed: bool = True) -> list[Any]:
-        deadline = time.monotonic() + self.context.gate.timeout
+        start, limit = time.monotonic(), self.context.gate.timeout
 
         def keep_time() -> None:
-            if timed and time.monotonic() > deadline:
-                raise TimeoutError
+            if timed and time.monotonic() > start + limit:
+                raise Mismatch(f"it was still running after gate.timeout={limit:g} seconds")
 
         try:
             return answers(self._workers, meanwhile=keep_time)
-        except (Died, TimeoutError) as error:
-            raise Mismatch(crash_reason(error, self.context)) from None
+        except Died as error:
+            how = f"signal {-error.code}" if error.code < 0 else f"status {error.code}"
+            raise Mismatch(f"its process died with {how}") from None
 
 
 def _make_there(make: Callable[[], Any], rank: int, ranks: int, store: Path) -> Any:

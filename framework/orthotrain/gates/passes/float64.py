@@ -8,7 +8,7 @@ references are run under the same masks.
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,20 +17,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import References, chosen_ops
+from orthotrain.gates.calls.judge import Judge
 from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
-from orthotrain.gates.engine.bounds import (
-    FACTOR,
-    Observation,
-    Target,
-    derive_target,
-    difference,
-    is_gradient,
-)
+from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.engine.bounds import FACTOR, Observation, Target, difference, is_gradient
 from orthotrain.gates.engine.checks import Mismatch, Note
-from orthotrain.gates.engine.settings import Settings
+from orthotrain.gates.engine.culprits import Departure
+from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.state import in_backward
 from orthotrain.gates.passes.draws import (
     NEUTRAL,
@@ -38,10 +35,8 @@ from orthotrain.gates.passes.draws import (
     DrawReader,
     DrawReplay,
     Draws,
-    drew_on_host,
     named_arguments,
 )
-from orthotrain.gates.passes.oracles import Oracle, Pass
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
     AUXILIARY,
@@ -50,6 +45,7 @@ from orthotrain.gates.passes.scenarios import (
     GRAPHS,
     MICRO_BATCH,
     PROCESSES,
+    STEPS,
     Scenario,
     SmallRun,
     TrainerContext,
@@ -80,47 +76,11 @@ HOST_DRAWS = Note(
 aten = torch.ops.aten
 
 
-class Float64Oracle(Oracle):
-    """Its bounds come from the references' own error in `dtype`."""
-
-    def __init__(
-        self,
-        context: TrainerContext,
-        scenario: Scenario,
-        dtype: torch.dtype,
-        step: int,
-        masks: dict[MaskSite, Tensor] | None = None,  # a kernel's own; None if nothing is replayed
-        draws: Draws | None = None,  # the model's own
-    ) -> None:
-        run = partial(_reference_pass, context, scenario, step, masks, draws)
-        exact = truth(context, scenario, step) if masks is None else run(torch.float64)
-        yardsticks, found = [run(dtype)], habits(context, scenario)
-        if not found.is_likelihood:
-            # Such a loss may turn on one sum for each sample, whose error can be tiny by chance.
-            yardsticks += [run(dtype, jitter_seed=seed) for seed in range(1, 1 + JITTERS)]
-        self.truth = Pass(exact)
-        self.target = _target_from(exact, yardsticks, dtype, is_likelihood=found.is_likelihood)
-        if found.chooses:
-            self._allow_for(run(torch.float64, _FlippedTies(torch.finfo(dtype).eps)))
-
-    def compare(self, got: Pass) -> list[Measure]:
-        return list(self.target.compare(got.observation))
-
-    def _allow_for(self, flipped: Observation) -> None:
-        """Widen each bound by the effect of a router choosing the other side of every near tie."""
-        moved = {name: rms(difference(flipped[name], x)) for name, x in self.target.truth.items()}
-        moved["loss"] = len(flipped["token losses"]) * moved["token losses"]
-        # The effect is doubled, because flips that partly cancel when all of them happen may not
-        # cancel when only some do.
-        for name, x in moved.items():
-            self.target.bounds[name] += 2 * x
-
-
-def shared_oracle(
+def shared_target(
     context: TrainerContext, scenario: Scenario, dtype: torch.dtype, step: int
-) -> Float64Oracle:
-    """The oracle of every combination that uses only the contract's masks."""
-    make = partial(Float64Oracle, context, scenario, dtype, step)
+) -> Target:
+    """The target of every combination that uses only the contract's masks."""
+    make = partial(_target, context, scenario, dtype, step)
     return context.cache.get((repr(scenario), dtype, step), make)
 
 
@@ -165,30 +125,50 @@ def _reference_pass(
     return seen
 
 
-def _target_from(
-    exact: Observation, yardsticks: list[Observation], dtype: torch.dtype, *, is_likelihood: bool
+def _target(
+    context: TrainerContext,
+    scenario: Scenario,
+    dtype: torch.dtype,
+    step: int,
+    masks: dict[MaskSite, Tensor] | None = None,  # a kernel's own; None if nothing is replayed
+    draws: Draws | None = None,  # the model's own
 ) -> Target:
-    """`exact` is the references in float64, and each yardstick is the references in `dtype`."""
+    """The references in float64, with bounds from their own error in `dtype`."""
+    run = partial(_reference_pass, context, scenario, step, masks, draws)
+    exact = truth(context, scenario, step) if masks is None else run(torch.float64)
+    found, epsilon = habits(context, scenario), torch.finfo(dtype).eps
+    # Another loss than a likelihood may turn on one sum for each sample, whose error can be tiny by
+    # chance.
+    seeds = range(1 if found.is_likelihood else 1 + JITTERS)
+    yardsticks = [run(dtype, jitter_seed=seed) for seed in seeds]
     errors = {name: max(rms(one[name] - x) for one in yardsticks) for name, x in exact.items()}
     tokens = len(exact["token losses"])
-    roundings = torch.finfo(dtype).eps + tokens**0.5 * FP32_EPSILON
-    derived = derive_target(exact, errors, roundings=roundings, neighbours=roundings)
+    roundings = epsilon + tokens**0.5 * FP32_EPSILON
+    bounds = Target.derive(exact, errors, roundings=roundings, neighbours=roundings).bounds
     # The yardstick's error in a gradient of only a few numbers, such as a learned gate's, can be
     # tiny by chance. Yet that gradient sums the rounding errors of a whole layer, so it is allowed
     # the total error of a typical gradient.
     counts = {name: x.numel() for name, x in exact.items() if is_gradient(name)}
     typical = statistics.median(errors[name] * count**0.5 for name, count in counts.items())
     for name in (name for name, count in counts.items() if 0 < count <= TINY_GRADIENT):
-        derived.bounds[name] += FACTOR * typical / counts[name] ** 0.5
+        bounds[name] += FACTOR * typical / counts[name] ** 0.5
     # The loss's own error is too noisy to be a yardstick, but it can't exceed that of its terms.
     # Any other loss than a likelihood may have larger terms, so it keeps its own bound too.
-    own = 0 if is_likelihood else derived.bounds["loss"]
-    derived.bounds["loss"] = tokens * derived.bounds["token losses"] + own
+    bounds["loss"] = tokens * bounds["token losses"] + (
+        0 if found.is_likelihood else bounds["loss"]
+    )
     # An auxiliary loss is a mean, so it can't be much further off than the logits are.
-    relative = derived.bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
+    relative = bounds["logits"] / max(rms(exact["logits"]), FP32_EPSILON)
     for name in (name for name in exact if name.startswith(AUXILIARY)):
-        derived.bounds[name] += relative * rms(exact[name])
-    return derived
+        bounds[name] += relative * rms(exact[name])
+    if found.chooses:
+        # A router may choose the other side of every near tie. The effect is doubled, because flips
+        # that partly cancel when all of them happen may not cancel when only some do.
+        flipped = run(torch.float64, _FlippedTies(epsilon))
+        moved = {name: rms(difference(flipped[name], x)) for name, x in exact.items()}
+        moved["loss"] = tokens * moved["token losses"]
+        bounds = {name: x + 2 * moved[name] for name, x in bounds.items()}
+    return Target(exact, bounds)
 
 
 class Habits(NamedTuple):
@@ -203,6 +183,10 @@ class Habits(NamedTuple):
     def is_random(self) -> bool:
         return self.draws or self.draws_on_host
 
+    @property
+    def notes(self) -> list[Note]:
+        return [MODEL_DRAWS] * self.draws + [HOST_DRAWS] * self.draws_on_host
+
 
 def habits(context: TrainerContext, scenario: Scenario) -> Habits:
     """Watch one pass on the references. Raises `Mismatch` on noise that no seed fixes."""
@@ -213,7 +197,7 @@ def habits(context: TrainerContext, scenario: Scenario) -> Habits:
         scenario.seed_step(1, context.device)
         seeded = GeneratorState(context.device)
         logits = run.step(1, ties, reader)["logits"]
-        on_host = drew_on_host(seeded)
+        on_host = not {"Python", "NumPy"}.isdisjoint(seeded.drawn_since())
         again = truth(context, scenario, 1)["logits"]
         if not reader.draws and largest(logits - again) > 1e-6 * largest(again):
             raise Mismatch(
@@ -241,40 +225,33 @@ def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
             raise Declined(f"{setting}: {reason}", setting=setting, reason=reason)
 
 
-class OwnMasks:
-    """Runs a combination whose kernels or model draw their own masks. `present` says if any do."""
+def has_own_masks(context: TrainerContext, scenario: Scenario, settings: Settings) -> bool:
+    return bool(own_mask_ops(context, settings)) or habits(context, scenario).is_random
 
-    def __init__(self, context: TrainerContext, scenario: Scenario, settings: Settings) -> None:
-        self.context, self.scenario, self.settings = context, scenario, settings
-        self.ops, self.habits = own_mask_ops(context, settings), habits(context, scenario)
-        self.present = bool(self.ops) or self.habits.is_random
-        self.notes = [MODEL_DRAWS] * self.habits.draws + [HOST_DRAWS] * self.habits.draws_on_host
 
-    def observe(self, steps: Sequence[int]) -> Iterator[tuple[Observation, Float64Oracle]]:
-        """For each step, what the combination gave, and the oracle under the same masks."""
-        context, settings, in_model = self.context, self.settings, self.habits.is_random
-        refuse_unreadable(settings, self.ops + ["the model"] * in_model)
-        # Micro-batches draw masks of other shapes than the whole batch does, so both are given
-        # masks that keep everything.
-        keeps_all = in_model and MICRO_BATCH in settings
-        if keeps_all and self.habits.draws_on_host:
+def under_own_masks(
+    context: TrainerContext, scenario: Scenario, settings: Settings, steps: Sequence[int]
+) -> Iterator[tuple[Observation, Target]]:
+    """For each step, what a combination gave, and its target under the masks that it drew."""
+    ops, found = own_mask_ops(context, settings), habits(context, scenario)
+    refuse_unreadable(settings, ops + ["the model"] * found.is_random)
+    # Micro-batches draw masks of other shapes than the whole batch does, so both are given masks
+    # that keep everything.
+    keeps_all = found.is_random and MICRO_BATCH in settings
+    if keeps_all and found.draws_on_host:
+        raise Declined(UNREADABLE)
+    if keeps_all and ops:
+        raise Declined("with micro-batches, the model's draws and a kernel's get mixed up")
+    recorder = _MaskRecorder(ops)
+    run = SmallRun(context, scenario, context.ops(settings, recorder.wrap), settings)
+    for step in steps:
+        reader, replay = DrawReader(context.device), DrawReplay(context.device, NEUTRAL)
+        recorder.calls, recorder.draws = [], reader.draws
+        seen = run.step(step, replay if keeps_all else reader if found.is_random else nullcontext())
+        if not replay.complete:
             raise Declined(UNREADABLE)
-        if keeps_all and self.ops:
-            raise Declined("with micro-batches, the model's draws and a kernel's get mixed up")
-        recorder = _MaskRecorder(self.ops)
-        run = SmallRun(context, self.scenario, context.ops(settings, recorder.wrap), settings)
-        for step in steps:
-            watcher = (
-                DrawReplay(context.device, NEUTRAL) if keeps_all else DrawReader(context.device)
-            )
-            recorder.calls = []
-            recorder.draws = watcher.draws if isinstance(watcher, DrawReader) else []
-            seen = run.step(step, watcher if in_model else nullcontext())
-            if isinstance(watcher, DrawReplay) and not watcher.complete:
-                raise Declined(UNREADABLE)
-            masks = recorder.masks(context)
-            draws: Draws | None = NEUTRAL if keeps_all else recorder.draws if in_model else None
-            yield seen, Float64Oracle(context, self.scenario, run.ops.dtype, step, masks, draws)
+        draws: Draws | None = NEUTRAL if keeps_all else reader.draws if found.is_random else None
+        yield seen, _target(context, scenario, run.ops.dtype, step, recorder.masks(context), draws)
 
 
 class _MaskRecorder:
@@ -355,3 +332,36 @@ class _FlippedTies(TorchDispatchMode):
         kept, last, runner_up = indices.split([count - 1, 1, 1], dim)
         is_tied = margin < TIE_ROUNDINGS * self.epsilon * size
         return torch.cat([kept, runner_up.where(is_tied, last)], dim)
+
+
+def first_wrong_call(context: TrainerContext, settings: Settings) -> Departure | None:
+    """Run a combination eagerly in one process, and judge each call on its own inputs."""
+    settings = without(settings, COMPILE, GRAPHS, PROCESSES)
+    ops = context.ops(settings)
+    run = SmallRun(context, context.scenario(settings), ops, settings)
+    recorder = Recorder(ops, context.registry, recomputations=True)
+    # If the pass raises, the events still lead up to the call that did.
+    with recorder.watching(run.model), suppress(Exception), set_checkpoint_early_stop(False):
+        run.steps(STEPS[:2])
+    judge = Judge(ops, context.registry)
+    for direction, record in recorder.events:
+        measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
+        if failing := next((measure for measure in measures if not measure.holds), None):
+            direction = "recomputed forward" if record.original else direction
+            return Departure.of(failing, record.op.name, direction, record.module)
+    return None
+
+
+def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
+    """Compare a suspect call with its reference, and a recomputed call with its first result."""
+    if not (suspect or record.original or record.error):
+        return
+    measures = judge.measures(record, cancelling=True)
+    for measure in measures if suspect or record.error else ():
+        if measure.what.startswith("grad") == (direction == "backward"):
+            yield measure
+    bounds = {measure.what: measure.bound for measure in measures}
+    for name, first in record.original.outputs.items() if record.original else ():
+        if name in bounds:
+            change = largest(record.outputs[name].double() - first.double())
+            yield Measure(f"{name}, against the first time", change, 2 * bounds[name])

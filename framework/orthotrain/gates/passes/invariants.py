@@ -4,13 +4,15 @@ The passes here are those of the next token's loss, whatever the objective is.
 """
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain.batch import Batch, as_output
@@ -20,11 +22,17 @@ from orthotrain.gates.engine.bounds import Observation, Target
 from orthotrain.gates.engine.checks import Check, Mismatch, Note
 from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
-from orthotrain.gates.passes.axes import TrainerSwitches
-from orthotrain.gates.passes.causality import measure_causality
-from orthotrain.gates.passes.float64 import OwnMasks, habits, shared_oracle, truth
+from orthotrain.gates.passes.draws import NEUTRAL, DrawReplay
+from orthotrain.gates.passes.float64 import (
+    habits,
+    has_own_masks,
+    shared_target,
+    truth,
+    under_own_masks,
+)
 from orthotrain.gates.passes.oracles import observed_gradients
 from orthotrain.gates.passes.plans import (
+    TrainerSwitches,
     about_one_kernel,
     default_combinations,
     each_implementation,
@@ -37,15 +45,24 @@ from orthotrain.gates.passes.scenarios import (
     TrainerCheck,
     TrainerContext,
 )
+from orthotrain.masks import DropoutKey
 from orthotrain.masks.keep import ATTENTION
 from orthotrain.measures import Measure, largest
 from orthotrain.training.backprop import autocast
+from orthotrain.training.causality import lookahead, predictions_in
+from orthotrain.training.dry_runs import leaving_no_trace
 from orthotrain.training.objective import divisor_of, for_objective
 
 CAUSALITY, COUNTS = "causality", "counts-add-up"
 BATCH_SIZE = 3
 VISIBLE_CHANGE = 1e-4  # of the logits
 GRADIENT_FLOOR = 1e-3  # the smallest denominator in an elementwise relative error
+# As a share of a position's logits. A router's shapes follow its tokens, and it may round in fp32.
+LEAK = 1e-5
+SEES_AHEAD = Note(
+    "The model is not causal: it can see ahead, so it would learn to copy its targets. Let each "
+    "position use only its own token and earlier ones."
+)
 
 
 class InvariantPasses:
@@ -59,6 +76,7 @@ class InvariantPasses:
         model, packed = dataclasses.replace(model, z_loss=0.0), DOCUMENTS in settings
         seed = context.config.seed
         self.scenario = Scenario(model, BATCH_SIZE, seed, noisy_weights=False, documents=packed)
+        self._dropping = context, self.scenario, settings | {DROPOUT: p}
         self.repeatable = all(x.repeatable for x in context.ops(settings).implementations.values())
         # A wider model has larger logits, and so larger absolute errors. Those would swamp the
         # relative error of the few logits that lie near 0.
@@ -70,10 +88,8 @@ class InvariantPasses:
         scenario = dataclasses.replace(self.scenario.with_dropout(p), training=training)
 
         def look() -> Observation:
-            ops, scale = (
-                self.context.ops(settings),
-                self.context.loss_scale(self.scenario, self.dtype),
-            )
+            scale = self.context.loss_scale(self.scenario, self.dtype)
+            ops = self.context.ops(settings)
             return SmallRun(self.context, scenario, ops, loss_scale=scale).step(1)
 
         return self.context.cache.get((repr(settings), repr(scenario)), look)
@@ -82,21 +98,19 @@ class InvariantPasses:
         """Require equal bits, or the usual bounds if an implementation isn't `repeatable`."""
         if self.repeatable:
             yield from (Measure(name, largest(a[name] - b[name]), 0) for name in a)
-        elif p and self.own_masks.present:
-            yield from self.under_its_own_masks()
+        elif p and (measures := self.under_its_own_masks()):
+            yield from measures
         else:
             scenario = dataclasses.replace(self.scenario.with_dropout(p), training=p > 0)
-            target = shared_oracle(self.context, scenario, self.dtype, 1).target
+            target = shared_target(self.context, scenario, self.dtype, 1)
             yield from (*target.compare(a), *target.compare(b))
 
-    @functools.cached_property
-    def own_masks(self) -> OwnMasks:
-        return OwnMasks(self.context, self.scenario, self.settings | {DROPOUT: self.p})
-
-    def under_its_own_masks(self) -> Iterator[Measure]:
-        """Compare one pass with the reference, since two passes would draw different masks."""
-        ((seen, oracle),) = self.own_masks.observe([1])
-        return oracle.target.compare(seen)
+    def under_its_own_masks(self) -> list[Measure]:
+        """If two passes would draw different masks, compare one with the reference instead."""
+        if not has_own_masks(*self._dropping):
+            return []
+        ((seen, target),) = under_own_masks(*self._dropping, [1])
+        return list(target.compare(seen))
 
     def require_dropout(self) -> None:
         """Skip the check for a model that has no dropout."""
@@ -163,8 +177,8 @@ def _recompute_equals_off(passes: InvariantPasses) -> Iterator[Measure]:
 def _attention_equals_composed(passes: InvariantPasses) -> Iterator[Measure]:
     if "attention" in passes.context.coarse:
         raise Declined("it has computes_in, so only orthogonality's derived bound applies")
-    if passes.own_masks.present:
-        yield from passes.under_its_own_masks()
+    if measures := passes.under_its_own_masks():
+        yield from measures
         return
     composed, other = passes.run(passes.p, baseline="attention"), passes.run(passes.p)
     yield from (_relative(composed, other, x, passes.logit_floor, 1e-3) for x in ("logits", "loss"))
@@ -205,7 +219,7 @@ def _packed_equals_alone(passes: InvariantPasses) -> Iterator[Measure]:
     scenario = dataclasses.replace(passes.scenario, training=False)
     context, key = passes.context, ("alone", repr(scenario))
     alone = context.cache.get(key, lambda: _documents_alone(context, scenario))
-    bounds = shared_oracle(context, scenario, passes.dtype, 1).target.bounds
+    bounds = shared_target(context, scenario, passes.dtype, 1).bounds
     return Target(alone, bounds).compare(passes.run(0, training=False))
 
 
@@ -246,13 +260,43 @@ def _counts_add_up(passes: InvariantPasses) -> Iterator[Measure]:
 
 
 def _causality(passes: InvariantPasses) -> Iterator[Measure | Note]:
-    """A leak may be in any layer, and behind a gate that starts at zero."""
-    if not _objectives_run(passes.context).objective.causal:
+    """Replace the tokens after each of several positions, and see if earlier logits move.
+
+    A leak may be in any layer, and behind a gate that starts at zero. A model can also take another
+    path when it is given targets, or in another mode, so all are tried.
+    """
+    context, shape = passes.context, passes.scenario.model
+    if not _objectives_run(context).objective.causal:
         raise Declined("the objective sets causal = False")
-    shape = passes.scenario.model
-    shape = dataclasses.replace(shape, layers=max(shape.layers, passes.context.config.model.layers))
+    shape = dataclasses.replace(shape, layers=max(shape.layers, context.config.model.layers))
     scenario = dataclasses.replace(passes.scenario, model=shape, noisy_weights=True)
-    return measure_causality(passes.context, scenario)
+    ops, draws = context.references(torch.float64), habits(context, scenario).draws
+    run, sample = SmallRun(context, scenario, ops), scenario.batch(1)[1:2].to(ops.device)
+    length, vocabulary = shape.sequence_length, shape.vocab_size or 1
+    # A leak may stay within a chunk, or cross only the border of one.
+    cuts = [length - 1, *(2**n + more for n in range(length.bit_length()) for more in (0, 1))]
+
+    def predict(logits: Callable[[SmallRun, Batch, DropoutKey], Tensor], batch: Batch) -> Tensor:
+        # The masks of a router's experts would shift with the later tokens that they are sent.
+        same_masks = DrawReplay(ops.device, NEUTRAL) if draws else nullcontext()
+        with torch.no_grad(), leaving_no_trace(run.model, ops.device), same_masks:
+            scenario.seed_step(1, ops.device)
+            return logits(run, batch, scenario.key(torch.tensor(1, device=ops.device)))
+
+    for what, logits in ("logits", SmallRun.logits), ("logits in the loss", _logits_in_loss):
+        for mode in "training", "eval":
+            run.model.train(mode == "training")
+            moved = lookahead(partial(predict, logits), sample, vocabulary, cuts)
+            yield Measure(f"change of earlier {what}, in {mode} mode", moved, LEAK)
+            if moved > LEAK:
+                yield SEES_AHEAD
+
+
+def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor:
+    """The logits that the model's loss gives `cross_entropy`, if any, or else its usual ones."""
+    loss = partial(run.objective.loss, for_objective(run.model), batch, key)
+    found = predictions_in(loss, batch.targets, run.ops)
+    return run.logits(batch, key) if found is None else found
 
 
 @dataclass(frozen=True)
@@ -293,13 +337,9 @@ class Invariant(TrainerCheck):
     @property
     def implied(self) -> Settings:
         definition = INVARIANTS[self.invariant]
-        return (
-            {DOCUMENTS: True}
-            if definition.packed
-            else {DROPOUT: definition.p}
-            if definition.p
-            else {}
-        )
+        if definition.packed:
+            return {DOCUMENTS: True}
+        return {DROPOUT: definition.p} if definition.p else {}
 
     def measure(self, context: TrainerContext) -> Iterator[Measure | Note]:
         definition = INVARIANTS[self.invariant]

@@ -1,21 +1,18 @@
 """What `orthotrain gate` checks with no subject: the installed ops, alone and in the model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from orthotrain.config import ModelConfig
 from orthotrain.config.fields import no_effect
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, chosen_ops, dtype_of
-from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder
 from orthotrain.gates.calls.suite import OpSuite, first_dropout_case
 from orthotrain.gates.config import LAYERS
 from orthotrain.gates.engine.bounds import Observation
@@ -23,23 +20,24 @@ from orthotrain.gates.engine.checks import Check, Mismatch, Omitted, Perform, Re
 from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.state import plain_state
-from orthotrain.gates.passes.axes import TrainerSwitches
-from orthotrain.gates.passes.float64 import OwnMasks, own_mask_ops, shared_oracle
-from orthotrain.gates.passes.invariants import CAUSALITY, COUNTS, Invariant, planned_invariants
-from orthotrain.gates.passes.oracles import (
-    BACKWARD,
-    FORWARD,
-    RECOMPUTED,
-    Combination,
-    Comparison,
-    Pass,
-    PassSuite,
+from orthotrain.gates.passes.float64 import (
+    first_wrong_call,
+    habits,
+    has_own_masks,
+    own_mask_ops,
+    shared_target,
+    under_own_masks,
 )
-from orthotrain.gates.passes.plans import combinations, each_implementation
+from orthotrain.gates.passes.invariants import CAUSALITY, COUNTS, Invariant, planned_invariants
+from orthotrain.gates.passes.oracles import Combination, Comparison, PassSuite, all_hold
+from orthotrain.gates.passes.plans import (
+    TrainerSwitches,
+    combinations,
+    each_implementation,
+    refuse_unless_trainable,
+)
 from orthotrain.gates.passes.scenarios import (
     ATTENTION_DROPOUT,
-    COMPILE,
-    DOCUMENTS,
     DROPOUT,
     GRAPHS,
     MATHS,
@@ -52,7 +50,7 @@ from orthotrain.gates.passes.scenarios import (
     TrainerCheck,
     TrainerContext,
 )
-from orthotrain.measures import Measure, largest
+from orthotrain.measures import Measure
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.registry import Ops
 from orthotrain.system.world import run_ranks
@@ -71,25 +69,27 @@ class Orthogonality(TrainerCheck, Combination):
         return "/".join(map(str, (self.layer, *maths)))
 
     def comparisons(self, context: TrainerContext) -> Iterator[Comparison]:
-        scenario, dtype = context.scenario(self.settings), dtype_of(self.settings)
-        steps = STEPS if GRAPHS in self.settings else STEPS[:2]
-        own_masks = OwnMasks(context, scenario, self.settings)
-        if own_masks.present:
-            passes = list(own_masks.observe(steps))
+        settings, dtype = self.settings, dtype_of(self.settings)
+        if self.traced:
+            departure = first_wrong_call(context, settings)
+            yield Comparison([departure] if departure else [])
+            return
+        scenario, steps = context.scenario(settings), STEPS if GRAPHS in settings else STEPS[:2]
+        if has_own_masks(context, scenario, settings):
+            passes = list(under_own_masks(context, scenario, settings, steps))
         else:
-            oracles = [shared_oracle(context, scenario, dtype, step) for step in steps]
+            targets = [shared_target(context, scenario, dtype, step) for step in steps]
             scale = context.loss_scale(scenario, dtype)
             observe = partial(self._observe, context, scenario, steps, scale)
-            if PROCESSES in self.settings:
-                seen = run_ranks(observe, self.settings[PROCESSES], str(context.device))
+            if PROCESSES in settings:
+                seen = run_ranks(observe, settings[PROCESSES], str(context.device))
             else:
                 seen = observe(context.device)
-            passes = list(zip(seen, oracles, strict=True))
-        comparison = Comparison(notes=own_masks.notes)
-        by_step = [comparison.judge(Pass(got), oracle) for got, oracle in passes]
-        for tensor in zip(*by_step, strict=True):
-            comparison.measures.append(max(tensor, key=lambda measure: measure.ratio))
-        yield comparison
+            passes = list(zip(seen, targets, strict=True))
+        by_step = [list(target.compare(got)) for got, target in passes]
+        worst = [max(x, key=lambda measure: measure.ratio) for x in zip(*by_step, strict=True)]
+        got, target = passes[max(range(len(steps)), key=lambda i: not all_hold(by_step[i]))]
+        yield Comparison(worst, habits(context, scenario).notes, True, (got, target.truth))
 
     def _observe(
         self,
@@ -201,8 +201,18 @@ class TrainerSuite(OpSuite, PassSuite):
         return suite.blame(self, failure, results, perform)
 
     def diagnose(self, finding: Finding, perform: Perform) -> None:
+        """If the culprit has dropout, the cause may show in an implementation's first such case."""
+        check = finding.example.check
         OpSuite.diagnose(self, finding, perform)
         PassSuite.diagnose(self, finding, perform)
+        in_model = isinstance(check, Orthogonality | Invariant) and DROPOUT in finding.culprit
+        for op, name in chosen_ops(check.settings).items() if in_model else ():
+            if case := first_dropout_case(self.context.registry.op(op)):
+                alone = {k: x for k, x in check.settings.items() if k in (f"ops.{op}", PRECISION)}
+                result = perform(Conformance(alone, op, case))
+                if result.status == "failed" and result.reason:
+                    finding.cause = f"In ops.{op}={name} alone, {result.reason}"
+                    return
 
     def simpler(self, settings: Settings) -> Iterator[Settings]:
         dependents = {PROCESSES: [STRATEGY]}
@@ -226,11 +236,11 @@ class TrainerSuite(OpSuite, PassSuite):
             culprit = classes | culprit
         return Finding(culprit, failure, self._reproduce_in_model(check), any_value=[DROPOUT])
 
-    def trace(self, finding: Finding) -> Check | None:
+    def traceable(self, finding: Finding) -> Combination | None:
         checks = (result.check for result in (finding.example, *finding.failures))
         first = next((x for x in checks if isinstance(x, Orthogonality | Invariant)), None)
         if first and not own_mask_ops(self.context, first.settings | first.implied):
-            return OpTrace(first.settings | first.implied)
+            return Orthogonality(first.settings | first.implied)
         return None
 
     def departure(self, finding: Finding, failed: Measure) -> Departure | None:
@@ -238,21 +248,8 @@ class TrainerSuite(OpSuite, PassSuite):
             return None
         op = " or ".join(chosen_ops(finding.culprit))
         if "grad" in failed.what:
-            return Departure.of(failed, op, BACKWARD, failed.what.removeprefix("grad "))
-        return Departure.of(failed, op, FORWARD, "")
-
-    def cause(self, finding: Finding, trace: Result | None, perform: Perform) -> str | None:
-        """Why an implementation fails its first dropout case, if the culprit has dropout."""
-        check = finding.example.check
-        if not (isinstance(check, Orthogonality | Invariant) and DROPOUT in finding.culprit):
-            return finding.cause
-        for op, name in chosen_ops(check.settings).items():
-            if case := first_dropout_case(self.context.registry.op(op)):
-                alone = {k: x for k, x in check.settings.items() if k in (f"ops.{op}", PRECISION)}
-                result = perform(Conformance(alone, op, case))
-                if result.status == "failed" and result.reason:
-                    return f"In ops.{op}={name} alone, {result.reason}"
-        return None
+            return Departure.of(failed, op, "backward", failed.what.removeprefix("grad "))
+        return Departure.of(failed, op, "forward", "")
 
     def _reproduce_in_model(self, check: Check) -> str:
         context = self.context
@@ -277,7 +274,7 @@ class TrainerSuite(OpSuite, PassSuite):
 
     def _model_checks(self, layers: set[str]) -> Iterator[Check]:
         switches = TrainerSwitches(self.context)
-        _refuse_unless_trainable(switches)
+        refuse_unless_trainable(switches)
         if "invariants" in layers:
             yield from (
                 check for check in planned_invariants(switches) if self.selects(check.label)
@@ -308,21 +305,6 @@ class TrainerSuite(OpSuite, PassSuite):
                     yield from (Custom(settings, index, gate.name) for settings in chosen)
 
 
-def _refuse_unless_trainable(switches: TrainerSwitches) -> None:
-    """Raise the error that `train` would, if the named implementations decline every model."""
-    context, refusals = switches.context, []
-    for precision in switches.values[PRECISION]:
-        for dropout in switches.values[DROPOUT]:
-            for shape in context.models.candidates(dropout):
-                try:
-                    switches.bind(context.named, shape, precision | switches.values[DOCUMENTS][0])
-                except Declined as refusal:
-                    refusals.append(refusal)
-                else:
-                    return
-    raise refusals[0]
-
-
 def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
     """The model's settings that affect the checks and differ from their defaults."""
     replaced = "layers", "sequence_length", "vocab_size", "dropout", "attention_dropout", "options"
@@ -332,45 +314,3 @@ def _model_overrides(model: ModelConfig) -> Iterator[tuple[str, Any]]:
     if isinstance(model.window, list) and len(model.window) > ModelConfig.layers:
         yield "model.layers", model.layers
     yield from ((f"++model.options.{name}", value) for name, value in model.options.items())
-
-
-@dataclass(frozen=True)
-class OpTrace(TrainerCheck):
-    """Runs a combination eagerly in one process, and yields its first wrong call, if any."""
-
-    layer = "trace"
-
-    def measure(self, context: TrainerContext) -> Iterator[Departure]:
-        settings = without(self.settings, COMPILE, GRAPHS, PROCESSES)
-        ops = context.ops(settings)
-        run = SmallRun(context, context.scenario(settings), ops, settings)
-        recorder = Recorder(ops, context.registry, recomputations=True)
-        # If the pass raises, the events still lead up to the call that did.
-        with (
-            recorder.watching(run.model),
-            suppress(Exception),
-            set_checkpoint_early_stop(False),
-        ):
-            run.steps(STEPS[:2])
-        judge = Judge(ops, context.registry)
-        for direction, record in recorder.events:
-            measures = _measures(judge, record, direction, record.op.name in chosen_ops(settings))
-            if failing := next((measure for measure in measures if not measure.holds), None):
-                direction = RECOMPUTED if record.original else direction
-                yield Departure.of(failing, record.op.name, direction, record.module)
-                return
-
-
-def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
-    """Compare a suspect call with its reference, and a recomputed call with its first result."""
-    if not (suspect or record.original or record.error):
-        return
-    measures = judge.measures(record, cancelling=True)
-    for measure in measures if suspect or record.error else ():
-        if measure.what.startswith("grad") == (direction == BACKWARD):
-            yield measure
-    bounds = {measure.what: measure.bound for measure in measures}
-    for name, first in record.original.outputs.items() if record.original else ():
-        if name in bounds:
-            change = largest(record.outputs[name].double() - first.double())
-            yield Measure(f"{name}, against the first time", change, 2 * bounds[name])
