@@ -25,6 +25,7 @@ from orthotrain.gates import (
     Note,
     Omitted,
     PassSuite,
+    Perform,
     Settings,
     all_hold,
     default_registry,
@@ -209,7 +210,7 @@ class ModuleSuite(PassSuite):
         self,
         failure: CheckResult,
         results: list[CheckResult],
-        perform: Callable[[Check], CheckResult],
+        perform: Perform,
     ) -> Finding:
         if isinstance(failure.check, BatchEqualsSamples):
             command = self.reproduce({"only": describe(BATCH_AS_GIVEN)})
@@ -238,7 +239,7 @@ class ModuleSuite(PassSuite):
     def departure(self, finding: Finding, failed: Measure) -> Departure:
         return departure_of(failed, self.subject.model)
 
-    def diagnose(self, finding: Finding, perform: Callable[[Check], CheckResult]) -> None:
+    def diagnose(self, finding: Finding, perform: Perform) -> None:
         super().diagnose(finding, perform)
         own = self.subject.explain and self.subject.explain(finding.culprit)
         finding.cause = own or known_cause(finding, self.oracle)

@@ -36,7 +36,7 @@ from orthotrain.gates.engine.checks import Mismatch as Mismatch
 from orthotrain.gates.engine.checks import Note as Note
 from orthotrain.gates.engine.checks import Omitted as Omitted
 from orthotrain.gates.engine.checks import Perform as Perform
-from orthotrain.gates.engine.checks import Result as CheckResult
+from orthotrain.gates.engine.checks import Result
 from orthotrain.gates.engine.checks import perform as perform
 from orthotrain.gates.engine.combinations import Planner as Planner
 from orthotrain.gates.engine.culprits import Departure as Departure
@@ -80,3 +80,5 @@ from orthotrain.system.generators import seed_generators as seed_generators
 from orthotrain.system.sharding import is_sharded as is_sharded
 from orthotrain.system.sharding import shard as shard
 from orthotrain.training.memory import capacity as capacity
+
+CheckResult = Result
