@@ -1,6 +1,6 @@
 """Runs a reference in another arithmetic than it was written for: wider, or coarser."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -96,9 +96,14 @@ def computing_in(kind: str, reference: Function, scale: float, *, in_place: bool
     return call
 
 
-def products_in(dtype: torch.dtype) -> TorchFunctionMode:
-    """Rounds the operands of each product to `dtype`, as a kernel on tensor cores must."""
-    return _Rounding(partial(rounded, epsilon=torch.finfo(dtype).eps), everywhere=False)
+def products_in(dtype: torch.dtype, scales: Iterator[float]) -> TorchFunctionMode:
+    """Rounds the operands of each product to `dtype`, as a kernel on tensor cores must.
+
+    It may first fold a coefficient into one, so each use of a value takes the next of `scales` and
+    gets an error of its own. Errors then keep the size of the terms, even where those cancel.
+    """
+    epsilon = torch.finfo(dtype).eps
+    return _Rounding(lambda x: rounded(x, epsilon, next(scales)), everywhere=False)
 
 
 class _Rounding(TorchFunctionMode):

@@ -163,8 +163,9 @@ class Judge:
         upstream = tree_map_only(Tensor, move, expected.upstream)
         # Rounding an operand also undoes its move, so only every other pair of samples does it.
         narrows = dtype.itemsize == 2 and number // 2 % 2
+        products = products_in(dtype, map(samples.dither, itertools.count(1000 * number)))
         try:
-            with samples.saving_in(dtype, number), products_in(dtype) if narrows else nullcontext():
+            with samples.saving_in(dtype, number), products if narrows else nullcontext():
                 results, _ = _run_reference(references, expected.op, call, lambda _: upstream)
         except RuntimeError:  # as when the reference uses torch.func, which allows no hooks
             return expected.yardstick
