@@ -63,8 +63,8 @@ from orthotrain.model import flops_per_token as flops_per_token
 from orthotrain.model.sampling import generate as generate
 from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
-from orthotrain.ops.attention.visibility import visibility_mask as visibility_mask
-from orthotrain.ops.attention.visibility import visible_keys as visible_keys
+from orthotrain.ops.attention.reference import visibility_mask as visibility_mask
+from orthotrain.ops.attention.reference import visible_keys as visible_keys
 from orthotrain.ops.contract import Case as Case
 from orthotrain.ops.contract import Exact as Exact
 from orthotrain.ops.contract import Op as Op

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn, optim
 
     from orthotrain import (
+        Case,
         ChatTemplate,
         Command,
         Config,
@@ -126,6 +127,11 @@ def orthotrain_switches(model: nn.Module, batch: Any) -> list[Switch]:
 @hookspec
 def orthotrain_subject(name: str, seed: int) -> object:
     """What `orthotrain gate subject=<name>` gates, or None if the name is not the plugin's."""
+
+
+@hookspec
+def orthotrain_cases(op: Op, cases: list[Case], context: Any) -> list[Case]:
+    """Further cases for an op that has these `cases`. `context` is an `OpContext` of the gates."""
 
 
 @hookspec

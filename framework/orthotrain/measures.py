@@ -78,3 +78,8 @@ def rms(x: Tensor) -> float:
 
 def value_range(x: Tensor) -> tuple[float, float]:
     return -largest(x), largest(x)
+
+
+def is_wide_float(x: object) -> bool:
+    """Whether it is a float tensor of 16 bits or more. FP8 has no arithmetic, and must stay FP8."""
+    return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1

@@ -1,6 +1,19 @@
-"""The gates of a bare function, such as a kernel, and KernelBench's format."""
+"""The gates of a bare function, the cases derived for it or a new op, and KernelBench's format."""
+
+from typing import Any
 
 import orthotrain
+
+
+@orthotrain.hookimpl
+def orthotrain_cases(
+    op: "orthotrain.Op", cases: "list[orthotrain.Case]", context: Any
+) -> "list[orthotrain.Case]":
+    if not (cases and op.derive_cases) or op.name in orthotrain.BUILT_IN_OPS:
+        return []
+    from orthotrain_functions.derived import derived_cases  # slow to import
+
+    return derived_cases(op, cases, context)
 
 
 @orthotrain.hookimpl

@@ -14,6 +14,7 @@ from orthotrain import Call, Config, Declined, Inputs, Measure, TrainerConfig, r
 from orthotrain.gates import (
     CheckResult,
     Conformance,
+    DerivedCase,
     Finding,
     GateConfig,
     GateReport,
@@ -22,15 +23,14 @@ from orthotrain.gates import (
     OpContext,
     OpSuite,
     Perform,
-    Resized,
     Settings,
-    all_cases,
     choose_interpreter,
     gate_suite,
     one_line,
     rewrite_call,
 )
-from orthotrain_functions.prepared import OP, REFUSALS, Make, PreparedKernel
+from orthotrain_functions.derived import Make
+from orthotrain_functions.prepared import OP, REFUSALS, PreparedKernel
 from orthotrain_functions.sides import Function
 
 
@@ -114,7 +114,8 @@ class FunctionCheck(Conformance):
             # A failed `view` speaks of contiguous subspaces, and is no refusal.
             on_purpose = isinstance(error, REFUSALS) or re.search("contiguous(?! sub)", str(error))
             refuses_layout = on_purpose and self.variant.startswith("layouts-")
-            if refuses_layout or isinstance(self.find_case(context), Resized):
+            case = self.find_case(context)
+            if refuses_layout or (isinstance(case, DerivedCase) and not case.ordinary):
                 raise Declined(f"it raised {one_line(error)}", setting=self.label) from error
             raise
 
@@ -132,8 +133,7 @@ class FunctionSuite(OpSuite):
         self._reproduce, self._not_checked = reproduce, prepared.not_checked
         coarse = Note(f"The bounds are those of computes_in={kernel.computes_in}.")
         self._notes = [coarse] if kernel.computes_in else []
-        cases = all_cases(prepared.context, prepared.op)
-        if not any(isinstance(case, Resized) and case.old for case in cases):
+        if not any("-as-" in case.name for case in prepared.context.cases(prepared.op)):
             self._not_checked["other sizes"] = "the reference accepts none, on the CPU"
         super().__init__(prepared.context)
         # A broken plugin is no gap in the gate of a function that uses none.

@@ -40,12 +40,12 @@ from orthotrain.gates import (
     random_upstream,
     require_room,
 )
+from orthotrain_functions.derived import Example, Make
 from orthotrain_functions.sides import make_sides
 
 if TYPE_CHECKING:
     from orthotrain_functions.gating import Kernel
 
-Make = Callable[[Inputs], Call]
 
 OP, MINE = "function", "mine"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -154,12 +154,12 @@ class PreparedKernel:
             self.not_checked |= dict(refused.values())
         if not (served or refused):
             raise Declined(f"No precision can be checked: {'; '.join(self.not_checked.values())}.")
-        case = Case(
+        case = Example(
             name,
             partial(self._call, make),
             precisions=tuple(served or refused),
             varied=True,
-            derived_prefix="" if name == "given" else f"{name}-",
+            prefix="" if name == "given" else f"{name}-",
         )
         self.examples.append(case)
 

@@ -154,9 +154,9 @@ def with_out(draw):
     return Call(draw.normal(5, 67), out=torch.empty(5, 67))
 
 
-def newton_schulz(x, fused=True):
+def newton_schulz(x, fused=True, steps=5):
     x = x / (x.float().norm() + 1e-7).to(x.dtype)
-    for _ in range(5):
+    for _ in range(steps):
         gram = x @ x.T
         if fused:
             x = torch.addmm(
@@ -275,6 +275,14 @@ def remembers(compute, draw_other):
     )
 
 
+def summed_in_16_bits(a, b):
+    return sum(column[:, None] * row for column, row in zip(a.T, b, strict=True))
+
+
+def long_matrices(draw):
+    return Call(draw.normal(9, 1024), draw.normal(1024, 20))
+
+
 def momentum_step(weight, gradient, mean, skips=False):
     if not skips or gradient.any():
         weight.sub_(mean.mul_(0.9).add_(gradient))
@@ -313,6 +321,11 @@ FAULTY = {
         "given",
         faulty("softmax", lambda x: softmax(x if x.itemsize > 2 else x.detach())),
     ),
+    "sums in 16 bits": (
+        "given",
+        Kernel(summed_in_16_bits, torch.mm, long_matrices, precision="bf16"),
+    ),
+    "an iteration short": ("given", faulty("newton-schulz", lambda x: newton_schulz(x, steps=4))),
     "no bias": ("given", faulty("module", Norm(use_bias=False))),
     "no infinity": (
         "given",

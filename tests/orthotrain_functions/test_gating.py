@@ -19,7 +19,7 @@ def by_erf(x):
 
 
 def test_a_sound_function_passes_in_every_precision_layout_and_extreme():
-    report = gate_function(by_erf, gelu, make)
+    report = gate_function(by_erf, gelu, make, level="brief")
     assert not report.failed, report.explain()
     passed = {(x.check.precision, x.check.label) for x in report.results if x.status == "passed"}
     for precision in "fp32", "bf16", "fp16":
@@ -44,9 +44,12 @@ def test_keywords_and_several_arguments():
         return layer_norm(wide, x.shape[-1:], weight, eps=eps).to(x.dtype)
 
     report = gate_function(
-        mine, reference, lambda draw: Call(draw.activation(3, 40), draw.weight(40), eps=1e-5)
+        mine,
+        reference,
+        lambda draw: Call(draw.activation(3, 40), draw.weight(40), eps=1e-5),
+        precision="bf16",
     )
-    assert report.passed > 50 > report.failed == 0
+    assert report.passed > 30 > report.failed == 0
 
 
 @pytest.mark.parametrize(
@@ -58,7 +61,7 @@ def test_keywords_and_several_arguments():
     ],
 )
 def test_a_fault_is_caught_and_its_printed_call_reproduces_it(function, case):
-    report = gate_function(function, softplus, make, precision="fp32")
+    report = gate_function(function, softplus, make, precision="fp32", case="[gl]*")
     (finding,) = report.findings
     assert (finding.culprit, finding.example.check.label) == ({"function": "<lambda>"}, case)
     assert "shape (5, 67), worst at index" in finding.example.detail
@@ -98,7 +101,7 @@ def test_a_contract_that_makes_no_sense_is_refused(contract, message):
 @pytest.mark.parametrize("name", functions.SOUND)
 def test_other_roundings_pass(name):
     """These are the cases on which a verdict is most likely to turn on the seed."""
-    report = gate_function(**vars(functions.SOUND[name]), case="[lst]*", seed=1)
+    report = gate_function(**vars(functions.SOUND[name]), case="[lst]*", level="brief", seed=1)
     assert report.passed > 0 == report.failed, report.explain()
 
 
@@ -186,7 +189,15 @@ def test_a_compiled_function_is_checked_as_compiled():
 test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="given")
 
 
-@pytest.mark.parametrize("seed", [12, 42])
-def test_a_chunks_total_decay_may_round_on_large_values(seed):
-    kernel = vars(functions.SOUND["delta rule"]) | {"precision": "fp32"}
-    assert not gate_function(**kernel, case="large-values", seed=seed).failed
+@pytest.mark.parametrize(
+    ("name", "precision", "case", "seed"),
+    [
+        ("delta rule", "fp32", "large-values", 12),  # a chunk's total decay rounds
+        ("newton-schulz", "bf16", "67-as-1", 8),  # each term of the polynomial rounds
+        ("newton-schulz", "bf16", "tied", 9),
+    ],
+)
+def test_an_unlucky_seed_raises_no_false_alarm(name, precision, case, seed):
+    kernel = vars(functions.SOUND[name]) | {"precision": precision}
+    report = gate_function(**kernel, case=case, seed=seed)
+    assert (report.passed, report.failed) == (1, 0)

@@ -5,19 +5,19 @@ docs/gates.md says how to read a failure, and docs/gate-checks.md defines the te
 """
 
 from orthotrain.errors import one_line as one_line
-from orthotrain.gates.calls.arithmetic import in_float64 as in_float64
-from orthotrain.gates.calls.arithmetic import is_wide_float as is_wide_float
-from orthotrain.gates.calls.cases import Resized as Resized
-from orthotrain.gates.calls.cases import all_cases as all_cases
 from orthotrain.gates.calls.conformance import Conformance as Conformance
+from orthotrain.gates.calls.context import DerivedCase as DerivedCase
 from orthotrain.gates.calls.context import OpContext as OpContext
 from orthotrain.gates.calls.evaluation import backward as backward
+from orthotrain.gates.calls.evaluation import evaluate as evaluate
 from orthotrain.gates.calls.evaluation import forward as forward
 from orthotrain.gates.calls.evaluation import leaf as leaf
+from orthotrain.gates.calls.evaluation import named_tensors as named_tensors
 from orthotrain.gates.calls.evaluation import random_upstream as random_upstream
 from orthotrain.gates.calls.judge import Judge as Judge
 from orthotrain.gates.calls.judge import require_room as require_room
 from orthotrain.gates.calls.memory import guarding as guarding
+from orthotrain.gates.calls.rounding import in_float64 as in_float64
 from orthotrain.gates.calls.suite import OpSuite as OpSuite
 from orthotrain.gates.config import TOO_SLOW as TOO_SLOW
 from orthotrain.gates.config import GateConfig as GateConfig
@@ -73,7 +73,9 @@ from orthotrain.gates.running import choose_interpreter as choose_interpreter
 from orthotrain.gates.running import gate_suite as gate_suite
 from orthotrain.gates.running import run_gates as run_gates
 from orthotrain.measures import FP32_EPSILON as FP32_EPSILON
+from orthotrain.measures import is_wide_float as is_wide_float
 from orthotrain.measures import largest as largest
+from orthotrain.measures import largest_finite as largest_finite
 from orthotrain.measures import rms as rms
 from orthotrain.registry import default_registry as default_registry
 from orthotrain.system.generators import seed_generators as seed_generators

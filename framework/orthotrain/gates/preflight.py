@@ -1,7 +1,7 @@
 """Preflight gates a third party's implementations before a run trains with them.
 
-It runs small cases first, and then audits made-up batches of the run's own size. The
-implementations under test are called the suspects.
+It audits made-up batches of the run's own size, which show the options that the run reaches, and
+then runs small cases. The implementations under test are called the suspects.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -21,10 +22,10 @@ from orthotrain.config import Config, ModelConfig, ObjectiveConfig
 from orthotrain.errors import Declined, RunFailed
 from orthotrain.gates.audit import CallLog, ops_to_watch, third_party
 from orthotrain.gates.calls.conformance import Conformance
-from orthotrain.gates.calls.context import dtype_of, precision_of, precision_setting
+from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of, precision_setting
 from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.bounds import add_noise
-from orthotrain.gates.engine.checks import Abort, Cache, Check, Note, Result, perform
+from orthotrain.gates.engine.checks import Abort, Check, Note, Result, perform
 from orthotrain.gates.engine.culprits import Departure, Finding, labelled_lines
 from orthotrain.gates.engine.settings import describe, without
 from orthotrain.gates.engine.suite import GateReport, run_suite
@@ -32,6 +33,7 @@ from orthotrain.gates.passes.scenarios import GRAPHS, TrainerContext
 from orthotrain.gates.passes.trainer_suite import Orthogonality, TrainerSuite
 from orthotrain.gates.preflight_cache import CachedPass
 from orthotrain.masks import DropoutKey
+from orthotrain.measures import Measure
 from orthotrain.ops.contract import Case, Op
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.optim import Optimizer, freeze
@@ -77,17 +79,9 @@ def preflight(session: Session) -> None:
         return
 
     log.info("Preflight: gating %s.", subject)
-    small = SmallSuite(context, ops.dtype, suspects, captures)
-    report = run_suite(small)
-    if report.failed and not _cases_to_retry(context, report):
-        raise _failure(subject, report.explain())
     result = perform(full_size, context)
-    # The run may never reach a failed case's options, so that case is tried again with the run's.
-    while result.status == "passed" and (cases := _cases_to_retry(context, report)):
-        context.options |= {(op, case): full_size.options.get(op, {}) for op, case in cases}
-        context.latest = Cache(size=1)
-        report = run_suite(small := SmallSuite(context, ops.dtype, suspects, captures))
-    if report.failed:
+    report = run_suite(small := SmallSuite(context, ops.dtype, suspects, captures))
+    if report.failed:  # a small case's failure is the easier one to read
         raise _failure(subject, report.explain())
     _refuse_unless_passed(result, report, suspects, full_size.culprits)
     seconds = report.seconds + result.seconds
@@ -102,15 +96,9 @@ def preflight(session: Session) -> None:
 
 def _context(session: Session, suspects: dict[str, str]) -> TrainerContext:
     """A gate's context for the run's config, without the slow switches: compile and processes."""
-    config, ops, registry, model = (
-        session.config,
-        session.ops,
-        session.registry,
-        session.config.model,
-    )
-    if model._target_.startswith(
-        "<"
-    ):  # a script's own module can't shrink, so the decoder stands in
+    config, ops, registry = session.config, session.ops, session.registry
+    model = config.model
+    if model._target_.startswith("<"):  # a script's own module can't shrink; the decoder stands in
         model = dataclasses.replace(model, _target_=ModelConfig._target_)
     trainer = dataclasses.replace(
         config.trainer,
@@ -133,6 +121,32 @@ def _context(session: Session, suspects: dict[str, str]) -> TrainerContext:
     return TrainerContext(config, gate, registry, session.history.folder)
 
 
+@dataclasses.dataclass(frozen=True)
+class SmallCase(Conformance):
+    """A case that fails on a number of its own, such as a `cap`, is tried with the run's."""
+
+    def measure(self, context: OpContext) -> Iterator[Measure]:
+        case, options = self.find_case(context), context.options.get(self.op, {})
+        if not (options and isinstance(case, Case)):
+            return self.measure_on(case, context)
+        make = case.make
+        given = make(self.inputs(context)).kwargs
+        changes = {name: x for name, x in options.items() if type(given.get(name)) is float}
+        if not changes:
+            return self.measure_on(case, context)
+        with suppress(Exception):
+            measures = list(self.measure_on(case, context))
+            if all(measure.holds for measure in measures):
+                return iter(measures)
+
+        def as_run(draw: Inputs) -> Call:
+            call = make(draw)
+            return Call(*call.args, **call.kwargs | changes)
+
+        retried = dataclasses.replace(case, name=f"{case.name}, as run", make=as_run)
+        return self.measure_on(retried, context)
+
+
 class SmallSuite(TrainerSuite):
     """The run's combination in a small model, and the suspects' small cases.
 
@@ -142,6 +156,7 @@ class SmallSuite(TrainerSuite):
     `GPU_SECONDS`, taking the ops in turn.
     """
 
+    check_type = SmallCase
     stands_alone = False  # a kernel may take only the run's own size
 
     def __init__(
@@ -180,32 +195,6 @@ class SmallSuite(TrainerSuite):
         return [self.waiting.pop(0)] if has_time else []
 
 
-def _cases_to_retry(context: TrainerContext, report: GateReport) -> set[tuple[str, str]]:
-    """The op and the case of each failure, or none if one can't be due to a case's own options."""
-    cases = set()
-    for check in (result.check for result in report.results if result.status == "failed"):
-        if not isinstance(check, Conformance) or (check.op, check.case) in context.options:
-            return set()
-        if not _has_options(context, check):
-            return set()
-        cases.add((check.op, check.case))
-    return cases
-
-
-def _has_options(context: TrainerContext, check: Conformance) -> bool:
-    """Whether a check's case gives a number to one of its op's later arguments, such as `cap`."""
-    try:
-        case = check.find_case(context)
-        given = (
-            case.make(Inputs(torch.device("cpu"), torch.float32)).kwargs
-            if isinstance(case, Case)
-            else {}
-        )
-    except Exception:  # the case is broken, which the check has reported
-        return False
-    return any(type(given.get(x)) is float for x in context.registry.op(check.op).later_arguments)
-
-
 def _judges_masks(context: TrainerContext, check: Conformance) -> bool:
     properties = context.registry.op(check.op).properties()
     return any(one.judges_masks for one in properties if one.name == check.case)
@@ -222,9 +211,7 @@ class FullSize(Check):
     session: Session
     watched: frozenset[str]  # the ops whose calls are compared
     samples: tuple[int, ...]  # in each of the run's micro-batches
-    # What it finds. First, by op, the numbers that the run gives to its later arguments.
-    options: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    culprits: list[str] = dataclasses.field(default_factory=list)
+    culprits: list[str] = dataclasses.field(default_factory=list)  # the op that it blames
 
     @property
     def name(self) -> str:
@@ -238,7 +225,7 @@ class FullSize(Check):
             new = op in self.watched and kind not in seen
             seen.add(kind)
             if new:
-                self._note_options(context.registry.op(op), call)
+                _note_options(context.registry.op(op), call, context.options.setdefault(op, {}))
             return new
 
         try:
@@ -258,16 +245,6 @@ class FullSize(Check):
             folder = self.session.history.folder
             self.culprits.append(calls.culprit)
             yield Note(calls.save_failure(folder, f"preflight-{calls.failure.op}"))
-
-    def _note_options(self, op: Op, call: Call) -> None:
-        """Keep the largest of each, since validation may leave one at its default."""
-        given, options = call.named(op.reference), self.options.setdefault(op.name, {})
-        for name in op.later_arguments:
-            values: list[Any] = [
-                x for x in (options.get(name), given[name]) if type(x) in (int, float)
-            ]
-            if values or given[name] is None:
-                options[name] = max(values, default=None)
 
     def _audit_passes(self, calls: CallLog) -> None:
         twin = calls.session
@@ -291,6 +268,15 @@ class FullSize(Check):
             calls.judge()
             if calls.failure:
                 return
+
+
+def _note_options(op: Op, call: Call, options: dict[str, Any]) -> None:
+    """Keep the largest number for each later argument, since validation may leave its default."""
+    given = call.named(op.reference)
+    for name in op.later_arguments:
+        values: list[Any] = [x for x in (options.get(name), given[name]) if type(x) in (int, float)]
+        if values or given[name] is None:
+            options[name] = max(values, default=None)
 
 
 def _twin_of(session: Session) -> BuiltModel:

@@ -45,8 +45,6 @@ class Case:
     # Also try it in every memory layout and way of calling, as an op's first case always is.
     varied: bool = False
     devices: tuple[str, ...] | None = None  # the device types that it runs on; any when None
-    # With one, the gates also derive cases from it, and start their names with this.
-    derived_prefix: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import Declined
-from orthotrain.gates.calls import own_masks
-from orthotrain.gates.calls.arithmetic import is_wide_float
-from orthotrain.gates.calls.cases import Resized, Revalued, all_cases
-from orthotrain.gates.calls.context import OpContext, dtype_of, precision_of
+from orthotrain.gates.calls.context import DerivedCase, OpContext, dtype_of, precision_of
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
     Results,
     Upstream,
+    drawn_mask,
     evaluate,
     leaf,
     named_tensors,
     random_upstream,
+    under_mask,
 )
 from orthotrain.gates.calls.judge import GRADIENT_FACTOR, Expectation, Judge, summing_error
 from orthotrain.gates.calls.memory import HUGE, NAN, Guard, guarding
-from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.variants import (
     RefusedSecondBackward,
     VariantRun,
@@ -36,9 +34,10 @@ from orthotrain.gates.calls.variants import (
 )
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, save_failure
-from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
+from orthotrain.measures import FP32_EPSILON, Measure, is_wide_float, largest_finite
 from orthotrain.ops.contract import COARSE_EPSILONS, Case, Exact, Property, Size
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.properties import Z_LIMIT
 from orthotrain.system.generators import GeneratorState, seed_generators
 
 OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
@@ -47,6 +46,15 @@ MOST_PROGRAMS = 512  # in a launch in Triton's interpreter, at a derived size
 SIGNED_DRAWS = 12  # of the inputs, in the variant "signed"
 STANDARD_ERRORS = 6  # by which chance may move the mean of their signed errors
 ALLOWED_EPSILONS = 0.25  # of signed error; truncation has 0.36
+# FlashAttention compares 8 random bits with its threshold, so its rate is no finer than this.
+RATE_STEP = 1 / 256
+FEWEST_EXPECTED = 100  # with fewer expected drops or keeps, a count is too far from normal to test
+
+NOT_REPEATED = (
+    "its dropout mask changes from call to call, even with the same key and the same state of "
+    "PyTorch's generators, so recompute would see another mask than forward did. Draw it from the "
+    "key, as docs/masks.md specifies, or from PyTorch's generator and declare own_masks=True."
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,9 @@ class Conformance(Check):
         return f"{self.layer}/{self.op}/{self.case}/{self.precision}"
 
     def measure(self, context: OpContext) -> Iterator[Measure]:
-        case = self.find_case(context)
+        return self.measure_on(self.find_case(context), context)
+
+    def measure_on(self, case: Case | Property, context: OpContext) -> Iterator[Measure]:
         seed_generators(context.config.seed, context.device)  # for a kernel that draws from them
         try:
             judge = context.cache.get(
@@ -106,11 +116,8 @@ class Conformance(Check):
             raise
 
     def find_case(self, context: OpContext) -> Case | Property:
-        cases = all_cases(context, context.registry.op(self.op))
-        case = next(one for one in cases if one.name == self.case)
-        if isinstance(case, Case) and (options := context.options.get((self.op, self.case))):
-            return dataclasses.replace(case, make=partial(_with_options, case.make, options))
-        return case
+        cases = context.cases(context.registry.op(self.op))
+        return next(one for one in cases if one.name == self.case)
 
     def inputs(self, context: OpContext, other: int = 0) -> Inputs:
         """The source of the case's tensors.
@@ -137,7 +144,7 @@ class _Comparison:
         if self.variant == "signed":
             return self._signed_errors()
         own_variant = self.variant if self.variant in OWN_EXPECTATION else None
-        key = check.op, check.case, check.precision, own_variant, self.declared.computes_in
+        key = check.op, self.case.name, check.precision, own_variant, self.declared.computes_in
         expected = self.context.latest.get(key, self._expect)
         if self.variant == "overflowed":
             hides = _overflows(expected, self.reference)
@@ -163,7 +170,7 @@ class _Comparison:
 
         case = self.case
         expected = self.judge.expect(self.op, case.make(draw), upstream)
-        if isinstance(case, Revalued):
+        if isinstance(case, DerivedCase) and case.ordinary:
             call = case.ordinary(self.check.inputs(self.context))
             ordinary = evaluate(self.op, self.reference, call.map(leaf), upstream)
             expected.slack, expected.ties = _slack(expected, ordinary, case.scale), case.ties
@@ -180,7 +187,7 @@ class _Comparison:
             raise
         measures = run.measures
         if self.declared.own_masks and (mask := self._mask(run)) is not None:
-            measures += own_masks.judge_rate(self.op, self.reference, expected.call, mask)
+            measures += self._keep_rate(expected.call, mask)
             expected = self._under(expected, mask)
         values = self.judge.compare(expected, run.got)
         measures += values
@@ -227,7 +234,8 @@ class _Comparison:
         context = self.context
         wanted = context.level == "full" or not self.declared.built_in
         if wanted and self.case.size != "large" and context.watches_state(self.op.name):
-            optional = isinstance(self.case, Resized) and self.case.size == "medium"
+            case = self.case
+            optional = isinstance(case, DerivedCase) and not case.ordinary and case.size == "medium"
             hurries = optional and context.level != "full" and self.check.label != context.gate.case
             poison = HUGE if self.variant == "repeated" else NAN
             return guarding(context.device, poison, MOST_PROGRAMS if hurries else torch.inf)
@@ -236,6 +244,19 @@ class _Comparison:
     def _mask(self, run: VariantRun) -> Tensor | None:
         with torch.set_grad_enabled(self.variant != "no-grad"):
             return drawn_mask(self.op, self.function, run.call, run.before)
+
+    def _keep_rate(self, call: Call, mask: Tensor) -> Iterator[Measure]:
+        """Check a mask's keep rate, counting only the elements that can affect the reference."""
+        assert self.op.read_mask is not None
+        request = self.op.check(*call.args, **call.kwargs)
+        matters = self.op.read_mask(self.reference, under_mask(call, mask.new_ones(mask.shape)))
+        if request is None or matters is None:
+            return
+        p, kept = request.p, mask[matters]
+        if kept.numel() * min(p, 1 - p) >= FEWEST_EXPECTED:
+            distance = abs(kept.sum().item() / kept.numel() - (1 - p))
+            bound = Z_LIMIT * (p * (1 - p) / kept.numel()) ** 0.5 + RATE_STEP
+            yield Measure(f"keep rate at p={p}, distance from {1 - p:g}", distance, bound)
 
     def _under(self, expected: Expectation, mask: Tensor) -> Expectation:
         call = under_mask(expected.call, mask)
@@ -247,13 +268,13 @@ class _Comparison:
         if mask is None or again is None or self.variant.startswith("layouts-"):
             return
         if not torch.equal(mask, again):
-            raise Mismatch(own_masks.NOT_REPEATED)
+            raise Mismatch(NOT_REPEATED)
         contract = drawn_mask(self.op, self.reference, expected.call, run.before)
         if contract is None or contract.shape != mask.shape or torch.equal(mask, contract):
             return
         right = all(one.holds for one in self.judge.compare(self._under(expected, mask), run.got))
         if right and not self.declared.own_masks:
-            raise Mismatch(own_masks.undeclared(mask, contract))
+            raise Mismatch(_undeclared(mask, contract))
 
     def _signed_errors(self) -> list[Measure]:
         """Look for rounding that leans one way, over many draws of the inputs.
@@ -284,7 +305,7 @@ class _Comparison:
                 expected = expect(under_mask(call, mask), lambda _: upstream)
             return _biases(got, expected), _biases(expected.yardstick, expected)
 
-        key = op.name, check.case, check.precision, "signed", self.declared.computes_in
+        key = op.name, self.case.name, check.precision, "signed", self.declared.computes_in
         drawn = context.latest.get(key, draw_all)
         got, yardstick = zip(*map(one_draw, drawn), strict=True)
         return list(_mean_biases(got, yardstick, drawn[0].exact))
@@ -295,10 +316,15 @@ class _Comparison:
         save_failure(self.context, self.check, input=given, upstream=upstream, got=got, want=want)
 
 
-def _with_options(make: Callable[[Inputs], Call], options: dict[str, Any], draw: Inputs) -> Call:
-    call = make(draw)
-    numbers = {name for name in options if type(call.kwargs.get(name)) is float}
-    return Call(*call.args, **call.kwargs | {name: options[name] for name in numbers})
+def _undeclared(mask: Tensor, contract: Tensor) -> str:
+    """What to tell the author of a kernel that is correct apart from its mask."""
+    differing = int((mask != contract).sum())
+    return (
+        f"it breaks the mask contract by drawing its own dropout mask: {differing:,} "
+        f"of {mask.numel():,} decisions differ. Under that mask its values are right. Either draw "
+        "the contract's mask from the key (docs/masks.md), or declare "
+        "Implementation(own_masks=True) and train with trainer.own_masks=true, or decline p > 0."
+    )
 
 
 def _slack(expected: Expectation, ordinary: Results, scale: float) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ import torch
 
 from orthotrain.config import PRECISIONS, Config
 from orthotrain.errors import UsageError
-from orthotrain.gates.calls.arithmetic import computing_in, in_float64
+from orthotrain.gates.calls.rounding import computing_in, in_float64
 from orthotrain.gates.config import GateConfig, needs_main_script
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.ops.contract import Case, Op, Property
+from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
 from orthotrain.registry.bound import Tap, Wrapper, checked
 from orthotrain.system.devices import choose_device
@@ -38,6 +40,17 @@ def dtype_of(settings: Settings) -> torch.dtype:
 
 def chosen_ops(settings: Settings) -> dict[str, str]:
     return {key[4:]: name for key, name in settings.items() if key.startswith("ops.")}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DerivedCase(Case):
+    """Another case with other values or, if it has no `ordinary`, with other sizes or numbers."""
+
+    # Makes the call as it was. A correct formula may round at that call's scale, as a tanh built
+    # from a sigmoid does, so the bound allows for fp32's rounding at that scale.
+    ordinary: Callable[[Inputs], Call] | None = None
+    scale: float = 1.0  # what its values were multiplied by
+    ties: bool = False
 
 
 class References(Ops):
@@ -83,8 +96,8 @@ class OpContext(Context):
         self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
-        # By op and case, values of the op's later arguments to put in place of the case's.
-        self.options: dict[tuple[str, str], dict[str, Any]] = {}
+        # By op, the numbers that a run gives to its later arguments. Preflight fills this in.
+        self.options: dict[str, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it without the registry, since another process loads the plugins for itself."""
@@ -112,6 +125,20 @@ class OpContext(Context):
         """The `computes_in` of each named implementation that has one."""
         kinds = {op: self.find(op, name).computes_in for op, name in self.named.items()}
         return {op: kind for op, kind in kinds.items() if kind}
+
+    def cases(self, op: Op) -> list[Case | Property]:
+        """The op's own cases for this device, those that plugins add, and its properties."""
+
+        def collect() -> list[Case | Property]:
+            own = [x for x in op.cases() if not x.devices or self.device.type in x.devices]
+            added = [
+                case
+                for plugin in self.registry.plugins
+                for case in plugin.collect("orthotrain_cases", Case, op=op, cases=own, context=self)
+            ]
+            return [*own, *added, *op.properties()]
+
+        return self.cache.get(("cases", op.name), collect)
 
     def watches_state(self, op: str) -> bool:
         """Whether an op's calls get guarded memory, and arguments that all held other values."""

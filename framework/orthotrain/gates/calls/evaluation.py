@@ -1,6 +1,7 @@
 """Makes one call of an op, forward and backward, and names its arguments and its results.
 
-The results are "output", or "output 0" and so on, and "grad <argument>".
+The results are "output", or "output 0" and so on, and "grad <argument>". An implementation that
+draws its own dropout mask is compared with the reference `under_mask(call, drawn_mask(...))`.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from orthotrain.gates.calls.arithmetic import is_wide_float
 from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.masks import DropoutKey, ReplayKey
+from orthotrain.measures import is_wide_float
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.system.generators import GeneratorState
 
 SCALAR_UPSTREAM = 3.0  # not 1, which would hide a loss that ignores its upstream gradient
 
@@ -112,3 +115,25 @@ def _kind(value: Any) -> str:
     if not isinstance(value, Tensor):
         return repr(value)
     return f"{tuple(value.shape)} {value.dtype} on {value.device}".replace("torch.", "")
+
+
+def drawn_mask(
+    op: Op, function: Callable[..., Any], call: Call, before: GeneratorState
+) -> Tensor | None:
+    """The mask that `function` drew for `call` from the state `before`, or None if it drew none.
+
+    It calls `function` again, so `call` must have the strides of the real call. Its values don't
+    matter. The generators end up as they are now.
+    """
+    if op.read_mask is None:
+        return None
+    now = GeneratorState(before.device)
+    try:
+        return op.read_mask(before.rewound(function), call)
+    finally:
+        now.restore()
+
+
+def under_mask(call: Call, mask: Tensor | None) -> Call:
+    """The call with a key that gives `mask` to the op's reference, its yardstick and its floors."""
+    return call if mask is None else call.map(lambda key: ReplayKey.of(key, mask), DropoutKey)

@@ -20,26 +20,26 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from orthotrain.errors import UsageError
-from orthotrain.gates.calls import samples
-from orthotrain.gates.calls.arithmetic import is_wide_float, products_in
+from orthotrain.gates.calls import rounding
 from orthotrain.gates.calls.context import References
 from orthotrain.gates.calls.evaluation import (
     MakeUpstream,
     Results,
     Upstream,
     differentiable,
+    drawn_mask,
     forward,
     gradients,
     leaf,
     map_named,
     require_alike,
+    under_mask,
 )
-from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.recorder import Record
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.culprits import Departure
-from orthotrain.measures import FP32_EPSILON, Measure, largest_finite
+from orthotrain.measures import FP32_EPSILON, Measure, is_wide_float, largest_finite
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Exact, Op
 from orthotrain.ops.inputs import Call
@@ -73,7 +73,7 @@ class Expectation:
     floors: dict[str, Tensor | float] = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # what a case adds to each bound
     ties: bool = False  # whether the call has ties on purpose
-    samples: list[Results] = field(default_factory=list)  # see samples.py
+    samples: list[Results] = field(default_factory=list)  # see rounding.py
 
     @property
     def outputs(self) -> Results:
@@ -155,17 +155,17 @@ class Judge:
         exact, dtype = expected.exact, self.ops.dtype
         # A value that jumps must meet every rounding that a kernel may make. Errors are doubled.
         jumps = not all(map(is_wide_float, exact.tensors.values()))
-        move = samples.jitter(number, exact.epsilon * (1 if jumps else 1 / 4))
+        move = rounding.jitter(number, exact.epsilon * (1 if jumps else 1 / 4))
         call = expected.call.map(move).map(
             lambda x: torch.float32 if x == dtype else x, torch.dtype
         )
-        references = self._sampler(samples.dither(number))
+        references = self._sampler(rounding.dither(number))
         upstream = tree_map_only(Tensor, move, expected.upstream)
         # Rounding an operand also undoes its move, so only every other pair of samples does it.
         narrows = dtype.itemsize == 2 and number // 2 % 2
-        products = products_in(dtype, map(samples.dither, itertools.count(1000 * number)))
+        products = rounding.products_in(dtype, map(rounding.dither, itertools.count(1000 * number)))
         try:
-            with samples.saving_in(dtype, number), products if narrows else nullcontext():
+            with rounding.saving_in(dtype, number), products if narrows else nullcontext():
                 results, _ = _run_reference(references, expected.op, call, lambda _: upstream)
         except RuntimeError:  # as when the reference uses torch.func, which allows no hooks
             return expected.yardstick
@@ -336,10 +336,10 @@ class _Tally:
         drawn = [sample[name] for sample in expected.samples]
         if drawn and is_wide_float(self.got):
             floor = torch.as_tensor(expected.floors.get(name, 0.0), device=self.got.device).abs()
-            parts[2:] = [(SAMPLE_FACTOR * samples.spread(parts[0], drawn)).maximum(floor)]
+            parts[2:] = [(SAMPLE_FACTOR * rounding.spread(parts[0], drawn)).maximum(floor)]
         elif drawn and not self.sums:
             got, arguments = self.got[region], expected.exact.arguments
-            right = samples.sound_choices(got, parts[0], [parts[1], *drawn], arguments)
+            right = rounding.sound_choices(got, parts[0], [parts[1], *drawn], arguments)
             parts[0] = got.double().where(right, parts[0].double())
         if not self.sums:
             self._note(region, *parts)
@@ -409,7 +409,7 @@ def _totals(expected: Expectation, got: Mapping[str, Tensor]) -> Iterable[Measur
         jumps = x.dtype == torch.bool or largest_finite(jump) > epsilon**0.25 * size > 0
         if jumps and want.isfinite().all():
             sums = [one[name].double().sum() for one in (expected.yardstick, *expected.samples)]
-            bound = GRADIENT_FACTOR * samples.spread(want.sum(), sums).item()
+            bound = GRADIENT_FACTOR * rounding.spread(want.sum(), sums).item()
             if x.is_floating_point():
                 each = (epsilon + summing_error(expected.call)) * size
                 bound += x.numel() * (each + expected.slack.get(name, 0.0))

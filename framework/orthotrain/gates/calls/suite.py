@@ -9,7 +9,6 @@ from functools import partial
 import torch
 
 from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.calls.cases import all_cases
 from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, OpContext, dtype_of, precision_setting
 from orthotrain.gates.calls.variants import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
@@ -127,7 +126,7 @@ class OpSuite(Suite):
             else:
                 names.append(name)
         try:
-            cases, dropout_case = all_cases(context, op), first_dropout_case(op)
+            cases, dropout_case = context.cases(op), first_dropout_case(op)
         except Exception:  # the plugin's cases are broken, which this check will report
             yield from (Conformance({f"ops.{op.name}": name}, op.name, "cases") for name in names)
             return

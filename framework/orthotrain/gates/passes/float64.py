@@ -21,8 +21,8 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import References, chosen_ops
+from orthotrain.gates.calls.evaluation import drawn_mask, under_mask
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.own_masks import drawn_mask, under_mask
 from orthotrain.gates.calls.recorder import Record, Recorder
 from orthotrain.gates.engine.bounds import FACTOR, Observation, Target, difference, is_gradient
 from orthotrain.gates.engine.checks import Mismatch, Note

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.masks import DropoutKey
-from orthotrain.ops.attention.visibility import visible_keys
+from orthotrain.ops.attention.reference import visible_keys
 from orthotrain.ops.contract import Case, Size, Workload
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.properties import AWKWARD_KEYS

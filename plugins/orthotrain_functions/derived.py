@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from orthotrain.errors import Declined, UsageError, one_line
-from orthotrain.gates.calls.arithmetic import is_wide_float
-from orthotrain.gates.calls.context import OpContext
-from orthotrain.gates.calls.evaluation import evaluate, leaf, named_tensors, random_upstream
-from orthotrain.gates.engine.state import plain_state
-from orthotrain.measures import largest, largest_finite, rms
-from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.ops.contract import Case, Op, Property, Size
-from orthotrain.ops.inputs import Call, Inputs
+from orthotrain import Call, Case, Declined, Inputs, Op, UsageError
+from orthotrain.gates import (
+    DerivedCase,
+    OpContext,
+    evaluate,
+    is_wide_float,
+    largest,
+    largest_finite,
+    leaf,
+    named_tensors,
+    one_line,
+    plain_state,
+    random_upstream,
+    rms,
+)
 
 Make = Callable[[Inputs], Call]
 # Gives a tensor's new values, from its old ones in fp32, its number and the working dtype.
@@ -27,7 +33,7 @@ Change = Callable[[Tensor, int, torch.dtype], Tensor]
 # are where an epsilon matters.
 SCALES = {"large-values": 300.0, "small-values": 1e-3}
 # What each size becomes in turn. From each tuple, we take the first that the op accepts.
-SIZES: list[tuple[Size, tuple[int, ...]]] = [
+SIZES: list[tuple[str, tuple[int, ...]]] = [
     ("small", (1,)),
     ("small", (128,)),
     ("small", (129, 130)),
@@ -41,39 +47,17 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Revalued(Case):
-    """The first case with other values."""
+class Example(Case):
+    """A case to derive others from, wherever it stands among its op's."""
 
-    # Makes the call as it was. A correct formula may round at that call's scale, as a tanh built
-    # from a sigmoid does, so the bound allows for fp32's rounding at that scale.
-    ordinary: Make
-    scale: float = 1.0  # what its values were multiplied by
-    ties: bool = False
+    prefix: str  # of their names
 
 
-@dataclass(frozen=True, kw_only=True)
-class Resized(Case):
-    """The first case with another size, or with other values for its plain numbers."""
-
-    old: int = 0
-
-
-def all_cases(context: OpContext, op: Op) -> list[Case | Property]:
-    """The op's own cases, those derived from its first, and its properties."""
-
-    def collect() -> list[Case | Property]:
-        own = [x for x in op.cases() if context.device.type in (x.devices or [context.device.type])]
-        prefixes = [x.derived_prefix for x in own]
-        if own and prefixes[0] is None and op.derive_cases and op.name not in BUILT_IN_OPS:
-            prefixes[0] = "auto-"
-        cases: list[Case | Property] = [*own]
-        for case, prefix in zip(own, prefixes, strict=True):
-            if prefix is not None:
-                with plain_state(context.device):
-                    cases += _derived(context, op, case, prefix)
-        return [*cases, *op.properties()]
-
-    return context.cache.get(("cases", op.name), collect)
+def derived_cases(op: Op, cases: list[Case], context: OpContext) -> list[Case]:
+    """The cases derived from each `Example`, or else from the first case."""
+    sources = [(x, x.prefix) for x in cases if isinstance(x, Example)] or [(cases[0], "auto-")]
+    with plain_state(context.device):
+        return [x for case, prefix in sources for x in _derived(context, op, case, prefix)]
 
 
 def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Case]:
@@ -81,24 +65,23 @@ def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[C
         example = first.make(Inputs(CPU, torch.float32))
     is_finite = _trouble(context, op, first.make, Inputs(context.device, torch.float32)) is None
 
-    def case(kind: Any, name: str, make: Make, **fields: Any) -> Case:
+    def case(name: str, make: Make, **fields: Any) -> Case:
         make = partial(_if_defined, context, op, make, is_finite)
-        one: Case = kind(prefix + name, make, **{"precisions": first.precisions} | fields)
-        return one
+        return DerivedCase(prefix + name, make, precisions=first.precisions, **fields)
 
     for name, change in _changes(op, example).items():
         make = partial(_revalued, first.make, change)
         flags = {"scale": SCALES.get(name, 1.0), "ties": name == "tied"}
-        yield case(Revalued, name, make, size=first.size, ordinary=first.make, **flags)
+        yield case(name, make, size=first.size, ordinary=first.make, **flags)
     if any(type(x) is float for x in (*example.args, *example.kwargs.values())):
-        yield case(Resized, "halved-numbers", lambda draw: first.make(draw).map(_half, float))
+        yield case("halved-numbers", lambda draw: first.make(draw).map(_half, float))
     limit = max(MOST_ELEMENTS, *(x.numel() for x in example.tensors()), 0)
     for old, axis in _axes(noting.shapes):
         for size, options in SIZES[axis is not None :]:  # an axis of 1 might only be broadcast
             for new, at_size in _resizings(first.make, old, options, axis):
                 if new != old and _accepts(context, op, at_size, old, new, limit):
                     name = f"{old}-as-{new}" + (f"-on-axis{axis}" if axis else "")
-                    yield case(Resized, name, partial(at_size, new), size=size, old=old)
+                    yield case(name, partial(at_size, new), size=size)
                     break
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from orthotrain import Call, Case, Implementation, Op, run_gates
+from orthotrain import Call, Case, GateConfig, Implementation, Op, run_gates
 from tests.gates.support import failing, on_cpu, registry_with
 
 
@@ -15,10 +15,10 @@ def given(draw):
     return Call(draw.activation(5, 8), draw.weight(8))
 
 
-def gate(function, **fields):
+def gate(function, case=None, **fields):
     op = Op(name="pooled", reference=pooled, cases=lambda: [Case("given", given)], **fields)
     registry = registry_with(Implementation("pooled", "mine", function), ops=[op])
-    return run_gates(on_cpu({"pooled": "mine"}), registry=registry)
+    return run_gates(on_cpu({"pooled": "mine"}), GateConfig(case=case), registry=registry)
 
 
 def test_a_new_op_is_tried_at_other_sizes_and_values():
@@ -43,7 +43,7 @@ def naive_softmax(x, weight):
     [(one_block_of_columns, "auto-8-as-4099"), (naive_softmax, "auto-large-values")],
 )
 def test_they_catch_what_its_own_case_does_not(function, case):
-    report = gate(function)
+    report = gate(function, case)
     assert failing(report)[0].check.label == case
     assert "worst at index" in report.explain()
     assert "The arguments are x=(5, " in report.explain()
