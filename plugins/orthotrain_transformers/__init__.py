@@ -9,6 +9,8 @@ import orthotrain
 if TYPE_CHECKING:  # `orthotrain export --help` doesn't wait for torch
     from torch import nn
 
+    from orthotrain_transformers.patching import PatchReport
+
 PREFIX = "transformers:"
 
 
@@ -93,6 +95,17 @@ def gate_trainer(
     from orthotrain_transformers.trainers import gating
 
     return gating.gate_trainer(trainer, shrink=shrink, seed=seed, **settings)
+
+
+def patch(model: "nn.Module", *, ops: "orthotrain.Ops | None" = None) -> "PatchReport":
+    """Put our kernels into this one Transformers or PEFT model, for any trainer.
+
+    Each patch is first gated on a shrunken copy, and one that fails is left out. The report says
+    what was patched, and why the rest wasn't. `ops`, from `bind`, replaces the automatic choice.
+    """
+    from orthotrain_transformers import patching
+
+    return patching.patch(model, ops)
 
 
 def _is_pretrained(model: "nn.Module") -> bool:
