@@ -30,6 +30,9 @@ def orthotrain_step_peers() -> dict[str, TimedStep]:
     return {
         "llama": Llama(),
         "llama-liger": Llama(liger=True),
+        "llama-patched": Llama(patched=True),
+        "llama-bf16-liger": Llama(liger=True, bf16=True),
+        "llama-bf16-patched": Llama(patched=True, bf16=True),
         "llama-compiled": Llama(compiled=True),
         "llama-graphs": Llama(compiled=True, graphs=True),
     }

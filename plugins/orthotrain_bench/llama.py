@@ -13,14 +13,27 @@ from torch import Tensor, nn
 from orthotrain import Declined, ModelConfig, RunPlan, UsageError, install_command
 from orthotrain_bench.op_peers import require_liger
 from orthotrain_bench.timed_step import TimedStep
+from orthotrain_transformers import patch
 from orthotrain_transformers.huggingface.llama import to_transformers
 
 
 class Llama(TimedStep):
-    """Forward, backward, clipping and fused AdamW, with fp32 weights under autocast."""
+    """Forward, backward, clipping and fused AdamW, with fp32 weights under autocast.
 
-    def __init__(self, *, liger: bool = False, compiled: bool = False, graphs: bool = False):
-        self.liger, self.compiled, self.uses_graphs = liger, compiled, graphs
+    With `bf16` the weights and the optimizer's state are in bf16, as most people fine-tune.
+    """
+
+    def __init__(
+        self,
+        *,
+        liger: bool = False,
+        patched: bool = False,
+        bf16: bool = False,
+        compiled: bool = False,
+        graphs: bool = False,
+    ) -> None:
+        self.liger, self.patched, self.bf16 = liger, patched, bf16
+        self.compiled, self.uses_graphs = compiled, graphs
 
     def check(self, plan: RunPlan) -> None:
         config, model = plan.config, plan.config.model
@@ -38,6 +51,8 @@ class Llama(TimedStep):
             raise Declined(f"it has nothing like {' or '.join(keys)}")
         if find_spec("transformers") is None:
             raise Declined(f"it needs the bench extra: {install_command('bench')}")
+        if self.bf16 and plan.ops.dtype != torch.bfloat16:
+            raise Declined("it needs trainer.precision=bf16")
         if self.liger:
             require_liger(plan.ops.device)
         if self.uses_graphs and plan.ops.device.type != "cuda":
@@ -56,6 +71,10 @@ class Llama(TimedStep):
         self.device, self.dtype = plan.ops.device, plan.ops.dtype
         with self.device:
             self.model = model = _build_model(self._class, self.config.model)
+        for weight in model.parameters() if self.bf16 else ():  # RoPE's buffers stay in fp32
+            weight.data = weight.data.bfloat16()
+        if self.patched:
+            patch(model)
         self.parameters = list(model.parameters())
         self.adamw = torch.optim.AdamW(self.parameters, lr=self.config.optimizer.lr, fused=True)
         self.scaler = torch.amp.grad_scaler.GradScaler(
@@ -91,7 +110,7 @@ class Llama(TimedStep):
         return loss.detach()
 
     def _autocast(self) -> torch.autocast:
-        if self.dtype.itemsize != 2:
+        if self.dtype.itemsize != 2 or self.bf16:
             return torch.autocast(self.device.type, enabled=False)
         # Autocast's cache of cast weights doesn't work inside a CUDA graph.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
