@@ -286,7 +286,8 @@ def test_a_patch_that_fails_its_gate_is_left_out(tmp_path, monkeypatch, op, name
     plain, patched = built(), built()
     report = patch(patched, ops=faulty(op, change))
     assert report.patched.keys() == ALL - {name}
-    assert "failed its gate" in report.not_patched[name] and where in report.not_patched[name]
+    assert "failed its gate" in report.not_patched[name]
+    assert where in report.not_patched[name]
     assert_same(patched, plain, batch("packed"))
 
 
@@ -330,4 +331,5 @@ def test_a_trainer_reaches_the_same_weights(tmp_path, kind, adapter):
             end["predictions"] = trainer.predict(make.rows()[:4]).predictions
         ends.append(end)
     assert_close(ends[1], ends[0], rtol=1e-3, atol=1e-4)
-    assert calls["rmsnorm"] and bool(calls["loss"]) == (kind == "trainer")
+    assert calls["rmsnorm"]
+    assert bool(calls["loss"]) == (kind == "trainer")
