@@ -9,11 +9,9 @@ import math
 import os
 import signal
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import wait
@@ -24,6 +22,7 @@ from typing import Any
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, run_job
+from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
@@ -32,13 +31,12 @@ from orthotrain_sweeps import needs, sharing
 from orthotrain_sweeps.folders import RESULT, holds_a_run, read_record
 from orthotrain_sweeps.gpus import visible_gpus
 from orthotrain_sweeps.jobs import Entry, Outcome, Sweep
-from orthotrain_sweeps.worker import POLL_SECONDS, Kind, Order, serve
+from orthotrain_sweeps.worker import JOBS_IN_A_LIFE, POLL_SECONDS, Kind, Order, serve
 
 log = logging.getLogger("orthotrain.sweeps")
 
-STREAMS = 4  # the jobs that one process runs at a time on a GPU
-MOST_PROCESSES = 8  # for one device
-JOBS_IN_A_LIFE = 32  # PyTorch has so many streams, and no two jobs of a process may get the same
+FEW_STREAMS, STREAMS = 4, 8  # the jobs that a GPU's process is worth starting for, and runs at most
+GPU_PROCESSES, CPU_PROCESSES = 4, 8  # the most for one device
 MEMORY_SHARE = 0.8  # of a device's, which the jobs' estimates may add up to
 EXIT_SECONDS = 10
 
@@ -51,7 +49,7 @@ class Task:
     """A job, from its place in the queue to its end."""
 
     number: int
-    composed: DictConfig
+    overrides: Sequence[str]
     config: Config | None = None  # None until it has a folder
     is_alone: bool = False  # on its second attempt
     has_begun: bool = False  # to take steps
@@ -59,6 +57,7 @@ class Task:
     may_resume: bool = False  # the run in its folder is its own
     directory: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    composed: DictConfig = field(init=False)
     entry: Entry = field(init=False)
     returned: JobReturn = field(init=False)
 
@@ -91,12 +90,11 @@ class Pool:
         self._leaving: list[Worker] = []
         self._queue = deque[Task]()
         self._last: Task | None = None  # that was started
+        self._refusal: HydraException | None = None  # of a job whose values don't go together
+        self._batch = 0  # the number of jobs in it
         self._is_stopping = False
 
     def __enter__(self) -> "Pool":
-        # The first process waits for torch's import, which can go on while the jobs are composed.
-        self._warming = threading.Thread(target=_warm_up, daemon=True)
-        self._warming.start()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -108,13 +106,14 @@ class Pool:
             process.worker.close()
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[Any]:
-        tasks = []
-        for number, overrides in enumerate(job_overrides, start=initial_job_idx):
+        tasks = [Task(*one) for one in enumerate(job_overrides, start=initial_job_idx)]
+        # A bad value is refused before any job starts. Composing every job would take seconds.
+        untried = {one for task in tasks for one in task.overrides}
+        while untried:
             self._raise_if_stopped()
-            composed = self.context.config_loader.load_sweep_config(self.config, list(overrides))
-            with open_dict(composed):
-                composed.hydra.job.id = composed.hydra.job.num = number
-            tasks.append(Task(number, composed))
+            task = max(tasks, key=lambda task: len(untried.intersection(task.overrides)))
+            self._compose(task)
+            untried.difference_update(task.overrides)
         self._queue += tasks
         self._batch = len(tasks)
         with showing_progress(seconds_between_lines=10) as show:
@@ -126,6 +125,8 @@ class Pool:
                     self._show(show, len(tasks))
                     shown_at = time.monotonic()
         self._raise_if_stopped()
+        if self._refusal:
+            raise self._refusal
         return [task.returned for task in tasks]
 
     # Starting jobs.
@@ -139,8 +140,14 @@ class Pool:
             # Its size is known only once it has a folder, so wait for room for one like the last.
             if self._last and self._place_for(self._last) is None:
                 return False
-            if error := self._prepare(task):
-                self._end(self._queue.popleft(), error)
+            try:
+                self._compose(task)
+            except HydraException as error:  # the running jobs finish first
+                self._refusal = error
+                self._queue = deque(one for one in self._queue if one.config)
+                return False
+            if error_of_job := self._prepare(task):
+                self._end(self._queue.popleft(), error_of_job)
                 return True
         if (place := self._place_for(task)) is None:
             return False
@@ -156,6 +163,13 @@ class Pool:
         for one in beside:
             one.was_shared |= len(beside) > 1
         return True
+
+    def _compose(self, task: Task) -> None:
+        if not hasattr(task, "composed"):
+            loader = self.context.config_loader
+            task.composed = loader.load_sweep_config(self.config, list(task.overrides))
+            with open_dict(task.composed):
+                task.composed.hydra.job.id = task.composed.hydra.job.num = task.number
 
     def _prepare(self, task: Task) -> UsageError | None:
         """Have Hydra make the job's folder, and note the directory and variables that it sets."""
@@ -211,8 +225,9 @@ class Pool:
     def _most_processes(self, place: Place) -> int:
         """On a CPU, a job has as many threads as it would alone, or it might round otherwise."""
         cores = len(os.sched_getaffinity(0))
-        each = torch.get_num_threads() if place == CPU else 2 * len(visible_gpus())
-        return min(MOST_PROCESSES, max(1 if place == CPU else 2, cores // each))
+        if place == CPU:
+            return min(CPU_PROCESSES, max(1, cores // torch.get_num_threads()))
+        return min(GPU_PROCESSES, max(2, cores // (2 * len(visible_gpus()))))
 
     def _process_for(self, task: Task, place: Place) -> Process:
         assert task.config
@@ -232,7 +247,8 @@ class Pool:
         near = [one for one in self._processes if set(one.place) & set(place)]
         warm = [x for x in near if task.is_stock and x.kind == kind and x.jobs_left]
         # Processes start side by side, so all that the batch will need are started first.
-        wanted = min(self._most_processes(place), math.ceil(self._batch / seats))
+        share = self._batch if place == CPU else self._batch / FEW_STREAMS / len(visible_gpus())
+        wanted = min(self._most_processes(place), share)
         best = min(warm, key=lambda one: len(one.tasks), default=None)
         if best and len(best.tasks) < (seats if len(near) >= wanted else 1):
             return best
@@ -348,8 +364,3 @@ def _memory_bytes(place: Place) -> int:
     if place == CPU:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return int(torch.cuda.get_device_properties(place[0]).total_memory)
-
-
-def _warm_up() -> None:
-    with suppress(OSError, EOFError):  # Ctrl-C may have ended the process that starts the others
-        Worker("Warm-up", bool).close()

@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from orthotrain import Listener, Run
 
 LEDGER = "ORTHOTRAIN_SWEEP_LEDGER"  # the variable that gives a job its sweep's ledger
+FEW_THREADS = 2
 
 
 def mark(ledger: Path, folders: list[Path]) -> None:
@@ -27,3 +30,6 @@ class Sharing(Listener):
         run.result.shared = run.result.shared or marker(self.ledger, run.folder).exists()
         if run.result.shared:
             run.log("perf/shared", 1)
+            # The closing sample may run on the CPU, where several jobs' threads would stall it.
+            if run.ops.device.type == "cuda" and run.step == run.config.trainer.steps:
+                torch.set_num_threads(min(torch.get_num_threads(), FEW_THREADS))

@@ -65,7 +65,7 @@ def run_sweep(command: Command[Any], config: DictConfig) -> None:
                 prepare_search(hydra.sweeper, sweep.folder, resumes="auto" in resumes)
             sweeper = Plugins.instance().instantiate_sweeper(config=config, **setup)
             inner: Any = getattr(sweeper, "sweeper", sweeper)  # a plugin's class wraps its own
-            if pool:  # it composes every job before it starts one, which is all that this checks
+            if pool:  # it checks a batch itself, and sooner
                 inner.launcher, inner.validate_batch_is_legal = pool, lambda batch: None
             if "auto" in resumes and command.name == "train":
                 inner.launcher = Dispatcher(inner.launcher, folders, sweep)

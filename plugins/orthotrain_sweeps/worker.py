@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TextIO
@@ -27,7 +27,11 @@ from orthotrain import (
     deferring_signals,
     taking_turns,
 )
+from orthotrain_sweeps.sharing import FEW_THREADS
 
+# PyTorch has 32 streams. A job takes two, for its step and its validation, and two graphs that were
+# captured on one stream would share cuBLAS's workspace.
+JOBS_IN_A_LIFE = 16
 POLL_SECONDS = 0.05
 TURN_SECONDS = 0.002  # after so long, a job that has more to queue lets the others queue theirs
 
@@ -176,13 +180,13 @@ def _run_in_turns(
             has_begun = True
             news.put((order.number, "begun", None))
             if stream:  # the weights are drawn, and idle threads would spin on the others' cores
-                torch.set_num_threads(1)
+                torch.set_num_threads(min(threads, FEW_THREADS))
         turns.give_way(stream, waits)
 
     turns.take()
     try:
         torch.set_num_threads(threads)
-        stream = None if kind.gpu is None else torch.cuda.Stream(kind.gpu)
+        stream = None if kind.gpu is None else _streams(kind.gpu).pop()
         with (
             torch.cuda.stream(stream) if stream else nullcontext(),
             taking_turns(partial(give_way, stream)),
@@ -193,6 +197,12 @@ def _run_in_turns(
     finally:
         turns.leave()
     news.put(outcome)
+
+
+@cache
+def _streams(gpu: int) -> list[torch.cuda.Stream]:
+    """Streams that are made in a row go to different queues of the GPU."""
+    return [torch.cuda.Stream(gpu) for _ in range(JOBS_IN_A_LIFE)]
 
 
 class _Muting(logging.Handler):
