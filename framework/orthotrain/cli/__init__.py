@@ -14,6 +14,7 @@ from typing import Any
 from orthotrain.cli.arguments import PARSERS
 from orthotrain.cli.plugin_commands import load_plugin_command, plugin_summaries
 from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.system.fork_server import start_early
 from orthotrain.system.logs import printing_logs, steady_streams
 
 COMMANDS = {
@@ -37,6 +38,8 @@ def _run(argv: list[str]) -> None:
     arguments = PARSERS[command](argv[1:]) if command in PARSERS else argv[1:]
     try:
         with printing_logs(), blaming_paths():
+            if command == "train" and "torch" not in sys.modules and _is_local_sweep(argv):
+                start_early(f"{__name__}.train")
             _load(command)(arguments)
     except (UsageError, RunFailed, Interrupted) as error:
         print(error, file=sys.stderr)
@@ -45,6 +48,11 @@ def _run(argv: list[str]) -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _is_local_sweep(argv: list[str]) -> bool:
+    names = {one.partition("=")[0] for one in argv}
+    return bool(names & {"-m", "--multirun", "sweep"}) and "hydra/launcher" not in names
 
 
 def _load(command: str) -> Callable[[Any], object]:

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ import cloudpickle
 import torch
 
 from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.system.fork_server import worker_context
 from orthotrain.system.logs import explain, steady_streams
 from orthotrain.system.signals import UNSAVED, deferring_signals
 
@@ -28,7 +28,6 @@ Exchange = Callable[[Any], Any]
 
 POLL_SECONDS = 0.2
 EXIT_SECONDS = 10  # for a process to tidy up after it has answered
-LONGEST_TMPDIR = 70  # bytes; a socket's path has room for 103, and multiprocessing adds 32
 _starting = threading.Lock()
 
 
@@ -66,7 +65,7 @@ class Worker:
         self.answered_at = 0.0  # when it last answered, by its own clock; 0 if it has died
         settings = {**os.environ, **(environment or {})}, threads or torch.get_num_threads()
         pickled = self._dumps(function)
-        context = _context()
+        context = worker_context()
         # In a joblib worker the start method is joblib's own, which a child may not know.
         if multiprocessing.get_start_method(allow_none=True) == "loky":
             multiprocessing.set_start_method("spawn", force=True)
@@ -174,19 +173,6 @@ def run_apart(
     if stop := next((one for one in outcomes if isinstance(one, Interrupted)), None):
         raise Interrupted(stop.message, request.signal or stop.signal)
     return outcomes
-
-
-def _context() -> Any:
-    """The multiprocessing context: a fork server, which does the imports once for all workers.
-
-    The server never touches a GPU or starts a thread, so it is safe to fork. It listens on a socket
-    under TMPDIR. Where that isn't possible, each worker is spawned afresh.
-    """
-    if len(tempfile.gettempdirb()) > LONGEST_TMPDIR:
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["orthotrain.trainer"])
-    return context
 
 
 @contextmanager
