@@ -18,7 +18,7 @@ from orthotrain import (
 from orthotrain.batch import Batch
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.step import TrainStep
-from tests.training.runs import assert_same_weights
+from tests.training.runs import assert_same_weights, curve
 
 SHAPE = ModelConfig(layers=2, width=32, heads=2, mlp_width=48, vocab_size=16, dropout=0.2)
 
@@ -125,6 +125,15 @@ def test_audits_change_no_bit_even_if_the_graph_must_make_room(recompute, tmp_pa
     trained(tmp_path / "tight", ops=ops, cuda_graphs=True, audit_every=3)
     for name in "roomy", "tight":
         assert_same_weights(tmp_path / "off", tmp_path / name)
+
+
+@pytest.mark.gpu
+def test_a_captured_validation_gives_the_losses_of_an_eager_one(tmp_path):
+    pace = {"steps": 9, "eval_every": 3, "eval_tokens": 5000, "sample_tokens": 0, "device": "cuda"}
+    for graphs in False, True:
+        config = Config(trainer=TrainerConfig(**pace, cuda_graphs=graphs))
+        Trainer(config, tmp_path / str(graphs)).fit()
+    assert curve(tmp_path / "True", "val/loss") == curve(tmp_path / "False", "val/loss")
 
 
 class Annealing(Decoder):

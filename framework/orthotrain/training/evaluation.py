@@ -1,7 +1,7 @@
 """A model's loss on held-out tokens."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,7 @@ def score(
     batches: Iterable[Batch],
     device: torch.device,
     tokenizer: Tokenizer | None = None,
+    evaluate: Callable[[Batch], torch.Tensor] | None = None,
 ) -> Score:
     """The loss in eval mode. With a `tokenizer`, the text of a likelihood is measured too."""
     model, objective = backprop.model, backprop.objective
@@ -54,7 +55,7 @@ def score(
             targets = np.append(np.full_like(earlier, IGNORED_TARGET), batch.targets.numpy())
             size, earlier = size + tokenizer.count_bytes(inputs, targets), inputs[-2:]
         batch = batch.to(device)
-        total += backprop.evaluate(batch)
+        total += (evaluate or backprop.evaluate)(batch)
         count += objective.count(batch)
         give_way()
     give_way(waits=True)

@@ -5,19 +5,25 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
+from orthotrain.batch import Batch
 from orthotrain.errors import Declined
 from orthotrain.registry import Ops
 from orthotrain.system.generators import GeneratorState
+from orthotrain.training.backprop import Backprop
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WARM_UP_CALLS = 2  # the first compiles kernels and makes state; the second is like any later one
+# Graphs that are captured on one stream share cuBLAS's workspace, so each has a stream of its own.
+# PyTorch has only 32, so the first graph takes the caller's.
+_stream_owners = WeakValueDictionary[torch.cuda.Stream, object]()
 
 
 def wants_graphs(setting: bool | str, ops: Ops, obstacle: str | None = None) -> bool:
@@ -86,11 +92,10 @@ class Graphed(Generic[Result]):
         self.recomputes = recomputes
         self.enabled = True  # until the function turns out to do what a graph can't hold
         self._calls = 0
-        # PyTorch has only 32 streams, and two graphs of one stream share cuBLAS's workspace.
         own = torch.cuda.current_stream(device)
-        self._stream = (
-            own if own != torch.cuda.default_stream(device) else torch.cuda.Stream(device)
-        )
+        is_free = own != torch.cuda.default_stream(device) and own not in _stream_owners
+        self._stream = own if is_free else torch.cuda.Stream(device)
+        _stream_owners[self._stream] = self
         self._graph: torch.cuda.CUDAGraph | None = None
         self._state: object = None
         self._changes = 0  # of that state, in a row
@@ -178,3 +183,26 @@ class Graphed(Generic[Result]):
             self.enabled = False
             _refuse_or_warn(obstacles[0], required=self.required)
         return result
+
+
+class GraphedEvaluation:
+    """`Backprop.evaluate` as a graph, for a small model, whose kernels take longer to launch."""
+
+    # Of a batch's tokens times the model's width. The graph keeps its memory for the whole run.
+    MOST_NUMBERS = 2**20
+
+    def __init__(self, backprop: Backprop, device: torch.device) -> None:
+        self.backprop = backprop
+        self._batch: Any = None  # made like the batch that is given
+        self._graph = Graphed(lambda: backprop.evaluate(self._batch), device, required=False)
+
+    def expect_changes(self) -> None:
+        """Other code has had the model since the last batch."""
+        self._graph.depends_on(python_state(self.backprop.model, self.backprop.objective))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if self._batch is None or self._batch.layout != batch.layout:
+            self._batch = batch.map(torch.empty_like)
+            self._graph.start_over()
+        self._batch.copy_(batch)
+        return self._graph()

@@ -211,9 +211,12 @@ class Session(BuiltModel):
         scores, sources = {}, self.corpus.val
         tokens = max(1, self.config.trainer.eval_tokens // len(sources))
         with self.state.evaluating(weights):
+            evaluate = self.train_step.graphed_evaluation()
             for source in sources:
                 batches = (self.prepared(x, None) for x in self.batches.validation(tokens, source))
-                scores[source.name] = score(self.backprop, batches, self.device, self.run.tokenizer)
+                scores[source.name] = score(
+                    self.backprop, batches, self.device, self.run.tokenizer, evaluate
+                )
         return scores
 
     def save(self, folder: str | Path) -> Path:

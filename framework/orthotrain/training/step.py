@@ -30,7 +30,7 @@ from orthotrain.system.sharding import local, whole_gradients
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
-from orthotrain.training.graphs import Graphed, python_state, wants_graphs
+from orthotrain.training.graphs import Graphed, GraphedEvaluation, python_state, wants_graphs
 from orthotrain.training.objective import Objective, divisor_of
 
 Readings = dict[str, Tensor]  # scalars on the device, by tags such as train/loss
@@ -91,6 +91,7 @@ class TrainStep:
         self._step_number = 0  # the same, for the host to read
         self._work: Callable[[], Any] = self._gradients if on_gradients else self._whole_step
         self._graph: Graphed[Any] | None = None
+        self._evaluation: GraphedEvaluation | None = None
         obstacle = None if on_gradients else self.optimizer.obstacle
         if strategy:
             obstacle = f"trainer.strategy={strategy} is not captured"
@@ -227,6 +228,16 @@ class TrainStep:
             if update:
                 self.optimizer.step(divisor, overflowed, self._copies.by_name, rehearsal=True)
             return norm
+
+    def graphed_evaluation(self) -> GraphedEvaluation | None:
+        """What a validation may call in place of `backprop.evaluate`, if that is safe and pays."""
+        shape, samples = self.config.model, self.config.trainer.batch_size
+        is_small = samples * shape.sequence_length * shape.width <= GraphedEvaluation.MOST_NUMBERS
+        if not (is_small and self.uses_graphs and self.backprop.is_predictable()):
+            return None
+        self._evaluation = self._evaluation or GraphedEvaluation(self.backprop, self.device)
+        self._evaluation.expect_changes()
+        return self._evaluation
 
     @property
     def uses_graphs(self) -> bool:
