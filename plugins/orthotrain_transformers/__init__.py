@@ -23,10 +23,13 @@ def orthotrain_api_version() -> int:
 def orthotrain_data_source(files: "orthotrain.DataFiles") -> "orthotrain.DataSource | None":
     if files.first_row is None:
         return None
-    from orthotrain_transformers.chat import conversations, migration
+    from orthotrain_transformers.chat import conversations, migration, pairs
 
-    kind = migration.ChatSource020 if files.release else conversations.ChatSource
-    return kind(files) if kind.takes(files.first_row, files) else None
+    today = pairs.PairSource, conversations.ChatSource
+    for kind in (migration.ChatSource020,) if files.release else today:
+        if kind.takes(files.first_row, files):
+            return kind(files)
+    return None
 
 
 @orthotrain.hookimpl

@@ -93,10 +93,19 @@ def test_a_new_file_ending_is_packed_trained_on_and_stopped_at(site, capsys):  #
     assert capsys.readouterr().out == "2+2=four\n"
 
 
+class Sided(orthotrain.Objective):
+    def loss(self, model, batch, key):
+        return model(
+            batch.tokens, batch.targets.where(batch.side > 0, -100), key=key, **batch.keywords()
+        )
+
+
 def test_a_pair_stays_in_one_sample_as_two_documents_with_its_tensor(site):  # noqa: F811
     site.write("quiz", QUIZ)
     for _ in "tokenized", "cached":
-        batch = (run := session(pairs(site.folder))).batch(1)
+        batch = (
+            run := session(pairs(site.folder), objective=orthotrain.ObjectiveConfig(name=Sided))
+        ).batch(1)
         assert bytes(batch.tokens[0, :14].tolist()) == b"qyesqno" * 2
         assert batch.documents[0].tolist() == [0] * 4 + [1] * 3 + [2] * 4 + [3] * 3 + [4] * 2
         assert batch.side[0].tolist() == ([1] * 4 + [-1] * 3) * 2 + [0] * 2

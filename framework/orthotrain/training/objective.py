@@ -15,6 +15,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.model import takes_key
 from orthotrain.ops.contract import widened
 from orthotrain.registry import Ops, Registry
+from orthotrain.tokenizer import Tokenizer
 
 
 class Objective:
@@ -31,6 +32,9 @@ class Objective:
 
     def setup(self, model: nn.Module, ops: Ops) -> None:
         """Called with the weights that the run began with, on a resume too."""
+
+    def check_data(self, batch: Batch, tokenizer: Tokenizer) -> None:
+        """Raise `UsageError` if the run's data, of which this is the first batch, doesn't suit."""
 
     def prepare(self, batch: Batch, step: int | None) -> Batch:
         """The batch to use in place of the corpus's, on the CPU. `step` is None in validation."""
@@ -49,6 +53,13 @@ class NextToken(Objective):
     """Cross-entropy on the targets, which a model that takes a dropout key computes for itself."""
 
     is_likelihood = True
+
+    def check_data(self, batch: Batch, tokenizer: Tokenizer) -> None:
+        for name in batch.tensors.keys() - {"tokens", "targets", "documents"}:
+            raise UsageError(
+                f"The data gives each token a `{name}`, which objective.name=next_token would "
+                "ignore.\nName the objective that reads it, such as dpo for pairs."
+            )
 
     def loss(self, model: nn.Module, batch: Batch, key: DropoutKey | None) -> Tensor | Output:
         loss: Tensor | Output = model(batch.tokens, batch.targets, key=key, **batch.keywords())

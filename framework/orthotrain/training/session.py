@@ -84,6 +84,7 @@ class Session(BuiltModel):
         self._settings = UnreadSettings(plan.config.model, chosen.named)
         with self._settings.watching():
             super().__init__(plan.start, plan.ops, registry, model, training=True)
+        self.objective.check_data(self.batches.train(1), self.corpus.tokenizer)
         model = self.backprop.model
         held = held_modules(self.objective, model)
         self.record = Record(self.start, self.corpus, self.ops, model, held, self.world, registry)
