@@ -152,16 +152,14 @@ class Pool:
         if (place := self._place_for(task)) is None:
             return False
         self._last = self._queue.popleft()
-        assert task.config
-        process = self._process_for(task, place)
-        process.jobs_left -= 1
-        process.tasks[task.number] = task
-        process.orders.append(Order(task.number, task.config, Path(task.entry.folder)))
-        beside = self._running(place)
+        beside = [task, *self._running(place)]
         sharing.marker(self.sweep.ledger, task.entry.run_folder).unlink(missing_ok=True)
         sharing.mark(self.sweep.ledger, [one.entry.run_folder for one in beside])
         for one in beside:
             one.was_shared |= len(beside) > 1
+        process = self._hand_over(task, place)
+        process.jobs_left -= 1
+        process.tasks[task.number] = task
         return True
 
     def _compose(self, task: Task) -> None:
@@ -229,8 +227,10 @@ class Pool:
             return min(CPU_PROCESSES, max(1, cores // torch.get_num_threads()))
         return min(GPU_PROCESSES, max(2, cores // (2 * len(visible_gpus()))))
 
-    def _process_for(self, task: Task, place: Place) -> Process:
+    def _hand_over(self, task: Task, place: Place) -> Process:
+        """Give the job to a warm process, or else to a new one."""
         assert task.config
+        order = Order(task.number, task.config, Path(task.entry.folder))
         seats, device = self._seats(task, place), task.config.trainer.device
         variables = {sharing.LEDGER: str(self.sweep.ledger), "TERM": "dumb"}  # so ranks draw no bar
         if place != CPU and ":" not in device:
@@ -251,10 +251,12 @@ class Pool:
         wanted = min(self._most_processes(place), share)
         best = min(warm, key=lambda one: len(one.tasks), default=None)
         if best and len(best.tasks) < (seats if len(near) >= wanted else 1):
+            best.orders.append(order)
             return best
         for idle in (one for one in near if not one.tasks):
             self._dismiss(idle)
-        worker = Worker(f"Job {task.number}", partial(serve, kind), environment=kind.environment)
+        function = partial(serve, kind, order)
+        worker = Worker(f"Job {task.number}", function, environment=kind.environment)
         process = Process(worker, kind, place, JOBS_IN_A_LIFE if task.is_stock else 1)
         self._processes.append(process)
         return process

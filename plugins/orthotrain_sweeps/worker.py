@@ -61,10 +61,11 @@ class Kind:
     is_quiet: bool  # the sweep's bar stands in for the jobs' own lines
 
 
-def serve(kind: Kind, exchange: Callable[[list[News]], list[Order | None]]) -> None:
+def serve(kind: Kind, first: Order, exchange: Callable[[list[News]], list[Order | None]]) -> None:
     """Run the orders that come, until None does."""
     orders, news, turns = SimpleQueue[Order | None](), SimpleQueue[News](), Turns()
     threads = torch.get_num_threads()
+    orders.put(first)
     os.chdir(kind.directory)
     sys.stdout, sys.stderr = (_Forwarded(name, news) for name in ("stdout", "stderr"))
     # A job restores these as it ends, which must change nothing for the jobs beside it.
