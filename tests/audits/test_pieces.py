@@ -5,9 +5,8 @@ import torch
 
 import orthotrain
 from orthotrain import BUILT_IN_OPS, Call, Case, Inputs
-from orthotrain.gates.calls.judge import Judge
+from orthotrain.gates import Judge, default_registry
 from orthotrain.gates.calls.recorder import Recorder
-from orthotrain.registry import default_registry
 
 CPU = torch.device("cpu")
 SPLIT = [op for op in BUILT_IN_OPS.values() if op.name not in ("embedding", "recompute", "muon")]

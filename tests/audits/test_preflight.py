@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from orthotrain import Implementation, RunFailed, Trainer, UsageError
-from orthotrain.registry import default_registry
+from orthotrain.gates import default_registry
 from tests.gates import faulty, sound
 from tests.gates.support import on_cpu, registry_with
 from tests.training.runs import assert_same_weights, exit_status, result, train

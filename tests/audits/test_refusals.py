@@ -6,8 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from orthotrain import Declined
-from orthotrain.training.graphs import Graphed
+from orthotrain import Declined, Graphed
 from tests.training.runs import assert_same_weights, losses, result, resume, train
 
 PLAIN = "model._target_=tests.audits.kernels.Plain"

@@ -8,7 +8,7 @@ from torch import ones
 
 import orthotrain
 from orthotrain import BUILT_IN_OPS, Call, DropoutKey, UsageError
-from orthotrain.registry import default_registry
+from orthotrain.gates import default_registry
 
 KEY = DropoutKey(0)
 X, HEADS, TABLE = ones(2, 8), ones(1, 2, 3, 8), ones(3, 4)
