@@ -34,7 +34,8 @@ def orthotrain_suite(
     if isinstance(subject, isolated.Isolated):
         return isolated.IsolatedSuite(subject, request)
     if isinstance(subject, dict) and "function" in subject:  # the keywords of `gate_tests`
-        subject = gating.Kernel(**{"reference": None, "make": None} | subject)
+        missing: dict[str, Any] = {"reference": None, "make": None}  # which `Kernel` refuses
+        subject = gating.Kernel(**missing | subject)
     if not isinstance(subject, gating.Kernel):
         return None
     arguments = subject.keywords | {"seed": request.config.seed or None}

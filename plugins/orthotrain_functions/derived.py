@@ -55,7 +55,8 @@ class Example(Case):
 
 def derived_cases(op: Op, cases: list[Case], context: OpContext) -> list[Case]:
     """The cases derived from each `Example`, or else from the first case."""
-    sources = [(x, x.prefix) for x in cases if isinstance(x, Example)] or [(cases[0], "auto-")]
+    sources: list[tuple[Case, str]] = [(x, x.prefix) for x in cases if isinstance(x, Example)]
+    sources = sources or [(cases[0], "auto-")]
     with plain_state(context.device):
         return [x for case, prefix in sources for x in _derived(context, op, case, prefix)]
 
