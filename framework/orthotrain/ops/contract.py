@@ -185,15 +185,19 @@ def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> 
 def expect_floats(op: str, activations: dict[str, Tensor], **weights: Tensor | None) -> None:
     """Require activations of one float dtype, and weights of that dtype or fp32, on one device."""
     first = next(iter(activations.values()))
-    is_float = first.dtype in FLOATS
-    expect(is_float, op, "fp16, bf16, fp32 or fp64 input", **activations)
-    alike = all(x.dtype == first.dtype and x.device == first.device for x in activations.values())
-    expect(alike, op, "activations of one dtype on one device", **activations)
+    dtype, device = first.dtype, first.device
+    # Every call of every op comes here, so a message is put together only for a fault.
+    if dtype not in FLOATS:
+        expect(False, op, "fp16, bf16, fp32 or fp64 input", **activations)
+    for x in activations.values():
+        if x.dtype != dtype or x.device != device:
+            expect(False, op, "activations of one dtype on one device", **activations)
     for name, weight in weights.items():
-        if weight is not None:
-            fits = weight.dtype in (first.dtype, torch.float32) and weight.device == first.device
+        if weight is not None and (
+            weight.dtype not in (dtype, torch.float32) or weight.device != device
+        ):
             expectation = f"{name} on the activations' device, in their dtype or fp32"
-            expect(fits, op, expectation, **activations, **{name: weight})
+            expect(False, op, expectation, **activations, **{name: weight})
 
 
 def widened(x: Tensor) -> Tensor:

@@ -116,9 +116,14 @@ def checked(
     function = implementation.load()
     parameters = inspect.signature(op.reference).parameters
     unused = {name: parameters[name].default for name in op.later_arguments}
-    reasons = functools.lru_cache(maxsize=64)(implementation.reasons)
     lacking = [name for name in unused if not implementation.declares(name)]
     refuses_dropout = implementation.own_masks and not own_masks
+
+    @functools.lru_cache(maxsize=64)
+    def reasons(request: Request, later: frozenset[str]) -> list[str]:
+        if later or own_masks:
+            request = dataclasses.replace(request, arguments=later, own_masks=own_masks)
+        return implementation.reasons(request)
 
     def refuse(why: list[str]) -> None:
         if why:
@@ -136,11 +141,10 @@ def checked(
             refuse([OWN_MASKS] if refuses_dropout and request is not None and request.p else [])
         else:
             request = request or Request(first.device, first.dtype)
-            if (later := frozenset(kwargs.keys() & unused.keys())) or own_masks:
-                request = dataclasses.replace(request, arguments=later, own_masks=own_masks)
-            refuse(reasons(request))
-        args = tuple(_with_key_copied(value, first) for value in args)
-        kwargs = {name: _with_key_copied(value, first) for name, value in kwargs.items()}
+            refuse(reasons(request, frozenset(kwargs.keys() & unused.keys())))
+        if any(isinstance(value, DropoutKey) for value in (*args, *kwargs.values())):
+            args = tuple(_with_key_copied(value, first) for value in args)
+            kwargs = {name: _with_key_copied(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.
         if args and callable(args[0]):
             return function(*args, **kwargs, **given)
@@ -168,7 +172,8 @@ def _outside_autocast(
 
     # Autograd numbers its nodes as it makes them, which tells the function's own from the rest.
     own, seen = range(start, torch._C._autograd._get_sequence_nr()), set()
-    nodes: list[Any] = [y.grad_fn for y in tree_leaves(returned) if isinstance(y, Tensor)]
+    outputs = [returned] if isinstance(returned, Tensor) else tree_leaves(returned)
+    nodes: list[Any] = [y.grad_fn for y in outputs if isinstance(y, Tensor)]
     for node in nodes:
         if node is not None and node not in seen and node._sequence_nr() in own:
             seen.add(node)
