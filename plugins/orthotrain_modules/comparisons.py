@@ -167,7 +167,8 @@ class ModuleContext(Context):
         is_alone = len(self.subject.samples or ()) == 1  # it has nothing to be batched with
         batches = "", *(self.subject.more_batches if thorough or is_alone else ())
         is_slow = AUTOCAST in settings and self.device.type == "cpu"  # often 20 times fp32's time
-        weights = (False, True) if thorough or not is_slow else (False,)
+        skips_noise = is_slow and not (thorough or self.oracle(Conditions()).hides_a_branch)
+        weights = (False,) if skips_noise else (False, True)
         for conditions in (Conditions(noisy, batch) for batch in batches for noisy in weights):
             try:
                 usable = self.oracle(conditions).is_finite

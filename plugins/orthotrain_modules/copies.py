@@ -64,6 +64,7 @@ class Pass:
     observation: Observation = field(default_factory=dict)  # the loss, outputs and gradients
     epsilon: float = torch.finfo(torch.float32).eps  # of the coarsest dtype that it used
     underflow: float = 0.0  # the smallest gradient that fp16 could hold, or 0 without fp16
+    in_fp32: set[str] = field(default_factory=set)  # gradients of layers seen only in fp32
     count: float = 1.0  # what its summed loss and gradients were divided by
     is_mean: bool = False  # whether the loss gave a scalar, and no count
     functions: set[str] = field(default_factory=set)  # the autograd.Functions in its graph
@@ -125,10 +126,11 @@ class SwitchedModel:
         attributes = [x for module in model.modules() for x in vars(module).values()]
         self._generators = {x: x.get_state() for x in attributes if isinstance(x, torch.Generator)}
         self._autocast_to: set[torch.dtype] = set()
+        self._layer_dtypes: dict[nn.Module, set[torch.dtype]] = {}
         if any(x.model for x in blueprint.switches):  # a patch may autocast inside forward
             for module in model.modules():
                 if [*module.parameters(recurse=False)] and takes_hooks(module):
-                    module.register_forward_pre_hook(self._note_autocast)
+                    module.register_forward_hook(self._note_layer)
         self._scale, self._in_backward = blueprint.loss_scale, False
         self._samples_per_row = 1.0
 
@@ -140,9 +142,8 @@ class SwitchedModel:
         while True:
             seen = self._run(watchers, backward)
             may_lower = self._scale > self.blueprint.loss_scale / BACK_OFF**MOST_BACK_OFFS
-            overflowed = seen.underflow and not all(
-                x.isfinite().all() for x in seen.gradients.values()
-            )
+            gradients = seen.gradients.values()
+            overflowed = seen.underflow and not all(x.isfinite().all() for x in gradients)
             if watchers or not (overflowed and may_lower):
                 return seen
             self._scale /= BACK_OFF
@@ -173,6 +174,9 @@ class SwitchedModel:
                 on.enter_context(watcher)
             total, seen.count = step(self.model, given, blueprint.loss)
 
+        in_fp32 = (x for x, dtypes in self._layer_dtypes.items() if dtypes == {torch.float32})
+        own = {weight for layer in in_fp32 for weight in layer.parameters()}
+        seen.in_fp32 = {f"grad {name}" for name, x in self.weights.items() if x in own}
         seen.keeps_state = any(buffer.has_changed for buffer in self._buffers.values())
         seen.generators = generator_states(self.device)
         seen.drew_on_host = not {"Python", "NumPy"}.isdisjoint(before.drawn_since())
@@ -243,7 +247,13 @@ class SwitchedModel:
             self._in_backward = False
         return total.detach(), count
 
-    def _note_autocast(self, *_: object) -> None:
+    def _note_layer(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._note_autocast()
+        if not (torch.compiler.is_compiling() or [*module.children()]):
+            dtypes = {x.dtype for _, x in tensors_in((args, output)) if x.is_floating_point()}
+            self._layer_dtypes.setdefault(module, set()).update(dtypes)
+
+    def _note_autocast(self) -> None:
         if not torch.compiler.is_compiling() and torch.is_autocast_enabled(self.device.type):
             self._autocast_to.add(torch.get_autocast_dtype(self.device.type))
 

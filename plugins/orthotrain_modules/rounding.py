@@ -11,7 +11,7 @@ times as much as real rounding does:
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from orthotrain.gates import (
     FACTOR,
     FP32_EPSILON,
     NEUTRAL,
+    Cache,
     Comparison,
     Draws,
     Target,
@@ -52,9 +53,7 @@ class Imitation(NamedTuple):
 IN_FP32, IN_16_BITS = Imitation(64, pairs=3), Imitation(4, pairs=8)
 # A real rounding error has the same RMS as uniform noise whose range is this share of epsilon.
 NOISE_RANGE = 0.72
-SIZE_IN_FP32 = IN_FP32.magnified * FP32_EPSILON  # no imitation of fp32 is larger
-ROWS_PER_ROUNDING = 4  # a sum of equal rows drifts by up to one rounding for this many
-_NORM_BACKWARD = torch.ops.aten.native_layer_norm_backward.default
+HIDDEN = 1e-4  # a weight matrix's gradient below this share of the largest may be lost in 16 bits
 TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
 # Operators that copy or choose among values, and so round nothing. Some are followed by a test for
 # equality, which a moved value would fail.
@@ -83,7 +82,7 @@ class RoundingOracle:
         self.truth, self.replay = self.run(self.reader)
         self.sizes = {name: size_of(x) for name, x in self.truth.observation.items()}
         self._yardsticks: dict[float, list[dict[str, float]]] = {}
-        self._underflows: dict[float, dict[str, float]] = {}
+        self._effects = Cache()
 
     def run(self, *watchers: Any, size: float = 0, seed: int = 0) -> tuple[Pass, MaskReplay | None]:
         """Run the pass again. With a `size`, imitate rounding errors of that size in it."""
@@ -112,6 +111,12 @@ class RoundingOracle:
     def has_gradient(self) -> bool:
         return any(self.sizes[name] for name in self.truth.gradients)
 
+    @property
+    def hides_a_branch(self) -> bool:
+        """Whether some layer gets next to no gradient, as behind a layer scale or a zero weight."""
+        sizes = [self.sizes[name] for name, x in self.truth.gradients.items() if x.ndim > 1]
+        return min(sizes, default=0) < HIDDEN * max(sizes, default=0)
+
     @cached_property
     def loss_scale(self) -> float:
         """A power of two that takes the largest gradient near the top of fp16's range."""
@@ -129,7 +134,7 @@ class RoundingOracle:
         """A measure for each tensor that both passes have, and if any fails, a pooled one."""
         shared = [name for name in self.truth.observation if name in got.observation]
         for pairs in range(1, 1 + (most_pairs or self.imitation(got).pairs)):
-            target = self.target(got, pairs)
+            target = self.target(got, pairs, rounding_only=pairs == 1)  # which mostly suffices
             measures = [target.measure(name, got.observation[name]) for name in shared]
             if all_hold(measures):
                 return measures
@@ -147,7 +152,7 @@ class RoundingOracle:
     def _epsilon(self, got: Pass) -> float:
         return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
 
-    def target(self, got: Pass, pairs: int) -> Target:
+    def target(self, got: Pass, pairs: int, *, rounding_only: bool = False) -> Target:
         epsilon, larger = self._epsilon(got), self.imitation(got).magnified
         known = self._yardsticks.setdefault(epsilon, [])
         while len(known) < pairs:
@@ -159,22 +164,31 @@ class RoundingOracle:
         target = Target.derive(
             truth, yardstick, roundings=epsilon + summing, neighbours=summing, sizes=self.sizes
         )
-        lost = self._lost_below(got.underflow) if got.underflow and pairs > 1 else {}
         for name in self.truth.gradients:
-            target.bounds[name] += got.underflow * terms**0.5 + FACTOR * lost.get(name, 0.0)
+            target.bounds[name] += got.underflow * terms**0.5
+        for name, error in () if rounding_only else self._beyond_rounding(got):
+            target.bounds[name] += FACTOR * error
         target.bounds["loss"] += SMALLEST_FP16 if got.underflow else 0
         return target
 
-    def _lost_below(self, smallest: float) -> dict[str, float]:
-        """Each gradient's error if backward can hold only multiples of `smallest`, as in fp16.
+    def _beyond_rounding(self, got: Pass) -> Iterator[tuple[str, float]]:
+        """The errors that 16 bits cause in gradients, besides the rounding of each result."""
+        if got.underflow:  # no loss scale suits gradients that differ greatly in size
+            yield from self._effect(_Underflow, got.underflow * self.truth.count).items()
+        is_bf16 = self._epsilon(got) >= torch.finfo(torch.bfloat16).eps
+        if self.blueprint.device.type == "cpu" and (is_bf16 or got.underflow):
+            drift = self._effect(_NormSums, torch.bfloat16 if is_bf16 else torch.float16)
+            yield from ((name, x) for name, x in drift.items() if name not in got.in_fp32)
 
-        No loss scale suits a model whose gradients differ greatly in size, as behind a layer scale.
-        """
-        if smallest not in self._underflows:
-            seen = self.run(_Underflow(smallest * self.truth.count))[0].observation
-            errors = {k: rms(difference(seen[k], x)) for k, x in self.truth.observation.items()}
-            self._underflows[smallest] = {k: x for k, x in errors.items() if math.isfinite(x)}
-        return self._underflows[smallest]
+    def _effect(self, mode: Callable[[Any], TorchDispatchMode], setting: Any) -> dict[str, float]:
+        """How far each gradient moves when the pass runs under `mode(setting)`."""
+
+        def run() -> dict[str, float]:
+            seen = self.run(mode(setting))[0].observation
+            errors = {name: rms(seen[name] - x) for name, x in self.truth.gradients.items()}
+            return {name: x for name, x in errors.items() if math.isfinite(x)}
+
+        return self._effects.get((mode, setting), run)
 
     def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:
         """Each tensor's error in one pair of passes with imitated rounding.
@@ -237,13 +251,9 @@ class _Rounding(TorchDispatchMode):
             self._varying.add(storage)
             if kind.rounds and 0 not in y.stride():
                 self._move(y)
-        if func is _NORM_BACKWARD and args[0].is_cpu and abs(self.size) > SIZE_IN_FP32:
-            # A CPU adds up the rows of these two gradients in 16 bits, with a rounding for each.
-            for y in _floats_in(result[1:]):
-                self._move(y, times=args[0].numel() / y.numel() / ROWS_PER_ROUNDING)
         return result
 
-    def _move(self, x: Tensor, times: float = 1) -> None:
+    def _move(self, x: Tensor) -> None:
         factors = self._factors.get(x.device)
         if factors is None or len(factors) < x.numel() + _SPARE:
             generator = torch.Generator(x.device).manual_seed(self.seed)
@@ -255,8 +265,7 @@ class _Rounding(TorchDispatchMode):
             self._factors[x.device] = factors = factors if self.size > 0 else 2 - factors
         self._moves += 1
         start = self._moves * 1543 % _SPARE
-        factors = factors[start : start + x.numel()].view(x.shape)
-        x.mul_(factors if times == 1 else 1 + (factors - 1) * times)
+        x.mul_(factors[start : start + x.numel()].view(x.shape))
 
 
 class _Underflow(TorchDispatchMode):
@@ -276,6 +285,29 @@ class _Underflow(TorchDispatchMode):
                     tiny = y.abs() < self.smallest / FP32_EPSILON  # the rest can't be moved by it
                     y.copy_(torch.where(tiny, (y / self.smallest).round() * self.smallest, y))
         return result
+
+
+class _NormSums(TorchDispatchMode):
+    """Takes LayerNorm's weight and bias gradients from the CPU's kernel for `dtype`.
+
+    That kernel adds up the rows in 16 bits, with a rounding for each.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.ops.aten.native_layer_norm_backward.default:
+            return result
+        upstream, x, *others = args
+        if x.dtype != torch.float32 or not (scale := largest(upstream)):
+            return result
+        sums = func((upstream / scale).to(self.dtype), x.to(self.dtype), *others)[1:]
+        return result[0], *(None if y is None else y.float() * scale for y in sums)
 
 
 class _Kind(NamedTuple):
