@@ -58,11 +58,18 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
 
 
 def test_every_registered_implementation_is_an_axis_value():
-    plan = planned(on_cpu(), registry_with(*SOUND))
+    config = on_cpu(micro_batch_size=1)
+    plan = planned(config, registry_with(*SOUND), vary_dropout=False)
     for one in SOUND:
         layers = {x.layer for x in plan if x.settings.get(f"ops.{one.op}") == "sound"}
         in_model = set() if BUILT_IN_OPS[one.op].writes else {"invariants", "orthogonality"}
         assert layers == {"conformance", *in_model}
+
+
+def test_checks_that_share_a_reference_are_one_family_for_the_workers():
+    plan = [x for x in planned(on_cpu(), op="attention", case="*causal") if x.layer != "omitted"]
+    pairs = {(check.family, check.label) for check in plan}
+    assert len(plan) > len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}) > 1
 
 
 def test_named_switches_are_held():

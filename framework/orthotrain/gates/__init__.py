@@ -1,7 +1,7 @@
 """The gates check each implementation alone, the model's invariants, and combinations of switches.
 
-The names here are what a plugin builds a suite from, and docs/suites.md describes them.
-docs/gates.md says how to read a failure, and docs/gate-checks.md defines the terms.
+A plugin builds a suite from the names here, as docs/gates.md shows. docs/gate-checks.md defines the
+terms.
 """
 
 from orthotrain.errors import one_line as one_line

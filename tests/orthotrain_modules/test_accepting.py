@@ -11,7 +11,7 @@ from torch import nn
 from orthotrain import RunFailed, Subject, Switch, UsageError, gate_model
 from orthotrain.cli import main
 from orthotrain.testing import gate_tests
-from tests.gates.module.models import mean_square, seeded
+from tests.orthotrain_modules.models import mean_square, seeded
 
 
 def scaling(name, gain):

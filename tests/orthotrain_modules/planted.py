@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from orthotrain import Switch
 from tests.gates.faulty import in_backward, recomputing
-from tests.gates.module import models
+from tests.orthotrain_modules import models
 
 
 class HandWrittenGelu(nn.Module):
@@ -23,7 +23,7 @@ class HandWrittenGelu(nn.Module):
 
 
 def fuse_gelu(model, gain):
-    model.blocks[1].mlp[1] = HandWrittenGelu(gain)
+    model.blocks[-1].mlp[1] = HandWrittenGelu(gain)
 
 
 def fused(gain, **options):
@@ -71,7 +71,7 @@ def memory_budget(share):
 
 def slightly_wrong():
     """A subject for the command line."""
-    subject = models.tied()
+    subject = models.tied(layers=1, p=0.0)
     return type(subject)(subject.model, subject.batch, subject.loss, ["checkpoint", fused(1.01)])
 
 

@@ -1,5 +1,8 @@
 """`gate_step`, on a loop that stands for another library's trainer."""
 
+import dataclasses
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -45,6 +48,15 @@ def test_the_culprit_is_the_fewest_settings_that_fail():
 def test_16_bits_hide_no_small_fault():
     report = orthotrain.gate_step(subject(slightly=True, off=True, bf16=True))
     assert report.culprits == [{"slightly": True, "off": True}]
+
+
+def test_a_step_that_gives_other_gradients_each_time_is_refused():
+    calls = itertools.count(1)
+    drifting = dataclasses.replace(
+        subject(parts=4), step=lambda m, x, s: step(m, x * next(calls), s)
+    )
+    with pytest.raises(orthotrain.UsageError, match="different gradients each time"):
+        orthotrain.gate_step(drifting)
 
 
 def test_settings_that_are_left_out_are_listed_and_unknown_ones_refused():

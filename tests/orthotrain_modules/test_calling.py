@@ -16,8 +16,8 @@ from torch import nn
 import orthotrain
 from orthotrain import RunFailed, Subject, Switch, UsageError, gate_model
 from orthotrain.testing import gate_tests
-from tests.gates.module import models, planted
-from tests.gates.module.models import mean_square, seeded
+from tests.orthotrain_modules import models, planted
+from tests.orthotrain_modules.models import mean_square, seeded
 
 X = torch.arange(12.0).view(4, 3) / 12
 HARMLESS = Switch("harmless", model=lambda model: None)
@@ -157,9 +157,9 @@ def test_a_switch_that_is_written_wrongly(arguments, message):
 
 SCRIPT = """
 from orthotrain import gate_model as check
-from tests.gates.module import models, planted
+from tests.orthotrain_modules import models, planted
 
-café = models.tied()
+café = models.tied(layers=1, p=0.0)
 report = check(
     café.model, café.batch,
     loss=lambda net, pair: models.classify(net, pair),  # a comment
@@ -197,7 +197,8 @@ def test_a_plugin_adds_and_replaces_switches_and_adapts_a_subject():
 
     hooks = {"orthotrain_switches": switches, "orthotrain_adapt_subject": adapt}
     plugin = SimpleNamespace(**{name: orthotrain.hookimpl(hook) for name, hook in hooks.items()})
-    report = gate_model(seeded(models.tied).model, registry=orthotrain.Registry({"mine": plugin}))
+    model = seeded(models.tied, layers=1, p=0.0).model
+    report = gate_model(model, registry=orthotrain.Registry({"mine": plugin}))
     assert report.culprits == [{"fused": True}]
     assert report.advice.endswith(": autocast=mine micro_batches=true")
 

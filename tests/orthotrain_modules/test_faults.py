@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from orthotrain import Subject, Switch, gate_model
-from tests.gates.module import models, planted
-from tests.gates.module.models import seeded
+from tests.orthotrain_modules import models, planted
+from tests.orthotrain_modules.models import seeded
 
 
 def test_a_backward_that_is_one_percent_off_is_placed_in_its_module():
@@ -39,14 +39,14 @@ def test_the_worst_index_is_where_the_fault_is():
 
 def test_a_checkpoint_that_loses_the_generators_state():
     switches = [Switch("mine", model=planted.lose_the_generator)]
-    (finding,) = gate_model(seeded(models.tied), switches=switches).findings
+    (finding,) = gate_model(seeded(models.tied, layers=1), switches=switches).findings
     assert (finding.culprit, finding.departure.direction) == ({"mine": True}, "recomputed forward")
     assert "preserve_rng_state" in finding.cause
-    assert not gate_model(seeded(models.tied, p=0.0), switches=switches).failed
+    assert not gate_model(seeded(models.tied, layers=1, p=0.0), switches=switches).failed
 
 
 def test_reentrant_checkpoints_over_frozen_inputs():
-    subject = seeded(models.tied)
+    subject = seeded(models.tied, layers=1)
     subject.model.embedding.requires_grad_(False)
     subject.model.positions.requires_grad_(False)
     (finding,) = gate_model(subject, switches=["checkpoint"]).findings
@@ -56,7 +56,7 @@ def test_reentrant_checkpoints_over_frozen_inputs():
 
 def test_a_fault_that_needs_three_switches_is_found_beside_another():
     switches = [*planted.NEEDS_THREE, "checkpoint", planted.fused(1.01)]
-    report = gate_model(seeded(models.tied, p=0.0), switches=switches, max_combinations=0)
+    report = gate_model(seeded(models.tied, layers=1, p=0.0), switches=switches, max_combinations=0)
     three = [{"kernel": True, "flag": True, "checkpoint": mode} for mode in ("on", "reentrant")]
     assert report.culprits == [{"fused": True}, *three]
 
@@ -81,7 +81,7 @@ def test_a_mean_of_means_fails_and_a_sum_with_its_count_passes():
         logits, labels = model(batch[0]).flatten(0, 1), batch[1].flatten()
         return cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum()
 
-    subject = seeded(models.tied)
+    subject = seeded(models.tied, layers=1)
     subject.batch[1][0, 2:] = -100
     (finding,) = gate_model(subject, switches=["micro_batches"]).findings
     assert "(sum, count)" in finding.cause
@@ -113,8 +113,8 @@ def test_an_output_that_the_loss_ignores_is_compared_too(kind):
 
 
 def test_noisy_weights_show_what_zeros_hide():
-    subject = seeded(models.tied)
-    nn.init.zeros_(subject.model.blocks[1].mlp[2].weight)  # as LoRA starts
+    subject = seeded(models.tied, layers=1)
+    nn.init.zeros_(subject.model.blocks[0].mlp[2].weight)  # as LoRA starts
     (finding,) = gate_model(subject, switches=[planted.fused(1.01)]).findings
     assert "noisy weights" in finding.example.detail
 
@@ -143,13 +143,15 @@ def test_five_percent_shows_in_bf16_with_dropout_on(direction):
     [
         (
             lambda model: setattr(model.blocks[0], "p", 0.0),
-            "5 dropout masks, where the reference draws 6",
+            "2 dropout masks, where the reference draws 3",
         ),
         (lambda model: setattr(model.blocks[0].dropout, "p", 0.2), "p=0.2 where the reference"),
     ],
 )
 def test_a_switch_that_changes_the_dropout(change, reason):
-    (finding,) = gate_model(seeded(models.tied), switches=[Switch("x", model=change)]).findings
+    (finding,) = gate_model(
+        seeded(models.tied, layers=1), switches=[Switch("x", model=change)]
+    ).findings
     assert reason in finding.example.detail
 
 

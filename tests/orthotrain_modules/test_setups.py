@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from orthotrain import Subject, Switch, UsageError, gate_model
-from tests.gates.module import models
-from tests.gates.module.models import mean_square, seeded
+from tests.orthotrain_modules import models
+from tests.orthotrain_modules.models import mean_square, seeded
 
 AS_GIVEN = {"batch": "as given"}
 
@@ -251,7 +251,7 @@ def test_a_loss_that_goes_round_the_ddp_wrapper():
 
 def test_fsdp_equals_one_process_but_for_a_loss_that_sums():
     together = {"fsdp": True, "checkpoint": "on", "micro_batches": True}
-    assert gate_model(seeded(models.tied), only=together).passed == 1
+    assert gate_model(seeded(models.tied, layers=1), only=together).passed == 1
     summed = Subject(nn.Linear(3, 3), torch.randn(4, 3), lambda model, x: model(x).square().sum())
     assert gate_model(summed, switches=["fsdp"]).culprits == [{"fsdp": True}]
 
@@ -273,7 +273,9 @@ class Pooled(nn.LayerNorm):
         return super().forward(x).mean(1)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 10))]
+)
 def test_what_16_bits_cannot_hold_or_sum_is_no_false_alarm(seed):
     torch.manual_seed(seed)
     scaled = nn.Sequential(Scaled(), nn.Conv2d(8, 8, 1)), torch.randn(2, 8, 16, 16)
@@ -281,3 +283,34 @@ def test_what_16_bits_cannot_hold_or_sum_is_no_false_alarm(seed):
     for model, batch in scaled, pooled:
         report = gate_model(model, batch, mean_square, switches=["autocast"], seed=seed)
         assert (report.passed, report.failed) == (3, 0), report.explain()
+
+
+class PreNorm(nn.Module):
+    """Its LayerNorm reads the stream, which stays in fp32 under autocast."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + self.mix(self.norm(x))
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "dtype", "weight", "gain"),
+    [
+        (lambda: [PreNorm()], (2, 256, 4), "bf16", "0.norm.weight", 1.05),
+        (lambda: [nn.Linear(4, 16), nn.LayerNorm(16)], (2, 24, 4), "bf16", "1.bias", 1.05),
+        (lambda: [nn.Linear(4, 16), nn.LayerNorm(16)], (2, 256, 4), "fp16", "1.weight", 1.03),
+        (lambda: [Scaled(), nn.Conv2d(8, 8, 1)], (2, 8, 16, 16), "fp16", "0.conv.weight", 1.02),
+    ],
+)
+def test_those_allowances_let_no_fault_of_a_few_percent_through(layers, shape, dtype, weight, gain):
+    def spoil(model):
+        model.get_parameter(weight).register_hook(lambda gradient: gradient * gain)
+
+    def loss(model, x):
+        return (model(x).float() - 1).square().mean()
+
+    options = {"switches": [Switch("x", model=spoil)], "only": {"autocast": dtype, "x": True}}
+    assert gate_model(nn.Sequential(*layers()), torch.randn(shape), loss, **options).failed

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from orthotrain import Subject, Switch, gate_model
-from tests.gates.module import models, planted
-from tests.gates.module.models import SOUND, seeded
+from tests.orthotrain_modules import models, planted
+from tests.orthotrain_modules.models import SOUND, seeded
 
-SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
 
 
 def passed(report):
@@ -56,7 +56,7 @@ def test_masks_that_are_drawn_in_another_order_are_read_and_replayed():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_weights_of_another_dtype(dtype):
-    subject = seeded(models.tied)
+    subject = seeded(models.tied, layers=1)
     subject.model.to(dtype)
     assert len(passed(gate_model(subject, switches=["checkpoint", "micro_batches"]))) == 5
     assert gate_model(subject, switches=[planted.fused(1.2)]).failed
@@ -65,7 +65,7 @@ def test_weights_of_another_dtype(dtype):
 def test_a_switch_of_the_users_own_that_autocasts_gets_the_bound_of_its_type():
     amp = Switch("amp", context=lambda: torch.autocast("cpu", torch.bfloat16))
     inside = Switch("inside", model=lambda m: setattr(m, "forward", amp.context()(m.forward)))
-    assert len(passed(gate_model(seeded(models.tied), switches=[amp, inside]))) == 3
+    assert len(passed(gate_model(seeded(models.tied, layers=1), switches=[amp, inside]))) == 3
 
 
 def test_weights_that_the_loss_holds_get_no_gradient():
@@ -79,9 +79,11 @@ def test_a_switch_that_rewrites_the_batch_or_wraps_the_model():
         Switch("reversed", batch=lambda batch: tuple(x.flip(0) for x in batch)),
         Switch("wrapped", model=nn.Sequential),
     ]
-    assert len(passed(gate_model(seeded(models.tied), switches=switches))) == 3
+    assert len(passed(gate_model(seeded(models.tied, layers=1), switches=switches))) == 3
     shuffled = Switch("labels", batch=lambda batch: (batch[0], batch[1].flip(0)))
-    assert gate_model(seeded(models.tied), switches=[shuffled]).culprits == [{"labels": True}]
+    assert gate_model(seeded(models.tied, layers=1), switches=[shuffled]).culprits == [
+        {"labels": True}
+    ]
 
 
 def test_a_batch_that_needs_its_switchs_own_change_to_the_model():
