@@ -93,14 +93,14 @@ from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.system.caches import cache_folder as cache_folder
 from orthotrain.system.caches import cached_library as cached_library
 from orthotrain.system.caches import caching_in as caching_in
+from orthotrain.system.disk import lock_on as lock_on
+from orthotrain.system.disk import save_tensors as save_tensors
 from orthotrain.system.extras import import_extra as import_extra
 from orthotrain.system.extras import install_command as install_command
 from orthotrain.system.generators import GeneratorState as GeneratorState
-from orthotrain.system.locks import lock_on as lock_on
 from orthotrain.system.processes import Worker as Worker
 from orthotrain.system.processes import run_apart as run_apart
 from orthotrain.system.signals import deferring_signals as deferring_signals
-from orthotrain.system.tensor_files import save_tensors as save_tensors
 from orthotrain.system.terminal import print_table as print_table
 from orthotrain.system.terminal import showing_progress as showing_progress
 from orthotrain.system.turns import taking_turns as taking_turns

@@ -109,18 +109,11 @@ class Trainer:
         ):
             for problem in registry.problems:
                 log.warning("%s", problem)
-            return self._train(device, world, registry)
-
-    def _train(self, device: torch.device, world: World, registry: Registry) -> RunResult:
-        session = Session(
-            self.config,
-            model=self.model,
-            callbacks=self.callbacks,
-            registry=registry,
-            launch=Launch(device, world, self.folder, preflight),
-        )
-        loop = Loop(session, Auditor(session), self.listeners)
-        world.barrier()  # every rank has now read the folder, so the first may change it
-        if world.rank == 0:
-            session.record.begin_attempt()
-        return loop.train()
+            session = Session(
+                self.config,
+                model=self.model,
+                callbacks=self.callbacks,
+                registry=registry,
+                launch=Launch(device, world, self.folder, preflight),
+            )
+            return Loop(session, Auditor(session), self.listeners).train()

@@ -21,5 +21,5 @@ def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
 def test_a_run_rehearses_and_ends_as_it_would_without(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rehearsed = Trainer(small_config(device="cuda")).fit().val_loss
-    monkeypatch.setattr("orthotrain.training.session.precompile", lambda *_: None)
+    monkeypatch.setattr("orthotrain.training.checks.precompile", lambda *_: None)
     assert Trainer(small_config(device="cuda")).fit().val_loss == rehearsed

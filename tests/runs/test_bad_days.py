@@ -226,7 +226,7 @@ def test_a_file_system_without_flock_still_has_locks(number, tmp_path, monkeypat
         (run / ".lock.held").write_text(seen[1].replace(str(os.getpid()), str(dead.pid), 1))
     resume(run, "trainer.steps=2")
 
-    monkeypatch.setattr("orthotrain.system.locks.LEASE_SECONDS", 0.5)
+    monkeypatch.setattr("orthotrain.system.disk.LEASE_SECONDS", 0.5)
     remote = seen[1].replace(f"={socket.gethostname()}\n", "=elsewhere\n").replace("=20.0", "=0.5")
     (run / ".lock.held").write_text(remote)
     assert is_locked(run)

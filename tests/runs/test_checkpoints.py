@@ -77,7 +77,7 @@ def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_
 
 def test_a_signal_as_training_is_announced_saves_the_first_step(settings, tmp_path, monkeypatch):
     stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-    monkeypatch.setattr("orthotrain.training.progress.Progress.on_start", stop)
+    monkeypatch.setattr("orthotrain.training.listeners.Progress.on_start", stop)
     train(tmp_path, *settings, status=143)
     assert read_checkpoint(tmp_path).step == 1
 
@@ -90,7 +90,7 @@ def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
 
 
 def test_fp16_resumes_with_its_loss_scale(saboteur, tmp_path, monkeypatch):
-    monkeypatch.setattr("orthotrain.optim.loss_scaling.INITIAL_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("orthotrain.optim.gradients.INITIAL_LOSS_SCALE", 2.0**24)
     whole = train(tmp_path / "whole", "trainer.precision=fp16")
     assert curve(whole, "train/loss_scale")[3][1] < 2.0**23
     parts = train(

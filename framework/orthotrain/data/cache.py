@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from orthotrain.data.token_files import Summary, TokenFile, summarize
 from orthotrain.errors import UsageError
-from orthotrain.system.locks import lock_on
+from orthotrain.system.disk import lock_on
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,22 @@ All that changes from step to step is in tensors on the device, and the built-in
 for it, so a CUDA graph can hold an update.
 """
 
+from orthotrain.optim.gradients import (
+    INITIAL_LOSS_SCALE,
+    LayerNorms,
+    LossScaler,
+    clip_divisor,
+    gradient_norm,
+)
 from orthotrain.optim.groups import freeze
-from orthotrain.optim.loss_scaling import INITIAL_LOSS_SCALE, LossScaler
-from orthotrain.optim.norms import LayerNorms, clip_divisor, gradient_norm
-from orthotrain.optim.optimizer import Optimizer, rehearse_update
+from orthotrain.optim.optimizer import (
+    Optimizer,
+    idle_update_ops,
+    names_in_use,
+    rehearse_update,
+    update_ops,
+)
 from orthotrain.optim.schedules import check_schedule, learning_rate
-from orthotrain.optim.selection import idle_update_ops, names_in_use, update_ops
 
 __all__ = [
     "INITIAL_LOSS_SCALE",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
-from orthotrain.optim.rule import missing_state_error
+from orthotrain.optim.rules import missing_state_error
 
 OUTLINE = "outline"  # the entry that holds everything but the tensors, as the bytes of JSON
 

@@ -39,7 +39,7 @@ from orthotrain.runs.folder import (
 )
 from orthotrain.runs.model_files import with_stop_ids
 from orthotrain.runs.run import Run, RunResult
-from orthotrain.system.tensor_files import require_utf8, save_tensors
+from orthotrain.system.disk import require_utf8, save_tensors
 from orthotrain.tokenizer import ChatTemplate, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)

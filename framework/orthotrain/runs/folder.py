@@ -23,10 +23,9 @@ from orthotrain.runs.own_code import (
     working_folder_mark,
 )
 from orthotrain.runs.run import RunResult, failure_status
-from orthotrain.system.locks import lock_on, seconds_to_wait
+from orthotrain.system.disk import lock_on, require_utf8, seconds_to_wait
 from orthotrain.system.logs import append_log, explain
 from orthotrain.system.signals import raising_on_sigterm
-from orthotrain.system.tensor_files import require_utf8
 
 CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"

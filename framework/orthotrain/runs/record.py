@@ -5,9 +5,10 @@ import platform
 import re
 import socket
 import subprocess
+import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
@@ -28,20 +29,24 @@ from orthotrain.runs.checkpoints import set_aside_after
 from orthotrain.runs.folder import (
     ORIGIN,
     RESULT,
+    FolderLost,
     add_to_origin,
     holds_a_run,
     locked,
     refuse_other_folder,
+    watching_folder,
     write_config,
     write_json,
 )
 from orthotrain.runs.history import announce_resume, origin_of
-from orthotrain.runs.run import Run, RunResult
+from orthotrain.runs.run import Run, RunResult, failure_status
 from orthotrain.runs.start import Start
 from orthotrain.system.devices import device_name, precision_name
 from orthotrain.system.world import World
 
 log = logging.getLogger(__name__)
+
+RESULT_SECONDS = 5.0  # the least time between two log steps' writes of result.json
 
 
 class Record:
@@ -71,7 +76,8 @@ class Record:
             result=result,
             source_files=start.source_files(corpus),
         )
-        self._origin = origin_of(config, registry)
+        self.check_folder: Callable[[], None] = lambda: None  # fails once it is no longer ours
+        self._origin, self._written_at = origin_of(config, registry), 0.0
         self._own_folders = {history.folder} if history.latest else set()
         then, result.held_checksum = result.held_checksum, weights_checksum(*held) if held else None
         is_in_place = history.latest and history.latest.run_folder == history.folder
@@ -109,7 +115,25 @@ class Record:
         if result.flops is not None:
             result.flops += self._flops_per_token * tokens
 
-    def begin_attempt(self) -> None:
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Train in the run's folder, and keep result.json true however that ends."""
+        self.world.barrier()  # every rank has now read the folder, so the first may change it
+        with ExitStack() as stack:
+            if self.world.rank == 0:
+                self._begin_attempt()
+                self.check_folder = stack.enter_context(watching_folder(self.run.folder))
+            try:
+                self.write_result()
+                yield
+                self.write_result()
+            except BaseException as error:
+                self.run.result.status = failure_status(error)
+                with suppress(OSError, FolderLost):  # a full disk must not hide its own error
+                    self.write_result()
+                raise
+
+    def _begin_attempt(self) -> None:
         """Write the run's settings, set later checkpoints aside, and say where it starts."""
         config, folder, latest = self.run.config, self.run.folder, self.start.history.latest
         if latest and latest.step == config.trainer.steps:
@@ -154,8 +178,12 @@ class Record:
                 self.write_result()
         world.barrier()
 
-    def write_result(self) -> None:
-        write_json(self.run.folder / RESULT, asdict(self.run.result))
+    def write_result(self, *, may_wait: bool = False) -> None:
+        is_due = not may_wait or time.monotonic() > self._written_at + RESULT_SECONDS
+        if is_due and self.world.rank == 0:
+            self.check_folder()
+            write_json(self.run.folder / RESULT, asdict(self.run.result))
+            self._written_at = time.monotonic()
 
     def _write_settings(self, config: Config) -> None:
         write_config(self.run.folder, config)

@@ -2,7 +2,7 @@
 
 import math
 
-from orthotrain.optim.loss_scaling import LEAST_LOSS_SCALE
+from orthotrain.optim.gradients import LEAST_LOSS_SCALE
 from orthotrain.training.dry_runs import leaving_no_trace
 from orthotrain.training.evaluation import score
 from orthotrain.training.metrics import Metrics, diverged

@@ -2,30 +2,25 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from orthotrain.batch import Batch
 from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
-from orthotrain.runs.folder import FolderLost, watching_folder
-from orthotrain.runs.run import RunResult, failure_status
+from orthotrain.runs.run import RunResult
 from orthotrain.system.generators import restoring_generators
 from orthotrain.system.logs import explain
 from orthotrain.system.signals import StopRequest, deferring_signals
 from orthotrain.training.divergence import Divergence
-from orthotrain.training.listeners import Listener, Listeners
+from orthotrain.training.evaluation import sample_text
+from orthotrain.training.listeners import Listener, Listeners, Progress
 from orthotrain.training.metrics import Metrics
-from orthotrain.training.progress import Progress
-from orthotrain.training.sample import sample_text
 from orthotrain.training.session import Session
 from orthotrain.training.speed import Speed
 
 log = logging.getLogger(__name__)
-
-RESULT_SECONDS = 5.0  # the least time between two log steps' writes of result.json
 
 
 @dataclass
@@ -47,39 +42,29 @@ class Loop:
 
     def __init__(self, session: Session, auditor: Auditing, listeners: Sequence[Listener]) -> None:
         self.session, self.run, self.auditor = session, session.run, auditor
-        self.is_first_rank = session.world.rank == 0
         self.listeners = Listeners(session, [Progress(), *listeners])
         self.speed, self.divergence = Speed(session.run, session.world), Divergence(session)
-        self._saved_at, self._result_written_at = time.monotonic(), 0.0
-        self._check_folder: Callable[[], None] = lambda: None
+        self._saved_at = time.monotonic()
 
     def train(self) -> RunResult:
-        """Train to the last step, and keep result.json true however that ends."""
         run, result = self.run, self.run.result
-        watch = watching_folder(run.folder) if self.is_first_rank else nullcontext(lambda: None)
-        with watch as self._check_folder, restoring_generators(run.ops.device):
+        with restoring_generators(run.ops.device):
             try:
-                self._write_result()
                 # Signals are deferred first, so a run that has announced itself always saves.
-                with deferring_signals() as request:
+                with self.session.record.attempt(), deferring_signals() as request:
                     self.listeners.notify("on_start")
                     self._take_steps(request)
+                    if run.step < run.config.trainer.steps and run.stop_reason is None:
+                        result.status = "paused"
+                        return result
+                    self._sample()
                     is_done = run.step == run.config.trainer.steps
-                    is_paused = not is_done and run.stop_reason is None
-                    if not is_paused:
-                        self._sample()
-                result.status = "finished" if is_done else "paused" if is_paused else "stopped"
-                result.error = run.stop_reason if result.status == "stopped" else None
-                self._write_result()
-            except BaseException as error:
-                result.status = failure_status(error)
-                with suppress(OSError, FolderLost):  # a full disk must not hide its own error
-                    self._write_result()
-                raise
+                    result.status = "finished" if is_done else "stopped"
+                    result.error = None if is_done else run.stop_reason
+                    return result
             finally:
                 self.speed.finish()
                 self.listeners.notify_alone("on_end")
-        return result
 
     def _take_steps(self, request: StopRequest) -> None:
         session, run, trainer = self.session, self.run, self.run.config.trainer
@@ -117,8 +102,7 @@ class Loop:
             ends = ends or run.stop_reason is not None
             if is_sound and (saves or ends or is_overdue):
                 self._save("step" if saves or ends else "recent")
-            if keeps or time.monotonic() > self._result_written_at + RESULT_SECONDS:
-                self._write_result()
+            session.record.write_result(may_wait=not keeps)
             if keeps:
                 self.speed.restart()  # that time doesn't count as training
             if ends:
@@ -151,7 +135,7 @@ class Loop:
     def _report(self, metrics: Metrics, *, to_listeners: bool) -> None:
         figures = dict(metrics)  # this waits for the device
         figures |= self.speed.lap()
-        self._check_folder()
+        self.session.record.check_folder()
         if to_listeners:
             self.listeners.notify("on_step", figures)
 
@@ -164,7 +148,7 @@ class Loop:
             self._save("best")
 
     def _save(self, kind: str) -> None:
-        self._check_folder()
+        self.session.record.check_folder()
         folder = self.session.checkpoint(kind)
         self._saved_at = self._saved_at if kind == "best" else time.monotonic()
         self.listeners.notify("on_checkpoint", folder)
@@ -173,19 +157,13 @@ class Loop:
         if not self.run.config.trainer.sample_tokens:
             return
         weights = self.session.state.weights()
-        if self.is_first_rank:
+        if self.session.world.rank == 0:
             try:
-                text = sample_text(self.session, weights)
+                text = sample_text(self.session, self.run, weights)
             except Exception as error:  # the training is done and saved, whatever this does
                 log.warning("No sample could be generated: %s", explain(error))
             else:
                 self.listeners.notify_alone("on_sample", text)
-
-    def _write_result(self) -> None:
-        if self.is_first_rank:
-            self._check_folder()
-            self.session.record.write_result()
-        self._result_written_at = time.monotonic()
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -23,7 +23,7 @@ from orthotrain.optim import (
     gradient_norm,
     learning_rate,
 )
-from orthotrain.optim.selection import BUILT_IN
+from orthotrain.optim.optimizer import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.generators import seed_step, seeded
 from orthotrain.system.sharding import local, whole_gradients

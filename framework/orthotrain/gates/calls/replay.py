@@ -23,8 +23,8 @@ from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.devices import choose_device
+from orthotrain.system.disk import save_tensors
 from orthotrain.system.generators import GeneratorState, seed_generators
-from orthotrain.system.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 FOLDER = "audits"  # inside the run's folder

@@ -20,7 +20,7 @@ from orthotrain.gates.config import GateConfig
 from orthotrain.gates.engine.settings import Settings, abbreviate
 from orthotrain.gates.engine.state import plain_state, products_are_coarse
 from orthotrain.measures import Measure
-from orthotrain.system.tensor_files import save_tensors
+from orthotrain.system.disk import save_tensors
 
 Status = Literal["passed", "failed", "skipped", "accepted"]  # the last: by `gate.accept`
 Value = TypeVar("Value")

@@ -1,0 +1,265 @@
+"""What an update rule is, and the two that are built in: AdamW and Muon, which call their ops."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.config import OptimizerConfig, require
+from orthotrain.config.optimizer import is_non_negative
+from orthotrain.errors import UsageError
+from orthotrain.ops.muon import COEFFICIENTS
+from orthotrain.optim.groups import Group, layer_of, matching
+from orthotrain.registry import Ops
+from orthotrain.system.sharding import assign, is_sharded, local, whole
+
+# The limits on one call of an update op, which bound the memory of its temporaries and of an
+# audit's reference. A parameter with more elements than the limit gets a call to itself.
+MOST_TENSORS, MOST_ELEMENTS = 32, 40 << 20
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step gives a rule, besides each parameter's `.grad`."""
+
+    rate: float
+    lr: Tensor  # the rate again, where a CUDA graph can read it
+    divisor: Tensor  # each gradient is divided by it, to undo the loss scale and to clip
+    skip: Tensor  # if true, nothing may change
+    copies: Mapping[str, Tensor]  # of some parameters, in 16 bits, to be kept up to date
+    rehearsal: bool = False  # make the op calls of the step, but change nothing
+
+    def lr_of(self, group: Group) -> Tensor:
+        return self.lr if group.lr_scale == 1 else self.lr * group.lr_scale
+
+    def target(self, x: Tensor) -> Tensor:
+        """What an op is given to overwrite in place of `x`."""
+        return x.clone() if self.rehearsal else x
+
+
+class Rule(ABC):
+    """Updates some of a model's parameters, by name."""
+
+    obstacle: str | None = None  # why a CUDA graph can't hold its step
+    writes_copies = True
+    has_modes = False  # whether it has other weights to evaluate than to train
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], groups: Mapping[str, Group], ops: Ops
+    ) -> None:
+        self.parameters, self.groups, self.ops = parameters, groups, ops
+
+    @abstractmethod
+    def step(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint saves, by name."""
+
+    def set_mode(self, mode: str) -> None:  # noqa: B027
+        """Put the weights to "train" or to "eval" in the model."""
+
+    def apply_settings(self) -> None:  # noqa: B027
+        """Undo any setting that `load_state` has brought, for a branch that changes some."""
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            if name not in saved:
+                raise missing_state_error(name)
+            if saved[name].shape != tensor.shape:
+                raise missing_state_error(f"{name} in the shape {tuple(tensor.shape)}")
+            assign(tensor, saved[name])
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The gradients by name. A parameter that has none is not updated."""
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def calls(self, names: Iterable[str], kind: Callable[[str], Hashable]) -> Iterator[list[str]]:
+        """Split the names into a list for each op call. A call has one group and one `kind`."""
+        alike: dict[Any, list[str]] = {}
+        for name in names:
+            alike.setdefault((self.groups[name], kind(name)), []).append(name)
+        for members in alike.values():
+            call: list[str] = []
+            elements = 0
+            for name in members:
+                size = self.parameters[name].numel()
+                if call and (len(call) == MOST_TENSORS or elements + size > MOST_ELEMENTS):
+                    yield call
+                    call, elements = [], 0
+                call.append(name)
+                elements += size
+            yield call
+
+
+def missing_state_error(what: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint's optimizer state lacks {what}, so the run can't go on as it would have.\n"
+        "Restore the model's code or the checkpoint, or start a new run from its weights with "
+        "init_from."
+    )
+
+
+class AdamW(Rule):
+    """AdamW is elementwise, so under FSDP each rank updates its own shards."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        ops: Ops,
+        config: OptimizerConfig,
+    ) -> None:
+        super().__init__(parameters, groups, ops)
+        self.config = config
+        self._means = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        self._squares = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        # Each parameter counts its own steps. They share a tensor, so that one kernel adds to all.
+        self._counts = torch.zeros(len(parameters), device=ops.device)
+        self._steps = dict(zip(parameters, self._counts, strict=True))
+
+    def state(self) -> dict[str, Tensor]:
+        kinds = {"exp_avg": self._means, "exp_avg_sq": self._squares, "step": self._steps}
+        return {f"{kind}/{name}": x for kind, named in kinds.items() for name, x in named.items()}
+
+    def step(self, update: Update) -> None:
+        config, gradients = self.config, self.gradients()
+        if not update.rehearsal:
+            if len(gradients) == len(self.parameters):
+                self._counts += ~update.skip
+            else:
+                for name in gradients:
+                    self._steps[name] += ~update.skip
+        for names in self.calls(gradients, kind=lambda name: name in update.copies):
+            weights, means, squares, copies = (
+                [update.target(local(tensors[name])) for name in names if name in tensors]
+                for tensors in (self.parameters, self._means, self._squares, update.copies)
+            )
+            steps, group = [self._steps[name] for name in names], self.groups[names[0]]
+            self.ops.adamw(
+                weights,
+                [local(gradients[name]) for name in names],
+                means,
+                squares,
+                [step + 1 for step in steps] if update.rehearsal else steps,
+                copies,
+                lr=update.lr_of(group),
+                divisor=update.divisor,
+                skip=update.skip,
+                beta1=config.beta1,
+                beta2=config.beta2,
+                eps=config.eps,
+                weight_decay=group.weight_decay,
+            )
+
+
+@dataclass(frozen=True)
+class MuonOptions:
+    """`optimizer.options` for `muon`. All but the last are named as in `torch.optim.Muon`."""
+
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_steps: int = 5
+    ns_coefficients: Sequence[float] = COEFFICIENTS
+    adjust_lr_fn: str = "match_rms_adamw"  # which lets Muon share AdamW's rate
+    matrices: str | None = None  # a glob on the names of those that Muon updates
+
+    def __post_init__(self) -> None:
+        steps, terms = self.ns_steps, self.ns_coefficients
+        are_terms = isinstance(terms, list | tuple) and len(terms) == 3
+        are_terms = are_terms and all(type(x) in (int, float) and math.isfinite(x) for x in terms)
+        scales = "match_rms_adamw", "original"
+        for name, holds, expected in (
+            (
+                "momentum",
+                is_non_negative(self.momentum) and self.momentum < 1,
+                "at least 0 and below 1",
+            ),
+            ("nesterov", isinstance(self.nesterov, bool), "true or false"),
+            ("ns_steps", type(steps) is int and 0 < steps < 100, "a whole number from 1 to 99"),
+            ("ns_coefficients", are_terms, "a list of three numbers"),
+            ("adjust_lr_fn", self.adjust_lr_fn in scales, " or ".join(scales)),
+            ("matrices", isinstance(self.matrices, str | None), "a glob on names"),
+        ):
+            require(holds, f"optimizer.options.{name}", getattr(self, name), expected)
+
+    def scale(self, rows: int, columns: int) -> float:
+        """The factor on an orthogonalised update."""
+        if self.adjust_lr_fn == "original":
+            return math.sqrt(max(1, rows / columns))
+        return 0.2 * math.sqrt(max(rows, columns))
+
+
+def muon_matrices(model: nn.Module, glob: str | None = None) -> dict[str, Tensor]:
+    """The matrices that train and match `glob`. By default, those inside a numbered layer."""
+    parameters = dict(model.named_parameters())
+    if glob is None:
+        tables = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
+        names = [name for name, p in parameters.items() if layer_of(name) and id(p) not in tables]
+    else:
+        names = matching(model, glob, "optimizer.options.matrices")
+    matrices: dict[str, Tensor] = {
+        name: p for name in names if (p := parameters[name]).ndim == 2 and p.requires_grad
+    }
+    if not matrices:
+        where = f"matches {glob}" if glob else "is inside a numbered layer, such as blocks.0"
+        raise UsageError(
+            f"Muon would update nothing: no matrix that trains {where}.\nUse optimizer.name=muon "
+            "with a glob on their names in +optimizer.options.matrices, or optimizer.name=adamw."
+        )
+    return matrices
+
+
+class Muon(Rule):
+    """Only a whole matrix can be orthogonalised, so under FSDP each rank gathers them in turn."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        groups: Mapping[str, Group],
+        ops: Ops,
+        options: MuonOptions,
+    ) -> None:
+        super().__init__(parameters, groups, ops)
+        self.options = options
+        self._momenta = {name: torch.zeros_like(p) for name, p in parameters.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"momentum_buffer/{name}": x for name, x in self._momenta.items()}
+
+    def step(self, update: Update) -> None:
+        options, gradients = self.options, self.gradients()
+        for names in self.calls(gradients, lambda x: (gradients[x].shape, x in update.copies)):
+            weights, momenta, copies = (
+                [update.target(_gathered(tensors[name])) for name in names if name in tensors]
+                for tensors in (self.parameters, self._momenta, update.copies)
+            )
+            group = self.groups[names[0]]
+            self.ops.muon(
+                weights,
+                [_gathered(gradients[name]) for name in names],
+                momenta,
+                copies,
+                lr=update.lr_of(group),
+                divisor=update.divisor,
+                skip=update.skip,
+                dtype=self.ops.dtype,
+                momentum=float(options.momentum),
+                nesterov=options.nesterov,
+                weight_decay=group.weight_decay,
+                scale=options.scale(*weights[0].shape),
+                iterations=options.ns_steps,
+                coefficients=tuple(map(float, options.ns_coefficients)),
+            )
+            for name, weight, momentum in zip(names, weights, momenta, strict=True):
+                if is_sharded(self.parameters[name]) and not update.rehearsal:
+                    assign(self.parameters[name], weight)
+                    assign(self._momenta[name], momentum)
+
+
+def _gathered(x: Tensor) -> Tensor:
+    return whole(x) if is_sharded(x) else x
