@@ -10,12 +10,11 @@ from functools import partial
 import pytest
 
 from orthotrain import DataConfig, Trainer, UsageError
-from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.history import refuse_different_checkpoints
 from orthotrain.system import heartbeat
 from orthotrain.system.processes import Died, run_apart
 from orthotrain.system.world import World, run_ranks, torchrun_group
-from tests.training.runs import assert_same_weights, small_config, write_corpus
+from tests.training.runs import assert_same_weights, last_checkpoint, small_config, write_corpus
 
 
 def become_a_machine():
@@ -47,7 +46,7 @@ def train_with_differences(folder, device):
         "weights": config(folder / "a.txt", init_from=str(folder / ("alone", "other")[own])),
     }
     found = {name: refusal(Trainer(one, folder / name).fit) for name, one in mistakes.items()}
-    resumed = read_checkpoint(folder / "alone"), None
+    resumed = last_checkpoint(folder / "alone"), None
     found["resume"] = refusal(partial(refuse_different_checkpoints, resumed[own], folder, world))
     return world.gather(found)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orthotrain import DropoutKey, ModelConfig, bind, build_model
-from orthotrain.batch import Batch
+from orthotrain import Batch, DropoutKey, ModelConfig, bind, build_model
 from orthotrain.system.sharding import whole
 from orthotrain.system.world import run_ranks
 from orthotrain.training.backprop import Backprop
@@ -20,11 +19,10 @@ from tests.training.runs import (
     losses,
     read_until,
     result,
-    resume,
     start_command,
-    train,
     wait_until,
 )
+from tests.training.scripted import resume, train
 
 # An odd batch, which no split divides, and a validation in the middle.
 SETTINGS = (

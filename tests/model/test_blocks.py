@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from examples.mixture_of_experts import MixtureBlock
-from orthotrain import DropoutKey, GateConfig, ModelConfig, UsageError, run_gates
-from orthotrain.batch import Batch
+from orthotrain import Batch, DropoutKey, GateConfig, ModelConfig, UsageError, run_gates
 from orthotrain.training.backprop import Backprop
 from tests.gates.support import BASELINES, on_cpu
 from tests.model import blocks

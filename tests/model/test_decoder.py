@@ -3,8 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from orthotrain import DropoutKey, ModelConfig, UsageError, bind, build_model
-from orthotrain.batch import Batch
+from orthotrain import Batch, DropoutKey, ModelConfig, UsageError, bind, build_model
 from orthotrain.training.backprop import Backprop
 
 SHAPE = ModelConfig(layers=2, width=32, mlp_width=48, kv_heads=2, vocab_size=16, dropout=0.2)

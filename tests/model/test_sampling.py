@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from orthotrain import ModelConfig, RunFailed, UsageError, bind, build_model
-from orthotrain.model.sampling import generate, printable
+from orthotrain import ModelConfig, RunFailed, UsageError, bind, build_model, generate, printable
 
 
 def decoder(attention="composed", device="cpu"):

@@ -7,19 +7,18 @@ import torch
 
 from orthotrain import Listener, Registry, Trainer, hookimpl
 from orthotrain.ops.weight_copies import WeightCopies
-from orthotrain.runs.checkpoints import read_checkpoint
 from tests.docs.test_run_pages import blocks
 from tests.optim import own
 from tests.training.runs import (
     assert_same_weights,
     curve,
     exit_status,
+    last_checkpoint,
     result,
-    resume,
     small_config,
-    train,
 )
 from tests.training.saboteur import installing
+from tests.training.scripted import resume, train
 
 
 @pytest.fixture
@@ -86,7 +85,7 @@ def test_a_run_resumes_with_its_choices_and_refuses_others(tmp_path, capsys):
         assert "that alters the maths" in capsys.readouterr().err
     resume(run, "trainer.steps=8")
     assert_same_weights(tmp_path / "whole", run)
-    assert "state/embedding/rows/0" in read_checkpoint(run).optimizer_state()
+    assert "state/embedding/rows/0" in last_checkpoint(run).optimizer_state()
 
 
 @pytest.mark.usefixtures("plugin")

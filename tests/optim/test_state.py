@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load, save
 
 from orthotrain import (
+    Batch,
     Config,
     ModelConfig,
     OptimizerConfig,
@@ -16,7 +17,6 @@ from orthotrain import (
     bind,
     build_model,
 )
-from orthotrain.batch import Batch
 from orthotrain.system.sharding import assign, whole
 from orthotrain.system.world import World, run_ranks
 from orthotrain.training.step import TrainStep

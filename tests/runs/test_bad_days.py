@@ -19,7 +19,6 @@ import torch
 
 from orthotrain import Listener, RunFailed, Trainer, bind, cached_library
 from orthotrain.registry import default_registry
-from orthotrain.runs.checkpoints import read_checkpoint
 from orthotrain.runs.folder import is_locked, locked
 from orthotrain.runs.record import slower_choices
 from orthotrain.system import world
@@ -28,6 +27,7 @@ from tests.training.runs import (
     SMALL,
     checkpoints,
     exit_status,
+    last_checkpoint,
     result,
     resume,
     small_config,
@@ -136,7 +136,7 @@ def test_a_hang_up_saves_unless_nohup_ignores_it(handler, status, saboteur, tmp_
         train(tmp_path, "plugins.saboteur.step=2", "plugins.saboteur.signal=SIGHUP", status=status)
     finally:
         signal.signal(signal.SIGHUP, before)
-    assert read_checkpoint(tmp_path).step == (3 if status else 8)
+    assert last_checkpoint(tmp_path).step == (3 if status else 8)
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])

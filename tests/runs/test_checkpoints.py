@@ -8,22 +8,21 @@ import zlib
 
 import pytest
 
-from orthotrain import Listener, Trainer
-from orthotrain.runs.checkpoints import read_checkpoint
+from orthotrain import Listener, Session, Trainer
 from tests.training.runs import (
     SMALL,
     assert_same_weights,
     checkpoints,
     curve,
+    last_checkpoint,
     losses,
     read_until,
     result,
-    resume,
     small_config,
     start_command,
-    train,
     write_corpus,
 )
+from tests.training.scripted import resume, train
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def test_a_signal_saves_and_resume_is_exact(name, step, saboteur, settings, unbr
     sabotage = f"plugins.saboteur.step={step}", f"plugins.saboteur.signal={name}"
     train(tmp_path, *settings, *sabotage, status=128 + signal.Signals[name])
     assert result(tmp_path)["status"] == "interrupted"
-    assert result(tmp_path)["steps"] == read_checkpoint(tmp_path).step == step + 1
+    assert result(tmp_path)["steps"] == last_checkpoint(tmp_path).step == step + 1
     resume(tmp_path)
     assert_same_weights(tmp_path, unbroken)
     assert curve(tmp_path) == curve(unbroken)
@@ -65,21 +64,26 @@ def test_resume_is_exact_on_a_gpu_too(saboteur, settings, tmp_path):
     assert_same_weights(stopped, train(tmp_path / "unbroken", *on_gpu))
 
 
-def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        stop = lambda *_, **__: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-        patch.setattr("orthotrain.training.build.load_corpus", stop)
-        train(tmp_path, *settings, status=143)
+class SignalWhenBuilt(Listener):
+    def __init__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+
+class SignalAtStart(Listener):
+    def on_start(self, run):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_before_the_first_step_is_recorded_too(settings, unbroken, tmp_path):
+    train(tmp_path, *settings, f"trainer.listeners=[{__name__}.SignalWhenBuilt]", status=143)
     assert result(tmp_path)["status"] == "interrupted"
-    resume(tmp_path)
+    resume(tmp_path, "trainer.listeners=[]")
     assert_same_weights(tmp_path, unbroken)
 
 
-def test_a_signal_as_training_is_announced_saves_the_first_step(settings, tmp_path, monkeypatch):
-    stop = lambda *_: signal.raise_signal(signal.SIGTERM)  # noqa: E731
-    monkeypatch.setattr("orthotrain.training.listeners.Progress.on_start", stop)
-    train(tmp_path, *settings, status=143)
-    assert read_checkpoint(tmp_path).step == 1
+def test_a_signal_as_training_is_announced_saves_the_first_step(settings, tmp_path):
+    train(tmp_path, *settings, f"trainer.listeners=[{__name__}.SignalAtStart]", status=143)
+    assert last_checkpoint(tmp_path).step == 1
 
 
 def test_a_run_with_only_its_best_checkpoint_keeps_its_maths_too(copy, capsys):
@@ -144,7 +148,7 @@ def test_a_kill_at_any_moment_of_a_save_loses_nothing(settings, unbroken, tmp_pa
     for moment in layouts.values():
         Trainer.resuming(moment).fit()
         assert_same_weights(moment, unbroken)
-        assert read_checkpoint(moment, best=True).result.val_loss == result(moment)["best_val_loss"]
+        assert last_checkpoint(moment, "best").result.val_loss == result(moment)["best_val_loss"]
 
 
 def test_the_last_few_and_the_best_are_kept_and_none_is_a_pickle(settings, tmp_path):
@@ -277,7 +281,7 @@ def edit_json(file, change):
 def test_a_later_releases_fields_are_no_damage(copy, unbroken, capsys):
     newest = copy / "checkpoints/step-00000008"
     edit_json(newest / "checkpoint.json", lambda x: x.update(new=1) or x["result"].update(new=2))
-    assert read_checkpoint(copy).step == 8
+    assert last_checkpoint(copy).step == 8
 
     edit_json(newest / "config.json", lambda x: x["trainer"].update(novelty=True))
     checksum = {"config.json": zlib.crc32((newest / "config.json").read_bytes())}
@@ -299,7 +303,7 @@ def test_a_later_releases_fields_are_no_damage(copy, unbroken, capsys):
 )
 def test_a_changed_value_in_the_manifest_is_noticed(change, copy, capsys):
     edit_json(copy / "checkpoints/step-00000008/checkpoint.json", change)
-    assert read_checkpoint(copy).step == 6
+    assert Session(Trainer.resuming(copy).config).steps_taken == 6
 
 
 @pytest.mark.parametrize("steps", [5, 8])
@@ -318,5 +322,5 @@ def test_the_best_is_of_the_steps_that_stand(steps, tmp_path):
     resume(folder, f"trainer.steps={steps}")
     step, lowest = min(curve(folder, "val/loss"), key=lambda point: point[1])
     assert result(folder)["best_val_loss"] == pytest.approx(lowest)
-    assert read_checkpoint(folder, best=True).step == step <= steps
+    assert last_checkpoint(folder, "best").step == step <= steps
     assert ("abandoned-00000006" in checkpoints(folder)) == (steps == 5)

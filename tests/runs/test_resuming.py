@@ -19,15 +19,8 @@ from orthotrain import (
 )
 from orthotrain.config import must_stay_equal
 from tests.runs.test_trust import edit_configs
-from tests.training.runs import (
-    assert_same_weights,
-    checkpoints,
-    curve,
-    result,
-    resume,
-    small_config,
-    train,
-)
+from tests.training.runs import assert_same_weights, checkpoints, curve, result, small_config
+from tests.training.scripted import resume, train
 
 PLUGIN = """
 from dataclasses import dataclass

@@ -8,7 +8,8 @@ import signal
 import pytest
 
 from orthotrain import Listener, Trainer, UsageError, load_model
-from tests.training.runs import exit_status, result, small_config, train, write_corpus
+from tests.training.runs import exit_status, result, small_config, write_corpus
+from tests.training.scripted import train
 
 
 class At(Listener):

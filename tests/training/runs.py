@@ -11,9 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from orthotrain import Config, ModelConfig, TrainerConfig
+from orthotrain import Config, ModelConfig, TrainerConfig, open_checkpoint
 from orthotrain.cli import main
-from orthotrain.runs.checkpoints import read_checkpoint
 
 ROOT = Path(__file__).parents[2]
 SHAPE = {"layers": 2, "heads": 2, "width": 16, "mlp_width": 24, "sequence_length": 16}
@@ -103,7 +102,14 @@ def checkpoints(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
+def last_checkpoint(folder, kind="step"):
+    """A run's newest checkpoint, however the run ended, or the checkpoint that `folder` is."""
+    return open_checkpoint(
+        max(Path(folder).glob(f"checkpoints/{kind}-*"), default=folder), trust_code=True
+    )
+
+
 def assert_same_weights(folder, other, *, atol=0.0):
-    ours, theirs = read_checkpoint(folder), read_checkpoint(other)
+    ours, theirs = last_checkpoint(folder), last_checkpoint(other)
     assert ours.step == theirs.step
     torch.testing.assert_close(ours.weights(), theirs.weights(), rtol=0, atol=atol)

@@ -229,3 +229,19 @@ class ReportingSometimes(orthotrain.Decoder):
     def loss(self, hidden, targets):
         metrics = {f"first_is_{int(targets[0, 0])}": hidden.mean()}
         return orthotrain.Output(super().loss(hidden, targets), metrics=metrics)
+
+
+class Reaching(orthotrain.Decoder):
+    """It has scalars, one of them idle, and uses its first block's weight in its loss."""
+
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        self.sharpness, self.idle = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.tensor(2.0))
+
+    def loss(self, hidden, targets):
+        return super().loss(self.sharpness * hidden @ self.blocks[0].attention.out, targets)
+
+
+class GivenMean(orthotrain.Objective):
+    def loss(self, model, batch, key):
+        return (token_losses(model(batch.tokens, key=key), batch.targets) * batch.weights).mean()

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from orthotrain import (
+    Batch,
     Config,
     Declined,
     Decoder,
@@ -15,7 +16,6 @@ from orthotrain import (
     bind,
     build_model,
 )
-from orthotrain.batch import Batch
 from orthotrain.training.graphs import Graphed, wants_graphs
 from orthotrain.training.step import TrainStep
 from tests.training.runs import assert_same_weights, curve

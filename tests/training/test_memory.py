@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from orthotrain import ModelConfig, bind, build_model
-from tests.training.runs import SHAPE, result, train
+from tests.training.runs import SHAPE, result
+from tests.training.scripted import train
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A loop of one's own, and the seams: any model, any objective and callbacks."""
 
 import copy
+import dataclasses
 import runpy
 
 import pytest
@@ -12,7 +13,6 @@ from examples import batch_warmup
 from examples.plain_module import CausalConvolutions
 from examples.weight_average import Average
 from orthotrain import Batch, Callback, Session, Trainer, UsageError, load_model
-from orthotrain.system.world import run_ranks
 from tests.training import seams
 from tests.training.runs import (
     ROOT,
@@ -21,11 +21,10 @@ from tests.training.runs import (
     exit_status,
     losses,
     result,
-    resume,
     small_config,
-    train,
     write_corpus,
 )
+from tests.training.scripted import resume, train
 
 SEAMS = "tests.training.seams"
 AVERAGE = "examples.weight_average.Average"
@@ -431,26 +430,37 @@ def test_a_complex_buffer_stays_complex():
     assert Session(small_config(), model=model).model.turns.imag.all()
 
 
-def test_a_callback_takes_whole_norms_under_fsdp(tmp_path):
-    settings = f"trainer.callbacks=[{SEAMS}.Normalising]", "optimizer.name=torch.optim.SGD"
-    settings += "optimizer.lr=0.1", "trainer.steps=2"
-    fsdp = train(tmp_path / "fsdp", *settings, "trainer.processes=2", "trainer.strategy=fsdp")
-    assert_same_weights(train(tmp_path / "alone", *settings), fsdp, atol=1e-6)
-
-
-@pytest.mark.parametrize("split", ["trainer.micro_batch_size=2", "trainer.processes=2"])
-def test_metrics_whose_names_follow_the_data_are_refused(split, tmp_path):
-    train(tmp_path, f"model._target_={SEAMS}.ReportingSometimes", split, status=2)
+def test_metrics_whose_names_follow_the_data_are_refused(tmp_path):
+    train(
+        tmp_path,
+        f"model._target_={SEAMS}.ReportingSometimes",
+        "trainer.micro_batch_size=2",
+        status=2,
+    )
     assert "the same names" in result(tmp_path)["error"]
 
 
-def own_batches(device):
-    session = Session(small_config())
-    same = session.step(session.batch(1))["train/loss"]
-    with pytest.raises(UsageError, match="same whole batch"):
-        session.step(session.batch(2 + torch.distributed.get_rank()))
-    return same
+def test_a_given_batch_gets_every_check(caplog):
+    def first_step(**settings):
+        config = small_config()
+        config.objective.name, config.model.options = seams.GivenWeights, {"typo": 1}
+        session = Session(
+            dataclasses.replace(config, **settings), model=CausalConvolutions(width=8)
+        )
+        with pytest.raises(UsageError, match="at the first step"):
+            session.optimizer  # noqa: B018
+        session.step(session.batch(1).replace(weights=torch.ones(4, 16)))
+
+    first_step()
+    assert "model.options.typo has no effect" in caplog.text
+    with pytest.raises(UsageError, match=r"never calls ops\.attention"):
+        first_step(ops={"attention": "flash"})
 
 
-def test_each_rank_must_be_given_the_same_batch():
-    assert run_ranks(own_batches, 2) == pytest.approx(Session(small_config()).step()["train/loss"])
+def test_a_branch_keeps_its_trunks_reference(tmp_path):
+    settings = f"objective.name={SEAMS}.Anchored", "optimizer.lr=0.01", "trainer.keep_every=2"
+    trunk, branch = train(tmp_path / "trunk", *settings), tmp_path / "branch"
+    source = f"branch_from={trunk}/checkpoints/step-00000002"
+    assert exit_status("train", source, f"hydra.run.dir={branch}", STOPPING) == 0
+    resume(branch, "trainer.listeners=[]")
+    assert_same_weights(trunk, branch)

@@ -16,14 +16,8 @@ from orthotrain import (
     UsageError,
     load_model,
 )
-from tests.training.runs import (
-    assert_same_weights,
-    checkpoints,
-    result,
-    resume,
-    small_config,
-    train,
-)
+from tests.training.runs import assert_same_weights, checkpoints, result, small_config
+from tests.training.scripted import resume, train
 from tests.training.test_session import SEAMS, STOPPING, assert_equal, saved
 
 

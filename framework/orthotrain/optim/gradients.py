@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from orthotrain.optim.groups import layer_of
 from orthotrain.optim.rules import missing_state_error
-from orthotrain.system.sharding import is_sharded, local
+from orthotrain.system.sharding import counts_here, is_sharded, local
 from orthotrain.system.world import World
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -51,10 +51,10 @@ class LossScaler:
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The norm of all their gradients as one vector, the other ranks' shards included."""
     gradients = [p.grad for p in parameters if p.grad is not None]
-    norm: Tensor = nn.utils.get_total_norm([local(gradient) for gradient in gradients])
-    if any(map(is_sharded, gradients)):
-        norm = World.current().sum(norm.square()).sqrt()
-    return norm
+    if not any(map(is_sharded, gradients)):
+        return nn.utils.get_total_norm(gradients)
+    norm = nn.utils.get_total_norm([local(x) for x in gradients if counts_here(x)])
+    return World.current().sum(norm.square()).sqrt()
 
 
 def clip_divisor(norm: Tensor, limit: float) -> Tensor:
@@ -84,9 +84,11 @@ class LayerNorms:
     def _by_layer(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A parameter outside the numbered layers goes by the first part of its name."""
         layers: dict[str, list[Tensor]] = {}
+        has_shards = any(map(is_sharded, self.parameters.values()))
         for name, norm in zip(tensors, torch._foreach_norm(list(tensors.values())), strict=True):
-            layers.setdefault(layer_of(name) or name.partition(".")[0], []).append(norm)
+            own = norm * 0 if has_shards and not counts_here(self.parameters[name]) else norm
+            layers.setdefault(layer_of(name) or name.partition(".")[0], []).append(own)
         squares = torch.stack([torch.stack(norms).square().sum() for norms in layers.values()])
-        if any(map(is_sharded, self.parameters.values())):
+        if has_shards:
             squares = World.current().sum(squares)
         return dict(zip(layers, squares.sqrt(), strict=True))

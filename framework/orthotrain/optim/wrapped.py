@@ -66,7 +66,8 @@ class Wrapped(Rule):
         elif ops.dtype == torch.float16:
             self.obstacle = f"in fp16, optimizer.name={name} must wait to see if a step overflowed"
 
-        self._gathers = any(map(is_sharded, parameters.values())) and kind not in ELEMENTWISE
+        sharded = list(map(is_sharded, parameters.values()))  # PyTorch's kernels take no mixture
+        self._gathers = any(sharded) and not (kind in ELEMENTWISE and all(sharded))
         if self._gathers:
             log.info("%s may need whole tensors, so each rank keeps its weights and state.", name)
         if issubclass(kind, torch.optim.Rprop):

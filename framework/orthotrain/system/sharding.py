@@ -1,34 +1,76 @@
 """Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.errors import UsageError, one_line
 from orthotrain.system.world import World
 
 
-def shard(model: nn.Module) -> None:
-    """Split the parameters over the ranks. A pass gathers them one block at a time."""
+def shard(model: nn.Module, *, in_root: Collection[Tensor] = (), scalars: bool = False) -> None:
+    """Split the parameters over the ranks. A pass gathers them one block at a time.
+
+    A block that has a weight `in_root`, or shares one, is gathered with the rest of the model.
+    FSDP can't split `scalars`. If they are allowed, call `average_scalar_gradients` after backward.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(next(model.parameters()).device.type, (World.current().size,))
-    for name in (name for name, parameter in model.named_parameters() if parameter.ndim == 0):
+    unsplit = {p: name for name, p in model.named_parameters() if p.ndim == 0}
+    for name in () if scalars else unsplit.values():
         raise UsageError(f"FSDP can't shard the scalar {name}. Give it the shape (1,), or use DDP.")
-    # A block that shares a weight with another part is gathered with the rest of the model.
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+    uses.update(map(id, in_root))
+    own_groups = []
     for block in _blocks(model):
         own = Counter(id(x) for _, x in block.named_parameters(remove_duplicate=False))
-        if all(uses[weight] == count for weight, count in own.items()):
-            fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        own_groups += [block] * all(uses[weight] == count for weight, count in own.items())
+    for module in *own_groups, model:
+        fully_shard(
+            module, mesh=mesh, reshard_after_forward=True, ignored_params={*unsplit} or None
+        )
+
+
+def average_scalar_gradients(model: nn.Module, world: World) -> None:
+    """Do for the scalars, of which each rank has a copy, what FSDP does for the shards."""
+    if scalars := [p for p in model.parameters() if p.ndim == 0 and p.requires_grad]:
+        own = torch.stack([p.new_zeros(()) if p.grad is None else p.grad for p in scalars])
+        for p, gradient in zip(scalars, world.sum(own) / world.size, strict=True):
+            p.grad = gradient.clone()
+
+
+def used_outside_blocks(model: nn.Module, passes: Callable[[], object]) -> set[Tensor]:
+    """The weights of blocks that `passes` use outside the block's own call, or never call."""
+    blocks = list(_blocks(model))
+    owners = {id(p): block for block in blocks for p in block.parameters()}
+    running, called, outside = list[nn.Module](), set[nn.Module](), set[nn.Module]()
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            returned = func(*args, **kwargs or {})
+            # A shard has the right shape, dtype and device.
+            if getattr(func, "__name__", "") != "__get__" or isinstance(returned, Tensor):
+                used = (owners[id(x)] for x in tree_leaves((args, kwargs)) if id(x) in owners)
+                outside.update(block for block in used if block not in running)
+            return returned
+
+    with ExitStack() as hooks, Watching():
+        for block in blocks:
+            hooks.enter_context(
+                block.register_forward_pre_hook(lambda x, _: running.append(x), prepend=True)
+            )
+            hooks.enter_context(block.register_forward_hook(lambda *_: called.add(running.pop())))
+        passes()
+    return {p for one in blocks if one in outside or one not in called for p in one.parameters()}
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -43,6 +85,11 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def is_sharded(x: Tensor) -> bool:
     return hasattr(x, "to_local")  # isinstance would need DTensor, which is slow to import
+
+
+def counts_here(x: Tensor) -> bool:
+    """Whether this rank has a part of `x` to add to a sum over shards. One rank adds a scalar."""
+    return is_sharded(x) or World.current().rank == 0
 
 
 def local(x: Any) -> Tensor:
@@ -89,7 +136,8 @@ def explaining_shards() -> Iterator[None]:
             raise
         raise UsageError(
             f"Under FSDP, code used a weight that is sharded ({one_line(error)})\nThe weights of a "
-            "ModuleList's item are whole only while it is called. Use them there, or use DDP."
+            "ModuleList's item are whole only while it is called, unless the first batch used them "
+            "elsewhere too. Use them in the same places for every batch, or use DDP."
         ) from error
 
 

@@ -16,8 +16,14 @@ from orthotrain.config import TrainerConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
-from orthotrain.system.sharding import SkippedParameters, shard
+from orthotrain.system.sharding import (
+    SkippedParameters,
+    average_scalar_gradients,
+    shard,
+    used_outside_blocks,
+)
 from orthotrain.system.world import World
+from orthotrain.training.dry_runs import leaving_no_trace
 from orthotrain.training.objective import NextToken, Objective, divisor_of, for_objective
 
 
@@ -58,7 +64,8 @@ class Backprop:
     """Runs forward and backward over a batch's micro-batches, and adds to each `.grad`.
 
     With a `strategy`, each rank of the process group is given the whole batch and works on its
-    share. "fsdp" replaces the model's parameters with shards, so read them afterwards.
+    share. "fsdp" replaces the model's parameters with shards, so read them afterwards. It
+    learns from a pass over `sample` which blocks must stay whole for the whole of a pass.
     """
 
     def __init__(
@@ -70,6 +77,7 @@ class Backprop:
         micro_batch_size: int | None = None,
         compile: bool = False,
         strategy: str | None = None,
+        sample: Batch | None = None,
     ) -> None:
         self.model, self.objective = model, objective or NextToken()
         self.dtype, self.micro_batch_size = dtype, micro_batch_size
@@ -78,12 +86,14 @@ class Backprop:
         self._deferring_sync: Callable[[], AbstractContextManager[object]] = nullcontext
         # Other code may leave a parameter out of a pass, as a router does with an expert.
         may_skip = bool(strategy) and not self.is_predictable()
-        self._may_differ = may_skip
+        self._may_differ, self._is_sharded = may_skip, strategy == "fsdp"
         self._skipped: SkippedParameters | None = None
         if strategy == "fsdp":
             # The parameters outside the blocks are whole only while this module runs.
             root = model if isinstance(self.objective, NextToken) else self._plain
-            shard(root)
+            tries = may_skip and sample is not None
+            in_root = used_outside_blocks(root, partial(self._try, sample)) if tries else ()
+            shard(root, in_root=in_root, scalars=True)
             self._skipped = SkippedParameters(root) if may_skip else None
         self.forward: Callable[..., Tensor | Output] = self._plain
         self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -99,11 +109,22 @@ class Backprop:
             )
             self.forward, self._deferring_sync = replica, replica.no_sync
 
+    @torch.no_grad()
+    def _try(self, sample: Any) -> None:
+        """A pass of training and one of validation, which leave no trace."""
+        device = sample.tokens.device
+        with leaving_no_trace(self.model, device, self.objective), autocast(device, self.dtype):
+            for key in DropoutKey(0), None:
+                self.model.train(key is not None)
+                self._plain(sample, key=key)
+
     def is_predictable(self) -> bool:
         """Whether a pass is known to use every parameter, and to change none."""
         return isinstance(self.objective, NextToken) and keeps_contract(self.model)
 
-    def wrapped(self, *, compile: bool, strategy: str | None) -> "Backprop":
+    def wrapped(
+        self, *, compile: bool, strategy: str | None, sample: Batch | None = None
+    ) -> "Backprop":
         """The same work with the compiler, DDP or FSDP around it."""
         return Backprop(
             self.model,
@@ -112,6 +133,7 @@ class Backprop:
             micro_batch_size=self.micro_batch_size,
             compile=compile,
             strategy=strategy,
+            sample=sample,
         )
 
     def plain(self) -> "Backprop":
@@ -149,6 +171,8 @@ class Backprop:
                 with torch.autocast(device.type, enabled=False):
                     (loss * weight).backward()
             outputs.append(tree_map(Tensor.detach, output))
+        if self._is_sharded:
+            average_scalar_gradients(self.model, self.world)
         if self._skipped:
             self._skipped.drop_unused_gradients(self.world)
         if len(outputs) > 1 or self._may_differ:

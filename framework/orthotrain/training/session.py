@@ -123,7 +123,14 @@ class Session(BuiltModel):
 
             on_gradients = callbacks.caller("on_gradients")
             step = TrainStep(
-                self.run.model, self.ops, config, world, self.registry, self.objective, on_gradients
+                self.run.model,
+                self.ops,
+                config,
+                world,
+                self.registry,
+                self.objective,
+                on_gradients,
+                checks.batch[: checks.samples],
             )
             self.backprop, self.run.optimizer = step.backprop, step.optimizer
             self._state = TrainingState(self.run, step, callbacks, world)

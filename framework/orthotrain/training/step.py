@@ -52,6 +52,7 @@ class TrainStep:
         registry: Registry | None = None,
         objective: Objective | None = None,
         on_gradients: Callable[[], None] | None = None,
+        sample: Batch | None = None,
     ) -> None:
         trainer, device = config.trainer, ops.device
         self.config, self.device, self._on_gradients = config, device, on_gradients
@@ -65,6 +66,7 @@ class TrainStep:
             micro_batch_size=trainer.micro_batch_size,
             compile=trainer.compile is True,
             strategy=strategy,
+            sample=sample,
         )
         # This must follow Backprop, which under FSDP replaces the parameters with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -340,8 +340,10 @@ class SmallRun:
             # Past its limit on recompiles, PyTorch would silently run eagerly.
             torch.compiler.reset()
         strategy = switches.get(STRATEGY, "ddp") if PROCESSES in switches else None
-        backprop = self.session.backprop.wrapped(compile=COMPILE in switches, strategy=strategy)
         batches = [batch.map(Tensor.clone).to(device) for batch in self.batches(steps[0])]
+        backprop = self.session.backprop.wrapped(
+            compile=COMPILE in switches, strategy=strategy, sample=batches[1]
+        )
         number = torch.zeros((), dtype=torch.int64, device=device)
         run: Callable[[], Observation] = partial(self._observe, backprop, batches, number)
         if GRAPHS in switches:
