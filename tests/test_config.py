@@ -45,7 +45,7 @@ def test_a_config_survives_being_plain_values():
         (OptimizerConfig, "optimizer.lr", float("inf")),
         (OptimizerConfig, "optimizer.lr", 1e40),
         (OptimizerConfig, "optimizer.final_lr_fraction", 1e50),
-        (OptimizerConfig, "optimizer.beta2", 1),
+        (OptimizerConfig, "optimizer.beta2", 1.0),
         (TrainerConfig, "trainer.device", "gpu"),
         (TrainerConfig, "trainer.precision", "fp8"),
         (TrainerConfig, "trainer.compile", "maybe"),
@@ -61,3 +61,13 @@ def test_a_bad_value_is_refused_by_name(section, key, value):
 def test_a_scripts_classes_and_round_floats_are_taken():
     assert OptimizerConfig(name=torch.optim.SGD).name == "torch.optim.sgd.SGD"
     assert repr(TrainerConfig(steps=1e3).steps) == "1000"
+
+
+def test_a_whole_number_serves_for_a_float():
+    config = Config(optimizer=OptimizerConfig(lr=1), model=ModelConfig(dropout=0))
+    assert type(config.optimizer.lr) is type(config.model.dropout) is float
+
+
+def test_a_section_of_the_wrong_kind_is_refused():
+    with pytest.raises(UsageError, match=r"model=tiny .* orthotrain\.ModelConfig"):
+        Config(model="tiny")

@@ -14,6 +14,7 @@ from tests.training.runs import (
     assert_same_weights,
     checkpoints,
     curve,
+    exit_status,
     last_checkpoint,
     losses,
     read_until,
@@ -216,7 +217,7 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(copy, unbroken, capsys):
     ],
 )
 def test_a_change_to_the_maths_is_refused_by_name(override, named, copy, unbroken, capsys):
-    resume(copy, override, status=2)
+    assert exit_status("train", f"resume={copy}", override) == 2
     assert named in capsys.readouterr().err
     for name in "result.json", "config.json":
         assert (copy / name).read_bytes() == (unbroken / name).read_bytes()

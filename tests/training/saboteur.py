@@ -25,7 +25,7 @@ class Options:
 
 class Saboteur(orthotrain.Listener):
     def on_step(self, run, metrics):
-        options = run.config.plugins["saboteur"]
+        options = default_registry().options("saboteur", run.config.plugins)
         if run.step != options.step:
             return
         if options.raises:

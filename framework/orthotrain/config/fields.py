@@ -106,6 +106,8 @@ def require_declared_types(prefix: str, config: Any) -> None:
             require(any(_is_of(kind, value) for kind in kinds), prefix + one.name, value, expected)
             if int in kinds and isinstance(value, Real):  # such as 1e6, or one of NumPy's
                 vars(config)[one.name] = math.floor(value)
+            elif float in kinds and isinstance(value, Real):
+                vars(config)[one.name] = float(value)
 
 
 def _is_of(kind: Any, value: Any) -> bool:

@@ -60,6 +60,10 @@ class Config(Named):
         fits = isinstance(self.seed, Integral) and 0 <= self.seed < 2**64
         require(fits, "seed", self.seed, "a whole number from 0 to 2**64 - 1")
         require_declared_types("", self)
+        for one in fields(self):
+            if isinstance(one.type, type) and issubclass(one.type, Named):
+                section, kind = getattr(self, one.name), f"an orthotrain.{one.type.__name__}"
+                require(isinstance(section, one.type), one.name, section, kind)
         for name in "ops", "plugins":
             value = getattr(self, name)
             require(isinstance(value, Mapping), name, value, "a mapping")

@@ -77,6 +77,7 @@ class Record:
             source_files=start.source_files(corpus),
         )
         self.check_folder: Callable[[], None] = lambda: None  # fails once it is no longer ours
+        refuse_different_runs(config, corpus, ops, model if start.weights else None, world)
         self._origin, self._written_at = origin_of(config, registry), 0.0
         self._own_folders = {history.folder} if history.latest else set()
         then, result.held_checksum = result.held_checksum, weights_checksum(*held) if held else None

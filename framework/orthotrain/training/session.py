@@ -16,10 +16,10 @@ from orthotrain.optim import Optimizer, update_ops
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.branches import with_trunk_settings
 from orthotrain.runs.checkpoints import save_checkpoint
-from orthotrain.runs.record import Record, refuse_different_runs
+from orthotrain.runs.record import Record
 from orthotrain.runs.start import find_start
 from orthotrain.system.caches import caching_in
-from orthotrain.system.generators import restoring_generators
+from orthotrain.system.generators import restoring_generators, seeded
 from orthotrain.system.world import World, own_place
 from orthotrain.training.backprop import autocast
 from orthotrain.training.build import BuiltModel, RunPlan
@@ -50,6 +50,8 @@ class Session(BuiltModel):
     `model` is a module to train in place of the one that `config.model` describes.
     """
 
+    _state: TrainingState | None  # once the checks have had a batch that the objective can use
+
     def __init__(
         self,
         config: Config,
@@ -60,85 +62,84 @@ class Session(BuiltModel):
         launch: Launch | None = None,
     ) -> None:
         config.check()
-        asked, config, registry = (
-            config,
-            with_trunk_settings(config),
-            registry or default_registry(),
-        )
         self._launch = launch or Launch(*own_place(config.trainer), config.resumed_folder)
-        device, self.world = self._launch.device, self._launch.world
-
-        # Plan. Whatever can be refused without a model is refused before one is allocated.
-        chosen = config.model
-        if model is not None:
-            config = replace(config, model=described(model, chosen))
-        with caching_in(config.data.cache_dir), restoring_generators(device):
-            start = find_start(config, self._launch.folder, self.world, registry)
-            plan = RunPlan(config, registry=registry, start=start, device=device, model=model)
-            check_plan(plan, chosen, self.world)
-        self.start, self.corpus, self.batches = plan.start, plan.corpus, plan.batches
-        if not launch and asked.trainer.steps != plan.config.trainer.steps:
-            asked.trainer.steps = plan.config.trainer.steps  # the caller's loop counts to it
-
-        # Build the model, its objective, and the record of the run.
-        self._settings = UnreadSettings(plan.config.model, chosen.named)
-        with self._settings.watching():
-            super().__init__(plan.start, plan.ops, registry, model, training=True)
-        self.objective.check_data(self.batches.train(1), self.corpus.tokenizer)
-        model = self.backprop.model
-        held = held_modules(self.objective, model)
-        self.record = Record(self.start, self.corpus, self.ops, model, held, self.world, registry)
-        self.run, self.history = self.record.run, self.start.history
-        self.run.result.transforms = self.transforms
-        with restoring_generators(device):
-            self._unread, self._callbacks = UnreadSteps(self.run), Callbacks(self.run, callbacks)
-        # Other code that holds the model may change it between steps.
-        self._model_is_lent = self.is_given or bool(self._callbacks)
-        loaded = model if self.start.weights else None
-        refuse_different_runs(self.config, self.corpus, self.ops, loaded, self.world)
-
-        self._state: TrainingState | None = None
+        self.world, self._state = self._launch.world, None
+        with caching_in(config.data.cache_dir), restoring_generators(self._launch.device):
+            plan = self._plan(config, model, registry or default_registry())
+            self._build(plan, model, callbacks)
         try:
             self._begin(self.batch(1))
         except MissingTensor:  # a loop of the user's own may bring it, to its first step
             if launch or self._state:
                 raise
+        if not launch and config.trainer.steps != self.config.trainer.steps:
+            config.trainer.steps = self.config.trainer.steps  # the caller's loop counts to it
 
-    def _begin(self, batch: Batch) -> None:
-        """Check the model on the first batch, and only then shard it and build its optimizer."""
-        config, world, callbacks = self.config, self.world, self._callbacks
-        with caching_in(config.data.cache_dir), restoring_generators(self.device):
-            checks = Checks(self, batch, world)
-            checks.precompile()
-            if not self.backprop.is_predictable():
-                with self._settings.watching():
-                    checks.refuse_broken_contract()
-                checks.refuse_lookahead()
-            self._settings.say_unread(self.run.model, is_given=self.is_given)
-            checks.refuse_oversized_batch()
-            if self._launch.preflight and config.trainer.preflight and world.rank == 0:
-                self._launch.preflight(self)
-            world.barrier()
-            checks.refuse_uncalled_ops()
+    # Build.
 
-            on_gradients = callbacks.caller("on_gradients")
-            step = TrainStep(
-                self.run.model,
-                self.ops,
-                config,
-                world,
-                self.registry,
-                self.objective,
-                on_gradients,
-                checks.batch[: checks.samples],
-            )
-            self.backprop, self.run.optimizer = step.backprop, step.optimizer
-            self._state = TrainingState(self.run, step, callbacks, world)
-            self._state.begin(self.start)
-            if self.history.best_needs_scoring(config):  # the run now validates on other tokens
-                best = self.history.best
-                losses = [x.loss for x in self._scores(best.weights()).values()] if best else []
-                self.run.result.best_val_loss = self.corpus.mean_loss(losses) if best else None
+    def _plan(self, config: Config, model: nn.Module | None, registry: Registry) -> RunPlan:
+        """Refuse whatever can be refused before a model is allocated."""
+        config = with_trunk_settings(config)
+        chosen, device = config.model, self._launch.device
+        if model is not None:
+            config = replace(config, model=described(model, chosen))
+        start = find_start(config, self._launch.folder, self.world, registry)
+        plan = RunPlan(config, registry=registry, start=start, device=device, model=model)
+        check_plan(plan, chosen, self.world)
+        self._settings = UnreadSettings(plan.config.model, chosen.named)
+        return plan
+
+    def _build(self, plan: RunPlan, given: nn.Module | None, callbacks: Sequence[Callback]) -> None:
+        start, world = plan.start, self.world
+        self.corpus, self.batches, self.history = plan.corpus, plan.batches, start.history
+        with self._settings.watching():
+            super().__init__(start, plan.ops, plan.registry, given, training=True)
+        self.objective.check_data(self.batches.train(1), self.corpus.tokenizer)
+        model = self.backprop.model
+        held = held_modules(self.objective, model)
+        self.record = Record(start, self.corpus, self.ops, model, held, world, self.registry)
+        self.run = run = self.record.run
+        run.result.transforms = self.transforms
+        self._unread, self._callbacks = UnreadSteps(run), Callbacks(run, callbacks)
+        # Other code that holds the model may change it between steps.
+        self._model_is_lent = self.is_given or bool(self._callbacks)
+
+    # Check.
+
+    def _begin(self, first: Batch) -> None:
+        """Try the model on the first batch, and only then shard it and give it an optimizer."""
+        with caching_in(self.config.data.cache_dir), restoring_generators(self.device):
+            self._build_step(self._check(first))
+
+    def _check(self, first: Batch) -> Batch:
+        """Returns the micro-batch that was tried."""
+        checks, world = Checks(self, first, self.world), self.world
+        checks.precompile()
+        if not self.backprop.is_predictable():
+            with self._settings.watching():
+                checks.refuse_broken_contract()
+            checks.refuse_lookahead()
+        self._settings.say_unread(self.run.model, is_given=self.is_given)
+        checks.refuse_oversized_batch()
+        if self._launch.preflight and self.config.trainer.preflight and world.rank == 0:
+            self._launch.preflight(self)
+        world.barrier()
+        checks.refuse_uncalled_ops()
+        return checks.batch[: checks.samples]
+
+    def _build_step(self, sample: Batch) -> None:
+        run, world, hook = self.run, self.world, self._callbacks.caller("on_gradients")
+        step = TrainStep(
+            run.model, self.ops, run.config, world, self.registry, self.objective, hook, sample
+        )
+        self.backprop, run.optimizer = step.backprop, step.optimizer
+        state = TrainingState(run, step, self._callbacks, world)
+        state.begin(self.record.start)
+        self._state = state
+        if self.history.best_needs_scoring(run.config):  # it now validates on other tokens
+            best = self.history.best
+            losses = [x.loss for x in self._scores(best.weights()).values()] if best else []
+            run.result.best_val_loss = self.corpus.mean_loss(losses) if best else None
         self.record.note_setup(uses_graphs=step.uses_graphs)
 
     # Step.
@@ -218,8 +219,9 @@ class Session(BuiltModel):
     def _scores(self, weights: dict[str, Tensor] | None = None) -> dict[str, Score]:
         scores, sources = {}, self.corpus.val
         tokens = max(1, self.config.trainer.eval_tokens // len(sources))
-        with self.state.evaluating(weights):
-            evaluate = self.train_step.graphed_evaluation()
+        alone = seeded(self.config.seed, self.run.step, self.world.rank, self.device)
+        with self._state.evaluating(weights) if self._state else alone:
+            evaluate = self.train_step.graphed_evaluation() if self._state else None
             for source in sources:
                 batches = (self.prepared(x, None) for x in self.batches.validation(tokens, source))
                 scores[source.name] = score(
