@@ -9,7 +9,6 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -134,8 +133,13 @@ class SmallCase(Conformance):
         changes = {name: x for name, x in options.items() if type(given.get(name)) is float}
         if not changes:
             return self.measure_on(case, context)
-        with suppress(Exception):
+        try:
             measures = list(self.measure_on(case, context))
+        except Declined:
+            raise
+        except Exception:
+            pass  # an error that doesn't come from the numbers will be raised again
+        else:
             if all(measure.holds for measure in measures):
                 return iter(measures)
 
