@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -209,6 +210,25 @@ def test_copies_have_their_own_weights():
         weight.data.zero_()
     for one in copies:
         assert_same(one, plain)
+
+
+def test_a_copy_after_mixed_precision_has_its_own_weights(fresh_accelerate):
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    plain, patched, calls = pair()
+    plain, patched = accelerator.prepare(plain, patched)
+    twin = copy.deepcopy(patched)
+    for weight in patched.parameters():
+        weight.data.zero_()
+    got, want = twin(**batch()), plain(**batch())
+    assert calls["loss"]
+    assert_close((got.loss, got.logits[...]), (want.loss, want.logits), rtol=0.02, atol=0.2)
+
+
+def test_data_parallels_replicas_call_their_own_modules():
+    _, patched, _ = pair()
+    for module in patched.modules():
+        replica = module._replicate_for_data_parallel()
+        assert replica.forward.__self__ is replica
 
 
 def test_a_cache_is_filled_and_continued():

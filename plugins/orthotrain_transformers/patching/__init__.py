@@ -10,7 +10,7 @@ import torch
 from orthotrain import Ops, UsageError
 from orthotrain_transformers.library import pretrained_parts, quiet
 from orthotrain_transformers.patching.gate import Gate, described
-from orthotrain_transformers.patching.kernels import Generate, Kernels, Precision
+from orthotrain_transformers.patching.kernels import Kernels, Precision, generate, wrap_method
 from orthotrain_transformers.patching.recognition import PATCHES, recognised
 
 
@@ -66,7 +66,7 @@ def patch(model: Any, ops: Ops | None = None) -> PatchReport:
         for one in found[name].values():
             one.install()
     if gate.patches and hasattr(model, "generate"):
-        Generate(model).install()
+        wrap_method(model, "generate", generate)
     report = model.patch_report = PatchReport(
         f"{type(model).__name__}, gated {described(precision)}",
         {name: list(found[name]) for name in gate.patches},

@@ -30,7 +30,7 @@ Batch = dict[str, Any]
 Verdict = dict[str, str]  # why each patch that is left out is
 
 EXACT = Precision(torch.device("cpu"), torch.float32, False)
-TOKENS = 48
+TOKENS = 96  # two such rows are enough for the projections to be merged
 FP32_BOUND = 2e-4  # on a tensor's error, relative to its size or to a typical gradient's
 FACTOR = 3  # in 16 bits, the error may be this many times the unpatched model's
 # A model with every option that a patch may ask of the ops, so that `auto` picks ones that have it.

@@ -1,8 +1,10 @@
 """What the patches share: the ops that they may call, and how one stands in for a `forward`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -61,36 +63,58 @@ class Kernels:
 
 
 class Method:
-    """Stands in for a method of one module. Unlike a closure, it follows the module into a copy."""
-
-    name = "forward"
+    """Stands in for one module's `forward`. Unlike a closure, it follows the module into a copy."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self._earlier = module, vars(module).get(self.name)
+        self.module, self._earlier = module, vars(module).get("forward")
 
     def install(self) -> None:
-        setattr(self.module, self.name, self)
+        self.module.forward = self
+        _keep_from_replicas(self.module)
 
     @property
     def own(self) -> Any:
-        return self._earlier or getattr(type(self.module), self.name).__get__(self.module)
+        return self._earlier or type(self.module).forward.__get__(self.module)
 
     @property
-    def __signature__(self) -> inspect.Signature:  # a trainer picks its columns by this
+    def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.own)
 
 
-class Generate(Method):
-    """`generate` runs the model's own code alone, and so gives the same tokens to the last bit."""
+def wrap_method(model: Any, name: str, around: Callable[..., Any]) -> None:
+    """Makes the model's method call `around(model, own, *args, **kwargs)`.
 
-    name = "generate"
+    It stays a bound method with its signature, since trainers read that and wrap it in turn.
+    """
+    vars(model)[f"_unpatched_{name}"] = vars(model).get(name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        token = _generating.set(True)
-        try:
-            return self.own(*args, **kwargs)
-        finally:
-            _generating.reset(token)
+    @functools.wraps(getattr(type(model), name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own = vars(self)[f"_unpatched_{name}"] or getattr(type(self), name).__get__(self)
+        return around(self, own, *args, **kwargs)
+
+    setattr(model, name, MethodType(method, model))
+    _keep_from_replicas(model)
+
+
+def generate(model: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`generate` runs the model's own code alone, and so gives the same logits to the last bit."""
+    token = _generating.set(True)
+    try:
+        return own(*args, **kwargs)
+    finally:
+        _generating.reset(token)
+
+
+def _keep_from_replicas(module: Any) -> None:
+    module._replicate_for_data_parallel = functools.partial(_replica, module)
+
+
+def _replica(module: Any) -> nn.Module:
+    """`DataParallel`'s shallow copy, without the `forward` that would call the original."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    vars(replica).pop("forward", None)
+    return replica
 
 
 class Patch(Method):
@@ -158,11 +182,12 @@ def is_plain_linear(module: Any, x: Tensor) -> bool:
 
 
 def can_merge(projections: list[Any], x: Tensor) -> bool:
-    """Whether to multiply by their weights at once. Backward keeps the merged copy, which is little
-    beside the optimizer's state, but would double the memory of frozen weights."""
-    return all(is_plain_linear(one, x) for one in projections) and (
-        len(projections) == 1 or all(one.weight.requires_grad for one in projections)
-    )
+    """Whether to multiply by their weights at once.
+
+    Backward keeps the merged copy. With as many tokens as channels, the product is as large.
+    """
+    pays = len(projections) == 1 or x.numel() >= x.shape[-1] ** 2
+    return pays and all(is_plain_linear(one, x) for one in projections)
 
 
 def merged(tensors: list[Tensor]) -> Tensor:

@@ -18,10 +18,10 @@ from orthotrain import Declined, UsageError
 from orthotrain_transformers.library import IGNORED
 from orthotrain_transformers.patching.kernels import (
     Kernels,
-    Method,
     in_force,
     is_plain_linear,
     precision_of,
+    wrap_method,
 )
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]  # a function, and its further arguments
@@ -140,41 +140,41 @@ class _Defer(torch.autograd.Function):
         return None, None, None
 
 
-class Loss(Method):
-    """The model's `forward`, and with `loss_function` its loss."""
-
-    def __init__(self, module: Any, kernels: Kernels) -> None:
-        super().__init__(module)
-        self.kernels, head = kernels, module.get_output_embeddings()
-        if head is None or module.loss_function is not ForCausalLMLoss:
+class Loss:
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        self.model, self.kernels, head = model, kernels, model.get_output_embeddings()
+        if head is None or model.loss_function is not ForCausalLMLoss:
             raise Declined("its loss isn't Transformers' own for the next token")
         if getattr(head, "bias", None) is not None:
             raise Declined("its head has a bias")
+        kernels.passed_over["loss"] = (
+            "its logits reach its loss through more than a scale and a cap"
+        )
 
     def install(self) -> None:
-        super().install()
-        self.module.loss_function = LossFunction(self.kernels)
+        wrap_method(self.model, "forward", _deferring)
+        self.model.loss_function = LossFunction(self.kernels)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        head = self.module.get_output_embeddings()
-        fused = isinstance(self.module.loss_function, LossFunction)
-        if not (in_force() and fused) or kwargs.get("labels") is None or "forward" in vars(head):
-            return self.own(*args, **kwargs)
 
-        def defer(hidden: Tensor) -> Any:
-            vars(head).pop("forward", None)
-            if not is_plain_linear(head, hidden) or head.bias is not None:
-                return head.forward(hidden)
-            hidden = hidden.to(precision_of(hidden).dtype)
-            return DeferredLogits.of(
-                Recipe(hidden, head.weight, _row_sums(head.weight), hidden.dtype)
-            )
+def _deferring(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not in_force() or kwargs.get("labels") is None:
+        return forward(*args, **kwargs)
+    head = model.get_output_embeddings()
+    if "forward" in vars(head) or not isinstance(model.loss_function, LossFunction):
+        return forward(*args, **kwargs)
 
-        head.forward = defer
-        try:
-            return self.own(*args, **kwargs)
-        finally:
-            vars(head).pop("forward", None)
+    def defer(hidden: Tensor) -> Any:
+        vars(head).pop("forward", None)
+        if not is_plain_linear(head, hidden) or head.bias is not None:
+            return head.forward(hidden)
+        hidden, weight = hidden.to(precision_of(hidden).dtype), head.weight
+        return DeferredLogits.of(Recipe(hidden, weight, _row_sums(weight), hidden.dtype))
+
+    head.forward = defer
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        vars(head).pop("forward", None)
 
 
 @dataclasses.dataclass

@@ -55,7 +55,7 @@ class Mlp(Patch):
         whole = can_merge(inputs, x) and is_plain_linear(down, x)
         whole = whole and all(one.bias is None for one in (*inputs, down))
         if not whole and self.activation != "swiglu":
-            self.kernels.passed_over["mlp"] = "only SwiGLU is served beside biases or adapters"
+            self.kernels.passed_over["mlp"] = "beside biases or adapters, only SwiGLU is served"
             return None
         if (ops := self.kernels.ops("mlp", x)) is None:
             return None
