@@ -26,6 +26,7 @@ from orthotrain.data.examples import DataFiles as DataFiles
 from orthotrain.data.examples import DataSource as DataSource
 from orthotrain.data.examples import Example as Example
 from orthotrain.data.formats import DataFile as DataFile
+from orthotrain.data.formats import DataFolder as DataFolder
 from orthotrain.data.formats import DataFormat as DataFormat
 from orthotrain.data.token_files import TokenFile as TokenFile
 from orthotrain.data.token_files import TokenTable as TokenTable

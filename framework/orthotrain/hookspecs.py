@@ -25,7 +25,9 @@ if TYPE_CHECKING:
         ChatTemplate,
         Command,
         Config,
+        DataFile,
         DataFiles,
+        DataFolder,
         DataFormat,
         DataSource,
         Gate,
@@ -82,8 +84,16 @@ def orthotrain_transform_model(model: nn.Module, config: Config, options: Any) -
 
 
 @hookspec
-def orthotrain_data_format(path: Path) -> DataFormat | None:
-    """How to read this file or folder of a corpus, or None if it isn't in the plugin's format."""
+def orthotrain_data_format(path: Path, release: str | None) -> DataFormat | None:
+    """How to read this file of a corpus, or None if it isn't in the plugin's format.
+
+    `release` is the one that began a resumed run, if it read its data by older rules.
+    """
+
+
+@hookspec
+def orthotrain_data_folder(folder: DataFolder) -> tuple[list[DataFile], list[DataFile]] | None:
+    """A folder's files to train on and to validate on, or None if it hasn't the plugin's layout."""
 
 
 @hookspec

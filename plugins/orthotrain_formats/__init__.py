@@ -1,4 +1,4 @@
-"""Data formats: JSON, CSV, Parquet, Arrow, token files, compression and `save_to_disk`."""
+"""Data formats: JSON, CSV, Parquet, Arrow, token files, compression, and folders of them."""
 
 from pathlib import Path
 
@@ -6,7 +6,16 @@ import orthotrain
 
 
 @orthotrain.hookimpl
-def orthotrain_data_format(path: Path) -> "orthotrain.DataFormat | None":
-    from orthotrain_formats.suffixes import format_of
+def orthotrain_data_format(path: Path, release: str | None) -> "orthotrain.DataFormat | None":
+    from orthotrain_formats import migration, suffixes
 
-    return format_of(path)
+    return migration.format_of(path, release) if release else suffixes.format_of(path)
+
+
+@orthotrain.hookimpl
+def orthotrain_data_folder(
+    folder: "orthotrain.DataFolder",
+) -> tuple[list["orthotrain.DataFile"], list["orthotrain.DataFile"]]:
+    from orthotrain_formats import folders, migration
+
+    return migration.divide(folder) if folder.release else folders.divide(folder)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from orthotrain import DataFormat
 from orthotrain_formats.compression import unpack
-from orthotrain_formats.tables import arrow_rows, parquet_rows, saved_shards
+from orthotrain_formats.tables import arrow_rows, parquet_rows
 from orthotrain_formats.text_rows import csv_rows, csv_shape, json_lines, json_rows
 from orthotrain_formats.tokens import open_bin, open_npy
 
@@ -51,8 +51,6 @@ _POINTER = _refused("a Git LFS pointer, and not the data. Run `git lfs pull`")
 
 
 def format_of(path: Path) -> DataFormat | None:
-    if (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        return DataFormat("save_to_disk", files=saved_shards)
     found = _BY_SUFFIX.get(path.suffix.lower())
     is_short = path.is_file() and path.stat().st_size < 200
     if is_short and path.read_bytes().startswith(b"version https://git-lfs"):

@@ -1,14 +1,12 @@
-"""Parquet and Arrow through pyarrow, and the folders of `save_to_disk` that hold such files."""
+"""Parquet and Arrow through pyarrow, a few rows at a time."""
 
 import io
-import json
 import mmap
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from orthotrain import DataFile, UsageError, import_extra
+from orthotrain import DataFile, import_extra
 from orthotrain_formats.compression import damaged, limit_growth
 from orthotrain_formats.text_rows import JSON, Row, Rows
 
@@ -17,31 +15,21 @@ _FREE_BYTES = 1 << 30  # before growth is limited. A table stores a value that r
 _TABLE_ROWS = 16  # the most that become Python objects at once
 
 
-def parquet_rows(file: DataFile) -> Rows:
-    yield from enumerate(_table_rows(file, _parquet_batches), start=1)
+def parquet_rows(file: DataFile, decode: Callable[[str], Any] = JSON.decode) -> Rows:
+    """`decode` is given each value of Arrow's JSON type."""
+    yield from enumerate(_table_rows(file, _parquet_batches, decode), start=1)
 
 
 def arrow_rows(file: DataFile) -> Rows:
-    yield from enumerate(_table_rows(file, _arrow_batches), start=1)
+    yield from enumerate(_table_rows(file, _arrow_batches, JSON.decode), start=1)
 
 
-def saved_shards(folder: Path) -> list[Path]:
-    """A folder from `save_to_disk` lists its own files. The others there are caches of `map`."""
-    state = folder / "state.json"
-    try:
-        listed = json.loads(state.read_bytes())["_data_files"]
-        return [folder / Path(one["filename"]).name for one in listed]
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise UsageError(f"{state} is damaged: it doesn't list the data set's files.") from error
-
-
-def _table_rows(file: DataFile, read: Callable[..., Iterator[Any]]) -> Iterator[Row]:
+def _table_rows(
+    file: DataFile, read: Callable[..., Iterator[Any]], decode: Callable[[str], Any]
+) -> Iterator[Row]:
     arrow = import_extra("pyarrow", f"Reading {file}", extra="data")
     packed, unpacked, position = file.path.stat().st_size, 0, 0
-    # Release 0.2.0 left a value of Arrow's JSON type a string, unless it was a row's text.
-    as_json = partial(
-        _as_json, arrow.types, str if file.release and not file.field else JSON.decode
-    )
+    as_json = partial(_as_json, arrow.types, decode)
     with file.path.open("rb") as stream:
         try:
             for batch, reached in read(arrow, stream, file.field):

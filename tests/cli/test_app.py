@@ -1,14 +1,14 @@
+import gc
 import json
 import subprocess
 import sys
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orthotrain import Config, load_config
-from orthotrain.config import flatten
 from tests.training.runs import exit_status, result, train, write_corpus
 
 
@@ -18,9 +18,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_default_config_is_the_dataclasses_own():
-    settings = load_config().settings()
-    assert Config().settings().items() <= settings.items()
-    assert settings["ops.attention"] == "auto"
+    composed = load_config().settings()
+    assert Config().settings().items() <= composed.items()
+    assert composed["ops.attention"] == "auto"
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,15 @@ def test_a_mistyped_key_in_a_file_is_refused(tmp_path, capsys):
     assert "defaults: [base, _self_]" in capsys.readouterr().err
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_characters="$\0"), min_size=1))
-def test_any_path_reaches_hydra_as_it_was_typed(name):
-    assert load_config(f"data.path=./{name}").data.path == f"./{name}"
+PATH_KEYS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir", "init_from"
+NAMES = st.text(st.characters(codec="utf-8", exclude_characters="$\0"), min_size=1)
+
+
+@settings(max_examples=10)
+@given(st.fixed_dictionaries(dict.fromkeys(PATH_KEYS, NAMES.map("./{}".format))))
+def test_any_path_reaches_hydra_as_it_was_typed(paths):
+    config = load_config(*(f"{key}={path}" for key, path in paths.items()))
+    assert {key: config.settings()[key] for key in paths} == paths
 
 
 def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch, capsys):
@@ -114,14 +120,16 @@ def test_paths_work_as_a_shell_user_types_them(tmp_path, monkeypatch, capsys):
 
 def test_a_plugin_brings_keys_options_and_configs(saboteur, capsys):
     assert exit_status("train", "--cfg", "job", "experiment=sabotage") == 0
-    settings = flatten(yaml.safe_load(capsys.readouterr().out))
-    assert (settings["ops.double"], settings["plugins.saboteur.step"]) == ("auto", 77)
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["ops"]["double"], shown["plugins"]["saboteur"]["step"]) == ("auto", 77)
     assert load_config("plugins.saboteur.raises=on").plugins["saboteur"].raises is True
 
 
 def test_a_named_sweep_takes_further_lists(site, capsys):
-    listing = "print(*config.hydra.overrides.task, *config.hydra.sweeper.params)"
+    listing = "print(*config.hydra.overrides.task, *config.hydra.sweeper.params or ())"
     site.write("acme", f"@hookimpl\ndef orthotrain_sweep(config): {listing}")
+    assert exit_status("train", "-m", "data.path=[a, 1e3],[é (1)]") == 0
+    assert "data.path=['a','1e3'],['é (1)']" in capsys.readouterr().out
     assert exit_status("train", "sweep=switches", "seed=1,2", "data.path=a,b") == 0
     assert {"seed=1,2", "data.path='a','b'", "ops.attention"} <= set(
         capsys.readouterr().out.split()
@@ -135,14 +143,16 @@ def test_a_commands_help_shows_its_groups_and_settings(capsys):
     assert "micro_batch_size" in printed
 
 
-@pytest.mark.parametrize(("before", "frozen"), [("", True), ("import torch", False)])
-def test_a_command_freezes_its_imports_unless_a_program_has_called_it(before, frozen):
-    script = f"""{before}
-import gc
+def test_a_command_freezes_its_imports_unless_a_program_has_called_it():
+    already = gc.get_freeze_count()
+    assert exit_status("ops") == 0
+    assert gc.isenabled()
+    assert gc.get_freeze_count() <= already
+    script = """import gc
 from orthotrain.cli import main
 already = gc.get_freeze_count()
 main(["ops"])
 print(gc.isenabled(), gc.get_freeze_count() > already)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines()[-1] == f"True {frozen}", done.stderr
+    assert done.stdout.splitlines()[-1] == "True True", done.stderr

@@ -1,7 +1,7 @@
 import re
 
+from orthotrain import Registry
 from orthotrain.cli import main
-from orthotrain.registry import default_registry
 from tests.registry.installing import offering
 
 
@@ -11,7 +11,7 @@ def rows(capsys, *arguments):
 
 
 def test_it_lists_every_implementation_and_marks_one_of_each_op_as_auto(capsys):
-    listed, registry = rows(capsys), default_registry()
+    listed, registry = rows(capsys), Registry()
     offered = [[one.op, one.name] for one in registry.implementations]
     assert sorted(row[:2] for row in listed) == sorted(offered)
     assert [row[0] for row in listed if row[3] == "yes, auto"] == list(registry.ops)

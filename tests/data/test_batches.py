@@ -1,23 +1,29 @@
+import tempfile
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orthotrain import Batches, Corpus, IdTokenizer, ModelConfig, UsageError
-from orthotrain.data.corpus import Part, Source
+from orthotrain import Batches, ModelConfig, UsageError
 from orthotrain.data.order import sample_starts, windows_in_epoch
-from orthotrain.data.token_files import Summary
+from tests.data.corpora import load
 
 SEEDS = st.integers(0, 2**64 - 1)
 
 
+@cache
+def positions(tokens):
+    """A corpus in which each token is its own position. Its map outlives its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/counting.npy", np.arange(tokens))
+        return load(path)
+
+
 def counting(tokens, *, length=8, batch_size=4, seed=0):
-    """Batches of a corpus in which each token is its own position."""
-    train, val = np.split(np.arange(tokens), [tokens * 9 // 10])
-    part = Part("counting.npy", np.arange(tokens), Summary(tokens - 1, ""))
-    corpus = Corpus(IdTokenizer(tokens), [Source("", train, 1)], [Source("", val, 1)], [part])
-    return Batches(corpus, ModelConfig(sequence_length=length), batch_size, seed)
+    return Batches(positions(tokens), ModelConfig(sequence_length=length), batch_size, seed)
 
 
 def test_a_batch_is_runs_of_training_tokens_with_the_next_as_targets():

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from orthotrain import DataConfig, ModelConfig, UsageError
-from orthotrain.data import Batches, load_corpus, packing, sources
+from orthotrain import Batches, DataConfig, ModelConfig, UsageError, load_corpus
+from orthotrain.data import packing, sources
 from tests.data.chats import TEMPLATES, random_rows, save_chat_tokenizer, turns, write_rows
 from tests.data.corpora import load, rows, write
 

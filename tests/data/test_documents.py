@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from orthotrain import ModelConfig, UsageError, load_tokenizer
-from orthotrain.data import Batches, tokenizing
+from orthotrain import Batches, ModelConfig, UsageError, load_tokenizer
+from orthotrain.data import tokenizing
 from tests.data.corpora import load, rows, write
 from tests.data.families import save_tokenizer
 

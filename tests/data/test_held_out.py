@@ -132,7 +132,7 @@ def test_data_val_path_is_held_out_and_all_the_rest_is_trained_on(tmp_path):
         != load(book, val_path=tmp_path / "val.txt").fingerprint
     )
 
-    with pytest.raises(UsageError, match=r"leaves nothing to train on: .*book\.txt is held out"):
+    with pytest.raises(UsageError, match=r"book\.txt leaves nothing to train on: all of it is"):
         load(book, val_path=book)
     with pytest.raises(UsageError, match=r"data\.val_path=.*absent doesn't exist"):
         load(book, val_path=tmp_path / "absent")

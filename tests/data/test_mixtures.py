@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orthotrain import Batches, Config, DataConfig, ModelConfig, Session, UsageError
-from orthotrain.cli.overrides import spell_for_hydra
 from orthotrain.data.order import assign_to_sources
 from tests.data.corpora import TEXT, load, rows, train_ids, val_ids, write
 from tests.data.test_token_files import npy
@@ -134,11 +133,6 @@ def test_a_default_length_may_not_leave_conversations_out_in_bulk(tmp_path):
     chosen.save(tmp_path / "run")
     with pytest.raises(UsageError, match="90 of 100 conversations"):
         Session(Config(data=data, init_from=str(tmp_path / "run")))
-
-
-def test_a_sweep_may_be_over_mixtures():
-    spelled = spell_for_hydra("data.path=[a, 1e3],[é (1)]", multirun=True)
-    assert spelled == "data.path=['a','1e3'],['é (1)']"
 
 
 def test_a_run_reports_each_source_and_resumes_exactly(tmp_path, monkeypatch, capsys):

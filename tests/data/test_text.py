@@ -70,9 +70,14 @@ def test_however_a_text_is_saved_its_tokens_are_the_same(
     assert corpus.fingerprint == clean.fingerprint
 
 
-def test_the_locale_changes_nothing(tmp_path):
+def test_the_locale_changes_nothing_and_no_optional_library_is_imported(tmp_path):
     path = write(tmp_path / "café.txt", TEXT)
-    script = "import sys; from tests.data.corpora import *; print(all_ids(load(sys.argv[1])))"
+    write(tmp_path / "café.jsonl", rows(TEXT, TEXT))
+    script = """import sys, orthotrain as o
+from tests.data.corpora import *
+o.RunPlan(o.Config(data=o.DataConfig(path=sys.argv[1].replace(".txt", ".jsonl")))).batch(1)
+print(all_ids(load(sys.argv[1])))
+assert not sys.modules.keys() & {"transformers", "tokenizers", "jinja2", "pyarrow"}"""
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     printed = subprocess.check_output(
         [sys.executable, "-c", script, path], env=os.environ | ascii_only

@@ -6,8 +6,20 @@ import pickle
 import numpy as np
 import pytest
 
-from orthotrain import DataConfig, IdTokenizer, ModelConfig, RunFailed, UsageError, load_tokenizer
-from orthotrain.data import Batches, load_corpus, load_held_out, token_files
+from orthotrain import (
+    Batches,
+    Config,
+    DataConfig,
+    IdTokenizer,
+    ModelConfig,
+    RunFailed,
+    Session,
+    TrainedModel,
+    UsageError,
+    load_corpus,
+    load_tokenizer,
+)
+from orthotrain.data import token_files
 from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, trained
 
@@ -155,12 +167,14 @@ def test_numbered_characters_are_refused_under_a_tokenizer_that_numbers_them_oth
     config = DataConfig(path=write(tmp_path / "ids/train.npy", npy(np.arange(60))).parent)
     save(sorted(set(PROSE)))
     gpt2, as_bytes = save_tokenizer("gpt2", tmp_path), load_tokenizer("bytes")
+    tiny = Config(model=ModelConfig(layers=1, width=16, mlp_width=16))
+    untrained = Session(tiny).save(tmp_path / "run")
     for attempt in (
         lambda: load(config.path, tokenizer=gpt2),
         lambda: load([config.path, write(tmp_path / "a.txt", TEXT)]),
         lambda: load_corpus(config, load_tokenizer(gpt2)),
         lambda: load_corpus(config, as_bytes),
-        lambda: load_held_out(config, as_bytes),
+        lambda: TrainedModel(untrained).held_out(config, as_bytes),
     ):
         with pytest.raises(UsageError, match=r"meta\.pkl were made with that table"):
             attempt()

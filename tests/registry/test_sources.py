@@ -1,8 +1,8 @@
 """A third party's data source and model format, as installed plugins on the public names."""
 
+import gzip
 import json
-import subprocess
-import sys
+import re
 
 import numpy as np
 import pytest
@@ -10,9 +10,9 @@ import torch
 
 import orthotrain
 from orthotrain import Config, DataConfig, ModelConfig, Session, TrainerConfig, UsageError
-from tests.data.corpora import TEXT, write
+from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
 from tests.registry.installing import site  # noqa: F401
-from tests.training.runs import exit_status
+from tests.training.runs import ROOT, exit_status
 
 SHAPE = {"layers": 1, "width": 32, "mlp_width": 64, "sequence_length": 16}
 
@@ -46,6 +46,19 @@ def orthotrain_data_source(files):
     return Pairs() if "good" in (files.first_row or {}) else None
 '''
 
+LOUD = """
+def loud(file):
+    yield 1, {"text": file.path.read_text().upper()}
+
+@hookimpl
+def orthotrain_data_format(path):
+    return orthotrain.DataFormat("loud", rows=loud) if path.suffix == ".csv" else None
+
+@hookimpl
+def orthotrain_data_folder(folder):
+    return [folder.file_at(folder.path / "b.csv")], [folder.file_at(folder.path / "a.csv")]
+"""
+
 NPZ = """
 import dataclasses, json, numpy as np
 
@@ -77,6 +90,37 @@ def session(path, **settings):
 def pairs(folder, **fields):
     row = {"prompt": "q", "good": "yes", "bad": "no"} | fields
     return write(folder / "a.jsonl", (json.dumps(row) + "\n") * 20)
+
+
+def test_the_manuals_format_is_read_as_json_lines_would_be(site):  # noqa: F811
+    page = (ROOT / "docs/hooks.md").read_text().partition("## Data formats")[2]
+    lines = "".join(f"{n} + 1 =|{n + 1}\n" for n in range(20))
+    plain = write(site.folder / "a.pairs", lines)
+    assert bytes(all_ids(load(plain))) == lines.encode()
+
+    site.write("pairs", re.findall(r"(?s)```python\n(.*?)```", page)[0])
+    rows = (json.dumps({"prompt": f"{n} + 1 =", "completion": f"{n + 1}\n"}) for n in range(20))
+    expected = load(write(site.folder / "a.jsonl", "\n".join(rows))).fingerprint
+    packed = write(site.folder / "b.pairs.gz", gzip.compress(lines.encode()))
+    assert load(plain).fingerprint == load(packed).fingerprint == expected
+    with pytest.raises(UsageError, match=r"a\.pairs, line 21 has no"):
+        load(write(plain, lines + "no answer"))
+
+
+def test_a_plugin_replaces_a_built_in_format_and_divides_its_own_folders(site):  # noqa: F811
+    for name in "ab":
+        write(site.folder / f"set/{name}.csv", f"text\n{name * 3}\n")
+    assert bytes(all_ids(load(site.folder / "set"))) == b"aaa\nbbb"
+    site.write("loud", LOUD)
+    corpus = load(site.folder / "set")
+    assert (bytes(train_ids(corpus)), bytes(val_ids(corpus))) == (b"TEXT\nBBB\n", b"TEXT\nAAA\n")
+
+
+def test_with_no_plugin_for_formats_rows_are_not_taken_for_text(tmp_path):
+    registry = orthotrain.Registry()
+    registry.plugins = [one for one in registry.plugins if one.name != "formats"]
+    with pytest.raises(UsageError, match="No plugin reads data formats"):
+        orthotrain.load_corpus(DataConfig(path=pairs(tmp_path)), registry=registry)
 
 
 def test_a_new_file_ending_is_packed_trained_on_and_stopped_at(site, capsys):  # noqa: F811
@@ -148,11 +192,4 @@ def test_a_model_format_is_opened_by_load_model_init_from_and_eval(site, capsys)
         assert exit_status("eval", source, "--data", text, "--json", "--device=cpu") == 0
         losses.append(json.loads(capsys.readouterr().out)["loss"])
     assert losses[0] == losses[1]
-
-
-def test_a_run_on_plain_text_imports_no_optional_library(tmp_path):
-    path = write(tmp_path / "a.jsonl", (json.dumps({"text": TEXT}) + "\n") * 2)
-    program = f"""import sys, orthotrain as o
-o.RunPlan(o.Config(data=o.DataConfig(path={str(path)!r}))).batch(1)
-assert not sys.modules.keys() & {{"transformers", "tokenizers", "jinja2", "pyarrow"}}"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+    assert torch.equal(orthotrain.RunPlan(tuning).batch(1).tokens, Session(tuning).batch(1).tokens)

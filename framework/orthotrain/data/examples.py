@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 from orthotrain.batch import Batch
 from orthotrain.data.cache import Block
 from orthotrain.data.corpus import OPENS, ROWS_IN_A_FILE
-from orthotrain.data.folders import describe_files
 from orthotrain.data.formats import Advance, DataFile, Row
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import Tokenizer
@@ -55,7 +54,7 @@ class DataFiles:
             file.refuse_unreadable()
         if texts := [file for file in files if not file.format.rows]:
             raise UsageError(
-                f"{describe_files(texts)} is text, in a folder of conversations or other rows.\n"
+                f"{DataFile.describe(texts)} is text, in a folder of conversations or other rows.\n"
                 "Keep one kind in a folder, or mix them with data.path=[a,b]."
             )
         for file in files:

@@ -1,10 +1,10 @@
-"""A file of a corpus, and its format. Plain text is read here, and all else by plugins."""
+"""The files and folders of a corpus. Plain text is read here, and all else by plugins."""
 
 import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, ClassVar
@@ -18,17 +18,20 @@ Row = dict[str, Any]
 
 _BYTE_ORDER_MARK = "\ufeff"
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, which no tokenizer takes
+_DESCRIPTION = re.compile(
+    r"(readme|license)(\.\w+)?|citation\.(cff|bib)|dataset_(infos?|dict)\.json|_success",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class DataFormat:
-    """How a kind of file or folder is read. It gives one of the four functions, or a refusal."""
+    """How a kind of file is read. It gives one of the three functions, or a refusal."""
 
     name: str  # a part of the cache's key, so change it when the same file would read otherwise
     rows: Callable[["DataFile"], Generator[tuple[int, Row], None, None]] | None = None  # numbered
     tokens: Callable[["DataFile"], TokenFile] | None = None
     unpack: Callable[["DataFile", IO[bytes]], IO[bytes]] | None = None  # for a compression
-    files: Callable[[Path], list[Path]] | None = None  # those of a folder that are its data
     refusal: str = ""  # follows the file's name
     is_streamed: bool = False  # it is read through `DataFile`, and so may be compressed
     unit: str = "row"  # what a row's number counts
@@ -51,7 +54,6 @@ class DataFile:
     encoding: str = "utf-8"
     bin_dtype: str | None = None
     vocab_size: int = 0  # of the tokenizer
-    release: str | None = None  # that began the run, if it read its data by older rules
     field: str | None = None  # if only this one is wanted of each row
     advance: Advance | None = None
 
@@ -72,6 +74,16 @@ class DataFile:
     def is_data_set(self) -> bool:
         """Whether a program wrote it, unlike plain text, which a person may have named."""
         return bool(self.format.rows or self.format.tokens or self.compression)
+
+    @property
+    def is_description(self) -> bool:
+        """Whether it may only describe a data set, as a README does."""
+        return bool(_DESCRIPTION.fullmatch(self.path.name))
+
+    @staticmethod
+    def describe(files: Sequence["DataFile | Path"]) -> str:
+        """The first file and the number of the others, for a message."""
+        return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
 
     def place(self, number: int) -> str:
         """Names a row in a message, as in "a.jsonl, line 3" or "a.parquet, row 3"."""
@@ -173,6 +185,18 @@ class DataFile:
         if field == "text" and ("messages" in row or "completion" in row):
             remedy = "Keep conversations in files of their own, and mix them with data.path=[a,b]."
         return f'has no "{field}" field, only {[key[:40] for key in row][:8]}. {remedy.strip()}'
+
+
+@dataclass(frozen=True)
+class DataFolder:
+    """A folder of a corpus, for a plugin to divide into files to train and to validate on."""
+
+    path: Path
+    setting: str  # that names it: data.path, data.val_path, or eval's --data
+    file_at: Callable[[Path], DataFile]
+    held_out: set[Path]  # the resolved files of `data.val_path`, which are never trained on
+    splits_by_name: bool
+    release: str | None  # that began the run, if it read its data by older rules
 
 
 class _Watched(io.FileIO):

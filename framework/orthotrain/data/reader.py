@@ -15,15 +15,7 @@ from orthotrain.config import DataConfig
 from orthotrain.data.cache import Block, CacheEntry
 from orthotrain.data.corpus import Corpus, Examples, Part
 from orthotrain.data.examples import DataFiles, DataSource, example_blocks, example_dtypes
-from orthotrain.data.folders import (
-    corpus_files,
-    describe_files,
-    splits_by_name,
-    splits_named,
-    without_copies,
-    without_descriptions,
-)
-from orthotrain.data.formats import TEXT, Advance, DataFile, DataFormat
+from orthotrain.data.formats import TEXT, Advance, DataFile, DataFolder, DataFormat
 from orthotrain.data.token_files import Shards, Summary, document_starts, summarize
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.errors import UsageError
@@ -52,7 +44,7 @@ class Reader:
     encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder
 
     def __post_init__(self) -> None:
-        if not any(one.implements("orthotrain_data_format") for one in self.registry.plugins):
+        if not any(one.implements("orthotrain_data_folder") for one in self.registry.plugins):
             lacking = "No plugin reads data formats, so rows would pass for text. Install again."
             raise UsageError("\n".join([lacking, *self.registry.problems]))
 
@@ -62,43 +54,32 @@ class Reader:
         if found.unpack:
             found, compression = self._format(path.with_suffix("")), found
         settings = self.config.encoding, self.config.bin_dtype, self.tokenizer.vocab_size
-        return DataFile(path, found, compression, *settings, self.release)
+        return DataFile(path, found, compression, *settings)
 
     def _format(self, path: Path) -> DataFormat:
-        return self.registry.first_answer("orthotrain_data_format", DataFormat, path=path) or TEXT
+        hook = "orthotrain_data_format"
+        found = self.registry.first_answer(hook, DataFormat, path=path, release=self.release)
+        return found or TEXT
 
-    def train_and_val_files(self, path: Path, held_out: set[Path]) -> tuple[Files, Files]:
-        """The files of one of `data.path`, without those that `data.val_path` has `held_out`."""
-        files = corpus_files(path, f"data.path={path}", self.file_at)
-        left = [file for file in files if not held_out or file.path.resolve() not in held_out]
-        by_name = self.config.splits_by_name and path.is_dir()
-        split = splits_by_name(path, left) if by_name else dict.fromkeys(left, "train")
-        train, val, test = ([x for x in left if split[x] == to] for to in ("train", "val", "test"))
-        if test:
-            log.info("Leaving out %s, as test data.", describe_files(test))
-        if path.is_dir():  # of two copies, the one that is held out stays
-            kept = set(without_copies([*map(self.file_at, sorted(held_out)), *val, *train]))
-            train, val = [x for x in train if x in kept], without_copies(val)
-        if not train:
+    def divide(self, path: Path, setting: str, held_out: set[Path]) -> tuple[Files, Files]:
+        """The files to train on, and those to validate on. Only `data.path` has the former."""
+        trains, files = setting == "data.path", [self.file_at(path)]
+        if path.is_dir():
+            by_name = self.config.splits_by_name and setting != "--data"
+            folder = DataFolder(path, setting, self.file_at, held_out, by_name, self.release)
+            train, val = self.registry.first_answer("orthotrain_data_folder", tuple, folder=folder)
+        elif path.is_file():
+            train, val = (files, []) if trains else ([], files)
+        else:
+            raise UsageError(f"{path} is missing, or is a broken link, a pipe or a device.")
+        train = [file for file in train if not held_out or file.path.resolve() not in held_out]
+        if trains and not train:
             raise UsageError(
-                f"data.path={path} leaves nothing to train on: {describe_files(files)} is held "
-                "out, by its name, by data.val_path or as a copy of such a file.\n"
+                f"data.path={path} leaves nothing to train on: all of it is held out, by its name, "
+                "by data.val_path or as a copy of such a file.\n"
                 "Add other files, or if the names mean nothing, set data.splits_by_name=false."
             )
         return train, val
-
-    def val_files(self, path: Path) -> Files:
-        """The files of `data.val_path`. Of a folder with training files too, only the val files."""
-        files = corpus_files(path, f"data.val_path={path}", self.file_at)
-        has_train = any("train" in splits_named(x, path, titles=False) for x in files)
-        if not (has_train and self.config.splits_by_name):
-            return without_copies(files)
-        if val := [file for file, split in splits_by_name(path, files).items() if split == "val"]:
-            return without_copies(val)
-        raise UsageError(
-            f"data.val_path={path} has training files and no val file.\n"
-            "Name the file to validate on, or set data.splits_by_name=false for all of them."
-        )
 
     def tokenizer_for_ids(self, corpus: Corpus) -> Tokenizer:
         """Ids that came with no tokenizer are shown as text only if they look like its bytes."""
@@ -129,7 +110,7 @@ class Reader:
 
     def claimed(self, files: Files, field: str | None) -> tuple[DataSource, DataFiles] | None:
         """The data source of the plugin that claims these files, and what it is given."""
-        by_path = {file.path: file for file in without_descriptions(files)}
+        by_path = {x.path: x for x in [x for x in files if not x.is_description] or files}
         settings = self.tokenizer, field, self.config.encoding, self.today, self.release
         given = DataFiles(list(by_path), by_path, *settings)
         source = self.registry.first_answer("orthotrain_data_source", DataSource, files=given)
@@ -143,7 +124,7 @@ class Reader:
             file.refuse_unreadable()
         if field not in (None, "text") and not any(file.format.rows for file in files):
             log.warning("data.field=%s has no effect on %s, which has no rows.", field, files[0])
-        if files[0].format.tokens:
+        if all(file.format.tokens for file in files):
             return self._read_tokens(path, files, split)
         return self._read_text(path, files, field or "text", split)
 
@@ -204,7 +185,7 @@ class Reader:
         maker: DocumentEncoder | DataSource,
     ) -> tuple[Part, Block, dict[str, str]]:
         """The tokens that `maker` gives as `blocks`, with the other arrays and their digests."""
-        name, tokenizer = describe_files(files) if split else str(path), self.tokenizer
+        name, tokenizer = DataFile.describe(files) if split else str(path), self.tokenizer
         formats = sorted({x.name for one in files for x in (one.format, one.compression) if x})
         recipe = [self.release, formats, self.config.encoding, split, key, tokenizer.definition()]
         recipe += [tokenizer.end, tokenizer.settings().get("split_special_tokens")]
@@ -238,13 +219,12 @@ class Reader:
         recipe = [layout, None if mapped else split]
         entry = CacheEntry(self._cache, place, paths, recipe, {})
         summary, _ = entry.open(lambda: summarize(files))
-        name, tokens = describe_files(paths), mapped.mapped() if mapped else Shards.of(files)
+        name, tokens = DataFile.describe(paths), mapped.mapped() if mapped else Shards.of(files)
         part = Part(name, tokens, summary, is_text=False, table=files[0].table, mapped=mapped)
         if not self.config.bin_dtype and (bare := [file for file in files if not file.offset]):
-            log.info(
-                f"Reading {describe_files([file.path for file in bare])} as {bare[0].dtype} ids, "
-                f"of which the largest is {summary.largest:,}. For others, set data.bin_dtype."
-            )
+            names, largest = DataFile.describe([file.path for file in bare]), summary.largest
+            read_as = f"{names} as {bare[0].dtype} ids, of which the largest is {largest:,}"
+            log.info("Reading %s. For another type, set data.bin_dtype.", read_as)
         if not self.config.document_masks:
             return part
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orthotrain.config import DataConfig
 from orthotrain.data.corpus import Corpus, Part, Source
-from orthotrain.data.folders import corpus_files, describe_files, without_copies
+from orthotrain.data.formats import DataFile
 from orthotrain.data.migration import reader_for
 from orthotrain.data.reader import Reader
 from orthotrain.errors import UsageError
@@ -62,7 +62,7 @@ def load_held_out(config: DataConfig, tokenizer: Tokenizer) -> Corpus:
     assert path is not None
     reader = Reader(config, tokenizer, default_registry(), date.today())
     try:
-        files = without_copies(corpus_files(path, f"--data={path}", reader.file_at))
+        _, files = reader.divide(path, "--data", set())
         part = reader.read(path, files, config.field)
     except OSError as error:
         raise UsageError(f"{error.filename or path} can't be read: {error.strerror}.") from error
@@ -76,11 +76,11 @@ def _read_sources(
 ) -> tuple[list[Source], list[Source], list[Part]]:
     """A source holds out `data.val_path`, or else its own val files, or else its last tenth."""
     config = reader.config
-    val_files = {path: reader.val_files(path) for path in val_paths if path}
+    val_files = {path: reader.divide(path, "data.val_path", set())[1] for path in val_paths if path}
     held_out = {file.path.resolve() for files in val_files.values() for file in files}
     one_val_for_all = isinstance(config.val_path, str)
     fields = config.for_each_source("field")
-    divided = {path: reader.train_and_val_files(path, held_out) for path in paths if path}
+    divided = {path: reader.divide(path, "data.path", held_out) for path in paths if path}
     if not config.document_masks and any(
         files and reader.claimed(files, field)
         for path, val_path, field in zip(paths, val_paths, fields, strict=True)
@@ -100,9 +100,9 @@ def _read_sources(
             files, own_val = divided[path]
             part = reader.read(path, files, field, "train" if path.is_dir() else None)
             if own_val and val_path:
-                log.info("Leaving out %s, since data.val_path is set.", describe_files(own_val))
+                log.info("Leaving out %s, since data.val_path is set.", DataFile.describe(own_val))
             elif own_val:
-                log.info("Holding out %s.", describe_files(own_val))
+                log.info("Holding out %s.", DataFile.describe(own_val))
                 val_part = reader.read(path, own_val, field, "val")
         if val_path and not (one_val_for_all and val):
             split = "val" if val_path.is_dir() else None

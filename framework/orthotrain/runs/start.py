@@ -32,6 +32,7 @@ from orthotrain.runs.sources import (
 )
 from orthotrain.system.world import World
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
+from orthotrain.tokenizer.loading import cached_copy
 
 log = logging.getLogger(__name__)
 
@@ -276,7 +277,7 @@ def with_source_shape(config: AnyConfig) -> AnyConfig:
     start = choose_start(config, trains=False)
     data = start.config.data
     if start.tokenizer and data.path:
-        data = replace(data, tokenizer=config.init_from)
+        data = replace(data, tokenizer=cached_copy(start.tokenizer, data.cache_dir))
     log.info("Taking the model's shape from init_from=%s, and not its weights.", config.init_from)
     return cast(AnyConfig, replace(start.config, data=data, init_from=None))
 

@@ -1,10 +1,14 @@
 """Finds the tokenizer that a name or a path stands for."""
 
+import contextlib
+import hashlib
+import tempfile
 from pathlib import Path
 
 from orthotrain.errors import UsageError
-from orthotrain.files import read_json
+from orthotrain.files import SOURCE, json_bytes, read_json, write_files
 from orthotrain.registry import Registry, default_registry
+from orthotrain.system.caches import cache_folder
 from orthotrain.tokenizer.base import Tokenizer
 from orthotrain.tokenizer.builtin import ByteTokenizer, builtin_tokenizer
 
@@ -25,3 +29,19 @@ def load_tokenizer(name: str | Path, *, registry: Registry | None = None) -> Tok
     if not found:
         raise UsageError("\n".join([f"No plugin opens the tokenizer {name}.", *registry.problems]))
     return found
+
+
+def cached_copy(tokenizer: Tokenizer, cache_dir: str | None) -> str:
+    """A name under which any process loads it: a folder like a checkpoint, with no weights."""
+    files = {f"{SOURCE}/{name}": content for name, content in tokenizer.source_files().items()}
+    files["checkpoint.json"] = json_bytes({"crc32": dict.fromkeys(files)})
+    digest = hashlib.sha256(repr([tokenizer.definition(), tokenizer.settings(), files]).encode())
+    folder = cache_folder(cache_dir) / "tokenizers" / digest.hexdigest()[:32]
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            tokenizer.save(draft := Path(scratch, "draft"))
+            write_files(draft, files)
+            with contextlib.suppress(OSError):  # another job has just made it
+                draft.rename(folder)
+    return str(folder)

@@ -1,18 +1,20 @@
 """Lists the files of a corpus, and tells from their names which ones are held out."""
 
 import hashlib
+import json
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from orthotrain.data.formats import DataFile
-from orthotrain.errors import UsageError
+from orthotrain import DataFile, DataFolder, UsageError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("orthotrain.formats")
+
+Files = list[DataFile]
 
 _CLUTTER = "Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"
 # A folder that holds all the names in one of these tuples was written by a run or a sweep.
@@ -24,11 +26,6 @@ _RUN_FOLDER_FILES = (
 )
 _BACKUP = re.compile(r".*(~|\.bak|\.backup|\.swp|\.tmp|\.part)|#.*#", re.IGNORECASE)
 _BACKUP_OF = re.compile(r"(.+)\.(old|orig|save)", re.IGNORECASE)  # if the original is there
-# Files that describe a data set, and are no part of it.
-_DESCRIPTION = re.compile(
-    r"(readme|license)(\.\w+)?|citation\.(cff|bib)|dataset_(infos?|dict)\.json|_success",
-    re.IGNORECASE,
-)
 _BESIDE_TOKENS = ".json", ".pkl", ".py", ".md"  # what the scripts that write shards leave there
 PROGRAMS = ".py", ".ipynb", ".sh", ".yaml", ".yml", ".js", ".ts", ".c", ".h", ".cpp", ".rs", ".go"
 
@@ -41,15 +38,41 @@ _SPLIT_OF_WORD = (
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-def corpus_files(path: Path, setting: str, file_at: Callable[[Path], DataFile]) -> list[DataFile]:
-    """The file itself, or a folder's files in order of name: all of tokens, or none."""
-    files = [file_at(path)]
-    if path.is_dir():
-        paths = walk(path, lambda one: (file_at(one).format.files or in_order_of_name)(one))
-        found = list(map(file_at, paths))
-        files = _tokens_or_text([x for x in found if not _is_backup(x.path)], path, setting)
-        if others := sorted(set(found).difference(files), key=str):
-            log.info("Passing over %s, which is not part of the data set.", describe_files(others))
+def divide(folder: DataFolder) -> tuple[Files, Files]:
+    """The files to train on, and those to validate on."""
+    path, files = folder.path, _data_files(folder)
+    if folder.setting != "data.path":
+        return [], without_copies(_val_files(folder, files))
+    left = [x for x in files if not folder.held_out or x.path.resolve() not in folder.held_out]
+    split = splits_by_name(path, left) if folder.splits_by_name else dict.fromkeys(left, "train")
+    train, val, test = ([x for x in left if split[x] == to] for to in ("train", "val", "test"))
+    if test:
+        log.info("Leaving out %s, as test data.", DataFile.describe(test))
+    # Of two copies, the one that is held out stays.
+    kept = set(without_copies([*map(folder.file_at, sorted(folder.held_out)), *val, *train]))
+    return [file for file in train if file in kept], without_copies(val)
+
+
+def _val_files(folder: DataFolder, files: Files) -> Files:
+    """All of them, or if the folder has training files too, only its val files."""
+    has_train = any("train" in splits_named(x, folder.path, titles=False) for x in files)
+    if not (has_train and folder.splits_by_name):
+        return files
+    if val := [x for x, split in splits_by_name(folder.path, files).items() if split == "val"]:
+        return val
+    raise UsageError(
+        f"data.val_path={folder.path} has training files and no val file.\n"
+        "Name the file to validate on, or set data.splits_by_name=false for all of them."
+    )
+
+
+def _data_files(folder: DataFolder) -> Files:
+    """Its files in order of name: all of tokens, or none."""
+    found = list(map(folder.file_at, walk(folder.path, _entries)))
+    setting = f"{folder.setting}={folder.path}"
+    files = _tokens_or_text([x for x in found if not _is_backup(x.path)], folder.path, setting)
+    if others := sorted(set(found).difference(files), key=str):
+        log.info("Passing over %s, which is not part of the data set.", DataFile.describe(others))
     if not files:
         raise UsageError(f"{setting} is an empty folder, or holds only hidden files and runs.")
     for file in files:
@@ -58,7 +81,7 @@ def corpus_files(path: Path, setting: str, file_at: Callable[[Path], DataFile]) 
     return files
 
 
-def splits_by_name(folder: Path, files: list[DataFile]) -> dict[DataFile, str]:
+def splits_by_name(folder: Path, files: Files) -> dict[DataFile, str]:
     """The split of each file: train, val or test.
 
     Either every path names one split, or else those that name one are called just val or test.
@@ -101,7 +124,7 @@ def splits_named(file: DataFile, folder: Path, *, titles: bool = True) -> set[st
     return set(filter(None, splits))
 
 
-def without_copies(files: list[DataFile]) -> list[DataFile]:
+def without_copies(files: Files) -> Files:
     """Each file's content once, since a copy in the last tenth would be trained on too."""
     sizes = Counter(file.path.stat().st_size for file in files)
     originals: dict[
@@ -128,16 +151,6 @@ def without_copies(files: list[DataFile]) -> list[DataFile]:
     return kept
 
 
-def without_descriptions(files: list[DataFile]) -> list[DataFile]:
-    """The files of a data set, without its README and the like."""
-    return [file for file in files if not _DESCRIPTION.fullmatch(file.path.name)] or files
-
-
-def describe_files(files: Sequence[DataFile | Path]) -> str:
-    """The first file and the number of the others, for a message."""
-    return str(files[0]) + (f" and {len(files) - 1:,} more" if files[1:] else "")
-
-
 def walk(folder: Path, entries: Callable[[Path], list[Path]]) -> Iterator[Path]:
     """The files under a folder, but for hidden ones and runs. `entries` lists one folder."""
     for entry in entries(folder):
@@ -157,7 +170,19 @@ def in_order_of_name(folder: Path) -> list[Path]:
     return sorted(folder.iterdir(), key=lambda entry: os.fsencode(entry.name))
 
 
-def _tokens_or_text(files: list[DataFile], folder: Path, setting: str) -> list[DataFile]:
+def _entries(folder: Path) -> list[Path]:
+    """A folder from `save_to_disk` lists its own files. The others there are caches of `map`."""
+    state = folder / "state.json"
+    if not (state.exists() and (folder / "dataset_info.json").exists()):
+        return in_order_of_name(folder)
+    try:
+        listed = json.loads(state.read_bytes())["_data_files"]
+        return [folder / Path(one["filename"]).name for one in listed]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise UsageError(f"{state} is damaged: it doesn't list the data set's files.") from error
+
+
+def _tokens_or_text(files: Files, folder: Path, setting: str) -> Files:
     """A folder's token files if it has any, since its text is what they were made from."""
     tokens = [file for file in files if file.format.tokens]
     train = [file for file in tokens or files if "train" in splits_named(file, folder)]
@@ -165,12 +190,13 @@ def _tokens_or_text(files: list[DataFile], folder: Path, setting: str) -> list[D
         if any(file.format.rows for file in train):
             files = [x for x in files if x.path.parent != folder or x.suffix not in PROGRAMS]
         # In a folder of plain text with no splits, a README is one more document.
-        return without_descriptions(files) if train or any(x.is_data_set for x in files) else files
-    texts = [x for x in without_descriptions(files) if not x.format.tokens]
+        is_data_set = train or any(file.is_data_set for file in files)
+        return [x for x in files if not (is_data_set and x.is_description)] or files
+    texts = [file for file in files if not (file.format.tokens or file.is_description)]
     if (texts := [file for file in texts if file.suffix not in _BESIDE_TOKENS]) and not train:
         raise UsageError(
-            f"{setting} holds both tokens ({describe_files(tokens)}) and text "
-            f"({describe_files(texts)}).\n"
+            f"{setting} holds both tokens ({DataFile.describe(tokens)}) and text "
+            f"({DataFile.describe(texts)}).\n"
             "Keep one kind in a folder, or mix them with data.path=[a,b]."
         )
     return tokens
