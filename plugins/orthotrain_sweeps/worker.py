@@ -5,13 +5,11 @@ import logging
 import os
 import sys
 import threading
-import time
 import traceback
-from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TextIO
@@ -28,12 +26,12 @@ from orthotrain import (
     taking_turns,
 )
 from orthotrain_sweeps.sharing import FEW_THREADS
+from orthotrain_sweeps.turns import Turn
 
 # PyTorch has 32 streams. A job takes two, for its step and its validation, and two graphs that were
 # captured on one stream would share cuBLAS's workspace.
 JOBS_IN_A_LIFE = 16
 POLL_SECONDS = 0.05
-TURN_SECONDS = 0.002  # after so long, a job that has more to queue lets the others queue theirs
 
 _log = logging.getLogger("orthotrain")
 _here = threading.local()  # with the `number` of this thread's job
@@ -63,7 +61,7 @@ class Kind:
 
 def serve(kind: Kind, first: Order, exchange: Callable[[list[News]], list[Order | None]]) -> None:
     """Run the orders that come, until None does."""
-    orders, news, turns = SimpleQueue[Order | None](), SimpleQueue[News](), Turns()
+    orders, news = SimpleQueue[Order | None](), SimpleQueue[News]()
     threads = torch.get_num_threads()
     orders.put(first)
     os.chdir(kind.directory)
@@ -82,7 +80,7 @@ def serve(kind: Kind, first: Order, exchange: Callable[[list[News]], list[Order 
             if order is None:
                 return
             if kind.takes_turns:
-                arguments = kind, order, news, turns, threads
+                arguments = kind, order, news, threads
                 threading.Thread(target=_run_in_turns, args=arguments, daemon=True).start()
             else:
                 news.put(_run(kind, order))
@@ -128,75 +126,23 @@ def _run(kind: Kind, order: Order) -> News:
     return order.number, how, outcome
 
 
-class Turns:
-    """Lets one thread at a time run, in the order in which they ask.
+def _run_in_turns(kind: Kind, order: Order, news: SimpleQueue[News], threads: int) -> None:
+    def on_first_step() -> None:
+        news.put((order.number, "begun", None))
+        if kind.gpu is not None:  # the weights are drawn, and idle threads would spin
+            torch.set_num_threads(min(threads, FEW_THREADS))
 
-    Jobs change over only between steps. So none sees another's seed in a global generator, or
-    calls CUDA while another captures a graph, and their kernels still run side by side.
-    """
-
-    def __init__(self) -> None:
-        self._queue, self._guard = deque[threading.Event](), threading.Lock()
-        self._since = 0.0
-
-    def take(self) -> None:
-        with self._guard:
-            self._queue.append(is_mine := threading.Event())
-            self._queue[0].set()
-        is_mine.wait()
-        self._since = time.monotonic()
-
-    def leave(self) -> None:
-        with self._guard:
-            self._queue.popleft()
-            if self._queue:
-                self._queue[0].set()
-
-    def give_way(self, stream: torch.cuda.Stream | None, waits: bool) -> None:
-        if len(self._queue) == 1 and not waits:
-            return
-        if waits or time.monotonic() > self._since + TURN_SECONDS:
-            # Without `blocking`, each waiting thread would spin on a core.
-            done = (
-                stream.record_event(torch.cuda.Event(blocking=True)) if stream and waits else None
-            )
-            handlers = _log.handlers
-            self.leave()
-            try:
-                if done:
-                    done.synchronize()
-            finally:
-                self.take()
-                _log.handlers = handlers
-
-
-def _run_in_turns(
-    kind: Kind, order: Order, news: SimpleQueue[News], turns: Turns, threads: int
-) -> None:
-    has_begun = False
-
-    def give_way(stream: torch.cuda.Stream | None, waits: bool) -> None:
-        nonlocal has_begun
-        if not has_begun:
-            has_begun = True
-            news.put((order.number, "begun", None))
-            if stream:  # the weights are drawn, and idle threads would spin on the others' cores
-                torch.set_num_threads(min(threads, FEW_THREADS))
-        turns.give_way(stream, waits)
-
-    turns.take()
-    try:
-        torch.set_num_threads(threads)
-        stream = None if kind.gpu is None else _streams(kind.gpu).pop()
-        with (
-            torch.cuda.stream(stream) if stream else nullcontext(),
-            taking_turns(partial(give_way, stream)),
-        ):
-            outcome = _run(kind, order)
-    except RuntimeError as error:  # the GPU is too full even for a context
-        outcome = order.number, "mishap", RunFailed(f"Job {order.number} couldn't start: {error}")
-    finally:
-        turns.leave()
+    with Turn(on_first_step) as turn:
+        try:
+            torch.set_num_threads(threads)
+            if kind.gpu is not None:
+                turn.stream = _streams(kind.gpu).pop()
+                torch.cuda.set_stream(turn.stream)
+        except RuntimeError as error:  # the GPU is too full even for a context
+            outcome: News = order.number, "mishap", RunFailed(f"The job couldn't start: {error}")
+        else:
+            with taking_turns(turn):
+                outcome = _run(kind, order)
     news.put(outcome)
 
 

@@ -50,9 +50,14 @@ def is_training(job):
     return (job / "train.log").exists() and "step 2/" in (job / "train.log").read_text()
 
 
+def sample_of(job):
+    return (job / "train.log").read_text().split("Sample:")[1].rpartition("\n[")[0]
+
+
 def test_jobs_of_one_process_equal_runs_alone_and_say_that_they_shared(cores, tmp_path, capsys):
     cores(1)
-    folder, settings = tmp_path / "sweep", (*PLAIN, "trainer.steps=200", "trainer.eval_every=50")
+    folder, settings = tmp_path / "sweep", (*PLAIN, "trainer.steps=60", "trainer.eval_every=25")
+    settings += ("trainer.sample_tokens=9",)
     sweep(folder, *settings, "seed=0,1,2", "plugins.sweeps.jobs=2")
     printed = capsys.readouterr().out
     assert printed.index("[1] step 1/") < printed.index("[0] Finished")
@@ -63,7 +68,8 @@ def test_jobs_of_one_process_equal_runs_alone_and_say_that_they_shared(cores, tm
         assert (result(job)["shared"], result(alone)["shared"]) == (True, False)
         assert curve(job, "perf/shared")
         log = (job / "train.log").read_text()
-        assert (log.count("Training"), log.count("step 200/200  loss")) == (1, 1)
+        assert (log.count("Training"), log.count("step 60/60  loss")) == (1, 1)
+        assert sample_of(job) == sample_of(alone)
         assert f"(both shared with other jobs), in {job}" in log
     capsys.readouterr()
     assert exit_status("report", tmp_path, "--json") == 0
@@ -115,12 +121,14 @@ def test_a_job_that_runs_out_of_memory_beside_others_goes_on_alone(cores, tmp_pa
 
 def test_a_crash_costs_the_other_jobs_of_its_process_nothing(cores, tmp_path, capsys):
     def crash():
-        wait_until(lambda: all(is_training(folder / job) for job in "01"), seconds=120)
+        wait_until((folder / "1/train.log").exists, seconds=120)
+        while not is_training(folder / "1"):
+            time.sleep(0.005)
         for child in multiprocessing.active_children():
             os.kill(child.pid, signal.SIGSEGV)
 
     cores(1)
-    folder, settings = tmp_path / "sweep", (*PLAIN, "trainer.steps=150")
+    folder, settings = tmp_path / "sweep", (*PLAIN, "trainer.steps=100")
     threading.Thread(target=crash, daemon=True).start()
     sweep(folder, *settings, "seed=0,1", "plugins.sweeps.jobs=2")
     assert capsys.readouterr().err.count("will go on alone") == 2

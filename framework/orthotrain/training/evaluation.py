@@ -18,7 +18,7 @@ from orthotrain.model.sampling import generate
 from orthotrain.registry import Ops, Registry, bind
 from orthotrain.runs.run import Run
 from orthotrain.system.sharding import is_sharded
-from orthotrain.system.turns import give_way
+from orthotrain.system.turns import aside, give_way
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.build import BuiltModel
@@ -129,4 +129,5 @@ def sample_text(built: BuiltModel, run: Run, weights: dict[str, Tensor]) -> str:
         seed=config.seed,
     )
     with autocast(ops.device, ops.dtype):
-        return "".join(tokenizer.decode_stream(tokens, after=prompt))
+        ids = aside(partial(list, tokens)) if ops.device.type == "cpu" else list(tokens)
+    return "".join(tokenizer.decode_stream(ids, after=prompt))
