@@ -3,8 +3,9 @@
 Every error, size and bound is a root mean square over one tensor.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,12 @@ from orthotrain_record.recording import Recording
 MARGIN = 4  # on a measured error, and on the least that rounding can do
 FEW = 16  # the noise of a tensor with about this few values is a poor estimate
 SENSITIVITY = 3  # a relative error in a gradient moves Adam's update by less than this many times
+
+TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
+HANDLING = {
+    "not zeroed": "it is added to the last step's, with no zero_grad between",
+    "clipped early": "it is clipped before its last backward pass",
+}
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Difference:
     bound: float = 0.0
     detail: str = ""
     between_ranks: bool = False
+    sizes: Sequence[float] = ()  # in each run of the first recording, and then of the second
 
     @property
     def ratio(self) -> float:
@@ -58,8 +66,9 @@ def differences(
     found = [
         *_between_ranks(a, {name: name for name in weights}, gradients),
         *_between_ranks(b, weights, gradients),
+        *_of_handling(a, b, weights, steps),
         *found,
-        *_of_clipping(a, b, gradients),
+        *_of_norms(a, b, gradients),
         *_of_settings(a, b, weights, steps),
     ]
     order = {"gradient": 0, "update": 2, "buffer": 3}
@@ -98,7 +107,9 @@ def _compared(
     x, y = ours[0], theirs[0]
     noise = math.hypot(_noise(a, ours), _noise(b, theirs))
     size = max(rms(x), rms(y))
-    return Difference(step, kind, name, rms(x - y), size, noise, x.numel(), detail=_describe(x, y))
+    found = Difference(step, kind, name, rms(x - y), size, noise, x.numel(), detail=_describe(x, y))
+    found.sizes = [rms(one) for one in ours + theirs]
+    return found
 
 
 def _of_weight(
@@ -177,21 +188,39 @@ def _of_buffer(
             yield one
 
 
-def _of_clipping(a: Recording, b: Recording, gradients: list[Difference]) -> Iterator[Difference]:
-    """Clipping hides a wrong scale for as long as it acts, which early in training is always."""
+def _of_norms(a: Recording, b: Recording, gradients: list[Difference]) -> Iterator[Difference]:
+    """A wrong scale, which clipping hides for as long as it acts, and which wide bounds hide."""
+    runs, second = a.runs + b.runs, len(a.runs)
     for step in {one.step for one in gradients}:
-        ours, theirs = (x.run.facts["clips"].get(str(step), []) for x in (a, b))
         parts = [one for one in gradients if one.step == step]
         whole = math.hypot(*(one.size * one.count**0.5 for one in parts))
-        bound = math.hypot(*(one.bound * one.count**0.5 for one in parts))
-        if len(ours) != len(theirs) or not whole:
-            continue
-        for x, y in zip(sorted(ours), sorted(theirs), strict=True):
-            if (size := max(x, y)) > 1:
-                one = Difference(step, "norm", "the gradients before clipping", abs(x - y), size)
-                one.bound = size * bound / whole
-                one.detail = f"It is {x:.4g} times its limit in {a.name}, and {y:.4g} in {b.name}."
-                yield one
+        share = math.hypot(*(one.bound * one.count**0.5 for one in parts)) / (whole or 1)
+        sizes = [math.hypot(*(x.sizes[n] * x.count**0.5 for x in parts)) for n in range(len(runs))]
+        norms = [("the gradients", "", sizes)] if step == 1 else []
+        clips = [sorted(run.facts["clips"].get(str(step), [])) for run in runs]
+        if len(clips[0]) == len(clips[second]):
+            acting = (list(x) for x in zip(*clips, strict=False) if max(x[0], x[second]) > 1)
+            norms += [("the gradients before clipping", " times its limit", x) for x in acting]
+        for name, unit, values in norms if whole else ():
+            x, y = values[0], values[second]
+            one = Difference(step, "norm", name, abs(x - y), max(x, y), bound=share * max(x, y))
+            if step == 1:  # from the same weights, rounding turns a gradient more than it scales it
+                moved = (abs(z - (x if n < second else y)) for n, z in enumerate(values))
+                one.bound = min(one.bound, max(MARGIN * max(moved), TOO_LOOSE / 2 * one.size))
+            one.detail = f"It is {x:.4g}{unit} in {a.name}, and {y:.4g} in {b.name}."
+            yield one
+
+
+def _of_handling(
+    a: Recording, b: Recording, weights: dict[str, str], steps: int
+) -> Iterator[Difference]:
+    """What the recorder saw done to a gradient in one of the two, which needs no bound."""
+    for step, (name, other) in itertools.product(range(1, steps + 1), weights.items()):
+        ours = a.run.facts["handling"].get(f"{step}/{name}", {})
+        theirs = b.run.facts["handling"].get(f"{step}/{other}", {})
+        for key in (key for key in ours if theirs.get(key, ours[key]) != ours[key]):
+            detail = f"In {(a if ours[key] else b).name}, {HANDLING[key]}."
+            yield Difference(step, "gradient", name, math.inf, 1, detail=detail)
 
 
 def _of_settings(

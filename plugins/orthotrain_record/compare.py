@@ -10,13 +10,11 @@ from pathlib import Path
 import torch
 
 from orthotrain import UsageError
-from orthotrain_record.bounds import Difference, differences
+from orthotrain_record.bounds import TOO_LOOSE, Difference, differences
 from orthotrain_record.injected.models import pair_names
 from orthotrain_record.injected.tensors import sketch
 from orthotrain_record.recording import Recording
 from orthotrain_record.samples import Match, match
-
-TOO_LOOSE = 0.5  # a bound above this share of a gradient's size catches almost nothing
 
 
 def main(argv: list[str]) -> None:
@@ -101,7 +99,8 @@ class Comparison:
                 f"in any order and any split.{self._skips()}"
             )
         gradients = [x for x in self.differences if x.step == step and x.kind == "gradient"]
-        if step == 1 and not departs and not any(x.bound < TOO_LOOSE * x.size for x in gradients):
+        is_blind = not any(x.bound < TOO_LOOSE * x.size for x in gradients)
+        if step == 1 and is_blind and not self.departures:
             raise UsageError(
                 "Their gradients are zero, or rounding alone changes them too much for any bound "
                 "to mean something. Record them in fp32, with seeded data."

@@ -29,6 +29,7 @@ from torch.optim.optimizer import (
 
 from . import dropout
 from .files import FileGuard
+from .gradients import GradientWatch
 from .inputs import data_in, describe, tensors_in
 from .models import Models, pair_names
 from .tensors import TensorReader, TensorWriter, assign, gathered, sketch
@@ -54,21 +55,34 @@ def install(request: dict[str, Any], guard: FileGuard) -> None:
     Optimizer.__init__ = construct_and_watch  # type: ignore[method-assign,assignment]
     clip, clip_with_norm = nn.utils.clip_grad_norm_, nn.utils.clip_grads_with_norm_
 
-    def note(norm: Tensor, limit: float) -> Tensor:
+    backward = torch.autograd.backward
+
+    def tell(method: Callable[..., Any], *args: Any) -> None:
         if guard.is_training and not torch.compiler.is_compiling():
-            recorder.apart(recorder.after_clipping)(norm, float(limit))
-        return norm
+            recorder.apart(method)(*args)
 
     @functools.wraps(clip)
     def noting_clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
-        return note(clip(parameters, max_norm, *args, **kwargs), max_norm)
+        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        norm: Tensor = clip(weights, max_norm, *args, **kwargs)
+        tell(recorder.after_clipping, weights, norm, max_norm)
+        return norm
 
     @functools.wraps(clip_with_norm)  # Accelerate's way to clip
     def noting_clip_with_norm(
         parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any
     ) -> None:
-        clip_with_norm(parameters, max_norm, note(total_norm, max_norm), *args, **kwargs)
+        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        clip_with_norm(weights, max_norm, total_norm, *args, **kwargs)
+        tell(recorder.after_clipping, weights, total_norm, max_norm)
 
+    @functools.wraps(backward)
+    def noting_backward(*args: Any, **kwargs: Any) -> None:
+        tell(recorder.watch.before_backward)
+        backward(*args, **kwargs)
+        tell(recorder.watch.after_backward)
+
+    torch.autograd.backward = noting_backward
     nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = noting_clip
     nn.utils.clip_grads_with_norm_ = noting_clip_with_norm
 
@@ -88,6 +102,7 @@ class Recorder:
         self.stepping: dict[str, Tensor] = {}
         self.inputs: list[dict[str, Any]] = []  # since the last step
         self.clips: list[float] = []  # since the last step: each gradient norm over its limit
+        self.watch = GradientWatch()
         self.outermost: tuple[nn.Module, list[Tensor]] | None = None
         self.precisions: set[str] = {"fp32"}
         self.facts: dict[str, Any] = {
@@ -96,6 +111,7 @@ class Recorder:
             "samples": {},
             "clips": {},
             "settings": {},
+            "handling": {},
         }
 
     def apart(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -269,6 +285,7 @@ class Recorder:
                 if step <= self.request["steps"] and (x.requires_grad or x.grad is not None):
                     self.stepping[name] = x
                     self.facts["settings"][f"{step}/{name}"] = settings
+                    self.facts["handling"][f"{step}/{name}"] = self.watch.take(x)
                     if x.grad is not None:
                         gradient = x.grad if scale is None else x.grad / float(scale)
                         self.write(step, "gradient", {name: gradient})
@@ -280,6 +297,7 @@ class Recorder:
         if self.depth or not self.stepping:
             return
         self.updates.update(self.stepping.keys())
+        self.watch.after_step(self.stepping.values())
         for name, x in self.stepping.items():
             self.write(self.updates[name], "weight", {name: x})
         step = max(self.updates[name] for name in self.stepping)
@@ -295,9 +313,10 @@ class Recorder:
             self.finish()
         self.write_index()  # the program may end by itself, before the last step
 
-    def after_clipping(self, norm: Tensor, limit: float) -> None:
+    def after_clipping(self, weights: list[Tensor], norm: Tensor, limit: float) -> None:
         if 0 < limit < float("inf"):
-            self.clips.append(float(gathered(norm)) / limit)
+            self.clips.append(float(gathered(norm)) / float(limit))
+            self.watch.after_clipping(weights if self.clips[-1] > 1 else [])
 
     def after_scaler(self, scaler: Any, skipped: bool) -> None:
         self.facts["loss_scale"] = scaler.get_scale()
