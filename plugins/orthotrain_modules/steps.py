@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from orthotrain import CheckResult, GateConfig, GateReport, UsageError
+from orthotrain import CheckResult, GateConfig, GateReport, Measure, UsageError
 from orthotrain.gates import (
     Check,
     Combination,
@@ -25,7 +25,6 @@ from orthotrain.gates import (
     gate_suite,
     plain_state,
     rewrite_call,
-    without,
 )
 from orthotrain_modules.comparisons import ModuleContext
 from orthotrain_modules.copies import Refused, SwitchedModel
@@ -49,6 +48,8 @@ class StepSubject:
     name: str = ""  # for the report; by default, that of the model's class
     not_checked: Mapping[str, str] = field(default_factory=dict)  # each thing, with the reason
     notes: Sequence[str] = ()
+    # Checks that need no reference, each with the setting that is blamed if it fails.
+    invariants: Sequence[tuple[Settings, Callable[[], Iterable[Measure | Note]]]] = ()
     explain: Callable[[Settings], str | None] = lambda culprit: None  # gives a culprit's cause
     reproduce: Callable[[Settings], str] | None = None  # writes the call that repeats a culprit
 
@@ -59,7 +60,7 @@ class StepContext(ModuleContext):
     widens = False  # the step may bring tensors of its own
 
     def __init__(self, step: StepSubject, gate: GateConfig, seed: int) -> None:
-        self.step = step.step
+        self.step, self.invariants = step.step, step.invariants
         subject = Subject(
             step.model, step.batch, partial(_loss, self.step, {}), compare_outputs=False
         )
@@ -92,6 +93,18 @@ class StepCombination(Combination):
             yield dataclasses.replace(found, measures=conditions.label(found.measures))
 
 
+@dataclass(frozen=True)
+class StepInvariant(Check):
+    layer = "invariants"
+
+    @property
+    def topic(self) -> str:
+        return describe(self.settings)
+
+    def measure(self, context: StepContext) -> Iterable[Measure | Note]:
+        return next(check for one, check in context.invariants if one == self.settings)()
+
+
 class StepSuite(PassSuite):
     method = "each setting alone, and then those that pass, added one by one"
     plans_from_results = True
@@ -106,9 +119,11 @@ class StepSuite(PassSuite):
         for name in ("op", "case", "layer", "interpreter", "workers", "only"):
             if getattr(gate, name):
                 raise UsageError(f"gate.{name} means nothing for a step. Leave it out.")
-        names = list(subject.settings) if gate.switches is None else gate.switches
-        for name in (name for name in names if name not in subject.settings):
-            known = ", ".join(subject.settings) or "none"
+        self.own = [one for one, _ in subject.invariants]
+        self.known = [*subject.settings, *(key for one in self.own for key in one)]
+        self.names = names = self.known if gate.switches is None else gate.switches
+        for name in (name for name in names if name not in self.known):
+            known = ", ".join(self.known) or "none"
             raise UsageError(f"{name} is not among the settings of this step, which are: {known}.")
         refuse_unfit_model(subject.model)
         self.subject, self.reproduce = subject, reproduce
@@ -116,7 +131,9 @@ class StepSuite(PassSuite):
         self.context = context = StepContext(subject, gate, seed)
         with plain_state(context.device):
             context.sound_oracle()
-        self.checks = [StepCombination(one) for one in [x[1] for x in self.axes.values()] or [{}]]
+        own = [StepInvariant(one) for one in self.own if set(one) <= set(names)]
+        singles = [StepCombination(x[1]) for x in self.axes.values()]
+        self.checks = [*singles, *own] or [StepCombination({})]
 
     @property
     def gated(self) -> str:
@@ -127,13 +144,16 @@ class StepSuite(PassSuite):
         planned = Planner(self.axes, findings=findings).growing()
         return [StepCombination(one) for one in planned if one not in tried]
 
+    def simpler(self, settings: Settings) -> Iterable[Settings]:
+        return () if settings in self.own else super().simpler(settings)
+
     def finding(self, failure: CheckResult) -> Finding:
         culprit, own = failure.check.settings, self.subject.reproduce
         command = own(culprit) if own else self.reproduce({"switches": list(culprit)})
         return Finding(culprit, failure, command, cause=self.subject.explain(culprit))
 
     def not_checked(self) -> dict[str, str]:
-        left_out = without(self.subject.settings, *self.axes)
+        left_out = [name for name in self.known if name not in self.names]
         return dict.fromkeys(left_out, "switches= leaves it out") | dict(self.subject.not_checked)
 
     def notes(self) -> list[Note]:

@@ -205,9 +205,9 @@ def _why_reentrant_checkpoints_fail(model: Any, config: Any) -> str | None:
             "Later layers reuse an earlier layer's keys and values. A reentrant checkpoint makes "
             "those without a graph, so no gradient flows back through them."
         )
-    if not next(pretrained(model).parameters()).requires_grad:
+    if not all(x.requires_grad for x in model.parameters()):
         return (
-            "The embeddings are frozen, and a reentrant checkpoint whose inputs need no gradient "
-            "gives none to the weights inside it. Call model.enable_input_require_grads()."
+            "Behind frozen weights, a reentrant checkpoint's inputs need no gradient, so it gives "
+            "none to the weights inside it. Pass use_reentrant=False."
         )
     return None

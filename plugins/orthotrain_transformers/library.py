@@ -57,6 +57,11 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict((*model.named_parameters(), *model.named_buffers()))
 
 
+def any_layer(name: str) -> str:
+    """A weight's name without its layer's number."""
+    return re.sub(r"\.\d+\.", ".", name)
+
+
 def text_part(config: Any) -> Any:
     """A multimodal model's text config, or else `config` itself."""
     return getattr(config, "text_config", None) or config

@@ -4,10 +4,12 @@ A sample is a batch of one: each of its tensors keeps its first axis.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from orthotrain import Declined, UsageError
 from orthotrain_transformers.heads import labels_of
@@ -132,31 +134,48 @@ def _places(model: Any, batch: Mapping[str, Any], main: str, row: int) -> list[T
 
 
 def unpadded(model: Any, batch: Mapping[str, Any], name: str) -> Tensor:
-    """Which tokens aren't padding, where no mask says so.
-
-    Padding is a run at a row's end: of two or more of the config's padding token, or of three or
-    more of a token that is special or has no label. If it may also begin or end a text, one stays.
-    """
+    """Which of the tokens or labels aren't padding, where no mask says so."""
     ids, config = batch[name], text_part(pretrained(model).config)
     labels: Any = batch.get("labels")
-    pad, real = getattr(config, "pad_token_id", None), torch.ones_like(ids, dtype=torch.bool)
-    ends = torch.tensor([-1, *_listed(config, "bos_token_id"), *_listed(config, "eos_token_id")])
     is_causal = labels_of(model) == "next" and getattr(labels, "shape", None) == ids.shape
-    for side in (-1,) if name == "labels" else (0, -1):
-        inwards = ids.flip(1) if side else ids
-        runs = (inwards == inwards[:, :1]).cumprod(1).sum(1) % ids.shape[1]  # a whole row is none
-        for row, token in enumerate(ids[:, side].tolist()):
-            is_likely = token in ends or (is_causal and labels[row, side] == IGNORED)
-            if runs[row] >= (2 if token == pad else 3) and (token == pad or is_likely):
-                lengths = (runs - int(token in ends)) * (ids[:, side] == token)
-                padding = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
-                real &= ~(padding.flip(1) if side else padding)
-    return real
+    real = Padding.of(config).real(ids, labels if is_causal else None)
+    return real.flip(1).cummax(1).values.flip(1) if name == "labels" else real
 
 
-def _listed(config: Any, name: str) -> list[int]:
-    value = getattr(config, name, None)
-    return value if isinstance(value, list) else [] if value is None else [value]
+@dataclass(frozen=True)
+class Padding:
+    pad: int | None
+    ends: set[int]  # the tokens that begin or end a text, with which some collators pad
+
+    @classmethod
+    def of(cls, *sources: Any) -> "Padding":
+        """From tokenizers or configs. The first that has a padding token decides it."""
+        pads = (getattr(one, "pad_token_id", None) for one in sources)
+        names = "bos_token_id", "eos_token_id"
+        ends = tree_leaves([getattr(one, name, None) for one in sources for name in names])
+        return cls(next((x for x in pads if type(x) is int), None), set(ends) - {None})
+
+    def real(self, ids: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Which tokens aren't in a run of padding at either end of their row.
+
+        A run is two or more of the padding token, or three or more of a token that has no label or
+        may begin or end a text. Of the last kind, one stays.
+        """
+        real = torch.ones_like(ids, dtype=torch.bool)
+        for side in 0, -1:
+            inwards = ids.flip(1) if side else ids
+            runs = (inwards == inwards[:, :1]).cumprod(1).sum(1) % ids.shape[1]  # not a whole row
+            for row, token in enumerate(ids[:, side].tolist()):
+                is_end, is_ignored = (
+                    token in self.ends,
+                    labels is not None and labels[row, side] < 0,
+                )
+                is_plain = token == self.pad and not is_end
+                if runs[row] >= 3 - is_plain and (is_plain or is_end or is_ignored):
+                    lengths = (runs - int(is_end)) * (ids[:, side] == token)
+                    padding = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
+                    real &= ~(padding.flip(1) if side else padding)
+        return real
 
 
 def _with_short_targets(model: Any, sample: Batch) -> Batch:

@@ -1,7 +1,6 @@
 """Makes a small model with random weights, of a large one's class and kinds of layer."""
 
 import copy
-import re
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,14 @@ from torch import nn
 
 from orthotrain import UsageError
 from orthotrain_transformers import inputs, samples, settings
-from orthotrain_transformers.library import base_of, error_summary, quiet, tensors_of, text_part
+from orthotrain_transformers.library import (
+    any_layer,
+    base_of,
+    error_summary,
+    quiet,
+    tensors_of,
+    text_part,
+)
 from orthotrain_transformers.shrinking import depth, widths
 from orthotrain_transformers.shrinking.widths import Fields
 
@@ -147,13 +153,13 @@ def _set_up_like(model: Any, small: Any) -> Any:
         else:
             small.add_adapter(name, config)
 
-    tensors = {_any_layer(name): x for name, x in tensors_of(model).items()}
+    tensors = {any_layer(name): x for name, x in tensors_of(model).items()}
     for name, tensor in tensors_of(small).items():
-        if (old := tensors.get(_any_layer(name))) is not None and old.is_floating_point():
+        if (old := tensors.get(any_layer(name))) is not None and old.is_floating_point():
             tensor.data = tensor.data.to(old.dtype if old.itemsize > 1 else tensor.dtype)
-    trained = {_any_layer(name) for name, x in model.named_parameters() if x.requires_grad}
+    trained = {any_layer(name) for name, x in model.named_parameters() if x.requires_grad}
     for name, weight in small.named_parameters():
-        weight.requires_grad_(_any_layer(name) in trained)
+        weight.requires_grad_(any_layer(name) in trained)
     modules = dict(model.named_modules())
     for name, module in small.named_modules():
         if getattr(modules.get(name), "gradient_checkpointing", False):
@@ -161,7 +167,3 @@ def _set_up_like(model: Any, small: Any) -> Any:
     if getattr(base, "_require_grads_hooks", None):
         small.enable_input_require_grads()
     return small.train(model.training)
-
-
-def _any_layer(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from orthotrain import GeneratorState, UsageError
 from orthotrain_transformers.library import error_summary
+from orthotrain_transformers.samples import Padding
 
 Batch = Any  # what a collator returns: a mapping from names to tensors
 
@@ -51,23 +52,21 @@ class Batches:
 class Layout:
     """What is needed to find the samples in a collated row."""
 
-    pad: int | None
-    eos: int | None
+    padding: Padding
     has_decoder: bool  # whether the labels are a sequence of their own, as in T5
-    cut_at_eos: bool  # whether rows were packed with no record of where samples end
+    cut_after: int | None  # the EOS, if rows were packed with no record of where samples end
 
     def samples(self, batch: Batch) -> list[Batch]:
         """The samples in a batch of one row, with the padding cut off."""
         if self.has_decoder and is_table(labels := batch.get("labels")):
-            end = self._unpadded(labels).stop
+            end = _span(self.padding.real(labels)).stop
             keys = [key for key in _shaped_like(labels, batch) if self._is_decoders(key)]
             batch = _columns(batch, keys, slice(0, end)) if end < labels.shape[1] else batch
         if not is_table(ids := batch.get("input_ids")):
             return [batch]
         keys = [key for key in _shaped_like(ids, batch) if not self._is_decoders(key)]
-        span = self._unpadded(ids)
-        if "attention_mask" in keys and len(seen := batch["attention_mask"].any(0).nonzero()):
-            span = slice(int(seen[0]), int(seen[-1]) + 1)
+        mask = batch["attention_mask"] != 0 if "attention_mask" in keys else None
+        span = _span(self.padding.real(ids) if mask is None or mask.all() else mask)
         start = 0 if "start_positions" in batch else span.start  # those count from the row's start
         cuts = [cut for cut in self._cuts(batch, keys) if start < cut < span.stop]
         if (start, cuts, span.stop) == (0, [], ids.shape[1]):
@@ -84,16 +83,7 @@ class Layout:
             return []
         if "position_ids" in keys:
             return [i + 1 for i, x in enumerate(batch["position_ids"][0].diff()) if x < 0]
-        ids = batch["input_ids"][0].tolist() if self.cut_at_eos else []
-        return [i + 1 for i, token in enumerate(ids) if token == self.eos]
-
-    def _unpadded(self, ids: Tensor) -> slice:
-        """The columns between the runs of padding. A lone pad, or a first EOS, may be text."""
-        if self.pad is None or not len(real := (ids != self.pad).any(0).nonzero()):
-            return slice(0, ids.shape[1])
-        runs = int(real[0]), ids.shape[1] - 1 - int(real[-1])
-        before, after = (run - (self.pad == self.eos) if run > 1 else 0 for run in runs)
-        return slice(before, ids.shape[1] - after)
+        return [i + 1 for i, x in enumerate(batch["input_ids"][0].tolist()) if x == self.cut_after]
 
 
 def first_rows(loader: Any, count: int) -> tuple[list[Any], Callable[[list[Any]], Batch]]:
@@ -191,6 +181,12 @@ def of_one_length(samples: Sequence[Batch]) -> tuple[list[Batch], Batch]:
 def is_table(value: object) -> bool:
     """Whether it has a row of whole numbers for each sample."""
     return isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point()
+
+
+def _span(real: Tensor) -> slice:
+    """From the first column that has a real token to the last."""
+    columns = real.any(0).nonzero().flatten().tolist() or [0, real.shape[1] - 1]
+    return slice(columns[0], columns[-1] + 1)
 
 
 def _sizes(singles: list[Batch], size: int, steps: int, most_tokens: int) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import math
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ from orthotrain_transformers.library import (
     special_tokens,
     tensors_of,
 )
+from orthotrain_transformers.samples import Padding
 from orthotrain_transformers.shrinking import MOST_PARAMETERS, shrunken
 from orthotrain_transformers.trainers import models, verdicts
 from orthotrain_transformers.trainers.batches import (
@@ -49,6 +51,7 @@ from orthotrain_transformers.trainers.step import (
     has_16_bits,
     use_eager_attention,
 )
+from orthotrain_transformers.trainers.updates import Updates
 
 # Two fp32 gradients that differ by less than this share are taken for equal while the reference is
 # built. It decides no verdict: those come from the gates' own bounds.
@@ -94,6 +97,7 @@ class TrainerStep:
     def __init__(self, trainer: Any, why_shrunken: str | None, seed: int, folder: str) -> None:
         self.trainer, self.why_shrunken, self.seed = trainer, why_shrunken, seed
         self.runner = Runner(trainer, models.held_by(trainer), folder)
+        self.runner.is_shrunken = bool(why_shrunken)
         self.notes: list[str] = []
         self.not_checked = verdicts.never_tried(trainer)
         self.models = self._plain_models()
@@ -112,6 +116,8 @@ class TrainerStep:
 
     def subject(self, shrink: bool | None) -> StepSubject:
         inner = base_of(self.runner.originals["model"])
+        in_fp32 = {k: x for k, x in self.settings.items() if k not in (BF16, DTYPE, ATTENTION)}
+        updates = Updates(self.runner, self.models, self.batches.micro, in_fp32, self.step_count)
         return StepSubject(
             self.models,
             self.batches,
@@ -120,6 +126,7 @@ class TrainerStep:
             name=f"{type(self.trainer).__name__} with {type(inner).__name__}",
             not_checked=self.not_checked,
             notes=self.notes,
+            invariants=updates.checks(),
             explain=partial(verdicts.cause, self.trainer, self.batches),
             reproduce=partial(_call, shrink, self.seed),
         )
@@ -151,7 +158,12 @@ class TrainerStep:
                 f"In fp32 and with no setting on, the step raised {error_summary(error)}"
             ) from error
         if batches.redrawn or _gap(once, again) > ALIKE:
-            return self._take_whole(first, verdicts.STILL_RANDOM, *self.collation, ACCUMULATION)
+            # Repeats of one micro-batch, with the same draws, must still give its gradient.
+            batches.micro = batches.accumulated = [first] * len(batches.micro)
+            self.runner.same_draws = True
+            if ACCUMULATION in self.settings:
+                self.not_checked["micro-batches that differ"] = verdicts.STILL_RANDOM
+            return self._take_whole(first, verdicts.STILL_RANDOM, *self.collation)
         self._weigh(batches)
         if batches.together is None:
             return self._leave_out(verdicts.NO_ONE_BATCH, *self.collation)
@@ -195,6 +207,10 @@ class TrainerStep:
         rows, collator = first_rows(loader, MOST * MOST)
         size = loader.batch_size or arguments.per_device_train_batch_size
         steps = arguments.gradient_accumulation_steps
+        self.step_count = arguments.max_steps  # of the whole run
+        if self.step_count <= 0:
+            in_epoch = math.ceil(len(loader) / arguments.world_size / steps)
+            self.step_count = math.ceil(arguments.num_train_epochs * in_epoch)
         heads = (x.get_output_embeddings() for x in pretrained_parts(self.models)[:1])
         logits = max((len(head.weight) for head in heads if hasattr(head, "weight")), default=1)
         most_tokens = (
@@ -381,20 +397,12 @@ def _attention(model: nn.Module) -> str | None:
 
 def _layout(trainer: Any) -> Layout:
     config = next(iter(configs(trainer.model)), None)
-    sources: Sequence[Any] = (
-        getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
-        getattr(trainer.data_collator, "tokenizer", None),
-        config and config.get_text_config(),
-    )
-
-    def token(name: str) -> int | None:
-        return next((x for one in sources if type(x := getattr(one, name, None)) is int), None)
-
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    sources = tokenizer, getattr(trainer.data_collator, "tokenizer", None)
     return Layout(
-        pad=token("pad_token_id"),
-        eos=token("eos_token_id"),
+        Padding.of(*sources, config and config.get_text_config()),
         has_decoder=getattr(config, "is_encoder_decoder", False),
-        cut_at_eos=getattr(trainer.args, "packing", False),
+        cut_after=tokenizer.eos_token_id if getattr(trainer.args, "packing", False) else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from orthotrain import UsageError
-from orthotrain_transformers.library import configs, tensors_of
+from orthotrain_transformers.library import any_layer, configs, tensors_of
 
 Memo = dict[int, Any]  # each original's copy by the original's id, as `copy.deepcopy` takes it
 
@@ -101,6 +102,36 @@ def copied_if_possible(value: Any, memo: Memo) -> Any:
         return copy.deepcopy(value, dict(memo))
     except Exception:  # it holds a file, a lock or a connection
         return value
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's."""
+    while type(optimizer).__module__ == "accelerate.optimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def optimizer_for(
+    optimizer: Any, model: nn.Module, twin: nn.Module, memo: Memo, *, is_shrunken: bool
+) -> Any:
+    """A copy of the model's optimizer, which has taken no step, over the weights of `twin`.
+
+    A shrunken model's weight stands for that of every layer, and is left out if any of those is.
+    """
+    key = any_layer if is_shrunken else str
+    groups = {x: id(group) for group in optimizer.param_groups for x in group["params"]}
+    places: dict[str, int | None] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and places.get(key(name), True):
+            places[key(name)] = groups.get(weight)
+    for group in optimizer.param_groups:
+        named = twin.named_parameters()
+        memo[id(group["params"])] = [x for k, x in named if places.get(key(k)) == id(group)]
+    memo[id(optimizer.state)] = defaultdict(dict)
+    memo[id(optimizer)] = new = object.__new__(type(optimizer))
+    # A deep copy would lose a subclass's attributes. A scheduler's `step` reaches the original.
+    vars(new).update(copy.deepcopy({k: x for k, x in vars(optimizer).items() if k != "step"}, memo))
+    return new
 
 
 def with_dtypes(models: nn.Module, dtypes: dict[str, torch.dtype]) -> None:

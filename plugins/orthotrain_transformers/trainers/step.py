@@ -1,6 +1,7 @@
 """Runs `train()` on a copy of the trainer, and takes the gradients that reach its optimizer."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,6 +13,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 from transformers.trainer_callback import CallbackHandler
 
+from orthotrain import GeneratorState
 from orthotrain_transformers.accumulation import globals_restored
 from orthotrain_transformers.library import configs, pretrained_parts
 from orthotrain_transformers.trainers import models
@@ -22,7 +24,7 @@ ATTENTION, CACHE, BF16, DTYPE = "attn_implementation", "use_cache", "bf16", "dty
 
 # What a copy of the trainer has in place of these arguments, whatever the settings.
 _FIXED_ARGUMENTS: dict[str, Any] = {
-    "max_grad_norm": 0,  # clipping would hide a gradient of the wrong size
+    "max_grad_norm": math.inf,  # clipping would hide a gradient of the wrong size
     "debug": [],
     **dict.fromkeys(("fp16", "fp16_full_eval", "bf16_full_eval", "use_liger_kernel"), False),
     **dict.fromkeys(("torch_compile", "auto_find_batch_size", "eval_on_start"), False),
@@ -42,6 +44,8 @@ class Runner:
         self.trainer, self.originals, self.folder = trainer, originals, folder
         self.dtypes: dict[str, torch.dtype] = {}  # of the tensors that have 16 bits, by name
         self.renumbered = False  # whether the copies have other token ids than the tokenizer
+        self.is_shrunken = False
+        self.same_draws = False  # whether each micro-batch draws the same random numbers
 
     def loader(self, copies: nn.ModuleDict) -> Any:
         """The trainer's DataLoader, before Accelerate would wrap it."""
@@ -63,30 +67,67 @@ class Runner:
     ) -> Tensor:
         """Takes each step from the same weights. Their weighted gradients are left in `.grad`."""
         recorder = _Recorder(copies["model"], weights)
-        batches = [copy.copy(batch) for step in steps for batch in step]
-        for batch in batches if DTYPE not in settings else ():
-            batch.update({key: x.float() for key, x in batch.items() if has_16_bits(x)})
         with self._trainer(copies, settings) as twin:
-            twin.args.gradient_accumulation_steps, twin.args.max_steps = len(steps[0]), len(steps)
-            twin.optimizer = recorder
+            twin.args.max_steps, twin.optimizer = len(steps), recorder
             twin.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(recorder, factor=1)
             twin.create_optimizer = twin.create_scheduler = lambda *args, **kwargs: None
-            twin.get_train_dataloader = lambda: batches
-            twin.add_callback(_StayAtTheStart())
-            training_step = twin.training_step
-
-            def noting_the_loss(*args: Any, **kwargs: Any) -> Any:
-                recorder.losses.append(loss := training_step(*args, **kwargs))
-                return loss
-
-            twin.training_step = noting_the_loss
-            with suppress(_Finished):
-                twin.train()
-                raise RuntimeError("train() ended before its optimizer's step")
-        vars(twin).clear()  # its circular references would keep the models alive
+            twin._created_lr_scheduler = False
+            self._train(twin, steps, settings, _StayAtTheStart(), recorder.losses)
         for weight, gradient in recorder.gradients.items():
             weight.grad = gradient.to(weight.dtype)
         return torch.as_tensor(recorder.loss)
+
+    def train(
+        self,
+        source: nn.ModuleDict,
+        micro: Sequence[Batch],
+        settings: Mapping[str, Any],
+        callback: Any,
+        max_steps: int,
+        max_grad_norm: float,
+    ) -> None:
+        """Trains a copy with the trainer's own optimizer and schedule, until `callback` ends it."""
+        trainer, copies = self.trainer, copy.deepcopy(source)
+        with self._trainer(copies, settings) as twin:
+            twin.args.max_steps, twin.args.max_grad_norm = max_steps, max_grad_norm
+            memo = models.carry_patches(self.originals, copies)
+            given = trainer.optimizer, getattr(trainer.lr_scheduler, "optimizer", None)
+            for one in {models.unwrapped(x) for x in given if x is not None}:
+                pair = self.originals["model"], copies["model"]
+                models.optimizer_for(one, *pair, memo, is_shrunken=self.is_shrunken)
+            memo |= {id(x): memo[id(models.unwrapped(x))] for x in given if x is not None}
+            pair = copy.deepcopy((trainer.optimizer, trainer.lr_scheduler), memo)
+            twin.optimizer, twin.lr_scheduler = pair
+            transformers.set_seed(trainer.args.seed)
+            self._train(twin, [micro, micro], settings, callback, [])
+
+    def _train(
+        self,
+        twin: Any,
+        steps: Sequence[Sequence[Batch]],
+        settings: Mapping[str, Any],
+        callback: Any,
+        losses: list[Tensor],
+    ) -> None:
+        batches = [copy.copy(batch) for step in steps for batch in step]
+        for batch in batches if DTYPE not in settings else ():
+            batch.update({key: x.float() for key, x in batch.items() if has_16_bits(x)})
+        twin.args.gradient_accumulation_steps = len(steps[0])
+        twin.get_train_dataloader = lambda: batches
+        twin.add_callback(callback)
+        training_step, generators = twin.training_step, GeneratorState(twin.args.device)
+
+        def noting_the_loss(*args: Any, **kwargs: Any) -> Any:
+            if self.same_draws:
+                generators.restore()
+            losses.append(loss := training_step(*args, **kwargs))
+            return loss
+
+        twin.training_step = noting_the_loss
+        with suppress(Finished):
+            twin.train()
+            raise RuntimeError("train() ended before its optimizer's step")
+        vars(twin).clear()  # its circular references would keep the models alive
 
     @contextmanager
     def _trainer(self, copies: nn.ModuleDict, settings: Mapping[str, Any]) -> Iterator[Any]:
@@ -102,7 +143,7 @@ class Runner:
             twin.processing_class = None
         twin.callback_handler = CallbackHandler([], twin.model, twin.processing_class, None, None)
         twin.model_init = twin.neftune_noise_alpha = twin.deepspeed = None
-        twin.is_distributed_loading_by_transformers = twin._created_lr_scheduler = False
+        twin.is_distributed_loading_by_transformers = False
         twin._memory_tracker = transformers.trainer_utils.TrainerMemoryTracker(True)
         twin.maybe_activation_offload_context, twin.router_aux_loss_coef = nullcontext(), 0  # TRL's
         self._configure(copies, settings)
@@ -159,7 +200,7 @@ def use_eager_attention(model: nn.Module) -> None:
             part.set_attn_implementation("eager")
 
 
-class _Finished(BaseException):
+class Finished(BaseException):
     """Leaves `train()` before it logs or saves anything, through any `except` of a subclass."""
 
 
@@ -180,7 +221,7 @@ class _Recorder(torch.optim.SGD):
         self.loss = self.loss + share * sum(loss.float() for loss in self.losses)
         self.losses.clear()
         if not self.waiting:
-            raise _Finished
+            raise Finished
 
 
 class _StayAtTheStart(transformers.TrainerCallback):  # type: ignore[misc]

@@ -5,8 +5,10 @@ from typing import Any
 
 import transformers
 
-from orthotrain_transformers.library import IGNORED
-from orthotrain_transformers.trainers.batches import Batches, is_table
+from orthotrain_transformers import advice
+from orthotrain_transformers.library import pretrained_parts
+from orthotrain_transformers.samples import POSITIONS
+from orthotrain_transformers.trainers.batches import Batches
 from orthotrain_transformers.trainers.step import ACCUMULATION, CACHE, CHECKPOINTING
 
 ASKED, QUANTISED = "shrink=True was given", "the model is quantised"
@@ -65,7 +67,6 @@ def has_own_loss(trainer: Any) -> bool:
 def never_tried(trainer: Any) -> dict[str, str]:
     arguments = trainer.args
     found = {
-        "the optimizer's update, clipping and the schedule": "gradients are compared before them",
         "evaluation and saving": "only a training step is run",
         "several GPUs or processes": _ONE_DEVICE,
     }
@@ -91,19 +92,23 @@ def cause(trainer: Any, batches: Batches, culprit: Mapping[str, Any]) -> str | N
     names, laid_out = set(culprit), set(collation(trainer))
     if names == {ACCUMULATION}:
         return _why_accumulation_fails(trainer)
-    if names == laid_out:
-        return _why_collating_fails(trainer, batches)
-    if names == laid_out | {CACHE} and batches.packed:
-        return (
-            "With a cache, Transformers doesn't look for restarts in position_ids, so each packed "
-            "sample attends to the ones before it."
-        )
-    if names == {CHECKPOINTING} and _is_reentrant_behind_frozen_weights(trainer):
-        return (
-            "A reentrant checkpoint gives no gradient to the weights inside it if none of its "
-            "inputs needs one, as behind frozen embeddings or convolutions."
-        )
-    return None
+    if names == {"max_grad_norm"}:
+        return "The gradient must be clipped once, after the step's last micro-batch."
+    if names == {"optimizers"}:
+        return "Make the optimizer after the last change to the model, and freeze what it lacks."
+    if names <= {"lr_scheduler", "lr_scheduler_type"}:
+        return "The Trainer steps the scheduler itself, once for each step of the optimizer."
+    if not pretrained_parts(trainer.model):
+        return None
+    if names == laid_out and batches.packed and POSITIONS not in (batches.together or {}):
+        return "The packed rows have no position_ids, so each sample attends to those before it."
+    as_switches = [
+        (laid_out, {"batch": True}),
+        (laid_out | {CACHE}, {CACHE: True}),
+        ({CHECKPOINTING}, {"checkpoint": "reentrant" if _is_reentrant(trainer) else "on"}),
+    ]
+    switches = next((switches for arguments, switches in as_switches if arguments == names), {})
+    return advice.explain(trainer.model, batches.together, switches) if switches else None
 
 
 def _why_accumulation_fails(trainer: Any) -> str:
@@ -125,40 +130,8 @@ def _why_accumulation_fails(trainer: Any) -> str:
     )
 
 
-def _why_collating_fails(trainer: Any, batches: Batches) -> str | None:
-    batch: Any = batches.together
-    ids, mask, labels = (batch.get(key) for key in ("input_ids", "attention_mask", "labels"))
-    positions = batch.get("position_ids")
-    if batches.packed and not is_table(positions):
-        return "The packed rows have no position_ids, so each sample attends to those before it."
-    if batches.packed:
-        if is_table(labels) and (labels[:, 1:][positions.diff() < 0] != IGNORED).any():
-            return (
-                f"A packed sample's first label isn't {IGNORED}, so it is predicted from the "
-                "sample before it."
-            )
-        if is_table(mask):
-            return "Given an attention_mask, the model takes each packed row for one sample."
-        return "The model lets state or attention pass from one packed sample to the next."
-    if is_table(labels):
-        alone = sum(int((sample["labels"] != IGNORED).sum()) for sample in batches.alone)
-        if (extra := int((labels != IGNORED).sum()) - alone) > 0:
-            return f"The labels of {extra} pads aren't {IGNORED}, so the padding is trained on."
-    if is_table(ids) and ids.numel() > sum(x["input_ids"].numel() for x in batches.alone):
-        if mask is None:
-            return "The batch is padded and has no attention_mask, so tokens attend to the pads."
-        if is_table(mask) and not mask[:, 0].all():
-            return (
-                "The batch is padded on the left. That moves each token unless position_ids skip "
-                "the pads, and has the first token predicted from a pad unless its label is "
-                f"{IGNORED}."
-            )
-    return None
-
-
-def _is_reentrant_behind_frozen_weights(trainer: Any) -> bool:
+def _is_reentrant(trainer: Any) -> bool:
     functions = (vars(x).get("_gradient_checkpointing_func") for x in trainer.model.modules())
     options = [getattr(function, "keywords", {}) for function in functions]
-    options.append(trainer.args.gradient_checkpointing_kwargs or {})
-    frozen = any(not x.requires_grad for x in trainer.model.parameters())
-    return frozen and any(one.get("use_reentrant") for one in options)
+    options += [x or {} for k, x in vars(trainer.args).items() if k.endswith("pointing_kwargs")]
+    return any(one.get("use_reentrant") for one in options)
