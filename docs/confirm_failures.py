@@ -268,6 +268,13 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
 @case
+def accumulation_in_bert():
+    """BERT's classifier."""
+    kind = "BertForSequenceClassification"
+    return head_accumulates(kind, "bert", some_tokens, (1,), **TINY, **NO_DROPOUT)
+
+
+@case
 def accumulation_in_token_classes():
     """BERT for named entities."""
     kind = "BertForTokenClassification"

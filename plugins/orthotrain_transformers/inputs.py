@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from orthotrain import UsageError
 from orthotrain_transformers import samples
@@ -59,12 +60,8 @@ def random_batch(model: Any, lengths: Sequence[int], seed: int) -> Batch:
     ) from errors[0]
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {name: _moved(x, device) for name, x in value.items()}
-    if isinstance(value, list):
-        return [_moved(x, device) for x in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+def _moved(batch: Batch, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), batch)
 
 
 def _media(model: Any) -> Iterator[Callable[[], Batch]]:

@@ -18,6 +18,7 @@ from orthotrain_transformers.library import IGNORED, forward_takes, pretrained, 
 Batch = dict[str, Any]
 
 EXTRA_PADDING = 3
+FILLERS = 8  # more than a text would end with, as "1000" ends with zeros
 MASK, POSITIONS = "attention_mask", "position_ids"
 _SEQUENCES = ("input_ids", "input_values", "input_features", "inputs_embeds")
 _SPAN = ("start_positions", "end_positions")
@@ -159,21 +160,22 @@ class Padding:
         """Which tokens aren't in a run of padding at either end of their row.
 
         A run is two or more of the padding token, or three or more of a token that has no label or
-        may begin or end a text. Of the last kind, one stays.
+        may begin or end a text. Of the last kind, one stays. Any other token is padding if it
+        stands only in such runs, and often.
         """
         real = torch.ones_like(ids, dtype=torch.bool)
         for side in 0, -1:
             inwards = ids.flip(1) if side else ids
             runs = (inwards == inwards[:, :1]).cumprod(1).sum(1) % ids.shape[1]  # not a whole row
             for row, token in enumerate(ids[:, side].tolist()):
-                is_end, is_ignored = (
-                    token in self.ends,
-                    labels is not None and labels[row, side] < 0,
-                )
-                is_plain = token == self.pad and not is_end
-                if runs[row] >= 3 - is_plain and (is_plain or is_end or is_ignored):
-                    lengths = (runs - int(is_end)) * (ids[:, side] == token)
-                    padding = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
+                lengths = runs * (ids[:, side] == token)
+                is_end, is_pad = token in self.ends, token in {self.pad} - self.ends
+                is_ignored = labels is not None and labels[row, side] == IGNORED
+                is_filler = (ids == token).sum() == lengths.sum() >= FILLERS
+                is_filler &= side == -1 or self.pad is None  # an image's tokens may open a row
+                if runs[row] >= 3 - is_pad and (is_pad or is_end or is_ignored or is_filler):
+                    columns = torch.arange(ids.shape[1], device=ids.device)
+                    padding = columns < lengths[:, None] - int(is_end)
                     real &= ~(padding.flip(1) if side else padding)
         return real
 

@@ -17,9 +17,9 @@ SOUND = [
 ]
 FAULTS = [
     ("clip=0", "clip=0 micro=4 fault=undivided", "step 1, first in the gradient", "4 times as"),
-    ("", "micro=4 fault=early_clip", "step 1, first in the gradient", ""),
+    ("", "micro=4 fault=early_clip", "step 1, first in the gradient", "before its last"),
     ("", "precision=fp16 fault=scaled_clip", "step 1, first in the gradient", ""),
-    ("", "precision=bf16 fault=no_zero_grad", "step 2, first in the gradient", ""),
+    ("", "precision=bf16 fault=no_zero_grad", "step 2, first in the gradient", "no zero_grad"),
     ("", "precision=bf16 micro=4 fault=scheduler", "step 1, first in the lr", "It is 0.001 in"),
     ("", "precision=bf16 fault=ascent", "step 1, first in the update", ""),
 ]

@@ -226,6 +226,29 @@ def test_a_relu_that_bf16_turns_is_no_departure(orthotrain, record, seed):
     assert (status, "(bf16)" in said) == (0, True), said
 
 
+def test_wide_bounds_hide_no_fault_in_a_deep_relu_network(orthotrain, record):
+    code = """
+    model = nn.Sequential(*(y for _ in range(12) for y in (nn.Linear(64, 64), nn.ReLU())))[:-1]
+    for layer in model[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for x in torch.randn(3, 32, 64):
+        with torch.autocast("cpu"):
+            loss = nn.functional.cross_entropy(model(x).float(), torch.arange(32))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    """
+    record("sound", code)
+    for name, old, new, words in [
+        ("kept", "optimizer.zero_grad", "dict", "no zero_grad"),
+        ("doubled", "loss.backward", "(2 * loss).backward", "the norm of the gradients"),
+    ]:
+        record(name, code.replace(old, new))
+        status, said = orthotrain("compare", "sound", name)
+        assert (status, words in said) == (1, True), said
+
+
 def test_models_that_take_turns_are_each_recorded(orthotrain, record):
     code = """
     maker = nn.Linear(4, 4)

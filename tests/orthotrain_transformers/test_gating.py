@@ -135,12 +135,15 @@ def test_a_callers_own_layout_reaches_the_model():
     assert report.culprits == [{"mine": True, "use_cache": True}]
 
 
-@pytest.mark.parametrize("name", ["packing_cache", "classifier_accumulation"])
-def test_a_batch_of_one_sample_hides_no_bug(name):
-    bug = real_bugs.BUGS[name]
-    subject = real_bugs.subject_of(bug)
-    batch = {key: value[:1] for key, value in subject.batch.items()}
-    assert gate_model(subject.model, batch, only=bug.culprit).culprits == [bug.culprit]
+def test_a_batch_of_one_sample_hides_no_bug():
+    model, ids = llama(), tokens()["input_ids"][:1]
+    classifier = transformers.LlamaForSequenceClassification(model.config)
+    for one, labels, culprit in [
+        (model, ids, PACKED_WITH_A_CACHE),
+        (classifier, torch.tensor([1]), {"accumulation": True}),
+    ]:
+        report = gate_model(one, {"input_ids": ids, "labels": labels}, only=culprit)
+        assert report.culprits == [culprit]
 
 
 def test_the_batch_stays_as_it_is_and_unequal_samples_are_tried_beside_it():

@@ -18,7 +18,15 @@ from orthotrain import GateConfig, UsageError, gate_model
 from orthotrain_transformers import survey
 
 AS_GIVEN, ACCUMULATION = {"batch": "as given"}, {"accumulation": True}
-TINY = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SHALLOW = {
+    "qwen2": {"num_hidden_layers": 1, "max_position_embeddings": 36},
+    "t5": {"num_layers": 1, "n_positions": 36},
+    "whisper": {"encoder_layers": 1, "decoder_layers": 1},
+    "swinv2": {"depths": [1], "num_heads": [2], "drop_path_rate": 0.0},
+    "bert": {"num_hidden_layers": 1, "max_position_embeddings": 36},
+    "yolos": {"num_hidden_layers": 1},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +41,7 @@ def gate(tmp_path):
             transformers, architecture, transformers.LlamaModel
         ).config_class.model_type
         config = {"model_type": model_type, "architectures": [architecture]}
-        config |= dict.fromkeys(["dropout", "dropout_rate"], 0.0)
+        config |= dict.fromkeys(["dropout", "dropout_rate"], 0.0) | SHALLOW.get(model_type, {})
         (tmp_path / "config.json").write_text(json.dumps(config))
         return orthotrain.run_gates(gate=GateConfig(**settings), subject=f"transformers:{tmp_path}")
 
@@ -150,7 +158,7 @@ def packed(cut=True, mask=False):
 
 
 def t5():
-    sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "decoder_start_token_id": 0}
     return tiny("t5", transformers.AutoModelForSeq2SeqLM, **sizes)
 
 
@@ -171,6 +179,11 @@ BATCHES = {
     "packed": (gpt2, packed, None),
     "targets": (t5, lambda: padded(pad=0, leave_out=NEITHER[1:]), None),
     "labelled pads": (gpt2, lambda: padded(label=1), "The padding has labels"),
+    "pads that the config doesn't name": (
+        gpt2,
+        lambda: padded(pad=0, label=0, leave_out=NEITHER),
+        "The padding has labels",
+    ),
     "no positions": (gpt2, lambda: padded("left", leave_out=NEITHER[1:]), "no position_ids"),
     "no mask": (
         lambda: tiny("llama"),

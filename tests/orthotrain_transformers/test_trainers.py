@@ -20,6 +20,7 @@ from tests.orthotrain_transformers import trainers as make
 from tests.orthotrain_transformers.trainers import EOS, LAYERS, PAD, padded
 
 ACCUMULATION = "gradient_accumulation_steps"
+UPDATE = {"max_grad_norm", "optim", "lr_scheduler_type"}
 KINDS = "Trainer", "SFTTrainer", "DPOTrainer"
 
 
@@ -53,6 +54,7 @@ def test_a_stock_trainer_passes(tmp_path, kind, with_lora, bf16):
     assert (report.failed, report.skipped) == (0, 0), report.explain()
     assert report.subject == f"{kind} with LlamaForCausalLM"
     expected = {"data_collator", "attn_implementation", "gradient_checkpointing", ACCUMULATION}
+    expected |= UPDATE
     assert checked(report) == expected | ({"bf16"} if bf16 else set())
 
 
@@ -84,7 +86,8 @@ HEADS = {
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_head_that_takes_a_mean_fails_under_accumulation(tmp_path, head):
-    report = gate_trainer(make.trainer(tmp_path, *HEADS[head](), gradient_accumulation_steps=2))
+    trainer = make.trainer(tmp_path, *HEADS[head](), gradient_accumulation_steps=2)
+    report = gate_trainer(trainer, switches=["data_collator", ACCUMULATION])
     assert report.culprits == [{ACCUMULATION: 2}]
     assert 0.8 < whole_error(report) < 1.4  # twice too large, although the trainer clips it
     assert "data_collator" in checked(report)
@@ -146,12 +149,22 @@ def padded_in_the_dataset():
     return [{name: column[i] for name, column in batch.items()} for i in range(16)]
 
 
+def to_one_length(token):
+    def collate(samples):
+        ids = torch.tensor([[*x["input_ids"], *[token] * 24][:24] for x in samples])
+        return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+
+    return collate
+
+
 BROKEN_COLLATORS = {
-    "pads aren't -100": lambda: (make.llama(), None, collator(label=PAD)),
-    "padded on the left": lambda: (make.gpt2(), None, collator(side="left")),
+    "The padding has": lambda: (make.llama(), None, to_one_length(PAD)),
+    "has labels": lambda: (make.llama(pad_token_id=None), None, to_one_length(EOS)),
+    "Set them to -100": lambda: (make.llama(), None, collator(label=PAD)),
+    "Padding on the left": lambda: (make.gpt2(), None, collator(side="left")),
     "no attention_mask": lambda: (make.llama(), None, collator(side="left", mask=False)),
-    "first label isn't -100": lambda: (make.llama(), None, packs_with_uncut_labels),
-    "padding is trained on": lambda: (
+    "first token has a label": lambda: (make.llama(), None, packs_with_uncut_labels),
+    "padding has labels": lambda: (
         make.llama(),
         padded_in_the_dataset(),
         transformers.default_data_collator,
@@ -162,7 +175,7 @@ BROKEN_COLLATORS = {
 @pytest.mark.parametrize("cause", BROKEN_COLLATORS)
 def test_a_broken_collator_is_the_only_culprit(tmp_path, cause):
     trainer = make.trainer(tmp_path, *BROKEN_COLLATORS[cause](), gradient_accumulation_steps=2)
-    report = gate_trainer(trainer)
+    report = gate_trainer(trainer, switches=["data_collator", ACCUMULATION])
     assert report.culprits == [{"data_collator": trainer.data_collator.__name__}]
     assert cause in report.findings[0].cause
 
@@ -242,8 +255,18 @@ def test_randomness_that_cannot_be_followed_is_listed_and_raises_no_alarm(tmp_pa
 
     for options in {"compute_loss_func": noisy}, {"collator": crops_and_packs}:
         report = gate_trainer(make.trainer(tmp_path, make.llama(), **options, **{ACCUMULATION: 2}))
-        assert (report.failed, checked(report)) == (0, {"attn_implementation"})
-        assert {"data_collator", ACCUMULATION} <= report.not_checked.keys()
+        assert (report.failed, ACCUMULATION in checked(report)) == (0, True)
+        assert {"data_collator", "micro-batches that differ"} <= report.not_checked.keys()
+
+
+def test_randomness_hides_no_loss_that_is_multiplied(tmp_path):
+    def noisy_mean(outputs, labels, num_items_in_batch):
+        return next_token_loss(outputs.logits, labels) * torch.rand(())
+
+    trainer = make.trainer(
+        tmp_path, make.llama(), compute_loss_func=noisy_mean, **{ACCUMULATION: 2}
+    )
+    assert gate_trainer(trainer, switches=[ACCUMULATION]).culprits == [{ACCUMULATION: 2}]
 
 
 def contrasts_a_little(outputs, labels, num_items_in_batch):
@@ -273,19 +296,101 @@ def test_a_large_model_is_shrunken_and_keeps_its_fault(tmp_path):
     model = peft.get_peft_model(large, make.lora(task_type="CAUSAL_LM"))
     data = [{key: [*ids, 299] for key, ids in row.items()} for row in make.rows()]
     options = {"kind": IgnoresTheCount, ACCUMULATION: 2}
-    report = gate_trainer(make.trainer(tmp_path, model, data, **options))
+    trainer = make.trainer(tmp_path, model, data, **options)
+    report = gate_trainer(trainer, switches=[ACCUMULATION, "dtype"])
     assert report.culprits == [{ACCUMULATION: 2}]
     assert "dtype" in checked(report)
     assert "shrunken" in report.not_checked["the model at its full size"]
-    assert all("lora" in x.what for x in report.results[0].measures if x.what != "loss")
+    assert all("lora" in x.what for x in report.results[0].measures if x.what[:5] == "grad ")
 
 
 def test_a_shrunken_model_keeps_only_the_tokens_in_use(tmp_path):
     model = make.llama(vocab_size=400_000)
     data = [{key: [399_000 + i for i in ids] for key, ids in row.items()} for row in make.rows()]
-    report = gate_trainer(make.trainer(tmp_path, model, data, collator(label=PAD)))
+    trainer = make.trainer(tmp_path, model, data, collator(label=PAD))
+    report = gate_trainer(trainer, switches=["data_collator"])
     assert report.culprits == [{"data_collator": "collate"}]
     assert int(re.search(r"with ([\d,]+) parameters", report.explain())[1].replace(",", "")) < 1e5
+
+
+def linear(optimizer, steps=20):
+    return optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 2, steps)
+
+
+def one_cycle(weights):
+    optimizer = torch.optim.AdamW(weights)
+    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, 20)
+
+
+def overshoots(weights):
+    def hook(optimizer, *_):
+        optimizer.param_groups[0]["params"][-1].data *= 1.001
+
+    optimizer = torch.optim.Adam(weights)
+    optimizer.register_step_post_hook(hook)
+    return linear(optimizer)
+
+
+SGD, SCHEDULE = {"optimizers": "SGD"}, {"lr_scheduler": "LambdaLR"}
+OPTIMIZERS = {
+    "sound": (lambda weights: linear(torch.optim.SGD(weights, momentum=0.9)), None),
+    "one cycle": (one_cycle, None),
+    "another rule": (lambda weights: linear(torch.optim.RMSprop(weights)), None),
+    "lacks": (lambda weights: linear(torch.optim.SGD(weights[:-4] + weights[-3:])), SGD),
+    "the fall in the loss": (lambda weights: linear(torch.optim.SGD(weights, maximize=True)), SGD),
+    "update lm_head": (overshoots, {"optimizers": "Adam"}),
+    "a rate of 0": (lambda weights: linear(torch.optim.SGD(weights), 10), SCHEDULE),
+    "another optimizer": (
+        lambda weights: (torch.optim.SGD(weights), linear(torch.optim.SGD(weights))[1]),
+        SCHEDULE,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OPTIMIZERS)
+def test_the_users_optimizer_takes_a_step_on_a_copy(tmp_path, case):
+    build, culprit = OPTIMIZERS[case]
+    trainer = make.trainer(tmp_path, model := make.llama(num_hidden_layers=3), max_steps=20)
+    trainer.optimizer, trainer.lr_scheduler = pair = build(list(model.parameters()))
+    before = str([x.state_dict() for x in (model, *pair)])
+    shrink = case in ("one cycle", "lacks")
+    report = gate_trainer(trainer, shrink=shrink, switches=["optimizers", "lr_scheduler"])
+    assert (report.culprits, report.skipped) == ([culprit] if culprit else [], 0)
+    assert not culprit or case in report.explain()
+    assert str([x.state_dict() for x in (model, *pair)]) == before
+
+
+def test_clipping_and_scheduling_for_each_micro_batch_are_found(tmp_path):
+    class Eager(transformers.Trainer):
+        def training_step(self, model, *others):
+            loss = super().training_step(model, *others)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+            self.lr_scheduler.step()
+            return loss
+
+    options = {"kind": Eager, "max_grad_norm": 100.0, "max_steps": 20, ACCUMULATION: 2}
+    report = gate_trainer(make.trainer(tmp_path, make.llama(), **options), switches=[*UPDATE])
+    assert report.culprits == [{"lr_scheduler_type": "linear"}, {"max_grad_norm": 100.0}]
+
+
+def test_updates_that_16_bits_round_away_are_counted(tmp_path):
+    for rate in 1e-6, 0.5:
+        trainer = make.trainer(tmp_path, make.llama().bfloat16(), learning_rate=rate)
+        report = gate_trainer(trainer, switches=["optim"])
+        assert (report.failed, "don't move" in report.explain()) == (0, rate < 1e-3)
+
+
+def test_an_accepted_culprit_passes_until_another_joins_it(tmp_path):
+    def gate(collate, **settings):
+        options = {"kind": IgnoresTheCount, ACCUMULATION: 2}
+        trainer = make.trainer(tmp_path, make.llama(), None, collate, **options)
+        switches = ["data_collator", ACCUMULATION, "optim"]
+        return gate_trainer(trainer, switches=switches, accept=tmp_path / "known.json", **settings)
+
+    gate(collator(), write_accept=True)
+    report = gate(collator())
+    assert (report.failed, [x.culprit for x in report.accepted]) == (0, [{ACCUMULATION: 2}])
+    assert gate(collator(label=PAD)).culprits == [{"data_collator": "collate"}]
 
 
 class Counts(transformers.TrainerCallback):

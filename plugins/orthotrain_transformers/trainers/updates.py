@@ -65,11 +65,13 @@ class Updates:
         if not any(_rate(group) for group in seen.groups):
             raise Declined("the learning rate is 0")
         slope = sum(float((moves[name] * x).sum()) for name, x in seen.gradients.items())
+        name, is_known = type(seen.optimizer).__name__, type(seen.optimizer) in REPLAYED
+        if not (slope or is_known):  # it may only gather statistics, as SOAP's does
+            raise Declined(f"the first step of {name} moves no weight")
         yield Measure("the fall in the loss, to first order", -slope, 0, at_least=True)
-        if type(seen.optimizer) in REPLAYED:
+        if is_known:
             yield from _against_float64(seen)
         else:
-            name = type(seen.optimizer).__name__
             yield Note(f"The update of {name} goes downhill. Its rule wasn't checked.")
         stored = {name: self.runner.dtypes.get(f"model.{name}") for name in moves}
         lost = [
