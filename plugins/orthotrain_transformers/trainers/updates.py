@@ -177,7 +177,7 @@ def _against_float64(seen: _Watcher) -> Measures:
     ]
     type(seen.optimizer)(groups).step()
     # Adam divides by 1 - beta, which a kernel may round.
-    most = max(1 / (1 - max(group.get("betas", [0.0]))) for group in groups)
+    most = max(1 / (1 - max(group.get("betas", [0.0]))) for group in seen.groups)
     for name, weight in seen.weights.items():
         want, size = exact[weight], _norm(exact[weight] - seen.before[name].cpu())
         bound = EPSILON * (2 * _norm(want) + (most + ROUNDINGS) * size)

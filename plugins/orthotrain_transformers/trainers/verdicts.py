@@ -102,7 +102,7 @@ def cause(trainer: Any, batches: Batches, culprit: Mapping[str, Any]) -> str | N
         return None
     if names == laid_out and batches.packed and POSITIONS not in (batches.together or {}):
         return "The packed rows have no position_ids, so each sample attends to those before it."
-    as_switches = [
+    as_switches: list[tuple[set[str], dict[str, Any]]] = [
         (laid_out, {"batch": True}),
         (laid_out | {CACHE}, {CACHE: True}),
         ({CHECKPOINTING}, {"checkpoint": "reentrant" if _is_reentrant(trainer) else "on"}),
