@@ -29,7 +29,8 @@ def main(argv: list[str]) -> None:
         named = arguments.tokenizer
         tokenizer = orthotrain.load_tokenizer(named) if named else model.tokenizer()
         measure = _task_figures if arguments.tasks else _loss_figures
-        figures = measure(model, tokenizer, data, where, arguments) | {"checkpoint": model.progress}
+        figures = measure(model, tokenizer, data, where, arguments)
+    figures["checkpoint"] = model.progress
     if arguments.json:
         print(json.dumps(figures))
     elif arguments.tasks:
