@@ -162,4 +162,4 @@ def test_best_is_refused_for_a_single_checkpoint(source, capsys):
 @pytest.mark.parametrize("seed", ["a", 1.5, None, -1])
 def test_a_seed_that_is_no_whole_number_is_refused(seed):
     with pytest.raises(UsageError, match="seed="):
-        gate_model(torch.nn.Linear(2, 2), torch.ones(2, 2), seed=seed)
+        gate_model(torch.nn.Linear(2, 2), torch.ones(2, 2), loss=lambda m, x: m(x).sum(), seed=seed)
