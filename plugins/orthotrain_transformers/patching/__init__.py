@@ -13,6 +13,10 @@ from orthotrain_transformers.patching.gate import Gate, described
 from orthotrain_transformers.patching.kernels import Kernels, Precision, generate, wrap_method
 from orthotrain_transformers.patching.recognition import PATCHES, recognised
 
+# Tokens × width². An H200 takes about 6 ms for a layer of this size, forward and backward, which is
+# as long as the host takes to launch all of our kernels for it.
+SMALL_LAYER = 2.5e10
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PatchReport:
@@ -22,6 +26,7 @@ class PatchReport:
     patched: dict[str, list[str]]  # the names of the modules that got each patch
     not_patched: dict[str, str]  # why the others didn't
     implementations: dict[str, str]  # of each patch's op
+    note: str = ""
 
     def __repr__(self) -> str:
         lines = [self.subject]
@@ -32,7 +37,7 @@ class PatchReport:
             if name in self.not_patched:
                 line = f"  {name:<10} left alone. {self.not_patched[name]}"
                 lines.append(textwrap.fill(line, 100, subsequent_indent=" " * 13))
-        return "\n".join(lines)
+        return "\n".join([*lines, *textwrap.wrap(self.note, 100)])
 
 
 def patch(model: Any, ops: Ops | None = None) -> PatchReport:
@@ -48,7 +53,8 @@ def patch(model: Any, ops: Ops | None = None) -> PatchReport:
             raise UsageError("This model is patched already, with other ops. Load it afresh.")
         return earlier
     gate = Gate(model, ops)
-    kernels = Kernels(gate)
+    width = getattr(model.config.get_text_config(), "hidden_size", 0)
+    kernels = Kernels(gate, SMALL_LAYER / width if width and ops is None else 0)
     with quiet(), ThreadPoolExecutor(1) as thread:  # outside the caller's autocast and device
         found, reasons = thread.submit(recognised, model, kernels).result()
     gate.patches = [name for name in PATCHES if found[name]]
@@ -67,10 +73,17 @@ def patch(model: Any, ops: Ops | None = None) -> PatchReport:
             one.install()
     if gate.patches and hasattr(model, "generate"):
         wrap_method(model, "generate", generate)
+    note = ""
+    if kernels.small and torch.cuda.is_available():
+        note = (
+            f"On a GPU, batches under about {kernels.small / width:,.0f} tokens use PyTorch's "
+            "fused kernels for norms and unmasked attention, since those are quicker to launch."
+        )
     report = model.patch_report = PatchReport(
         f"{type(model).__name__}, gated {described(precision)}",
         {name: list(found[name]) for name in gate.patches},
         reasons | {name: why[0].upper() + why[1:] for name, why in verdict.items()},
         {name: ops.names[name] for name in gate.patches},
+        note,
     )
     return report

@@ -74,6 +74,8 @@ def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: A
     why = _why_not(module, q, k, v, kwargs) or (len(args) > 1 and "it takes other arguments")
     layout = None if why else _layout(mask, q, k, kwargs.get("sliding_window"))
     if layout and (ops := kernels.ops("attention", v)):
+        if mask is None and kernels.is_small(q):
+            return ALL_ATTENTION_FUNCTIONS["sdpa"](module, q, k, v, *args, **kwargs)
         dtype, (window, documents, blind) = precision_of(v).dtype, layout
         try:
             mixed = ops.attention(

@@ -118,7 +118,8 @@ class Trials:
 
     First in fp32 with the ops' references, which shows a slight change to the maths. Then with the
     real kernels in the real precision. Each is tried on a full, a padded and a packed batch, and
-    with hooks on the projections, which take the path that adapters take.
+    with hooks on the projections, which take the path that adapters take. That last one also
+    counts as small.
     """
 
     def __init__(self, small: Any, precision: Precision, ops: Ops) -> None:
@@ -158,6 +159,7 @@ class Trials:
                 for one in found[patch].values():
                     one.install()
             for name, hooked in [*((name, False) for name in self.batches), ("full", True)]:
+                kernels.small = torch.inf if hooked else 0
                 for module in filter(is_projection, model.modules()) if hooked else ():
                     module.register_forward_hook(lambda *_: None)
                 try:

@@ -29,6 +29,12 @@ def precision_of(x: Tensor) -> Precision:
     return Precision(device, x.dtype, False)
 
 
+def for_products(x: Tensor) -> Tensor:
+    """`x` as autocast would cast it for a matrix product. The ops themselves ignore autocast."""
+    dtype = precision_of(x).dtype
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 class Kernels:
     """The ops of one model's patches. A trainer may yet move the model, or turn autocast on.
 
@@ -36,8 +42,10 @@ class Kernels:
     may use them there.
     """
 
-    def __init__(self, choose: Callable[[Precision], tuple[Ops, Collection[str]]]) -> None:
-        self._choose = choose
+    def __init__(
+        self, choose: Callable[[Precision], tuple[Ops, Collection[str]]], small: float = 0
+    ) -> None:
+        self._choose, self.small = choose, small
         self.chosen: dict[Precision, tuple[Ops, Collection[str]]] = {}
         self.used: set[str] = set()
         self.passed_over: dict[str, str] = {}  # why a patch last left a call to the model
@@ -55,11 +63,18 @@ class Kernels:
         self.used.add(patch)
         return ops
 
+    def is_small(self, x: Tensor) -> bool:
+        """Whether a GPU would finish a layer on `x` before the host had launched our kernels.
+
+        PyTorch's own are launched from C++, so they serve then where it has a fused one.
+        """
+        return x.is_cuda and x.numel() < self.small
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernels, (self._choose,)
+        return Kernels, (self._choose, self.small)
 
 
 class Method:

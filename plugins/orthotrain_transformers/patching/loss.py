@@ -18,9 +18,9 @@ from orthotrain import Declined, UsageError
 from orthotrain_transformers.library import IGNORED
 from orthotrain_transformers.patching.kernels import (
     Kernels,
+    for_products,
     in_force,
     is_plain_linear,
-    precision_of,
     wrap_method,
 )
 
@@ -167,7 +167,7 @@ def _deferring(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs:
         vars(head).pop("forward", None)
         if not is_plain_linear(head, hidden) or head.bias is not None:
             return head.forward(hidden)
-        hidden, weight = hidden.to(precision_of(hidden).dtype), head.weight
+        hidden, weight = for_products(hidden), head.weight
         return DeferredLogits.of(Recipe(hidden, weight, _row_sums(weight), hidden.dtype))
 
     head.forward = defer

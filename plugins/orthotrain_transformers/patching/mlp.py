@@ -13,9 +13,9 @@ from orthotrain_transformers.patching.kernels import (
     Kernels,
     Patch,
     can_merge,
+    for_products,
     is_plain_linear,
     merged,
-    precision_of,
 )
 
 ACTIVATIONS = {"swiglu": 2, "geglu": 2, "relu2": 1}  # with how many projections each takes
@@ -60,7 +60,7 @@ class Mlp(Patch):
         if (ops := self.kernels.ops("mlp", x)) is None:
             return None
         if whole:
-            x, gate_up = x.to(precision_of(x).dtype), merged([one.weight for one in inputs])
+            x, gate_up = for_products(x), merged([one.weight for one in inputs])
             return ops.mlp(x, gate_up, down.weight, activation=self.activation)
         # The projections are called as they are, with their hooks and adapters.
         projected: list[Tensor] = [one(x) for one in inputs]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orthotrain import BUILT_IN_OPS, Declined
+from orthotrain import BUILT_IN_OPS, Declined, Ops
 from orthotrain_transformers.patching.kernels import Kernels, Patch, is_ordinary
 from orthotrain_transformers.patching.probes import SHAPE, agree, probe, stand_in
 
@@ -52,5 +52,12 @@ class Norm(Patch):
             return None
         if self.widens and x.dtype != (own := self.module.weight.dtype):
             x = x.to(torch.promote_types(x.dtype, own))
-        normed: Tensor = ops.rmsnorm(x, self.scale(x.dtype), eps=self.eps)
+        return self.normed(ops, x)
+
+    def normed(self, ops: Ops, x: Tensor) -> Tensor:
+        scale = self.scale(x.dtype)
+        if scale.dtype == x.dtype and self.kernels.is_small(x):
+            with torch._C._DisableAutocast():
+                return torch.rms_norm(x, scale.shape, scale, self.eps)
+        normed: Tensor = ops.rmsnorm(x, scale, eps=self.eps)
         return normed

@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from orthotrain import BUILT_IN_OPS, Declined, Ops
 from orthotrain_transformers.patching import norms, probes
 from orthotrain_transformers.patching.attention import ConfigView
-from orthotrain_transformers.patching.kernels import Kernels, Patch, can_merge, merged, precision_of
+from orthotrain_transformers.patching.kernels import Kernels, Patch, can_merge, for_products, merged
 
 CACHES = "cache", "past_key_values"  # the name changed in Transformers 5
 POSITIONS = "position_ids", "cache_position"
@@ -152,7 +152,7 @@ class QkvRope(Patch):
         batch, rows = len(x), (1, -1) if len(tables[0]) > 1 else x.shape[:2]
         cos, sin = _halves(*tables)
         if can_merge(projections, x) and len({one.bias is None for one in projections}) == 1:
-            x = x.to(precision_of(x).dtype).reshape(*rows, x.shape[2])
+            x = for_products(x if rows[0] == batch else x.reshape(*rows, x.shape[2]))
             weight, biases = (
                 merged([one.weight for one in projections]),
                 [p.bias for p in projections],
@@ -166,9 +166,7 @@ class QkvRope(Patch):
                 parts = parts[0].split([count * self.dim for count in counts], -1)
             parts = [one.reshape(*rows, n, self.dim) for one, n in zip(parts, counts, strict=True)]
             for index, norm in enumerate(self.norms):
-                parts[index] = ops.rmsnorm(
-                    parts[index], norm.scale(parts[index].dtype), eps=norm.eps
-                )
+                parts[index] = norm.normed(ops, parts[index])
             q, k, v = (one.transpose(1, 2) for one in parts)
             parts = *ops.rope(q, k.to(q.dtype), cos, sin), v
         if len(parts[0]) == batch:
