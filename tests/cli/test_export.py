@@ -9,10 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from orthotrain import Decoder, bind, build_model
+from orthotrain import Decoder, UsageError, bind, build_model, open_checkpoint
 from orthotrain.cli import main
 from orthotrain.files import read_json
-from orthotrain.runs.checkpoints import Damaged, read_checkpoint
 from tests.data.corpora import TEXT, write
 from tests.data.families import SIDE_FILES, save_tokenizer, trained
 from tests.huggingface.commands import SMALL, read_folder, train
@@ -27,7 +26,7 @@ def export(run, *options):
 
 def test_a_byte_token_run_with_qk_norm_loads_in_transformers(tmp_path, capsys):
     run = train(tmp_path / "run", *SMALL, "model.qk_norm=true", "optimizer.lr=0.05")
-    out, checkpoint = export(run), read_checkpoint(run)
+    out, checkpoint = export(run), open_checkpoint(run)
     model = build_model(checkpoint.config.model, bind(model=checkpoint.config.model)).eval()
     model.load_state_dict(checkpoint.weights())
     tokens = TOKENS[:, :16]
@@ -99,10 +98,10 @@ def test_an_export_is_the_source_with_new_weights(source, text, tmp_path):
     torch.testing.assert_close(load_file(out / "model.safetensors"), weights, atol=0, rtol=0)
     assert read_json(export(first) / "config.json")["dtype"] == "float32"
 
-    checkpoint = read_checkpoint(second).folder
+    checkpoint = open_checkpoint(second).folder
     write(checkpoint / "source" / "generation_config.json", "{}")
-    with pytest.raises(Damaged, match=r"source/generation_config\.json"):
-        read_checkpoint(checkpoint)
+    with pytest.raises(UsageError, match=r"source/generation_config\.json"):
+        open_checkpoint(checkpoint)
 
 
 def test_a_longer_context_and_another_tokenizer_s_ids_replace_the_source_s(source, text, tmp_path):
@@ -141,7 +140,7 @@ def test_a_fine_tune_takes_its_dropout_and_length_from_the_source(source, text, 
         quick = "trainer.steps=1", "trainer.batch_size=1", "trainer.sample_tokens=0"
         folder = f"hydra.run.dir={tmp_path / name}"
         main(["train", "experiment=finetune", folder, text, *quick, *overrides])
-        model = read_checkpoint(tmp_path / name).config.model
+        model = open_checkpoint(tmp_path / name).config.model
         return model.dropout, model.attention_p, model.sequence_length
 
     assert settings("a", f"init_from={source}") == (0, 0.25, 48)
@@ -168,7 +167,7 @@ class Sharpened(Decoder):
 
 def test_a_subclass_is_exported_if_it_gives_the_decoder_s_logits(tmp_path, capsys):
     same = train(tmp_path / "same", *SMALL, f"model._target_={__name__}.Initialised")
-    checkpoint, tokens = read_checkpoint(same), TOKENS[:, :16]
+    checkpoint, tokens = open_checkpoint(same), TOKENS[:, :16]
     model = build_model(checkpoint.config.model, bind(model=checkpoint.config.model)).eval()
     model.load_state_dict(checkpoint.weights())
     torch.testing.assert_close(their_logits(export(same), tokens), model(tokens), atol=1e-4, rtol=0)

@@ -1,5 +1,10 @@
 """Blocks as users write them, sound and unsound."""
 
+import copy
+import dataclasses
+import json
+import pickle
+
 import torch
 from torch import nn
 
@@ -98,3 +103,19 @@ class AlwaysOutput(orthotrain.Decoder):
 class Keyless(orthotrain.Decoder):
     def forward(self, tokens, targets=None):
         return super().forward(tokens, targets)
+
+
+class Copying(orthotrain.Block):
+    """It reads its settings only from a copy, made in the way that `model.options.how` names."""
+
+    def __init__(self, config, *args):
+        ways = {
+            "replace": lambda: dataclasses.replace(config).options,
+            "deepcopy": lambda: copy.deepcopy(config).options,
+            "pickle": lambda: pickle.loads(pickle.dumps(config)).options,
+            "vars": lambda: vars(config)["options"],
+            "json": lambda: json.loads(json.dumps(config.options)),
+            "keywords": lambda: dict(**config.options),
+        }
+        super().__init__(config, *args)
+        self.size = ways[config.options["how"]]()["size"]

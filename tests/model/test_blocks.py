@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples.mixture_of_experts import MixtureBlock
-from orthotrain import Batch, DropoutKey, GateConfig, ModelConfig, UsageError, run_gates
+from orthotrain import Batch, DropoutKey, GateConfig, ModelConfig, Session, UsageError, run_gates
 from orthotrain.training.backprop import Backprop
 from tests.gates.support import BASELINES, on_cpu
 from tests.model import blocks
@@ -19,6 +19,7 @@ from tests.training.runs import (
     exit_status,
     losses,
     result,
+    small_config,
     train,
     write_corpus,
 )
@@ -143,6 +144,15 @@ def test_a_class_is_recorded_by_its_import_path_and_a_local_one_is_refused():
 def test_a_setting_that_the_model_never_reads_is_said(settings, unread, tmp_path):
     said = (train(tmp_path, *settings, "trainer.steps=1") / "train.log").read_text()
     assert re.findall(r"(\S+) has no effect: .* never reads it", said) == [unread] * bool(unread)
+
+
+@pytest.mark.parametrize("how", ["replace", "deepcopy", "pickle", "vars", "json", "keywords"])
+def test_a_setting_that_is_read_from_a_copy_is_not(how, caplog):
+    config = small_config()
+    config.model.block, config.model.options = blocks.Copying, {"how": how, "size": 3}
+    model = Session(config).model
+    assert (model.blocks[0].size, type(model.config)) == (3, ModelConfig)
+    assert "has no effect" not in caplog.text
 
 
 def test_attention_and_the_mlp_may_both_report():

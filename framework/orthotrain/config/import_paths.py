@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from orthotrain.errors import UsageError
+
 
 def import_named(path: str) -> Any:
     """The object at "module.name" or "module:name", which may be in the working folder.
@@ -39,3 +41,15 @@ def _check_not_hidden(names: list[str], here: Path) -> None:
     taken = Path(spec.origin or "")
     if taken.is_file() and not filecmp.cmp(taken, own, shallow=False):
         raise ImportError(f"{taken} hides {own}, which differs. Rename yours, or install it again.")
+
+
+def is_import_path(value: object) -> bool:
+    return isinstance(value, str) and ("." in value or ":" in value)
+
+
+def import_setting(key: str, path: str) -> Any:
+    """What the import path in the setting `key` names."""
+    try:
+        return import_named(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{key}={path} can't be imported: {error}") from error

@@ -14,7 +14,7 @@ from orthotrain.config.fields import (
     require_at_least,
     require_declared_types,
 )
-from orthotrain.config.import_paths import import_named
+from orthotrain.config.import_paths import is_import_path
 from orthotrain.errors import UsageError
 
 SCHEDULES = "cosine", "wsd", "linear", "constant"
@@ -98,18 +98,6 @@ class OptimizerConfig(Named):
         for name, why in self.unused_by_schedule().items():
             if self.is_changed(name):  # a warning is left to the run, which gives it only once
                 self.refuse_unused(name, why)
-
-
-def is_import_path(value: object) -> bool:
-    return isinstance(value, str) and ("." in value or ":" in value)
-
-
-def import_setting(key: str, path: str) -> Any:
-    """What the import path in the setting `key` names."""
-    try:
-        return import_named(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{key}={path} can't be imported: {error}") from error
 
 
 def is_non_negative(value: object) -> bool:

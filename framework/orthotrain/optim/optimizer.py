@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.config.optimizer import import_setting, is_import_path
+from orthotrain.config.import_paths import import_setting, is_import_path
 from orthotrain.errors import UsageError
 from orthotrain.optim.groups import Group, groups_of
 from orthotrain.optim.rules import AdamW, Muon, MuonOptions, Rule, Update, muon_matrices

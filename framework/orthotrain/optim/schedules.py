@@ -4,7 +4,8 @@ import logging
 import math
 
 from orthotrain.config import OptimizerConfig
-from orthotrain.config.optimizer import SCHEDULES, import_setting
+from orthotrain.config.import_paths import import_setting
+from orthotrain.config.optimizer import SCHEDULES
 from orthotrain.errors import UsageError, one_line
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from pathlib import Path
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import UsageError
 from orthotrain.optim import learning_rate
-from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint, read_checkpoint
-from orthotrain.runs.folder import MANIFEST, is_run_folder, refuse_untrusted_code
+from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint
+from orthotrain.runs.folder import MANIFEST, refuse_untrusted_code
 from orthotrain.runs.own_code import import_paths
 from orthotrain.runs.run import RunResult
-from orthotrain.runs.sources import checkpoint_of_run
+from orthotrain.runs.sources import find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +20,7 @@ _SECTIONS = "model", "data", "objective", "optimizer", "trainer"
 
 
 def open_trunk(name: str | Path) -> Checkpoint:
-    path = Path(name).expanduser()
-    if (path / MANIFEST).exists():
-        trunk = read_checkpoint(path)
-    elif is_run_folder(path):
-        trunk = checkpoint_of_run(path, best=False)
-    else:
-        raise UsageError(
-            f"branch_from={name} {'is no run' if path.exists() else 'does not exist'}.\nName a "
-            "run's folder, or a step under its checkpoints/. trainer.keep_every keeps such steps."
-        )
+    trunk = find_checkpoint(name)
     if not (trunk.folder / OPTIMIZER).exists():
         raise UsageError(
             f"branch_from={name} has weights alone, and a branch needs the optimizer's state.\n"

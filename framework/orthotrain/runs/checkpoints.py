@@ -115,29 +115,12 @@ class Checkpoint:
         return f"{steps}, unfinished" if self.is_unfinished else steps
 
 
-def read_checkpoint(path: str | Path, *, best: bool = False) -> Checkpoint:
-    """The checkpoint at `path`. In a run's folder that is the newest sound one, or the `best`."""
-    path = Path(path).expanduser()
-    if (path / MANIFEST).exists():
-        checkpoint = _open(path)
-        if best and (path / OPTIMIZER).exists():
-            raise UsageError(
-                f"{path} is one checkpoint, so there is no best to choose.\n"
-                "Name the run's folder, or leave --best out."
-            )
-        return checkpoint
-    if found := newest_checkpoint(path, "best" if best else "step"):
-        return found
-    why = f"holds no {'best ' * best}checkpoint" if path.exists() else "doesn't exist"
-    raise UsageError(f"{path} {why}. Name a run's folder, or one under its {CHECKPOINTS}/.")
-
-
 def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None:
     """Damaged checkpoints are passed over with a warning. If all are damaged, that is an error."""
     damage = []
     for folder in reversed(_listed(run_folder, kind)):
         try:
-            checkpoint = _open(folder)
+            checkpoint = read_checkpoint(folder)
         except Damaged as error:
             damage.append(str(error))
             continue
@@ -201,7 +184,7 @@ def save_checkpoint(
 def best_up_to(run_folder: Path, step: int) -> Checkpoint | None:
     """The best checkpoint of a run as it stood at `step`."""
     earlier = [one for one in _listed(run_folder, "best") if _step_of(one) <= step]
-    return _open(earlier[-1]) if earlier else None
+    return read_checkpoint(earlier[-1]) if earlier else None
 
 
 def set_aside_after(run_folder: Path, step: int) -> None:
@@ -237,7 +220,7 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
     return old + [one for one in bests if one not in kept] + again
 
 
-def _open(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path) -> Checkpoint:
     require_utf8(folder)
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged

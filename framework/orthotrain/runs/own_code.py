@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from orthotrain.config import Config
-from orthotrain.config.optimizer import import_setting, is_import_path
+from orthotrain.config.import_paths import import_setting, is_import_path
 from orthotrain.errors import UsageError
 
 # The settings that take an import path, or a list of them. A listener is no part of the maths.

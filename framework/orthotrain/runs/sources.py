@@ -12,7 +12,7 @@ from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.files import Files
 from orthotrain.registry import Registry, default_registry
-from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
+from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     GOOD_ENDS,
@@ -82,11 +82,7 @@ def open_checkpoint(
     name: str | Path, *, best: bool = False, trust_code: bool = False
 ) -> Checkpoint:
     """A checkpoint by its own path, or the one that stands for a run which ended well."""
-    path = Path(name).expanduser()
-    if (path / MANIFEST).exists() or not (is_run_folder(path) or (path / CHECKPOINTS).exists()):
-        checkpoint = read_checkpoint(path, best=best)
-    else:
-        checkpoint = checkpoint_of_run(path, best=best)
+    checkpoint = find_checkpoint(name, best=best)
     if not trust_code:
         refuse_untrusted_model(checkpoint)
     if checkpoint.is_unfinished:
@@ -99,7 +95,22 @@ def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
     refuse_untrusted_code(paths, checkpoint.folder, checkpoint.run_folder)
 
 
-def checkpoint_of_run(run: Path, *, best: bool) -> Checkpoint:
+def find_checkpoint(name: str | Path, *, best: bool = False) -> Checkpoint:
+    run = Path(name).expanduser()
+    if (run / MANIFEST).exists():
+        if best and (run / OPTIMIZER).exists():
+            raise UsageError(
+                f"{run} is one checkpoint, so there is no best to choose.\n"
+                "Name the run's folder, or leave --best out."
+            )
+        return read_checkpoint(run)
+    if not (is_run_folder(run) or (run / CHECKPOINTS).exists()):
+        why = "is no run, and holds no checkpoint" if run.exists() else "doesn't exist"
+        raise UsageError(
+            f"{run} {why}.\nName a run's folder, or a step under its {CHECKPOINTS}/. "
+            "trainer.keep_every keeps such steps."
+        )
+
     status, result = run_status(run), read_result(run)
     latest = newest_checkpoint(run)
     # A copy of checkpoints/ alone has no result.json, and must reach the step that was planned.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 
-from orthotrain.config.optimizer import import_setting
+from orthotrain.config.import_paths import import_setting
 from orthotrain.errors import UsageError
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.runs.run import Run

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, logits_of
 from orthotrain.config import ObjectiveConfig
-from orthotrain.config.optimizer import import_setting, is_import_path
+from orthotrain.config.import_paths import import_setting, is_import_path
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import takes_key
