@@ -34,7 +34,7 @@ class PassReader(DrawReader):
 
     def __enter__(self) -> "PassReader":
         self._ends.add(generator_states(self.device))
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def saw_all(self, end: bytes) -> bool:

@@ -119,9 +119,9 @@ def make_suite(
     if isinstance(subject, str):
         name, (subject, device) = subject, _load_subject(subject, config, registry)
     request = GateRequest(config, gate, registry, name, device, caller or sys._getframe(1))
-    suite: Suite | None
     for plugin in reversed(registry.plugins):
-        if suite := plugin.call("orthotrain_suite", subject=subject, request=request):
+        suite: Suite | None = plugin.call("orthotrain_suite", subject=subject, request=request)
+        if suite:
             return suite
     problem = (
         f"subject={name} gave a {type(subject).__name__}. {_NAME_A_FUNCTION}"
