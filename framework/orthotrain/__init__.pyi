@@ -61,6 +61,7 @@ from orthotrain.model import Block as Block
 from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model import flops_per_token as flops_per_token
+from orthotrain.model.block import KeyValueCache as KeyValueCache
 from orthotrain.model.sampling import generate as generate
 from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS

@@ -49,9 +49,9 @@ def orthotrain_tokenizer(name: str) -> "orthotrain.Tokenizer":
 @orthotrain.hookimpl
 def orthotrain_model_source(name: str) -> "orthotrain.ModelSource":
     """Any name may be the hub's, so this claims all that the other plugins leave."""
-    from orthotrain_transformers.huggingface.pretrained import Pretrained
+    from orthotrain_transformers.huggingface.pretrained import open_pretrained
 
-    return Pretrained(name)
+    return open_pretrained(name)
 
 
 @orthotrain.hookimpl

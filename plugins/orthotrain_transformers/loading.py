@@ -63,7 +63,7 @@ def completed(config: Any, kind: Any) -> Any:
 def _config(source: str) -> Any:
     path = Path(source).expanduser()
     if source and (path / "config.json").is_file():
-        return _read(path / "config.json", source)
+        return read_config(path / "config.json", source)
     if source in transformers.CONFIG_MAPPING:
         try:
             return transformers.CONFIG_MAPPING[source]()
@@ -73,11 +73,11 @@ def _config(source: str) -> Any:
                 f"{error_summary(error)}"
             ) from error
     if path.is_file():
-        return _read(path, source)
+        return read_config(path, source)
     if source and path.is_dir():
         raise UsageError(f"The folder {source} has no config.json.")
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", source):
-        return _read(_download(source), source)
+        return read_config(_download(source), source)
     close = difflib.get_close_matches(source.lower(), list(transformers.CONFIG_MAPPING.keys()))
     raise UsageError(
         f"{source!r} is not a folder, a hub name (owner/model) or a model type of Transformers "
@@ -91,13 +91,14 @@ def _download(name: str) -> Path:
     raise UsageError(f"{name} has no config.json on the hub.")
 
 
-def _read(path: Path, source: str) -> Any:
+def read_config(path: Path, source: str) -> Any:
     try:
         model_type = json.loads(path.read_bytes())["model_type"]
         if model_type in transformers.CONFIG_MAPPING:
             return transformers.CONFIG_MAPPING[model_type].from_json_file(path)
     except Exception as error:  # a config's class may raise anything on a field that it dislikes
-        raise UsageError(f"{path} isn't a Transformers config. {error_summary(error)}") from error
+        problem = f"The config of {source} isn't a Transformers config. {error_summary(error)}"
+        raise UsageError(problem) from error
     raise UsageError(
         f"{source} has the model type {model_type!r}, which Transformers "
         f"{transformers.__version__} lacks, and orthotrain never runs a repository's own code."

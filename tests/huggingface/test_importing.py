@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from orthotrain import Config, DataConfig, ModelConfig, Session, UsageError
-from orthotrain_transformers.huggingface.pretrained import Pretrained
+from orthotrain_transformers.huggingface.pretrained import Pretrained, open_pretrained
 from tests.data.corpora import all_ids, load, write
 from tests.data.families import AWKWARD, PROSE, trained
 from tests.huggingface.llamas import edit_config, our_logits, save_llama, their_logits
@@ -72,23 +72,39 @@ def test_it_brings_its_shape_and_tokenizer_and_leaves_the_training_settings(llam
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gpt2"},
+        {"hidden_act": "gelu"},
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 1, "mscale_all_dim": 0.5}},
+        {
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "short_factor": [1] * 8,
+                "long_factor": [2] * 8,
+            }
+        },
+        {"partial_rotary_factor": 0.5},
+        {"sliding_window": 16},
+        {"layer_types": ["full_attention", "sliding_attention"]},
+        {"is_causal": False},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_feature_that_the_decoder_lacks_is_left_to_transformers(llama, changes):
+    edit_config(llama, **changes)
+    assert open_pretrained(str(llama)).as_trained()._target_.endswith(".CausalLM")
+
+
+@pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model_type", "gpt2"),
-        ("hidden_act", "gelu"),
-        ("attention_bias", True),
-        ("mlp_bias", True),
-        ("rope_scaling", {"type": "dynamic", "factor": 2.0}),
         ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
-        ("rope_scaling", {"type": "yarn", "factor": 4, "mscale": 1, "mscale_all_dim": 0.5}),
-        ("rope_parameters", {"rope_type": "longrope", "rope_theta": 5e5, "factor": 8.0}),
-        ("rope_parameters", {"full_attention": {"rope_theta": 5e5}}),
-        ("partial_rotary_factor", 0.5),
-        ("sliding_window", 16),
-        ("layer_types", ["full_attention", "sliding_attention"]),
         ("quantization_config", {"quant_method": "gptq"}),
         ("auto_map", {"AutoModel": "mine.Model"}),
-        ("is_causal", False),
         ("layer_types", 3),
         ("max_position_embeddings", "long"),
         ("hidden_size", None),
@@ -96,10 +112,10 @@ def test_it_brings_its_shape_and_tokenizer_and_leaves_the_training_settings(llam
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_feature_that_we_lack_is_refused_by_name(llama, key, value):
+def test_a_config_that_cannot_be_used_is_refused_by_name(llama, key, value):
     edit_config(llama, **{key: value})
-    with pytest.raises(UsageError, match=f"my llama .*{key}"):
-        Pretrained(llama)
+    with pytest.raises(UsageError, match=f"my llama.*({key}|not iterable)"):
+        open_pretrained(str(llama))
 
 
 @pytest.mark.parametrize(

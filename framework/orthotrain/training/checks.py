@@ -105,10 +105,11 @@ class Checks:
         """Under document masks, a token must not attend to the documents before its own."""
         if self.batch.documents is None:
             return
+        sample = self.batch[:1]
         advice = "Add the parameter documents=None, and pass it on to ops.attention."
         try:
             with noting_calls(self.ops, self.registry) as called:
-                self._loss(self.batch[:1])
+                loss = self._loss(sample)
         except TypeError as error:
             if "documents" not in str(error) and "positional argument" not in str(error):
                 raise
@@ -116,7 +117,11 @@ class Checks:
                 f"This run has document masks, but a forward takes no `documents`: {error}.\n"
                 + advice
             ) from None
-        if "documents" not in called.get("attention", {"documents"}):
+        if "documents" in called.get("attention", {"documents"}):
+            return
+        # A model may keep them apart in its own way, as by giving each a row.
+        pairs = torch.arange(sample.tokens.shape[1], device=self.ops.device)[None] // 2
+        if loss == self._loss(sample.replace(documents=pairs)):
             raise UsageError(
                 "This run has document masks, but they never reach ops.attention, so one document "
                 f"would see another.\n{advice} An objective passes **batch.keywords() to the model."

@@ -27,7 +27,7 @@ from orthotrain import (
     save_tensors,
 )
 from orthotrain.files import Files, json_bytes, read_json, write_files
-from orthotrain_transformers.huggingface import DTYPES
+from orthotrain_transformers.huggingface import CAUSAL_LM, DTYPES
 from orthotrain_transformers.huggingface.llama import (
     architectures,
     rope_settings,
@@ -63,6 +63,10 @@ def _refuse_other_logits(
     stated = replace(model, _target_=ModelConfig._target_, block=ModelConfig.block, options={})
     unstated = [f"model.{x}={vars(model)[x]}" for x in classes if vars(model)[x] != vars(stated)[x]]
     unstated += [f"the plugin {name}" for name in checkpoint.result.transforms]
+    if model._target_ == CAUSAL_LM:
+        if len(unstated) > 1:
+            raise UsageError(f"This model can't be exported, since {unstated[-1]} has changed it.")
+        return
     further = sorted(weights.keys() - weight_layout(model).keys())
     if not (unstated or further):
         return
@@ -124,7 +128,9 @@ def export_model(
     after a fault, nothing.
     """
     source = source or {}
-    if "config.json" in source:
+    if model._target_ == CAUSAL_LM:
+        config = json.loads(source.get("config.json") or model.options["config"])
+    elif "config.json" in source:
         config = _source_config(json.loads(source["config.json"]), model)
     else:
         config = to_transformers(model) | tokenizer.special_ids()
@@ -188,15 +194,22 @@ def _require_layout(model: ModelConfig, weights: Mapping[str, Tensor]) -> None:
 def _transformers_weights(
     model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    _require_layout(model, weights)
-    weights, tensors = _with_scale_in_queries(model, weights), {}
-    for ours, parts in weight_layout(model).items():
-        rows = [shape[0] for shape in parts.values()]
-        for name, piece in zip(parts, weights[ours].split(rows), strict=True):
-            tensors[name] = piece.to(dtype, copy=True)
-            if tensors[name].isinf().any():
-                raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
-    return tensors
+    if model._target_ == CAUSAL_LM:
+        from orthotrain_transformers.huggingface.causal_lm import as_saved  # needs Transformers
+
+        tensors = as_saved(model.options["config"], weights)
+    else:
+        _require_layout(model, weights)
+        weights, tensors = _with_scale_in_queries(model, weights), {}
+        for ours, parts in weight_layout(model).items():
+            rows = [shape[0] for shape in parts.values()]
+            tensors |= zip(parts, weights[ours].split(rows), strict=True)
+    converted = {}
+    for name, x in tensors.items():
+        converted[name] = x.to(dtype, copy=True) if x.is_floating_point() else x
+        if converted[name].isinf().sum() > x.isinf().sum():
+            raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
+    return converted
 
 
 def _with_scale_in_queries(model: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -39,7 +39,6 @@ _UNSUPPORTED_FLAGS = (
     "attention_bias",
     "mlp_bias",
     "quantization_config",
-    "auto_map",
     "rope_interleaved",
 )
 
@@ -115,11 +114,6 @@ def with_defaults(theirs: dict[str, Any]) -> dict[str, Any]:
 def from_transformers(theirs: dict[str, Any], base: ModelConfig, source: str) -> ModelConfig:
     """`base` in the shape that a config.json gives. Its sequence length and dropout stay."""
     theirs = with_defaults(theirs)
-    if features := _unsupported(theirs):
-        raise UsageError(
-            f"{source} uses what orthotrain's decoder doesn't implement: {', '.join(features)}.\n"
-            "Start from a plain Llama, Mistral, Qwen2 or Qwen3, such as HuggingFaceTB/SmolLM2-135M."
-        )
 
     def read(key: str, value: Any, *kinds: type) -> Any:
         if type(value) not in kinds:
@@ -184,35 +178,27 @@ def _rope_scaling(theirs: dict[str, Any]) -> dict[str, Any] | None:
     return {key: rope[key] for key in ("rope_type", *needed, *optional) if key in rope}
 
 
-def _unsupported(theirs: dict[str, Any]) -> list[str]:
-    """Each setting that would change the logits and that we would otherwise ignore."""
+def unsupported(theirs: dict[str, Any]) -> bool:
+    """Whether a setting would change the logits, and our decoder would ignore it."""
     family, rope = str(theirs.get("model_type")), _rope(theirs)
-    if family not in FAMILIES:
-        return [f"model_type={family}"]
-    found = [key for key in _UNSUPPORTED_FLAGS if theirs.get(key)]
-    if family == "qwen2" and "attention_bias" in found:  # it has the same biases either way
-        found.remove("attention_bias")
-    if theirs.get("is_causal") is False:
-        found.append("is_causal=false")
-    if theirs.get("hidden_act", "silu") not in _ACTIVATIONS.values():
-        found.append(f"hidden_act={theirs['hidden_act']}")
-
-    if (kind := str(rope.get("rope_type"))) not in ("default", *ROPE_SCALINGS):
-        found.append(f"RoPE scaling (rope_scaling or rope_parameters, with rope_type={kind})")
-    if rope.get("truncate") is False or (rope.get("mscale") and rope.get("mscale_all_dim")):
-        found.append("a YaRN with mscale_all_dim or truncate=false in rope_scaling")
-    if any(isinstance(value, dict) for value in rope.values()):
-        found.append("rope_parameters for each kind of layer")
-    for place in theirs, rope:
-        if place.get("partial_rotary_factor") not in (None, 1):
-            found.append(f"partial_rotary_factor={place['partial_rotary_factor']}")
-
-    kinds = {_FULL} if family == "llama" else {_FULL, _SLIDING}
-    if family == "llama" and theirs.get("sliding_window") and theirs.get("use_sliding_window", 1):
-        found.append(f"sliding_window={theirs['sliding_window']} in a Llama")
-    layer_types = theirs.get("layer_types") or []
-    others = set(map(str, layer_types if isinstance(layer_types, list) else [layer_types])) - kinds
-    return found + [f"layer_types={kind}" for kind in sorted(others)]
+    # A Qwen2 has the same biases whatever `attention_bias` says.
+    flags = [x for x in _UNSUPPORTED_FLAGS if (family, x) != ("qwen2", "attention_bias")]
+    layers = theirs.get("layer_types") or []
+    kinds = set(map(str, layers if isinstance(layers, list) else [layers]))
+    has_window = theirs.get("sliding_window") and theirs.get("use_sliding_window", True)
+    return bool(
+        family not in FAMILIES
+        or any(map(theirs.get, flags))
+        or theirs.get("is_causal") is False
+        or theirs.get("hidden_act", "silu") not in _ACTIVATIONS.values()
+        or str(rope.get("rope_type")) not in ("default", *ROPE_SCALINGS)
+        or rope.get("truncate") is False
+        or (rope.get("mscale") and rope.get("mscale_all_dim"))
+        or any(isinstance(value, dict) for value in rope.values())  # one for each kind of layer
+        or any(x.get("partial_rotary_factor") not in (None, 1) for x in (theirs, rope))
+        or kinds - {_FULL, _SLIDING}
+        or (family == "llama" and (has_window or _SLIDING in kinds))
+    )
 
 
 Shapes = dict[str, tuple[int, ...]]

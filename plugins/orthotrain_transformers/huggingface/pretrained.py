@@ -1,21 +1,26 @@
 """Reads a Hugging Face model for `init_from`."""
 
 import contextlib
+import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from orthotrain import ModelConfig, ModelSource, Tokenizer, UsageError, load_tokenizer
+from orthotrain import ModelConfig, ModelSource, Tokenizer, UsageError, import_extra, load_tokenizer
 from orthotrain.files import MODEL_FILES, Files, parse_json, read_json
 from orthotrain_transformers.huggingface.hub import find_file, read_files, refuse_half_cached
 from orthotrain_transformers.huggingface.llama import (
+    FAMILIES,
     from_transformers,
+    unsupported,
     weight_layout,
     with_defaults,
 )
@@ -27,35 +32,33 @@ _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-class Pretrained(ModelSource):
+def open_pretrained(source: str) -> ModelSource:
+    """As our decoder if that computes the same, and otherwise as Transformers' own module."""
+    config = _config_of(source)
+    if config.get("auto_map") and str(config.get("model_type")) in FAMILIES:
+        raise UsageError(
+            f"{source} names code of its own in auto_map, which may compute something other than "
+            f"a {config['model_type']}, and orthotrain never runs a repository's own code."
+        )
+    return (OtherFamily if unsupported(with_defaults(config)) else Pretrained)(source)
+
+
+def _config_of(source: str) -> dict[str, Any]:
+    path = find_file(source, "config.json")
+    if path is None:
+        refuse_half_cached(source, "config.json")
+        raise UsageError(
+            f"{source} has no config.json. Name a run's folder, or a Hugging Face model's "
+            "folder or hub name."
+        )
+    return read_json(path)
+
+
+class HubSource(ModelSource):
     """A local folder or a hub name. Only config.json is fetched until more is asked for."""
 
     def __init__(self, source: str | Path) -> None:
-        self.source = str(source)
-        path = find_file(self.source, "config.json")
-        if path is None:
-            refuse_half_cached(self.source, "config.json")
-            raise UsageError(
-                f"{source} has no config.json. Name a run's folder, or a Hugging Face model's "
-                "folder or hub name."
-            )
-        self._config = with_defaults(read_json(path))
-        self._shape = from_transformers(self._config, ModelConfig(), self.source)
-
-    def model_config(self, base: ModelConfig) -> ModelConfig:
-        """`base` in this model's shape. Its sequence length and dropout stay as they are."""
-        model = from_transformers(self._config, base, self.source)
-        return replace(model, tie_embeddings=self._is_tied)
-
-    def as_trained(self) -> ModelConfig:
-        """The model as its config.json states it, including dropout and context length."""
-        dropout = self._config.get("attention_dropout") or 0.0
-        length = self._config["max_position_embeddings"]
-        if type(dropout) not in (int, float):
-            raise UsageError(
-                f"{self.source} has attention_dropout={dropout!r} in config.json. Use a number."
-            )
-        return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
+        self.source, self._config = str(source), _config_of(str(source))
 
     def model_files(self) -> Files:
         """Its config.json and generation_config.json, which an export carries over."""
@@ -74,6 +77,74 @@ class Pretrained(ModelSource):
         if not find_file(self.source, "tokenizer_config.json"):  # it has the special tokens
             refuse_half_cached(self.source, "tokenizer_config.json")
         return load_tokenizer(self.source)
+
+    def _weight_files(self) -> list[Path]:
+        if single := find_file(self.source, "model.safetensors"):
+            return [single]
+        index = find_file(self.source, "model.safetensors.index.json")
+        if index is None:
+            refuse_half_cached(self.source, "model.safetensors", "model.safetensors.index.json")
+            raise UsageError(
+                f"{self.source} has no model.safetensors, and orthotrain never unpickles a "
+                "pytorch_model.bin. Load it in Transformers and call save_pretrained to convert it."
+            )
+        paths = []
+        for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+            if Path(name).name != name:
+                raise UsageError(f"{index} lists {name}, which is not a file beside it.")
+            if not (path := find_file(self.source, name)):
+                refuse_half_cached(self.source, name)
+                raise UsageError(f"{self.source} lacks {name}, which {index.name} lists.")
+            paths.append(path)
+        return paths
+
+
+class OtherFamily(HubSource):
+    """Any other causal model, which runs as `CausalLM`."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        import_extra("transformers", "hf", f"{source}, which orthotrain's decoder can't be,")
+        self._json = json.dumps(self._config)
+        self._causal_lm = import_module("orthotrain_transformers.huggingface.causal_lm")
+        self.as_trained()  # which refuses a config that can't be used
+
+    def model_config(self, base: ModelConfig) -> ModelConfig:
+        model: ModelConfig = self._causal_lm.described(self._json, base, self.source)[0]
+        return model
+
+    def as_trained(self) -> ModelConfig:
+        model, context = self._causal_lm.described(self._json, ModelConfig(), self.source)
+        return replace(model, dropout=0.0, sequence_length=context)
+
+    def weights(self) -> dict[str, Tensor]:
+        folder = self._weight_files()[0].parent
+        weights: dict[str, Tensor] = self._causal_lm.read_weights(self._json, folder, self.source)
+        return weights
+
+
+class Pretrained(HubSource):
+    """A model that `Decoder` can be."""
+
+    def __init__(self, source: str | Path) -> None:
+        super().__init__(source)
+        self._config = with_defaults(self._config)
+        self._shape = from_transformers(self._config, ModelConfig(), self.source)
+
+    def model_config(self, base: ModelConfig) -> ModelConfig:
+        """`base` in this model's shape. Its sequence length and dropout stay as they are."""
+        model = from_transformers(self._config, base, self.source)
+        return replace(model, tie_embeddings=self._is_tied)
+
+    def as_trained(self) -> ModelConfig:
+        """The model as its config.json states it, including dropout and context length."""
+        dropout = self._config.get("attention_dropout") or 0.0
+        length = self._config["max_position_embeddings"]
+        if type(dropout) not in (int, float):
+            raise UsageError(
+                f"{self.source} has attention_dropout={dropout!r} in config.json. Use a number."
+            )
+        return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
 
     def weights(self) -> dict[str, Tensor]:
         """A state dict for `Decoder`, in fp32 on the CPU."""
@@ -138,23 +209,3 @@ class Pretrained(ModelSource):
                     is_bare = name.startswith(("embed_tokens.", "layers.", "norm."))
                     readers[f"model.{name}" if is_bare else name] = partial(file.get_tensor, name)
             yield readers
-
-    def _weight_files(self) -> list[Path]:
-        if single := find_file(self.source, "model.safetensors"):
-            return [single]
-        index = find_file(self.source, "model.safetensors.index.json")
-        if index is None:
-            refuse_half_cached(self.source, "model.safetensors", "model.safetensors.index.json")
-            raise UsageError(
-                f"{self.source} has no model.safetensors, and orthotrain never unpickles a "
-                "pytorch_model.bin. Load it in Transformers and call save_pretrained to convert it."
-            )
-        paths = []
-        for name in sorted(set(read_json(index).get("weight_map", {}).values())):
-            if Path(name).name != name:
-                raise UsageError(f"{index} lists {name}, which is not a file beside it.")
-            if not (path := find_file(self.source, name)):
-                refuse_half_cached(self.source, name)
-                raise UsageError(f"{self.source} lacks {name}, which {index.name} lists.")
-            paths.append(path)
-        return paths

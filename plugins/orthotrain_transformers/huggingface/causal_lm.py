@@ -1,0 +1,155 @@
+"""A causal model that `Decoder` can't be, which runs as Transformers' own module."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+from orthotrain import ModelConfig, Ops, UsageError
+from orthotrain_transformers import loading, patching
+from orthotrain_transformers.heads import classes_of
+from orthotrain_transformers.huggingface import CAUSAL_LM
+from orthotrain_transformers.huggingface.runner import Runner
+from orthotrain_transformers.huggingface.trials import AUTOCAST, ways_that_fail
+from orthotrain_transformers.library import POSITION_COUNT, error_summary, quiet, text_part
+from orthotrain_transformers.verdicts import remembered
+
+log = logging.getLogger("orthotrain.transformers")
+
+# These would fetch code, or make a loss that changes with the split of the batch.
+_IGNORED = "auto_map", "_implementation", "_implementation_internal", "output_router_logits"
+_UNSTATED_CONTEXT = 2048
+_KEPT = "dropout", "attention_dropout", "sequence_length"
+
+
+class CausalLM(Runner):
+    """The model whose config.json is `options["config"]`, run in each way that passes the gates."""
+
+    def __init__(self, config: ModelConfig, ops: Ops) -> None:
+        theirs, kind = parsed(config.options["config"])
+        for name, value in vars(config).items():
+            if name in ("dropout", "attention_dropout", "z_loss") and value:
+                raise UsageError(
+                    f"model.{name}={value} needs orthotrain's decoder, and this model runs as "
+                    f"Transformers' own {kind.__name__}.\nLeave the setting out."
+                )
+        if config.sequence_length > (context := _context(theirs) or config.sequence_length):
+            raise UsageError(
+                f"model.sequence_length={config.sequence_length} is more than this model's "
+                f"context, which is {context}."
+            )
+        facts = config.options["config"], ops.dtype, ops.names["recompute"]
+        code = [x.__module__ for x in (kind, Runner, ways_that_fail)]
+        failed = remembered(facts, code, ops.device, partial(ways_that_fail, theirs, kind, ops))
+        if why := failed.get("model"):
+            raise UsageError(f"{kind.__name__} can't be trained here: {why}.")
+        if why := failed.get("autocast"):
+            raise UsageError(
+                f"{kind.__name__} fails its gate in {AUTOCAST[ops.dtype]}: {why}.\n"
+                "Set trainer.precision=fp32."
+            )
+        with quiet():
+            attention = "eager" if "sdpa" in failed else "sdpa"
+            super().__init__(kind._from_config(theirs, attn_implementation=attention).float(), ops)
+        for way in self.WAYS:
+            if way not in failed:
+                getattr(self, f"use_{way}")()
+        self.left_out, self.patches = failed, patching.patch(self.model, ops)
+        patched = ", ".join(self.patches.patched) or "nothing"
+        log.info("Running Transformers' own %s, with our kernels for %s.", kind.__name__, patched)
+        if ops.documents and not self.packs:
+            way = "are padded" if self.pads else "run one at a time"
+            log.info("Documents %s, since packing them fails: %s.", way, failed["packing"])
+
+
+def parsed(config_json: str, source: str = "This model") -> tuple[Any, Any]:
+    """The config, and the class with its head for the next token. It keeps any vision tower."""
+    stated = json.loads(config_json, object_hook=_without_ignored)
+    with TemporaryDirectory() as folder:  # Transformers spells some numbers its own way in a file
+        (path := Path(folder, "config.json")).write_text(json.dumps(stated))
+        config = loading.read_config(path, source)
+    names = [classes_of(head).get(config.model_type) for head in ("causal", "image_text")]
+    if not names[0] or config.is_encoder_decoder:
+        raise UsageError(f"{source} is a {config.model_type}, which is no causal language model.")
+    if stated.get("quantization_config"):
+        raise UsageError(f"{source} has a quantization_config. Start from its unquantised weights.")
+    kind = getattr(transformers, names[names[1] in (config.architectures or ())] or "")
+    return text_part(config) if kind.config_class is type(text_part(config)) else config, kind
+
+
+def _without_ignored(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not name.endswith(_IGNORED)}
+
+
+def described(config_json: str, base: ModelConfig, source: str) -> tuple[ModelConfig, int]:
+    """`base` for this model, and its context. The sizes serve only to count FLOPs and pick ops."""
+    text = parsed(config_json, source)[0].get_text_config()
+
+    def size(name: str, default: int) -> int:
+        value = getattr(text, name, None)
+        return value if type(value) is int and value > 0 else default
+
+    width, heads = size("hidden_size", base.width), size("num_attention_heads", 1)
+    model = replace(
+        ModelConfig(**{name: getattr(base, name) for name in _KEPT}),
+        _target_=CAUSAL_LM,
+        options={"config": config_json},
+        vocab_size=text.vocab_size,
+        layers=size("num_hidden_layers", 1),
+        width=width,
+        heads=heads,
+        kv_heads=None,
+        head_dim=-(-size("head_dim", width // heads) // 2) * 2,
+        tie_embeddings=bool(getattr(text, "tie_word_embeddings", False)),
+        logit_cap=getattr(text, "final_logit_softcapping", None),
+    )
+    return model, _context(text) or _UNSTATED_CONTEXT
+
+
+def _context(config: Any) -> int | None:
+    stated = vars(config.get_text_config()).items()
+    sizes = [x for name, x in stated if POSITION_COUNT.fullmatch(name) and type(x) is int and x > 0]
+    return max(sizes, default=None)
+
+
+def read_weights(config_json: str, folder: Path, source: str) -> dict[str, Tensor]:
+    """A state dict for `CausalLM`. Transformers renames and fuses what the files hold."""
+    config, kind = parsed(config_json, source)
+    try:
+        with quiet():
+            model, report = kind.from_pretrained(
+                folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+            )
+    except Exception as error:  # such as a weight of another shape
+        raise UsageError(f"{source} can't be loaded. {error_summary(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{source} lacks the weight {missing[0]}.")
+    if extra := sorted(report["unexpected_keys"]):
+        raise UsageError(
+            f"{source} has {len(extra)} weights that its config.json doesn't account for, such as "
+            f"{extra[0]}."
+        )
+    return {f"model.{name}": weight for name, weight in model.state_dict().items()}
+
+
+def as_saved(config_json: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The reverse of `read_weights`: the tensors that `save_pretrained` writes."""
+    config, kind = parsed(config_json)
+    with quiet(), TemporaryDirectory() as folder:
+        with torch.device("meta"):
+            model = kind._from_config(config)
+        model.load_state_dict(
+            {k.removeprefix("model."): x for k, x in weights.items()}, assign=True
+        )
+        model.tie_weights()
+        model.save_pretrained(folder, max_shard_size=2**62)
+        return load_file(Path(folder, "model.safetensors"))

@@ -1,0 +1,69 @@
+"""Gates each of a `Runner`'s faster ways, and the run's precision, on a shrunken copy."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import orthotrain
+from orthotrain import KeyValueCache, Ops, Switch, UsageError
+from orthotrain_transformers.huggingface.runner import Runner
+from orthotrain_transformers.library import error_summary, quiet, text_part
+from orthotrain_transformers.shrinking import shrunken
+from orthotrain_transformers.verdicts import Verdict
+
+AUTOCAST = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_LENGTHS = (7, 20, 13), (29, 11)  # of the documents in each row of the batch
+_ALIKE = 1e-3  # relative to the logits' size, in fp32
+
+
+def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
+    """Why each way fails, if it does. Nothing can stand in for `model` or `autocast`."""
+    try:
+        small = shrunken(config, kind).to(ops.device)
+    except UsageError as error:
+        return dict.fromkeys(Runner.WAYS, f"no shrunken copy could be gated ({error})")
+    runner = Runner(
+        small, orthotrain.bind({"recompute": ops.names["recompute"]}, device=ops.device)
+    )
+    vocabulary, generator = text_part(small.config).vocab_size, torch.Generator().manual_seed(0)
+    rows = torch.randint(vocabulary, (2, 1 + sum(_LENGTHS[0])), generator=generator)
+    documents = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in _LENGTHS])
+    batch = orthotrain.Batch(rows[:, :-1], rows[:, 1:], documents).to(ops.device)
+
+    with quiet():
+        tried = {way: _why_it_fails(runner, way, batch.tokens) for way in Runner.WAYS}
+        failed = {way: why for way, why in tried.items() if why}
+        ways = [way for way in Runner.WAYS if way not in (*failed, "cache")]
+        switches = [Switch(way, model=getattr(Runner, f"use_{way}")) for way in ways]
+        report = orthotrain.gate_model(
+            runner,
+            batch.tensors,
+            lambda model, given: model(**given) / given["targets"].numel(),
+            switches=[*switches, *["autocast"] * (ops.dtype in AUTOCAST)],
+            layer="orthogonality",
+            level="brief",
+        )
+    for finding in report.findings:
+        if finding.culprit.get("autocast") in (None, AUTOCAST.get(ops.dtype)):
+            blamed = next((x for x in reversed(ways) if x in finding.culprit), None)
+            why = f"on a shrunken copy {finding.size.partition(',')[0] or finding.example.detail}"
+            failed.setdefault(blamed or next(iter(finding.culprit)), why)
+    return failed
+
+
+@torch.no_grad()
+def _why_it_fails(runner: Runner, way: str, tokens: Tensor) -> str | None:
+    """Whether a way runs at all. The cache takes no gradient, so it is judged here."""
+    expected, runner, cache = runner(tokens)[:, -1], copy.deepcopy(runner), KeyValueCache()
+    try:
+        getattr(runner, f"use_{way}")()
+        if way != "cache":
+            runner(tokens, tokens, documents=torch.zeros_like(tokens))
+            return None
+        for length in range(tokens.shape[1] - 2, tokens.shape[1] + 1):
+            logits = runner(tokens[:, cache.length : length], cache=cache)[:, -1]
+    except Exception as error:  # a model may raise anything on a call that it wasn't written for
+        return str(error) if isinstance(error, UsageError) else error_summary(error)
+    return None if (logits - expected).norm() <= _ALIKE * expected.norm() else "its logits differ"

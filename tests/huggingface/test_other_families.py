@@ -1,0 +1,139 @@
+"""Families that the decoder can't be, on tiny random weights, against Transformers alone."""
+
+import copy
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+
+import orthotrain
+from orthotrain import Session, UsageError
+from orthotrain.cli import main
+from tests.data.chats import random_rows, save_chat_tokenizer, write_rows
+from tests.huggingface.llamas import TOKENS, edit_config, stirred, their_logits
+
+SHAPE = {"vocab_size": 700, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
+RECURRENT = {f"linear_{x}_head_dim": 8 for x in ("key", "value")}
+RECURRENT |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
+FAMILIES = {
+    "gpt2": {"n_positions": 128},
+    "gemma3_text": GROUPED | {"sliding_window": 8, "final_logit_softcapping": 2.0},
+    "qwen3_5_text": GROUPED | RECURRENT | {"layer_types": ["linear_attention", "full_attention"]},
+    "phi": {"intermediate_size": 48},
+    "mixtral": GROUPED | {"num_local_experts": 4, "output_router_logits": True},
+}
+
+
+def save(family, folder):
+    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family])
+    stirred(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    write_rows(folder.with_name("chats.jsonl"), random_rows(20))
+    return save_chat_tokenizer(folder)
+
+
+def tuning(base, *overrides):
+    data = f"init_from={base}", f"data.path={base.with_name('chats.jsonl')}"
+    small = "model.sequence_length=128", "trainer.batch_size=2", "trainer.device=cpu"
+    return orthotrain.load_config(*data, *small, "optimizer.lr=1e-2", *overrides)
+
+
+def one_conversation_at_a_time(model, batch):
+    total = 0
+    for tokens, targets, documents in zip(*batch.tensors.values(), strict=True):
+        for own in documents == documents.unique()[:, None]:
+            logits = model(tokens[own][None], use_cache=False).logits[0]
+            total = total + cross_entropy(logits, targets[own], reduction="sum")
+    return total / (batch.targets != -100).sum()
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save("gpt2", tmp_path_factory.mktemp("gpt2") / "base")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_trains_samples_and_exports_as_in_transformers(family, tmp_path, caplog):
+    base, out = save(family, tmp_path / "base"), tmp_path / "out"
+    caplog.set_level(logging.INFO, "orthotrain")
+    session = Session(tuning(base, "ops.recompute=on", "trainer.micro_batch_size=1"))
+    assert ("Documents are padded" in caplog.text) == (family == "qwen3_5_text")
+    assert "no effect" not in caplog.text
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    expected = one_conversation_at_a_time(theirs, session.batch(1))
+    expected.backward()
+    norm = torch.cat([x.grad.flatten() for x in theirs.parameters()]).norm()
+    metrics = session.step()
+    assert session.batch(1).documents.max() > 1
+    assert metrics["train/loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert metrics["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+    main(["export", str(session.save(tmp_path / "run")), str(out)])
+    with torch.no_grad():
+        logits = session.model(TOKENS)
+    torch.testing.assert_close(their_logits(out), logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(their_logits(base), logits, atol=1e-4)
+    before, after = (load_file(x / "model.safetensors") for x in (base, out))
+    assert before.keys() == after.keys()
+    stated, written = (json.loads((x / "config.json").read_text()) for x in (base, out))
+    assert stated.items() <= written.items()
+
+    prompt, tuned = TOKENS[:1, :5], transformers.AutoModelForCausalLM.from_pretrained(out)
+    greedy = tuned.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None)
+    ours = orthotrain.generate(
+        session.model, prompt[0].tolist(), max_tokens=12, sequence_length=128, temperature=0
+    )
+    assert list(ours) == greedy[0, 5:].tolist()
+    assert "cache" not in session.model.left_out
+
+
+def test_it_resumes_exactly_and_its_verdict_is_cached(gpt2, tmp_path, monkeypatch):
+    session = Session(copy.deepcopy(config := tuning(gpt2)))
+    session.step()
+    config.resume = str(session.save(tmp_path / "run"))
+    monkeypatch.setattr(orthotrain, "gate_model", None)
+    resumed = Session(config)
+    assert session.step()["train/loss"] == resumed.step()["train/loss"]
+    assert session.validate() == resumed.validate()
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "message"),
+    [
+        ({}, ["model.dropout=0.1"], "model.dropout=0.1 needs"),
+        ({}, ["model.window=8"], "model.window=8 doesn't fit"),
+        ({}, ["model.sequence_length=256"], "128"),
+        ({"n_layer": 3}, [], "lacks the weight"),
+        ({"n_layer": 1}, [], "doesn't account for"),
+        ({"quantization_config": {"bits": 4}}, [], "unquantised"),
+        ({"model_type": "t5"}, [], "no causal language model"),
+        ({"model_type": "mine", "auto_map": {}}, [], "never runs a repository's own code"),
+    ],
+)
+def test_what_does_not_fit_is_refused(tmp_path, changes, overrides, message):
+    edit_config(base := save("gpt2", tmp_path / "base"), **changes)
+    with pytest.raises(UsageError, match=message):
+        Session(tuning(base, *overrides))
+
+
+@pytest.mark.network
+def test_gpt2_on_its_real_weights(tmp_path):
+    name, rows = (
+        "openai-community/gpt2",
+        [{"prompt": f"{n} and 1 make", "completion": f" {n + 1}"} for n in range(99)],
+    )
+    data = f"data.path={write_rows(tmp_path / 'sums.jsonl', rows)}", "model.sequence_length=64"
+    session = Session(orthotrain.load_config(f"init_from={name}", *data, "trainer.batch_size=2"))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name)
+    expected = one_conversation_at_a_time(theirs, session.batch(1)).item()
+    assert session.step()["train/loss"] == pytest.approx(expected, rel=1e-4)
+    main(["export", str(session.save(tmp_path / "run")), str(tmp_path / "out")])
+    with torch.no_grad():
+        torch.testing.assert_close(
+            their_logits(tmp_path / "out"), session.model(TOKENS), atol=1e-3, rtol=1e-4
+        )
