@@ -66,7 +66,7 @@ def _moved(batch: Batch, device: torch.device) -> Any:
 
 def _media(model: Any) -> Iterator[Callable[[], Batch]]:
     """Each way to draw one sample's image or sound. The last is none, if tokens alone will do."""
-    config, reads_text = pretrained(model).config, _reads_text(model)
+    config, reads_text = pretrained(model).config, forward_takes(model, "input_ids")
 
     def normal(name: str, *shape: int, **others: Any) -> Callable[[], Batch]:
         return lambda: {name: torch.randn(shape), **others}
@@ -104,13 +104,9 @@ def _field(config: Any, *names: str) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
-def _reads_text(model: Any) -> bool:
-    return forward_takes(model, "input_ids")
-
-
 def _sample(model: Any, media: Callable[[], Batch], number: int, length: int) -> Batch:
     config, kind, sample = pretrained(model).config, labels_of(model), media()
-    if _reads_text(model):
+    if forward_takes(model, "input_ids"):
         # These heads read the padding's own results, so their samples have one length.
         length = LENGTHS[1] if kind in ("span", "choice", "pairs") else length
         ids = _tokens(model, min(length, max_sample_length(model)) * (1 + (kind == "choice")))

@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 import orthotrain
+from orthotrain_transformers import subjects
 
 # The packages that a version of Transformers needs. A row applies up to the version it names.
 COMPANIONS = [
@@ -76,7 +78,7 @@ def install(version: str, root: Path) -> Path:
             target = str(Path(scratch, "site"))
             pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", target]
             for arguments in (companions, ["--no-deps", *alone]):
-                subprocess.run([*pip, *arguments], check=True, capture_output=True, text=True)
+                subprocess.run([*pip, *arguments], check=True)
             Path(target).rename(folder)
     return folder
 
@@ -85,8 +87,6 @@ def subject_of(bug: Bug) -> orthotrain.Subject:
     """The bug's model, under the Transformers that this process imports."""
     if not bug.config:
         return _an_mlp()
-    from orthotrain_transformers import subjects
-
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(bug.config), encoding="utf-8")
         subject = subjects.named(folder, seed=0)
@@ -122,36 +122,34 @@ def verdict(bug: Bug, report: orthotrain.GateReport) -> str:
     return {"passed": "absent", "skipped": "refused"}.get(next(iter(statuses), ""), "missed")
 
 
-def _run_in_version(name: str, version: str | None, root: Path, narrow: bool) -> dict[str, Any]:
-    environment = dict(os.environ)
-    if version:
-        paths = [str(install(version, root).resolve()), os.environ.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here"]
-    command += ["--narrow"] * narrow
-    done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
-    result: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    if version and result["version"] != version:
-        raise orthotrain.RunFailed(f"{name} ran under {result['version']}, and not {version}.")
-    (root / f"{name}-{version or 'torch'}.txt").write_text(result["report"], encoding="utf-8")
-    return result
-
-
-def _run_in_this_process(name: str, narrow: bool) -> None:
-    bug = BUGS[name]
-    subject, only = subject_of(bug), bug.culprit if narrow else None
-    result = {"version": getattr(sys.modules.get("transformers"), "__version__", None)}
+def _is_as_expected(name: str, version: str | None, root: Path, narrow: bool) -> bool:
+    """Gates one bug's model in a process that imports this version of Transformers."""
     try:
-        report = orthotrain.gate_model(subject, only=only, workers=0)
+        paths = [str(install(version, root).resolve())] if version else []
+    except subprocess.CalledProcessError:  # pip has said why
+        return False
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
+    command = [sys.executable, "-m", __spec__.name, str(root), name, "--here", version or "torch"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    return not subprocess.run(command + ["--narrow"] * narrow, env=environment).returncode
+
+
+def _gate_here(name: str, version: str, root: Path, narrow: bool) -> bool:
+    bug, size = BUGS[name], ""
+    if version not in ("torch", transformers.__version__):
+        raise orthotrain.RunFailed(f"{name} ran under {transformers.__version__}, not {version}.")
+    try:
+        report = orthotrain.gate_model(subject_of(bug), only=bug.culprit if narrow else None)
     except orthotrain.Declined as refusal:
         if not narrow:
             raise
-        result |= {"verdict": "refused", "failure": "", "report": str(refusal)}
+        found, text = "refused", str(refusal)
     else:
-        sizes = [x.size or x.example.detail for x in report.findings if x.culprit == bug.culprit]
-        result |= {"verdict": verdict(bug, report), "failure": "".join(sizes)}
-        result["report"] = f"{report.summary}\n\n{report.explain()}\n"
-    print(json.dumps(result))
+        found, text = verdict(bug, report), f"{report.summary}\n\n{report.explain()}\n"
+        size = "".join(x.size for x in report.findings if x.culprit == bug.culprit)
+    (root / f"{name}-{version}.txt").write_text(text, encoding="utf-8")
+    print(f"{name:24} {version:8} {found:8} {size}")
+    return found in (("absent", "refused") if version == bug.right else ("found",))
 
 
 def main() -> int:
@@ -161,28 +159,20 @@ def main() -> int:
     parser.add_argument(
         "--narrow", action="store_true", help="try only each known culprit: quick, but no search"
     )
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--here", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.bugs) - set(BUGS):
         parser.error(f"no bug is called {', '.join(unknown)}; choose from {', '.join(BUGS)}")
+    options = arguments.folder, arguments.narrow
     if arguments.here:
-        _run_in_this_process(arguments.bugs[0], arguments.narrow)
-        return 0
+        return int(not _gate_here(arguments.bugs[0], arguments.here, *options))
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    names, wrong = arguments.bugs or list(BUGS), set()
-    for name in names:
-        bug = BUGS[name]
-        runs = [(bug.broken, {"found"})] + [(bug.right, {"absent", "refused"})] * bool(bug.right)
-        for version, expected in runs:
-            try:
-                result = _run_in_version(name, version, arguments.folder, arguments.narrow)
-            except subprocess.CalledProcessError as error:
-                result = {"verdict": "error", "failure": error.stderr.strip().rpartition("\n")[2]}
-            if result["verdict"] not in expected:
-                wrong.add(name)
-            where = version or f"torch {torch.__version__}"
-            print(f"{name:24} {where:8} {result['verdict']:8} {result['failure']}", flush=True)
+    names = arguments.bugs or list(BUGS)
+    runs = [
+        (name, x) for name in names for x in (BUGS[name].broken, *filter(None, [BUGS[name].right]))
+    ]
+    wrong = {name for name, version in runs if not _is_as_expected(name, version, *options)}
     print(f"{len(names) - len(wrong)} of {len(names)} bugs are found, and absent where mended.")
     return int(bool(wrong))
 

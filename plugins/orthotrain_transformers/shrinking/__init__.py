@@ -73,7 +73,7 @@ def shrunken(
 def _with_rope_sections(config: Any, kind: Any) -> Any:
     """How RoPE is shared among an image's axes must shrink, and a model may default that itself."""
     config = copy.deepcopy(config)
-    if "vision_config" in config.sub_configs:
+    if hasattr(config, "vision_config"):
         with suppress(Exception):  # it has no such sections, or no RoPE
             narrow = widths.narrowed(config, HEAD_SIZES[0], same_inputs=False, ids=None)
             modules = _built(config, kind, narrow, "eager", "meta").modules()

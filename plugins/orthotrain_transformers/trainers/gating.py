@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import orthotrain
 from orthotrain import Declined, GateReport, GeneratorState, StepSubject, UsageError
+from orthotrain_transformers.heads import labels_of
 from orthotrain_transformers.library import (
     IGNORED,
     base_of,
@@ -273,7 +274,8 @@ class TrainerStep:
     def _weigh(self, batches: Batches) -> None:
         """Gives each sample its share of the labels. One that has no label is left out."""
         counts = self.runner.label_counts(copy.deepcopy(self.models), batches.alone)
-        shifts = _predicts_next(self.models["model"])
+        model = self.models["model"]
+        shifts = bool(pretrained_parts(model)) and labels_of(model) == "next"
         own = [_label_count(sample, shifts) for sample in batches.alone]
         kept = [i for i, count in enumerate(own) if count]
         if not kept:
@@ -404,12 +406,6 @@ def _layout(trainer: Any) -> Layout:
         has_decoder=getattr(config, "is_encoder_decoder", False),
         cut_after=tokenizer.eos_token_id if getattr(trainer.args, "packing", False) else None,
     )
-
-
-def _predicts_next(model: nn.Module) -> bool:
-    """Whether each label is predicted from the token before it, so that the first is unused."""
-    parts = pretrained_parts(model)[:1]
-    return any(x.can_generate() and not x.config.is_encoder_decoder for x in parts)
 
 
 def _label_count(sample: Batch, shifts: bool) -> int:
