@@ -60,7 +60,8 @@ def classes_of(head: str) -> dict[str, str]:
     """The name of the head's class, for each model type that has one."""
     found: dict[str, str] = {}
     for table in HEADS[head]:
-        for model_type, names in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").items():
+        classes = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES", {})  # some are recent
+        for model_type, names in classes.items():
             found.setdefault(model_type, names if isinstance(names, str) else names[0])
     return found
 

@@ -15,14 +15,12 @@ import tempfile
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-import transformers
 from torch import nn
 
 import orthotrain
-from orthotrain_transformers import subjects
 
 # The packages that a version of Transformers needs. A row applies up to the version it names.
 COMPANIONS = [
@@ -87,6 +85,8 @@ def subject_of(bug: Bug) -> orthotrain.Subject:
     """The bug's model, under the Transformers that this process imports."""
     if not bug.config:
         return _an_mlp()
+    from orthotrain_transformers import subjects
+
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(bug.config), encoding="utf-8")
         subject = subjects.named(folder, seed=0)
@@ -135,6 +135,10 @@ def _is_as_expected(name: str, version: str | None, root: Path, narrow: bool) ->
 
 
 def _gate_here(name: str, version: str, root: Path, narrow: bool) -> bool:
+    # Transformers imports these if they are installed, and they need a newer hub than it may have.
+    sys.modules.update(cast(Any, dict.fromkeys(("datasets", "kernels"))))
+    import transformers
+
     bug, size = BUGS[name], ""
     if version not in ("torch", transformers.__version__):
         raise orthotrain.RunFailed(f"{name} ran under {transformers.__version__}, not {version}.")
@@ -143,7 +147,7 @@ def _gate_here(name: str, version: str, root: Path, narrow: bool) -> bool:
     except orthotrain.Declined as refusal:
         if not narrow:
             raise
-        found, text = "refused", str(refusal)
+        found, text = "error" if "it raised" in str(refusal) else "refused", str(refusal)
     else:
         found, text = verdict(bug, report), f"{report.summary}\n\n{report.explain()}\n"
         size = "".join(x.size for x in report.findings if x.culprit == bug.culprit)
