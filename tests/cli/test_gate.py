@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from orthotrain import Config, GateConfig, TrainerConfig, run_gates
 from orthotrain.cli import main
-from orthotrain.registry import default_registry
+from orthotrain.gates import default_registry
 
 ONE_COMBINATION = "gate.layer=orthogonality", "gate.vary=false", "trainer.precision=fp32"
 
