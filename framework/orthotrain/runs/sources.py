@@ -105,9 +105,9 @@ def find_checkpoint(name: str | Path, *, best: bool = False) -> Checkpoint:
             )
         return read_checkpoint(run)
     if not (is_run_folder(run) or (run / CHECKPOINTS).exists()):
-        why = "is no run, and holds no checkpoint" if run.exists() else "doesn't exist"
+        problem = "is no run, and holds no checkpoint" if run.exists() else "doesn't exist"
         raise UsageError(
-            f"{run} {why}.\nName a run's folder, or a step under its {CHECKPOINTS}/. "
+            f"{run} {problem}.\nName a run's folder, or a step under its {CHECKPOINTS}/. "
             "trainer.keep_every keeps such steps."
         )
 
