@@ -111,6 +111,8 @@ class FunctionCheck(Conformance):
         except (Mismatch, torch.AcceleratorError):
             raise
         except Exception as error:
+            if context.device.type == "cuda":  # Triton and cuBLAS report a crash as their own error
+                torch.cuda.synchronize(context.device)
             # A failed `view` speaks of contiguous subspaces, and is no refusal.
             on_purpose = isinstance(error, REFUSALS) or re.search("contiguous(?! sub)", str(error))
             refuses_layout = on_purpose and self.variant.startswith("layouts-")

@@ -11,6 +11,7 @@ from orthotrain import Call, gate_function
 triton = pytest.importorskip("triton")
 tl = triton.language
 ON_CPU = not torch.cuda.device_count()
+pytestmark = [] if ON_CPU else [pytest.mark.gpu]
 
 with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if ON_CPU else {}):
 
@@ -18,6 +19,11 @@ with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if ON_CPU else {}):
     def doubling(source, out, loaded, stored, block: tl.constexpr):
         at = tl.program_id(0) * block + tl.arange(0, block)
         tl.store(out + at, 2 * tl.load(source + at, mask=at < loaded), mask=at < stored)
+
+    @triton.jit
+    def largest(source, out, loaded, block: tl.constexpr):
+        at = tl.arange(0, block)
+        tl.store(out, tl.max(tl.load(source + at, mask=at < loaded, other=-1e30)))
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +52,23 @@ def test_a_store_one_past_the_output_fails():
     report = gate(more_stored=1, level="brief")
     assert all(x.status == "failed" for x in report.results if "overflowed" not in x.check.label)
     assert ("1 past out" if ON_CPU else "past a tensor") in report.explain()
+
+
+def test_an_unwritten_value_fails():
+    report = gate(more_stored=-1, case="given")
+    assert "output: error nan" in report.explain()
+
+
+@pytest.mark.parametrize("more", [0, 1])
+def test_a_load_past_the_input_fails_even_where_a_maximum_drops_nan(more):
+    def maximum(x):
+        out = x.new_empty(())
+        largest[(1,)](x, out, len(x) + more, 128)
+        return out
+
+    settings = {"precision": "fp32", "case": "given.repeated"}
+    report = gate_function(maximum, torch.amax, lambda draw: Call(draw.normal(67)), **settings)
+    assert (report.passed, report.failed) == (1 - more, more)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="only the interpreter sees a load whose value is dropped")

@@ -7,13 +7,16 @@ import torch
 
 from orthotrain import Call, RunFailed, bench_function
 
+QUICK = {"device": "cpu", "precision": "fp32", "level": "brief", "compiled": False}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
 
 def make(draw):
     return Call(draw.activation(9, 33))
 
 
 def bench(function, reference=torch.sin, **settings):
-    settings = {"precision": "fp32", "level": "brief", "compiled": False} | settings
+    settings = QUICK | settings
     return bench_function(function, reference, make, **settings)
 
 
@@ -62,7 +65,7 @@ KEPT = {}
 
 
 def cached(x):
-    return KEPT.setdefault("y", x.detach().sin()) + 0 * x if is_timed() else x.sin()
+    return KEPT.setdefault(x.device, x.detach().sin()) + 0 * x if is_timed() else x.sin()
 
 
 def no_backward(x):
@@ -75,6 +78,10 @@ def changes_its_input(x):
     return x.sin()
 
 
+def finds_the_references_memory(x):
+    return torch.empty_like(x) + (x.sin() - x.detach().sin()) if is_timed() else x.sin()
+
+
 def late(x):
     y = x.sin()
     if is_timed():
@@ -84,14 +91,32 @@ def late(x):
     return y
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [(cached, "output"), (no_backward, "grad"), (changes_its_input, "changed"), (late, "output")],
-)
-def test_a_function_that_cheats_only_while_it_is_timed_has_no_speed(function, message):
-    result = bench(here(function))
+CHEATS = {
+    cached: "output",
+    no_backward: "grad",
+    changes_its_input: "changed",
+    finds_the_references_memory: "output",
+    late: "output",
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("function", CHEATS)
+def test_a_function_that_cheats_only_while_it_is_timed_has_no_speed(function, device):
+    result = bench(here(function), device=device)
     assert (result.report.failed, result.ms) == (0, None)
-    assert message in result.failure
+    assert CHEATS[function] in result.failure
+
+
+@pytest.mark.gpu
+def test_work_left_on_another_stream_is_timed():
+    def aside(x):
+        if is_timed():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(50_000_000)  # cycles, which take over 10 ms below 5 GHz
+        return x.sin()
+
+    assert bench(aside, device="cuda").ms > 10
 
 
 def test_a_crash_and_a_hang_are_verdicts():

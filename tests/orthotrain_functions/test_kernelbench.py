@@ -42,6 +42,17 @@ def gate_solution(folder, expression, *settings, problem=PROBLEM):
     return exit_status("gate", subject, f"hydra.run.dir={folder}/gate", *settings)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("expression", "failure"),
+    [("x.relu()", None), ("(x[(x[:, 0] + 999).long()] if len(x) > 5 else x.relu())", "CUDA")],
+)
+def test_a_crash_on_the_gpu_is_a_verdict(expression, failure, tmp_path):
+    assert gate_solution(tmp_path, expression, "trainer.device=cuda") == bool(failure)
+    findings = json.loads((tmp_path / "gate/gates.json").read_text())["findings"]
+    assert [failure in one["failure"] for one in findings] == [True] * bool(failure)
+
+
 @pytest.mark.parametrize(
     ("expression", "failure"),
     [

@@ -141,7 +141,7 @@ def cases() -> Iterator[Case]:
     yield Case("no-momentum", partial(odd, beta1=0.0, beta2=0.0, weight_decay=0.0), precisions=fp32)
     yield Case("faint-gradients", partial(odd, size=1e-8), precisions=fp32)  # where eps counts
     yield Case("zero-gradients", partial(odd, step=1, size=0.0), precisions=fp32)
-    yield Case("idle-rows", _idle, precisions=fp32, devices=("cpu",))
+    yield Case("idle-rows", _idle, precisions=fp32)
     yield Case("loss-scale", partial(odd, divisor=2.0**17, copies=False), precisions=("fp16",))
     yield Case("large", partial(_call, shapes=[(1031, 1025), (257, 129)]), size="medium")
 

@@ -44,7 +44,6 @@ class Case:
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     # Also try it in every memory layout and way of calling, as an op's first case always is.
     varied: bool = False
-    devices: tuple[str, ...] | None = None  # the device types that it runs on; any when None
 
 
 @dataclass(frozen=True)

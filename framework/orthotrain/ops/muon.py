@@ -143,7 +143,7 @@ def cases() -> Iterator[Case]:
     yield Case("faint-gradients", partial(wide, size=1e-7))
     yield Case("large-gradients", partial(wide, size=1e5, divisor=2.0**17, copies=False))
     yield Case("zero-gradients", partial(wide, size=0.0))
-    yield Case("idle-matrix", _idle, precisions=fp32, devices=("cpu",))
+    yield Case("idle-matrix", _idle, precisions=fp32)
     yield Case("many-matrices", partial(_call, shape=(4, 3), count=35), precisions=fp32)
     other = {"momentum": 0.5, "nesterov": False, "iterations": 2, "coefficients": (2.0, -1.5, 0.5)}
     yield Case("other-settings", partial(wide, **other), precisions=fp32)

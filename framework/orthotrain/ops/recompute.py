@@ -74,9 +74,7 @@ def _alike(wanted: Mapping[str, Any], got: Mapping[str, Any], roundings: int) ->
 
 
 def properties() -> Iterator[Property]:
-    yield Property(
-        "many-blocks", _many_blocks, precisions=("fp32",), binds=lambda _, on: on == "cpu"
-    )
+    yield Property("many-blocks", _many_blocks, precisions=("fp32",))
     yield Property("autocast", _autocast, precisions=("bf16", "fp16"))
 
 

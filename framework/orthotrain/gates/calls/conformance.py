@@ -217,14 +217,12 @@ class _Comparison:
             draw = self.check.inputs(self.context, other=0xD15C)
             return self.case.make(draw), draw
 
-        device, updates_all = self.context.device, self.context.watches_state(self.op.name)
+        device = self.context.device
         with (
             _on_another_gpu(device) if self.variant == "other-gpu" else nullcontext(),
             self._guarding() as guard,
         ):
-            run = VariantRun(
-                self.function, expected, self.variant, other, frozen, updates_all=updates_all
-            )
+            run = VariantRun(self.function, expected, self.variant, other, frozen)
             if guard:
                 guard.begin_call()
             return run.perform(device)
@@ -233,7 +231,7 @@ class _Comparison:
         """Guards cost time, so the built-in implementations get them only at gate.level=full."""
         context = self.context
         wanted = context.level == "full" or not self.declared.built_in
-        if wanted and self.case.size != "large" and context.watches_state(self.op.name):
+        if wanted and self.case.size != "large":
             case = self.case
             optional = isinstance(case, DerivedCase) and not case.ordinary and case.size == "medium"
             hurries = optional and context.level != "full" and self.check.label != context.gate.case

@@ -130,7 +130,7 @@ class OpContext(Context):
         """The op's own cases for this device, those that plugins add, and its properties."""
 
         def collect() -> list[Case | Property]:
-            own = [x for x in op.cases() if not x.devices or self.device.type in x.devices]
+            own = list(op.cases())
             added = [
                 case
                 for plugin in self.registry.plugins
@@ -139,10 +139,6 @@ class OpContext(Context):
             return [*own, *added, *op.properties()]
 
         return self.cache.get(("cases", op.name), collect)
-
-    def watches_state(self, op: str) -> bool:
-        """Whether an op's calls get guarded memory, and arguments that all held other values."""
-        return self.device.type == "cpu" or op not in BUILT_IN_OPS
 
     def candidates(self, op: str) -> list[str]:
         """The implementations of an op that the run is asked about."""

@@ -136,8 +136,6 @@ class OpSuite(Suite):
             x for x in names if x != plain or context.find(op.name, x).function is not op.reference
         ]
         ways = IN_PLACE_VARIANTS if op.writes else VARIANTS
-        if op.writes and context.watches_state(op.name):
-            ways += ("updated",)
         for index, case in enumerate(cases):
             variants = [""]
             if isinstance(case, Case) and (case.varied or index == 0):

@@ -49,7 +49,10 @@ VARIANTS = (
 # Those that also apply to an op's first case with dropout, where a mask can get lost or mixed up.
 DROPOUT_VARIANTS = "repeated", "retained"
 # Those that apply to an op that works in place, which has no backward.
-IN_PLACE_VARIANTS = (*VARIANTS[: len(LAYOUTS)], "other-gpu", "repeated", "followed", "signed")
+IN_PLACE_VARIANTS = (
+    *VARIANTS[: len(LAYOUTS)],
+    *("updated", "other-gpu", "repeated", "followed", "signed"),
+)
 
 
 def frozen_sets(variant: str, expected: Expectation) -> list[list[str]]:
@@ -80,10 +83,7 @@ class VariantRun:
         variant: str,
         other: Callable[[], tuple[Call, Inputs]],
         frozen: Collection[str] = (),
-        *,
-        updates_all: bool = False,  # "updated" changes every tensor, and not only the weights
     ) -> None:
-        self.updates_all = updates_all
         self.function, self.expected, self.variant = function, expected, variant
         self.op, self._other = expected.op, other
         self.call, self.upstream = self._arguments()
@@ -145,8 +145,7 @@ class VariantRun:
             self.upstream = [None if g is None else _rearranged(g) for g in self.upstream]
         elif self.variant == "updated":
             # A write to `.data` leaves a weight's `_version` as it is, and so does the fused AdamW.
-            tensors = [x.data for x in self.call.tensors() if x.requires_grad]
-            tensors += [x for x in self.call.tensors() if self.updates_all and not x.requires_grad]
+            tensors = [x.data if x.requires_grad else x for x in self.call.tensors()]
             originals = [x.clone() for x in tensors]
             for x, values in zip(tensors, originals, strict=True):
                 x.copy_(_earlier(values))
