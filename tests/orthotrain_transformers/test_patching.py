@@ -107,6 +107,15 @@ def test_each_layer_is_probed_for_itself():
     assert_same(patched, plain)
 
 
+def test_a_norm_whose_weight_is_away_is_left_alone():
+    plain, patched = built("Gemma2"), built("Gemma2")
+    weight = patched.model.norm.weight
+    held, weight.data = weight.data, torch.empty(0)  # as under ZeRO-3
+    assert "sharded" in patch(patched).not_patched["rmsnorm"]
+    weight.data = held
+    assert_same(patched, plain)
+
+
 def test_every_layout_gives_the_plain_result():
     plain, patched, calls = pair()
     for layout in "full", "right", "left", "holes", "packed", "counted", "shifted":
@@ -281,7 +290,7 @@ def test_a_new_precision_is_gated_at_its_first_call(tmp_path, monkeypatch):
     with torch.autocast("cpu", torch.bfloat16):
         got, want = patched(**batch()), plain(**batch())
     assert torch.equal(torch.get_rng_state(), state)
-    assert len(list(tmp_path.glob("patches/*"))) == 2
+    assert len(list(tmp_path.glob("verdicts/*"))) == 2
     assert got.logits.dtype == want.logits.dtype == torch.bfloat16
     assert 0 < abs(got.loss - want.loss) < 0.05
 

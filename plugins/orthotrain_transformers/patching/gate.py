@@ -1,33 +1,30 @@
 """Tries a model's patches on a shrunken copy, and remembers the verdict."""
 
 import copy
-import hashlib
 import logging
 import sys
-import uuid
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
-from importlib.metadata import distributions
-from pathlib import Path
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import orthotrain
-from orthotrain import BUILT_IN_OPS, ModelConfig, Ops, UsageError
+from orthotrain import BUILT_IN_OPS, ModelConfig, Ops
 from orthotrain_transformers import inputs, settings
 from orthotrain_transformers.library import IGNORED, error_summary, forward_takes, quiet
 from orthotrain_transformers.patching import recognition
 from orthotrain_transformers.patching.kernels import Kernels, Precision
 from orthotrain_transformers.patching.probes import is_projection
 from orthotrain_transformers.shrinking import shrunken
+from orthotrain_transformers.verdicts import Verdict, remembered
 
 log = logging.getLogger("orthotrain.transformers")
 
 Batch = dict[str, Any]
-Verdict = dict[str, str]  # why each patch that is left out is
 
 EXACT = Precision(torch.device("cpu"), torch.float32, False)
 TOKENS = 96  # two such rows are enough for the projections to be merged
@@ -69,43 +66,39 @@ class Gate:
         ops = self.ops or orthotrain.bind(
             model=EVERY_OPTION, device=device, dtype=dtype, documents=True
         )
-        path = orthotrain.cache_folder() / "patches" / f"{self._identity(precision, ops)}.json"
-        with suppress(UsageError):
-            return ops, orthotrain.files.read_json(path)
+        config = self.config.to_dict() | {"_name_or_path": ""}
+        facts = config, self.kind.__name__, self._attention, self.patches, ops.names, precision[1:]
+        code = {one.load().__module__ for one in ops.implementations.values()}
+        code |= {name for name in list(sys.modules) if name.startswith(__package__)}
+        try:
+            judge = partial(self._try, precision, ops)
+            return ops, remembered(facts, self.modules | code, device, judge)
+        except _Unsettled as error:
+            return ops, error.args[0]
+
+    def _try(self, precision: Precision, ops: Ops) -> Verdict:
+        if not self.patches:
+            return {}
         with quiet(), torch.random.fork_rng(devices=[]):
             try:
                 small = shrunken(self.config, self.kind)
                 trials = Trials(settings.with_attention(small, self._attention), precision, ops)
             except Exception as error:  # a model may raise anything on sizes that it dislikes
                 why = f"no shrunken copy could gate it ({error_summary(error)})"
-                return ops, dict.fromkeys(self.patches, why)
-            verdict = trials.verdict(self.patches) if self.patches else {}
-        if not trials.crashed:  # the cause may pass, as a full GPU does
-            with suppress(OSError):  # with no cache, the next run only has to gate again
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(orthotrain.files.json_bytes(verdict))
-        return ops, verdict
+                raise _Unsettled(dict.fromkeys(self.patches, why)) from error
+            verdict = trials.verdict(self.patches)
+        if trials.crashed:
+            raise _Unsettled(verdict)
+        return verdict
 
     @property
     def _attention(self) -> str:
         """FlashAttention takes neither fp32 nor a CPU."""
         return "sdpa" if self.config._attn_implementation == "sdpa" else "eager"
 
-    def _identity(self, precision: Precision, ops: Ops) -> str:
-        """A digest of all that the verdict rests on."""
-        device, config = precision.device, self.config.to_dict() | {"_name_or_path": ""}
-        card = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        libraries = "torch", "transformers", "triton", "orthotrain"
-        versions = [one.version for name in libraries for one in distributions(name=name)]
-        facts = config, self.kind.__name__, self._attention, self.patches, ops.names
-        digest = hashlib.sha256(repr((facts, card, precision[1:], versions)).encode())
-        modules = {*self.modules, *(one.load().__module__ for one in ops.implementations.values())}
-        files = [getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules)]
-        for file in *files, *sorted(Path(__file__).parent.glob("*.py")):
-            # Code that has no file, as in a notebook, is gated every time.
-            known = file and Path(file).is_file()
-            digest.update(Path(file).read_bytes() if file and known else uuid.uuid4().bytes)
-        return digest.hexdigest()[:32]
+
+class _Unsettled(Exception):
+    """Carries a verdict that isn't remembered, since its cause, such as a full GPU, may pass."""
 
 
 def described(precision: Precision) -> str:
@@ -202,10 +195,10 @@ class Trials:
 
 
 def _batches(model: Any) -> dict[str, Batch]:
-    full = inputs.random_batch(model, (TOKENS, TOKENS), seed=0)
+    full: Batch = inputs.random_batch(model, (TOKENS, TOKENS), seed=0)
     if "input_ids" not in full or full["labels"].shape != full["input_ids"].shape:
         return {"full": full}
-    text = {name: full[name] for name in ("input_ids", "labels")} | {"use_cache": False}
+    text = {"input_ids": full["input_ids"], "labels": full["labels"], "use_cache": False}
     positions = torch.arange(text["input_ids"].shape[1]).repeat(2, 1)
     real = positions >= torch.tensor([[0], [5]])
     padded = {"attention_mask": real.long(), "labels": text["labels"].where(real, IGNORED)}
@@ -221,7 +214,7 @@ def _with_noise(model: nn.Module) -> Any:
     generator = torch.Generator().manual_seed(0)
     for weight in filter(Tensor.is_floating_point, model.parameters()):
         std = weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1
-        weight += std * torch.randn(weight.shape, generator=generator)
+        weight.add_(std * torch.randn(weight.shape, generator=generator))
     return model
 
 

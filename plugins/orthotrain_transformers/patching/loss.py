@@ -110,7 +110,7 @@ class DeferredLogits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(_NOT_A_TENSOR)
 
 

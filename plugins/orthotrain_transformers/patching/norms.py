@@ -21,6 +21,8 @@ class Norm(Patch):
         super().__init__(module, kernels)
         if len([*module.parameters(), *module.buffers()]) > 1:
             raise Declined("it has more than a weight, so it is no RMSNorm")
+        if not module.weight.numel():
+            raise Declined("its weight is sharded, so its size is unknown")
         weight = torch.randn(module.weight.shape)
         twin = stand_in(module, {}, {"weight": weight})
         # Rows of every size, since the usual eps shows only in small ones.

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from orthotrain import Declined
+from orthotrain_transformers.library import error_summary
 from orthotrain_transformers.patching import attention, loss, mlp, norms, rope
 from orthotrain_transformers.patching.kernels import Kernels
 from orthotrain_transformers.patching.probes import is_projection
@@ -35,8 +36,9 @@ def recognised(model: Any, kernels: Kernels) -> tuple[dict[str, dict[str, Any]],
                     if "forward" in vars(module) and patch not in ("loss", "attention"):
                         raise Declined("something else has replaced its forward")
                     found[patch][name] = kind(module, kernels)
-                except Declined as error:
-                    reasons[patch][f"{type(module).__name__}: {error}"] = None
+                except Exception as error:  # a module may raise anything on a probe
+                    why = error if isinstance(error, Declined) else error_summary(error)
+                    reasons[patch][f"{type(module).__name__}: {why}"] = None
     return found, {
         patch: "; ".join(why) or "the model has no module of that kind"
         for patch, why in reasons.items()

@@ -5,13 +5,13 @@ cache, calls the attention interface, and projects the result.
 """
 
 import inspect
-import itertools
+from itertools import permutations, product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from orthotrain import BUILT_IN_OPS, Declined, Ops
@@ -29,11 +29,11 @@ class QkvRope(Patch):
         others = {name: x for name, x in module.named_children() if not probes.is_projection(x)}
         super().__init__(module, kernels, others)
         self.takes = set(inspect.signature(type(module).forward).parameters) - {"self", "kwargs"}
-        self.dim = getattr(module, "head_dim", None)
-        if "position_embeddings" not in self.takes or not isinstance(self.dim, int):
+        self.dim: int = getattr(module, "head_dim", 0)
+        if "position_embeddings" not in self.takes or not self.dim:
             raise Declined("it takes no tables for RoPE")
         weighted = {name: x for name, x in others.items() if list(x.parameters())}
-        if module._parameters and any(x is not None for x in module._parameters.values()):
+        if list(module.parameters(recurse=False)):
             raise Declined("it has weights of its own, such as sinks")
         if not all(map(norms.is_candidate, weighted.values())):
             raise Declined(OTHERWISE)
@@ -68,7 +68,7 @@ class QkvRope(Patch):
         passed |= {"use_cache": True, "any_other_keyword": object()}
         cache = {name: SimpleNamespace(update=update) for name in self.takes & {*CACHES}}
         given = {"hidden_states": x, "position_embeddings": tables, "attention_mask": mask}
-        result = probes.probe(twin, **given, **cache, **passed)
+        result = probes.probe(twin, **passed | given | cache)
 
         inputs, outputs = probes.projections_of(twin)
         if not (hasattr(seen, "qkv") and hasattr(seen, "layer") and len(outputs) == 1):
@@ -78,26 +78,21 @@ class QkvRope(Patch):
         self.known = {*given, *cache, *passed}
         self.kept_back = {*given, *cache, *(passed.keys() - seen.kwargs.keys())}
         constants = {k: x for k, x in seen.kwargs.items() if x is not passed.get(k, passed)}
-        fits = seen.mask is mask and "any_other_keyword" not in self.kept_back
-        fits = fits and all(x is None or isinstance(x, int | float) for x in constants.values())
-        fits = fits and len(result) == 2 and result[1] is seen
-        fits = fits and probes.agree(result[0], seen.mixed.flatten(2) @ matrix.T)
-        fits = (
-            fits and sum(map(len, inputs.values())) == (self.heads + 2 * self.kv_heads) * self.dim
+        plain = (
+            seen.mask is mask,
+            "any_other_keyword" not in self.kept_back,
+            all(x is None or isinstance(x, int | float) for x in constants.values()),
+            len(result) == 2 and result[1] is seen,
+            probes.agree(result[0], seen.mixed.flatten(2) @ matrix.T),
+            len(inputs) in (1, 3),
+            sum(map(len, inputs.values())) == (self.heads + 2 * self.kv_heads) * self.dim,
+            [len(x) for x in scales.values()] in ([], [self.dim] * 2),
+            len({norm.eps for norm in found.values()}) <= 1,
         )
-        fits = (
-            fits
-            and len(inputs) in (1, 3)
-            and [len(x) for x in scales.values()]
-            in (
-                [],
-                [self.dim] * 2,
-            )
-        )
-        if not fits or len({norm.eps for norm in found.values()}) > 1:
+        if not all(plain):
             raise Declined(OTHERWISE)
         parts = SimpleNamespace(**{op: BUILT_IN_OPS[op].reference for op in ("rmsnorm", "rope")})
-        for order, normed in itertools.product(*map(itertools.permutations, (inputs, found))):
+        for order, normed in product(permutations(inputs), permutations(found)):
             self.inputs, self.norms = order, [found[name] for name in normed]
             weight, options = torch.cat([inputs[n] for n in order]), [scales[n] for n in normed]
             q, k, v = BUILT_IN_OPS["qkv_rope"].reference(
@@ -114,8 +109,8 @@ class QkvRope(Patch):
         return options
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, x = self.module, args[0] if args else kwargs.get("hidden_states")
-        tables = kwargs.get("position_embeddings")
+        module, tables = self.module, kwargs.get("position_embeddings")
+        x: Any = args[0] if args else kwargs.get("hidden_states")
         cache = kwargs.get(CACHES[0], kwargs.get(CACHES[1]))
         interface = ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation) or getattr(
             inspect.getmodule(inspect.unwrap(type(module).forward)), "eager_attention_forward", None
@@ -147,16 +142,14 @@ class QkvRope(Patch):
 
     def _project(self, ops: Ops, x: Tensor, tables: Any) -> list[Tensor]:
         """q, k and v, each as (batch, its heads, tokens, dim)."""
-        projections: list[nn.Module] = [self.module._modules[name] for name in self.inputs]
+        projections = [self.module._modules[name] for name in self.inputs]
         # The ops have one table for all samples, so samples with their own become one long one.
         batch, rows = len(x), (1, -1) if len(tables[0]) > 1 else x.shape[:2]
         cos, sin = _halves(*tables)
         if can_merge(projections, x) and len({one.bias is None for one in projections}) == 1:
             x = for_products(x if rows[0] == batch else x.reshape(*rows, x.shape[2]))
-            weight, biases = (
-                merged([one.weight for one in projections]),
-                [p.bias for p in projections],
-            )
+            weight = merged([one.weight for one in projections])
+            biases = [one.bias for one in projections]
             options = self._options([norm.scale(x.dtype) for norm in self.norms])
             bias = None if biases[0] is None else merged(biases)
             parts = ops.qkv_rope(x, weight, cos, sin, bias=bias, **options)
