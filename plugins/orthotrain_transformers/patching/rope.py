@@ -66,8 +66,14 @@ class QkvRope(Patch):
         tables = tuple(one.repeat(len(x), 1, 2) for one in (cos, sin))
         passed: dict[str, Any] = dict.fromkeys(POSITIONS, torch.arange(probes.SHAPE[1])[None] + 5)
         passed |= {"use_cache": True, "any_other_keyword": object()}
-        cache = {name: SimpleNamespace(update=update) for name in self.takes & {*CACHES}}
-        given = {"hidden_states": x, "position_embeddings": tables, "attention_mask": mask}
+        cache: dict[str, Any] = {
+            name: SimpleNamespace(update=update) for name in self.takes & {*CACHES}
+        }
+        given: dict[str, Any] = {
+            "hidden_states": x,
+            "position_embeddings": tables,
+            "attention_mask": mask,
+        }
         result = probes.probe(twin, **passed | given | cache)
 
         inputs, outputs = probes.projections_of(twin)
