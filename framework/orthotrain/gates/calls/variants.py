@@ -34,7 +34,7 @@ VARIANTS = (
     "no-grad",  # The call is made under torch.no_grad().
     "first-frozen",  # The first argument takes no gradient.
     "rest-frozen",  # Only the first argument takes a gradient.
-    "each-frozen",  # Each other argument is frozen alone, and then left unfrozen alone.
+    "each-frozen",  # Every other pattern of arguments is frozen.
     "updated",  # The arguments changed in place since an earlier call, as an optimizer does.
     "rearranged",  # The upstream gradients have other strides than in an earlier backward.
     "other-gpu",  # The current GPU is not the one that holds the tensors.
@@ -53,6 +53,8 @@ IN_PLACE_VARIANTS = (
     *VARIANTS[: len(LAYOUTS)],
     *("updated", "other-gpu", "repeated", "followed", "signed"),
 )
+# With more arguments that take a gradient, each is frozen alone and is left unfrozen alone.
+MAX_FOR_EVERY_PATTERN = 7
 
 
 def frozen_sets(variant: str, expected: Expectation) -> list[list[str]]:
@@ -62,9 +64,10 @@ def frozen_sets(variant: str, expected: Expectation) -> list[list[str]]:
     first, rest = requiring_grad[:1], requiring_grad[1:]
     if variant != "each-frozen":
         return [{"first-frozen": first, "rest-frozen": rest}.get(variant, [])]
-    just_one = [[name] for name in rest]
-    all_but_one = [[x for x in requiring_grad if x != name] for name in rest if len(rest) > 1]
-    return (just_one + all_but_one) or [[]]
+    count = len(requiring_grad)
+    sizes = range(1, count) if count <= MAX_FOR_EVERY_PATTERN else (1, count - 1)
+    patterns = (list(x) for size in sizes for x in itertools.combinations(requiring_grad, size))
+    return [frozen for frozen in patterns if frozen not in (first, rest)] or [[]]
 
 
 class VariantRun:
