@@ -62,6 +62,7 @@ from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model import flops_per_token as flops_per_token
 from orthotrain.model.block import KeyValueCache as KeyValueCache
+from orthotrain.model.block import adapted as adapted
 from orthotrain.model.sampling import generate as generate
 from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
@@ -75,6 +76,7 @@ from orthotrain.ops.contract import Request as Request
 from orthotrain.ops.contract import Workload as Workload
 from orthotrain.ops.inputs import Call as Call
 from orthotrain.ops.inputs import Inputs as Inputs
+from orthotrain.ops.low_rank import LowRankSum as LowRankSum
 from orthotrain.ops.pieces import Piece as Piece
 from orthotrain.ops.pieces import by_rows as by_rows
 from orthotrain.ops.pieces import by_samples as by_samples

@@ -14,6 +14,7 @@ from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
+from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.ops.weight_copies import cast_weight
 from orthotrain.registry import Ops
@@ -21,6 +22,13 @@ from orthotrain.registry import Ops
 
 def matrix(rows: int, columns: int, config: ModelConfig) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, columns).normal_(std=config.init_std))
+
+
+def adapted(module: nn.Module, name: str) -> Tensor | LowRankSum:
+    """A projection's weight as ops take it: through its adapter, if a plugin has given it one."""
+    weight, adapter = getattr(module, name), module._modules.get(f"{name}_adapter")
+    result: Tensor | LowRankSum = weight if adapter is None else adapter(weight)
+    return result
 
 
 class KeyValueCache:
@@ -106,7 +114,11 @@ class Attention(nn.Module):
         scale = self.config.attention_scale
         extras = keywords_in_use(scale=scale, window=self.window, documents=documents)
         mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **extras)
-        return linear(mixed.transpose(1, 2).flatten(2), cast_weight(self.out, mixed.dtype))
+        mixed, out = mixed.transpose(1, 2).flatten(2), adapted(self, "out")
+        if isinstance(out, LowRankSum):
+            projected: Tensor = self.ops.low_rank_linear(mixed, *out)
+            return projected
+        return linear(mixed, cast_weight(out, mixed.dtype))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each as (batch, its heads, tokens, dim)."""
@@ -115,8 +127,9 @@ class Attention(nn.Module):
         extras = keywords_in_use(
             bias=self.qkv_bias, q_norm=self.q_norm, k_norm=self.k_norm, eps=eps
         )
+        weight = adapted(self, "qkv")
         q, k, v = self.ops.qkv_rope(
-            x, self.qkv, cos, sin, heads=config.heads, kv_heads=config.key_value_heads, **extras
+            x, weight, cos, sin, heads=config.heads, kv_heads=config.key_value_heads, **extras
         )
         return q, k, v
 
@@ -173,8 +186,8 @@ class Block(nn.Module):
         if hasattr(self, "mlp"):
             mlp = _part_output(self.mlp, self.mlp(x))
         else:
-            activation = self.config.activation
-            mlp = Output(self.ops.mlp(x, self.gate_up, self.down, activation=activation))
+            weights = adapted(self, "gate_up"), adapted(self, "down")
+            mlp = Output(self.ops.mlp(x, *weights, activation=self.config.activation))
         losses, metrics = (
             _joined(attended.losses, mlp.losses),
             _joined(attended.metrics, mlp.metrics),

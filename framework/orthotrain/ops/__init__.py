@@ -7,6 +7,7 @@ from orthotrain.ops import (
     dropout,
     embedding,
     loss,
+    low_rank,
     mlp,
     muon,
     qkv_rope,
@@ -17,6 +18,6 @@ from orthotrain.ops import (
 )
 
 _BASIC = attention, dropout, embedding, rmsnorm, rope, swiglu, loss, recompute
-_FUSIONS = add_norm, qkv_rope, mlp
+_FUSIONS = add_norm, qkv_rope, mlp, low_rank
 _UPDATES = adamw, muon
 BUILT_IN_OPS = {module.OP.name: module.OP for module in (*_BASIC, *_FUSIONS, *_UPDATES)}

@@ -76,9 +76,21 @@ def check(
     return Request(hidden.device, hidden.dtype, width=hidden.shape[-1])
 
 
-def _call(draw: Inputs, *, tokens: int, width: int, vocabulary: int, **options: Any) -> Call:
-    hidden, weight = draw.activation(tokens, width), draw.weight(vocabulary, width, std=width**-0.5)
-    return Call(hidden, weight, draw.integers(tokens, below=vocabulary), **options)
+def _call(
+    draw: Inputs,
+    *,
+    tokens: int,
+    width: int,
+    vocabulary: int,
+    std: float | None = None,
+    count_every: int = 1,
+    **options: Any,
+) -> Call:
+    hidden = draw.activation(tokens, width)
+    weight = draw.weight(vocabulary, width, std=std or width**-0.5)
+    targets = draw.integers(tokens, below=vocabulary)
+    targets[torch.arange(tokens, device=draw.device) % count_every > 0] = IGNORED_TARGET
+    return Call(hidden, weight, targets, **options)
 
 
 def _awkward(
@@ -140,6 +152,9 @@ def cases() -> Iterator[Case]:
         yield Case(f"vocabulary-{vocabulary}", blocks, size="medium")
     prompt = partial(_awkward, shape=(2300, 32), ignore_first=2200)  # whole chunks are ignored
     yield Case("long-prompt", prompt, size="medium")
+    sparse = partial(_awkward, shape=(2700, 32), ignore_first=1500, ignore_every=9)
+    yield Case("few-counted-in-many-chunks", sparse, size="medium")
+    yield Case("large-logits-in-many-chunks", partial(sparse, std=40), size="medium")
     yield Case("late-peak", _late_peak, size="medium")
     yield Case("width-1025", partial(_awkward, shape=(9, 1025)), size="medium")
     yield Case("unlikely-targets", _unlikely_targets, size="medium")
@@ -184,8 +199,15 @@ def workloads(device: str) -> Iterator[Workload]:
         make = partial(_call, tokens=tokens, width=width, vocabulary=vocabulary)
         flops = 6 * tokens * width * vocabulary
         yield Workload(f"{tokens}x{width}x{vocabulary}", make, flops=flops)
+    high = partial(make, std=1.0)  # each token's loss is then about 120
+    yield Workload(f"{tokens}x{width}x{vocabulary}-high", high, flops=flops)
     options = partial(make, cap=30.0, z_loss=1e-4)
     yield Workload(f"{tokens}x{width}x{vocabulary}-cap-z", options, flops=flops)
+    if device == "cuda":
+        make = partial(_call, tokens=8192, width=1024, vocabulary=151_936)
+        flops = 6 * 8192 * 1024 * 151_936
+        yield Workload("8192x1024x151936", make, flops=flops)
+        yield Workload("8192x1024x151936-quarter", partial(make, count_every=4), flops=flops / 4)
 
 
 OP = Op(

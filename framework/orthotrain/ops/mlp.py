@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
-from torch.nn.functional import gelu, linear
+from torch.nn.functional import gelu
 
 from orthotrain.errors import UsageError
 from orthotrain.ops.contract import (
@@ -19,6 +19,7 @@ from orthotrain.ops.contract import (
     widened,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.low_rank import LowRankSum, checked_base, linear, with_term
 from orthotrain.ops.pieces import by_rows
 from orthotrain.ops.properties import past_32_bits
 
@@ -28,8 +29,8 @@ PROJECTIONS = {"swiglu": 2, "geglu": 2, "relu2": 1}
 
 def mlp(
     x: Tensor,  # (..., width)
-    gate_up: Tensor,  # (2 · hidden, width): the gate's rows, then up's. relu2 has only up's.
-    down: Tensor,  # (width, hidden)
+    gate_up: Tensor | LowRankSum,  # (2 · hidden, width): the gate's rows, then up's, or up's alone
+    down: Tensor | LowRankSum,  # (width, hidden)
     *,
     activation: str = "swiglu",
     ops: Parts,
@@ -37,9 +38,9 @@ def mlp(
     """activation(x gateᵀ, x upᵀ) downᵀ.
 
     swiglu is silu(gate) · up. geglu is gelu(gate) · up, in the tanh approximation that Gemma has.
-    relu2 is max(up, 0)².
+    relu2 is max(up, 0)², and has no gate.
     """
-    projected = linear(x, gate_up.to(x.dtype))
+    projected = linear(x, gate_up)
     if activation == "swiglu":
         hidden = ops.swiglu(*projected.chunk(2, dim=-1))
     elif activation == "geglu":
@@ -47,13 +48,20 @@ def mlp(
         hidden = (gelu(gate, approximate="tanh") * up).to(x.dtype)
     else:
         hidden = widened(projected).relu().square().to(x.dtype)
-    return linear(hidden, down.to(x.dtype))
+    return linear(hidden, down)
 
 
-def check(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Request:
+def check(
+    x: Tensor,
+    gate_up: Tensor | LowRankSum,
+    down: Tensor | LowRankSum,
+    *,
+    activation: str = "swiglu",
+) -> Request:
     if activation not in PROJECTIONS:
         known = ", ".join(PROJECTIONS)
         raise UsageError(f"mlp expects an activation among {known}, but got {activation!r}.")
+    gate_up, down = checked_base("mlp", x, gate_up), checked_base("mlp", x, down)
     expect_floats("mlp", {"x": x}, gate_up=gate_up, down=down)
     fits = down.ndim == 2 and down.shape[:1] == x.shape[-1:] and down.numel() > 0
     fits = fits and gate_up.shape == (PROJECTIONS[activation] * down.shape[1], down.shape[0])
@@ -70,12 +78,17 @@ def _call(
     hidden: int,
     std: float = 1.0,
     narrow: bool = False,
+    rank: int = 0,
     **options: str,
 ) -> Call:
     width, projections = shape[-1], PROJECTIONS[options.get("activation", "swiglu")]
     gate_up = draw.weight(projections * hidden, width, std=width**-0.5, narrow=narrow)
     down = draw.weight(width, hidden, std=hidden**-0.5, narrow=narrow)
-    return Call(draw.activation(*shape, std=std), gate_up, down, **options)
+    x = draw.activation(*shape, std=std)
+    if not rank:
+        return Call(x, gate_up, down, **options)
+    both = with_term(draw, gate_up, rank, (0, hidden), (hidden, 2 * hidden))
+    return Call(x, both, with_term(draw, down, rank), **options)
 
 
 def cases() -> Iterator[Case]:
@@ -86,6 +99,7 @@ def cases() -> Iterator[Case]:
     yield Case("one-past-a-tile", partial(_call, shape=(129, 65), hidden=129))
     yield Case("saturated-gate", partial(aligned, std=30))
     yield Case("narrow-weights", partial(aligned, narrow=True), precisions=("bf16", "fp16"))
+    yield Case("low-rank", partial(aligned, rank=4), varied=True)
     yield Case("hidden-4104", partial(_call, shape=(5, 32), hidden=4104), size="medium")
     yield Case("many-rows", partial(_call, shape=(4099, 32), hidden=40), size="medium")
     # A kernel may keep its own products for wide inputs whose rows are aligned.
@@ -95,6 +109,7 @@ def cases() -> Iterator[Case]:
         "wide-few-rows", partial(wide, shape=(2, 3, 520), hidden=8), size="medium", varied=True
     )
     yield Case("wide-saturated-gate", partial(wide, shape=(3, 840), std=30), size="medium")
+    yield Case("wide-low-rank", partial(wide, rank=40), size="medium")
     yield Case("wide-geglu", partial(wide, shape=(3, 840), activation="geglu"), size="medium")
     yield Case("wide-many-rows", partial(wide, shape=(4099, 840), hidden=2312), size="large")
     for name in "geglu", "relu2":

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 
 from orthotrain.ops.contract import (
     Case,
@@ -18,6 +17,7 @@ from orthotrain.ops.contract import (
     expect_floats,
 )
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.low_rank import LowRankSum, checked_base, linear, with_term
 from orthotrain.ops.pieces import by_samples
 from orthotrain.ops.properties import past_32_bits
 from orthotrain.ops.rope import check_tables, draw_tables
@@ -25,7 +25,7 @@ from orthotrain.ops.rope import check_tables, draw_tables
 
 def qkv_rope(
     x: Tensor,  # (batch, tokens, width)
-    weight: Tensor,  # ((heads + 2 kv_heads) · dim, width): the rows of q, then k, then v
+    weight: Tensor | LowRankSum,  # ((heads + 2 kv_heads) · dim, width): q's rows, k's, then v's
     cos: Tensor,  # (tokens, dim / 2)
     sin: Tensor,  # like cos
     *,
@@ -46,17 +46,17 @@ def qkv_rope(
 
 
 def project_heads(
-    x: Tensor, weight: Tensor, heads: int, kv_heads: int, bias: Tensor | None = None
+    x: Tensor, weight: Tensor | LowRankSum, heads: int, kv_heads: int, bias: Tensor | None = None
 ) -> list[Tensor]:
     """q, k and v, each as (batch, its heads, tokens, dim)."""
-    packed = linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    packed = linear(x, weight, bias)
     packed = packed.unflatten(-1, (heads + 2 * kv_heads, -1))
     return [part.transpose(1, 2) for part in packed.split([heads, kv_heads, kv_heads], dim=2)]
 
 
 def check(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | LowRankSum,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -67,7 +67,7 @@ def check(
     k_norm: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Request:
-    norms = {"q_norm": q_norm, "k_norm": k_norm}
+    weight, norms = checked_base("qkv_rope", x, weight), {"q_norm": q_norm, "k_norm": k_norm}
     expect_floats("qkv_rope", {"x": x}, weight=weight, cos=cos, sin=sin, bias=bias, **norms)
     fits = x.ndim == 3 and weight.ndim == 2 and weight.shape[1] == x.shape[2]
     fits = fits and min(heads, kv_heads) > 0 and len(weight) % (2 * (heads + 2 * kv_heads)) == 0
@@ -95,6 +95,7 @@ def _call(
     table_scale: float = 1.0,
     biased: bool = False,
     normed: bool = False,
+    rank: int = 0,  # of a term for q and one for v
     **options: Any,
 ) -> Call:
     (_, tokens, width), rows = shape, (heads + 2 * kv_heads) * dim
@@ -105,7 +106,9 @@ def _call(
         options["bias"] = draw.weight(rows, narrow=narrow)
     for name in ("q_norm", "k_norm") if normed else ():
         options[name] = draw.weight(dim, mean=1, std=0.3, narrow=narrow)
-    return Call(x, weight, cos, sin, heads=heads, kv_heads=kv_heads, **options)
+    spans = (0, heads * dim), (rows - kv_heads * dim, rows)
+    given = with_term(draw, weight, rank, *spans) if rank else weight
+    return Call(x, given, cos, sin, heads=heads, kv_heads=kv_heads, **options)
 
 
 def _signed_norms(draw: Inputs) -> Call:
@@ -135,7 +138,9 @@ def _cases_with_options() -> Iterator[Case]:
     everything = partial(normed, biased=True, table_scale=1.3, eps=0.1)
     yield Case("scaled-tables", partial(plain, table_scale=1.3))
     yield Case("bias", partial(plain, biased=True), varied=True)
+    yield Case("low-rank", partial(plain, rank=4), varied=True)
     yield Case("qk-norm", normed)
+    yield Case("qk-norm-low-rank", partial(everything, rank=8))
     yield Case("qk-norm-and-bias", everything, varied=True)
     yield Case("qk-norm-odd", partial(everything, shape=(2, 35, 41), heads=3, kv_heads=3, dim=24))
     yield Case("qk-norm-one-token", partial(normed, shape=(3, 1, 32), eps=0.0))

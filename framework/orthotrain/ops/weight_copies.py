@@ -35,6 +35,8 @@ class WeightCopies:
 
     def of(self, weight: Tensor) -> Tensor | None:
         name = self._names.get(id(weight))
+        if name is not None and weight.dtype == self.dtype:
+            return None
         if name is not None and name not in self.by_name:
             self.by_name[name] = weight.detach().to(self.dtype)
         return None if name is None else self.by_name[name]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.contract import Op, Request, is_default
+from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.registry.implementations import OWN_MASKS, Implementation
 from orthotrain.registry.registry import Registry
 
@@ -117,6 +118,7 @@ def checked(
     parameters = inspect.signature(op.reference).parameters
     unused = {name: parameters[name].default for name in op.later_arguments}
     lacking = [name for name in unused if not implementation.declares(name)]
+    takes_low_rank = implementation.low_rank or function is op.reference
     refuses_dropout = implementation.own_masks and not own_masks
 
     @functools.lru_cache(maxsize=64)
@@ -128,6 +130,13 @@ def checked(
     def refuse(why: list[str]) -> None:
         if why:
             raise implementation.declined("can't serve this call", why)
+
+    def passed(value: Any, beside: Tensor) -> Any:
+        if isinstance(value, LowRankSum) and not takes_low_rank:
+            if beside.itemsize == 2:
+                refuse([f"it takes a weight with a low-rank term only in fp32, not {beside.dtype}"])
+            return value.summed()
+        return value.snapshot(beside.device) if isinstance(value, DropoutKey) else value
 
     def call(*args: Any, **kwargs: Any) -> Any:
         request = op.check(*args, **kwargs)
@@ -142,9 +151,9 @@ def checked(
         else:
             request = request or Request(first.device, first.dtype)
             refuse(reasons(request, frozenset(kwargs.keys() & unused.keys())))
-        if any(isinstance(value, DropoutKey) for value in (*args, *kwargs.values())):
-            args = tuple(_with_key_copied(value, first) for value in args)
-            kwargs = {name: _with_key_copied(value, first) for name, value in kwargs.items()}
+        if any(isinstance(value, (DropoutKey, LowRankSum)) for value in (*args, *kwargs.values())):
+            args = tuple(passed(value, first) for value in args)
+            kwargs = {name: passed(value, first) for name, value in kwargs.items()}
         # Recompute runs the caller's own block, which keeps the caller's autocast.
         if args and callable(args[0]):
             return function(*args, **kwargs, **given)
@@ -188,7 +197,3 @@ def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | N
         if isinstance(value, Tensor):
             return value
     return None
-
-
-def _with_key_copied(value: Any, beside: Tensor) -> Any:
-    return value.snapshot(beside.device) if isinstance(value, DropoutKey) else value

@@ -45,6 +45,9 @@ class Implementation:
     # Makes a context in which calls only compile their kernels, and may leave their outputs unset.
     # A run rehearses a step in it, so that many kernels can compile at once.
     precompiling: Callable[[], AbstractContextManager[object]] | None = None
+    # It takes a `LowRankSum` for a weight. If not, it is given that sum as one matrix, and refused
+    # in 16 bits, where a small term would be rounded away.
+    low_rank: bool = False
     priority: int = 0  # `auto` takes the highest among the built-ins that can serve
     description: str = ""
     plugin: str = ""  # the entry point's name, filled in by the registry

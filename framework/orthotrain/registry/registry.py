@@ -125,13 +125,14 @@ class Registry:
     def first_answer(self, hook: str, kind: type, **arguments: Any) -> Any:
         """From the first plugin that has one. Built-ins come last, since they claim the most."""
         for plugin in sorted(self.plugins, key=lambda one: one.package == BUILT_IN_PACKAGE):
-            if isinstance(answer := plugin.call(hook, **arguments), kind):
+            if (answer := plugin.call(hook, **arguments)) is None:
+                continue
+            if isinstance(answer, kind):
                 return answer
-            if answer is not None:
-                raise UsageError(
-                    f"{hook} of the plugin {plugin.name} must return an "
-                    f"orthotrain.{kind.__name__} or None, not {answer!r}"
-                )
+            raise UsageError(
+                f"{hook} of the plugin {plugin.name} must return an "
+                f"orthotrain.{kind.__name__} or None, not {answer!r}"
+            )
         return None
 
     def options(self, plugin: str, settings: Mapping[str, Any] | None) -> Any:

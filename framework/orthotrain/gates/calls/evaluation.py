@@ -16,6 +16,7 @@ from orthotrain.masks import DropoutKey, ReplayKey
 from orthotrain.measures import is_wide_float
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call, Inputs
+from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.system.generators import GeneratorState
 
 SCALAR_UPSTREAM = 3.0  # not 1, which would hide a loss that ignores its upstream gradient
@@ -35,6 +36,9 @@ def named_tensors(op: Op, call: Call) -> dict[str, Tensor]:
     arguments = call.named(op.reference)
     lists = {name: value for name, value in arguments.items() if isinstance(value, list)}
     names = {id(x): f"{name}[{i}]" for name, items in lists.items() for i, x in enumerate(items)}
+    for name, value in arguments.items():
+        if isinstance(value, LowRankSum):
+            names |= {id(x): f"{name}.{part}" for part, x in value._asdict().items()}
     names |= {id(value): name for name, value in (call.kwargs | arguments).items()}
     return {names.get(id(x), f"argument {i}"): x for i, x in enumerate(call.tensors())}
 

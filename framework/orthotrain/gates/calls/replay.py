@@ -21,6 +21,7 @@ from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.masks import DropoutKey
 from orthotrain.ops.inputs import Call
+from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.devices import choose_device
 from orthotrain.system.disk import save_tensors
@@ -135,6 +136,8 @@ def _encode(value: Any, names: Mapping[int, str]) -> Any:
             return "dtype", str(value).removeprefix("torch.")
         case DropoutKey():
             return "key", (value.seed, int(value.step), value.site, int(value.first_sample))
+        case LowRankSum():
+            return "low-rank", _encode(tuple(value), names)
         case list() | tuple():
             kind = "list" if isinstance(value, list) else "tuple"
             return kind, [_encode(x, names) for x in value]
@@ -151,6 +154,8 @@ def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
             return getattr(torch, name)
         case "key", fields:
             return DropoutKey(*fields)
+        case "low-rank", fields:
+            return LowRankSum(*_decode(fields, tensors))
         case "list" | "tuple" as kind, items:
             return (list if kind == "list" else tuple)(_decode(x, tensors) for x in items)
         case "dict", items:
