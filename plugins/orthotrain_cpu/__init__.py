@@ -23,6 +23,7 @@ def orthotrain_implementations() -> list[Implementation]:
             devices=("cpu",),
             dtypes=(torch.float32,),
             declines=_cannot_build,
+            low_rank=True,
             priority=25,
             description=f"C: {description}",
         )

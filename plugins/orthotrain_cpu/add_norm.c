@@ -49,7 +49,7 @@ void add_norm(int threads, float *stream, float *normed, float *inverse_rms, con
 }
 
 // Each run of `chunk` rows adds its share of d_weight to one zeroed row of `shares`, so the order
-// of that sum doesn't depend on the number of threads.
+// of that sum doesn't depend on the number of threads. A frozen weight has no `shares`.
 void add_norm_backward(int threads, float *d_residual, float *d_branch, float *d_weight,
                        float *shares, const float *d_stream, const float *d_normed,
                        const float *stream, const float *inverse_rms, const float *weight, i64 rows,
@@ -58,21 +58,21 @@ void add_norm_backward(int threads, float *d_residual, float *d_branch, float *d
 #pragma omp parallel for num_threads(threads)
     for (i64 c = 0; c < chunks; c++) {
         Stretch drawn = {.sample = -1};
-        float *share = shares + c * width;
         for (i64 row = c * chunk; row < least((c + 1) * chunk, rows); row++) {
             const float *x = stream + row * width, *dy = d_normed + row * width;
             const float *d_skip = d_stream + row * width;
             float *dx = d_residual + row * width, inverse = inverse_rms[row];
             float along = mean_product(dy, weight, x, width) * inverse;
-            SIMD for (i64 i = 0; i < width; i++) {
-                float unit = x[i] * inverse;
-                dx[i] = d_skip[i] + (dy[i] * weight[i] - unit * along) * inverse;
-                share[i] += dy[i] * unit;
+            SIMD for (i64 i = 0; i < width; i++)
+                dx[i] = d_skip[i] + (dy[i] * weight[i] - x[i] * inverse * along) * inverse;
+            if (shares) {
+                SIMD for (i64 i = 0; i < width; i++)
+                    shares[c * width + i] += dy[i] * (x[i] * inverse);
             }
             if (mask.key)
                 drop(d_branch + row * width, dx, width, row / sample_rows,
                      row % sample_rows * width, mask, &drawn);
         }
     }
-    add_shares(d_weight, shares, chunks, width);
+    if (shares) add_shares(d_weight, shares, chunks, width);
 }

@@ -43,10 +43,11 @@ def _backward(
     key: Tensor | None,
     site: int,
     p: float,
+    for_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     saved = d_stream, d_normed, stream, inverse_rms, weight
-    grads, sizes = _empty_grads(*saved, key), _sizes(stream)
-    shares = stream.new_zeros(math.ceil(sizes[0] / _CHUNK), sizes[2])
+    grads, sizes = _empty_grads(*saved, key, for_weight), _sizes(stream)
+    shares = stream.new_zeros(math.ceil(sizes[0] / _CHUNK), sizes[2]) if for_weight else None
     inputs = (x.contiguous() for x in saved)
     call("add_norm_backward", *grads, shares, *inputs, *sizes, _CHUNK, mask(key, site, p))
     return grads
@@ -63,7 +64,11 @@ def _empty_grads(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of the residual, branch and weight. Without dropout the branch shares the first."""
     _, _, stream, _, weight, key = inputs[:6]
     d_branch = stream.new_empty(0 if key is None else stream.shape)
-    return stream.new_empty(stream.shape), d_branch, weight.new_empty(weight.shape)
+    return (
+        stream.new_empty(stream.shape),
+        d_branch,
+        weight.new_empty(weight.shape if inputs[-1] else 0),
+    )
 
 
 class _AddNorm(torch.autograd.Function):
@@ -78,9 +83,11 @@ class _AddNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_stream: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, key = ctx.saved_tensors
-        d_residual, d_branch, d_weight = _backward(d_stream, d_normed, *saved, key, ctx.site, ctx.p)
-        return d_residual if key is None else d_branch, d_residual, d_weight, *[None] * 4
+        (*saved, key), for_weight = ctx.saved_tensors, ctx.needs_input_grad[2]
+        settings = key, ctx.site, ctx.p, for_weight
+        d_residual, d_branch, d_weight = _backward(d_stream, d_normed, *saved, *settings)
+        d_branch = d_residual if key is None else d_branch
+        return d_branch, d_residual, d_weight if for_weight else None, *[None] * 4
 
 
 def add_norm(

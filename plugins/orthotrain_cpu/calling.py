@@ -18,7 +18,7 @@ class Mask(Structure):
     _fields_ = (("key", c_void_p), ("site", c_int64), ("threshold", c_uint32), ("scale", c_float))
 
 
-def call(kernel: str, *arguments: Tensor | Structure | int | float) -> None:
+def call(kernel: str, *arguments: Tensor | Structure | int | float | None) -> None:
     """Run a kernel on PyTorch's threads. A tensor goes as a pointer, so it must be contiguous."""
     library = building.library()
     if isinstance(library, str):  # under torch.compile, `declines` wasn't asked first
@@ -50,7 +50,9 @@ def _address(x: Tensor) -> int:
     return x.data_ptr()
 
 
-def _to_c(value: Tensor | Structure | int | float) -> Any:
+def _to_c(value: Tensor | Structure | int | float | None) -> Any:
+    if value is None:
+        return c_void_p()
     if isinstance(value, int):
         return c_int64(value)
     if isinstance(value, float):

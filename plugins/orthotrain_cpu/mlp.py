@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain import custom_op
+from orthotrain import LowRankSum, custom_op
 from orthotrain_cpu.calling import call
 
 
@@ -19,12 +19,14 @@ def _activate(projected: Tensor, width: int, activation: str) -> Tensor:
 
 @custom_op("orthotrain_cpu::activation_backward")
 def _through_down(
-    dy: Tensor, down: Tensor, projected: Tensor, activation: str
+    dy: Tensor, down: Tensor, term: Tensor | None, projected: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `projected` and `down`. The activation overwrites its own gradient."""
+    """The gradient of `projected`, and the activation, which overwrites its own gradient."""
     hidden, d_projected = (dy @ down).contiguous(), projected.new_empty(projected.shape)
+    if term is not None:
+        hidden += term
     call(f"{activation}_backward", d_projected, hidden, projected.contiguous(), *hidden.shape)
-    return d_projected, dy.T @ hidden
+    return d_projected, hidden
 
 
 @_activate.register_fake
@@ -33,27 +35,46 @@ def _empty_hidden(projected: Tensor, width: int, *_: str) -> Tensor:
 
 
 @_through_down.register_fake
-def _(dy: Tensor, down: Tensor, projected: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    return projected.new_empty(projected.shape), down.new_empty(down.shape)
+def _(dy: Tensor, down: Tensor, _: Any, projected: Tensor, *rest: str) -> tuple[Tensor, Tensor]:
+    return projected.new_empty(projected.shape), _empty_hidden(projected, down.shape[1])
 
 
-class _Mlp(torch.autograd.Function):
+class _ActivateAndProject(torch.autograd.Function):
+    """`a` and `b` are those of down's low-rank term, with b spread out."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
-        rows, width, ctx.activation = x.reshape(-1, x.shape[-1]), down.shape[1], activation
+    def forward(
+        ctx: Any, projected: Tensor, activation: str, down: Tensor, a: Any, b: Any
+    ) -> Tensor:
+        hidden, ctx.activation = _activate(projected, down.shape[1], activation), activation
+        thin = None if a is None else linear(hidden, a)
+        ctx.save_for_backward(projected, down, a, b, thin)
+        return linear(hidden, down) if thin is None else linear(hidden, down) + linear(thin, b)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        projected, down, a, b, thin = ctx.saved_tensors
+        d_thin = None if a is None else dy @ b
+        term = None if d_thin is None else d_thin @ a
+        d_projected, hidden = _through_down(dy, down, term, projected, ctx.activation)
+        pairs: Any = zip(((dy, hidden), (d_thin, hidden), (dy, thin)), ctx.needs_input_grad[2:])  # noqa: B905
+        return d_projected, None, *(grad.T @ x if wanted else None for (grad, x), wanted in pairs)
+
+
+def mlp(
+    x: Tensor,
+    gate_up: Tensor | LowRankSum,
+    down: Tensor | LowRankSum,
+    *,
+    activation: str = "swiglu",
+) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    if isinstance(gate_up, LowRankSum):
+        projected = linear(rows, gate_up.base) + gate_up.term_times(rows)
+    else:
         projected = linear(rows, gate_up)
-        ctx.save_for_backward(rows, projected, gate_up, down)
-        return linear(_activate(projected, width, activation).view(*x.shape[:-1], width), down)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        rows, projected, gate_up, down = ctx.saved_tensors
-        d_rows = dy.reshape(len(rows), len(down))
-        d_projected, d_down = _through_down(d_rows, down, projected, ctx.activation)
-        return (d_projected @ gate_up).view(dy.shape), d_projected.T @ rows, d_down, None
-
-
-def mlp(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
-    weights = gate_up.float(), down.float()
-    y: Tensor = _Mlp.apply(x, *weights, activation)  # type: ignore[no-untyped-call, unused-ignore]
-    return y
+    parts = (
+        (down.base, down.a, down.spread()) if isinstance(down, LowRankSum) else (down, None, None)
+    )
+    y: Tensor = _ActivateAndProject.apply(projected, activation, *parts)  # type: ignore[no-untyped-call, unused-ignore]
+    return y.view(x.shape)

@@ -38,7 +38,7 @@ void norm_and_rotate(int threads, Heads out, Heads in, const float *weight, cons
 }
 
 // `gradient` arrives as that of the norm's output, and leaves as that of its input. Each run of
-// `chunk` tokens adds its share of d_weight to one zeroed row of `shares`.
+// `chunk` tokens adds its share of d_weight to one zeroed row of `shares`, if that is given.
 void head_norm_backward(int threads, Heads gradient, float *d_weight, float *shares, Heads in,
                         const float *weight, i64 batch, i64 heads, i64 tokens, i64 dim, i64 chunk,
                         double eps) {
@@ -48,14 +48,15 @@ void head_norm_backward(int threads, Heads gradient, float *d_weight, float *sha
         for (i64 row = c * chunk; row < least((c + 1) * chunk, rows); row++)
             for (i64 h = 0, b = row / tokens, t = row % tokens; h < heads; h++) {
                 const float *x = at(in, b, h, t);
-                float *g = at(gradient, b, h, t), *share = shares + c * dim;
+                float *g = at(gradient, b, h, t);
                 float inverse = 1 / sqrt(mean_product(x, x, NULL, dim) + eps);
                 float along = mean_product(g, weight, x, dim) * inverse;
-                SIMD for (i64 i = 0; i < dim; i++) {
-                    float unit = x[i] * inverse;
-                    share[i] += g[i] * unit;
-                    g[i] = (g[i] * weight[i] - unit * along) * inverse;
+                if (shares) {
+                    SIMD for (i64 i = 0; i < dim; i++)
+                        shares[c * dim + i] += g[i] * (x[i] * inverse);
                 }
+                SIMD for (i64 i = 0; i < dim; i++)
+                    g[i] = (g[i] * weight[i] - x[i] * inverse * along) * inverse;
             }
-    add_shares(d_weight, shares, chunks, dim);
+    if (shares) add_shares(d_weight, shares, chunks, dim);
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from orthotrain import custom_op
+from orthotrain import LowRankSum, custom_op
 from orthotrain_cpu.calling import by_head, call, dense_rows
 
 CHUNK = 16  # tokens that add to one share of a norm's gradient
@@ -17,6 +17,10 @@ CHUNK = 16  # tokens that add to one share of a norm's gradient
 
 def _split(packed: Tensor, *heads: int) -> tuple[Tensor, ...]:
     return tuple(packed.unflatten(-1, (sum(heads), -1)).transpose(1, 2).split_with_sizes(heads, 1))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(x, weight, bias) if bias is None or bias.ndim == 1 else linear(x, weight) + bias
 
 
 def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> None:
@@ -28,7 +32,7 @@ def _rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, direction: float) 
 def _project(
     x: Tensor, weight: Tensor, bias: Tensor | None, cos: Tensor, sin: Tensor, turned: int, rest: int
 ) -> Tensor:
-    packed = linear(x, weight, bias).contiguous()
+    packed = _linear(x, weight, bias).contiguous()
     q_and_k, _ = _split(packed, turned, rest)
     _rotate(q_and_k, q_and_k, cos, sin, 1.0)
     return packed
@@ -65,13 +69,15 @@ def _pack_through_norms(
     cos: Tensor,
     sin: Tensor,
     eps: float,
+    wanted: list[bool],  # whether each norm's weight takes a gradient
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `packed`, and those of the two norms' weights as the rows of a matrix."""
     d_packed, (batch, _, tokens, dim) = _unrotated(dq, dk, dv, cos, sin), dq.shape
-    d_norms, counts = dq.new_empty((2, dim)), [x.shape[1] for x in (dq, dk, dv)]
+    d_norms, counts = dq.new_zeros((2, dim)), [x.shape[1] for x in (dq, dk, dv)]
     parts = _split(d_packed, *counts), _split(packed.contiguous(), *counts)
-    for weight, d_weight, gradient, x in zip((q_norm, k_norm), d_norms, *parts, strict=False):
-        sums = d_weight, dq.new_zeros((-(-batch * tokens // CHUNK), dim))
+    each = zip((q_norm, k_norm), d_norms, wanted, *parts, strict=False)
+    for weight, d_weight, learns, gradient, x in each:
+        sums = d_weight, dq.new_zeros((-(-batch * tokens // CHUNK), dim)) if learns else None
         inputs = by_head(x), weight.contiguous()
         call("head_norm_backward", by_head(gradient), *sums, *inputs, *x.shape, CHUNK, eps)
     return d_packed, d_norms
@@ -113,12 +119,12 @@ class _QkvRope(torch.autograd.Function):
         kv_heads: int,
         eps: float,
     ) -> tuple[Tensor, ...]:
-        ctx.has_bias, ctx.eps = bias is not None, eps
+        ctx.bias_shape, ctx.eps = None if bias is None else bias.shape, eps
         if q_norm is None:
             ctx.save_for_backward(x, weight, cos, sin)
             packed = _project(x, weight, bias, cos, sin, heads + kv_heads, kv_heads)
             return _split(packed, heads, kv_heads, kv_heads)
-        packed = linear(x, weight, bias)
+        packed = _linear(x, weight, bias)
         ctx.save_for_backward(x, weight, cos, sin, packed, q_norm, k_norm)
         q, k, v = _split(packed, heads, kv_heads, kv_heads)
         q, k = (
@@ -130,20 +136,23 @@ class _QkvRope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, cos, sin, *normed = ctx.saved_tensors
+        for_x, for_weight, for_bias, for_q, for_k = ctx.needs_input_grad[:5]
         if normed:
-            d_packed, (d_q_norm, d_k_norm) = _pack_through_norms(
-                dq, dk, dv, *normed, cos, sin, ctx.eps
+            d_packed, d_norms = _pack_through_norms(
+                dq, dk, dv, *normed, cos, sin, ctx.eps, [for_q, for_k]
             )
+            d_q_norm, d_k_norm = d_norms[0] if for_q else None, d_norms[1] if for_k else None
         else:
             d_packed, d_q_norm, d_k_norm = _pack(dq, dk, dv, cos, sin), None, None
-        d_bias = d_packed.sum((0, 1)) if ctx.has_bias else None
-        dx, d_weight = d_packed @ weight, d_packed.flatten(0, 1).T @ x.flatten(0, 1)
+        d_bias = d_packed.sum_to_size(ctx.bias_shape) if for_bias else None
+        d_weight = d_packed.flatten(0, 1).T @ x.flatten(0, 1) if for_weight else None
+        dx = d_packed @ weight if for_x else None
         return dx, d_weight, d_bias, d_q_norm, d_k_norm, *[None] * 5
 
 
 def qkv_rope(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | LowRankSum,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -154,6 +163,9 @@ def qkv_rope(
     k_norm: Tensor | None = None,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if isinstance(weight, LowRankSum):  # its term is a bias that differs from token to token
+        term = weight.term_times(x)
+        weight, bias = weight.base, term if bias is None else term + bias
     floats = [w if w is None else w.float() for w in (weight, bias, q_norm, k_norm, cos, sin)]
     q, k, v = _QkvRope.apply(x, *floats, heads, kv_heads, eps)  # type: ignore[no-untyped-call, unused-ignore]
     return q, k, v

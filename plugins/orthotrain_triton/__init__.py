@@ -15,7 +15,12 @@ from orthotrain_triton.machine import cannot_launch, mend_interpreter
 MAX_HEAD_DIM = 256
 MAX_NORM_WIDTH = 32768  # a row has to fit in one program's registers
 # Any other op is in the module of its own name.
-SHARED_MODULES = {"rmsnorm": "norms", "add_norm": "norms", "swiglu": "activations"}
+SHARED_MODULES = {
+    "rmsnorm": "norms",
+    "add_norm": "norms",
+    "swiglu": "activations",
+    "low_rank_linear": "projection",
+}
 
 
 @orthotrain.hookimpl
@@ -33,6 +38,7 @@ def orthotrain_implementations() -> list[Implementation]:
             dtypes=(torch.float32, torch.bfloat16, torch.float16),
             declines=lambda request: _too_large(limits, request) or cannot_launch(request),
             precompiling=None if interpreted else _precompiling,
+            low_rank=True,
             priority=30,
             description=f"Triton{' (interpreter)' if interpreted else ''}: {description}",
         )
@@ -48,6 +54,7 @@ def orthotrain_implementations() -> list[Implementation]:
         kernel("add_norm", "fused", "one pass", width=MAX_NORM_WIDTH),
         kernel("qkv_rope", "fused", "rotates in place"),
         kernel("mlp", "fused", "recomputes the activation"),
+        kernel("low_rank_linear", "fused", "adds inside the product"),
         kernel("adamw", "fused", "clips, updates and casts in one pass"),
         kernel("muon", "fused", "batched, with half of each symmetric product"),
     ]

@@ -91,7 +91,7 @@ def _backward_kernel(
     weight: tl.tensor,
     dx: tl.tensor,
     d_branch: tl.tensor,  # dx through the dropout; None without a key
-    partial_sums: tl.tensor,  # (programs, 1 + BIAS, WIDTH): weight's gradient, then bias's
+    partial_sums: tl.tensor,  # (programs, WEIGHT + BIAS, WIDTH): weight's gradient, then bias's
     key: tl.tensor,
     site: tl.tensor,
     threshold: tl.tensor,
@@ -99,6 +99,7 @@ def _backward_kernel(
     eps: tl.tensor,
     rows: tl.tensor,
     sample_rows: tl.tensor,
+    WEIGHT: tl.constexpr,  # 0 if it is frozen, and then the compiler drops its sum
     BIAS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -128,10 +129,11 @@ def _backward_kernel(
         tl.store(dx + at, out, inside)
         if key is not None:
             tl.store(d_branch + at, _dropped(out, stream, scale, row, sample_rows, WIDTH), inside)
-    mine = partial_sums + program * (1 + BIAS) * WIDTH + column
-    tl.store(mine, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
+    mine = partial_sums + program * (WEIGHT + BIAS) * WIDTH + column
+    if WEIGHT:
+        tl.store(mine, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
     if BIAS:
-        tl.store(mine + WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
+        tl.store(mine + WEIGHT * WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -201,8 +203,8 @@ def backward(
     x: Tensor,
     weight: Tensor,
     eps: float,
+    wanted: list[bool],  # whether to compute the gradient of the weight, and that of the bias
     *,
-    bias: bool = False,
     d_summed: Tensor | None = None,
     key: Tensor | None = None,
     site: int = 0,
@@ -210,7 +212,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the norm's input, of the dropout's input, and of the parameters.
 
-    The second is empty without a key. The third is fp32, with a row for the weight and the bias.
+    The second is empty without a key. The third is fp32, with a row for each that is wanted.
     """
     width, rows = x.shape[-1], x.shape[:-1].numel()
     block = max(8, triton.next_power_of_2(width))
@@ -218,7 +220,7 @@ def backward(
     programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
     programs = min(programs, triton.cdiv(rows, plan.rows))
     dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)
-    partial_sums = x.new_empty((programs, 1 + bias, width), dtype=torch.float32)
+    partial_sums = x.new_empty((programs, sum(wanted), width), dtype=torch.float32)
     launch(
         _backward_kernel,
         (programs,),
@@ -226,7 +228,7 @@ def backward(
         *_dense(dy, d_summed, x, weight),
         *(dx, None if key is None else d_branch, partial_sums),
         *(key, site, drop_threshold(p), keep_scale(p), eps, rows, x.shape[1:-1].numel()),
-        *(int(bias), width, block, plan.rows, plan.stages),
+        *(*map(int, wanted), width, block, plan.rows, plan.stages),
         num_warps=plan.warps,
     )
     return dx, d_branch, sum_rows(partial_sums)
@@ -252,9 +254,9 @@ def _rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tens
 
 @custom_op("orthotrain_triton::rmsnorm_backward")
 def _rmsnorm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float
+    dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], eps: float
 ) -> tuple[Tensor, Tensor]:
-    dx, _, sums = backward(dy, x, weight, eps, bias=bias)
+    dx, _, sums = backward(dy, x, weight, eps, wanted)
     return dx, sums
 
 
@@ -264,21 +266,22 @@ def _(x: Tensor, *_: Any) -> Tensor:
 
 
 @_rmsnorm_backward.register_fake
-def _(dy: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty((1 + bias, x.shape[-1]), dtype=torch.float32)
+def _(
+    dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], eps: float
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty((sum(wanted), x.shape[-1]), dtype=torch.float32)
 
 
 def _save_rmsnorm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, ctx.eps = inputs
-    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.wanted = [weight.requires_grad, bias is not None and bias.requires_grad]
     ctx.save_for_backward(x, weight)
 
 
 def _differentiate_rmsnorm(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    dx, sums = _rmsnorm_backward(dy, x, weight, ctx.bias_dtype is not None, ctx.eps)
-    d_bias = None if ctx.bias_dtype is None else sums[1].to(ctx.bias_dtype)
-    return dx, sums[0].to(weight.dtype), d_bias, None
+    """Autograd casts each vector's fp32 gradient to that vector's dtype."""
+    dx, sums = _rmsnorm_backward(dy, *ctx.saved_tensors, ctx.wanted, ctx.eps)
+    return dx, sums[0] if ctx.wanted[0] else None, sums[-1] if ctx.wanted[1] else None, None
 
 
 _rmsnorm.register_autograd(_differentiate_rmsnorm, setup_context=_save_rmsnorm)
@@ -312,8 +315,11 @@ def _add_norm_backward(
     site: int,
     p: float,
     eps: float,
+    for_weight: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return backward(dy, stream, weight, eps, d_summed=d_stream, key=key, site=site, p=p)
+    return backward(
+        dy, stream, weight, eps, [for_weight, False], d_summed=d_stream, key=key, site=site, p=p
+    )
 
 
 @_add_norm.register_fake
@@ -323,9 +329,9 @@ def _(branch: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @_add_norm_backward.register_fake
 def _(
-    d_stream: Tensor, dy: Tensor, stream: Tensor, weight: Tensor, key: Tensor | None, *_: Any
+    d_stream: Tensor, dy: Tensor, stream: Tensor, weight: Tensor, key: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sums = stream.new_empty((1, stream.shape[-1]), dtype=torch.float32)
+    sums = stream.new_empty((int(rest[-1]), stream.shape[-1]), dtype=torch.float32)
     return (
         stream.new_empty(stream.shape),
         stream.new_empty(0 if key is None else stream.shape),
@@ -339,16 +345,12 @@ def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 def _differentiate_add_norm(ctx: Any, d_stream: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
-    stream, weight, key = ctx.saved_tensors
+    (stream, weight, key), for_weight = ctx.saved_tensors, ctx.needs_input_grad[2]
     d_residual, d_branch, sums = _add_norm_backward(
-        d_stream, dy, stream, weight, key, *ctx.settings
+        d_stream, dy, stream, weight, key, *ctx.settings, for_weight
     )
-    return (
-        d_residual if key is None else d_branch,
-        d_residual,
-        sums[0].to(weight.dtype),
-        *[None] * 4,
-    )
+    d_weight = sums[0] if for_weight else None
+    return d_residual if key is None else d_branch, d_residual, d_weight, *[None] * 4
 
 
 _add_norm.register_autograd(_differentiate_add_norm, setup_context=_save_add_norm)

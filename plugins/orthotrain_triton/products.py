@@ -6,6 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
+from orthotrain_triton.launching import from_the_end, launch
+
+SCALED_BLOCK = 2048
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -33,6 +36,27 @@ def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
 @weight_gradient.register_fake
 def _empty_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((grad.shape[-1], x.shape[-1]), dtype=dtype)
+
+
+@custom_op("orthotrain_triton::scaled")
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """x · factor in `dtype`, in one pass over a dense x."""
+    out, grid = _empty_scaled(x, factor, dtype), (triton.cdiv(x.numel(), SCALED_BLOCK),)
+    launch(_scale_kernel, grid, x, x.contiguous(), factor, out, x.numel(), SCALED_BLOCK)
+    return out
+
+
+@scaled.register_fake
+def _empty_scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@triton.jit
+def _scale_kernel(
+    x: tl.tensor, factor: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = from_the_end().to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < size) * tl.load(factor), at < size)
 
 
 @triton.jit

@@ -105,7 +105,7 @@ def _backward_kernel(
     sources: tl.tuple,  # q and k before their norms
     targets: tl.tuple,  # where to write the gradients of the sources and of v
     weights: tl.tuple,
-    shares: tl.tensor,  # (programs, 2, dim), of the weights' gradients
+    shares: tl.tensor,  # (programs, 2, dim), of the weights' gradients; None if they are frozen
     cos: tl.tensor,
     sin: tl.tensor,
     eps: tl.tensor,
@@ -136,10 +136,11 @@ def _backward_kernel(
             along = _mean(g1 * x1, g2 * x2, HALF)
             dx = (g1 - x1 * along) * inverse_rms, (g2 - x2 * along) * inverse_rms
             _store(targets[part], head, place, dx, HALF)
-        column = tl.arange(0, BLOCK)
-        mine = shares + (2 * tl.program_id(0).to(tl.int64) + part) * 2 * HALF + column
-        tl.store(mine, tl.sum(dw1, 0), column < HALF)
-        tl.store(mine + HALF, tl.sum(dw2, 0), column < HALF)
+        if shares is not None:  # or else the compiler drops the sums above
+            column = tl.arange(0, BLOCK)
+            mine = shares + (2 * tl.program_id(0).to(tl.int64) + part) * 2 * HALF + column
+            tl.store(mine, tl.sum(dw1, 0), column < HALF)
+            tl.store(mine + HALF, tl.sum(dw2, 0), column < HALF)
     for head in tl.range(KV_HEADS, num_stages=STAGES):
         _store(targets[2], head, place, _load(upstream[2], head, place, HALF), HALF)
 
@@ -205,14 +206,16 @@ def backward(
     cos: Tensor,
     sin: Tensor,
     eps: float,
+    for_norms: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `packed`, and those of the two norms' weights as the rows of a matrix."""
+    """The gradient of `packed`, and if asked those of the norms' weights, as a matrix's rows."""
     d_packed, counts = packed.new_empty(packed.shape), (dq.shape[1], dk.shape[1])
     q, k, _ = split(packed, *counts)
-    shares = packed.new_empty((_tiling(q)[0], 2, len(q_norm)), dtype=torch.float32)
+    shares = packed.new_empty((_tiling(q)[0], 2 * for_norms, len(q_norm)), dtype=torch.float32)
     tensors = _each(dq, dk, dv), _each(q, k), _each(*split(d_packed, *counts))
     weights = q_norm.contiguous(), k_norm.contiguous()
-    _launch(_backward_kernel, q, k, *tensors, weights, shares, cos=cos, sin=sin, eps=eps)
+    wanted = shares if for_norms else None
+    _launch(_backward_kernel, q, k, *tensors, weights, wanted, cos=cos, sin=sin, eps=eps)
     return d_packed, sum_rows(shares)
 
 
@@ -224,5 +227,6 @@ def _(packed: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 @backward.register_fake
-def _(dq: Tensor, dk: Tensor, dv: Tensor, packed: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return packed.new_empty(packed.shape), dq.new_empty((2, dq.shape[3]), dtype=torch.float32)
+def _(dq: Tensor, dk: Tensor, dv: Tensor, packed: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    d_norms = dq.new_empty((2 * others[-1], dq.shape[3]), dtype=torch.float32)
+    return packed.new_empty(packed.shape), d_norms

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from orthotrain import cast_weight, custom_op
+from orthotrain import LowRankSum, custom_op
 from orthotrain_triton import qk_norm
-from orthotrain_triton.products import weight_gradient
+from orthotrain_triton.projection import Plan, against, multiply, narrow, prepare, through, unpack
 from orthotrain_triton.qk_norm import split
 from orthotrain_triton.rope import turn
 
@@ -20,13 +19,15 @@ from orthotrain_triton.rope import turn
 def _project(
     x: Tensor,
     weight: Tensor,
+    thin: Tensor | None,
+    b: Tensor | None,
     bias: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     heads: int,
     kv_heads: int,
 ) -> Tensor:
-    packed = linear(x, weight, bias).contiguous()
+    packed = multiply(x, weight, thin, b, bias).contiguous()
     q, k, _ = split(packed, heads, kv_heads)
     turn((q, k), (q, k), cos, sin, 1.0)
     return packed
@@ -56,6 +57,8 @@ class _QkvRope(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
         bias: Tensor | None,
         q_norm: Tensor | None,
         k_norm: Tensor | None,
@@ -64,35 +67,42 @@ class _QkvRope(torch.autograd.Function):
         heads: int,
         kv_heads: int,
         eps: float,
+        plan: Plan,
     ) -> tuple[Tensor, ...]:
-        ctx.weight_dtype, ctx.has_bias, ctx.eps = weight.dtype, bias is not None, eps
-        cast, bias = cast_weight(weight, x.dtype), None if bias is None else bias.to(x.dtype)
+        ctx.plan, ctx.eps = plan, eps
+        weight, a, b = prepare((weight, a, b), plan, x.dtype)
+        thin, bias = narrow(x, a), None if bias is None else bias.to(x.dtype)
+        saved = x if plan.needs_input else None, thin, weight, a, b, cos, sin
         if q_norm is None:
-            ctx.save_for_backward(x, cast, cos, sin)
-            return split(_project(x, cast, bias, cos, sin, heads, kv_heads), heads, kv_heads)
-        packed = linear(x, cast, bias)
-        ctx.save_for_backward(x, cast, cos, sin, packed, q_norm, k_norm)
+            ctx.save_for_backward(*saved)
+            packed = _project(x, weight, thin, b, bias, cos, sin, heads, kv_heads)
+            return split(packed, heads, kv_heads)
+        packed = multiply(x, weight, thin, b, bias)
+        ctx.save_for_backward(*saved, packed, q_norm, k_norm)
         q, k = qk_norm.forward(packed, q_norm, k_norm, cos, sin, heads, kv_heads, eps)
         return q, k, split(packed, heads, kv_heads)[2]
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
         """Autograd casts each vector's fp32 gradient to that vector's dtype."""
-        x, cast, cos, sin, *normed = ctx.saved_tensors
+        x, thin, weight, a, b, cos, sin, *normed = ctx.saved_tensors
+        for_x, _, _, _, for_bias, for_q, for_k = ctx.needs_input_grad[:7]
         if normed:
-            d_packed, (d_q_norm, d_k_norm) = qk_norm.backward(
-                dq, dk, dv, *normed, cos, sin, ctx.eps
+            d_packed, d_norms = qk_norm.backward(
+                dq, dk, dv, *normed, cos, sin, ctx.eps, for_q or for_k
             )
+            d_q_norm, d_k_norm = d_norms[0] if for_q else None, d_norms[1] if for_k else None
         else:
             d_packed, d_q_norm, d_k_norm = _pack(dq, dk, dv, cos, sin), None, None
-        d_bias = d_packed.sum((0, 1), dtype=torch.float32) if ctx.has_bias else None
-        dx, d_weight = d_packed @ cast, weight_gradient(d_packed, x, ctx.weight_dtype)
-        return dx, d_weight, d_bias, d_q_norm, d_k_norm, *[None] * 5
+        d_bias = d_packed.sum((0, 1), dtype=torch.float32) if for_bias else None
+        dx, d_thin, d_b = through(d_packed, (weight, a, b), thin, ctx.plan, for_x)
+        d_weight, d_a = against(d_packed, d_thin, x, ctx.plan)
+        return dx, d_weight, d_a, d_b, d_bias, d_q_norm, d_k_norm, *[None] * 6
 
 
 def qkv_rope(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | LowRankSum,
     cos: Tensor,
     sin: Tensor,
     *,
@@ -103,6 +113,7 @@ def qkv_rope(
     k_norm: Tensor | None = None,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tensors = x, weight, bias, q_norm, k_norm, cos, sin
-    q, k, v = _QkvRope.apply(*tensors, heads, kv_heads, eps)  # type: ignore[no-untyped-call, unused-ignore]
+    parts, plan = unpack(weight)
+    tensors = x, *parts, bias, q_norm, k_norm, cos, sin
+    q, k, v = _QkvRope.apply(*tensors, heads, kv_heads, eps, plan)  # type: ignore[no-untyped-call, unused-ignore]
     return q, k, v

@@ -2,13 +2,20 @@
 
 import torch
 
-from orthotrain import BUILT_IN_OPS, Call, DropoutKey, rope_tables
+from orthotrain import BUILT_IN_OPS, Call, DropoutKey, LowRankSum, rope_tables
 
 KEY = DropoutKey(2**64 - 1, step=2**32 - 1, site=2**15 - 1, first_sample=2**32 - 3)
 # Bytes for one program, by capability.
 SHARED_MEMORY = {
     card: kib * 1024 for card, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
 }
+
+
+def with_term(draw, base, rank=8):
+    """A term for each half of the rows, on a base that is frozen."""
+    (rows, width), w = base.shape, draw.weight
+    a, b = w(2 * rank, width, std=width**-0.5), w(rows, rank, std=0.2)
+    return LowRankSum(base.detach(), a, b, ((0, rows // 2), (rows // 2, rows)), 2.0)
 
 
 def call_of(op, draw, key=KEY):
@@ -27,6 +34,7 @@ def call_of(op, draw, key=KEY):
         "add_norm": lambda: Call(x(3, 5, 24), x(3, 5, 24), w(24), p=0.3, key=key),
         "qkv_rope": lambda: Call(x(2, 9, 24), w(64, 24), cos, sin, heads=2, kv_heads=1),
         "mlp": lambda: Call(x(3, 5, 24), w(46, 24, std=0.2), w(24, 23)),
+        "low_rank_linear": lambda: Call(x(3, 5, 24), *with_term(draw, w(40, 24, std=0.2)), w(40)),
     }[op]()
 
 
@@ -47,14 +55,22 @@ def with_options(op, draw):
 WITH_OPTIONS = ["loss", "mlp", "qkv_rope"]
 
 
+def with_terms(op, draw):
+    """The op's call with its options, and with a low-rank term on each matrix of weights."""
+    call = with_options(op, draw)
+    call.args = [with_term(draw, x) if x.ndim == 2 and x.requires_grad else x for x in call.args]
+    return call
+
+
 def many_classes(draw):
     """A call of the loss that Hopper's own kernels take."""
     return Call(draw.activation(3, 5, 24), draw.weight(261, 24), draw.integers(3, 5, below=261))
 
 
-def wide_mlp(draw, *, rows, hidden, width=512, **options):
+def wide_mlp(draw, *, rows, hidden, width=512, rank=0, **options):
     """A call of the MLP that Hopper's own kernels take."""
     weights = draw.weight(2 * hidden, width, std=0.05), draw.weight(width, hidden, std=0.05)
+    weights = [with_term(draw, weight, rank) if rank else weight for weight in weights]
     return Call(draw.activation(rows, width), *weights, **options)
 
 

@@ -52,6 +52,7 @@ def compiling_for(capability):
         forcing_gluon(True),  # an unknown compiler's kernels can't be gated without the card
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("orthotrain_triton.attention.shared_memory", return_value=limit),
+        mock.patch("orthotrain_triton.low_rank.shared_memory", return_value=limit),
         mock.patch("orthotrain_triton.norms.shared_memory", return_value=limit),
     ):
         yield compiled
@@ -79,6 +80,7 @@ def widest_norms(draw):
 def products_for_hopper(draw):
     """The second call of the loss is kept from Gluon, so that both of its products compile."""
     yield "mlp", wide_mlp(draw, rows=3, hidden=8)
+    yield "mlp", wide_mlp(draw, rows=3, hidden=512, rank=16)
     yield "loss", many_classes(draw)
     with forcing_gluon(False):
         yield "loss", many_classes(draw)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from orthotrain.system.logs import logging_to
+from orthotrain_triton import SHARED_MODULES
 
 
 @pytest.fixture
@@ -134,7 +135,9 @@ def test_the_gates_cases_reach_the_kernels(monkeypatch):
         monkeypatch.setattr(f"orthotrain_triton.{module}.suits_gluon", lambda *x: asked.append(x))
     draw = gate.Inputs(torch.device("cpu"), torch.float32)
     for op in gate.PLANS:
-        function = getattr(importlib.import_module(f"orthotrain_triton.{op}"), op)
+        function = getattr(
+            importlib.import_module(f"orthotrain_triton.{SHARED_MODULES.get(op, op)}"), op
+        )
         assert len(gate.cases_of(op)) >= 5
         for case in gate.cases_of(op):
             call = case.make(draw)

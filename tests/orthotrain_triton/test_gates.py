@@ -33,6 +33,7 @@ CHOSEN = {
         ("fp32", "half-ignored"),
         ("fp32", "large-logits"),
         ("fp32", "aligned-past-a-tile"),
+        ("fp32", "all-ignored"),
         ("fp32", "z-loss-large-logits"),
         ("fp32", "z-loss-negative-logits"),
         ("fp16", "narrow-weights"),

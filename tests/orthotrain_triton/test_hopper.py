@@ -82,6 +82,23 @@ def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, wi
     assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
 
 
+def test_low_rank_terms_repeat_and_agree_with_the_kernels_for_any_card(kernel, draw):
+    call = wide_mlp(draw, rows=8191, hidden=2040, width=1000, rank=16)
+    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 4  # each weight, forward and backward
+    assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
+
+
+def test_a_replayed_loss_follows_how_many_tokens_count(kernel, draw):
+    hidden, weight = draw.activation(3000, 64), draw.weight(20_001, 64, std=0.1, narrow=True)
+    every = draw.integers(3000, below=20_001)
+    call = Call(hidden, weight, every.clone())
+    graphed = Graphed(lambda: results(kernel("loss"), call), draw.device)
+    for share in 1, 1, 0.3, 0.7, 0.01, 1:
+        call.args[2].copy_(every.where(torch.rand(3000, device=draw.device) < share, -100))
+        exact = results(lambda *x: BUILT_IN_OPS["loss"].reference(x[0].double(), *x[1:]), call)
+        assert relative_error(graphed(), exact) < error_bound(draw.dtype)
+
+
 @pytest.mark.parametrize(("mode", "launches"), [("selective", 1), ("on", 2)])
 def test_selective_recompute_keeps_the_mlps_projections(mode, launches, kernel, draw):
     recomputed = partial(implementation("recompute", mode), kernel("mlp"))
@@ -95,7 +112,7 @@ def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
     call = Call(hidden, weight, draw.integers(3000, below=20_001))
     assert importlib.import_module("orthotrain_triton.hopper.loss").suits(hidden, weight)
     if gluon:
-        assert gluon_launches(PRODUCTS, kernel("loss"), call) == 3  # one for each chunk
+        assert gluon_launches(PRODUCTS, kernel("loss"), call) == 6  # two for each chunk
 
     def in_fp32(hidden, weight, targets):
         return BUILT_IN_OPS["loss"].reference(hidden.float(), weight.float(), targets)
@@ -111,7 +128,7 @@ def test_the_loss_is_right_however_unlikely_its_targets(below, kernel, draw):
     hidden, weight = draw.activation(256, 64), draw.weight(1024, 64, std=0.125, narrow=True)
     hidden.detach()[:, 0], weight.detach()[:, 0], weight.detach()[0, 0] = 1, 0, -below
     call = Call(hidden, weight, draw.integers(256, below=1))
-    assert gluon_launches(PRODUCTS, kernel("loss"), call) == 1
+    assert gluon_launches(PRODUCTS, kernel("loss"), call) == 2
     exact = results(lambda *x: BUILT_IN_OPS["loss"].reference(x[0].double(), *x[1:]), call)
     assert relative_error(results(kernel("loss"), call), exact) < error_bound(draw.dtype)
 

@@ -61,22 +61,27 @@ def test_the_embedding_sums_classes_wherever_they_meet_its_chunks(kernel, draw, 
 def test_the_loss_sums_its_chunks_and_its_blocks(kernel, draw, monkeypatch):
     module = importlib.import_module("orthotrain_triton.loss")
     monkeypatch.setattr(module, "chunk_tokens", lambda *_: 4)
-    monkeypatch.setattr(module, "BLOCK", 16)
-    monkeypatch.setattr(module, "WARPS", 1)
+    monkeypatch.setattr("orthotrain_triton.cross_entropy.BLOCK", 16)
+    monkeypatch.setattr("orthotrain_triton.cross_entropy.WARPS", 1)
     call = call_of("loss", draw)
     call.args[2][1] = -100
     torch.testing.assert_close(results(kernel("loss"), call), results(reference("loss"), call))
 
 
-def test_the_loss_for_hopper_sums_its_chunks_and_its_tiles(kernel, draw, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"cap": 5.0}])
+def test_the_loss_for_hopper_sums_its_chunks_and_skips_empty_ones(
+    kernel, draw, monkeypatch, options
+):
     if draw.device.type == "cuda":
         pytest.skip("on a GPU these kernels take only bf16, in which the gates check them")
     module = importlib.import_module("orthotrain_triton.loss")
     monkeypatch.setattr(module, "chunk_tokens", lambda *_: 4)
-    monkeypatch.delattr(module, "_cross_entropy")  # so that the other kernel can't serve
-    call = many_classes(draw)
+    monkeypatch.delattr(module, "_fill")  # so that the kernels for any card can't serve
+    call = Call(*many_classes(draw).args, **options)
     call.args[2][1] = -100
-    torch.testing.assert_close(results(kernel("loss"), call), results(reference("loss"), call))
+    expected = results(reference("loss"), call)
+    call.args[0].detach()[1, :3] = torch.nan  # these are sorted into a chunk that is skipped
+    torch.testing.assert_close(results(kernel("loss"), call), expected)
 
 
 @pytest.mark.parametrize("make", [partial(call_of, "loss"), many_classes])

@@ -6,10 +6,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain import DropoutKey, Inputs
 from orthotrain.training.graphs import Graphed
-from tests.orthotrain_triton.calls import OPS, WITH_OPTIONS, call_of, results, with_options
+from tests.orthotrain_triton.calls import (
+    OPS,
+    WITH_OPTIONS,
+    call_of,
+    results,
+    with_options,
+    with_terms,
+)
 
 each_call = pytest.mark.parametrize(
-    ("op", "make"), [(op, call_of) for op in OPS] + [(op, with_options) for op in WITH_OPTIONS]
+    ("op", "make"),
+    [(op, call_of) for op in OPS]
+    + [(op, with_options) for op in WITH_OPTIONS]
+    + [(op, with_terms) for op in ("mlp", "qkv_rope")],
 )
 
 
@@ -37,7 +47,7 @@ def test_every_operator_passes_opcheck(op, make, kernel, draw):
     assert recorder.calls
     for index, (operator, args) in enumerate(recorder.calls):
         # Only an op's first operator is differentiated, and a fusion does even that by itself.
-        if index > 0 or op in ("qkv_rope", "mlp"):
+        if index > 0 or op in ("qkv_rope", "mlp", "low_rank_linear"):
             args = tuple(x.detach() if torch.is_tensor(x) else x for x in args)
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 

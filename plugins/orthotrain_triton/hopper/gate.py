@@ -49,10 +49,16 @@ def _loss(draw: Inputs) -> Call:
     return Call(draw.activation(8192, 1024), weight, draw.integers(8192, below=32768))
 
 
+def _low_rank_linear(draw: Inputs) -> Call:
+    (workload,) = orthotrain.BUILT_IN_OPS["low_rank_linear"].workloads("cuda")
+    return workload.make(draw)
+
+
 PLANS = {
+    "low_rank_linear": Plan("fused", "projection", "wide.*", _low_rank_linear),
     "attention": Plan("flash", "attention", ".*head-128.*", _attention),
     "mlp": Plan("fused", "mlp", "wide.*", _mlp),
-    "loss": Plan("fused", "logits", ".*aligned.*|large-logits|unlikely.*|many-tokens.*", _loss),
+    "loss": Plan("fused", "logits", ".*aligned.*|large-logits|unlikely.*|.*many-.*", _loss),
 }
 
 

@@ -1,4 +1,4 @@
-"""The product of loss.py in Gluon, which stores exp(logit - the target's logit)."""
+"""The product of loss.py in Gluon, which stores exp(logit - the target's logit), or the logit."""
 
 import triton.experimental.gluon.language as gl
 from torch import Tensor
@@ -7,40 +7,44 @@ from triton.experimental import gluon
 from orthotrain_triton.hopper import LOG2_E, LOGITS_BAND, products
 from orthotrain_triton.hopper.products import COLUMNS, LAYOUT, PART_COLUMNS, ROWS, Group, Spot
 
-PARTS = gl.constexpr(4)
+PARTS = products.QUARTERS
 
 
-def fill_powers(
+def multiply(
     out: Tensor,
-    sums: Tensor,
     hidden: Tensor,
     weight: Tensor,
-    targets: Tensor,
-    chosen: Tensor,
+    count: Tensor,
     vocabulary: int,
+    *for_powers: Tensor | None,
 ) -> None:
-    """The arguments are those of `_product_kernel` there."""
-    others = products.in_parts(out), targets, chosen, sums, vocabulary
+    """The arguments are those of `_multiply` there."""
+    others = products.in_parts(out), count, *for_powers, vocabulary
     products.multiply(_kernel, hidden, weight[None], *others)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["count"])
 def _kernel(
     hidden: gl.tensor,
     weight: gl.tensor,
     SPREAD: gl.constexpr,
     out: gl.tensor,
+    count: gl.tensor,
     targets: gl.tensor,
     chosen: gl.tensor,
     row_sums: gl.tensor,
     vocabulary: gl.tensor,
 ) -> None:
-    given = out, targets, chosen, row_sums, hidden.shape[0], vocabulary
-    products.start(hidden, weight, SPREAD, _work, given, LOGITS_BAND)
+    pairs, rows = ((hidden, weight),), gl.load(count)
+    if chosen is None:
+        products.start(pairs, rows, SPREAD, products.store_tiles, (out, vocabulary), LOGITS_BAND)
+    else:
+        given = out, targets, chosen, row_sums, hidden.shape[0], vocabulary
+        products.start(pairs, rows, SPREAD, _store_powers, given, LOGITS_BAND)
 
 
 @gluon.jit
-def _work(
+def _store_powers(
     group: Group,
     out: gl.tensor,
     targets: gl.tensor,
@@ -67,8 +71,7 @@ def _work(
         target = gl.load(targets + token, token < tokens, 0).to(gl.int32) - first_class
         shift = gl.load(chosen + token, token < tokens, 0.0) * LOG2_E
         sums = products.complete(group, sums, turn, PARTS)
-        if vocabulary - first_class < COLUMNS:
-            sums = gl.where(_counted_from(vocabulary - first_class, sums) < 0, sums, -float("inf"))
+        sums = products.without_padding(sums, vocabulary - first_class)
         shift = gl.convert_layout(shift, gl.SliceLayout(1, LAYOUT), True)
         held = (sums * LOG2_E - shift[:, None]).to(gl.float16)
     total = gl.zeros_like(rows, dtype=gl.float32)
@@ -88,20 +91,10 @@ def _finish(
 ) -> gl.tensor:
     """Store a part's powers, with zeros at the targets, and give each row's sum."""
     exponents = products.quarter(held, PART).to(gl.float32)
-    is_other = _counted_from(target[:, None], exponents) != -PART * PART_COLUMNS
+    is_other = products.counted_from(target[:, None], exponents) != -PART * PART_COLUMNS
     powers = gl.where(is_other, gl.exp2(exponents), 0.0)
-    at = spot.row, spot.tile_column * COLUMNS + PART * PART_COLUMNS
-    products.store(out, at, powers, outbox, PART, PARTS)
+    products.store_quarter(out, spot, powers, outbox, PART)
     return gl.sum(powers, 1)
-
-
-@gluon.jit
-def _counted_from(origin: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    """The number of each of the tile's columns, less `origin`."""
-    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
-    # Bits 1 and 2 of a column's number depend on the thread. The rest are known at compile time,
-    # so adding them last saves registers.
-    return ((column & 6) - origin) + (column & ~6)
 
 
 @gluon.jit

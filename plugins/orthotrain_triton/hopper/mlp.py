@@ -13,11 +13,17 @@ PARTS = gl.constexpr(6)  # gate, up and the activation, for each half of a tile'
 BAND = gl.constexpr(8)  # see `place` in ../products.py
 
 
-def project_and_activate(x: Tensor, gate_up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """x gate_upᵀ, and the gated activation of that."""
+def project_and_activate(
+    x: Tensor, gate_up: Tensor, thin: Tensor | None, b: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    """x gate_upᵀ + thin bᵀ, and the gated activation of that."""
     projected, hidden = (x.new_empty(*x.shape[:-1], len(gate_up) // n) for n in (1, 2))
     outputs = map(products.in_parts, (*as_rows(projected).chunk(2, 1), as_rows(hidden)))
-    products.multiply(_kernel, as_rows(x), gate_up.unflatten(0, (2, -1)), *outputs, activation)
+    term: tuple[object, object] = None, None
+    if thin is not None and b is not None:
+        term = products.operands(as_rows(thin), b.unflatten(0, (2, -1)))
+    stacked = gate_up.unflatten(0, (2, -1))
+    products.multiply(_kernel, as_rows(x), stacked, *term, *outputs, activation)
     return projected, hidden
 
 
@@ -26,12 +32,15 @@ def _kernel(
     x: gl.tensor,
     gate_up: gl.tensor,
     SPREAD: gl.constexpr,
+    thin: gl.tensor,
+    b: gl.tensor,
     gate: gl.tensor,
     up: gl.tensor,
     hidden: gl.tensor,
     ACTIVATION: gl.constexpr,
 ) -> None:
-    products.start(x, gate_up, SPREAD, _work, ((gate, up, hidden), ACTIVATION), BAND)
+    pairs = ((x, gate_up),) if thin is None else ((x, gate_up), (thin, b))
+    products.start(pairs, x.shape[0], SPREAD, _work, ((gate, up, hidden), ACTIVATION), BAND)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""What mlp.py and logits.py share: one warp loads operands, and two warp groups sum tiles.
+"""What the Gluon products share: one warp loads operands, and two warp groups sum tiles.
 
 A program lasts for the whole launch, and sums one tile of the product in each *turn*. Each warp
 group takes half of the tile's rows, in *steps* along the depth. When a sum is complete, the group
@@ -32,6 +32,7 @@ LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS.val
 # the parts a product takes a tenth longer.
 MAX_SPREAD = 12
 PART_COLUMNS = gl.constexpr(64)
+QUARTERS = gl.constexpr(4)  # the parts of a tile that goes to one output
 SLOTS = gl.constexpr(4)  # as many as fit in shared memory, beside two outboxes
 
 
@@ -70,6 +71,7 @@ class Group(NamedTuple):
     steps: Any  # in a turn
     tiling: Any
     ring: Any
+    end: Any  # the first row past the matrix
 
 
 def _in_tiles(x: Tensor, *shape: int) -> TensorDescriptor:
@@ -82,41 +84,53 @@ def in_parts(output: Tensor) -> TensorDescriptor:
     return _in_tiles(output, ROWS.value, PART_COLUMNS.value)
 
 
-def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any) -> None:
-    """Launch a kernel, whose first three arguments are those of `start`.
+def operands(x: Tensor, weights: Tensor) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """For x times a matrix, or times the transpose of each matrix of a stack.
 
-    `weights` is a stack of matrices. A tile has the same columns of x weightᵀ for each of them.
+    With a stack, a tile has the same columns of each of those products.
     """
-    stack, share = len(weights), COLUMNS.value // len(weights)
-    tiles = triton.cdiv(len(x), 2 * ROWS.value) * triton.cdiv(weights.shape[1], share)
+    stack = len(weights)
+    tile = (
+        (stack, COLUMNS.value // stack, DEPTH.value)
+        if weights.ndim == 3
+        else (DEPTH.value, COLUMNS.value)
+    )
+    return _in_tiles(x, 2 * ROWS.value, DEPTH.value), _in_tiles(weights, *tile)
+
+
+def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any) -> None:
+    """Launch a kernel, whose first arguments are the two `operands` and SPREAD."""
+    pair = operands(x, weights)
+    tiles = triton.cdiv(len(x), 2 * ROWS.value) * triton.cdiv(
+        weights.shape[1], pair[1].block_shape[1]
+    )
     grid = (min(tiles, multiprocessors(x.device)),)
     spread = min(MAX_SPREAD, triton.cdiv(x.shape[1], DEPTH.value))
-    operands = (
-        _in_tiles(x, 2 * ROWS.value, DEPTH.value),
-        _in_tiles(weights, stack, share, DEPTH.value),
-    )
-    launch(kernel, grid, x, *operands, spread, *others, num_warps=4, maxnreg=168)
+    launch(kernel, grid, x, *pair, spread, *others, num_warps=4, maxnreg=168)
 
 
 @gluon.jit
 def start(
-    x: gl.tensor,
-    weight: gl.tensor,
+    pairs: gl.tuple,  # of operands, whose products are added up
+    rows: gl.tensor,  # to compute
     SPREAD: gl.constexpr,
     WORK: gl.constexpr,
     given: gl.tuple,
     BAND: gl.constexpr,
 ) -> None:
     """Run the loader, and `WORK(group, *given)` in each warp group."""
+    x, weight = pairs[0]
     columns = gl.cdiv(weight.shape[1], weight.block_type.shape[1])
-    tiling, steps = Tiling(gl.cdiv(x.shape[0], 2 * ROWS), columns, BAND), gl.cdiv(x.shape[1], DEPTH)
+    tiling, steps = Tiling(gl.cdiv(rows, 2 * ROWS), columns, BAND), gl.cdiv(x.shape[1], DEPTH)
+    for pair in gl.static_range(1, len(pairs)):
+        steps += gl.cdiv(pairs[pair][0].shape[1], DEPTH)
     xs, weights = _buffers_for(x, SLOTS), _buffers_for(weight, SLOTS)
-    ring = Ring(xs, weights, _barriers(1), _barriers(2))
+    ring, end = Ring(xs, weights, _barriers(1), _barriers(2)), x.shape[0]
     gl.warp_specialize(
         [
-            (_run_group, (WORK, Group(0, SPREAD, steps, tiling, ring), given)),
-            (_run_group, (WORK, Group(1, SPREAD, steps, tiling, ring), given)),
-            (_load, (Group(0, SPREAD, steps, tiling, ring), x, weight)),
+            (_run_group, (WORK, Group(0, SPREAD, steps, tiling, ring, end), given)),
+            (_run_group, (WORK, Group(1, SPREAD, steps, tiling, ring, end), given)),
+            (_load, (Group(0, SPREAD, steps, tiling, ring, end), pairs)),
         ],
         [4, 1],  # warps and registers, of all but the first
         [240, 24],  # the three are launched with 168 each, which leaves 240 for the first
@@ -168,7 +182,7 @@ def spot_of(group: Group, turn: gl.tensor) -> Spot:
 
 @gluon.jit
 def below_the_matrix(group: Group) -> Spot:
-    return Spot(2 * group.tiling.rows * ROWS, gl.to_tensor(0))
+    return Spot(group.end, gl.to_tensor(0))
 
 
 @gluon.jit
@@ -179,18 +193,21 @@ def _slot(group: Group, turn: gl.tensor, step: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load(group: Group, x: gl.tensor, weight: gl.tensor) -> None:
+def _load(group: Group, pairs: gl.tuple) -> None:
     for turn in range(turns(group)):
         row, tile_column = spot_of(group, turn)
-        column = tile_column * weight.block_type.shape[1]
-        for step in range(group.steps):
-            slot, phase = _slot(group, turn, step)
-            mbarrier.wait(group.ring.free.index(slot), phase ^ 1)
-            full = group.ring.full.index(slot)
-            mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
-            async_load(x, [row, step * DEPTH], full, group.ring.xs.index(slot))
-            at = 0, column, step * DEPTH
-            async_load(weight, at, full, group.ring.weights.index(slot))
+        column, step = tile_column * pairs[0][1].block_type.shape[1], 0
+        for pair in gl.static_range(len(pairs)):
+            x, weight = pairs[pair]
+            for depth in range(0, x.shape[1], DEPTH):
+                slot, phase = _slot(group, turn, step)
+                mbarrier.wait(group.ring.free.index(slot), phase ^ 1)
+                full = group.ring.full.index(slot)
+                mbarrier.expect(full, x.block_type.nbytes + weight.block_type.nbytes)
+                async_load(x, [row, depth], full, group.ring.xs.index(slot))
+                at = (0, column, depth) if len(weight.shape) == 3 else (depth, column)
+                async_load(weight, at, full, group.ring.weights.index(slot))
+                step += 1
 
 
 @gluon.jit
@@ -201,7 +218,10 @@ def _step(
     slot, phase = _slot(group, turn, step)
     mbarrier.wait(group.ring.full.index(slot), phase)
     x = group.ring.xs.index(slot).slice(group.HALF * ROWS, ROWS)
-    weight = group.ring.weights.index(slot).reshape([COLUMNS, DEPTH]).permute((1, 0))
+    if len(group.ring.weights.shape) == 4:
+        weight = group.ring.weights.index(slot).reshape([COLUMNS, DEPTH]).permute((1, 0))
+    else:
+        weight = group.ring.weights.index(slot)
     running = hopper.warpgroup_mma(x, weight, sums, use_acc=not IS_FIRST, is_async=True)
     sums = hopper.warpgroup_mma_wait(1, [running])
     if not IS_FIRST:
@@ -262,3 +282,46 @@ def store(
     outbox.index(PART % 2).store(values.to(outbox.dtype))
     hopper.fence_async_shared()
     async_store(output, at, outbox.index(PART % 2))
+
+
+@gluon.jit
+def store_quarter(
+    output: gl.tensor, spot: Spot, values: gl.tensor, outbox: gl.tensor, PART: gl.constexpr
+) -> None:
+    at = spot.row, spot.tile_column * COLUMNS + PART * PART_COLUMNS
+    store(output, at, values, outbox, PART, QUARTERS)
+
+
+@gluon.jit
+def store_tiles(group: Group, output: gl.tensor, columns: gl.tensor = None) -> None:
+    """The work of a plain product. Past `columns`, if that is given, it stores -inf."""
+    outbox = outbox_for(output)
+    sums = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
+    held, spot = sums.to(outbox.dtype), below_the_matrix(group)
+    for turn in range(turns(group)):
+        for part in gl.static_range(QUARTERS):
+            sums = advance(group, sums, turn, part, QUARTERS)
+            store_quarter(output, spot, quarter(held, part), outbox, part)
+        spot = spot_of(group, turn)
+        sums = complete(group, sums, turn, QUARTERS)
+        if columns is not None:
+            sums = without_padding(sums, columns - spot.tile_column * COLUMNS)
+        held = sums.to(outbox.dtype)
+    for part in gl.static_range(QUARTERS):
+        store_quarter(output, spot, quarter(held, part), outbox, part)
+
+
+@gluon.jit
+def without_padding(tile: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    if columns < COLUMNS:
+        tile = gl.where(counted_from(columns, tile) < 0, tile, -float("inf"))
+    return tile
+
+
+@gluon.jit
+def counted_from(origin: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """The number of each of the tile's columns, less `origin`."""
+    column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    # Bits 1 and 2 of a column's number depend on the thread. The rest are known at compile time,
+    # so adding them last saves registers.
+    return ((column & 6) - origin) + (column & ~6)

@@ -1,0 +1,146 @@
+"""The one place where a fused op multiplies by a weight, and `ops.low_rank_linear=fused`.
+
+The weight may be frozen, and may have a low-rank term. That term's product is written first, and
+the weight's own is added to it in fp32, so the sum needs no pass of its own. Hopper does both
+in one product.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import linear
+
+from orthotrain import LowRankSum, cast_weight, custom_op
+from orthotrain_triton.hopper import MIN_WIDTH, TILE_COLUMNS, TILE_ROWS
+from orthotrain_triton.hopper.compilers import suits_gluon
+from orthotrain_triton.launching import multiprocessors
+from orthotrain_triton.low_rank import spread, thin_gradients
+from orthotrain_triton.products import as_rows, weight_gradient
+
+Parts = tuple[Tensor, Tensor | None, Tensor | None]  # of a weight: its base, a and b
+
+
+class Plan(NamedTuple):
+    """What autograd's function must know of a product, besides its tensors."""
+
+    spans: list[int]
+    scale: float
+    dtypes: list[torch.dtype | None]  # of the three parts' gradients; None for a frozen one
+
+    @property
+    def needs_input(self) -> bool:
+        return self.dtypes[0] is not None or self.dtypes[1] is not None
+
+
+def unpack(weight: Tensor | LowRankSum) -> tuple[Parts, Plan]:
+    parts: Parts
+    if isinstance(weight, LowRankSum):
+        parts, scale = (weight.base, weight.a, weight.b), weight.scale
+        spans = [end for span in weight.spans for end in span]
+    else:
+        parts, spans, scale = (weight, None, None), [], 1.0
+    dtypes = [x.dtype if x is not None and x.requires_grad else None for x in parts]
+    return parts, Plan(spans, scale, dtypes)
+
+
+def prepare(parts: Parts, plan: Plan, dtype: torch.dtype) -> Parts:
+    """The parts as the products take them."""
+    base, a, b = parts
+    if a is not None:
+        a, b = cast_weight(a, dtype), spread(b, len(base), plan.spans, plan.scale, dtype)
+    return cast_weight(base, dtype), a, b
+
+
+def narrow(x: Tensor, a: Tensor | None) -> Tensor | None:
+    """x aᵀ, which everything here calls `thin`."""
+    return None if a is None else linear(x, a)
+
+
+def multiply(
+    x: Tensor, base: Tensor, thin: Tensor | None, b: Tensor | None, bias: Tensor | None = None
+) -> Tensor:
+    """x baseᵀ + thin bᵀ + bias."""
+    return linear(x, base, bias) if thin is None else _with_term(x, base, thin, b, bias)
+
+
+# Selective recompute keeps this op's result, because its name has "projection" in it.
+@custom_op("orthotrain_triton::low_rank_projection")
+def _with_term(x: Tensor, base: Tensor, thin: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    rows, thin = as_rows(x), as_rows(thin)
+    if bias is None and _suits_hopper(rows, base, thin, b):
+        from orthotrain_triton.hopper import projection
+
+        projection.multiply(y := x.new_empty(len(rows), len(base)), rows, base, thin, b)
+    else:
+        y = linear(thin, b, bias).addmm_(rows, base.T)
+    return y.view(*x.shape[:-1], len(base))
+
+
+def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
+    """Hopper's product has tiles of one size, so it pays only where those keep the card busy."""
+    tiles = triton.cdiv(len(x), TILE_ROWS) * triton.cdiv(len(base), TILE_COLUMNS)
+    cores = multiprocessors(x.device)
+    pays = min(base.shape) >= MIN_WIDTH and tiles >= 0.8 * cores * triton.cdiv(tiles, cores)
+    weights = (base, b) if base.stride(1) == 1 else (base.T, b.T)
+    return pays and len(base) % 8 == 0 and suits_gluon("low_rank_linear", x, thin, *weights)
+
+
+@_with_term.register_fake
+def _(x: Tensor, base: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], base.shape[0]))
+
+
+def through(
+    dy: Tensor, prepared: Parts, thin: Tensor | None, plan: Plan, wanted: bool = True
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The half of backward that doesn't need x: the gradients of x if `wanted`, `thin` and b."""
+    base, a, b = prepared
+    if a is None:
+        return dy @ base if wanted else None, None, None
+    d_thin, d_b = thin_gradients(dy, thin, b, plan.spans, plan.scale)
+    dx = _with_term(dy, base.T, d_thin, a.T, None) if wanted else None
+    return dx, d_thin, None if plan.dtypes[2] is None else d_b
+
+
+def against(
+    dy: Tensor, d_thin: Tensor | None, x: Tensor | None, plan: Plan
+) -> tuple[Tensor | None, Tensor | None]:
+    """The other half: the gradients of the base and of a."""
+    for_base, for_a, _ = plan.dtypes
+    d_base = None if for_base is None else weight_gradient(dy, x, for_base)
+    return d_base, None if for_a is None else weight_gradient(d_thin, x, for_a)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, base: Tensor, a: Any, b: Any, plan: Plan
+    ) -> Tensor:
+        base, a, b = prepare((base, a, b), plan, x.dtype)
+        ctx.plan, thin = plan, narrow(x, a)
+        ctx.save_for_backward(x if plan.needs_input else None, thin, base, a, b)
+        y = multiply(x, base, thin, b, None if bias is None else bias.to(x.dtype))
+        return y.detach()  # not a view, since a model couldn't write to one in place
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, thin, base, a, b = ctx.saved_tensors
+        dx, d_thin, d_b = through(dy, (base, a, b), thin, ctx.plan, ctx.needs_input_grad[0])
+        d_bias = as_rows(dy).sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        return dx, d_bias, *against(dy, d_thin, x, ctx.plan), d_b, None
+
+
+def low_rank_linear(
+    x: Tensor,
+    base: Tensor,
+    a: Tensor,
+    b: Tensor,
+    spans: tuple[tuple[int, int], ...],
+    scale: float,
+    bias: Tensor | None = None,
+) -> Tensor:
+    parts, plan = unpack(LowRankSum(base, a, b, spans, scale))
+    y: Tensor = _Linear.apply(x, bias, *parts, plan)  # type: ignore[no-untyped-call, unused-ignore]
+    return y
