@@ -8,6 +8,7 @@ from orthotrain.cli import importing_torch as importing_torch
 from orthotrain.cli.app import run_command as run_command
 from orthotrain.cli.command import Command as Command
 from orthotrain.cli.train import load_config as load_config
+from orthotrain.config import AdapterConfig as AdapterConfig
 from orthotrain.config import Config as Config
 from orthotrain.config import DataConfig as DataConfig
 from orthotrain.config import ModelConfig as ModelConfig

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         ModelSource,
         Objective,
         Op,
+        Ops,
         Registry,
         Run,
         Subject,
@@ -76,7 +77,9 @@ def orthotrain_objectives() -> dict[str, type[Objective]]:
 
 
 @hookspec
-def orthotrain_transform_model(model: nn.Module, config: Config, options: Any) -> nn.Module | None:
+def orthotrain_transform_model(
+    model: nn.Module, config: Config, options: Any, ops: Ops
+) -> nn.Module | None:
     """The model to use in place of this one, which has its weights, or None to leave it alone.
 
     Return the model even if it was changed in place. `options` are the plugin's own.

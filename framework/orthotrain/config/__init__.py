@@ -7,12 +7,20 @@ from orthotrain.config.data import DataConfig
 from orthotrain.config.fields import as_typed, choice, no_effect, require, require_at_least, switch
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
-from orthotrain.config.run import OPEN_MAPPINGS, Config, ObjectiveConfig, flatten, must_stay_equal
+from orthotrain.config.run import (
+    OPEN_MAPPINGS,
+    AdapterConfig,
+    Config,
+    ObjectiveConfig,
+    flatten,
+    must_stay_equal,
+)
 from orthotrain.config.trainer import PRECISIONS, TrainerConfig
 
 __all__ = [
     "OPEN_MAPPINGS",
     "PRECISIONS",
+    "AdapterConfig",
     "Config",
     "DataConfig",
     "ModelConfig",

@@ -21,6 +21,7 @@ from orthotrain.config.trainer import TrainerConfig
 
 # The settings under which any key may be added.
 OPEN_MAPPINGS = "model.options.", "model.rope_scaling.", "objective.options.", "optimizer.options."
+MAX_RANK = 4096
 
 
 @dataclass(kw_only=True)
@@ -37,11 +38,37 @@ class ObjectiveConfig(Named):
 
 
 @dataclass(kw_only=True)
+class AdapterConfig(Named):
+    """A few weights to train beside a frozen base. A plugin adds them to the model."""
+
+    rank: int | None = choice(None)  # None for no adapter
+    alpha: float | None = choice(None)  # its term is scaled by alpha / rank; the rank when None
+    targets: Any = choice(None)  # a name or a list, such as [q_proj,v_proj]; all when None
+
+    def __post_init__(self) -> None:
+        require_declared_types("adapter.", self)
+        fits = self.rank is None or 1 <= self.rank <= MAX_RANK
+        require(fits, "adapter.rank", self.rank, f"from 1 to {MAX_RANK:,}, or null for no adapter")
+        require(self.alpha is None or self.alpha > 0, "adapter.alpha", self.alpha, "above 0")
+        given = self.targets
+        if given is not None:
+            names = list(given) if isinstance(given, list | tuple | set) else [given]
+            fits = bool(names) and all(isinstance(name, str) and name for name in names)
+            require(fits, "adapter.targets", given, "a name or a list of names, or null for all")
+            vars(self)["targets"] = None if names == ["all-linear"] else sorted(set(names))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
+
+
+@dataclass(kw_only=True)
 class Config(Named):
     """Everything that a run needs to know."""
 
     seed: int = choice(0)  # of the weights, the data order and the masks
     model: ModelConfig = choice(factory=ModelConfig)
+    adapter: AdapterConfig = choice(factory=AdapterConfig)
     data: DataConfig = field(default_factory=DataConfig)
     objective: ObjectiveConfig = choice(factory=ObjectiveConfig)
     optimizer: OptimizerConfig = choice(factory=OptimizerConfig)
@@ -84,6 +111,7 @@ class Config(Named):
         """The inverse of `dataclasses.asdict`. No setting counts as one that the user named."""
         sections = {
             "model": ModelConfig(**values["model"]),
+            "adapter": AdapterConfig(**values.get("adapter", {})),
             "data": DataConfig(**values["data"]),
             "objective": ObjectiveConfig(**values.get("objective", {})),
             "optimizer": OptimizerConfig(**values["optimizer"]),

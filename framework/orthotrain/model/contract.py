@@ -21,16 +21,20 @@ def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
     A module of your own is built as `cls(config, ops)` and called like `Decoder`:
     `module(tokens, targets=None, *, key=None)` gives logits, or the summed loss.
     """
+    return placed(drawn_model(config, ops, seed), ops)
+
+
+def drawn_model(config: ModelConfig, ops: Ops, seed: int) -> nn.Module:
+    """The model, still on the CPU."""
     with restoring_generators(cpu := torch.device("cpu")):
         # The CPU generator reads only 32 bits, so fold the seed's upper half in.
         seed_generators((seed ^ (seed >> 32) * 0x9E3779B9) & 0xFFFFFFFF, cpu)
-        model = build_module("_target_", config._target_, config=config, ops=ops)
-    return placed(model, ops)
+        return build_module("_target_", config._target_, config=config, ops=ops)
 
 
-def placed(model: nn.Module, ops: Ops) -> nn.Module:
-    """The model on the ops' device, with weights in fp32 or wider."""
-    model = model.to(ops.device)  # `to(dtype)` would make a complex buffer real
+def placed(model: nn.Module, ops: Ops, device: torch.device | None = None) -> nn.Module:
+    """The model on `device`, or else the ops', with weights in fp32 or wider."""
+    model = model.to(device or ops.device)  # `to(dtype)` would make a complex buffer real
     return model.double() if ops.dtype == torch.float64 else model.float()
 
 
@@ -116,12 +120,15 @@ def build_module(field: str, path: str, **arguments: Any) -> nn.Module:
 def flops_per_token(model: nn.Module, config: ModelConfig) -> float:
     """FLOPs of forward's and backward's matrix products.
 
-    It leaves out recompute, and the scores that the causal mask or a window hides.
+    It leaves out recompute, frozen weights' gradients, and the scores that the causal mask or a
+    window hides.
     """
     weights = sum(p.numel() for p in model.parameters() if p.ndim >= 2)
-    if not config.tie_embeddings:
-        weights -= (config.vocab_size or 0) * config.width  # the embedding is only looked up
+    frozen = sum(p.numel() for p in model.parameters() if p.ndim >= 2 and not p.requires_grad)
+    if not config.tie_embeddings:  # the embedding is only looked up
+        table = (config.vocab_size or 0) * config.width
+        weights, frozen = weights - table, max(0, frozen - table)
     length = config.sequence_length
     windows = [min(window or length, length) for window in config.windows]
     keys = sum(window - window**2 / (2 * length) for window in windows)  # per query, on average
-    return 6.0 * (weights + 2 * keys * config.heads * config.head_size)
+    return 6.0 * (weights + 2 * keys * config.heads * config.head_size) - 2.0 * frozen

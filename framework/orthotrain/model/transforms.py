@@ -6,7 +6,6 @@ from torch import nn
 
 from orthotrain.config import Config
 from orthotrain.errors import UsageError
-from orthotrain.model.contract import placed
 from orthotrain.registry import Ops, Registry
 from orthotrain.system.generators import seeded
 
@@ -32,10 +31,12 @@ def transformed(
             )
         with seeded(config.seed, 0, name, ops.device):
             options = registry.options(name, config.plugins)
-            returned = plugins[name].call(HOOK, model=model, config=config, options=options)
+            returned = plugins[name].call(
+                HOOK, model=model, config=config, options=options, ops=ops
+            )
         if returned is None:
             continue
         if not isinstance(returned, nn.Module):
             raise UsageError(f"{HOOK} of the plugin {name} must return the model, or None.")
-        model, changed = placed(returned, ops).train(model.training), [*changed, name]
+        model, changed = returned.train(model.training), [*changed, name]
     return model, changed

@@ -16,7 +16,7 @@ from orthotrain.runs.sources import find_checkpoint
 
 log = logging.getLogger(__name__)
 
-_SECTIONS = "model", "data", "objective", "optimizer", "trainer"
+_SECTIONS = "model", "adapter", "data", "objective", "optimizer", "trainer"
 
 
 def open_trunk(name: str | Path) -> Checkpoint:

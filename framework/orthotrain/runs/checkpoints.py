@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+MODEL_SOURCE = "orthotrain_model_source"
 
 
 class Damaged(UsageError):
@@ -71,7 +73,32 @@ class Checkpoint:
         return folder.parents[1] if folder.parent.name == CHECKPOINTS else folder
 
     def weights(self) -> dict[str, Tensor]:
+        """The model's whole state dict."""
+        return self.base_weights() | self.own_weights()
+
+    def own_weights(self) -> dict[str, Tensor]:
         return load_file(self.folder / WEIGHTS)
+
+    def base_weights(self) -> dict[str, Tensor]:
+        """Those of the base that it names, if it holds only an adapter."""
+        if (name := self.result.base) is None:
+            return {}
+        needs = f"{self.folder} holds only an adapter, and its base {name}"
+        advice = "Put the base that it was trained on back there, or link to it from there."
+        try:
+            if (Path(name) / MANIFEST).exists():
+                weights = read_checkpoint(Path(name)).own_weights()
+            elif Path(name).is_absolute() and not Path(name).exists():
+                raise UsageError("It is gone.")
+            elif source := default_registry().first_answer(MODEL_SOURCE, object, name=name):
+                weights = source.weights()
+            else:
+                raise UsageError("No plugin opens it.")
+        except UsageError as error:
+            raise UsageError(f"{needs} can't be read. {error}\n{advice}") from error
+        if tensors_checksum(weights) != self.result.base_checksum:
+            raise UsageError(f"{needs} has changed since.\n{advice}")
+        return weights
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return load_file(self.folder / OPTIMIZER)
@@ -289,6 +316,14 @@ def _remove(folder: Path) -> None:
     doomed = folder.with_name(".removed")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))
+
+
+def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        values = tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8)
+        checksum = zlib.crc32(values.numpy().data, zlib.crc32(name.encode(), checksum))
+    return checksum
 
 
 def _checksum(file: Path) -> int:

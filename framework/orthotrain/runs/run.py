@@ -42,6 +42,8 @@ class RunResult:
     shared: bool = False  # whether other jobs of a sweep had a part in those three figures
     ops: dict[str, str] = field(default_factory=dict)  # each op's implementation
     transforms: list[str] = field(default_factory=list)  # the plugins that changed the model
+    base: str | None = None  # where the frozen weights are that its checkpoints leave out
+    base_checksum: int | None = None  # of all the weights there
     held_checksum: int | None = None  # of the modules that the objective holds, such as a teacher
     device: str | None = None
     precision: str | None = None

@@ -56,7 +56,9 @@ _FROM_THE_SOURCE = (
     "model.attention_dropout",
     "model.sequence_length",
     "data.shuffle",
+    *("adapter.rank", "adapter.alpha", "adapter.targets"),
 )
+_ADAPTER_RATE = 5e-4  # an adapter starts at zero, and wants ten times the rate of whole weights
 _PRETRAINED_LENGTH = 512  # for a model that states only its whole context, which may be huge
 
 
@@ -71,6 +73,8 @@ class Start:
     longest: int = 0  # the length to which samples may grow, so that conversations fit
     lacks_tokenizer: bool = False  # the weights came with none, and the user named none
     transforms: Sequence[str] = ()  # the plugins that had changed the model whose weights these are
+    source: Source | None = None  # of the weights
+    base: str | None = None  # the name by which a checkpoint with an adapter finds the rest
     is_new: bool = True  # the model may be transformed further, and have more parameters
     checkpoint: Checkpoint | None = None  # whose step and training state the run goes on from
     result: RunResult = field(default_factory=RunResult)  # of the steps so far
@@ -113,7 +117,28 @@ class Start:
 
 def start_from(source: Source, config: Config) -> Start:
     """The source's model as it is."""
-    return Start(config, weights=source.weights, transforms=_transforms_of(source), is_new=False)
+    start = Start(config, weights=source.weights, transforms=_transforms_of(source), is_new=False)
+    base = source.result.base if isinstance(source, Checkpoint) else None
+    return replace(start, source=source, base=base)
+
+
+def _name_as_base(source: Source, init_from: str) -> str:
+    """A checkpoint that names a base passes that on, so a base never has a base of its own."""
+    if isinstance(source, Checkpoint):
+        return source.result.base or str(source.folder.absolute())
+    path = Path(init_from).expanduser()
+    return str(path.absolute()) if path.exists() else init_from
+
+
+def _refuse_other_adapter(source: Source, config: Config) -> None:
+    theirs, ours = config_of(source).adapter, config.adapter
+    if theirs.rank and replace(theirs, alpha=theirs.scale) != replace(ours, alpha=ours.scale):
+        raise UsageError(
+            f"init_from={config.init_from} goes on training its adapter, which has adapter.rank="
+            f"{theirs.rank} adapter.alpha={theirs.scale * theirs.rank:g} adapter.targets="
+            f"{theirs.targets or 'null'}.\nLeave those out. For another adapter or none, export "
+            "the run, which merges it, and start from the export."
+        )
 
 
 def _transforms_of(source: Source) -> list[str]:
@@ -180,18 +205,21 @@ def choose_start(
             "on Python's help text.\nName the text or the conversations to train on."
         )
 
-    defaults = _left_open(config, earlier.settings() if earlier else _defaults_for(source))
+    defaults = _left_open(config, earlier.settings() if earlier else _defaults_for(source, config))
     if trains and defaults and not earlier:
         listed = " ".join(f"{key}={x}" for key, x in defaults.items() if x is not None)
         log.info("For trained weights, the defaults are %s", listed)
     may_grow = "model.sequence_length" in defaults and not earlier
     config = _with(replace(config, model=model), defaults)
+    _refuse_other_adapter(source, config)
     return Start(
         config,
         tokenizer,
         source.weights,
         files,
         transforms=_transforms_of(source),
+        source=source,
+        base=_name_as_base(source, str(config.init_from)),
         longest=context_of(source) if may_grow else 0,
         lacks_tokenizer=not (
             tokenizer or earlier or "tokenizer" in config.data.named or named != "bytes"
@@ -242,12 +270,13 @@ def _going_on(config: Config, checkpoint: Checkpoint, result: RunResult, files: 
     )
 
 
-def _defaults_for(source: Source) -> dict[str, Any]:
+def _defaults_for(source: Source, config: Config) -> dict[str, Any]:
     theirs = config_of(source).settings()
     theirs["data.shuffle"] += 1  # or the run would begin with the batches that the source did
     if not isinstance(source, Checkpoint):
         theirs["model.sequence_length"] = min(theirs["model.sequence_length"], _PRETRAINED_LENGTH)
-    return theirs | _FINE_TUNING
+    has_adapter = config.adapter.rank or theirs["adapter.rank"]
+    return theirs | _FINE_TUNING | ({"optimizer.lr": _ADAPTER_RATE} if has_adapter else {})
 
 
 def _left_open(config: Config, values: dict[str, Any]) -> dict[str, Any]:

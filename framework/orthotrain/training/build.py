@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from orthotrain.batch import Batch, checked_batch
 from orthotrain.config import Config, ObjectiveConfig, TrainerConfig
 from orthotrain.data import Batches, load_corpus
-from orthotrain.model import build_model, placed
+from orthotrain.errors import UsageError
+from orthotrain.model.contract import drawn_model, placed
 from orthotrain.model.transforms import transformed, transforming_plugins
+from orthotrain.optim import freeze
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.runs.branches import with_trunk_settings
 from orthotrain.runs.sources import Source, config_of, open_source
@@ -21,6 +23,7 @@ from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device, choose_dtype
 from orthotrain.system.generators import restoring_generators, seed_step, seeded
 from orthotrain.training.backprop import Backprop
+from orthotrain.training.frozen_base import Base, base_of, frozen_weights, narrow
 from orthotrain.training.memory import capacity
 from orthotrain.training.objective import Objective, objective_class, set_up
 from orthotrain.training.speed import named_range
@@ -112,15 +115,12 @@ class BuiltModel:
         self.config, self.ops, self.device, self.registry = config, ops, ops.device, registry
         self.is_given = model is not None
         with caching_in(config.data.cache_dir), restoring_generators(ops.device):
-            if model is None:
-                model = build_model(config.model, ops, seed=config.seed)
-            model = placed(model, ops)
-            model = model if model.training == training else model.train(training)
             # An objective may copy the model as its reference, so it always gets the first weights.
             kind, first = objective_class(config.objective, registry), start
             if start.checkpoint and kind.setup is not Objective.setup:
                 first = first_start(config, registry)
-            model, self.transforms = _with_weights(model, first, config, ops, registry)
+            model, self.transforms, self.base = _with_weights(model, first, config, ops, registry)
+            model = model if model.training == training else model.train(training)
             seed_step(config.seed, 0, "objective", ops.device)  # it may draw weights of its own
             self.objective = set_up(kind(**config.objective.options), model, ops)
         if first is not start and start.weights:
@@ -150,8 +150,7 @@ class BuiltModel:
             return None
         saved = weights or self.backprop.model.state_dict()
         start = Start(self.config, weights=lambda: saved, transforms=self.transforms, is_new=False)
-        model = build_model(self.config.model, ops)
-        return _with_weights(model, start, self.config, ops, self.registry)[0]
+        return _with_weights(None, start, self.config, ops, self.registry)[0]
 
     def twin(self) -> "BuiltModel":
         """Another model and objective, for a check that changes them."""
@@ -162,21 +161,40 @@ class BuiltModel:
 
 
 def _with_weights(
-    model: nn.Module, start: Start, config: Config, ops: Ops, registry: Registry
-) -> tuple[nn.Module, list[str]]:
-    """The model with its first weights, as the plugins transform it, and those that did."""
+    model: nn.Module | None, start: Start, config: Config, ops: Ops, registry: Registry
+) -> tuple[nn.Module, list[str], Base | None]:
+    """The model with its first weights, the plugins that have transformed it, and its base."""
+    has_adapter = config.adapter.rank is not None
+    dtypes = {} if model is None else {name: x.dtype for name, x in model.named_parameters()}
+    model = drawn_model(config.model, ops, config.seed) if model is None else model
+    # A base may fit the device only once it is narrowed.
+    place = partial(placed, ops=ops, device=torch.device("cpu") if has_adapter else ops.device)
     transform = partial(transformed, config=config, ops=ops, registry=registry)
-    weights, done = start.weights() if start.weights else {}, list[str]()
+    model, weights, done = place(model), start.weights() if start.weights else {}, list[str]()
     if start.transforms:  # the weights fit only the transformed model, which starts from them
         shapes = {name: x.shape for name, x in model.state_dict().items()}
         fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
         model.load_state_dict(fitting, strict=False)
         model, done = transform(model, start.transforms)
     if start.weights:
-        start.load(weights, model)
+        start.load(weights, place(model))
     others = [name for name in transforming_plugins(registry) if name not in start.transforms]
     model, more = transform(model, others if start.is_new else [])
-    return model, done + more
+    model = place(model)
+    if not has_adapter:
+        return model, done + more, None
+
+    if not frozen_weights(model):
+        raise UsageError(
+            f"adapter.rank={config.adapter.rank} can't be added to a run that began without an "
+            "adapter, or without a plugin that has one.\nStart a new run, with init_from."
+        )
+    freeze(model, config.optimizer)  # its groups may unfreeze a part of the base
+    base = base_of(model, start, weights)
+    if start.weights:
+        dtypes = {name: x.dtype for name, x in weights.items()}
+    narrow(model, dtypes or dict.fromkeys(model.state_dict(), ops.dtype), ops.dtype)
+    return model.to(ops.device), done + more, base
 
 
 def load_model(

@@ -4,19 +4,20 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
-from orthotrain.model import keeps_contract, takes_key
+from orthotrain.model import Attention, Block, keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.optim import rehearse_update, update_ops
 from orthotrain.registry import bind, named_choices
@@ -46,6 +47,10 @@ def check_plan(plan: RunPlan, chosen: ModelConfig, world: World) -> None:
     if not (chosen.is_set("sequence_length") or start.corpus):
         corpus.check_default_length(config.model.sequence_length, is_context=bool(start.weights))
     memory.refuse_oversized_state(config, plan.ops.device, world)
+
+
+def _drop(modules: dict[nn.Module, str], module: nn.Module, _: object) -> None:
+    modules.pop(module, None)
 
 
 class Checks:
@@ -80,6 +85,7 @@ class Checks:
         self._refuse_wrong_logits()
         self._refuse_lost_documents()
         self._refuse_shared_masks()
+        self._refuse_skipped_adapters()
         self._refuse_unsummed_loss()
 
     def _refuse_wrong_signatures(self) -> None:
@@ -137,6 +143,26 @@ class Checks:
                     f"{type(self.model).__name__} gives {size:,} logits for each token, and the "
                     f"vocabulary has {needed:,}.\nWiden its head, or use another data.tokenizer."
                 )
+
+    def _refuse_skipped_adapters(self) -> None:
+        """A block that reads a weight directly would go round its adapter."""
+        idle = {
+            adapter: f"{path}.{name}".removesuffix("_adapter")
+            for path, owner in self.model.named_modules()
+            for name, adapter in owner.named_children()
+            if isinstance(owner, Block | Attention) and name.endswith("_adapter")
+        }
+        with ExitStack() as hooks:
+            for adapter in idle:
+                hooks.enter_context(adapter.register_forward_pre_hook(partial(_drop, idle)))
+            if idle:
+                self._loss(self.batch[:1], training=False)
+        for weight in idle.values():
+            raise UsageError(
+                f"{self._model_name} never uses the adapter of {weight}, so it wouldn't train.\n"
+                "Read that weight as orthotrain.adapted(self, name), or leave its projections out "
+                "of adapter.targets."
+            )
 
     def _refuse_shared_masks(self) -> None:
         """Two places with one dropout site would drop the same elements."""

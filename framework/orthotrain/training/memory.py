@@ -94,6 +94,8 @@ def _state_bytes(parameters: int, config: Config, world: World) -> int:
     holders = world.size if config.trainer.strategy == "fsdp" else 1
     # A parameter has a weight, a gradient and its moments, in fp32. If any may be frozen, only the
     # weights are counted, so that the estimate stays a lower bound.
+    if config.adapter.rank:
+        return parameters * 2 // holders  # a frozen base may be in 16 bits
     tensors = 2 + MOMENTS.get(config.optimizer.name, 0)
     if any(group.get("frozen") for group in config.optimizer.groups):
         tensors = 1

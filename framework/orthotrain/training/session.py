@@ -27,6 +27,7 @@ from orthotrain.training.callbacks import Callback, Callbacks
 from orthotrain.training.checks import Checks, check_plan
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.evaluation import Score, record_validation, score
+from orthotrain.training.frozen_base import row_sums
 from orthotrain.training.metrics import Metrics, UnreadSteps
 from orthotrain.training.objective import held_modules
 from orthotrain.training.state import TrainingState
@@ -133,7 +134,8 @@ class Session(BuiltModel):
             run.model, self.ops, run.config, world, self.registry, self.objective, hook, sample
         )
         self.backprop, run.optimizer = step.backprop, step.optimizer
-        state = TrainingState(run, step, self._callbacks, world)
+        sums = row_sums(run.model, self.base)
+        state = TrainingState(run, step, self._callbacks, world, self.base, sums)
         state.begin(self.record.start)
         self._state = state
         if self.history.best_needs_scoring(run.config):  # it now validates on other tokens

@@ -14,10 +14,16 @@ from orthotrain.system.generators import restoring_generators, seed_step
 from orthotrain.system.sharding import assign, local, whole
 from orthotrain.system.world import World
 from orthotrain.training.callbacks import Callbacks
+from orthotrain.training.frozen_base import Base, row_sums
 from orthotrain.training.metrics import diverged
 from orthotrain.training.step import TrainStep
 
 TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
+
+
+def _without(base: Base | None, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    left_out = set(base.weights if base else ())
+    return {name: x for name, x in weights.items() if name not in left_out}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class TrainingState:
     train_step: TrainStep
     callbacks: Callbacks
     world: World
+    base: Base | None  # whose weights a checkpoint leaves out
+    base_sums: list[Tensor]  # as they were at the start
 
     @contextmanager
     def evaluating(self, weights: dict[str, Tensor] | None = None) -> Iterator[None]:
@@ -58,7 +66,11 @@ class TrainingState:
             finite = torch.stack([local(p).isfinite().all() for p in model.parameters()])
             if self.world.largest(int(not finite.all())):
                 raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
-            return self._gathered(model.state_dict())
+            sums = map(torch.equal, self.base_sums, row_sums(model, self.base))
+            has_changed = self.base and self.world.largest(int(not all(sums)))
+            base, result = None if has_changed else self.base, self.run.result
+            result.base, result.base_checksum = (base.name, base.checksum) if base else (None, None)
+            return self._gathered(_without(base, model.state_dict()))
 
     def files(self, *, to_resume: bool) -> dict[str, dict[str, Tensor]]:
         """The tensors of each of a checkpoint's files, for the first rank."""
@@ -66,6 +78,7 @@ class TrainingState:
         if to_resume:
             state = self.train_step.state() | self.callbacks.state()
             own = self._training_weights() if self._has_stand_ins else {}
+            own = _without(self.base if self.run.result.base else None, own)
             state |= {TRAINING_WEIGHTS + name: x for name, x in own.items()}
             files[OPTIMIZER] = self._gathered(state)
         return files

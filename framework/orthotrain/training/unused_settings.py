@@ -36,6 +36,10 @@ def say_what_is_unused(
             model.init_std != ModelConfig.init_std and bool(config.init_from),
             "the weights come from init_from",
         ),
+        **{
+            f"adapter.{name}": (value and not config.adapter.rank, "adapter.rank is unset")
+            for name, value in vars(config.adapter).items()
+        },
         "trainer.strategy": (
             trainer.strategy != "ddp" and not world.joined,
             "there is one process. Set trainer.processes too",

@@ -147,7 +147,7 @@ class Pretrained(HubSource):
         return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
 
     def weights(self) -> dict[str, Tensor]:
-        """A state dict for `Decoder`, in fp32 on the CPU."""
+        """A state dict for `Decoder`, on the CPU, in the dtype that it was saved in."""
         with self._weight_readers() as readers:
             if self._is_tied:  # either name may hold the one matrix, or both may
                 head = readers.pop(_HEAD, None)
@@ -163,7 +163,7 @@ class Pretrained(HubSource):
                         f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
                         f"but its config.json calls for {shape} in a float of 16 bits or more."
                     )
-                return tensor.float()
+                return tensor.float() if tensor.dtype == torch.float64 else tensor
 
             weights = {
                 ours: torch.cat([take(name, shape) for name, shape in parts.items()])

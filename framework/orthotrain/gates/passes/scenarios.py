@@ -296,6 +296,7 @@ class SmallRun:
         config = Config(
             seed=scenario.seed,
             model=scenario.model,
+            adapter=context.config.adapter,
             objective=scenario.objective,
             trainer=TrainerConfig(micro_batch_size=self.switches.get(MICRO_BATCH)),
             data=context.config.data,
