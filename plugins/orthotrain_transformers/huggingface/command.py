@@ -15,6 +15,7 @@ def main(argv: list[str]) -> None:
     add("run", metavar="RUN", help="a run's folder, or one checkpoint's")
     add("out", metavar="OUT", type=Path, help="a new or empty folder")
     add("--best", action="store_true", help="the best checkpoint, not the newest")
+    add("--adapter", action="store_true", help="the run's adapter as PEFT loads it, not merged")
     add(
         "--dtype",
         default="fp32",

@@ -27,6 +27,7 @@ from orthotrain import (
     save_tensors,
 )
 from orthotrain.files import Files, json_bytes, read_json, write_files
+from orthotrain_finetune.lora import adapters, merged_weights, peft_adapter
 from orthotrain_transformers.huggingface import CAUSAL_LM, DTYPES
 from orthotrain_transformers.huggingface.llama import (
     architectures,
@@ -43,13 +44,31 @@ _PLAIN_MODULE = "plain_tokenizer"
 
 
 def export_run(
-    run: str, out: Path, *, best: bool, dtype: str, as_decoder: bool, trust_code: bool
+    run: str,
+    out: Path,
+    *,
+    best: bool,
+    dtype: str,
+    adapter: bool = False,
+    as_decoder: bool,
+    trust_code: bool,
 ) -> Checkpoint:
     """Write the checkpoint that stands for `run`, and return it."""
     # Its class is imported only to compare the logits, and trust is checked there.
     checkpoint = open_checkpoint(run, best=best, trust_code=True)
-    weights = checkpoint.weights()
+    if checkpoint.config.adapter.rank:
+        tuned = load_model(checkpoint.folder, precision="fp32", trust_code=trust_code)
+        weights = merged_weights(tuned)
+    elif adapter:
+        raise UsageError(
+            f"{run} has no adapter, since adapter.rank was unset. Leave --adapter out."
+        )
+    else:
+        weights = checkpoint.weights()
     _refuse_other_logits(checkpoint, weights, as_decoder=as_decoder, trust_code=trust_code)
+    if adapter:
+        _export_adapter(checkpoint, tuned, out, dtype)
+        return checkpoint
     model, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
     export_model(model, weights, tokenizer, out, source=checkpoint.model_files(), dtype=dtype)
     return checkpoint
@@ -62,7 +81,7 @@ def _refuse_other_logits(
     model, classes = checkpoint.config.model, ("_target_", "block")
     stated = replace(model, _target_=ModelConfig._target_, block=ModelConfig.block, options={})
     unstated = [f"model.{x}={vars(model)[x]}" for x in classes if vars(model)[x] != vars(stated)[x]]
-    unstated += [f"the plugin {name}" for name in checkpoint.result.transforms]
+    unstated += [f"the plugin {x}" for x in checkpoint.result.transforms if x != "finetune"]
     if model._target_ == CAUSAL_LM:
         if len(unstated) > 1:
             raise UsageError(f"This model can't be exported, since {unstated[-1]} has changed it.")
@@ -137,16 +156,49 @@ def export_model(
     dtype_name = _source_dtype(config) if dtype == "source" else DTYPES[dtype]
     config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
     tensors = _transformers_weights(model, weights, getattr(torch, dtype_name))
+    files = source | {"config.json": json_bytes(config)}
+    _write_folder(out, files, tokenizer, config["model_type"], "model.safetensors", tensors)
 
+
+def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: str) -> None:
+    """What `PeftModel.from_pretrained` loads onto the base, with the tokenizer and the stop ids."""
+    base, model, files = checkpoint.result.base, checkpoint.config.model, checkpoint.model_files()
+    own = {f"{weight}_adapter.{part}" for weight in adapters(tuned) for part in "ab"}
+    if others := sorted(checkpoint.own_weights().keys() - own):
+        raise UsageError(
+            f"An adapter alone wouldn't give this run's logits: it has other weights of its own, "
+            f"such as {others[0]}.\nLeave --adapter out, to export the whole model."
+        )
+    if is_run := Path(str(base), "checkpoint.json").exists():
+        log.info("Load this adapter onto the export of its base, %s.", base)
+    settings, tensors = peft_adapter(tuned, checkpoint.config.adapter, None if is_run else base)
+    if model.attention_scale is not None and not model.qk_norm:  # as in the base's export
+        for name in (name for name in tensors if name.endswith("q_proj.lora_B.weight")):
+            tensors[name] *= model.attention_scale * model.head_size**0.5
+    config = json.loads(files.pop("config.json", "{}")) or to_transformers(model)
+    kind = getattr(torch, _source_dtype(config) if dtype == "source" else DTYPES[dtype])
+    files |= {"adapter_config.json": json_bytes(settings)}
+    tensors = {name: x.to(kind) for name, x in tensors.items()}
+    _write_folder(out, files, checkpoint.tokenizer(), None, "adapter_model.safetensors", tensors)
+
+
+def _write_folder(
+    out: Path,
+    files: Files,
+    tokenizer: Tokenizer,
+    family: str | None,
+    weights_file: str,
+    tensors: dict[str, Tensor],
+) -> None:
     # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
     existed = out.is_dir()
     partial = (out if existed else out.parent) / f".export-{uuid.uuid4().hex[:8]}"
     try:
         if out.is_file() or (existed and any(out.iterdir())):
             raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
-        write_files(partial, source | {"config.json": json_bytes(config)})
-        _write_tokenizer(tokenizer, partial, config["model_type"])
-        save_tensors(tensors, partial / "model.safetensors", metadata={"format": "pt"})
+        write_files(partial, files)
+        _write_tokenizer(tokenizer, partial, family)
+        save_tensors(tensors, partial / weights_file, metadata={"format": "pt"})
         if existed:
             for file in list(partial.iterdir()):
                 file.rename(out / file.name)
@@ -226,7 +278,7 @@ def _with_scale_in_queries(model: ModelConfig, weights: Mapping[str, Tensor]) ->
     return scaled
 
 
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str) -> None:
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str | None) -> None:
     """Write the tokenizer's original files, or a plain tokenizer.json if those load differently.
 
     They can, since Transformers also picks a tokenizer's class from the config.json in `folder`.
