@@ -49,7 +49,16 @@ def unused(config: BenchConfig) -> list[str]:
     ]
     if config.bench.suite == "ops":
         of_steps = "bench.lengths", "bench.dropouts", "bench.recompute"
-        return [*globs, "init_from", "model.*", "data.*", "optimizer.*", "objective.*", *of_steps]
+        return [
+            *globs,
+            "init_from",
+            "model.*",
+            "data.*",
+            "optimizer.*",
+            "objective.*",
+            "adapter.*",
+            *of_steps,
+        ]
     used = "batch_size", "micro_batch_size", "compile", "cuda_graphs", "own_masks", "callbacks"
     of_ops = "bench.ops", "bench.workloads", "bench.implementations"
     return [*globs, *(f"!trainer.{name}" for name in used), *of_ops]
@@ -96,7 +105,7 @@ def run_benchmarks(config: BenchConfig, folder: Path) -> None:
 
 def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     versions = {"torch": str(torch.__version__)}
-    for package in "triton", "transformers", "liger-kernel":
+    for package in "triton", "transformers", "peft", "liger-kernel":
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"

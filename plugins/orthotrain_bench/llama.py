@@ -1,6 +1,7 @@
 """The peer of a whole step: our model as Transformers has it, trained as its users train it.
 
-That is a Llama, or a relative such as Qwen3 where the model has QK-norm.
+That is a Llama, or a relative such as Qwen3 where the model has QK-norm. With `adapter.rank` it has
+PEFT's LoRA, on a base in the run's precision.
 """
 
 from importlib import import_module
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain import Declined, ModelConfig, RunPlan, UsageError, install_command
+from orthotrain import AdapterConfig, Declined, ModelConfig, RunPlan, UsageError, install_command
 from orthotrain_bench.op_peers import require_liger
 from orthotrain_bench.timed_step import TimedStep
 from orthotrain_transformers import patch
@@ -49,7 +50,7 @@ class Llama(TimedStep):
         }
         if keys := [key for key, value in lacking.items() if value]:
             raise Declined(f"it has nothing like {' or '.join(keys)}")
-        if find_spec("transformers") is None:
+        if find_spec("transformers") is None or (config.adapter.rank and not find_spec("peft")):
             raise Declined(f"it needs the bench extra: {install_command('bench')}")
         if self.bf16 and plan.ops.dtype != torch.bfloat16:
             raise Declined("it needs trainer.precision=bf16")
@@ -62,6 +63,8 @@ class Llama(TimedStep):
         """`LlamaForCausalLM` or its relative. Liger patches it for the whole process."""
         settings = to_transformers(plan.config.model)
         self._class = getattr(import_module("transformers"), settings["architectures"][0])
+        if plan.config.adapter.rank:
+            import_module("peft")
         if self.liger:
             liger = import_module("liger_kernel.transformers")
             getattr(liger, f"apply_liger_kernel_to_{settings['model_type']}")()
@@ -71,11 +74,14 @@ class Llama(TimedStep):
         self.device, self.dtype = plan.ops.device, plan.ops.dtype
         with self.device:
             self.model = model = _build_model(self._class, self.config.model)
-        for weight in model.parameters() if self.bf16 else ():  # RoPE's buffers stay in fp32
-            weight.data = weight.data.bfloat16()
+        adapter = self.config.adapter
+        for weight in model.parameters() if self.bf16 or adapter.rank else ():
+            weight.data = weight.data.to(self.dtype)  # RoPE's buffers stay in fp32
         if self.patched:
             patch(model)
-        self.parameters = list(model.parameters())
+        if adapter.rank:
+            self.model = model = _with_lora(model, adapter)
+        self.parameters = [x for x in model.parameters() if x.requires_grad]
         self.adamw = torch.optim.AdamW(self.parameters, lr=self.config.optimizer.lr, fused=True)
         self.scaler = torch.amp.grad_scaler.GradScaler(
             self.device.type, enabled=self.dtype == torch.float16
@@ -114,6 +120,15 @@ class Llama(TimedStep):
             return torch.autocast(self.device.type, enabled=False)
         # Autocast's cache of cast weights doesn't work inside a CUDA graph.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+
+def _with_lora(model: nn.Module, adapter: AdapterConfig) -> nn.Module:
+    """As PEFT does by default, the adapter is in fp32."""
+    peft = import_module("peft")
+    alpha, targets = adapter.alpha or adapter.rank, adapter.targets or "all-linear"
+    settings = peft.LoraConfig(r=adapter.rank, lora_alpha=alpha, target_modules=targets)
+    adapted: nn.Module = peft.get_peft_model(model, settings)
+    return adapted.train()
 
 
 def _build_model(llama: Any, shape: ModelConfig) -> nn.Module:

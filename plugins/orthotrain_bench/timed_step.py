@@ -29,4 +29,4 @@ class TimedStep:
 
     def state_bytes(self) -> int:
         """The size of the optimizer's state, which by default is AdamW's two moments."""
-        return 2 * sum(x.nbytes for x in self.model.parameters())
+        return 2 * sum(x.nbytes for x in self.model.parameters() if x.requires_grad)
