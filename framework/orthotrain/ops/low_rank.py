@@ -153,14 +153,14 @@ def cases() -> Iterator[Case]:
     yield Case("many-rows-and-ranks", large, size="medium")
     # A kernel may keep its own product for calls that fill a GPU.
     wide = partial(_call, shape=(4099, 1000), rows=1016, rank=8, frozen=True)
+    yield Case("wide", partial(wide, shape=(8323, 512), rows=512), size="medium")
     for name, changes in {
-        "wide": {},
         "wide-two-terms": {"rank": 40, "spans": ((0, 504), (504, 1016))},
         "wide-few-rows-covered": {"spans": ((8, 24),)},
         "wide-and-round": {"shape": (4, 1024, 1024), "rows": 1024, "rank": 64},
         "wide-many-tokens": {"shape": (16387, 1000)},
     }.items():
-        yield Case(name, partial(wide, **changes), size="medium", devices=("cuda",))
+        yield Case(name, partial(wide, **changes), size="large")
 
 
 def workloads(device: str) -> Iterator[Workload]:
