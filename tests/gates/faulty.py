@@ -11,7 +11,7 @@ from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, Sites, keep_mask, keep_scale
+from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, LowRankSum, Sites, keep_mask, keep_scale
 
 right = {name: op.reference for name, op in BUILT_IN_OPS.items()}
 _PARTS = SimpleNamespace(**right)
@@ -640,6 +640,21 @@ def wrong_when_the_second_weight_alone_is_frozen(x, gate_up, down):
     if gate_up.requires_grad and not down.requires_grad:
         x = in_backward(x, lambda g: g * 2)
     return right["mlp"](x, gate_up, down, ops=_PARTS)
+
+
+@fault("qkv_rope", "qk-norm-and-bias.each-frozen")
+def wrong_when_just_the_two_norms_are_frozen(
+    x, weight, cos, sin, *, heads, kv_heads, bias=None, q_norm=None, k_norm=None, eps=1e-5
+):
+    if [one.requires_grad for one in (weight, bias, q_norm, k_norm)] == [True, True, False, False]:
+        x = in_backward(x, lambda g: g * 2) if x.requires_grad else x
+    options = {"bias": bias, "q_norm": q_norm, "k_norm": k_norm, "eps": eps, "ops": _PARTS}
+    return right["qkv_rope"](x, weight, cos, sin, heads=heads, kv_heads=kv_heads, **options)
+
+
+@fault("low_rank_linear", "small-term", "bf16")
+def adds_the_term_to_the_weight(x, base, a, b, spans, scale, bias=None):
+    return linear(x, LowRankSum(base, a, b, spans, scale).summed().to(x.dtype), bias)
 
 
 def truncated(x, dtype):

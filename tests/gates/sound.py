@@ -6,7 +6,14 @@ import torch
 from torch.nn.functional import gelu, linear, silu
 from torch.utils.checkpoint import checkpoint
 
-from orthotrain import BUILT_IN_OPS, Implementation, attention_keep_mask, keep_mask, keep_scale
+from orthotrain import (
+    BUILT_IN_OPS,
+    Implementation,
+    LowRankSum,
+    attention_keep_mask,
+    keep_mask,
+    keep_scale,
+)
 
 
 class _KernelLikeAttention(torch.autograd.Function):
@@ -117,6 +124,14 @@ def mlp(x, gate_up, down, *, activation="swiglu"):
 
 def recompute(block, *args):
     return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
+
+
+def low_rank_linear(x, base, a, b, spans, scale, bias=None):
+    """Both products are one sum, over the input and its narrow projection side by side."""
+    spread = LowRankSum(base, a, b, spans, scale).spread()
+    both = torch.cat((x, linear(x, a.to(x.dtype))), -1).float()
+    weights = torch.cat((base.to(x.dtype), spread.to(x.dtype)), 1).float()
+    return linear(both, weights, bias).to(x.dtype)
 
 
 def adamw(weights, gradients, means, squares, steps, copies=(), *, lr, divisor, skip, **settings):

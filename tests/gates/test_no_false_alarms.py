@@ -7,7 +7,7 @@ from tests.gates.support import on_cpu, registry_with
 
 PRECISIONS = "fp32", "bf16", "fp16"
 PARTS = dict.fromkeys(["attention", "dropout", "rmsnorm", "rope", "swiglu", "loss"], "sound")
-EVERYTHING = {one.op: "sound" for one in SOUND}
+EVERYTHING = {one.op: "sound" for one in SOUND if one.op != "low_rank_linear"}
 
 
 @pytest.fixture(scope="module")
