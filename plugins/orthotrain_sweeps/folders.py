@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from orthotrain import Command, Config, RunSummary, UsageError, read_run
 
 JOB, RESULT = "job.json", "result.json"
 _PATHS = "data.path", "data.val_path", "data.tokenizer", "init_from", "branch_from"
-_OF_ONE_ATTEMPT = "resume", "trust_code", "trainer.pause_at"
+_OF_ONE_ATTEMPT = "resume", "trust_code", "trainer.pause_at", "plugins.sweeps.jobs"
 _DEFAULTS, _STEPS = Config().settings(), "trainer.steps"
 
 Settings = dict[str, Any]
@@ -69,7 +70,7 @@ class Folders:
     def _earlier_folder(self, job: Job, asked: Settings, others: list[Settings]) -> Path | None:
         """The choices must be equal. So must a switch that the sweep varies, or once varied."""
         assert job.config
-        is_choice = job.config.is_choice
+        is_choice = cache(job.config.is_choice)
 
         def choices(settings: Settings) -> Settings:
             return {key: x for key, x in settings.items() if is_choice(key)}
@@ -115,13 +116,18 @@ def asked_settings(config: Config) -> Settings:
 def _changed(settings: Settings, config: Config, named: Iterable[str] = ()) -> Settings:
     defaults = _DEFAULTS | {key: "auto" for key in settings if key.startswith("ops.")}
     for name, options in config.plugins.items():
-        plain = Config(plugins={name: asdict(type(options)())}).settings()
-        defaults = json.loads(json.dumps(plain, default=str)) | defaults
+        defaults = _plugin_defaults(name, type(options)) | defaults
     return {
         key: _absolute(x) if key in _PATHS else x
         for key, x in settings.items()
         if key not in _OF_ONE_ATTEMPT and (key in named or x != defaults.get(key))
     }
+
+
+@cache
+def _plugin_defaults(name: str, options: type) -> Settings:
+    plain = Config(plugins={name: asdict(options())}).settings()
+    return dict(json.loads(json.dumps(plain, default=str)))
 
 
 def _stored_settings(

@@ -224,7 +224,8 @@ class Pool:
         """On a CPU, a job has as many threads as it would alone, or it might round otherwise."""
         cores = len(os.sched_getaffinity(0))
         if place == CPU:
-            return min(CPU_PROCESSES, max(1, cores // torch.get_num_threads()))
+            each = torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else cores
+            return min(CPU_PROCESSES, max(1, cores // each))
         return min(GPU_PROCESSES, max(2, cores // (2 * len(visible_gpus()))))
 
     def _hand_over(self, task: Task, place: Place) -> Process:
@@ -256,7 +257,7 @@ class Pool:
         for idle in (one for one in near if not one.tasks):
             self._dismiss(idle)
         function = partial(serve, kind, order)
-        worker = Worker(f"Job {task.number}", function, environment=kind.environment)
+        worker = Worker("The job's process", function, environment=kind.environment)
         process = Process(worker, kind, place, JOBS_IN_A_LIFE if task.is_stock else 1)
         self._processes.append(process)
         return process

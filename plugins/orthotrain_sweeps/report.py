@@ -140,7 +140,8 @@ def varied_settings(runs: Runs) -> list[str]:
     return [
         key
         for key in dict.fromkeys(key for one in settings for key in one)
-        if key != follows and _varies(key, begun if key == "model.vocab_size" else settings)
+        if key not in (follows, "plugins.sweeps.jobs")
+        and _varies(key, begun if key == "model.vocab_size" else settings)
     ]
 
 

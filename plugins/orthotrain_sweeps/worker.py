@@ -1,8 +1,10 @@
 """What runs in a process of the pool: one job after another, or several that take turns."""
 
+import copy
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -112,14 +114,17 @@ def _run(kind: Kind, order: Order) -> News:
     try:
         how, outcome = "end", kind.run_job(order.config, order.folder)
     except KeyboardInterrupt as stop:
-        how, outcome = "end", Interrupted(str(stop), getattr(stop, "signal", 2))
+        how, outcome = "end", Interrupted(str(stop), getattr(stop, "signal", signal.SIGINT))
     except BaseException as error:
         is_ours = isinstance(error, UsageError | RunFailed)
         cause = error.__cause__ if is_ours else error
         is_mishap = isinstance(cause, RuntimeError | MemoryError)
         how = "mishap" if is_mishap and not isinstance(cause, RunFailed) else "end"
         text = f"Job {order.number} failed:\n{traceback.format_exc().rstrip()}"
-        outcome = error if is_ours else RunFailed(text)  # not every error survives pickling
+        # A copy has no traceback to keep the run alive, and not every error survives pickling.
+        outcome = copy.copy(error) if is_ours else RunFailed(text)
+    for stream in sys.stdout, sys.stderr:
+        getattr(stream, "end_line", str)()
     gc.collect()
     with suppress(RuntimeError):  # after a CUDA error every call fails
         torch.cuda.empty_cache()
@@ -166,12 +171,18 @@ class _Forwarded:
     def __init__(self, name: str, news: SimpleQueue[News]) -> None:
         self._name, self._news, self._begun = name, news, ""
         self._stream: TextIO = getattr(sys, name)
+        self._pid = os.getpid()
 
     def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # a fork, which has no way to the pool
+            return self._stream.write(text)
         *lines, self._begun = (self._begun + text).split("\n")
         for line in lines:
             self._news.put((getattr(_here, "number", None), self._name, line))
         return len(text)
+
+    def end_line(self) -> None:
+        self.write("\n" * bool(self._begun))
 
     def isatty(self) -> bool:
         return False

@@ -42,6 +42,7 @@ def cores(monkeypatch):
     def set_cores(jobs):
         cpus = range(jobs * torch.get_num_threads())
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: cpus)
+        monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
     return set_cores
 
