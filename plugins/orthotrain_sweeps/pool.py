@@ -91,7 +91,8 @@ class Pool:
         self._queue = deque[Task]()
         self._last: Task | None = None  # that was started
         self._refusal: HydraException | None = None  # of a job whose values don't go together
-        self._batch = 0  # the number of jobs in it
+        self._batch: list[Task] = []
+        self._names: dict[int, str] = {}  # a job goes by its folder, and not by Hydra's number
         self._is_stopping = False
 
     def __enter__(self) -> "Pool":
@@ -115,7 +116,7 @@ class Pool:
             self._compose(task)
             untried.difference_update(task.overrides)
         self._queue += tasks
-        self._batch = len(tasks)
+        self._batch = tasks
         with showing_progress(seconds_between_lines=10) as show:
             shown_at = 0.0
             while self._running() or (self._queue and not self.sweep.stop.exists()):
@@ -174,6 +175,7 @@ class Pool:
 
         def begin(task_config: DictConfig) -> UsageError | None:
             task.entry = self.sweep.current_job()
+            self._names[task.number] = os.path.relpath(task.entry.folder, self.sweep.folder)
             task.directory, task.environment = str(Path.cwd()), dict(os.environ)
             try:
                 task.config = self.sweep.begin(task.entry, task_config)
@@ -248,7 +250,7 @@ class Pool:
         near = [one for one in self._processes if set(one.place) & set(place)]
         warm = [x for x in near if task.is_stock and x.kind == kind and x.jobs_left]
         # Processes start side by side, so all that the batch will need are started first.
-        share = self._batch if place == CPU else self._batch / FEW_STREAMS / len(visible_gpus())
+        share = len(self._batch) / (1 if place == CPU else FEW_STREAMS * len(visible_gpus()))
         wanted = min(self._most_processes(place), share)
         best = min(warm, key=lambda one: len(one.tasks), default=None)
         if best and len(best.tasks) < (seats if len(near) >= wanted else 1):
@@ -278,7 +280,7 @@ class Pool:
                 continue
             for number, kind, content in news:
                 if kind in ("stdout", "stderr"):
-                    label = "" if number is None else f"[{number}] "
+                    label = f"[{self._names[number]}] " if number in self._names else ""
                     print(label + content, file=getattr(sys, kind), flush=True)
                 elif kind == "begun":
                     process.tasks[number].has_begun = True
@@ -311,7 +313,8 @@ class Pool:
         """End the job, or else queue it to go on alone from its last checkpoint."""
         if is_mishap and task.was_shared and task.may_resume and not self.sweep.stop.exists():
             assert task.config
-            log.warning("Job %d failed beside other jobs, and will go on alone.", task.number)
+            name = self._names[task.number]
+            log.warning("Job %s failed beside other jobs, and will go on alone.", name)
             task.config.resume = task.config.resume or "auto"
             task.is_alone, task.was_shared = True, False
             self._queue.append(task)
@@ -329,7 +332,13 @@ class Pool:
         finally:
             HydraConfig.instance().set_config(self.config)
         figure = f", with a validation loss of {loss:.4f}" if loss not in (None, math.inf) else ""
-        log.info("Job %d %s%s: %s", task.number, task.entry.status, figure, task.entry.settings)
+        own = [
+            one
+            for one in task.overrides
+            if not one.startswith("hydra.") and not all(one in x.overrides for x in self._batch)
+        ]
+        name, status = self._names[task.number], task.entry.status
+        log.info("Job %s %s%s. %s", name, status, figure, " ".join(own))
 
     def _show(self, show: Callable[[str, int, int], None], total: int) -> None:
         running = self._running()

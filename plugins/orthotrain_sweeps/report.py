@@ -53,11 +53,16 @@ def main(argv: list[str]) -> None:
     varied = varied_settings(runs)
     rows = rows_of(runs, varied, folder)
     measure = _BITS_PER_BYTE if _BITS_PER_BYTE in rows[0] else "val_loss"
+    # Branches whose seeds each have a trunk of their own still differ only in the seed.
+    trunks = {(repr(row.get("seed")), repr(row.get("branch_from"))) for row in rows}
+    steps = {repr(run.result.get("branch_step")) for run in runs.values() if run.ended_well}
+    are_alike = len(trunks) == len(dict(trunks)) and len(steps) == 1
+    of_seed = ["seed", "branch_from"] if are_alike else ["seed"]
     outcomes = [
         Outcome(
             row["run"],
             run.status,
-            {key: row[key] for key in varied if key != "seed"},
+            {key: row[key] for key in varied if key not in of_seed},
             run.settings,
             row[measure] if run.ended_well else None,
         )
@@ -223,12 +228,12 @@ def _natural_order(path: Path) -> list[str]:
 def _print_table(rows: list[Row]) -> None:
     keys = [key for key in rows[0] if key not in ("shared", "error")]
     headings = [MEASURES[key][0] if key in MEASURES else _plain(key) for key in keys]
-    cells = []
+    cells, has_shared = [], any(row["shared"] for row in rows)
     for row in rows:
-        marks = dict.fromkeys(_OF_THE_MACHINE, "*") if row["shared"] else {}
+        marks = dict.fromkeys(_OF_THE_MACHINE, "*" if row["shared"] else " " * has_shared)
         cells.append([*(_cell(key, row[key]) + marks.get(key, "") for key in keys), ""])
     orthotrain.print_table([*headings, ""], cells, words=keys.index("status") + 1)
-    if any(row["shared"] for row in rows):
+    if has_shared:
         print("\n* Shared with other jobs. To time jobs, sweep with plugins.sweeps.jobs=1.")
     for row in rows:
         if row["error"] and row["status"] not in ("interrupted", "pruned"):

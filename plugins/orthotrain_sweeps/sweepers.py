@@ -45,6 +45,7 @@ def run_sweep(command: Command[Any], config: DictConfig) -> None:
     swept = {one.key_or_group for one in overrides if one.is_sweep_override()}
     resumes = _resumes(config, overrides)
     _refuse_shared_folders(resumes, swept)
+    require("plugins.sweeps.jobs" not in swept, "plugins.sweeps.jobs", "a list", "one number")
     launchers.allow_requeues(config)
 
     sweep, callbacks = Sweep(command, Path(hydra.sweep.dir)), Callbacks(config)

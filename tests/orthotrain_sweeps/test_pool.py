@@ -176,6 +176,13 @@ def test_a_terminal_shows_one_bar_and_none_of_the_jobs_steps(tmp_path):
     assert "step 8/8" in (tmp_path / "1/train.log").read_text()
 
 
+def test_a_bad_value_is_refused_before_any_job_starts(tmp_path, capsys):
+    for bad in "seed=0,1,x", "plugins.sweeps.jobs=0", "plugins.sweeps.jobs=1,2":
+        sweep(tmp_path, "optimizer.lr=0.1,0.2", bad, status=2)
+        assert bad.partition("=")[0] in capsys.readouterr().err
+    assert not (tmp_path / "0").exists()
+
+
 def note_place(config, folder):
     began = time.time()
     time.sleep(1)

@@ -203,3 +203,18 @@ def test_rows_have_each_source_and_other_tokenizers_compare_in_bytes(tmp_path, c
     assert [group["difference"] for group in compared(tmp_path, capsys)] == [None, -1.0]
     assert exit_status("report", tmp_path, "--json") == 0
     assert [row["val_loss/code"] for row in json.loads(capsys.readouterr().out)] == [4.0, 3.0]
+
+
+@pytest.mark.parametrize(("step", "groups"), [(8, [["0", "1"], ["2", "3"]]), (4, None)])
+def test_branches_of_each_seeds_trunk_are_compared_as_seeds(step, groups, tmp_path, capsys):
+    for number, (lr, seed) in enumerate([(0.1, 0), (0.1, 1), (0.2, 0), (0.2, 1)]):
+        (folder := tmp_path / str(number)).mkdir()
+        config = {"seed": seed, "optimizer": {"lr": lr}, "branch_from": f"trunks/{seed}"}
+        outcome = {"status": "finished", "val_loss": lr, "branch_step": step if seed else 8}
+        (folder / "config.json").write_text(
+            json.dumps(config | {"plugins": {"sweeps": {"jobs": seed}}})
+        )
+        (folder / "result.json").write_text(json.dumps(outcome))
+    assert exit_status("report", tmp_path, "--compare", "--json") == 0
+    found = [group["runs"] for group in json.loads(capsys.readouterr().out)]
+    assert found == (groups or [["0"], ["1"], ["2"], ["3"]])

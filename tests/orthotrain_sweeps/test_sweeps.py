@@ -197,12 +197,13 @@ def test_the_summary_names_the_folders_of_resumed_runs(tmp_path, capsys):
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_launchers_run_jobs_and_report_failures(launcher, tmp_path):
-    settings = f"hydra/launcher={launcher}", "ops.dropout=fused,eager", *PLAIN
+    # The first job is refused before it gets a process, which would take seconds to start.
+    settings = f"hydra/launcher={launcher}", "optimizer.beta1=2,0.9", *PLAIN
     with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
         printed = process.stdout.read()
     assert process.returncode == 1, printed
-    assert "Job 0 declined" in printed
-    assert statuses(tmp_path) == ["declined", "finished"]
+    assert "Job 0 failed" in printed
+    assert statuses(tmp_path) == ["failed", "finished"]
 
 
 def test_optuna_gets_validation_losses_and_outlasts_a_diverged_trial(tmp_path):
