@@ -53,7 +53,7 @@ class Task:
     config: Config | None = None  # None until it has a folder
     is_alone: bool = False  # on its second attempt
     has_begun: bool = False  # to take steps
-    was_shared: bool = False
+    had_company: bool = False  # other jobs or their processes were on its device
     may_resume: bool = False  # the run in its folder is its own
     directory: str = ""
     environment: dict[str, str] = field(default_factory=dict)
@@ -157,7 +157,7 @@ class Pool:
         sharing.marker(self.sweep.ledger, task.entry.run_folder).unlink(missing_ok=True)
         sharing.mark(self.sweep.ledger, [one.entry.run_folder for one in beside])
         for one in beside:
-            one.was_shared |= len(beside) > 1
+            one.had_company |= len(beside) > 1
         process = self._hand_over(task, place)
         process.jobs_left -= 1
         process.tasks[task.number] = task
@@ -248,6 +248,7 @@ class Pool:
             is_quiet=sys.stderr.isatty() and sys.stdout.isatty(),
         )
         near = [one for one in self._processes if set(one.place) & set(place)]
+        task.had_company |= bool(near) and not task.is_alone  # idle processes hold memory too
         warm = [x for x in near if task.is_stock and x.kind == kind and x.jobs_left]
         # Processes start side by side, so all that the batch will need are started first.
         share = len(self._batch) / (1 if place == CPU else FEW_STREAMS * len(visible_gpus()))
@@ -311,12 +312,12 @@ class Pool:
 
     def _settle(self, task: Task, outcome: Outcome, *, is_mishap: bool) -> None:
         """End the job, or else queue it to go on alone from its last checkpoint."""
-        if is_mishap and task.was_shared and task.may_resume and not self.sweep.stop.exists():
+        if is_mishap and task.had_company and task.may_resume and not self.sweep.stop.exists():
             assert task.config
             name = self._names[task.number]
             log.warning("Job %s failed beside other jobs, and will go on alone.", name)
             task.config.resume = task.config.resume or "auto"
-            task.is_alone, task.was_shared = True, False
+            task.is_alone, task.had_company = True, False
             self._queue.append(task)
         else:
             self._end(task, outcome)
@@ -325,9 +326,8 @@ class Pool:
         HydraConfig.instance().set_config(task.composed)
         try:
             assert task.returned.cfg is not None
-            task.returned.return_value = loss = self.sweep.end(
-                task.entry, task.returned.cfg, outcome
-            )
+            loss = self.sweep.end(task.entry, task.returned.cfg, outcome)
+            task.returned.return_value = loss
             self.context.callbacks.on_job_end(config=task.composed, job_return=task.returned)
         finally:
             HydraConfig.instance().set_config(self.config)
@@ -347,9 +347,8 @@ class Pool:
         goals = [x.config.trainer.pause_at or x.config.trainer.steps for x in running if x.config]
         done = ended + sum(min(1, step / goal) for step, goal in zip(steps, goals, strict=True))
         state = f"{ended} of {total} jobs have ended, and {len(running)} running"
-        show(
-            f"{state} are at step {sum(steps):,} of {sum(goals):,}", int(1000 * done), 1000 * total
-        )
+        state += f" are at step {sum(steps):,} of {sum(goals):,}"
+        show(state, int(1000 * done), 1000 * total)
 
     # Stopping them.
 

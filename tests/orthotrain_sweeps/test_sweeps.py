@@ -163,10 +163,12 @@ def test_a_stopped_submitit_sweep_waits_for_saves_and_starts_no_more(send, numbe
 
 
 @reads_proc
-def test_each_attempt_saves_at_submitit_s_time_limit_and_the_next_resumes(tmp_path):
+def test_each_attempt_saves_when_preempted_or_out_of_time_and_the_next_resumes(tmp_path):
     launcher = "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10"
     with endless_sweep(tmp_path, *launcher, "resume=auto") as process:
-        for attempt in 1, 2, 3, 4:
+        wait_for_steps(tmp_path / "0")
+        os.kill(descendants(process.pid)[1], signal.SIGTERM)  # a preemption, which is no timeout
+        for attempt in 2, 3, 4, 5:
             wait_for_steps(tmp_path / "0", attempt=attempt)
             _controller, *job = descendants(process.pid)
             for pid in job if attempt % 2 else job[:1]:  # a scheduler may warn every process
@@ -175,7 +177,7 @@ def test_each_attempt_saves_at_submitit_s_time_limit_and_the_next_resumes(tmp_pa
     assert process.returncode == 1, printed
     assert "Job 0 reached its time limit" in printed
     assert "Traceback" not in printed
-    assert (tmp_path / "0/train.log").read_text().count("Resuming from step") == 3
+    assert (tmp_path / "0/train.log").read_text().count("Resuming from step") == 4
 
 
 def test_joblib_jobs_save_and_stop_when_their_sweep_is_killed(tmp_path):
@@ -196,13 +198,11 @@ def test_the_summary_names_the_folders_of_resumed_runs(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_launchers_run_jobs_and_report_failures(launcher, tmp_path):
+def test_launchers_run_jobs_and_report_failures(launcher, tmp_path, capsys):
     # The first job is refused before it gets a process, which would take seconds to start.
     settings = f"hydra/launcher={launcher}", "optimizer.beta1=2,0.9", *PLAIN
-    with start_command("train", "-m", *SMALL, *settings, f"hydra.sweep.dir={tmp_path}") as process:
-        printed = process.stdout.read()
-    assert process.returncode == 1, printed
-    assert "Job 0 failed" in printed
+    sweep(tmp_path, *settings, status=1)
+    assert "Job 0 failed" in capsys.readouterr().err
     assert statuses(tmp_path) == ["failed", "finished"]
 
 
@@ -241,17 +241,6 @@ def test_parallel_jobs_spread_over_the_gpus(tmp_path, monkeypatch):
             assert seen == ["4", "5,7", "4", None]
         with claim() as later:
             assert later == {"CUDA_VISIBLE_DEVICES": "5"}
-
-
-@reads_proc
-def test_a_preempted_submitit_job_is_requeued_and_goes_on(tmp_path):
-    with endless_sweep(tmp_path, "hydra/launcher=submitit_local") as process:
-        wait_for_steps(tmp_path / "0")
-        os.kill(descendants(process.pid)[1], signal.SIGTERM)
-        wait_for_steps(tmp_path / "0", attempt=2)
-        process.terminate()
-        process.communicate(timeout=60)
-    assert "Resuming from step" in (tmp_path / "0/train.log").read_text()
 
 
 @pytest.mark.parametrize(("state", "requeued"), [("CANCELLED+", False), ("RUNNING", True)])
