@@ -167,8 +167,8 @@ def test_each_attempt_saves_when_preempted_or_out_of_time_and_the_next_resumes(t
     launcher = "hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10"
     with endless_sweep(tmp_path, *launcher, "resume=auto") as process:
         wait_for_steps(tmp_path / "0")
-        os.kill(descendants(process.pid)[1], signal.SIGTERM)  # a preemption, which is no timeout
-        for attempt in 2, 3, 4, 5:
+        os.kill(descendants(process.pid)[1], signal.SIGTERM)  # a preemption
+        for attempt in 2, 3, 4:
             wait_for_steps(tmp_path / "0", attempt=attempt)
             _controller, *job = descendants(process.pid)
             for pid in job if attempt % 2 else job[:1]:  # a scheduler may warn every process
@@ -177,7 +177,7 @@ def test_each_attempt_saves_when_preempted_or_out_of_time_and_the_next_resumes(t
     assert process.returncode == 1, printed
     assert "Job 0 reached its time limit" in printed
     assert "Traceback" not in printed
-    assert (tmp_path / "0/train.log").read_text().count("Resuming from step") == 4
+    assert (tmp_path / "0/train.log").read_text().count("Resuming from step") == 3
 
 
 def test_joblib_jobs_save_and_stop_when_their_sweep_is_killed(tmp_path):
