@@ -116,7 +116,8 @@ def asked_settings(config: Config) -> Settings:
 def _changed(settings: Settings, config: Config, named: Iterable[str] = ()) -> Settings:
     defaults = _DEFAULTS | {key: "auto" for key in settings if key.startswith("ops.")}
     for name, options in config.plugins.items():
-        defaults = _plugin_defaults(name, type(options)) | defaults
+        kind: type = type(options)
+        defaults = _plugin_defaults(name, kind) | defaults
     return {
         key: _absolute(x) if key in _PATHS else x
         for key, x in settings.items()
