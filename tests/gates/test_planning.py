@@ -59,6 +59,7 @@ def test_a_large_product_gives_way_to_every_triple_of_it():
 
 def test_every_registered_implementation_is_an_axis_value():
     config = on_cpu(micro_batch_size=1)
+    config.adapter.rank = 2  # so that the model calls every op
     plan = planned(config, registry_with(*SOUND), vary_dropout=False)
     for one in SOUND:
         layers = {x.layer for x in plan if x.settings.get(f"ops.{one.op}") == "sound"}
