@@ -11,9 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orthotrain.ops.contract import Case, Op, Request, Workload, expect, expect_floats, widened
+from orthotrain.measures import Measure, largest
+from orthotrain.ops.contract import (
+    Case,
+    Op,
+    Property,
+    Request,
+    Workload,
+    expect,
+    expect_floats,
+    widened,
+)
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import by_rows
+from orthotrain.ops.properties import Function
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -135,20 +146,27 @@ def _call(
     return Call(draw.activation(*shape), *weight, None if frozen else draw.weight(rows))
 
 
-def _small_term(draw: Inputs) -> Call:
-    """The base's product is 0, and the term is too small to change any of its 16-bit values."""
-    call = _call(draw, shape=(9, 32), rows=24, rank=8, frozen=True)
-    x, base, _, b = (one.detach() for one in call.args[:4])
-    x[:, 16:], base[:, :16], base[:, 16:] = x[:, :16], 64, -64
-    x.mul_(4).round_()  # so that every sum is exact
+def _keeps_a_small_term(run: Function, draw: Inputs) -> Iterator[Measure]:
+    """The base's product is exactly 0, and the term would change none of its 16-bit values.
+
+    A case couldn't show this, since its bound allows for one more rounding of the base.
+    """
+    call = _call(draw, shape=(9, 32), rows=24, rank=8, frozen=True).map(Tensor.detach)
+    x, base, _, b = call.args[:4]
+    x[:, 16:], base[:, :16], base[:, 16:] = x[:, :16].mul_(4).round_(), 64, -64
     b.mul_(2**-6)
-    return call
+    exact = low_rank_linear(*call.map(Tensor.double).args)
+    bound = 4 * torch.finfo(draw.dtype).eps * largest(exact)  # for its five roundings
+    yield Measure("output", largest(run(*call.args) - exact), bound)
+
+
+def properties() -> Iterator[Property]:
+    yield Property("small-term", _keeps_a_small_term, precisions=("bf16", "fp16"))
 
 
 def cases() -> Iterator[Case]:
     yield Case("odd", partial(_call, shape=(3, 23, 41), rows=67, rank=3, spans=((1, 9), (30, 67))))
     yield Case("frozen-base", partial(_call, shape=(129, 64), rows=264, rank=16, frozen=True))
-    yield Case("small-term", _small_term)
     large = partial(_call, shape=(4099, 64), rows=1160, rank=72, spans=((0, 520), (600, 1160)))
     yield Case("many-rows-and-ranks", large, size="medium")
     # A kernel may keep its own product for calls that fill a GPU.
@@ -174,6 +192,7 @@ OP = Op(
     reference=low_rank_linear,
     check=check,
     cases=cases,
+    properties=properties,
     pieces=by_rows("x", weight="base"),
     workloads=workloads,
 )
