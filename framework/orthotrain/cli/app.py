@@ -21,7 +21,7 @@ from hydra._internal.callbacks import Callbacks
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
@@ -32,7 +32,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from orthotrain.cli import blaming_paths
-from orthotrain.cli.command import Command
+from orthotrain.cli.command import Command, FileNotingLoader
 from orthotrain.cli.overrides import quoted, spell_for_hydra
 from orthotrain.config import Config, flatten, no_effect
 from orthotrain.errors import UsageError, one_line
@@ -210,8 +210,10 @@ def _application(command: Command[Any], args: argparse.Namespace) -> Iterator[tu
     try:
         with _own_hydra_state(command.name):
             hydra.version.setbase("1.3")
-            ConfigStore.instance().store("schema", schema, provider="orthotrain")
-            app = Hydra.create_main_hydra2(command.name, search_path)
+            stored = ConfigNode("schema.yaml", schema, None, None, "orthotrain")
+            ConfigStore.instance().repo[stored.name] = stored  # `store` would copy it once more
+            app = Hydra(command.name, FileNotingLoader(search_path))
+            GlobalHydra.instance().initialize(app)
             has_own = any(one.is_config(command.name) for one in app.config_loader.get_sources())
             yield app, args.config_name or (command.name if has_own else "train")
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:

@@ -1,20 +1,22 @@
 """A command that takes settings, and how a composed config becomes the typed one of its job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from hydra.core.global_hydra import GlobalHydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
+from hydra.core.default_element import ResultDefault
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from orthotrain.config import Config, flatten, no_effect
 from orthotrain.errors import UsageError
 from orthotrain.files import Files, write_files
-from orthotrain.registry import default_registry, named_choices
+from orthotrain.registry import Registry, default_registry, named_choices
 from orthotrain.runs.folder import read_config
 from orthotrain.runs.sources import config_of, open_source
 from orthotrain.system.caches import caching_in
@@ -34,12 +36,8 @@ class Command(Generic[Schema]):
     unused: Callable[[Schema], list[str]] | None = None
 
     def defaults(self) -> DictConfig:
-        """The schema, with a key for each op in the registry and each plugin that has options."""
-        registry = default_registry()
-        node: DictConfig = OmegaConf.structured(self.schema)
-        node.ops = dict.fromkeys(registry.ops, "auto")
-        node.plugins = {one.name: one.options() for one in registry.plugins if one.options}
-        return node
+        """The schema, with a key for each op and each plugin that has options. Don't change it."""
+        return _defaults(self.schema, default_registry())
 
     def values(self, composed: DictConfig) -> dict[str, Any]:
         """A job's settings as plain values, with interpolations resolved."""
@@ -109,6 +107,14 @@ class Command(Generic[Schema]):
         append_log(folder / f"{self.name}.log", explain(error))
 
 
+@lru_cache(maxsize=8)
+def _defaults(schema: type, registry: Registry) -> DictConfig:
+    node: DictConfig = OmegaConf.structured(schema)
+    node.ops = dict.fromkeys(registry.ops, "auto")
+    node.plugins = {one.name: one.options() for one in registry.plugins if one.options}
+    return node
+
+
 def _matches(key: str, globs: list[str]) -> bool:
     matching = [glob for glob in globs if fnmatchcase(key, glob.removeprefix("!"))]
     return bool(matching) and not matching[-1].startswith("!")
@@ -129,17 +135,17 @@ def named_settings(*, with_model_size: bool = True) -> set[str]:
     Without `with_model_size`, the keys that only come with a size such as model=baby are left out.
     """
     named = _typed_keys() - set(HydraConfig.get().runtime.choices)
-    for path, settings in _chosen_files():
-        if with_model_size or not path.startswith(("model/", "bench_model/")):
-            named |= settings.keys()
+    for file in _chosen_files():
+        if with_model_size or not file["path"].startswith(("model/", "bench_model/")):
+            named.update(file["settings"])
     return {key for key in named if key.partition(".")[0] not in ("defaults", "hydra")}
 
 
 def _options_of_other_optimizers(name: object) -> set[str]:
     """The `optimizer.options` that a file gave to its own optimizer, which `name` has replaced."""
     theirs, kept = set[str](), _typed_keys()
-    for _, settings in _chosen_files():
-        (kept if settings.get("optimizer.name", name) == name else theirs).update(settings)
+    for file in _chosen_files():
+        (kept if file["optimizer"] in (None, name) else theirs).update(file["settings"])
     keys = theirs - kept - (theirs if "optimizer.options" in kept else set())
     return {key.split(".")[2] for key in keys if key.startswith("optimizer.options.")}
 
@@ -148,20 +154,35 @@ def _typed_keys() -> set[str]:
     return {one.lstrip("+~").partition("=")[0] for one in HydraConfig.get().overrides.task}
 
 
-def _chosen_files() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each config file that the job chose beyond the defaults, with its settings by dotted key."""
-    hydra, loader = HydraConfig.get(), GlobalHydra.instance().config_loader()
-    overrides, defaults = list(hydra.overrides.task), ["schema", "base"]
-    defaults += [] if "model" in _typed_keys() else ["model/tiny"]
-    for file in loader.compute_defaults_list(
-        hydra.job.config_name, overrides, RunMode.RUN
-    ).defaults:
-        path = file.config_path or ""
-        if path in defaults or path.startswith("hydra/"):
-            continue
-        for source in [one for one in loader.get_sources() if one.is_config(path)][:1]:
-            values: Any = OmegaConf.to_container(source.load_config(path).config)
-            yield path, flatten(values, f"{file.package}." if file.package else "")
+def _chosen_files() -> list[dict[str, Any]]:
+    """What `FileNotingLoader` noted of the current job's files, short of the default size."""
+    runtime: Any = HydraConfig.get().runtime
+    files: Any = OmegaConf.to_container(runtime.files)
+    return [file for file in files if file["path"] != "model/tiny" or "model" in _typed_keys()]
+
+
+class FileNotingLoader(ConfigLoaderImpl):
+    """Notes in `hydra.runtime.files` which settings each config file names.
+
+    They are at hand only while a config is composed, and so travel with it to a sweep's job.
+    """
+
+    def _compose_config_from_defaults_list(
+        self, defaults: list[ResultDefault], repo: IConfigRepository
+    ) -> DictConfig:
+        files = []
+        for file in defaults:
+            path = file.config_path or ""
+            is_shared = path in ("schema", "base") or path.startswith("hydra/")
+            if not is_shared and (loaded := repo.load_config(path)):
+                values: Any = OmegaConf.to_container(loaded.config)
+                named = flatten(values, f"{file.package}." if file.package else "")
+                optimizer = named.get("optimizer.name")
+                files.append({"path": path, "settings": list(named), "optimizer": optimizer})
+        composed = super()._compose_config_from_defaults_list(defaults, repo)
+        with open_dict(composed.hydra.runtime):
+            composed.hydra.runtime.files = files
+        return composed
 
 
 def _require_source(init_from: str | None) -> str:
