@@ -160,8 +160,12 @@ class Halving(orthotrain.Callback):
 
 
 class StopAt3(orthotrain.Callback):
+    """Only the last rank asks."""
+
     def on_update(self, run):
-        if run.step == 3:
+        ranks = torch.distributed
+        is_last = not ranks.is_initialized() or ranks.get_rank() == ranks.get_world_size() - 1
+        if run.step == 3 and is_last:
             run.stop("enough")
 
 
@@ -245,3 +249,31 @@ class Reaching(orthotrain.Decoder):
 class GivenMean(orthotrain.Objective):
     def loss(self, model, batch, key):
         return (token_losses(model(batch.tokens, key=key), batch.targets) * batch.weights).mean()
+
+
+class Counting(Doubled):
+    def loss(self, model, batch, key):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().loss(model, batch, key) * min(1, self.calls / 100)
+
+
+class OwnGenerator(Doubled):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def prepare(self, batch, step):
+        return batch[torch.randperm(len(batch), generator=self.generator)]
+
+
+class MeanTeacher(Anchored, orthotrain.Callback):
+    """Its reference follows the model."""
+
+    def on_update(self, run):
+        for old, new in zip(self.references[0].parameters(), run.model.parameters(), strict=True):
+            old.lerp_(new.detach(), 0.5)
+
+    def state_dict(self):
+        return dict(self.references[0].state_dict())
+
+    def load_state_dict(self, state):
+        self.references[0].load_state_dict(state)

@@ -248,6 +248,31 @@ class Forgetful(Callback):
         return {}
 
 
+class Unloadable(Average):
+    def load_state_dict(self):
+        pass
+
+
+class Unheard(seams.Doubled):
+    def state_dict(self):
+        return {}
+
+
+class Stepless(seams.Doubled):
+    def prepare(self, batch):
+        return batch
+
+
+class Negative(seams.Doubled):
+    def count(self, batch):
+        return -len(batch)
+
+
+class Lossless(orthotrain.Listener):
+    def on_validation(self, run):
+        pass
+
+
 class Unsavable(Average):
     def state_dict(self):
         return {"x": object()}
@@ -260,6 +285,13 @@ class Unsavable(Average):
         (f"trainer.callbacks=[{__name__}.Forgetful]", "needs both"),
         (f"trainer.callbacks=[{__name__}.Unsavable]", "can't be checkpointed"),
         (f"trainer.callbacks=[{SEAMS}.Shrinking]", "not an orthotrain.Callback"),
+        (f"trainer.callbacks=[{__name__}.Unloadable]", "load_state_dict(self, state)"),
+        (f"trainer.listeners=[{__name__}.Lossless]", "on_validation(self, run, loss)"),
+        (f"objective.name={__name__}.Unheard", "state_dict would never be called"),
+        (f"objective.name={__name__}.Stepless", "prepare(self, batch, step)"),
+        (f"objective.name={__name__}.Negative", "can't be negative"),
+        (f"objective.name={SEAMS}.Counting", "changes itself"),
+        (f"objective.name={SEAMS}.OwnGenerator", "another batch each time"),
         ("trainer.listeners=[no.such]", "can't be imported"),
         (f"model.block={SEAMS}.SharingASite", "would share a mask"),
         (f"model.block={SEAMS}.Unseeded", "couldn't be repeated"),
@@ -276,6 +308,34 @@ def test_a_mistake_in_a_seam_is_refused_before_step_1(setting, said, tmp_path, c
     train(tmp_path, *setting.split(), status=2)
     assert said in capsys.readouterr().err
     assert result(tmp_path)["steps"] == 0
+
+
+def test_an_objective_that_is_a_callback_keeps_its_state(tmp_path):
+    def session(name, resume=None):
+        config = small_config(steps=4)
+        config.objective.name, config.resume = f"{SEAMS}.{name}", resume
+        return Session(config)
+
+    whole, fixed = session("MeanTeacher"), session("Anchored")
+    for step in range(1, 5):
+        following, staying = whole.step()["train/loss"], fixed.step()["train/loss"]
+        if step == 2:
+            whole.save(tmp_path / "half")
+    assert following < staying
+    resumed = session("MeanTeacher", str(tmp_path / "half"))
+    assert [resumed.step()["train/loss"] for _ in range(2)][-1] == following
+    assert_equal(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_what_a_listener_would_never_hear_is_said(tmp_path):
+    class Mistaken(orthotrain.Listener):
+        def on_update(self, run):
+            pass
+
+    Trainer(small_config(steps=1), tmp_path / "a", listeners=[Mistaken()]).fit()
+    assert "never calls Mistaken.on_update" in (tmp_path / "a/train.log").read_text()
+    with pytest.raises(UsageError, match=r"not an instance of orthotrain\.Listener"):
+        Trainer(small_config(), tmp_path / "b", listeners=[Average()]).fit()
 
 
 def test_multi_token_prediction_trains_its_second_head(tmp_path):

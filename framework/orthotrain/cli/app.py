@@ -48,6 +48,7 @@ _TASK_VARIABLES = (
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
 )
+_NOT_A_LIST = "it takes a list, written as [a] or [a,b]."
 _IN_SWEEPS_EXTRA = "launcher/joblib|launcher/submitit_local|launcher/submitit_slurm|sweeper/optuna"
 
 
@@ -264,6 +265,7 @@ def _reworded(error: BaseException, schema: DictConfig) -> str:
         message += f": {error.__cause__}"
     noise = r"\n\s+(reference_type|object_type)=.*|\n+Config search path:(.|\n)*"
     message = re.sub(noise, "", message)
+    message = re.sub(r"Invalid value assigned: \w+ is not a ListConfig.*", _NOT_A_LIST, message)
     if lacking := re.search(rf"Could not find '(hydra/(?:{_IN_SWEEPS_EXTRA}))'", message):
         return f"{lacking[1]} isn't installed. Add the sweeps extra: {install_command('sweeps')}"
     return message

@@ -60,14 +60,36 @@ def built_from(key: str, paths: Sequence[str], base: type[Kind]) -> list[Kind]:
     return every
 
 
-class Callbacks:
-    """All of a run's callbacks."""
+def check_signatures(given: object, base: type) -> None:
+    """Refuse a method that can't be called as the one of `base` is, however late that would be."""
+    for name, function in vars(base).items():
+        if not (inspect.isfunction(function) and hasattr(given, name)):
+            continue
+        _, *arguments = names = list(inspect.signature(function).parameters)
+        try:
+            inspect.signature(getattr(given, name)).bind(*arguments)
+        except TypeError as error:
+            raise UsageError(
+                f"{type(given).__name__}.{name} can't be called as the trainer calls it: {error}.\n"
+                f"Define it as {name}({', '.join(names)})."
+            ) from None
 
-    def __init__(self, run: Run, given: Sequence[Callback]) -> None:
+
+def stray_events(given: object, base: type) -> list[str]:
+    """The methods that are named like events, but that `base` lacks."""
+    names = (name for name in dir(given) if name.startswith("on_") and not hasattr(base, name))
+    return [name for name in names if inspect.ismethod(getattr(given, name))]
+
+
+class Callbacks:
+    """All of a run's callbacks. Its objective is the last, if that is a callback too."""
+
+    def __init__(self, run: Run, given: Sequence[Callback], objective: object) -> None:
         self.run = run
         self._all = [
             *built_from("trainer.callbacks", run.config.trainer.callbacks, Callback),
             *given,
+            *([objective] if isinstance(objective, Callback) else []),
         ]
         for callback in self._all:
             _check_events(callback)
@@ -133,16 +155,11 @@ def _check_events(callback: Any) -> None:
     if not isinstance(callback, Callback):
         raise UsageError(f"{callback!r} is not an instance of orthotrain.Callback.")
     name, events = type(callback).__name__, [x for x in vars(Callback) if x.startswith("on_")]
-    for method in (x for x in dir(callback) if x.startswith("on_")):
-        if method not in events and inspect.ismethod(getattr(callback, method)):
-            raise UsageError(
-                f"{name}.{method} would never be called. A callback's events are "
-                f"{', '.join(events)}.\nTo watch a run, use an orthotrain.Listener."
-            )
-    for event in events:
-        try:
-            inspect.signature(getattr(callback, event)).bind(None)
-        except TypeError as error:
-            raise UsageError(f"{name}.{event} must take (self, run): {error}.") from None
+    for method in stray_events(callback, Callback):
+        raise UsageError(
+            f"{name}.{method} would never be called. A callback's events are "
+            f"{', '.join(events)}.\nTo watch a run, use an orthotrain.Listener."
+        )
+    check_signatures(callback, Callback)
     if _overrides(callback, "state_dict") != _overrides(callback, "load_state_dict"):
         raise UsageError(f"{name} needs both state_dict and load_state_dict, to resume exactly.")

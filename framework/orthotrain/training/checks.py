@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
 from orthotrain.config import ModelConfig
+from orthotrain.data import Batches
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import Attention, Block, keeps_contract, takes_key
@@ -53,6 +54,20 @@ def _drop(modules: dict[nn.Module, str], module: nn.Module, _: object) -> None:
     modules.pop(module, None)
 
 
+def first_batch(built: BuiltModel, batches: Batches) -> Batch:
+    """The batch of step 1. An audit or a resume prepares a batch again, and must get the same."""
+    first, again = (built.prepared(batches.train(1), 1).map(torch.clone) for _ in range(2))
+    if first.layout != again.layout or not all(
+        x.allclose(again.tensors[name], 0, 0, equal_nan=True) for name, x in first.tensors.items()
+    ):
+        raise UsageError(
+            f"objective.name={built.config.objective.name} prepares another batch each time for "
+            "the same step, so the run couldn't be resumed.\nLet `prepare` depend on its arguments "
+            "alone, and draw from the global generators, which the run seeds."
+        )
+    return first
+
+
 class Checks:
     """Each check runs the real model on samples of the run's first batch, and leaves no trace."""
 
@@ -81,31 +96,46 @@ class Checks:
         memory.refuse_oversized_batch(self.built.backprop, self.batch, self.config, self.world)
 
     def refuse_broken_contract(self) -> None:
-        self._refuse_wrong_signatures()
+        self._refuse_wrong_signature()
         self._refuse_wrong_logits()
         self._refuse_lost_documents()
         self._refuse_shared_masks()
         self._refuse_skipped_adapters()
+        self._refuse_remembering_loss()
         self._refuse_unsummed_loss()
 
-    def _refuse_wrong_signatures(self) -> None:
-        calls: list[tuple[Callable[..., object], str, int, dict[str, int]]] = []
-        calls += [(self.objective.loss, "loss(self, model, batch, key)", 3, {})]
-        calls += [(self.objective.count, "count(self, batch)", 1, {})]
-        if isinstance(self.objective, NextToken):
+    def _refuse_wrong_signature(self) -> None:
+        if not isinstance(self.objective, NextToken):
+            return
+        forward, form = self.model.forward, "forward(self, tokens, targets=None, *, key=None)"
+        try:
             # A model that takes targets but no key would train without its ops' dropout.
-            gives_loss = takes_key(self.model) or hasattr(self.model, "ops")
-            form = "forward(self, tokens, targets=None, *, key=None)"
-            calls += [(self.model.forward, form, 2, {"key": 0})] if gives_loss else []
-            calls += [(self.model.forward, f"{form}, or as forward(self, tokens)", 1, {})]
-        for method, form, arguments, keywords in calls:
-            try:
-                inspect.signature(method).bind(*range(arguments), **keywords)
-            except TypeError as error:
-                raise UsageError(
-                    f"{method.__qualname__} can't be called as the trainer calls it: {error}.\n"
-                    f"Define it as {form}."
-                ) from None
+            if takes_key(self.model) or hasattr(self.model, "ops"):
+                inspect.signature(forward).bind("tokens", "targets", key=None)
+            form += ", or as forward(self, tokens)"
+            inspect.signature(forward).bind("tokens")
+        except TypeError as error:
+            raise UsageError(
+                f"{forward.__qualname__} can't be called as the trainer calls it: {error}.\n"
+                f"Define it as {form}."
+            ) from None
+
+    def _refuse_remembering_loss(self) -> None:
+        """What `loss` keeps would follow the micro-batches and validations, and not be saved."""
+        if isinstance(self.objective, NextToken):
+            return
+        one = self.batch[:1]
+        with leaving_no_trace(self.model, self.ops.device, self.objective):
+            # Each is taken twice, since a kernel that sums with atomics may not repeat itself.
+            before = {self._loss(one), self._loss(one, remembers=True)}
+            after = {self._loss(one), self._loss(one)}
+        if len(before) == len(after) == 1 and before != after:
+            raise UsageError(
+                f"{self._author} changes itself in `loss`, which then gives another loss for the "
+                "same sample. Micro-batches or a resume would alter the run.\nFor a schedule, add "
+                "a tensor in prepare(batch, step). For other state, derive the class from "
+                "orthotrain.Callback too, change it in on_update, and give it in state_dict."
+            )
 
     def _refuse_lost_documents(self) -> None:
         """Under document masks, a token must not attend to the documents before its own."""
@@ -327,9 +357,10 @@ class Checks:
             )
 
     @torch.no_grad()
-    def _loss(self, batch: Batch, *, training: bool = True) -> float:
+    def _loss(self, batch: Batch, *, training: bool = True, remembers: bool = False) -> float:
         device, key = self.ops.device, DropoutKey(0) if training else None
-        with leaving_no_trace(self.model, device, self.objective), autocast(device, self.ops.dtype):
+        restored = () if remembers else (self.objective,)
+        with leaving_no_trace(self.model, device, *restored), autocast(device, self.ops.dtype):
             model = for_objective(self.model.train(training))
             return float(summed_loss(self.objective.loss(model, batch, key)))
 
@@ -354,6 +385,8 @@ class Checks:
         count = self.objective.count(batch)
         if not (isinstance(count, Real) or (isinstance(count, Tensor) and count.ndim == 0)):
             raise UsageError(f"{self._author} must count a batch as one number, not {count!r}.")
+        if count < 0:
+            raise UsageError(f"{self._author} counts {count:g}, and a count can't be negative.")
         return float(count)
 
     @property

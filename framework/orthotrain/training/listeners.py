@@ -19,7 +19,7 @@ from orthotrain.system.generators import seed_step
 from orthotrain.system.logs import UNPRINTED
 from orthotrain.system.sharding import local
 from orthotrain.system.terminal import showing_progress
-from orthotrain.training.callbacks import built_from
+from orthotrain.training.callbacks import Callback, built_from, check_signatures, stray_events
 from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Listeners:
         if session.world.rank > 0:
             return
         named = built_from("trainer.listeners", self.run.config.trainer.listeners, Listener)
-        self._listeners += [(one, None) for one in (*given, *named)]
+        self._listeners += [(_checked(one), None) for one in (*given, *named)]
         for plugin in session.registry.plugins:
             try:
                 offered = plugin.collect("orthotrain_listeners", Listener, run=self.run)
@@ -86,7 +86,9 @@ class Listeners:
         self.notify_alone(event, *arguments)
         self.session.train_step.expect_changes()
         changed = watches and _checksums(run.model) != before
-        changed, run.stop_reason = world.from_first((changed, run.stop_reason))
+        changes, reasons = zip(*world.gather((changed, run.stop_reason)), strict=True)
+        changed = changes[0]
+        run.stop_reason = next((why for why in reasons if why is not None), None)  # of any rank
         if changed and run.config.trainer.strategy == "fsdp":
             raise UsageError(
                 f"A listener changed the weights in {event}, but under FSDP it has only the first "
@@ -124,6 +126,19 @@ class Listeners:
             listener.on_step(self.run, {**self._pending.pop(id(listener)), **arguments[0]})
         else:
             getattr(listener, event)(self.run, *arguments)
+
+
+def _checked(listener: Listener) -> Listener:
+    if isinstance(listener, type | Callback) and not isinstance(listener, Listener):
+        raise UsageError(f"{listener!r} is not an instance of orthotrain.Listener.")
+    check_signatures(listener, Listener)
+    events = ", ".join(name for name in vars(Listener) if name.startswith("on_"))
+    for method in stray_events(listener, Listener):  # not refused, since it may be a helper
+        log.warning(
+            "The run never calls %s.%s. A listener's events are %s.",
+            *(type(listener).__name__, method, events),
+        )
+    return listener
 
 
 def _checksums(model: nn.Module) -> list[int]:

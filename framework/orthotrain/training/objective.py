@@ -16,13 +16,14 @@ from orthotrain.model import takes_key
 from orthotrain.ops.contract import widened
 from orthotrain.registry import Ops, Registry
 from orthotrain.tokenizer import Tokenizer
+from orthotrain.training.callbacks import Callback, check_signatures, stray_events
 
 
 class Objective:
     """Subclass it, and name it in `objective.name`. It is built as `cls(**objective.options)`.
 
     The modules and tensors among its attributes move to the run's device. They are neither trained
-    nor saved.
+    nor saved. One that has state to keep is also a `Callback`, and changes it in those events.
     """
 
     # Whether a position's output must not depend on later tokens. A run checks that before step 1.
@@ -108,6 +109,8 @@ def objective_class(config: ObjectiveConfig, registry: Registry) -> type[Objecti
 
 def set_up(objective: Objective, model: nn.Module, ops: Ops) -> Objective:
     """Show the objective its model, and then move and freeze what it holds."""
+    check_signatures(objective, Objective)
+    _refuse_unheard_events(objective)
     objective.setup(model, ops)
     for name, held in list(vars(objective).items()):
         if isinstance(held, Tensor) and not isinstance(held, nn.Parameter):
@@ -122,6 +125,17 @@ def set_up(objective: Objective, model: nn.Module, ops: Ops) -> Objective:
                 "nor saved.\nPut it in the model."
             )
     return objective
+
+
+def _refuse_unheard_events(objective: Objective) -> None:
+    unheard = stray_events(objective, Objective)
+    if hasattr(objective, "state_dict") and not isinstance(objective, nn.Module):
+        unheard.append("state_dict")
+    if unheard and not isinstance(objective, Callback):
+        raise UsageError(
+            f"{type(objective).__name__}.{unheard[0]} would never be called.\n"
+            "Derive the class from orthotrain.Callback too."
+        )
 
 
 def held_modules(objective: Objective, model: nn.Module) -> list[nn.Module]:

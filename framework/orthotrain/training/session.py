@@ -24,7 +24,7 @@ from orthotrain.system.world import World, own_place
 from orthotrain.training.backprop import autocast
 from orthotrain.training.build import BuiltModel, RunPlan
 from orthotrain.training.callbacks import Callback, Callbacks
-from orthotrain.training.checks import Checks, check_plan
+from orthotrain.training.checks import Checks, check_plan, first_batch
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.evaluation import Score, record_validation, score
 from orthotrain.training.frozen_base import row_sums
@@ -69,7 +69,7 @@ class Session(BuiltModel):
             plan = self._plan(config, model, registry or default_registry())
             self._build(plan, model, callbacks)
         try:
-            self._begin(self.batch(1))
+            self._begin(first_batch(self, self.batches))
         except MissingTensor:  # a loop of the user's own may bring it, to its first step
             if launch or self._state:
                 raise
@@ -101,7 +101,7 @@ class Session(BuiltModel):
         self.record = Record(start, self.corpus, self.ops, model, held, world, self.registry)
         self.run = run = self.record.run
         run.result.transforms = self.transforms
-        self._unread, self._callbacks = UnreadSteps(run), Callbacks(run, callbacks)
+        self._unread, self._callbacks = UnreadSteps(run), Callbacks(run, callbacks, self.objective)
         # Other code that holds the model may change it between steps.
         self._model_is_lent = self.is_given or bool(self._callbacks)
 
