@@ -49,6 +49,11 @@ class Batch:
         return {name: x for name, x in vars(self).items() if x is not None}
 
     @property
+    def further(self) -> list[str]:
+        """The names of its further tensors."""
+        return [name for name in self.tensors if name not in ("tokens", "targets", "documents")]
+
+    @property
     def layout(self) -> list[tuple[str, torch.Size, torch.dtype]]:
         return [(name, x.shape, x.dtype) for name, x in self.tensors.items()]
 

@@ -49,8 +49,11 @@ class Distill(Objective):
 
     def loss(self, model: nn.Module, batch: Batch, key: DropoutKey | None) -> Output:
         student = Logits.of(model, batch, key)
-        with torch.no_grad():
-            teacher = Logits.of(self.teacher, batch)
+        try:
+            with torch.no_grad():
+                teacher = Logits.of(self.teacher, batch)
+        except UsageError as error:
+            raise UsageError(f"For the teacher {self.source}, {error}") from error
         divergences = per_position(self._divergences, student, teacher)
         return Output(divergences.where(batch.targets.flatten() != -100, 0).sum(), student.losses)
 

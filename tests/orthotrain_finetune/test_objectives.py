@@ -1,6 +1,7 @@
 """DPO against TRL, and distillation against the whole matrix of logits."""
 
 import copy
+import shlex
 
 import datasets
 import pytest
@@ -11,8 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import orthotrain
 from orthotrain import Session, UsageError
+from orthotrain_finetune.dpo import DPO
 from tests.data.chats import TEMPLATES, save_chat_tokenizer, turns, write_rows
 from tests.huggingface.llamas import save_llama
+from tests.training.runs import exit_status
 
 ANSWERS = [("yes", "no"), ("it is the type", "an"), ("so", "so it is 42 and so"), ("42", "42")]
 TEXTS = [
@@ -177,3 +180,22 @@ def test_a_teacher_with_another_tokenizer_is_refused(base, tmp_path):
     distill = "objective.name=distill", f"+objective.options.teacher={teacher}"
     with pytest.raises(UsageError, match="another tokenizer"):
         Session(tuning(base, [turns("a", "b"), turns("c", "d")], tmp_path, *distill))
+
+
+class MeanOfPairs(DPO):
+    def loss(self, model, batch, key):
+        return super().loss(model, batch, key).value / self.count(batch)
+
+
+def test_dpo_is_gated_on_the_layout_of_its_pairs(base, tmp_path):
+    def gate(name):
+        switches = "trainer.micro_batch_size=1", "trainer.precision=fp32"
+        config = tuning(base, TEXTS, tmp_path, f"objective.name={name}", *switches)
+        one = orthotrain.GateConfig(layer="orthogonality", vary=False, vary_dropout=False)
+        return orthotrain.run_gates(config, one)
+
+    sound, mean = gate("dpo"), gate(f"{__name__}.MeanOfPairs")
+    assert (sound.failed, bool(sound.passed)) == (0, True), sound.explain()
+    assert mean.culprits[0]["trainer.micro_batch_size"] == 1
+    command = shlex.split(mean.findings[0].command)[1:]
+    assert exit_status(*command, f"hydra.run.dir={tmp_path / 'again'}") == 1

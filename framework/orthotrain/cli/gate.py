@@ -53,7 +53,7 @@ def unused(config: GateRun) -> list[str]:
     switches = "device precision micro_batch_size compile cuda_graphs processes strategy own_masks"
     return [
         *("resume", "optimizer.*", "plugins.tensorboard.*", "data.*", "!data.document_masks"),
-        *("!data.path", "!data.tokenizer") * (config.objective != ObjectiveConfig()),
+        *["!data.*"] * (config.objective != ObjectiveConfig()),
         *("trainer.*", *(f"!trainer.{name}" for name in switches.split())),
     ]
 

@@ -244,7 +244,7 @@ class Checks:
         """If the count adds up over a sample's positions, the loss must too."""
         length = sample.tokens.shape[1]
         counted = (sample.targets != IGNORED_TARGET).cumsum(1)
-        if counted.max() < 4 or sample.tensors.keys() - {"tokens", "targets", "documents"}:
+        if counted.max() < 4 or sample.further:
             return
         quarters = (counted - 1) * 4 // counted.max()
         hidden = [sample.targets.masked_fill(quarters != n, IGNORED_TARGET) for n in range(4)]

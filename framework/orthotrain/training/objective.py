@@ -56,7 +56,7 @@ class NextToken(Objective):
     is_likelihood = True
 
     def check_data(self, batch: Batch, tokenizer: Tokenizer) -> None:
-        for name in batch.tensors.keys() - {"tokens", "targets", "documents"}:
+        for name in batch.further:
             raise UsageError(
                 f"The data gives each token a `{name}`, which objective.name=next_token would "
                 "ignore.\nName the objective that reads it, such as dpo for pairs."

@@ -81,7 +81,7 @@ class TrainerSwitches:
         axes: dict[str, Axis] = {WINDOW: [{}], DOCUMENTS: [{}]}
         if varies and context.config.model.window is None:
             axes[WINDOW].append({WINDOW: context.models.widest_window})
-        if context.config.data.document_masks:
+        if context.config.data.document_masks or context.models.layout is not None:
             axes[DOCUMENTS] = [{DOCUMENTS: True}]
         elif varies:
             axes[DOCUMENTS].append({DOCUMENTS: True})

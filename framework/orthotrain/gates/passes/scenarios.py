@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, summed_loss
 from orthotrain.config import Config, ModelConfig, ObjectiveConfig, TrainerConfig
+from orthotrain.data import Batches
 from orthotrain.errors import Declined, UsageError
 from orthotrain.gates.calls.context import OpContext, References, chosen_ops, dtype_of, precision_of
 from orthotrain.gates.engine.bounds import Observation, add_noise
@@ -54,6 +55,7 @@ MATHS = DROPOUT, ATTENTION_DROPOUT, WINDOW, DOCUMENTS  # these change the refere
 
 SEQUENCE_LENGTH = 141  # ends inside the second tile of 128
 INTERPRETED_LENGTH = 37  # the interpreter takes milliseconds for each row
+LAYOUT_SAMPLES = 8
 STEPS = 1, 2**31 + 2, 3  # a captured graph is replayed for all three
 AUXILIARY = "auxiliary loss "  # the prefix of an auxiliary loss's name in an observation
 
@@ -100,7 +102,7 @@ class TrainerContext(OpContext):
     def _try_on_references(self, models: "SmallModels") -> set[str]:
         """Compute one loss on the CPU, and return the ops that it called."""
         shape = next(models.candidates({DROPOUT: 0.2}))
-        scenario = Scenario(shape, 2, seed=0, objective=self.config.objective)
+        scenario = Scenario(shape, 2, seed=0, objective=self.config.objective, layout=models.layout)
         ops = References(self.registry, torch.device("cpu"), torch.float64, None)
         with keeping_generators(self.device), noting_calls(ops, self.registry) as called:
             summed_loss(SmallRun(self, scenario, ops).forward())
@@ -113,13 +115,24 @@ class TrainerContext(OpContext):
 
     @functools.cached_property
     def models(self) -> "SmallModels":
-        models = SmallModels(self)
+        """The smallest models, on the plainest batches, that the objective takes."""
+        if not self.named_objective or self._objective_takes(SmallModels(self)):
+            return SmallModels(self)
+        plan = RunPlan(self.config, registry=self.registry)
+        layout = Batches(plan.corpus, plan.config.model, LAYOUT_SAMPLES, self.config.seed).train(1)
+        # A teacher has the real model's vocabulary and context, and pairs come from the corpus.
+        real = plan.config.model
+        if not layout.further:
+            return SmallModels(self, only=real)
+        small = SmallModels(self, layout=layout)
+        return small if self._objective_takes(small) else SmallModels(self, real, layout)
+
+    def _objective_takes(self, models: "SmallModels") -> bool:
         try:
-            if self.named_objective:
-                self._try_on_references(models)
-        except Exception:  # as a teacher does, whose vocabulary and context are the real model's
-            return SmallModels(self, only=RunPlan(self.config, registry=self.registry).config.model)
-        return models
+            self._try_on_references(models)
+        except Exception:
+            return False
+        return True
 
     def scenario(self, settings: Settings) -> "Scenario":
         """The model and batch to try a combination on.
@@ -128,9 +141,8 @@ class TrainerContext(OpContext):
         """
         batch_size = settings.get(PROCESSES, 1) * (settings.get(MICRO_BATCH, 1) + 1)
         model, packed, config = self.models.serving(settings), DOCUMENTS in settings, self.config
-        return Scenario(
-            model, batch_size, config.seed, documents=packed, objective=config.objective
-        )
+        plain = Scenario(model, batch_size, config.seed, documents=packed)
+        return dataclasses.replace(plain, objective=config.objective, layout=self.models.layout)
 
     def loss_scale(self, scenario: "Scenario", dtype: torch.dtype) -> float:
         """1, or in fp16 an eighth of the scale at which the trainer would settle."""
@@ -154,11 +166,14 @@ class TrainerContext(OpContext):
 class SmallModels:
     """A few small shapes of the user's model, since an implementation may decline the first.
 
-    With `only`, combinations get that shape alone, with fewer layers and tokens.
+    With `only`, combinations get that shape alone, with fewer layers and tokens. `layout` is for
+    their `Scenario`.
     """
 
-    def __init__(self, context: OpContext, only: ModelConfig | None = None) -> None:
-        self.context, self.only = context, only
+    def __init__(
+        self, context: OpContext, only: ModelConfig | None = None, layout: Batch | None = None
+    ) -> None:
+        self.context, self.only, self.layout = context, only, layout
         self.length = INTERPRETED_LENGTH if context.interpreted else SEQUENCE_LENGTH
         self.widest_window = self.length // 3 + 2  # a wider one hides too few keys to matter
         self._reasons = functools.cache(self._ask)
@@ -249,6 +264,8 @@ class Scenario:
     noisy_weights: bool = True
     documents: bool = False
     objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig)
+    # Samples of the corpus, whose documents, counted targets and further tensors the batches take.
+    layout: Batch | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def with_dropout(self, p: float) -> "Scenario":
         model = dataclasses.replace(self.model, dropout=p, attention_dropout=None)
@@ -263,6 +280,11 @@ class Scenario:
         generator = torch.Generator().manual_seed(self.seed ^ step)
         shape = 2, self.batch_size, self.model.sequence_length
         tokens, targets = torch.randint(self.model.vocab_size or 1, shape, generator=generator)
+        if self.layout is not None:
+            rows = (step + torch.arange(self.batch_size)) % len(self.layout)
+            real = _resampled(self.layout[rows], shape[2], generator)
+            targets[real.targets == IGNORED_TARGET] = IGNORED_TARGET
+            return real.replace(tokens=tokens, targets=targets)
         starts = torch.randint(shape[2], shape[:2], generator=generator)
         positions = torch.arange(shape[2])
         targets[0, positions % 7 > 0] = IGNORED_TARGET
@@ -278,6 +300,16 @@ class Scenario:
 
     def key(self, step: Tensor) -> DropoutKey:
         return DropoutKey(2**64 - 1 - self.seed, step)  # a seed that no int64 can hold
+
+
+def _resampled(batch: Batch, length: int, generator: torch.Generator) -> Batch:
+    """The samples stretched or thinned to `length`, keeping the places where their parts begin."""
+    parts = batch.replace(tokens=None, targets=batch.targets == IGNORED_TARGET).tensors.values()
+    begins = torch.stack([x != x.roll(1, 1) for x in parts]).any(0)
+    priority = begins + torch.rand(begins.shape, generator=generator)
+    kept = priority.topk(min(length, begins.shape[1])).indices.sort().values
+    places = kept[:, torch.arange(length) * kept.shape[1] // length]
+    return batch.map(lambda x: x.gather(1, places))
 
 
 class SmallRun:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from orthotrain.config import ModelConfig
+from orthotrain.config import DataConfig, ModelConfig
 from orthotrain.config.fields import no_effect
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.conformance import Conformance
@@ -266,6 +266,10 @@ class TrainerSuite(OpSuite, PassSuite):
         if shape := context.models.only:
             settings["model.vocab_size"] = shape.vocab_size
             settings["model.sequence_length"] = shape.sequence_length
+        if context.models.layout is not None:
+            settings["model.sequence_length"] = context.models.layout.tokens.shape[1]
+            data, plain = vars(context.config.data), vars(DataConfig())
+            settings |= {f"data.{name}": x for name, x in data.items() if x != plain[name]}
         if check.label == CAUSALITY:
             settings["model.layers"] = context.config.model.layers
         if context.gate.level != "default":
