@@ -32,6 +32,20 @@ def test_no_call_leaves_a_trace_in_the_next():
     assert (load_config().model.layers, load_config().named_settings()) == (4, set())
 
 
+def test_a_recipe_names_its_settings_as_its_file_has_them_now(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    chosen = f"hydra.searchpath=[file://{tmp_path}]", "experiment=mine"
+    for name in "layers", "heads":
+        recipe = f"# @package _global_\nmodel:\n  {name}: 4\n"
+        (tmp_path / "experiment/mine.yaml").write_text(recipe)
+        assert load_config(*chosen).named_settings() == {f"model.{name}"}
+
+
+def test_one_value_for_a_list_is_told_the_spelling():
+    with pytest.raises(UsageError, match=r"written as \[a\]"):
+        load_config("trainer.callbacks=mine.Average")
+
+
 @pytest.mark.parametrize(
     "override",
     ["trainer.stpes=3", "trainer.steps=0", "ops.attention=flsh", "model=huge", "text", "seed=1,2"],

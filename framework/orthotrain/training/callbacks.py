@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -67,7 +68,8 @@ def check_signatures(given: object, base: type) -> None:
             continue
         _, *arguments = names = list(inspect.signature(function).parameters)
         try:
-            inspect.signature(getattr(given, name)).bind(*arguments)
+            with suppress(ValueError):  # a built-in such as `print` shows no signature
+                inspect.signature(getattr(given, name)).bind(*arguments)
         except TypeError as error:
             raise UsageError(
                 f"{type(given).__name__}.{name} can't be called as the trainer calls it: {error}.\n"
