@@ -119,11 +119,11 @@ class TrainerContext(OpContext):
         if not self.named_objective or self._objective_takes(SmallModels(self)):
             return SmallModels(self)
         plan = RunPlan(self.config, registry=self.registry)
-        layout = Batches(plan.corpus, plan.config.model, LAYOUT_SAMPLES, self.config.seed).train(1)
         # A teacher has the real model's vocabulary and context, and pairs come from the corpus.
-        real = plan.config.model
-        if not layout.further:
+        real, corpus = plan.config.model, plan.corpus
+        if not any(part.examples and part.examples.tensors for part in corpus.parts):
             return SmallModels(self, only=real)
+        layout = Batches(corpus, real, LAYOUT_SAMPLES, self.config.seed).train(1)
         small = SmallModels(self, layout=layout)
         return small if self._objective_takes(small) else SmallModels(self, real, layout)
 
