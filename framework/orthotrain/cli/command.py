@@ -37,7 +37,8 @@ class Command(Generic[Schema]):
 
     def defaults(self) -> DictConfig:
         """The schema, with a key for each op and each plugin that has options. Don't change it."""
-        return _defaults(self.schema, default_registry())
+        schema: type = self.schema
+        return _defaults(schema, default_registry())
 
     def values(self, composed: DictConfig) -> dict[str, Any]:
         """A job's settings as plain values, with interpolations resolved."""
