@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 
+import peft
 import pytest
 import torch
 import transformers
@@ -100,6 +101,22 @@ def test_it_resumes_exactly_and_its_verdict_is_cached(gpt2, tmp_path, monkeypatc
     resumed = Session(config)
     assert session.step()["train/loss"] == resumed.step()["train/loss"]
     assert session.validate() == resumed.validate()
+
+
+def test_an_adapter_is_exported_merged_and_for_peft(gpt2, tmp_path):
+    session = Session(tuning(gpt2, "adapter.rank=2"))
+    for _ in range(3):
+        session.step()
+    run = str(session.save(tmp_path / "run"))
+    main(["export", run, str(tmp_path / "merged")])
+    main(["export", run, str(tmp_path / "adapter"), "--adapter"])
+    base = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
+    with torch.no_grad():
+        logits = session.model(TOKENS)
+        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(TOKENS).logits
+    for theirs in adapted, their_logits(tmp_path / "merged"):
+        torch.testing.assert_close(theirs, logits, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(their_logits(gpt2), logits, atol=1e-4)
 
 
 @pytest.mark.parametrize(

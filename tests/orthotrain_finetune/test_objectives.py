@@ -102,13 +102,18 @@ def test_dpo_learns_and_resumes_with_the_reference_of_its_start(base, tmp_path):
     assert session.validate() < 0.5
 
 
-def test_the_reference_shares_frozen_weights(base, tmp_path):
-    model = orthotrain.load_model(base)
-    model.embedding.requires_grad_(False)
-    config = tuning(base, TEXTS, tmp_path, "objective.name=dpo")
-    reference = Session(config, model=model).objective.reference
-    assert reference.embedding is model.embedding
-    assert reference.norm.weight is not model.norm.weight
+def test_with_an_adapter_the_reference_is_the_tuned_model_on_the_same_base(base, tmp_path):
+    chats = [turns(row["prompt"], row["rejected"]) for row in TEXTS]
+    tuned = Session(tuning(base, chats, tmp_path, "adapter.rank=2", "optimizer.lr=0.1"))
+    for _ in range(3):
+        tuned.step()
+    session = Session(tuning(tuned.save(tmp_path / "run"), TEXTS, tmp_path, "objective.name=dpo"))
+    assert session.validate() == pytest.approx(0.693147)
+    pairs = zip(session.model.parameters(), session.objective.reference.parameters(), strict=True)
+    assert {(x.requires_grad, x is y) for x, y in pairs} == {(True, False), (False, True)}
+    for _ in range(3):
+        session.step()
+    assert session.validate() < 0.693
 
 
 @pytest.mark.parametrize(
