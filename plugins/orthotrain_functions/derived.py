@@ -1,6 +1,9 @@
 """Derives further cases from one case of a new op, by changing its values and its sizes."""
 
+import fnmatch
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +17,7 @@ from orthotrain.gates import (
     DerivedCase,
     OpContext,
     evaluate,
+    forward,
     is_wide_float,
     largest,
     largest_finite,
@@ -33,15 +37,16 @@ Change = Callable[[Tensor, int, torch.dtype], Tensor]
 # are where an epsilon matters.
 SCALES = {"large-values": 300.0, "small-values": 1e-3}
 # What each size becomes in turn. From each tuple, we take the first that the op accepts.
+ROUND_SIZES = 4096, 2048, 512  # for a kernel that takes no others
 SIZES: list[tuple[str, tuple[int, ...]]] = [
     ("small", (1,)),
     ("small", (128,)),
     ("small", (129, 130)),
     ("medium", (4099, 4100, 1031, 1032, 259, 260)),
-    ("medium", (4096, 2048, 512)),  # for a kernel that takes only round sizes
+    ("medium", ROUND_SIZES),
 ]
 MOST_ELEMENTS = 1 << 22  # in any tensor that the reference makes, unless the first case has more
-MOST_ZEROED = 6  # arguments that get a case in which they alone are zero
+MOST_ZEROED = 6  # arguments that get cases in which they alone are zero, or aren't
 DIVERGED = 1e19  # a result's square would overflow fp32
 CPU = torch.device("cpu")
 
@@ -57,12 +62,12 @@ def derived_cases(op: Op, cases: list[Case], context: OpContext) -> list[Case]:
     """The cases derived from each `Example`, or else from the first case."""
     sources: list[tuple[Case, str]] = [(x, x.prefix) for x in cases if isinstance(x, Example)]
     sources = sources or [(cases[0], "auto-")]
-    with plain_state(context.device):
+    with plain_state(context.device), warnings.catch_warnings(action="ignore"):
         return [x for case, prefix in sources for x in _derived(context, op, case, prefix)]
 
 
 def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[Case]:
-    with _Resizing(0, 0) as noting:
+    with _Resizing(_Place(0), 0) as noting:
         example = first.make(Inputs(CPU, torch.float32))
     is_finite = _trouble(context, op, first.make, Inputs(context.device, torch.float32)) is None
 
@@ -73,17 +78,76 @@ def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[C
     for name, change in _changes(op, example).items():
         make = partial(_revalued, first.make, change)
         flags = {"scale": SCALES.get(name, 1.0), "ties": name == "tied"}
-        yield case(name, make, size=first.size, ordinary=first.make, **flags)
+        yield case(name, make, size=first.size, ordinary=(first.make,), **flags)
     if any(type(x) is float for x in (*example.args, *example.kwargs.values())):
-        yield case("halved-numbers", lambda draw: first.make(draw).map(_half, float))
+        yield case("halved-numbers", lambda draw: first.make(draw).map(_half, float), resized=True)
     limit = max(MOST_ELEMENTS, *(x.numel() for x in example.tensors()), 0)
-    for old, axis in _axes(noting.shapes):
-        for size, options in SIZES[axis is not None :]:  # an axis of 1 might only be broadcast
-            for new, at_size in _resizings(first.make, old, options, axis):
-                if new != old and _accepts(context, op, at_size, old, new, limit):
-                    name = f"{old}-as-{new}" + (f"-on-axis{axis}" if axis else "")
-                    yield case(name, partial(at_size, new), size=size)
-                    break
+    for size, place, options in _places(noting.shapes):
+        if size == "medium" and not _is_wanted(context, [prefix + place.name(x) for x in options]):
+            continue
+        for new, at_size in _resizings(first.make, place, options):
+            if new == place.old or not _accepts(context, op, at_size, place.old, new, limit):
+                continue
+            make: Make = partial(at_size, new)
+            if place.tensor and not _reads_everything(context, op, make):
+                continue
+            ordinary: tuple[Make, ...] = ()
+            if new == 1:
+                ordinary = first.make, partial(_repeated, context, op, first.make, make)
+            elif options == ROUND_SIZES:  # a long sum of centred values hides a narrow accumulator
+                make = partial(_revalued, make, _off_centre)
+            yield case(place.name(new), make, size=size, ordinary=ordinary, resized=True)
+            break
+
+
+def _is_wanted(context: OpContext, names: list[str]) -> bool:
+    """Whether the gate would run a medium case of one of these names. Finding its size is slow."""
+    pattern = context.gate.case
+    return bool(fnmatch.filter(names, pattern)) if pattern else context.level != "brief"
+
+
+def _repeated(context: OpContext, op: Op, given: Make, at_one: Make, draw: Inputs) -> Call:
+    """The given call with the values that it has at a size of 1, repeated along that axis.
+
+    A result that cancels to zero at that size, as a norm's gradient does, shows its terms here.
+    """
+    few, call = iter(at_one(draw).tensors()), given(draw)
+
+    def repeat(x: Tensor) -> Tensor:
+        values = next(few).detach()
+        return leaf(x, values.expand_as(x).clone()) if is_wide_float(x) else x
+
+    with suppress(RuntimeError, StopIteration):  # its shapes may differ in other ways too
+        repeated = call.map(repeat)
+        if not _trouble(context, op, lambda _: repeated, draw):
+            return repeated
+    return call
+
+
+def _reads_everything(context: OpContext, op: Op, make: Make) -> bool:
+    """Whether the results depend on the last value of each float tensor.
+
+    A reference that loops over one tensor's length, or ignores an `out`, accepts sizes that don't
+    fit together.
+    """
+    call = make(Inputs(CPU, torch.float32)).map(Tensor.detach)
+    for number, x in ((n, x) for n, x in enumerate(call.tensors()) if is_wide_float(x)):
+        with suppress(Exception):
+            poisoned = call.map(Tensor.clone)
+            poisoned.tensors()[number][(-1,) * x.ndim] = torch.nan
+            results = forward(getattr(context.references(torch.float32), op.name), poisoned)
+            if any(y.isnan().any() for y in results.values() if isinstance(y, Tensor)):
+                continue
+        return False
+    return True
+
+
+def _off_centre(x: Tensor, *_: object) -> Tensor:
+    return x + rms(x.nan_to_num(0, 0, 0)) if _has_both_signs(x) else x
+
+
+def _has_both_signs(x: Tensor) -> bool:
+    return bool((x > 0).any() and (x < 0).any())
 
 
 def _scaled(scale: float, x: Tensor, *_: object) -> Tensor:
@@ -99,7 +163,7 @@ def _changes(op: Op, example: Call) -> dict[str, Change]:
     chosen = _changeable(example)
     names = list(named_tensors(op, example))
     # Where only some tensors have one sign, as a decay or a probability has, it is their domain.
-    free = [n for n, x in chosen.items() if (x > 0).any() and (x < 0).any()] or list(chosen)
+    free = [n for n, x in chosen.items() if _has_both_signs(x)] or list(chosen)
 
     def signed(change: Change) -> Change:
         return lambda x, n, dtype: change(x, n, dtype) if n in free else x
@@ -114,8 +178,8 @@ def _changes(op: Op, example: Call) -> dict[str, Change]:
 
         return signed(shift)
 
-    def only(number: int) -> Change:
-        return lambda x, n, _: torch.zeros_like(x) if n == number else x
+    def zeroed(numbers: set[int]) -> Change:
+        return lambda x, n, _: torch.zeros_like(x) if n in numbers else x
 
     changes: dict[str, Change] = {
         **{name: partial(_scaled, scale) for name, scale in SCALES.items()},
@@ -130,7 +194,9 @@ def _changes(op: Op, example: Call) -> dict[str, Change]:
         changes["shifted-apart"] = shifted(1, -1)
     for number in list(chosen)[:MOST_ZEROED] if len(chosen) > 1 else ():
         name = "".join(x if x.isalnum() else "-" for x in names[number]).strip("-")
-        changes[f"zero-{name}"] = only(number)
+        changes[f"zero-{name}"] = zeroed({number})
+        if len(chosen) > 2:  # an epsilon counts only once all the terms beside it vanish
+            changes[f"zero-all-but-{name}"] = zeroed(chosen.keys() - {number})
     return changes if chosen else {}
 
 
@@ -185,17 +251,46 @@ def _trouble(
     return "the reference itself isn't finite"
 
 
-def _axes(shapes: set[tuple[int, ...]]) -> Iterator[tuple[int, int | None]]:
-    """Each size to change: wherever it occurs, and on each axis if one tensor has it twice."""
-    for old in sorted({size for shape in shapes for size in shape} - {0, 1}):
-        yield old, None
+@dataclass(frozen=True)
+class _Place:
+    """Where a size changes: wherever it is `old`, or only on one axis or in one tensor."""
+
+    old: int
+    axis: int | None = None  # from the end
+    tensor: int | None = None  # from 1, in the order in which they are made
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether a count or an integer argument may follow it. A 1 there is seldom a size."""
+        return self.old > 1 and not (self.axis or self.tensor)
+
+    def name(self, new: int) -> str:
+        within = f"-on-axis{self.axis}" if self.axis else f"-in-tensor-{self.tensor}"
+        return f"{self.old}-as-{new}" + (within if self.axis or self.tensor else "")
+
+
+def _places(shapes: list[tuple[int, ...]]) -> Iterator[tuple[str, _Place, tuple[int, ...]]]:
+    """Each place to change, with the case's `size` and the sizes to try there.
+
+    Sizes that are equal in the example may be so by chance. When they part, none becomes 1, and a 1
+    becomes no other size of the call, since the reference might then only be broadcasting.
+    """
+    sizes = {size for shape in shapes for size in shape}
+    if 1 in sizes:
+        yield "small", _Place(1), tuple(x for x in (3, 2, 4, 5) if x not in sizes)
+    for old in sorted(sizes - {0, 1}):
+        yield from ((size, _Place(old), options) for size, options in SIZES)
         twice = [shape for shape in shapes if shape.count(old) > 1]
         axes = {n - len(shape) for shape in twice for n, size in enumerate(shape) if size == old}
-        yield from ((old, axis) for axis in sorted(axes))
+        for axis in sorted(axes):
+            yield from ((size, _Place(old, axis), options) for size, options in SIZES[1:])
+        holders = [n for n, shape in enumerate(shapes, start=1) if old in shape]
+        for tensor in holders if len(holders) > 1 and old > 3 else ():
+            yield "small", _Place(old, tensor=tensor), (old // 2,)
 
 
 def _resizings(
-    make: Make, old: int, options: tuple[int, ...], axis: int | None
+    make: Make, place: _Place, options: tuple[int, ...]
 ) -> Iterator[tuple[int, Callable[[int, Inputs], Call]]]:
     """Each new size with a way to make the call at any size.
 
@@ -203,24 +298,24 @@ def _resizings(
     """
 
     def resized(integers_too: bool, new: int, draw: Inputs) -> Call:
-        with _Resizing(old, new, axis):
+        with _Resizing(place, new):
             call = make(draw)
-        return call.map(lambda x: new if x == old and integers_too else x, int)
+        return call.map(lambda x: new if x == place.old and integers_too else x, int)
 
     for new in options:
-        for integers_too in (False,) if axis else (True, False):
+        for integers_too in (True, False) if place.is_everywhere else (False,):
             yield new, partial(resized, integers_too)
 
 
 class _Resizing(TorchFunctionMode):
-    """Gives new tensors `new` wherever a size is `old`, or only on one axis from the end."""
+    """Gives new tensors the size `new` in one place."""
 
     SHAPED = torch.randn, torch.rand, torch.zeros, torch.ones, torch.empty  # take sizes or a shape
-    COUNTED = torch.randint, torch.full, torch.arange, torch.randperm, torch.eye
+    COUNTED = torch.randint, torch.full, torch.arange, torch.randperm, torch.eye, torch.normal
 
-    def __init__(self, old: int, new: int, axis: int | None = None) -> None:
-        self.old, self.new, self.axis = old, new, axis
-        self.shapes: set[tuple[int, ...]] = set()  # all that were asked for
+    def __init__(self, place: _Place, new: int) -> None:
+        self.place, self.new = place, new
+        self.shapes: list[tuple[int, ...]] = []  # all that were asked for
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -233,11 +328,16 @@ class _Resizing(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _changed(self, given: Any) -> Any:
+        place, new = self.place, self.new
         if not isinstance(given, tuple | list):  # a count, such as that of the classes
-            return self.new if type(given) is int and given == self.old and not self.axis else given
-        self.shapes.add(tuple(given))
+            return (
+                new if type(given) is int and given == place.old and place.is_everywhere else given
+            )
+        self.shapes.append(tuple(given))
+        if place.tensor not in (len(self.shapes), None):
+            return given
         sizes = enumerate(given, start=-len(given))
-        return [self.new if x == self.old and self.axis in (n, None) else x for n, x in sizes]
+        return [new if x == place.old and place.axis in (n, None) else x for n, x in sizes]
 
 
 def _accepts(

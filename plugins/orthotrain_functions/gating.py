@@ -30,8 +30,11 @@ from orthotrain.gates import (
     rewrite_call,
 )
 from orthotrain_functions.derived import Make
+from orthotrain_functions.offsets import PAST_32_BITS
 from orthotrain_functions.prepared import OP, REFUSALS, PreparedKernel
 from orthotrain_functions.sides import Function
+
+OTHER_STRIDES = "layouts-", "rearranged", "summed", PAST_32_BITS
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,9 @@ class FunctionCheck(Conformance):
                 torch.cuda.synchronize(context.device)
             # A failed `view` speaks of contiguous subspaces, and is no refusal.
             on_purpose = isinstance(error, REFUSALS) or re.search("contiguous(?! sub)", str(error))
-            refuses_layout = on_purpose and self.variant.startswith("layouts-")
+            refuses_layout = on_purpose and (self.variant or self.case).startswith(OTHER_STRIDES)
             case = self.find_case(context)
-            if refuses_layout or (isinstance(case, DerivedCase) and not case.ordinary):
+            if refuses_layout or (isinstance(case, DerivedCase) and case.resized):
                 raise Declined(f"it raised {one_line(error)}", setting=self.label) from error
             raise
 

@@ -19,6 +19,7 @@ from orthotrain import (
     Inputs,
     Measure,
     Op,
+    Property,
     Registry,
     TrainerConfig,
     UsageError,
@@ -41,6 +42,7 @@ from orthotrain.gates import (
     require_room,
 )
 from orthotrain_functions.derived import Example, Make
+from orthotrain_functions.offsets import PAST_32_BITS, rows_far_apart
 from orthotrain_functions.sides import make_sides
 
 if TYPE_CHECKING:
@@ -78,7 +80,9 @@ class PreparedKernel:
         self._casts: dict[tuple[Make, torch.dtype], Callable[[Tensor], bool]] = {}
         self.examples: list[Case] = []  # one for each `make`
 
-        self.op = Op(name=OP, reference=self.reference, cases=lambda: self.examples)
+        self.op = Op(
+            name=OP, reference=self.reference, cases=lambda: self.examples, properties=self._large
+        )
         fields: Any = {"computes_in": kernel.computes_in, "repeatable": kernel.repeatable}
         offer = Implementation(OP, MINE, self.function, **fields)
         plugin = SimpleNamespace(
@@ -119,6 +123,12 @@ class PreparedKernel:
                 return judge.compare(expected, got | dict(zip(names, gradients, strict=False)))
             except Mismatch as mismatch:
                 return [Measure(str(mismatch), torch.inf, 0)]
+
+    def _large(self) -> list[Property]:
+        """Arguments that may be written are copied with their strides, which leaves no room."""
+        measure, finest = partial(rows_far_apart, self), self.examples[0].precisions[:1]
+        far = Property(PAST_32_BITS, measure, size="large", precisions=finest)
+        return [] if self.function.writes else [far]
 
     def _call(self, make: Make, draw: Inputs) -> Call:
         """What `make` gives, with a module's parameters, on the device and in the working dtype."""

@@ -50,7 +50,8 @@ def test_a_kernel_that_stays_inside_passes():
 
 def test_a_store_one_past_the_output_fails():
     report = gate(more_stored=1, level="brief")
-    assert all(x.status == "failed" for x in report.results if "overflowed" not in x.check.label)
+    others = {x.check.label for x in report.results if x.status != "failed"}
+    assert others <= {"given.overflowed", "given.other-gpu"}
     assert ("1 past out" if ON_CPU else "past a tensor") in report.explain()
 
 

@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
-from orthotrain import GateConfig, Implementation, run_gates
+from orthotrain import Call, Case, GateConfig, Implementation, Registry, hookimpl, run_gates
 from tests.gates.faulty import KERNEL_FAULTS
 from tests.gates.sound import SOUND, muon_by_terms
 from tests.gates.support import on_cpu, registry_with
@@ -57,3 +59,20 @@ def test_muon_may_round_every_term(precision, computes_in, case, seed):
     config = on_cpu({"muon": "mine"}, seed=seed, precision=precision)
     report = run_gates(config, GateConfig(op="muon", case=case), registry=registry)
     assert not report.failed, report.explain()
+
+
+def test_a_loss_may_round_its_log_sum_exp_at_the_size_of_the_logits():
+    def few_large_logits(draw):
+        hidden, weight = draw.activation(1, 32, std=40), draw.weight(131, 32, std=0.2)
+        return Call(hidden, weight, draw.integers(1, below=131))
+
+    def cases(op):
+        return [Case("few", few_large_logits)] * (op.name == "loss")
+
+    plugin = SimpleNamespace(
+        orthotrain_implementations=hookimpl(lambda: SOUND), orthotrain_cases=hookimpl(cases)
+    )
+    gate, registry = GateConfig(op="loss", case="few"), Registry({"under_test": plugin})
+    for seed in range(12):
+        report = run_gates(on_cpu({"loss": "sound"}, seed=seed), gate, registry=registry)
+        assert (report.passed, report.failed) == (1, 0), report.explain()

@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -116,13 +117,15 @@ class FP8Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, upstream):
-        a, b, upstream = map(_through_fp8, (*ctx.saved_tensors, upstream))
+        a, b = map(_through_fp8, ctx.saved_tensors)
+        upstream = _through_fp8(upstream, torch.float8_e5m2)
         return upstream @ b.T, a.T @ upstream
 
 
-def _through_fp8(x):
-    scale = x.float().abs().amax().clamp(min=1e-30) / 448
-    return (x.float() / scale).clamp(-448, 448).to(FP8).float() * scale
+def _through_fp8(x, dtype=FP8):
+    top = torch.finfo(dtype).max
+    scale = x.float().abs().amax().clamp(min=1e-30) / top
+    return (x.float() / scale).clamp(-top, top).to(dtype).float() * scale
 
 
 def tf32_product(a, b):
@@ -140,6 +143,11 @@ def top_three(x):
 def top_three_from_the_end(x):
     indices = x.shape[-1] - 1 - x.flip(-1).sort(stable=True, descending=True).indices[..., :3]
     return x.gather(-1, indices), indices
+
+
+def route(x, top=top_three):
+    """On large values, all the probabilities but one tie at zero."""
+    return top(x.float().softmax(-1))[1]
 
 
 def with_lse(x):
@@ -167,6 +175,71 @@ def newton_schulz(x, fused=True, steps=5):
     return x
 
 
+class CrossEntropyFromItsSum(torch.autograd.Function):
+    """Keeps only each row's log-sum-exp for backward."""
+
+    @staticmethod
+    def forward(ctx, x, targets):
+        sums = x.float().logsumexp(1, keepdim=True)
+        ctx.save_for_backward(x, sums, targets)
+        return (sums - x.gather(1, targets[:, None])).sum().to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, sums, targets = ctx.saved_tensors
+        return ((x - sums).exp() - functional.one_hot(targets, x.shape[1])) * upstream, None
+
+
+def read_out(queries, keys, values):
+    weights = (queries.float() @ keys.float().T / keys.shape[1] ** 0.5).softmax(1)
+    return (weights @ values.float()).to(queries.dtype)
+
+
+class ReadOutFromItsOutput(torch.autograd.Function):
+    """Takes the softmax's correction from the output, as flash attention does."""
+
+    @staticmethod
+    def forward(ctx, *tensors):
+        ctx.save_for_backward(*tensors)
+        return read_out(*tensors)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        queries, keys, values, upstream = (x.float() for x in (*ctx.saved_tensors, upstream))
+        scale = keys.shape[1] ** -0.5
+        weights = (queries @ keys.T * scale).softmax(1)
+        means = (weights @ values * upstream).flip(1).sum(1, keepdim=True)
+        scores = weights * (upstream @ values.T - means) * scale
+        return scores @ keys, scores.T @ queries, weights.T @ upstream
+
+
+def scaled_norm(x, gain):
+    return functional.layer_norm(x.float(), x.shape[-1:], gain.float(), eps=1e-8).to(x.dtype)
+
+
+class NormWithFusedProducts(torch.autograd.Function):
+    """Subtracts a rounded mean from products that it hasn't rounded, as a GPU's FMA does."""
+
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return scaled_norm(x, gain)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, gain, upstream = (one.double() for one in (*ctx.saved_tensors, upstream))
+        scale = (x.var(-1, correction=0, keepdim=True) + 1e-8).rsqrt()
+        y, products = (x - x.mean(-1, keepdim=True)) * scale, upstream * gain
+        means = [one.float().mean(-1, keepdim=True) for one in (products, products * y)]
+        return (products - means[0] - y * means[1]) * scale, (upstream * y).sum(0)
+
+
+def fading(x, gate):
+    if (gate > 0).any():
+        raise ValueError("a gate is the logarithm of a decay")
+    return x * gate.exp()
+
+
 class Norm(nn.Module):
     def __init__(self, use_bias=True):
         super().__init__()
@@ -186,9 +259,36 @@ SOUND = {
     "layer norm": Kernel(by_two_passes, normalised, rows),
     "module": Kernel(Norm(), nn.LayerNorm(67), rows),
     "delta rule": Kernel(chunked_delta_rule, delta_rule, tokens),
+    "cross-entropy": Kernel(
+        CrossEntropyFromItsSum.apply,
+        lambda x, targets: functional.cross_entropy(x, targets, reduction="sum"),
+        lambda draw: Call(draw.activation(2, 9, std=10, mean=200), draw.integers(2, below=9)),
+    ),
+    "read-out": Kernel(
+        ReadOutFromItsOutput.apply,
+        read_out,
+        lambda draw: Call(draw.activation(9, 24), draw.activation(7, 24), draw.activation(7, 40)),
+    ),
+    "fused products": Kernel(
+        NormWithFusedProducts.apply,
+        scaled_norm,
+        lambda draw: Call(draw.activation(5, 67), draw.activation(67)),
+    ),
+    "negative gates": Kernel(
+        lambda x, gate: (x.float() * (gate.float() * 1.4426950408889634).exp2()).to(x.dtype),
+        fading,
+        lambda draw: Call(draw.activation(67), draw.activation(67, mean=-3, std=0.5)),
+    ),
+    "scratch": Kernel(
+        lambda x, work: work.copy_(x).mul_(2).clone(),
+        lambda x, work: 2 * x,
+        lambda draw: Call(draw.normal(67), torch.empty(67)),
+        writes=("work",),
+    ),
     "int8": Kernel(int8_by_reciprocal, int8, plain_rows),
     "fp8 output": Kernel(fp8, fp8, plain_rows),
     "top-k": Kernel(top_three_from_the_end, top_three, rows),
+    "router": Kernel(partial(route, top=top_three_from_the_end), route, plain_rows),
     "maximum": Kernel(lambda x: x.max(-1).values, lambda x: x.amax(-1), rows),
     "lse": Kernel(lambda x: (softmax(x), with_lse(x)[1].detach()), with_lse, rows),
     "out": Kernel(lambda x, out: out.copy_(2 * x), doubled_into, with_out, writes=("out",)),
@@ -288,6 +388,20 @@ def momentum_step(weight, gradient, mean, skips=False):
         weight.sub_(mean.mul_(0.9).add_(gradient))
 
 
+def total_in_16_bits(x):
+    return sum(block.sum(-1) for block in x.split(8, -1))
+
+
+def rows_by_narrow_offsets(x):
+    offsets = torch.arange(len(x), dtype=torch.int32) * x.stride(0)
+    starts = (x.storage_offset() + offset for offset in offsets.tolist())
+    return torch.stack([x.as_strided(x.shape[1:], x.stride()[1:], start) for start in starts])
+
+
+def ratio(top, left, right, eps=1e-8):
+    return (top.float() / (left.float().abs() + right.float().abs() + eps)).to(top.dtype)
+
+
 def faulty(name, function, **changes):
     return replace(SOUND[name], function=function, **changes)
 
@@ -325,6 +439,38 @@ FAULTY = {
         "given",
         Kernel(summed_in_16_bits, torch.mm, long_matrices, precision="bf16"),
     ),
+    "a total in 16 bits": (
+        "67-as-4096",
+        Kernel(
+            total_in_16_bits,
+            lambda x: x.sum(-1),
+            lambda draw: Call(draw.normal(40, 67)),
+            precision="bf16",
+        ),
+    ),
+    "the other's length": (
+        "9-as-4-in-tensor-1",
+        Kernel(
+            lambda a, b: (a[:, None] - b).sum(1) / len(a),
+            lambda a, b: (a[:, None] - b).mean(1),
+            lambda draw: Call(draw.normal(9), draw.normal(9)),
+        ),
+    ),
+    "a batch of one": (
+        "1-as-3",
+        Kernel(
+            lambda x: x - x[0].max(),
+            lambda x: x - x.amax(1, True),
+            lambda draw: Call(draw.normal(1, 9)),
+        ),
+    ),
+    "another epsilon": (
+        "zero-all-but-top",
+        Kernel(
+            partial(ratio, eps=2e-8), ratio, lambda draw: Call(*(draw.normal(9) for _ in range(3)))
+        ),
+    ),
+    "offsets in 32 bits": ("past-32-bits", Kernel(rows_by_narrow_offsets, torch.clone, plain_rows)),
     "an iteration short": ("given", faulty("newton-schulz", lambda x: newton_schulz(x, steps=4))),
     "no bias": ("given", faulty("module", Norm(use_bias=False))),
     "no infinity": (

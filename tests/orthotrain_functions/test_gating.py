@@ -135,11 +135,28 @@ def test_a_refused_size_layout_or_precision_is_listed_and_refused_values_fail():
         assert x.is_contiguous()
         assert x.shape[1] < 128
         assert x.any()
-        return by_erf(x)
+        return in_backward(by_erf(x), dense)
+
+    def dense(gradient):
+        assert gradient.is_contiguous()
+        return gradient
 
     report = gate_function(picky, gelu, make, level="brief")
-    assert report.not_checked.keys() >= {"bf16", "fp16", "67-as-129", "given.layouts-1"}
+    refused = {"bf16", "fp16", "67-as-129", "given.layouts-1", "given.summed", "given.rearranged"}
+    assert report.not_checked.keys() >= refused
     assert [x.check.label for x in report.results if x.status == "failed"] == ["zeros"]
+
+
+def test_equal_sizes_do_not_part_where_the_reference_would_ignore_values():
+    def by_steps(a, b):
+        return torch.stack([a[n] * b[n] for n in range(len(a))])
+
+    def pair(draw):
+        return Call(draw.normal(6), draw.normal(6))
+
+    with pytest.raises(UsageError, match="selects no check"):
+        gate_function(torch.mul, by_steps, pair, case="*-in-tensor-*")
+    assert gate_function(torch.outer, torch.outer, pair, case="*-in-tensor-*").passed == 6
 
 
 def test_a_call_that_fixes_its_dtype_is_not_reported_in_others():
@@ -195,6 +212,8 @@ test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="gi
         ("delta rule", "fp32", "large-values", 12),  # a chunk's total decay rounds
         ("newton-schulz", "bf16", "67-as-1", 8),  # each term of the polynomial rounds
         ("newton-schulz", "bf16", "tied", 9),
+        ("fused products", "fp32", "67-as-1", 0),  # the gradient cancels to zero
+        ("read-out", "fp16", "large-values", 0),  # a weight of exactly 1 meets two sums
     ],
 )
 def test_an_unlucky_seed_raises_no_false_alarm(name, precision, case, seed):

@@ -171,9 +171,9 @@ class _Comparison:
         case = self.case
         expected = self.judge.expect(self.op, case.make(draw), upstream)
         if isinstance(case, DerivedCase) and case.ordinary:
-            call = case.ordinary(self.check.inputs(self.context))
-            ordinary = evaluate(self.op, self.reference, call.map(leaf), upstream)
-            expected.slack, expected.ties = _slack(expected, ordinary, case.scale), case.ties
+            calls = (make(self.check.inputs(self.context)).map(leaf) for make in case.ordinary)
+            ordinary = [evaluate(self.op, self.reference, call, upstream) for call in calls]
+            expected.slack, expected.ties = _slack(expected, ordinary, case), case.ties
         return expected
 
     def _compare(self, expected: Expectation, frozen: list[str]) -> list[Measure]:
@@ -233,7 +233,7 @@ class _Comparison:
         wanted = context.level == "full" or not self.declared.built_in
         if wanted and self.case.size != "large":
             case = self.case
-            optional = isinstance(case, DerivedCase) and not case.ordinary and case.size == "medium"
+            optional = isinstance(case, DerivedCase) and case.resized and case.size == "medium"
             hurries = optional and context.level != "full" and self.check.label != context.gate.case
             poison = HUGE if self.variant == "repeated" else NAN
             return guarding(context.device, poison, MOST_PROGRAMS if hurries else torch.inf)
@@ -325,26 +325,28 @@ def _undeclared(mask: Tensor, contract: Tensor) -> str:
     )
 
 
-def _slack(expected: Expectation, ordinary: Results, scale: float) -> dict[str, float]:
+def _slack(expected: Expectation, ordinary: list[Results], case: DerivedCase) -> dict[str, float]:
     """The error from rounding at the scale of the ordinary call, whose values a case has changed.
 
     Where a gradient vanishes, as in a saturated gate, a kernel may still compute it as a difference
     of terms of the ordinary size. Those grow with the outputs. On large values, the error of a sum
     that is an exponent, as a chunk's total decay is, becomes a relative error of the results.
+    At another size, only a result that vanishes there gets any.
     """
-    exact = expected.exact
-    floats = [name for name in exact.tensors if is_wide_float(ordinary[name])]
-    sizes = {name: largest_finite(ordinary[name].double()) for name in floats}
+    exact, scale = expected.exact, case.scale
+    floats = [name for name in exact.tensors if is_wide_float(ordinary[0][name])]
+    sizes = {name: max(largest_finite(x[name].double()) for x in ordinary) for name in floats}
     outputs = [name for name in floats if sizes[name] and not is_gradient(name)]
     growth = max([1.0, *(largest_finite(exact.tensors[name]) / sizes[name] for name in outputs)])
     held = exact.epsilon if exact.computes_in == "bf16" else 0.0
     in_gradients = (GRADIENT_FACTOR * summing_error(expected.call) + held) * growth
-    in_outputs = 4 * FP32_EPSILON
+    in_outputs = 4 * FP32_EPSILON * (scale < 1 or case.resized)
     in_exponents = summing_error(expected.call) * scale * (scale > 1)
     return {
-        name: size * (in_gradients if is_gradient(name) else in_outputs * (scale < 1))
+        name: size * (in_gradients if is_gradient(name) else in_outputs)
         + in_exponents * largest_finite(exact.tensors[name])
         for name, size in sizes.items()
+        if not case.resized or largest_finite(exact.tensors[name]) < FP32_EPSILON * size
     }
 
 

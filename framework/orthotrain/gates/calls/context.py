@@ -44,13 +44,14 @@ def chosen_ops(settings: Settings) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DerivedCase(Case):
-    """Another case with other values or, if it has no `ordinary`, with other sizes or numbers."""
+    """Another case with other values or, if it is `resized`, with other sizes or numbers."""
 
-    # Makes the call as it was. A correct formula may round at that call's scale, as a tanh built
-    # from a sigmoid does, so the bound allows for fp32's rounding at that scale.
-    ordinary: Callable[[Inputs], Call] | None = None
+    # These make the call as it was. A correct formula may round at such a call's scale, as a tanh
+    # built from a sigmoid does, so the bound allows for fp32's rounding at that scale.
+    ordinary: tuple[Callable[[Inputs], Call], ...] = ()
     scale: float = 1.0  # what its values were multiplied by
     ties: bool = False
+    resized: bool = False
 
 
 class References(Ops):

@@ -74,6 +74,7 @@ class Expectation:
     slack: dict[str, float] = field(default_factory=dict)  # what a case adds to each bound
     ties: bool = False  # whether the call has ties on purpose
     samples: list[Results] = field(default_factory=list)  # see rounding.py
+    ranked: list[Tensor] = field(default_factory=list)  # by the yardstick, once there are samples
 
     @property
     def outputs(self) -> Results:
@@ -148,6 +149,9 @@ class Judge:
 
     def _sampled(self, expected: Expectation, count: int) -> Expectation:
         """The expectation with its first `count` samples. It keeps those that it makes."""
+        if count and not expected.samples:
+            with rounding.Rankings(expected.ranked):
+                forward(getattr(self.yardstick, expected.op.name), expected.call.map(leaf))
         expected.samples += (self._sample(expected, n) for n in range(len(expected.samples), count))
         return dataclasses.replace(expected, samples=expected.samples[:count])
 
@@ -164,10 +168,11 @@ class Judge:
         # Rounding an operand also undoes its move, so only every other pair of samples does it.
         narrows = dtype.itemsize == 2 and number // 2 % 2
         products = rounding.products_in(dtype, map(rounding.dither, itertools.count(1000 * number)))
+        softmaxes = rounding.ThroughLogSumExp() if number // 2 % 3 == 2 else nullcontext()
         try:
-            with rounding.saving_in(dtype, number), products if narrows else nullcontext():
+            with rounding.saving_in(dtype, number), products if narrows else softmaxes:
                 results, _ = _run_reference(references, expected.op, call, lambda _: upstream)
-        except RuntimeError:  # as when the reference uses torch.func, which allows no hooks
+        except Exception:  # a moved value left its domain, or torch.func allows it no hooks
             return expected.yardstick
         alike = all(results[name].shape == x.shape for name, x in exact.tensors.items())
         return results if alike else expected.yardstick
@@ -177,10 +182,10 @@ class Judge:
     ) -> list[Measure]:
         """Measure a call with no samples, and with more and more for as long as it fails.
 
-        The built-in ops' cases and bounds were made for each other, so they need no samples.
+        In 16 bits, a built-in op's yardstick already rounds far more than any order of sums does.
         """
-        measures = measure(0)
-        if not self._computes_in(op) and (op.floors or op.name in BUILT_IN_OPS):
+        measures, is_covered = measure(0), op.name in BUILT_IN_OPS and self.ops.dtype.itemsize == 2
+        if (op.floors or is_covered) and not self._computes_in(op):
             return measures
         for count in SAMPLES if elements <= MOST_SAMPLED else SAMPLES[:1]:
             failing = [one for one in measures if not one.holds]
@@ -338,8 +343,8 @@ class _Tally:
             floor = torch.as_tensor(expected.floors.get(name, 0.0), device=self.got.device).abs()
             parts[2:] = [(SAMPLE_FACTOR * rounding.spread(parts[0], drawn)).maximum(floor)]
         elif drawn and not self.sums:
-            got, arguments = self.got[region], expected.exact.arguments
-            right = rounding.sound_choices(got, parts[0], [parts[1], *drawn], arguments)
+            got = self.got[region]
+            right = rounding.sound_choices(got, parts[0], [parts[1], *drawn], expected.ranked)
             parts[0] = got.double().where(right, parts[0].double())
         if not self.sums:
             self._note(region, *parts)

@@ -6,7 +6,7 @@ jumps, as a choice among ties and a quantised value do.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ Function = Callable[..., Any]
 SUM_ROUNDINGS = 4  # a sum of an argument's values is off by this many roundings of the largest
 MOST_RELATIVE = 2.0**-10  # so that a mask's -1e9 doesn't drown the values beside it
 TINY = 1e-30  # breaks the ties in a tensor of zeros
+CHOICES = {"topk", "sort", "argsort", "max", "argmax", "min", "argmin", "median", "kthvalue"}
 PRODUCTS = {
     *("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot", "einsum", "tensordot"),
     *("addmm", "baddbmm", "addbmm", "addmv", "linear", "bilinear", "scaled_dot_product_attention"),
@@ -143,6 +144,27 @@ class _Rounding(TorchFunctionMode):
         return copy
 
 
+class ThroughLogSumExp(TorchFunctionMode):
+    """Gets probabilities as exp(x - logsumexp(x)), as a kernel that saves only that sum must.
+
+    The sum rounds at the size of the largest logit, which PyTorch's own softmax never shows.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        result = func(*args, **kwargs)
+        if name == "cross_entropy" and args[0].ndim > 1 and not args[1].is_floating_point():
+            x, _ = args[0], kwargs.pop("label_smoothing", None)
+            gap = x - x.logsumexp(1, keepdim=True) - x.log_softmax(1)
+            return result + torch.nn.functional.nll_loss(gap, *args[1:], **kwargs)
+        dim = args[1] if args[1:] else kwargs.get("dim")
+        if name in ("softmax", "log_softmax") and args and dim is not None:
+            x = args[0].to(result.dtype)
+            logs = x - x.logsumexp(dim, keepdim=True)
+            return logs.exp() if name == "softmax" else logs
+        return result
+
+
 def jitter(number: int, epsilon: float) -> Callable[[Tensor], Tensor]:
     """Makes the inputs of sample `number`: in fp32, each value moved by up to `epsilon` of itself.
 
@@ -174,7 +196,8 @@ def saving_in(dtype: torch.dtype, number: int) -> torch.autograd.graph.saved_ten
     def pack(x: Tensor) -> Tensor:
         if not is_wide_float(x):
             return x
-        stored = rounded(rounded(x, 2 * FP32_EPSILON, dither(number)), torch.finfo(dtype).eps)
+        # Even a value that `dtype` holds exactly, such as 1, meets sums that round in fp32.
+        stored = rounded(rounded(x, torch.finfo(dtype).eps), 2 * FP32_EPSILON, dither(number))
         return stored + (x.detach() - stored).nan_to_num(0) / 16  # so that no broken tie comes back
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
@@ -188,24 +211,35 @@ def spread(truth: Tensor, samples: Sequence[Tensor]) -> Tensor:
     return furthest
 
 
+class Rankings(TorchFunctionMode):
+    """Keeps the values that a reference chooses among, in which it may meet ties."""
+
+    def __init__(self, ranked: list[Tensor]) -> None:
+        self.ranked = ranked
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in CHOICES and args and is_wide_float(args[0]):
+            self.ranked.append(args[0].detach().clone())
+        return func(*args, **kwargs or {})
+
+
 def sound_choices(
-    got: Tensor, truth: Tensor, samples: Sequence[Tensor], arguments: Mapping[str, object]
+    got: Tensor, truth: Tensor, samples: Sequence[Tensor], ranked: Sequence[Tensor]
 ) -> Tensor:
     """Which values of an integer, boolean or FP8 result are right.
 
-    Those are the ones that the truth or a sample has. Where the samples disagree on an index, so is
-    another index of an equal value, unless it is given twice.
+    Those are the ones that the truth or a sample has. So is another index of an equal value in a
+    tensor that was `ranked`, unless it is given twice.
     """
     values, wanted = got.double(), truth.double()
-    right, undecided = values == wanted, torch.zeros_like(got, dtype=torch.bool)
+    right = values == wanted
     for sample in samples:
         right |= values == sample.double()
-        undecided |= wanted != sample.double()
     if got.dtype not in (torch.int32, torch.int64) or not got.numel():
         return right
-    for x in (x for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point()):
+    for x in ranked:
         for axis in range(x.ndim):
-            right |= undecided & _point_at_equals(x, axis, got, truth)
+            right |= _point_at_equals(x, axis, got, truth)
     if got.ndim > 1 and not any(_repeats(one).any() for one in (truth, *samples)):
         right &= (values == wanted) | ~_repeats(got)
     return right
