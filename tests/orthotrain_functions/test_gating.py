@@ -213,7 +213,7 @@ test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="gi
         ("newton-schulz", "bf16", "67-as-1", 8),  # each term of the polynomial rounds
         ("newton-schulz", "bf16", "tied", 9),
         ("fused products", "fp32", "67-as-1", 0),  # the gradient cancels to zero
-        ("read-out", "fp16", "large-values", 0),  # a weight of exactly 1 meets two sums
+        ("read-out", "fp16", "large-values", 4),  # a weight of exactly 1 meets two sums
     ],
 )
 def test_an_unlucky_seed_raises_no_false_alarm(name, precision, case, seed):

@@ -147,7 +147,8 @@ class _Rounding(TorchFunctionMode):
 class ThroughLogSumExp(TorchFunctionMode):
     """Gets probabilities as exp(x - logsumexp(x)), as a kernel that saves only that sum must.
 
-    The sum rounds at the size of the largest logit, which PyTorch's own softmax never shows.
+    The sum rounds at the size of the largest logit, which PyTorch's own softmax never shows. In
+    backward it may get each row's total by another sum, which then doesn't cancel a weight of 1.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -158,10 +159,14 @@ class ThroughLogSumExp(TorchFunctionMode):
             gap = x - x.logsumexp(1, keepdim=True) - x.log_softmax(1)
             return result + torch.nn.functional.nll_loss(gap, *args[1:], **kwargs)
         dim = args[1] if args[1:] else kwargs.get("dim")
-        if name in ("softmax", "log_softmax") and args and dim is not None:
-            x = args[0].to(result.dtype)
-            logs = x - x.logsumexp(dim, keepdim=True)
-            return logs.exp() if name == "softmax" else logs
+        if name not in ("softmax", "log_softmax") or not args or dim is None:
+            return result
+        x = args[0].to(result.dtype)
+        sums, tops = x.logsumexp(dim, keepdim=True), list[float]()
+        result = (x - sums).exp() if name == "softmax" else x - sums
+        if result.requires_grad:
+            result.register_hook(lambda gradient: tops.append(largest_finite(gradient)))
+            sums.register_hook(lambda gradient: gradient + SUM_ROUNDINGS * FP32_EPSILON * tops[0])
         return result
 
 
@@ -196,8 +201,7 @@ def saving_in(dtype: torch.dtype, number: int) -> torch.autograd.graph.saved_ten
     def pack(x: Tensor) -> Tensor:
         if not is_wide_float(x):
             return x
-        # Even a value that `dtype` holds exactly, such as 1, meets sums that round in fp32.
-        stored = rounded(rounded(x, torch.finfo(dtype).eps), 2 * FP32_EPSILON, dither(number))
+        stored = rounded(rounded(x, 2 * FP32_EPSILON, dither(number)), torch.finfo(dtype).eps)
         return stored + (x.detach() - stored).nan_to_num(0) / 16  # so that no broken tie comes back
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
