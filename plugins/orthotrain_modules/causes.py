@@ -32,6 +32,12 @@ _MOVED_TWICE = (
     "A checkpoint runs forward twice, so a buffer that forward updates, such as BatchNorm's "
     "statistics, moves twice in each step. The gradients are right, but eval mode reads the buffer."
 )
+_SHARED_GRAPH = (
+    "A checkpointed block reads a tensor that has a graph, and that isn't among its positional "
+    "arguments. A reentrant checkpoint runs backward through that graph once for each block. Use "
+    "use_reentrant=False."
+)
+EVIDENT = (_MOVED_TWICE, _SHARED_GRAPH)  # the failure itself shows these, whatever is usual
 _ROUND_THE_WRAPPER = (
     "DDP averages gradients only if the loss calls the wrapped model itself. A loss that calls a "
     "part or a method of it goes round the wrapper, and each rank trains a model of its own."
@@ -78,7 +84,8 @@ def known_cause(finding: Finding, oracle: RoundingOracle) -> str | None:
         names = sorted(name.removesuffix("Backward") for name in oracle.truth.functions)
         return _OWN_BACKWARD.format(functions=" and ".join(names))
     if worst is None:
-        return None
+        went_twice = "through the graph a second time" in finding.example.detail
+        return _SHARED_GRAPH if went_twice and culprit.get(CHECKPOINT) == "reentrant" else None
     if direction == RECOMPUTED:
         return _STATEFUL_BLOCK
     if culprit == BATCH_AS_GIVEN:

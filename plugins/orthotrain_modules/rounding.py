@@ -142,9 +142,17 @@ class RoundingOracle:
 
     def judge(self, got: Pass) -> Comparison:
         measures = self.compare(got)
+        tensors = got.observation, self.truth.observation
+        if not all_hold(measures) and self.imitation(got) == IN_16_BITS:
+            # If rounding moves the gradient by more than its size, the model is far from linear,
+            # and a few imitations bound nothing. Only a value that isn't finite is then a fault.
+            whole = measures[-1]
+            if whole.size and whole.bound > FACTOR * whole.size and math.isfinite(whole.error):
+                sure = [one for one in measures if one.holds or not math.isfinite(one.error)]
+                return Comparison(sure, [], False, tensors)
         gradients = (measure for measure in measures if is_gradient(measure.what))
         conclusive = any(one.bound < TOO_LOOSE * self.sizes[one.what] for one in gradients)
-        return Comparison(measures, [], conclusive, (got.observation, self.truth.observation))
+        return Comparison(measures, [], conclusive, tensors)
 
     def imitation(self, got: Pass) -> Imitation:
         return IN_FP32 if self._epsilon(got) <= FP32_EPSILON else IN_16_BITS
@@ -251,6 +259,13 @@ class _Rounding(TorchDispatchMode):
             self._varying.add(storage)
             if kind.rounds and 0 not in y.stride():
                 self._move(y)
+        if varies and func is torch.ops.aten._softmax_backward_data.default:
+            # Fused attention takes each row's mean from its own rounded output, so a whole row
+            # shares one error, which doesn't average out.
+            upstream, shares, dim = args[:3]
+            mean = (upstream * shares).sum(dim, keepdim=True)
+            self._move(moved := mean.clone())
+            result += shares * (mean - moved)
         return result
 
     def _move(self, x: Tensor) -> None:

@@ -37,7 +37,7 @@ from orthotrain.gates import (
     without,
 )
 from orthotrain_modules.batches import are_equal, sample_count
-from orthotrain_modules.causes import known_cause
+from orthotrain_modules.causes import EVIDENT, known_cause
 from orthotrain_modules.comparisons import (
     DRAWING_COLLATOR,
     WEAKER_CHECK,
@@ -242,7 +242,8 @@ class ModuleSuite(PassSuite):
     def diagnose(self, finding: Finding, perform: Perform) -> None:
         super().diagnose(finding, perform)
         own = self.subject.explain and self.subject.explain(finding.culprit)
-        finding.cause = own or known_cause(finding, self.oracle)
+        known = known_cause(finding, self.oracle)
+        finding.cause = known if known in EVIDENT else own or known
 
     def advise(self, results: list[CheckResult], findings: list[Finding]) -> str:
         rounds = Rounds(self.context, results, findings)

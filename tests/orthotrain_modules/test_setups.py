@@ -242,6 +242,21 @@ def test_reentrant_checkpoints_on_a_block_that_takes_the_batch():
     assert sum(not x.holds for x in report.findings[0].example.measures) == 24 + 1
 
 
+def test_reentrant_checkpoints_over_a_tensor_that_blocks_share():
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.shift
+
+    def loss(model, x):
+        x = model[0](x)
+        model[1].shift = model[2].shift = x.tanh()
+        return mean_square(model[1:], x)
+
+    model = nn.Sequential(nn.Linear(4, 4), Shifted(4, 4), Shifted(4, 4))
+    (finding,) = gate_model(model, torch.randn(2, 4), loss, only="checkpoint=reentrant").findings
+    assert "once for each block" in finding.cause
+
+
 def test_a_loss_that_goes_round_the_ddp_wrapper():
     model = nn.ModuleDict({"part": nn.Linear(3, 3)})
     loss = lambda model, x: mean_square(model.part, x)  # noqa: E731

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from orthotrain import Subject, Switch, gate_model
+from orthotrain import Subject, Switch, UsageError, gate_model
 from tests.orthotrain_modules import models, planted
 from tests.orthotrain_modules.models import SOUND, seeded
 
@@ -174,3 +174,32 @@ def test_fused_attention_gives_up_its_masks(backend, dtype):
         switches = [planted.attention_off_by(0.05, direction)]
         report = gate_model(subject, switches=switches, only=only | {"faulty": True})
         assert (report.passed, report.failed, report.notes) == (0, 1, [])
+
+
+def test_a_model_that_16_bits_throw_far_off_is_skipped_and_still_checked_in_fp32():
+    torch.manual_seed(21)
+    blocks = ([nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()] for _ in range(12))
+    model = nn.Sequential(*sum(blocks, []), nn.Linear(32, 1))
+    subject = Subject(model, torch.randn(2, 32), lambda model, x: model(x).float().pow(4).mean())
+    with pytest.raises(UsageError, match="a fault couldn't be seen"):
+        gate_model(subject, only="autocast=bf16", seed=21)
+    assert gate_model(subject, only="checkpoint=on", seed=21).failed  # its buffers move twice
+
+
+class FirstToken(nn.Module):
+    """Attention from the first token. Its keys' bias has no gradient but for rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.maps = nn.ModuleList(nn.Linear(8, 8) for _ in "qkv")
+
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(*(f(x) for f in self.maps))[:, :, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fused_attention_may_read_its_rounded_output_in_backward(seed):
+    torch.manual_seed(seed)
+    model, batch = FirstToken(), 1 + 0.1 * torch.randn(2, 1, 256, 8)
+    report = gate_model(model, batch, models.mean_square, only="autocast=bf16")
+    assert (report.passed, report.failed) == (1, 0), report.explain()
