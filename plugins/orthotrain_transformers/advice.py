@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from orthotrain_transformers.heads import labels_of
+from orthotrain_transformers.heads import classes_of, labels_of
 from orthotrain_transformers.library import IGNORED, forward_takes, pretrained, text_part
 from orthotrain_transformers.samples import MASK, POSITIONS, first_position, unpadded
 
@@ -23,6 +23,10 @@ _MULTIPLIED = (
 _MEAN_OF_MEANS = (
     "The model sets accepts_loss_kwargs=False, so the Trainer averages each micro-batch's mean, "
     "and a label counts for more in a micro-batch that has few."
+)
+_READS_THE_FIRST_TOKEN = (
+    "An encoder's classifier usually reads each row's first token, which is padding if the row is "
+    "padded on the left. Pad on the right."
 )
 _SPANS_READ_PADDING = (
     "The softmax over where an answer starts and ends includes the padding, so the loss depends on "
@@ -100,6 +104,8 @@ def explain(model: Any, batch: Any, culprit: Mapping[str, Any]) -> str | None:
         )
     if names == {"batching"} and layout == "packed":
         return _why_packing_fails(model)
+    if names == {"batching"} and layout == "left_padded" and _is_an_encoders_classifier(model):
+        return _READS_THE_FIRST_TOKEN
     if (
         names == {"batching"}
         and layout == "left_padded"
@@ -123,6 +129,12 @@ def explain(model: Any, batch: Any, culprit: Mapping[str, Any]) -> str | None:
     if names == {"attention"} and getattr(config, "attn_logit_softcapping", None):
         return f"The config caps attention's scores, and {culprit['attention']} may drop the cap."
     return None
+
+
+def _is_an_encoders_classifier(model: Any) -> bool:
+    config = pretrained(model).config
+    is_encoder = config.model_type in classes_of("masked") and not config.is_encoder_decoder
+    return is_encoder and labels_of(model) == "class"
 
 
 def _is_packed(batch: Any) -> bool:
@@ -150,7 +162,9 @@ def _why_the_batch_fails(model: Any, batch: Any) -> str | None:
         found.append(f"The padding has labels. Set them to {IGNORED}.")
     if not (has_mask or real.all() or (kind == "next" and real[:, 0].all())):
         found.append("The batch is padded, and no attention_mask hides the padding.")
-    if (
+    if not real[:, 0].all() and _is_an_encoders_classifier(model):
+        found.append(_READS_THE_FIRST_TOKEN)
+    elif (
         not real[:, 0].all()
         and POSITIONS not in batch
         and getattr(pretrained(model).config, "rope_parameters", None) is None
@@ -171,7 +185,7 @@ def _why_the_batch_fails(model: Any, batch: Any) -> str | None:
     return " ".join(found) or (_SPANS_READ_PADDING if kind == "span" else None)
 
 
-def _why_packing_fails(model: Any) -> str | None:
+def _why_packing_fails(model: Any) -> str:
     if not forward_takes(model, "position_ids"):
         return "The model ignores position_ids, so it reads a packed row as one sample."
     kinds = getattr(text_part(pretrained(model).config), "layer_types", None) or []
@@ -185,7 +199,7 @@ def _why_packing_fails(model: Any) -> str | None:
         return (
             "The mask for sparse attention is made without position_ids, so samples run together."
         )
-    return None
+    return "Most often the model makes no mask from position_ids, so samples run together."
 
 
 def _why_accumulation_fails(model: Any) -> str | None:

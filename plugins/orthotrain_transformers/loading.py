@@ -55,6 +55,8 @@ def completed(config: Any, kind: Any) -> Any:
         config.is_decoder = True
     if getattr(text_part(config), "pad_token_id", None) is None:
         text_part(config).pad_token_id = 0
+    if getattr(config, "vocab_size", 0) is None:  # a model of sound leaves it to the tokenizer
+        config.vocab_size = 32
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
     return config

@@ -191,6 +191,11 @@ BATCHES = {
         "no attention_mask",
     ),
     "encoder with no mask": (bert, lambda: padded(pad=0, leave_out=NEITHER), "no attention_mask"),
+    "a class from the first column": (
+        lambda: tiny("bert", transformers.AutoModelForSequenceClassification),
+        lambda: padded("left", pad=0) | {"labels": torch.tensor([0, 1, 1])},
+        "reads each row's first token",
+    ),
     "first label": (gpt2, lambda: padded("left", first=5), "first token has a label"),
     "uncut": (gpt2, lambda: packed(cut=False), "first token has a label"),
     "packed with a mask": (gpt2, lambda: packed(mask=True), "run together"),

@@ -96,6 +96,14 @@ def test_a_model_keeps_what_was_done_to_it(same_inputs, vocabulary):
         assert (weight.dtype, weight.requires_grad) == (old.dtype, old.requires_grad)
 
 
+@pytest.mark.parametrize(
+    "name", ["focalnet:image", "swin:masked_image", "tipsv2_dpt:segmentation", "wav2vec2-bert:ctc"]
+)
+def test_stages_backbones_and_unset_vocabularies_shrink(name):
+    subject = subjects.named(name, seed=0)
+    assert subject.model(**subject.batch).loss.isfinite()
+
+
 def test_the_seed_alone_decides_the_weights_and_the_batch():
     state = torch.get_rng_state()
     first, again, other = (subjects.named("llama", seed) for seed in (1, 1, 2))

@@ -135,11 +135,19 @@ def keep_layers(fields: Fields, kept: list[int], depth: int) -> Fields:
 
 
 def with_shallow_parts(fields: Fields, text: str | None) -> Fields:
-    """`fields`, with two layers in each part but the text's, such as a vision tower."""
+    """`fields`, with two layers in each part but the text's, such as a vision tower.
+
+    A backbone also keeps the layers whose outputs are read, which it counts from 1.
+    """
     shallow = dict(fields)
     for name, part in fields.items():
         if name != text and isinstance(part, dict):
             depths = _depths(part)
             if depths and depths[0] > 2:
-                shallow[name] = keep_layers(part, [0, depths[0] - 1], depths[0])
+                read = part.get("out_indices") or []
+                kept = sorted({0, depths[0] - 1, *(n - 1 for n in read if 0 < n <= depths[0])})
+                shallow[name] = keep_layers(part, kept, depths[0])
+                if read:
+                    renumbered = [sum(layer < n for layer in kept) for n in read]
+                    shallow[name] |= {"out_indices": renumbered, "out_features": None}
     return shallow

@@ -50,16 +50,17 @@ LIMITS = {
 # These keep their ratio to the hidden size, up to twice it.
 WIDTH = re.compile(
     r".*(intermediate_size.*|(hidden|embedding|forward|proj)_(size|dim)|(ffn?|embed|embds|mid)_dim"
-    r"|_inner|_width|d_ssm|dim_ff|d_?ff|d_model)"
+    r"|_inner|_width|d_ssm|dim_ff|d_?ff|d_model|decoder_in_channels)"
 )
 
 # The same for images and sound. A list has an entry for each stage of a model.
 MEDIA_LIMITS = {
-    r"patch_size|encoder_stride": 8,
+    r"patch_size": 8,
     r"num_frames|frames_per_clip|mm_tokens_per_image|num_queries|num_detection_tokens": 4,
     r"conv_dim|conv_channels|num_conv_pos_embeddings": 16,
     r"max_source_positions|max_length": 32,
 }
+STAGE_WIDTHS = re.compile(r"(neck_)?hidden_sizes|(stem|stage_\w+|encoder_in)_channels")
 
 
 def narrowed(
@@ -88,6 +89,7 @@ def _narrowed(config: Any, head_size: int, token_ids: dict[int, int], same_input
 
 def _with_small_media(fields: Fields, image_size: int) -> Fields:
     """`fields`, for small images and short sounds, and with narrow stages of two blocks."""
+    patch = fields["patch_size"] if type(fields.get("patch_size")) is int else 1
 
     def small(name: str, value: Any, in_stages: bool = False) -> Any:
         if isinstance(value, dict):
@@ -100,7 +102,11 @@ def _with_small_media(fields: Fields, image_size: int) -> Fields:
             return min(value, 2)
         if name == "window_size" and "patch_size" in fields:  # in patches, or in pixels if merged
             return 2 if "spatial_merge_size" not in fields else 16 * fields["spatial_merge_size"]
-        if name == "hidden_sizes":
+        if name == "encoder_stride":  # it undoes the patches, and any merging of them
+            return int(value * small("patch_size", patch) // patch)
+        if name == "embed_dim" and "depths" in fields:  # each stage doubles it
+            return min(value, 16)
+        if STAGE_WIDTHS.fullmatch(name):
             return min(value, max(16, value // 128 * 16))
         limits = MEDIA_LIMITS | {r"image_size|crop_size": image_size}
         return min([value, *(most for x, most in limits.items() if re.fullmatch(x, name))])
