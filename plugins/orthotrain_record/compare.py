@@ -101,9 +101,14 @@ class Comparison:
         gradients = [x for x in self.differences if x.step == step and x.kind == "gradient"]
         is_blind = not any(x.bound < TOO_LOOSE * x.size for x in gradients)
         if step == 1 and is_blind and not self.departures:
+            shares = [x.bound / x.size for x in gradients if x.size]
+            if not shares:
+                raise UsageError("Their gradients are all zero at the first step.")
+            in_fp32 = self.a.precision == self.b.precision == "fp32"
             raise UsageError(
-                "Their gradients are zero, or rounding alone changes them too much for any bound "
-                "to mean something. Record them in fp32, with seeded data."
+                "Nothing departs, but rounding alone changes their gradients so much that a fault "
+                f"could hide: the tightest bound is {min(shares):.0%} of its gradient. "
+                + ("Seed their data." if in_fp32 else "Record both in fp32 to check the rest.")
             )
 
     def _skips(self) -> str:

@@ -240,6 +240,8 @@ def test_wide_bounds_hide_no_fault_in_a_deep_relu_network(orthotrain, record):
         optimizer.zero_grad(set_to_none=False)
     """
     record("sound", code)
+    status, said = orthotrain("compare", "sound", "sound")
+    assert (status, "Nothing departs, but" in said, "in fp32" in said) == (2, True, True), said
     for name, old, new, words in [
         ("kept", "optimizer.zero_grad", "dict", "no zero_grad"),
         ("doubled", "loss.backward", "(2 * loss).backward", "the norm of the gradients"),
