@@ -11,7 +11,6 @@ import tempfile
 
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 TINY = {
@@ -325,6 +324,55 @@ def spans_read_padding():
 
 
 @case
+def classes_read_the_first_column():
+    """BERT's classifier, padded on the left; the control is padded on the right."""
+    model, label = tiny("bert", AutoModelForSequenceClassification, **NO_DROPOUT), torch.tensor([1])
+    expected = gradient(model, *(batch | {"labels": label} for batch in ALONE))
+    batches = (batch | {"labels": label.repeat(4)} for batch in (LEFT, RIGHT))
+    return [difference(gradient(model, batch), expected) for batch in batches]
+
+
+@case
+def packing_in_an_encoder():
+    """Megatron's BERT, which reads position_ids and makes no mask; the control is padded."""
+    model = tiny("megatron-bert", transformers.AutoModelForMaskedLM, **NO_DROPOUT)
+    return [against_alone(model, batch) for batch in (PACKED, RIGHT)]
+
+
+@case
+def reentrant_shared_positions():
+    """SEW-D, whose layers share one graph for relative positions; the control isn't reentrant."""
+    rates = ["hidden", "activation", "attention", "final", "feat_proj"]
+    fields = {f"{name}_dropout": 0.0 for name in rates} | {"conv_dim": [16] * 13}
+    model, found = tiny("sew-d", transformers.AutoModelForCTC, mask_time_prob=0.0, **fields), []
+    batch = {"input_values": torch.randn(1, 6400), "labels": SAMPLES[1][None, :4]}
+    expected = gradient(model, batch)
+    for reentrant in True, False:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        try:
+            found.append(difference(gradient(model, batch), expected))
+        except RuntimeError:  # backward goes through the shared graph a second time
+            found.append(float("inf"))
+    return found
+
+
+@case
+def losses_that_compare_samples():
+    """SigLIP, on two pairs one at a time; the control has them together, in the other order."""
+    torch.manual_seed(0)
+    vision = TINY | {"image_size": 32}
+    config = AutoConfig.for_model("siglip", text_config=TINY, vision_config=vision)
+    model, gradients = transformers.SiglipModel(config), []
+    texts, images = torch.randint(3, 128, (2, 9)), torch.randn(2, 3, 32, 32)
+    for parts in [[0, 1]], [[0], [1]], [[1, 0]]:
+        model.zero_grad()
+        for rows in parts:
+            (model(texts[rows], images[rows], return_loss=True).loss / len(parts)).backward()
+        gradients.append(flat_gradient(model))
+    return [difference(other, gradients[0]) for other in gradients[1:]]
+
+
+@case
 def labelled_padding():
     """Llama, with its pads left in the labels; the control has -100 there."""
     wrong = RIGHT | {"labels": RIGHT["labels"].where(RIGHT["attention_mask"] == 1, 1)}
@@ -341,13 +389,15 @@ def left_padding_with_no_position_ids():
 
 @case
 def batch_norm_moves_twice():
-    """The running mean of a checkpointed BatchNorm; the control has no checkpoint."""
-    means, x = [], torch.randn(8, 4, generator=generator).requires_grad_()
+    """BatchNorm's running means in a checkpointed MobileViT; the control has no checkpoint."""
+    means, image = [], torch.randn(2, 3, 64, 64, generator=generator)
     for is_checkpointed in False, True, False:
-        norm = torch.nn.BatchNorm1d(4)
-        y = checkpoint(norm, x, use_reentrant=False) if is_checkpointed else norm(x)
-        y.sum().backward()
-        means.append(norm.running_mean)
+        torch.manual_seed(0)
+        model = transformers.MobileViTForImageClassification(transformers.MobileViTConfig())
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        model(image, labels=torch.tensor([0, 1])).loss.backward()
+        means.append(torch.cat([x for name, x in model.named_buffers() if "mean" in name]))
     return [difference(other, means[0]) for other in means[1:]]
 
 
