@@ -339,6 +339,35 @@ def packing_in_an_encoder():
     return [against_alone(model, batch) for batch in (PACKED, RIGHT)]
 
 
+def masked_against_alone(*model_types, **fields):
+    models = (
+        tiny(x, transformers.AutoModelForMaskedLM, **NO_DROPOUT | fields) for x in model_types
+    )
+    return [against_alone(model, RIGHT) for model in models]
+
+
+@case
+def padding_through_a_convolution():
+    """ConvBERT, whose convolutions read the padding; the control is BERT."""
+    return masked_against_alone("convbert", "bert", embedding_size=64)
+
+
+@case
+def padding_through_a_fourier_transform():
+    """FNet, which has no mask; the control is BERT."""
+    return masked_against_alone("fnet", "bert")
+
+
+@case
+def padding_through_pooling():
+    """Funnel, which pools pairs of tokens; the control has one block, and so no pooling."""
+    fields = {"vocab_size": 128, "d_model": 64, "n_head": 4, "d_head": 16, "d_inner": 64}
+    fields |= {"hidden_dropout": 0.0, "attention_dropout": 0.0}
+    configs = (transformers.FunnelConfig(block_sizes=x, **fields) for x in ([1, 1], [2]))
+    torch.manual_seed(0)
+    return [against_alone(transformers.FunnelForMaskedLM(x), RIGHT) for x in configs]
+
+
 @case
 def reentrant_shared_positions():
     """SEW-D, whose layers share one graph for relative positions; the control isn't reentrant."""

@@ -178,8 +178,8 @@ def test_fused_attention_gives_up_its_masks(backend, dtype):
 
 def test_a_model_that_16_bits_throw_far_off_is_skipped_and_still_checked_in_fp32():
     torch.manual_seed(21)
-    blocks = ([nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()] for _ in range(12))
-    model = nn.Sequential(*sum(blocks, []), nn.Linear(32, 1))
+    layers = (x for _ in range(12) for x in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()))
+    model = nn.Sequential(*layers, nn.Linear(32, 1))
     subject = Subject(model, torch.randn(2, 32), lambda model, x: model(x).float().pow(4).mean())
     with pytest.raises(UsageError, match="a fault couldn't be seen"):
         gate_model(subject, only="autocast=bf16", seed=21)

@@ -23,7 +23,7 @@ from orthotrain_transformers.shrinking import depth, widths
 from orthotrain_transformers.shrinking.widths import Fields
 
 HEAD_SIZES = (16, 32, 48)  # tried in turn: partial RoPE may need a larger head to fit
-MOST_PARAMETERS = 20_000_000  # beside any tables of tokens
+MOST_PARAMETERS = 30_000_000  # beside any tables of tokens. No config can shrink DETR's ResNet-50.
 
 
 def shrunken(
