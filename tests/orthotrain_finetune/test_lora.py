@@ -160,6 +160,14 @@ def test_without_its_adapter_a_model_is_its_base(files, run):
     assert not torch.allclose(tuned, base(TOKENS), atol=0.01)
 
 
+def test_it_compiles_as_one_graph(run):
+    model, gradients = orthotrain.load_model(run), []
+    for forward in model, torch.compile(model, fullgraph=True, backend="aot_eager"):
+        learning = [x for x in model.parameters() if x.requires_grad]
+        gradients.append(torch.autograd.grad(forward(TOKENS, TOKENS), learning))
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_bf16_base_stays_in_bf16_and_an_fp32_one_in_fp32(files):
     save_llama(files / "wide")
     for base, dtype in ("base", torch.bfloat16), ("wide", torch.float32):

@@ -5,7 +5,7 @@ The term is never added to the weight itself, since in 16 bits that would round 
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -172,12 +172,13 @@ def cases() -> Iterator[Case]:
     # A kernel may keep its own product for calls that fill a GPU.
     wide = partial(_call, shape=(4099, 1000), rows=1016, rank=8, frozen=True)
     yield Case("wide", partial(wide, shape=(8323, 512), rows=512), size="medium")
-    for name, changes in {
+    others: dict[str, dict[str, Any]] = {
         "wide-two-terms": {"rank": 40, "spans": ((0, 504), (504, 1016))},
         "wide-few-rows-covered": {"spans": ((8, 24),)},
         "wide-and-round": {"shape": (4, 1024, 1024), "rows": 1024, "rank": 64},
         "wide-many-tokens": {"shape": (16387, 1000)},
-    }.items():
+    }
+    for name, changes in others.items():
         yield Case(name, partial(wide, **changes), size="large")
 
 

@@ -50,8 +50,8 @@ def _loss(draw: Inputs) -> Call:
 
 
 def _low_rank_linear(draw: Inputs) -> Call:
-    (workload,) = orthotrain.BUILT_IN_OPS["low_rank_linear"].workloads("cuda")
-    return workload.make(draw)
+    base, a, b = draw.weight(1024, 2048, narrow=True), draw.weight(16, 2048), draw.weight(1024, 16)
+    return Call(draw.activation(8192, 2048), base.detach(), a, b, ((0, 1024),), 1.0)
 
 
 PLANS = {
