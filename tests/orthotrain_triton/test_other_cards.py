@@ -31,9 +31,11 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     expected = {
         "flash.backward.dkdv_kernel": [*["86"] * 3, "90", "100"],
         "hopper.attention.dkdv.dkdv_kernel": ["90"],
-        "hopper.mlp._kernel": ["90"],
-        "hopper.logits._kernel": ["90"],
-        "hopper.loss._product_kernel": ["90"],
+        "hopper.mlp._kernel": ["90"] * 2,  # without and with a low-rank term
+        "hopper.projection._kernel": ["90"] * 3,
+        "hopper.logits._kernel": ["90"] * 2,  # for the powers, and for the logits
+        "hopper.loss._product_kernel": ["90"] * 2,
+        "hopper.loss_gradients._weight_kernel": ["90"] * 2,
     }
     for kernel, compiled_for in expected.items():
         assert [card for card, name, _ in needs if name == kernel] == compiled_for

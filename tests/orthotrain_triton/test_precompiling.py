@@ -14,7 +14,7 @@ def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
     printed = subprocess.check_output(
         command, env=environment, cwd=pytestconfig.rootpath, text=True
     )
-    assert printed == "3 kernels, 3 launchers, 0 in the main thread\n"
+    assert printed == "5 kernels, 5 launchers, 0 in the main thread\n"
 
 
 @pytest.mark.gpu
