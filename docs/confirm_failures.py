@@ -430,6 +430,35 @@ def batch_norm_moves_twice():
     return [difference(other, means[0]) for other in means[1:]]
 
 
+@case
+def ranges_read_padding():
+    """The ranges that I-BERT keeps for quantising, on a padded row; the control has no padding."""
+    ranges = []
+    for pads in 0, 9, 0:
+        model = tiny("ibert", transformers.AutoModel, **NO_DROPOUT)
+        ids = torch.nn.functional.pad(SAMPLES[1][None], (0, pads), value=2)
+        model(ids, (ids != 2).long())
+        ranges.append(torch.cat([x for name, x in model.named_buffers() if "x_m" in name]))
+    return [difference(other, ranges[0]) for other in ranges[1:]]
+
+
+@case
+def batch_norm_of_one_image():
+    """torch's BatchNorm on a CPU, before a transpose as in RT-DETR; the control has two images."""
+
+    def input_gradient(count, change):
+        torch.manual_seed(0)
+        x = torch.randn(count, 8, 4, 4, requires_grad=True)
+        y = torch.nn.BatchNorm2d(8)(x)
+        y.register_hook(change)
+        tokens = torch.cat([y.flatten(2).transpose(1, 2), torch.zeros(count, 5, 8)], 1)
+        tokens.backward(torch.randn_like(tokens))
+        return x.grad
+
+    changes = lambda x: x, torch.Tensor.contiguous
+    return [difference(*(input_gradient(count, x) for x in changes)) for count in (1, 2)]
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     print(f"Transformers {transformers.__version__}, torch {torch.__version__}")

@@ -151,7 +151,7 @@ def _why_the_batch_fails(model: Any, batch: Any) -> str | None:
     kind = labels_of(model)
     found = []
     is_written = kind in ("target", "transcript") and labels is not None
-    if is_written and not unpadded(model, batch, "labels").all():
+    if is_written and (labels[~unpadded(model, batch, "labels")] != IGNORED).any():
         found.append(f"The labels end in padding. Set it to {IGNORED}.")
     if ids is None or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
         return " ".join(found) or None

@@ -211,6 +211,12 @@ def test_a_batch_is_checked_as_it_is_given(name):
     assert not cause or cause in report.findings[0].cause
 
 
+def test_labels_that_are_rightly_padded_are_not_blamed():
+    batch = padded(pad=0, first=5, leave_out=NEITHER)
+    (finding,) = gate_model(t5(), batch, layer="invariants").findings
+    assert finding.cause == "The batch is padded, and no attention_mask hides the padding."
+
+
 def test_a_broken_batch_is_the_only_culprit_and_is_never_laid_out_again():
     report = gate_model(gpt2(), padded(label=1), switches=["batching", "accumulation"])
     assert report.culprits == [AS_GIVEN]

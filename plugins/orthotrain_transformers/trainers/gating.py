@@ -28,7 +28,7 @@ from orthotrain_transformers.library import (
     tensors_of,
 )
 from orthotrain_transformers.samples import Padding
-from orthotrain_transformers.shrinking import MOST_PARAMETERS, shrunken
+from orthotrain_transformers.shrinking import shrunken
 from orthotrain_transformers.trainers import models, verdicts
 from orthotrain_transformers.trainers.batches import (
     MOST,
@@ -59,6 +59,7 @@ from orthotrain_transformers.trainers.updates import Updates
 ALIKE = 1e-4
 BEYOND_DOUBT = 1e-6  # a gap past this has the gates judge the collator before anything else
 MOST_TOKENS, MOST_LOGITS = 2048, 2**23  # in the step, which is cut to fewer rows past either
+MOST_UNSHRUNK = 20_000_000  # parameters of a model that is gated as it is
 MOST_COPIED = 200_000_000  # parameters of a model that stands for itself, if no small one can
 ELEMENTS_KEPT = 4096  # of each gradient, while the reference is built
 
@@ -358,7 +359,7 @@ def _why_not_copied(model: nn.Module) -> str | None:
     """Why the gate needs a shrunken model in this one's place, or None if it doesn't."""
     if not isinstance(base_of(model), transformers.PreTrainedModel):
         return None
-    too_large = f"the model has {_size(model):,} parameters" * (_size(model) > MOST_PARAMETERS)
+    too_large = f"the model has {_size(model):,} parameters" * (_size(model) > MOST_UNSHRUNK)
     return _why_not_plain(model) or too_large
 
 
