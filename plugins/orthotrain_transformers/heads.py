@@ -1,11 +1,13 @@
 """Transformers' heads: the classes that each name stands for, and what their labels mean."""
 
+import inspect
 import re
+from functools import cache
 from typing import Any, Literal
 
 from transformers.models.auto import modeling_auto
 
-from orthotrain_transformers.library import forward_takes, pretrained
+from orthotrain_transformers.library import pretrained
 
 # Each head's name, with Transformers' tables of its classes. A type's default is its first head.
 HEADS = {
@@ -68,13 +70,17 @@ def classes_of(head: str) -> dict[str, str]:
 
 def labels_of(model: Any) -> Labels | None:
     """What the model's labels mean, or None for a head that isn't known here."""
-    inner = pretrained(model)
-    names = [kind.__name__ for kind in type(inner).__mro__]
+    return _labels_of(type(pretrained(model)))
+
+
+@cache
+def _labels_of(kind: Any) -> Labels | None:
+    names, takes = [x.__name__ for x in kind.__mro__], inspect.signature(kind.forward).parameters
     for pattern, labels in _BY_NAME.items():
         if any(re.search(pattern, name) for name in names):
             return labels
-    if forward_takes(model, "return_loss"):
+    if "return_loss" in takes:
         return "pairs"
-    if inner.can_generate() or any(re.search(_WRITES, name) for name in names):
-        return "target" if forward_takes(model, "decoder_input_ids") else "next"
+    if kind.can_generate() or any(re.search(_WRITES, name) for name in names):
+        return "target" if "decoder_input_ids" in takes else "next"
     return None

@@ -114,6 +114,7 @@ class OtherFamily(HubSource):
         return model
 
     def as_trained(self) -> ModelConfig:
+        model: ModelConfig
         model, context = self._causal_lm.described(self._json, ModelConfig(), self.source)
         return replace(model, dropout=0.0, sequence_length=context)
 

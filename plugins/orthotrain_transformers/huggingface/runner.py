@@ -126,7 +126,7 @@ class Runner(nn.Module):
             place, is_real = first + columns.minimum(length - 1), columns < length
             outputs.append(self._call(tokens.flatten()[place])[0][is_real])
             places.append(place[is_real])
-        return torch.cat(outputs)[torch.cat(places).argsort()].unflatten(0, tokens.shape)
+        return torch.cat(outputs)[torch.cat(places).argsort()].view(*tokens.shape, -1)
 
     def _continued(self, tokens: Tensor, cache: Any) -> Tensor:
         """The caller's cache carries the model's own, and counts the tokens in it."""
