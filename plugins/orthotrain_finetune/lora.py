@@ -4,7 +4,6 @@ The maths, the first values and the names of the targets are PEFT's.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +30,7 @@ class Adapter(nn.Module):
         super().__init__()
         self.names = tuple(one.name for one in targets)
         self.spans = tuple(one.rows for one in targets)
-        self.scale, self.ops, self.is_on = settings.scale, ops, True
+        self.scale, self.ops = settings.scale, ops
         self.is_transposed = _is_conv1d(targets[0].owner)
         width = getattr(targets[0].owner, targets[0].weight).shape[0 if self.is_transposed else 1]
         rank, rows = settings.rank or 0, sum(stop - start for start, stop in self.spans)
@@ -39,10 +38,7 @@ class Adapter(nn.Module):
         self.a = nn.Parameter(torch.empty(len(targets) * rank, width).uniform_(-bound, bound))
         self.b = nn.Parameter(torch.zeros(rows, rank))
 
-    def forward(self, weight: Tensor) -> Tensor | LowRankSum:
-        return self.added_to(weight) if self.is_on else weight
-
-    def added_to(self, weight: Tensor) -> LowRankSum:
+    def forward(self, weight: Tensor) -> LowRankSum:
         base = weight.T if self.is_transposed else weight
         return LowRankSum(base, self.a, self.b, self.spans, self.scale)
 
@@ -54,24 +50,21 @@ class AdaptedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         adapter = self.weight_adapter
-        if not adapter.is_on:
-            return super().forward(input)
         device = input.device.type
         x = (
             input.to(torch.get_autocast_dtype(device))
             if torch.is_autocast_enabled(device)
             else input
         )
-        y: Tensor = adapter.ops.low_rank_linear(x, *adapter.added_to(self.weight), self.bias)
+        y: Tensor = adapter.ops.low_rank_linear(x, *adapter(self.weight), self.bias)
         return y
 
 
 def _add_term(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """The forward hook of any other kind of projection, whose own forward stays as it is."""
     adapter: Adapter = module.weight_adapter
-    if not adapter.is_on:
-        return output
-    return output + adapter.added_to(module.weight).term_times(inputs[0]).to(output.dtype)
+    term: Tensor = adapter(module.weight).term_times(inputs[0])
+    return output + term.to(output.dtype)
 
 
 def add_adapter(model: nn.Module, settings: AdapterConfig, ops: Ops) -> None:
@@ -171,30 +164,13 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(adapters(model))
 
 
-@contextmanager
-def without_adapter(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the model computes as its base. It copies nothing, and a CUDA graph can hold it.
-
-    A run that starts from a run with an adapter goes on with that adapter, so there the base is not
-    the model at the start.
-    """
-    turned_off = [one for one in adapters(model).values() if one.is_on]
-    for one in turned_off:
-        one.is_on = False
-    try:
-        yield
-    finally:
-        for one in turned_off:
-            one.is_on = True
-
-
 @torch.no_grad()
 def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of the model without an adapter that computes the same, with sums in fp32."""
     weights = model.state_dict()
     for name, adapter in adapters(model).items():
         del weights[f"{name}_adapter.a"], weights[f"{name}_adapter.b"]
-        summed = adapter.added_to(weights[name]).summed()
+        summed = adapter(weights[name]).summed()
         weights[name] = summed.T.contiguous() if adapter.is_transposed else summed
     return weights
 
@@ -206,7 +182,7 @@ def peft_adapter(
     """What PEFT keeps in adapter_config.json, and in adapter_model.safetensors."""
     found, tensors = adapters(model), {}
     for weight, adapter in found.items():
-        terms = adapter.added_to(model.get_parameter(weight)).terms()
+        terms = adapter(model.get_parameter(weight)).terms()
         for name, (a, b) in zip(adapter.names, terms, strict=True):
             tensors[f"base_model.model.{name}.lora_A.weight"] = a.clone()
             tensors[f"base_model.model.{name}.lora_B.weight"] = b.clone()

@@ -16,10 +16,8 @@ import orthotrain
 from orthotrain import AdapterConfig, Config, ModelConfig, Session, TrainerConfig, UsageError
 from orthotrain_finetune.lora import (
     adapters,
-    has_adapter,
     merged_weights,
     peft_adapter,
-    without_adapter,
 )
 from tests.data.families import save_tokenizer
 from tests.huggingface.llamas import TOKENS, save_llama, stirred, their_logits
@@ -120,8 +118,6 @@ def test_transformers_own_modules_get_pefts_gradients_and_both_exports(files, fa
 
     assert all("_adapter." in name for name in saved(run))
     assert_both_exports_give(ours(TOKENS), run, tmp_path)
-    with without_adapter(ours):
-        torch.testing.assert_close(ours(TOKENS), base(TOKENS).logits)
     theirs = in_peft(base, ours, session.config.adapter).eval()
     loss = ours(TOKENS[:, :-1], TOKENS[:, 1:])
     assert_gradients_are_pefts(ours, loss, theirs, session.config.adapter)
@@ -146,18 +142,6 @@ def test_a_plain_module_is_adapted_but_for_its_head_and_in_eval_mode_too():
     merged.load_state_dict(merged_weights(model))
     with torch.no_grad():
         torch.testing.assert_close(model(TOKENS), merged(TOKENS))
-
-
-def test_without_its_adapter_a_model_is_its_base(files, run):
-    model, base = orthotrain.load_model(run), orthotrain.load_model(files / "base")
-    assert (has_adapter(model), has_adapter(base)) == (True, False)
-    tuned = model(TOKENS)
-    with without_adapter(model):
-        with without_adapter(model):
-            pass
-        assert torch.equal(model(TOKENS), base(TOKENS))
-    assert torch.equal(model(TOKENS), tuned)
-    assert not torch.allclose(tuned, base(TOKENS), atol=0.01)
 
 
 def test_it_compiles_as_one_graph(run):
