@@ -106,10 +106,11 @@ def test_other_roundings_pass(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", functions.SOUND)
-def test_other_roundings_pass_every_check(name):
-    report = gate_function(**vars(functions.SOUND[name]), level="brief")
-    assert not report.failed, report.explain()
+@pytest.mark.parametrize("seed", range(50))
+def test_other_roundings_pass_every_check(seed):
+    for name, kernel in functions.SOUND.items():
+        report = gate_function(**vars(kernel), level="brief", seed=seed)
+        assert not report.failed, f"{name}: {report.explain()}"
 
 
 @pytest.mark.parametrize("name", functions.FAULTY)
