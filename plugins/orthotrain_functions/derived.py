@@ -88,7 +88,7 @@ def _derived(context: OpContext, op: Op, first: Case, prefix: str) -> Iterator[C
         for new, at_size in _resizings(first.make, place, options):
             if new == place.old or not _accepts(context, op, at_size, place.old, new, limit):
                 continue
-            make: Make = partial(at_size, new)
+            make = partial(at_size, new)
             if place.tensor and not _reads_everything(context, op, make):
                 continue
             ordinary: tuple[Make, ...] = ()
