@@ -58,7 +58,8 @@ def completed(config: Any, kind: Any) -> Any:
     if getattr(config, "vocab_size", 0) is None:  # a model of sound leaves it to the tokenizer
         config.vocab_size = 32
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-        config.decoder_start_token_id = 0
+        # Not the padding token, which a decoder may mask, leaving its first row nothing to read.
+        config.decoder_start_token_id = int(text_part(config).pad_token_id == 0)
     return config
 
 

@@ -104,6 +104,11 @@ def test_stages_backbones_and_unset_vocabularies_shrink(name):
     assert subject.model(**subject.batch).loss.isfinite()
 
 
+def test_a_decoder_is_not_started_with_the_padding_token(small):
+    config = small("encoder-decoder").config
+    assert config.decoder_start_token_id != config.pad_token_id
+
+
 def test_the_seed_alone_decides_the_weights_and_the_batch():
     state = torch.get_rng_state()
     first, again, other = (subjects.named("llama", seed) for seed in (1, 1, 2))
