@@ -214,7 +214,8 @@ class ReadOutFromItsOutput(torch.autograd.Function):
 
 
 def scaled_norm(x, gain):
-    return functional.layer_norm(x.float(), x.shape[-1:], gain.float(), eps=1e-8).to(x.dtype)
+    centred = x.float() - x.float().mean(-1, keepdim=True)
+    return (centred * (centred.square().mean(-1, keepdim=True) + 1e-8).rsqrt() * gain).to(x.dtype)
 
 
 class NormWithFusedProducts(torch.autograd.Function):

@@ -214,6 +214,7 @@ test_in_pytest = gate_tests(function=by_erf, reference=gelu, make=make, case="gi
         ("newton-schulz", "bf16", "67-as-1", 8),  # each term of the polynomial rounds
         ("newton-schulz", "bf16", "tied", 9),
         ("fused products", "fp32", "67-as-1", 0),  # the gradient cancels to zero
+        ("cross-entropy", "fp32", "given", 3),  # its log-sum-exp rounds at 200
         ("read-out", "fp16", "large-values", 4),  # a weight of exactly 1 meets two sums
     ],
 )
