@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import orthotrain
+import orthotrain_sweeps
 import orthotrain_tensorboard
 from orthotrain import Config, DataConfig, ModelConfig, OptimizerConfig, TrainerConfig, UsageError
 
@@ -15,7 +16,10 @@ def test_the_reference_has_every_key_with_its_default():
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \| \S", page, re.MULTILINE))
     config = Config(
         ops=dict.fromkeys(orthotrain.BUILT_IN_OPS, "auto"),
-        plugins={"tensorboard": orthotrain_tensorboard.Options()},
+        plugins={
+            "sweeps": orthotrain_sweeps.orthotrain_options()(),
+            "tensorboard": orthotrain_tensorboard.Options(),
+        },
     )
     words = {"None": "null", "True": "true", "False": "false"}
     assert documented == {k: words.get(str(v), str(v)) for k, v in config.settings().items()}

@@ -70,7 +70,8 @@ def classes_of(head: str) -> dict[str, str]:
 
 def labels_of(model: Any) -> Labels | None:
     """What the model's labels mean, or None for a head that isn't known here."""
-    return _labels_of(type(pretrained(model)))
+    kind: Any = type(pretrained(model))
+    return _labels_of(kind)
 
 
 @cache

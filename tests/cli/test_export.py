@@ -57,11 +57,11 @@ def test_init_from_brings_a_llama_s_shape_weights_and_tokenizer_and_fine_tunes(t
     assert capsys.readouterr().out == expected + "\n"
 
 
-def test_init_from_names_a_feature_that_we_lack(tmp_path, capsys):
-    edit_config(llama := save_llama(tmp_path / "llama"), attention_bias=True)
+def test_init_from_refuses_quantised_weights(tmp_path, capsys):
+    edit_config(llama := save_llama(tmp_path / "llama"), quantization_config={"bits": 4})
     with pytest.raises(SystemExit, match="2"):
         train(tmp_path / "run", f"init_from={llama}")
-    assert "doesn't implement: attention_bias." in capsys.readouterr().err
+    assert "has a quantization_config" in capsys.readouterr().err
 
 
 GENERATION = '{"bos_token_id": 5, "eos_token_id": [0, 3], "pad_token_id": 7, "max_new_tokens": 9}'

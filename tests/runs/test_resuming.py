@@ -48,6 +48,7 @@ def test_a_resume_keeps_the_settings_that_decide_the_maths():
         kept = key.startswith(
             (
                 "model.",
+                "adapter.",
                 "objective.",
                 "optimizer.",
                 "data.weights",

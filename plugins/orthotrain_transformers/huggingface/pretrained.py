@@ -114,9 +114,8 @@ class OtherFamily(HubSource):
         return model
 
     def as_trained(self) -> ModelConfig:
-        model: ModelConfig
-        model, context = self._causal_lm.described(self._json, ModelConfig(), self.source)
-        return replace(model, dropout=0.0, sequence_length=context)
+        context = self._causal_lm.described(self._json, ModelConfig(), self.source)[1]
+        return self.model_config(ModelConfig(dropout=0.0, sequence_length=context))
 
     def weights(self) -> dict[str, Tensor]:
         folder = self._weight_files()[0].parent
