@@ -280,7 +280,9 @@ class _Rounding(TorchDispatchMode):
             self._factors[x.device] = factors = factors if self.size > 0 else 2 - factors
         self._moves += 1
         start = self._moves * 1543 % _SPARE
-        x.mul_(factors[start : start + x.numel()].view(x.shape))
+        factors = factors[start : start + x.numel()].view(x.shape)
+        # A mask is the type's lowest number. Moved to -inf, a wholly masked row would give NaN.
+        x.mul_(factors.where(x.abs() < torch.finfo(x.dtype).max / 2, 1))
 
 
 class _Underflow(TorchDispatchMode):

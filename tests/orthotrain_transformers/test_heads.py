@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import orthotrain
 from orthotrain import GateConfig, UsageError, gate_model
-from orthotrain_transformers import survey
+from orthotrain_transformers import inputs, subjects, survey
 
 AS_GIVEN, ACCUMULATION = {"batch": "as given"}, {"accumulation": True}
 TINY = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -278,3 +278,10 @@ def test_a_brief_gate_finds_a_pair_that_a_third_switch_hides(gate):
     switches = ["checkpoint", "use_cache", "batching"]
     report = gate("LlamaForCausalLM", switches=switches, level="brief")
     assert [x.culprit for x in report.findings] == [{"batching": "packed", "use_cache": True}]
+
+
+def test_padding_past_a_window_is_masked_whole_and_raises_no_alarm():
+    model = subjects.named("granite_swa:causal", seed=0).model
+    batch = inputs.random_batch(model, inputs.LENGTHS[:2], seed=0)
+    report = orthotrain.gate_model(model, batch, only="autocast=bf16")
+    assert (report.passed, report.failed) == (1, 0), report.explain()
