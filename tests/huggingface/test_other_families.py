@@ -93,6 +93,14 @@ def test_a_family_trains_samples_and_exports_as_in_transformers(family, tmp_path
     assert "cache" not in session.model.left_out
 
 
+def test_a_model_whose_jitter_is_also_a_threshold_keeps_its_logits(tmp_path):
+    settings = SHAPE | GROUPED | {"num_local_experts": 4, "router_jitter_noise": 0.2}
+    config = transformers.AutoConfig.for_model("phimoe", **settings)
+    stirred(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    logits = orthotrain.load_model(tmp_path)(TOKENS)
+    torch.testing.assert_close(logits, their_logits(tmp_path), atol=1e-4, rtol=1e-4)
+
+
 def test_it_resumes_exactly_and_its_verdict_is_cached(gpt2, tmp_path, monkeypatch):
     session = Session(copy.deepcopy(config := tuning(gpt2)))
     session.step()

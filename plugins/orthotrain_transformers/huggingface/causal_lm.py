@@ -59,7 +59,8 @@ class CausalLM(Runner):
             )
         with quiet():
             attention = "eager" if "sdpa" in failed else "sdpa"
-            super().__init__(kind._from_config(theirs, attn_implementation=attention).float(), ops)
+            model = kind._from_config(theirs, attn_implementation=attention).float()
+        super().__init__(model, ops, training="training" not in failed)
         for way in self.WAYS:
             if way not in failed:
                 getattr(self, f"use_{way}")()

@@ -26,12 +26,14 @@ class Runner(nn.Module):
 
     WAYS = "sdpa", "padding", "packing", "split_head", "recompute", "cache"
 
-    def __init__(self, model: Any, ops: Ops) -> None:
+    def __init__(self, model: Any, ops: Ops, *, training: bool) -> None:
+        """The model stays in one mode. Prefer `training`: in eval mode some rescale weights."""
         super().__init__()
-        self.model, self.ops = model.train(), ops
+        self.model, self.ops = model.train(training), ops
         self.pads = self.packs = self.splits_head = False
         self.cache_name = ""  # of the argument that takes the model's own cache
-        turn_off(model, DROPOUT)  # its masks would change with the split of the batch
+        if training:
+            turn_off(model, DROPOUT)  # its masks would change with the split of the batch
 
     def use_sdpa(self) -> None:
         self.model = settings.with_attention(self.model, "sdpa")
@@ -64,7 +66,6 @@ class Runner(nn.Module):
         self.cache_name = names[0]
 
     def train(self, mode: bool = True) -> "Runner":
-        """The model stays in training mode, since in eval mode some rescale their weights."""
         self.training = mode
         return self
 

@@ -15,7 +15,7 @@ from orthotrain_transformers.verdicts import Verdict
 
 AUTOCAST = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LENGTHS = (7, 20, 13), (29, 11)  # of the documents in each row of the batch
-_ALIKE = 1e-3  # relative to the logits' size, in fp32
+_ALIKE = 1e-4  # relative to the largest logit, in fp32
 
 
 def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
@@ -23,18 +23,23 @@ def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     try:
         small = shrunken(config, kind).to(ops.device)
     except UsageError as error:
-        return dict.fromkeys(Runner.WAYS, f"no shrunken copy could be gated ({error})")
-    runner = Runner(
-        small, orthotrain.bind({"recompute": ops.names["recompute"]}, device=ops.device)
-    )
+        return dict.fromkeys(
+            ("training", *Runner.WAYS), f"no shrunken copy could be gated ({error})"
+        )
+    plain = orthotrain.bind({"recompute": ops.names["recompute"]}, device=ops.device)
+    runner, in_eval = (Runner(copy.deepcopy(small), plain, training=x) for x in (True, False))
     vocabulary, generator = text_part(small.config).vocab_size, torch.Generator().manual_seed(0)
     rows = torch.randint(vocabulary, (2, 1 + sum(_LENGTHS[0])), generator=generator)
     documents = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in _LENGTHS])
     batch = orthotrain.Batch(rows[:, :-1], rows[:, 1:], documents).to(ops.device)
 
     with quiet():
+        failed: Verdict = {}
+        with torch.no_grad():  # as where a router's "jitter" is also a threshold
+            if not _are_alike(runner(batch.tokens), in_eval(batch.tokens)):
+                runner, failed["training"] = in_eval, "its logits differ from those of eval mode"
         tried = {way: _why_it_fails(runner, way, batch.tokens) for way in Runner.WAYS}
-        failed = {way: why for way, why in tried.items() if why}
+        failed |= {way: why for way, why in tried.items() if why}
         ways = [way for way in Runner.WAYS if way not in (*failed, "cache")]
         switches = [Switch(way, model=getattr(Runner, f"use_{way}")) for way in ways]
         report = orthotrain.gate_model(
@@ -66,4 +71,8 @@ def _why_it_fails(runner: Runner, way: str, tokens: Tensor) -> str | None:
             logits = runner(tokens[:, cache.length : length], cache=cache)[:, -1]
     except Exception as error:  # a model may raise anything on a call that it wasn't written for
         return str(error) if isinstance(error, UsageError) else error_summary(error)
-    return None if (logits - expected).norm() <= _ALIKE * expected.norm() else "its logits differ"
+    return None if _are_alike(logits, expected) else "its logits differ"
+
+
+def _are_alike(logits: Tensor, expected: Tensor) -> bool:
+    return bool((logits - expected).abs().max() <= _ALIKE * expected.abs().max())
