@@ -22,7 +22,6 @@ from typing import Any
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, run_job
-from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
@@ -90,7 +89,7 @@ class Pool:
         self._leaving: list[Worker] = []
         self._queue = deque[Task]()
         self._last: Task | None = None  # that was started
-        self._refusal: HydraException | None = None  # of a job whose values don't go together
+        self._refusal: Exception | None = None  # of a job that Hydra couldn't set up
         self._batch: list[Task] = []
         self._names: dict[int, str] = {}  # a job goes by its folder, and not by Hydra's number
         self._is_stopping = False
@@ -143,11 +142,12 @@ class Pool:
                 return False
             try:
                 self._compose(task)
-            except HydraException as error:  # the running jobs finish first
+                error_of_job = self._prepare(task)
+            except Exception as error:  # the running jobs finish first
                 self._refusal = error
                 self._queue = deque(one for one in self._queue if one.config)
                 return False
-            if error_of_job := self._prepare(task):
+            if error_of_job:
                 self._end(self._queue.popleft(), error_of_job)
                 return True
         if (place := self._place_for(task)) is None:

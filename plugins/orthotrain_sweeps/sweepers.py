@@ -80,7 +80,8 @@ def _wants_pool(command: Command[Any], config: DictConfig) -> bool:
     require(jobs is None or jobs >= 1, "plugins.sweeps.jobs", jobs, "at least 1")
     is_named = "hydra/launcher=basic" in config.hydra.overrides.hydra
     if command.name == "train" and launchers.launcher_is("BasicLauncher") and not is_named:
-        return bool(jobs != 1)
+        # The pool would choose each job's GPUs over again.
+        return bool(jobs != 1) and "CUDA_VISIBLE_DEVICES" not in config.hydra.job.env_set
     if jobs:
         no_effect("plugins.sweeps.jobs", "only train's default launcher reads it")
     return False

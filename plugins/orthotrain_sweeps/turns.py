@@ -65,6 +65,7 @@ class Turn:
             child = os.fork()
         if not child:
             try:
+                os.close(reader)  # or a long answer would wait for ever if the parent died
                 gc.disable()  # it might free a tensor on the GPU
                 torch.set_num_threads(1)
                 with os.fdopen(writer, "wb") as pipe:

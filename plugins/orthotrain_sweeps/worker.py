@@ -1,9 +1,10 @@
 """What runs in a process of the pool: one job after another, or several that take turns."""
 
-import copy
+import ctypes
 import gc
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -120,12 +121,16 @@ def _run(kind: Kind, order: Order) -> News:
         cause = error.__cause__ if is_ours else error
         is_mishap = isinstance(cause, RuntimeError | MemoryError)
         how = "mishap" if is_mishap and not isinstance(cause, RunFailed) else "end"
-        text = f"Job {order.number} failed:\n{traceback.format_exc().rstrip()}"
+        outcome = RunFailed(f"Job {order.number} failed:\n{traceback.format_exc().rstrip()}")
         # A copy has no traceback to keep the run alive, and not every error survives pickling.
-        outcome = copy.copy(error) if is_ours else RunFailed(text)
+        with suppress(Exception):
+            outcome = pickle.loads(pickle.dumps(error)) if is_ours else outcome
     for stream in sys.stdout, sys.stderr:
         getattr(stream, "end_line", str)()
     gc.collect()
+    # glibc keeps freed memory, which would count in the next job's peak.
+    if kind.gpu is None and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
     with suppress(RuntimeError):  # after a CUDA error every call fails
         torch.cuda.empty_cache()
     return order.number, how, outcome

@@ -206,3 +206,40 @@ def test_jobs_spread_over_the_gpus_as_far_as_memory_allows(tmp_path, monkeypatch
     ends = {gpu: ended for gpu, _, ended in first}
     assert ends.keys() == {"4", "7"}
     assert began > ends[gpu]
+
+
+def test_a_job_keeps_the_gpu_that_hydra_sets_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    jobs = "trainer.compile=true", "+hydra.job.env_set.CUDA_VISIBLE_DEVICES='7'"
+    command = orthotrain.Command("train", orthotrain.Config, note_place)
+    orthotrain.run_command(command, ["-m", *jobs, f"hydra.sweep.dir={tmp_path}"])
+    assert json.loads((tmp_path / "0/place.json").read_text())[0] == "7"
+
+
+def test_a_job_whose_folder_cannot_be_made_lets_the_running_ones_finish(cores, tmp_path):
+    cores(2)
+    (tmp_path / "1").touch()
+    assert exit_status("train", "-m", *SMALL, *PLAIN, "seed=0,1", f"hydra.sweep.dir={tmp_path}")
+    assert result(tmp_path / "0")["status"] == "finished"
+
+
+def refuse(config, folder):
+    class Local(orthotrain.UsageError):
+        pass
+
+    raise Local("This can't be pickled.")
+
+
+def test_an_error_that_cannot_be_pickled_ends_its_job(tmp_path):
+    command = orthotrain.Command("train", orthotrain.Config, refuse)
+    with pytest.raises(orthotrain.RunFailed, match="This can't be pickled"):
+        orthotrain.run_command(command, ["-m", "trainer.device=cpu", f"hydra.sweep.dir={tmp_path}"])
+
+
+def test_a_warm_process_keeps_little_of_a_larger_jobs_memory(cores, tmp_path):
+    cores(1)
+    sizes = "model.width=16,768,16", "model.sequence_length=64", "trainer.batch_size=8"
+    sweep(tmp_path, PLAIN[0], *sizes, "trainer.steps=2", "trainer.preflight=false")
+    first, large, last = (result(tmp_path / job)["peak_memory_bytes"] for job in "012")
+    assert last - first < (large - first) / 10, (first, large, last)
