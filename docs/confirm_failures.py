@@ -459,6 +459,36 @@ def batch_norm_of_one_image():
     return [difference(*(input_gradient(count, x) for x in changes)) for count in (1, 2)]
 
 
+@case
+def a_stand_in_for_the_gradient():
+    """YOSO's attention, whose backward isn't its derivative; the control is that of v."""
+    from transformers.models.yoso.modeling_yoso import YosoCumulation
+
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 6, 8).div(8).requires_grad_() for _ in range(3))
+    mask = torch.ones(1, 6)
+    theirs = YosoCumulation.apply(mask, mask, q, k, v, {"hash_code_len": 9})
+    plain = (1 - (q @ k.mT).acos() / torch.pi) ** 9 @ v
+    gradients = (torch.autograd.grad(y.sum(), (q, v)) for y in (theirs, plain))
+    return [difference(*pair) for pair in zip(*gradients, strict=True)]
+
+
+@case
+def mask_overflows_fp16():
+    """Whether LongT5's loss on a padded batch is NaN in fp16; the control is in bf16."""
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "local_radius": 3}
+    config = transformers.LongT5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    model, ids = transformers.LongT5ForConditionalGeneration(config), torch.randint(64, (2, 29))
+    mask = (torch.arange(29) < torch.tensor([[29], [11]])).long()
+
+    found = []
+    for dtype in torch.half, torch.bfloat16:
+        with torch.autocast("cpu", dtype):
+            found.append(float(model(ids, attention_mask=mask, labels=ids).loss.isnan()))
+    return found
+
+
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     print(f"Transformers {transformers.__version__}, torch {torch.__version__}")
