@@ -29,6 +29,8 @@ def test_the_default_config_is_the_dataclasses_own():
         ("tiny", (4, 4, 128, 352, 64, 12)),
         ("baby", (6, 6, 384, 1024, 256, 64)),
         ("125m", (12, 12, 768, 2048, 1024, 16)),
+        ("d12", (12, 6, 768, 3072, 2048, 64)),
+        ("d24", (24, 12, 1536, 6144, 2048, 32)),
         ("qwen", (28, 16, 1024, 3072, 2048, 4)),
     ],
 )
@@ -139,7 +141,7 @@ def test_a_named_sweep_takes_further_lists(site, capsys):
 def test_a_commands_help_shows_its_groups_and_settings(capsys):
     assert exit_status("train", "--help") == 0
     printed = capsys.readouterr().out
-    assert "model: 125m, baby, qwen, tiny" in printed
+    assert "model: 125m, baby, d12, d24, qwen, tiny" in printed
     assert "micro_batch_size" in printed
 
 
