@@ -21,6 +21,7 @@ _REQUIRED = {
 }
 # For each type in a schema, the Python types that need no conversion.
 _PLAIN = _REQUIRED | {f"Optional[{name}]": (*x, type(None)) for name, x in _REQUIRED.items()}
+_PLAIN |= dict.fromkeys(("List[bool]", "List[int]", "List[SymInt]"), (list,))
 
 
 class CustomOp:

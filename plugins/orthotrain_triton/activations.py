@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import from_the_end, launch
+from orthotrain_triton.launching import cdiv, from_the_end, launch, next_power_of_2
 
 ELEMENTS, WARPS = 2048, 8  # of each program
 
@@ -97,12 +97,12 @@ def _backward_kernel(
 
 def _launch(kernel: Any, activation: str, inputs: list[Tensor], *outputs: Tensor | None) -> None:
     rows, width = inputs[0].shape[:-1].numel(), inputs[0].shape[-1]
-    columns = min(512, triton.next_power_of_2(max(1, width)))
+    columns = min(512, next_power_of_2(max(1, width)))
     height = ELEMENTS // columns
     matrices = tuple((m := x.reshape(rows, width), *m.stride()) for x in inputs)
     launch(
         kernel,
-        (triton.cdiv(rows, height) * triton.cdiv(width, columns),),
+        (cdiv(rows, height) * cdiv(width, columns),),
         inputs[0],
         *(matrices, *outputs, rows, width, activation, height, columns),
         num_warps=WARPS,

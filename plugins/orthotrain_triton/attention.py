@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -23,6 +22,7 @@ from orthotrain_triton.launching import (
     heads,
     key_arguments,
     launch,
+    next_power_of_2,
     shared_memory,
     suits_tma,
 )
@@ -50,7 +50,7 @@ class _Launcher:
         scale: float,
     ) -> None:
         (self.batch, self.heads, self.queries, dim), self.keys = q.shape, k.shape[2]
-        block_dim = max(16, triton.next_power_of_2(dim))
+        block_dim = max(16, next_power_of_2(dim))
         self.tiles = choose_tiles(block_dim, q.itemsize, shared_memory(q.device), capability(q))
         self.beside, self.dim, self.block_dim = q, dim, block_dim
         lead = self.keys - self.queries if causal else self.keys

@@ -1,5 +1,7 @@
 """Launches or precompiles a kernel, and prepares the arguments that several kernels take."""
 
+import functools
+import inspect
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,11 +12,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from orthotrain import DropoutKey
 
 # While this holds a set, a launch only compiles its kernel and adds it. The outputs stay unset.
 _rehearsed: ContextVar[set[Any] | None] = ContextVar("_rehearsed", default=None)
+# For each kind of call so far: its kernel, that compiled, and the parameters that follow `args`.
+_launched: dict[tuple[Any, ...], tuple[Any, CompiledKernel, list[inspect.Parameter]]] = {}
+MOST_REMEMBERED = 4096  # each new size is another kind
 
 
 class Heads(NamedTuple):
@@ -48,15 +54,66 @@ def from_the_end() -> tl.tensor:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **options: Any) -> None:
-    """Launch on the device of `beside`, which needn't be the current one."""
+    """Launch on the device of `beside`, which needn't be the current one.
+
+    Triton takes longer to find the compiled kernel for its arguments than to launch it. So a call
+    that is like an earlier one goes straight to the kernel which that one got.
+    """
     if not all(grid):
         return
-    kernels = _rehearsed.get()
+    device = beside.get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(kernel, grid, beside, *args, **options)
+        return
     options["enable_fp_fusion"] = True  # Triton 3.9 warns without this, and 3.10 turns it off
-    with torch.cuda.device_of(beside):
-        compiled = kernel.run(*args, grid=grid, warmup=kernels is not None, **options)
-    if kernels is not None:
-        kernels.add(compiled)
+    if (kernels := _rehearsed.get()) is not None:
+        kernels.add(kernel.run(*args, grid=grid, warmup=True, **options))
+        return
+    call = id(kernel), device, *options, *_traits((*args, *options.values()))
+    if (known := _launched.get(call)) is not None:
+        _, compiled, others = known
+        compiled[(*grid, 1, 1)](*args, *[options.get(x.name, x.default) for x in others])
+        return
+    compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+    if isinstance(compiled, CompiledKernel):  # the interpreter compiles nothing
+        if len(_launched) >= MOST_REMEMBERED:
+            _launched.clear()
+        parameters = list(kernel.signature.parameters.values())
+        _launched[call] = kernel, compiled, parameters[len(args) :]
+
+
+def _traits(arguments: tuple[Any, ...]) -> list[Any]:
+    """All that a kernel might be compiled for: everything but where in memory the tensors are."""
+    traits: list[Any] = []
+    for x in arguments:
+        kind = type(x)  # since 1, 1.0 and True are equal
+        if kind is int or x is None:
+            traits.append(x)
+        elif isinstance(x, Tensor):
+            traits += x.dtype, x.data_ptr() % 256
+        elif isinstance(x, tuple):
+            traits += kind, len(x), *_traits(x)
+        elif hasattr(x, "block_shape"):  # a descriptor for the engine for bulk copies
+            traits += (
+                kind,
+                x.base.dtype,
+                tuple(x.block_shape),
+                getattr(x, "layout", None),
+                x.padding,
+            )
+        else:
+            traits += kind, x
+    return traits
+
+
+def cdiv(x: int, y: int) -> int:
+    """This and the next are Triton's functions, which on the host take microseconds."""
+    return -(-x // y)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n > 0 else 0
 
 
 @contextmanager
@@ -99,8 +156,10 @@ def capability(beside: Tensor) -> int | None:
     """The compute capability that Triton compiles for, such as 90. The interpreter has none."""
     if triton.knobs.runtime.interpret:
         return None
-    with torch.cuda.device_of(beside):
+    if not beside.is_cuda:  # compiling for a card that isn't here
         return int(triton.runtime.driver.active.get_current_target().arch)
+    card = _properties(beside.device)
+    return int(10 * card.major + card.minor)
 
 
 def suits_tma(x: Tensor) -> bool:
@@ -113,12 +172,16 @@ def suits_tma(x: Tensor) -> bool:
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return int(_properties(device).multi_processor_count)
 
 
 def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may use. The interpreter is given an H100's limit."""
     if device.type != "cuda":
         return 227 * 1024
-    properties: Any = torch.cuda.get_device_properties(device)
-    return int(properties.shared_memory_per_block_optin)
+    return int(_properties(device).shared_memory_per_block_optin)
+
+
+@functools.cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)

@@ -9,7 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import launch, multiprocessors, shared_memory
+from orthotrain_triton.launching import (
+    cdiv,
+    launch,
+    multiprocessors,
+    next_power_of_2,
+    shared_memory,
+)
 
 TOKENS, TILE_BYTES, MAX_RANK = 64, 32768, 32  # of one step of a program
 WARPS, STAGES = 8, 4
@@ -42,7 +48,7 @@ def spread(b: Tensor, rows: int, spans: list[int], scale: float, dtype: torch.dt
     """scale · b with each term in its own rows and columns, and zeros elsewhere."""
     out = _empty_spread(b, rows, spans, scale, dtype)
     arguments = b.contiguous(), out, tuple(spans), scale, rows, b.shape[1], 1024
-    launch(_spread_kernel, (triton.cdiv(out.numel(), 1024),), b, *arguments)
+    launch(_spread_kernel, (cdiv(out.numel(), 1024),), b, *arguments)
     return out
 
 
@@ -157,14 +163,14 @@ def thin_gradients(
     tokens, (covered, rank) = thin.shape[:-1].numel(), d_b.shape
     is_roomy = shared_memory(dy.device) > 200 * 1024 and dy.itemsize == 2
     columns = TILE_BYTES // TOKENS // dy.itemsize // (1 if is_roomy else 2)
-    blocks = sum(triton.cdiv(spans[i + 1] - spans[i], columns) for i in range(0, len(spans), 2))
-    splits = max(1, min(multiprocessors(dy.device) // blocks, triton.cdiv(tokens, TOKENS)))
+    blocks = sum(cdiv(spans[i + 1] - spans[i], columns) for i in range(0, len(spans), 2))
+    splits = max(1, min(multiprocessors(dy.device) // blocks, cdiv(tokens, TOKENS)))
     shares = d_b.new_empty((blocks, tokens, rank)), d_b.new_empty((splits, covered, rank))
-    ranks = min(MAX_RANK, max(16, triton.next_power_of_2(rank)))
+    ranks = min(MAX_RANK, max(16, next_power_of_2(rank)))
     alignment = 1 if any(end % 8 for end in spans) else 8
     launch(
         _shares_kernel,
-        (blocks, splits, triton.cdiv(rank, ranks)),
+        (blocks, splits, cdiv(rank, ranks)),
         dy,
         *(dy.contiguous(), thin.contiguous(), b.contiguous(), *shares, tuple(spans)),
         *(tokens, len(b), covered, rank, ranks, TOKENS, columns, alignment),
@@ -173,7 +179,7 @@ def thin_gradients(
     )
     launch(
         _totals_kernel,
-        (triton.cdiv(max(tokens, covered) * rank, SUMMED), 1 + len(spans) // 2),
+        (cdiv(max(tokens, covered) * rank, SUMMED), 1 + len(spans) // 2),
         dy,
         *(*shares, d_thin, d_b, tuple(spans), scale, tokens, covered, splits),
         *(rank, columns, SUMMED, SHARES),

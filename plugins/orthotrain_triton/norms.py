@@ -12,7 +12,14 @@ from torch import Tensor
 
 from orthotrain import DropoutKey, custom_op, drop_threshold, keep_scale
 from orthotrain.masks.triton import keep_elements, keep_groups, load_stream
-from orthotrain_triton.launching import key_arguments, launch, multiprocessors, shared_memory
+from orthotrain_triton.launching import (
+    cdiv,
+    key_arguments,
+    launch,
+    multiprocessors,
+    next_power_of_2,
+    shared_memory,
+)
 
 _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 
@@ -183,12 +190,12 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The norm's input, which is after the dropout and residual add, and its output."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    block = max(8, triton.next_power_of_2(width))
+    block = max(8, next_power_of_2(width))
     plan = forward_plan(block)
     summed, y = None if residual is None else x.new_empty(x.shape), x.new_empty(x.shape)
     launch(
         _forward_kernel,
-        (triton.cdiv(rows, plan.rows),),
+        (cdiv(rows, plan.rows),),
         x,
         *_dense(x, residual, weight, bias),
         *(summed, y, key, site, drop_threshold(p), keep_scale(p), eps),
@@ -215,10 +222,10 @@ def backward(
     The second is empty without a key. The third is fp32, with a row for each that is wanted.
     """
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    block = max(8, triton.next_power_of_2(width))
+    block = max(8, next_power_of_2(width))
     plan = backward_plan(block, x.itemsize, shared_memory(x.device))
     programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
-    programs = min(programs, triton.cdiv(rows, plan.rows))
+    programs = min(programs, cdiv(rows, plan.rows))
     dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)
     partial_sums = x.new_empty((programs, sum(wanted), width), dtype=torch.float32)
     launch(
@@ -238,7 +245,7 @@ def sum_rows(partial_sums: Tensor) -> Tensor:
     """The sum of a dense fp32 tensor over its first axis, always in the same order."""
     sums = partial_sums.new_empty(partial_sums.shape[1:])
     sizes = len(partial_sums), sums.numel(), 8
-    grid = (triton.cdiv(sums.numel(), 8),)
+    grid = (cdiv(sums.numel(), 8),)
     launch(_sum_rows_kernel, grid, sums, partial_sums, sums, *sizes, num_warps=8)
     return sums
 

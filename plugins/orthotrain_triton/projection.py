@@ -8,14 +8,13 @@ in one product.
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from torch.nn.functional import linear
 
 from orthotrain import LowRankSum, cast_weight, custom_op
 from orthotrain_triton.hopper import MIN_WIDTH, TILE_COLUMNS, TILE_ROWS
 from orthotrain_triton.hopper.compilers import suits_gluon
-from orthotrain_triton.launching import multiprocessors
+from orthotrain_triton.launching import cdiv, multiprocessors
 from orthotrain_triton.low_rank import spread, thin_gradients
 from orthotrain_triton.products import as_rows, weight_gradient
 
@@ -80,9 +79,9 @@ def _with_term(x: Tensor, base: Tensor, thin: Tensor, b: Tensor, bias: Tensor | 
 
 def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
     """Hopper's product has tiles of one size, so it pays only where those keep the card busy."""
-    tiles = triton.cdiv(len(x), TILE_ROWS) * triton.cdiv(len(base), TILE_COLUMNS)
+    tiles = cdiv(len(x), TILE_ROWS) * cdiv(len(base), TILE_COLUMNS)
     cores = multiprocessors(x.device)
-    pays = min(base.shape) >= MIN_WIDTH and tiles >= 0.8 * cores * triton.cdiv(tiles, cores)
+    pays = min(base.shape) >= MIN_WIDTH and tiles >= 0.8 * cores * cdiv(tiles, cores)
     weights = (base, b) if base.stride(1) == 1 else (base.T, b.T)
     return pays and len(base) % 8 == 0 and suits_gluon("low_rank_linear", x, thin, *weights)
 

@@ -12,7 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import Heads, empty_heads, from_the_end, heads, launch
+from orthotrain_triton.launching import (
+    Heads,
+    cdiv,
+    empty_heads,
+    from_the_end,
+    heads,
+    launch,
+    next_power_of_2,
+)
 from orthotrain_triton.norms import sum_rows
 
 PAIRS, WARPS, STAGES = 512, 2, 3  # a program holds this many pairs of channels at a time
@@ -154,9 +162,9 @@ def split(packed: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, ...]:
 def _tiling(q: Tensor) -> tuple[int, int, int]:
     """The number of programs, and the channels and tokens of each."""
     batch, _, tokens, dim = q.shape
-    block = triton.next_power_of_2(max(1, dim // 2))
+    block = next_power_of_2(max(1, dim // 2))
     rows = max(1, PAIRS // block)
-    return triton.cdiv(batch * tokens, rows), block, rows
+    return cdiv(batch * tokens, rows), block, rows
 
 
 def _launch(

@@ -8,7 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from orthotrain import custom_op
-from orthotrain_triton.launching import Heads, empty_heads, from_the_end, heads, launch
+from orthotrain_triton.launching import (
+    Heads,
+    cdiv,
+    empty_heads,
+    from_the_end,
+    heads,
+    launch,
+    next_power_of_2,
+)
 
 PAIRS, WARPS = 1024, 4  # pairs of channels in a program
 
@@ -76,11 +84,11 @@ def turn(
 ) -> None:
     """Rotate q and k into their targets, which may be the same tensors. A given v is copied."""
     (batch, q_heads, tokens, dim), kv_heads = sources[0].shape, sources[1].shape[1]
-    block = triton.next_power_of_2(max(1, dim // 2))
+    block = next_power_of_2(max(1, dim // 2))
     rows = max(1, PAIRS // block)
     launch(
         _rope_kernel,
-        (triton.cdiv(batch * tokens * max(q_heads, kv_heads), rows), len(sources)),
+        (cdiv(batch * tokens * max(q_heads, kv_heads), rows), len(sources)),
         cos,
         # Without a v, k is passed again and never read, so both uses share one compiled kernel.
         *((heads(x[0]), heads(x[1]), heads(x[-1])) for x in (sources, targets)),

@@ -8,13 +8,19 @@ from orthotrain import Trainer
 from tests.training.runs import small_config
 
 
-def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
-    command = sys.executable, "-m", "tests.orthotrain_triton.rehearsal"
+def printed_by(script, root):
+    command = sys.executable, "-m", f"tests.orthotrain_triton.{script}"
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    printed = subprocess.check_output(
-        command, env=environment, cwd=pytestconfig.rootpath, text=True
-    )
+    return subprocess.check_output(command, env=environment, cwd=root, text=True)
+
+
+def test_a_rehearsal_leaves_the_step_nothing_to_compile(pytestconfig):
+    printed = printed_by("rehearsal", pytestconfig.rootpath)
     assert printed == "5 kernels, 5 launchers, 0 in the main thread\n"
+
+
+def test_a_repeated_launch_skips_the_search_and_gets_the_kernel_that_triton_would(pytestconfig):
+    assert printed_by("relaunching", pytestconfig.rootpath) == "15 kernels, looked up 15 times\n"
 
 
 @pytest.mark.gpu

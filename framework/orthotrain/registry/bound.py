@@ -140,7 +140,9 @@ def checked(
 
     def call(*args: Any, **kwargs: Any) -> Any:
         request = op.check(*args, **kwargs)
-        kwargs = {k: v for k, v in kwargs.items() if not (k in unused and is_default(v, unused[k]))}
+        for name in unused:
+            if name in kwargs and is_default(kwargs[name], unused[name]):
+                del kwargs[name]
         first = first_tensor(args, kwargs)
         if first is None:
             return function(*args, **kwargs, **given)
@@ -168,11 +170,17 @@ def _outside_autocast(
     """Call the function with autocast off, and turn it off for each step of its backward too."""
     recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     start = torch._C._autograd._get_sequence_nr() if recording else 0
-    if torch.is_autocast_enabled(device):
+    if not torch.is_autocast_enabled(device):
+        returned = function(*args, **kwargs)
+    elif torch.compiler.is_compiling():
         with torch.autocast(device, enabled=False):
             returned = function(*args, **kwargs)
-    else:
-        returned = function(*args, **kwargs)
+    else:  # the same, in a tenth of the time
+        torch.set_autocast_enabled(device, False)
+        try:
+            returned = function(*args, **kwargs)
+        finally:
+            torch.set_autocast_enabled(device, True)
     if not recording:
         return returned
 
@@ -181,8 +189,10 @@ def _outside_autocast(
 
     # Autograd numbers its nodes as it makes them, which tells the function's own from the rest.
     own, seen = range(start, torch._C._autograd._get_sequence_nr()), set()
-    outputs = [returned] if isinstance(returned, Tensor) else tree_leaves(returned)
-    nodes: list[Any] = [y.grad_fn for y in outputs if isinstance(y, Tensor)]
+    nodes: list[Any] = []
+    for part in returned if isinstance(returned, tuple) else (returned,):
+        outputs = [part] if isinstance(part, Tensor) else tree_leaves(part)
+        nodes += [y.grad_fn for y in outputs if isinstance(y, Tensor)]
     for node in nodes:
         if node is not None and node not in seen and node._sequence_nr() in own:
             seen.add(node)

@@ -10,9 +10,9 @@ Operands pass through a ring of slots. Each slot has two barriers: `full` tells 
 it is loaded, and `free` tells the loader that both are done with it.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-import triton
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
@@ -22,7 +22,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from orthotrain_triton.hopper import TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from orthotrain_triton.hopper.releases import async_load, async_store, barrier
-from orthotrain_triton.launching import launch, multiprocessors
+from orthotrain_triton.launching import cdiv, launch, multiprocessors
 from orthotrain_triton.products import place
 
 # Of one warp group's step.
@@ -74,9 +74,12 @@ class Group(NamedTuple):
     end: Any  # the first row past the matrix
 
 
+_layout = functools.cache(gl.NVMMASharedLayout)  # making one takes microseconds
+
+
 def _in_tiles(x: Tensor, *shape: int) -> TensorDescriptor:
     """Where a tile passes the edge of `x`, it reads zeros and writes nothing."""
-    return TensorDescriptor.from_tensor(x, list(shape), gl.NVMMASharedLayout(128, 16, len(shape)))
+    return TensorDescriptor.from_tensor(x, list(shape), _layout(128, 16, len(shape)))
 
 
 def in_parts(output: Tensor) -> TensorDescriptor:
@@ -101,11 +104,9 @@ def operands(x: Tensor, weights: Tensor) -> tuple[TensorDescriptor, TensorDescri
 def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any) -> None:
     """Launch a kernel, whose first arguments are the two `operands` and SPREAD."""
     pair = operands(x, weights)
-    tiles = triton.cdiv(len(x), 2 * ROWS.value) * triton.cdiv(
-        weights.shape[1], pair[1].block_shape[1]
-    )
+    tiles = cdiv(len(x), 2 * ROWS.value) * cdiv(weights.shape[1], pair[1].block_shape[1])
     grid = (min(tiles, multiprocessors(x.device)),)
-    spread = min(MAX_SPREAD, triton.cdiv(x.shape[1], DEPTH.value))
+    spread = min(MAX_SPREAD, cdiv(x.shape[1], DEPTH.value))
     launch(kernel, grid, x, *pair, spread, *others, num_warps=4, maxnreg=168)
 
 

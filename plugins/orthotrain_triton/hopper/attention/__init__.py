@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import triton
 import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -12,9 +11,10 @@ from orthotrain_triton.hopper.attention.dkdv import dkdv_kernel
 from orthotrain_triton.hopper.attention.dq import dq_kernel
 from orthotrain_triton.hopper.attention.forward import forward_kernel
 from orthotrain_triton.hopper.attention.pipeline import ROWS
-from orthotrain_triton.launching import launch, multiprocessors
+from orthotrain_triton.launching import cdiv, launch, multiprocessors
 
 FORWARD_KEYS = 128  # in a tile; all other tiles have ROWS tokens
+_TILE_LAYOUT, _ROW_LAYOUT = gl.NVMMASharedLayout(128, 16, 4), gl.NVMMASharedLayout(0, 32, 2)
 
 
 def forward(
@@ -49,18 +49,17 @@ def backward(
 
 
 def _tiles(x: Tensor, tokens: int = ROWS.value) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(128, 16, rank=4)
-    return TensorDescriptor.from_tensor(x, [1, 1, tokens, 128], layout)
+    return TensorDescriptor.from_tensor(x, [1, 1, tokens, 128], _TILE_LAYOUT)
 
 
 def _rows(x: Tensor, rows: int = 1) -> TensorDescriptor:
     """The tiles of a matrix of 32-bit values that has a column for each query."""
-    return TensorDescriptor.from_tensor(x, [rows, ROWS.value], gl.NVMMASharedLayout(0, 32, rank=2))
+    return TensorDescriptor.from_tensor(x, [rows, ROWS.value], _ROW_LAYOUT)
 
 
 def _launch(kernel: Any, held: Tensor, tensors: tuple[Any, ...], *settings: Any) -> None:
     """A program for each multiprocessor, and a ticket for each 128 tokens of a head of `held`."""
-    tickets = held.shape[0] * held.shape[1] * triton.cdiv(held.shape[2], 2 * ROWS.value)
+    tickets = held.shape[0] * held.shape[1] * cdiv(held.shape[2], 2 * ROWS.value)
     counter = held.new_zeros(1, dtype=torch.int32)
     grid = (min(tickets, multiprocessors(held.device)),)
     launch(kernel, grid, held, *tensors, counter, tickets, *settings, num_warps=4, maxnreg=168)
