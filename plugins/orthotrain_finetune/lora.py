@@ -56,7 +56,7 @@ class AdaptedLinear(nn.Linear):
             if torch.is_autocast_enabled(device)
             else input
         )
-        y: Tensor = adapter.ops.low_rank_linear(x, *adapter(self.weight), self.bias)
+        y: Tensor = adapter.ops.linear(x, adapter(self.weight), self.bias)
         return y
 
 

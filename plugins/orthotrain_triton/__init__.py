@@ -19,7 +19,7 @@ SHARED_MODULES = {
     "rmsnorm": "norms",
     "add_norm": "norms",
     "swiglu": "activations",
-    "low_rank_linear": "projection",
+    "linear": "projection",
 }
 
 
@@ -54,7 +54,7 @@ def orthotrain_implementations() -> list[Implementation]:
         kernel("add_norm", "fused", "one pass", width=MAX_NORM_WIDTH),
         kernel("qkv_rope", "fused", "rotates in place"),
         kernel("mlp", "fused", "recomputes the activation"),
-        kernel("low_rank_linear", "fused", "adds inside the product"),
+        kernel("linear", "fused", "adds a low-rank term inside the product"),
         kernel("adamw", "fused", "clips, updates and casts in one pass"),
         kernel("muon", "fused", "batched, with half of each symmetric product"),
     ]

@@ -1,4 +1,4 @@
-"""The one place where a fused op multiplies by a weight, and `ops.low_rank_linear=fused`.
+"""The one place where a fused op multiplies by a weight, and `ops.linear=fused`.
 
 The weight may be frozen, and may have a low-rank term. That term's product is written first, and
 the weight's own is added to it in fp32, so the sum needs no pass of its own. Hopper does both
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn import functional
 
 from orthotrain import LowRankSum, cast_weight, custom_op
 from orthotrain_triton.hopper import MIN_WIDTH, TILE_COLUMNS, TILE_ROWS
@@ -54,14 +54,14 @@ def prepare(parts: Parts, plan: Plan, dtype: torch.dtype) -> Parts:
 
 def narrow(x: Tensor, a: Tensor | None) -> Tensor | None:
     """x aᵀ, which everything here calls `thin`."""
-    return None if a is None else linear(x, a)
+    return None if a is None else functional.linear(x, a)
 
 
 def multiply(
     x: Tensor, base: Tensor, thin: Tensor | None, b: Tensor | None, bias: Tensor | None = None
 ) -> Tensor:
     """x baseᵀ + thin bᵀ + bias."""
-    return linear(x, base, bias) if thin is None else _with_term(x, base, thin, b, bias)
+    return functional.linear(x, base, bias) if thin is None else _with_term(x, base, thin, b, bias)
 
 
 # Selective recompute keeps this op's result, because its name has "projection" in it.
@@ -73,7 +73,7 @@ def _with_term(x: Tensor, base: Tensor, thin: Tensor, b: Tensor, bias: Tensor | 
 
         projection.multiply(y := x.new_empty(len(rows), len(base)), rows, base, thin, b)
     else:
-        y = linear(thin, b, bias).addmm_(rows, base.T)
+        y = functional.linear(thin, b, bias).addmm_(rows, base.T)
     return y.view(*x.shape[:-1], len(base))
 
 
@@ -83,7 +83,7 @@ def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
     cores = multiprocessors(x.device)
     pays = min(base.shape) >= MIN_WIDTH and tiles >= 0.8 * cores * cdiv(tiles, cores)
     weights = (base, b) if base.stride(1) == 1 else (base.T, b.T)
-    return pays and len(base) % 8 == 0 and suits_gluon("low_rank_linear", x, thin, *weights)
+    return pays and len(base) % 8 == 0 and suits_gluon("linear", x, thin, *weights)
 
 
 @_with_term.register_fake
@@ -131,15 +131,7 @@ class _Linear(torch.autograd.Function):
         return dx, d_bias, *against(dy, d_thin, x, ctx.plan), d_b, None
 
 
-def low_rank_linear(
-    x: Tensor,
-    base: Tensor,
-    a: Tensor,
-    b: Tensor,
-    spans: tuple[tuple[int, int], ...],
-    scale: float,
-    bias: Tensor | None = None,
-) -> Tensor:
-    parts, plan = unpack(LowRankSum(base, a, b, spans, scale))
+def linear(x: Tensor, weight: Tensor | LowRankSum, bias: Tensor | None = None) -> Tensor:
+    parts, plan = unpack(weight)
     y: Tensor = _Linear.apply(x, bias, *parts, plan)  # type: ignore[no-untyped-call, unused-ignore]
     return y

@@ -652,9 +652,10 @@ def wrong_when_just_the_two_norms_are_frozen(
     return right["qkv_rope"](x, weight, cos, sin, heads=heads, kv_heads=kv_heads, **options)
 
 
-@fault("low_rank_linear", "small-term", "bf16")
-def adds_the_term_to_the_weight(x, base, a, b, spans, scale, bias=None):
-    return linear(x, LowRankSum(base, a, b, spans, scale).summed().to(x.dtype), bias)
+@fault("linear", "small-term", "bf16")
+def adds_the_term_to_the_weight(x, weight, bias=None):
+    whole = weight.summed() if isinstance(weight, LowRankSum) else weight
+    return linear(x, whole.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def truncated(x, dtype):

@@ -3,7 +3,8 @@
 import math
 
 import torch
-from torch.nn.functional import gelu, linear, silu
+from torch.nn import functional
+from torch.nn.functional import gelu, silu
 from torch.utils.checkpoint import checkpoint
 
 from orthotrain import (
@@ -81,7 +82,7 @@ def loss(hidden, weight, targets, *, cap=None, z_loss=0.0):
     for rows, wanted in zip(
         hidden.flatten(0, -2).split(50), targets.flatten().split(50), strict=True
     ):
-        logits = linear(rows.float(), weight)
+        logits = functional.linear(rows.float(), weight)
         logits = torch.tanh(logits * (1 / cap)) * cap if cap else logits
         picked = logits.gather(1, wanted.clamp(min=0)[:, None])[:, 0]
         sums = logits.logsumexp(1)
@@ -99,7 +100,7 @@ def qkv_rope(
     x, weight, cos, sin, *, heads, kv_heads, bias=None, q_norm=None, k_norm=None, eps=1e-5
 ):
     """Rounds once, at the end."""
-    packed = linear(x.float(), weight.float()) + (0 if bias is None else bias)
+    packed = functional.linear(x.float(), weight.float()) + (0 if bias is None else bias)
     packed = packed.unflatten(-1, (heads + 2 * kv_heads, -1))
     q, k, v = packed.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
     if q_norm is not None:
@@ -115,23 +116,25 @@ def embedding(tokens, weight, *, dtype):
 
 def mlp(x, gate_up, down, *, activation="swiglu"):
     if activation == "relu2":
-        up = linear(x, gate_up.to(x.dtype))
-        return linear(up.relu() * up, down.to(x.dtype))
-    gate, up = (linear(x, half.to(x.dtype)) for half in gate_up.chunk(2))
+        up = functional.linear(x, gate_up.to(x.dtype))
+        return functional.linear(up.relu() * up, down.to(x.dtype))
+    gate, up = (functional.linear(x, half.to(x.dtype)) for half in gate_up.chunk(2))
     hidden = swiglu(gate, up) if activation == "swiglu" else gelu(gate, approximate="tanh") * up
-    return linear(hidden, down.to(x.dtype))
+    return functional.linear(hidden, down.to(x.dtype))
 
 
 def recompute(block, *args):
     return checkpoint(block, *args, use_reentrant=True) if torch.is_grad_enabled() else block(*args)
 
 
-def low_rank_linear(x, base, a, b, spans, scale, bias=None):
+def linear(x, weight, bias=None):
     """Both products are one sum, over the input and its narrow projection side by side."""
-    spread = LowRankSum(base, a, b, spans, scale).spread()
-    both = torch.cat((x, linear(x, a.to(x.dtype))), -1).float()
+    if not isinstance(weight, LowRankSum):
+        return functional.linear(x.float(), weight.to(x.dtype).float(), bias).to(x.dtype)
+    base, a, spread = weight.base, weight.a, weight.spread()
+    both = torch.cat((x, functional.linear(x, a.to(x.dtype))), -1).float()
     weights = torch.cat((base.to(x.dtype), spread.to(x.dtype)), 1).float()
-    return linear(both, weights, bias).to(x.dtype)
+    return functional.linear(both, weights, bias).to(x.dtype)
 
 
 def adamw(weights, gradients, means, squares, steps, copies=(), *, lr, divisor, skip, **settings):
@@ -186,9 +189,9 @@ def muon_by_terms(weights, gradients, momenta, copies=(), *, lr, divisor, skip, 
 
 def loss_by_sigmoid(hidden, weight, targets, *, cap=None, z_loss=0.0):
     """Its tanh cancels near 0, so it is sound only for a modest cap."""
-    logits = linear(hidden, weight.to(hidden.dtype)).float()
+    logits = functional.linear(hidden, weight.to(hidden.dtype)).float()
     logits = cap * (2 * torch.sigmoid(2 * logits / cap) - 1) if cap else logits
     return loss(logits, torch.eye(len(weight)), targets, z_loss=z_loss)
 
 
-SOUND = [Implementation(op, "sound", globals()[op]) for op in BUILT_IN_OPS]
+SOUND = [Implementation(op, "sound", globals()[op], low_rank=op == "linear") for op in BUILT_IN_OPS]

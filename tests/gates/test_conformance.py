@@ -20,7 +20,10 @@ from tests.gates.support import conformance, failing, on_cpu, registry_with
 @pytest.mark.parametrize("fault", KERNEL_FAULTS.values(), ids=KERNEL_FAULTS)
 def test_a_fault_is_caught_and_blamed(fault):
     """On its own case alone. test_no_false_alarms.py shows that a default run has that case."""
-    report = conformance(fault.op, fault.function, precision=fault.precision, case=fault.case)
+    where = {"precision": fault.precision, "case": fault.case}
+    report = conformance(
+        fault.op, fault.function, fields={"low_rank": fault.op == "linear"}, **where
+    )
     assert report.culprits == [{f"ops.{fault.op}": "mine"}]
     (caught,) = failing(report)
     assert "TypeError" not in caught.reason  # which would be a slip in the fault

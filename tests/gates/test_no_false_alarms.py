@@ -9,7 +9,7 @@ from tests.gates.support import on_cpu, registry_with
 
 PRECISIONS = "fp32", "bf16", "fp16"
 PARTS = dict.fromkeys(["attention", "dropout", "rmsnorm", "rope", "swiglu", "loss"], "sound")
-EVERYTHING = {one.op: "sound" for one in SOUND if one.op != "low_rank_linear"}  # for adapters
+EVERYTHING = {one.op: "sound" for one in SOUND}
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +30,6 @@ def assert_passes(registry, seed, precision, level):
 @pytest.mark.parametrize(("seed", "precision"), [(2**64 - 1, "fp32"), (1, "bf16"), (2, "fp16")])
 def test_other_roundings_pass(registry, seed, precision):
     ran = assert_passes(registry, seed, precision, "default")
-    config = on_cpu({"low_rank_linear": "sound"}, seed=seed, precision=precision)
-    alone = run_gates(config, GateConfig(op="low_rank_linear", workers=0), registry=registry)
-    assert not alone.failed, alone.explain()
-    ran |= {result.check.name for result in alone.results}
     faults = (fault for fault in KERNEL_FAULTS.values() if fault.precision == precision)
     # Among them is the case that catches each planted fault.
     assert ran >= {f"conformance/{x.op}=sound/{precision}/{x.case}" for x in faults}

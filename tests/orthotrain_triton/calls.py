@@ -34,7 +34,7 @@ def call_of(op, draw, key=KEY):
         "add_norm": lambda: Call(x(3, 5, 24), x(3, 5, 24), w(24), p=0.3, key=key),
         "qkv_rope": lambda: Call(x(2, 9, 24), w(64, 24), cos, sin, heads=2, kv_heads=1),
         "mlp": lambda: Call(x(3, 5, 24), w(46, 24, std=0.2), w(24, 23)),
-        "low_rank_linear": lambda: Call(x(3, 5, 24), *with_term(draw, w(40, 24, std=0.2)), w(40)),
+        "linear": lambda: Call(x(3, 5, 24), with_term(draw, w(40, 24, std=0.2)), w(40)),
     }[op]()
 
 

@@ -47,7 +47,7 @@ def test_every_operator_passes_opcheck(op, make, kernel, draw):
     assert recorder.calls
     for index, (operator, args) in enumerate(recorder.calls):
         # Only an op's first operator is differentiated, and a fusion does even that by itself.
-        if index > 0 or op in ("qkv_rope", "mlp", "low_rank_linear"):
+        if index > 0 or op in ("qkv_rope", "mlp", "linear"):
             args = tuple(x.detach() if torch.is_tensor(x) else x for x in args)
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 

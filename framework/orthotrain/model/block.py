@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
@@ -16,7 +15,6 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
 from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.ops.mlp import PROJECTIONS
-from orthotrain.ops.weight_copies import cast_weight
 from orthotrain.registry import Ops
 
 
@@ -114,11 +112,8 @@ class Attention(nn.Module):
         scale = self.config.attention_scale
         extras = keywords_in_use(scale=scale, window=self.window, documents=documents)
         mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **extras)
-        mixed, out = mixed.transpose(1, 2).flatten(2), adapted(self, "out")
-        if isinstance(out, LowRankSum):
-            projected: Tensor = self.ops.low_rank_linear(mixed, *out)
-            return projected
-        return linear(mixed, cast_weight(out, mixed.dtype))
+        projected: Tensor = self.ops.linear(mixed.transpose(1, 2).flatten(2), adapted(self, "out"))
+        return projected
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each as (batch, its heads, tokens, dim)."""

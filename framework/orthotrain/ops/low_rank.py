@@ -1,4 +1,4 @@
-"""A weight with a low-rank term added to it, and the product with one.
+"""The product with a weight, which may have a low-rank term added to it.
 
 The term is never added to the weight itself, since in 16 bits that would round a small one away.
 """
@@ -102,33 +102,12 @@ def with_term(draw: Inputs, base: Tensor, rank: int, *spans: tuple[int, int]) ->
     return LowRankSum(base, a, b, spans, 0.75)
 
 
-def low_rank_linear(
-    x: Tensor,  # (..., width)
-    base: Tensor,
-    a: Tensor,
-    b: Tensor,
-    spans: Spans,
-    scale: float,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """x (base + scale · b a)ᵀ + bias. Call it as `low_rank_linear(x, *low_rank_sum)`."""
-    return linear(x, LowRankSum(base, a, b, spans, scale), bias)
-
-
-def check(
-    x: Tensor,
-    base: Tensor,
-    a: Tensor,
-    b: Tensor,
-    spans: Spans,
-    scale: float,
-    bias: Tensor | None = None,
-) -> Request:
-    checked_base("low_rank_linear", x, LowRankSum(base, a, b, spans, scale))
-    expect_floats("low_rank_linear", {"x": x}, base=base, bias=bias)
+def check(x: Tensor, weight: Tensor | LowRankSum, bias: Tensor | None = None) -> Request:
+    base = checked_base("linear", x, weight)
+    expect_floats("linear", {"x": x}, weight=base, bias=bias)
     fits = x.shape[-1:] == base.shape[1:] and (bias is None or bias.shape == base.shape[:1])
-    expectation = "base as (rows, width), and a bias for each row"
-    expect(fits, "low_rank_linear", expectation, x=x, base=base, bias=bias)
+    expectation = "weight as (rows, width), and a bias for each row"
+    expect(fits and base.ndim == 2, "linear", expectation, x=x, weight=base, bias=bias)
     return Request(x.device, x.dtype, width=x.shape[-1])
 
 
@@ -137,13 +116,13 @@ def _call(
     *,
     shape: tuple[int, ...],
     rows: int,
-    rank: int,
+    rank: int = 0,
     spans: Spans = (),
     frozen: bool = False,
 ) -> Call:
     base = draw.weight(rows, shape[-1], std=shape[-1] ** -0.5, narrow=frozen)
-    weight = with_term(draw, base.requires_grad_(not frozen), rank, *spans)
-    return Call(draw.activation(*shape), *weight, None if frozen else draw.weight(rows))
+    weight = with_term(draw, base.requires_grad_(not frozen), rank, *spans) if rank else base
+    return Call(draw.activation(*shape), weight, None if frozen else draw.weight(rows))
 
 
 def _keeps_a_small_term(run: Function, draw: Inputs) -> Iterator[Measure]:
@@ -152,10 +131,10 @@ def _keeps_a_small_term(run: Function, draw: Inputs) -> Iterator[Measure]:
     A case couldn't show this, since its bound allows for one more rounding of the base.
     """
     call = _call(draw, shape=(9, 32), rows=24, rank=8, frozen=True).map(Tensor.detach)
-    x, base, _, b = call.args[:4]
+    x, (base, _, b, *_), _ = call.args
     x[:, 16:], base[:, :16], base[:, 16:] = x[:, :16].mul_(4).round_(), 64, -64
     b.mul_(2**-6)
-    exact = low_rank_linear(*call.map(Tensor.double).args)
+    exact = linear(*call.map(Tensor.double).args)
     bound = 4 * torch.finfo(draw.dtype).eps * largest(exact)  # for its five roundings
     yield Measure("output", largest(run(*call.args) - exact), bound)
 
@@ -165,7 +144,12 @@ def properties() -> Iterator[Property]:
 
 
 def cases() -> Iterator[Case]:
-    yield Case("odd", partial(_call, shape=(3, 23, 41), rows=67, rank=3, spans=((1, 9), (30, 67))))
+    yield Case("plain", partial(_call, shape=(3, 23, 41), rows=67))
+    yield Case(
+        "odd",
+        partial(_call, shape=(3, 23, 41), rows=67, rank=3, spans=((1, 9), (30, 67))),
+        varied=True,
+    )
     yield Case("frozen-base", partial(_call, shape=(129, 64), rows=264, rank=16, frozen=True))
     large = partial(_call, shape=(4099, 64), rows=1160, rank=72, spans=((0, 520), (600, 1160)))
     yield Case("many-rows-and-ranks", large, size="medium")
@@ -189,11 +173,11 @@ def workloads(device: str) -> Iterator[Workload]:
 
 
 OP = Op(
-    name="low_rank_linear",
-    reference=low_rank_linear,
+    name="linear",
+    reference=linear,
     check=check,
     cases=cases,
     properties=properties,
-    pieces=by_rows("x", weight="base"),
+    pieces=by_rows("x", weight="weight"),
     workloads=workloads,
 )

@@ -20,7 +20,7 @@ import torch
 from triton.testing import do_bench_cudagraph
 
 import orthotrain
-from orthotrain import Call, Case, Config, GateConfig, Inputs, TrainerConfig
+from orthotrain import Call, Case, Config, GateConfig, Inputs, LowRankSum, TrainerConfig
 from orthotrain_triton.hopper.compilers import forcing_gluon
 from orthotrain_triton.launching import compiling_in_threads
 
@@ -49,13 +49,13 @@ def _loss(draw: Inputs) -> Call:
     return Call(draw.activation(8192, 1024), weight, draw.integers(8192, below=32768))
 
 
-def _low_rank_linear(draw: Inputs) -> Call:
+def _linear(draw: Inputs) -> Call:
     base, a, b = draw.weight(1024, 2048, narrow=True), draw.weight(16, 2048), draw.weight(1024, 16)
-    return Call(draw.activation(8192, 2048), base.detach(), a, b, ((0, 1024),), 1.0)
+    return Call(draw.activation(8192, 2048), LowRankSum(base.detach(), a, b, ((0, 1024),), 1.0))
 
 
 PLANS = {
-    "low_rank_linear": Plan("fused", "projection", "wide.*", _low_rank_linear),
+    "linear": Plan("fused", "projection", "wide.*", _linear),
     "attention": Plan("flash", "attention", ".*head-128.*", _attention),
     "mlp": Plan("fused", "mlp", "wide.*", _mlp),
     "loss": Plan("fused", "logits", ".*aligned.*|large-logits|unlikely.*|.*many-.*", _loss),
