@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from orthotrain import BUILT_IN_OPS, Call, DropoutKey, Inputs, visible_keys
-from orthotrain.training.graphs import Graphed
+from orthotrain.system.graphs import Graphed
 from tests.orthotrain_triton.calls import KEY, results
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")

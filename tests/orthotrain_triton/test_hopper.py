@@ -10,7 +10,7 @@ import torch
 
 from orthotrain import BUILT_IN_OPS, Call, Inputs, implementation
 from orthotrain.ops.attention.cases import log_normal, make_call
-from orthotrain.training.graphs import Graphed
+from orthotrain.system.graphs import Graphed
 from orthotrain_bench.ops import error_bound, relative_error
 from tests.orthotrain_triton.calls import results, wide_mlp
 

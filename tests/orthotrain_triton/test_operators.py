@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from orthotrain import DropoutKey, Inputs
-from orthotrain.training.graphs import Graphed
+from orthotrain.system.graphs import Graphed
 from tests.orthotrain_triton.calls import (
     OPS,
     WITH_OPTIONS,

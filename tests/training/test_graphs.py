@@ -16,7 +16,8 @@ from orthotrain import (
     bind,
     build_model,
 )
-from orthotrain.training.graphs import Graphed, wants_graphs
+from orthotrain.system.graphs import Graphed
+from orthotrain.training.graphs import wants_graphs
 from orthotrain.training.step import TrainStep
 from tests.training.runs import assert_same_weights, curve
 

@@ -10,8 +10,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from orthotrain.model import flops_per_token
 from orthotrain.runs.run import Run
+from orthotrain.system.graphs import WARM_UP_CALLS
 from orthotrain.system.world import World
-from orthotrain.training.graphs import WARM_UP_CALLS
 from orthotrain.training.memory import peak_memory, reset_peak_memory
 
 log = logging.getLogger(__name__)

@@ -26,11 +26,12 @@ from orthotrain.optim import (
 from orthotrain.optim.optimizer import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.generators import seed_step, seeded
+from orthotrain.system.graphs import Graphed, python_state
 from orthotrain.system.sharding import local, whole_gradients
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
-from orthotrain.training.graphs import Graphed, GraphedEvaluation, python_state, wants_graphs
+from orthotrain.training.graphs import GraphedEvaluation, wants_graphs
 from orthotrain.training.objective import Objective, divisor_of
 
 Readings = dict[str, Tensor]  # scalars on the device, by tags such as train/loss

@@ -34,10 +34,10 @@ from orthotrain.optim import INITIAL_LOSS_SCALE
 from orthotrain.registry import Ops, model_request
 from orthotrain.runs.start import Start
 from orthotrain.system.generators import seed_generators
+from orthotrain.system.graphs import WARM_UP_CALLS, Graphed
 from orthotrain.training.backprop import Backprop, autocast
 from orthotrain.training.build import BuiltModel, RunPlan
 from orthotrain.training.dry_runs import noting_calls
-from orthotrain.training.graphs import WARM_UP_CALLS, Graphed
 from orthotrain.training.objective import Objective, divisor_of, for_objective
 
 # The trainer's switches, by the keys that set them on the command line.
