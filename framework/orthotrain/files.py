@@ -12,6 +12,7 @@ SOURCE = "source"  # a checkpoint's folder for the files that came with its mode
 MODEL_FILES = "config.json", "generation_config.json"
 
 DEEPEST_JSON = 100  # levels of nesting; Python's own limit on recursion is not far beyond
+_NESTING = {dict, list}
 
 
 def carried_files(checkpoint: Path) -> Files:
@@ -55,7 +56,7 @@ def parse_json(text: bytes, name: object) -> dict[str, Any]:
     level: list[Any] = [content]
     for _ in range(DEEPEST_JSON):
         inner = (x for one in level for x in (one.values() if isinstance(one, dict) else one))
-        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+        if not (level := [x for x in inner if type(x) in _NESTING]):
             return content
     raise too_deep
 

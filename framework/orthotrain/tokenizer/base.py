@@ -1,5 +1,6 @@
 """What every tokenizer offers. Each is saved as a tokenizer.json that Transformers loads."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -149,9 +150,14 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and `AutoTokenizer` read."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_bytes(json_bytes(self.definition()))
+        (folder / "tokenizer.json").write_bytes(self._definition_file)
         settings = self.PLAIN_CONFIG | self.settings()
         (folder / "tokenizer_config.json").write_bytes(json_bytes(settings))
+
+    @cached_property
+    def _definition_file(self) -> bytes:
+        """Each checkpoint has it. Indenting a large vocabulary would take a second."""
+        return json.dumps(self.definition(), ensure_ascii=False).encode()
 
 
 class ChatTemplate(ABC):

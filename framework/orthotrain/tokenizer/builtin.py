@@ -70,7 +70,8 @@ def builtin_tokenizer(
 ) -> Tokenizer | None:
     """The byte or id tokenizer whose `save` wrote this definition and any settings, or None."""
     model = definition.get("model")
-    size = len(model.get("vocab") or ()) if isinstance(model, dict) else 0
+    is_words = isinstance(model, dict) and model.get("type") == "WordLevel"
+    size = len(model.get("vocab") or ()) if model and is_words else 0
     for own in ByteTokenizer(), IdTokenizer(size, str((settings or {}).get("characters", ""))):
         if definition == own.definition() and settings in (None, own.PLAIN_CONFIG | own.settings()):
             return own

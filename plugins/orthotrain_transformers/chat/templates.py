@@ -67,7 +67,7 @@ class Template(ChatTemplate):
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
         transformers = import_extra("transformers", "A chat template")
         library = import_extra("tokenizers", "A chat template")
-        inner = library.Tokenizer.from_str(json.dumps(tokenizer.definition()))
+        inner = library.Tokenizer(library.models.WordLevel())  # rendering needs no vocabulary
         settings = dict(tokenizer.settings())
         self._renderer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **settings)
         if today:
