@@ -235,6 +235,11 @@ def saved(run):
     return orthotrain.open_checkpoint(run).own_weights()
 
 
+def test_the_closing_sample_has_the_base_too(files):
+    run = train(files, "sampled", "adapter.rank=4", "trainer.steps=1", "trainer.sample_tokens=3")
+    assert "No sample" not in (run / "train.log").read_text()
+
+
 def test_a_checkpoint_holds_the_adapter_alone_and_goes_on_exactly(files, run):
     assert all("_adapter." in name for name in saved(run))
     assert json.loads((run / "result.json").read_text())["base"] == str(files / "base")

@@ -110,6 +110,7 @@ def sample_text(built: BuiltModel, run: Run, weights: dict[str, Tensor]) -> str:
     under FSDP no rank holds all of it.
     """
     config, tokenizer = run.config, run.tokenizer
+    weights = run.model.state_dict() | weights  # those that are saved leave out an adapter's base
     ops = sampling_ops(run, sum(x.numel() for x in weights.values()), built.registry)
     model = built.copy_of_model(ops, weights)
     if model is None:
