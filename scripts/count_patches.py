@@ -10,7 +10,9 @@ import multiprocessing
 import resource
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import torch
 
@@ -19,7 +21,8 @@ from orthotrain_transformers import patch, settings, subjects
 from orthotrain_transformers.heads import classes_of
 from orthotrain_transformers.library import error_summary
 
-CPU_SECONDS = 12  # for one type
+CPU_SECONDS = 30  # for one type
+Result = TypeVar("Result")
 
 
 def patches_of(model_type: str) -> list[str]:
@@ -31,28 +34,39 @@ def patches_of(model_type: str) -> list[str]:
     return list(report.patched)
 
 
-def _send(model_type: str, found: "multiprocessing.SimpleQueue[list[str]]") -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    try:
-        found.put(patches_of(model_type))
-    except Exception as error:  # one type's surprise must not end the count
-        print(f"{model_type}: not tried. {error_summary(error)}", flush=True)
-
-
-def main() -> None:
+def of_each_type(function: Callable[[str], Result]) -> list[Result]:
+    """Calls it in a fork for each type on the command line, or else for every causal one."""
     torch.set_num_threads(1)  # a pool of threads doesn't survive a fork
-    patches_of("llama")  # so that the forks don't each repeat its imports
+    function("olmo2")  # so that the forks don't each repeat its imports
     gc.freeze()
     forking, results = multiprocessing.get_context("fork"), []
     types, found = sys.argv[1:] or sorted(classes_of("causal")), forking.SimpleQueue()
+
+    def send(model_type: str) -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+        try:
+            found.put(function(model_type))
+        except Exception as error:  # one type's surprise must not end the count
+            print(f"{model_type}: not tried. {error_summary(error)}", flush=True)
+
     for model_type in types:
-        fork = forking.Process(target=_send, args=(model_type, found))
+        fork = forking.Process(target=send, args=(model_type,))
         fork.start()
         fork.join()
+        if fork.exitcode:
+            print(f"{model_type}: not tried. It crashed, or took {CPU_SECONDS} s.", flush=True)
         results += [] if found.empty() else [found.get()]
-    print(f"{len(results)} of {len(types)} types tried, and {sum(map(bool, results))} patched.")
+    gc.unfreeze()
+    print(f"{len(results)} of {len(types)} types were tried.")
+    return results
+
+
+def main() -> None:
+    results = of_each_type(patches_of)
+    print(
+        f"{sum(map(bool, results))} got a patch, and {sum(len(x) == 5 for x in results)} all five."
+    )
     print(Counter(name for names in results for name in names))
-    print(f"{sum(len(names) == 5 for names in results)} got all five.")
 
 
 if __name__ == "__main__":
