@@ -77,6 +77,8 @@ from orthotrain.ops.contract import Request as Request
 from orthotrain.ops.contract import Workload as Workload
 from orthotrain.ops.inputs import Call as Call
 from orthotrain.ops.inputs import Inputs as Inputs
+from orthotrain.ops.loss import capped as capped
+from orthotrain.ops.loss import summed_loss as summed_loss
 from orthotrain.ops.low_rank import LowRankSum as LowRankSum
 from orthotrain.ops.pieces import Piece as Piece
 from orthotrain.ops.pieces import by_rows as by_rows
@@ -98,6 +100,7 @@ from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.system.caches import cache_folder as cache_folder
 from orthotrain.system.caches import cached_library as cached_library
 from orthotrain.system.caches import caching_in as caching_in
+from orthotrain.system.devices import precision_name as precision_name
 from orthotrain.system.disk import lock_on as lock_on
 from orthotrain.system.disk import save_tensors as save_tensors
 from orthotrain.system.extras import import_extra as import_extra

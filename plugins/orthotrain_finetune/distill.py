@@ -16,11 +16,10 @@ from orthotrain import (
     UsageError,
     load_model,
     load_tokenizer,
+    precision_name,
     require,
 )
 from orthotrain_finetune.logits import Logits, per_position
-
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Distill(Objective):
@@ -30,7 +29,7 @@ class Distill(Objective):
         self.source, self.temperature = str(teacher), temperature
 
     def setup(self, model: nn.Module, ops: Ops) -> None:
-        precision = _PRECISIONS.get(ops.dtype, "fp32")
+        precision = precision_name(ops.dtype) if ops.dtype.itemsize == 2 else "fp32"
         try:
             self.teacher = load_model(self.source, device=str(ops.device), precision=precision)
         except UsageError as error:

@@ -30,8 +30,12 @@ FAMILIES = {
 }
 
 
-def save(family, folder):
-    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family])
+def save(family, folder, **settings):
+    settings = SHAPE | FAMILIES.get(family, {}) | settings
+    return save_as_base(transformers.AutoConfig.for_model(family, **settings), folder)
+
+
+def save_as_base(config, folder):
     stirred(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     write_rows(folder.with_name("chats.jsonl"), random_rows(20))
     return save_chat_tokenizer(folder)
@@ -97,8 +101,36 @@ def test_a_model_whose_jitter_is_also_a_threshold_keeps_its_logits(tmp_path):
     settings = SHAPE | GROUPED | {"num_local_experts": 4, "router_jitter_noise": 0.2}
     config = transformers.AutoConfig.for_model("phimoe", **settings)
     stirred(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
-    logits = orthotrain.load_model(tmp_path)(TOKENS)
+    with torch.no_grad():  # which must not reach the gates
+        model = orthotrain.load_model(tmp_path)
+    assert "sdpa" not in model.left_out
+    logits = model(TOKENS)
     torch.testing.assert_close(logits, their_logits(tmp_path), atol=1e-4, rtol=1e-4)
+
+
+def test_longrope_turns_each_conversation_by_its_own_length(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    first = {"original_max_position_embeddings": 64, "pad_token_id": 0}
+    base = save("phi3", tmp_path / "base", intermediate_size=48, rope_parameters=rope, **first)
+    session = Session(tuning(base, "trainer.batch_size=8"))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+    expected = one_conversation_at_a_time(theirs, session.batch(1)).item()
+    assert session.step()["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_vision_tower_is_exported_as_it_came(tmp_path):
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    eyes |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
+    parts = {"text_config": SHAPE | GROUPED, "vision_config": eyes, "mm_tokens_per_image": 4}
+    config = transformers.Gemma3Config(**parts, image_token_index=699)
+    base, out = save_as_base(config, tmp_path / "base"), tmp_path / "out"
+    session = Session(tuning(base, "optimizer.weight_decay=0.1"))
+    session.step()
+    main(["export", str(session.save(tmp_path / "run")), str(out)])
+    before, after = (load_file(x / "model.safetensors") for x in (base, out))
+    assert before.keys() == after.keys()
+    same = {name for name in before if torch.equal(before[name], after[name])}
+    assert same == {name for name in before if "language_model" not in name} != set()
 
 
 def test_it_resumes_exactly_and_its_verdict_is_cached(gpt2, tmp_path, monkeypatch):
@@ -106,6 +138,7 @@ def test_it_resumes_exactly_and_its_verdict_is_cached(gpt2, tmp_path, monkeypatc
     session.step()
     config.resume = str(session.save(tmp_path / "run"))
     monkeypatch.setattr(orthotrain, "gate_model", None)
+    assert "CausalLM" not in (tmp_path / "run/origin.json").read_text()  # or upgrades would refuse
     resumed = Session(config)
     assert session.step()["train/loss"] == resumed.step()["train/loss"]
     assert session.validate() == resumed.validate()

@@ -41,11 +41,17 @@ def loss(
     """
     logits = widened(linear(hidden, weight.to(hidden.dtype))).reshape(-1, len(weight))
     logits, targets = capped(logits, cap), targets.flatten()
-    total = cross_entropy(logits, targets, ignore_index=IGNORED_TARGET, reduction="sum")
+    total = summed_loss(logits, targets)
     if z_loss:
         squares = logits.logsumexp(-1).square()
         total = total + z_loss * squares.where(targets != IGNORED_TARGET, 0).sum()
     return total
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The same cross-entropy, for a model that has computed its logits: (..., vocabulary)."""
+    rows = widened(logits).flatten(0, -2)
+    return cross_entropy(rows, targets.flatten(), ignore_index=IGNORED_TARGET, reduction="sum")
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:

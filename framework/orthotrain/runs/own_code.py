@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from importlib.metadata import entry_points
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -114,7 +115,7 @@ def code_digests(config: Config) -> Mapping[str, str]:
     """
     digests = {}
     for key, path in import_paths(config):
-        if key in _IN_THE_MATHS and _names(path)[0] not in _BUILT_IN:
+        if key in _IN_THE_MATHS and _names(path)[0] not in (*_BUILT_IN, *_built_in_plugins()):
             with suppress(UsageError):  # whatever builds it will say why it can't be imported
                 import_setting(key, path)
             module, _, name = path.replace(":", ".").rpartition(".")
@@ -123,6 +124,12 @@ def code_digests(config: Config) -> Mapping[str, str]:
             if found := sorted(_definitions(module, {name}, _names(path)[0], set())):
                 digests[f"{key}={path}"] = hashlib.sha256("\n".join(found).encode()).hexdigest()
     return digests
+
+
+def _built_in_plugins() -> set[str]:
+    """Their packages. An upgrade changes their code, and must refuse no resume."""
+    plugins = entry_points(group="orthotrain")
+    return {x.module for x in plugins if x.dist and x.dist.name == "orthotrain"}
 
 
 def _definitions(

@@ -4,7 +4,6 @@ import inspect
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import IGNORED_TARGET, Batch, Output, as_output, logits_of
@@ -13,7 +12,7 @@ from orthotrain.config.import_paths import import_setting, is_import_path
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import takes_key
-from orthotrain.ops.contract import widened
+from orthotrain.ops.loss import summed_loss
 from orthotrain.registry import Ops, Registry
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.callbacks import Callback, check_signatures, stray_events
@@ -85,8 +84,7 @@ class _TakingKey:
         logits = logits_of(output, tokens)
         if targets is None:
             return logits
-        summed = cross_entropy(widened(logits).flatten(0, 1), targets.flatten(), reduction="sum")
-        return Output(summed, output.losses, output.metrics)
+        return Output(summed_loss(logits, targets), output.losses, output.metrics)
 
 
 def for_objective(model: nn.Module) -> Any:

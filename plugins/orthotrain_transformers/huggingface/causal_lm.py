@@ -1,10 +1,11 @@
 """A causal model that `Decoder` can't be, which runs as Transformers' own module."""
 
+import copy
 import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,12 +15,12 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from orthotrain import ModelConfig, Ops, UsageError
+from orthotrain import ModelConfig, Ops, UsageError, precision_name
 from orthotrain_transformers import loading, patching
 from orthotrain_transformers.heads import classes_of
 from orthotrain_transformers.huggingface import CAUSAL_LM
 from orthotrain_transformers.huggingface.runner import Runner
-from orthotrain_transformers.huggingface.trials import AUTOCAST, ways_that_fail
+from orthotrain_transformers.huggingface.trials import ways_that_fail
 from orthotrain_transformers.library import POSITION_COUNT, error_summary, quiet, text_part
 from orthotrain_transformers.verdicts import remembered
 
@@ -50,11 +51,14 @@ class CausalLM(Runner):
         facts = config.options["config"], ops.dtype, ops.names["recompute"]
         code = [x.__module__ for x in (kind, Runner, ways_that_fail)]
         failed = remembered(facts, code, ops.device, partial(ways_that_fail, theirs, kind, ops))
+        if _turns_by_longest(theirs, config.sequence_length):
+            why = "its LongRoPE turns every document by the longest one's frequencies"
+            failed |= dict.fromkeys(("padding", "packing"), why)
         if why := failed.get("model"):
             raise UsageError(f"{kind.__name__} can't be trained here: {why}.")
         if why := failed.get("autocast"):
             raise UsageError(
-                f"{kind.__name__} fails its gate in {AUTOCAST[ops.dtype]}: {why}.\n"
+                f"{kind.__name__} fails its gate in {precision_name(ops.dtype)}: {why}.\n"
                 "Set trainer.precision=fp32."
             )
         with quiet():
@@ -74,15 +78,24 @@ class CausalLM(Runner):
 
 def parsed(config_json: str, source: str = "This model") -> tuple[Any, Any]:
     """The config, and the class with its head for the next token. It keeps any vision tower."""
+    try:
+        config, kind = _parsed_once(config_json)
+    except UsageError as error:
+        raise UsageError(f"{source} can't be used. {error}") from error
+    return copy.deepcopy(config), kind  # a model changes the config that it is built from
+
+
+@lru_cache(maxsize=4)
+def _parsed_once(config_json: str) -> tuple[Any, Any]:
     stated = json.loads(config_json, object_hook=_without_ignored)
     with TemporaryDirectory() as folder:  # Transformers spells some numbers its own way in a file
         (path := Path(folder, "config.json")).write_text(json.dumps(stated))
-        config = loading.read_config(path, source)
+        config = loading.read_config(path, "This model")
     names = [classes_of(head).get(config.model_type) for head in ("causal", "image_text")]
     if not names[0] or config.is_encoder_decoder:
-        raise UsageError(f"{source} is a {config.model_type}, which is no causal language model.")
+        raise UsageError(f"It is a {config.model_type}, which is no causal language model.")
     if stated.get("quantization_config"):
-        raise UsageError(f"{source} has a quantization_config. Start from its unquantised weights.")
+        raise UsageError("It has a quantization_config. Start from its unquantised weights.")
     kind = getattr(transformers, names[names[1] in (config.architectures or ())] or "")
     return text_part(config) if kind.config_class is type(text_part(config)) else config, kind
 
@@ -120,6 +133,16 @@ def _context(config: Any) -> int | None:
     stated = vars(config.get_text_config()).items()
     sizes = [x for name, x in stated if POSITION_COUNT.fullmatch(name) and type(x) is int and x > 0]
     return max(sizes, default=None)
+
+
+def _turns_by_longest(config: Any, length: int) -> bool:
+    """LongRoPE changes past the first context, which is too long for the gates to reach."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(x for x in rope.values() if isinstance(x, dict))]  # one for each kind of layer
+    return any(
+        x.get("rope_type") == "longrope" and length > x.get("original_max_position_embeddings", 0)
+        for x in kinds
+    )
 
 
 def read_weights(config_json: str, folder: Path, source: str) -> dict[str, Tensor]:

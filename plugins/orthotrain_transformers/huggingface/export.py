@@ -148,7 +148,9 @@ def export_model(
     """
     source = source or {}
     if model._target_ == CAUSAL_LM:
-        config = json.loads(source.get("config.json") or model.options["config"])
+        # Another tokenizer clears some special ids, which such a model may need for its maths.
+        stated = json.loads(source.get("config.json", b"{}")).items()
+        config = json.loads(model.options["config"]) | {k: x for k, x in stated if x is not None}
     elif "config.json" in source:
         config = _source_config(json.loads(source["config.json"]), model)
     else:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from orthotrain import Declined, DropoutKey, Ops, Output
+from orthotrain import Declined, DropoutKey, Ops, Output, capped, summed_loss
 from orthotrain_transformers import samples, settings
 from orthotrain_transformers.library import forward_takes, text_part
 from orthotrain_transformers.patching.kernels import Method
@@ -85,9 +85,7 @@ class Runner(nn.Module):
         if self.splits_head and type(head) is nn.Linear and head.bias is None:
             total: Tensor = loss(hidden.to(self.ops.dtype), head.weight, targets, cap=self._cap)
             return total
-        logits = self.logits(hidden).flatten(0, 1)
-        wide = torch.promote_types(logits.dtype, torch.float32)
-        return cross_entropy(logits.to(wide), targets.flatten(), reduction="sum")
+        return summed_loss(self.logits(hidden), targets)
 
     def hidden(
         self,
@@ -113,8 +111,7 @@ class Runner(nn.Module):
         if not self.splits_head:
             return hidden
         with self._autocast():
-            logits: Tensor = self.model.get_output_embeddings()(hidden)
-        return logits if self._cap is None else self._cap * torch.tanh(logits / self._cap)
+            return capped(self.model.get_output_embeddings()(hidden), self._cap)
 
     def _unpacked(self, tokens: Tensor, opens: Tensor) -> Tensor:
         """Gives each document a row of its own, and puts its output back in its place."""

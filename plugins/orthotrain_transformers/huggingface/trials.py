@@ -1,25 +1,31 @@
 """Gates each of a `Runner`'s faster ways, and the run's precision, on a shrunken copy."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import orthotrain
-from orthotrain import KeyValueCache, Ops, Switch, UsageError
+from orthotrain import KeyValueCache, Ops, Switch, UsageError, precision_name
 from orthotrain_transformers.huggingface.runner import Runner
 from orthotrain_transformers.library import error_summary, quiet, text_part
 from orthotrain_transformers.shrinking import shrunken
 from orthotrain_transformers.verdicts import Verdict
 
-AUTOCAST = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LENGTHS = (7, 20, 13), (29, 11)  # of the documents in each row of the batch
 _ALIKE = 1e-4  # relative to the largest logit, in fp32
 
 
 def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     """Why each way fails, if it does. Nothing can stand in for `model` or `autocast`."""
+    # A new thread is outside the caller's autocast, no_grad and default device.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_ways_that_fail, config, kind, ops).result()
+
+
+def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     try:
         small = shrunken(config, kind).to(ops.device)
     except UsageError as error:
@@ -32,11 +38,16 @@ def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     rows = torch.randint(vocabulary, (2, 1 + sum(_LENGTHS[0])), generator=generator)
     documents = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in _LENGTHS])
     batch = orthotrain.Batch(rows[:, :-1], rows[:, 1:], documents).to(ops.device)
+    autocast = precision_name(ops.dtype) if ops.dtype.itemsize == 2 else None
 
     with quiet():
         failed: Verdict = {}
-        with torch.no_grad():  # as where a router's "jitter" is also a threshold
-            if not _are_alike(runner(batch.tokens), in_eval(batch.tokens)):
+        with torch.no_grad():
+            try:
+                logits = runner(batch.tokens), in_eval(batch.tokens)
+            except Exception as error:  # as from a model that can't do without an image
+                return {"model": f"it can't run on text alone ({error_summary(error)})"}
+            if not _are_alike(*logits):  # as where a router's "jitter" is also a threshold
                 runner, failed["training"] = in_eval, "its logits differ from those of eval mode"
         tried = {way: _why_it_fails(runner, way, batch.tokens) for way in Runner.WAYS}
         failed |= {way: why for way, why in tried.items() if why}
@@ -46,12 +57,12 @@ def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
             runner,
             batch.tensors,
             lambda model, given: model(**given) / given["targets"].numel(),
-            switches=[*switches, *["autocast"] * (ops.dtype in AUTOCAST)],
+            switches=[*switches, *["autocast"] * bool(autocast)],
             layer="orthogonality",
             level="brief",
         )
     for finding in report.findings:
-        if finding.culprit.get("autocast") in (None, AUTOCAST.get(ops.dtype)):
+        if finding.culprit.get("autocast") in (None, autocast):
             blamed = next((x for x in reversed(ways) if x in finding.culprit), None)
             why = f"on a shrunken copy {finding.size.partition(',')[0] or finding.example.detail}"
             failed.setdefault(blamed or next(iter(finding.culprit)), why)
