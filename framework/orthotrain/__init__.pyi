@@ -67,6 +67,7 @@ from orthotrain.model.block import adapted as adapted
 from orthotrain.model.sampling import generate as generate
 from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
+from orthotrain.ops.accumulation import take_gradient as take_gradient
 from orthotrain.ops.attention.reference import visibility_mask as visibility_mask
 from orthotrain.ops.attention.reference import visible_keys as visible_keys
 from orthotrain.ops.contract import Case as Case

@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from orthotrain import custom_op
+from orthotrain import custom_op, take_gradient
 from orthotrain_triton.launching import launch
+from orthotrain_triton.products import as_leaf
 
 CHUNK = 32  # rows
 COLUMNS = 256  # of each program, which is one warp
@@ -68,6 +69,7 @@ def _classes_kernel(
     starts: tl.tensor,  # (vocabulary + 1): where each class begins in the order
     d_weight: tl.tensor,
     width: tl.tensor,
+    ADD: tl.constexpr,
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -78,21 +80,29 @@ def _classes_kernel(
     total = _sum_rows(dy, order, start, tl.minimum(stop, chunk_start * CHUNK), column, width)
     total += _sum_rows(chunk_sums, None, chunk_start, chunk_stop, column, width)
     total += _sum_rows(dy, order, chunk_stop * CHUNK, stop, column, width)
-    tl.store(d_weight + my_class * width + column, total, column < width)
+    at, inside = d_weight + my_class * width + column, column < width
+    if ADD:
+        inside = column < tl.where(start < stop, width, 0)
+        total += tl.load(at, inside)
+    tl.store(at, total, inside)
 
 
 @custom_op("orthotrain_triton::embedding_backward")
 def _backward(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -> Tensor:
-    d_weight, width = _gradient(dy, tokens, vocabulary, dtype), dy.shape[-1]
+    return _sum_into(_gradient(dy, tokens, vocabulary, dtype), dy, tokens, add=False)
+
+
+def _sum_into(d_weight: Tensor, dy: Tensor, tokens: Tensor, *, add: bool) -> Tensor:
+    vocabulary, width = d_weight.shape
     classes, order = tokens.flatten().int().sort(stable=True)  # int32 sorts in half the passes
     every_class = torch.arange(vocabulary + 1, dtype=classes.dtype, device=dy.device)
     starts = torch.searchsorted(classes, every_class)
     chunk_sums = dy.new_empty((len(order) // CHUNK, width), dtype=torch.float32)
-    rows, sizes = (dy.contiguous(), order, chunk_sums), (width, CHUNK, COLUMNS)
+    rows, sizes = (dy.contiguous(), order, chunk_sums), (CHUNK, COLUMNS)
     across = triton.cdiv(width, COLUMNS)
-    launch(_chunks_kernel, (len(chunk_sums) * across,), dy, *rows, *sizes, num_warps=1)
+    launch(_chunks_kernel, (len(chunk_sums) * across,), dy, *rows, width, *sizes, num_warps=1)
     grid = (vocabulary * across,)
-    launch(_classes_kernel, grid, dy, *rows, starts, d_weight, *sizes, num_warps=1)
+    launch(_classes_kernel, grid, dy, *rows, starts, d_weight, width, add, *sizes, num_warps=1)
     return d_weight
 
 
@@ -104,12 +114,14 @@ def _gradient(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.vocabulary, ctx.weight_dtype = len(weight), weight.dtype
+        ctx.vocabulary, ctx.weight_dtype, ctx.leaf = len(weight), weight.dtype, as_leaf(weight)
         ctx.save_for_backward(tokens)
         return functional.embedding(tokens, weight).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None]:
+        if (total := take_gradient(ctx.leaf)) is not None:
+            return None, _sum_into(total, dy, *ctx.saved_tensors, add=True), None
         return None, _backward(dy, *ctx.saved_tensors, ctx.vocabulary, ctx.weight_dtype), None
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from orthotrain import UsageError, cast_weight, custom_op
 from orthotrain_triton.cross_entropy import cross_entropy
 from orthotrain_triton.hopper import loss as hopper_loss
-from orthotrain_triton.products import as_rows, multiply_into, scaled
+from orthotrain_triton.products import as_leaf, as_rows, multiply_into, scaled
 
 CHUNK_BYTES = 272 << 20  # the usual limit on the logits held at once; see `chunk_tokens`
 MIN_CHUNK_TOKENS = 1024  # products of fewer rows leave the tensor cores idle
@@ -58,7 +58,7 @@ def _loss(
     buffer = hidden.new_empty((min(size, tokens), len(weight)))
     losses, targets = hidden.new_zeros(tokens, dtype=torch.float32), targets.contiguous()
     fill = hopper_loss.fill if hopper_loss.suits(hidden, weight) else _fill
-    settings = vocabulary, cap, z_loss, _gain(cap, z_loss) if any(wanted) else 0.0
+    settings = vocabulary, cap and float(cap), z_loss, _gain(cap, z_loss) if any(wanted) else 0.0
     fill(losses, d_hidden, d_weight, buffer, hidden, weight, targets, settings)
     return losses.sum(), gradients[0], gradients[1]
 
@@ -98,6 +98,7 @@ def _outputs(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     hidden, weight, _, ctx.wanted, cap, z_loss = inputs
     ctx.dtypes, ctx.gain = (hidden.dtype, weight.dtype), _gain(cap, z_loss)
+    ctx.leaves = None, as_leaf(weight)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would allocate zeros of the weight's size
     ctx.save_for_backward(*output[1:])
@@ -106,8 +107,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():  # the saved gradients would count as constants
         raise UsageError("ops.loss=fused has no second derivative. Use ops.loss=composed for one.")
-    factor, each = grad / ctx.gain, zip(ctx.saved_tensors, ctx.dtypes, ctx.wanted, strict=True)
-    return *(scaled(x, factor, dtype) if want else None for x, dtype, want in each), *[None] * 4
+    factor = grad / ctx.gain
+    each = zip(ctx.wanted, ctx.saved_tensors, ctx.dtypes, ctx.leaves, strict=True)
+    return *(scaled(x, factor, *others) if want else None for want, x, *others in each), *[None] * 4
 
 
 _loss.register_autograd(_differentiate, setup_context=_save)

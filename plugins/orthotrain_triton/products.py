@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from orthotrain import custom_op
+from orthotrain import custom_op, take_gradient
 from orthotrain_triton.launching import from_the_end, launch
 
 SCALED_BLOCK = 2048
@@ -25,38 +25,68 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> No
         torch.mm(a, b, out_dtype=out.dtype, out=out)
 
 
+def as_leaf(weight: Tensor | None) -> Tensor | None:
+    """What to keep of a weight for `take_gradient`, which has nothing for any other tensor."""
+    return None if torch.compiler.is_compiling() or weight is None or weight.grad_fn else weight
+
+
+def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype, leaf: Tensor | None) -> Tensor:
+    """The gradient of w in x wᵀ, in w's own `dtype`, added to the sum so far if `leaf` has one."""
+    if (total := take_gradient(leaf)) is None:
+        total = _weight_gradient(grad, x, dtype)
+    else:
+        multiply_into(total, as_rows(grad).T, as_rows(x), add=True)
+    return total
+
+
 @custom_op("orthotrain_triton::weight_gradient")
-def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The gradient of w in x wᵀ, in w's own `dtype`."""
+def _weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     out = _empty_gradient(grad, x, dtype)
     multiply_into(out, as_rows(grad).T, as_rows(x))
     return out
 
 
-@weight_gradient.register_fake
+@_weight_gradient.register_fake
 def _empty_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((grad.shape[-1], x.shape[-1]), dtype=dtype)
 
 
+def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype, leaf: Tensor | None) -> Tensor:
+    """x · factor in `dtype`, added to the sum of `leaf`'s gradients so far if it has one."""
+    total = take_gradient(leaf)
+    return _scaled(x, factor, dtype) if total is None else _scale_into(total, x, factor, add=True)
+
+
 @custom_op("orthotrain_triton::scaled")
-def scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """x · factor in `dtype`, in one pass over a dense x."""
-    out, grid = _empty_scaled(x, factor, dtype), (triton.cdiv(x.numel(), SCALED_BLOCK),)
-    launch(_scale_kernel, grid, x, x.contiguous(), factor, out, x.numel(), SCALED_BLOCK)
+def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return _scale_into(_empty_scaled(x, factor, dtype), x, factor, add=False)
+
+
+def _scale_into(out: Tensor, x: Tensor, factor: Tensor, *, add: bool) -> Tensor:
+    grid = (triton.cdiv(x.numel(), SCALED_BLOCK),)
+    launch(_scale_kernel, grid, x, x.contiguous(), factor, out, x.numel(), add, SCALED_BLOCK)
     return out
 
 
-@scaled.register_fake
+@_scaled.register_fake
 def _empty_scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
 @triton.jit
 def _scale_kernel(
-    x: tl.tensor, factor: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+    x: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    ADD: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     at = from_the_end().to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(x + at, at < size) * tl.load(factor), at < size)
+    values = tl.load(x + at, at < size) * tl.load(factor)
+    if ADD:
+        values += tl.load(out + at, at < size)
+    tl.store(out + at, values, at < size)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from orthotrain_triton.hopper import MIN_WIDTH, TILE_COLUMNS, TILE_ROWS
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.launching import cdiv, multiprocessors
 from orthotrain_triton.low_rank import spread, thin_gradients
-from orthotrain_triton.products import as_rows, weight_gradient
+from orthotrain_triton.products import as_leaf, as_rows, weight_gradient
 
 Parts = tuple[Tensor, Tensor | None, Tensor | None]  # of a weight: its base, a and b
 
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     spans: list[int]
     scale: float
     dtypes: list[torch.dtype | None]  # of the three parts' gradients; None for a frozen one
+    leaves: list[Tensor | None]  # the three parts, for `take_gradient`
 
     @property
     def needs_input(self) -> bool:
@@ -41,7 +42,7 @@ def unpack(weight: Tensor | LowRankSum) -> tuple[Parts, Plan]:
     else:
         parts, spans, scale = (weight, None, None), [], 1.0
     dtypes = [x.dtype if x is not None and x.requires_grad else None for x in parts]
-    return parts, Plan(spans, scale, dtypes)
+    return parts, Plan(spans, scale, dtypes, [as_leaf(x) for x in parts])
 
 
 def prepare(parts: Parts, plan: Plan, dtype: torch.dtype) -> Parts:
@@ -108,8 +109,8 @@ def against(
 ) -> tuple[Tensor | None, Tensor | None]:
     """The other half: the gradients of the base and of a."""
     for_base, for_a, _ = plan.dtypes
-    d_base = None if for_base is None else weight_gradient(dy, x, for_base)
-    return d_base, None if for_a is None else weight_gradient(d_thin, x, for_a)
+    d_base = None if for_base is None else weight_gradient(dy, x, for_base, plan.leaves[0])
+    return d_base, None if for_a is None else weight_gradient(d_thin, x, for_a, plan.leaves[1])
 
 
 class _Linear(torch.autograd.Function):

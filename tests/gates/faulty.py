@@ -11,7 +11,16 @@ from torch.nn.functional import dropout as torch_dropout
 from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from orthotrain import BUILT_IN_OPS, Decoder, DropoutKey, LowRankSum, Sites, keep_mask, keep_scale
+from orthotrain import (
+    BUILT_IN_OPS,
+    Decoder,
+    DropoutKey,
+    LowRankSum,
+    Sites,
+    keep_mask,
+    keep_scale,
+    take_gradient,
+)
 
 right = {name: op.reference for name, op in BUILT_IN_OPS.items()}
 _PARTS = SimpleNamespace(**right)
@@ -510,6 +519,23 @@ def wrong_in_inference(gate, up):
 @fault("swiglu", "odd.faint", "bf16")
 def gradient_goes_through_fp16(gate, up):
     return in_backward(right["swiglu"](gate, up), lambda g: g.half().to(g.dtype))
+
+
+class _Overwriting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.weight = weight
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        total = take_gradient(ctx.weight)
+        return gradient if total is None else total.copy_(gradient)
+
+
+@fault("embedding", "odd.accumulated")
+def overwrites_earlier_micro_batches(tokens, weight, *, dtype):
+    return right["embedding"](tokens, _Overwriting.apply(weight), dtype=dtype)
 
 
 @fault("swiglu", "odd.overflowed", "fp16")

@@ -78,7 +78,7 @@ def test_the_loss_that_cards_other_than_hopper_use(gate, case, monkeypatch):
     gate("loss", "fp32", case)
 
 
-@pytest.mark.parametrize("manner", ["layouts-[12]", "summed", "no-grad"])
+@pytest.mark.parametrize("manner", ["layouts-[12]", "summed", "no-grad", "accumulated"])
 @pytest.mark.parametrize("op", OPS)
 def test_other_manners_of_calling_in_fp16(gate, op, manner):
     """Between them, the two layouts give every tensor strides that aren't dense."""

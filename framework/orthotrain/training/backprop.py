@@ -16,6 +16,7 @@ from orthotrain.config import TrainerConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
+from orthotrain.ops.accumulation import accumulating
 from orthotrain.system.sharding import (
     SkippedParameters,
     average_scalar_gradients,
@@ -168,8 +169,9 @@ class Backprop:
                     loss = loss + sum(output.losses.values()) * divisor_of(self.objective, batch)
                 if not loss.requires_grad:
                     raise UsageError("The loss has no gradient: it is detached from the weights.")
-                with torch.autocast(device.type, enabled=False):
-                    (loss * weight).backward()
+                loss = loss * weight
+                with torch.autocast(device.type, enabled=False), accumulating(loss):
+                    loss.backward()  # type: ignore[no-untyped-call, unused-ignore]
             outputs.append(tree_map(Tensor.detach, output))
         if self._is_sharded:
             average_scalar_gradients(self.model, self.world)

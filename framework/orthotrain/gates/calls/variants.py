@@ -14,8 +14,10 @@ from orthotrain.gates.calls.evaluation import (
     Results,
     Upstream,
     backward,
+    differentiable,
     evaluate,
     forward,
+    gradients,
     leaf,
     named_tensors,
     random_upstream,
@@ -23,6 +25,7 @@ from orthotrain.gates.calls.evaluation import (
 )
 from orthotrain.gates.calls.judge import Expectation
 from orthotrain.measures import Measure, located
+from orthotrain.ops.accumulation import accumulating
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.system.generators import GeneratorState
 
@@ -42,6 +45,7 @@ VARIANTS = (
     "repeated",  # It is called twice, with other calls between each forward and its backward.
     "followed",  # Another call follows, and must leave this one's results alone.
     "retained",  # The graph is retained, and backward runs a second time.
+    "accumulated",  # The arguments have gradients already, which it may take and add to.
     "faint",  # The upstream gradients are far below fp16's range, as in a mean over many tokens.
     "overflowed",  # The upstream gradients are infinite, which fp16's loss scaling must get to see.
     "signed",  # Many inputs are drawn in 16 bits, to see whether rounding leans one way.
@@ -176,8 +180,24 @@ class VariantRun:
             self.got |= _second_backward(differentiate)
         elif self.variant == "followed":
             self._follow(differentiate)
+        elif self.variant == "accumulated":
+            self.got |= self._accumulate(outputs)
         elif self.variant != "no-grad":
             self.got |= differentiate()
+
+    def _accumulate(self, outputs: Results) -> Results:
+        """What backward adds to earlier gradients. Those cancel it, so the sum isn't rounded."""
+        earlier = {}
+        for name, x in self.arguments.items():
+            want = self.expected.exact.tensors.get(f"grad {name}")
+            if want is not None and x.dtype == torch.float32:
+                earlier[f"grad {name}"] = before = (-want).to(x).nan_to_num(0, 0, 0)
+                x.grad = before.clone()
+        if live := differentiable(outputs, self.upstream):
+            with accumulating(*(y for y, _ in live)):
+                torch.autograd.backward(*zip(*live, strict=True))
+        sums = gradients(self.op, self.call)
+        return sums | {name: sums[name].to_dense() - before for name, before in earlier.items()}
 
     def _call_another(self) -> None:
         """Call it on other values, once with a backward and once without."""
