@@ -1,4 +1,4 @@
-"""Confirms the faults that docs/trainers.md lists, with no part of orthotrain.
+"""Confirms faults that `gate_trainer` finds in Transformers and TRL, with no part of orthotrain.
 
 Each line trains twice for one step of plain SGD, on the same samples, and prints how far apart the
 two updates are. Run it from the repository's root: python -m scripts.confirm_trainers

@@ -27,8 +27,14 @@ Schema = TypeVar("Schema", bound=Config)
 
 @dataclass
 class Command(Generic[Schema]):
+    """What `run_command` runs. A plugin that launches sweeps calls `configure` and `run_job`."""
+
+    # Its config file is <name>.yaml under `orthotrain_config_path()`, which starts with
+    # `defaults: [base, _self_]`. Without one it has train's.
     name: str
     schema: type[Schema]
+    # Does one job in a folder, and may return a number for a sweeper to minimise. It must be at the
+    # top level of a module, since a sweep sends it to other processes.
     task: Callable[[Schema, Path], float | None]
     needs_folder: bool = True  # a command that only prints needs none
     # Globs on the settings that a job with this config has no use for. The last one that matches a
