@@ -4,6 +4,7 @@
 
 Each case builds a tiny model and computes its gradient in two ways that should agree. It prints
 their relative difference, beside that of a control that lacks the cause. Rounding is about 1e-6.
+The comment above a case gives the cause, and says whether it is a bug or a known limit.
 """
 
 import sys
@@ -108,12 +109,16 @@ def trainer_against_alone(model, batches):
     return difference(seen[0], expected)
 
 
+# With a cache, the mask ignores restarts in `position_ids`. The cache is on by default, unless a
+# `Trainer` of version 5 or checkpointing turns it off. Seen in llama, and most causal types. Bug.
 @case
 def packing_with_a_cache():
     """Llama; the control has no cache."""
     return [against_alone(tiny("llama", use_cache=cache), PACKED) for cache in (True, False)]
 
 
+# Convolutions and recurrent layers carry state into the next sample. Seen in mamba2, jamba,
+# qwen3_next. Documented limit.
 @case
 def packing_through_state():
     """LFM2 with a convolution; the control has only attention."""
@@ -123,6 +128,8 @@ def packing_through_state():
     ]
 
 
+# The mask for sparse attention is made without `position_ids`. Seen in deepseek_v32, glm_moe_dsa,
+# hy_v4. Limit, since packing is promised only for standard attention.
 @case
 def packing_with_sparse_attention():
     """DeepSeek-V3.2, whose indexer picks the keys; the control is DeepSeek-V3."""
@@ -130,18 +137,24 @@ def packing_with_sparse_attention():
     return [against_alone(tiny(name, **fields), PACKED) for name in ("deepseek_v32", "deepseek_v3")]
 
 
+# The model accepts `position_ids`, and makes no mask from them. Seen in bloom, mpt. Limit, of which
+# the collator's docstring warns.
 @case
 def packing_without_positions():
     """MPT; the control is padded."""
     return [against_alone(tiny("mpt"), batch) for batch in (PACKED, RIGHT)]
 
 
+# Positions are counted from the first column. Seen in bart:causal, marian:causal. Limit of absolute
+# positions.
 @case
 def left_padding_without_positions():
     """BART's decoder; the control is padded on the right."""
     return [against_alone(tiny("bart", **BART), batch) for batch in (LEFT, RIGHT)]
 
 
+# Padding runs through a convolution or a recurrent state. Seen in recurrent_gemma, rwkv. Bug; RWKV
+# warns that it ignores the mask.
 @case
 def left_padding_through_state():
     """RecurrentGemma; the control is padded on the right."""
@@ -149,6 +162,7 @@ def left_padding_through_state():
     return [against_alone(model, batch) for batch in (LEFT, RIGHT)]
 
 
+# The model ignores the attention mask. Seen in cpmant. Limit.
 @case
 def right_padding_is_read():
     """CPM-Ant, which ignores the attention mask; the control is Llama."""
@@ -156,6 +170,7 @@ def right_padding_is_read():
     return [against_alone(model, RIGHT) for model in (cpmant, tiny("llama"))]
 
 
+# The indexer assumes padding on the left. Seen in kolibri1_1. Limit, noted in its source.
 @case
 def right_padding_with_an_indexer():
     """Kolibri, whose indexer assumes padding on the left; the control has it there."""
@@ -166,6 +181,8 @@ def right_padding_with_an_indexer():
     return [against_alone(model, batch) for batch in (RIGHT, LEFT)]
 
 
+# Attention's temperature goes by the column, and not by `position_ids`. At full size this takes
+# rows of 8,192 tokens. Seen in llama4. Bug.
 @case
 def temperature_by_column():
     """Llama 4, left-padded past `floor_scale`; the control stays below it."""
@@ -174,6 +191,8 @@ def temperature_by_column():
     return [against_alone(model, LEFT) for model in models]
 
 
+# The `Trainer` leaves the division to a model that ignores `num_items_in_batch`, so gradients are
+# multiplied by the steps. Seen in bart:causal, cpmant, Llama's classifier. Bug.
 @case
 def accumulation_multiplies():
     """A Llama classifier over 4 steps; the control takes one."""
@@ -188,6 +207,8 @@ def accumulation_multiplies_in_a_decoder():
     return [trainer_against_alone(m, ALONE) for m in (tiny("bart", **BART), tiny("llama"))]
 
 
+# The class sets `accepts_loss_kwargs=False`, so the `Trainer` takes a mean of means. Seen in
+# gemma4, gemma4_unified. Bug.
 @case
 def accumulation_of_means():
     """Gemma 4's composite class; the control is its text model."""
@@ -197,6 +218,8 @@ def accumulation_of_means():
     return [trainer_against_alone(m, ALONE) for m in (composite, tiny("gemma4_text", **GEMMA4))]
 
 
+# Keys and values that later layers share are made without a graph. Seen in gemma3n, kolibri1_1,
+# Gemma 4 with shared layers. Bug.
 @case
 def reentrant_shared_layers():
     """Gemma 4 with layers that share keys and values; the control isn't reentrant."""
@@ -209,6 +232,7 @@ def reentrant_shared_layers():
     return found
 
 
+# The cache stays on under checkpoints, and backward raises an error. Seen in roformer. Bug.
 @case
 def checkpoints_with_a_cache():
     """RoFormer's decoder, which keeps its cache under checkpoints; the control has no cache."""
@@ -225,6 +249,7 @@ def checkpoints_with_a_cache():
     return found
 
 
+# The gradient of the relative positions depends on the row's width. Seen in prophetnet. Bug.
 @case
 def right_padding_in_prophetnet():
     """ProphetNet's decoder; the control is Llama."""
@@ -236,6 +261,8 @@ def right_padding_in_prophetnet():
     return [against_alone(model, RIGHT) for model in (prophetnet, tiny("llama"))]
 
 
+# A router's auxiliary loss is a product of means over the batch. Default configs leave it off. Seen
+# in mixtral with output_router_logits. Maths that can't be split.
 @case
 def auxiliary_loss():
     """Mixtral with its router's loss, in one batch; the control leaves that loss out."""
@@ -280,6 +307,8 @@ def accumulation_in_token_classes():
     return head_accumulates(kind, "bert", some_tokens, (1, 9), num_labels=5, **TINY, **NO_DROPOUT)
 
 
+# Other heads multiply their gradients by the steps too. The first Swin divides rightly. Seen in t5,
+# bart, whisper, bert:tokens, swinv2. Bug.
 @case
 def accumulation_in_t5():
     """T5."""
@@ -310,6 +339,7 @@ def accumulation_in_swin():
     return [head_accumulates(*kind, an_image, (1,), **SWIN)[0] for kind in kinds.items()]
 
 
+# The softmax over where an answer starts and ends includes the padding. Seen in bert:qa. Limit.
 @case
 def spans_read_padding():
     """BERT's span head on a padded row; the control has no padding."""
@@ -323,6 +353,8 @@ def spans_read_padding():
     return [difference(other, found[0]) for other in found[1:]]
 
 
+# An encoder's classifier reads the first column, which is padding. Seen in bert:classifier,
+# roberta:classifier, electra:classifier. Limit.
 @case
 def classes_read_the_first_column():
     """BERT's classifier, padded on the left; the control is padded on the right."""
@@ -332,6 +364,8 @@ def classes_read_the_first_column():
     return [difference(gradient(model, batch), expected) for batch in batches]
 
 
+# An encoder reads `position_ids`, and makes no mask from them. Seen in megatron-bert, big_bird,
+# rembert, xlm. Limit.
 @case
 def packing_in_an_encoder():
     """Megatron's BERT, which reads position_ids and makes no mask; the control is padded."""
@@ -346,6 +380,8 @@ def masked_against_alone(*model_types, **fields):
     return [against_alone(model, RIGHT) for model in models]
 
 
+# Convolutions, a Fourier transform or pooling mix the padding into a row. Seen in convbert, fnet,
+# funnel. Limit.
 @case
 def padding_through_a_convolution():
     """ConvBERT, whose convolutions read the padding; the control is BERT."""
@@ -368,6 +404,8 @@ def padding_through_pooling():
     return [against_alone(transformers.FunnelForMaskedLM(x), RIGHT) for x in configs]
 
 
+# The layers share one graph for relative positions, and backward raises an error. Seen in sew-d,
+# speecht5. Bug.
 @case
 def reentrant_shared_positions():
     """SEW-D, whose layers share one graph for relative positions; the control isn't reentrant."""
@@ -385,6 +423,7 @@ def reentrant_shared_positions():
     return found
 
 
+# The loss compares the samples of a pass. Seen in siglip. Maths that can't be split.
 @case
 def losses_that_compare_samples():
     """SigLIP, on two pairs one at a time; the control has them together, in the other order."""
@@ -416,6 +455,8 @@ def left_padding_with_no_position_ids():
     return [against_alone(model, batch) for batch in (wrong, LEFT)]
 
 
+# BatchNorm's running statistics move twice in a step. The gradient is right, and the error is that
+# of the running means. Seen in mobilevit, canary, cohere_asr. Limit of torch's checkpoints.
 @case
 def batch_norm_moves_twice():
     """BatchNorm's running means in a checkpointed MobileViT; the control has no checkpoint."""
@@ -430,6 +471,8 @@ def batch_norm_moves_twice():
     return [difference(other, means[0]) for other in means[1:]]
 
 
+# The ranges that are kept for quantising include the padding. The gradient is right, and the error
+# is that of the ranges. Seen in ibert. Limit.
 @case
 def ranges_read_padding():
     """The ranges that I-BERT keeps for quantising, on a padded row; the control has no padding."""
@@ -442,6 +485,8 @@ def ranges_read_padding():
     return [difference(other, ranges[0]) for other in ranges[1:]]
 
 
+# On a CPU, BatchNorm's backward is wrong for one image whose gradient arrives transposed. The
+# sample alone is the wrong run. Seen in rt_detr. Bug in torch 2.13.
 @case
 def batch_norm_of_one_image():
     """torch's BatchNorm on a CPU, before a transpose as in RT-DETR; the control has two images."""
@@ -459,6 +504,7 @@ def batch_norm_of_one_image():
     return [difference(*(input_gradient(count, x) for x in changes)) for count in (1, 2)]
 
 
+# Attention's backward is a stand-in, and not its derivative. Seen in yoso. By design.
 @case
 def a_stand_in_for_the_gradient():
     """YOSO's attention, whose backward isn't its derivative; the control is that of v."""
@@ -473,6 +519,7 @@ def a_stand_in_for_the_gradient():
     return [difference(*pair) for pair in zip(*gradients, strict=True)]
 
 
+# A mask of -1e10 overflows, so a padded batch's loss is NaN. Seen in longt5. Bug.
 @case
 def mask_overflows_fp16():
     """Whether LongT5's loss on a padded batch is NaN in fp16; the control is in bf16."""

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import orthotrain
 import orthotrain_sweeps
 import orthotrain_tensorboard
 from orthotrain import Config, DataConfig, ModelConfig, OptimizerConfig, TrainerConfig, UsageError
@@ -14,8 +13,7 @@ from orthotrain import Config, DataConfig, ModelConfig, OptimizerConfig, Trainer
 def test_the_reference_has_every_key_with_its_default():
     page = (Path(__file__).parents[1] / "docs/config.md").read_text(encoding="utf-8")
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \| \S", page, re.MULTILINE))
-    config = Config(
-        ops=dict.fromkeys(orthotrain.BUILT_IN_OPS, "auto"),
+    config = Config(  # the keys under `ops` are in the kernels' reference
         plugins={
             "sweeps": orthotrain_sweeps.orthotrain_options()(),
             "tensorboard": orthotrain_tensorboard.Options(),

@@ -253,7 +253,8 @@ class ModuleContext(Context):
 class ModuleComparison(Comparison):
     """Uses the most direct comparison that the model's random draws allow.
 
-    docs/model-checks.md lists the comparisons in order, under "Dropout".
+    One that agrees with the oracle under the same seed drew the same masks. Otherwise its draws are
+    read, and the oracle replays them. If they can't be read, it gets the weaker check.
     """
 
     traced = False

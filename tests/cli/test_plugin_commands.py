@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from tests.training.runs import ROOT, exit_status
+from tests.docs.test_run_pages import blocks
+from tests.training.runs import exit_status
 
-PAGE = (ROOT / "docs/hooks.md").read_text().partition("## Commands")[2].partition("\n## ")[0]
-PLAIN, WITH_SETTINGS = re.findall(r"(?s)```python\n(.*?)```", PAGE)
+PLAIN = '"""Greet someone."""\ndef main(argv):\n    print(f"Hello, {argv[0]}.")\n'
+(WITH_SETTINGS,) = blocks("plugins", "python", "Commands")
 
 
 def install(site, package, **commands):

@@ -11,9 +11,17 @@ from tests.training.runs import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["masks", "ops", "models", "gates", "gate-checks", "kernels"])
-def test_the_python_examples_run(page):
-    examples = blocks(page, "python")
+@pytest.mark.parametrize(
+    ("page", "sections"),
+    [
+        ("masks", [None]),
+        ("gating", ["Any module", "In CI"]),
+        ("kernels", ["Judge any function"]),
+        ("kernels-reference", [None]),
+    ],
+)
+def test_the_python_examples_run(page, sections):
+    examples = [one for section in sections for one in blocks(page, "python", section)]
     assert examples
     exec(compile("\n".join(examples), f"{page}.md", "exec"), {})
 
@@ -30,7 +38,7 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_ops_page_lists_each_built_in_implementation():
-    text = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/kernels-reference.md").read_text(encoding="utf-8")
     rows = re.findall(r"(?m)^\| `(\w+)` \| (`.*?`) \| `\(", text)
     listed = {(op, name) for op, names in rows for name in re.findall(r"\w+", names)}
     built_in = {(x.op, x.name) for x in orthotrain.Registry().implementations if x.built_in}

@@ -13,6 +13,7 @@ from orthotrain.cli import main
 from orthotrain.registry.validation import HOOKS
 from orthotrain_bench.settings import BenchSettings
 from orthotrain_bench.tune import TuneSettings
+from tests.docs.test_run_pages import blocks
 from tests.huggingface.commands import train
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -32,7 +33,12 @@ def names_in(text):
 
 @pytest.fixture
 def tutorial(site):
-    site.write("mine", "\n".join(re.findall(r"(?s)```python\n(.*?)```", page("plugins"))))
+    """The guide's plugin, with the manual's listener, and its model made to call the new op."""
+    (model,) = blocks("extending", "python", "A model")
+    capping = 'x = self.ops.softcap(x, limit=self.config.options.get("limit", 30.0))'
+    model = model.replace("if targets is None:", f"{capping}\n        if targets is None:")
+    (listener,) = blocks("extending", "python", "Callbacks and listeners")
+    site.write("mine", "\n".join([*blocks("kernels", "python")[1:], model, listener]))
     return "model._target_=plugin_mine.Bigram"
 
 
@@ -51,7 +57,8 @@ def test_the_new_op_is_benchmarked(tutorial):
 
 
 def test_the_model_trains_and_the_listener_hears_it(tutorial):
-    run = train(Path("run"), tutorial, "+model.options.limit=5", "model.dropout=0.1")
+    listening = "trainer.listeners=[plugin_mine.LossFile]"
+    run = train(Path("run"), tutorial, listening, "+model.options.limit=5", "model.dropout=0.1")
     step, loss = (run / "losses.txt").read_text().split()
     assert (int(step), float(loss)) == (2, read(run / "result.json")["train_loss"])
 
@@ -63,7 +70,7 @@ def test_the_script_runs(tutorial):
 
 
 def test_the_public_api_is_listed_in_full_and_exists():
-    table = page("hooks").partition("## The public API")[2].split("\n\n")[2]
+    table = page("plugins").partition("## The public API")[2].split("\n\n")[2]
     assert names_in(table) == set(orthotrain.__all__)
     assert all(hasattr(orthotrain, name) for name in orthotrain.__all__)
 
@@ -73,10 +80,10 @@ def test_each_hook_field_and_event_is_described():
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     events = [name for name in vars(orthotrain.Listener) if name.startswith("on_")]
     filled_in = {"plugin", "package"}  # by the registry
-    assert {*HOOKS, *fields, *events} - names_in(page("hooks")) == filled_in
+    assert {*HOOKS, *fields, *events} - names_in(page("plugins") + page("extending")) == filled_in
 
 
 @pytest.mark.parametrize(("section", "kind"), [("bench", BenchSettings), ("tune", TuneSettings)])
 def test_each_setting_is_described(section, kind):
     keys = {f"{section}.{field.name}" for field in dataclasses.fields(kind)}
-    assert keys <= names_in(page("benchmarks"))
+    assert keys <= names_in(page("kernels-reference"))

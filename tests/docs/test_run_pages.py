@@ -1,11 +1,10 @@
 """The examples on the pages about running and configuring work as they are written."""
 
 import re
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
+import torch
 import yaml
 
 from tests.training.runs import ROOT, exit_status
@@ -16,21 +15,20 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def blocks(page, language):
+def blocks(page, language, section=None):
     text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    if section:
+        text = text.split(f"\n## {section}\n")[1].partition("\n## ")[0]
     return re.findall(rf"(?s)```{language}\n(.*?)```", text)
 
 
-@pytest.mark.parametrize("page", ["runs", "evaluating", "huggingface"])
-def test_the_python_example_runs(page):
-    (example,) = blocks(page, "python")
-    exec(compile(example, f"{page}.md", "exec"), {"__name__": "__main__"})
-
-
-def test_the_examples_of_the_seams_run(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ideas", ideas := ModuleType("ideas"))
-    exec(compile("\n".join(blocks("seams", "python")), "seams.md", "exec"), vars(ideas))
-    assert exit_status("sample", "runs/mine", "--max-tokens", 1) == 0
+def test_a_script_trains_a_run_and_another_samples_from_it():
+    (training,) = blocks("training", "python")
+    exec(compile(training, "training.md", "exec"), {})
+    Path("runs/script").rename("runs/tuned")
+    (sampling,) = blocks("finetuning", "python", "Score it")
+    exec(compile(sampling, "finetuning.md", "exec"), names := {})
+    assert names["model"](torch.tensor([names["prompt"]])).shape == (1, 4, 256)
 
 
 def test_the_example_experiment_composes(capsys):

@@ -1,7 +1,5 @@
 """Optimizers in whole runs: through the command, from a plugin, and under preflight and audits."""
 
-import shlex
-
 import pytest
 import torch
 
@@ -28,13 +26,10 @@ def plugin(tmp_path_factory, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("line", "".join(blocks("optimizers", "sh")).splitlines())
-def test_the_manuals_commands_run(line, tmp_path):
-    train(tmp_path, "model.layers=4", "trainer.steps=2", *shlex.split(line)[2:])
-
-
 def test_the_manuals_optimizer_and_schedule_train(site):
-    site.write("mine", "\n".join(blocks("optimizers", "python")))
+    (example,) = blocks("extending", "python", "A schedule or an optimizer")
+    hook = "@orthotrain.hookimpl\ndef orthotrain_optimizers():\n    return {'signum': Signum}\n"
+    site.write("mine", example + hook)
     choices = "optimizer.name=signum", "optimizer.schedule=plugin_mine.inverse_root"
     run = train(site.folder / "run", *choices, "+optimizer.options.momentum=0.5")
     assert [rate for _, rate in curve(run, "train/lr")] == pytest.approx(

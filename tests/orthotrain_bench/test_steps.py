@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import orthotrain
+from tests.docs.test_run_pages import blocks
 from tests.huggingface.commands import SMALL
 from tests.orthotrain_bench.commands import bench, by_name
-from tests.training.runs import ROOT
 
 STEP = "bench.suite=step", *SMALL
 
@@ -107,8 +107,7 @@ def test_a_failure_is_a_result_and_a_crowded_job_gets_another_try(site):
 
 
 def test_the_manuals_peers_are_timed(site):
-    page = (ROOT / "docs/benchmarks.md").read_text()
-    site.write("acme", re.search(r"(?s)```python\n(.*?)```", page)[1])
+    site.write("acme", *blocks("plugins", "python", "Benchmark peers"))
     assert by_name(bench(*STEP, "bench.peers=bigram"))["bigram"]["status"] == "timed"
     rows = by_name(bench("bench.ops=swiglu", "bench.workloads=768x*", "bench.peers=sigmoid"))
     assert (rows["sigmoid"]["status"], rows["sigmoid"]["peer"]) == ("timed", True)

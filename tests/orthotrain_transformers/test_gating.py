@@ -195,7 +195,7 @@ def test_each_kind_of_failure_is_confirmed_without_orthotrain():
         assert control < 1e-5 and found > 1e-4, name  # noqa: PT018
 
 
-def test_the_guides_example_runs(capsys):
-    (example,) = blocks("transformers", "python")
+def test_the_manuals_example_runs(capsys):
+    (example,) = blocks("gating-reference", "python")
     exec(example, {})
     assert "activation_checkpointing=True" in capsys.readouterr().out

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 
 import numpy as np
 import pytest
@@ -11,8 +10,9 @@ import torch
 import orthotrain
 from orthotrain import Config, DataConfig, ModelConfig, Session, TrainerConfig, UsageError
 from tests.data.corpora import TEXT, all_ids, load, train_ids, val_ids, write
+from tests.docs.test_run_pages import blocks
 from tests.registry.installing import site  # noqa: F401
-from tests.training.runs import ROOT, exit_status
+from tests.training.runs import exit_status
 
 SHAPE = {"layers": 1, "width": 32, "mlp_width": 64, "sequence_length": 16}
 
@@ -93,12 +93,11 @@ def pairs(folder, **fields):
 
 
 def test_the_manuals_format_is_read_as_json_lines_would_be(site):  # noqa: F811
-    page = (ROOT / "docs/hooks.md").read_text().partition("## Data formats")[2]
     lines = "".join(f"{n} + 1 =|{n + 1}\n" for n in range(20))
     plain = write(site.folder / "a.pairs", lines)
     assert bytes(all_ids(load(plain))) == lines.encode()
 
-    site.write("pairs", re.findall(r"(?s)```python\n(.*?)```", page)[0])
+    site.write("pairs", *blocks("plugins", "python", "Data and model formats"))
     rows = (json.dumps({"prompt": f"{n} + 1 =", "completion": f"{n + 1}\n"}) for n in range(20))
     expected = load(write(site.folder / "a.jsonl", "\n".join(rows))).fingerprint
     packed = write(site.folder / "b.pairs.gz", gzip.compress(lines.encode()))

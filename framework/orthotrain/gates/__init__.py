@@ -1,7 +1,16 @@
 """The gates check each implementation alone, the model's invariants, and combinations of switches.
 
-A plugin builds a suite from the names here, as docs/gates.md shows. docs/gate-checks.md defines the
-terms.
+To gate a new kind of subject, a plugin's `orthotrain_suite` is given a `GateRequest` and returns a
+`Suite`. The reports, the workers, `gate.accept`, `subject=` and `gate_tests` then work for it.
+
+- A `Suite` has a `Context` and its `checks`, and `blame` turns a failure into a `Finding`.
+- A `Check` is a frozen dataclass. Its `measure` gives `Measure`s and `Note`s, and raises `Declined`
+  to skip or `Mismatch` to fail. `Omitted` stands for one that can't run.
+- `Planner` picks combinations: a value for each axis, which is one switch with all its values.
+- A `Combination` yields `Comparison`s with a `Target`, and a `PassSuite` traces their failures.
+- `Host` keeps an object in other processes, and `gate_suite` runs a suite for your own entry point.
+
+The other names here are helpers of the built-in plugins, and may change.
 """
 
 from orthotrain.errors import one_line as one_line

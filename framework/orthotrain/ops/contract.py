@@ -123,7 +123,7 @@ class Op:
     # The implementation that the gates compare all others with.
     baseline: str = "composed"
     properties: Callable[[], Iterable[Property]] = lambda: ()
-    # The next three change the bounds that docs/gate-checks.md derives, where those don't suit.
+    # The next three change the bounds in docs/kernels-reference.md, where those don't suit.
     # A version of the reference that rounds as a sound kernel may. Its error sets the bounds.
     yardstick: Callable[..., Any] | None = None
     # The error that each tensor may have on top of that.

@@ -1,4 +1,4 @@
-"""Puts our kernels into one Transformers model. docs/patch.md has the rules."""
+"""Puts our kernels into one Transformers model. docs/finetuning-reference.md has the rules."""
 
 import dataclasses
 import textwrap
