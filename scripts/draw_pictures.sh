@@ -10,4 +10,6 @@ orthotrain report sweep --compare --plot "$pictures/sweep.png"
 
 # This gate finds faults, and so exits with 1.
 orthotrain gate subject=transformers:bert:classifier hydra.run.dir=gate || [ $? = 1 ]
-cp gate/verdict.png "$pictures/verdict.png"
+# The lower half of its card is empty.
+python -c 'import sys, PIL.Image as i; i.open(sys.argv[1]).crop((0, 0, 400, 150)).save(sys.argv[2])' \
+    gate/verdict.png "$pictures/verdict.png"
