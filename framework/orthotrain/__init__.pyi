@@ -62,9 +62,10 @@ from orthotrain.model import Block as Block
 from orthotrain.model import Decoder as Decoder
 from orthotrain.model import build_model as build_model
 from orthotrain.model import flops_per_token as flops_per_token
-from orthotrain.model.block import KeyValueCache as KeyValueCache
 from orthotrain.model.block import adapted as adapted
+from orthotrain.model.cache import KeyValueCache as KeyValueCache
 from orthotrain.model.sampling import generate as generate
+from orthotrain.model.sampling import generate_batch as generate_batch
 from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
 from orthotrain.ops.accumulation import take_gradient as take_gradient
@@ -107,6 +108,7 @@ from orthotrain.system.disk import save_tensors as save_tensors
 from orthotrain.system.extras import import_extra as import_extra
 from orthotrain.system.extras import install_command as install_command
 from orthotrain.system.generators import GeneratorState as GeneratorState
+from orthotrain.system.graphs import Graphed as Graphed
 from orthotrain.system.processes import Worker as Worker
 from orthotrain.system.processes import run_apart as run_apart
 from orthotrain.system.signals import deferring_signals as deferring_signals
@@ -124,7 +126,6 @@ from orthotrain.training.build import BuiltModel as BuiltModel
 from orthotrain.training.build import RunPlan as RunPlan
 from orthotrain.training.build import load_model as load_model
 from orthotrain.training.callbacks import Callback as Callback
-from orthotrain.training.graphs import Graphed as Graphed
 from orthotrain.training.listeners import Listener as Listener
 from orthotrain.training.objective import Objective as Objective
 from orthotrain.training.session import Session as Session

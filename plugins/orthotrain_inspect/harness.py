@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from itertools import groupby
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from orthotrain import BuiltModel, RunFailed, Tokenizer, UsageError, generate
+from orthotrain import BuiltModel, RunFailed, Tokenizer, UsageError, generate_batch
 
 TOKENS_IN_A_BATCH = 4096
+TEXTS_IN_A_BATCH = 32  # that are generated side by side
 
 Pair = tuple[list[int], list[int]]  # a context, and the continuation to score
 
@@ -104,7 +106,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
-        return [self._generated(*request.args, seed=n) for n, request in enumerate(requests)]
+        texts: list[str] = []
+        for settings, alike in groupby(requests, lambda request: request.args[1]):
+            texts += self._generated([one.args[0] for one in alike], settings, seed=len(texts))
+        return texts
 
     @torch.no_grad()
     def _scores(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
@@ -134,7 +139,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 scores[n] = score, bool((logits.argmax(-1) == targets).all())
         return scores
 
-    def _generated(self, context: str, settings: dict[str, Any], *, seed: int) -> str:
+    def _generated(self, contexts: list[str], settings: dict[str, Any], *, seed: int) -> list[str]:
         settings = dict(normalize_gen_kwargs(settings))
         stops, most = [x for x in settings.pop("until") if x], settings.pop("max_gen_toks")
         temperature, top_k = settings.pop("temperature", 1.0), settings.pop("top_k", None)
@@ -151,21 +156,26 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 f"A task generates up to {most} tokens, and the model's window has {self.length}."
                 f"\nSet --sequence-length above {most}."
             )
-        ids, text = [], ""
-        for token in generate(
+
+        def text_of(ids: list[int]) -> str:
+            return self.codec.decode([token for token in ids if token not in self._special])
+
+        def has_stop(ids: list[int]) -> bool:
+            return any(map(text_of(ids).__contains__, stops))
+
+        answers = generate_batch(
             self.session.model,
-            (self.tok_encode(context) or [self._prefix])[most - self.length :],
+            [(self.tok_encode(one) or [self._prefix])[most - self.length :] for one in contexts],
             max_tokens=most,
             sequence_length=self.length,
             end=self.stop_ids,
             temperature=temperature,
             top_k=top_k or None,
             seed=seed,
-        ):
-            ids += [] if token in self._special else [token]
-            text = self.codec.decode(ids)
-            if any(stop in text for stop in stops):
-                break
+            batch_size=self.rows or TEXTS_IN_A_BATCH,
+            until=has_stop,
+        )
+        texts = [text_of(ids) for ids in answers]
         for stop in stops:
-            text = text.partition(stop)[0]
-        return text
+            texts = [text.partition(stop)[0] for text in texts]
+        return texts

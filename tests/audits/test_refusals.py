@@ -83,7 +83,7 @@ def test_no_graph_holds_draws_that_a_replay_would_get_wrong(drawer, recomputes, 
     both = torch.default_generator, gpu
     with (
         mock.patch("orthotrain.system.generators.torch_generators", return_value=both),
-        mock.patch("orthotrain.training.graphs.torch.cuda"),
+        mock.patch("orthotrain.system.graphs.torch.cuda"),
     ):
         optional, required = (
             Graphed(step, torch.device("cpu"), required=one, recomputes=recomputes)

@@ -2,19 +2,101 @@ import pytest
 import torch
 from torch import nn
 
-from orthotrain import ModelConfig, RunFailed, UsageError, bind, build_model, generate, printable
+from examples.value_embeddings import ValueBlock
+from orthotrain import (
+    AdapterConfig,
+    Attention,
+    Block,
+    Decoder,
+    ModelConfig,
+    RunFailed,
+    UsageError,
+    bind,
+    build_model,
+    generate,
+    generate_batch,
+    printable,
+)
+from orthotrain_finetune.lora import add_adapter
+from tests.model.blocks import Routed, SparselyRouted
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+PROMPTS = [1, 2, 3], [7], range(30), [5, 4, 3, 2, 1, 9, 8], [9, 9]
 
 
-def decoder(attention="composed", device="cpu"):
+def decoder(attention="composed", device="cpu", dtype=torch.float32, rank=None, **settings):
     """Its weights are large enough for each token to depend on all those before it."""
+    shape = {"layers": 2, "width": 32, "kv_heads": 2, "mlp_width": 48, "sequence_length": 12}
     config = ModelConfig(
-        layers=2, width=32, kv_heads=2, mlp_width=48, sequence_length=12, vocab_size=32,
-        dropout=0.5, attention_dropout=0, tie_embeddings=False,
-    )  # fmt: skip
-    model = build_model(config, bind({"attention": attention}, model=config, device=device))
+        **shape | settings, vocab_size=32, dropout=0.5, attention_dropout=0, tie_embeddings=False
+    )
+    ops = bind({"attention": attention}, model=config, device=device, dtype=dtype)
+    model, generator = build_model(config, ops), torch.Generator().manual_seed(0)
+    if rank:
+        add_adapter(model, AdapterConfig(rank=rank), ops)
     for weight in model.parameters():
-        weight.data *= 10 if weight.ndim == 2 else 1
-    return model
+        noise = 0.2 * torch.randn(weight.shape, generator=generator)
+        weight.data = noise if weight.ndim == 2 else weight.cpu() + noise
+    return model.to(device)
+
+
+@torch.no_grad()
+def likeliest(model, prompt, count, length=12):
+    """Greedy tokens, each from a pass over its whole window."""
+    window, tokens = list(prompt[-length:]), []
+    for _ in range(count):
+        window = window[-(length // 2) :] if len(window) > length else window
+        tokens.append(int(model.eval()(torch.tensor([window]))[0, -1].argmax()))
+        window.append(tokens[-1])
+    return tokens
+
+
+class Placed(Decoder):
+    """Learned positions, which it takes from the cache's length."""
+
+    def __init__(self, config, ops):
+        super().__init__(config, ops)
+        self.places = nn.Parameter(torch.zeros(config.sequence_length, config.width))
+
+    def hidden(self, tokens, *, cache=None, **given):
+        start = 0 if cache is None else cache.length
+        hidden = super().hidden(tokens, cache=cache, **given).value
+        return hidden + 5 * self.places[start : start + tokens.shape[1]], {}, {}
+
+
+class Shifting(Block):
+    """Its MLP also reads the token before, which no cache holds."""
+
+    keeps_contract = True
+
+    class mlp_class(nn.Linear):
+        keeps_contract = True
+
+        def __init__(self, config, ops, sites):
+            super().__init__(config.width, config.width)
+
+        def forward(self, x):
+            return super().forward(x + nn.functional.pad(x, (0, 0, 1, -1)))
+
+
+class Counting(Block):
+    """It counts its tokens on the host, where a graph's replay wouldn't."""
+
+    def forward(self, branch, stream, cos, sin, key, cache):
+        counts = {} if cache is None else vars(cache).setdefault("counts", {})
+        start = counts.get(self, 0)
+        counts[self] = start + branch.shape[1]
+        places = torch.arange(start, counts[self], device=branch.device)[:, None]
+        return super().forward(branch + places.sin(), stream, cos, sin, key, cache)
+
+
+class Extending(Block):
+    class attention_class(Attention):
+        def attend(self, q, k, v, key, cache, documents=None):
+            k, v = (k, v) if cache is None else cache.extend(self, k, v)
+            return self.ops.attention(q, k, v, window=3).transpose(1, 2).flatten(2)
 
 
 class WithoutCache(nn.Module):
@@ -39,10 +121,9 @@ def sample(model, prompt=(1, 2, 3), max_tokens=30, **options):
     return list(generate(model, prompt, max_tokens=max_tokens, sequence_length=12, **options))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("attention", ["composed", "flash", "sdpa"])
-def test_the_cache_changes_no_token_even_past_the_sequence_length(attention, device):
-    cached = sample(decoder(attention, device))
+@on_each_device
+def test_the_cache_changes_no_token_even_past_the_sequence_length(device):
+    cached = sample(decoder("auto", device))
     assert cached == sample(WithoutCache(decoder()))
     assert len(cached) == 30
     assert len(set(cached)) > 8
@@ -55,12 +136,67 @@ def test_with_the_cache_a_token_costs_one_position():
     assert fed == [3, *[1] * 9, 6, 1, 1]
 
 
-def test_temperature_zero_and_top_one_take_the_likeliest_token():
-    model, expected = decoder().eval(), [1, 2, 3]
-    for _ in range(9):
-        expected.append(int(model(torch.tensor([expected]))[0, -1].argmax()))
-    assert sample(model, max_tokens=9, temperature=0) == expected[3:]
-    assert sample(model, max_tokens=9, top_k=1) == expected[3:]
+@on_each_device
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"window": [3, None], "qk_norm": True, "kv_heads": 1, "logit_cap": 2.0},
+        {"qkv_bias": True, "attention_scale": 1.0, "activation": "relu2", "kv_heads": 4},
+        {"activation": "geglu", "rank": 2, "rope_scaling": {"rope_type": "linear", "factor": 2}},
+        {"_target_": Placed},
+        *(
+            {"block": x}
+            for x in (ValueBlock, Routed, SparselyRouted, Shifting, Counting, Extending)
+        ),
+    ],
+    ids=lambda settings: "-".join(getattr(x, "__name__", name) for name, x in settings.items()),
+)
+def test_greedy_tokens_are_those_of_whole_passes_alone_and_in_a_batch(settings, device):
+    expected = [likeliest(decoder(**settings), prompt, 14) for prompt in PROMPTS[:3]]
+    model = decoder("auto", device, **settings)
+    assert sample(model, max_tokens=14, top_k=1) == expected[0]
+    options = {"max_tokens": 14, "sequence_length": 12, "temperature": 0}
+    assert generate_batch(model, PROMPTS[:3], **options) == expected
+
+
+@on_each_device
+@pytest.mark.parametrize("batch_size", [2, 32])
+def test_a_batch_gives_each_prompt_its_own_seed_and_its_own_end(batch_size, device):
+    options = {"max_tokens": 20, "sequence_length": 12, "end": [2, 8], "top_k": 20}
+    alone = [list(generate(decoder(), x, seed=5 + n, **options)) for n, x in enumerate(PROMPTS)]
+    assert len(set(map(len, alone))) > 2
+    model, options = decoder(device=device), options | {"seed": 5, "batch_size": batch_size}
+    assert generate_batch(model, PROMPTS, **options) == alone
+    cut = generate_batch(model, PROMPTS, until=lambda ids: len(ids) == 6, **options)
+    assert cut == [ids[:6] for ids in alone]
+
+
+@on_each_device
+def test_a_text_outgrows_the_first_cache(device):
+    shape = {"sequence_length": 600, "layers": 1}
+    options = {"max_tokens": 260, "sequence_length": 600, "temperature": 0}
+    ids = list(generate(decoder(device=device, **shape), [1], **options))
+    logits = decoder(**shape).eval()(torch.tensor([[1, *ids[:-1]]]))[0]
+    assert ids == logits.argmax(-1).tolist()
+
+
+@on_each_device
+def test_in_16_bits_each_token_is_nearly_the_likeliest(device):
+    settings = {"qk_norm": True, "rank": 2, "window": [5, None]}
+    ids = sample(decoder("auto", device, torch.bfloat16, **settings), max_tokens=9, temperature=0)
+    logits = decoder(**settings).eval()(torch.tensor([[1, 2, 3, *ids[:-1]]]))[0, 2:]
+    assert (logits.amax(-1) - logits[range(9), ids]).max() < 0.1 * logits.std()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [Block, ValueBlock])
+def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(block, monkeypatch):
+    model, calls = decoder("auto", "cuda", sequence_length=99, block=block), []
+    own = Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda *args: calls.append(1) or own(*args))
+    assert len(list(generate(model, [1], max_tokens=90, sequence_length=99))) == 90
+    assert len(calls) <= 5
 
 
 def test_a_long_prompt_is_read_from_its_end():

@@ -25,10 +25,10 @@ ON_THE_CPU, ON_THE_GPU = ("cpu", torch.float32), ("cuda", torch.bfloat16)
 
 
 def place_of_sample(shape, parameters, registry):
-    gpu = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16)
+    gpu = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16, implementations={})
     model = build_model(replace(shape, vocab_size=4), bind())
     run = SimpleNamespace(config=Config(model=shape), ops=gpu, model=model)
-    ops = sampling_ops(run, parameters, registry)
+    ops = sampling_ops(run, parameters, registry) or gpu
     return ops.device.type, ops.dtype
 
 

@@ -1,10 +1,12 @@
 """The decoder, and what it takes to build any model."""
 
-from orthotrain.model.block import AddNorm, Attention, Block, KeyValueCache
+from orthotrain.model.block import AddNorm, Attention, Block
+from orthotrain.model.cache import KeyValueCache
 from orthotrain.model.contract import (
     build_model,
     described,
     flops_per_token,
+    has_hooks,
     keeps_contract,
     parameter_count,
     placed,
@@ -22,6 +24,7 @@ __all__ = [
     "build_model",
     "described",
     "flops_per_token",
+    "has_hooks",
     "keeps_contract",
     "parameter_count",
     "placed",

@@ -13,6 +13,7 @@ from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites
+from orthotrain.model.cache import FixedCache, KeyValueCache
 from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.ops.mlp import PROJECTIONS
 from orthotrain.registry import Ops
@@ -27,25 +28,6 @@ def adapted(module: nn.Module, name: str) -> Tensor | LowRankSum:
     weight, adapter = getattr(module, name), module._modules.get(f"{name}_adapter")
     result: Tensor | LowRankSum = weight if adapter is None else adapter(weight)
     return result
-
-
-class KeyValueCache:
-    """Pass one to successive calls of a `Decoder`, and each continues where the last ended."""
-
-    def __init__(self) -> None:
-        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    @property
-    def length(self) -> int:
-        return next((k.shape[2] for k, _ in self._layers.values()), 0)
-
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Append a layer's new k and v, as (batch, kv_heads, tokens, dim). Returns all so far."""
-        if layer in self._layers:
-            past_k, past_v = self._layers[layer]
-            k, v = torch.cat((past_k, k), dim=2), torch.cat((past_v, v), dim=2)
-        self._layers[layer] = k, v
-        return k, v
 
 
 class AddNorm(nn.Module):
@@ -105,13 +87,16 @@ class Attention(nn.Module):
         documents: Tensor | None = None,
     ) -> Tensor:
         """All that follows `project`, including the output projection."""
-        if cache is not None:
-            k, v = cache.extend(self, k, v)
-        p = self.config.attention_p if self.training else 0.0
-        key = key.at(self.site) if key and p else None
         scale = self.config.attention_scale
-        extras = keywords_in_use(scale=scale, window=self.window, documents=documents)
-        mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **extras)
+        if isinstance(cache, FixedCache):
+            mixed = cache.attend(self, q, k, v, scale, self.window)
+        else:
+            if cache is not None:
+                k, v = cache.extend(self, k, v)
+            p = self.config.attention_p if self.training else 0.0
+            key = key.at(self.site) if key and p else None
+            extras = keywords_in_use(scale=scale, window=self.window, documents=documents)
+            mixed = self.ops.attention(q, k, v, p=p, dropout_key=key, **extras)
         projected: Tensor = self.ops.linear(mixed.transpose(1, 2).flatten(2), adapted(self, "out"))
         return projected
 

@@ -72,12 +72,17 @@ def keeps_contract(model: nn.Module) -> bool:
     run then skips its checks of those, and saves work that guards against their failing. A subclass
     doesn't inherit the promise.
     """
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return not any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) and all(
+    return not has_hooks(model) and all(
         (type(module) is nn.ModuleList or vars(type(module)).get("keeps_contract"))
         and "forward" not in vars(module)
-        and not any(getattr(module, kind) for kind in hooks)
         for module in model.modules()
+    )
+
+
+def has_hooks(model: nn.Module) -> bool:
+    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) or any(
+        getattr(module, kind) for module in model.modules() for kind in hooks
     )
 
 

@@ -15,11 +15,13 @@ from orthotrain.config import ModelConfig
 from orthotrain.config.model import ORIGINAL_CONTEXT
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey, Sites, check_attention_size
-from orthotrain.model.block import AddNorm, KeyValueCache, matrix
+from orthotrain.model.block import AddNorm, matrix
+from orthotrain.model.cache import FixedCache, KeyValueCache
 from orthotrain.model.contract import build_module, own_attribute, takes
 from orthotrain.ops.contract import widened
 from orthotrain.ops.loss import capped
 from orthotrain.ops.rope import rope_frequencies
+from orthotrain.ops.weight_copies import cast_weight
 from orthotrain.registry import Ops
 
 
@@ -69,6 +71,7 @@ class Decoder(nn.Module):
         key: DropoutKey | None = None,
         cache: KeyValueCache | None = None,
         documents: Tensor | None = None,  # each token's document, cached tokens included
+        logits_at: Tensor | None = None,  # (batch,): the only token of each sample to get logits
     ) -> Tensor | Output:
         """Returns the summed loss, or without `targets` the logits, (batch, tokens, vocabulary).
 
@@ -77,6 +80,9 @@ class Decoder(nn.Module):
         with self._in_own_precision():
             hidden, losses, metrics = self.hidden(tokens, key=key, cache=cache, documents=documents)
             if targets is None:
+                if logits_at is not None:
+                    samples = torch.arange(len(hidden), device=hidden.device)
+                    hidden = hidden[samples, logits_at, None]
                 return self.logits(hidden)
             output = as_output(self.loss(hidden, targets))
         losses, metrics = losses | output.losses, metrics | output.metrics
@@ -91,12 +97,8 @@ class Decoder(nn.Module):
         documents: Tensor | None = None,
     ) -> Output:
         """The final hidden state, (batch, tokens, width), with the blocks' losses and metrics."""
-        start = 0 if cache is None else cache.length
-        stop = start + tokens.shape[1]
-        if stop > len(self.cos):
-            raise UsageError(f"{stop} tokens are more than model.sequence_length={len(self.cos)}.")
         key = key and key.snapshot(tokens.device)
-        shared = [self.cos[start:stop], self.sin[start:stop], key, cache]
+        shared = [*self._angles(tokens, cache), key, cache]
         if documents is not None:
             shared.append(documents)
 
@@ -117,7 +119,7 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.embedding if self.head is None else self.head
-        return capped(linear(hidden, head.to(hidden.dtype)), self.config.logit_cap)
+        return capped(linear(hidden, cast_weight(head, hidden.dtype)), self.config.logit_cap)
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor | Output:
         """The summed loss, which a fused kernel computes without holding the logits."""
@@ -125,6 +127,16 @@ class Decoder(nn.Module):
         z_loss = config.z_loss if self.training else 0.0
         loss: Tensor = self.ops.loss(hidden, head, targets, cap=config.logit_cap, z_loss=z_loss)
         return loss
+
+    def _angles(self, tokens: Tensor, cache: KeyValueCache | None) -> tuple[Tensor, Tensor]:
+        """The cosines and sines at the tokens' positions."""
+        if isinstance(cache, FixedCache):
+            return self.cos[cache.positions], self.sin[cache.positions]
+        start = 0 if cache is None else cache.length
+        stop = start + tokens.shape[1]
+        if stop > len(self.cos):
+            raise UsageError(f"{stop} tokens are more than model.sequence_length={len(self.cos)}.")
+        return self.cos[start:stop], self.sin[start:stop]
 
     def _in_own_precision(self) -> AbstractContextManager[object]:
         """Turns off a caller's autocast if the ops were bound for another precision."""

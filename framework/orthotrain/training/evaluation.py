@@ -13,7 +13,7 @@ from torch import Tensor
 from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.data import Corpus
 from orthotrain.errors import Declined, UsageError
-from orthotrain.model import keeps_contract
+from orthotrain.model import has_hooks, keeps_contract
 from orthotrain.model.sampling import generate
 from orthotrain.registry import Ops, Registry, bind
 from orthotrain.runs.run import Run
@@ -87,12 +87,15 @@ def record_validation(run: Run, corpus: Corpus, scores: Mapping[str, Score]) -> 
     return loss
 
 
-# Up to this size, a CPU computes a token sooner than Python can launch a GPU's kernels for it.
+# Up to this size, a CPU has a sample sooner than a GPU has loaded its kernels and a graph.
 CPU_SAMPLE_PARAMETERS = 12_000_000
 
 
-def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops:
-    """The baseline implementations, which compile nothing. A small model gets the CPU's."""
+def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops | None:
+    """The ops for a copy of the model to generate with, or None if the run's own will do.
+
+    They are the baseline implementations, which compile nothing. A small model gets the CPU's.
+    """
     shape, names = run.config.model, {name: op.baseline for name, op in registry.ops.items()}
     baselines = partial(bind, names, model=shape, plugins=run.config.plugins, registry=registry)
     is_small = parameters <= CPU_SAMPLE_PARAMETERS
@@ -100,20 +103,20 @@ def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops:
     if run.ops.device.type == "cuda" and is_small and keeps_contract(run.model):
         with suppress(Declined):
             return baselines(device="cpu", dtype=torch.float32)
+    # No rank has all of a sharded model, and a plugin's kernel may compile for each new length.
+    is_whole = not any(map(is_sharded, run.model.parameters()))
+    are_built_in = all(one.built_in for one in run.ops.implementations.values())
+    if is_whole and are_built_in and not has_hooks(run.model):
+        return None
     return baselines(device=run.ops.device, dtype=run.ops.dtype)
 
 
-def sample_text(built: BuiltModel, run: Run, weights: dict[str, Tensor]) -> str:
-    """Text from a copy of the model on the baseline implementations.
-
-    Each new token changes the shapes, which could recompile a kernel. The model is copied because
-    under FSDP no rank holds all of it.
-    """
+def sample_text(built: BuiltModel, run: Run, ops: Ops | None, weights: dict[str, Tensor]) -> str:
+    """Text from the run's model or, given `ops`, from a copy on those that has the `weights`."""
     config, tokenizer = run.config, run.tokenizer
-    weights = run.model.state_dict() | weights  # those that are saved leave out an adapter's base
-    ops = sampling_ops(run, sum(x.numel() for x in weights.values()), built.registry)
-    model = built.copy_of_model(ops, weights)
-    if model is None:
+    # The weights that are saved leave out an adapter's base.
+    model = ops and built.copy_of_model(ops, run.model.state_dict() | weights)
+    if model is None or ops is None:
         if any(map(is_sharded, run.model.parameters())):
             raise UsageError("the model that was given is sharded.")
         model, ops = run.model, run.ops

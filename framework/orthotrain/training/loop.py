@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from orthotrain.system.generators import restoring_generators
 from orthotrain.system.logs import explain
 from orthotrain.system.signals import StopRequest, deferring_signals
 from orthotrain.training.divergence import Divergence
-from orthotrain.training.evaluation import sample_text
+from orthotrain.training.evaluation import sample_text, sampling_ops
 from orthotrain.training.listeners import Listener, Listeners, Progress
 from orthotrain.training.metrics import Metrics
 from orthotrain.training.session import Session
@@ -156,14 +157,18 @@ class Loop:
     def _sample(self) -> None:
         if not self.run.config.trainer.sample_tokens:
             return
-        weights = self.session.state.weights()
-        if self.session.world.rank == 0:
+        session, run = self.session, self.run
+        ops = sampling_ops(run, sum(x.numel() for x in run.model.parameters()), session.registry)
+        weights = session.state.weights() if ops else {}
+        with nullcontext() if ops else session.state.evaluating():
+            if session.world.rank != 0:
+                return
             try:
-                text = sample_text(self.session, self.run, weights)
+                text = sample_text(session, run, ops, weights)
             except Exception as error:  # the training is done and saved, whatever this does
                 log.warning("No sample could be generated: %s", explain(error))
-            else:
-                self.listeners.notify_alone("on_sample", text)
+                return
+        self.listeners.notify_alone("on_sample", text)
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orthotrain import Declined, DropoutKey, Ops, Output, capped, summed_loss
 from orthotrain_transformers import samples, settings
 from orthotrain_transformers.library import forward_takes, text_part
-from orthotrain_transformers.patching.kernels import Method
+from orthotrain_transformers.patching.kernels import Method, generate
 from orthotrain_transformers.trainers.models import DROPOUT, turn_off
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params"
@@ -77,9 +77,13 @@ class Runner(nn.Module):
         key: DropoutKey | None = None,
         cache: Any = None,
         documents: Tensor | None = None,
+        logits_at: Tensor | None = None,
     ) -> Tensor:
         hidden = self.hidden(tokens, cache=cache, documents=documents).value
         if targets is None:
+            if logits_at is not None:
+                rows = torch.arange(len(hidden), device=hidden.device)
+                hidden = hidden[rows, logits_at, None]
             return self.logits(hidden)
         head, loss = self.model.get_output_embeddings(), self.ops.loss
         if self.splits_head and type(head) is nn.Linear and head.bias is None:
@@ -97,8 +101,9 @@ class Runner(nn.Module):
     ) -> Output:
         """What `logits` takes. Unless the head is split off, that is the logits themselves."""
         if documents is None:
-            is_cached = cache is not None and self.cache_name
-            return Output(self._continued(tokens, cache) if is_cached else self._call(tokens)[0])
+            if cache is not None and self.cache_name:  # one token is too few for our kernels
+                return Output(generate(self.model, self._continued, tokens, cache))
+            return Output(self._call(tokens)[0])
         columns = torch.arange(tokens.shape[1], device=tokens.device)
         opens = pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True)
         if not self.packs:
@@ -144,7 +149,8 @@ class Runner(nn.Module):
         device, dtype = self.model.device.type, self.ops.dtype
         if dtype.itemsize > 2:
             return nullcontext()
-        return torch.autocast(device, dtype, cache_enabled=False)
+        keeps_casts = torch.is_autocast_cache_enabled() and not torch.is_grad_enabled()
+        return torch.autocast(device, dtype, cache_enabled=keeps_casts)
 
     @property
     def _cap(self) -> float | None:

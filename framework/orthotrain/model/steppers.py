@@ -1,0 +1,197 @@
+"""The ways to get the next token's logits from a model, and the choice of the fastest right one."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from orthotrain.batch import logits_of
+from orthotrain.model.block import AddNorm, Attention, Block
+from orthotrain.model.cache import FixedCache, KeyValueCache
+from orthotrain.model.contract import has_hooks, takes, takes_key
+from orthotrain.model.decoder import Decoder
+from orthotrain.model.inference import caching_casts, device_of, spare_bytes
+from orthotrain.system.graphs import Graphed
+
+log = logging.getLogger(__name__)
+
+FEWEST_FOR_A_GRAPH = 6  # tokens: capturing one takes as long as two or three of them
+STEPS_AHEAD = 16  # of the host, which reads that many of a graph's tokens at once
+TOKENS_IN_A_PASS = 8192  # of prompts that are read together
+TRIAL_TOKENS = 8
+
+
+class Stepper(Protocol):
+    texts: int  # how many it continues side by side
+    ahead: int  # how many steps are worth taking before their tokens are read
+
+    def start(self, windows: dict[int, list[int]]) -> Tensor:
+        """Begin those texts anew. Returns the logits of their next tokens, (texts, vocabulary)."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Add a token to each text, and return the logits of the next."""
+
+
+class Plain:
+    """One text, by plain calls of any model. With no cache, each is given the whole window."""
+
+    texts = ahead = 1
+
+    def __init__(self, model: nn.Module, *, cached: bool) -> None:
+        self._logits, self._cached, self._device = _logits_at(model), cached, device_of(model)
+
+    def start(self, windows: dict[int, list[int]]) -> Tensor:
+        self._cache = KeyValueCache() if self._cached else None
+        self._window = torch.empty(0, dtype=torch.int64, device=self._device)
+        return self.step(self._window.new_tensor(windows[0]))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._window = torch.cat((self._window, tokens))
+        unread = self._window[None, 0 if self._cache is None else self._cache.length :]
+        return self._logits(unread, tokens.new_full((1,), unread.shape[1] - 1), self._cache)
+
+
+class Fixed:
+    """Texts side by side in a decoder's `FixedCache`. On a GPU, a step replays a graph."""
+
+    def __init__(self, model: Decoder, texts: int, *, graphed: bool) -> None:
+        self.texts, self._length, self._device = texts, len(model.cos), device_of(model)
+        self._logits, self._lengths = _logits_at(model), [0] * texts
+        self._cache = cache = FixedCache(texts, self._device)
+        self._tokens = tokens = torch.zeros_like(cache.positions)[None]
+
+        # Other code may keep a tensor, and training would refuse one from inference mode.
+        is_ours = _is_all_ours(model) and all(
+            x.built_in for x in model.ops.implementations.values()
+        )
+
+        @torch.inference_mode() if is_ours else torch.no_grad()
+        def step() -> Tensor:  # it doesn't hold `self`, so the graph is freed along with that
+            with caching_casts(False) if graphed else nullcontext():  # a graph would outlive them
+                logits = logits_of(model(tokens, cache=cache), tokens)[0]
+            cache.advance()
+            return logits
+
+        self._step: Callable[[], Tensor] = step
+        if graphed:
+            # A graph reads these addresses even if the model is moved between two tokens.
+            self._held = [x.detach() for x in (*model.parameters(), *model.buffers())]
+            with torch.cuda.stream(_stream(self._device)):
+                self._step = Graphed(step, self._device, required=False, warm_up_calls=1)
+
+    @property
+    def ahead(self) -> int:
+        return STEPS_AHEAD if isinstance(self._step, Graphed) and self._step.enabled else 1
+
+    def start(self, windows: dict[int, list[int]]) -> Tensor:
+        for text, window in windows.items():
+            self._lengths[text] = len(window)
+        self._make_room()
+        waiting = sorted(windows, key=lambda text: -len(windows[text]))
+        logits: dict[int, Tensor] = {}
+        while waiting:  # padding follows a window, so none of its tokens sees any
+            longest = len(windows[waiting[0]])
+            together = max(1, TOKENS_IN_A_PASS // longest)
+            texts, waiting = waiting[:together], waiting[together:]
+            rows = [windows[x] + [0] * (longest - len(windows[x])) for x in texts]
+            tensor, cache = self._tokens.new_tensor, KeyValueCache()
+            lengths = tensor([len(windows[x]) for x in texts])
+            logits |= zip(texts, self._logits(tensor(rows), lengths - 1, cache), strict=True)
+            self._cache.load(tensor(texts), lengths.clamp(max=self._length - 1), cache)
+        return torch.stack([logits[text] for text in windows])
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._lengths = [length + 1 for length in self._lengths]
+        self._make_room()
+        self._tokens.copy_(tokens)
+        return self._step()
+
+    def _make_room(self) -> None:
+        """A graph reads the whole cache, so that grows only as the texts do."""
+        needed = min(max(self._lengths) + 1, self._length)
+        if needed > self._cache.capacity:
+            self._cache.grow(min(_capacity(needed), self._length))
+            if isinstance(self._step, Graphed):
+                self._step.start_over()
+
+
+def fastest(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
+    """For up to `texts` texts whose windows reach `length`, in about `tokens` steps."""
+    cached = takes(model, "cache") and takes_key(model)  # or it means a cache of its own
+    if not (cached and isinstance(model, Decoder)):
+        return Plain(model, cached=cached)
+    steppers: list[Stepper] = [Plain(model, cached=True)]
+    # A hook is meant to see each call, and in its usual form.
+    if not has_hooks(model) and length <= len(model.cos):
+        is_capturable = all(one.capturable for one in model.ops.implementations.values())
+        graphed = device_of(model).type == "cuda" and is_capturable and tokens >= FEWEST_FOR_A_GRAPH
+        texts = min(texts, _most_texts(model, length))
+        steppers.insert(0, Fixed(model, texts, graphed=graphed))
+    # A part of the user's may read the cache's length, or mix tokens and ignore the cache.
+    for stepper in steppers:
+        if _is_all_ours(model) or _passes_trial(stepper, model):
+            return stepper
+    log.info("The model's logits change with a cache, so each token reads the whole window.")
+    return Plain(model, cached=False)
+
+
+def _most_texts(model: Decoder, length: int) -> int:
+    """As many as one sample may have tokens, and as fit in a third of the spare memory."""
+    config = model.config
+    numbers = 2 * config.layers * config.key_value_heads * config.head_size * _capacity(length)
+    fitting = spare_bytes(device_of(model)) // (3 * numbers * model.ops.dtype.itemsize)
+    return max(1, min(fitting, len(model.cos)))
+
+
+def _capacity(length: int) -> int:
+    """Room for a quarter more, and for some 200 tokens."""
+    return (length * 5 // 4 + 448) // 256 * 256
+
+
+def _is_all_ours(model: Decoder) -> bool:
+    own = Decoder, nn.ModuleList, Block, Attention, AddNorm
+    return all(
+        (type(module) in own and "forward" not in vars(module)) or name.endswith("_adapter")
+        for name, module in model.named_modules()
+    )
+
+
+def _passes_trial(stepper: Stepper, model: Decoder) -> bool:
+    """Whether its steps through a short text give the logits of a single pass."""
+    length, vocabulary = min(len(model.cos), TRIAL_TOKENS), model.config.vocab_size or 1
+    ids = [(1 + 7919 * n) % vocabulary for n in range(length)]
+    tokens, first = torch.tensor([ids], device=device_of(model)), -(-length // 2)
+    expected = logits_of(model(tokens), tokens)[0, first - 1 :].double()
+    try:
+        rows = [stepper.start(dict.fromkeys(range(stepper.texts), ids[:first]))[-1].double()]
+        for token in tokens[0, first:]:
+            rows.append(stepper.step(token.expand(stepper.texts))[-1].to(expected, copy=True))
+    except Exception:  # a part may raise anything on a call that it wasn't written for
+        return False
+    got, expected = (x.nan_to_num(neginf=0.0) for x in (torch.stack(rows), expected))
+    allowed = max(8 * torch.finfo(model.ops.dtype).eps, 1e-4)
+    return bool((got - expected).norm() <= allowed * expected.norm())
+
+
+def _logits_at(model: nn.Module) -> Callable[[Tensor, Tensor, KeyValueCache | None], Tensor]:
+    """A function that gives the logits at one place in each sample, (batch, vocabulary)."""
+    skips_others = takes(model, "logits_at") and not has_hooks(model)
+
+    def logits(tokens: Tensor, places: Tensor, cache: KeyValueCache | None) -> Tensor:
+        given = {} if cache is None else {"cache": cache}
+        if skips_others:
+            return logits_of(model(tokens, logits_at=places, **given), tokens[:, :1])[:, 0]
+        every = logits_of(model(tokens, **given), tokens)
+        return every[torch.arange(len(every), device=every.device), places]
+
+    return logits
+
+
+@functools.cache
+def _stream(device: torch.device) -> Any:
+    """One for every call, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
