@@ -4,6 +4,7 @@ import datetime
 import gzip
 import json
 import re
+import time
 from collections import Counter
 
 import numpy as np
@@ -101,9 +102,23 @@ def test_a_typical_set_has_under_two_percent_of_padding(median, spread, length):
     assert packs.padding < 0.02
 
 
+@pytest.mark.parametrize("length", [5000, 2**17 + 1])
+def test_a_long_context_is_packed_soon_and_tightly(length):
+    drawn = np.random.default_rng(0).lognormal(np.log(length / 10), 1, 20_000)
+    sizes, start = np.array([1, length, length + 1, *drawn], np.int64), time.process_time()
+    packs = packing.Packing(np.cumsum([0, *sizes]), length)
+    assert time.process_time() - start < 5  # token by token, the longer one takes minutes
+    samples = [packs[n] for n in range(len(packs))]
+    assert sorted(n for x in samples for n in x) == np.flatnonzero(sizes <= length).tolist()
+    assert max(sizes[sample].sum() for sample in samples) == length
+    assert packs.padding < 0.005
+
+
 def test_the_packing_is_pinned_since_resumed_runs_depend_on_it():
     packs = packing.Packing(np.cumsum([0, 3, 7, 2, 5, 5, 4, 4, 11]), 10)
     assert [packs[n] for n in range(len(packs))] == [[1, 0], [3, 4], [5, 2, 6]]
+    bounds = np.cumsum([0, 4097, 4095, 4088])  # in units of 4 tokens, the first two don't fit
+    assert [packing.Packing(bounds, 8192)[n] for n in range(2)] == [[0, 2], [1]]
 
 
 def test_every_format_gives_the_same_corpus(tmp_path, tokenizer):

@@ -93,6 +93,16 @@ def test_a_stored_chat_run_gets_its_tokens_again_with_an_empty_cache(tmp_path, m
     assert observe_chat(tmp_path, message, RECORDED_CHATS[message]) == RECORDED_CHATS[message]
 
 
+def test_a_stored_run_packs_long_conversations_token_by_token(tmp_path):
+    answers = [{"prompt": "a", "completion": "b" * (size - 2)} for size in (4097, 4095, 99)]
+    config = DataConfig(path=write_rows(tmp_path / "a.jsonl", answers), cache_dir=str(tmp_path))
+    for resuming, documents in ("2-", 2), (None, 1):
+        corpus = load_corpus(config, resuming=resuming)
+        assert corpus.train[0].examples.sizes.tolist() == [4097, 4095]
+        batch = Batches(corpus, ModelConfig(sequence_length=8192), 1, 0).train(1)
+        assert (batch.targets >= 0).sum() // 4000 == documents
+
+
 if __name__ == "__main__":
     for message in RECORDED_CHATS:
         with tempfile.TemporaryDirectory() as scratch:

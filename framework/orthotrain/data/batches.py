@@ -51,16 +51,18 @@ class Windows:
         if documents is not None and (starts := self.source.starts) is not None:
             first = self.source.offset + sample
             low, high = starts.searchsorted((first + 1, first + len(tokens))).tolist()
-            for number, start in enumerate(starts[low:high].tolist(), start=1):
-                documents[start - first :] = number
+            opens = np.bincount(starts[low:high] - first, minlength=len(documents))
+            opens.cumsum(out=documents)
 
 
 class Packs:
     """A sample is some whole examples and then padding. Its id is its index in the packing."""
 
-    def __init__(self, examples: Examples, length: int, name: str, *, required: bool) -> None:
+    def __init__(
+        self, examples: Examples, length: int, name: str, *, required: bool, by_token: bool
+    ) -> None:
         self.examples, self.tokens, self.length = examples, examples.tokens, length
-        self.packing = packing = Packing(examples.bounds, length)
+        self.packing = packing = Packing(examples.bounds, length, by_token=by_token)
         self.used = packing.tokens
         if packing.first_too_long is not None:
             report = (
@@ -194,7 +196,8 @@ class Batches:
     def _sampler(self, source: Source, name: str, required: bool) -> Windows | Packs:
         if source.examples is None:
             return Windows(source, self.length)
-        return Packs(source.examples, self.length, name, required=required)
+        by_token = self.corpus.packs_by_token
+        return Packs(source.examples, self.length, name, required=required, by_token=by_token)
 
     def _refuse_too_short(self, source: Source, held_out: Source) -> None:
         train, val, length = len(source.tokens), len(held_out.tokens), self.length

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,6 +99,7 @@ class Corpus:
     train: list[Source]
     val: list[Source]  # one for each of `train`, or one for all
     parts: list[Part]  # what `train` and `val` are slices of
+    packs_by_token: ClassVar[bool] = False  # see `Packing`
 
     @property
     def name(self) -> str:

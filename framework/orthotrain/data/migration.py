@@ -19,6 +19,8 @@ def reader_for(fingerprint: str | None) -> type[Reader]:
 
 
 class _Corpus020(Corpus):
+    packs_by_token = True
+
     @property
     def fingerprint(self) -> str:
         return "2-" + super().fingerprint.removeprefix(FINGERPRINT_PREFIX)

@@ -2,7 +2,8 @@
 
 The search sees only how many conversations have each length. It fills one sample as well as it
 can, and repeats that pattern of lengths for as long as the conversations last, so its time hardly
-depends on their number. A resumed run relies on the result, which must not change between releases.
+depends on their number. It grows fast with their length, so long ones are counted in units of
+several tokens. A resumed run relies on the result, which must not change between releases.
 """
 
 from bisect import bisect_right
@@ -12,15 +13,18 @@ from numpy.typing import NDArray
 
 _BLOCK = 1 << 16  # conversations that are handled at a time
 _FULL_WITHIN = 512  # the search stops once a sample's padding is at most 1/512 of it
+_UNITS_IN_A_SAMPLE = 2048  # at least
+_UNITS_IN_THE_MEAN = 256  # at least, so that rounding up pads a conversation by 1/512 on average
 
 
 class Packing:
     """Which conversations share each sample of `length` tokens.
 
     `bounds` has the first token of each conversation, and then the end of the last one.
+    `by_token` makes the unit one token, however long the search then takes.
     """
 
-    def __init__(self, bounds: NDArray[np.int64], length: int) -> None:
+    def __init__(self, bounds: NDArray[np.int64], length: int, *, by_token: bool = False) -> None:
         counts = np.zeros(length + 2, np.int64)  # by length; the last counts all too long to fit
         self.longest = 0
         self.first_too_long: int | None = None
@@ -32,14 +36,22 @@ class Packing:
             self.longest = max(self.longest, int(sizes.max()))
         self.conversations, self.too_long = int(counts[:-1].sum()), int(counts[-1])
         self.tokens = int(counts[:-1] @ np.arange(length + 1))
-        self._by_length = _sorted_by_length(bounds, counts)
+
+        # From here on, lengths are in units.
+        mean = self.tokens // max(self.conversations, 1)
+        unit = max(1, min(length // _UNITS_IN_A_SAMPLE, mean // _UNITS_IN_THE_MEAN))
+        unit = 1 if by_token else unit
+        capacity = length // unit
+        in_units = np.append(np.minimum(-(-np.arange(length + 1) // unit), capacity), capacity + 1)
+        counts = np.bincount(in_units, counts).astype(np.int64)
+        self._by_length = _sorted_by_length(bounds, in_units, counts)
 
         # For each pattern: its first sample's number, and that sample's indices in `_by_length`.
         self._firsts, self._members = [0], []
         unused = (np.cumsum(counts) - counts).tolist()  # the first of each length in `_by_length`
-        left = {size: int(counts[size]) for size in range(length, 0, -1) if counts[size]}
+        left = {size: int(counts[size]) for size in range(capacity, 0, -1) if counts[size]}
         while left:
-            pattern = _best_pattern(left, length)
+            pattern = _best_pattern(left, capacity)
             repeats = min(left[size] // pattern.count(size) for size in set(pattern))
             members = []
             for size in pattern:
@@ -63,11 +75,13 @@ class Packing:
         return numbers
 
 
-def _sorted_by_length(bounds: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.uint32]:
+def _sorted_by_length(
+    bounds: NDArray[np.int64], in_units: NDArray[np.int64], counts: NDArray[np.int64]
+) -> NDArray[np.uint32]:
     """The conversations' numbers, shortest first. A counting sort needs only 4 bytes for each."""
     order, free = np.empty(len(bounds) - 1, np.uint32), np.cumsum(counts) - counts
     for first in range(0, len(order), _BLOCK):
-        sizes = np.minimum(np.diff(bounds[first : first + _BLOCK + 1]), len(counts) - 1)
+        sizes = in_units.take(np.diff(bounds[first : first + _BLOCK + 1]), mode="clip")
         numbers = np.argsort(sizes, kind="stable")
         sizes = sizes[numbers]
         among_equals = np.arange(len(sizes)) - np.searchsorted(sizes, sizes)
@@ -88,6 +102,8 @@ def _best_pattern(left: dict[int, int], length: int) -> list[int]:
     sums = 1  # its bit n is set if some of the sizes tried so far add up to n
     tried: list[tuple[int, int]] = []  # each size, with the sums before it
     for size, count in left.items():
+        if size > room:
+            continue
         if sums >> full:
             break
         for _ in range(min(count - (size == longest), room // size)):
