@@ -260,8 +260,10 @@ def _transformers_weights(
             tensors |= zip(parts, weights[ours].split(rows), strict=True)
     converted = {}
     for name, x in tensors.items():
-        converted[name] = x.to(dtype, copy=True) if x.is_floating_point() else x
-        if converted[name].isinf().sum() > x.isinf().sum():
+        # One that has this dtype stays a map of the checkpoint's file, and takes no memory.
+        converted[name] = y = x.to(dtype) if x.is_floating_point() else x
+        may_overflow = y is not x and y.numel() and not torch.stack(y.aminmax()).isfinite().all()
+        if may_overflow and y.isinf().sum() > x.isinf().sum():
             raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
     return converted
 
