@@ -35,6 +35,7 @@ _SPLIT_OF_WORD = (
     | dict.fromkeys(("validation", "valid", "val", "dev", "heldout", "holdout"), "val")
     | dict.fromkeys(("test", "testing", "eval", "evaluation"), "test")
 )
+_ANY_SPLIT = re.compile("|".join(_SPLIT_OF_WORD))
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
@@ -86,12 +87,12 @@ def splits_by_name(folder: Path, files: Files) -> dict[DataFile, str]:
 
     Either every path names one split, or else those that name one are called just val or test.
     """
-    paths = {file: file.path.relative_to(folder) for file in files}
     named = {file: splits_named(file, folder) for file in files}
     if all(len(splits) == 1 for splits in named.values()):
         return {file: splits.pop() for file, splits in named.items()}
     split = dict.fromkeys(files, "train")
-    for file, path in paths.items():
+    for file in (file for file in files if named[file]):
+        path = file.path.relative_to(folder)
         word = path.parts[0].partition(".")[0].rstrip("-_ 0123456789")
         is_plain = not file.is_data_set
         if named[file] == {_SPLIT_OF_WORD.get(word if is_plain else word.lower())} != {"train"}:
@@ -101,7 +102,7 @@ def splits_by_name(folder: Path, files: Files) -> dict[DataFile, str]:
             raise UsageError(
                 f"The names in {folder} don't say clearly what is held out: {path} names "
                 + " and ".join(sorted(named[file]))
-                + (f", but {paths[other]} names no split" if other else "")
+                + (f", but {other.path.relative_to(folder)} names no split" if other else "")
                 + ".\nHave one of train, val and test in every path, or name the files in "
                 "data.path and data.val_path. If the names mean nothing, set "
                 "data.splits_by_name=false."
@@ -114,7 +115,9 @@ def splits_named(file: DataFile, folder: Path, *, titles: bool = True) -> set[st
 
     Without `titles`, a word with a capital doesn't count in a name of several, as in Val_Kilmer.
     """
-    splits, names = set(), file.path.relative_to(folder).parts
+    splits, names = set(), file.path.parts[len(folder.parts) :]
+    if not _ANY_SPLIT.search("/".join(names).lower()):
+        return set()
     for name in names[:-1] if file.suffix in PROGRAMS else names:
         words = {word.lower() for word in _WORD.findall(name.partition(".")[0])}
         is_phrase = len(words - {"set", "data", "split"}) > 1
@@ -126,17 +129,17 @@ def splits_named(file: DataFile, folder: Path, *, titles: bool = True) -> set[st
 
 def without_copies(files: Files) -> Files:
     """Each file's content once, since a copy in the last tenth would be trained on too."""
-    sizes = Counter(file.path.stat().st_size for file in files)
-    originals: dict[
-        object, DataFile
-    ] = {}  # by name without its format, and by size and first bytes
-    kept = []
-    for file in files:
+    sizes = [file.path.stat().st_size for file in files]
+    # By name without its format, and by size and first bytes.
+    originals: dict[object, DataFile] = {}
+    kept, sharing = [], Counter(sizes)
+    for file, size in zip(files, sizes, strict=True):
         name = file.unpacked.absolute()
         has_format = file.format.rows or file.format.tokens
-        namesake = originals.setdefault(name.with_suffix("") if has_format else name, file)
-        original, size = namesake, file.path.stat().st_size
-        if original is file and size and sizes[size] > 1 and not file.format.tokens:
+        original = namesake = originals.setdefault(
+            name.with_suffix("") if has_format else name, file
+        )
+        if original is file and size and sharing[size] > 1 and not file.format.tokens:
             with file.path.open("rb") as stream:
                 original = originals.setdefault((size, hash(stream.read(1 << 16))), file)
         if original is not file and _digest(original) == _digest(file):

@@ -142,7 +142,8 @@ def _change_stamp(source: Path, files: list[Path]) -> str:
     marks: list[Any] = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     if sum(stat.st_size for stat in stats) <= HASHED_UP_TO:
         marks = [_content_digest(file) for file in files]
-    return _digest([[str(file.relative_to(source)) for file in files], marks])
+    depth = len(source.parts)
+    return _digest([[file.parts[depth:] for file in files], marks])
 
 
 def _content_digest(file: Path) -> str:

@@ -187,7 +187,8 @@ class Reader:
         """The tokens that `maker` gives as `blocks`, with the other arrays and their digests."""
         name, tokenizer = DataFile.describe(files) if split else str(path), self.tokenizer
         formats = sorted({x.name for one in files for x in (one.format, one.compression) if x})
-        recipe = [self.release, formats, self.config.encoding, split, key, tokenizer.definition()]
+        definition = hashlib.sha256(tokenizer.definition_file).hexdigest()
+        recipe = [self.release, formats, self.config.encoding, split, key, definition]
         recipe += [tokenizer.end, tokenizer.settings().get("split_special_tokens")]
         dtypes = dtypes | {"tokens": np.min_scalar_type(tokenizer.vocab_size - 1).str}
         version = str(self.today) if maker.is_dated else ""

@@ -6,9 +6,12 @@ it, whose tokens are dropped, so that the tokenizer never takes a cut for the st
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +53,17 @@ def _batched(items: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
+def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """As `map`, but on another thread, while this one makes the next item."""
+    with ThreadPoolExecutor(1) as thread:
+        pending: deque[Future[Any]] = deque()
+        for item in items:
+            pending.append(thread.submit(function, item))
+            if len(pending) > 1:
+                yield pending.popleft().result()
+        yield from (one.result() for one in pending)
+
+
 class DocumentEncoder:
     """Turns documents into ids, and counts in `dropped` the characters that get no token."""
 
@@ -61,18 +75,35 @@ class DocumentEncoder:
 
     def blocks(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Block]:
         """The ids of all the documents, and where among them each starts, in blocks of any size."""
-        position = 0
-        for batch in _batched(self._pieces(documents)):
-            yield (block := _encode(batch, self.tokenizer, position))
-            position += len(block["tokens"])
+        position, in_turn = 0, _map_ahead if self.tokenizer.is_thread_safe else map
+        for tokens, starts in in_turn(self._encode, _batched(self._pieces(documents))):
+            yield {"tokens": tokens, "starts": position + starts}
+            position += len(tokens)
+
+    def _encode(self, batch: list[Piece]) -> tuple[Tokens, Tokens]:
+        """Their ids, and where among those each document starts."""
+        end, encoded = self.tokenizer.end, self.tokenizer.encode_batch([x.text for x in batch])
+        as_ids = cache(partial(np.array, dtype=encoded[0].dtype))
+        position, parts, starts = 0, list[Tokens](), list[int]()
+        for (_, overlap, opens, closing, opening, is_row), ids in zip(batch, encoded, strict=True):
+            if opens:
+                starts.append(position + len(closing))
+            if before := closing + opening:
+                parts.append(as_ids(before))
+            parts.append(own := ids[overlap:] if overlap else ids)
+            position += len(before)
+            if end is not None and not is_row:
+                starts += (position + 1 + np.flatnonzero(own == end)).tolist()
+            position += len(own)
+        return np.concatenate(parts), np.array(starts, np.int64)
 
     def _pieces(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Piece]:
         can_cut_anywhere = isinstance(self.tokenizer, ByteTokenizer)
         before = ""  # the text of the last piece
         for file, document in documents:
             chunks, is_row = filter(None, document), bool(file.format.rows)
-            pieces = map(Piece, chunks) if can_cut_anywhere else self._cut(chunks, file)
-            for index, (text, overlap, *_) in enumerate(pieces):
+            pieces = zip(chunks, repeat(0)) if can_cut_anywhere else self._cut(chunks, file)
+            for index, (text, overlap) in enumerate(pieces):
                 if index:
                     yield Piece(text, overlap, is_row=is_row)
                 else:
@@ -91,7 +122,8 @@ class DocumentEncoder:
             return (self.tokenizer.end,)
         return () if before.endswith("\n") else self._line_end
 
-    def _cut(self, chunks: Iterable[str], file: DataFile) -> Iterator[Piece]:
+    def _cut(self, chunks: Iterable[str], file: DataFile) -> Iterator[tuple[str, int]]:
+        """The text and the overlap of each of a document's pieces."""
         tokenizer = self.tokenizer
         text, overlap, position = "", 0, PIECE  # the search for a cut goes on from `position`
         for chunk in chunks:
@@ -111,7 +143,7 @@ class DocumentEncoder:
                 ahead = _next_space(text, cut + CONTEXT)
                 alone = tokenizer.encode(text[behind:cut])
                 if tokenizer.encode(text[behind:ahead])[: len(alone)] == alone:
-                    yield Piece(text[start:cut], overlap)
+                    yield text[start:cut], overlap
                     start, overlap, position = behind, len(alone), cut + PIECE
             text, position = text[start:], max(position, len(text) - 2 * CONTEXT) - start
             if len(text) > LONGEST_WORD:
@@ -120,7 +152,7 @@ class DocumentEncoder:
                     "which is the limit. Break it into lines, or use data.tokenizer=bytes."
                 )
         if text:
-            yield Piece(text, overlap)
+            yield text, overlap
 
     def _before_run(self, text: str, position: int, start: int) -> int:
         """`position`, or if a long run of one character is there, the start of the word before it.
@@ -138,19 +170,3 @@ class DocumentEncoder:
 def _next_space(text: str, position: int) -> int:
     space = _SPACE.search(text, position, position + CONTEXT)
     return space.start() if space else position
-
-
-def _encode(batch: list[Piece], tokenizer: Tokenizer, position: int) -> Block:
-    """`position` is the number of tokens that came before these."""
-    parts: list[Tokens] = []
-    starts: list[int] = []
-    for piece, ids in zip(batch, tokenizer.encode_batch([p.text for p in batch]), strict=True):
-        if piece.opens:
-            starts.append(position + len(piece.closing))
-        before, ids = np.array(piece.closing + piece.opening, ids.dtype), ids[piece.overlap :]
-        position += len(before)
-        if tokenizer.end is not None and not piece.is_row:
-            starts += (position + 1 + np.flatnonzero(ids == tokenizer.end)).tolist()
-        position += len(ids)
-        parts += before, ids
-    return {"tokens": np.concatenate(parts), "starts": np.array(starts, np.int64)}

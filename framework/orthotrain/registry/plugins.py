@@ -40,6 +40,8 @@ class Plugin:
 
     def call(self, hook: str, **arguments: Any) -> Any:
         """The plugin's answer to a hook, or None if it doesn't implement it."""
+        if not self.implements(hook):  # a call through pluggy is slow, and some are made per file
+            return None
         return next(iter(getattr(self.manager.hook, hook)(**arguments)), None)
 
     def collect(self, hook: str, kind: type, **arguments: Any) -> list[Any]:

@@ -36,6 +36,7 @@ class Tokenizer(ABC):
     vocab_size: int
     start: tuple[int, ...] = ()  # the ids that open a document or a prompt
     end: int | None = None  # the id that closes a document
+    is_thread_safe = False  # if it is, a corpus is read on while `encode_batch` works
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[Tokens]: ...
@@ -150,13 +151,13 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write the files that `load_tokenizer(folder)` and `AutoTokenizer` read."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_bytes(self._definition_file)
+        (folder / "tokenizer.json").write_bytes(self.definition_file)
         settings = self.PLAIN_CONFIG | self.settings()
         (folder / "tokenizer_config.json").write_bytes(json_bytes(settings))
 
     @cached_property
-    def _definition_file(self) -> bytes:
-        """Each checkpoint has it. Indenting a large vocabulary would take a second."""
+    def definition_file(self) -> bytes:
+        """Its tokenizer.json. Indenting a large vocabulary would take a second."""
         return json.dumps(self.definition(), ensure_ascii=False).encode()
 
 

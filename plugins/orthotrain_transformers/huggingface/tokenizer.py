@@ -105,6 +105,8 @@ def _from_transformers(source: str, path: Path | None, side_files: Files) -> Tok
 class LibraryTokenizer(Tokenizer):
     """A tokenizer.json, through the `tokenizers` library."""
 
+    is_thread_safe = True
+
     def __init__(
         self, path: str | Path, definition: dict[str, Any], settings: dict[str, Any], files: Files
     ) -> None:
@@ -114,7 +116,7 @@ class LibraryTokenizer(Tokenizer):
         try:
             if definition["model"].get("dropout"):
                 self._definition["model"] = definition["model"] | {"dropout": None}
-            self._inner = library.Tokenizer.from_str(json.dumps(self._definition))
+            self._inner = library.Tokenizer.from_buffer(self.definition_file)
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"{path} is not a tokenizer.json: {error!r}.") from error
         if files and (model := definition["model"]).get("type") == "Unigram":
@@ -124,7 +126,7 @@ class LibraryTokenizer(Tokenizer):
             self._inner.model = library.models.Unigram(scores, *options)
         self._inner.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self._path, self._files = path, files
-        self._is_dropped: dict[str, bool] = {}  # caches `_has_no_token` for each character
+        self._kept, self._lacking = set[str](), set[str]()  # characters, by `_has_no_token`
         self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
 
         self._settings = {
@@ -286,11 +288,11 @@ class LibraryTokenizer(Tokenizer):
         # Only BPE with no unknown token drops text. The rest use that token, or raise an error.
         if self._definition["model"].get("unk_token") or "merges" not in self._definition["model"]:
             return Counter()
-        present = set(text)
-        self._is_dropped |= {
-            one: self._has_no_token(one) for one in present.difference(self._is_dropped)
-        }
-        if lacking := [one for one in present if self._is_dropped[one]]:
+        if not (doubtful := set(text) - self._kept):
+            return Counter()
+        for one in doubtful - self._lacking:
+            (self._lacking if self._has_no_token(one) else self._kept).add(one)
+        if lacking := doubtful & self._lacking:
             text = self._any_added.sub("", text)  # added tokens are matched whole, so they are kept
         return +Counter({one: text.count(one) for one in lacking})
 
