@@ -49,9 +49,30 @@ def _tile(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.con
 
 
 @triton.jit
-def _read(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def read(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
     data, row_stride, column_stride = matrix
     return tl.load(data + row * row_stride + column * column_stride, inside).to(tl.float32)
+
+
+@triton.jit
+def output(inputs: tl.tuple, tile: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+    value, _ = curve(read(inputs[0], *tile), ACTIVATION)
+    if len(inputs) == 2:
+        value *= read(inputs[1], *tile)
+    return value
+
+
+@triton.jit
+def gradients(inputs: tl.tuple, tile: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The gradient of each of forward's inputs, and forward's output."""
+    grad = read(inputs[0], *tile)
+    value, slope = curve(read(inputs[1], *tile), ACTIVATION)
+    if len(inputs) == 3:
+        up = read(inputs[2], *tile)
+        d_inputs, value = (grad * up * slope, grad * value), value * up
+    else:
+        d_inputs = (grad * slope,)
+    return d_inputs, value
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -65,10 +86,7 @@ def _forward_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
-    value, _ = curve(_read(inputs[0], row, column, inside), ACTIVATION)
-    if len(inputs) == 2:
-        value *= _read(inputs[1], row, column, inside)
-    tl.store(y + row * width + column, value, inside)
+    tl.store(y + row * width + column, output(inputs, (row, column, inside), ACTIVATION), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -83,14 +101,9 @@ def _backward_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = _tile(rows, width, ROWS, COLUMNS)
-    grad = _read(inputs[0], row, column, inside)
-    value, slope = curve(_read(inputs[1], row, column, inside), ACTIVATION)
-    d_first = d_inputs + (len(inputs) - 1) * row * width + column
-    if len(inputs) == 3:
-        up = _read(inputs[2], row, column, inside)
-        tl.store(d_first + width, grad * value, inside)
-        grad, value = grad * up, value * up
-    tl.store(d_first, grad * slope, inside)
+    parts, value = gradients(inputs, (row, column, inside), ACTIVATION)
+    for part in tl.static_range(len(parts)):
+        tl.store(d_inputs + (len(parts) * row + part) * width + column, parts[part], inside)
     if y is not None:
         tl.store(y + row * width + column, value, inside)
 

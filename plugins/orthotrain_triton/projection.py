@@ -78,11 +78,15 @@ def _with_term(x: Tensor, base: Tensor, thin: Tensor, b: Tensor, bias: Tensor | 
     return y.view(*x.shape[:-1], len(base))
 
 
-def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
+def fills_the_card(x: Tensor, columns: int) -> bool:
     """Hopper's product has tiles of one size, so it pays only where those keep the card busy."""
-    tiles = cdiv(len(x), TILE_ROWS) * cdiv(len(base), TILE_COLUMNS)
+    tiles = cdiv(len(x), TILE_ROWS) * cdiv(columns, TILE_COLUMNS)
     cores = multiprocessors(x.device)
-    pays = min(base.shape) >= MIN_WIDTH and tiles >= 0.8 * cores * cdiv(tiles, cores)
+    return tiles >= 0.8 * cores * cdiv(tiles, cores)
+
+
+def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
+    pays = min(base.shape) >= MIN_WIDTH and fills_the_card(x, len(base))
     weights = (base, b) if base.stride(1) == 1 else (base.T, b.T)
     return pays and len(base) % 8 == 0 and suits_gluon("linear", x, thin, *weights)
 

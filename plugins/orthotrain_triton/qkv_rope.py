@@ -33,10 +33,10 @@ def _project(
     return packed
 
 
-@custom_op("orthotrain_triton::unrotate_and_pack")
-def _pack(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    packed = _empty_packed(dq, dk)
-    turn((dq, dk, dv), split(packed, dq.shape[1], dk.shape[1]), cos, sin, -1.0)
+@custom_op("orthotrain_triton::rotate_and_pack")
+def pack(q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    packed = _empty_packed(q, k)
+    turn((q, k, v), split(packed, q.shape[1], k.shape[1]), cos, sin, direction)
     return packed
 
 
@@ -45,7 +45,7 @@ def _(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:2], weight.shape[0]))
 
 
-@_pack.register_fake
+@pack.register_fake
 def _empty_packed(dq: Tensor, dk: Tensor, *_: Any) -> Tensor:
     batch, heads, tokens, dim = dq.shape
     return dq.new_empty((batch, tokens, (heads + 2 * dk.shape[1]) * dim))
@@ -93,7 +93,7 @@ class _QkvRope(torch.autograd.Function):
             )
             d_q_norm, d_k_norm = d_norms[0] if for_q else None, d_norms[1] if for_k else None
         else:
-            d_packed, d_q_norm, d_k_norm = _pack(dq, dk, dv, cos, sin), None, None
+            d_packed, d_q_norm, d_k_norm = pack(dq, dk, dv, cos, sin, -1.0), None, None
         d_bias = d_packed.sum((0, 1), dtype=torch.float32) if for_bias else None
         dx, d_thin, d_b = through(d_packed, (weight, a, b), thin, ctx.plan, for_x)
         d_weight, d_a = against(d_packed, d_thin, x, ctx.plan)

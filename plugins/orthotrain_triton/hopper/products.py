@@ -79,7 +79,7 @@ _layout = functools.cache(gl.NVMMASharedLayout)  # making one takes microseconds
 
 def _in_tiles(x: Tensor, *shape: int) -> TensorDescriptor:
     """Where a tile passes the edge of `x`, it reads zeros and writes nothing."""
-    return TensorDescriptor.from_tensor(x, list(shape), _layout(128, 16, len(shape)))
+    return TensorDescriptor.from_tensor(x, list(shape), _layout(128, 8 * x.itemsize, len(shape)))
 
 
 def in_parts(output: Tensor) -> TensorDescriptor:
@@ -92,21 +92,17 @@ def operands(x: Tensor, weights: Tensor) -> tuple[TensorDescriptor, TensorDescri
 
     With a stack, a tile has the same columns of each of those products.
     """
-    stack = len(weights)
-    tile = (
-        (stack, COLUMNS.value // stack, DEPTH.value)
-        if weights.ndim == 3
-        else (DEPTH.value, COLUMNS.value)
-    )
-    return _in_tiles(x, 2 * ROWS.value, DEPTH.value), _in_tiles(weights, *tile)
+    stack, depth = len(weights), DEPTH.value * 2 // x.itemsize  # FP8 takes twice as much in a step
+    tile = (stack, COLUMNS.value // stack, depth) if weights.ndim == 3 else (depth, COLUMNS.value)
+    return _in_tiles(x, 2 * ROWS.value, depth), _in_tiles(weights, *tile)
 
 
-def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any) -> None:
+def multiply(kernel: Any, x: Tensor, weights: Tensor, *others: Any, spread: int = 0) -> None:
     """Launch a kernel, whose first arguments are the two `operands` and SPREAD."""
     pair = operands(x, weights)
     tiles = cdiv(len(x), 2 * ROWS.value) * cdiv(weights.shape[1], pair[1].block_shape[1])
     grid = (min(tiles, multiprocessors(x.device)),)
-    spread = min(MAX_SPREAD, cdiv(x.shape[1], DEPTH.value))
+    spread = spread or min(MAX_SPREAD, cdiv(x.shape[1], DEPTH.value))
     launch(kernel, grid, x, *pair, spread, *others, num_warps=4, maxnreg=168)
 
 
@@ -122,7 +118,8 @@ def start(
     """Run the loader, and `WORK(group, *given)` in each warp group."""
     x, weight = pairs[0]
     columns = gl.cdiv(weight.shape[1], weight.block_type.shape[1])
-    tiling, steps = Tiling(gl.cdiv(rows, 2 * ROWS), columns, BAND), gl.cdiv(x.shape[1], DEPTH)
+    tiling = Tiling(gl.cdiv(rows, 2 * ROWS), columns, BAND)
+    steps = gl.cdiv(x.shape[1], x.block_type.shape[1])
     for pair in gl.static_range(1, len(pairs)):
         steps += gl.cdiv(pairs[pair][0].shape[1], DEPTH)
     xs, weights = _buffers_for(x, SLOTS), _buffers_for(weight, SLOTS)
@@ -200,7 +197,7 @@ def _load(group: Group, pairs: gl.tuple) -> None:
         column, step = tile_column * pairs[0][1].block_type.shape[1], 0
         for pair in gl.static_range(len(pairs)):
             x, weight = pairs[pair]
-            for depth in range(0, x.shape[1], DEPTH):
+            for depth in range(0, x.shape[1], x.block_type.shape[1]):
                 slot, phase = _slot(group, turn, step)
                 mbarrier.wait(group.ring.free.index(slot), phase ^ 1)
                 full = group.ring.full.index(slot)
@@ -220,7 +217,7 @@ def _step(
     mbarrier.wait(group.ring.full.index(slot), phase)
     x = group.ring.xs.index(slot).slice(group.HALF * ROWS, ROWS)
     if len(group.ring.weights.shape) == 4:
-        weight = group.ring.weights.index(slot).reshape([COLUMNS, DEPTH]).permute((1, 0))
+        weight = group.ring.weights.index(slot).reshape([COLUMNS, x.shape[1]]).permute((1, 0))
     else:
         weight = group.ring.weights.index(slot)
     running = hopper.warpgroup_mma(x, weight, sums, use_acc=not IS_FIRST, is_async=True)
@@ -251,8 +248,22 @@ def complete(group: Group, sums: gl.tensor, turn: gl.tensor, PARTS: gl.constexpr
     """Take the steps after the last part, and give the tile's sums."""
     for step in range(_steps_before(PARTS, PARTS, group.SPREAD), group.steps):
         sums = _step(group, sums, turn, step, False)
+    return after(group, sums, turn, group.steps - 1)
+
+
+@gluon.jit
+def take_run(group: Group, sums: gl.tensor, turn: gl.tensor, first: gl.tensor) -> gl.tensor:
+    """The sums of the SPREAD steps from `first` on."""
+    for step in gl.static_range(group.SPREAD):
+        sums = _step(group, sums, turn, first + step, step == 0)
+    return after(group, sums, turn, first + group.SPREAD - 1)
+
+
+@gluon.jit
+def after(group: Group, sums: gl.tensor, turn: gl.tensor, step: gl.tensor) -> gl.tensor:
+    """Wait for the step that is running, and free its slot."""
     sums = hopper.warpgroup_mma_wait(0, [sums])
-    mbarrier.arrive(group.ring.free.index(_slot(group, turn, group.steps - 1)[0]))
+    mbarrier.arrive(group.ring.free.index(_slot(group, turn, step)[0]))
     return sums
 
 
