@@ -104,7 +104,7 @@ class Trial:
         return self.has_written("cache/*-partial")
 
     def is_saving(self) -> bool:
-        drafts = "run/checkpoints/.partial", "run/checkpoints/.removed"
+        drafts = "run/checkpoints/.partial*", "run/checkpoints/.removed"
         return any(map(self.has_written, drafts))
 
     def kill(self, moment: str, step: int, chance: random.Random) -> str | None:
@@ -166,14 +166,21 @@ def last_step(job: Job) -> int:
     return max(map(int, re.findall(r"(?m)^step (\d+)/", job.output)), default=0)
 
 
+def tensor_files(checkpoint: Path, part: str) -> list[bytes]:
+    """One, or under FSDP one for each rank."""
+    files = sorted(checkpoint.glob(f"{part}*.safetensors"))
+    expect(bool(files), f"{checkpoint} has no {part}")
+    return [file.read_bytes() for file in files]
+
+
 def outcome(run: Path) -> dict[str, object]:
     """All that a kill must not change."""
     last, best, result = last_checkpoint(run), max(run.glob("checkpoints/best-*")), read_result(run)
     keys = "status", "steps", "train_loss", "val_loss", "best_val_loss"
     return {
-        "weights": (last / "model.safetensors").read_bytes(),
-        "optimizer's state": (last / "optimizer.safetensors").read_bytes(),
-        "best weights": (best.name, (best / "model.safetensors").read_bytes()),
+        "weights": tensor_files(last, "model"),
+        "optimizer's state": tensor_files(last, "optimizer"),
+        "best weights": (best.name, tensor_files(best, "model")),
         "result": [result[key] for key in keys],
         "curve": read_curve(run),
     }

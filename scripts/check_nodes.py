@@ -20,6 +20,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
 from small_runs import SMALL, CheckFailed, Job, expect, last_checkpoint, read_curve, read_result
 
@@ -122,6 +123,12 @@ def expect_to_say(job: Job, words: str) -> None:
     expect("orthotrain/__main__.py" not in job.output, f"{job.log} has a traceback")
 
 
+def saved_weights(checkpoint: Path) -> dict[str, np.ndarray]:
+    """Under FSDP, each rank's file has its rows of each."""
+    shards = [load_file(file) for file in sorted(checkpoint.glob("model*.safetensors"))]
+    return {name: np.concatenate([one[name] for one in shards]) for name in shards[0]}
+
+
 def finish(jobs: Sequence[Job], run: Path, alone: Path, *, resumed: bool = True) -> str:
     """The jobs finish the run, with the curve and the weights of the one process in `alone`."""
     for job in jobs:
@@ -131,7 +138,7 @@ def finish(jobs: Sequence[Job], run: Path, alone: Path, *, resumed: bool = True)
     ours, theirs = read_curve(run), read_curve(alone)
     expect([x[0] for x in ours] == [x[0] for x in theirs], f"{run} has other steps in its curve")
     loss = max(abs(a[1] - b[1]) for a, b in zip(ours, theirs, strict=True))
-    got, wanted = (load_file(last_checkpoint(x) / "model.safetensors") for x in (run, alone))
+    got, wanted = (saved_weights(last_checkpoint(x)) for x in (run, alone))
     weight = max(abs(got[name] - wanted[name]).max() for name in wanted)
     report = f"losses within {loss:.1e} and weights within {weight:.1e} of one process's"
     expect(loss <= TOLERANCE and weight <= TOLERANCE, f"{run} has only {report}")

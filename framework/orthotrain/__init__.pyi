@@ -87,6 +87,7 @@ from orthotrain.ops.pieces import by_rows as by_rows
 from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
 from orthotrain.ops.weight_copies import cast_weight as cast_weight
+from orthotrain.ops.weight_copies import gradient_dtype as gradient_dtype
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry
@@ -109,6 +110,7 @@ from orthotrain.system.extras import import_extra as import_extra
 from orthotrain.system.extras import install_command as install_command
 from orthotrain.system.generators import GeneratorState as GeneratorState
 from orthotrain.system.graphs import Graphed as Graphed
+from orthotrain.system.lazy_tensors import LazyTensors as LazyTensors
 from orthotrain.system.processes import Worker as Worker
 from orthotrain.system.processes import run_apart as run_apart
 from orthotrain.system.signals import deferring_signals as deferring_signals

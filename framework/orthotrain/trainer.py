@@ -78,7 +78,8 @@ class Trainer:
         with claim:
             if trainer.processes == 1:
                 return self._run_rank(choose_device(trainer.device), World())
-            result = run_ranks(self._run_rank, trainer.processes, trainer.device)
+            timeout = trainer.collective_timeout
+            result = run_ranks(self._run_rank, trainer.processes, trainer.device, timeout)
             if self.model is not None and (last := newest_checkpoint(self.folder)):
                 self.model.load_state_dict(last.weights())  # the ranks trained copies of it
             return result
@@ -86,7 +87,7 @@ class Trainer:
     def _run_under_torchrun(self, claim: AbstractContextManager[None]) -> RunResult:
         """Be one of the ranks that torchrun has started. The first one claims the folder."""
         trainer = self.config.trainer
-        with torchrun_group(trainer.device, trainer.peer_timeout) as device:
+        with torchrun_group(trainer) as device:
             world = World.current()
             is_first = world.rank == 0
             with (

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from orthotrain import custom_op, take_gradient
+from orthotrain import custom_op, gradient_dtype, take_gradient
 from orthotrain_triton.launching import launch
 from orthotrain_triton.products import as_leaf
 
@@ -114,7 +114,8 @@ def _gradient(dy: Tensor, tokens: Tensor, vocabulary: int, dtype: torch.dtype) -
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.vocabulary, ctx.weight_dtype, ctx.leaf = len(weight), weight.dtype, as_leaf(weight)
+        ctx.vocabulary, ctx.leaf = len(weight), as_leaf(weight)
+        ctx.weight_dtype = gradient_dtype(weight)
         ctx.save_for_backward(tokens)
         return functional.embedding(tokens, weight).to(dtype)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from orthotrain import UsageError, cast_weight, custom_op
+from orthotrain import UsageError, cast_weight, custom_op, gradient_dtype
 from orthotrain_triton.cross_entropy import cross_entropy
 from orthotrain_triton.hopper import loss as hopper_loss
 from orthotrain_triton.products import as_leaf, as_rows, multiply_into, scaled
@@ -97,7 +97,7 @@ def _outputs(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     hidden, weight, _, ctx.wanted, cap, z_loss = inputs
-    ctx.dtypes, ctx.gain = (hidden.dtype, weight.dtype), _gain(cap, z_loss)
+    ctx.dtypes, ctx.gain = (hidden.dtype, gradient_dtype(weight)), _gain(cap, z_loss)
     ctx.leaves = None, as_leaf(weight)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would allocate zeros of the weight's size

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orthotrain import LowRankSum, cast_weight, custom_op
+from orthotrain import LowRankSum, cast_weight, custom_op, gradient_dtype
 from orthotrain_triton.hopper import MIN_WIDTH, TILE_COLUMNS, TILE_ROWS
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.launching import cdiv, multiprocessors
@@ -41,7 +41,7 @@ def unpack(weight: Tensor | LowRankSum) -> tuple[Parts, Plan]:
         spans = [end for span in weight.spans for end in span]
     else:
         parts, spans, scale = (weight, None, None), [], 1.0
-    dtypes = [x.dtype if x is not None and x.requires_grad else None for x in parts]
+    dtypes = [gradient_dtype(x) if x is not None and x.requires_grad else None for x in parts]
     return parts, Plan(spans, scale, dtypes, [as_leaf(x) for x in parts])
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from orthotrain import DataConfig, Trainer, UsageError
+from orthotrain import DataConfig, Trainer, TrainerConfig, UsageError
 from orthotrain.runs.history import refuse_different_checkpoints
 from orthotrain.system import heartbeat
 from orthotrain.system.processes import Died, run_apart
@@ -98,7 +98,9 @@ def test_a_rank_that_waits_for_a_lost_peer_exits_and_says_why(go_wrong, message,
 
 
 def join_alone(errors):
-    with errors.open("w") as stream, redirect_stderr(stream), torchrun_group("cpu", 0.1):
+    trainer = TrainerConfig(device="cpu")
+    trainer.peer_timeout = 0.1
+    with errors.open("w") as stream, redirect_stderr(stream), torchrun_group(trainer):
         pass
 
 

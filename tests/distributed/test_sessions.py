@@ -4,9 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from orthotrain import Session, UsageError
+from orthotrain import Session, UsageError, open_checkpoint
 from orthotrain.system.world import run_ranks
 from tests.training import seams
 from tests.training.runs import small_config
@@ -40,8 +39,7 @@ def trained(settings, folder):
     if "objective.name" in settings:
         further["weights"] = torch.linspace(0, 2, 64).view(4, 16)
     metrics = [dict(session.step(session.batch(n).replace(**further))) for n in (1, 2, 3)]
-    (saved,) = session.save(folder).glob("checkpoints/*/model.safetensors")
-    return metrics, {name: x.clone() for name, x in load_file(saved).items()}
+    return metrics, open_checkpoint(session.save(folder)).weights()
 
 
 def refusal(function, *arguments):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orthotrain import Batch, DropoutKey, ModelConfig, bind, build_model
+from orthotrain import Batch, DropoutKey, ModelConfig, Session, bind, build_model, open_checkpoint
 from orthotrain.system.sharding import whole
 from orthotrain.system.world import run_ranks
 from orthotrain.training.backprop import Backprop
@@ -19,6 +19,7 @@ from tests.training.runs import (
     losses,
     read_until,
     result,
+    small_config,
     start_command,
     wait_until,
 )
@@ -153,8 +154,21 @@ def test_under_torchrun_the_ranks_share_one_folder(alone, tmp_path, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_nccl_with_one_gpu_equals_the_cpu(strategy, alone, tmp_path):
+def test_nccl_with_one_gpu_is_captured_and_equals_the_cpu(strategy, tmp_path):
     on_gpu = "trainer.device=cuda", "trainer.precision=fp32", f"trainer.strategy={strategy}"
-    printed = under_torchrun(1, *SETTINGS, *on_gpu, "hydra.run.dir=run", cwd=tmp_path)
-    assert "CUDA graphs are off" in printed
-    assert losses(tmp_path / "run") == pytest.approx(losses(alone), abs=1e-4)
+    longer = *SETTINGS, "trainer.steps=20", "trainer.micro_batch_size=3"
+    under_torchrun(1, *longer, *on_gpu, "hydra.run.dir=run", cwd=tmp_path)
+    assert result(tmp_path / "run")["cuda_graphs"]
+    wanted = losses(train(tmp_path / "cpu", *longer))
+    assert losses(tmp_path / "run") == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_group_that_the_caller_made_with_nccl_alone_serves(tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        session = Session(small_config(device="cuda", strategy="fsdp", cuda_graphs=False))
+        session.step()
+        assert open_checkpoint(session.save(tmp_path / "run")).step == 1
+    finally:
+        torch.distributed.destroy_process_group()

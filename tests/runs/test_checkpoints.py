@@ -238,7 +238,7 @@ def test_a_checkpoint_or_a_model_is_not_taken_for_a_runs_folder(copy, tmp_path, 
 @pytest.mark.parametrize("version", ["format_version", "mask_version"])
 def test_another_version_is_refused(version, copy, capsys):
     file = copy / "checkpoints/step-00000008/checkpoint.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {version: 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {version: 3}))
     resume(copy, status=2)
     assert version.replace("_", " ") in capsys.readouterr().err
 

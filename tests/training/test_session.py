@@ -6,7 +6,6 @@ import runpy
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import orthotrain
 from examples import batch_warmup
@@ -41,7 +40,7 @@ STOPPING = f"trainer.listeners=[{SEAMS}.ListenerThatStops]"
 
 
 def saved(folder, kind="step"):
-    return load_file(max(folder.glob(f"checkpoints/{kind}-*")) / "model.safetensors")
+    return orthotrain.open_checkpoint(max(folder.glob(f"checkpoints/{kind}-*"))).weights()
 
 
 def assert_equal(one, other):

@@ -35,6 +35,8 @@ class TrainerConfig(Named):
     strategy: str = switch("ddp")  # ddp or fsdp, for more than one process
     # Seconds for which a rank on another machine may be silent, before the run fails.
     peer_timeout: float = switch(60.0)
+    # Seconds for which a rank waits for the others in one exchange, before the run fails.
+    collective_timeout: float = switch(1800.0)
     log_every: int = switch(10)  # steps
     log_layers: bool = switch(False)  # also log the norms of each layer's gradient and update
     eval_every: int = switch(250)  # steps; 0 validates at the end only
@@ -61,8 +63,9 @@ class TrainerConfig(Named):
         require_at_least(1, "trainer", self, *counts, "eval_tokens", "keep_checkpoints")
         require_at_most(256, "trainer", self, "processes")
         require_at_most(1_000_000, "trainer", self, "sample_tokens")
-        is_sane = 5 <= self.peer_timeout <= 86400
-        require(is_sane, "trainer.peer_timeout", self.peer_timeout, "from 5 to 86400 seconds")
+        for name in "peer_timeout", "collective_timeout":
+            seconds = getattr(self, name)
+            require(5 <= seconds <= 86400, f"trainer.{name}", seconds, "from 5 to 86400 seconds")
         for name in "steps", "batch_size":
             count = getattr(self, name)
             require(count < 2**32, f"trainer.{name}", count, "below 2**32, to fit a DropoutKey")

@@ -41,6 +41,7 @@ from orthotrain.registry.bound import Function
 from orthotrain.system.caches import cache_folder
 from orthotrain.system.devices import device_name, precision_name
 from orthotrain.system.generators import seed_generators
+from orthotrain.system.unfilled import stand_in
 from orthotrain.training.backprop import micro_batch_sizes
 from orthotrain.training.build import BuiltModel
 from orthotrain.training.session import Session
@@ -309,12 +310,13 @@ def _audit_update(calls: CallLog) -> None:
         return returned
 
     def step() -> None:
-        for weight in (x for x in model.parameters() if x.requires_grad):
+        for weight in (x for rule in optimizer.rules for x in rule.parameters.values()):
             weight.grad = draw.normal(*weight.shape)
         divisor, skip = (torch.tensor(x, device=ops.device) for x in (3.0, False))
         optimizer.step(divisor=divisor, skip=skip)
 
     freeze(model, config.optimizer)
+    stand_in(model)  # under FSDP, in fp32 again
     optimizer = Optimizer(model, ops, config.optimizer, twin.registry)
     draw = Inputs(ops.device, ops.dtype, config.seed)
     step()

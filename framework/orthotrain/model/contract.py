@@ -3,6 +3,7 @@
 import inspect
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from orthotrain.config import ModelConfig
 from orthotrain.config.import_paths import import_named
 from orthotrain.errors import UsageError
 from orthotrain.registry import Ops
+from orthotrain.system.deferred_init import build_unfilled
 from orthotrain.system.generators import restoring_generators, seed_generators
+from orthotrain.system.unfilled import convert, fill, values_of
 
 
 def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
@@ -21,21 +24,28 @@ def build_model(config: ModelConfig, ops: Ops, *, seed: int = 0) -> nn.Module:
     A module of your own is built as `cls(config, ops)` and called like `Decoder`:
     `module(tokens, targets=None, *, key=None)` gives logits, or the summed loss.
     """
-    return placed(drawn_model(config, ops, seed), ops)
+    model = placed(unfilled_model(config, ops, seed), ops)
+    fill(model.parameters())
+    return model
 
 
-def drawn_model(config: ModelConfig, ops: Ops, seed: int) -> nn.Module:
-    """The model, still on the CPU."""
+def unfilled_model(config: ModelConfig, ops: Ops, seed: int) -> nn.Module:
+    """The model, still on the CPU, with weights that are drawn when they are filled."""
     with restoring_generators(cpu := torch.device("cpu")):
         # The CPU generator reads only 32 bits, so fold the seed's upper half in.
         seed_generators((seed ^ (seed >> 32) * 0x9E3779B9) & 0xFFFFFFFF, cpu)
-        return build_module("_target_", config._target_, config=config, ops=ops)
+        return build_unfilled(
+            partial(build_module, "_target_", config._target_, config=config, ops=ops)
+        )
 
 
 def placed(model: nn.Module, ops: Ops, device: torch.device | None = None) -> nn.Module:
     """The model on `device`, or else the ops', with weights in fp32 or wider."""
-    model = model.to(device or ops.device)  # `to(dtype)` would make a complex buffer real
-    return model.double() if ops.dtype == torch.float64 else model.float()
+    device, dtype = device or ops.device, torch.promote_types(ops.dtype, torch.float32)
+    for weight in filter(values_of, model.parameters()):
+        convert(weight, device, dtype)
+    model = model.to(device)  # `to(dtype)` would make a complex buffer real
+    return model.double() if dtype == torch.float64 else model.float()
 
 
 def described(model: Any, asked: ModelConfig) -> ModelConfig:

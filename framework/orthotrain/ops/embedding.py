@@ -27,7 +27,9 @@ def embedding(
         table, parts = widened(weight), tokens.flatten().split(REPEATABLE_TOKENS)
         rows = torch.cat([functional.embedding(part, table).to(dtype) for part in parts])
         return rows.view(*tokens.shape, -1)
-    return functional.embedding(tokens, weight).to(dtype)
+    # A row's gradient is a sum over the tokens, which a CPU would take in the weight's dtype.
+    table = widened(weight) if weight.requires_grad and tokens.is_cpu else weight
+    return functional.embedding(tokens, table).to(dtype)
 
 
 def check(tokens: Tensor, weight: Tensor, *, dtype: torch.dtype) -> Request:

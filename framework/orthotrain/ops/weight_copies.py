@@ -22,6 +22,12 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return copy
 
 
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """What to return its gradient in. A weight that FSDP has gathered in 16 bits takes fp32."""
+    says = not torch.compiler.is_compiling() and weight.is_leaf
+    return (weight.grad_dtype if says else None) or weight.dtype
+
+
 class WeightCopies:
     """A copy of each parameter that `cast_weight` has been asked for.
 

@@ -22,17 +22,27 @@ from orthotrain.optim.wrapped import (
     weight_decay_of,
 )
 from orthotrain.registry import Ops, Registry
+from orthotrain.system.unfilled import without_repeats
+from orthotrain.system.world import World
 
 log = logging.getLogger(__name__)
 
 
 class Optimizer:
-    """Updates the parameters that train. Under FSDP, make it once the model is sharded."""
+    """Updates the parameters that train. Under FSDP, make it once the model is sharded.
+
+    The ranks of `world` step together, and may divide the work.
+    """
 
     def __init__(
-        self, model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry
+        self,
+        model: nn.Module,
+        ops: Ops,
+        config: OptimizerConfig,
+        registry: Registry,
+        world: World | None = None,
     ) -> None:
-        self.rules = choose_rules(model, ops, config, registry)
+        self.rules = choose_rules(model, ops, config, registry, world or World())
         self.rate, self._lr = config.lr, torch.tensor(config.lr, device=ops.device)
 
     @property
@@ -114,17 +124,17 @@ BUILT_IN = {"adamw": [], "muon": [field.name for field in fields(MuonOptions)]}
 
 
 def choose_rules(
-    model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry
+    model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry, world: World
 ) -> list[Rule]:
     """Rules that together update each parameter that trains."""
     kind = optimizer_class(config, registry)
     decay = weight_decay_of(kind, config) if kind else config.weight_decay
     groups = groups_of(model, config, decay)
-    rest: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if name in groups}
+    rest = without_repeats({name: p for name, p in model.named_parameters() if name in groups})
     rules: list[Rule] = []
     if config.name == "muon":
         options = MuonOptions(**config.options)
-        rules.append(Muon(muon_matrices(model, options.matrices), groups, ops, options))
+        rules.append(Muon(muon_matrices(model, options.matrices), groups, ops, options, world))
     elif kind:
         given = {"lr": config.lr, **config.options}
         if _is_muon(kind):  # it refuses all but matrices, so the rest go to AdamW as with ours

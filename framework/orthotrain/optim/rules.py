@@ -15,7 +15,10 @@ from orthotrain.errors import UsageError
 from orthotrain.ops.muon import COEFFICIENTS
 from orthotrain.optim.groups import Group, layer_of, matching
 from orthotrain.registry import Ops
-from orthotrain.system.sharding import assign, is_sharded, local, whole
+from orthotrain.system.lazy_tensors import LazyTensors
+from orthotrain.system.sharding import assign, from_owners, is_sharded, local, to_owners
+from orthotrain.system.unfilled import without_repeats
+from orthotrain.system.world import World
 
 # The limits on one call of an update op, which bound the memory of its temporaries and of an
 # audit's reference. A parameter with more elements than the limit gets a call to itself.
@@ -67,12 +70,13 @@ class Rule(ABC):
         """Undo any setting that `load_state` has brought, for a branch that changes some."""
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        saved = LazyTensors.of(saved)
         for name, tensor in self.state().items():
             if name not in saved:
                 raise missing_state_error(name)
-            if saved[name].shape != tensor.shape:
+            if saved.described(name)[0] != tensor.shape:
                 raise missing_state_error(f"{name} in the shape {tuple(tensor.shape)}")
-            assign(tensor, saved[name])
+            assign(tensor, saved.readers[name]())
 
     def gradients(self) -> dict[str, Tensor]:
         """The gradients by name. A parameter that has none is not updated."""
@@ -211,11 +215,11 @@ def muon_matrices(model: nn.Module, glob: str | None = None) -> dict[str, Tensor
             f"Muon would update nothing: no matrix that trains {where}.\nUse optimizer.name=muon "
             "with a glob on their names in +optimizer.options.matrices, or optimizer.name=adamw."
         )
-    return matrices
+    return without_repeats(matrices)
 
 
 class Muon(Rule):
-    """Only a whole matrix can be orthogonalised, so under FSDP each rank gathers them in turn."""
+    """Only a whole matrix can be orthogonalised. With several ranks, one does that for the rest."""
 
     def __init__(
         self,
@@ -223,43 +227,80 @@ class Muon(Rule):
         groups: Mapping[str, Group],
         ops: Ops,
         options: MuonOptions,
+        world: World,
     ) -> None:
         super().__init__(parameters, groups, ops)
-        self.options = options
+        self.options, self.world = options, world
         self._momenta = {name: torch.zeros_like(p) for name, p in parameters.items()}
 
     def state(self) -> dict[str, Tensor]:
         return {f"momentum_buffer/{name}": x for name, x in self._momenta.items()}
 
     def step(self, update: Update) -> None:
-        options, gradients = self.options, self.gradients()
+        gradients, has_shards = self.gradients(), any(map(is_sharded, self.parameters.values()))
+        # In a rehearsal, each replica has gradients of its own.
+        if self.world.size > 1 and (has_shards or not update.rehearsal):
+            for names in self._rounds(gradients):
+                self._step_together(names, gradients, update)
+            return
         for names in self.calls(gradients, lambda x: (gradients[x].shape, x in update.copies)):
             weights, momenta, copies = (
-                [update.target(_gathered(tensors[name])) for name in names if name in tensors]
+                [update.target(local(tensors[name])) for name in names if name in tensors]
                 for tensors in (self.parameters, self._momenta, update.copies)
             )
             group = self.groups[names[0]]
-            self.ops.muon(
+            self._call(
                 weights,
-                [_gathered(gradients[name]) for name in names],
+                [local(gradients[name]) for name in names],
                 momenta,
                 copies,
                 lr=update.lr_of(group),
                 divisor=update.divisor,
                 skip=update.skip,
-                dtype=self.ops.dtype,
-                momentum=float(options.momentum),
-                nesterov=options.nesterov,
+                momentum=float(self.options.momentum),
                 weight_decay=group.weight_decay,
-                scale=options.scale(*weights[0].shape),
-                iterations=options.ns_steps,
-                coefficients=tuple(map(float, options.ns_coefficients)),
+                scale=self.options.scale(*weights[0].shape),
             )
-            for name, weight, momentum in zip(names, weights, momenta, strict=True):
-                if is_sharded(self.parameters[name]) and not update.rehearsal:
-                    assign(self.parameters[name], weight)
-                    assign(self._momenta[name], momentum)
 
+    def _call(self, *tensors: list[Tensor], **numbers: Tensor | float) -> None:
+        self.ops.muon(
+            *tensors,
+            **numbers,
+            dtype=self.ops.dtype,
+            nesterov=self.options.nesterov,
+            iterations=self.options.ns_steps,
+            coefficients=tuple(map(float, self.options.ns_coefficients)),
+        )
 
-def _gathered(x: Tensor) -> Tensor:
-    return whole(x) if is_sharded(x) else x
+    def _rounds(self, gradients: Mapping[str, Tensor]) -> Iterator[list[str]]:
+        """Lists of matrices of one shape, each of which is enough for one call on every rank."""
+        for shape in dict.fromkeys(x.shape for x in gradients.values()):
+            names = [name for name, x in gradients.items() if x.shape == shape]
+            size = self.world.size * min(max(MOST_ELEMENTS // shape.numel(), 1), MOST_TENSORS)
+            yield from (names[first : first + size] for first in range(0, len(names), size))
+
+    def _step_together(
+        self, names: list[str], gradients: Mapping[str, Tensor], update: Update
+    ) -> None:
+        """Momentum and decay are elementwise, so they stay with the weights. Directions travel."""
+        first, beta, directions = self.parameters[names[0]], self.options.momentum, []
+        for name in names:
+            mean = update.target(local(self._momenta[name]))
+            gradient = torch.where(update.skip, mean, local(gradients[name]) / update.divisor)
+            mean.lerp_(gradient, 1 - beta)
+            directions.append(gradient.lerp_(mean, beta) if self.options.nesterov else mean)
+        own = to_owners(directions, first, self.world)
+        # From weights of zero, a plain step at a rate of 1 leaves minus the orthogonal direction.
+        changes, momenta = ([torch.zeros_like(x) for x in own] for _ in range(2))
+        one = torch.ones_like(update.lr)
+        plain = {"momentum": 0.0, "weight_decay": 0.0, "scale": 1.0}
+        if own:
+            self._call(changes, own, momenta, [], lr=one, divisor=one, skip=update.skip, **plain)
+        changes = from_owners(changes, len(names), first, self.ops.dtype, self.world)
+        for name, change in zip(names, changes, strict=True) if not update.rehearsal else ():
+            group, weight = self.groups[name], local(self.parameters[name])
+            lr = update.lr_of(group) * ~update.skip
+            weight.addcmul_(weight, lr, value=-group.weight_decay)
+            weight.addcmul_(change, lr, value=self.options.scale(*first.shape))
+            if name in update.copies:
+                update.copies[name].copy_(weight)

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,8 +50,15 @@ def pack(tree: Any, device: torch.device, owner: str = "The optimizer") -> dict[
     return tensors | {OUTLINE: torch.frombuffer(bytearray(text), dtype=torch.uint8)}
 
 
-def unpack(tensors: Mapping[str, Tensor], device: torch.device) -> Any:
-    """The inverse of `pack`. It copies the tensors, which may be views of a checkpoint's file."""
+def unpack(
+    tensors: Mapping[str, Tensor],
+    device: torch.device,
+    shard: Callable[[str, Tensor], Tensor] = lambda path, x: x,
+) -> Any:
+    """The inverse of `pack`. It copies the tensors, which may be views of a checkpoint's file.
+
+    `shard` gets each that belongs on the device, before the next is read.
+    """
 
     def tensor(name: str) -> Tensor:
         if name not in tensors:
@@ -61,7 +68,7 @@ def unpack(tensors: Mapping[str, Tensor], device: torch.device) -> Any:
     def filled(value: Any) -> Any:
         match value:
             case "tensor", path:
-                return tensor(path).to(device, copy=True)
+                return shard(path, tensor(path).to(device, copy=True))
             case "cpu tensor", path:
                 return tensor(path).clone()
             case "dtype", name:

@@ -5,13 +5,11 @@ import inspect
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from orthotrain.config import OptimizerConfig, no_effect
 from orthotrain.config.optimizer import is_non_negative
@@ -146,7 +144,12 @@ class Wrapped(Rule):
             entry.update(settings)
 
     def load_state(self, saved: Mapping[str, Tensor]) -> None:
-        tree = unpack(saved, self.ops.device)
+        def shard(path: str, x: Tensor) -> Tensor:
+            kind, name, *_ = *path.split("/"), ""
+            is_of_weight = kind == "state" and name in self._weights
+            return sharded_like(self._weights[name], x) if is_of_weight else x
+
+        tree = unpack(saved, self.ops.device, shard)
         numbers = {name: index for index, name in enumerate(self._order)}
         then = [entry["params"] for entry in tree["param_groups"]]
         if then != self._members:
@@ -154,9 +157,6 @@ class Wrapped(Rule):
             raise missing_state_error(
                 next((x for x in self._order if x not in known), "the same parameter groups")
             )
-        for name in tree["state"].keys() & numbers.keys():
-            shard = partial(sharded_like, self._weights[name])
-            tree["state"][name] = tree_map_only(Tensor, shard, tree["state"][name])
         state = {numbers.get(name, name): own for name, own in tree["state"].items()}
         groups = [
             entry | {key: current[key] for key in UNSAVED_GROUP_KEYS if key in current}

@@ -8,7 +8,7 @@ from pathlib import Path
 from orthotrain.config import Config, as_typed
 from orthotrain.errors import UsageError
 from orthotrain.optim import learning_rate
-from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint
+from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.folder import MANIFEST, refuse_untrusted_code
 from orthotrain.runs.own_code import import_paths
 from orthotrain.runs.run import RunResult
@@ -21,7 +21,7 @@ _SECTIONS = "model", "adapter", "data", "objective", "optimizer", "trainer"
 
 def open_trunk(name: str | Path) -> Checkpoint:
     trunk = find_checkpoint(name)
-    if not (trunk.folder / OPTIMIZER).exists():
+    if not trunk.can_resume:
         raise UsageError(
             f"branch_from={name} has weights alone, and a branch needs the optimizer's state.\n"
             f"Name a step-N checkpoint, or take only the weights: {as_typed('init_from', name)}"

@@ -1,23 +1,28 @@
 """Checkpoints: folders of safetensors and JSON that appear whole or not at all.
 
 step-00000500/ holds all that a run needs to go on. best-00000250/ lacks only the optimizer.
+Under FSDP each rank writes its rows of the tensors, to files of its own.
 """
 
 import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from orthotrain.config import Config, as_typed
@@ -41,12 +46,14 @@ from orthotrain.runs.folder import (
 from orthotrain.runs.model_files import with_stop_ids
 from orthotrain.runs.run import Run, RunResult
 from orthotrain.system.disk import require_utf8, save_tensors
+from orthotrain.system.lazy_tensors import LazyTensors
+from orthotrain.system.world import World
 from orthotrain.tokenizer import ChatTemplate, Tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-WEIGHTS, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
+FORMAT_VERSION = 2  # which adds shards; a checkpoint that has none is still of format 1
+WEIGHTS, OPTIMIZER = "model", "optimizer"
 MODEL_SOURCE = "orthotrain_model_source"
 
 
@@ -61,6 +68,7 @@ class Checkpoint:
     result: RunResult  # as it stood when the checkpoint was saved
     mask_version: int
     corpus: str  # the fingerprint of the tokens that it was trained on
+    shards: int = 1  # the ranks that wrote it
 
     @property
     def step(self) -> int:
@@ -72,17 +80,24 @@ class Checkpoint:
         folder = self.folder.absolute()
         return folder.parents[1] if folder.parent.name == CHECKPOINTS else folder
 
+    @property
+    def can_resume(self) -> bool:
+        return self._files(OPTIMIZER)[0].exists()
+
     def weights(self) -> dict[str, Tensor]:
         """The model's whole state dict."""
-        return self.base_weights() | self.own_weights()
+        return dict(self.lazy_weights())
 
-    def own_weights(self) -> dict[str, Tensor]:
-        return load_file(self.folder / WEIGHTS)
+    def lazy_weights(self) -> LazyTensors:
+        return LazyTensors(self.base_weights().readers | self.own_weights().readers)
 
-    def base_weights(self) -> dict[str, Tensor]:
+    def own_weights(self) -> LazyTensors:
+        return LazyTensors.in_files(self._files(WEIGHTS))
+
+    def base_weights(self) -> LazyTensors:
         """Those of the base that it names, if it holds only an adapter."""
         if (name := self.result.base) is None:
-            return {}
+            return LazyTensors({})
         needs = f"{self.folder} holds only an adapter, and its base {name}"
         advice = "Put the base that it was trained on back there, or link to it from there."
         try:
@@ -91,7 +106,7 @@ class Checkpoint:
             elif Path(name).is_absolute() and not Path(name).exists():
                 raise UsageError("It is gone.")
             elif source := default_registry().first_answer(MODEL_SOURCE, object, name=name):
-                weights = source.weights()
+                weights = source.lazy_weights()
             else:
                 raise UsageError("No plugin opens it.")
         except UsageError as error:
@@ -100,8 +115,11 @@ class Checkpoint:
             raise UsageError(f"{needs} has changed since.\n{advice}")
         return weights
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        return load_file(self.folder / OPTIMIZER)
+    def optimizer_state(self) -> LazyTensors:
+        return LazyTensors.in_files(self._files(OPTIMIZER))
+
+    def _files(self, part: str) -> list[Path]:
+        return [self.folder / name for name in _file_names(part, self.shards)]
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
@@ -142,6 +160,11 @@ class Checkpoint:
         return f"{steps}, unfinished" if self.is_unfinished else steps
 
 
+def _file_names(part: str, shards: int) -> list[str]:
+    numbers = [f"-{rank:05d}-of-{shards:05d}" for rank in range(shards)] if shards > 1 else [""]
+    return [f"{part}{number}.safetensors" for number in numbers]
+
+
 def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None:
     """Damaged checkpoints are passed over with a warning. If all are damaged, that is an error."""
     damage = []
@@ -159,35 +182,42 @@ def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None
     return None
 
 
-def save_checkpoint(
-    run: Run, kind: str, corpus: str, tensors: Mapping[str, dict[str, Tensor]]
-) -> Path:
-    """Write `tensors`, by file name, and only then remove the checkpoints that are outdated.
+Parts = Mapping[str, dict[str, Tensor]]  # this rank's tensors, for WEIGHTS and for OPTIMIZER
+
+
+def save_checkpoint(run: Run, kind: str, corpus: str, parts: Parts, writers: World) -> Path:
+    """Write a checkpoint, and only then remove those that are outdated. Each of `writers` calls it.
 
     `kind` is "step", "best", or "recent" for a step that is saved only because time has passed.
     """
     parent, by_clock = run.folder / CHECKPOINTS, kind == "recent"
     kind, every = "step" if by_clock else kind, run.config.trainer.keep_every
-    draft, folder = parent / ".partial", parent / f"{kind}-{run.step:08d}"
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
+    # A rank that has outlived a killed run can't write into a draft of the run's next attempt.
+    draft = parent / f".partial-{writers.from_first(secrets.token_hex(4))}"
+    folder, is_first = parent / f"{kind}-{run.step:08d}", writers.rank == 0
+
+    def begin() -> None:
+        for stale in parent.glob(".partial*"):
+            shutil.rmtree(stale, ignore_errors=True)
         parent.mkdir(exist_ok=True)
         draft.mkdir()
-        for name, named in tensors.items():
-            save_tensors(named, draft / name)
+
+    def finish() -> None:
         run.tokenizer.save(draft)
         write_files(draft / SOURCE, run.source_files)
         write_config(draft, run.config)
-        files = sorted(path for path in draft.rglob("*") if path.is_file())
+        files = {x.relative_to(draft).as_posix(): x for x in draft.rglob("*") if x.is_file()}
+        others = sorted(files.keys() - checksums.keys())
         manifest: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if writers.size > 1 else 1,
+            "shards": writers.size,
             "mask_version": MASK_VERSION,
             "step": run.step,
             "by_clock": by_clock,
             "kept": kind == "step" and every > 0 and run.step % every == 0,
             "corpus": corpus,
             "result": asdict(run.result),
-            "crc32": {file.relative_to(draft).as_posix(): _checksum(file) for file in files},
+            "crc32": {name: _checksum(files[name]) for name in others} | checksums,
         }
         write_json(draft / MANIFEST, manifest | {"record_crc32": _record_checksum(manifest)})
         for path in *draft.rglob("*"), draft:
@@ -196,16 +226,64 @@ def save_checkpoint(
             _remove(folder)
         draft.rename(folder)
         _sync(parent)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
+
+    checksums: dict[str, int] = {}
+    try:
+        _together(begin if is_first else None, writers)
+        for part, tensors in parts.items():
+            paths = [draft / name for name in _file_names(part, writers.size)]
+            checksums |= _write_shards(paths, _on_host(tensors), writers)
+        _together(finish if is_first else None, writers)
+    except OSError as error:
+        if is_first:
+            shutil.rmtree(draft, ignore_errors=True)
         raise RunFailed(
             f"The checkpoint of step {run.step} can't be written to {parent}: {error}.\n"
             "Earlier ones are intact. Free some disk space, and go on with "
             + as_typed("resume", run.folder)
         ) from error
-    for outdated in _outdated(run.folder, run.config.trainer.keep_checkpoints):
-        _remove(outdated)
+    for old in _outdated(run.folder, run.config.trainer.keep_checkpoints) if is_first else ():
+        _remove(old)
     return folder
+
+
+def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: contiguous, and sharing no memory."""
+    uses = Counter(x.untyped_storage().data_ptr() for x in tensors.values())
+    return {
+        name: x.to("cpu", copy=uses[x.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, x in tensors.items()
+    }
+
+
+def _write_shards(paths: list[Path], own: dict[str, Tensor], world: World) -> dict[str, int]:
+    """Returns each file's checksum. The first rank writes for any that can't see its folder."""
+
+    def write(rank: int, tensors: dict[str, Tensor]) -> int:
+        save_tensors(tensors, paths[rank])
+        _sync(paths[rank])
+        return _checksum(paths[rank])
+
+    sees_folder = world.rank == 0 or paths[0].parent.is_dir()
+    checksums = _together(partial(write, world.rank, own) if sees_folder else None, world)
+    for rank in [rank for rank, checksum in enumerate(checksums) if checksum is None]:
+        content = world.to_first(rank, save(own) if world.rank == rank else b"")
+        for_them = partial(write, rank, load(content)) if world.rank == 0 else None
+        checksums[rank] = _together(for_them, world)[0]
+    return {path.name: checksum for path, checksum in zip(paths, checksums, strict=True)}
+
+
+def _together(write: Callable[[], Any] | None, world: World) -> list[Any]:
+    """Each rank's result. If one can't write, all raise its error, and none is left waiting."""
+    result = problem = None
+    try:
+        result = write() if write else None
+    except (OSError, SafetensorError) as error:
+        problem = str(error)
+    results, problems = zip(*world.gather((result, problem)), strict=True)
+    if problem := next(filter(None, problems), None):
+        raise OSError(problem)
+    return list(results)
 
 
 def best_up_to(run_folder: Path, step: int) -> Checkpoint | None:
@@ -253,10 +331,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged
     manifest = read_json(folder / MANIFEST)
     version = manifest.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise UsageError(
-            f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}.\n"
-            "Upgrade orthotrain."
+            f"{folder} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}.\nUpgrade orthotrain."
         )
     try:
         changed = _changed_file(folder, manifest)
@@ -275,7 +353,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             f"{folder} was saved by a newer release, with a setting that this one doesn't know "
             f"({error}).\nUpgrade orthotrain."
         ) from error
-    return Checkpoint(folder, config, result, mask_version, corpus)
+    return Checkpoint(folder, config, result, mask_version, corpus, manifest.get("shards", 1))
 
 
 def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
@@ -286,7 +364,11 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
     record = _record_checksum(manifest)
     if len(steps) > 1 or manifest.get("record_crc32", record) != record:  # 0.1.0 lacks it
         return MANIFEST
-    needed = {WEIGHTS, CONFIG, OPTIMIZER} if named and named[1] == "step" else {WEIGHTS, CONFIG}
+    shards = manifest.get("shards", 1)
+    if type(shards) is not int or not 0 < shards <= len(checksums):
+        return MANIFEST
+    parts = (WEIGHTS, OPTIMIZER) if named and named[1] == "step" else (WEIGHTS,)
+    needed = {CONFIG, *(name for part in parts for name in _file_names(part, shards))}
     needed |= {file.name for file in folder.glob("tokenizer*.json")}
     for name in sorted(checksums.keys() | needed):
         if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]:
@@ -319,11 +401,18 @@ def _remove(folder: Path) -> None:
 
 
 def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
-    checksum = 0
-    for name in sorted(tensors):
-        values = tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8)
-        checksum = zlib.crc32(values.numpy().data, zlib.crc32(name.encode(), checksum))
-    return checksum
+    """It doesn't depend on how the rows are divided among files."""
+    readers = LazyTensors.of(tensors).readers
+
+    def of(name: str) -> bytes:
+        checksum = zlib.crc32(name.encode())
+        for block in readers[name]():
+            values = block.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            checksum = zlib.crc32(values.numpy().data, checksum)
+        return checksum.to_bytes(4)
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        return zlib.crc32(b"".join(pool.map(of, sorted(readers))))
 
 
 def _checksum(file: Path) -> int:

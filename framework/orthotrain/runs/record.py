@@ -42,6 +42,7 @@ from orthotrain.runs.history import announce_resume, origin_of
 from orthotrain.runs.run import Run, RunResult, failure_status
 from orthotrain.runs.start import Start
 from orthotrain.system.devices import device_name, precision_name
+from orthotrain.system.unfilled import reading_order, whole_values
 from orthotrain.system.world import World
 
 log = logging.getLogger(__name__)
@@ -259,7 +260,8 @@ def git_state() -> tuple[str | None, bool | None]:
 # Each machine may keep its files elsewhere, so their contents are compared instead of their paths.
 _PATHS = "data.path", "data.val_path", "data.tokenizer", "data.cache_dir"
 _SOURCES = "init_from", "branch_from", "resume"
-_MAY_DIFFER = *_PATHS, *_SOURCES, "trainer.device", "trainer.processes", "trainer.peer_timeout"
+_TIMEOUTS = "trainer.peer_timeout", "trainer.collective_timeout"
+_MAY_DIFFER = *_PATHS, *_SOURCES, "trainer.device", "trainer.processes", *_TIMEOUTS
 
 
 def refuse_different_runs(
@@ -289,8 +291,10 @@ def refuse_different_runs(
 
 
 def weights_checksum(*models: nn.Module) -> int:
-    checksum = 0
-    for parameter in (x for model in models for x in model.parameters()):
-        values = parameter.detach().cpu().reshape(-1)
-        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
-    return checksum
+    """Of the values that they hold, or will once they are filled."""
+    weights = [x for model in models for x in model.parameters()]
+    checksums = {}
+    for x in sorted(weights, key=reading_order):
+        values = whole_values(x).cpu().reshape(-1)
+        checksums[x] = zlib.crc32(values.view(torch.uint8).numpy().data).to_bytes(4)
+    return zlib.crc32(b"".join(checksums[x] for x in weights))

@@ -12,7 +12,7 @@ from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.files import Files
 from orthotrain.registry import Registry, default_registry
-from orthotrain.runs.checkpoints import OPTIMIZER, Checkpoint, newest_checkpoint, read_checkpoint
+from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     GOOD_ENDS,
@@ -24,6 +24,7 @@ from orthotrain.runs.folder import (
 )
 from orthotrain.runs.model_files import stated_context
 from orthotrain.runs.own_code import import_paths
+from orthotrain.system.lazy_tensors import LazyTensors
 from orthotrain.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,10 @@ class ModelSource(ABC):
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:
         """A state dict for the model that `model_config` describes."""
+
+    def lazy_weights(self) -> LazyTensors:
+        """The same, as a run reads it. Override this, and no process need hold all the weights."""
+        return LazyTensors.of(self.weights())
 
     def as_trained(self) -> ModelConfig:
         """A config with the dropout that it was trained with, and its whole context as length."""
@@ -98,12 +103,13 @@ def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
 def find_checkpoint(name: str | Path, *, best: bool = False) -> Checkpoint:
     run = Path(name).expanduser()
     if (run / MANIFEST).exists():
-        if best and (run / OPTIMIZER).exists():
+        checkpoint = read_checkpoint(run)
+        if best and checkpoint.can_resume:
             raise UsageError(
                 f"{run} is one checkpoint, so there is no best to choose.\n"
                 "Name the run's folder, or leave --best out."
             )
-        return read_checkpoint(run)
+        return checkpoint
     if not (is_run_folder(run) or (run / CHECKPOINTS).exists()):
         problem = "is no run, and holds no checkpoint" if run.exists() else "doesn't exist"
         raise UsageError(

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import nn
 
 from orthotrain.config import Config, ModelConfig
 from orthotrain.data import Corpus
@@ -30,6 +30,8 @@ from orthotrain.runs.sources import (
     refuse_text,
     refuse_untrusted_model,
 )
+from orthotrain.system.lazy_tensors import LazyTensors
+from orthotrain.system.unfilled import load_weights
 from orthotrain.system.world import World
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer
 from orthotrain.tokenizer.loading import cached_copy
@@ -68,7 +70,7 @@ class Start:
 
     config: Config  # with the shape, the defaults and the `init_from` that the weights bring
     tokenizer: Tokenizer | None = None  # replaces `data.tokenizer`
-    weights: Callable[[], dict[str, Tensor]] | None = None  # drawn from the seed when None
+    weights: Callable[[], LazyTensors] | None = None  # drawn from the seed when None
     model_files: Files = field(default_factory=dict)  # of the Hugging Face model behind the weights
     longest: int = 0  # the length to which samples may grow, so that conversations fit
     lacks_tokenizer: bool = False  # the weights came with none, and the user named none
@@ -102,24 +104,27 @@ class Start:
             files = for_other_tokenizer(files, tokenizer)
         return with_stop_ids(files, tokenizer, corpus.stop_ids) | tokenizer.source_files()
 
-    def load(self, weights: dict[str, Tensor], model: nn.Module) -> None:
+    def load(self, weights: LazyTensors, model: nn.Module) -> None:
         """A new run's model may have more weights than its source, but never fewer."""
         try:
-            fit = model.load_state_dict(weights, strict=not self.is_new)
+            missing, unexpected = load_weights(model, weights)
         except RuntimeError as error:
             raise UsageError(f"The saved weights don't fit the model: {error}") from error
-        if fit.unexpected_keys:
-            lacking = ", ".join(fit.unexpected_keys)
+        if unexpected:
+            lacking = ", ".join(unexpected)
             raise UsageError(f"The saved weights don't fit the model, which has no {lacking}.")
-        if fit.missing_keys:
-            log.info("These weights are new, and start afresh: %s", ", ".join(fit.missing_keys))
+        if missing and not self.is_new:
+            lacking = ", ".join(missing)
+            raise UsageError(f"The saved weights don't fit the model, which also has {lacking}.")
+        if missing:
+            log.info("These weights are new, and start afresh: %s", ", ".join(missing))
 
 
 def start_from(source: Source, config: Config) -> Start:
     """The source's model as it is."""
-    start = Start(config, weights=source.weights, transforms=_transforms_of(source), is_new=False)
+    start = Start(config, weights=source.lazy_weights, transforms=_transforms_of(source))
     base = source.result.base if isinstance(source, Checkpoint) else None
-    return replace(start, source=source, base=base)
+    return replace(start, source=source, base=base, is_new=False)
 
 
 def _name_as_base(source: Source, init_from: str) -> str:
@@ -215,7 +220,7 @@ def choose_start(
     return Start(
         config,
         tokenizer,
-        source.weights,
+        source.lazy_weights,
         files,
         transforms=_transforms_of(source),
         source=source,

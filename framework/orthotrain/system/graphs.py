@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from orthotrain.errors import Declined
 from orthotrain.system.generators import GeneratorState
+from orthotrain.system.sharding import local
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ def python_state(model: nn.Module, *others: object) -> list[object]:
     plain: list[object] = [x for x in attributes if isinstance(x, int | float | str)]
     plain += [x.data_ptr() for x in attributes if isinstance(x, Tensor) and not x.is_sparse]
     return plain + [
-        (x.requires_grad, x.data_ptr()) for x in (*model.parameters(), *model.buffers())
+        (x.requires_grad, local(x).data_ptr()) for x in (*model.parameters(), *model.buffers())
     ]
 
 
@@ -135,13 +136,17 @@ class Graphed(Generic[Result]):
         del self._result
         torch.cuda.empty_cache()
 
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.current_stream(self.device).wait_stream(self._stream)
+
     def _warm_up(self, *, watch: bool) -> Result:
         """Run on the stream that will capture, and watch for what would break the capture."""
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            result = self._call_and_check_capturable() if watch else self.function()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return result
+        with self.on_own_stream():
+            return self._call_and_check_capturable() if watch else self.function()
 
     def _call_and_check_capturable(self) -> Result:
         mode = torch.cuda.get_sync_debug_mode()

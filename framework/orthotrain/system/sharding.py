@@ -1,43 +1,116 @@
 """Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
+import copy
+import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.errors import UsageError, one_line
+from orthotrain.system.lazy_tensors import Blocks, copy_rows
+from orthotrain.system.unfilled import (
+    fill,
+    filled_dtype,
+    in_order,
+    kind_of,
+    name_of,
+    reads_no_values,
+    values_of,
+)
 from orthotrain.system.world import World
 
 
-def shard(model: nn.Module, *, in_root: Collection[Tensor] = (), scalars: bool = False) -> None:
-    """Split the parameters over the ranks. A pass gathers them one block at a time.
+@dataclass(frozen=True)
+class WeightUses:
+    """What a pass does with a model's weights, as far as FSDP must know."""
 
-    A block that has a weight `in_root`, or shares one, is gathered with the rest of the model.
+    in_root: Collection[Tensor] = field(default_factory=set)  # used outside their block's call
+    narrow: Collection[Tensor] = field(default_factory=set)  # used only once cast to `dtype`
+    dtype: torch.dtype | None = None
+
+
+def shard(model: nn.Module, uses: WeightUses | None = None, *, scalars: bool = False) -> None:
+    """Split the parameters over the ranks, which fill their own shards of any that are unfilled.
+
+    A pass gathers one block at a time. One that has a weight in the root, or shares one, is
+    gathered with the rest of the model. Gradients are reduced in the weights' own dtype.
     FSDP can't split `scalars`. If they are allowed, call `average_scalar_gradients` after backward.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
+    uses = uses or WeightUses()
     mesh = init_device_mesh(next(model.parameters()).device.type, (World.current().size,))
     unsplit = {p: name for name, p in model.named_parameters() if p.ndim == 0}
     for name in () if scalars else unsplit.values():
         raise UsageError(f"FSDP can't shard the scalar {name}. Give it the shape (1,), or use DDP.")
-    uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
-    uses.update(map(id, in_root))
+    fill(unsplit)
+    names = {p: name for name, p in model.named_parameters()}
+    unfilled = [(names[p], values) for p, values in in_order(names)]
+    counts = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+    counts.update(map(id, uses.in_root))
     own_groups = []
     for block in _blocks(model):
         own = Counter(id(x) for _, x in block.named_parameters(remove_duplicate=False))
-        own_groups += [block] * all(uses[weight] == count for weight, count in own.items())
+        own_groups += [block] * all(counts[weight] == count for weight, count in own.items())
     for module in *own_groups, model:
-        fully_shard(
-            module, mesh=mesh, reshard_after_forward=True, ignored_params={*unsplit} or None
-        )
+        _shard_group(module, uses, mesh=mesh, ignored_params={*unsplit} or None)
+    for name, values in unfilled:
+        assign(model.get_parameter(name), values.read())
+
+
+def _shard_group(module: nn.Module, uses: WeightUses, **options: Any) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    whole = {name: p for name, p in module.named_parameters() if p.ndim and not is_sharded(p)}
+    for weight in filter(values_of, whole.values()):
+        weight.data = weight.new_empty(weight.shape, dtype=filled_dtype(weight))
+    wide = {name: p for name, p in whole.items() if p not in uses.narrow}
+    policy: Any = partial(MixedPrecisionPolicy, cast_forward_inputs=False)
+    has_narrow, kept = len(wide) < len(whole), set(wide.values())
+    has_overrides = "param_dtype_override_fn" in inspect.signature(policy).parameters
+    if has_narrow:
+        policy = partial(policy, reduce_dtype=torch.float32)
+        chosen = {"param_dtype_override_fn": lambda p: p.dtype if p in kept else None}
+        options["mp_policy"] = policy(param_dtype=uses.dtype, **chosen if has_overrides else {})
+    sharded: Any = fully_shard(module, reshard_after_forward=True, **options)
+    for weight in filter(values_of, whole.values()):
+        weight.data = weight.new_empty(0)  # others may still refer to it
+    if has_narrow and not has_overrides:
+        _keep_wide(sharded, set(map(module.get_parameter, wide)), policy())
+
+
+def _keep_wide(module: Any, shards: set[Tensor], policy: object) -> None:
+    """What `param_dtype_override_fn` does, for the releases of PyTorch that came before it."""
+    for one in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if one.sharded_param in shards:
+            one.init_dtype_attrs = partial(lambda own, _: own(policy), one.init_dtype_attrs)
+
+    @torch.compiler.disable
+    def take_gradients_in_fp32(module: nn.Module, _: object) -> None:
+        for weight in module.parameters():
+            if weight.requires_grad and not is_sharded(weight):
+                weight.grad_dtype = torch.float32
+        hook.remove()
+
+    hook = module.register_forward_pre_hook(take_gradients_in_fp32)
+
+
+def stop_sharing(held: nn.Module, model: nn.Module) -> None:
+    """Give `held` its own of each frozen weight of `model`, or no block could be gathered alone."""
+    theirs, memo = set(model.parameters()), dict[int, Any]()
+    for module in held.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight in theirs:
+                module.register_parameter(name, copy.deepcopy(weight, memo))
 
 
 def average_scalar_gradients(model: nn.Module, world: World) -> None:
@@ -48,29 +121,63 @@ def average_scalar_gradients(model: nn.Module, world: World) -> None:
             p.grad = gradient.clone()
 
 
-def used_outside_blocks(model: nn.Module, passes: Callable[[], object]) -> set[Tensor]:
-    """The weights of blocks that `passes` use outside the block's own call, or never call."""
-    blocks = list(_blocks(model))
-    owners = {id(p): block for block in blocks for p in block.parameters()}
+# The ops that cast their matrices to the run's precision, and PyTorch's that do under autocast.
+_CASTING_OPS = "embedding", "qkv_rope", "mlp", "loss", "linear"
+_CASTING_FUNCTIONS = "to", "type_as", "linear", "addmm", "mm", "bmm", "matmul", "__matmul__"
+
+
+def weight_uses(
+    model: nn.Module, dtype: torch.dtype, passes: Callable[[], object] | None
+) -> WeightUses:
+    """Watch `passes`. With none, the model must be one that casts every matrix, in its own block.
+
+    A weight is narrow only if its fellows in the other layers are. A block that is never called
+    counts as used outside.
+    """
+    blocks, names = list(_blocks(model)), {p: name for name, p in model.named_parameters()}
+    owners = {p: block for block in blocks for p in block.parameters()}
     running, called, outside = list[nn.Module](), set[nn.Module](), set[nn.Module]()
+    in_op, cast, uncast = list[Tensor](), set[str](), set[str]()
+
+    def weights_among(values: Any) -> list[Tensor]:
+        return [x for x in tree_leaves(values) if isinstance(x, Tensor) and x in names]
+
+    def note_op(op: str, function: Any, args: Any, kwargs: Any) -> Any:
+        before = len(in_op)
+        in_op.extend(weights_among((args, kwargs)) if op in _CASTING_OPS else ())
+        returned = function(*args, **kwargs)
+        del in_op[before:]
+        return returned
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             returned = func(*args, **kwargs or {})
-            # A shard has the right shape, dtype and device.
-            if getattr(func, "__name__", "") != "__get__" or isinstance(returned, Tensor):
-                used = (owners[id(x)] for x in tree_leaves((args, kwargs)) if id(x) in owners)
-                outside.update(block for block in used if block not in running)
+            if reads_no_values(func):  # a shard has the right shape and device
+                return returned
+            casts = name_of(func) in _CASTING_FUNCTIONS and getattr(returned, "dtype", 0) == dtype
+            for weight in weights_among((args, kwargs)):
+                (cast if casts or weight in set(in_op) else uncast).add(kind_of(names[weight]))
+                if weight in owners and owners[weight] not in running:
+                    outside.add(owners[weight])
             return returned
 
-    with ExitStack() as hooks, Watching():
-        for block in blocks:
-            hooks.enter_context(
-                block.register_forward_pre_hook(lambda x, _: running.append(x), prepend=True)
-            )
-            hooks.enter_context(block.register_forward_hook(lambda *_: called.add(running.pop())))
-        passes()
-    return {p for one in blocks if one in outside or one not in called for p in one.parameters()}
+    if passes is None:
+        called, cast = set(blocks), set(map(kind_of, names.values()))
+    else:
+        taps = {getattr(getattr(x, "ops", None), "tap", None) for x in model.modules()}
+        with ExitStack() as hooks, Watching():
+            for tap in filter(None, taps):
+                hooks.enter_context(tap.listening(note_op))
+            for block in blocks:
+                enter, leave = block.register_forward_pre_hook, block.register_forward_hook
+                hooks.enter_context(enter(lambda x, _: running.append(x), prepend=True))
+                hooks.enter_context(leave(lambda *_: called.add(running.pop())))
+            passes()
+    in_root = {p for x in blocks if x in outside or x not in called for p in x.parameters()}
+    # An adapter's matrices are scaled before they are cast.
+    kinds = {kind for kind in cast - uncast if dtype.itemsize == 2 and "_adapter." not in kind}
+    narrow = {p for p, name in names.items() if p.ndim > 1 and kind_of(name) in kinds}
+    return WeightUses(in_root, narrow, dtype)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -104,14 +211,58 @@ def whole(x: Any) -> Tensor:
     return full.detach().clone()
 
 
-@torch.no_grad()
-def assign(x: Any, full: Tensor) -> None:
-    """Copy `full` into `x`, which may be sharded. Every rank must have the same `full`."""
-    if is_sharded(x):
-        from torch.distributed.tensor import distribute_tensor
+def rows_per_rank(rows: int, ranks: int) -> int:
+    """Of a sharded tensor. The last ranks may have fewer, or none."""
+    return -(-rows // ranks)
 
-        full = distribute_tensor(full, x.device_mesh, x.placements, src_data_rank=None)
-    local(x).copy_(local(full))
+
+@torch.no_grad()
+def assign(x: Any, full: Tensor | Blocks) -> None:
+    """Copy `full` into `x`, which may be sharded. Every rank must have the same `full`."""
+    first = 0
+    if is_split_by_rows(x):
+        first = x.device_mesh.get_local_rank() * rows_per_rank(len(x), x.device_mesh.size())
+    copy_rows(local(x), [full] if isinstance(full, Tensor) else full, first)
+
+
+def is_split_by_rows(x: Any) -> bool:
+    """Whether it is sharded as a parameter is. A sum over shards, say, is not."""
+    return is_sharded(x) and len(x.placements) == 1 and x.placements[0].is_shard(0)
+
+
+def to_owners(parts: list[Tensor], like: Tensor, world: World) -> list[Tensor]:
+    """Deal matrices out to the ranks in turn, and return this rank's, whole.
+
+    `parts` are this rank's part of each. All are shaped as `like` is, and sharded if it is.
+    """
+    if not is_sharded(like):
+        return parts[world.rank :: world.size]
+    rows, columns = like.shape
+    each, height = -(-len(parts) // world.size), rows_per_rank(rows, world.size)
+    sent = parts[0].new_zeros(world.size, each, height, columns)
+    for index, part in enumerate(parts):
+        sent[index % world.size, index // world.size, : len(part)] = part
+    dist.all_to_all_single(got := torch.empty_like(sent), sent)
+    count = len(parts[world.rank :: world.size])
+    return [got[:, index].reshape(-1, columns)[:rows] for index in range(count)]
+
+
+def from_owners(
+    own: list[Tensor], count: int, like: Tensor, dtype: torch.dtype, world: World
+) -> list[Tensor]:
+    """The reverse of `to_owners`, for `count` matrices, which travel in `dtype`."""
+    (rows, columns), pieces = like.shape, world.size if is_sharded(like) else 1
+    each, height = -(-count // world.size), rows_per_rank(rows, pieces)
+    sent = local(like).new_zeros(each, pieces * height, columns, dtype=dtype)
+    for index, matrix in enumerate(own):
+        sent[index, :rows] = matrix
+    got = sent.new_empty(world.size, each, height, columns)
+    if is_sharded(like):
+        dist.all_to_all_single(got, sent.unflatten(1, (pieces, -1)).transpose(0, 1).contiguous())
+    else:
+        dist.all_gather(list(got), sent)
+    kept = len(local(like))
+    return [got[index % world.size, index // world.size, :kept] for index in range(count)]
 
 
 @contextmanager
@@ -189,7 +340,7 @@ class SkippedParameters:
         def fill_with_zeros(_: Tensor) -> None:
             for parameter in wholes.values():
                 if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
+                    parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
         outputs = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
         if outputs:

@@ -1,6 +1,7 @@
 """The processes that train one model together, whether we started them or torchrun did."""
 
 import atexit
+import gc
 import math
 import os
 import sys
@@ -10,9 +11,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -69,7 +72,7 @@ class World:
     def sum(self, x: Tensor) -> Tensor:
         """`x` summed over the ranks, in place."""
         if self.joined:
-            dist.all_reduce(x)
+            dist.all_reduce(x, group=_group_for(x))
         return x
 
     def largest(self, value: int) -> int:
@@ -80,7 +83,7 @@ class World:
         if not self.joined:
             return list(values)
         shared = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, _host_group())
         return shared.tolist()
 
     def agree(self, value: bytes) -> bool:
@@ -92,7 +95,7 @@ class World:
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with the first rank's."""
         if self.joined:
-            dist.broadcast(x, 0)
+            dist.broadcast(x, 0, _group_for(x))
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
@@ -102,15 +105,40 @@ class World:
         """Every rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.joined:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _host_group())
         return values
 
     def from_first(self, value: Value) -> Value:
         """The first rank's `value`."""
         box = [value]
         if self.joined:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
+            dist.broadcast_object_list(box, 0, _host_group(), torch.device("cpu"))
         return box[0]
+
+    def to_first(self, rank: int, value: Value) -> Value:
+        """On the first rank, the `value` of `rank`. Only those two need call it."""
+        box, group, cpu = [value], _host_group(), torch.device("cpu")
+        if self.rank == 0:
+            dist.recv_object_list(box, rank, group, cpu)
+        elif self.rank == rank:
+            dist.send_object_list(box, 0, group, cpu)
+        return box[0]
+
+
+_host_groups = WeakKeyDictionary[Any, Any]()
+
+
+def _host_group() -> Any:
+    """The group for tensors on the CPU. One that a caller made with NCCL alone takes none."""
+    if "cpu:" in dist.get_backend_config():
+        return None
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _host_groups[dist.group.WORLD]
+
+
+def _group_for(x: Tensor) -> Any:
+    return _host_group() if x.is_cpu else None
 
 
 def launched_rank() -> int | None:
@@ -122,7 +150,7 @@ def launched_rank() -> int | None:
 def own_place(trainer: TrainerConfig) -> tuple[torch.device, World]:
     """The device and rank of a user's own loop. Under torchrun it joins the group until exit."""
     if launched_rank() is not None:
-        group = torchrun_group(trainer.device, trainer.peer_timeout)
+        group = torchrun_group(trainer)
         device = group.__enter__()
         atexit.register(group.__exit__, None, None, None)
         return device, World.current()
@@ -135,7 +163,10 @@ def own_place(trainer: TrainerConfig) -> tuple[torch.device, World]:
 
 
 def run_ranks(
-    function: Callable[[torch.device], Value], processes: int, device: str = "cpu"
+    function: Callable[[torch.device], Value],
+    processes: int,
+    device: str = "cpu",
+    timeout: float = TrainerConfig.collective_timeout,
 ) -> Value:
     """Start a group of local processes, and call the picklable `function(device)` in each.
 
@@ -145,24 +176,24 @@ def run_ranks(
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder) / "store"
         ranks = {
-            f"Rank {rank}": partial(_run_local_rank, function, devices, rank, store)
+            f"Rank {rank}": partial(_run_local_rank, function, devices, rank, store, timeout)
             for rank in range(processes)
         }
         return run_apart(ranks, threads=max(1, torch.get_num_threads() // processes))[0]
 
 
 @contextmanager
-def torchrun_group(device: str, peer_timeout: float) -> Iterator[torch.device]:
+def torchrun_group(trainer: TrainerConfig) -> Iterator[torch.device]:
     """Join the group that torchrun's variables describe, and yield this rank's device."""
-    local_rank = int(os.environ["LOCAL_RANK"])
+    local_rank, device = int(os.environ["LOCAL_RANK"]), trainer.device
     own = _rank_device(device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
     if dist.is_initialized():  # the caller's script has already joined the group
         yield own
         return
     with ExitStack() as stack:
         spans_machines = _spans_machines(int(os.environ["WORLD_SIZE"]))
-        with _limiting_the_wait_to_join(peer_timeout) if spans_machines else nullcontext():
-            stack.enter_context(_group(own))
+        with _limiting_the_wait_to_join(trainer.peer_timeout) if spans_machines else nullcontext():
+            stack.enter_context(_group(own, trainer.collective_timeout))
         yield own
 
 
@@ -201,31 +232,45 @@ def _spans_machines(size: int) -> bool:
 
 
 @contextmanager
-def local_group(device: torch.device, rank: int, size: int, store: Path) -> Iterator[None]:
+def local_group(
+    device: torch.device,
+    rank: int,
+    size: int,
+    store: Path,
+    timeout: float = TrainerConfig.collective_timeout,
+) -> Iterator[None]:
     """Join a group of local processes, which find each other through the new file `store`."""
     os.environ["LOCAL_WORLD_SIZE"] = str(size)
     if Path("/sys/class/net/lo").exists():  # local ranks have no need to listen on a network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     shared = dist.FileStore(str(store), size)  # type: ignore[attr-defined]
-    with _group(device, store=shared, rank=rank, world_size=size):
+    with _group(device, timeout, store=shared, rank=rank, world_size=size):
         World.current().barrier()  # or a quick rank could leave while another is still connecting
         yield
 
 
 def _run_local_rank(
-    function: Callable[[torch.device], Value], devices: list[torch.device], rank: int, store: Path
+    function: Callable[[torch.device], Value],
+    devices: list[torch.device],
+    rank: int,
+    store: Path,
+    timeout: float,
 ) -> Value:
-    with local_group(devices[rank], rank, len(devices), store):
+    with local_group(devices[rank], rank, len(devices), store, timeout):
         return function(devices[rank])
 
 
 @contextmanager
-def _group(device: torch.device, **rendezvous: Any) -> Iterator[None]:
+def _group(device: torch.device, timeout: float, **options: Any) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **rendezvous)
+        options["device_id"] = device  # or NCCL would choose a card by the rank
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **options)
     yield
+    if device.type == "cuda":
+        gc.collect()  # NCCL can't close while a CUDA graph that holds its calls is alive
     # This is skipped after an error, when it could wait for a rank that is gone.
     dist.destroy_process_group()
 

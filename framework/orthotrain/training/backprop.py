@@ -19,13 +19,22 @@ from orthotrain.model import keeps_contract
 from orthotrain.ops.accumulation import accumulating
 from orthotrain.system.sharding import (
     SkippedParameters,
+    WeightUses,
     average_scalar_gradients,
     shard,
-    used_outside_blocks,
+    stop_sharing,
+    weight_uses,
 )
+from orthotrain.system.unfilled import values_of
 from orthotrain.system.world import World
 from orthotrain.training.dry_runs import leaving_no_trace
-from orthotrain.training.objective import NextToken, Objective, divisor_of, for_objective
+from orthotrain.training.objective import (
+    NextToken,
+    Objective,
+    divisor_of,
+    for_objective,
+    held_modules,
+)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -90,11 +99,8 @@ class Backprop:
         self._may_differ, self._is_sharded = may_skip, strategy == "fsdp"
         self._skipped: SkippedParameters | None = None
         if strategy == "fsdp":
-            # The parameters outside the blocks are whole only while this module runs.
-            root = model if isinstance(self.objective, NextToken) else self._plain
-            tries = may_skip and sample is not None
-            in_root = used_outside_blocks(root, partial(self._try, sample)) if tries else ()
-            shard(root, in_root=in_root, scalars=True)
+            root = self.sharded_part()
+            shard(root, self.weight_uses(root, sample), scalars=True)
             self._skipped = SkippedParameters(root) if may_skip else None
         self.forward: Callable[..., Tensor | Output] = self._plain
         self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -108,7 +114,34 @@ class Backprop:
             replica = DistributedDataParallel(
                 self.forward, gradient_as_bucket_view=True, find_unused_parameters=may_skip
             )
+            # It would time some steps by waiting for the device, which a CUDA graph can't hold.
+            replica._set_ddp_runtime_logging_sample_rate(2**31 - 1)
             self.forward, self._deferring_sync = replica, replica.no_sync
+            if self.world.size > 2 and not may_skip and sample is not None:
+                # DDP regroups the gradients after its first pass, which changes the order of each
+                # sum. Were that pass a step, a resumed run would part from an unbroken one.
+                with leaving_no_trace(model, sample.tokens.device):
+                    self(sample.map(lambda x: torch.cat([x] * self.world.size)), DropoutKey(0), 1.0)
+
+    def sharded_part(self) -> nn.Module:
+        """What FSDP wraps. The parameters outside the blocks are whole only while it runs.
+
+        That includes an objective's copy of the model, and any model that it has loaded.
+        """
+        if isinstance(self.objective, NextToken):
+            return self.model
+        for index, held in enumerate(held_modules(self.objective, self.model)):
+            if type(held) is type(self.model) or any(map(values_of, held.parameters())):
+                stop_sharing(held, self.model)
+                self._plain.add_module(f"held_{index}", held)
+        return self._plain
+
+    def weight_uses(self, root: nn.Module, sample: Batch | None) -> WeightUses:
+        if self.is_predictable():
+            return weight_uses(root, self.dtype, None)
+        if sample is None:
+            return WeightUses()
+        return weight_uses(root, self.dtype, partial(self._try, sample))
 
     @torch.no_grad()
     def _try(self, sample: Any) -> None:

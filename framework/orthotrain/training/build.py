@@ -1,6 +1,8 @@
 """The two halves of building a run: its plan, which allocates no weights, and then its model."""
 
 import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,7 +14,7 @@ from orthotrain.batch import Batch, checked_batch
 from orthotrain.config import Config, ObjectiveConfig, TrainerConfig
 from orthotrain.data import Batches, load_corpus
 from orthotrain.errors import UsageError
-from orthotrain.model.contract import drawn_model, placed
+from orthotrain.model.contract import placed, unfilled_model
 from orthotrain.model.transforms import transformed, transforming_plugins
 from orthotrain.optim import freeze
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
@@ -22,10 +24,20 @@ from orthotrain.runs.start import Start, first_start, start_from, with_source_sh
 from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device, choose_dtype
 from orthotrain.system.generators import restoring_generators, seed_step, seeded
+from orthotrain.system.lazy_tensors import LazyTensors
+from orthotrain.system.unfilled import (
+    FillingOnUse,
+    convert,
+    fill_unless_sharding,
+    filling_later,
+    keep_on_host,
+    load_weights,
+    stand_in,
+)
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.frozen_base import Base, base_of, frozen_weights, narrow
 from orthotrain.training.memory import capacity
-from orthotrain.training.objective import Objective, objective_class, set_up
+from orthotrain.training.objective import Objective, held_modules, objective_class, set_up
 from orthotrain.training.speed import named_range
 
 
@@ -100,6 +112,7 @@ class BuiltModel:
     """A model with its weights and its objective, which is enough to evaluate it or to gate it.
 
     `start.config` must have its vocabulary. `model` stands in for the one that it describes.
+    One that is `to_shard` stays unfilled, as do its objective's models, and runs on stand-ins.
     """
 
     def __init__(
@@ -110,11 +123,16 @@ class BuiltModel:
         model: nn.Module | None = None,
         *,
         training: bool = False,
+        to_shard: bool = False,
     ) -> None:
-        config = start.config
+        config, unfilled = start.config, list[nn.Module]()
         self.config, self.ops, self.device, self.registry = config, ops, ops.device, registry
-        self.is_given = model is not None
-        with caching_in(config.data.cache_dir), restoring_generators(ops.device):
+        self.is_given, self.to_shard = model is not None, to_shard
+        with (
+            caching_in(config.data.cache_dir),
+            restoring_generators(ops.device),
+            filling_later(kept=unfilled, for_shards=to_shard),
+        ):
             # An objective may copy the model as its reference, so it always gets the first weights.
             kind, first = objective_class(config.objective, registry), start
             if start.checkpoint and kind.setup is not Objective.setup:
@@ -122,11 +140,21 @@ class BuiltModel:
             model, self.transforms, self.base = _with_weights(model, first, config, ops, registry)
             model = model if model.training == training else model.train(training)
             seed_step(config.seed, 0, "objective", ops.device)  # it may draw weights of its own
-            self.objective = set_up(kind(**config.objective.options), model, ops)
-        if first is not start and start.weights:
-            start.load(start.weights(), model)
+            with FillingOnUse() if to_shard else nullcontext():
+                self.objective = set_up(kind(**config.objective.options), model, ops)
+            if first is not start and start.weights:
+                start.load(start.weights(), model)
+            unfilled += [model, *held_modules(self.objective, model)] if to_shard else []
         size = config.trainer.micro_batch_size
         self.backprop = Backprop(model, ops.dtype, objective=self.objective, micro_batch_size=size)
+        self._sample: Batch | None = None
+        if to_shard:
+            stand_in(self.backprop.sharded_part())
+
+    def narrow_stand_ins(self, sample: Batch) -> None:
+        """Give each the dtype in which FSDP will gather its weight, so that no pass keeps casts."""
+        root, self._sample = self.backprop.sharded_part(), sample
+        stand_in(root, self.backprop.weight_uses(root, sample).narrow, self.ops.dtype)
 
     @property
     def model(self) -> nn.Module:
@@ -148,53 +176,71 @@ class BuiltModel:
         """The model again, on other ops. One that was given can't be built a second time."""
         if self.is_given:
             return None
-        saved = weights or self.backprop.model.state_dict()
+        saved = LazyTensors.of(weights or self.backprop.model.state_dict())
         start = Start(self.config, weights=lambda: saved, transforms=self.transforms, is_new=False)
-        return _with_weights(None, start, self.config, ops, self.registry)[0]
+        unfilled, on_stand_ins = list[nn.Module](), self.to_shard and not weights
+        with filling_later(kept=unfilled, for_shards=on_stand_ins):
+            unfilled.append(model := _with_weights(None, start, self.config, ops, self.registry)[0])
+        stand_in(model)
+        return model
 
     def twin(self) -> "BuiltModel":
         """Another model and objective, for a check that changes them."""
         model = copy.deepcopy(self.backprop.model) if self.is_given else None
         start = Start(replace(self.config, resume=None, init_from=None), is_new=not self.is_given)
         ops = bind_ops(self.config, self.device, self.registry, model)
-        return BuiltModel(start, ops, self.registry, model)
+        twin = BuiltModel(start, ops, self.registry, model, to_shard=self.to_shard)
+        if self._sample is not None:
+            twin.narrow_stand_ins(self._sample)
+        return twin
 
 
 def _with_weights(
     model: nn.Module | None, start: Start, config: Config, ops: Ops, registry: Registry
 ) -> tuple[nn.Module, list[str], Base | None]:
-    """The model with its first weights, the plugins that have transformed it, and its base."""
-    has_adapter = config.adapter.rank is not None
+    """The model with its first weights, the plugins that have transformed it, and its base.
+
+    The weights are filled last, once it is known where each comes from and what dtype it needs.
+    """
+    has_adapter, base = config.adapter.rank is not None, None
     dtypes = {} if model is None else {name: x.dtype for name, x in model.named_parameters()}
-    model = drawn_model(config.model, ops, config.seed) if model is None else model
+    if model is None:
+        model = unfilled_model(config.model, ops, config.seed)
+        keep_on_host(model)
     # A base may fit the device only once it is narrowed.
     place = partial(placed, ops=ops, device=torch.device("cpu") if has_adapter else ops.device)
-    transform = partial(transformed, config=config, ops=ops, registry=registry)
-    model, weights, done = place(model), start.weights() if start.weights else {}, list[str]()
+
+    def transform(model: nn.Module, plugins: Sequence[str]) -> tuple[nn.Module, list[str]]:
+        with FillingOnUse():
+            model, changed = transformed(model, plugins, config, ops, registry)
+        return place(model), changed
+
+    model, done = place(model), list[str]()
+    weights = start.weights() if start.weights else LazyTensors({})
     if start.transforms:  # the weights fit only the transformed model, which starts from them
-        shapes = {name: x.shape for name, x in model.state_dict().items()}
-        fitting = {name: x for name, x in weights.items() if shapes.get(name) == x.shape}
-        model.load_state_dict(fitting, strict=False)
+        shapes = {name: x.shape for name, x in model.state_dict(keep_vars=True).items()}
+        fitting = [name for name in weights if shapes.get(name) == weights.described(name)[0]]
+        load_weights(model, LazyTensors({name: weights.readers[name] for name in fitting}))
         model, done = transform(model, start.transforms)
     if start.weights:
-        start.load(weights, place(model))
+        start.load(weights, model)
     others = [name for name in transforming_plugins(registry) if name not in start.transforms]
     model, more = transform(model, others if start.is_new else [])
-    model = place(model)
-    if not has_adapter:
-        return model, done + more, None
-
-    if not frozen_weights(model):
-        raise UsageError(
-            f"adapter.rank={config.adapter.rank} can't be added to a run that began without an "
-            "adapter, or without a plugin that has one.\nStart a new run, with init_from."
-        )
-    freeze(model, config.optimizer)  # its groups may unfreeze a part of the base
-    base = base_of(model, start, weights)
-    if start.weights:
-        dtypes = {name: x.dtype for name, x in weights.items()}
-    narrow(model, dtypes or dict.fromkeys(model.state_dict(), ops.dtype), ops.dtype)
-    return model.to(ops.device), done + more, base
+    if has_adapter:
+        if not frozen_weights(model):
+            raise UsageError(
+                f"adapter.rank={config.adapter.rank} can't be added to a run that began without "
+                "an adapter, or without a plugin that has one.\nStart a new run, with init_from."
+            )
+        freeze(model, config.optimizer)  # its groups may unfreeze a part of the base
+        base = base_of(model, start, weights)
+        dtypes = {name: weights.described(name)[1] for name in weights} or dtypes
+        narrow(model, dtypes or dict.fromkeys(frozen_weights(model), ops.dtype), ops.dtype)
+        for weight in model.parameters():
+            convert(weight, ops.device, weight.dtype)
+        model.to(ops.device)
+    fill_unless_sharding(model)
+    return model, done + more, base
 
 
 def load_model(

@@ -119,7 +119,7 @@ class Callbacks:
 
     def load_state(self, saved: Mapping[str, Tensor], *, may_differ: bool) -> None:
         """Where they `may_differ` from those that were saved, a new one starts afresh."""
-        own = {name.removeprefix(PREFIX): x for name, x in saved.items() if name.startswith(PREFIX)}
+        own = {name.removeprefix(PREFIX): saved[name] for name in saved if name.startswith(PREFIX)}
         tree = unpack(own, self.run.ops.device) if own else []
         then, now = [name for name, _ in tree], [type(one).__name__ for one in self._all]
         if then != now and not may_differ:

@@ -88,7 +88,8 @@ class Checks:
                 backprop(batch, DropoutKey(0), 1.0)
                 self.model.eval()
                 backprop.evaluate(batch)
-                rehearse_update(self.model, self.ops, self.config.optimizer, self.registry)
+                if not self.built.to_shard:  # shards have other shapes
+                    rehearse_update(self.model, self.ops, self.config.optimizer, self.registry)
 
         precompile(self.ops, rehearse)
 

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from orthotrain.runs.checkpoints import Checkpoint, tensors_checksum
 from orthotrain.runs.start import Start
+from orthotrain.system.lazy_tensors import LazyTensors
 from orthotrain.system.sharding import local
+from orthotrain.system.unfilled import convert, values_of, whole_values
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,22 @@ def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in named if not x.requires_grad}
 
 
-def base_of(model: nn.Module, start: Start, loaded: Mapping[str, Tensor]) -> Base | None:
-    """For a model that is still in fp32 on the CPU. One that was drawn from the seed has none."""
+def base_of(model: nn.Module, start: Start, loaded: LazyTensors) -> Base | None:
+    """For a model that is still in fp32, for the CPU. One that is drawn from the seed has none."""
     if start.base is None:
         return None
     if isinstance(source := start.source, Checkpoint) and source.result.base:
         checksum, names = source.result.base_checksum, loaded.keys() - source.own_weights().keys()
     else:
         checksum, names = tensors_checksum(loaded), set(loaded)
+
+    def is_as_loaded(name: str, x: Tensor) -> bool:
+        if (values := values_of(x)) and values.read is loaded.readers[name]:
+            return True
+        return torch.equal(whole_values(x), loaded[name].to(x.dtype))
+
     frozen = {name: x for name, x in frozen_weights(model).items() if name in names}
-    same = [name for name, x in frozen.items() if torch.equal(x, loaded[name].to(x.dtype))]
-    return Base(start.base, checksum, same)
+    return Base(start.base, checksum, [name for name, x in frozen.items() if is_as_loaded(name, x)])
 
 
 def narrow(model: nn.Module, dtypes: Mapping[str, torch.dtype], dtype: torch.dtype) -> None:
@@ -44,7 +51,7 @@ def narrow(model: nn.Module, dtypes: Mapping[str, torch.dtype], dtype: torch.dty
     for name, x in frozen_weights(model).items() if dtype.itemsize == 2 else ():
         own = dtypes.get(name, torch.float32)
         if own == dtype or (own.itemsize == 2 and x.ndim > 1):
-            x.data = x.data.to(dtype)
+            convert(x, x.device, dtype)
 
 
 def row_sums(model: nn.Module, base: Base | None) -> list[Tensor]:

@@ -23,6 +23,8 @@ from orthotrain.training.speed import Speed
 
 log = logging.getLogger(__name__)
 
+MOST_TO_GATHER = 20_000_000  # parameters, for the sample at the end of a run under FSDP
+
 
 @dataclass
 class Audit:
@@ -158,8 +160,11 @@ class Loop:
         if not self.run.config.trainer.sample_tokens:
             return
         session, run = self.session, self.run
+        if session.to_shard and (run.result.parameters or 0) > MOST_TO_GATHER:
+            log.info("No rank holds the whole model, so for a sample use `orthotrain sample`.")
+            return
         ops = sampling_ops(run, sum(x.numel() for x in run.model.parameters()), session.registry)
-        weights = session.state.weights() if ops else {}
+        weights = session.state.whole_weights() if ops else {}
         with nullcontext() if ops else session.state.evaluating():
             if session.world.rank != 0:
                 return

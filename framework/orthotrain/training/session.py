@@ -1,6 +1,6 @@
 """How a run trains: build it, check it, and take steps. Read step.py and loop.py next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from orthotrain.model import described
 from orthotrain.optim import Optimizer, update_ops
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.branches import with_trunk_settings
-from orthotrain.runs.checkpoints import save_checkpoint
 from orthotrain.runs.record import Record
 from orthotrain.runs.start import find_start
 from orthotrain.system.caches import caching_in
@@ -94,7 +93,8 @@ class Session(BuiltModel):
         start, world = plan.start, self.world
         self.corpus, self.batches, self.history = plan.corpus, plan.batches, start.history
         with self._settings.watching():
-            super().__init__(start, plan.ops, plan.registry, given, training=True)
+            shards = world.joined and plan.config.trainer.strategy == "fsdp"
+            super().__init__(start, plan.ops, plan.registry, given, training=True, to_shard=shards)
         self.objective.check_data(self.batches.train(1), self.corpus.tokenizer)
         model = self.backprop.model
         held = held_modules(self.objective, model)
@@ -115,11 +115,15 @@ class Session(BuiltModel):
     def _check(self, first: Batch) -> Batch:
         """Returns the micro-batch that was tried."""
         checks, world = Checks(self, first, self.world), self.world
-        checks.precompile()
+        if not self.to_shard:
+            checks.precompile()
         if not self.backprop.is_predictable():
             with self._settings.watching():
                 checks.refuse_broken_contract()
             checks.refuse_lookahead()
+        if self.to_shard:  # this runs the model, so it had to wait for those checks
+            self.narrow_stand_ins(checks.batch[: checks.samples])
+            checks.precompile()
         self._settings.say_unread(self.run.model, is_given=self.is_given)
         checks.refuse_oversized_batch()
         if self._launch.preflight and self.config.trainer.preflight and world.rank == 0:
@@ -140,7 +144,7 @@ class Session(BuiltModel):
         self._state = state
         if self.history.best_needs_scoring(run.config):  # it now validates on other tokens
             best = self.history.best
-            losses = [x.loss for x in self._scores(best.weights()).values()] if best else []
+            losses = [x.loss for x in self._scores(best.lazy_weights()).values()] if best else []
             run.result.best_val_loss = self.corpus.mean_loss(losses) if best else None
         self.record.note_setup(uses_graphs=step.uses_graphs)
 
@@ -218,7 +222,7 @@ class Session(BuiltModel):
         self.wait()
         return record_validation(self.run, self.corpus, self._scores())
 
-    def _scores(self, weights: dict[str, Tensor] | None = None) -> dict[str, Score]:
+    def _scores(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, Score]:
         scores, sources = {}, self.corpus.val
         tokens = max(1, self.config.trainer.eval_tokens // len(sources))
         alone = seeded(self.config.seed, self.run.step, self.world.rank, self.device)
@@ -240,10 +244,7 @@ class Session(BuiltModel):
     def checkpoint(self, kind: str) -> Path | None:
         """Write a checkpoint of this kind in the run's folder. The first rank gets its path."""
         self.wait()
-        files = self.state.files(to_resume=kind != "best")
-        if self.world.rank == 0:
-            return save_checkpoint(self.run, kind, self.corpus.fingerprint, files)
-        return None
+        return self.state.save(kind, self.corpus.fingerprint)
 
 
 def ops_called(session: Session) -> dict[str, list[str]]:

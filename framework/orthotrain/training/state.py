@@ -1,17 +1,18 @@
-"""A run's weights and training state: loading them, and gathering them for a checkpoint."""
+"""A run's weights and training state: loading them, and giving them to a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS
+from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start
 from orthotrain.system.generators import restoring_generators, seed_step
-from orthotrain.system.sharding import assign, local, whole
+from orthotrain.system.sharding import assign, is_sharded, is_split_by_rows, local, whole
 from orthotrain.system.world import World
 from orthotrain.training.callbacks import Callbacks
 from orthotrain.training.frozen_base import Base, row_sums
@@ -38,7 +39,7 @@ class TrainingState:
     base_sums: list[Tensor]  # as they were at the start
 
     @contextmanager
-    def evaluating(self, weights: dict[str, Tensor] | None = None) -> Iterator[None]:
+    def evaluating(self, weights: Mapping[str, Tensor] | None = None) -> Iterator[None]:
         """Give the model `weights`, or those to validate and save, and then its own again.
 
         Those to validate are others if a callback or the optimizer keeps an average.
@@ -59,29 +60,53 @@ class TrainingState:
                 for name, x in own.items():
                     local(x).copy_(kept[name])  # to the bit, which the optimizer's way isn't
 
-    def weights(self) -> dict[str, Tensor]:
-        """The weights to save, for the first rank. Any that aren't finite fail the run."""
-        model = self.run.model
+    def whole_weights(self) -> dict[str, Tensor]:
+        """Copies of all the weights to evaluate, on the CPU, for the first rank."""
         with self.evaluating():
-            finite = torch.stack([local(p).isfinite().all() for p in model.parameters()])
-            if self.world.largest(int(not finite.all())):
-                raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
-            sums = map(torch.equal, self.base_sums, row_sums(model, self.base))
-            has_changed = self.base and self.world.largest(int(not all(sums)))
-            base, result = None if has_changed else self.base, self.run.result
-            result.base, result.base_checksum = (base.name, base.checksum) if base else (None, None)
-            return self._gathered(_without(base, model.state_dict()))
+            wholes = ((name, whole(x)) for name, x in self.run.model.state_dict().items())
+            return {name: x.cpu() for name, x in wholes if self.world.rank == 0}
 
-    def files(self, *, to_resume: bool) -> dict[str, dict[str, Tensor]]:
-        """The tensors of each of a checkpoint's files, for the first rank."""
-        files = {WEIGHTS: self.weights()}
-        if to_resume:
+    def save(self, kind: str, corpus: str) -> Path | None:
+        """Write a checkpoint, and give the first rank its path. Replicas leave it to that rank."""
+        run, is_split = self.run, any(map(is_sharded, self.run.model.parameters()))
+        with self.evaluating():
+            self._check_weights()
+            weights = _without(self._saved_base, run.model.state_dict())
+            parts = {WEIGHTS: self._own_part(weights, copy=self._has_stand_ins)}
+        if kind != "best":
             state = self.train_step.state() | self.callbacks.state()
             own = self._training_weights() if self._has_stand_ins else {}
-            own = _without(self.base if self.run.result.base else None, own)
+            own = _without(self._saved_base, own)
             state |= {TRAINING_WEIGHTS + name: x for name, x in own.items()}
-            files[OPTIMIZER] = self._gathered(state)
-        return files
+            parts[OPTIMIZER] = self._own_part(state)
+        if not (is_split or self.world.rank == 0):
+            return None
+        folder = save_checkpoint(run, kind, corpus, parts, self.world if is_split else World())
+        return folder if self.world.rank == 0 else None
+
+    def _check_weights(self) -> None:
+        """Fail the run if any aren't finite, and note in its result whether its base is intact."""
+        model = self.run.model
+        finite = torch.stack([local(p).isfinite().all() for p in model.parameters()])
+        if self.world.largest(int(not finite.all())):
+            raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
+        sums = map(torch.equal, self.base_sums, row_sums(model, self.base))
+        has_changed = self.base and self.world.largest(int(not all(sums)))
+        base, result = None if has_changed else self.base, self.run.result
+        result.base, result.base_checksum = (base.name, base.checksum) if base else (None, None)
+
+    @property
+    def _saved_base(self) -> Base | None:
+        return self.base if self.run.result.base else None
+
+    def _own_part(self, tensors: dict[str, Tensor], *, copy: bool = False) -> dict[str, Tensor]:
+        """This rank's rows of those that are sharded. The first rank also has all the others."""
+        own = {}
+        for name, x in tensors.items():
+            part = whole(x) if is_sharded(x) and not is_split_by_rows(x) else local(x).detach()
+            if self.world.rank == 0 or is_split_by_rows(x):
+                own[name] = part.to("cpu", copy=True) if copy else part
+        return own
 
     def begin(self, start: Start) -> None:
         """Start the callbacks, and restore the rest for a model that has the start's weights."""
@@ -98,10 +123,10 @@ class TrainingState:
                 rule.apply_settings()
         self.callbacks.load_state(saved, may_differ=is_trunk)
         # A callback's `on_start` may have changed the weights, as it did when the run began.
-        weights = checkpoint.weights() if self.callbacks.caller("on_start") else {}
+        weights = checkpoint.lazy_weights().readers if self.callbacks.caller("on_start") else {}
         for name, x in self._training_weights().items():
-            if (values := saved.get(TRAINING_WEIGHTS + name, weights.get(name))) is not None:
-                assign(x, values)
+            if read := saved.readers.get(TRAINING_WEIGHTS + name, weights.get(name)):
+                assign(x, read())
 
     @property
     def _has_stand_ins(self) -> bool:
@@ -112,8 +137,3 @@ class TrainingState:
         saved = model.state_dict().keys()
         buffers = {name: x for name, x in model.named_buffers() if name in saved}
         return {**dict(model.named_parameters()), **buffers}
-
-    def _gathered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Whole copies on the CPU, for the first rank. The others send shards and get nothing."""
-        wholes = ((name, whole(x)) for name, x in tensors.items())
-        return {name: x.cpu().contiguous() for name, x in wholes if self.world.rank == 0}

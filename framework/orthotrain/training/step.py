@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from orthotrain.optim import (
 from orthotrain.optim.optimizer import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.generators import seed_step, seeded
-from orthotrain.system.graphs import Graphed, python_state
+from orthotrain.system.graphs import WARM_UP_CALLS, Graphed, python_state
 from orthotrain.system.sharding import local, whole_gradients
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
@@ -35,6 +36,7 @@ from orthotrain.training.graphs import GraphedEvaluation, wants_graphs
 from orthotrain.training.objective import Objective, divisor_of
 
 Readings = dict[str, Tensor]  # scalars on the device, by tags such as train/loss
+DDP_WARM_UP_CALLS = 12  # DDP times its first ten steps, and waits for the device to read that
 
 
 class TrainStep:
@@ -60,26 +62,24 @@ class TrainStep:
         strategy = trainer.strategy if world and world.joined else None
         check_schedule(config.optimizer, trainer.steps)
         freeze(model, config.optimizer)
-        self.backprop = Backprop(
-            model,
-            ops.dtype,
-            objective=objective,
-            micro_batch_size=trainer.micro_batch_size,
-            compile=trainer.compile is True,
-            strategy=strategy,
-            sample=sample,
-        )
-        # This must follow Backprop, which under FSDP replaces the parameters with shards.
+        size, compiles = trainer.micro_batch_size, trainer.compile is True
+        self.backprop = Backprop(model, ops.dtype, objective=objective, micro_batch_size=size)
+        wrapped = partial(self.backprop.wrapped, compile=compiles, strategy=strategy, sample=sample)
+        is_predictable = self.backprop.is_predictable()  # FSDP's own hooks would hide that
+        if strategy != "ddp":
+            self.backprop = wrapped()
+        # This must follow FSDP, which replaces the parameters with shards.
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         with seeded(config.seed, 0, 0, device):  # an optimizer may draw something as it is built
-            self.optimizer = Optimizer(model, ops, config.optimizer, registry or default_registry())
+            registry = registry or default_registry()
+            self.optimizer = Optimizer(model, ops, config.optimizer, registry, world)
         self.scaler = LossScaler(device, ops.dtype)
 
         # 16-bit copies of the weights save the forward pass its casts. FSDP and the compiler cast
         # for themselves, and a user who chose recompute wants the memory instead.
         recomputes = ops.names["recompute"] != BUILT_IN_OPS["recompute"].baseline
         keeps_copies = ops.dtype.itemsize == 2 and self.optimizer.writes_copies
-        keeps_copies &= not (strategy == "fsdp" or trainer.compile is True or recomputes)
+        keeps_copies &= not (strategy == "fsdp" or compiles or recomputes)
         self._copies = WeightCopies(
             dict(model.named_parameters()) if keeps_copies else {}, ops.dtype
         )
@@ -96,13 +96,19 @@ class TrainStep:
         self._graph: Graphed[Any] | None = None
         self._evaluation: GraphedEvaluation | None = None
         obstacle = None if on_gradients else self.optimizer.obstacle
-        if strategy:
-            obstacle = f"trainer.strategy={strategy} is not captured"
+        if strategy and not is_predictable:
+            obstacle = "the ranks must tell each other which parameters this model's pass has used"
         if trainer.profile:
             obstacle = "a replay would hide the ranges that trainer.profile records"
         if wants_graphs(trainer.cuda_graphs, ops, obstacle):
             required = trainer.cuda_graphs is True
-            self._graph = Graphed(self._work, device, required=required, recomputes=recomputes)
+            calls = DDP_WARM_UP_CALLS if strategy == "ddp" else WARM_UP_CALLS
+            self._graph = Graphed(
+                self._work, device, required=required, recomputes=recomputes, warm_up_calls=calls
+            )
+        if strategy == "ddp":  # it adds up gradients on the stream that it was built on
+            with self._graph.on_own_stream() if self._graph else nullcontext():
+                self.backprop = wrapped()
 
     def __call__(self, step: int, batch: Batch) -> tuple[list[str], Tensor]:
         """Take `step`, counted from 1. Returns tags, and their values, still on the device."""

@@ -52,6 +52,10 @@ def say_what_is_unused(
             trainer.peer_timeout != TrainerConfig.peer_timeout and not under_torchrun,
             "the run is on one machine",
         ),
+        "trainer.collective_timeout": (
+            trainer.collective_timeout != TrainerConfig.collective_timeout and not world.joined,
+            "there is one process",
+        ),
         "trainer.own_masks": (
             trainer.own_masks and not draws_own_masks(model, ops),
             "no implementation that is named under ops draws masks of its own in this run",

@@ -14,8 +14,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
-from orthotrain import ModelConfig, Ops, UsageError, precision_name
+from orthotrain import LazyTensors, ModelConfig, Ops, UsageError, precision_name
 from orthotrain_transformers import loading, patching
 from orthotrain_transformers.heads import classes_of
 from orthotrain_transformers.huggingface import CAUSAL_LM
@@ -143,6 +145,23 @@ def _turns_by_longest(config: Any, length: int) -> bool:
         x.get("rope_type") == "longrope" and length > x.get("original_max_position_embeddings", 0)
         for x in kinds
     )
+
+
+def stored_names(config_json: str, stored: LazyTensors, source: str) -> dict[str, str]:
+    """For each of `CausalLM`'s weights, its name in the files. Empty unless each is there as is."""
+    config, kind = parsed(config_json, source)
+    with quiet(), torch.device("meta"):
+        model = kind._from_config(config)
+    if any(isinstance(x, WeightConverter) for x in get_model_conversion_mapping(model)):
+        return {}
+    own, found = model.state_dict(keep_vars=True), dict[Tensor, str]()
+    for name in stored:
+        weight = own.get(name, own.get(f"{model.base_model_prefix}.{name}"))
+        if weight is None or weight in found or weight.shape != stored.described(name)[0]:
+            return {}
+        found[weight] = name
+    is_whole = all(weight in found for weight in own.values())  # one name serves tied weights
+    return {f"model.{name}": found[weight] for name, weight in own.items()} if is_whole else {}
 
 
 def read_weights(config_json: str, folder: Path, source: str) -> dict[str, Tensor]:

@@ -1,11 +1,9 @@
 """Reads a Hugging Face model for `init_from`."""
 
-import contextlib
 import json
 import logging
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from orthotrain import ModelConfig, ModelSource, Tokenizer, UsageError, import_extra, load_tokenizer
+from orthotrain import (
+    LazyTensors,
+    ModelConfig,
+    ModelSource,
+    Tokenizer,
+    UsageError,
+    import_extra,
+    load_tokenizer,
+)
 from orthotrain.files import MODEL_FILES, Files, parse_json, read_json
 from orthotrain_transformers.huggingface.hub import find_file, read_files, refuse_half_cached
 from orthotrain_transformers.huggingface.llama import (
@@ -30,6 +36,8 @@ log = logging.getLogger("orthotrain.transformers")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Place = tuple[Path, str]  # a tensor's file, and its name there
 
 
 def open_pretrained(source: str) -> ModelSource:
@@ -78,6 +86,19 @@ class HubSource(ModelSource):
             refuse_half_cached(self.source, "tokenizer_config.json")
         return load_tokenizer(self.source)
 
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.lazy_weights())
+
+    def _places(self) -> dict[str, Place]:
+        places = {}
+        for path in self._weight_files():
+            try:
+                with safe_open(path, framework="pt") as file:
+                    places |= {name: (path, name) for name in file.keys()}  # noqa: SIM118
+            except (SafetensorError, OSError) as error:
+                raise UsageError(f"{path} is damaged or cut short: {error}.") from error
+        return places
+
     def _weight_files(self) -> list[Path]:
         if single := find_file(self.source, "model.safetensors"):
             return [single]
@@ -117,10 +138,14 @@ class OtherFamily(HubSource):
         context = self._causal_lm.described(self._json, ModelConfig(), self.source)[1]
         return self.model_config(ModelConfig(dropout=0.0, sequence_length=context))
 
-    def weights(self) -> dict[str, Tensor]:
+    def lazy_weights(self) -> LazyTensors:
+        """If Transformers must fuse or convert what the files hold, it reads all of them."""
+        places = self._places()
+        stored = LazyTensors({name: partial(LazyTensors.mapped, [x]) for name, x in places.items()})
+        if names := self._causal_lm.stored_names(self._json, stored, self.source):
+            return LazyTensors({ours: stored.readers[name] for ours, name in names.items()})
         folder = self._weight_files()[0].parent
-        weights: dict[str, Tensor] = self._causal_lm.read_weights(self._json, folder, self.source)
-        return weights
+        return LazyTensors.of(self._causal_lm.read_weights(self._json, folder, self.source))
 
 
 class Pretrained(HubSource):
@@ -146,47 +171,47 @@ class Pretrained(HubSource):
             )
         return replace(self._shape, dropout=0.0, attention_dropout=dropout, sequence_length=length)
 
-    def weights(self) -> dict[str, Tensor]:
-        """A state dict for `Decoder`, on the CPU, in the dtype that it was saved in."""
-        with self._weight_readers() as readers:
-            if self._is_tied:  # either name may hold the one matrix, or both may
-                head = readers.pop(_HEAD, None)
-                if head and _EMBEDDING not in readers:
-                    readers[_EMBEDDING] = head
+    def lazy_weights(self) -> LazyTensors:
+        """A state dict for `Decoder`, in the dtype that it was saved in."""
+        places = self._llama_places()
+        if self._is_tied:  # either name may hold the one matrix, or both may
+            head = places.pop(_HEAD, None)
+            if head and _EMBEDDING not in places:
+                places[_EMBEDDING] = head
 
-            def take(name: str, shape: tuple[int, ...]) -> Tensor:
-                if name not in readers:
-                    raise UsageError(f"{self.source} lacks the weight {name}.")
-                tensor = readers.pop(name)()
-                if tensor.shape != shape or tensor.dtype not in _FLOATS:
-                    raise UsageError(
-                        f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
-                        f"but its config.json calls for {shape} in a float of 16 bits or more."
-                    )
-                return tensor.float() if tensor.dtype == torch.float64 else tensor
+        def take(name: str, shape: tuple[int, ...]) -> Place:
+            if name not in places:
+                raise UsageError(f"{self.source} lacks the weight {name}.")
+            (tensor,) = LazyTensors.mapped([places[name]])
+            if tensor.shape != shape or tensor.dtype not in _FLOATS:
+                raise UsageError(
+                    f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
+                    f"but its config.json calls for {shape} in a float of 16 bits or more."
+                )
+            return places.pop(name)
 
-            weights = {
-                ours: torch.cat([take(name, shape) for name, shape in parts.items()])
-                for ours, parts in weight_layout(self.model_config(self._shape)).items()
-            }
+        readers = {
+            ours: partial(_blocks, [take(name, shape) for name, shape in parts.items()])
+            for ours, parts in weight_layout(self.model_config(self._shape)).items()
+        }
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        if extra := sorted(name for name in readers if not name.endswith("rotary_emb.inv_freq")):
+        if extra := sorted(name for name in places if not name.endswith("rotary_emb.inv_freq")):
             raise UsageError(
                 f"{self.source} has {len(extra)} weights that its config.json doesn't account "
                 f"for, such as {extra[0]}."
             )
-        return weights
+        return LazyTensors(readers)
 
     @cached_property
     def _is_tied(self) -> bool:
         """As in Transformers, a head that differs from the embedding overrules config.json."""
         if not self._shape.tie_embeddings:
             return False
-        with self._weight_readers() as readers:
-            if not {_EMBEDDING, _HEAD} <= readers.keys():
-                return True
-            if torch.equal(readers[_EMBEDDING]().float(), readers[_HEAD]().float()):
-                return True
+        places = self._llama_places()
+        if not {_EMBEDDING, _HEAD} <= places.keys():
+            return True
+        if torch.equal(*_blocks([places[_EMBEDDING], places[_HEAD]])):
+            return True
         log.warning(
             "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two "
             "are not tied.",
@@ -194,18 +219,14 @@ class Pretrained(HubSource):
         )
         return False
 
-    @contextlib.contextmanager
-    def _weight_readers(self) -> Iterator[dict[str, Callable[[], Tensor]]]:
-        """A function that reads each weight, by its name in a `LlamaForCausalLM`."""
-        with contextlib.ExitStack() as stack:
-            readers: dict[str, Callable[[], Tensor]] = {}
-            for path in self._weight_files():
-                try:
-                    file = stack.enter_context(safe_open(path, framework="pt"))
-                except (SafetensorError, OSError) as error:
-                    raise UsageError(f"{path} is damaged or cut short: {error}.") from error
-                for name in file.keys():  # noqa: SIM118
-                    # A `LlamaModel` saves its weights without the prefix.
-                    is_bare = name.startswith(("embed_tokens.", "layers.", "norm."))
-                    readers[f"model.{name}" if is_bare else name] = partial(file.get_tensor, name)
-            yield readers
+    def _llama_places(self) -> dict[str, Place]:
+        """By the names in a `LlamaForCausalLM`. A `LlamaModel` saves them without the prefix."""
+        bare = "embed_tokens.", "layers.", "norm."
+        return {"model." * name.startswith(bare) + name: x for name, x in self._places().items()}
+
+
+def _blocks(places: list[Place]) -> list[Tensor]:
+    """In one dtype, of at most 32 bits."""
+    blocks = LazyTensors.mapped(places)
+    dtype = reduce(torch.promote_types, (x.dtype for x in blocks))
+    return [x.to(torch.float32 if dtype == torch.float64 else dtype) for x in blocks]
