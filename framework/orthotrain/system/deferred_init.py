@@ -148,8 +148,8 @@ class _Deferring(TorchFunctionMode):
     def _defer(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> list[Tensor]:
         """Note the call, and return its result in a list. That is empty if it can't wait."""
         if func in _FACTORIES and not tensors and "generator" not in kwargs:
-            x = torch.empty(*args, **kwargs)
-            return self._defer(_FACTORIES[func], (x,), {}, [x])
+            empty = torch.empty(*args, **kwargs)
+            return self._defer(_FACTORIES[func], (empty,), {}, [empty])
         name, x = name_of(func), tensors[0] if len(tensors) == 1 else None
         if x is None or not (_is_plain(x) and _is_all_of_storage(x)):
             return []

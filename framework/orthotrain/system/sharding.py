@@ -53,7 +53,7 @@ def shard(model: nn.Module, uses: WeightUses | None = None, *, scalars: bool = F
     for name in () if scalars else unsplit.values():
         raise UsageError(f"FSDP can't shard the scalar {name}. Give it the shape (1,), or use DDP.")
     fill(unsplit)
-    names = {p: name for name, p in model.named_parameters()}
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     unfilled = [(names[p], values) for p, values in in_order(names)]
     counts = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
     counts.update(map(id, uses.in_root))
@@ -94,14 +94,13 @@ def _keep_wide(module: Any, shards: set[Tensor], policy: object) -> None:
         if one.sharded_param in shards:
             one.init_dtype_attrs = partial(lambda own, _: own(policy), one.init_dtype_attrs)
 
-    @torch.compiler.disable
     def take_gradients_in_fp32(module: nn.Module, _: object) -> None:
         for weight in module.parameters():
             if weight.requires_grad and not is_sharded(weight):
                 weight.grad_dtype = torch.float32
         hook.remove()
 
-    hook = module.register_forward_pre_hook(take_gradients_in_fp32)
+    hook = module.register_forward_pre_hook(torch.compiler.disable(take_gradients_in_fp32))
 
 
 def stop_sharing(held: nn.Module, model: nn.Module) -> None:
@@ -134,8 +133,9 @@ def weight_uses(
     A weight is narrow only if its fellows in the other layers are. A block that is never called
     counts as used outside.
     """
-    blocks, names = list(_blocks(model)), {p: name for name, p in model.named_parameters()}
-    owners = {p: block for block in blocks for p in block.parameters()}
+    blocks = list(_blocks(model))
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    owners: dict[Tensor, nn.Module] = {p: block for block in blocks for p in block.parameters()}
     running, called, outside = list[nn.Module](), set[nn.Module](), set[nn.Module]()
     in_op, cast, uncast = list[Tensor](), set[str](), set[str]()
 

@@ -108,7 +108,8 @@ def load_weights(model: nn.Module, saved: LazyTensors) -> tuple[list[str], list[
     """
     if any(map(_loads_in_its_own_way, model.modules())):
         fill(model.parameters())
-        return model.load_state_dict(dict(saved), strict=False)
+        missing, unexpected = model.load_state_dict(dict(saved), strict=False)
+        return missing, unexpected
     own = model.state_dict(keep_vars=True)
     weights = {name: x for name, x in own.items() if isinstance(x, nn.Parameter) and name in saved}
     weights = {name: x for name, x in weights.items() if x.shape == saved.described(name)[0]}
@@ -198,7 +199,7 @@ def keep_on_host(model: nn.Module) -> None:
     """Of a weight that had to be drawn as its model was built, only a shard goes to the device."""
     for weight in model.parameters() if _is_sharding() else ():
         if weight.is_floating_point() and not values_of(weight):
-            read = partial(list, [weight.data])
+            read: Callable[[], Blocks] = partial(list, [weight.data])
             postpone(weight, Values(read, read))
 
 

@@ -114,8 +114,7 @@ def sampling_ops(run: Run, parameters: int, registry: Registry) -> Ops | None:
 def sample_text(built: BuiltModel, run: Run, ops: Ops | None, weights: dict[str, Tensor]) -> str:
     """Text from the run's model or, given `ops`, from a copy on those that has the `weights`."""
     config, tokenizer = run.config, run.tokenizer
-    # The weights that are saved leave out an adapter's base.
-    model = ops and built.copy_of_model(ops, run.model.state_dict() | weights)
+    model = built.copy_of_model(ops, weights) if ops else None
     if model is None or ops is None:
         if any(map(is_sharded, run.model.parameters())):
             raise UsageError("the model that was given is sharded.")

@@ -1,5 +1,6 @@
 """How a run trains: build it, check it, and take steps. Read step.py and loop.py next."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,6 +131,8 @@ class Session(BuiltModel):
             self._launch.preflight(self)
         world.barrier()
         checks.refuse_uncalled_ops()
+        if self.to_shard:
+            gc.collect()  # the checks' copies of the model, before its shards need the room
         return checks.batch[: checks.samples]
 
     def _build_step(self, sample: Batch) -> None:

@@ -90,7 +90,7 @@ class HubSource(ModelSource):
         return dict(self.lazy_weights())
 
     def _places(self) -> dict[str, Place]:
-        places = {}
+        places: dict[str, Place] = {}
         for path in self._weight_files():
             try:
                 with safe_open(path, framework="pt") as file:
