@@ -195,3 +195,16 @@ def test_gpt2_on_its_real_weights(tmp_path):
         torch.testing.assert_close(
             their_logits(tmp_path / "out"), session.model(TOKENS), atol=1e-3, rtol=1e-4
         )
+
+
+def test_in_bf16_it_generates_as_it_would_if_loaded_so(gpt2):
+    base, prompt = gpt2, TOKENS[:1, :5]
+    ours = orthotrain.load_model(base, precision="bf16")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    with torch.no_grad():
+        logits = ours(prompt, cache=orthotrain.KeyValueCache())
+        assert torch.equal(logits, theirs(prompt).logits)
+    greedy = theirs.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None)
+    options = {"max_tokens": 12, "sequence_length": 128, "temperature": 0}
+    assert list(orthotrain.generate(ours, prompt[0].tolist(), **options)) == greedy[0, 5:].tolist()
+    assert {weight.dtype for weight in ours.parameters()} == {torch.float32}

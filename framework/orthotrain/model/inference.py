@@ -53,9 +53,9 @@ class Inference:
                 stack.enter_context(self._ops.tap.listening(self._call))
             if self._copies:
                 stack.enter_context(self._copies.in_use())
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(caching_casts(self._device_type, self._keeps_casts))
             if self._device_type == "cuda":
-                stack.callback(torch.clear_autocast_cache)
-                stack.enter_context(caching_casts(self._keeps_casts))
                 stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
                 cuda.enable_cudnn_sdp(False)  # it would build a plan for each new length
             yield
@@ -146,10 +146,10 @@ def _stand_ins(ops: Ops) -> dict[str, Function]:
     return {op: functions[op] for op in functions.keys() & chosen if chosen[op].built_in}
 
 
-def caching_casts(wanted: bool) -> torch.autocast:
-    """A GPU's autocast as it is, but for whether it keeps the weights that it has cast."""
-    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-    return torch.autocast("cuda", dtype, enabled, cache_enabled=wanted)
+def caching_casts(device: str, wanted: bool) -> torch.autocast:
+    """Autocast as it is, but for whether it keeps the weights that it has cast."""
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    return torch.autocast(device, dtype, enabled, cache_enabled=wanted)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -71,7 +71,8 @@ class Fixed:
 
         @torch.inference_mode() if is_ours else torch.no_grad()
         def step() -> Tensor:  # it doesn't hold `self`, so the graph is freed along with that
-            with caching_casts(False) if graphed else nullcontext():  # a graph would outlive them
+            # A graph would outlive the casts that autocast keeps.
+            with caching_casts("cuda", False) if graphed else nullcontext():
                 logits = logits_of(model(tokens, cache=cache), tokens)[0]
             cache.advance()
             return logits

@@ -1,6 +1,7 @@
 """Calls a causal model of Transformers as a run calls `Decoder`."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from orthotrain import Declined, DropoutKey, Ops, Output, capped, summed_loss
+from orthotrain import Declined, DropoutKey, Ops, Output, capped, cast_weight, summed_loss
 from orthotrain_transformers import samples, settings
 from orthotrain_transformers.library import forward_takes, text_part
 from orthotrain_transformers.patching.kernels import Method, generate
@@ -24,13 +25,13 @@ class Runner(nn.Module):
     For each of `WAYS` a method turns on a faster way, which is right only for some models.
     """
 
-    WAYS = "sdpa", "padding", "packing", "split_head", "recompute", "cache"
+    WAYS = "sdpa", "padding", "packing", "split_head", "recompute", "cache", "bf16_weights"
 
     def __init__(self, model: Any, ops: Ops, *, training: bool) -> None:
         """The model stays in one mode. Prefer `training`: in eval mode some rescale weights."""
         super().__init__()
         self.model, self.ops = model.train(training), ops
-        self.pads = self.packs = self.splits_head = False
+        self.pads = self.packs = self.splits_head = self.narrows = self._is_narrow = False
         self.cache_name = ""  # of the argument that takes the model's own cache
         if training:
             turn_off(model, DROPOUT)  # its masks would change with the split of the batch
@@ -65,6 +66,10 @@ class Runner(nn.Module):
             raise Declined("it takes no cache")
         self.cache_name = names[0]
 
+    def use_bf16_weights(self) -> None:
+        """In bf16 it generates as it would if it had been loaded so, without autocast's casts."""
+        self.narrows = True
+
     def train(self, mode: bool = True) -> "Runner":
         self.training = mode
         return self
@@ -79,12 +84,13 @@ class Runner(nn.Module):
         documents: Tensor | None = None,
         logits_at: Tensor | None = None,
     ) -> Tensor:
-        hidden = self.hidden(tokens, cache=cache, documents=documents).value
-        if targets is None:
-            if logits_at is not None:
-                rows = torch.arange(len(hidden), device=hidden.device)
-                hidden = hidden[rows, logits_at, None]
-            return self.logits(hidden)
+        with self._narrowed(cache) if targets is None and cache is not None else nullcontext():
+            hidden = self.hidden(tokens, cache=cache, documents=documents).value
+            if targets is None:
+                if logits_at is not None:
+                    rows = torch.arange(len(hidden), device=hidden.device)
+                    hidden = hidden[rows, logits_at, None]
+                return self.logits(hidden)
         head, loss = self.model.get_output_embeddings(), self.ops.loss
         if self.splits_head and type(head) is nn.Linear and head.bias is None:
             total: Tensor = loss(hidden.to(self.ops.dtype), head.weight, targets, cap=self._cap)
@@ -140,6 +146,30 @@ class Runner(nn.Module):
         hidden: Tensor = output[0]
         return hidden
 
+    @contextmanager
+    def _narrowed(self, cache: Any) -> Iterator[None]:
+        """Puts bf16 copies in the weights' places. The caller's cache keeps them."""
+        if not (self.narrows and self.ops.dtype == torch.bfloat16 and _keeps_casts()):
+            yield
+            return
+        if "copies" not in vars(cache):
+            wide = "_adapter", *(getattr(self.model, "_keep_in_fp32_modules_strict", None) or ())
+            cache.copies = [
+                (module._parameters, name, weight, cast_weight(weight, torch.bfloat16))
+                for path, module in self.model.named_modules()
+                for name, weight in module.named_parameters(recurse=False)
+                if weight.dtype == torch.float32 and not any(x in f"{path}.{name}" for x in wide)
+            ]
+        try:
+            self._is_narrow = True
+            for weights, name, _, copy in cache.copies:
+                weights[name] = copy
+            yield
+        finally:
+            self._is_narrow = False
+            for weights, name, own, _ in cache.copies:
+                weights[name] = own
+
     def _call(self, tokens: Tensor, *, use_cache: bool = False, **arguments: Any) -> Any:
         module = self.model.base_model if self.splits_head else self.model
         with self._autocast():
@@ -149,12 +179,16 @@ class Runner(nn.Module):
         device, dtype = self.model.device.type, self.ops.dtype
         if dtype.itemsize > 2:
             return nullcontext()
-        keeps_casts = torch.is_autocast_cache_enabled() and not torch.is_grad_enabled()
-        return torch.autocast(device, dtype, cache_enabled=keeps_casts)
+        return torch.autocast(device, dtype, not self._is_narrow, cache_enabled=_keeps_casts())
 
     @property
     def _cap(self) -> float | None:
         return getattr(text_part(self.model.config), "final_logit_softcapping", None)
+
+
+def _keeps_casts() -> bool:
+    """`orthotrain.generate` turns autocast's cache on if there is room for 16-bit copies."""
+    return bool(torch.is_autocast_cache_enabled()) and not torch.is_grad_enabled()
 
 
 class _Recomputed(Method):

@@ -16,6 +16,8 @@ from orthotrain_transformers.verdicts import Verdict
 
 _LENGTHS = (7, 20, 13), (29, 11)  # of the documents in each row of the batch
 _ALIKE = 1e-4  # relative to the largest logit, in fp32
+_ALIKE_IN_BF16 = 2.0**-4
+_GENERATING = "cache", "bf16_weights"  # the ways that take no gradient
 
 
 def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
@@ -49,9 +51,10 @@ def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
                 return {"model": f"it can't run on text alone ({error_summary(error)})"}
             if not _are_alike(*logits):  # as where a router's "jitter" is also a threshold
                 runner, failed["training"] = in_eval, "its logits differ from those of eval mode"
-        tried = {way: _why_it_fails(runner, way, batch.tokens) for way in Runner.WAYS}
+        useful = [way for way in Runner.WAYS if way != "bf16_weights" or autocast == "bf16"]
+        tried = {way: _why_it_fails(runner, way, batch.tokens) for way in useful}
         failed |= {way: why for way, why in tried.items() if why}
-        ways = [way for way in Runner.WAYS if way not in (*failed, "cache")]
+        ways = [way for way in Runner.WAYS if way not in (*failed, *_GENERATING)]
         switches = [Switch(way, model=getattr(Runner, f"use_{way}")) for way in ways]
         report = orthotrain.gate_model(
             runner,
@@ -71,19 +74,23 @@ def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
 
 @torch.no_grad()
 def _why_it_fails(runner: Runner, way: str, tokens: Tensor) -> str | None:
-    """Whether a way runs at all. The cache takes no gradient, so it is judged here."""
+    """Whether a way runs at all. One that takes no gradient is judged here."""
     expected, runner, cache = runner(tokens)[:, -1], copy.deepcopy(runner), KeyValueCache()
     try:
         getattr(runner, f"use_{way}")()
-        if way != "cache":
+        if way == "bf16_weights":
+            runner.use_cache()
+            runner.ops = orthotrain.bind(device=tokens.device, dtype=torch.bfloat16)
+        elif way != "cache":
             runner(tokens, tokens, documents=torch.zeros_like(tokens))
             return None
         for length in range(tokens.shape[1] - 2, tokens.shape[1] + 1):
             logits = runner(tokens[:, cache.length : length], cache=cache)[:, -1]
     except Exception as error:  # a model may raise anything on a call that it wasn't written for
         return str(error) if isinstance(error, UsageError) else error_summary(error)
-    return None if _are_alike(logits, expected) else "its logits differ"
+    allowed = _ALIKE if way == "cache" else _ALIKE_IN_BF16
+    return None if _are_alike(logits, expected, allowed) else "its logits differ"
 
 
-def _are_alike(logits: Tensor, expected: Tensor) -> bool:
-    return bool((logits - expected).abs().max() <= _ALIKE * expected.abs().max())
+def _are_alike(logits: Tensor, expected: Tensor, allowed: float = _ALIKE) -> bool:
+    return bool((logits - expected).abs().max() <= allowed * expected.abs().max())
