@@ -150,7 +150,7 @@ class Graphed(Generic[Result]):
 
     def _call_and_check_capturable(self) -> Result:
         mode = torch.cuda.get_sync_debug_mode()
-        before = GeneratorState(self.device)
+        before, retries = GeneratorState(self.device), self._retries()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -166,7 +166,22 @@ class Graphed(Generic[Result]):
             obstacles.append("ops.recompute must repeat what the model draws from a generator")
         for host in (name for name in drew if name != "GPU"):
             obstacles.append(f"the model draws from the {host} generator, which a replay would not")
+        if not self.required and (self._retries() > retries or not self._has_room()):
+            obstacles.append("the step fills the GPU, and a graph needs more memory than a step")
         if obstacles:
             self.enabled = False
             refuse_or_warn(obstacles[0], required=self.required)
         return result
+
+    def _retries(self) -> int:
+        """How often the allocator has had to free its cache, which it can't do in a capture."""
+        return int(torch.cuda.memory_stats(self.device)["num_alloc_retries"])
+
+    def _has_room(self) -> bool:
+        """A graph keeps what a warm-up has cached, gaps and all, and validation needs its own."""
+        cuda, device = torch.cuda, self.device
+        free, total = cuda.mem_get_info(device)
+        allowed = cuda.get_per_process_memory_fraction(device.index) * total
+        room = min(free + cuda.memory_reserved(device), allowed) - cuda.memory_allocated(device)
+        own = (x for x in cuda.memory_snapshot() if x["stream"] == self._stream.cuda_stream)
+        return bool(1.25 * sum(x["total_size"] - x["allocated_size"] for x in own) < room)
