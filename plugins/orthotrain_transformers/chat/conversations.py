@@ -1,10 +1,12 @@
 """Reads rows of chat and completion data: their ids, and which of those count in the loss."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orthotrain import DataFiles, DataSource, Example, UsageError
+from orthotrain_transformers.chat.limits import sharing_limits
 from orthotrain_transformers.chat.messages import (
     Conversation,
     Row,
@@ -21,6 +24,7 @@ from orthotrain_transformers.chat.messages import (
 )
 from orthotrain_transformers.chat.templates import (
     BREAK,
+    MEMORY,
     Template,
     TemplateProblem,
     cannot_stay_text,
@@ -33,6 +37,7 @@ from orthotrain_transformers.chat.turns import Prompt, Rendering, Span
 log = logging.getLogger("orthotrain.transformers")
 
 _BATCH = 1 << 18  # characters that are encoded at once
+_ROWS = 16  # that are read ahead
 _ROW_COST = 128  # characters that a row counts for, however short
 _END_OF_TEXT = "\x03"  # ASCII's
 
@@ -100,14 +105,30 @@ class ChatSource(DataSource):
 
     def _batches(self, files: DataFiles) -> Iterator[list[tuple[Path, int, _Rendered]]]:
         batch, size = [], 0
-        for file, number, row in files.rows():
-            rendered = self._rendered(row, files.place(file, number))
+        for file, number, rendered in self._rendered_rows(files):
+            self.dropped.update(self.tokenizer.dropped(rendered.text.replace(BREAK, "")))
             batch.append((file, number, rendered))
             size += len(rendered.text) + _ROW_COST
             if size >= _BATCH:
                 yield batch
                 batch, size = [], 0
         yield batch
+
+    def _rendered_rows(self, files: DataFiles) -> Iterator[tuple[Path, int, _Rendered]]:
+        """A few at a time, under one limit on memory. Files and the tokenizer stay outside it."""
+        rows, is_templated = files.rows(), has_template(self.tokenizer)
+        if is_templated:
+            _ = self._template
+        while waiting := deque(islice(rows, _ROWS)):
+            while waiting:
+                done, size = [], 0
+                with sharing_limits(MEMORY) if is_templated else nullcontext():
+                    while waiting and size < _BATCH:
+                        file, number, row = waiting.popleft()
+                        rendered = self._rendered(row, files.place(file, number))
+                        done.append((file, number, rendered))
+                        size += len(rendered.text)
+                yield from done
 
     def _rendered(self, row: Row, where: str) -> _Rendered:
         try:
@@ -118,10 +139,11 @@ class ChatSource(DataSource):
             raise UsageError(f"{where} {problem}") from problem
         except RecursionError:
             raise UsageError(f"{where} is nested too deeply to be read.") from None
+        except MemoryError:
+            raise UsageError(f"{where} takes over {MEMORY >> 20} MiB to be read.") from None
         except UnicodeEncodeError as error:  # JSON can spell one half of a surrogate pair
             half = error.object[error.start]
             raise UsageError(f"{where} holds {half!a}, which is half of a character.") from error
-        self.dropped.update(self.tokenizer.dropped(rendered.text.replace(BREAK, "")))
         return rendered
 
     def _conversation(self, row: Row, where: str) -> Conversation:

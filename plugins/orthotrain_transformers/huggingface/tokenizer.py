@@ -110,28 +110,17 @@ class LibraryTokenizer(Tokenizer):
     def __init__(
         self, path: str | Path, definition: dict[str, Any], settings: dict[str, Any], files: Files
     ) -> None:
-        library = import_extra("tokenizers", f"The tokenizer {path}")
-        # A saved tokenizer may have truncation, padding or dropout on, which would spoil a corpus.
-        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
-        try:
-            if definition["model"].get("dropout"):
-                self._definition["model"] = definition["model"] | {"dropout": None}
-            self._inner = library.Tokenizer.from_buffer(self.definition_file)
-        except Exception as error:  # the library raises nothing narrower
-            raise UsageError(f"{path} is not a tokenizer.json: {error!r}.") from error
-        if files and (model := definition["model"]).get("type") == "Unigram":
-            # The library's JSON reader rounds the scores, which breaks ties unlike Transformers.
-            scores = [tuple(entry) for entry in model["vocab"]]
-            options = model.get("unk_id"), model.get("byte_fallback", False)
-            self._inner.model = library.models.Unigram(scores, *options)
-        self._inner.encode_special_tokens = bool(settings.get("split_special_tokens"))
         self._path, self._files = path, files
         self._kept, self._lacking = set[str](), set[str]()  # characters, by `_has_no_token`
-        self.vocab_size = max(self._inner.get_vocab().values(), default=0) + 1
-
         self._settings = {
             key: x for key, x in settings.items() if x and key not in self.PLAIN_CONFIG
         }
+        # A saved tokenizer may have truncation, padding or dropout on, which would spoil a corpus.
+        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
+        if isinstance(model := definition.get("model"), dict) and model.get("dropout"):
+            self._definition["model"] = model | {"dropout": None}
+        if not files:  # nothing has loaded it yet, so it may be no tokenizer
+            _ = self._inner
         added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
         self._added, named = added, self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
@@ -139,9 +128,29 @@ class LibraryTokenizer(Tokenizer):
             self.end = added[end]
             if not files:  # with side files, a chat template gets only their eos_token
                 self._settings["eos_token"] = end
-        self.start = self._start_ids()
 
-    def _start_ids(self) -> tuple[int, ...]:
+    @cached_property
+    def _inner(self) -> Any:
+        """A large one takes a second to build, and an export never needs it."""
+        library = import_extra("tokenizers", f"The tokenizer {self._path}")
+        try:
+            inner = library.Tokenizer.from_buffer(self.definition_file)
+        except Exception as error:  # the library raises nothing narrower
+            raise UsageError(f"{self._path} is not a tokenizer.json: {error!r}.") from error
+        if self._files and (model := self._definition["model"]).get("type") == "Unigram":
+            # The library's JSON reader rounds the scores, which breaks ties unlike Transformers.
+            scores = [tuple(entry) for entry in model["vocab"]]
+            options = model.get("unk_id"), model.get("byte_fallback", False)
+            inner.model = library.models.Unigram(scores, *options)
+        inner.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
+        return inner
+
+    @cached_property
+    def vocab_size(self) -> int:  # type: ignore[override]
+        return int(max(self._inner.get_vocab().values(), default=0)) + 1
+
+    @cached_property
+    def start(self) -> tuple[int, ...]:  # type: ignore[override]
         """What the post-processor puts before a text, such as Llama's <s>."""
         if not self._inner.num_special_tokens_to_add(False):
             return ()
