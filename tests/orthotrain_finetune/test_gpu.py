@@ -1,6 +1,10 @@
-"""Each kind of fine-tune in bf16 under a CUDA graph, against the same run in fp32 on a CPU."""
+"""Each kind of fine-tune in bf16 under a CUDA graph, against the same run in fp32 on a CPU.
+
+It may be three times as far from that as a run in bf16 on the CPU is.
+"""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -22,18 +26,25 @@ def pairs(count):
     ]
 
 
+def figures(session):
+    steps = [dict(session.step()) for _ in range(4)]
+    losses, norms = ([x[tag] for x in steps] for tag in ("train/loss", "train/grad_norm"))
+    return {"losses": torch.tensor([*losses, session.validate()]), "norms": torch.tensor(norms)}
+
+
 def assert_as_on_a_cpu(base, rows, folder, *overrides, captured=True):
     data = f"init_from={base}", f"data.path={write_rows(folder / 'rows.jsonl', rows)}"
     pace = "model.sequence_length=128", "trainer.batch_size=4", "optimizer.lr=1e-3"
     settings = *data, *pace, "trainer.steps=8", *overrides
-    exact = Session(orthotrain.load_config(*settings, "trainer.device=cpu"))
+    exact, rounded = (
+        figures(Session(orthotrain.load_config(*settings, "trainer.device=cpu", precision)))
+        for precision in ("trainer.precision=fp32", "trainer.precision=bf16")
+    )
     config = orthotrain.load_config(*settings, "trainer.device=cuda", "trainer.precision=bf16")
-    session = Session(copy.deepcopy(config))
-    for _ in range(4):
-        ours, expected = session.step(), exact.step()
-        assert ours["train/loss"] == pytest.approx(expected["train/loss"], rel=0.02)
-        assert ours["train/grad_norm"] == pytest.approx(expected["train/grad_norm"], rel=0.1)
-    assert session.validate() == pytest.approx(exact.validate(), rel=0.02)
+    ours = figures(session := Session(copy.deepcopy(config)))
+    for name, expected in exact.items():
+        error, yardstick = ((x[name] / expected - 1).norm() for x in (ours, rounded))
+        assert error < 3 * yardstick + torch.finfo(torch.bfloat16).eps, (name, ours, exact)
     assert session.run.result.cuda_graphs or not captured
 
     config.resume = str(session.save(folder / "run"))
@@ -42,6 +53,7 @@ def assert_as_on_a_cpu(base, rows, folder, *overrides, captured=True):
         assert resumed.step()["train/loss"] == session.step()["train/loss"]
     weights = resumed.model.state_dict(), session.model.state_dict()
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+    return ours
 
 
 def llama(folder, **settings):
@@ -51,7 +63,8 @@ def llama(folder, **settings):
 @pytest.mark.parametrize("adapter", [[], ["adapter.rank=16"]], ids=["whole", "adapter"])
 def test_dpo(tmp_path, adapter):
     base = llama(tmp_path / "base")
-    assert_as_on_a_cpu(base, pairs(60), tmp_path, "objective.name=dpo", *adapter)
+    ours = assert_as_on_a_cpu(base, pairs(60), tmp_path, "objective.name=dpo", *adapter)
+    assert ours["losses"][0] == pytest.approx(math.log(2))  # the reference rounds as the model does
 
 
 def test_distillation(tmp_path):

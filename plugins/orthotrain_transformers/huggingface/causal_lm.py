@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -111,8 +112,10 @@ def described(config_json: str, base: ModelConfig, source: str) -> tuple[ModelCo
     text = parsed(config_json, source)[0].get_text_config()
 
     def size(name: str, default: int) -> int:
-        value = getattr(text, name, None)
-        return value if type(value) is int and value > 0 else default
+        with suppress(AttributeError, RuntimeError):  # the latter if it differs by the layer
+            if type(value := getattr(text, name)) is int and value > 0:
+                return value
+        return default
 
     width, heads = size("hidden_size", base.width), size("num_attention_heads", 1)
     model = replace(

@@ -15,6 +15,7 @@ from orthotrain_transformers.shrinking import shrunken
 from orthotrain_transformers.verdicts import Verdict
 
 _LENGTHS = (7, 20, 13), (29, 11)  # of the documents in each row of the batch
+_WORDS = 10  # they repeat as in a text, so that a top-k among tokens meets its ties
 _ALIKE = 1e-4  # relative to the largest logit, in fp32
 _ALIKE_IN_BF16 = 2.0**-4
 _GENERATING = "cache", "bf16_weights"  # the ways that take no gradient
@@ -37,7 +38,8 @@ def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     plain = orthotrain.bind({"recompute": ops.names["recompute"]}, device=ops.device)
     runner, in_eval = (Runner(copy.deepcopy(small), plain, training=x) for x in (True, False))
     vocabulary, generator = text_part(small.config).vocab_size, torch.Generator().manual_seed(0)
-    rows = torch.randint(vocabulary, (2, 1 + sum(_LENGTHS[0])), generator=generator)
+    words = torch.randint(vocabulary, (_WORDS,), generator=generator)
+    rows = words[torch.randint(_WORDS, (2, 1 + sum(_LENGTHS[0])), generator=generator)]
     documents = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in _LENGTHS])
     batch = orthotrain.Batch(rows[:, :-1], rows[:, 1:], documents).to(ops.device)
     autocast = precision_name(ops.dtype) if ops.dtype.itemsize == 2 else None

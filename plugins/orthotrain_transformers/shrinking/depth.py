@@ -96,7 +96,7 @@ def shallower(fields: Fields, kinds: list[Hashable]) -> Iterator[Fields]:
     periods = {k: 2 for k, v in fields.items() if PERIOD.fullmatch(k) and type(v) is int and v > 2}
     if periods:
         offsets = {k: 1 for k, v in fields.items() if k.endswith("layer_offset") and v}
-        for count in (2, 4):
+        for count in (2, min(4, depth)):
             yield keep_layers(fields, list(range(count)), depth) | periods | offsets
     yield keep_layers(fields, sorted({*firsts, depth - 1}), depth)
     yield keep_layers(fields, list(range(firsts[-1] + 1)), depth)
