@@ -101,6 +101,9 @@ def outcome(kind: Any, folder: Path) -> tuple[str, str]:
     except orthotrain.UsageError as error:
         return "refused", error_summary(error)
     theirs = kind.from_pretrained(folder / "base", attn_implementation="eager")
+    for name, x in session.model.named_parameters():
+        if not x.requires_grad:  # `from_pretrained` thaws a table that its class has frozen
+            theirs.get_parameter(name.removeprefix("model.")).requires_grad_(False)
     loss, norm = own_step(theirs, session.batch(1))
     metrics = session.step()
     errors = abs(metrics["train/loss"] / loss - 1), abs(metrics["train/grad_norm"] / norm - 1)

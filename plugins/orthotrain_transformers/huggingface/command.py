@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from orthotrain import importing_torch
 from orthotrain_transformers.huggingface import DTYPES
 
 
@@ -36,6 +37,7 @@ def main(argv: list[str]) -> None:
     run, out = options.pop("run"), options.pop("out").expanduser()
 
     # Only now, so that `--help` doesn't wait for torch.
-    from orthotrain_transformers.huggingface.export import export_run
+    with importing_torch():
+        from orthotrain_transformers.huggingface.export import export_run
 
     print(f"Exported {run} ({export_run(run, out, **options).progress}) to {out}")
