@@ -255,7 +255,7 @@ class FullSize(Check):
         twin = calls.session
         config, model, last = twin.config, twin.model, twin.config.trainer.steps
         seed_generators(config.seed, twin.device)  # for a model or a kernel that draws from them
-        add_noise(model, config.seed)
+        add_noise(model, config.seed, twin.device)
         for weight in (x for x in model.parameters() if x.requires_grad):
             weight.register_post_accumulate_grad_hook(_drop_gradient)
         scale = FP16_LOSS_SCALE if twin.ops.dtype == torch.float16 else 1.0

@@ -76,19 +76,20 @@ class Target:
         return (self.measure(name, got[name]) for name in self.truth)
 
 
-def add_noise(model: nn.Module, seed: int) -> None:
-    """Add noise to the weights.
+def add_noise(model: nn.Module, seed: int, device: torch.device | None = None) -> None:
+    """Add noise to the weights. It is drawn on `device`, or else on the CPU.
 
     Freshly initialised weights hide faults: attention is almost uniform, norms scale by exactly 1,
     and biases are 0.
     """
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(device or "cpu").manual_seed(seed)
     # A frozen embedding is left alone, since it may be a table of rotations.
     tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
     learned = (x for x in model.parameters() if x.requires_grad or x not in tables)
     for weight in (x.detach() for x in learned if x.is_floating_point()):
         std = max(weight.shape[1:].numel(), 1) ** -0.5 if weight.ndim > 1 else 0.1
-        weight.add_((torch.randn(weight.shape, generator=generator) * std).to(weight))
+        noise = torch.randn(weight.shape, generator=generator, device=generator.device)
+        weight.add_((noise * std).to(weight))
         weight.copy_(weight.float())  # a float64 model must get the same weights as an fp32 one
 
 
