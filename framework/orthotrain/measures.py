@@ -83,3 +83,10 @@ def value_range(x: Tensor) -> tuple[float, float]:
 def is_wide_float(x: object) -> bool:
     """Whether it is a float tensor of 16 bits or more. FP8 has no arithmetic, and must stay FP8."""
     return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1
+
+
+def is_finite(x: Tensor) -> Tensor:
+    """Whether all its values are. `isfinite` would make several tensors of its size."""
+    if x.is_floating_point() and x.itemsize > 1 and x.numel():
+        x = torch.stack(x.detach().aminmax())
+    return x.isfinite().all()

@@ -45,7 +45,7 @@ from orthotrain.runs.folder import (
 )
 from orthotrain.runs.model_files import with_stop_ids
 from orthotrain.runs.run import Run, RunResult
-from orthotrain.system.disk import require_utf8, save_tensors
+from orthotrain.system.disk import file_checksum, require_utf8, save_tensors
 from orthotrain.system.lazy_tensors import LazyTensors
 from orthotrain.system.world import World
 from orthotrain.tokenizer import ChatTemplate, Tokenizer, load_tokenizer
@@ -217,7 +217,7 @@ def save_checkpoint(run: Run, kind: str, corpus: str, parts: Parts, writers: Wor
             "kept": kind == "step" and every > 0 and run.step % every == 0,
             "corpus": corpus,
             "result": asdict(run.result),
-            "crc32": {name: _checksum(files[name]) for name in others} | checksums,
+            "crc32": {name: file_checksum(files[name]) for name in others} | checksums,
         }
         write_json(draft / MANIFEST, manifest | {"record_crc32": _record_checksum(manifest)})
         for path in *draft.rglob("*"), draft:
@@ -232,7 +232,7 @@ def save_checkpoint(run: Run, kind: str, corpus: str, parts: Parts, writers: Wor
         _together(begin if is_first else None, writers)
         for part, tensors in parts.items():
             paths = [draft / name for name in _file_names(part, writers.size)]
-            checksums |= _write_shards(paths, _on_host(tensors), writers)
+            checksums |= _write_shards(paths, tensors, writers)
         _together(finish if is_first else None, writers)
     except OSError as error:
         if is_first:
@@ -260,14 +260,14 @@ def _write_shards(paths: list[Path], own: dict[str, Tensor], world: World) -> di
     """Returns each file's checksum. The first rank writes for any that can't see its folder."""
 
     def write(rank: int, tensors: dict[str, Tensor]) -> int:
-        save_tensors(tensors, paths[rank])
+        checksum = save_tensors(tensors, paths[rank])
         _sync(paths[rank])
-        return _checksum(paths[rank])
+        return checksum
 
     sees_folder = world.rank == 0 or paths[0].parent.is_dir()
     checksums = _together(partial(write, world.rank, own) if sees_folder else None, world)
     for rank in [rank for rank, checksum in enumerate(checksums) if checksum is None]:
-        content = world.to_first(rank, save(own) if world.rank == rank else b"")
+        content = world.to_first(rank, save(_on_host(own)) if world.rank == rank else b"")
         for_them = partial(write, rank, load(content)) if world.rank == 0 else None
         checksums[rank] = _together(for_them, world)[0]
     return {path.name: checksum for path, checksum in zip(paths, checksums, strict=True)}
@@ -371,7 +371,7 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
     needed = {CONFIG, *(name for part in parts for name in _file_names(part, shards))}
     needed |= {file.name for file in folder.glob("tokenizer*.json")}
     for name in sorted(checksums.keys() | needed):
-        if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]:
+        if not (folder / name).is_file() or file_checksum(folder / name) != checksums[name]:
             return str(name)
     return None
 
@@ -413,14 +413,6 @@ def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         return zlib.crc32(b"".join(pool.map(of, sorted(readers))))
-
-
-def _checksum(file: Path) -> int:
-    checksum = 0
-    with file.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _sync(path: Path) -> None:

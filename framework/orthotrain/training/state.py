@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from orthotrain.measures import is_finite
 from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start
@@ -87,7 +88,7 @@ class TrainingState:
     def _check_weights(self) -> None:
         """Fail the run if any aren't finite, and note in its result whether its base is intact."""
         model = self.run.model
-        finite = torch.stack([local(p).isfinite().all() for p in model.parameters()])
+        finite = torch.stack([is_finite(local(p)) for p in model.parameters()])
         if self.world.largest(int(not finite.all())):
             raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
         sums = map(torch.equal, self.base_sums, row_sums(model, self.base))

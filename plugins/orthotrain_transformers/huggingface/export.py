@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from orthotrain import (
@@ -206,7 +205,7 @@ def _write_folder(
                 file.rename(out / file.name)
         else:
             partial.rename(out)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise UsageError(f"{out} can't be written: {error}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -61,7 +61,7 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)  # another machine may lack the run's folder
         save_tensors(tensors, path, {"call": json.dumps(description, default=str)})
-    except (OSError, SafetensorError) as error:  # a full disk must not hide the fault
+    except OSError as error:  # a full disk must not hide the fault
         return labelled_lines({"Tensors": f"not saved: {error}"})
     return labelled_lines(
         {"Tensors": path, "Replay": f"orthotrain replay {shlex.quote(str(path))}"}
