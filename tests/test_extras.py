@@ -4,7 +4,7 @@ from importlib.metadata import PathDistribution
 
 import pytest
 
-from orthotrain import DataConfig, UsageError, install_command, load_corpus
+from orthotrain import DataConfig, UsageError, install_command, load_corpus, load_model
 from orthotrain.system import extras
 
 METADATA = """Name: orthotrain
@@ -57,3 +57,11 @@ def test_a_tokenizer_that_needs_the_extra_is_refused_in_that_line_alone(tmp_path
         load_corpus(DataConfig(tokenizer=str(tmp_path)))
     (line,) = str(raised.value).splitlines()
     assert line.endswith(install_command("hf"))
+
+
+def test_a_model_that_needs_the_extra_is_refused_with_its_command(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UsageError, match=r"decoder can't be, needs the package") as raised:
+        load_model(tmp_path)
+    assert str(raised.value).endswith(f"Add the hf extra: {install_command('hf')}")

@@ -125,7 +125,7 @@ class OtherFamily(HubSource):
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        import_extra("transformers", "hf", f"{source}, which orthotrain's decoder can't be,")
+        import_extra("transformers", f"{source}, which orthotrain's decoder can't be,")
         self._json = json.dumps(self._config)
         self._causal_lm = import_module("orthotrain_transformers.huggingface.causal_lm")
         self.as_trained()  # which refuses a config that can't be used
