@@ -21,31 +21,61 @@ import tomllib
 import urllib.request
 from pathlib import Path
 
-from small_runs import CheckFailed, Job, expect, write_chats, write_tokenizer
+from small_runs import CheckFailed, Job, expect, write_chats, write_pairs, write_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIEF = "trainer.steps=3 trainer.eval_tokens=500 trainer.sample_tokens=0"
 TINY = "model.layers=1 model.width=32 model.mlp_width=48 model.sequence_length=16"
+PROGRAM = """import sys, torch
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(8, 1), torch.randn(8, 8)
+optimizer, parts = torch.optim.AdamW(model.parameters()), int(sys.argv[1])
+while True:
+    for part in rows.chunk(parts):
+        (model(part).square().mean() / parts).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 
 WITHOUT_EXTRAS = [
     "orthotrain --version",
+    # Train and sweep.
     f"orthotrain train data.path=input.txt hydra.run.dir=runs/first {BRIEF}",
     "orthotrain train resume=runs/first trainer.steps=5",
+    "orthotrain train branch_from=runs/first trainer.steps=7",
     "orthotrain sample runs/first --prompt 'To be'",
-    "orthotrain eval runs/first --data input.txt",
+    f"orthotrain train sweep=modern hydra.sweep.dir=runs/modern {BRIEF} {TINY}",
+    "orthotrain report runs/modern --compare",
+    f"orthotrain train -m hydra/sweeper=halving optimizer.lr=1e-3,1e-2 {BRIEF} {TINY}",
+    f"orthotrain train experiment=modern trainer.processes=2 trainer.strategy=fsdp {BRIEF} "
+    "hydra.run.dir=runs/sharded",
+    "orthotrain eval runs/sharded --data input.txt",
+    # Fine-tune.
     "orthotrain export runs/first exported",
-    f"orthotrain train -m ops.attention=composed,flash ops.recompute=off,on {BRIEF} {TINY}",
-    f"orthotrain train experiment=modern trainer.processes=2 trainer.strategy=fsdp {BRIEF}",
-    "orthotrain report runs",
+    "orthotrain preview init_from=runs/first data.path=chat.jsonl",
+    f"orthotrain train init_from=runs/first data.path=chat.jsonl adapter.rank=2 {BRIEF} "
+    "hydra.run.dir=runs/lora",
+    "orthotrain export runs/lora adapter --adapter",
+    f"orthotrain train init_from=runs/lora data.path=pairs.jsonl objective.name=dpo {BRIEF}",
+    "orthotrain train data.path=input.txt objective.name=distill "
+    f"+objective.options.teacher=runs/first {BRIEF} {TINY}",
+    # Gate my training.
+    "orthotrain record whole -- python program.py 1",
+    "orthotrain record split -- python program.py 2",
+    "orthotrain compare whole split",
+    # Ship a kernel.
     "orthotrain ops",
-    "orthotrain gate gate.op=rmsnorm",
     "orthotrain new-plugin mine",
+    "pip install -e ./mine",
+    "orthotrain gate ops.rmsnorm=mine gate.op=rmsnorm",
+    f"orthotrain train ops.rmsnorm=mine {BRIEF} {TINY}",
+    "pip uninstall --yes orthotrain-mine",
 ]
 # Each command needs its extra, and so must be refused without it.
 WITH_EXTRA = {
     "hf": [
         f"orthotrain train data.path=input.txt data.tokenizer=words {BRIEF} {TINY}",
-        f"orthotrain train data.path=chat.jsonl data.tokenizer=words {BRIEF}",
+        f"orthotrain train init_from=gpt2 data.path=chat.jsonl adapter.rank=2 {BRIEF}",
     ],
     "data": [
         f"orthotrain train data.path=rows.parquet {BRIEF} {TINY}",
@@ -54,17 +84,21 @@ WITH_EXTRA = {
     "transformers": [
         "orthotrain gate subject=transformers:llama 'gate.only=\"batching=packed\"'",
     ],
-    "bench": [
-        "orthotrain report runs --plot curves.png",
-    ],
+    "bench": [],  # a benchmark goes on without a peer that it lacks
     "sweeps": [
         f"orthotrain train -m seed=1,2 hydra/launcher=joblib {BRIEF} {TINY}",
         f"orthotrain train -m seed=1 hydra/launcher=submitit_local {BRIEF} {TINY}",
         f"orthotrain train sweep=optuna hydra.sweeper.n_trials=2 {BRIEF} {TINY}",
+        "orthotrain report runs/modern --plot curves.png",
     ],
+    "tasks": ["orthotrain eval runs/first --tasks sums --include-path tasks --limit 4"],
 }
 # What else is run once an extra is there, before the commands above.
 FIRST = {
+    "hf": [
+        'python -c "import transformers as t; '
+        "t.GPT2LMHeadModel(t.GPT2Config.from_pretrained('gpt2')).save_pretrained('gpt2')\"",
+    ],
     "data": [
         'python -c "import pyarrow as a, pyarrow.parquet as p; '
         "p.write_table(a.table({'text': list(open('input.txt'))}), 'rows.parquet')\"",
@@ -72,7 +106,7 @@ FIRST = {
         "open('input.txt.zst', 'wb').write(zstd.compress(open('input.txt', 'rb').read()))\"",
     ],
     "bench": [
-        f"orthotrain bench bench.suite=step bench.peers=[llama] {TINY}",
+        f"orthotrain bench bench.suite=step bench.peers=[llama] adapter.rank=2 {TINY}",
     ],
 }
 
@@ -86,6 +120,7 @@ class Trial:
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": "",
             "ORTHOTRAIN_CACHE": str(folder / "cache"),
+            "HF_HOME": str(folder / "hf-home"),
             "HF_HUB_OFFLINE": "1",
         }
 
@@ -120,7 +155,20 @@ def write_inputs(folder: Path) -> None:
     for name in "rows.parquet", "input.txt.zst":  # `FIRST` writes these, once it can
         (folder / name).write_bytes(b"unread")
     write_chats(folder / "chat.jsonl", sums)
+    write_pairs(folder / "pairs.jsonl", sums)
     write_tokenizer(folder / "words")
+    (folder / "program.py").write_text(PROGRAM)
+
+    write_tokenizer(folder / "gpt2")  # `FIRST` writes its weights
+    shape = {"n_layer": 1, "n_head": 2, "n_embd": 32, "n_positions": 64, "vocab_size": 130}
+    config = {"model_type": "gpt2", "bos_token_id": 128, "eos_token_id": 129, **shape}
+    (folder / "gpt2/config.json").write_text(json.dumps(config))
+
+    task = {"task": "sums", "dataset_path": "json", "test_split": "train"}
+    task |= {"doc_to_text": "prompt", "doc_to_target": "chosen", "output_type": "loglikelihood"}
+    (folder / "tasks").mkdir()
+    rows = {"dataset_kwargs": {"data_files": "pairs.jsonl"}}
+    (folder / "tasks/sums.yaml").write_text(json.dumps(task | rows))
 
 
 def make_source(trial: Trial, kind: str) -> str:
@@ -166,12 +214,13 @@ def check_core(trial: Trial, source: str, pins: list[str]) -> None:
 
 
 def check_extra(trial: Trial, source: str, extra: str, pins: list[str]) -> None:
-    (advice,) = {trial.advice(command) for command in WITH_EXTRA[extra]}
+    whole = shlex.join(["pip", "install", f"orthotrain[{extra}] @ {source}"])
+    (advice,) = {trial.advice(command) for command in WITH_EXTRA[extra]} or {whole}
     before = trial.packages()
     try:
         trial.run(f"{advice} {shlex.join(pins)}")
         added = trial.packages()
-        trial.run(shlex.join(["pip", "install", f"orthotrain[{extra}] @ {source}"]))
+        trial.run(whole)
         expect(trial.packages() == added, f"`{advice}` doesn't add all of the {extra} extra")
         for command in FIRST.get(extra, []) + WITH_EXTRA[extra]:
             trial.run(command)

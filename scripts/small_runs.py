@@ -111,6 +111,14 @@ def write_chats(file: Path, exchanges: Iterable[tuple[str, str]]) -> None:
             print(json.dumps({"messages": messages}), file=stream)
 
 
+def write_pairs(file: Path, exchanges: Iterable[tuple[str, str]]) -> None:
+    """For each question, its answer is preferred to that answer written backwards."""
+    with file.open("w", encoding="utf-8") as stream:
+        for question, answer in exchanges:
+            pair = {"prompt": question, "chosen": answer, "rejected": f"{answer[::-1]}?"}
+            print(json.dumps(pair), file=stream)
+
+
 def write_tokenizer(folder: Path) -> None:
     """A tokenizer with a chat template, whose tokens are ASCII's characters and two markers."""
     tokens = [*map(chr, range(128)), "<start>", "<stop>"]
