@@ -21,11 +21,20 @@ import tomllib
 import urllib.request
 from pathlib import Path
 
-from small_runs import CheckFailed, Job, expect, write_chats, write_pairs, write_tokenizer
+from small_runs import (
+    DRAW_GPT2,
+    CheckFailed,
+    Job,
+    expect,
+    write_chats,
+    write_gpt2,
+    write_pairs,
+    write_tokenizer,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIEF = "trainer.steps=3 trainer.eval_tokens=500 trainer.sample_tokens=0"
-TINY = "model.layers=1 model.width=32 model.mlp_width=48 model.sequence_length=16"
+TINY = "model.layers=2 model.width=32 model.mlp_width=48 model.sequence_length=16"
 PROGRAM = """import sys, torch
 torch.manual_seed(0)
 model, rows = torch.nn.Linear(8, 1), torch.randn(8, 8)
@@ -95,10 +104,7 @@ WITH_EXTRA = {
 }
 # What else is run once an extra is there, before the commands above.
 FIRST = {
-    "hf": [
-        'python -c "import transformers as t; '
-        "t.GPT2LMHeadModel(t.GPT2Config.from_pretrained('gpt2')).save_pretrained('gpt2')\"",
-    ],
+    "hf": [shlex.join(["python", "-c", DRAW_GPT2])],
     "data": [
         'python -c "import pyarrow as a, pyarrow.parquet as p; '
         "p.write_table(a.table({'text': list(open('input.txt'))}), 'rows.parquet')\"",
@@ -135,6 +141,16 @@ class Trial:
         expect("Traceback" not in job.output, f"`{command}` printed a traceback. See {job.log}")
         return job.output
 
+    def run_all(self, commands: list[str]) -> None:
+        """A failure doesn't keep the later commands from being tried."""
+        failures = []
+        for command in commands:
+            try:
+                self.run(command)
+            except CheckFailed as failure:
+                failures.append(str(failure))
+        expect(not failures, "\n      ".join(failures))
+
     def packages(self) -> dict[str, str]:
         listed = json.loads(self.run("pip list --format=json").splitlines()[0])
         return {one["name"]: one["version"] for one in listed}
@@ -158,11 +174,7 @@ def write_inputs(folder: Path) -> None:
     write_pairs(folder / "pairs.jsonl", sums)
     write_tokenizer(folder / "words")
     (folder / "program.py").write_text(PROGRAM)
-
-    write_tokenizer(folder / "gpt2")  # `FIRST` writes its weights
-    shape = {"n_layer": 1, "n_head": 2, "n_embd": 32, "n_positions": 64, "vocab_size": 130}
-    config = {"model_type": "gpt2", "bos_token_id": 128, "eos_token_id": 129, **shape}
-    (folder / "gpt2/config.json").write_text(json.dumps(config))
+    write_gpt2(folder / "gpt2")
 
     task = {"task": "sums", "dataset_path": "json", "test_split": "train"}
     task |= {"doc_to_text": "prompt", "doc_to_target": "chosen", "output_type": "loglikelihood"}
@@ -208,8 +220,7 @@ def check_tensorboard(trial: Trial) -> None:
 
 def check_core(trial: Trial, source: str, pins: list[str]) -> None:
     trial.run(shlex.join(["pip", "install", f"orthotrain @ {source}", *pins]))
-    for command in WITHOUT_EXTRAS:
-        trial.run(command)
+    trial.run_all(WITHOUT_EXTRAS)
     check_tensorboard(trial)
 
 
@@ -222,8 +233,7 @@ def check_extra(trial: Trial, source: str, extra: str, pins: list[str]) -> None:
         added = trial.packages()
         trial.run(whole)
         expect(trial.packages() == added, f"`{advice}` doesn't add all of the {extra} extra")
-        for command in FIRST.get(extra, []) + WITH_EXTRA[extra]:
-            trial.run(command)
+        trial.run_all(FIRST.get(extra, []) + WITH_EXTRA[extra])
     finally:
         if new := trial.packages().keys() - before.keys():
             trial.run(shlex.join(["pip", "uninstall", "--yes", *new]))

@@ -27,6 +27,11 @@ SMALL = (
     "trainer.eval_tokens=256",
     "trainer.sample_tokens=0",
 )
+# A program that draws the weights for `write_gpt2(Path("gpt2"))`.
+DRAW_GPT2 = (
+    "import transformers as t; "
+    "t.GPT2LMHeadModel(t.GPT2Config.from_pretrained('gpt2')).save_pretrained('gpt2')"
+)
 
 
 class CheckFailed(Exception):
@@ -140,6 +145,14 @@ def write_tokenizer(folder: Path) -> None:
     folder.mkdir()
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_gpt2(folder: Path) -> None:
+    """All but the weights of a small model that runs as Transformers' own module."""
+    write_tokenizer(folder)
+    shape = {"n_layer": 1, "n_head": 2, "n_embd": 32, "n_positions": 64, "vocab_size": 130}
+    config = {"model_type": "gpt2", "bos_token_id": 128, "eos_token_id": 129, **shape}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def read_result(folder: Path) -> dict[str, Any]:
