@@ -58,7 +58,7 @@ TUNING = "init_from={inputs}/trunk", "model.sequence_length=48"
 AVERAGE = "examples.weight_average.Average"
 SHARING = "-m", "plugins.sweeps.jobs=4"  # with one thread each, several jobs share a process
 KINDS = {
-    "lora": [CHATS, *TUNING, "adapter.rank=4"],
+    "lora": [ROWS, *TUNING, "adapter.rank=4"],
     "dpo": [PAIRS, *TUNING, "objective.name=dpo", "optimizer.lr=1e-3"],
     "callbacks": [ROWS, f"trainer.callbacks=[{AVERAGE},check_kills.Budget]"],
     "branch": [ROWS, "branch_from={inputs}/trunk", "trainer.steps=96", "trainer.batch_size=3"],
@@ -275,10 +275,8 @@ def broken(trial: Trial, kills: int, chance: random.Random, unbroken: Unbroken) 
     moments = chance.choices(list(MOMENTS), [weight for _, weight in MOMENTS.values()], k=kills)
     landed = []
     for moment, first in zip(moments, firsts, strict=True):
-        place = (
-            None if trial.has_stopped() else trial.kill(moment, {*unbroken.steps[first:]}, chance)
-        )
-        if not place:
+        steps = set(unbroken.steps[first:])
+        if trial.has_stopped() or not (place := trial.kill(moment, steps, chance)):
             break
         landed.append(place)
     if not trial.has_stopped():
@@ -325,9 +323,7 @@ def main() -> None:
         sys.exit(f"{runs.count(None)} of {len(runs)} trials failed. Their files are in {folder}")
     shutil.rmtree(folder)
     counts = ", ".join(f"{places[place]} in {place}" for place in MOMENTS)
-    print(
-        f"{places.total()} kills ({counts}). All {len(runs)} runs and sweeps equal unbroken ones."
-    )
+    print(f"{places.total()} kills ({counts}). All {len(runs)} trials equal unbroken ones.")
 
 
 if __name__ == "__main__":
