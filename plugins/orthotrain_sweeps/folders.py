@@ -38,9 +38,10 @@ class Folders:
         self.command, self.sweep, self.swept = command, sweep, set(swept)
         self.root = Path(sweep.hydra.sweep.dir)
         self._taken: set[Path] = set()
-        found = sorted((path.parent for path in self.root.rglob(RESULT)), key=_shortest_first)
-        runs = {path: run for path in found if (run := read_run(path))}
-        self._earlier = {path: (run, read_record(path / JOB)) for path, run in runs.items()}
+        # A job that was killed as it started has its record, and no run yet.
+        found = {path.parent for name in (RESULT, JOB) for path in self.root.rglob(name)}
+        left = {x: (read_run(x), read_record(x / JOB)) for x in sorted(found, key=_shortest_first)}
+        self._earlier = {path: one for path, one in left.items() if one[0] or "settings" in one[1]}
 
     def compose(self, overrides: Sequence[str]) -> Job:
         loader = GlobalHydra.instance().config_loader()
@@ -132,9 +133,11 @@ def _plugin_defaults(name: str, options: type) -> Settings:
 
 
 def _stored_settings(
-    run: RunSummary, record: Settings, config: Config, asked: Settings
+    run: RunSummary | None, record: Settings, config: Config, asked: Settings
 ) -> Settings:
     """What a run was asked for. Its config.json also has what it filled in, so job.json counts."""
+    if not run:
+        return dict(record["settings"])
     stored = _changed(run.settings, config, asked if config.init_from else ())
     if isinstance(settings := record.get("settings"), dict):
         if settings.get("init_from") and _STEPS not in settings:

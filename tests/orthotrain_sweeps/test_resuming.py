@@ -74,6 +74,17 @@ def test_a_folder_name_that_two_jobs_would_share_is_refused(tmp_path, capsys):
     assert result(tmp_path / "seed-0")["steps"] == 2
 
 
+@pytest.mark.parametrize("written", [["job.json"], ["job.json", "config.json"]])
+def test_a_job_that_was_killed_as_it_started_keeps_its_folder(written, tmp_path):
+    named = *PLAIN, "resume=auto", "hydra.sweep.subdir=seed-${seed}", "trainer.steps=2"
+    sweep(tmp_path / "whole", *named)
+    (killed := tmp_path / "killed/seed-0").mkdir(parents=True)
+    for name in written:
+        shutil.copy(tmp_path / "whole/seed-0" / name, killed)
+    sweep(killed.parent, *named)
+    assert_same_weights(killed, tmp_path / "whole/seed-0")
+
+
 def test_a_sweep_of_the_last_release_resumes_and_reports(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(RECORDED / "0.2.0/data", "data")
