@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -235,6 +236,28 @@ def test_a_callback_stops_every_rank(tmp_path):
     assert [result(tmp_path)[x] for x in ("status", "steps", "error")] == ["stopped", 3, "enough"]
     assert curve(tmp_path, "val/loss")[0][0] == 3
     assert exit_status("sample", tmp_path, "--max-tokens", 1) == 0
+
+
+class Copying(orthotrain.Listener):
+    """Keeps the folder as a kill after each event would leave it."""
+
+    def on_start(self, run):
+        shutil.copytree(run.folder, run.folder.with_name(f"started-{run.step}"))
+
+    def on_checkpoint(self, run, folder):
+        shutil.copytree(run.folder, run.folder.with_name(folder.name))
+
+
+def test_a_run_that_is_killed_as_it_stops_goes_no_further_unless_it_had_stopped(tmp_path):
+    run = tmp_path / "run"
+    Trainer(small_config(), run, callbacks=[seams.StopAt3()], listeners=[Copying()]).fit()
+    for killed in tmp_path / "best-00000003", tmp_path / "step-00000003":
+        ended = Trainer.resuming(killed, callbacks=[seams.StopAt3()]).fit()
+        assert (ended.status, ended.steps, ended.error) == ("stopped", 3, "enough")
+        assert_same_weights(killed, run)
+    Trainer.resuming(run, callbacks=[seams.StopAt3()], listeners=[Copying()]).fit()
+    ended = Trainer.resuming(tmp_path / "started-3", callbacks=[seams.StopAt3()]).fit()
+    assert (ended.status, ended.steps, ended.error) == ("finished", 8, None)
 
 
 class Misnamed(Callback):

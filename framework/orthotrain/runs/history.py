@@ -47,6 +47,7 @@ class History:
     best: Checkpoint | None = None  # up to `latest`; or, without that, a killed run's only one
     best_val_loss: float | None = None  # over the steps up to `latest`
     config: Config | None = None  # what the run has trained with, if it got as far as training
+    stopping: str | None = None  # why it was about to stop at `latest`, if it was killed just then
 
     @classmethod
     def read(cls, folder: Path | None, config: Config) -> "History":
@@ -65,11 +66,13 @@ class History:
         if not best and lowest is not None:
             log.warning("The weights that had the best loss so far, %.4f, are gone.", lowest)
 
+        result = read_json(folder / RESULT)
+        stopping = result.get("stopping") if latest and latest.step == result.get("steps") else None
         earlier = checkpoint.config if (checkpoint := latest or best) else None
-        if earlier or read_json(folder / RESULT).get("ops"):
+        if earlier or result.get("ops"):
             with suppress(UsageError):  # the folder's has any change that came after the checkpoint
                 earlier = read_config(folder)
-        return cls(folder, latest, best, lowest, earlier)
+        return cls(folder, latest, best, lowest, earlier, stopping)
 
     def best_needs_scoring(self, config: Config) -> bool:
         """Whether the best loss so far may not be what a validation would now make of it."""
@@ -95,6 +98,7 @@ class History:
     def result_so_far(self, config: Config) -> RunResult:
         assert self.latest
         result = replace(self.latest.result, status="running", best_val_loss=self.best_val_loss)
+        result.stopping = None
         # A checkpoint of release 0.1.0 has no count of tokens.
         tokens = config.trainer.batch_size * config.model.sequence_length
         result.tokens_seen = result.tokens_seen or result.steps * tokens

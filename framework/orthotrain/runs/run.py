@@ -54,6 +54,7 @@ class RunResult:
     versions: dict[str, str] = field(default_factory=dict)  # of Python and the packages that matter
     git_commit: str | None = None  # of the directory that the run was started from
     git_dirty: bool | None = None  # whether a tracked file there differed from that commit
+    stopping: str | None = None  # the reason given to `run.stop`, until the run has stopped
     error: str | None = None  # why it was stopped, was declined or failed
 
 

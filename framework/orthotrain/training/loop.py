@@ -51,19 +51,24 @@ class Loop:
 
     def train(self) -> RunResult:
         run, result = self.run, self.run.result
+        if run.step < run.config.trainer.steps:
+            result.stopping = self.session.world.from_first(self.session.history.stopping)
         with restoring_generators(run.ops.device):
             try:
                 # Signals are deferred first, so a run that has announced itself always saves.
                 with self.session.record.attempt(), deferring_signals() as request:
                     self.listeners.notify("on_start")
-                    self._take_steps(request)
+                    if result.stopping is None:
+                        self._take_steps(request)
+                    else:
+                        run.stop(result.stopping)
                     if run.step < run.config.trainer.steps and run.stop_reason is None:
                         result.status = "paused"
                         return result
                     self._sample()
                     is_done = run.step == run.config.trainer.steps
                     result.status = "finished" if is_done else "stopped"
-                    result.error = None if is_done else run.stop_reason
+                    result.error, result.stopping = None if is_done else run.stop_reason, None
                     return result
             finally:
                 self.speed.finish()
@@ -103,6 +108,9 @@ class Loop:
             if validates or ends:
                 self._validate(may_be_best=is_sound)
             ends = ends or run.stop_reason is not None
+            if run.stop_reason is not None:  # a kill after the checkpoint must not undo the stop
+                run.result.stopping = run.stop_reason if step < trainer.steps else None
+                session.record.write_result()
             if is_sound and (saves or ends or is_overdue):
                 self._save("step" if saves or ends else "recent")
             session.record.write_result(may_wait=not keeps)
