@@ -123,7 +123,7 @@ def start(
     for pair in gl.static_range(1, len(pairs)):
         steps += gl.cdiv(pairs[pair][0].shape[1], DEPTH)
     xs, weights = _buffers_for(x, SLOTS), _buffers_for(weight, SLOTS)
-    ring, end = Ring(xs, weights, _barriers(1), _barriers(2)), x.shape[0]
+    ring, end = Ring(xs, weights, barriers(SLOTS, 1), barriers(SLOTS, 2)), x.shape[0]
     gl.warp_specialize(
         [
             (_run_group, (WORK, Group(0, SPREAD, steps, tiling, ring, end), given)),
@@ -158,10 +158,10 @@ def outbox_for(output: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(made.index(slot), ARRIVALS)
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for one in gl.static_range(COUNT):
+        mbarrier.init(made.index(one), ARRIVALS)
     hopper.fence_async_shared()
     return made
 
@@ -186,7 +186,9 @@ def below_the_matrix(group: Group) -> Spot:
 @gluon.jit
 def _slot(group: Group, turn: gl.tensor, step: gl.tensor) -> gl.tuple:
     """A step's slot, and its barriers' phase, which flips with each trip round the ring."""
-    item = (turn * group.steps + step).to(gl.uint32)
+    # Seeing that slots recur, Triton 3.9 would keep all their addresses in registers, and spill.
+    item = turn * group.steps + step
+    item = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [item], gl.uint32, False, 1)
     return (item % SLOTS).to(gl.int32), (item // SLOTS & 1).to(gl.int32)
 
 
@@ -270,11 +272,11 @@ def after(group: Group, sums: gl.tensor, turn: gl.tensor, step: gl.tensor) -> gl
 @gluon.jit
 def quarter(tile: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
     """PART_COLUMNS of a tile's columns. Each thread already has its share of them."""
-    return _halves(_halves(tile)[WHICH // 2])[WHICH % 2]
+    return halves(halves(tile)[WHICH // 2])[WHICH % 2]
 
 
 @gluon.jit
-def _halves(x: gl.tensor) -> gl.tuple:
+def halves(x: gl.tensor) -> gl.tuple:
     return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
 
 
@@ -300,12 +302,24 @@ def store(
 def store_quarter(
     output: gl.tensor, spot: Spot, values: gl.tensor, outbox: gl.tensor, PART: gl.constexpr
 ) -> None:
-    at = spot.row, spot.tile_column * COLUMNS + PART * PART_COLUMNS
-    store(output, at, values, outbox, PART, QUARTERS)
+    store(output, corner(spot, PART), values, outbox, PART, QUARTERS)
 
 
 @gluon.jit
-def store_tiles(group: Group, output: gl.tensor, columns: gl.tensor = None) -> None:
+def corner(spot: Spot, PART: gl.constexpr) -> gl.tuple:
+    """The first row and column of a tile's quarter."""
+    return spot.row, spot.tile_column * COLUMNS + PART * PART_COLUMNS
+
+
+@gluon.jit
+def _unchanged(x: gl.tensor) -> gl.tensor:
+    return x
+
+
+@gluon.jit
+def store_tiles(
+    group: Group, output: gl.tensor, columns: gl.tensor = None, FUNCTION: gl.constexpr = _unchanged
+) -> None:
     """The work of a plain product. Past `columns`, if that is given, it stores -inf."""
     outbox = outbox_for(output)
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
@@ -313,14 +327,14 @@ def store_tiles(group: Group, output: gl.tensor, columns: gl.tensor = None) -> N
     for turn in range(turns(group)):
         for part in gl.static_range(QUARTERS):
             sums = advance(group, sums, turn, part, QUARTERS)
-            store_quarter(output, spot, quarter(held, part), outbox, part)
+            store_quarter(output, spot, FUNCTION(quarter(held, part)), outbox, part)
         spot = spot_of(group, turn)
         sums = complete(group, sums, turn, QUARTERS)
         if columns is not None:
             sums = without_padding(sums, columns - spot.tile_column * COLUMNS)
         held = sums.to(outbox.dtype)
     for part in gl.static_range(QUARTERS):
-        store_quarter(output, spot, quarter(held, part), outbox, part)
+        store_quarter(output, spot, FUNCTION(quarter(held, part)), outbox, part)
 
 
 @gluon.jit
