@@ -1,4 +1,4 @@
-"""`ops.mlp=fused`: the activation's output isn't kept, since backward computes it again."""
+"""`ops.mlp=fused`: only one of the activation's input and output is kept for backward."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from orthotrain import LowRankSum, custom_op
 from orthotrain_triton import activations
 from orthotrain_triton.hopper import MIN_WIDTH
 from orthotrain_triton.hopper.compilers import suits_gluon
+from orthotrain_triton.launching import suits_tma
 from orthotrain_triton.products import as_rows
 from orthotrain_triton.projection import Plan, against, multiply, narrow, prepare, through, unpack
 
@@ -49,6 +50,32 @@ def _forward_on_hopper(
     return y, projected, x.new_empty(0) if down_thin is None else down_thin
 
 
+@custom_op("orthotrain_triton::relu2_projection")
+def _relu2(x: Tensor, up: Tensor) -> Tensor:
+    from orthotrain_triton.hopper import relu2
+
+    return relu2.forward(x, up)
+
+
+@custom_op("orthotrain_triton::relu2_backward")
+def _relu2_backward(dy: Tensor, down: Tensor, hidden: Tensor) -> Tensor:
+    from orthotrain_triton.hopper import relu2
+
+    if not suits_tma(dy := as_rows(dy)):
+        dy = dy.clone(memory_format=torch.contiguous_format)
+    return relu2.backward(dy, down, hidden)
+
+
+@_relu2.register_fake
+def _(x: Tensor, up: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], up.shape[0]))
+
+
+@_relu2_backward.register_fake
+def _(dy: Tensor, down: Tensor, hidden: Tensor) -> Tensor:
+    return hidden.new_empty(hidden.shape)
+
+
 @_activate.register_fake
 def _(projected: Tensor, width: int, activation: str) -> Tensor:
     return projected.new_empty((*projected.shape[:-1], width))
@@ -66,13 +93,12 @@ def _(x: Tensor, gate_up: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]
     return x.new_empty(x.shape), x.new_empty((*rows, gate_up.shape[0])), thin
 
 
-def _suits_hopper(activation: str, x: Tensor, *others: Tensor | None) -> bool:
-    """Hopper's product takes a gated activation, and dense tensors whose rows are aligned."""
+def _suits_hopper(x: Tensor, *others: Tensor | None) -> bool:
+    """Hopper's products take dense tensors whose rows are aligned."""
     if torch.compiler.is_compiling():  # it can't see where a tensor starts
         return False
     tensors = [one for one in (x, *others) if one is not None]
-    fits = activation != "relu2" and x.shape[-1] >= MIN_WIDTH
-    fits = fits and all(one.is_contiguous() for one in tensors)
+    fits = x.shape[-1] >= MIN_WIDTH and all(one.is_contiguous() for one in tensors)
     return fits and suits_gluon("mlp", *map(as_rows, tensors))
 
 
@@ -86,27 +112,39 @@ class _Mlp(torch.autograd.Function):
         down, down_a, down_b = prepare(parts[3:], down_plan, x.dtype)
         thin = narrow(x, a)
         y: Tensor
-        if _suits_hopper(activation, x, gate_up, thin, b, down):  # outputs' rows are like down's
+        gated = activation != "relu2"
+        served = gated or (a is None and down_a is None and x.dtype == torch.bfloat16)
+        # The rows of the outputs are like down's.
+        on_hopper = served and _suits_hopper(x, gate_up, thin, b, down)
+        ctx.keeps_hidden = on_hopper and not gated
+        if ctx.keeps_hidden:
+            inner, down_thin = _relu2(x, gate_up), None
+            y = multiply(inner, down, None, None)
+        elif on_hopper:
             operands = x, gate_up, thin, b, down, down_a, down_b
-            y, projected, down_thin = _forward_on_hopper(*operands, activation)
+            y, inner, down_thin = _forward_on_hopper(*operands, activation)
         else:
-            projected = multiply(x, gate_up, thin, b)
-            hidden = _activate(projected, down.shape[1], activation)
+            inner = multiply(x, gate_up, thin, b)
+            hidden = _activate(inner, down.shape[1], activation)
             down_thin = narrow(hidden, down_a)
             y = multiply(hidden, down, down_thin, down_b)
         kept = x if up_plan.needs_input else None
-        ctx.save_for_backward(kept, projected, thin, down_thin, gate_up, a, b, down, down_a, down_b)
+        ctx.save_for_backward(kept, inner, thin, down_thin, gate_up, a, b, down, down_a, down_b)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, projected, thin, down_thin, *parts = ctx.saved_tensors
+        x, inner, thin, down_thin, *parts = ctx.saved_tensors
         up_plan, down_plan, wanted = ctx.up_plan, ctx.down_plan, ctx.needs_input_grad[0]
-        d_hidden, d_thin, d_down_b = through(dy, tuple(parts[3:]), down_thin, down_plan)
-        d_projected, hidden = _differentiate(
-            d_hidden, projected, ctx.activation, down_plan.needs_input
-        )
-        del d_hidden
+        if ctx.keeps_hidden:
+            hidden, d_thin, d_down_b = inner, None, None
+            d_projected = _relu2_backward(dy, parts[3], hidden)
+        else:
+            d_hidden, d_thin, d_down_b = through(dy, tuple(parts[3:]), down_thin, down_plan)
+            d_projected, hidden = _differentiate(
+                d_hidden, inner, ctx.activation, down_plan.needs_input
+            )
+            del d_hidden
         d_down = against(dy, d_thin, hidden, down_plan)
         dx, d_thin, d_b = through(d_projected, tuple(parts[:3]), thin, up_plan, wanted)
         d_gate_up = against(d_projected, d_thin, x, up_plan)

@@ -112,6 +112,16 @@ def cases() -> Iterator[Case]:
     yield Case("wide-low-rank", partial(wide, rank=40), size="medium")
     yield Case("wide-geglu", partial(wide, shape=(3, 840), activation="geglu"), size="medium")
     yield Case("wide-many-rows", partial(wide, shape=(4099, 840), hidden=2312), size="large")
+    relu2 = partial(wide, activation="relu2")
+    yield Case("wide-relu2", relu2, size="medium")
+    yield Case(
+        "wide-relu2-few-rows",
+        partial(relu2, shape=(2, 3, 520), hidden=8),
+        size="medium",
+        varied=True,
+    )
+    yield Case("wide-relu2-small-values", partial(relu2, shape=(3, 840), std=1e-3), size="medium")
+    yield Case("wide-relu2-many-rows", partial(relu2, shape=(4099, 840), hidden=2312), size="large")
     for name in "geglu", "relu2":
         other = partial(aligned, activation=name)
         yield Case(name, other, varied=True)
