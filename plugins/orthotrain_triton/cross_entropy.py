@@ -24,7 +24,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _capped(logits: tl.tensor, cap: tl.tensor, real: tl.tensor) -> tl.tuple:
+def capped(logits: tl.tensor, cap: tl.tensor, real: tl.tensor) -> tl.tuple:
     """The logits under the cap, if there is one, and its slope. Padding stays at -inf."""
     logits, slope = logits.to(tl.float32), 1.0
     if cap is not None:
@@ -55,7 +55,7 @@ def _cross_entropy_kernel(
         tl.store(factors + token, 1.0)
     row, target = logits + token.to(tl.int64) * padded, tl.load(targets + token)
     counts, known = target != -100, (target >= 0) & (target < vocabulary)
-    chosen, chosen_slope = _capped(tl.load(row + target, known, float("nan")), cap, True)
+    chosen, chosen_slope = capped(tl.load(row + target, known, float("nan")), cap, True)
 
     # Each thread keeps a running softmax of its own, so the loop needs no barrier.
     within = 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
@@ -63,7 +63,7 @@ def _cross_entropy_kernel(
     for first in range(0, padded, BLOCK):
         column = first + within
         x = tl.load(row + column, column < padded, float("-inf"))
-        x, _ = _capped(x, cap, column < vocabulary)
+        x, _ = capped(x, cap, column < vocabulary)
         new_tops = tl.maximum(tops, tl.max(x, 1))
         totals = totals * _exp(tops - new_tops) + tl.sum(_exp(x - new_tops[:, None]), 1)
         tops = new_tops
@@ -79,7 +79,7 @@ def _cross_entropy_kernel(
         blocks = tl.cdiv(padded, BLOCK)
         for done in range(blocks):
             column = (blocks - 1 - done) * BLOCK + within  # the last ones read are still cached
-            x, slope = _capped(tl.load(row + column, column < padded), cap, column < vocabulary)
+            x, slope = capped(tl.load(row + column, column < padded), cap, column < vocabulary)
             tl.store(row + column, _exp(x - top) * share * slope, column < padded)
         tl.debug_barrier()
         tl.store(row + target, (_exp(chosen - top) * share - gain) * chosen_slope, known)

@@ -69,7 +69,8 @@ def many_classes(draw):
 
 def wide_mlp(draw, *, rows, hidden, width=512, rank=0, **options):
     """A call of the MLP that Hopper's own kernels take."""
-    weights = draw.weight(2 * hidden, width, std=0.05), draw.weight(width, hidden, std=0.05)
+    projected = hidden if options.get("activation") == "relu2" else 2 * hidden
+    weights = draw.weight(projected, width, std=0.05), draw.weight(width, hidden, std=0.05)
     weights = [with_term(draw, weight, rank) if rank else weight for weight in weights]
     return Call(draw.activation(rows, width), *weights, **options)
 

@@ -113,6 +113,11 @@ def hopper(draw):
     yield from products_for_hopper(draw)
 
 
+def options_on_hopper(draw):
+    yield "mlp", wide_mlp(draw, rows=3, hidden=8, activation="relu2")
+    yield "loss", Call(*many_classes(draw).args, cap=15.0)
+
+
 if __name__ == "__main__":  # python -m tests.orthotrain_triton.offline 89=everything
     for capability, calls in (argument.split("=") for argument in sys.argv[1:]):
         draw = Inputs(torch.device("cpu"), torch.bfloat16)

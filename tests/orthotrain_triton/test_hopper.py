@@ -75,10 +75,12 @@ def test_attention_repeats_and_agrees_with_the_kernels_for_any_card(mask, kernel
     assert_steady_and_the_same_without_gluon(kernel("attention"), call, draw)
 
 
-@pytest.mark.parametrize(("activation", "width"), [("swiglu", 1000), ("geglu", 512)])
+@pytest.mark.parametrize(
+    ("activation", "width"), [("swiglu", 1000), ("geglu", 512), ("relu2", 512), ("relu2", 1000)]
+)
 def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, width, kernel, draw):
     call = wide_mlp(draw, rows=9001, hidden=2056, width=width, activation=activation)
-    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 1
+    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 1 + (activation == "relu2")
     assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
 
 
@@ -105,17 +107,18 @@ def test_selective_recompute_keeps_the_mlps_projections(mode, launches, kernel, 
     assert gluon_launches(PRODUCTS, recomputed, wide_mlp(draw, rows=3, hidden=8)) == launches
 
 
+@pytest.mark.parametrize("cap", [None, 15, 100.0])
 @pytest.mark.parametrize("gluon", [True, False])
-def test_the_loss_repeats_and_agrees_with_its_reference(gluon, kernel, draw):
+def test_the_loss_repeats_and_agrees_with_its_reference(gluon, cap, kernel, draw):
     hidden, weight = draw.activation(3000, 256), draw.weight(20_001, 256, std=0.2, narrow=True)
     hidden.detach()[::500] *= 20  # these tokens' losses are so large that they are computed again
-    call = Call(hidden, weight, draw.integers(3000, below=20_001))
+    call = Call(hidden, weight, draw.integers(3000, below=20_001), cap=cap)
     assert importlib.import_module("orthotrain_triton.hopper.loss").suits(hidden, weight)
     if gluon:
         assert gluon_launches(PRODUCTS, kernel("loss"), call) == 6  # two for each chunk
 
-    def in_fp32(hidden, weight, targets):
-        return BUILT_IN_OPS["loss"].reference(hidden.float(), weight.float(), targets)
+    def in_fp32(hidden, weight, targets, cap):
+        return BUILT_IN_OPS["loss"].reference(hidden.float(), weight.float(), targets, cap=cap)
 
     with nullcontext() if gluon else without_gluon():
         got = assert_steady(kernel("loss"), call, draw.device)

@@ -188,6 +188,13 @@ def _cases_with_options() -> Iterator[Case]:
     yield Case("cap-and-z-loss-tokens-1025", partial(both, shape=(1025, 32)), size="medium")
     blocks = partial(both, shape=(9, 8), vocabulary=33_001, logit_shift=-4)
     yield Case("cap-and-z-loss-vocabulary-33001", blocks, size="medium")
+    aligned = partial(both, shape=(129, 72), vocabulary=385)
+    yield Case("cap-aligned-past-a-tile", aligned, size="medium")
+    # The likeliest logits are far up the cap's curve, where its slope is small.
+    yield Case("cap-aligned-steep", partial(aligned, logit_shift=45, cap=15.0), size="medium")
+    yield Case("cap-aligned-large-logits", partial(aligned, std=60, cap=50.0), size="medium")
+    many = partial(both, shape=(4099, 64), vocabulary=16385, cap=15.0)
+    yield Case("cap-many-tokens-and-classes", many, size="large")
 
 
 def properties() -> Iterator[Property]:

@@ -6,7 +6,8 @@ there are. So it skips the others, and the host needn't know, as in a CUDA graph
 The first product stores exp(logit - the target's logit), not the logit. A row of those is the
 logits' gradient, but for its target's entry and for one factor, which the two later products can
 apply instead. So no kernel has to read the logits again. The stored values need fp32's range, which
-bf16 has and fp16 lacks. In fp16, under a cap, and past that range, it stores the logits themselves.
+bf16 has and fp16 lacks. In fp16, and past that range, it stores the logits themselves. Under a cap,
+the powers are those of the capped logits, and each is stored times the cap's slope.
 
 The kernels here are in plain Triton. logits.py has a faster first product in Gluon, and
 loss_gradients.py has the other two.
@@ -18,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from orthotrain_triton.cross_entropy import cross_entropy
+from orthotrain_triton.cross_entropy import capped, cross_entropy
 from orthotrain_triton.hopper import LOG2_E, LOGITS_BAND, TILE_COLUMNS, TILE_DEPTH, TILE_ROWS
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.hopper.loss_gradients import add_to_weight_gradient, fill_hidden_gradient
@@ -27,6 +28,7 @@ from orthotrain_triton.products import place
 
 WARPS, STAGES = 8, 4  # with half a tile on its way out, they take 224 KiB of shared memory
 LARGEST_TOTAL = tl.constexpr(2.0**80)  # of a row's powers; it means a loss of 55
+LARGEST_CAP = 256  # logits.py's tanh is off by about 2**-22, which the cap multiplies
 
 Settings = tuple[int, float | None, float, float]  # the vocabulary, the cap, the z-loss, the gain
 
@@ -74,6 +76,7 @@ def _targets_kernel(
     weight: tl.tensor,
     targets: tl.tensor,
     chosen: tl.tensor,  # each target's logit; inf where it is ignored, which makes the row zeros
+    cap: tl.tensor,
     vocabulary: tl.tensor,
     width: tl.tensor,
 ) -> None:
@@ -86,7 +89,7 @@ def _targets_kernel(
         w = tl.load(weight + target * width + column, inside, 0.0).to(tl.float32)
         sums += w * tl.load(hidden + token * width + column, inside, 0.0).to(tl.float32)
     otherwise = tl.where(target == -100, float("inf"), float("nan"))
-    tl.store(chosen + token, tl.where(known, tl.sum(sums), otherwise))
+    tl.store(chosen + token, tl.where(known, capped(tl.sum(sums), cap, True)[0], otherwise))
 
 
 @triton.jit(do_not_specialize=["tokens", "count"])
@@ -98,6 +101,7 @@ def _product_kernel(
     targets: tl.tensor,
     chosen: tl.tensor,  # None to store the logits, with -inf in the padding
     sums: tl.tensor,  # (tiles across, tokens), without the targets' own entries
+    cap: tl.tensor,
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     width: tl.tensor,
@@ -119,8 +123,10 @@ def _product_kernel(
             shift = tl.load(chosen + token, token < tokens, 0.0) * LOG2_E
             target = tl.load(targets + token, token < tokens, 0).to(tl.int32) - column
             is_other = (within < vocabulary - column) & (within != target[:, None])
-            values = tl.where(is_other, tl.exp2(logits * LOG2_E - shift[:, None]), 0.0)
+            under_cap, slope = capped(logits, cap, True)
+            values = tl.where(is_other, tl.exp2(under_cap * LOG2_E - shift[:, None]), 0.0)
             tl.store(sums + tile_column * tokens + token, tl.sum(values, 1), token < tokens)
+            values *= slope
         halves = values.to(out.dtype).reshape(ROWS, 2, COLUMNS // 2)
         left, right = tl.split(halves.permute(0, 2, 1))
         out.store([row, column], left)
@@ -140,6 +146,7 @@ def _finish_kernel(
     tiles: tl.tensor,
     vocabulary: tl.tensor,
     padded: tl.tensor,
+    cap: tl.tensor,
     z_loss: tl.tensor,
     gain: tl.tensor,
     ROWS: tl.constexpr,
@@ -155,14 +162,18 @@ def _finish_kernel(
     if others > LARGEST_TOTAL:
         tl.atomic_max(redo, (tl.program_id(0) // ROWS + 1) * ROWS)
     total = 1 + others
-    logsumexp = tl.load(chosen + token) + tl.log(total)
+    logit = tl.load(chosen + token)
+    logsumexp = logit + tl.log(total)
     tl.store(losses + token, tl.log(total) + z_loss * logsumexp * logsumexp, counts)
     # The gradient is multiple · softmax - one_hot. The next lines divide by `multiple`, so it is
     # kept away from 0.
     multiple = 1 + 2 * z_loss * logsumexp
     multiple = tl.where(tl.abs(multiple) < 2.0**-24, 2.0**-24, multiple)
     known = (target >= 0) & (target < vocabulary)
-    tl.store(powers + token * padded + target, (multiple - 1 - others) / multiple, known)
+    entry = (multiple - 1 - others) / multiple
+    if cap is not None:
+        entry *= 1 - (logit / cap) * (logit / cap)
+    tl.store(powers + token * padded + target, entry, known)
     tl.store(factors + token, tl.where(counts, gain * multiple / total, 0.0))
 
 
@@ -186,7 +197,7 @@ def fill(
         rows = slice(chunk * size, (chunk + 1) * size)
         x = hidden.index_select(0, order[rows]).contiguous()
         out, labels, factors = buffer[: len(x)], ordered[rows], None
-        if cap is None and x.dtype != torch.float16:
+        if (cap or 0) <= LARGEST_CAP and x.dtype != torch.float16:
             factors = _fill_powers(out, losses[rows], x, weight, labels, count, redo, settings)
         with_logits = count if factors is None else redo
         _multiply(out, x, weight, with_logits, vocabulary)
@@ -208,17 +219,17 @@ def _fill_powers(
     settings: Settings,
 ) -> Tensor:
     """Fill `losses`, and `out` with the gradient but for a factor on each row. Returns those."""
-    (tokens, width), (vocabulary, _, z_loss, gain) = hidden.shape, settings
+    (tokens, width), (vocabulary, cap, z_loss, gain) = hidden.shape, settings
     chosen, factors = torch.empty_like(losses), torch.empty_like(losses)
     sums = losses.new_empty((triton.cdiv(vocabulary, TILE_COLUMNS), tokens))
-    launch(_targets_kernel, (tokens,), out, hidden, weight, targets, chosen, vocabulary, width)
-    _multiply(out, hidden, weight, count, vocabulary, (targets, chosen, sums))
+    launch(_targets_kernel, (tokens,), out, hidden, weight, targets, chosen, cap, vocabulary, width)
+    _multiply(out, hidden, weight, count, vocabulary, (targets, chosen, sums, cap))
     launch(
         _finish_kernel,
         (tokens,),
         out,
         *(out, sums, targets, chosen, losses, factors, redo),
-        *(tokens, len(sums), vocabulary, len(weight), z_loss, gain, TILE_ROWS),
+        *(tokens, len(sums), vocabulary, len(weight), cap, z_loss, gain, TILE_ROWS),
     )
     return factors
 
@@ -229,7 +240,7 @@ def _multiply(
     weight: Tensor,
     count: Tensor,
     vocabulary: int,
-    for_powers: tuple[Tensor | None, ...] = (None, None, None),  # `targets`, `chosen` and `sums`
+    for_powers: tuple[Tensor | float | None, ...] = (None,) * 4,  # targets, chosen, sums and cap
 ) -> None:
     if suits_gluon("loss", hidden, weight, out):
         from orthotrain_triton.hopper.logits import multiply
