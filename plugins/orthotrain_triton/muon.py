@@ -1,7 +1,8 @@
 """`ops.muon=fused`: a call's matrices have one shape, so each launch works on all of them.
 
 Two of a Newton-Schulz iteration's three products are symmetric, so a kernel computes one triangle
-of each and mirrors it. cuBLAS computes the third.
+of each and mirrors it. cuBLAS computes the third. Where a matrix is long, every second iteration
+is done on its small Gram matrix alone.
 """
 
 import torch
@@ -24,6 +25,7 @@ from orthotrain_triton.tensor_lists import (
 
 BLOCK = 2048  # elements that a program of the elementwise kernels takes
 LEAST_NORM = 1e-7
+LEAST_PAIRED_SIDE = 512  # a shorter one's products take less time than one more launch
 # The side of a tile, its depth, the warps and the stages. The large one fits in 99 KiB.
 LARGE_TILE, SMALL_TILE, FP32_TILE = (128, 64, 4, 3), (64, 64, 4, 4), (64, 32, 4, 2)
 
@@ -71,6 +73,7 @@ def _direction_kernel(
 @triton.jit
 def _symmetric_kernel(
     x: tl.tensor,  # (matrices, side, depth), or (matrices, depth, side) if TRANSPOSED
+    y: tl.tensor,  # like x
     out: tl.tensor,  # (matrices, side, side)
     side: tl.tensor,
     depth: tl.tensor,
@@ -83,18 +86,19 @@ def _symmetric_kernel(
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Compute x xᵀ. The programs take the tiles of its lower triangle, row by row."""
+    """Compute x yᵀ, which is symmetric. The programs take its lower triangle's tiles, by rows."""
     program, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row = ((tl.sqrt(8.0 * program + 2) - 1) / 2).to(tl.int32)
     column = program - row * (row + 1) // 2
     i, j = row * TILE + tl.arange(0, TILE), column * TILE + tl.arange(0, TILE)
     k = tl.arange(0, DEPTH)
-    x, out = x + matrix * side * depth, out + matrix * side * side
+    x, y = x + matrix * side * depth, y + matrix * side * depth
+    out += matrix * side * side
     if TRANSPOSED:
-        left, right = x + i[:, None] + k[None, :] * side, x + j[None, :] + k[:, None] * side
+        left, right = x + i[:, None] + k[None, :] * side, y + j[None, :] + k[:, None] * side
         advance = DEPTH * side
     else:
-        left, right = x + i[:, None] * depth + k[None, :], x + j[None, :] * depth + k[:, None]
+        left, right = x + i[:, None] * depth + k[None, :], y + j[None, :] * depth + k[:, None]
         advance = DEPTH
     total = tl.zeros((TILE, TILE), tl.float32)
     for first in range(0, depth, DEPTH):
@@ -139,11 +143,11 @@ def _weights_kernel(
 
 
 def _symmetric(
-    x: Tensor, polynomial: tuple[float, ...] = (), *, transposed: bool = False
+    x: Tensor, y: Tensor, polynomial: tuple[float, ...] = (), *, transposed: bool = False
 ) -> Tensor:
-    """x xᵀ for each matrix of a contiguous stack, or xᵀ x if `transposed`.
+    """x yᵀ for the matrices of contiguous stacks, or xᵀ y if `transposed`. It must be symmetric.
 
-    Given a polynomial (a, b, c), the matrices are symmetric and the result is a + b x + c x².
+    Given a polynomial (a, b, c), y is x, which is symmetric, and the result is a + b x + c x².
     """
     count, side, depth = x.mT.shape if transposed else x.shape
 
@@ -160,12 +164,30 @@ def _symmetric(
         _symmetric_kernel,
         (programs(tile), count),
         x,
-        *(x, out, side, depth, *map(float, polynomial or (0, 0, 0))),
+        *(x, y, out, side, depth, *map(float, polynomial or (0, 0, 0))),
         *(transposed, bool(polynomial), side % tile == 0 and depth % steps == 0, tile, steps),
         num_warps=warps,
         num_stages=stages,
     )
     return out
+
+
+def _newton_schulz(x: Tensor, iterations: int, coefficients: tuple[float, ...]) -> Tensor:
+    """An iteration takes x to p x, where p is a polynomial in x's Gram matrix g.
+
+    So the next one's Gram matrix is p g p, and x needn't be written between the two. In pairs that
+    is as precise as one at a time. In threes, it can have several times the error.
+    """
+    short, long = sorted(x.shape[1:])
+    tall, size = x.shape[1] > short, 2 if long >= 2 * short >= 2 * LEAST_PAIRED_SIDE else 1
+    for left in range(iterations, 0, -size):
+        gram = _symmetric(x, x, transposed=tall)
+        factor = _symmetric(gram, gram, coefficients)
+        if min(size, left) == 2:
+            gram = _symmetric(_symmetric(factor, gram), factor)
+            factor = _symmetric(_symmetric(gram, gram, coefficients), factor)
+        x = x @ factor if tall else factor @ x
+    return x
 
 
 def muon(
@@ -188,7 +210,7 @@ def muon(
     count, (rows, columns) = len(weights), weights[0].shape
     if rows * columns >= 2**31:
         raise Declined(f"ops.muon=fused takes fewer than 2**31 elements, not {rows} x {columns}.")
-    grid, tall = (triton.cdiv(rows * columns, BLOCK), count), rows > columns
+    grid = (triton.cdiv(rows * columns, BLOCK), count)
     with written_densely(weights, momenta, copies) as (weights, momenta, copies):
         lists = weights, momenta, dense(gradients), copies
         table = table_of(*(addresses(tensors, count) for tensors in lists), beside=lr)
@@ -202,9 +224,7 @@ def muon(
 
         squares = direction(lr.new_empty(grid[::-1]), measures=True).sum(1)
         direction(squares, measures=False)
-        for _ in range(iterations):
-            factor = _symmetric(_symmetric(x, transposed=tall), coefficients)
-            x = x @ factor if tall else factor @ x
+        x = _newton_schulz(x, iterations, coefficients)
         launch(
             _weights_kernel,
             grid,

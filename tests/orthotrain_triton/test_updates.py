@@ -51,3 +51,9 @@ def test_steps_with_the_kernels_copies_equal_steps_that_cast(name, registry, dev
     assert (copies, cast[2]) == (5, 0)
     assert len(set(losses)) == 3
     torch.testing.assert_close((losses, weights), cast[:2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", ["wide", "tall", "other-settings"])
+def test_muons_iterations_in_pairs(gate, case, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("orthotrain_triton.muon.LEAST_PAIRED_SIDE", 1)
+    gate("muon", "fp32", case)

@@ -149,6 +149,8 @@ def cases() -> Iterator[Case]:
     yield Case("other-settings", partial(wide, **other), precisions=fp32)
     yield Case("several-tiles", partial(_call, shape=(648, 392)), size="medium")
     yield Case("several-tiles-wide", partial(_call, shape=(384, 1024)), size="medium")
+    for name, shape in {"long-and-tall": (1560, 520), "long-and-wide": (512, 2048)}.items():
+        yield Case(name, partial(_call, shape=shape), size="large")
 
 
 def workloads(device: str) -> Iterator[Workload]:
