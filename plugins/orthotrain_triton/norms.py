@@ -3,6 +3,8 @@
 Those do RMSNorm, with an optional dropout and residual add before it. A program holds whole rows.
 """
 
+import math
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ from orthotrain_triton.launching import (
     next_power_of_2,
     shared_memory,
 )
+from orthotrain_triton.products import as_leaf
+from orthotrain_triton.vector_gradients import vector_gradients
 
 _UNSPECIALISED = ["site", "threshold", "rows", "sample_rows"]
 
@@ -143,19 +147,6 @@ def _backward_kernel(
         tl.store(mine + WEIGHT * WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _sum_rows_kernel(
-    x: tl.tensor, sums: tl.tensor, rows: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
-) -> None:
-    """Sum a few long columns, for which `torch.sum` takes several times as long."""
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((512, COLUMNS), tl.float32)
-    for first in range(0, rows, 512):
-        row = first + tl.arange(0, 512)[:, None]
-        total += tl.load(x + row * width + column, (row < rows) & (column < width), 0.0)
-    tl.store(sums + column, tl.sum(total, 0), column < width)
-
-
 class Plan(NamedTuple):
     rows: int  # in a tile
     warps: int
@@ -219,18 +210,14 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the norm's input, of the dropout's input, and of the parameters.
 
-    The second is empty without a key. The third is fp32, with a row for each that is wanted.
+    The second is empty without a key. The third is the shares that `vector_gradients` takes.
     """
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    block = max(8, next_power_of_2(width))
-    plan = backward_plan(block, x.itemsize, shared_memory(x.device))
-    programs = plan.programs_per_multiprocessor * multiprocessors(x.device)
-    programs = min(programs, cdiv(rows, plan.rows))
+    (block, plan), partial_sums = _backward_tiling(x), _empty_shares(x, sum(wanted))
     dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)
-    partial_sums = x.new_empty((programs, sum(wanted), width), dtype=torch.float32)
     launch(
         _backward_kernel,
-        (programs,),
+        (len(partial_sums),),
         x,
         *_dense(dy, d_summed, x, weight),
         *(dx, None if key is None else d_branch, partial_sums),
@@ -238,16 +225,19 @@ def backward(
         *(*map(int, wanted), width, block, plan.rows, plan.stages),
         num_warps=plan.warps,
     )
-    return dx, d_branch, sum_rows(partial_sums)
+    return dx, d_branch, partial_sums
 
 
-def sum_rows(partial_sums: Tensor) -> Tensor:
-    """The sum of a dense fp32 tensor over its first axis, always in the same order."""
-    sums = partial_sums.new_empty(partial_sums.shape[1:])
-    sizes = len(partial_sums), sums.numel(), 8
-    grid = (cdiv(sums.numel(), 8),)
-    launch(_sum_rows_kernel, grid, sums, partial_sums, sums, *sizes, num_warps=8)
-    return sums
+def _backward_tiling(x: Tensor) -> tuple[int, Plan]:
+    block = max(8, next_power_of_2(int(x.shape[-1])))
+    return block, backward_plan(block, x.itemsize, shared_memory(x.device))
+
+
+def _empty_shares(x: Tensor, vectors: int) -> Tensor:
+    plan, rows = _backward_tiling(x)[1], math.prod(x.shape[:-1])
+    most = plan.programs_per_multiprocessor * multiprocessors(x.device)
+    programs = min(most, cdiv(rows, plan.rows))
+    return x.new_empty((programs, vectors, x.shape[-1]), dtype=torch.float32)
 
 
 def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -263,8 +253,8 @@ def _rmsnorm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tens
 def _rmsnorm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], eps: float
 ) -> tuple[Tensor, Tensor]:
-    dx, _, sums = backward(dy, x, weight, eps, wanted)
-    return dx, sums
+    dx, _, shares = backward(dy, x, weight, eps, wanted)
+    return dx, shares
 
 
 @_rmsnorm.register_fake
@@ -276,18 +266,20 @@ def _(x: Tensor, *_: Any) -> Tensor:
 def _(
     dy: Tensor, x: Tensor, weight: Tensor, wanted: list[bool], eps: float
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty((sum(wanted), x.shape[-1]), dtype=torch.float32)
+    return x.new_empty(x.shape), _empty_shares(x, sum(wanted))
 
 
 def _save_rmsnorm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, ctx.eps = inputs
     ctx.wanted = [weight.requires_grad, bias is not None and bias.requires_grad]
+    ctx.leaves = [as_leaf(one) for one in compress((weight, bias), ctx.wanted)]
     ctx.save_for_backward(x, weight)
 
 
 def _differentiate_rmsnorm(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd casts each vector's fp32 gradient to that vector's dtype."""
-    dx, sums = _rmsnorm_backward(dy, *ctx.saved_tensors, ctx.wanted, ctx.eps)
+    dx, shares = _rmsnorm_backward(dy, *ctx.saved_tensors, ctx.wanted, ctx.eps)
+    sums = vector_gradients(shares, ctx.leaves)
     return dx, sums[0] if ctx.wanted[0] else None, sums[-1] if ctx.wanted[1] else None, None
 
 
@@ -338,25 +330,25 @@ def _(branch: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _(
     d_stream: Tensor, dy: Tensor, stream: Tensor, weight: Tensor, key: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sums = stream.new_empty((int(rest[-1]), stream.shape[-1]), dtype=torch.float32)
     return (
         stream.new_empty(stream.shape),
         stream.new_empty(0 if key is None else stream.shape),
-        sums,
+        _empty_shares(stream, int(rest[-1])),
     )
 
 
 def _save_add_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, _, weight, key, *ctx.settings = inputs
+    ctx.leaf = as_leaf(weight)
     ctx.save_for_backward(output[0], weight, key)
 
 
 def _differentiate_add_norm(ctx: Any, d_stream: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
     (stream, weight, key), for_weight = ctx.saved_tensors, ctx.needs_input_grad[2]
-    d_residual, d_branch, sums = _add_norm_backward(
+    d_residual, d_branch, shares = _add_norm_backward(
         d_stream, dy, stream, weight, key, *ctx.settings, for_weight
     )
-    d_weight = sums[0] if for_weight else None
+    d_weight = vector_gradients(shares, [ctx.leaf])[0] if for_weight else None
     return d_residual if key is None else d_branch, d_residual, d_weight, *[None] * 4
 
 

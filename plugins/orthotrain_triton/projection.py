@@ -112,9 +112,12 @@ def against(
     dy: Tensor, d_thin: Tensor | None, x: Tensor | None, plan: Plan
 ) -> tuple[Tensor | None, Tensor | None]:
     """The other half: the gradients of the base and of a."""
-    for_base, for_a, _ = plan.dtypes
-    d_base = None if for_base is None else weight_gradient(dy, x, for_base, plan.leaves[0])
-    return d_base, None if for_a is None else weight_gradient(d_thin, x, for_a, plan.leaves[1])
+    each = zip((dy, d_thin), plan.dtypes, plan.leaves, strict=False)
+    d_base, d_a = (
+        None if dtype is None or x is None or g is None else weight_gradient(g, x, dtype, leaf)
+        for g, dtype, leaf in each
+    )
+    return d_base, d_a
 
 
 class _Linear(torch.autograd.Function):

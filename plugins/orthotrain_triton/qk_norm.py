@@ -4,6 +4,7 @@ A program takes a few tokens through all their heads, so it reads their angles o
 share of the norms' gradients to itself, and the shares are added afterwards in a fixed order.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from orthotrain_triton.launching import (
     launch,
     next_power_of_2,
 )
-from orthotrain_triton.norms import sum_rows
+from orthotrain_triton.vector_gradients import vector_gradients
 
 PAIRS, WARPS, STAGES = 512, 2, 3  # a program holds this many pairs of channels at a time
 
@@ -162,7 +163,7 @@ def split(packed: Tensor, q_heads: int, kv_heads: int) -> tuple[Tensor, ...]:
 def _tiling(q: Tensor) -> tuple[int, int, int]:
     """The number of programs, and the channels and tokens of each."""
     batch, _, tokens, dim = q.shape
-    block = next_power_of_2(max(1, dim // 2))
+    block = next_power_of_2(max(1, int(dim) // 2))
     rows = max(1, PAIRS // block)
     return cdiv(batch * tokens, rows), block, rows
 
@@ -203,8 +204,14 @@ def forward(
     return turned
 
 
+def backward(*args: Any, leaves: Sequence[Tensor | None] = ()) -> tuple[Tensor, Sequence[Tensor]]:
+    """The gradient of `packed`, and if asked those of the norms' weights, which are `leaves`."""
+    d_packed, shares = _backward(*args)
+    return d_packed, vector_gradients(shares, leaves)
+
+
 @custom_op("orthotrain_triton::qk_norm_backward")
-def backward(
+def _backward(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
@@ -216,7 +223,6 @@ def backward(
     eps: float,
     for_norms: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `packed`, and if asked those of the norms' weights, as a matrix's rows."""
     d_packed, counts = packed.new_empty(packed.shape), (dq.shape[1], dk.shape[1])
     q, k, _ = split(packed, *counts)
     shares = packed.new_empty((_tiling(q)[0], 2 * for_norms, len(q_norm)), dtype=torch.float32)
@@ -224,7 +230,7 @@ def backward(
     weights = q_norm.contiguous(), k_norm.contiguous()
     wanted = shares if for_norms else None
     _launch(_backward_kernel, q, k, *tensors, weights, wanted, cos=cos, sin=sin, eps=eps)
-    return d_packed, sum_rows(shares)
+    return d_packed, shares
 
 
 @forward.register_fake
@@ -234,7 +240,7 @@ def _(packed: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     return empty_heads(q), empty_heads(k)
 
 
-@backward.register_fake
+@_backward.register_fake
 def _(dq: Tensor, dk: Tensor, dv: Tensor, packed: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    d_norms = dq.new_empty((2 * others[-1], dq.shape[3]), dtype=torch.float32)
-    return packed.new_empty(packed.shape), d_norms
+    shares = dq.new_empty((_tiling(dq)[0], 2 * others[-1], dq.shape[3]), dtype=torch.float32)
+    return packed.new_empty(packed.shape), shares

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from orthotrain import LowRankSum, custom_op
 from orthotrain_triton import qk_norm
+from orthotrain_triton.products import as_leaf
 from orthotrain_triton.projection import Plan, against, multiply, narrow, prepare, through, unpack
 from orthotrain_triton.qk_norm import split
 from orthotrain_triton.rope import turn
@@ -69,7 +70,7 @@ class _QkvRope(torch.autograd.Function):
         eps: float,
         plan: Plan,
     ) -> tuple[Tensor, ...]:
-        ctx.plan, ctx.eps = plan, eps
+        ctx.plan, ctx.eps, ctx.norms = plan, eps, [as_leaf(q_norm), as_leaf(k_norm)]
         weight, a, b = prepare((weight, a, b), plan, x.dtype)
         thin, bias = narrow(x, a), None if bias is None else bias.to(x.dtype)
         saved = x if plan.needs_input else None, thin, weight, a, b, cos, sin
@@ -89,7 +90,7 @@ class _QkvRope(torch.autograd.Function):
         for_x, _, _, _, for_bias, for_q, for_k = ctx.needs_input_grad[:7]
         if normed:
             d_packed, d_norms = qk_norm.backward(
-                dq, dk, dv, *normed, cos, sin, ctx.eps, for_q or for_k
+                dq, dk, dv, *normed, cos, sin, ctx.eps, for_q or for_k, leaves=ctx.norms
             )
             d_q_norm, d_k_norm = d_norms[0] if for_q else None, d_norms[1] if for_k else None
         else:

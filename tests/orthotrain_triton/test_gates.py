@@ -85,7 +85,7 @@ def test_other_manners_of_calling_in_fp16(gate, op, manner):
     gate(op, "fp16", f"{next(iter(BUILT_IN_OPS[op].cases())).name}.{manner}")
 
 
-@pytest.mark.parametrize("manner", ["layouts-[12]", "summed"])
+@pytest.mark.parametrize("manner", ["layouts-[12]", "summed", "accumulated"])
 @pytest.mark.parametrize(("op", "case"), [("qkv_rope", "qk-norm-and-bias"), ("mlp", "relu2")])
 def test_other_manners_of_calling_with_options(gate, op, case, manner):
     gate(op, "fp16", f"{case}.{manner}")

@@ -194,8 +194,9 @@ class VariantRun:
                 earlier[f"grad {name}"] = before = (-want).to(x).nan_to_num(0, 0, 0)
                 x.grad = before.clone()
         if live := differentiable(outputs, self.upstream):
-            with accumulating(*(y for y, _ in live)):
-                torch.autograd.backward(*zip(*live, strict=True))
+            starts, upstream = zip(*live, strict=True)
+            with accumulating(*starts):
+                torch.autograd.backward(starts, upstream)
         sums = gradients(self.op, self.call)
         return sums | {name: sums[name].to_dense() - before for name, before in earlier.items()}
 
