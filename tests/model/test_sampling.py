@@ -189,6 +189,19 @@ def test_in_16_bits_each_token_is_nearly_the_likeliest(device):
     assert (logits.amax(-1) - logits[range(9), ids]).max() < 0.1 * logits.std()
 
 
+@on_each_device
+@pytest.mark.parametrize(("block", "longest"), [(ValueBlock, 1), (Shifting, 6)])
+def test_a_fault_that_16_bits_would_hide_still_costs_the_cache(block, longest, device):
+    model, fed = decoder("auto", device, torch.bfloat16, block=block), []
+    for one in model.blocks if block is Shifting else ():
+        one.mlp.weight.data *= 0.005
+    model.register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
+    with torch.autocast(device, torch.bfloat16):
+        sample(model, max_tokens=4)
+    assert fed[-1] == longest
+    assert model.ops.dtype == torch.bfloat16
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", [Block, ValueBlock])
 def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(block, monkeypatch):

@@ -2,10 +2,10 @@
 
 import math
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from orthotrain.config import require
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.model.inference import Inference, device_of
-from orthotrain.model.steppers import STEPS_AHEAD, Stepper, fastest
+from orthotrain.model.steppers import Stepper, fastest
 
+_SECONDS_IN_EVAL_MODE = 0.05  # at a time on a GPU, where a token is quicker than a change of mode
 _NUMBERS_FOR_A_THREAD = 30_000  # fewer are drawn sooner than they are handed to one
 
 
@@ -46,13 +47,17 @@ def generate(
     def stream() -> Iterator[int]:
         # A caller may train before it has read all of the tokens, so none is yielded in eval mode.
         inference, tokens = Inference(model), _tokens(model, [prompt], settings, 1)
-        at_once = STEPS_AHEAD if device_of(model).type == "cuda" else 1
+        seconds = _SECONDS_IN_EVAL_MODE if device_of(model).type == "cuda" else 0.0
         while True:
+            ready, start = [], time.perf_counter()
             with inference():
-                ready = [token for _, token in islice(tokens, at_once)]
-            yield from ready
-            if len(ready) < at_once:
+                for _, token in tokens:
+                    ready.append(token)
+                    if time.perf_counter() - start >= seconds:
+                        break
+            if not ready:
                 return
+            yield from ready
 
     return stream()
 

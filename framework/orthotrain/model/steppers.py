@@ -65,11 +65,9 @@ class Fixed:
         self._tokens = tokens = torch.zeros_like(cache.positions)[None]
 
         # Other code may keep a tensor, and training would refuse one from inference mode.
-        is_ours = _is_all_ours(model) and all(
-            x.built_in for x in model.ops.implementations.values()
-        )
+        are_built_in = all(one.built_in for one in model.ops.implementations.values())
 
-        @torch.inference_mode() if is_ours else torch.no_grad()
+        @torch.inference_mode() if are_built_in and _is_all_ours(model) else torch.no_grad()
         def step() -> Tensor:  # it doesn't hold `self`, so the graph is freed along with that
             # A graph would outlive the casts that autocast keeps.
             with caching_casts("cuda", False) if graphed else nullcontext():
@@ -125,16 +123,18 @@ def fastest(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
     cached = takes(model, "cache") and takes_key(model)  # or it means a cache of its own
     if not (cached and isinstance(model, Decoder)):
         return Plain(model, cached=cached)
-    steppers: list[Stepper] = [Plain(model, cached=True)]
+    ways: list[Callable[[bool], Stepper]] = [lambda graphed: Plain(model, cached=True)]
     # A hook is meant to see each call, and in its usual form.
     if not has_hooks(model) and length <= len(model.cos):
-        is_capturable = all(one.capturable for one in model.ops.implementations.values())
-        graphed = device_of(model).type == "cuda" and is_capturable and tokens >= FEWEST_FOR_A_GRAPH
         texts = min(texts, _most_texts(model, length))
-        steppers.insert(0, Fixed(model, texts, graphed=graphed))
+        ways.insert(0, lambda graphed: Fixed(model, texts, graphed=graphed))
+    is_capturable = all(one.capturable for one in model.ops.implementations.values())
+    graphed = device_of(model).type == "cuda" and is_capturable and tokens >= FEWEST_FOR_A_GRAPH
+    if _is_all_ours(model):
+        return ways[0](graphed)
     # A part of the user's may read the cache's length, or mix tokens and ignore the cache.
-    for stepper in steppers:
-        if _is_all_ours(model) or _passes_trial(stepper, model):
+    for way in ways:
+        if _passes_in_fp32(way(False), model) and _passes_trial(stepper := way(graphed), model):
             return stepper
     log.info("The model's logits change with a cache, so each token reads the whole window.")
     return Plain(model, cached=False)
@@ -161,6 +161,19 @@ def _is_all_ours(model: Decoder) -> bool:
     )
 
 
+def _passes_in_fp32(stepper: Stepper, model: Decoder) -> bool:
+    """The same trial for a model in 16 bits, whose rounding would hide a small fault."""
+    if (own := model.ops.dtype).itemsize > 2:
+        return True
+    model.ops.dtype = torch.float32
+    try:
+        return _passes_trial(stepper, model)
+    except Exception:  # it can't run in fp32 at all, so only its own precision can be tried
+        return True
+    finally:
+        model.ops.dtype = own
+
+
 def _passes_trial(stepper: Stepper, model: Decoder) -> bool:
     """Whether its steps through a short text give the logits of a single pass."""
     length, vocabulary = min(len(model.cos), TRIAL_TOKENS), model.config.vocab_size or 1
@@ -174,7 +187,8 @@ def _passes_trial(stepper: Stepper, model: Decoder) -> bool:
     except Exception:  # a part may raise anything on a call that it wasn't written for
         return False
     got, expected = (x.nan_to_num(neginf=0.0) for x in (torch.stack(rows), expected))
-    allowed = max(8 * torch.finfo(model.ops.dtype).eps, 1e-4)
+    has_tf32 = tokens.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = max(8 * torch.finfo(model.ops.dtype).eps, 2.0**-7 if has_tf32 else 1e-4)
     return bool((got - expected).norm() <= allowed * expected.norm())
 
 
