@@ -10,7 +10,7 @@ from orthotrain.errors import UsageError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TENSORS = torch.Tensor, torch.nn.Parameter
-_REQUIRED = {
+_REQUIRED: dict[str, tuple[type, ...]] = {
     "Tensor": _TENSORS,
     "SymInt": (int,),
     "int": (int,),

@@ -106,6 +106,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> T
         k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
         return scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # PyTorch's fused kernels would walk each head's keys on a single multiprocessor.
-    wide = {"out_dtype": torch.float32} if q.itemsize == 2 else {}
-    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, **wide).unflatten(0, q.shape[:2])
+    pair = q.flatten(0, 1), k.flatten(0, 1).mT
+    scores = torch.bmm(*pair, out_dtype=torch.float32) if q.itemsize == 2 else torch.bmm(*pair)
+    scores = scores.view(*q.shape[:3], -1)
     return mask.add(scores, alpha=scale).softmax(-1).to(v.dtype) @ v

@@ -117,11 +117,13 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **options: Any
 ) -> Tensor:
-    usual = {"causal": True, "window": None, "documents": None}
+    usual: dict[str, Any] = {"causal": True, "window": None, "documents": None}
     sight = {name: options.get(name, value) for name, value in usual.items()}
     needs_mask = any(sight[x] is not usual[x] for x in usual) or 1 < q.shape[2] < k.shape[2]
     return scaled_dot_product_attention(
-        *(x.contiguous() for x in (q, by_query_head(k, q), by_query_head(v, q))),
+        q.contiguous(),
+        by_query_head(k, q).contiguous(),
+        by_query_head(v, q).contiguous(),
         visibility_mask(q, k, **sight) if needs_mask else None,
         is_causal=q.shape[2] > 1 and not needs_mask,
         scale=scale,

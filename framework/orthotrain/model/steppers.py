@@ -27,7 +27,10 @@ TRIAL_TOKENS = 8
 
 class Stepper(Protocol):
     texts: int  # how many it continues side by side
-    ahead: int  # how many steps are worth taking before their tokens are read
+
+    @property
+    def ahead(self) -> int:
+        """How many steps are worth taking before their tokens are read."""
 
     def start(self, windows: dict[int, list[int]]) -> Tensor:
         """Begin those texts anew. Returns the logits of their next tokens, (texts, vocabulary)."""
@@ -66,11 +69,11 @@ class Fixed:
 
         # Other code may keep a tensor, and training would refuse one from inference mode.
         are_built_in = all(one.built_in for one in model.ops.implementations.values())
+        mode: Any = torch.inference_mode if are_built_in and _is_all_ours(model) else torch.no_grad
 
-        @torch.inference_mode() if are_built_in and _is_all_ours(model) else torch.no_grad()
         def step() -> Tensor:  # it doesn't hold `self`, so the graph is freed along with that
             # A graph would outlive the casts that autocast keeps.
-            with caching_casts("cuda", False) if graphed else nullcontext():
+            with mode(), caching_casts("cuda", False) if graphed else nullcontext():
                 logits = logits_of(model(tokens, cache=cache), tokens)[0]
             cache.advance()
             return logits
