@@ -139,9 +139,11 @@ class Graphed(Generic[Result]):
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:  # even after an error, or the caller might reuse memory that is still being read
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
 
     def _warm_up(self, *, watch: bool) -> Result:
         """Run on the stream that will capture, and watch for what would break the capture."""
