@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ _rehearsed: ContextVar[set[Any] | None] = ContextVar("_rehearsed", default=None)
 # For each kind of call so far: its kernel, that compiled, and the parameters that follow `args`.
 _launched: dict[tuple[Any, ...], tuple[Any, CompiledKernel, list[inspect.Parameter]]] = {}
 MOST_REMEMBERED = 4096  # each new size is another kind
+# Triton 3.6's launchers are C modules that all have one name, and loading one a second time
+# overwrites the last that was loaded. So threads that load at once can get each other's.
+_loading = threading.Lock()
 
 
 class Heads(NamedTuple):
@@ -75,7 +79,8 @@ def launch(kernel: Any, grid: tuple[int, ...], beside: Tensor, *args: Any, **opt
         _, compiled, others = known
         compiled[(*grid, 1, 1)](*args, *[options.get(x.name, x.default) for x in others])
         return
-    compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+    with _loading:
+        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if isinstance(compiled, CompiledKernel):  # the interpreter compiles nothing
         if len(_launched) >= MOST_REMEMBERED:
             _launched.clear()
@@ -138,13 +143,16 @@ def compiling_in_threads() -> Iterator[None]:
         for kernel in kernels:  # these queue behind every compilation, so none waits for ever
             # Triton clears `future` as the mode ends, so it has to be read before then.
             if isinstance(kernel, triton.FutureKernel) and kernel.future:
-                threads.submit(_load, kernel.future, device)
+                threads.submit(_build_launcher, kernel.future)
 
 
-def _load(compiled: Future[Any], device: int) -> None:
-    """Build a kernel's launcher now. Triton 3.6 would run the C compiler at its first launch."""
-    with torch.cuda.device(device):
-        _ = compiled.result().run
+def _build_launcher(compiled: Future[Any]) -> None:
+    """Put a kernel's launcher in the cache. Triton 3.6 would run gcc at its first launch.
+
+    The launcher itself is thrown away, since it may be another thread's: see `_loading`.
+    """
+    kernel = compiled.result()
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def key_arguments(key: DropoutKey | None, p: float, beside: Tensor) -> tuple[Tensor | None, int]:

@@ -30,10 +30,11 @@ if __name__ == "__main__":
 
     threads, builders = [], []
     triton.knobs.compilation.listener = lambda **_: threads.append(threading.current_thread())
-    pretend_card(90, launcher_cls=lambda *_: builders.append(threading.current_thread()))
+    pretend_card(90, launcher_cls=lambda *_: builders.append(threading.current_thread()) or print)
     session = Session(Config(trainer=TrainerConfig(batch_size=2, precision="bf16")), model=model)
-    with compiling_for(90):
+    with compiling_for(90) as kernels:
         batch = session.batch(7)
         model(batch.tokens, batch.targets, key=DropoutKey(3, 1)).backward()
+    assert all(one._run is None for one in kernels), "a thread's launcher may be another kernel's"
     in_main = (threads + builders).count(threading.main_thread())
     print(len(threads), "kernels,", len(builders), "launchers,", in_main, "in the main thread")
