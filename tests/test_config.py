@@ -49,7 +49,7 @@ def test_a_config_survives_being_plain_values():
         (OptimizerConfig, "optimizer.final_lr_fraction", 1e50),
         (OptimizerConfig, "optimizer.beta2", 1.0),
         (TrainerConfig, "trainer.device", "gpu"),
-        (TrainerConfig, "trainer.precision", "fp8"),
+        (TrainerConfig, "trainer.precision", "fp4"),
         (TrainerConfig, "trainer.compile", "maybe"),
         (TrainerConfig, "trainer.strategy", "zero"),
         (TrainerConfig, "trainer.micro_batch_size", 0),

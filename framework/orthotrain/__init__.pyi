@@ -71,6 +71,7 @@ from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
 from orthotrain.ops.accumulation import take_gradient as take_gradient
 from orthotrain.ops.attention.reference import visibility_mask as visibility_mask
 from orthotrain.ops.attention.reference import visible_keys as visible_keys
+from orthotrain.ops.contract import COARSE_EPSILONS as COARSE_EPSILONS
 from orthotrain.ops.contract import Case as Case
 from orthotrain.ops.contract import Exact as Exact
 from orthotrain.ops.contract import Op as Op
@@ -88,6 +89,7 @@ from orthotrain.ops.pieces import by_samples as by_samples
 from orthotrain.ops.rope import rope_tables as rope_tables
 from orthotrain.ops.weight_copies import cast_weight as cast_weight
 from orthotrain.ops.weight_copies import gradient_dtype as gradient_dtype
+from orthotrain.ops.weight_copies import once_a_step as once_a_step
 from orthotrain.registry import Implementation as Implementation
 from orthotrain.registry import Ops as Ops
 from orthotrain.registry import Registry as Registry

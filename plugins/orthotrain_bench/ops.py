@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from orthotrain import (
+    COARSE_EPSILONS,
     Config,
     Declined,
     DropoutKey,
@@ -62,6 +63,7 @@ class _Contender:
     function: Function
     peer: bool = False
     capturable: bool = True
+    computes_in: str | None = None
 
 
 class OpRunner:
@@ -133,9 +135,9 @@ def relative_error(results: list[Tensor], expected: list[Tensor]) -> float:
     return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
 
 
-def error_bound(dtype: torch.dtype) -> float:
+def error_bound(dtype: torch.dtype, computes_in: str | None = None) -> float:
     """Enough to tell wrong work from rounding. `orthotrain gate` has the tight bounds."""
-    return max(4 * torch.finfo(dtype).eps, 1e-4)
+    return max(4 * torch.finfo(dtype).eps, 2 * COARSE_EPSILONS.get(computes_in or "", 0), 1e-4)
 
 
 class OpBench:
@@ -196,7 +198,12 @@ class OpBench:
             if chosen is None or name in (*chosen, named):
                 try:
                     one = self.registry.find(op, name, self.device)
-                    yield _Contender(name, self._bound(name), capturable=one.capturable)
+                    yield _Contender(
+                        name,
+                        self._bound(name),
+                        capturable=one.capturable,
+                        computes_in=one.computes_in,
+                    )
                 except UsageError as error:
                     yield _Contender(name, _declining(str(error)))
         for name, function in _peers(op, self.registry).items():
@@ -249,7 +256,10 @@ class OpBench:
         if (wanted := expected[no_dropout]) is None:
             result.note = f"unchecked, since {self.op.baseline} doesn't fit in memory"
             return
-        error, bound = relative_error(results, wanted), error_bound(self.dtype)
+        error, bound = (
+            relative_error(results, wanted),
+            error_bound(self.dtype, contender.computes_in),
+        )
         result.error = error if error < torch.inf else None  # JSON has no infinity
         if error > bound:
             result.status, result.note = "failed", f"wrong: error {error:.2g}, bound {bound:.2g}"

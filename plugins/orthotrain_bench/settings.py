@@ -59,7 +59,7 @@ class BenchConfig(Config):
 
 def named_ops(config: Config) -> dict[str, str]:
     """The choices under `ops` that aren't `auto`."""
-    return {op: _spelled(name) for op, name in config.ops.items() if name != "auto"}
+    return {op: _spelled(name) for op, name in config.op_choices.items() if name != "auto"}
 
 
 def _spelled(name: object) -> str:

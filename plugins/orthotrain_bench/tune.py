@@ -153,7 +153,7 @@ class Tuner:
                     continue
                 if op == "recompute":
                     best = self._better(best, self._split_to_fit(change))
-                elif self._runs_here(op, name):
+                elif self._may_try(op, name):
                     best = self._better(best, self._measure(best.changes | change))
         compiles = self.config.tune.compile and self.config.trainer.compile == "auto"
         if compiles and ("trainer.compile", True) not in self._rejected:
@@ -168,9 +168,10 @@ class Tuner:
             )
         return best
 
-    def _runs_here(self, op: str, name: str) -> bool:
+    def _may_try(self, op: str, name: str) -> bool:
+        """An implementation that computes in a coarser type is the user's to choose."""
         variants = (x for x in self.registry.implementations if (x.op, x.name) == (op, name))
-        return any(one.runs_on(self._device) for one in variants)
+        return any(one.runs_on(self._device) and not one.computes_in for one in variants)
 
     def _split_to_fit(self, changes: dict[str, object]) -> Candidate:
         """With the largest micro-batch that fits, unless the user has set one."""

@@ -3,6 +3,7 @@
 The kernels in hopper/ are for the H100 and H200 alone, and all others for any card from sm_80 on.
 """
 
+import dataclasses
 import os
 from contextlib import AbstractContextManager
 
@@ -10,7 +11,7 @@ import torch
 
 import orthotrain
 from orthotrain import Implementation, Request
-from orthotrain_triton.machine import cannot_launch, mend_interpreter
+from orthotrain_triton.machine import cannot_launch, lacks_fp8, mend_interpreter
 
 MAX_HEAD_DIM = 256
 MAX_NORM_WIDTH = 32768  # a row has to fit in one program's registers
@@ -43,6 +44,17 @@ def orthotrain_implementations() -> list[Implementation]:
             description=f"Triton{' (interpreter)' if interpreted else ''}: {description}",
         )
 
+    def in_fp8(op: str, description: str) -> Implementation:
+        return dataclasses.replace(
+            kernel(op, "fp8", description),
+            function=f"orthotrain_triton.fp8.projections:{op}",
+            dtypes=(torch.float32, torch.float16) if interpreted else (torch.bfloat16,),
+            declines=lambda request: cannot_launch(request) or lacks_fp8(request),
+            computes_in="fp8",
+            low_rank=False,
+            priority=-1,  # below the baseline, so that `auto` never takes it
+        )
+
     return [
         kernel("attention", "flash", "tiled online softmax", head_dim=MAX_HEAD_DIM),
         kernel("dropout", "fused", "one pass, nothing saved"),
@@ -55,6 +67,9 @@ def orthotrain_implementations() -> list[Implementation]:
         kernel("qkv_rope", "fused", "rotates in place"),
         kernel("mlp", "fused", "recomputes the activation"),
         kernel("linear", "fused", "adds a low-rank term inside the product"),
+        in_fp8("qkv_rope", "FP8 products"),
+        in_fp8("mlp", "FP8 products, with the activation written in FP8"),
+        in_fp8("linear", "FP8 products"),
         kernel("adamw", "fused", "clips, updates and casts in one pass"),
         kernel("muon", "fused", "batched, with half of each symmetric product"),
     ]

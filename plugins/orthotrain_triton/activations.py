@@ -71,7 +71,7 @@ def gradients(inputs: tl.tuple, tile: tl.tuple, ACTIVATION: tl.constexpr) -> tl.
         up = read(inputs[2], *tile)
         d_inputs, value = (grad * up * slope, grad * value), value * up
     else:
-        d_inputs = (grad * slope,)
+        d_inputs = (grad * slope,)  # type: ignore[assignment]
     return d_inputs, value
 
 

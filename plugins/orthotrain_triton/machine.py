@@ -31,17 +31,35 @@ def cannot_launch(request: Request) -> str | None:
     return _cannot_build_launchers() or _cannot_cache()
 
 
+def lacks_fp8(request: Request) -> str | None:
+    if request.device.type == "cuda" and torch.cuda.get_device_capability(request.device) < (8, 9):
+        return "it needs a GPU with FP8 products, of compute capability 8.9 or later"
+    return None
+
+
 @functools.cache
 def mend_interpreter() -> None:
-    """Let Triton 3.6's interpreter loop to a bound that is an argument, in anyone's kernel.
+    """Mend two faults of Triton's interpreter, for anyone's kernel.
 
-    It calls `int` on an array of one element, which NumPy refuses from 2.4 on.
+    Rounding to FP8, it loses the carry into the exponent. And for a loop to a bound that is an
+    argument, 3.6 calls `int` on an array of one element, which NumPy refuses from 2.4 on.
     """
     if importlib.util.find_spec("triton") is None:
         return
     import triton
     from triton.runtime import interpreter
 
+    convert = interpreter._convert_float
+    narrow = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+    def with_carry(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if source.name != "fp32" or target.name not in narrow or "RTZ" in str(rounding):
+            return convert(values, source, target, rounding)
+        dtype = narrow[target.name]
+        saturated = torch.tensor(values).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        return saturated.to(dtype).view(torch.uint8).numpy()
+
+    interpreter._convert_float = with_carry
     if triton.__version__.startswith("3.6."):
         patch_tensor = interpreter._patch_lang_tensor
 

@@ -60,7 +60,7 @@ def compiling_for(capability):
 
 def compile_calls(capability, calls):
     """The kernels that these (op, call) pairs launch, forward and backward."""
-    functions = {one.op: one.load() for one in orthotrain_implementations()}
+    functions = {one.op: one.load() for one in orthotrain_implementations() if one.name != "fp8"}
     with compiling_for(capability) as compiled:
         for op, call in calls:
             function = functions[op]

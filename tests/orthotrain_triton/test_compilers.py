@@ -134,7 +134,7 @@ def test_the_gates_cases_reach_the_kernels(monkeypatch):
     for module in "attention", "mlp", "hopper.loss":
         monkeypatch.setattr(f"orthotrain_triton.{module}.suits_gluon", lambda *x: asked.append(x))
     draw = gate.Inputs(torch.device("cpu"), torch.float32)
-    for op in gate.PLANS:
+    for op in gate.PLANS.keys() - {"fp8"}:  # its cases fill a card, and test_fp8.py has them
         function = getattr(
             importlib.import_module(f"orthotrain_triton.{SHARED_MODULES.get(op, op)}"), op
         )

@@ -15,9 +15,10 @@ from orthotrain.config.run import (
     flatten,
     must_stay_equal,
 )
-from orthotrain.config.trainer import PRECISIONS, TrainerConfig
+from orthotrain.config.trainer import FP8_OPS, PRECISIONS, TrainerConfig
 
 __all__ = [
+    "FP8_OPS",
     "OPEN_MAPPINGS",
     "PRECISIONS",
     "AdapterConfig",

@@ -17,7 +17,7 @@ from orthotrain.config.fields import (
 )
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
-from orthotrain.config.trainer import TrainerConfig
+from orthotrain.config.trainer import FP8_OPS, TrainerConfig
 
 # The settings under which any key may be added.
 OPEN_MAPPINGS = "model.options.", "model.rope_scaling.", "objective.options.", "optimizer.options."
@@ -100,6 +100,12 @@ class Config(Named):
         for section in self, *vars(self).values():
             if isinstance(section, Named):
                 section.__post_init__()  # type: ignore[attr-defined]
+
+    @property
+    def op_choices(self) -> dict[str, Any]:
+        """`ops`, with what `trainer.precision=fp8` chooses for the projections left at auto."""
+        in_fp8 = FP8_OPS if self.trainer.precision == "fp8" else ()
+        return {**self.ops, **{op: "fp8" for op in in_fp8 if self.ops.get(op, "auto") == "auto"}}
 
     @property
     def resumed_folder(self) -> Path | None:

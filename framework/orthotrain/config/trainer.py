@@ -15,6 +15,7 @@ from orthotrain.config.fields import (
 )
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+FP8_OPS = "qkv_rope", "linear", "mlp"  # the projections, which `precision=fp8` sets to `fp8`
 
 
 @dataclass(kw_only=True)
@@ -27,7 +28,7 @@ class TrainerConfig(Named):
     # Samples in a forward pass; a process's share when unset.
     micro_batch_size: int | None = switch(None)
     device: str = switch("auto")  # auto, cpu, cuda or cuda:N
-    precision: str = switch("auto")  # auto, fp32, bf16 or fp16
+    precision: str = switch("auto")  # auto, fp32, bf16, fp16 or fp8
     compile: bool | str = switch("auto")  # torch.compile the model; auto is false
     # Capture the whole step; auto is true wherever that is safe.
     cuda_graphs: bool | str = switch("auto")
@@ -57,6 +58,11 @@ class TrainerConfig(Named):
     callbacks: list[str] = choice(factory=list)  # import paths of Callback classes
     listeners: list[str] = switch(factory=list)  # import paths of Listener classes
 
+    @property
+    def activations(self) -> str:
+        """The precision of the activations, which under fp8 is bf16."""
+        return "bf16" if self.precision == "fp8" else self.precision
+
     def __post_init__(self) -> None:
         require_declared_types("trainer.", self)
         counts = "steps", "pause_at", "batch_size", "micro_batch_size", "processes", "log_every"
@@ -81,8 +87,8 @@ class TrainerConfig(Named):
         require(known, "trainer.audit_every", every, "auto, or a number of steps with 0 for off")
         known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device) is not None
         require(known, "trainer.device", self.device, "auto, cpu, cuda or cuda:N")
-        known = self.precision in ("auto", *PRECISIONS)
-        require(known, "trainer.precision", self.precision, "auto, fp32, bf16 or fp16")
+        known = self.precision in ("auto", *PRECISIONS, "fp8")
+        require(known, "trainer.precision", self.precision, "auto, fp32, bf16, fp16 or fp8")
         known = self.strategy in ("ddp", "fsdp")
         require(known, "trainer.strategy", self.strategy, "ddp or fsdp")
         for name in "compile", "cuda_graphs":

@@ -125,6 +125,11 @@ def _call(
     return Call(draw.activation(*shape), weight, None if frozen else draw.weight(rows))
 
 
+def _one_signed(draw: Inputs, *, tokens: int, rows: int) -> Call:
+    """No terms cancel, which shows a sum that drops its low bits, as fast FP8 products do."""
+    return Call(draw.activation(tokens, 4096, mean=3), draw.weight(rows, 4096, mean=0.03, std=0.01))
+
+
 def _keeps_a_small_term(run: Function, draw: Inputs) -> Iterator[Measure]:
     """The base's product is exactly 0, and the term would change none of its 16-bit values.
 
@@ -156,10 +161,14 @@ def cases() -> Iterator[Case]:
     # A kernel may keep its own product for calls that fill a GPU.
     wide = partial(_call, shape=(4099, 1000), rows=1016, rank=8, frozen=True)
     yield Case("wide", partial(wide, shape=(8323, 512), rows=512), size="medium")
+    yield Case("plain-one-signed", partial(_one_signed, tokens=9, rows=24), size="medium")
+    yield Case("plain-wide-one-signed", partial(_one_signed, tokens=8323, rows=512), size="large")
     others: dict[str, dict[str, Any]] = {
         "wide-two-terms": {"rank": 40, "spans": ((0, 504), (504, 1016))},
         "wide-few-rows-covered": {"spans": ((8, 24),)},
         "wide-and-round": {"shape": (4, 1024, 1024), "rows": 1024, "rank": 64},
+        "plain-wide": {"shape": (8323, 1016), "rows": 504, "rank": 0, "frozen": False},
+        "plain-wide-768": {"shape": (10955, 768), "rows": 760, "rank": 0, "frozen": False},
         "wide-many-tokens": {"shape": (16387, 1000)},
     }
     for name, changes in others.items():

@@ -1,12 +1,14 @@
 """16-bit copies of the weights. The optimizer keeps them current, so forward needn't cast."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Made = TypeVar("Made")
 
 _in_use: ContextVar["WeightCopies | None"] = ContextVar("weight_copies", default=None)
 
@@ -28,6 +30,12 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return (weight.grad_dtype if says else None) or weight.dtype
 
 
+def once_a_step(make: Callable[[Tensor], Made], weight: Tensor) -> Made | None:
+    """`make(weight)`, shared by a step's micro-batches. None where a run keeps no copies."""
+    copies = None if torch.compiler.is_compiling() else _in_use.get()
+    return copies.made_from(make, weight) if copies else None
+
+
 class WeightCopies:
     """A copy of each parameter that `cast_weight` has been asked for.
 
@@ -37,6 +45,7 @@ class WeightCopies:
     def __init__(self, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self.parameters, self.dtype = parameters, dtype
         self.by_name: dict[str, Tensor] = {}
+        self._made: dict[tuple[object, int], Any] = {}  # by `once_a_step`, while these are in use
         self._names = {id(parameter): name for name, parameter in parameters.items()}
 
     def of(self, weight: Tensor) -> Tensor | None:
@@ -46,6 +55,11 @@ class WeightCopies:
         if name is not None and name not in self.by_name:
             self.by_name[name] = weight.detach().to(self.dtype)
         return None if name is None else self.by_name[name]
+
+    def made_from(self, make: Callable[[Tensor], Made], weight: Tensor) -> Made | None:
+        if id(weight) in self._names and (make, id(weight)) not in self._made:
+            self._made[make, id(weight)] = make(weight)
+        return self._made.get((make, id(weight)))
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -59,6 +73,7 @@ class WeightCopies:
             yield
         finally:
             _in_use.reset(token)
+            self._made.clear()
 
 
 class _StandIn(torch.autograd.Function):

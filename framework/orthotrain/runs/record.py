@@ -101,6 +101,8 @@ class Record:
         result.ops = names_in_use(ops, config.optimizer, self.registry)
         result.processes, result.cuda_graphs, result.shared = self.world.size, uses_graphs, False
         result.device, result.precision = device_name(ops.device), precision_name(ops.dtype)
+        if config.trainer.precision == "fp8":
+            result.precision = "fp8"
         result.own_masks |= draws_own_masks(config.model, ops)
         result.exact_resume = not result.own_masks
         result.versions = package_versions(self.registry)
@@ -210,7 +212,7 @@ def _say_what_rounds_differently(before: RunResult, now: RunResult) -> None:
 
 def slower_choices(config: Config, ops: Ops, registry: Registry) -> Iterator[str]:
     """A sentence for each reason why `auto` passed over a faster built-in implementation."""
-    named, cases = named_choices(config.ops, registry), defaultdict(list)
+    named, cases = named_choices(config.op_choices, registry), defaultdict(list)
     idle = idle_update_ops(config.optimizer, registry)
     for op, chosen in ops.implementations.items():
         offered = [x for x in registry.implementations if x.op == op and x.built_in]

@@ -35,6 +35,7 @@ from orthotrain.system.unfilled import (
     stand_in,
 )
 from orthotrain.training.backprop import Backprop
+from orthotrain.training.fp8 import refuse_unavailable
 from orthotrain.training.frozen_base import Base, base_of, frozen_weights, narrow
 from orthotrain.training.memory import capacity
 from orthotrain.training.objective import Objective, held_modules, objective_class, set_up
@@ -91,12 +92,14 @@ def bind_ops(
     config: Config, device: torch.device, registry: Registry, model: nn.Module | None = None
 ) -> Ops:
     """The implementation of each op that the config chooses, or those that `model` has."""
-    dtype = choose_dtype(config.trainer.precision, device)
+    dtype = choose_dtype(config.trainer.activations, device)
+    if config.trainer.precision == "fp8":
+        refuse_unavailable(config, device, registry)
     if isinstance(own := getattr(model, "ops", None), Ops):
-        own.require(named_choices(config.ops, registry), device, dtype)
+        own.require(named_choices(config.op_choices, registry), device, dtype)
         return own
     return bind(
-        config.ops,
+        config.op_choices,
         model=config.model,
         device=device,
         dtype=dtype,
@@ -268,6 +271,10 @@ def session_of(source: Source, config: Config) -> BuiltModel:
     Its objective is the next token, and every op is left at auto. What the run named may not be
     installed here, and no implementation changes the maths.
     """
+    if config.trainer.precision == "fp8":
+        raise UsageError(
+            "The precision fp8 is only for training, and leaves ordinary weights.\nUse auto."
+        )
     config = replace(config, ops={}, objective=ObjectiveConfig(), resume=None, init_from=None)
     ops = bind_ops(config, choose_device(config.trainer.device), registry := default_registry())
     return BuiltModel(start_from(source, config), ops, registry)

@@ -14,18 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
-from orthotrain.config import ModelConfig
+from orthotrain.config import FP8_OPS, ModelConfig
 from orthotrain.data import Batches
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import Attention, Block, keeps_contract, takes_key
 from orthotrain.ops import BUILT_IN_OPS
+from orthotrain.ops.contract import COARSE_EPSILONS
 from orthotrain.optim import rehearse_update, update_ops
 from orthotrain.registry import bind, named_choices
 from orthotrain.registry.bound import Function
 from orthotrain.system.generators import GeneratorState
 from orthotrain.system.world import World
-from orthotrain.training import memory
+from orthotrain.training import fp8, memory
 from orthotrain.training.backprop import autocast, micro_batch_sizes
 from orthotrain.training.build import BuiltModel, RunPlan
 from orthotrain.training.causality import WithoutDropout, lookahead, predictions_in
@@ -288,7 +289,9 @@ class Checks:
                 in_fp32 = copy.copy(self)
                 in_fp32.model, in_fp32.ops = model or self.model, ops
                 moved, dtype = in_fp32._lookahead(), torch.float32
-        if moved > torch.finfo(dtype).eps ** 0.5 / 4:
+        # In FP8, later tokens may change a tensor's scale, and so how its least values round.
+        in_fp8 = dtype != torch.float32 and "fp8" in self.ops.names.values()
+        if moved > (COARSE_EPSILONS["fp8"] if in_fp8 else torch.finfo(dtype).eps) ** 0.5 / 4:
             self._refuse_unseeded_draws(moved)
             raise UsageError(
                 f"{self._model_name} is not causal: it can see ahead. Other tokens after a "
@@ -336,6 +339,12 @@ class Checks:
     def refuse_uncalled_ops(self) -> None:
         """An implementation that was named must run, or the result would credit it with the run."""
         config, registry = self.config, self.registry
+        if config.trainer.precision == "fp8":
+            with noting_calls(self.ops, registry) as called:
+                self._loss(self.batch[: self.samples])
+            if "fp8" not in (self.ops.names[op] for op in called):
+                ops = ", ".join(f"ops.{op}" for op in FP8_OPS)
+                raise fp8.declined(f"{self._model_name} leaves it nothing to do in {ops}")
         uncalled = {
             op: name
             for op, name in named_choices(config.ops, registry).items()

@@ -27,6 +27,7 @@ from orthotrain.training.callbacks import Callback, Callbacks
 from orthotrain.training.checks import Checks, check_plan, first_batch
 from orthotrain.training.dry_runs import leaving_no_trace, noting_calls
 from orthotrain.training.evaluation import Score, record_validation, score
+from orthotrain.training.fp8 import refuse_small_fp8
 from orthotrain.training.frozen_base import row_sums
 from orthotrain.training.metrics import Metrics, UnreadSteps
 from orthotrain.training.objective import held_modules
@@ -116,6 +117,7 @@ class Session(BuiltModel):
     def _check(self, first: Batch) -> Batch:
         """Returns the micro-batch that was tried."""
         checks, world = Checks(self, first, self.world), self.world
+        refuse_small_fp8(self.config, world.size)
         if not self.to_shard:
             checks.precompile()
         if not self.backprop.is_predictable():

@@ -46,6 +46,11 @@ class CausalLM(Runner):
                     f"model.{name}={value} needs orthotrain's decoder, and this model runs as "
                     f"Transformers' own {kind.__name__}.\nLeave the setting out."
                 )
+        if "fp8" in ops.names.values():
+            raise UsageError(
+                "FP8 needs orthotrain's decoder, and this model runs as Transformers' own "
+                f"{kind.__name__}.\nUse trainer.precision=auto, and name no op's fp8."
+            )
         if config.sequence_length > (context := _context(theirs) or config.sequence_length):
             raise UsageError(
                 f"model.sequence_length={config.sequence_length} is more than this model's "

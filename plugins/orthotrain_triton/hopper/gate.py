@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     module: str  # in this folder
     cases: str  # a pattern for those of the op's cases that reach the kernels
     timed: Callable[[Inputs], Call]  # large enough to fill the card
+    op: str | None = None  # if the plan isn't named after it
 
 
 def _attention(draw: Inputs) -> Call:
@@ -54,7 +55,12 @@ def _linear(draw: Inputs) -> Call:
     return Call(draw.activation(8192, 2048), LowRankSum(base.detach(), a, b, ((0, 1024),), 1.0))
 
 
+def _fp8(draw: Inputs) -> Call:
+    return Call(draw.activation(8192, 1536), draw.weight(6144, 1536).detach())
+
+
 PLANS = {
+    "fp8": Plan("fp8", "fp8", "plain-wide.*", _fp8, op="linear"),
     "linear": Plan("fused", "projection", "wide.*", _linear),
     "attention": Plan("flash", "attention", ".*head-128.*", _attention),
     "mlp": Plan("fused", "mlp", "wide.*", _mlp),
@@ -63,13 +69,14 @@ PLANS = {
 
 
 def cases_of(op: str) -> list[Case]:
-    cases = orthotrain.BUILT_IN_OPS[op].cases()
+    cases = orthotrain.BUILT_IN_OPS[PLANS[op].op or op].cases()
     return [case for case in cases if re.fullmatch(PLANS[op].cases, case.name)]
 
 
 def fault(op: str, precision: str, device: torch.device) -> str | None:
     """Why the op's Gluon kernels shouldn't be used, or None."""
-    plan = PLANS[op]
+    plan, cases = PLANS[op], cases_of(op)
+    op = plan.op or op
     importlib.import_module(f"orthotrain_triton.hopper.{plan.module}")
     function = orthotrain.implementation(op, plan.implementation)
     draw = Inputs(device, torch.bfloat16 if precision == "bf16" else torch.float16)
@@ -85,14 +92,14 @@ def fault(op: str, precision: str, device: torch.device) -> str | None:
         with forcing_gluon(False):
             run(timed)
         with forcing_gluon(True):
-            for call in timed, *(case.make(draw) for case in cases_of(op)):
+            for call in timed, *(case.make(draw) for case in cases):
                 run(call)
 
     trainer = TrainerConfig(device=str(device), precision=precision)
     config = Config(ops={op: plan.implementation}, trainer=trainer)
     with forcing_gluon(True):
         run(timed)  # so that a compiler's error is given as it is
-        for case in cases_of(op):
+        for case in cases:
             report = orthotrain.run_gates(config, GateConfig(op=op, case=case.name, workers=0))
             if not report.passed or report.failed:
                 print(report.explain())

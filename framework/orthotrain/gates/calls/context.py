@@ -93,7 +93,7 @@ class OpContext(Context):
         device = choose_device("cpu" if gate.interpreter else config.trainer.device)
         super().__init__(gate, device, folder)
         self.config, self.registry = config, registry or default_registry()
-        self.named = named_choices(config.ops, self.registry)
+        self.named = named_choices(config.op_choices, self.registry)
         self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
@@ -114,7 +114,7 @@ class OpContext(Context):
     @property
     def precisions(self) -> list[str]:
         """The precision that the user named, or else all that work on this device."""
-        if (named := self.config.trainer.precision) != "auto":
+        if (named := self.config.trainer.activations) != "auto":
             return [named]
         on_gpu = self.device.type == "cuda"
         lacks_bf16 = torch.cuda.get_device_capability(self.device) < (8, 0) if on_gpu else False

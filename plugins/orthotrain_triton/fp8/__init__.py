@@ -1,0 +1,1 @@
+"""The projections with FP8 products, which `trainer.precision=fp8` chooses."""
