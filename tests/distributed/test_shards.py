@@ -168,7 +168,9 @@ def test_only_weights_that_would_be_cast_are_gathered_in_16_bits(in_three):
     (_, wanted), (dtypes, got) = in_three["ddp", BF16], in_three["fsdp", BF16]
     assert dtypes == [torch.bfloat16, torch.float32, torch.float32]
     # The embedding's two gradients are each rounded to bf16, as the head's is in any case.
-    torch.testing.assert_close(got["embedding"], wanted["embedding"], rtol=0, atol=3e-4)
+    change = wanted["embedding"] - Session(settings(WATCHED)).model.embedding.detach()
+    rounding = 2 * 2**-8 * float(change.abs().max())
+    torch.testing.assert_close(got["embedding"], wanted["embedding"], rtol=0, atol=rounding)
     torch.testing.assert_close(got | {"embedding": 0}, wanted | {"embedding": 0}, rtol=0, atol=1e-7)
 
 

@@ -411,7 +411,7 @@ def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
             checksum = zlib.crc32(values.numpy().data, checksum)
         return checksum.to_bytes(4)
 
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
         return zlib.crc32(b"".join(pool.map(of, sorted(readers))))
 
 

@@ -1,6 +1,7 @@
 """Shards a model with FSDP2, and reads and writes tensors that may be sharded."""
 
 import copy
+import ctypes
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -27,6 +28,8 @@ from orthotrain.system.unfilled import (
     values_of,
 )
 from orthotrain.system.world import World
+
+_M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 1 << 20  # the first is from malloc.h
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ def shard(model: nn.Module, uses: WeightUses | None = None, *, scalars: bool = F
     for block in _blocks(model):
         own = Counter(id(x) for _, x in block.named_parameters(remove_duplicate=False))
         own_groups += [block] * all(counts[weight] == count for weight, count in own.items())
+    if mesh.device_type == "cpu" and any(p.nbytes > _LARGE_BYTES for p in names):
+        # glibc's heap can't reuse the holes that gathered weights leave, and would grow to the
+        # size of the whole model. With this, it gives each large tensor back as it is freed.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
     for module in *own_groups, model:
         _shard_group(module, uses, mesh=mesh, ignored_params={*unsplit} or None)
     for name, values in unfilled:

@@ -1,6 +1,7 @@
 """The loss and the gradients of one batch. The trainer and the gates both come through here."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -102,6 +103,8 @@ class Backprop:
             root = self.sharded_part()
             shard(root, self.weight_uses(root, sample), scalars=True)
             self._skipped = SkippedParameters(root) if may_skip else None
+            if not may_skip:  # such a model never writes to a block's output
+                warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPBlock\) returned a")
         self.forward: Callable[..., Tensor | Output] = self._plain
         self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
         if compile:
