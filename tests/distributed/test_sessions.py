@@ -38,6 +38,7 @@ def trained(settings, folder):
     session, further = Session(config), {}
     if "objective.name" in settings:
         further["weights"] = torch.linspace(0, 2, 64).view(4, 16)
+        session.model.blocks[1].down.data.mul_(2)  # before it is sharded, at the first step
     metrics = [dict(session.step(session.batch(n).replace(**further))) for n in (1, 2, 3)]
     return metrics, open_checkpoint(session.save(folder)).weights()
 

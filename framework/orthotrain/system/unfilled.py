@@ -96,8 +96,9 @@ def in_order(weights: Iterable[Tensor]) -> list[tuple[Tensor, Values]]:
 
 def fill(weights: Iterable[Tensor]) -> None:
     for weight, values in in_order(weights):
+        dtype = filled_dtype(weight)
         _mark_filled(weight)
-        weight.data = weight.new_empty(weight.shape)
+        weight.data = weight.new_empty(weight.shape, dtype=dtype)
         copy_rows(weight.data, values.read())
 
 

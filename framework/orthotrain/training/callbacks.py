@@ -14,7 +14,8 @@ from orthotrain.errors import UsageError
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.runs.run import Run
 from orthotrain.system.generators import seeded
-from orthotrain.system.sharding import is_sharded, sharded_like
+from orthotrain.system.lazy_tensors import LazyTensors
+from orthotrain.system.sharding import is_sharded, sharded_like, whole
 
 Kind = TypeVar("Kind")
 PREFIX = "callbacks/"  # of their tensors in a checkpoint
@@ -119,8 +120,17 @@ class Callbacks:
 
     def load_state(self, saved: Mapping[str, Tensor], *, may_differ: bool) -> None:
         """Where they `may_differ` from those that were saved, a new one starts afresh."""
-        own = {name.removeprefix(PREFIX): saved[name] for name in saved if name.startswith(PREFIX)}
-        tree = unpack(own, self.run.ops.device) if own else []
+        readers = LazyTensors.of(saved).readers
+        own = {
+            name.removeprefix(PREFIX): x for name, x in readers.items() if name.startswith(PREFIX)
+        }
+        # Under FSDP, what has a parameter's shape is sharded as it is read.
+        like: dict[Any, Tensor] = {p.shape: p for p in self.run.model.parameters() if is_sharded(p)}
+
+        def shard(_: str, x: Tensor) -> Tensor:
+            return sharded_like(like.get(x.shape, x), x)
+
+        tree = unpack(LazyTensors(own), self.run.ops.device, shard) if own else []
         then, now = [name for name, _ in tree], [type(one).__name__ for one in self._all]
         if then != now and not may_differ:
             raise UsageError(
@@ -131,21 +141,19 @@ class Callbacks:
             if name in then:
                 _, state = tree.pop(then.index(name))
                 then.remove(name)
-                callback.load_state_dict(self._sharded(state, callback))
+                callback.load_state_dict(_as_kept(state, callback) if like else state)
 
-    def _sharded(self, state: Any, callback: Callback) -> Any:
-        """Under FSDP, shard what the callback keeps sharded, or else has a parameter's shape."""
-        shards: dict[Any, Tensor] = {
-            p.shape: p for p in self.run.model.parameters() if is_sharded(p)
-        }
-        kept = dict(tree_flatten_with_path(callback.state_dict())[0]) if shards else {}
 
-        def shard(path: Any, x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
-            return sharded_like(kept.get(path, shards.get(x.shape, x)), x)
+def _as_kept(state: Any, callback: Callback) -> Any:
+    """Each tensor sharded or whole, as the callback has it now."""
+    kept = dict(tree_flatten_with_path(callback.state_dict())[0])
 
-        return tree_map_with_path(shard, state)
+    def convert(path: Any, x: Any) -> Any:
+        if not isinstance(x, Tensor) or is_sharded(x) == is_sharded(kept.get(path, x)):
+            return x
+        return whole(x) if is_sharded(x) else sharded_like(kept[path], x)
+
+    return tree_map_with_path(convert, state)
 
 
 def _overrides(callback: Callback, method: str) -> bool:

@@ -20,6 +20,7 @@ from orthotrain.runs.record import Record
 from orthotrain.runs.start import find_start
 from orthotrain.system.caches import caching_in
 from orthotrain.system.generators import restoring_generators, seeded
+from orthotrain.system.unfilled import fill
 from orthotrain.system.world import World, own_place
 from orthotrain.training.backprop import autocast
 from orthotrain.training.build import BuiltModel, RunPlan
@@ -195,7 +196,13 @@ class Session(BuiltModel):
     def model(self) -> nn.Module:
         """Yours to change between steps."""
         self._model_is_lent = True
+        self._fill_if_early()
         return self.run.model
+
+    def _fill_if_early(self) -> None:
+        """A model that waits for the first step to be sharded has only stand-ins for weights."""
+        if self.to_shard and self._state is None:
+            fill(self.backprop.sharded_part().parameters())
 
     @property
     def optimizer(self) -> Optimizer:
@@ -225,6 +232,7 @@ class Session(BuiltModel):
     def validate(self) -> float:
         """The objective's loss on the held-out tokens. It is also put in `run.result`."""
         self.wait()
+        self._fill_if_early()
         return record_validation(self.run, self.corpus, self._scores())
 
     def _scores(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, Score]:
