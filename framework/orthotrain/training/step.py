@@ -106,8 +106,10 @@ class TrainStep:
             self._graph = Graphed(
                 self._work, device, required=required, recomputes=recomputes, warm_up_calls=calls
             )
-        if strategy == "ddp":  # it adds up gradients on the stream that it was built on
-            with self._graph.on_own_stream() if self._graph else nullcontext():
+        self._on_its_stream: Callable[[], AbstractContextManager[None]] = nullcontext
+        if strategy == "ddp":  # gradients are then added up on the stream that it was built on
+            self._on_its_stream = self._graph.on_own_stream if self._graph else nullcontext
+            with self._on_its_stream():
                 self.backprop = wrapped()
 
     def __call__(self, step: int, batch: Batch) -> tuple[list[str], Tensor]:
@@ -232,7 +234,8 @@ class TrainStep:
         with leaving_no_trace(self.backprop.model, self.device, self.backprop.objective):
             self._prepare(step, batch)
             seed_step(self.config.seed, step, self.backprop.world.rank, self.device)
-            self._differentiate(self.backprop.plain(), loss_scale or self.scaler.scale)
+            with self._on_its_stream():
+                self._differentiate(self.backprop.plain(), loss_scale or self.scaler.scale)
             norm, divisor, overflowed = self._measure_gradients(loss_scale or self.scaler.scale)
             if update:
                 self.optimizer.step(divisor, overflowed, self._copies.by_name, rehearsal=True)
