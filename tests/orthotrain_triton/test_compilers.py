@@ -127,13 +127,13 @@ def test_a_gate_that_cannot_reach_its_card_gives_no_verdict(compilers):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs the interpreter")
 def test_the_gates_cases_reach_the_kernels(monkeypatch):
-    """In fp32, as the interpreter runs the loss. Nothing is launched."""
+    """Nothing is launched, so the interpreter's wrong products in bf16 don't matter."""
     gate = importlib.import_module("orthotrain_triton.hopper.gate")
     asked = []
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     for module in "attention", "mlp", "hopper.loss":
         monkeypatch.setattr(f"orthotrain_triton.{module}.suits_gluon", lambda *x: asked.append(x))
-    draw = gate.Inputs(torch.device("cpu"), torch.float32)
+    draw = gate.Inputs(torch.device("cpu"), torch.bfloat16)
     for op in gate.PLANS.keys() - {"fp8"}:  # its cases fill a card, and test_fp8.py has them
         function = getattr(
             importlib.import_module(f"orthotrain_triton.{SHARED_MODULES.get(op, op)}"), op
