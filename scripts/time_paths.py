@@ -185,6 +185,7 @@ class Paths:
 
     def seconds(self, work):
         gc.collect()
+        torch.cuda.empty_cache()
         with redirect_stdout(sys.stderr):
             start = self.clock()
             self.result = work()
@@ -302,16 +303,21 @@ class Paths:
         config = self.config(*([] if self.can_train else [frozen]))
         orthotrain.load_batches(config)  # which fills the token cache
         theirs = self.seconds(lambda: bool(their_model(self.model, self.device, torch.float32)))
+        theirs += self.seconds(partial(transformers.AutoTokenizer.from_pretrained, self.model))
+        if self.can_train:  # now, since both models may not fit at once
+            windows = their_windows(self.model, "held-out.txt", self.length)
+            loss = partial(their_loss, their_model(self.model, self.device), windows, self.batch)
+            loss()
+            forward = self.seconds(loss)
+            del loss
         build = partial(orthotrain.Session, config)
-        session = self.row("`Session`", build, "`from_pretrained`", theirs)
+        session = self.row("`Session`", build, "Loading the model and its tokenizer", theirs)
         if self.can_train:
             steps = partial(take_steps, session, 4)
             self.row("Its first 4 steps", steps, "The next 4", steps)
-            windows = their_windows(self.model, "held-out.txt", self.length)
-            loss = partial(their_loss, their_model(self.model, self.device), windows, self.batch)
-            loss(), session.validate()
-            self.row("`validate`", session.validate, "Transformers' forward", loss)
-            del loss, steps
+            session.validate()
+            self.row("`validate`", session.validate, "Transformers' forward", forward)
+            del steps
         saving = self.seconds(partial(session.save, "run"))
         del session
         write = partial(write_plainly, size := size_of("run"))
