@@ -21,6 +21,7 @@ from orthotrain.training.evaluation import Score, score
 from orthotrain.training.memory import explaining_out_of_memory
 
 SECONDS_BETWEEN_LINES = 10
+_SMALLER = "Use --precision bf16 or another --device, or for eval, a smaller --batch-size."
 
 
 class TrainedModel:
@@ -63,9 +64,9 @@ class TrainedModel:
     ) -> Iterator[BuiltModel]:
         """A session that only evaluates. Inside, even a plain module has `trainer.precision`."""
         model = replace(self.config.model, sequence_length=length)
-        with explaining_out_of_memory(), caching_in(data.cache_dir):
+        with explaining_out_of_memory(_SMALLER), caching_in(data.cache_dir):
             config = replace(self.config, model=model, data=data, trainer=trainer)
-            session = session_of(self._source, config)
+            session = session_of(self._source, config, frozen=True)
             with autocast(session.ops.device, session.ops.dtype):
                 yield session
 

@@ -7,7 +7,14 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from orthotrain import UsageError, load_model, load_tokenizer
+from orthotrain import (
+    DataConfig,
+    TrainedModel,
+    TrainerConfig,
+    UsageError,
+    load_model,
+    load_tokenizer,
+)
 from tests.data.chats import save_chat_tokenizer, turns, write_rows
 from tests.data.families import AWKWARD, PROSE, save_tokenizer, save_with_fallback_bytes
 from tests.data.test_text import save_letters
@@ -124,6 +131,18 @@ def test_a_hugging_face_model_has_the_loss_that_transformers_gives(llama, tmp_pa
     assert (figures["tokens"], figures["bytes"]) == (len(ids) - 1, size)
     assert figures["loss"] == pytest.approx(nats / (len(ids) - 1), rel=1e-5)
     assert figures["bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_weights_of_16_bits_stay_so_and_give_the_same_logits(llama, device, tmp_path):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path)
+    wide = load_model(tmp_path, device=device, precision="bf16")
+    where, tokens = TrainerConfig(device=device, precision="bf16"), TOKENS[:, :32].to(device)
+    with TrainedModel(tmp_path).session(where, DataConfig(), 32) as session, torch.no_grad():
+        assert {x.dtype for x in session.model.parameters()} == {torch.bfloat16}
+        assert {x.dtype for x in wide.parameters()} == {torch.float32}
+        assert torch.equal(session.model(tokens), wide(tokens))
 
 
 @pytest.mark.parametrize(("family", "opening"), [("gpt2", 0), ("llama3", 0), ("llama2", 1)])

@@ -78,6 +78,7 @@ class Start:
     source: Source | None = None  # of the weights
     base: str | None = None  # the name by which a checkpoint with an adapter finds the rest
     is_new: bool = True  # the model may be transformed further, and have more parameters
+    is_frozen: bool = False  # it will never train, so weights that came in 16 bits may stay so
     checkpoint: Checkpoint | None = None  # whose step and training state the run goes on from
     result: RunResult = field(default_factory=RunResult)  # of the steps so far
     corpus: str | None = None  # the fingerprint of the tokens that it must go on with

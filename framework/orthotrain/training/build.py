@@ -242,6 +242,9 @@ def _with_weights(
         for weight in model.parameters():
             convert(weight, ops.device, weight.dtype)
         model.to(ops.device)
+    elif start.is_frozen:
+        dtypes = {name: weights.described(name)[1] for name in weights}
+        narrow(model.requires_grad_(False), dtypes, ops.dtype)
     fill_unless_sharding(model)
     return model, done + more, base
 
@@ -265,7 +268,7 @@ def load_model(
     return session_of(source, replace(config_of(source), trainer=where)).model
 
 
-def session_of(source: Source, config: Config) -> BuiltModel:
+def session_of(source: Source, config: Config, *, frozen: bool = False) -> BuiltModel:
     """A source's model to evaluate, where and in the precision that `config.trainer` says.
 
     Its objective is the next token, and every op is left at auto. What the run named may not be
@@ -277,4 +280,4 @@ def session_of(source: Source, config: Config) -> BuiltModel:
         )
     config = replace(config, ops={}, objective=ObjectiveConfig(), resume=None, init_from=None)
     ops = bind_ops(config, choose_device(config.trainer.device), registry := default_registry())
-    return BuiltModel(start_from(source, config), ops, registry)
+    return BuiltModel(replace(start_from(source, config), is_frozen=frozen), ops, registry)

@@ -35,6 +35,10 @@ _SMALLER_ACTIVATIONS = (
     "a smaller trainer.micro_batch_size, ops.recompute=on, ops.attention=flash, "
     "trainer.precision=bf16 or, on a GPU, ops.loss=fused"
 )
+_SMALLER_RUN = (
+    f"For smaller activations, use {_SMALLER_ACTIVATIONS}.\n"
+    f"For smaller weights and optimizer state, use {_SMALLER_STATE}."
+)
 
 
 def capacity(device: torch.device) -> int:
@@ -135,7 +139,7 @@ def _refuse_over(needed: float, device: torch.device, what: str, remedy: str) ->
 
 
 @contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
+def explaining_out_of_memory(advice: str = _SMALLER_RUN) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -143,11 +147,7 @@ def explaining_out_of_memory() -> Iterator[None]:
         if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
             raise
         cause = ". ".join(str(error).split(". ")[:3])
-        raise RunFailed(
-            f"The run is out of memory: {cause}\n"
-            f"For smaller activations, use {_SMALLER_ACTIVATIONS}.\n"
-            f"For smaller weights and optimizer state, use {_SMALLER_STATE}."
-        ) from error
+        raise RunFailed(f"The run is out of memory: {cause}\n{advice}") from error
 
 
 def reset_peak_memory(device: torch.device) -> None:
