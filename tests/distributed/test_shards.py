@@ -30,6 +30,7 @@ class Watched(orthotrain.Block):
     def __init__(self, config, *args):
         super().__init__(config, *args)
         self.probe = nn.Parameter(torch.randn(3, config.width) / 9)
+        self.register_buffer("spare", torch.ones(1), persistent=False)  # for a copy to meet
         self.blocks.add(self)
 
     def __setstate__(self, state):
@@ -50,7 +51,8 @@ class Anchored(orthotrain.Objective):
     """Holds a copy of the model, as DPO does."""
 
     def setup(self, model, ops):
-        self.reference = copy.deepcopy(model)
+        frozen = {id(x): x for x in model.parameters() if not x.requires_grad}
+        self.reference = copy.deepcopy(model, frozen)
 
     def loss(self, model, batch, key):
         gap = model(batch.tokens, key=key) - self.reference(batch.tokens)

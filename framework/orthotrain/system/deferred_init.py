@@ -12,9 +12,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from orthotrain.system.unfilled import CONVERSIONS, Values, name_of, postpone, reads_no_values
+from orthotrain.system.unfilled import (
+    CONVERSIONS,
+    Values,
+    name_of,
+    postpone,
+    reads_no_values,
+    tensors_given,
+)
 
 # The functions that can wait, by name. Those of `torch.nn.init` come down to these.
 _DRAWS = "normal_", "uniform_", "kaiming_uniform_"
@@ -128,7 +135,7 @@ class _Deferring(TorchFunctionMode):
         name, kwargs = name_of(func), kwargs or {}
         if reads_no_values(func) or name in ("data", "detach"):  # those two keep the storage
             return func(*args, **kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_given(func, args, kwargs)
         if kwargs.get("generator") is None and (x := self._defer(func, args, kwargs, tensors)):
             return x[0]
         for storage in [x.untyped_storage() for x in tensors if _is_plain(x)]:

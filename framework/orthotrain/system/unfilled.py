@@ -222,12 +222,18 @@ def reads_no_values(function: Any) -> bool:
     return name_of(function) in _READS_NO_VALUES
 
 
+def tensors_given(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """`__deepcopy__` is also given all that has been copied so far, and doesn't read that."""
+    given = args[0] if name_of(function) == "__deepcopy__" else (args, kwargs)
+    return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+
+
 class FillingOnUse(TorchFunctionMode):
     """For code that expects a model with its weights. Each is filled once that code reads it."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        used = [x for x in tree_leaves((args, kwargs)) if isinstance(x, nn.Parameter)]
+        used = [x for x in tensors_given(func, args, kwargs) if isinstance(x, nn.Parameter)]
         if used and not reads_no_values(func) and not _changes_nothing(func, args, kwargs):
             fill(set(used))
         return func(*args, **kwargs)
