@@ -61,8 +61,8 @@ WITHOUT_EXTRAS = [
     "orthotrain eval runs/sharded --data input.txt",
     # Fine-tune.
     "orthotrain export runs/first exported",
-    "orthotrain preview init_from=runs/first data.path=chat.jsonl",
-    f"orthotrain train init_from=runs/first data.path=chat.jsonl adapter.rank=2 {BRIEF} "
+    "orthotrain preview init_from=runs/first data.path=input.txt",
+    f"orthotrain train init_from=runs/first data.path=input.txt adapter.rank=2 {BRIEF} "
     "hydra.run.dir=runs/lora",
     "orthotrain export runs/lora adapter --adapter",
     f"orthotrain train init_from=runs/lora data.path=pairs.jsonl objective.name=dpo {BRIEF}",
