@@ -217,13 +217,14 @@ def node_dies(cluster: Cluster, alone: Path) -> str:
     return "the first node says so"
 
 
-def separate_disks(cluster: Cluster, alone: Path) -> str:
-    """The second node has no checkpoint, so a resume is refused until the folder is copied."""
-    cut(cluster)
-    for job in cluster.start_both():
+def separate_disks(strategy: str, cluster: Cluster, alone: Path) -> str:
+    """The first node writes every shard. A resume is refused until the second has a copy."""
+    setting = f"trainer.strategy={strategy}"
+    ended = cut(cluster, setting)
+    for job in cluster.start_both(setting):
         expect_to_say(job, "node1 has no checkpoint")
     shutil.copytree(cluster.run, cluster.disks[1] / "run")
-    return finish(cluster.start_both(), cluster.run, alone)
+    return f"{ended}; {finish(cluster.start_both(setting), cluster.run, alone)}"
 
 
 def missing_corpus(cluster: Cluster, alone: Path) -> str:
@@ -258,17 +259,17 @@ SCENARIOS: dict[str, Callable[[Cluster, Path], str]] = {
             ("unbroken", unbroken),
             ("resume-on-one", cut_and_resume_on_one),
             ("resume-on-two", cut_and_resume_on_two),
+            ("separate-disks", separate_disks),
         ]
     },
     "elastic": elastic,
     "preempted": preempted,
     "node-dies": node_dies,
-    "separate-disks": separate_disks,
     "missing-corpus": missing_corpus,
     "loopback-names": loopback_names,
     "typo": typo,
 }
-WITH_SEPARATE_DISKS = "separate-disks", "missing-corpus"
+WITH_SEPARATE_DISKS = "ddp-separate-disks", "fsdp-separate-disks", "missing-corpus"
 
 
 def main() -> None:
