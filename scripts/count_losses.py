@@ -40,7 +40,8 @@ def save_base(model_type: str, folder: Path) -> Any:
     model = shrunken(loading.completed(config, kind), kind)
     torch.manual_seed(0)
     for weight in (x for x in model.parameters() if x.ndim > 1 and x.is_floating_point()):
-        weight.data += 0.5 * weight.shape[-1] ** -0.5 * torch.randn_like(weight)
+        noise = 0.5 * weight.shape[-1] ** -0.5 * torch.randn_like(weight)
+        weight.data += noise.where(weight != 0, 0)  # loading may clear the padding token's row
     model.save_pretrained(folder)
     return kind
 
