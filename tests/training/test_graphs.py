@@ -117,6 +117,14 @@ def test_a_models_own_draws_are_those_of_an_eager_run(recompute, tmp_path):
 
 
 @pytest.mark.gpu
+def test_a_step_that_fills_the_gpu_goes_on_without_a_graph(tmp_path, monkeypatch):
+    assert trained(tmp_path / "roomy").cuda_graphs
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 0))
+    assert not trained(tmp_path / "full").cuda_graphs
+    assert_same_weights(tmp_path / "roomy", tmp_path / "full")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("recompute", ["off", "on"])
 def test_audits_change_no_bit_even_if_the_graph_must_make_room(recompute, tmp_path, monkeypatch):
     ops = {"recompute": recompute}

@@ -60,8 +60,8 @@ class CausalLM(Runner):
         code = [x.__module__ for x in (kind, Runner, ways_that_fail)]
         failed = remembered(facts, code, ops.device, partial(ways_that_fail, theirs, kind, ops))
         if _turns_by_longest(theirs, config.sequence_length):
-            why = "its LongRoPE turns every document by the longest one's frequencies"
-            failed |= dict.fromkeys(("padding", "packing"), why)
+            shared = "its LongRoPE turns every document by the longest one's frequencies"
+            failed |= dict.fromkeys(("padding", "packing"), shared)
         if why := failed.get("model"):
             raise UsageError(f"{kind.__name__} can't be trained here: {why}.")
         if why := failed.get("autocast"):
