@@ -40,7 +40,8 @@ def assert_near(ours, exact, rounded):
 def assert_resumes_exactly(session, config, folder):
     """The resumed run warms up on steps that the first one replays."""
     config.resume = str(session.save(folder / "run"))
-    assert torch.equal(four_steps(resumed := Session(config)), four_steps(session))
+    resumed = Session(config)
+    assert torch.equal(four_steps(resumed), four_steps(session))
     weights = resumed.model.state_dict(), session.model.state_dict()
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
