@@ -198,7 +198,8 @@ def lowest_versions(extra: str | None) -> list[str]:
     """Each requirement of orthotrain and of `extra` that has a lower bound, pinned to that."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     requirements = project["dependencies"] + project["optional-dependencies"].get(extra, [])
-    return [f"{x[1]}=={x[2]}" for one in requirements if (x := re.match(r"(.+?)>=([\d.]+)", one))]
+    bounds = {x[1]: x[2] for one in requirements if (x := re.match(r"(.+?)>=([\d.]+)", one))}
+    return [f"{name}=={version}" for name, version in bounds.items()]
 
 
 def check_tensorboard(trial: Trial) -> None:

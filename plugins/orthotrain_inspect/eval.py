@@ -76,7 +76,7 @@ def _task_figures(
     trainer: "orthotrain.TrainerConfig",
     arguments: argparse.Namespace,
 ) -> dict[str, Any]:
-    orthotrain.import_extra("lm_eval", "--tasks", "tasks")
+    orthotrain.import_extra("lm_eval.evaluator", "--tasks", "tasks")  # lm_eval alone loads nothing
     from orthotrain_inspect.harness import HarnessModel, score_tasks
 
     if not tokenizer:
