@@ -4,22 +4,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from orthotrain import custom_op, once_a_step, take_gradient
 from orthotrain_triton import qk_norm
 from orthotrain_triton.fp8 import cublas
-from orthotrain_triton.fp8.quantise import Quantised, activate, differentiate, padded, to_fp8
+from orthotrain_triton.fp8.quantise import Quantised, activate, differentiate, to_fp8
 from orthotrain_triton.hopper import TILE_DEPTH
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.products import as_rows
 from orthotrain_triton.projection import Plan, fills_the_card, unpack
 from orthotrain_triton.qkv_rope import pack
 
+ALIGNMENT = 16  # cuBLAS takes only sizes that are multiples of this
+
 
 # Selective recompute keeps this op's result, because its name has "projection" in it.
 @custom_op("orthotrain_triton::fp8_projection")
 def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """a bᵀ, with its padding."""
+    """a bᵀ."""
     if run := _run_on_hopper(a, b, dtype):
         from orthotrain_triton.hopper import fp8
 
@@ -57,37 +60,30 @@ class Saved(NamedTuple):
     x_scale: Tensor
 
 
-def _rows_like(like: Tensor, product: Tensor, width: int) -> Tensor:
-    """Without its padding, and not a view, since a model couldn't write to one in place."""
-    rows = like.shape[:-1]
-    return product[: rows.numel(), :width].contiguous().view(*rows, width).detach()
-
-
-def _forward(x: Quantised, weight: Tensor, like: Tensor) -> tuple[Tensor, Saved]:
+def _forward(x: Quantised, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Saved]:
     kept = once_a_step(_both_ways, weight)
     w = kept or Quantised(*to_fp8(weight, False, True, False))
-    y = _rows_like(like, _product(x.plain, x.scale, w.plain, w.scale, like.dtype), len(weight))
+    y = _product(x.plain, x.scale, w.plain, w.scale, dtype)
     return y, Saved(weight, w.transposed if kept else None, w.scale, x.transposed, x.scale)
 
 
-def _input_gradient(dy: Quantised, saved: Saved, like: Tensor) -> Tensor:
+def _input_gradient(dy: Quantised, saved: Saved, dtype: torch.dtype) -> Tensor:
     weight, transposed, scale = saved[:3]
     if transposed is None:
         _, transposed, scale = to_fp8(weight, False, False, True)
-    dx = _product(dy.plain, dy.scale, transposed, scale, like.dtype)
-    return _rows_like(like, dx, weight.shape[1])
+    dx: Tensor = _product(dy.plain, dy.scale, transposed, scale, dtype)
+    return dx
 
 
 def _weight_gradient(dy: Quantised, saved: Saved, plan: Plan) -> Tensor:
     """Added to the sum so far, if there is one and cuBLAS can do that."""
-    (rows, width), operands = saved.weight.shape, (dy.transposed, dy.scale, *saved[3:])
-    leaf, is_aligned = plan.leaves[0], (padded(rows), padded(width)) == (rows, width)
-    adds = leaf is not None and leaf.is_cuda and is_aligned and cublas.library()
-    if adds and (total := take_gradient(leaf)) is not None:
+    leaf, operands = plan.leaves[0], (dy.transposed, dy.scale, *saved[3:])
+    adds = leaf is not None and leaf.is_cuda and cublas.library()
+    if (total := take_gradient(leaf) if adds else None) is None:
+        total = _product(*operands, plan.dtypes[0])
+    else:
         cublas.add_product(total, *operands)
-        return total
-    out: Tensor = _product(*operands, plan.dtypes[0])
-    return out[:rows, :width]
+    return total
 
 
 def _plan(weight: Tensor) -> Plan:
@@ -95,24 +91,41 @@ def _plan(weight: Tensor) -> Plan:
     return unpack(weight if torch.is_grad_enabled() else weight.detach())[1]
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """With zeros added to its last two axes, if their sizes need that."""
+    rows, columns = (-size % ALIGNMENT for size in x.shape[-2:])
+    return pad(x, (0, columns, 0, rows)) if rows or columns else x
+
+
+def _rows_like(x: Tensor, y: Tensor, width: int) -> Tensor:
+    """`y` without those zeros. Unlike `view`, this gives no view, which FSDP would warn of."""
+    shape = *x.shape[:-1], width
+    if y.shape != (rows := x.shape[:-1].numel(), width):
+        y = y[:rows, :width].contiguous()
+    unviewed: Tensor = torch.ops.aten._unsafe_view(y, shape)
+    return unviewed
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, plan: Plan) -> Tensor:
-        rounded = Quantised(*to_fp8(as_rows(x), False, True, plan.needs_input))
-        ctx.plan, (y, saved) = plan, _forward(rounded, weight, x)
+        rounded = Quantised(*to_fp8(x, False, True, plan.needs_input))
+        ctx.plan, (y, saved) = plan, _forward(rounded, weight, x.dtype)
         ctx.save_for_backward(*saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, (for_x, for_weight, _) = Saved(*ctx.saved_tensors), ctx.needs_input_grad
-        dy = Quantised(*to_fp8(as_rows(grad), True, for_x, for_weight))
-        dx = _input_gradient(dy, saved, grad) if for_x else None
+        dy = Quantised(*to_fp8(grad, True, for_x, for_weight))
+        dx = _input_gradient(dy, saved, grad.dtype) if for_x else None
         return dx, _weight_gradient(dy, saved, ctx.plan) if for_weight else None, None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y: Tensor = _Linear.apply(x, weight, _plan(weight))  # type: ignore[no-untyped-call, unused-ignore]
+    aligned = _aligned(weight)
+    y = _Linear.apply(_aligned(as_rows(x)), aligned, _plan(aligned))  # type: ignore[no-untyped-call, unused-ignore]
+    y = _rows_like(x, y, len(weight))
     return y if bias is None else y + bias.to(y.dtype)
 
 
@@ -122,11 +135,11 @@ class _Mlp(torch.autograd.Function):
         ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, activation: str, *plans: Plan
     ) -> Tensor:
         ctx.activation, ctx.plans = activation, plans
-        rounded = Quantised(*to_fp8(as_rows(x), False, True, plans[0].needs_input))
-        projected, of_up = _forward(rounded, gate_up, x)
-        hidden = Quantised(*activate(as_rows(projected), down.shape[1], activation))
-        y, of_down = _forward(hidden, down, x)
-        ctx.save_for_backward(as_rows(projected), *of_up, *of_down)
+        rounded = Quantised(*to_fp8(x, False, True, plans[0].needs_input))
+        projected, of_up = _forward(rounded, gate_up, x.dtype)
+        hidden = Quantised(*activate(projected, down.shape[1], activation))
+        y, of_down = _forward(hidden, down, x.dtype)
+        ctx.save_for_backward(projected, *of_up, *of_down)
         return y
 
     @staticmethod
@@ -134,22 +147,24 @@ class _Mlp(torch.autograd.Function):
         projected, *others = ctx.saved_tensors
         of_up, of_down = Saved(*others[:5]), Saved(*others[5:])
         for_x, for_up, for_down = ctx.needs_input_grad[:3]
-        dy = Quantised(*to_fp8(as_rows(grad), True, True, for_down))
+        dy = Quantised(*to_fp8(grad, True, True, for_down))
         *parts, hidden = differentiate(
-            as_rows(_input_gradient(dy, of_down, grad)),
+            _input_gradient(dy, of_down, grad.dtype),
             *(projected, ctx.activation, for_x, for_up, of_down.x_scale if for_down else None),
         )
         d_projected, of_down = Quantised(*parts), of_down._replace(x_transposed=hidden)
         d_down = _weight_gradient(dy, of_down, ctx.plans[1]) if for_down else None
         d_up = _weight_gradient(d_projected, of_up, ctx.plans[0]) if for_up else None
-        dx = _input_gradient(d_projected, of_up, grad) if for_x else None
+        dx = _input_gradient(d_projected, of_up, grad.dtype) if for_x else None
         return dx, d_up, d_down, None, None, None
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor, *, activation: str = "swiglu") -> Tensor:
-    plans = _plan(gate_up), _plan(down)
-    y: Tensor = _Mlp.apply(x, gate_up, down, activation, *plans)  # type: ignore[no-untyped-call, unused-ignore]
-    return y
+    if any(size % ALIGNMENT for size in down.shape):  # the gate and up are padded apart
+        gate_up = _aligned(gate_up.unflatten(0, (-1, down.shape[1]))).flatten(0, 1)
+    weights = gate_up, _aligned(down)
+    y = _Mlp.apply(_aligned(as_rows(x)), *weights, activation, *[_plan(w) for w in weights])  # type: ignore[no-untyped-call, unused-ignore]
+    return _rows_like(x, y, x.shape[-1])
 
 
 class _Rotation(torch.autograd.Function):

@@ -15,12 +15,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from orthotrain import custom_op
 from orthotrain_triton import activations
-from orthotrain_triton.launching import cdiv, from_the_end, launch
+from orthotrain_triton.launching import capability, cdiv, from_the_end, launch
 
-ALIGNMENT = 16  # cuBLAS takes only sizes that are multiples of this
+# Of seven shapes that were timed on an H200, this was the fastest for the widest matrices.
 ROWS, COLUMNS, WARPS = 64, 64, 4  # of a tile
 SAMPLES, REPAIRERS = 256, 528  # the most programs of the first launch, and of the last
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # it has no bf16
@@ -39,7 +40,7 @@ GRADIENTS = Format(torch.float8_e5m2, 15, 6)
 
 
 class Quantised(NamedTuple):
-    """A matrix, divided by `scale` and padded with zeros. A copy that wasn't wanted is empty.
+    """A matrix, divided by `scale`. A copy that wasn't wanted is empty.
 
     Tensor cores take FP8 only if it is dense along the sum, and backward sums along both axes.
     """
@@ -95,10 +96,10 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 def _store(
     plain: tl.tensor,
     transposed: tl.tensor,
-    lengths: tl.tuple,
     parts: tl.tuple,
     factor: tl.tensor,
     tile: tl.tuple,
+    rows: tl.tensor,
     width: tl.tensor,
 ) -> None:
     row, column, inside = tile
@@ -110,9 +111,9 @@ def _store(
             values = values.to(tl.bfloat16).to(tl.float32)
         values *= factor
         if plain is not None:
-            tl.store(plain + row * lengths[1] + (part * width + column), values, inside)
+            tl.store(plain + (row * len(parts) + part) * width + column, values, inside)
         if transposed is not None:
-            tl.store(transposed + (part * width + column) * lengths[0] + row, values, inside)
+            tl.store(transposed + (part * width + column) * rows + row, values, inside)
 
 
 @triton.jit
@@ -130,11 +131,10 @@ def _quantise_kernel(
     inputs: tl.tuple,
     plain: tl.tensor,  # None if it isn't wanted
     transposed: tl.tensor,
-    lengths: tl.tuple,  # of the two axes, with their padding
-    scale: tl.tensor,
-    tops: tl.tensor,  # each sample's, and then the whole matrix's
     again: tl.tensor,  # None, or where to write the activation's output, transposed
     again_scale: tl.tensor,
+    scale: tl.tensor,
+    tops: tl.tensor,  # each sample's, and then the whole matrix's
     rows: tl.tensor,
     width: tl.tensor,  # of one part
     tiles: tl.tensor,
@@ -146,21 +146,29 @@ def _quantise_kernel(
     COLUMNS: tl.constexpr,
     SAMPLES: tl.constexpr,
     PASS: tl.constexpr,
+    OVERLAPS: tl.constexpr,  # whether each launch may start before the last has ended
 ) -> None:
     program = tl.program_id(0)
     if PASS == SAMPLE:
+        if OVERLAPS:
+            gdc_launch_dependents()
         tile = _tile(program.to(tl.int64) * tiles // tl.num_programs(0), rows, width, ROWS, COLUMNS)
         tl.store(tops + program, _top(_values(inputs, tile, ACTIVATION, BACKWARD)[0], tile[2]))
         tl.store(tops + SAMPLES, 0, program == 0)
     elif PASS == WRITE:
         tile = _tile(from_the_end(), rows, width, ROWS, COLUMNS)
         parts, hidden = _values(inputs, tile, ACTIVATION, BACKWARD)
+        if OVERLAPS:
+            gdc_launch_dependents()
+            gdc_wait()
         guess = _exponent(_sampled(tops, tiles, SAMPLES), LIMIT - SPARE)
-        _store(plain, transposed, lengths, parts, _power(-guess), tile, width)
+        _store(plain, transposed, parts, _power(-guess), tile, rows, width)
         if again is not None:
-            _store(None, again, lengths, (hidden,), 1 / tl.load(again_scale), tile, width)
+            _store(None, again, (hidden,), 1 / tl.load(again_scale), tile, rows, width)
         tl.atomic_max(tops + SAMPLES, _top(parts, tile[2]), sem="relaxed")
     else:
+        if OVERLAPS:
+            gdc_wait()
         guess = _exponent(_sampled(tops, tiles, SAMPLES), LIMIT - SPARE)
         top = tl.load(tops + SAMPLES)
         needed = _exponent(top, LIMIT)
@@ -169,18 +177,12 @@ def _quantise_kernel(
         for number in range(program, tl.where(needed > guess, tiles, 0), tl.num_programs(0)):
             tile = _tile(number, rows, width, ROWS, COLUMNS)
             parts = _values(inputs, tile, ACTIVATION, BACKWARD)[0]
-            _store(plain, transposed, lengths, parts, _power(-needed), tile, width)
+            _store(plain, transposed, parts, _power(-needed), tile, rows, width)
 
 
-def padded(size: int) -> int:
-    return cdiv(size, ALIGNMENT) * ALIGNMENT
-
-
-def empty(like: Tensor, sizes: Sequence[int], kind: Format, wanted: Sequence[bool]) -> Quantised:
-    shape = [padded(size) for size in sizes]
-    new = like.new_empty if shape == [*sizes] else like.new_zeros
-    plain = new(shape if wanted[0] else 0, dtype=kind.dtype)
-    transposed = new(shape[::-1] if wanted[1] else 0, dtype=kind.dtype)
+def empty(like: Tensor, shape: Sequence[int], kind: Format, wanted: Sequence[bool]) -> Quantised:
+    plain = like.new_empty(shape if wanted[0] else 0, dtype=kind.dtype)
+    transposed = like.new_empty(shape[::-1] if wanted[1] else 0, dtype=kind.dtype)
     return Quantised(plain, transposed, like.new_empty((), dtype=torch.float32))
 
 
@@ -195,16 +197,23 @@ def fill(
     rows, width = inputs[0].shape
     tiles = cdiv(rows, ROWS) * cdiv(width, COLUMNS)
     tops = out.scale.new_empty(SAMPLES + 1, dtype=torch.int32)
-    arguments = (
-        tuple((x, *x.stride()) for x in inputs),
-        *(copy if copy.ndim == 2 else None for copy in out[:2]),
-        *((padded(rows), out.plain.shape[-1]), out.scale, tops),
-        *(again and again.transposed, again and again.scale, rows, width, tiles),
-        *(activation, kind is GRADIENTS, kind.limit, kind.spare, ROWS, COLUMNS, SAMPLES),
-    )
-    for stage, most in (SAMPLE, SAMPLES), (WRITE, tiles), (REPAIR, REPAIRERS):
-        grid = (max(1, min(tiles, most)),)  # an empty matrix needs a scale too
-        launch(_quantise_kernel, grid, tops, *arguments, stage.value, num_warps=WARPS)
+    matrices, overlaps = tuple((x, *x.stride()) for x in inputs), (capability(tops) or 0) >= 90
+    copies = tuple(copy if copy.ndim == 2 else None for copy in out[:2])
+    for stage, most, outputs in (
+        (SAMPLE, SAMPLES, (None, None, None, None)),
+        (WRITE, tiles, (*copies, again and again.transposed, again and again.scale)),
+        (REPAIR, REPAIRERS, (*copies, None, None)),
+    ):
+        launch(
+            _quantise_kernel,
+            (max(1, min(tiles, most)),),  # an empty matrix needs a scale too
+            tops,
+            *(matrices, *outputs, out.scale, tops, rows, width, tiles, activation),
+            *(kind is GRADIENTS, kind.limit, kind.spare, ROWS, COLUMNS, SAMPLES, stage.value),
+            OVERLAPS=overlaps,
+            launch_pdl=overlaps and stage is not SAMPLE,
+            num_warps=WARPS,
+        )
 
 
 Three = tuple[Tensor, Tensor, Tensor]  # a `Quantised`, as an operator returns it
@@ -213,7 +222,7 @@ Three = tuple[Tensor, Tensor, Tensor]  # a `Quantised`, as an operator returns i
 @custom_op("orthotrain_triton::to_fp8")
 def to_fp8(x: Tensor, is_gradient: bool, plain: bool, transposed: bool) -> Three:
     out = _empty_matrix(x, is_gradient, plain, transposed)
-    fill(out, GRADIENTS if is_gradient else VALUES, [x])
+    fill(out, GRADIENTS if is_gradient else VALUES, [x.contiguous()])
     return out[:]
 
 
