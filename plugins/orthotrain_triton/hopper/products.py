@@ -332,9 +332,21 @@ def store_tiles(
         sums = complete(group, sums, turn, QUARTERS)
         if columns is not None:
             sums = without_padding(sums, columns - spot.tile_column * COLUMNS)
-        held = sums.to(outbox.dtype)
+        held = _in_pairs(sums, outbox)
     for part in gl.static_range(QUARTERS):
         store_quarter(output, spot, FUNCTION(quarter(held, part)), outbox, part)
+
+
+@gluon.constexpr_function
+def _rounding(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2.f32 $0, $2, $1;"
+
+
+@gluon.jit
+def _in_pairs(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """x in 16 bits. If it is rounded one value at a time, ptxas waits for each product in turn."""
+    CODE: gl.constexpr = _rounding(like.dtype)
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", [x], like.dtype, False, 2)
 
 
 @gluon.jit
