@@ -23,6 +23,9 @@ from orthotrain.system.world import World
 # The limits on one call of an update op, which bound the memory of its temporaries and of an
 # audit's reference. A parameter with more elements than the limit gets a call to itself.
 MOST_TENSORS, MOST_ELEMENTS = 32, 40 << 20
+# Muon's products fill a GPU only if they are of many matrices, so in a large model a call may take
+# up to a sixth of all its elements, and at most this many.
+MOST_FOR_MUON = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,9 @@ class Rule(ABC):
         """The gradients by name. A parameter that has none is not updated."""
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
-    def calls(self, names: Iterable[str], kind: Callable[[str], Hashable]) -> Iterator[list[str]]:
+    def calls(
+        self, names: Iterable[str], kind: Callable[[str], Hashable], most: int = MOST_ELEMENTS
+    ) -> Iterator[list[str]]:
         """Split the names into a list for each op call. A call has one group and one `kind`."""
         alike: dict[Any, list[str]] = {}
         for name in names:
@@ -92,7 +97,7 @@ class Rule(ABC):
             elements = 0
             for name in members:
                 size = self.parameters[name].numel()
-                if call and (len(call) == MOST_TENSORS or elements + size > MOST_ELEMENTS):
+                if call and (len(call) == MOST_TENSORS or elements + size > most):
                     yield call
                     call, elements = [], 0
                 call.append(name)
@@ -243,7 +248,10 @@ class Muon(Rule):
             for names in self._rounds(gradients):
                 self._step_together(names, gradients, update)
             return
-        for names in self.calls(gradients, lambda x: (gradients[x].shape, x in update.copies)):
+        share = sum(x.numel() for x in gradients.values()) // 6
+        most = min(max(share, MOST_ELEMENTS), MOST_FOR_MUON)
+        calls = self.calls(gradients, lambda x: (gradients[x].shape, x in update.copies), most)
+        for names in calls:
             weights, momenta, copies = (
                 [update.target(local(tensors[name])) for name in names if name in tensors]
                 for tensors in (self.parameters, self._momenta, update.copies)
