@@ -10,7 +10,7 @@ from torch import Tensor
 from orthotrain import custom_op, take_gradient
 from orthotrain_triton.launching import cdiv, launch
 
-ROWS, COLUMNS = 512, 8
+COLUMNS = 8  # of each program
 
 
 def vector_gradients(shares: Tensor, leaves: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -41,8 +41,8 @@ def _empty_sums(shares: Tensor) -> Tensor:
 
 def _sum_into(sums: tuple[Tensor, ...], shares: Tensor, *, add: bool) -> None:
     rows, vectors, width = shares.shape
-    grid = cdiv(width, COLUMNS), vectors
-    launch(_kernel, grid, shares, shares, sums, rows, width, add, ROWS, COLUMNS, num_warps=8)
+    grid, at_once = (cdiv(width, COLUMNS), vectors), 2048 if rows > 2048 else 512
+    launch(_kernel, grid, shares, shares, sums, rows, width, add, at_once, COLUMNS, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["rows"])
