@@ -18,6 +18,10 @@ from orthotrain_triton.launching import cdiv, multiprocessors
 from orthotrain_triton.low_rank import spread, thin_gradients
 from orthotrain_triton.products import as_leaf, as_rows, weight_gradient
 
+# Without a low-rank term, Hopper's product takes up to 15% less time than cuBLAS's if its sums are
+# short, and 2% less if not. The host takes 35 µs longer to launch it, so it must save some.
+LEAST_ROWS, SHORT_SUM, MANY_MULTIPLICATIONS = 4096, 2048, 55 * 10**9
+
 Parts = tuple[Tensor, Tensor | None, Tensor | None]  # of a weight: its base, a and b
 
 
@@ -62,17 +66,32 @@ def multiply(
     x: Tensor, base: Tensor, thin: Tensor | None, b: Tensor | None, bias: Tensor | None = None
 ) -> Tensor:
     """x baseᵀ + thin bᵀ + bias."""
-    return functional.linear(x, base, bias) if thin is None else _with_term(x, base, thin, b, bias)
+    y: Tensor
+    if thin is None and not _may_beat_cublas(x, base):
+        y = functional.linear(x, base, bias)
+    else:
+        y = _multiply(x, base, thin, b, bias)
+    return y
+
+
+def _may_beat_cublas(x: Tensor, base: Tensor) -> bool:
+    if torch.compiler.is_compiling() or x.numel() < LEAST_ROWS * x.shape[-1]:
+        return False
+    return x.shape[-1] <= SHORT_SUM or x.numel() * len(base) >= MANY_MULTIPLICATIONS
 
 
 # Selective recompute keeps this op's result, because its name has "projection" in it.
-@custom_op("orthotrain_triton::low_rank_projection")
-def _with_term(x: Tensor, base: Tensor, thin: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    rows, thin = as_rows(x), as_rows(thin)
+@custom_op("orthotrain_triton::projection")
+def _multiply(
+    x: Tensor, base: Tensor, thin: Tensor | None, b: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    rows, thin = as_rows(x), None if thin is None else as_rows(thin)
     if bias is None and _suits_hopper(rows, base, thin, b):
         from orthotrain_triton.hopper import projection
 
         projection.multiply(y := x.new_empty(len(rows), len(base)), rows, base, thin, b)
+    elif thin is None or b is None:
+        y = functional.linear(rows, base, bias)
     else:
         y = functional.linear(thin, b, bias).addmm_(rows, base.T)
     return y.view(*x.shape[:-1], len(base))
@@ -85,13 +104,14 @@ def fills_the_card(x: Tensor, columns: int) -> bool:
     return tiles >= 0.8 * cores * cdiv(tiles, cores)
 
 
-def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor, b: Tensor) -> bool:
+def _suits_hopper(x: Tensor, base: Tensor, thin: Tensor | None, b: Tensor | None) -> bool:
     pays = min(base.shape) >= MIN_WIDTH and fills_the_card(x, len(base))
-    weights = (base, b) if base.stride(1) == 1 else (base.T, b.T)
-    return pays and len(base) % 8 == 0 and suits_gluon("linear", x, thin, *weights)
+    weights = [w if base.stride(1) == 1 else w.T for w in (base, b) if w is not None]
+    inputs = [x] if thin is None else [x, thin]
+    return pays and len(base) % 8 == 0 and suits_gluon("linear", *inputs, *weights)
 
 
-@_with_term.register_fake
+@_multiply.register_fake
 def _(x: Tensor, base: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], base.shape[0]))
 
@@ -102,9 +122,9 @@ def through(
     """The half of backward that doesn't need x: the gradients of x if `wanted`, `thin` and b."""
     base, a, b = prepared
     if a is None:
-        return dy @ base if wanted else None, None, None
+        return multiply(dy, base.T, None, None) if wanted else None, None, None
     d_thin, d_b = thin_gradients(dy, thin, b, plan.spans, plan.scale)
-    dx = _with_term(dy, base.T, d_thin, a.T, None) if wanted else None
+    dx = multiply(dy, base.T, d_thin, a.T) if wanted else None
     return dx, d_thin, None if plan.dtypes[2] is None else d_b
 
 

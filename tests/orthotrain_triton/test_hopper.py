@@ -80,7 +80,7 @@ def test_attention_repeats_and_agrees_with_the_kernels_for_any_card(mask, kernel
 )
 def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, width, kernel, draw):
     call = wide_mlp(draw, rows=9001, hidden=2056, width=width, activation=activation)
-    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 1 + (activation == "relu2")
+    assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 2  # those that end in the hidden layer
     assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
 
 

@@ -169,6 +169,7 @@ def cases() -> Iterator[Case]:
         "wide-and-round": {"shape": (4, 1024, 1024), "rows": 1024, "rank": 64},
         "plain-wide": {"shape": (8323, 1016), "rows": 504, "rank": 0, "frozen": False},
         "plain-wide-768": {"shape": (10955, 768), "rows": 760, "rank": 0, "frozen": False},
+        "wide-plain": {"rank": 0},
         "wide-many-tokens": {"shape": (16387, 1000)},
     }
     for name, changes in others.items():
