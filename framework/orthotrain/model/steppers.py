@@ -116,7 +116,7 @@ class Fixed:
         """A graph reads the whole cache, so that grows only as the texts do."""
         needed = min(max(self._lengths) + 1, self._length)
         if needed > self._cache.capacity:
-            self._cache.grow(min(_capacity(needed), self._length))
+            self._cache.grow(min(_capacity(needed, self._device), self._length))
             if isinstance(self._step, Graphed):
                 self._step.start_over()
 
@@ -145,15 +145,17 @@ def fastest(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
 
 def _most_texts(model: Decoder, length: int) -> int:
     """As many as one sample may have tokens, and as fit in a third of the spare memory."""
-    config = model.config
-    numbers = 2 * config.layers * config.key_value_heads * config.head_size * _capacity(length)
-    fitting = spare_bytes(device_of(model)) // (3 * numbers * model.ops.dtype.itemsize)
+    config, device = model.config, device_of(model)
+    numbers = 2 * config.layers * config.key_value_heads * config.head_size
+    size = numbers * _capacity(length, device) * model.ops.dtype.itemsize
+    fitting = spare_bytes(device) // (3 * size)
     return max(1, min(fitting, len(model.cos)))
 
 
-def _capacity(length: int) -> int:
-    """Room for a quarter more, and for some 200 tokens."""
-    return (length * 5 // 4 + 448) // 256 * 256
+def _capacity(length: int, device: torch.device) -> int:
+    """Room for a quarter more. A GPU captures anew when that is full, so it gets 200 besides."""
+    roomy = length * 5 // 4
+    return (roomy + 448) // 256 * 256 if device.type == "cuda" else roomy + 8
 
 
 def _is_all_ours(model: Decoder) -> bool:
