@@ -184,8 +184,6 @@ class Trial:
         if moment == "start-up" and chance.random() < 0.3:
             delay = chance.random()  # anywhere in the next second, and not just in that write
         victim = chance.choice(["all", "the command", "the last worker"])
-        if self.kind == "halving" and victim == "the last worker":
-            victim = "all"  # halving would go on without the job, and so promote another
         job = self.start(by_folder=chance.random() < 0.5)
         try:
             if moment in ("a step", "a checkpoint"):
