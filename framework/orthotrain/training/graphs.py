@@ -28,10 +28,10 @@ def wants_graphs(setting: bool | str, ops: Ops, obstacle: str | None = None) -> 
 
 
 class GraphedEvaluation:
-    """`Backprop.evaluate` as a graph, for a small model, whose kernels take longer to launch."""
+    """`Backprop.evaluate` as a graph, for a batch whose kernels take longer to launch."""
 
     # Of a batch's tokens times the model's width. The graph keeps its memory for the whole run.
-    MOST_NUMBERS = 2**20
+    MOST_NUMBERS = 2**23
 
     def __init__(self, backprop: Backprop, device: torch.device) -> None:
         self.backprop = backprop
