@@ -6,7 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from orthotrain import BUILT_IN_OPS, GateConfig, Session, UsageError, load_model, run_gates
+from orthotrain import (
+    BUILT_IN_OPS,
+    GateConfig,
+    Session,
+    UsageError,
+    load_config,
+    load_model,
+    run_gates,
+)
 from orthotrain.registry import default_registry
 from orthotrain.training import fp8
 from tests.training.runs import assert_same_weights, curve, result, resume, small_config, train
@@ -63,8 +71,8 @@ def emulated(monkeypatch):
 
 @pytest.fixture
 def at_any_size(emulated, monkeypatch):
-    monkeypatch.setattr(fp8, "MIN_WIDTH", 0)
-    monkeypatch.setattr(fp8, "MIN_TOKENS", 0)
+    for limit in "MIN_WIDTH", "MIN_TOKENS", "MIN_WORK":
+        monkeypatch.setattr(fp8, limit, 0)
 
 
 def test_a_cpu_declines_it():
@@ -118,5 +126,13 @@ def test_a_plain_module_is_refused(at_any_size):
 
 
 def test_it_is_refused_where_it_would_be_slower(emulated):
-    with pytest.raises(UsageError, match="width of 16 and 32 tokens in a micro-batch it is slower"):
+    with pytest.raises(UsageError, match="width of 16 and 32 tokens in a micro-batch it gains"):
         Session(small_config(precision="fp8", micro_batch_size=2))
+
+
+def test_the_presets_that_gain_are_accepted_until_their_micro_batches_shrink():
+    for preset in "125m", "qwen", "d12", "d24":
+        config = load_config(f"model={preset}", "trainer.precision=fp8")
+        fp8.refuse_small_fp8(config, processes=1)
+        with pytest.raises(UsageError, match=r"needs at least [\d,]+ tokens"):
+            fp8.refuse_small_fp8(config, processes=32)

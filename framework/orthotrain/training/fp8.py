@@ -8,8 +8,10 @@ from orthotrain.ops.contract import Request
 from orthotrain.registry import Registry
 from orthotrain.training.backprop import micro_batch_sizes
 
-# Measured on an H200. With less, rounding the operands takes longer than the products save.
-MIN_WIDTH, MIN_TOKENS = 768, 4096
+# Rounding the operands costs in proportion to the width, and the products save in proportion to its
+# square. On an H200 a layer's projections are 1.14 to 1.23 times as fast as in bf16 where
+# width² · tokens is near MIN_WORK, 1.00 to 1.08 times at half of it, and slower below that.
+MIN_WIDTH, MIN_TOKENS, MIN_WORK = 768, 2048, 2**33
 
 
 def declined(reason: str, advice: str = "Use trainer.precision=auto.") -> Declined:
@@ -27,9 +29,11 @@ def refuse_unavailable(config: Config, device: torch.device, registry: Registry)
 
 def refuse_small_fp8(config: Config, processes: int) -> None:
     width, samples = config.model.width, micro_batch_sizes(config.trainer, processes)[0]
-    tokens = samples * config.model.sequence_length
-    if config.trainer.precision == "fp8" and (width < MIN_WIDTH or tokens < MIN_TOKENS):
+    tokens, needed = samples * config.model.sequence_length, max(MIN_TOKENS, MIN_WORK // width**2)
+    if config.trainer.precision == "fp8" and (width < MIN_WIDTH or tokens < needed):
+        least = f"a width of {MIN_WIDTH}" if width < MIN_WIDTH else f"{needed:,} tokens"
         raise declined(
-            f"at a width of {width} and {tokens:,} tokens in a micro-batch it is slower than bf16",
-            f"It needs a width of {MIN_WIDTH} and {MIN_TOKENS:,} tokens. Use auto instead.",
+            f"at a width of {width} and {tokens:,} tokens in a micro-batch it gains too little, "
+            "or is slower than bf16",
+            f"It needs at least {least}. Or use trainer.precision=auto.",
         )
