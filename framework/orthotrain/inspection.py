@@ -14,7 +14,7 @@ from orthotrain.runs.sources import config_of, context_of, length_for, open_sour
 from orthotrain.runs.start import choose_start
 from orthotrain.system.caches import caching_in
 from orthotrain.system.terminal import showing_progress
-from orthotrain.tokenizer import ByteTokenizer, Tokenizer
+from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 from orthotrain.training.backprop import autocast
 from orthotrain.training.build import BuiltModel, session_of
 from orthotrain.training.evaluation import Score, score
@@ -52,7 +52,7 @@ class TrainedModel:
         remedy = "Use the tokenizer that it was trained with, and check --bin-dtype for a .bin."
         size = self.config.model.vocab_size or corpus.vocab_size
         corpus.check_vocabulary(size, "the model", remedy)
-        return corpus
+        return corpus if tokenizer else replace(corpus, tokenizer=IdTokenizer(size))
 
     def length_for(self, corpus: Corpus, length: int) -> int:
         """`length`, or as much more of the model's context as the conversations need."""

@@ -145,6 +145,14 @@ def test_weights_of_16_bits_stay_so_and_give_the_same_logits(llama, device, tmp_
         assert torch.equal(session.model(tokens), wide(tokens))
 
 
+def test_ids_with_no_tokenizer_have_no_bits_per_byte(llama, tmp_path, capsys):
+    transformers.AutoModelForCausalLM.from_pretrained(llama).save_pretrained(tmp_path / "bare")
+    np.save(tmp_path / "ids.npy", TOKENS[0].numpy())
+    figures = evaluate(capsys, tmp_path / "bare", tmp_path / "ids.npy")
+    assert figures["tokens"] == TOKENS.shape[1] - 1
+    assert (figures["bytes"], figures["bits_per_byte"]) == (None, None)
+
+
 @pytest.mark.parametrize(("family", "opening"), [("gpt2", 0), ("llama3", 0), ("llama2", 1)])
 def test_a_texts_tokens_stand_for_its_bytes(family, opening, tmp_path):
     """`opening` is the space that a tokenizer puts before a text."""
