@@ -68,7 +68,7 @@ def _store_powers(
 ) -> None:
     """The held tile has exponents to base 2, in fp16, which is 8 times as fine as bf16.
 
-    Under a cap they are those of exp(2 logit / cap), from which tanh follows.
+    Under a cap it has logit / cap.
     """
     outbox = products.outbox_for(out)
     sums = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
@@ -96,7 +96,7 @@ def _store_powers(
             by_row = gl.convert_layout(shift, gl.SliceLayout(1, LAYOUT), True)
             held = (sums * LOG2_E - by_row[:, None]).to(gl.float16)
         else:
-            held = (sums * (2 * LOG2_E / cap)).to(gl.float16)
+            held = (sums * (1 / cap)).to(gl.float16)
     total = _first_total(spot, shift, vocabulary, cap)
     for part in gl.static_range(QUARTERS):
         left, total = _powers(held, total, target, shift, cap, 2 * part)
@@ -143,7 +143,7 @@ def _powers(
     exponents = _piece(held, PIECE).to(gl.float32)
     is_other = products.counted_from(target[:, None], exponents) != -FIRST
     if cap is not None:
-        tanh = 1 - 2 * _reciprocal(1 + gl.exp2(exponents))
+        tanh = _tanh(exponents)
         exponents = tanh * (cap * LOG2_E) - shift[:, None]
     powers = gl.where(is_other, gl.exp2(exponents), 0.0)
     total += gl.sum(powers, 1)
@@ -153,9 +153,9 @@ def _powers(
 
 
 @gluon.jit
-def _reciprocal(x: gl.tensor) -> gl.tensor:
-    """One instruction, where a division takes several to mind the ends of fp32's range."""
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, True, 1)
+def _tanh(x: gl.tensor) -> gl.tensor:
+    """The card's own, whose relative error is about 1e-5: far less than that of the held tile."""
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], gl.float32, True, 1)
 
 
 @gluon.jit

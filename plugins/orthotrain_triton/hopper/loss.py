@@ -28,7 +28,7 @@ from orthotrain_triton.products import place
 
 WARPS, STAGES = 8, 4  # with half a tile on its way out, they take 224 KiB of shared memory
 LARGEST_TOTAL = tl.constexpr(2.0**80)  # of a row's powers; it means a loss of 55
-LARGEST_CAP = 256  # logits.py's tanh is off by about 2**-22, which the cap multiplies
+LARGEST_CAP = 256  # logits.py holds logit / cap in fp16, which would lose a far smaller one
 
 Settings = tuple[int, float | None, float, float]  # the vocabulary, the cap, the z-loss, the gain
 
