@@ -91,6 +91,7 @@ def everything(draw):
     yield from ((op, call_of(op, draw)) for op in OPS if op != "attention")
     yield from ((op, with_options(op, draw)) for op in WITH_OPTIONS)
     yield from products_for_hopper(draw)
+    yield from options_on_hopper(draw)
     for dim in 64, 128, 256:
         qkv = (draw.activation(1, 2, 128, dim) for _ in "qkv")
         yield "attention", Call(*qkv, p=0.1, dropout_key=draw.key())

@@ -43,13 +43,6 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
 
 
 @pytest.mark.slow
-def test_hoppers_products_compile_and_fit_with_relu2_and_a_cap(run):
-    needs = [line.split() for line in run("offline", "90=options_on_hopper").splitlines()]
-    assert sum(name.startswith("hopper.relu2.") for _, name, _ in needs) == 2
-    assert max(int(size) for _, _, size in needs) <= SHARED_MEMORY[90]
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("card", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits_at_every_head_size(run, card):
     assert "heads of 256" in run("every_card", str(card))
