@@ -75,13 +75,28 @@ def test_attention_repeats_and_agrees_with_the_kernels_for_any_card(mask, kernel
     assert_steady_and_the_same_without_gluon(kernel("attention"), call, draw)
 
 
-@pytest.mark.parametrize(
-    ("activation", "width"), [("swiglu", 1000), ("geglu", 512), ("relu2", 512), ("relu2", 1000)]
-)
+@pytest.mark.parametrize(("activation", "width"), [("swiglu", 1000), ("geglu", 512)])
 def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, width, kernel, draw):
     call = wide_mlp(draw, rows=9001, hidden=2056, width=width, activation=activation)
     assert gluon_launches(PRODUCTS, kernel("mlp"), call) == 2  # those that end in the hidden layer
     assert_steady_and_the_same_without_gluon(kernel("mlp"), call, draw)
+
+
+@pytest.mark.parametrize("width", [512, 1000])
+def test_relu2_repeats_and_agrees_with_the_kernels_for_any_card(width, kernel, draw):
+    """Those round its slope in another way, and they are what a compiled call gets."""
+    mlp, call = (
+        kernel("mlp"),
+        wide_mlp(draw, rows=9001, hidden=2056, width=width, activation="relu2"),
+    )
+    assert gluon_launches(PRODUCTS, mlp, call) == 2
+    first, graphed = results(mlp, call), Graphed(lambda: results(mlp, call), draw.device)
+    for _ in range(20):
+        torch.testing.assert_close(graphed(), first, rtol=0, atol=0)
+    with without_gluon():
+        assert relative_error(first, assert_steady(mlp, call, draw.device)) < error_bound(
+            draw.dtype
+        )
 
 
 def test_low_rank_terms_repeat_and_agree_with_the_kernels_for_any_card(kernel, draw):
