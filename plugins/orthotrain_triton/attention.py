@@ -14,7 +14,7 @@ from orthotrain_triton.flash.backward import dkdv_kernel, dq_kernel
 from orthotrain_triton.flash.dropout import draw_kernel
 from orthotrain_triton.flash.forward import forward_kernel
 from orthotrain_triton.flash.sight import fill_table
-from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles
+from orthotrain_triton.flash.tiles import PADDING, Tile, choose_tiles, within_reach
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.launching import (
     capability,
@@ -73,7 +73,7 @@ class _Launcher:
         def argument(name: str, x: Tensor) -> Any:
             if tma and name in lengths:
                 return TensorDescriptor.from_tensor(x, [1, 1, lengths[name], self.block_dim])
-            return heads(_within_reach(x)) if x.ndim == 4 else x
+            return heads(within_reach(x)) if x.ndim == 4 else x
 
         launch(
             kernel,
@@ -98,12 +98,6 @@ class _Launcher:
 def _hopper() -> ModuleType:
     """Imported on first use, so that no other card or release of Triton depends on it."""
     return importlib.import_module("orthotrain_triton.hopper.attention")
-
-
-def _within_reach(x: Tensor) -> Tensor:
-    """x, or a copy if its strides would overflow the 32-bit offsets that kernels use in a tile."""
-    span = (min(PADDING, x.shape[2]) - 1) * x.stride(2) + (x.shape[3] - 1) * x.stride(3)
-    return x if span < 2**31 else x.contiguous()
 
 
 def _padded(length: int) -> int:

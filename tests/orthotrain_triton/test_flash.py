@@ -1,6 +1,7 @@
 """Windows and documents in the Triton attention, where the gates' cases don't reach."""
 
 import importlib
+import random
 
 import pytest
 import torch
@@ -43,6 +44,37 @@ def test_the_table_holds_each_span_and_each_token_once(
     for order, tokens in zip(table[:, 2], (queries, keys), strict=True):
         padded = -(-tokens // 128) * 128
         assert torch.equal(order[:padded].sort().values, torch.arange(padded))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_on_hopper_each_sum_of_dq_passes_through_consecutive_tasks(flash, device, seed):
+    """A gap would make a task wait for ever, and a tile with no task would be left unset."""
+    list_tasks = importlib.import_module("tests.orthotrain_triton.shares_kernel").list_tasks
+    pick = random.Random(seed)
+    queries, keys = (pick.choice([128, 512, pick.randint(65, 700)]) for _ in "qk")
+    causal = seed % 3 > 0
+    window = pick.randint(1, 200) if seed % 3 == 2 else None
+    sight = queries, keys, keys - queries if causal else keys, window
+    documents = table = None
+    if seed in (3, 7, 11):  # filling the table is slow in the interpreter
+        documents = torch.tensor([[pick.random() < 0.01 for _ in range(keys)]]).cumsum(1)
+        shape = 1, 2, 3, -(-max(queries, keys) // 128) * 128
+        table = torch.empty(shape, dtype=torch.int32, device=device)
+        flash.fill_table(table, documents.to(device), *sight)
+    tasks = torch.empty(-(-keys // 128), 4, dtype=torch.int32, device=device)
+    list_tasks[(len(tasks),)](tasks, *sight, table)
+
+    begin, end, first_from, last_until = tasks.T.tolist()
+    seen = visible_keys(queries, keys, causal=causal, window=window, documents=documents)
+    first, stop = seen.reshape(2, queries)
+    assert max(end) < queries + 64
+    for query in range(0, queries, 64):
+        chain = [task for task in range(len(tasks)) if begin[task] <= query < end[task]]
+        assert chain == list(range(chain[0], chain[-1] + 1))
+        assert [task for task in chain if query >= first_from[task]] == chain[:1]
+        assert [task for task in chain if query < last_until[task]] == chain[-1:]
+        within = (first >= 128 * chain[0]) & (stop <= 128 * (chain[-1] + 1))
+        assert (within | (first >= stop))[query : query + 64].all()
 
 
 @pytest.mark.parametrize("hiding", ["window", "documents"])

@@ -75,6 +75,36 @@ def test_attention_repeats_and_agrees_with_the_kernels_for_any_card(mask, kernel
     assert_steady_and_the_same_without_gluon(kernel("attention"), call, draw)
 
 
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"keys": 2500, "window": 200},  # keys that no query sees
+        {"keys": 700},  # queries that see no key
+        {"keys": 700, "causal": False, "documents": log_normal(200)},
+        {"keys": 700, "causal": False, "means": (3, -3, 0)},  # padding outscores every key
+    ],
+)
+def test_attention_sums_dq_with_unequal_lengths(how, kernel, draw):
+    call = make_call(draw, shape=(4, 16, 1500, 128), kv_heads=8, **how)
+    got = results(kernel("attention"), call)
+    with without_gluon():
+        assert relative_error(got, results(kernel("attention"), call)) < error_bound(draw.dtype)
+
+
+def test_attention_keeps_its_bits_while_other_streams_take_multiprocessors(kernel, draw):
+    """Its programs wait for each other, and here only some of them run at a time."""
+    call = make_call(draw, shape=(2, 4, 4096, 128), kv_heads=2)
+    expected, got = results(kernel("attention"), call), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(priority=-(i % 2)) for i in range(4)] * 5:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(2_000_000)  # so that the host gets ahead
+            own = call.map(lambda x: x.detach().requires_grad_(x.requires_grad))
+            got.append(results(kernel("attention"), own))
+    torch.cuda.synchronize()
+    torch.testing.assert_close(got, [expected] * len(got), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("activation", "width"), [("swiglu", 1000), ("geglu", 512)])
 def test_the_mlp_repeats_and_agrees_with_the_kernels_for_any_card(activation, width, kernel, draw):
     call = wide_mlp(draw, rows=9001, hidden=2056, width=width, activation=activation)

@@ -30,7 +30,7 @@ def test_the_tightest_fits_compile_and_fit_the_shared_memory(run):
     assert {card for card, _, _ in needs} == {card.partition("=")[0] for card in cards}
     expected = {
         "flash.backward.dkdv_kernel": [*["86"] * 3, "90", "100"],
-        "hopper.attention.dkdv.dkdv_kernel": ["90"],
+        "hopper.attention.backward.backward_kernel": ["90"],
         "hopper.mlp._kernel": ["90"] * 2,  # without and with a low-rank term
         "hopper.projection._kernel": ["90"] * 3,
         "hopper.logits._kernel": ["90"] * 2,  # for the powers, and for the logits

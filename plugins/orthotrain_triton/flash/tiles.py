@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from orthotrain_triton.launching import Heads
 
@@ -60,6 +61,12 @@ def choose_tiles(
     roomy = shared_memory >= 227 * 1024 and (block_dim < 256 or capability == 90)
     table = _FP32 if itemsize == 4 else _ROOMY if roomy else _TIGHT
     return table[max(64, block_dim)]
+
+
+def within_reach(x: Tensor) -> Tensor:
+    """x, or a copy if its strides would overflow the 32-bit offsets that kernels use in a tile."""
+    span = (min(PADDING, x.shape[2]) - 1) * x.stride(2) + (x.shape[3] - 1) * x.stride(3)
+    return x if span < 2**31 else x.contiguous()
 
 
 @triton.jit

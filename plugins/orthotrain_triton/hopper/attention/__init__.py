@@ -7,13 +7,15 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from orthotrain_triton.hopper.attention.dkdv import dkdv_kernel
-from orthotrain_triton.hopper.attention.dq import dq_kernel
+from orthotrain_triton.flash.tiles import within_reach
+from orthotrain_triton.hopper.attention.backward import backward_kernel, prepare_kernel
+from orthotrain_triton.hopper.attention.dq import TRAY_COLUMNS, TRAY_ROWS
 from orthotrain_triton.hopper.attention.forward import forward_kernel
 from orthotrain_triton.hopper.attention.pipeline import ROWS
-from orthotrain_triton.launching import cdiv, launch, multiprocessors
+from orthotrain_triton.launching import cdiv, heads, launch, multiprocessors
 
 FORWARD_KEYS = 128  # in a tile; all other tiles have ROWS tokens
+MIN_BAND = 32  # heads; with fewer, backward's tasks start too close together and wait for dq
 _TILE_LAYOUT, _ROW_LAYOUT = gl.NVMMASharedLayout(128, 16, 4), gl.NVMMASharedLayout(0, 32, 2)
 
 
@@ -25,7 +27,7 @@ def forward(
     Each kernel lists them, since Triton would compile anew for other sizes inside a tuple.
     """
     tiles = _tiles(q), _tiles(k, FORWARD_KEYS), _tiles(v, FORWARD_KEYS), _tiles(out)
-    _launch(forward_kernel, q, (*tiles, log_sums), *settings)
+    _launch(forward_kernel, q, (*tiles, log_sums, q.new_zeros(1, dtype=torch.int32)), *settings)
 
 
 def backward(
@@ -40,16 +42,31 @@ def backward(
     log_sums: Tensor,
     settings: tuple[Any, ...],
 ) -> None:
-    means, (bits, *others) = torch.empty_like(log_sums), settings
-    inputs = [_tiles(x) for x in (q, k, v, d_out)]
-    _launch(dq_kernel, q, (*inputs, _tiles(out), _tiles(dq), log_sums, means), *settings)
-    tensors = *inputs, _tiles(dk), _tiles(dv), _rows(log_sums), _rows(means)
+    bits, spans, keep_scale, *others, band = settings
+    means, tiles = torch.empty_like(log_sums), log_sums.numel() // ROWS.value
+    marks, counter = (q.new_empty(size, dtype=torch.int32) for size in (tiles, 1))
+    prepared = *(heads(within_reach(x)) for x in (d_out, out)), means, marks, counter
+    launch(prepare_kernel, (tiles,), q, *prepared, keep_scale, *q.shape[1:], num_warps=8)
+
+    sums = log_sums.new_empty(2 * tiles * TRAY_ROWS.value, TRAY_COLUMNS.value)
+    trays = TensorDescriptor.from_tensor(sums, [TRAY_ROWS.value, TRAY_COLUMNS.value], _ROW_LAYOUT)
+    tensors = (
+        *(_tiles(x) for x in (q, k, v, d_out)),
+        *(_tiles(dq, channels=ROWS.value), _tiles(dk), _tiles(dv)),
+        *(_rows(log_sums), _rows(means), trays, sums, marks, counter),
+    )
     words = None if bits is None else _rows(bits.flatten(0, 1), 2)
-    _launch(dkdv_kernel, k, tensors, words, *others)
+    _launch(backward_kernel, k, tensors, words, spans, keep_scale, *others, _band(k, band))
 
 
-def _tiles(x: Tensor, tokens: int = ROWS.value) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [1, 1, tokens, 128], _TILE_LAYOUT)
+def _band(k: Tensor, forward_band: int) -> int:
+    """How many heads backward takes together. The bands are even, since a short one would wait."""
+    all_heads = k.shape[0] * k.shape[1]
+    return cdiv(all_heads, cdiv(all_heads, max(forward_band, MIN_BAND)))
+
+
+def _tiles(x: Tensor, tokens: int = ROWS.value, channels: int = 128) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [1, 1, tokens, channels], _TILE_LAYOUT)
 
 
 def _rows(x: Tensor, rows: int = 1) -> TensorDescriptor:
@@ -60,6 +77,5 @@ def _rows(x: Tensor, rows: int = 1) -> TensorDescriptor:
 def _launch(kernel: Any, held: Tensor, tensors: tuple[Any, ...], *settings: Any) -> None:
     """A program for each multiprocessor, and a ticket for each 128 tokens of a head of `held`."""
     tickets = held.shape[0] * held.shape[1] * cdiv(held.shape[2], 2 * ROWS.value)
-    counter = held.new_zeros(1, dtype=torch.int32)
     grid = (min(tickets, multiprocessors(held.device)),)
-    launch(kernel, grid, held, *tensors, counter, tickets, *settings, num_warps=4, maxnreg=168)
+    launch(kernel, grid, held, *tensors, tickets, *settings, num_warps=4, maxnreg=168)

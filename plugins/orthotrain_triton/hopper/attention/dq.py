@@ -1,135 +1,202 @@
-"""The gradient of q, for Hopper. One tile's arithmetic overlaps the previous tile's product."""
+"""How the tasks of a head add up dq, always in the same order.
 
+Each task has a share of the dq of every tile of queries that sees its keys. The tasks that share a
+tile are consecutive, and add to its fp32 sum in the order of their keys. The first stores its
+share, so the sums need no clearing. The last reads the sum and writes dq, so they need no casting.
+Each sum has a *mark*: the first key that is not in it yet.
+
+A warp group takes half of the channels. It leaves its share in a *tray* in shared memory and goes
+on, while a warp of its own, the *writer*, waits for the mark and moves the tray. `load` counts what
+a tray has carried. One more warp writes the marks, since their fence takes about half a step.
+
+This can't deadlock. A task waits only for one with an earlier ticket, and only a running program
+draws a ticket. A program does its tasks in order, so the earliest unfinished one never waits.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
 import triton.experimental.gluon.language as gl
+import triton.language as tl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from orthotrain_triton.flash.backward import LN2
-from orthotrain_triton.flash.sight import OF_QUERIES, Sight
-from orthotrain_triton.flash.tiles import SIZES, padded
+from orthotrain_triton.flash.sight import OF_KEYS, Sight, tiles_seen
+from orthotrain_triton.flash.tiles import padded
 from orthotrain_triton.hopper.attention import pipeline as line
-from orthotrain_triton.hopper.attention.dropout import dropped, mask_words
-from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Work
+from orthotrain_triton.hopper.attention.pipeline import ROWS, Ring, Task, Work
+from orthotrain_triton.hopper.releases import async_add, async_store, barrier, reinterpret
+
+# A share is 64 × 64, but lies in a tray and in the sums as the threads hold it, in this shape.
+TRAY_ROWS, TRAY_COLUMNS = gl.constexpr(16), gl.constexpr(256)
+_IN_TRAY = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [2, 2], [1, 0]))
+
+# Gluon has none of these. The proxy fence orders the bulk copies that follow the mark.
+_READ_MARK = gl.constexpr("ld.acquire.gpu.global.b32 $0, [$1]; fence.proxy.async.global;")
+_WRITE_MARK = gl.constexpr("st.release.gpu.global.b32 [$1], $2;")
+_AWAIT_WRITES = gl.constexpr("cp.async.bulk.wait_group 0;")  # `store_wait` awaits only the reads
 
 
-@gluon.jit(do_not_specialize=[*SIZES, "group", "tickets"])
-def dq_kernel(
-    q: gl.tensor,
-    k: gl.tensor,
-    v: gl.tensor,
-    d_out: gl.tensor,
-    out: gl.tensor,
-    dq: gl.tensor,
-    log_sums: gl.tensor,
-    means: gl.tensor,  # written here for `dkdv_kernel`
-    counter: gl.tensor,
-    tickets: gl.tensor,
-    bits: gl.tensor,
-    spans: gl.tensor,
-    keep_scale: gl.tensor,
-    scale: gl.tensor,
-    heads: gl.tensor,
-    group: gl.tensor,
-    queries: gl.tensor,
-    keys: gl.tensor,
-    lead: gl.tensor,
-    window: gl.tensor,
-    table: gl.tensor,
-    band: gl.tensor,
-) -> None:
-    work = Work(counter, tickets, heads, band, group, Sight(queries, keys, lead, window, table))
-    SLOTS: gl.constexpr = 6  # as many as fit in shared memory
-    held, box, stream = line.ring_of(q, 8, 2), line.mailbox(), line.ring_of(k, SLOTS, SLOTS)
-    given = dq, log_sums, means, bits, spans, keep_scale, scale
-    gl.warp_specialize(
-        [
-            (_sum_dq, (0, work, held, box, stream, given)),
-            (_sum_dq, (1, work, held, box, stream, given)),
-            (line.load_keys, (work, held, box, stream, (q, d_out), (out,), k, v)),
-        ],
-        [4, 1],  # warps and registers, of all but the first
-        [232, 40],
-    )
+class Trays(NamedTuple):
+    """A tray for each warp group, and the barriers that pass its loads on."""
+
+    tiles: Any
+    emptied: Any  # and before a last share, the other shares are all in the sum
+    filled: Any
+    landed: Any  # a ring of barriers: full once both halves of a share are in the sum
 
 
 @gluon.jit
-def _sum_dq(
-    HALF: gl.constexpr, work: Work, held: Ring, box: gl.tensor, stream: Ring, given: gl.tuple
-) -> None:
-    """The stream is each warp group's tile of the output, and then tiles of k and v in turn."""
-    dq, log_sums, means, bits, spans, keep_scale, scale = given
-    KEYS: gl.constexpr = stream.tiles.shape[3]
-    DIM: gl.constexpr = stream.tiles.shape[4]
-    by_row: gl.constexpr = gl.SliceLayout(1, line.product_layout(KEYS))
-    turn, item = 0, 0
-    task = line.read_task(held, box, turn, HALF)
-    while task.sample >= 0:
-        start, index = task.start, task.sample.to(gl.int64) * work.heads + task.head
-        at = index * padded(work.sight.queries) + start + gl.arange(0, ROWS, by_row)
-        log_sum = gl.load(log_sums + at)
-        begin, end, edges = line.part_seen(OF_QUERIES, work.sight, task, KEYS)
-        # With heads of 64, ptxas 12.8 would wrongly reuse the registers of `grad` in the loop.
-        grad = line.held_tile(held, turn, HALF, 1).load(line.operand_layout(KEYS))
-        item = line.let_pass(stream, item, HALF)
-        out_tile = line.receive(stream, item).slice(0, ROWS).load(line.operand_layout(KEYS))
-        mean = gl.sum(grad.to(gl.float32) * out_tile.to(gl.float32), 1)
-        mean = gl.convert_layout(mean, by_row, True) / gl.maximum(keep_scale, 1.0)
-        gl.store(means + at, mean)
-        line.release(stream, item)
-        q_tile = line.held_tile(held, turn, HALF, 0)
+def trays_of(sums: gl.tensor) -> Trays:
+    tiles = gl.allocate_shared_memory(gl.float32, [2, TRAY_ROWS, TRAY_COLUMNS], sums.layout)
+    landed = Ring(tiles, line.barriers(2, 2), line.barriers(2, 1))
+    return Trays(tiles, line.barriers(2, 1), line.barriers(2, 1), landed)
 
-        total = gl.zeros([ROWS, DIM], gl.float32, line.product_layout(DIM))
-        item = line.let_pass(stream, item + 1, 1 - HALF)
-        item = line.let_pass(stream, item, 2 * ((begin - task.begin) // KEYS))
-        if begin < end:
-            rows = log_sum, mean, scale, edges
-            pending_scores = line.start_product(q_tile, line.receive(stream, item))
-            pending_d_weights = line.start_product(grad, line.receive(stream, item + 1))
-            words = mask_words(bits, spans, work.sight, index, start, begin, KEYS)
-            latest = _d_scores(
-                0, pending_scores, pending_d_weights, rows, begin, words, stream, item + 1
-            )
-            d_scores = line.as_operand(latest, stream)
-            for first_key in range(begin + KEYS, end, KEYS):
-                k_tile, v_tile = line.receive(stream, item + 2), line.receive(stream, item + 3)
-                pending_scores = line.start_product(q_tile, k_tile)
-                pending_d_weights = line.start_product(grad, v_tile)
-                adding = warpgroup_mma(d_scores, line.tile_of(stream, item), total, is_async=True)
-                words = mask_words(bits, spans, work.sight, index, start, first_key, KEYS)
-                latest = _d_scores(
-                    1, pending_scores, pending_d_weights, rows, first_key, words, stream, item + 3
-                )
-                line.keep_order(stream, item)
-                total, d_scores, latest = warpgroup_mma_wait(0, [adding, d_scores, latest])
-                line.release(stream, item)
-                d_scores = line.as_operand(latest, stream)
-                item += 2
-            total = warpgroup_mma(d_scores, line.tile_of(stream, item), total)
-            line.release(stream, item)
-            item += 2
-        item = line.let_pass(stream, item, 2 * ((task.end - end) // KEYS))
 
-        total *= keep_scale * scale * LN2
-        line.write_back(held, turn, HALF, (dq,), (total,), task)
-        turn += 1
-        task = line.read_task(held, box, turn, HALF)
+@triton.jit
+def queries_of(start: tl.tensor, sample: tl.tensor, sight: Sight) -> tl.tuple:
+    """A task's `begin`, `end`, `first_from` and `last_until`, from its first key.
+
+    Queries that see no key are given to a task as well, so that it writes their dq of zero.
+    """
+    begin, _, _, end = tiles_seen(OF_KEYS, start, sample, sight, 2 * ROWS, ROWS)
+    first_from, last_until = 0, tl.cdiv(sight.queries, ROWS) * ROWS
+    if start > 0:
+        first_from = tiles_seen(OF_KEYS, start - 2 * ROWS, sample, sight, 2 * ROWS, ROWS)[3]
+    else:
+        begin = 0
+    if start + 2 * ROWS < sight.keys:
+        last_until = tiles_seen(OF_KEYS, start + 2 * ROWS, sample, sight, 2 * ROWS, ROWS)[0]
+    return begin, tl.maximum(end, last_until), first_from, last_until
 
 
 @gluon.jit
-def _d_scores(
-    LATER: gl.constexpr,  # how many products were started after these two
-    pending_scores: gl.tensor,
-    pending_d_weights: gl.tensor,
-    rows: gl.tuple,
-    first_key: gl.tensor,
-    words: gl.tensor,
-    stream: Ring,
-    v_item: gl.tensor,
+def sum_of(work: Work, task: Task, first_query: gl.tensor, member: gl.tensor) -> gl.tensor:
+    """The number of a tile's sum and mark. `member` counts the query heads of the task's group."""
+    index = (task.sample * work.heads + task.head) * work.group + member
+    return index * (padded(work.sight.queries) // ROWS) + first_query // ROWS
+
+
+# The warp groups' side.
+
+
+@gluon.jit
+def hand_over(
+    HALF: gl.constexpr,
+    given: gl.tuple,
+    load: gl.tensor,
+    task: Task,
+    tile: gl.tuple,
+    share: gl.tensor,
+    DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    """The gradient of a tile's scores, from the running products q kᵀ and d_out vᵀ."""
-    log_sum, mean, scale, edges = rows
-    scores = warpgroup_mma_wait(LATER + 1, [pending_scores])
-    weights = line.hide(gl.exp2((scores - log_sum[:, None]) * scale), 0.0, edges, first_key)
-    d_weights = warpgroup_mma_wait(LATER, [pending_d_weights])
-    line.release(stream, v_item)
-    return weights * (dropped(d_weights, words) - mean[:, None])
+    """Leave a share in the tray or, if it is the last, dq itself. Gives the next load's number.
+
+    `tile` is the share's first query and `sum_of`. A first query of -1 stands for no share.
+    """
+    trays, sums, factor = given
+    first_query, at = tile
+    if first_query >= 0:
+        tray = empty_tray(HALF, trays, load)
+        # A row is (warp, register, lane), and a column is (register, lane, register).
+        values = share.reshape([4, 2, 8, 8, 4, 2]).permute((3, 0, 2, 4, 1, 5))
+        values = gl.convert_layout(values.reshape(tray.shape), _IN_TRAY, True)
+        if first_query < task.last_until:
+            if first_query < task.first_from:
+                row = gl.arange(0, TRAY_ROWS, gl.SliceLayout(1, _IN_TRAY))[:, None]
+                column = gl.arange(0, TRAY_COLUMNS, gl.SliceLayout(0, _IN_TRAY))[None, :]
+                mine = sums + (2 * at + HALF).to(gl.int64) * (ROWS * ROWS)
+                values += gl.load(mine + (row * TRAY_COLUMNS + column), cache_modifier=".cg")
+            total = values.reshape([8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5))
+            total = gl.convert_layout(total.reshape(share.shape), share.type.layout, True)
+            halves = reinterpret(tray, DTYPE, [2, ROWS, ROWS], gl.NVMMASharedLayout(128, 16))
+            halves.index(0).store((total * factor).to(DTYPE))
+        else:
+            tray.store(values)
+        line.publish(trays.filled.index(HALF))
+        load += 1
+    return load
+
+
+@gluon.jit
+def empty_tray(HALF: gl.constexpr, trays: Trays, load: gl.tensor) -> gl.shared_memory_descriptor:
+    mbarrier.wait(trays.emptied.index(HALF), load & 1)
+    return trays.tiles.index(HALF)
+
+
+# The other warps' side.
+
+
+@gluon.jit
+def write_gradients(
+    HALF: gl.constexpr, work: Work, held: Ring, box: gl.tensor, trays: Trays, targets: gl.tuple
+) -> None:
+    """A task's loads are its shares of dq and then its dv. Its dk comes in the held tile."""
+    dq, dk, dv, sums, marks = targets
+    tray = trays.tiles.index(HALF)
+    emptied, filled = trays.emptied.index(HALF), trays.filled.index(HALF)
+    turn, load, landed = 0, 0, 0
+    task = line.read_task(held, box, turn, 0)
+    while task.sample >= 0:
+        for first_query in range(task.end - ROWS, task.begin - ROWS, -ROWS):
+            for member in range(work.group):
+                at = sum_of(work, task, first_query, member)
+                first, last = first_query >= task.first_from, first_query < task.last_until
+                if not last:
+                    mbarrier.arrive(emptied)
+                mark = gl.where(first, task.start, -1)
+                while mark != task.start:
+                    mark = _assemble(_READ_MARK, "=r,l", (marks + at,))
+                if last:
+                    tma.store_wait(0)
+                    mbarrier.arrive(emptied)
+
+                mbarrier.wait(filled, load & 1)
+                if last:
+                    place = task.sample, task.head * work.group + member, first_query, HALF * ROWS
+                    halves = reinterpret(tray, dq.dtype, [2, 1, 1, ROWS, ROWS], dq.layout)
+                    async_store(dq, place, halves.index(0))
+                else:
+                    if first:
+                        async_store(sums, [TRAY_ROWS * (2 * at + HALF), 0], tray)
+                    else:
+                        async_add(sums, [TRAY_ROWS * (2 * at + HALF), 0], tray)
+                    _assemble(_AWAIT_WRITES, "=r", ())
+                    line.await_room(trays.landed, landed)
+                    barrier()
+                    mbarrier.arrive(trays.landed.full.index(landed & 1))
+                    landed += 1
+                load += 1
+
+        tma.store_wait(0)
+        mbarrier.arrive(emptied)
+        mbarrier.wait(filled, load & 1)
+        keys = task.sample, task.head, task.start + HALF * ROWS, 0
+        async_store(dv, keys, reinterpret(tray, dv.dtype, dv.block_type.shape, dv.layout))
+        async_store(dk, keys, held.tiles.index(2 * (turn & 1) + HALF))
+        tma.store_wait(0)
+        line.release(held, turn)
+        turn, load = turn + 1, load + 1
+        task = line.read_task(held, box, turn, 0)
+
+
+@gluon.jit
+def write_marks(work: Work, held: Ring, box: gl.tensor, trays: Trays, marks: gl.tensor) -> None:
+    turn, landed = 0, 0
+    task = line.read_task(held, box, turn, 0)
+    while task.sample >= 0:
+        line.release(held, turn)
+        for first_query in range(task.end - ROWS, task.last_until - ROWS, -ROWS):
+            for member in range(work.group):
+                mark = marks + sum_of(work, task, first_query, member)
+                line.await_arrival(trays.landed, landed)
+                line.release(trays.landed, landed)
+                _assemble(_WRITE_MARK, "=r,l,r", (mark, task.start + 2 * ROWS))
+                landed += 1
+        turn += 1
+        task = line.read_task(held, box, turn, 0)
+
+
+@gluon.jit
+def _assemble(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, gl.int32, False, 1)

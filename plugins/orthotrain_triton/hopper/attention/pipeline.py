@@ -1,4 +1,4 @@
-"""What the three Hopper kernels share: one warp loads tiles, and two warp groups compute.
+"""What the two Hopper kernels share: one warp loads tiles, and two warp groups compute.
 
 A program lasts for the whole launch, and draws tickets from a counter. A ticket names 128 tokens of
 one head, 64 for each warp group. The tiles of those tokens are *held* in shared memory, while the
@@ -8,7 +8,7 @@ tiles, so that the next turn's can load while this turn's are in use. Results ar
 through the held tiles' memory.
 
 Each slot and each set has two barriers: `full` tells the warp groups that it is loaded, and `free`
-tells the loader that both are done with it.
+tells the loader that all are done with it.
 """
 
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from orthotrain_triton.flash.sight import OF_QUERIES, Sight, span, tiles_seen, tokens_of
-from orthotrain_triton.hopper.releases import async_load, async_store
+from orthotrain_triton.flash.sight import Sight, span, tiles_seen, tokens_of
+from orthotrain_triton.hopper.releases import async_load, barrier
 
 ROWS = gl.constexpr(64)  # of one warp group
 
@@ -40,6 +40,8 @@ class Task(NamedTuple):
     start: Any  # the first held token
     begin: Any  # the tokens that stream past
     end: Any
+    first_from: Any  # in backward, no earlier task meets the queries from this one on
+    last_until: Any  # and no later task meets those before this one
 
 
 _FIELDS = gl.constexpr(len(Task._fields))
@@ -68,16 +70,21 @@ def operand_layout(columns: int) -> gl.DotOperandLayout:
 
 
 @gluon.jit
-def ring_of(like: gl.tensor, TILES: gl.constexpr, SLOTS: gl.constexpr) -> Ring:
-    """Room for TILES tiles of a descriptor, guarded as SLOTS slots."""
+def ring_of(
+    like: gl.tensor, TILES: gl.constexpr, SLOTS: gl.constexpr, USERS: gl.constexpr = 2
+) -> Ring:
+    """Room for TILES tiles of a descriptor, guarded as SLOTS slots that USERS release."""
     shape: gl.constexpr = like.block_type.shape
     tiles = gl.allocate_shared_memory(like.dtype, [TILES, 1, 1, shape[2], shape[3]], like.layout)
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), 1)
-        mbarrier.init(free.index(slot), 2)
-    return Ring(tiles, full, free)
+    return Ring(tiles, barriers(SLOTS, 1), barriers(SLOTS, USERS))
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(made.index(i), ARRIVALS)
+    return made
 
 
 @gluon.jit
@@ -100,11 +107,6 @@ def _lap(ring: Ring, item: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _held_index(held: Ring, turn: gl.tensor, HALF: gl.constexpr, i: gl.constexpr) -> gl.tensor:
-    return (2 * (turn & 1) + HALF) * (held.tiles.shape[0] // 4) + i
-
-
-@gluon.jit
 def _matrix(ring: Ring, index: gl.tensor) -> gl.shared_memory_descriptor:
     return ring.tiles.index(index).reshape([ring.tiles.shape[3], ring.tiles.shape[4]])
 
@@ -113,42 +115,39 @@ def _matrix(ring: Ring, index: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def draw_task(
-    SIDE: gl.constexpr,
-    work: Work,
-    held: Ring,
-    box: gl.tensor,
-    turn: gl.tensor,
-    THEIRS: gl.constexpr,
-) -> Task:
-    """Draw a ticket, and post its task. The warp groups read it once its tiles are in."""
+def draw_ticket(SIDE: gl.constexpr, work: Work, sight: Sight) -> gl.tuple:
+    """The next task's (first token, sample, head), and whether there is one."""
     ticket = gl.atomic_add(work.counter, 1, sem="relaxed")
     valid = gl.minimum(ticket, work.tickets - 1)
     start, sample, head = tokens_of(
-        SIDE, valid, work.tickets, work.heads, work.band, work.sight, 2 * ROWS
+        SIDE, valid, work.tickets, work.heads, work.band, sight, 2 * ROWS
     )
-    begin, _, _, end = tiles_seen(SIDE, start, sample, work.sight, 2 * ROWS, THEIRS)
-    task = Task(
-        gl.where(ticket == valid, sample, -1).to(gl.int32), head.to(gl.int32), start, begin, end
-    )
-    mbarrier.wait(held.free.index(turn & 1), _lap(held, turn) ^ 1)
-    for i in gl.static_range(_FIELDS):
-        field = gl.full([1], task[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-        box.index((turn & 1) * _FIELDS + i).store(field)
-    mbarrier.arrive(held.full.index(turn & 1), pred=ticket != valid)
-    return task
+    return start, sample, head.to(gl.int32), ticket == valid
 
 
 @gluon.jit
-def hold(held: Ring, turn: gl.tensor, sources: gl.tuple, task: Task) -> None:
-    """Load the task's own tiles: one of each source for each warp group."""
-    full = held.full.index(turn & 1)
-    mbarrier.expect(full, 2 * len(sources) * sources[0].block_type.nbytes)
+def await_room(ring: Ring, item: gl.tensor) -> None:
+    mbarrier.wait(ring.free.index(slot_of(ring, item)), _lap(ring, item) ^ 1)
+
+
+@gluon.jit
+def post(held: Ring, box: gl.tensor, turn: gl.tensor, task: Task) -> None:
+    """Leave the task in the mailbox. The warp groups read it once its tiles are in."""
+    await_room(held, turn)
+    for i in gl.static_range(_FIELDS):
+        field = gl.full([1], task[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+        box.index((turn & 1) * _FIELDS + i).store(field)
+    mbarrier.arrive(held.full.index(turn & 1), pred=task.sample < 0)
+
+
+@gluon.jit
+def hold(held: Ring, turn: gl.tensor, source: gl.tensor, task: Task) -> None:
+    """Load the task's own tile for each warp group, into a set that is free."""
+    slot = slot_of(held, turn)
+    mbarrier.expect(held.full.index(slot), 2 * source.block_type.nbytes)
     for half in gl.static_range(2):
-        for i in gl.static_range(len(sources)):
-            start = task.start + half * ROWS
-            tile = held.tiles.index(_held_index(held, turn, half, i))
-            async_load(sources[i], [task.sample, task.head, start, 0], full, tile)
+        place = task.sample, task.head, task.start + half * ROWS, 0
+        async_load(source, place, held.full.index(slot), held.tiles.index(2 * slot + half))
 
 
 @gluon.jit
@@ -163,39 +162,11 @@ def send(
 ) -> gl.shared_memory_descriptor:
     """Load a tile into the ring. The caller loads MORE_BYTES under the barrier that is returned."""
     slot = slot_of(stream, item)
-    mbarrier.wait(stream.free.index(slot), _lap(stream, item) ^ 1)
+    await_room(stream, item)
     full = stream.full.index(slot)
     mbarrier.expect(full, source.block_type.nbytes + MORE_BYTES)
     async_load(source, [sample, head, start, 0], full, stream.tiles.index(slot))
     return full
-
-
-@gluon.jit
-def load_keys(
-    work: Work,
-    held: Ring,
-    box: gl.tensor,
-    stream: Ring,
-    own: gl.tuple,
-    leading: gl.tuple,
-    k: gl.tensor,
-    v: gl.tensor,
-) -> None:
-    """The loader, where queries are held. `leading` streams first, one tile a warp group."""
-    KEYS: gl.constexpr = k.block_type.shape[2]
-    turn, item = 0, 0
-    task = draw_task(OF_QUERIES, work, held, box, turn, KEYS)
-    while task.sample >= 0:
-        hold(held, turn, own, task)
-        for i in gl.static_range(2 * len(leading)):
-            send(stream, item, leading[i // 2], task.sample, task.head, task.start + i % 2 * ROWS)
-            item += 1
-        for first_key in range(task.begin, task.end, KEYS):
-            send(stream, item, k, task.sample, task.head // work.group, first_key)
-            send(stream, item + 1, v, task.sample, task.head // work.group, first_key)
-            item += 2
-        turn += 1
-        task = draw_task(OF_QUERIES, work, held, box, turn, KEYS)
 
 
 # The warp groups' side.
@@ -204,7 +175,7 @@ def load_keys(
 @gluon.jit
 def read_task(held: Ring, box: gl.tensor, turn: gl.tensor, HALF: gl.constexpr) -> Task:
     """The task, with the first token of this warp group's half."""
-    mbarrier.wait(held.full.index(turn & 1), _lap(held, turn))
+    await_arrival(held, turn)
     at = (turn & 1) * _FIELDS
     start = _read_field(box, at + 2) + HALF * ROWS
     return Task(
@@ -213,42 +184,35 @@ def read_task(held: Ring, box: gl.tensor, turn: gl.tensor, HALF: gl.constexpr) -
         start,
         _read_field(box, at + 3),
         _read_field(box, at + 4),
+        _read_field(box, at + 5),
+        _read_field(box, at + 6),
     )
 
 
 @gluon.jit
 def _read_field(box: gl.tensor, index: gl.tensor) -> gl.tensor:
-    return gl.max(box.index(index).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    return gl.max(box.index(index).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
 
 @gluon.jit
-def held_tile(held: Ring, turn: gl.tensor, HALF: gl.constexpr, i: gl.constexpr) -> gl.tensor:
-    return _matrix(held, _held_index(held, turn, HALF, i))
+def held_tile(held: Ring, turn: gl.tensor, half: gl.tensor) -> gl.shared_memory_descriptor:
+    return _matrix(held, 2 * slot_of(held, turn) + half)
+
+
+@gluon.jit
+def await_arrival(ring: Ring, item: gl.tensor) -> None:
+    mbarrier.wait(ring.full.index(slot_of(ring, item)), _lap(ring, item))
 
 
 @gluon.jit
 def receive(stream: Ring, item: gl.tensor) -> gl.shared_memory_descriptor:
-    mbarrier.wait(stream.full.index(slot_of(stream, item)), _lap(stream, item))
-    return tile_of(stream, item)
-
-
-@gluon.jit
-def tile_of(stream: Ring, item: gl.tensor) -> gl.shared_memory_descriptor:
+    await_arrival(stream, item)
     return _matrix(stream, slot_of(stream, item))
 
 
 @gluon.jit
 def release(stream: Ring, item: gl.tensor) -> None:
     mbarrier.arrive(stream.free.index(slot_of(stream, item)))
-
-
-@gluon.jit
-def let_pass(stream: Ring, item: gl.tensor, count: gl.tensor) -> gl.tensor:
-    """Release items that only the other warp group needs, and give the number of the next."""
-    for passing in range(item, item + count):
-        receive(stream, passing)
-        release(stream, passing)
-    return item + count
 
 
 @gluon.jit
@@ -267,6 +231,8 @@ def hide(x: gl.tensor, hidden: gl.constexpr, edges: gl.tuple, start: gl.tensor) 
     """A tile whose columns count from `start`, with `hidden` outside each row's span."""
     whole_begin, whole_end, first, stop = edges
     if (start < whole_begin) | (start >= whole_end):
+        # Otherwise the compiler would drop the branch, and mask every tile.
+        start = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start], gl.int32, False, 1)
         # Bits 1 and 2 of a column's number depend on the thread. The rest are known at compile
         # time, so adding them last saves registers.
         column = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
@@ -275,15 +241,6 @@ def hide(x: gl.tensor, hidden: gl.constexpr, edges: gl.tuple, start: gl.tensor) 
             into.to(gl.uint32) < gl.maximum(stop - first, 0).to(gl.uint32)[:, None], x, hidden
         )
     return x
-
-
-@gluon.jit
-def keep_order(stream: Ring, item: gl.tensor) -> None:
-    """Stop the assembler from moving the wait for a product ahead of the work meant to overlap it.
-
-    It moves nothing across a loop, and a wait for an item that has arrived is a loop of one pass.
-    """
-    receive(stream, item)
 
 
 @gluon.jit
@@ -300,20 +257,8 @@ def as_operand(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def write_back(
-    held: Ring,
-    turn: gl.tensor,
-    HALF: gl.constexpr,
-    targets: gl.tuple,
-    results: gl.tuple,
-    task: Task,
-) -> None:
-    """Store the results by way of the held tiles, and then release those."""
-    for i in gl.static_range(len(targets)):
-        held_tile(held, turn, HALF, i).store(results[i].to(held.tiles.dtype))
+def publish(written: gl.shared_memory_descriptor) -> None:
+    """Arrive at a barrier once products and copies can read all that this warp group has stored."""
     hopper.fence_async_shared()
-    for i in gl.static_range(len(targets)):
-        tile = held.tiles.index(_held_index(held, turn, HALF, i))
-        async_store(targets[i], [task.sample, task.head, task.start, 0], tile)
-    tma.store_wait(0)
-    release(held, turn)
+    barrier()
+    mbarrier.arrive(written)
