@@ -117,7 +117,9 @@ class _Embedding(torch.autograd.Function):
         ctx.vocabulary, ctx.leaf = len(weight), as_leaf(weight)
         ctx.weight_dtype = gradient_dtype(weight)
         ctx.save_for_backward(tokens)
-        return functional.embedding(tokens, weight).to(dtype)
+        rows = functional.embedding(tokens, weight)
+        # Compiled by torch 2.11, a result that ends in a needless cast gets no gradient.
+        return rows if rows.dtype == dtype else rows.to(dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None]:

@@ -126,3 +126,14 @@ def test_a_second_derivative_is_refused(kernel, draw, op):
         return
     with pytest.raises(orthotrain.UsageError, match="second derivative"):
         torch.autograd.grad(total, inputs, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_compiled_lookup_that_needs_no_cast_has_its_gradient(kernel, device, dtype):
+    """As in a run in fp32, or of a table that FSDP has gathered in 16 bits."""
+    torch.compiler.reset()
+    lookup, tokens = kernel("embedding"), torch.tensor([[1, 2, 2]], device=device)
+    weight = torch.ones(4, 16, dtype=dtype, device=device, requires_grad=True)
+    summed = torch.compile(lambda x: lookup(tokens, x, dtype=dtype).sum(), backend="aot_eager")
+    summed(weight).backward()
+    assert weight.grad.mean(1).tolist() == [0, 1, 2, 0]
