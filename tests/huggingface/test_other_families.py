@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
 import orthotrain
@@ -116,6 +116,26 @@ def test_longrope_turns_each_conversation_by_its_own_length(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
     expected = one_conversation_at_a_time(theirs, session.batch(1)).item()
     assert session.step()["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_tied_head_that_differs_from_the_embedding_is_loaded_untied(tmp_path, differs):
+    base, out = save("gpt2", tmp_path / "base"), tmp_path / "out"
+    weights = {name: x.clone() for name, x in load_file(base / "model.safetensors").items()}
+    weights["lm_head.weight"] = weights["transformer.wte.weight"].roll(int(differs), 0)
+    save_file(weights, base / "model.safetensors")
+    session = Session(tuning(base))
+    torch.testing.assert_close(session.model(TOKENS), their_logits(base), atol=1e-4, rtol=1e-4)
+    session.step()
+    main(["export", str(session.save(tmp_path / "run")), str(out)])
+    torch.testing.assert_close(session.model(TOKENS), their_logits(out), atol=1e-4, rtol=1e-4)
+    assert transformers.AutoConfig.from_pretrained(out).tie_word_embeddings != differs
+
+
+def test_weights_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):
+    edit_config(base := save("mixtral", tmp_path / "base"), dtype="bfloat16")
+    logits = orthotrain.load_model(base)(TOKENS)
+    torch.testing.assert_close(logits, their_logits(base), atol=1e-4, rtol=1e-4)
 
 
 def test_a_vision_tower_is_exported_as_it_came(tmp_path):

@@ -172,13 +172,42 @@ def stored_names(config_json: str, stored: LazyTensors, source: str) -> dict[str
     return {f"model.{name}": found[weight] for name, weight in own.items()} if is_whole else {}
 
 
-def read_weights(config_json: str, folder: Path, source: str) -> dict[str, Tensor]:
-    """A state dict for `CausalLM`. Transformers renames and fuses what the files hold."""
+def has_own_head(config_json: str, stored: LazyTensors, folder: Path, source: str) -> bool:
+    """Whether the config ties the head to the embedding, and yet the files' two copies differ."""
     config, kind = parsed(config_json, source)
+    with quiet(), torch.device("meta"):
+        model = kind._from_config(config)
+    if not _is_tied(model):
+        return False
+    shape = model.get_output_embeddings().weight.shape
+    may_have_two = sum(stored.described(name)[0] == shape for name in stored) > 1
+    return may_have_two and not _is_tied(_loaded(config_json, stored, folder, source))
+
+
+def _is_tied(model: Any) -> bool:
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return sum(x is head for _, x in model.named_parameters(remove_duplicate=False)) > 1
+
+
+def read_weights(
+    config_json: str, stored: LazyTensors, folder: Path, source: str
+) -> dict[str, Tensor]:
+    """A state dict for `CausalLM`. Transformers renames and fuses what the files hold."""
+    weights = _loaded(config_json, stored, folder, source).state_dict()
+    return {f"model.{name}": weight for name, weight in weights.items()}
+
+
+def _loaded(config_json: str, stored: LazyTensors, folder: Path, source: str) -> Any:
+    """In the dtype of its largest weight, since the one that config.json names may round it."""
+    config, kind = parsed(config_json, source)
+    sizes = {
+        x.numel(): dtype for x, dtype in map(stored.described, stored) if dtype.is_floating_point
+    }
+    dtype = sizes[max(sizes)] if sizes else "auto"
     try:
         with quiet():
             model, report = kind.from_pretrained(
-                folder, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+                folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
             )
     except Exception as error:  # such as a weight of another shape
         raise UsageError(f"{source} can't be loaded. {error_summary(error)}") from error
@@ -189,7 +218,7 @@ def read_weights(config_json: str, folder: Path, source: str) -> dict[str, Tenso
             f"{source} has {len(extra)} weights that its config.json doesn't account for, such as "
             f"{extra[0]}."
         )
-    return {f"model.{name}": weight for name, weight in model.state_dict().items()}
+    return model
 
 
 def as_saved(config_json: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

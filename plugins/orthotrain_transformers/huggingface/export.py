@@ -35,6 +35,7 @@ from orthotrain_transformers.huggingface.llama import (
     weight_layout,
     with_defaults,
 )
+from orthotrain_transformers.huggingface.pretrained import untied
 
 log = logging.getLogger("orthotrain.transformers")
 
@@ -149,7 +150,10 @@ def export_model(
     if model._target_ == CAUSAL_LM:
         # Another tokenizer clears some special ids, which such a model may need for its maths.
         stated = json.loads(source.get("config.json", b"{}")).items()
-        config = json.loads(model.options["config"]) | {k: x for k, x in stated if x is not None}
+        own = json.loads(model.options["config"])
+        config = own | {k: x for k, x in stated if x is not None}
+        if own == untied(own):  # as it is if the source's two copies differ
+            config = untied(config)
     elif "config.json" in source:
         config = _source_config(json.loads(source["config.json"]), model)
     else:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial, reduce
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -36,6 +36,10 @@ log = logging.getLogger("orthotrain.transformers")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_UNTIED = (
+    "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two are not "
+    "tied."
+)
 
 Place = tuple[Path, str]  # a tensor's file, and its name there
 
@@ -60,6 +64,12 @@ def _config_of(source: str) -> dict[str, Any]:
             "folder or hub name."
         )
     return read_json(path)
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """A model with a vision tower has the setting twice."""
+    text = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
+    return config | text | {"tie_word_embeddings": False}
 
 
 class HubSource(ModelSource):
@@ -126,7 +136,6 @@ class OtherFamily(HubSource):
     def __init__(self, source: str) -> None:
         super().__init__(source)
         import_extra("transformers", f"{source}, which orthotrain's decoder can't be,")
-        self._json = json.dumps(self._config)
         self._causal_lm = import_module("orthotrain_transformers.huggingface.causal_lm")
         self.as_trained()  # which refuses a config that can't be used
 
@@ -135,17 +144,30 @@ class OtherFamily(HubSource):
         return model
 
     def as_trained(self) -> ModelConfig:
-        context = self._causal_lm.described(self._json, ModelConfig(), self.source)[1]
-        return self.model_config(ModelConfig(dropout=0.0, sequence_length=context))
+        stated, base = json.dumps(self._config), ModelConfig(dropout=0.0)
+        model, context = self._causal_lm.described(stated, base, self.source)
+        return replace(cast(ModelConfig, model), sequence_length=context)
 
     def lazy_weights(self) -> LazyTensors:
         """If Transformers must fuse or convert what the files hold, it reads all of them."""
-        places = self._places()
-        stored = LazyTensors({name: partial(LazyTensors.mapped, [x]) for name, x in places.items()})
+        stored, folder = self._stored()
         if names := self._causal_lm.stored_names(self._json, stored, self.source):
             return LazyTensors({ours: stored.readers[name] for ours, name in names.items()})
-        folder = self._weight_files()[0].parent
-        return LazyTensors.of(self._causal_lm.read_weights(self._json, folder, self.source))
+        return LazyTensors.of(self._causal_lm.read_weights(self._json, stored, folder, self.source))
+
+    def _stored(self) -> tuple[LazyTensors, Path]:
+        """The tensors by their names in the files, and the folder of those."""
+        readers = {name: partial(LazyTensors.mapped, [x]) for name, x in self._places().items()}
+        return LazyTensors(readers), self._weight_files()[0].parent
+
+    @cached_property
+    def _json(self) -> str:
+        """As in Transformers, a head that differs from the embedding overrules config.json."""
+        stated = json.dumps(self._config)
+        if not self._causal_lm.has_own_head(stated, *self._stored(), self.source):
+            return stated
+        log.warning(_UNTIED, self.source, "head")
+        return json.dumps(untied(self._config))
 
 
 class Pretrained(HubSource):
@@ -212,11 +234,7 @@ class Pretrained(HubSource):
             return True
         if torch.equal(*_blocks([places[_EMBEDDING], places[_HEAD]])):
             return True
-        log.warning(
-            "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two "
-            "are not tied.",
-            *(self.source, _HEAD),
-        )
+        log.warning(_UNTIED, self.source, _HEAD)
         return False
 
     def _llama_places(self) -> dict[str, Place]:
