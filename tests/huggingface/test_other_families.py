@@ -138,6 +138,13 @@ def test_weights_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):
     torch.testing.assert_close(logits, their_logits(base), atol=1e-4, rtol=1e-4)
 
 
+def test_a_context_may_be_shorter_than_the_gates_batch(tmp_path):
+    base, tokens = save("gpt2", tmp_path / "base", n_positions=16), TOKENS[:, :16]
+    model = orthotrain.load_model(base)
+    assert not model.left_out
+    torch.testing.assert_close(model(tokens), their_logits(base, tokens), atol=1e-4, rtol=1e-4)
+
+
 def test_a_vision_tower_is_exported_as_it_came(tmp_path):
     eyes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     eyes |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 2}

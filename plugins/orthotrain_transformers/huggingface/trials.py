@@ -10,7 +10,7 @@ from torch import Tensor
 import orthotrain
 from orthotrain import KeyValueCache, Ops, Switch, UsageError, precision_name
 from orthotrain_transformers.huggingface.runner import Runner
-from orthotrain_transformers.library import error_summary, quiet, text_part
+from orthotrain_transformers.library import POSITION_COUNT, error_summary, quiet, text_part
 from orthotrain_transformers.shrinking import shrunken
 from orthotrain_transformers.verdicts import Verdict
 
@@ -30,7 +30,7 @@ def ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
 
 def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
     try:
-        small = shrunken(config, kind).to(ops.device)
+        small = shrunken(_with_room(config), kind).to(ops.device)
     except UsageError as error:
         return dict.fromkeys(
             ("training", *Runner.WAYS), f"no shrunken copy could be gated ({error})"
@@ -72,6 +72,15 @@ def _ways_that_fail(config: Any, kind: Any, ops: Ops) -> Verdict:
             why = f"on a shrunken copy {finding.size.partition(',')[0] or finding.example.detail}"
             failed.setdefault(blamed or next(iter(finding.culprit)), why)
     return failed
+
+
+def _with_room(config: Any) -> Any:
+    """A copy whose context holds the batch, even if its positions start after a padding id."""
+    text, needed = text_part(config := copy.deepcopy(config)), sum(_LENGTHS[0]) + 8
+    for name, value in list(vars(text).items()):
+        if POSITION_COUNT.fullmatch(name) and type(value) is int and 0 < value < needed:
+            setattr(text, name, needed)
+    return config
 
 
 @torch.no_grad()
