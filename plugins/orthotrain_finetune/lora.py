@@ -187,13 +187,18 @@ def peft_adapter(
             tensors[f"base_model.model.{name}.lora_A.weight"] = a.clone()
             tensors[f"base_model.model.{name}.lora_B.weight"] = b.clone()
     names = [name for adapter in found.values() for name in adapter.names]
+    short = settings.targets or sorted({x.rpartition(".")[2] for x in names})
+    # By a short name PEFT would adapt stacked experts too, or an attention's inner projection.
+    has_more = any(x.ndim == 3 for x in model.parameters()) or any(
+        isinstance(x, nn.MultiheadAttention) for x in model.modules()
+    )
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": settings.rank,
         "lora_alpha": settings.alpha or settings.rank,
-        "target_modules": settings.targets or sorted({x.rpartition(".")[2] for x in names}),
+        "target_modules": names if has_more else short,
         "fan_in_fan_out": any(adapter.is_transposed for adapter in found.values()),
         "inference_mode": True,
     }

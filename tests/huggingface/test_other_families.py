@@ -16,6 +16,7 @@ from orthotrain import Session, UsageError
 from orthotrain.cli import main
 from tests.data.chats import random_rows, save_chat_tokenizer, write_rows
 from tests.huggingface.llamas import TOKENS, edit_config, stirred, their_logits
+from tests.training.runs import exit_status
 
 SHAPE = {"vocab_size": 700, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
@@ -143,6 +144,24 @@ def test_a_context_may_be_shorter_than_the_gates_batch(tmp_path):
     model = orthotrain.load_model(base)
     assert not model.left_out
     torch.testing.assert_close(model(tokens), their_logits(base, tokens), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_peft_loads_an_adapter_beside_stacked_experts_and_a_routers_bias(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    base = save("glm4_moe", tmp_path / "base", **GROUPED | experts)
+    session = Session(tuning(base, "adapter.rank=2", "adapter.targets=[gate_proj,down_proj]"))
+    session.step()
+    main(["export", str(session.save(tmp_path / "run")), str(tmp_path / "out"), "--adapter"])
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(theirs(TOKENS).logits, session.model(TOKENS), atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_that_peft_would_refuse_is_not_exported(tmp_path, capsys):
+    base = save("mamba", tmp_path / "base", state_size=2, num_hidden_layers=1)
+    run = Session(tuning(base, "adapter.rank=2")).save(tmp_path / "run")
+    assert exit_status("export", run / "checkpoints/step-00000000", tmp_path / "out", "--adapter")
+    assert "PEFT loads no adapter on the out_proj" in capsys.readouterr().err
 
 
 def test_a_vision_tower_is_exported_as_it_came(tmp_path):

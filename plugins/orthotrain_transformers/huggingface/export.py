@@ -41,6 +41,7 @@ log = logging.getLogger("orthotrain.transformers")
 
 _LOGIT_TOLERANCE = 1e-3  # as between our decoder and Transformers
 _PLAIN_MODULE = "plain_tokenizer"
+_MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"
 
 
 def export_run(
@@ -169,7 +170,7 @@ def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: 
     """What `PeftModel.from_pretrained` loads onto the base, with the tokenizer and the stop ids."""
     base, model, files = checkpoint.result.base, checkpoint.config.model, checkpoint.model_files()
     own = {f"{weight}_adapter.{part}" for weight in adapters(tuned) for part in "ab"}
-    if others := sorted(checkpoint.own_weights().keys() - own):
+    if others := _unlike_the_base(checkpoint, checkpoint.own_weights().keys() - own):
         raise UsageError(
             f"An adapter alone wouldn't give this run's logits: it has other weights of its own, "
             f"such as {others[0]}.\nLeave --adapter out, to export the whole model."
@@ -181,10 +182,22 @@ def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: 
         for name in (name for name in tensors if name.endswith("q_proj.lora_B.weight")):
             tensors[name] *= model.attention_scale * model.head_size**0.5
     config = json.loads(files.pop("config.json", "{}")) or to_transformers(model)
+    if config["model_type"] in _MAMBAS and any(".out_proj." in name for name in tensors):
+        raise UsageError(
+            f"PEFT loads no adapter on the out_proj of a {config['model_type']}.\nLeave --adapter "
+            "out, to export the whole model, or train with adapter.targets that lack it."
+        )
     kind = getattr(torch, _source_dtype(config) if dtype == "source" else DTYPES[dtype])
     files |= {"adapter_config.json": json_bytes(settings)}
     tensors = {name: x.to(kind) for name, x in tensors.items()}
     _write_folder(out, files, checkpoint.tokenizer(), None, "adapter_model.safetensors", tensors)
+
+
+def _unlike_the_base(checkpoint: Checkpoint, names: set[str]) -> list[str]:
+    """A checkpoint also holds the buffers, such as a router's bias, even if none has changed."""
+    own, base = checkpoint.own_weights(), checkpoint.base_weights() if names else {}
+    alike = {x for x in names if x in base and torch.equal(own[x], base[x].to(own[x].dtype))}
+    return sorted(names - alike)
 
 
 def _write_folder(
