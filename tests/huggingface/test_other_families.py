@@ -164,6 +164,12 @@ def test_an_adapter_that_peft_would_refuse_is_not_exported(tmp_path, capsys):
     assert "PEFT loads no adapter on the out_proj" in capsys.readouterr().err
 
 
+def test_buffers_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):
+    edit_config(base := save("gemma3_text", tmp_path / "base"), dtype="bfloat16")
+    scale = orthotrain.load_model(base).model.get_input_embeddings().embed_scale
+    assert scale.item() == pytest.approx(32**0.5)
+
+
 def test_a_vision_tower_is_exported_as_it_came(tmp_path):
     eyes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     eyes |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 2}

@@ -71,7 +71,9 @@ class CausalLM(Runner):
             )
         with quiet():
             attention = "eager" if "sdpa" in failed else "sdpa"
-            model = kind._from_config(theirs, attn_implementation=attention).float()
+            # In the config's own dtype it would round buffers, such as Gemma's embedding scale.
+            built = {"attn_implementation": attention, "dtype": torch.float32}
+            model = kind._from_config(theirs, **built).float()
         super().__init__(model, ops, training="training" not in failed)
         for way in self.WAYS:
             if way not in failed:
