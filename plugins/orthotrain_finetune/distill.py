@@ -45,6 +45,12 @@ class Distill(Objective):
                 "mean other things.\nUse a teacher of the same family, or for a new model, set "
                 f"data.tokenizer={self.source}."
             )
+        length = batch.tokens.shape[1]
+        if length > (context := getattr(self.teacher, "context", None) or length):
+            raise UsageError(
+                f"The teacher {self.source} has a context of {context} tokens, and a sample has "
+                f"{length}.\nSet model.sequence_length={context}."
+            )
 
     def loss(self, model: nn.Module, batch: Batch, key: DropoutKey | None) -> Output:
         student = Logits.of(model, batch, key)

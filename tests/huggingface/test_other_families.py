@@ -170,6 +170,13 @@ def test_buffers_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):
     assert scale.item() == pytest.approx(32**0.5)
 
 
+def test_a_teacher_whose_context_is_too_short_is_refused(gpt2, tmp_path):
+    student = save("llama", tmp_path / "base", **GROUPED)
+    distill = "objective.name=distill", f"+objective.options.teacher={gpt2}"
+    with pytest.raises(UsageError, match="context of 128 tokens, and a sample has 160"):
+        Session(tuning(student, *distill, "model.sequence_length=160"))
+
+
 def test_a_vision_tower_is_exported_as_it_came(tmp_path):
     eyes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     eyes |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
