@@ -217,6 +217,8 @@ def test_an_adapter_is_exported_merged_and_for_peft(gpt2, tmp_path):
     for theirs in adapted, their_logits(tmp_path / "merged"):
         torch.testing.assert_close(theirs, logits, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(their_logits(gpt2), logits, atol=1e-4)
+    with pytest.raises(UsageError, match="holds only an adapter"):
+        orthotrain.load_model(tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ def open_pretrained(source: str) -> ModelSource:
 def _config_of(source: str) -> dict[str, Any]:
     path = find_file(source, "config.json")
     if path is None:
+        if Path(source, "adapter_config.json").expanduser().is_file():
+            raise UsageError(
+                f"{source} holds only an adapter. Name the run that made it, or a merged export."
+            )
         refuse_half_cached(source, "config.json")
         raise UsageError(
             f"{source} has no config.json. Name a run's folder, or a Hugging Face model's "
