@@ -36,7 +36,7 @@ class Inference:
         self._model, self._device_type = model, device_of(model).type
         self._ops = ops = own if isinstance(own := getattr(model, "ops", None), Ops) else None
         self._stand_ins = _stand_ins(ops) if ops else {}
-        self._terms: dict[tuple[Tensor, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self._terms: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         weights: dict[str, Tensor] = dict(model.named_parameters())
         size = sum(2 * x.numel() for x in weights.values() if x.itemsize > 2)
         self._keeps_casts = spare_bytes(device_of(model)) > 1.5 * size
@@ -52,7 +52,7 @@ class Inference:
             if self._ops:
                 stack.enter_context(self._ops.tap.listening(self._call))
             if self._copies:
-                stack.enter_context(self._copies.in_use())
+                stack.enter_context(self._copies.in_use(keeping=True))  # a graph may read them
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(caching_casts(self._device_type, self._keeps_casts))
             if self._device_type == "cuda":
@@ -84,8 +84,9 @@ class Inference:
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         if type(value) is nn.Parameter and value.dtype != dtype:
             return cast_weight(value, dtype)
-        if type(value) is LowRankSum and type(value.b) is nn.Parameter:
-            if (key := (value.b, dtype)) not in self._terms:
+        if type(value) is LowRankSum and type(value.a) is type(value.b) is nn.Parameter:
+            key = len(value.base), value.a, value.b, repr(value.spans), value.scale, dtype
+            if key not in self._terms:
                 self._terms[key] = value.a.to(dtype), value.spread().to(dtype)
             return _Spread(cast_weight(value.base, dtype), *self._terms[key], *value[3:])
         return value

@@ -67,13 +67,15 @@ class WeightCopies:
             copy.copy_(self.parameters[name])
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, *, keeping: bool = False) -> Iterator[None]:
+        """What `once_a_step` has made is then dropped, unless `keeping` it for the next use."""
         token = _in_use.set(self)
         try:
             yield
         finally:
             _in_use.reset(token)
-            self._made.clear()
+            if not keeping:
+                self._made.clear()
 
 
 class _StandIn(torch.autograd.Function):
