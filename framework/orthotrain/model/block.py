@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from orthotrain.batch import Output, as_output, keywords_in_use
 from orthotrain.config import ModelConfig
-from orthotrain.errors import UsageError
+from orthotrain.errors import Declined, UsageError
 from orthotrain.masks import DropoutKey, Sites
 from orthotrain.model.cache import FixedCache, KeyValueCache
 from orthotrain.ops.low_rank import LowRankSum
@@ -89,6 +89,8 @@ class Attention(nn.Module):
         """All that follows `project`, including the output projection."""
         scale = self.config.attention_scale
         if isinstance(cache, FixedCache):
+            if documents is not None:
+                raise Declined("A fixed cache doesn't know its keys' documents.")
             mixed = cache.attend(self, q, k, v, scale, self.window)
         else:
             if cache is not None:
