@@ -8,6 +8,7 @@ from orthotrain import (
     Attention,
     Block,
     Decoder,
+    LowRankSum,
     ModelConfig,
     RunFailed,
     UsageError,
@@ -15,6 +16,7 @@ from orthotrain import (
     build_model,
     generate,
     generate_batch,
+    once_a_step,
     printable,
 )
 from orthotrain_finetune.lora import add_adapter
@@ -99,6 +101,42 @@ class Extending(Block):
             return self.ops.attention(q, k, v, window=3).transpose(1, 2).flatten(2)
 
 
+class Distant(Block):
+    """It also reads the tenth token before, which no short text has."""
+
+    def forward(self, branch, stream, *others):
+        return super().forward(
+            branch + 3 * nn.functional.pad(branch, (0, 0, 10, 0))[:, :-10], stream, *others
+        )
+
+
+class Chunked(Block):
+    """The token 2, which no trial has, starts a document. It notes the tokens in the cache."""
+
+    class attention_class(Attention):
+        def forward(self, x, cos, sin, key, cache, *, tokens):
+            seen = {} if cache is None else vars(cache).setdefault("seen", {})
+            seen[self] = torch.cat((seen.get(self, tokens[:, :0]), tokens), 1)
+            return super().forward(x, cos, sin, key, cache, (seen[self] == 2).cumsum(1))
+
+
+class SharedTerms(Block):
+    """Two low-rank terms with the same b."""
+
+    class mlp_class(nn.Module):
+        def __init__(self, config, ops, sites):
+            super().__init__()
+            self.ops, width = ops, config.width
+            shapes = (width, width), (width, 4), (4, width), (4, width)
+            self.weights = nn.ParameterList(torch.zeros(shape) for shape in shapes)
+
+        def forward(self, x):
+            base, b, first, second = self.weights
+            for a, scale in (first, 1.0), (second, 1.0), (first, 3.0), (first * 2, 1.0):
+                x = self.ops.linear(x, LowRankSum(base, a, b, ((0, len(b)),), scale)).tanh()
+            return x
+
+
 class WithoutCache(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -145,10 +183,8 @@ def test_with_the_cache_a_token_costs_one_position():
         {"qkv_bias": True, "attention_scale": 1.0, "activation": "relu2", "kv_heads": 4},
         {"activation": "geglu", "rank": 2, "rope_scaling": {"rope_type": "linear", "factor": 2}},
         {"_target_": Placed},
-        *(
-            {"block": x}
-            for x in (ValueBlock, Routed, SparselyRouted, Shifting, Counting, Extending)
-        ),
+        *({"block": x} for x in (ValueBlock, Routed, SparselyRouted, Shifting, Counting)),
+        *({"block": x} for x in (Extending, Distant, Chunked, SharedTerms)),
     ],
     ids=lambda settings: "-".join(getattr(x, "__name__", name) for name, x in settings.items()),
 )
@@ -202,14 +238,25 @@ def test_a_fault_that_16_bits_would_hide_still_costs_the_cache(block, longest, d
     assert model.ops.dtype == torch.bfloat16
 
 
+def test_what_an_op_makes_of_a_weight_lasts_to_the_end_of_the_stream():
+    """A graph goes on reading it."""
+    model, made = decoder(dtype=torch.bfloat16), []
+    model.register_forward_pre_hook(lambda *_: once_a_step(made.append, model.head))
+    for calls in 1, 2:
+        sample(model, max_tokens=3)
+        assert len(made) == calls
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("block", [Block, ValueBlock])
-def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(block, monkeypatch):
+@pytest.mark.parametrize(("block", "in_long_trial"), [(Block, 0), (ValueBlock, 6)])
+def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(
+    block, in_long_trial, monkeypatch
+):
     model, calls = decoder("auto", "cuda", sequence_length=99, block=block), []
     own = Decoder.logits
     monkeypatch.setattr(Decoder, "logits", lambda *args: calls.append(1) or own(*args))
     assert len(list(generate(model, [1], max_tokens=90, sequence_length=99))) == 90
-    assert len(calls) <= 5
+    assert len(calls) <= 5 + in_long_trial
 
 
 def test_a_long_prompt_is_read_from_its_end():

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FEWEST_FOR_A_GRAPH = 6  # tokens: capturing one takes as long as two or three of them
 STEPS_AHEAD = 16  # of the host, which reads that many of a graph's tokens at once
 TOKENS_IN_A_PASS = 8192  # of prompts that are read together
-TRIAL_TOKENS = 8
+TRIAL_TOKENS, TRIAL_STEPS = 8, 4
 
 
 class Stepper(Protocol):
@@ -37,6 +37,9 @@ class Stepper(Protocol):
 
     def step(self, tokens: Tensor) -> Tensor:
         """Add a token to each text, and return the logits of the next."""
+
+
+Way = Callable[[int, bool], Stepper]  # is given the number of texts, and whether to use a graph
 
 
 class Plain:
@@ -126,18 +129,19 @@ def fastest(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
     cached = takes(model, "cache") and takes_key(model)  # or it means a cache of its own
     if not (cached and isinstance(model, Decoder)):
         return Plain(model, cached=cached)
-    ways: list[Callable[[bool], Stepper]] = [lambda graphed: Plain(model, cached=True)]
+    ways: list[Way] = [lambda texts, graphed: Plain(model, cached=True)]
     # A hook is meant to see each call, and in its usual form.
     if not has_hooks(model) and length <= len(model.cos):
         texts = min(texts, _most_texts(model, length))
-        ways.insert(0, lambda graphed: Fixed(model, texts, graphed=graphed))
+        ways.insert(0, lambda texts, graphed: Fixed(model, texts, graphed=graphed))
     is_capturable = all(one.capturable for one in model.ops.implementations.values())
     graphed = device_of(model).type == "cuda" and is_capturable and tokens >= FEWEST_FOR_A_GRAPH
     if _is_all_ours(model):
-        return ways[0](graphed)
+        return ways[0](texts, graphed)
     # A part of the user's may read the cache's length, or mix tokens and ignore the cache.
     for way in ways:
-        if _passes_in_fp32(way(False), model) and _passes_trial(stepper := way(graphed), model):
+        is_sound = _passes_in_fp32(way, model, texts, length)
+        if is_sound and _passes_short_trial(stepper := way(texts, graphed), model):
             return stepper
     log.info("The model's logits change with a cache, so each token reads the whole window.")
     return Plain(model, cached=False)
@@ -166,24 +170,24 @@ def _is_all_ours(model: Decoder) -> bool:
     )
 
 
-def _passes_in_fp32(stepper: Stepper, model: Decoder) -> bool:
-    """The same trial for a model in 16 bits, whose rounding would hide a small fault."""
-    if (own := model.ops.dtype).itemsize > 2:
-        return True
-    model.ops.dtype = torch.float32
-    try:
-        return _passes_trial(stepper, model)
-    except Exception:  # it can't run in fp32 at all, so only its own precision can be tried
-        return True
-    finally:
-        model.ops.dtype = own
+def _passes_in_fp32(way: Way, model: Decoder, texts: int, length: int) -> bool:
+    """The long trial, and the short one too if rounding to 16 bits would hide a small fault."""
+    if (own := model.ops.dtype).itemsize == 2:
+        model.ops.dtype = torch.float32
+        try:
+            is_sound = _passes_short_trial(way(texts, False), model)
+            return is_sound and _passes_long_trial(way(min(texts, 2), False), model, length)
+        except Exception:  # it can't run in fp32 at all, so only its own precision can be tried
+            pass
+        finally:
+            model.ops.dtype = own
+    return _passes_long_trial(way(min(texts, 2), False), model, length)
 
 
-def _passes_trial(stepper: Stepper, model: Decoder) -> bool:
+def _passes_short_trial(stepper: Stepper, model: Decoder) -> bool:
     """Whether its steps through a short text give the logits of a single pass."""
-    length, vocabulary = min(len(model.cos), TRIAL_TOKENS), model.config.vocab_size or 1
-    ids = [(1 + 7919 * n) % vocabulary for n in range(length)]
-    tokens, first = torch.tensor([ids], device=device_of(model)), -(-length // 2)
+    ids = _trial_text(model, TRIAL_TOKENS)
+    tokens, first = torch.tensor([ids], device=device_of(model)), -(-len(ids) // 2)
     expected = logits_of(model(tokens), tokens)[0, first - 1 :].double()
     try:
         rows = [stepper.start(dict.fromkeys(range(stepper.texts), ids[:first]))[-1].double()]
@@ -191,8 +195,32 @@ def _passes_trial(stepper: Stepper, model: Decoder) -> bool:
             rows.append(stepper.step(token.expand(stepper.texts))[-1].to(expected, copy=True))
     except Exception:  # a part may raise anything on a call that it wasn't written for
         return False
-    got, expected = (x.nan_to_num(neginf=0.0) for x in (torch.stack(rows), expected))
-    has_tf32 = tokens.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _agree(torch.stack(rows), expected, model)
+
+
+def _passes_long_trial(stepper: Stepper, model: Decoder, length: int) -> bool:
+    """The same at the end of a text of `length`, beside a shorter one, as a part may reach far."""
+    ids = _trial_text(model, length)
+    texts = [ids, ids[::-2][:TRIAL_TOKENS]][: stepper.texts]
+    steps, whole = min(TRIAL_STEPS, len(texts[-1]) - 1), Plain(model, cached=False)
+    expected = torch.cat([whole.start({0: text}) for text in texts])
+    try:
+        got = stepper.start({n: text[: len(text) - steps] for n, text in enumerate(texts)})
+        for place in range(-steps, 0):
+            got = stepper.step(torch.tensor([text[place] for text in texts], device=got.device))
+    except Exception:
+        return False
+    return _agree(got, expected, model)
+
+
+def _trial_text(model: Decoder, length: int) -> list[int]:
+    vocabulary = model.config.vocab_size or 1
+    return [(1 + 7919 * n) % vocabulary for n in range(min(length, len(model.cos)))]
+
+
+def _agree(got: Tensor, expected: Tensor, model: Decoder) -> bool:
+    got, expected = (x.double().nan_to_num(neginf=0.0) for x in (got, expected))
+    has_tf32 = got.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     allowed = max(8 * torch.finfo(model.ops.dtype).eps, 2.0**-7 if has_tf32 else 1e-4)
     return bool((got - expected).norm() <= allowed * expected.norm())
 
