@@ -56,7 +56,18 @@ def read_back():
     return layers
 
 
-PARTS = {x.__name__: x for x in (stock, drawn_again, other_draws, own_seeds, read_back)}
+def shared_memory():
+    layers = [nn.Linear(16, 16) for _ in range(5)]
+    layers[1].weight.data = layers[0].weight.data
+    layers[3].weight = nn.Parameter(layers[2].weight)
+    array = layers[4].weight.detach().numpy()
+    nn.init.normal_(layers[4].weight)
+    array[0] = 0
+    return [*layers, nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)]
+
+
+KINDS = stock, drawn_again, other_draws, own_seeds, read_back, shared_memory
+PARTS = {x.__name__: x for x in KINDS}
 
 
 class Parts(nn.ModuleList):
@@ -74,6 +85,9 @@ def test_the_weights_are_those_of_a_plain_build(parts):
         plain = type(model)(shape, ops).float()
     ours, theirs = (x.state_dict() | dict(x.named_buffers()) for x in (model, plain))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert len({x.data_ptr() for x in model.parameters()}) == len(
+        {x.data_ptr() for x in plain.parameters()}
+    )
 
 
 def test_no_weight_is_drawn_that_a_file_replaces(tmp_path):

@@ -5,6 +5,7 @@ written to them, so they take no memory. What would have been written is noted, 
 other code reads them. The values are those of a plain build, to the bit.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -42,13 +43,19 @@ def build_unfilled(build: Callable[[], nn.Module]) -> nn.Module:
     """
     with _Deferring() as mode:
         model = build()
-    owners = {x: mode.pending.get(x.untyped_storage()) for x in model.parameters() if _is_plain(x)}
-    for weight, pending in owners.items():
-        if pending and pending.fits(weight):
+    for weight in _with_own_memory(model):
+        if (pending := mode.pending.get(weight.untyped_storage())) and pending.fits(weight):
             postpone(weight, pending.values())
     for storage in list(mode.pending):  # what is still alive has other users, such as a buffer
         mode.write(storage)
     return model
+
+
+def _with_own_memory(model: nn.Module) -> list[nn.Parameter]:
+    """Its parameters, but for those that are tied by sharing memory, which must go on doing so."""
+    weights = list(filter(_is_plain, model.parameters()))
+    users = Counter(x.untyped_storage() for x in weights)
+    return [x for x in weights if users[x.untyped_storage()] == 1]
 
 
 class _Draw:
@@ -159,6 +166,10 @@ class _Deferring(TorchFunctionMode):
             return self._defer(_FACTORIES[func], (empty,), {}, [empty])
         name, x = name_of(func), tensors[0] if len(tensors) == 1 else None
         if x is None or not (_is_plain(x) and _is_all_of_storage(x)):
+            return []
+        if not x.untyped_storage().resizable():  # NumPy has it too, and reads and writes unseen
+            return []
+        if "memory_format" in kwargs:
             return []
         if x.requires_grad and torch.is_grad_enabled() and func not in vars(nn.init).values():
             return []
