@@ -439,6 +439,27 @@ def test_a_plugin_transforms_the_loaded_model_and_names_an_objective(site, tmp_p
     assert not torch.equal(tuned.down, base.down)
 
 
+REWRAPPING = """
+@hookimpl
+def orthotrain_transform_model(model):
+    first, second = model.blocks
+    first.down = torch.nn.Parameter(first.down, requires_grad=False)
+    second.down = torch.nn.Parameter(second.down)
+    second.down.data.mul_(2)
+    model.twin = torch.nn.Parameter(model.embedding)
+    return model
+"""
+
+
+def test_a_transform_may_make_new_parameters_of_the_old(site):
+    wanted = Session(small_config()).model.state_dict()
+    wanted["blocks.1.down"] *= 2
+    site.write("rewrapping", REWRAPPING)
+    model = Session(small_config()).model
+    assert_equal(model.state_dict(), wanted | {"twin": wanted["embedding"]})
+    assert model.twin.data_ptr() == model.embedding.data_ptr()
+
+
 def test_saved_weights_load_into_a_model_that_has_more(tmp_path):
     source, data = train(tmp_path / "source"), f"data.path={write_corpus(tmp_path / 'text.txt')}"
     plain = train(tmp_path / "plain", f"init_from={source}", data)

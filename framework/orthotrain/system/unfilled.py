@@ -35,6 +35,10 @@ class _Build(NamedTuple):
 
 _build: ContextVar[_Build | None] = ContextVar("build", default=None)
 
+# `nn.Parameter(weight)` takes an unfilled weight's NaN, and no mode is told. For the memory of each
+# NaN, this has a function that gives what such an alias should hold.
+_meant = weakref.WeakKeyDictionary[torch.UntypedStorage, Callable[[], Tensor]]()
+
 
 def values_of(weight: Tensor) -> Values | None:
     """None for a weight that is filled."""
@@ -58,10 +62,18 @@ def postpone(
     device, dtype = device or weight.device, dtype or weight.dtype
     _mark_filled(weight)
     weight.data = torch.full((), torch.nan, device=device, dtype=dtype).expand(weight.shape)
+    _meant[weight.untyped_storage()] = partial(_filled, weakref.ref(weight), values)
     # `copy.deepcopy` looks at the instance, so a copy of the model is unfilled too.
     vars(weight).update(unfilled=values, __deepcopy__=partial(_copy, weakref.ref(weight)))
     if build := _build.get():
         build.postponed.append(weakref.ref(weight))
+
+
+def _filled(original: Callable[[], Tensor | None], values: Values) -> Tensor:
+    if (weight := original()) is None:
+        return joined(values.read()).clone()
+    fill([weight])
+    return weight.data
 
 
 def _mark_filled(weight: Tensor) -> None:
@@ -98,8 +110,29 @@ def fill(weights: Iterable[Tensor]) -> None:
     for weight, values in in_order(weights):
         dtype = filled_dtype(weight)
         _mark_filled(weight)
-        weight.data = weight.new_empty(weight.shape, dtype=dtype)
-        copy_rows(weight.data, values.read())
+        data = weight.new_empty(weight.shape, dtype=dtype)
+        copy_rows(data, values.read())
+        if weight.untyped_storage() in _meant:
+            _meant[weight.untyped_storage()] = data.detach
+        weight.data = data
+
+
+def fill_aliases(held: Iterable[object]) -> None:
+    """Fill each tensor, among these or in these modules, that was made of an unfilled weight."""
+    for x in held:
+        if isinstance(x, nn.Module):
+            fill_aliases(leaf for part in x.modules() for leaf in _tensors_of(part))
+        elif isinstance(x, Tensor) and not values_of(x) and (meant := _meant_for(x)):
+            x.data = meant().to(x.device, x.dtype)
+
+
+def _meant_for(x: Tensor) -> Callable[[], Tensor] | None:
+    has_memory = not nn.parameter.is_lazy(x) and torch._C._has_storage(x)
+    return _meant.get(x.untyped_storage()) if has_memory else None
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [x for x in tree_leaves(vars(module)) if isinstance(x, Tensor)]
 
 
 def load_weights(model: nn.Module, saved: LazyTensors) -> tuple[list[str], list[str]]:
@@ -229,13 +262,17 @@ def tensors_given(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 class FillingOnUse(TorchFunctionMode):
-    """For code that expects a model with its weights. Each is filled once that code reads it."""
+    """For code that expects a model with its weights. Each is filled once that code reads it.
+
+    Afterwards, call `fill_aliases` on what the code has made.
+    """
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        used = [x for x in tensors_given(func, args, kwargs) if isinstance(x, nn.Parameter)]
-        if used and not reads_no_values(func) and not _changes_nothing(func, args, kwargs):
-            fill(set(used))
+        if not reads_no_values(func):
+            fill_aliases(given := tensors_given(func, args, kwargs))
+            if (used := set(filter(values_of, given))) and not _changes_nothing(func, args, kwargs):
+                fill(used)
         return func(*args, **kwargs)
 
 
@@ -243,7 +280,7 @@ def _changes_nothing(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether this is a part of `module.to`, for a weight that is already as it should be."""
     if (name := name_of(function)) == "data":
         return len(args) == 2 and args[0] is args[1]
-    if name not in CONVERSIONS or not args:
+    if name not in CONVERSIONS or not args or "memory_format" in kwargs:
         return False
     like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
     return function(like, *args[1:], **kwargs) is like

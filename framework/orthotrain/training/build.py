@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch, checked_batch
 from orthotrain.config import Config, ObjectiveConfig, TrainerConfig
@@ -28,6 +29,7 @@ from orthotrain.system.lazy_tensors import LazyTensors
 from orthotrain.system.unfilled import (
     FillingOnUse,
     convert,
+    fill_aliases,
     fill_unless_sharding,
     filling_later,
     keep_on_host,
@@ -145,6 +147,7 @@ class BuiltModel:
             seed_step(config.seed, 0, "objective", ops.device)  # it may draw weights of its own
             with FillingOnUse() if to_shard else nullcontext():
                 self.objective = set_up(kind(**config.objective.options), model, ops)
+            fill_aliases([model, *tree_leaves(vars(self.objective))])
             if first is not start and start.weights:
                 start.load(start.weights(), model)
             unfilled += [model, *held_modules(self.objective, model)] if to_shard else []
@@ -216,6 +219,7 @@ def _with_weights(
     def transform(model: nn.Module, plugins: Sequence[str]) -> tuple[nn.Module, list[str]]:
         with FillingOnUse():
             model, changed = transformed(model, plugins, config, ops, registry)
+        fill_aliases([model])
         return place(model), changed
 
     model, done = place(model), list[str]()
