@@ -84,6 +84,7 @@ def test_no_graph_holds_draws_that_a_replay_would_get_wrong(drawer, recomputes, 
     with (
         mock.patch("orthotrain.system.generators.torch_generators", return_value=both),
         mock.patch("orthotrain.system.graphs.torch.cuda"),
+        mock.patch.object(Graphed, "_has_room", return_value=True),
     ):
         optional, required = (
             Graphed(step, torch.device("cpu"), required=one, recomputes=recomputes)
