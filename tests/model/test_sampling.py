@@ -160,8 +160,9 @@ def sample(model, prompt=(1, 2, 3), max_tokens=30, **options):
 
 
 @on_each_device
-def test_the_cache_changes_no_token_even_past_the_sequence_length(device):
-    cached = sample(decoder("auto", device))
+@pytest.mark.parametrize("attention", ["auto", "composed", "flash", "sdpa"])
+def test_the_cache_changes_no_token_even_past_the_sequence_length(attention, device):
+    cached = sample(decoder(attention, device))
     assert cached == sample(WithoutCache(decoder()))
     assert len(cached) == 30
     assert len(set(cached)) > 8
