@@ -53,6 +53,8 @@ class Anchored(orthotrain.Objective):
     def setup(self, model, ops):
         frozen = {id(x): x for x in model.parameters() if not x.requires_grad}
         self.reference = copy.deepcopy(model, frozen)
+        script = torch.jit.CompilationUnit("def largest(x: Tensor):\n    return x.max()\n")
+        assert script.largest(model.norm.weight).isfinite()
 
     def loss(self, model, batch, key):
         gap = model(batch.tokens, key=key) - self.reference(batch.tokens)

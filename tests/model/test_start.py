@@ -66,7 +66,27 @@ def shared_memory():
     return [*layers, nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)]
 
 
-KINDS = stock, drawn_again, other_draws, own_seeds, read_back, shared_memory
+SCRIPTED = """
+def noisy(x: Tensor):
+    return x + torch.randn_like(x)
+"""
+
+
+def scripted():
+    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+    second.weight = nn.Parameter(torch.jit.CompilationUnit(SCRIPTED).noisy(first.weight))
+    nn.functional.dropout(first.bias.data, inplace=True)
+    return [first, second, nn.Linear(16, 16)]
+
+
+def by_address():
+    """DLPack takes a tensor's address in C++, as an extension does."""
+    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+    second.bias = nn.Parameter(torch.from_dlpack(torch.to_dlpack(torch.randn(16))) + 1)
+    return [first, second]
+
+
+KINDS = stock, drawn_again, other_draws, own_seeds, read_back, shared_memory, scripted, by_address
 PARTS = {x.__name__: x for x in KINDS}
 
 

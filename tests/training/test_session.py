@@ -446,6 +446,9 @@ def orthotrain_transform_model(model):
     first.down = torch.nn.Parameter(first.down, requires_grad=False)
     second.down = torch.nn.Parameter(second.down)
     second.down.data.mul_(2)
+    script = torch.jit.CompilationUnit("def triple(x: Tensor):\\n    return 3 * x\\n")
+    first.gate_up = torch.nn.Parameter(script.triple(first.gate_up))
+    second.gate_up = torch.nn.Parameter(torch.from_dlpack(torch.to_dlpack(second.gate_up)) + 0)
     model.twin = torch.nn.Parameter(model.embedding)
     return model
 """
@@ -454,6 +457,7 @@ def orthotrain_transform_model(model):
 def test_a_transform_may_make_new_parameters_of_the_old(site):
     wanted = Session(small_config()).model.state_dict()
     wanted["blocks.1.down"] *= 2
+    wanted["blocks.0.gate_up"] *= 3
     site.write("rewrapping", REWRAPPING)
     model = Session(small_config()).model
     assert_equal(model.state_dict(), wanted | {"twin": wanted["embedding"]})

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from orthotrain.system.unfilled import (
     CONVERSIONS,
+    BeforeEachOp,
     Values,
     name_of,
     postpone,
@@ -41,8 +42,12 @@ def build_unfilled(build: Callable[[], nn.Module]) -> nn.Module:
 
     It leaves PyTorch's generator for the CPU in no useful state.
     """
-    with _Deferring() as mode:
+    state = torch.get_rng_state()
+    with _Deferring() as mode, BeforeEachOp(mode.prepare_for):
         model = build()
+    if mode.missed_a_use():
+        torch.set_rng_state(state)
+        return build()
     for weight in _with_own_memory(model):
         if (pending := mode.pending.get(weight.untyped_storage())) and pending.fits(weight):
             postpone(weight, pending.values())
@@ -137,6 +142,8 @@ class _Deferring(TorchFunctionMode):
         super().__init__()
         self.pending = WeakKeyDictionary[torch.UntypedStorage, _Pending]()
         self._draws: dict[bytes, _Draw] = {}  # by the made-up state
+        self._watched: dict[torch.UntypedStorage, Tensor] = {}
+        self._missed = False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
@@ -145,19 +152,38 @@ class _Deferring(TorchFunctionMode):
         tensors = tensors_given(func, args, kwargs)
         if kwargs.get("generator") is None and (x := self._defer(func, args, kwargs, tensors)):
             return x[0]
+        self.prepare_for(func, tensors)
+        return func(*args, **kwargs)
+
+    def prepare_for(self, func: Any, tensors: list[Tensor]) -> None:
+        """Do what was put off, as far as a call that can't wait depends on it."""
         for storage in [x.untyped_storage() for x in tensors if _is_plain(x)]:
             self.write(storage)
-        before = torch.get_rng_state()
-        returned = func(*args, **kwargs)
-        if (draw := self._draw_of(before)) and not torch.equal(before, torch.get_rng_state()):
-            torch.set_rng_state(_state_after(draw))  # it drew too, so it needs the true state
-            return func(*args, **kwargs)
-        return returned
+        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        if draws and (draw := self._draw_of(torch.get_rng_state())):
+            torch.set_rng_state(_state_after(draw))
 
     def write(self, storage: torch.UntypedStorage) -> None:
         if pending := self.pending.pop(storage, None):
+            self._stop_watching(storage)
             flat = torch.empty(0, dtype=pending.dtype, device="cpu").set_(storage)
             flat.copy_(pending.read().flatten())
+
+    def missed_a_use(self) -> bool:
+        """Whether compiled code took the address of a tensor that was waiting for its values."""
+        for storage in list(self._watched):
+            self._stop_watching(storage)
+        return self._missed
+
+    def _watch(self, x: Tensor) -> None:
+        """A lazy clone marks the storage as copy-on-write, and taking its address clears that."""
+        if x.untyped_storage() not in self._watched:
+            torch._lazy_clone(watched := x.detach())
+            self._watched[x.untyped_storage()] = watched
+
+    def _stop_watching(self, storage: torch.UntypedStorage) -> None:
+        if (x := self._watched.pop(storage, None)) is not None:
+            self._missed |= not torch._C._is_cow_tensor(x)  # type: ignore[attr-defined]
 
     def _defer(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> list[Tensor]:
         """Note the call, and return its result in a list. That is empty if it can't wait."""
@@ -199,6 +225,7 @@ class _Deferring(TorchFunctionMode):
             pending = _Pending(shape, x.dtype, lambda: call(read()), lambda: call(sample()), order)
         else:
             return []
+        self._watch(x)
         self.pending[x.untyped_storage()] = pending
         return [x]
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.system.lazy_tensors import Blocks, LazyTensors, copy_rows, joined
@@ -246,8 +247,8 @@ CONVERSIONS = "to", "float", "double", "half", "bfloat16", "cpu", "cuda"
 
 
 def name_of(function: Any) -> str:
-    """Of what a `TorchFunctionMode` is given. To get or to set a property has its name."""
-    name: str = getattr(function, "__name__", "")
+    """Of what a mode is given. To get or to set a property has its name."""
+    name: str = getattr(getattr(function, "overloadpacket", function), "__name__", "")
     return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
@@ -261,18 +262,47 @@ def tensors_given(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
 
 
-class FillingOnUse(TorchFunctionMode):
+class BeforeEachOp(TorchDispatchMode):
+    """Shows `prepare` each op that reads values, and its tensors.
+
+    A `TorchFunctionMode` misses the ops that TorchScript and C++ extensions call.
+    """
+
+    def __init__(self, prepare: Callable[[Any, list[Tensor]], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._prepare = prepare
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if not (func is torch.ops.aten.detach.default or reads_no_values(func)):
+                self._prepare(func, tensors_given(func, args, kwargs))
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def filling_on_use() -> Iterator[None]:
     """For code that expects a model with its weights. Each is filled once that code reads it.
 
     Afterwards, call `fill_aliases` on what the code has made.
     """
+    with _FillingOnCall(), BeforeEachOp(lambda _, given: _fill_given(given)):
+        yield
 
+
+def _fill_given(tensors: list[Tensor]) -> None:
+    fill_aliases(tensors)
+    fill(set(filter(values_of, tensors)))
+
+
+class _FillingOnCall(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not reads_no_values(func):
-            fill_aliases(given := tensors_given(func, args, kwargs))
-            if (used := set(filter(values_of, given))) and not _changes_nothing(func, args, kwargs):
-                fill(used)
+        if not (reads_no_values(func) or _changes_nothing(func, args, kwargs)):
+            _fill_given(tensors_given(func, args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -280,7 +310,7 @@ def _changes_nothing(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether this is a part of `module.to`, for a weight that is already as it should be."""
     if (name := name_of(function)) == "data":
         return len(args) == 2 and args[0] is args[1]
-    if name not in CONVERSIONS or not args or "memory_format" in kwargs:
+    if name not in CONVERSIONS or not (args and values_of(args[0])) or "memory_format" in kwargs:
         return False
     like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
     return function(like, *args[1:], **kwargs) is like

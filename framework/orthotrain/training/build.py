@@ -19,6 +19,7 @@ from orthotrain.model.contract import placed, unfilled_model
 from orthotrain.model.transforms import transformed, transforming_plugins
 from orthotrain.optim import freeze
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
+from orthotrain.registry.implementations import BUILT_IN_PACKAGE
 from orthotrain.runs.branches import with_trunk_settings
 from orthotrain.runs.sources import Source, config_of, open_source
 from orthotrain.runs.start import Start, first_start, start_from, with_source_shape
@@ -27,11 +28,11 @@ from orthotrain.system.devices import choose_device, choose_dtype
 from orthotrain.system.generators import restoring_generators, seed_step, seeded
 from orthotrain.system.lazy_tensors import LazyTensors
 from orthotrain.system.unfilled import (
-    FillingOnUse,
     convert,
     fill_aliases,
     fill_unless_sharding,
     filling_later,
+    filling_on_use,
     keep_on_host,
     load_weights,
     stand_in,
@@ -145,7 +146,7 @@ class BuiltModel:
             model, self.transforms, self.base = _with_weights(model, first, config, ops, registry)
             model = model if model.training == training else model.train(training)
             seed_step(config.seed, 0, "objective", ops.device)  # it may draw weights of its own
-            with FillingOnUse() if to_shard else nullcontext():
+            with filling_on_use() if to_shard else nullcontext():
                 self.objective = set_up(kind(**config.objective.options), model, ops)
             fill_aliases([model, *tree_leaves(vars(self.objective))])
             if first is not start and start.weights:
@@ -217,7 +218,9 @@ def _with_weights(
     place = partial(placed, ops=ops, device=torch.device("cpu") if has_adapter else ops.device)
 
     def transform(model: nn.Module, plugins: Sequence[str]) -> tuple[nn.Module, list[str]]:
-        with FillingOnUse():
+        if any(x.name in plugins and x.package != BUILT_IN_PACKAGE for x in registry.plugins):
+            fill_unless_sharding(model)  # its compiled code may read a weight by its address
+        with filling_on_use():
             model, changed = transformed(model, plugins, config, ops, registry)
         fill_aliases([model])
         return place(model), changed
