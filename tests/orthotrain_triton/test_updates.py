@@ -30,7 +30,7 @@ def test_values(gate, op, precision, case):  # noqa: F811
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_steps_with_the_kernels_copies_equal_steps_that_cast(name, registry, device):
     shape = ModelConfig(layers=1, width=16, heads=1, mlp_width=16, vocab_size=16, sequence_length=4)
-    kernels = dict.fromkeys(["qkv_rope", "mlp", "loss", "adamw", "muon"], "fused")
+    kernels = dict.fromkeys(["qkv_rope", "linear", "mlp", "loss", "adamw", "muon"], "fused")
     choices = {op.name: op.baseline for op in registry.ops.values() if op.name != "swiglu"}
     choices = {op: one for op, one in choices.items() if op != "rope"} | kernels
     ops = bind(choices, model=shape, device=device, dtype=torch.float16, registry=registry)
