@@ -43,7 +43,9 @@ def own_seeds():
         torch.manual_seed(torch.initial_seed())
         layers.append(nn.Linear(16, 16))
     layers.append(nn.Linear(16, 16))
+    twin = torch.Generator().set_state(torch.get_rng_state())
     nn.init.normal_(layers[0].weight, generator=torch.Generator().manual_seed(1))
+    nn.init.normal_(layers[1].weight, generator=twin)
     return layers
 
 

@@ -150,7 +150,9 @@ class _Deferring(TorchFunctionMode):
         if reads_no_values(func) or name in ("data", "detach"):  # those two keep the storage
             return func(*args, **kwargs)
         tensors = tensors_given(func, args, kwargs)
-        if kwargs.get("generator") is None and (x := self._defer(func, args, kwargs, tensors)):
+        if generator := kwargs.get("generator"):  # it may be a copy of the global one
+            self._catch_up(generator)
+        elif x := self._defer(func, args, kwargs, tensors):
             return x[0]
         self.prepare_for(func, tensors)
         return func(*args, **kwargs)
@@ -159,9 +161,13 @@ class _Deferring(TorchFunctionMode):
         """Do what was put off, as far as a call that can't wait depends on it."""
         for storage in [x.untyped_storage() for x in tensors if _is_plain(x)]:
             self.write(storage)
-        draws = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        if draws and (draw := self._draw_of(torch.get_rng_state())):
-            torch.set_rng_state(_state_after(draw))
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            self._catch_up(torch.default_generator)
+
+    def _catch_up(self, generator: torch.Generator) -> None:
+        """Replace a made-up state by the true one."""
+        if draw := self._draw_of(generator.get_state()):
+            generator.set_state(_state_after(draw))
 
     def write(self, storage: torch.UntypedStorage) -> None:
         if pending := self.pending.pop(storage, None):
