@@ -14,6 +14,7 @@ from orthotrain import (
     Session,
     Trainer,
     UsageError,
+    generate,
     load_model,
 )
 from tests.training.runs import assert_same_weights, checkpoints, result, small_config
@@ -158,3 +159,26 @@ def test_a_compiled_backward_is_not_rounded_by_autocast(monkeypatch):
         return [p.grad for p in session.model.parameters()]
 
     assert_equal(gradients(True), gradients(False))
+
+
+class Muted(torch.nn.Identity):
+    """It acts on a change of mode, as a layer that merges its adapter for eval mode does."""
+
+    def train(self, mode=True):
+        self.gain = float(mode)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_validating_or_generating_leaves_each_part_in_its_own_mode(generates):
+    session = Session(small_config())
+    model = session.model
+    model.muted = Muted().train()
+    model.blocks[0].eval()
+    modes = [module.training for module in model.modules()]
+    if generates:
+        list(generate(model, [1], max_tokens=2, sequence_length=8))
+    else:
+        session.validate()
+    assert [module.training for module in model.modules()] == modes
+    assert model.muted.gain == 1

@@ -29,6 +29,20 @@ MOST_KEYS = 4096  # past this the model's own attention reads a prompt, as it ne
 _PROJECTING = "linear", "qkv_rope", "mlp"
 
 
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, so a frozen part stays in eval mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    if any(training for _, training in modes):
+        model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:  # parents first, since `train` also sets the children
+            if module.training != training:
+                module.train(training)  # a class may do more there than set the flag
+
+
 class Inference:
     """`with inference():` runs the model that way, in eval mode and without gradients."""
 
@@ -46,9 +60,7 @@ class Inference:
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with torch.no_grad(), ExitStack() as stack:
-            if self._model.training:
-                stack.callback(self._model.train)
-                self._model.eval()
+            stack.enter_context(in_eval_mode(self._model))
             if self._ops:
                 stack.enter_context(self._ops.tap.listening(self._call))
             if self._copies:

@@ -14,6 +14,7 @@ from orthotrain.batch import IGNORED_TARGET, Batch
 from orthotrain.data import Corpus
 from orthotrain.errors import Declined, UsageError
 from orthotrain.model import has_hooks, keeps_contract
+from orthotrain.model.inference import in_eval_mode
 from orthotrain.model.sampling import generate
 from orthotrain.registry import Ops, Registry, bind
 from orthotrain.runs.run import Run
@@ -49,26 +50,23 @@ def score(
     evaluate: Callable[[Batch], torch.Tensor] | None = None,
 ) -> Score:
     """The loss in eval mode. With a `tokenizer`, the text of a likelihood is measured too."""
-    model, objective = backprop.model, backprop.objective
-    modes = [(module, module.training) for module in model.modules()]
+    objective = backprop.objective
     total, count = torch.zeros(2, dtype=torch.float64, device=device)
     size, earlier = 0, np.zeros(0, np.int64)
-    model.eval()
-    for batch in batches:
-        if not objective.is_likelihood:  # it might count the samples that only fill a batch up
-            batch = batch.without_blanks()
-        elif tokenizer:
-            # A character's tokens may begin in the batch before.
-            inputs = np.append(earlier, batch.tokens.numpy())
-            targets = np.append(np.full_like(earlier, IGNORED_TARGET), batch.targets.numpy())
-            size, earlier = size + tokenizer.count_bytes(inputs, targets), inputs[-2:]
-        batch = batch.to(device)
-        total += (evaluate or backprop.evaluate)(batch)
-        count += objective.count(batch)
-        give_way()
-    give_way(waits=True)
-    for module, training in modes:
-        module.training = training
+    with in_eval_mode(backprop.model):
+        for batch in batches:
+            if not objective.is_likelihood:  # it might count the samples that only fill a batch up
+                batch = batch.without_blanks()
+            elif tokenizer:
+                # A character's tokens may begin in the batch before.
+                inputs = np.append(earlier, batch.tokens.numpy())
+                targets = np.append(np.full_like(earlier, IGNORED_TARGET), batch.targets.numpy())
+                size, earlier = size + tokenizer.count_bytes(inputs, targets), inputs[-2:]
+            batch = batch.to(device)
+            total += (evaluate or backprop.evaluate)(batch)
+            count += objective.count(batch)
+            give_way()
+        give_way(waits=True)
     nats, counted = float(backprop.world.sum(total.clone())), float(count)
     return Score(nats, int(counted) if counted.is_integer() else counted, size)
 
