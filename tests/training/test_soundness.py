@@ -17,6 +17,7 @@ from orthotrain import (
     generate,
     load_model,
 )
+from orthotrain.training.listeners import _checksums
 from tests.training.runs import assert_same_weights, checkpoints, result, small_config
 from tests.training.scripted import resume, train
 from tests.training.test_session import SEAMS, STOPPING, assert_equal, saved
@@ -182,3 +183,10 @@ def test_validating_or_generating_leaves_each_part_in_its_own_mode(generates):
         session.validate()
     assert [module.training for module in model.modules()] == modes
     assert model.muted.gain == 1
+
+
+def test_a_listeners_change_shows_in_a_16_bit_weight_of_odd_size():
+    model = torch.nn.Linear(3, 5, dtype=torch.bfloat16)  # as a frozen base's shard may be
+    before = _checksums(model)
+    model.bias.data[-1] += 1
+    assert [x == y for x, y in zip(before, _checksums(model), strict=True)] == [True, False]

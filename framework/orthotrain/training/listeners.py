@@ -24,6 +24,8 @@ from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
 
+_INTEGERS = {1: torch.int8, 2: torch.int16}  # by size, for weights of fewer than 32 bits
+
 
 class Listener:
     """Watches a run. Override the events that you want. Only its first process calls them."""
@@ -143,7 +145,8 @@ def _checked(listener: Listener) -> Listener:
 
 def _checksums(model: nn.Module) -> list[int]:
     """The sum of each weight's bits. A tensor's version would miss a write through `.data`."""
-    bits = (local(p).detach().reshape(-1).view(torch.int32) for p in model.parameters())
+    shards = (local(p).detach().reshape(-1) for p in model.parameters())
+    bits = (x.view(_INTEGERS.get(x.itemsize, torch.int32)) for x in shards)
     sums: list[int] = torch.stack([x.sum(dtype=torch.int32) for x in bits]).tolist()
     return sums
 
