@@ -181,6 +181,7 @@ def test_a_pass_is_remembered_until_a_shape_or_a_source_changes(tmp_path, monkey
     with installing("cached_plugin", tmp_path, monkeypatch):
         assert [preflight(), preflight("seed=1")] == ["ran", "cached"]
         assert preflight("model.sequence_length=32") == "ran"
+        assert preflight("adapter.rank=2") == "ran"
         with monkeypatch.context() as patch:
             (tmp_path / "elsewhere").mkdir()
             (tmp_path / "elsewhere" / helper.name).write_text("FACTOR = 1.5")

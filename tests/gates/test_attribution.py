@@ -147,3 +147,15 @@ def test_invariants_can_fail(function, rule):
     (finding,) = run_gates(config, GateConfig(case=rule), registry=registry).findings
     assert finding.culprit["ops.attention"] == "mine"
     assert ("ops.recompute" in finding.culprit) == (rule == "recompute-equals-off")
+
+
+def test_a_fault_that_needs_an_adapter_is_reproduced_with_it():
+    def drops_the_term(x, weight, bias=None):
+        return right["linear"](x, getattr(weight, "base", weight), bias)
+
+    registry = registry_with(Implementation("linear", "mine", drops_the_term, low_rank=True))
+    config = on_cpu(BASELINES | {"linear": "mine"})
+    config.adapter.rank = 2
+    gate = GateConfig(layer="orthogonality", vary=False, vary_dropout=False)
+    (finding,) = run_gates(config, gate, registry=registry).findings
+    assert " adapter.rank=2" in finding.command

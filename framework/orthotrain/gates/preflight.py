@@ -387,6 +387,7 @@ def _cached_pass(context: TrainerContext, full_size: FullSize, captures: bool) -
     modules += [path.replace(":", ".") for path in config.model.own_classes.values()]
     shapes = (
         config.model,
+        config.adapter,
         config.objective,
         ops.documents,
         full_size.samples,
@@ -395,7 +396,8 @@ def _cached_pass(context: TrainerContext, full_size: FullSize, captures: bool) -
     switches = ops.names, ops.dtype, config.plugins, config.trainer.own_masks, captures
     updates = any(context.registry.op(op).writes for op in full_size.watched)
     optimizer = config.optimizer.name, config.optimizer.options, config.optimizer.groups
-    recipe = shapes, switches, updates and optimizer, device_name(ops.device)
+    weights = session.transforms, session.to_shard  # either may change what an op is given
+    recipe = shapes, weights, switches, updates and optimizer, device_name(ops.device)
     return CachedPass(cache_folder(config.data.cache_dir), recipe, modules)
 
 

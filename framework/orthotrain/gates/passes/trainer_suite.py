@@ -260,6 +260,8 @@ class TrainerSuite(OpSuite, PassSuite):
             settings[DROPOUT] = check.settings.get(DROPOUT, 0)
         else:
             settings |= without(check.implied, DROPOUT) | {"gate.case": check.label}
+        adapter = vars(context.config.adapter).items()
+        settings |= {f"adapter.{name}": x for name, x in adapter if x is not None}
         options = context.config.objective.options
         settings |= context.named_objective
         settings |= {f"++objective.options.{name}": value for name, value in options.items()}
