@@ -70,6 +70,12 @@ def test_a_whole_number_serves_for_a_float():
     assert type(config.optimizer.lr) is type(config.model.dropout) is float
 
 
+def test_a_number_that_is_taken_for_a_bool_acts_as_one():
+    trainer = TrainerConfig(compile=1, cuda_graphs=0)
+    assert trainer.compile is True
+    assert trainer.cuda_graphs is False
+
+
 def test_a_section_of_the_wrong_kind_is_refused():
     with pytest.raises(UsageError, match=r"model=tiny .* orthotrain\.ModelConfig"):
         Config(model="tiny")

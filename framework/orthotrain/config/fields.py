@@ -104,7 +104,9 @@ def require_declared_types(prefix: str, config: Any) -> None:
         if all(kind in _TYPE_NAMES for kind in kinds):
             expected = " or ".join(_TYPE_NAMES[kind] for kind in kinds)
             require(any(_is_of(kind, value) for kind in kinds), prefix + one.name, value, expected)
-            if int in kinds and isinstance(value, Real):  # such as 1e6, or one of NumPy's
+            if bool in kinds and not isinstance(value, str | None):  # such as 1, or NumPy's
+                vars(config)[one.name] = bool(value)
+            elif int in kinds and isinstance(value, Real):  # such as 1e6, or one of NumPy's
                 vars(config)[one.name] = math.floor(value)
             elif float in kinds and isinstance(value, Real):
                 vars(config)[one.name] = float(value)
