@@ -17,6 +17,7 @@ from orthotrain import (
     bind,
     build_model,
 )
+from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.system.sharding import assign, whole
 from orthotrain.system.world import World, run_ranks
 from orthotrain.training.step import TrainStep
@@ -149,3 +150,9 @@ def test_on_a_gpu_graphs_and_resumes_change_no_bit(name, caplog):
     uncaptured = ".SGD", "Quirky", "Noisy", "Adagrad", "Adafactor", "Muon"
     assert resumed.graphs != name.endswith(uncaptured)
     assert resumed.graphs != (f"CUDA graphs are off: optimizer.name={name}" in caplog.text)
+
+
+def test_tensors_whose_paths_read_alike_are_all_kept():
+    w, x, y, z = torch.arange(4)
+    state, cpu = {"a/b": w, "a": {"b": x}, 1: y, "1": z}, torch.device("cpu")
+    assert unpack(pack(state, cpu), cpu) == state

@@ -29,6 +29,8 @@ def pack(tree: Any, device: torch.device, owner: str = "The optimizer") -> dict[
             case np.generic():
                 return value.item()
             case Tensor():
+                while path in tensors:  # as under the keys 1 and "1", or "a/b" and "a" then "b"
+                    path += "'"
                 tensors[path] = value
                 return "tensor" if value.device.type == device.type else "cpu tensor", path
             case torch.dtype():
