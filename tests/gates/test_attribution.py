@@ -3,12 +3,13 @@
 import dataclasses
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
 from orthotrain import GateConfig, Implementation, run_gates
 from tests.gates import faulty, sound
 from tests.gates.faulty import right
-from tests.gates.support import BASELINES, failing, on_cpu, registry_with
+from tests.gates.support import BASELINES, conformance, failing, on_cpu, registry_with
 
 FAULTY = "tests.gates.faulty"
 
@@ -159,3 +160,11 @@ def test_a_fault_that_needs_an_adapter_is_reproduced_with_it():
     gate = GateConfig(layer="orthogonality", vary=False, vary_dropout=False)
     (finding,) = run_gates(config, gate, registry=registry).findings
     assert " adapter.rank=2" in finding.command
+
+
+def test_a_fault_with_gradients_off_is_placed_in_forward():
+    def off_in_inference(gate, up):
+        return right["swiglu"](gate, up) * (1 if torch.is_grad_enabled() else 2)
+
+    (finding,) = conformance("swiglu", off_in_inference, case="odd.updated").findings
+    assert finding.departure.direction == "forward"

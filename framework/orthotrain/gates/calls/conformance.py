@@ -41,6 +41,7 @@ from orthotrain.ops.properties import Z_LIMIT
 from orthotrain.system.generators import GeneratorState, seed_generators
 
 OWN_EXPECTATION = "summed", "repeated", "faint"  # these can't share the cached expectation
+NO_GRAD = ", with gradients off"  # ends the name of an output that was measured so
 FAINT = 2.0**-30  # the size of the upstream gradients in the variant "faint"
 MOST_PROGRAMS = 512  # in a launch in Triton's interpreter, at a derived size
 SIGNED_DRAWS = 12  # of the inputs, in the variant "signed"
@@ -196,7 +197,7 @@ class _Comparison:
             with self._guarding():
                 outputs = run.without_gradients()
             for one in self.judge.compare(expected, outputs):
-                measures.append(dataclasses.replace(one, what=f"{one.what}, with gradients off"))
+                measures.append(dataclasses.replace(one, what=one.what + NO_GRAD))
         # Larger cases are repeated too, since a kernel splits its sums, and so can race, only on
         # large tensors.
         if self.declared.repeatable and (self.variant == "repeated" or self.case.size != "small"):

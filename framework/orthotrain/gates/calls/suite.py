@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from orthotrain.errors import Declined, UsageError
-from orthotrain.gates.calls.conformance import Conformance
+from orthotrain.gates.calls.conformance import NO_GRAD, Conformance
 from orthotrain.gates.calls.context import PRECISION, OpContext, dtype_of, precision_setting
 from orthotrain.gates.calls.variants import DROPOUT_VARIANTS, IN_PLACE_VARIANTS, VARIANTS
 from orthotrain.gates.config import LEVELS
@@ -96,7 +96,7 @@ class OpSuite(Suite):
     def diagnose(self, finding: Finding, perform: Perform) -> None:
         check, worst = finding.example.check, finding.example.worst
         if isinstance(check, Conformance) and worst and not (worst.holds or worst.at_least):
-            direction = "backward" if "grad" in worst.what else "forward"
+            direction = "backward" if "grad" in worst.what.removesuffix(NO_GRAD) else "forward"
             finding.departure = Departure.of(worst, check.op, direction, "")
         if isinstance(check, Conformance):
             with suppress(Exception):  # a property or a broken case has no call to describe

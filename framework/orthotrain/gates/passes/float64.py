@@ -358,7 +358,7 @@ def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> It
         return
     measures = judge.measures(record, cancelling=True)
     for measure in measures if suspect or record.error else ():
-        if measure.what.startswith("grad") == (direction == "backward"):
+        if is_gradient(measure.what) == (direction == "backward"):
             yield measure
     bounds = {measure.what: measure.bound for measure in measures}
     for name, first in record.original.outputs.items() if record.original else ():

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from orthotrain.batch import Batch, as_output
 from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import PRECISION, dtype_of
-from orthotrain.gates.engine.bounds import Observation, Target
+from orthotrain.gates.engine.bounds import Observation, Target, is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, Note
 from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
@@ -126,7 +126,7 @@ def _relative(a: Observation, b: Observation, name: str, floor: float, bound: fl
 
 
 def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure]:
-    return (_relative(a, b, name, GRADIENT_FLOOR, bound) for name in a if name.startswith("grad"))
+    return (_relative(a, b, name, GRADIENT_FLOOR, bound) for name in a if is_gradient(name))
 
 
 def _zero_is_no_dropout(passes: InvariantPasses) -> Iterator[Measure]:

@@ -15,7 +15,7 @@ from orthotrain.gates.calls.conformance import Conformance
 from orthotrain.gates.calls.context import PRECISION, chosen_ops, dtype_of
 from orthotrain.gates.calls.suite import OpSuite, first_dropout_case
 from orthotrain.gates.config import LAYERS
-from orthotrain.gates.engine.bounds import Observation
+from orthotrain.gates.engine.bounds import Observation, is_gradient
 from orthotrain.gates.engine.checks import Check, Mismatch, Omitted, Perform, Result
 from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, without
@@ -247,7 +247,7 @@ class TrainerSuite(OpSuite, PassSuite):
         if not isinstance(finding.example.check, Orthogonality | Invariant):
             return None
         op = " or ".join(chosen_ops(finding.culprit))
-        if "grad" in failed.what:
+        if is_gradient(failed.what):
             return Departure.of(failed, op, "backward", failed.what.removeprefix("grad "))
         return Departure.of(failed, op, "forward", "")
 
