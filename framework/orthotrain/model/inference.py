@@ -5,7 +5,6 @@ in for the built-in implementations, and as few as possible, since for one token
 the same whatever it does. An implementation from a third party is left as it is.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,6 +21,7 @@ from orthotrain.ops.contract import widened
 from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.ops.weight_copies import WeightCopies, cast_weight
 from orthotrain.registry import Ops
+from orthotrain.system.devices import host_memory
 
 Function = Callable[..., Any]
 
@@ -173,6 +173,6 @@ def device_of(model: nn.Module) -> torch.device:
 
 def spare_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        return host_memory() // 4
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,4 +1,8 @@
-"""What `trainer.device` and `trainer.precision` mean on this machine."""
+"""What `trainer.device` and `trainer.precision` mean on this machine, and its memory."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -33,3 +37,12 @@ def device_name(device: torch.device) -> str:
 def precision_name(dtype: torch.dtype) -> str:
     """The value of `trainer.precision` that gives this dtype."""
     return next(name for name, spelled in PRECISIONS.items() if getattr(torch, spelled) == dtype)
+
+
+def host_memory() -> int:
+    """The bytes of this machine, or of its container if that has fewer."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1
+        with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return total

@@ -18,6 +18,7 @@ from orthotrain.config import Config
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import parameter_count
+from orthotrain.system.devices import host_memory
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast, micro_batch_sizes
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -45,11 +46,7 @@ def capacity(device: torch.device) -> int:
     """The bytes that one process can have at most."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in "memory.max", "memory/memory.limit_in_bytes":  # cgroup v2 and v1
-        with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def refuse_oversized_state(config: Config, device: torch.device, world: World) -> None:
