@@ -44,7 +44,7 @@ def test_a_known_culprit_passes_and_a_new_one_fails(accept):
     assert "Accepted: old=true" in report.explain()
     report = gate_model(worse(), accept=accept)
     assert report.culprits == [{"new": True}]
-    with pytest.raises(RunFailed, match=r"Culprit: +new=true"):
+    with pytest.raises(RunFailed, match=r"Culprit: +new=true\nCheck: +orthogonality/new=true "):
         report.raise_if_failed()
 
 

@@ -49,7 +49,8 @@ def show(report: GateReport) -> None:
         say(f"\n{finding}", "red")
         others = [one for one in finding.failures if one.check != finding.example.check]
         for result in others[:: max(1, len(others) // FAILURES_LISTED)][:FAILURES_LISTED]:
-            say(f"  {result.check.name}: {' '.join(result.detail.split())}"[:LONGEST_LINE], "dim")
+            detail = " ".join(result.detail.split())
+            say(f"  {result.check.printed_name}: {detail}"[:LONGEST_LINE], "dim")
     for note in report.notes:
         say(f"\n{note}", "yellow")
     if report.advice:

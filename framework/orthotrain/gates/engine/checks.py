@@ -84,6 +84,11 @@ class Check(ABC):
         return "/".join(filter(None, (self.layer, self.label, abbreviate(self.settings))))
 
     @property
+    def printed_name(self) -> str:
+        """`name`, which files hold, with a switch that is on spelled as a culprit spells it."""
+        return re.sub(r"=True(?![^,/])", "=true", self.name)
+
+    @property
     def label(self) -> str:
         """The name by which `gate.case` selects it."""
         return ""

@@ -67,7 +67,7 @@ class Finding:
     def __str__(self) -> str:
         lines = {
             "Culprit": describe(self.culprit),
-            "Check": f"{self.example.check.name} ({len(self.failures)} failed in all)",
+            "Check": f"{self.example.check.printed_name} ({len(self.failures)} failed in all)",
             "Failure": self.example.detail,
             "Size": self.size,
             "Departs at": self.departure,
