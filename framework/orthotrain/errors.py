@@ -35,6 +35,9 @@ class Interrupted(KeyboardInterrupt):
         return self.message
 
 
+ON_PURPOSE = UsageError, RunFailed, Interrupted
+
+
 def one_line(error: BaseException) -> str:
     """Another library's error, to quote in one of ours."""
     first_line = str(error).strip().partition("\n")[0]

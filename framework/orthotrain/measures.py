@@ -80,6 +80,11 @@ def value_range(x: Tensor) -> tuple[float, float]:
     return -largest(x), largest(x)
 
 
+def shape_and_dtype(x: Tensor) -> str:
+    """For a message, as in "(3, 64) bfloat16"."""
+    return f"{tuple(x.shape)} {x.dtype}".replace("torch.", "")
+
+
 def is_wide_float(x: object) -> bool:
     """Whether it is a float tensor of 16 bits or more. FP8 has no arithmetic, and must stay FP8."""
     return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1
@@ -87,6 +92,6 @@ def is_wide_float(x: object) -> bool:
 
 def is_finite(x: Tensor) -> Tensor:
     """Whether all its values are. `isfinite` would make several tensors of its size."""
-    if x.is_floating_point() and x.itemsize > 1 and x.numel():
+    if is_wide_float(x) and x.numel():
         x = torch.stack(x.detach().aminmax())
     return x.isfinite().all()

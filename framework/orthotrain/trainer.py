@@ -52,11 +52,9 @@ class Trainer:
         listeners: Sequence[Listener] = (),
         registry: Registry | None = None,
     ) -> None:
-        if config.resume not in (None, "auto"):
-            if folder:
-                refuse_second_folder(Path(str(config.resume)), Path(folder), "folder")
-            folder = config.resume
-        folder = folder or f"runs/train-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        if config.resumed_folder and folder:
+            refuse_second_folder(config.resumed_folder, Path(folder), "folder")
+        folder = config.resumed_folder or folder or f"runs/train-{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.config, self.folder = config, Path(folder).expanduser().absolute()
         self.model, self.callbacks = model, callbacks
         self.listeners, self.registry = listeners, registry

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from orthotrain import Declined, Decoder, DropoutKey, Implementation, bind
-from orthotrain.model import KeyValueCache
+from orthotrain import Declined, Decoder, DropoutKey, Implementation, KeyValueCache, bind
 from tests.gates.support import registry_with
 from tests.model.test_decoder import SHAPE, TOKENS, model_with
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from orthotrain.cli.arguments import PARSERS
 from orthotrain.cli.plugin_commands import load_plugin_command, plugin_summaries
-from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.errors import ON_PURPOSE, Interrupted, RunFailed, UsageError
 from orthotrain.system.fork_server import start_early
 from orthotrain.system.logs import printing_logs, steady_streams
 
@@ -41,7 +41,7 @@ def _run(argv: list[str]) -> None:
             if command == "train" and "torch" not in sys.modules and _is_local_sweep(argv):
                 start_early(f"{__name__}.train")
             _load(command)(arguments)
-    except (UsageError, RunFailed, Interrupted) as error:
+    except ON_PURPOSE as error:
         print(error, file=sys.stderr)
         if isinstance(error, Interrupted):
             sys.exit(128 + error.signal)

@@ -187,7 +187,7 @@ def _sweep(
         )
     registry = default_registry()
     if not (plugins := [one for one in registry.plugins if one.implements("orthotrain_sweep")]):
-        raise UsageError("\n".join(["No plugin runs sweeps.", *registry.problems]))
+        raise registry.not_found("No plugin runs sweeps.")
     folder = Path(composed.hydra.sweep.dir).absolute()
     overrides += [f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
     config = _composed(app, name, overrides, multirun=True, logs=True)

@@ -40,8 +40,7 @@ def load_config(*overrides: str) -> Config:
 
 
 def train(config: Config, folder: Path, record: Files | None = None) -> float | None:
-    resumes_named_folder = config.resume not in (None, "auto")
-    trainer = Trainer(config, None if resumes_named_folder else folder)
+    trainer = Trainer(config, None if config.resumed_folder else folder)
     trainer.first_files = record or {}
     return trainer.fit().val_loss
 
@@ -83,7 +82,7 @@ class TrainCommand(Command[Config]):
         train(config, folder, record)
 
     def existing_folder(self, config: Config) -> Path | None:
-        return None if config.resume in (None, "auto") else Path(str(config.resume))
+        return config.resumed_folder
 
     def record_failure(self, folder: Path, composed: DictConfig, error: BaseException) -> None:
         """Record the error if the trainer couldn't, because it never started or was killed."""

@@ -4,7 +4,7 @@ Each setting is declared as a `switch`, which keeps the maths, or as a `choice`,
 """
 
 from orthotrain.config.data import DataConfig
-from orthotrain.config.fields import as_typed, choice, no_effect, require, require_at_least, switch
+from orthotrain.config.fields import as_typed, choice, no_effect, require, require_at_least
 from orthotrain.config.model import ModelConfig
 from orthotrain.config.optimizer import OptimizerConfig
 from orthotrain.config.run import (
@@ -35,5 +35,4 @@ __all__ = [
     "no_effect",
     "require",
     "require_at_least",
-    "switch",
 ]

@@ -46,7 +46,7 @@ class Reader:
     def __post_init__(self) -> None:
         if not any(one.implements("orthotrain_data_folder") for one in self.registry.plugins):
             lacking = "No plugin reads data formats, so rows would pass for text. Install again."
-            raise UsageError("\n".join([lacking, *self.registry.problems]))
+            raise self.registry.not_found(lacking)
 
     def file_at(self, path: Path) -> DataFile:
         """A file that no plugin knows is plain text."""

@@ -16,6 +16,7 @@ import torch
 
 from orthotrain.config import Config, require
 from orthotrain.errors import UsageError, one_line
+from orthotrain.gates.calls.context import is_interpreting
 from orthotrain.gates.config import GateConfig, needs_main_script
 from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.settings import Settings, command_line, rewrite_call, without
@@ -86,7 +87,7 @@ def run_gates(
     run here does.
     """
     folder = Path(folder) if folder else None
-    if gate and gate.interpreter and not (subject or registry or _is_interpreting()):
+    if gate and gate.interpreter and not (subject or registry or is_interpreting()):
         return _run_in_interpreter(config or Config(), gate, folder, progress)
     suite = make_suite(config, gate, registry, subject=subject, caller=sys._getframe(1))
     return gate_suite(suite, folder, registry, progress)
@@ -97,8 +98,8 @@ def make_suite(
     gate: GateConfig | None,
     registry: Registry | None,
     *,
-    subject: object = None,
-    caller: FrameType | None = None,
+    subject: object,
+    caller: FrameType,
 ) -> Suite:
     """Ask the plugins for a subject's suite, or build that of our own decoder if there is none.
 
@@ -118,7 +119,7 @@ def make_suite(
     registry, name, device = registry or default_registry(), "", None
     if isinstance(subject, str):
         name, (subject, device) = subject, _load_subject(subject, config, registry)
-    request = GateRequest(config, gate, registry, name, device, caller or sys._getframe(1))
+    request = GateRequest(config, gate, registry, name, device, caller)
     for plugin in reversed(registry.plugins):
         suite: Suite | None = plugin.call("orthotrain_suite", subject=subject, request=request)
         if suite:
@@ -128,7 +129,7 @@ def make_suite(
         if name
         else f"The subject must be an orthotrain.Subject, not a {type(subject).__name__}."
     )
-    raise UsageError("\n".join([problem, *registry.problems]))
+    raise registry.not_found(problem)
 
 
 def _load_subject(
@@ -152,7 +153,7 @@ def _load_subject(
             function = pkgutil.resolve_name(f"{module}:{attribute}")
         except Exception as error:
             problem = f"subject={name} can't be imported: {one_line(error)}. {_NAME_A_FUNCTION}"
-            raise UsageError("\n".join([problem, *registry.problems])) from error
+            raise registry.not_found(problem) from error
         try:
             subject = function() if callable(function) else function
         except Exception as error:
@@ -215,17 +216,13 @@ def _relay_gates(
     return run_gates(config, gate, folder=folder, progress=lambda *news: exchange(news))
 
 
-def _is_interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def choose_interpreter(config: Config, registry: Registry | None = None) -> None:
     """Have this process run Triton's kernels on the CPU, or refuse if it is too late for that."""
     device = config.trainer.device
     require(device in ("auto", "cpu"), "trainer.device", device, "cpu, under gate.interpreter=true")
     if find_spec("triton") is None:
         raise UsageError("gate.interpreter=true needs Triton. Run: pip install triton")
-    if not _is_interpreting():
+    if not is_interpreting():
         if "triton" in sys.modules or registry:
             raise UsageError(
                 "gate.interpreter=true comes too late, since Triton or the plugins have been "

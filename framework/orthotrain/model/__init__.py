@@ -1,7 +1,6 @@
 """The decoder, and what it takes to build any model."""
 
 from orthotrain.model.block import AddNorm, Attention, Block
-from orthotrain.model.cache import KeyValueCache
 from orthotrain.model.contract import (
     build_model,
     described,
@@ -9,8 +8,6 @@ from orthotrain.model.contract import (
     has_hooks,
     keeps_contract,
     parameter_count,
-    placed,
-    takes,
     takes_key,
 )
 from orthotrain.model.decoder import Decoder
@@ -20,14 +17,11 @@ __all__ = [
     "Attention",
     "Block",
     "Decoder",
-    "KeyValueCache",
     "build_model",
     "described",
     "flops_per_token",
     "has_hooks",
     "keeps_contract",
     "parameter_count",
-    "placed",
-    "takes",
     "takes_key",
 ]

@@ -5,7 +5,7 @@ in for the built-in implementations, and as few as possible, since for one token
 the same whatever it does. An implementation from a third party is left as it is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,9 +21,8 @@ from orthotrain.ops.contract import widened
 from orthotrain.ops.low_rank import LowRankSum
 from orthotrain.ops.weight_copies import WeightCopies, cast_weight
 from orthotrain.registry import Ops
+from orthotrain.registry.bound import Function, outside_autocast
 from orthotrain.system.devices import host_memory
-
-Function = Callable[..., Any]
 
 MOST_KEYS = 4096  # past this the model's own attention reads a prompt, as it needs no mask
 _PROJECTING = "linear", "qkv_rope", "mlp"
@@ -85,13 +84,7 @@ class Inference:
             return own(*args, **kwargs)
         if op in _PROJECTING:
             args = tuple([self._cast(one, x.dtype) for one in args])
-        if not torch.is_autocast_enabled(device := self._device_type):
-            return stand_in(*args, **kwargs)
-        torch.set_autocast_enabled(device, False)
-        try:
-            return stand_in(*args, **kwargs)
-        finally:
-            torch.set_autocast_enabled(device, True)
+        return outside_autocast(self._device_type, stand_in, args, kwargs)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         if type(value) is nn.Parameter and value.dtype != dtype:

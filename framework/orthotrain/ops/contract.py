@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from orthotrain.errors import UsageError
-from orthotrain.measures import Measure
+from orthotrain.measures import Measure, shape_and_dtype
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.pieces import Splitter, one_piece
 
@@ -174,7 +174,7 @@ def expect(holds: bool, op: str, expectation: str, **tensors: Tensor | None) -> 
     """Refuse a call to `op` unless `holds`, and describe the tensors at fault."""
     if not holds:
         got = ", ".join(
-            f"{name} {tuple(x.shape)} {x.dtype} on {x.device}".replace("torch.", "")
+            f"{name} {shape_and_dtype(x)} on {x.device}"
             for name, x in tensors.items()
             if x is not None
         )

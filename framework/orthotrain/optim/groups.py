@@ -1,6 +1,5 @@
 """Resolves `optimizer.groups` into settings for each of a model's parameters."""
 
-from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from torch import nn
 
 from orthotrain.config import OptimizerConfig
 from orthotrain.errors import UsageError
+from orthotrain.system.unfilled import kind_of
 
 
 class Group(NamedTuple):
@@ -51,7 +51,8 @@ def matching(model: nn.Module, glob: str, key: str) -> list[str]:
     }
     names = {name: id(parameter) in matched for name, parameter in model.named_parameters()}
     if not matched:
-        raise UsageError(f"{key}={glob} matches no parameter.\nThey are {_listed(names)}.")
+        kinds = ", ".join(dict.fromkeys(map(kind_of, names)))
+        raise UsageError(f"{key}={glob} matches no parameter.\nThey are {kinds}.")
     return [name for name, matches in names.items() if matches]
 
 
@@ -88,9 +89,3 @@ def _settings(model: nn.Module, config: OptimizerConfig) -> dict[str, dict[str, 
                     "Remove it, or put the wider group first."
                 )
     return settings
-
-
-def _listed(names: Collection[str]) -> str:
-    """The names, with one entry for those that differ only in a number."""
-    patterns = (".".join("*" if x.isdecimal() else x for x in name.split(".")) for name in names)
-    return ", ".join(dict.fromkeys(patterns))

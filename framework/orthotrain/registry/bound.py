@@ -159,12 +159,12 @@ def checked(
         # Recompute runs the caller's own block, which keeps the caller's autocast.
         if args and callable(args[0]):
             return function(*args, **kwargs, **given)
-        return _outside_autocast(first.device.type, function, args, kwargs | dict(given))
+        return outside_autocast(first.device.type, function, args, kwargs | dict(given))
 
     return op.with_outputs(call)
 
 
-def _outside_autocast(
+def outside_autocast(
     device: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Call the function with autocast off, and turn it off for each step of its backward too."""

@@ -75,7 +75,7 @@ class Registry:
 
     def op(self, name: str) -> Op:
         if name not in self.ops:
-            raise self._unknown(f"ops.{name} is not an op. The ops are {', '.join(self.ops)}.")
+            raise self.not_found(f"ops.{name} is not an op. The ops are {', '.join(self.ops)}.")
         return self.ops[name]
 
     def names(self, op: str) -> list[str]:
@@ -88,11 +88,18 @@ class Registry:
         variants = self._named(self.op(op).name, name)
         if not variants:
             known = ", ".join(["auto", *self.names(op)])
-            raise self._unknown(f"ops.{op}={name} is not installed. Choose from {known}.")
+            raise self.not_found(f"ops.{op}={name} is not installed. Choose from {known}.")
         for variant in variants:
             if variant.package != variants[0].package:
                 raise UsageError(_clash(variants[0].package, variant))
         return max(variants, key=lambda one: (one.runs_on(device), one.priority))
+
+    def with_baselines(
+        self, names: Mapping[str, str], device: torch.device
+    ) -> dict[str, Implementation]:
+        """The named implementations by op, and the baseline of every other op."""
+        every = {name: op.baseline for name, op in self.ops.items()} | dict(names)
+        return {op: self.find(op, name, device) for op, name in every.items()}
 
     def offered(self, section: str, name: str, *, built_in: list[str]) -> type:
         """The class that a plugin offers as this `optimizer.name` or `objective.name`."""
@@ -100,7 +107,7 @@ class Registry:
         offering = [(plugin, classes[name]) for plugin, classes in offers if name in classes]
         if not offering:
             known = [*built_in, *(one for _, classes in offers for one in classes)]
-            raise self._unknown(
+            raise self.not_found(
                 f"{section}.name={name} is not installed. Choose from {', '.join(known)}, or give "
                 "the import path of a class."
             )
@@ -148,17 +155,14 @@ class Registry:
                 if known
                 else "No plugin of that name has options"
             )
-            raise self._unknown(f"plugins.{plugin}.{name} is not an option. {there}.")
+            raise self.not_found(f"plugins.{plugin}.{name} is not an option. {there}.")
         return schema(**values) if schema else None
 
     def _named(self, op: str, name: str) -> list[Implementation]:
         return [one for one in self.implementations if (one.op, one.name) == (op, name)]
 
-    def _unknown(self, message: str) -> UsageError:
-        """An error about a missing name.
-
-        It lists the broken plugins, since one may own the name.
-        """
+    def not_found(self, message: str) -> UsageError:
+        """An error about something that no plugin offers. It lists the broken ones, which may."""
         return UsageError("\n".join([message, *self.problems]))
 
 

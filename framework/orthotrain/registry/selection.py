@@ -76,11 +76,7 @@ def implementation(
 
     @functools.cache
     def on(device: torch.device) -> Function:
-        chosen = {
-            other.name: known.find(other.name, other.baseline, device)
-            for other in known.ops.values()
-        }
-        chosen[op] = known.find(op, name, device)
+        chosen = known.with_baselines({op: name}, device)
         ops = Ops(known, chosen, device=device, dtype=torch.float32, own_masks=own_masks)
         function: Function = getattr(ops, op)
         return function

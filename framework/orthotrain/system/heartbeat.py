@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from orthotrain.errors import Interrupted, RunFailed, UsageError, one_line
+from orthotrain.errors import ON_PURPOSE, Interrupted, RunFailed, one_line
 from orthotrain.system.signals import UNSAVED
 from orthotrain.system.world import World, exit_with
 
@@ -53,7 +53,7 @@ class Heartbeat:
         if error is None or (isinstance(error, Interrupted) and error.message != UNSAVED):
             self._state = _DONE
         else:
-            is_ours = isinstance(error, UsageError | RunFailed | Interrupted)
+            is_ours = isinstance(error, ON_PURPOSE)
             rank = f"Rank {self._world.rank}, on {socket.gethostname()},"
             self._state = f"{rank} has stopped: {error if is_ours else one_line(error)}"
         self._work_ended.set()

@@ -11,7 +11,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.errors import ON_PURPOSE
 
 _root = logging.getLogger("orthotrain")
 
@@ -50,7 +50,7 @@ def append_log(path: Path, message: str) -> None:
 
 def explain(error: BaseException) -> str:
     """The message of an error that was raised on purpose, and the traceback of any other."""
-    if isinstance(error, UsageError | RunFailed | Interrupted):
+    if isinstance(error, ON_PURPOSE):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip()
 

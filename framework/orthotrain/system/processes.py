@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
-from orthotrain.errors import Interrupted, RunFailed, UsageError
+from orthotrain.errors import ON_PURPOSE, Interrupted, RunFailed, UsageError
 from orthotrain.system.fork_server import worker_context
 from orthotrain.system.logs import explain, steady_streams
 from orthotrain.system.signals import UNSAVED, deferring_signals
@@ -205,7 +205,7 @@ def _serve(function: bytes, pipe: Connection, environment: dict[str, str], threa
     try:
         with steady_streams():
             outcome = pickle.loads(function)(exchange)
-    except (UsageError, RunFailed, Interrupted) as error:
+    except ON_PURPOSE as error:
         outcome = error
     except KeyboardInterrupt:
         outcome = Interrupted(UNSAVED, signal.SIGINT)

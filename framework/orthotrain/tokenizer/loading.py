@@ -5,7 +5,6 @@ import hashlib
 import tempfile
 from pathlib import Path
 
-from orthotrain.errors import UsageError
 from orthotrain.files import SOURCE, json_bytes, read_json, write_files
 from orthotrain.registry import Registry, default_registry
 from orthotrain.system.caches import cache_folder
@@ -27,7 +26,7 @@ def load_tokenizer(name: str | Path, *, registry: Registry | None = None) -> Tok
     registry = registry or default_registry()
     found: Tokenizer = registry.first_answer("orthotrain_tokenizer", Tokenizer, name=str(name))
     if not found:
-        raise UsageError("\n".join([f"No plugin opens the tokenizer {name}.", *registry.problems]))
+        raise registry.not_found(f"No plugin opens the tokenizer {name}.")
     return found
 
 

@@ -18,6 +18,7 @@ from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
 from orthotrain.ops.accumulation import accumulating
+from orthotrain.ops.contract import widened
 from orthotrain.system.sharding import (
     SkippedParameters,
     WeightUses,
@@ -249,7 +250,7 @@ def _share_of_means(output: Output, samples: int, total: int) -> Output:
                 f"The output {name!r} must be a tensor, with one number or with a row for "
                 f"each of the {samples} samples, but it is {got}."
             )
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = widened(x)
         by_sample = x.reshape(samples, -1).mean(1) if x.ndim else x.expand(samples)
         return by_sample.sum() / total
 

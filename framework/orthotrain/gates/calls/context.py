@@ -16,13 +16,18 @@ from orthotrain.gates.config import GateConfig, needs_main_script
 from orthotrain.gates.engine.checks import Cache, Context
 from orthotrain.gates.engine.settings import Settings
 from orthotrain.ops import BUILT_IN_OPS
-from orthotrain.ops.contract import Case, Op, Property
+from orthotrain.ops.contract import Case, Op, Property, Request
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.registry import Implementation, Ops, Registry, default_registry, named_choices
 from orthotrain.registry.bound import Tap, Wrapper, checked
 from orthotrain.system.devices import choose_device
 
 PRECISION = "trainer.precision"
+
+
+def is_interpreting() -> bool:
+    """Whether Triton's kernels run in its interpreter, in this process."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def precision_setting(precision: str) -> Settings:
@@ -94,7 +99,7 @@ class OpContext(Context):
         super().__init__(gate, device, folder)
         self.config, self.registry = config, registry or default_registry()
         self.named = named_choices(config.op_choices, self.registry)
-        self.interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        self.interpreted = device.type == "cpu" and is_interpreting()
         self.level = "brief" if self.interpreted and gate.level == "default" else gate.level
         self.latest = Cache(size=1)  # for the reference's results on a case, which are large
         # By op, the numbers that a run gives to its later arguments. Preflight fills this in.
@@ -153,19 +158,17 @@ class OpContext(Context):
             one = self.find(op, name)
         except UsageError as clash:
             return str(clash)
-        if one.runs_on(self.device):
-            return None
-        return f"it runs on {' or '.join(one.devices or ())}, not {self.device.type}"
+        request = Request(self.device, torch.float32)
+        return None if one.runs_on(self.device) else one.reasons(request)[0]
 
     def find(self, op: str, name: str) -> Implementation:
         return self.registry.find(op, name, self.device)
 
     def ops(self, settings: Settings, wrap: Wrapper | None = None) -> Ops:
         """Bind exactly this combination, with the baseline of each op that it doesn't mention."""
-        names = {op.name: op.baseline for op in self.registry.ops.values()} | chosen_ops(settings)
         return Ops(
             self.registry,
-            {op: self.find(op, name) for op, name in names.items()},
+            self.registry.with_baselines(chosen_ops(settings), self.device),
             device=self.device,
             dtype=dtype_of(settings),
             plugins=self.config.plugins,

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.masks import DropoutKey, ReplayKey
-from orthotrain.measures import is_wide_float
+from orthotrain.measures import is_wide_float, shape_and_dtype
 from orthotrain.ops.contract import Op
 from orthotrain.ops.inputs import Call, Inputs
 from orthotrain.ops.low_rank import LowRankSum
@@ -118,7 +118,7 @@ def require_alike(outputs: Mapping[str, Any], expected: Mapping[str, Any]) -> No
 def _kind(value: Any) -> str:
     if not isinstance(value, Tensor):
         return repr(value)
-    return f"{tuple(value.shape)} {value.dtype} on {value.device}".replace("torch.", "")
+    return f"{shape_and_dtype(value)} on {value.device}"
 
 
 def drawn_mask(

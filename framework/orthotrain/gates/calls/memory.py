@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.errors import Declined
 from orthotrain.gates.engine.checks import Mismatch
+from orthotrain.measures import shape_and_dtype
 
 BAND = 4096  # bytes on each side; a multiple of any alignment that an allocator gives
 # Repeated, the first byte is NaN in every float type. The others are huge, which shows where NaN
@@ -78,7 +79,7 @@ class Guard(TorchDispatchMode):
             storage.copy_(x.untyped_storage())
         else:
             storage.fill_(self.poison)
-        self._blocks.append((block, fill, f"{tuple(x.shape)} {x.dtype}".replace("torch.", "")))
+        self._blocks.append((block, fill, shape_and_dtype(x)))
         return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
     def require_intact(self) -> None:

@@ -17,6 +17,7 @@ from orthotrain.errors import UsageError
 from orthotrain.gates.calls.evaluation import named_outputs
 from orthotrain.gates.calls.judge import Judge
 from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
+from orthotrain.gates.engine.checks import by_group
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.masks import DropoutKey
@@ -33,17 +34,8 @@ FOLDER = "audits"  # inside the run's folder
 
 def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
     """Write the call to `path`. Returns lines for a report, with the path or with the error."""
-    groups = {
-        "input": record.arguments,
-        "upstream": record.upstream,
-        "got": record.outputs | {f"grad {name}": x for name, x in record.gradients.items()},
-    }
-    tensors = {
-        f"{group}/{name}": x.cpu().contiguous()
-        for group, members in groups.items()
-        for name, x in members.items()
-        if isinstance(x, Tensor)
-    }
+    got = record.outputs | {f"grad {name}": x for name, x in record.gradients.items()}
+    tensors = by_group(input=record.arguments, upstream=record.upstream, got=got)
     names = {id(x): name for name, x in record.arguments.items()}
     description = {
         "format_version": FORMAT_VERSION,
@@ -69,18 +61,13 @@ def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: 
 
 
 def replay(
-    path: Path,
-    *,
-    implementation: str | None = None,
-    device: str | None = None,
-    registry: Registry | None = None,
+    path: Path, *, implementation: str | None, device: str | None
 ) -> tuple[str, list[Departure]]:
     """Make a saved call again, forward and backward. Returns the setting that ran, and measures."""
-    saved, registry = _read_description(path), registry or default_registry()
+    saved, registry = _read_description(path), default_registry()
     place, op = choose_device(device or saved["device"]), registry.op(saved["op"])
-    names = {name: one.baseline for name, one in registry.ops.items()} | saved["ops"]
-    names[op.name] = implementation or names[op.name]
-    chosen = {other: registry.find(other, name, place) for other, name in names.items()}
+    names = saved["ops"] | ({op.name: implementation} if implementation else {})
+    chosen = registry.with_baselines(names, place)
     dtype, plugins = _decode(saved["dtype"], {}), saved["plugins"]
     ops = Ops(registry, chosen, device=place, dtype=dtype, plugins=plugins, own_masks=True)
 

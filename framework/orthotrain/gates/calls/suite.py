@@ -19,6 +19,7 @@ from orthotrain.gates.engine.settings import Settings, command_line, describe, i
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.gates.engine.workers import workers_for
 from orthotrain.masks import DropoutKey
+from orthotrain.measures import shape_and_dtype
 from orthotrain.ops import BUILT_IN_OPS
 from orthotrain.ops.contract import Case, Op, Property, Request
 from orthotrain.ops.inputs import Call, Inputs
@@ -190,7 +191,7 @@ def first_dropout_case(op: Op) -> str | None:
 def _described(op: Op, call: Call) -> str:
     def summary(value: object) -> str:
         if isinstance(value, torch.Tensor):
-            return f"{tuple(value.shape)} {value.dtype}".replace("torch.", "")
+            return shape_and_dtype(value)
         if isinstance(value, list):
             return f"[{', '.join(map(summary, value[:3]))}{', ...' * (len(value) > 3)}]"
         if isinstance(value, DropoutKey):

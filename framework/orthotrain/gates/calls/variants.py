@@ -89,7 +89,7 @@ class VariantRun:
         expected: Expectation,
         variant: str,
         other: Callable[[], tuple[Call, Inputs]],
-        frozen: Collection[str] = (),
+        frozen: Collection[str],
     ) -> None:
         self.function, self.expected, self.variant = function, expected, variant
         self.op, self._other = expected.op, other

@@ -203,22 +203,25 @@ def perform(check: Check, context: Context) -> Result:
 
 
 def save_failure(context: Context, check: Check, **groups: Mapping[str, Any]) -> None:
-    """Writes failures/<check>.safetensors, with keys such as "got/grad q"."""
+    """Write failures/<check>.safetensors, if `gate.save_tensors` asks for that."""
     if not (context.gate.save_tensors and context.folder):
         return
-    tensors = {
-        f"{group}/{name}": x.detach().cpu().clone(memory_format=torch.contiguous_format)
+    stem = re.sub(r"[^\w=,.-]", "_", check.name)
+    if len(stem) > LONGEST_NAME:
+        stem = stem[:LONGEST_NAME] + hashlib.sha256(stem.encode()).hexdigest()[:8]
+    path = context.folder / "failures" / f"{stem}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_tensors(by_group(**groups), path, {"check": check.name})
+
+
+def by_group(**groups: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors among each group's values, under keys such as "got/grad q"."""
+    return {
+        f"{group}/{name}": x
         for group, members in groups.items()
         for name, x in members.items()
         if isinstance(x, Tensor)
     }
-    stem = re.sub(r"[^\w=,.-]", "_", check.name)
-    if len(stem) > LONGEST_NAME:
-        stem = stem[:LONGEST_NAME] + hashlib.sha256(stem.encode()).hexdigest()[:8]
-    (context.folder / "failures").mkdir(parents=True, exist_ok=True)
-    save_tensors(
-        tensors, context.folder / "failures" / f"{stem}.safetensors", {"check": check.name}
-    )
 
 
 @contextmanager

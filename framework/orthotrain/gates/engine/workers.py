@@ -45,7 +45,7 @@ def workers_for(checks: int, device: torch.device) -> int:
 class Pool:
     """Runs each check once, in one of `size` workers, or in this process if `size` is 0."""
 
-    def __init__(self, context: Context, size: int, known: Iterable[Result] = ()) -> None:
+    def __init__(self, context: Context, size: int, known: Iterable[Result]) -> None:
         self.context = context
         self.slots = [_Slot(context) for _ in range(size)]
         self._known = {repr(result.check): result for result in known}

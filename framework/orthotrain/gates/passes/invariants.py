@@ -161,7 +161,7 @@ def _masks_follow_the_step(passes: InvariantPasses) -> Iterator[Measure]:
     first = passes.run(passes.p)
     scenario.seed_step(2, ops.device)
     with torch.no_grad(), autocast(ops.device, ops.dtype):
-        later = run.logits(batch, scenario.key(torch.tensor(2, device=ops.device)))
+        later = run.logits(batch, run.key(2))
     change = largest(later.cpu() - first["logits"])
     yield Measure("change of the logits at the next step", change, VISIBLE_CHANGE, at_least=True)
     yield from passes.identical(first, run.step(1), passes.p)
@@ -231,7 +231,7 @@ def _documents_alone(context: TrainerContext, scenario: Scenario) -> Observation
     rows = (row.unique_consecutive(return_counts=True)[1] for row in batch.documents)
     lengths = torch.cat(list(rows)).tolist()
     documents = (x.reshape(1, -1).split(lengths, dim=1) for x in (batch.tokens, batch.targets))
-    key, logits, has_auxiliary = scenario.key(torch.tensor(1, device=ops.device)), [], False
+    key, logits, has_auxiliary = run.key(1), [], False
     for document in map(Batch, *documents):
         with torch.no_grad():
             logits.append(run.logits(document, key)[0])
@@ -281,7 +281,7 @@ def _causality(passes: InvariantPasses) -> Iterator[Measure | Note]:
         same_masks = DrawReplay(ops.device, NEUTRAL) if draws else nullcontext()
         with torch.no_grad(), leaving_no_trace(run.model, ops.device), same_masks:
             scenario.seed_step(1, ops.device)
-            return logits(run, batch, scenario.key(torch.tensor(1, device=ops.device)))
+            return logits(run, batch, run.key(1))
 
     for what, logits in ("logits", SmallRun.logits), ("logits in the loss", _logits_in_loss):
         for mode in "training", "eval":

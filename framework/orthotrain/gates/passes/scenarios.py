@@ -350,9 +350,11 @@ class SmallRun:
 
     def forward(self) -> Tensor | Output:
         """The objective's loss at step 1, with no switch on."""
-        device = self.ops.device
-        key = self.scenario.key(torch.tensor(1, device=device))
-        return self.objective.loss(for_objective(self.model), self.batches(1)[1].to(device), key)
+        batch = self.batches(1)[1].to(self.ops.device)
+        return self.objective.loss(for_objective(self.model), batch, self.key(1))
+
+    def key(self, step: int) -> DropoutKey:
+        return self.scenario.key(torch.tensor(step, device=self.ops.device))
 
     def step(self, step: int, *watchers: AbstractContextManager[Any]) -> Observation:
         """Observe one step, inside the contexts in `watchers`."""
