@@ -66,7 +66,6 @@ from orthotrain.model.block import adapted as adapted
 from orthotrain.model.cache import KeyValueCache as KeyValueCache
 from orthotrain.model.sampling import generate as generate
 from orthotrain.model.sampling import generate_batch as generate_batch
-from orthotrain.model.sampling import printable as printable
 from orthotrain.ops import BUILT_IN_OPS as BUILT_IN_OPS
 from orthotrain.ops.accumulation import take_gradient as take_gradient
 from orthotrain.ops.attention.reference import visibility_mask as visibility_mask
@@ -117,6 +116,7 @@ from orthotrain.system.processes import Worker as Worker
 from orthotrain.system.processes import run_apart as run_apart
 from orthotrain.system.signals import deferring_signals as deferring_signals
 from orthotrain.system.terminal import print_table as print_table
+from orthotrain.system.terminal import printable as printable
 from orthotrain.system.terminal import showing_progress as showing_progress
 from orthotrain.system.turns import taking_turns as taking_turns
 from orthotrain.tokenizer import ByteTokenizer as ByteTokenizer

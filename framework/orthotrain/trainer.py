@@ -22,9 +22,9 @@ from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, r
 from orthotrain.runs.run import RunResult
 from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device
+from orthotrain.system.fsdp import explaining_shards
 from orthotrain.system.heartbeat import Heartbeat
 from orthotrain.system.logs import logging_errors_only, logging_to
-from orthotrain.system.sharding import explaining_shards
 from orthotrain.system.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.training import memory
 from orthotrain.training.callbacks import Callback

@@ -87,9 +87,9 @@ from orthotrain.measures import largest as largest
 from orthotrain.measures import largest_finite as largest_finite
 from orthotrain.measures import rms as rms
 from orthotrain.registry import default_registry as default_registry
+from orthotrain.system.fsdp import shard as shard
 from orthotrain.system.generators import seed_generators as seed_generators
 from orthotrain.system.sharding import is_sharded as is_sharded
-from orthotrain.system.sharding import shard as shard
 from orthotrain.training.memory import capacity as capacity
 
 CheckResult = Result

@@ -21,8 +21,7 @@ from orthotrain.gates.engine.checks import Omitted, Result
 from orthotrain.gates.engine.culprits import Finding
 from orthotrain.gates.engine.suite import LONGEST_LINE, GateReport
 from orthotrain.measures import Measure, distinct_digits
-from orthotrain.model.sampling import printable
-from orthotrain.system.terminal import print_table
+from orthotrain.system.terminal import print_table, printable
 
 FORMAT_VERSION = 1
 FAILURES_LISTED = 8  # for each culprit; gates.json has them all

@@ -1,7 +1,6 @@
 """Generates tokens from a model, one at a time."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -93,11 +92,6 @@ def generate_batch(
         for number, token in _tokens(model, prompts, settings, batch_size, is_done):
             answers[number].append(token)
     return answers
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters replaced, so that it can't control a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Progress and tables, which read well on a terminal and in a log."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,6 +50,11 @@ def byte_progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     with showing_progress(_SECONDS_BETWEEN_BYTE_COUNTS) as show:
         yield advance
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters replaced, so that it can't control a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def print_table(

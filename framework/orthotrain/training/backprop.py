@@ -19,7 +19,7 @@ from orthotrain.masks import DropoutKey
 from orthotrain.model import keeps_contract
 from orthotrain.ops.accumulation import accumulating
 from orthotrain.ops.contract import widened
-from orthotrain.system.sharding import (
+from orthotrain.system.fsdp import (
     SkippedParameters,
     WeightUses,
     average_scalar_gradients,

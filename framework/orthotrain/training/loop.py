@@ -1,9 +1,7 @@
 """The training loop. Every rank runs it, and the first one writes and reports."""
 
-import logging
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,18 +10,14 @@ from orthotrain.config import as_typed
 from orthotrain.errors import Interrupted, RunFailed
 from orthotrain.runs.run import RunResult
 from orthotrain.system.generators import restoring_generators
-from orthotrain.system.logs import explain
 from orthotrain.system.signals import StopRequest, deferring_signals
+from orthotrain.training.closing_sample import closing_sample
 from orthotrain.training.divergence import Divergence
-from orthotrain.training.evaluation import sample_text, sampling_ops
-from orthotrain.training.listeners import Listener, Listeners, Progress
+from orthotrain.training.listeners import Listener, Listeners
 from orthotrain.training.metrics import Metrics
+from orthotrain.training.progress import Progress
 from orthotrain.training.session import Session
 from orthotrain.training.speed import Speed
-
-log = logging.getLogger(__name__)
-
-MOST_TO_GATHER = 20_000_000  # parameters, for the sample at the end of a run under FSDP
 
 
 @dataclass
@@ -65,7 +59,8 @@ class Loop:
                     if run.step < run.config.trainer.steps and run.stop_reason is None:
                         result.status = "paused"
                         return result
-                    self._sample()
+                    if (text := closing_sample(self.session)) is not None:
+                        self.listeners.notify_alone("on_sample", text)
                     is_done = run.step == run.config.trainer.steps
                     result.status = "finished" if is_done else "stopped"
                     result.error, result.stopping = None if is_done else run.stop_reason, None
@@ -163,25 +158,6 @@ class Loop:
         folder = self.session.checkpoint(kind)
         self._saved_at = self._saved_at if kind == "best" else time.monotonic()
         self.listeners.notify("on_checkpoint", folder)
-
-    def _sample(self) -> None:
-        if not self.run.config.trainer.sample_tokens:
-            return
-        session, run = self.session, self.run
-        if session.to_shard and (run.result.parameters or 0) > MOST_TO_GATHER:
-            log.info("No rank holds the whole model, so for a sample use `orthotrain sample`.")
-            return
-        ops = sampling_ops(run, sum(x.numel() for x in run.model.parameters()), session.registry)
-        weights = session.state.whole_weights() if ops else {}
-        with nullcontext() if ops else session.state.evaluating():
-            if session.world.rank != 0:
-                return
-            try:
-                text = sample_text(session, run, ops, weights)
-            except Exception as error:  # the training is done and saved, whatever this does
-                log.warning("No sample could be generated: %s", explain(error))
-                return
-        self.listeners.notify_alone("on_sample", text)
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -19,7 +19,7 @@ from orthotrain import (
     hookimpl,
 )
 from orthotrain.registry import default_registry
-from orthotrain.training.evaluation import CPU_SAMPLE_PARAMETERS, sampling_ops
+from orthotrain.training.closing_sample import CPU_SAMPLE_PARAMETERS, sampling_ops
 
 ON_THE_CPU, ON_THE_GPU = ("cpu", torch.float32), ("cuda", torch.bfloat16)
 
