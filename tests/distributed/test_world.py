@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from orthotrain import Batch, DropoutKey, ModelConfig, Session, bind, build_model, open_checkpoint
-from orthotrain.system.sharding import whole
+from orthotrain.system.sharding import gathered
 from orthotrain.system.world import run_ranks
 from orthotrain.training.backprop import Backprop
 from tests.training.runs import (
@@ -58,7 +58,7 @@ def gradients(splits, device):
         backprop = Backprop(model, ops.dtype, micro_batch_size=micro, strategy=strategy)
         weight = 1 / (targets[:batch] != -100).sum()
         loss = backprop(Batch(tokens, targets)[:batch], DropoutKey(3, 9), weight).value
-        grads = {name: whole(p.grad) for name, p in model.named_parameters()}
+        grads = {name: gathered(p.grad) for name, p in model.named_parameters()}
         found[strategy, micro, recompute, batch] = {"loss": loss, **grads}
     return found
 

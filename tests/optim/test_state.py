@@ -18,7 +18,7 @@ from orthotrain import (
     build_model,
 )
 from orthotrain.optim.state_dicts import pack, unpack
-from orthotrain.system.sharding import assign, whole
+from orthotrain.system.sharding import assign, gathered
 from orthotrain.system.world import World, run_ranks
 from orthotrain.training.step import TrainStep
 
@@ -52,7 +52,7 @@ def trained(name, steps, saved=None, *, device="cpu", dtype=torch.float32, **tra
         ids = torch.randint(17, (2, 4, 8), generator=torch.Generator().manual_seed(number))
         readings.append(step(number, Batch(*ids))[1].cpu())
     files = (
-        {key: whole(x).cpu() for key, x in y.items()} for y in (model.state_dict(), step.state())
+        {key: gathered(x).cpu() for key, x in y.items()} for y in (model.state_dict(), step.state())
     )
     return Saved(*(load(save(tensors)) for tensors in files), readings[-1], step.uses_graphs)
 
@@ -97,7 +97,7 @@ def sparsely_trained(**trainer):
     for number in 1, 2, 3:
         ids = torch.randint(17, (2, 4, 8), generator=torch.Generator().manual_seed(number))
         step(number, Batch(*ids))
-    return {key: whole(x) for key, x in (model.state_dict() | step.state()).items()}
+    return {key: gathered(x) for key, x in (model.state_dict() | step.state()).items()}
 
 
 def sparsely_on_two_ranks(device):

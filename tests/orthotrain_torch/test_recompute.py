@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import orthotrain
 from orthotrain import DropoutKey, ModelConfig, bind, build_model
-from orthotrain.ops.properties import peak_memory
+from orthotrain.ops.properties import peak_allocation
 
 SHAPE = ModelConfig(layers=6, width=64, mlp_width=176, vocab_size=16)
 TOKENS = torch.zeros(4, 64, dtype=torch.int64)
@@ -27,7 +27,7 @@ class Counter(TorchDispatchMode):
 
 def test_each_mode_keeps_less_than_the_one_before():
     off, selective, on = (
-        peak_memory(loss_with(mode), TOKENS.device) for mode in ("off", "selective", "on")
+        peak_allocation(loss_with(mode), TOKENS.device) for mode in ("off", "selective", "on")
     )
     assert on < off / 2
     assert on < selective < off

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from orthotrain.config.fields import Named, choice, require, require_declared_types, switch
+from orthotrain.config.fields import Section, choice, require, require_declared_types, switch
 
 
 @dataclass(kw_only=True)
-class DataConfig(Named):
+class DataConfig(Section):
     """The corpus. A resume compares its tokens.
 
     The first three settings each take a string, or a list with one for each source of a mixture.

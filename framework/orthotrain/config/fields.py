@@ -48,7 +48,7 @@ def _field_with_metadata(default: Value, factory: Any, **metadata: bool) -> Valu
     return marked
 
 
-class Named:
+class Section:
     """A section of settings that knows which fields were given, even with their default value.
 
     `init_from` needs that to tell `ModelConfig(layers=4)`, which asks for 4 layers, from

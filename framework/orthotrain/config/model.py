@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orthotrain.config.fields import (
-    Named,
+    Section,
     choice,
     import_path,
     require,
@@ -26,7 +26,7 @@ ROPE_SCALINGS = {
 
 
 @dataclass(kw_only=True)
-class ModelConfig(Named):
+class ModelConfig(Section):
     """The decoder's shape. The defaults are those of `model=tiny`."""
 
     _target_: str = choice("orthotrain.Decoder")  # a module class, called as cls(config, ops)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orthotrain.config.fields import (
-    Named,
+    Section,
     choice,
     import_path,
     no_effect,
@@ -22,7 +22,7 @@ GROUP_KEYS = "match", "lr_scale", "weight_decay", "frozen"
 
 
 @dataclass(kw_only=True)
-class OptimizerConfig(Named):
+class OptimizerConfig(Section):
     """The update rule, its learning rate, and its parameter groups."""
 
     # adamw, muon, a plugin's name for its own, or the import path of a torch.optim.Optimizer.

@@ -8,7 +8,7 @@ from typing import Any
 
 from orthotrain.config.data import DataConfig
 from orthotrain.config.fields import (
-    Named,
+    Section,
     choice,
     import_path,
     require,
@@ -25,7 +25,7 @@ MAX_RANK = 4096
 
 
 @dataclass(kw_only=True)
-class ObjectiveConfig(Named):
+class ObjectiveConfig(Section):
     """What the run minimises."""
 
     name: str = choice("next_token")  # or a plugin's, or the import path of an Objective
@@ -38,7 +38,7 @@ class ObjectiveConfig(Named):
 
 
 @dataclass(kw_only=True)
-class AdapterConfig(Named):
+class AdapterConfig(Section):
     """A few weights to train beside a frozen base. A plugin adds them to the model."""
 
     rank: int | None = choice(None)  # None for no adapter
@@ -63,7 +63,7 @@ class AdapterConfig(Named):
 
 
 @dataclass(kw_only=True)
-class Config(Named):
+class Config(Section):
     """Everything that a run needs to know."""
 
     seed: int = choice(0)  # of the weights, the data order and the masks
@@ -88,7 +88,7 @@ class Config(Named):
         require(fits, "seed", self.seed, "a whole number from 0 to 2**64 - 1")
         require_declared_types("", self)
         for one in fields(self):
-            if isinstance(one.type, type) and issubclass(one.type, Named):
+            if isinstance(one.type, type) and issubclass(one.type, Section):
                 section, kind = getattr(self, one.name), f"an orthotrain.{one.type.__name__}"
                 require(isinstance(section, one.type), one.name, section, kind)
         for name in "ops", "plugins":
@@ -98,7 +98,7 @@ class Config(Named):
     def check(self) -> None:
         """Refuse a bad value that a script has assigned since the config was made."""
         for section in self, *vars(self).values():
-            if isinstance(section, Named):
+            if isinstance(section, Section):
                 section.__post_init__()  # type: ignore[attr-defined]
 
     @property
@@ -150,8 +150,8 @@ class Config(Named):
             if one := self._sections().get(section):
                 one.named = one.named | {name}
 
-    def _sections(self) -> dict[str, Named]:
-        return {key: one for key, one in vars(self).items() if isinstance(one, Named)}
+    def _sections(self) -> dict[str, Section]:
+        return {key: one for key, one in vars(self).items() if isinstance(one, Section)}
 
 
 def must_stay_equal(key: str, plugin_options: Mapping[str, object]) -> bool:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from orthotrain.config.fields import (
-    Named,
+    Section,
     choice,
     import_path,
     require,
@@ -19,7 +19,7 @@ FP8_OPS = "qkv_rope", "linear", "mlp"  # the projections, which `precision=fp8` 
 
 
 @dataclass(kw_only=True)
-class TrainerConfig(Named):
+class TrainerConfig(Section):
     """How long to train, where, and how often to report."""
 
     steps: int = choice(150, by_value=False)  # optimizer steps; a resume may change this

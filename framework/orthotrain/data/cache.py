@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _VERSION = 3  # raise it when the same source would give other tokens
 HASHED_UP_TO = 64 << 20  # bytes; a larger source is known by its files' sizes and times
 
-Block = dict[str, NDArray[Any]]  # the next values of some of an entry's arrays, by name
+Arrays = dict[str, NDArray[Any]]  # the next values of some of an entry's arrays, by name
 
 
 class CacheEntry:
@@ -48,7 +48,7 @@ class CacheEntry:
         self._source, self._dtypes = source, dtypes
         self._change_stamp = _change_stamp(source, files) + version
 
-    def open(self, make: Callable[[], Summary]) -> tuple[Summary, Block]:
+    def open(self, make: Callable[[], Summary]) -> tuple[Summary, Arrays]:
         """Its summary and maps of its arrays. If it is missing or stale, `make` calls `write`."""
         with self._locked():
             if not (summary := self._load()):
@@ -61,7 +61,7 @@ class CacheEntry:
             # A map stays valid if its file is replaced.
             return summary, {k: np.memmap(x, self._dtypes[k], "r") for k, x in self.paths.items()}
 
-    def write(self, blocks: Iterable[Block]) -> None:
+    def write(self, blocks: Iterable[Arrays]) -> None:
         partial = {kind: Path(f"{path}-partial") for kind, path in self.paths.items()}
         try:
             with contextlib.ExitStack() as stack:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from orthotrain.batch import Batch
-from orthotrain.data.cache import Block
+from orthotrain.data.cache import Arrays
 from orthotrain.data.corpus import OPENS, ROWS_IN_A_FILE
 from orthotrain.data.formats import Advance, DataFile, Row
 from orthotrain.errors import UsageError
@@ -104,7 +104,7 @@ def example_dtypes(source: DataSource) -> dict[str, str]:
     return {"starts": "<i8", "counted": "u1", **further, "places": "<i8"}
 
 
-def example_blocks(source: DataSource, files: DataFiles) -> Iterator[Block]:
+def example_blocks(source: DataSource, files: DataFiles) -> Iterator[Arrays]:
     """The examples' arrays, end to end. The last of the `starts` is the end of the last example."""
     numbers = {file: number for number, file in enumerate(files.paths)}
     pending, position, written = defaultdict[str, list[Any]](list), 0, 0

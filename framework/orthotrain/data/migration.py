@@ -6,7 +6,8 @@ Nothing here applies to a new run, and none of it may change: these are the old 
 import hashlib
 
 from orthotrain.data.corpus import FINGERPRINT_PREFIX, Corpus
-from orthotrain.data.reader import Files, Reader
+from orthotrain.data.formats import DataFile
+from orthotrain.data.reader import Reader
 from orthotrain.data.tokenizing import DocumentEncoder
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
@@ -66,7 +67,7 @@ class _Reader010(Reader):
 
     release, encoder = "0.1.0", _Encoder010
 
-    def claimed(self, files: Files, field: str | None) -> None:
+    def claimed(self, files: list[DataFile], field: str | None) -> None:
         return None
 
     def tokenizer_for_ids(self, corpus: Corpus) -> Tokenizer:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from orthotrain.config import DataConfig
-from orthotrain.data.cache import Block, CacheEntry
+from orthotrain.data.cache import Arrays, CacheEntry
 from orthotrain.data.corpus import Corpus, Examples, Part
 from orthotrain.data.examples import DataFiles, DataSource, example_blocks, example_dtypes
 from orthotrain.data.formats import TEXT, Advance, DataFile, DataFolder, DataFormat
@@ -26,7 +26,6 @@ from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
 
-Files = list[DataFile]
 
 _CONTROL_CHARACTERS = [*range(1, 9), *range(14, 27)]  # rare in real text
 _STARTS = {"starts": "<i8"}  # the first token of each document
@@ -61,7 +60,9 @@ class Reader:
         found = self.registry.first_answer(hook, DataFormat, path=path, release=self.release)
         return found or TEXT
 
-    def divide(self, path: Path, setting: str, held_out: set[Path]) -> tuple[Files, Files]:
+    def divide(
+        self, path: Path, setting: str, held_out: set[Path]
+    ) -> tuple[list[DataFile], list[DataFile]]:
         """The files to train on, and those to validate on. Only `data.path` has the former."""
         trains, files = setting == "data.path", [self.file_at(path)]
         if path.is_dir():
@@ -108,7 +109,9 @@ class Reader:
                 )
         return corpus
 
-    def claimed(self, files: Files, field: str | None) -> tuple[DataSource, DataFiles] | None:
+    def claimed(
+        self, files: list[DataFile], field: str | None
+    ) -> tuple[DataSource, DataFiles] | None:
         """The data source of the plugin that claims these files, and what it is given."""
         by_path = {x.path: x for x in [x for x in files if not x.is_description] or files}
         settings = self.tokenizer, field, self.config.encoding, self.today, self.release
@@ -116,7 +119,9 @@ class Reader:
         source = self.registry.first_answer("orthotrain_data_source", DataSource, files=given)
         return None if source is None else (source, given)
 
-    def read(self, path: Path, files: Files, field: str | None, split: str | None = None) -> Part:
+    def read(
+        self, path: Path, files: list[DataFile], field: str | None, split: str | None = None
+    ) -> Part:
         """The tokens of `files`, which are `path` or under it. `split` labels a subset of them."""
         if claimed := self.claimed(files, field):
             return self._read_examples(path, *claimed, split)
@@ -144,10 +149,10 @@ class Reader:
             return part
         return replace(part, starts=np.asarray(starts), documents_digest=digest)
 
-    def _read_text(self, path: Path, files: Files, field: str, split: str | None) -> Part:
+    def _read_text(self, path: Path, files: list[DataFile], field: str, split: str | None) -> Part:
         encoder = self.encoder(self.tokenizer)
 
-        def blocks(advance: Advance) -> Iterator[Block]:
+        def blocks(advance: Advance) -> Iterator[Arrays]:
             watched = (replace(file, advance=advance) for file in files)
             return encoder.blocks((x, text) for x in watched for text in x.documents(field))
 
@@ -157,7 +162,7 @@ class Reader:
     def _read_examples(
         self, path: Path, source: DataSource, given: DataFiles, split: str | None
     ) -> Part:
-        def blocks(advance: Advance) -> Iterator[Block]:
+        def blocks(advance: Advance) -> Iterator[Arrays]:
             return example_blocks(source, replace(given, advance=advance))
 
         files, dtypes = list(given.by_path.values()), example_dtypes(source)
@@ -177,13 +182,13 @@ class Reader:
     def _tokenized(
         self,
         path: Path,
-        files: Files,
+        files: list[DataFile],
         split: str | None,
         key: Any,
         dtypes: dict[str, str],
-        blocks: Callable[[Advance], Iterator[Block]],
+        blocks: Callable[[Advance], Iterator[Arrays]],
         maker: DocumentEncoder | DataSource,
-    ) -> tuple[Part, Block, dict[str, str]]:
+    ) -> tuple[Part, Arrays, dict[str, str]]:
         """The tokens that `maker` gives as `blocks`, with the other arrays and their digests."""
         name, tokenizer = DataFile.describe(files) if split else str(path), self.tokenizer
         formats = sorted({x.name for one in files for x in (one.format, one.compression) if x})
@@ -212,7 +217,7 @@ class Reader:
     def _cache(self) -> Path:
         return cache_folder(self.config.cache_dir)
 
-    def _read_tokens(self, path: Path, sources: Files, split: str | None) -> Part:
+    def _read_tokens(self, path: Path, sources: list[DataFile], split: str | None) -> Part:
         files = [one.format.tokens(one) for one in sources if one.format.tokens]
         paths, layout = [x.path for x in sources], [(x.dtype.str, x.offset) for x in files]
         # A file's entry is the same whether it is named itself or through its folder.

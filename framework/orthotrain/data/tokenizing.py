@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orthotrain.data.cache import Block
+from orthotrain.data.cache import Arrays
 from orthotrain.data.formats import DataFile, Document
 from orthotrain.errors import UsageError
 from orthotrain.tokenizer import ByteTokenizer, Tokenizer, Tokens
@@ -31,7 +31,7 @@ _WORD_END = re.compile(r"(?<=\w)\W|(?<=\S)\s")
 _SPACE = re.compile(r"\s")
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     overlap: int = 0  # how many of its first tokens belong to the piece before
     opens: bool = False  # whether it is the first of a document
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
     is_row: bool = False  # a row is one document, but end tokens divide a text file
 
 
-def _batched(items: Iterable[Piece]) -> Iterator[list[Piece]]:
+def _batched(items: Iterable[TextPiece]) -> Iterator[list[TextPiece]]:
     """Lists with about `BATCH` characters each, to encode at once."""
     batch, size = [], 0
     for item in items:
@@ -73,14 +73,14 @@ class DocumentEncoder:
         self.tokenizer, self.dropped = tokenizer, Counter[str]()
         self._line_end = tuple(tokenizer.encode("\n"))
 
-    def blocks(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Block]:
+    def blocks(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Arrays]:
         """The ids of all the documents, and where among them each starts, in blocks of any size."""
         position, in_turn = 0, _map_ahead if self.tokenizer.is_thread_safe else map
         for tokens, starts in in_turn(self._encode, _batched(self._pieces(documents))):
             yield {"tokens": tokens, "starts": position + starts}
             position += len(tokens)
 
-    def _encode(self, batch: list[Piece]) -> tuple[Tokens, Tokens]:
+    def _encode(self, batch: list[TextPiece]) -> tuple[Tokens, Tokens]:
         """Their ids, and where among those each document starts."""
         end, encoded = self.tokenizer.end, self.tokenizer.encode_batch([x.text for x in batch])
         as_ids = cache(partial(np.array, dtype=encoded[0].dtype))
@@ -97,7 +97,7 @@ class DocumentEncoder:
             position += len(own)
         return np.concatenate(parts), np.array(starts, np.int64)
 
-    def _pieces(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[Piece]:
+    def _pieces(self, documents: Iterable[tuple[DataFile, Document]]) -> Iterator[TextPiece]:
         can_cut_anywhere = isinstance(self.tokenizer, ByteTokenizer)
         before = ""  # the text of the last piece
         for file, document in documents:
@@ -105,10 +105,10 @@ class DocumentEncoder:
             pieces = zip(chunks, repeat(0)) if can_cut_anywhere else self._cut(chunks, file)
             for index, (text, overlap) in enumerate(pieces):
                 if index:
-                    yield Piece(text, overlap, is_row=is_row)
+                    yield TextPiece(text, overlap, is_row=is_row)
                 else:
                     closing, opening = self._closing(before, text), self._opening(text)
-                    yield Piece(text, overlap, True, closing, opening, is_row)
+                    yield TextPiece(text, overlap, True, closing, opening, is_row)
                 before = text
 
     def _opening(self, text: str) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from orthotrain.gates.engine.accepted import load_accepted
 from orthotrain.gates.engine.settings import Settings, command_line, rewrite_call, without
 from orthotrain.gates.engine.state import keeping_generators
 from orthotrain.gates.engine.suite import GateReport, Suite, run_suite
-from orthotrain.gates.engine.workers import Progress
+from orthotrain.gates.engine.workers import OnResult
 from orthotrain.gates.passes.scenarios import TrainerContext
 from orthotrain.gates.passes.trainer_suite import TrainerSuite
 from orthotrain.gates.reports import replacing_reports, write_reports
@@ -78,7 +78,7 @@ def run_gates(
     subject: object = None,
     registry: Registry | None = None,
     folder: Path | str | None = None,
-    progress: Progress = lambda result, total: None,
+    progress: OnResult = lambda result, total: None,
 ) -> GateReport:
     """Vary every switch that `config` leaves at auto, and keep each named one fixed.
 
@@ -178,7 +178,7 @@ def gate_suite(
     suite: Suite,
     folder: Path | str | None = None,
     registry: Registry | None = None,
-    progress: Progress = lambda result, total: None,
+    progress: OnResult = lambda result, total: None,
 ) -> GateReport:
     """Run a suite, hold it to `gate.accept`, and write its report if there is a `folder`."""
     folder = Path(folder) if folder else None
@@ -194,7 +194,7 @@ def gate_suite(
 
 
 def _run_in_interpreter(
-    config: Config, gate: GateConfig, folder: Path | None, progress: Progress
+    config: Config, gate: GateConfig, folder: Path | None, progress: OnResult
 ) -> GateReport:
     """Run the gates in another process, since Triton's interpreter can't be turned off again."""
     worker = Worker(

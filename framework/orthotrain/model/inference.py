@@ -1,8 +1,8 @@
 """Runs a model's ops for generating: no kernel is compiled, and each weight is cast only once.
 
-Compiling our kernels for a new shape takes longer than generating a sample. So PyTorch's own stand
-in for the built-in implementations, and as few as possible, since for one token each costs about
-the same whatever it does. An implementation from a third party is left as it is.
+Compiling our kernels for a new shape takes longer than generating a sample. So the built-in
+implementations are replaced by as few of PyTorch's kernels as possible, since for one token each
+costs about the same whatever it does. An implementation from a third party is left as it is.
 """
 
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class Inference:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._device_type = model, device_of(model).type
         self._ops = ops = own if isinstance(own := getattr(model, "ops", None), Ops) else None
-        self._stand_ins = _stand_ins(ops) if ops else {}
+        self._quick_ops = _quick_ops(ops) if ops else {}
         self._terms: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         weights: dict[str, Tensor] = dict(model.named_parameters())
         size = sum(2 * x.numel() for x in weights.values() if x.itemsize > 2)
@@ -72,11 +72,11 @@ class Inference:
             yield
 
     def _call(self, op: str, own: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stand_in = self._stand_ins.get(op)
-        if stand_in is None or kwargs.get("p") or not args:
+        quick = self._quick_ops.get(op)
+        if quick is None or kwargs.get("p") or not args:
             return own(*args, **kwargs)
         if op == "recompute":
-            return stand_in(*args)
+            return quick(*args)
         x = args[0]
         if op == "attention" and not (
             len(args) == 3 and x.shape[2] <= args[1].shape[2] <= MOST_KEYS
@@ -84,7 +84,7 @@ class Inference:
             return own(*args, **kwargs)
         if op in _PROJECTING:
             args = tuple([self._cast(one, x.dtype) for one in args])
-        return outside_autocast(self._device_type, stand_in, args, kwargs)
+        return outside_autocast(self._device_type, quick, args, kwargs)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         if type(value) is nn.Parameter and value.dtype != dtype:
@@ -140,7 +140,7 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-def _stand_ins(ops: Ops) -> dict[str, Function]:
+def _quick_ops(ops: Ops) -> dict[str, Function]:
     functions: dict[str, Function] = {
         "attention": _attention,
         "rmsnorm": _rmsnorm,

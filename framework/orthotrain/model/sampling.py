@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from orthotrain.config import require
 from orthotrain.errors import RunFailed, UsageError
 from orthotrain.model.inference import Inference, device_of
-from orthotrain.model.steppers import Stepper, fastest
+from orthotrain.model.steppers import Stepper, fastest_stepper
 
 _SECONDS_IN_EVAL_MODE = 0.05  # at a time on a GPU, where a token is quicker than a change of mode
 _NUMBERS_FOR_A_THREAD = 30_000  # fewer are drawn sooner than they are handed to one
@@ -131,7 +131,8 @@ def _tokens(
         return
     length, batches = settings.sequence_length, -(-len(prompts) // batch_size)
     longest = min(length, max(map(len, prompts)) + settings.max_tokens)
-    stepper = fastest(model, -(-len(prompts) // batches), longest, settings.max_tokens * batches)
+    texts = -(-len(prompts) // batches)  # in each batch, which are then of about one size
+    stepper = fastest_stepper(model, texts, longest, settings.max_tokens * batches)
     order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
     for first in range(0, len(order), stepper.texts):
         numbers = order[first : first + stepper.texts]

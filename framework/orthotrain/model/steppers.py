@@ -39,10 +39,11 @@ class Stepper(Protocol):
         """Add a token to each text, and return the logits of the next."""
 
 
-Way = Callable[[int, bool], Stepper]  # is given the number of texts, and whether to use a graph
+# Is given the number of texts, and whether to use a graph.
+MakeStepper = Callable[[int, bool], Stepper]
 
 
-class Plain:
+class PlainStepper:
     """One text, by plain calls of any model. With no cache, each is given the whole window."""
 
     texts = ahead = 1
@@ -61,7 +62,7 @@ class Plain:
         return self._logits(unread, tokens.new_full((1,), unread.shape[1] - 1), self._cache)
 
 
-class Fixed:
+class FixedCacheStepper:
     """Texts side by side in a decoder's `FixedCache`. On a GPU, a step replays a graph."""
 
     def __init__(self, model: Decoder, texts: int, *, graphed: bool) -> None:
@@ -124,27 +125,27 @@ class Fixed:
                 self._step.start_over()
 
 
-def fastest(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
+def fastest_stepper(model: nn.Module, texts: int, length: int, tokens: int) -> Stepper:
     """For up to `texts` texts whose windows reach `length`, in about `tokens` steps."""
     cached = takes(model, "cache") and takes_key(model)  # or it means a cache of its own
     if not (cached and isinstance(model, Decoder)):
-        return Plain(model, cached=cached)
-    ways: list[Way] = [lambda texts, graphed: Plain(model, cached=True)]
+        return PlainStepper(model, cached=cached)
+    makers: list[MakeStepper] = [lambda texts, graphed: PlainStepper(model, cached=True)]
     # A hook is meant to see each call, and in its usual form.
     if not has_hooks(model) and length <= len(model.cos):
         texts = min(texts, _most_texts(model, length))
-        ways.insert(0, lambda texts, graphed: Fixed(model, texts, graphed=graphed))
+        makers.insert(0, lambda texts, graphed: FixedCacheStepper(model, texts, graphed=graphed))
     is_capturable = all(one.capturable for one in model.ops.implementations.values())
     graphed = device_of(model).type == "cuda" and is_capturable and tokens >= FEWEST_FOR_A_GRAPH
     if _is_all_ours(model):
-        return ways[0](texts, graphed)
+        return makers[0](texts, graphed)
     # A part of the user's may read the cache's length, or mix tokens and ignore the cache.
-    for way in ways:
-        is_sound = _passes_in_fp32(way, model, texts, length)
-        if is_sound and _passes_short_trial(stepper := way(texts, graphed), model):
+    for make in makers:
+        is_sound = _passes_in_fp32(make, model, texts, length)
+        if is_sound and _passes_short_trial(stepper := make(texts, graphed), model):
             return stepper
     log.info("The model's logits change with a cache, so each token reads the whole window.")
-    return Plain(model, cached=False)
+    return PlainStepper(model, cached=False)
 
 
 def _most_texts(model: Decoder, length: int) -> int:
@@ -170,18 +171,18 @@ def _is_all_ours(model: Decoder) -> bool:
     )
 
 
-def _passes_in_fp32(way: Way, model: Decoder, texts: int, length: int) -> bool:
+def _passes_in_fp32(make: MakeStepper, model: Decoder, texts: int, length: int) -> bool:
     """The long trial, and the short one too if rounding to 16 bits would hide a small fault."""
     if (own := model.ops.dtype).itemsize == 2:
         model.ops.dtype = torch.float32
         try:
-            is_sound = _passes_short_trial(way(texts, False), model)
-            return is_sound and _passes_long_trial(way(min(texts, 2), False), model, length)
+            is_sound = _passes_short_trial(make(texts, False), model)
+            return is_sound and _passes_long_trial(make(min(texts, 2), False), model, length)
         except Exception:  # it can't run in fp32 at all, so only its own precision can be tried
             pass
         finally:
             model.ops.dtype = own
-    return _passes_long_trial(way(min(texts, 2), False), model, length)
+    return _passes_long_trial(make(min(texts, 2), False), model, length)
 
 
 def _passes_short_trial(stepper: Stepper, model: Decoder) -> bool:
@@ -202,7 +203,7 @@ def _passes_long_trial(stepper: Stepper, model: Decoder, length: int) -> bool:
     """The same at the end of a text of `length`, beside a shorter one, as a part may reach far."""
     ids = _trial_text(model, length)
     texts = [ids, ids[::-2][:TRIAL_TOKENS]][: stepper.texts]
-    steps, whole = min(TRIAL_STEPS, len(texts[-1]) - 1), Plain(model, cached=False)
+    steps, whole = min(TRIAL_STEPS, len(texts[-1]) - 1), PlainStepper(model, cached=False)
     expected = torch.cat([whole.start({0: text}) for text in texts])
     try:
         got = stepper.start({n: text[: len(text) - steps] for n, text in enumerate(texts)})

@@ -57,8 +57,7 @@ class Property:
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     # Whether it applies to the implementation of this name on this type of device.
     binds: Callable[[str, str], bool] = lambda name, device: True
-    # Whether it needs the contract's masks. If so, an implementation with `own_masks=True` skips
-    # it.
+    # Whether it needs the contract's masks, so that one with `own_masks=True` skips it.
     contract_masks: bool = False
     # Whether it tests the randomness of masks. No other check does that for an implementation with
     # `own_masks=True`, so such an implementation gets it at every level, and in preflight.
@@ -110,8 +109,7 @@ class Op:
     # Takes the op's arguments, raises UsageError on bad ones, and may describe them as a Request.
     check: Callable[..., Request | None] = lambda *args, **kwargs: None
     # Optional keywords, such as those added after implementations were written. Each is passed only
-    # when it is used, and an implementation whose signature lacks one declines the calls that use
-    # it.
+    # when it is used, and an implementation whose signature lacks one declines such a call.
     later_arguments: tuple[str, ...] = ()
     # For an optimizer's update: the arguments that it overwrites, each a tensor or a list of them.
     # An implementation returns nothing, and those tensors count as its outputs, in this order.

@@ -81,7 +81,7 @@ def run_backward(function: Function, call: Call, draw: Inputs) -> list[Tensor]:
     return outputs
 
 
-def peak_memory(work: Callable[[], object], device: torch.device) -> int:
+def peak_allocation(work: Callable[[], object], device: torch.device) -> int:
     """The most bytes that `work` has allocated at one time."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

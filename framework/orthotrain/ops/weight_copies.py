@@ -20,7 +20,7 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if copy is None:
         return weight.to(dtype)
     if torch.is_grad_enabled() and weight.requires_grad:
-        copy = _StandIn.apply(weight, copy)  # type: ignore[no-untyped-call, unused-ignore]
+        copy = _AsCast.apply(weight, copy)  # type: ignore[no-untyped-call, unused-ignore]
     return copy
 
 
@@ -78,7 +78,7 @@ class WeightCopies:
                 self._made.clear()
 
 
-class _StandIn(torch.autograd.Function):
+class _AsCast(torch.autograd.Function):
     """Passes the copy's gradient to the weight, as a cast would. Autograd converts the dtype."""
 
     @staticmethod

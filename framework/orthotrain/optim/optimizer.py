@@ -13,9 +13,9 @@ from orthotrain.config import OptimizerConfig
 from orthotrain.config.import_paths import import_setting, is_import_path
 from orthotrain.errors import UsageError
 from orthotrain.optim.groups import Group, groups_of
-from orthotrain.optim.rules import AdamW, Muon, MuonOptions, Rule, Update, muon_matrices
+from orthotrain.optim.rules import AdamW, Muon, MuonOptions, Update, UpdateRule, muon_matrices
 from orthotrain.optim.wrapped import (
-    Wrapped,
+    WrappedOptimizer,
     keywords_of,
     refuse_unknown_options,
     shared_keywords,
@@ -125,23 +125,25 @@ BUILT_IN = {"adamw": [], "muon": [field.name for field in fields(MuonOptions)]}
 
 def choose_rules(
     model: nn.Module, ops: Ops, config: OptimizerConfig, registry: Registry, world: World
-) -> list[Rule]:
+) -> list[UpdateRule]:
     """Rules that together update each parameter that trains."""
     kind = optimizer_class(config, registry)
     decay = weight_decay_of(kind, config) if kind else config.weight_decay
     groups = groups_of(model, config, decay)
     rest = without_repeats({name: p for name, p in model.named_parameters() if name in groups})
-    rules: list[Rule] = []
+    rules: list[UpdateRule] = []
     if config.name == "muon":
         options = MuonOptions(**config.options)
         rules.append(Muon(muon_matrices(model, options.matrices), groups, ops, options, world))
     elif kind:
         given = {"lr": config.lr, **config.options}
         if _is_muon(kind):  # it refuses all but matrices, so the rest go to AdamW as with ours
-            rules.append(Wrapped(muon_matrices(model), groups, ops, config.name, kind, given))
+            rules.append(
+                WrappedOptimizer(muon_matrices(model), groups, ops, config.name, kind, given)
+            )
         else:
             given = shared_keywords(kind, config) | given
-            rules.append(Wrapped(rest, groups, ops, config.name, kind, given))
+            rules.append(WrappedOptimizer(rest, groups, ops, config.name, kind, given))
     rest = {name: p for name, p in rest.items() if not rules or name not in rules[0].parameters}
     if rest:
         rules.append(AdamW(rest, groups, ops, config))

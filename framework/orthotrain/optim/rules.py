@@ -47,7 +47,7 @@ class Update:
         return x.clone() if self.rehearsal else x
 
 
-class Rule(ABC):
+class UpdateRule(ABC):
     """Updates some of a model's parameters, by name."""
 
     obstacle: str | None = None  # why a CUDA graph can't hold its step
@@ -113,7 +113,7 @@ def missing_state_error(what: str) -> UsageError:
     )
 
 
-class AdamW(Rule):
+class AdamW(UpdateRule):
     """AdamW is elementwise, so under FSDP each rank updates its own shards."""
 
     def __init__(
@@ -223,7 +223,7 @@ def muon_matrices(model: nn.Module, glob: str | None = None) -> dict[str, Tensor
     return without_repeats(matrices)
 
 
-class Muon(Rule):
+class Muon(UpdateRule):
     """Only a whole matrix can be orthogonalised. With several ranks, one does that for the rest."""
 
     def __init__(

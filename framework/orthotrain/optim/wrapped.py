@@ -15,10 +15,10 @@ from orthotrain.config import OptimizerConfig, no_effect
 from orthotrain.config.optimizer import is_non_negative
 from orthotrain.errors import UsageError, one_line
 from orthotrain.optim.groups import Group
-from orthotrain.optim.rules import Rule, Update, missing_state_error
+from orthotrain.optim.rules import Update, UpdateRule, missing_state_error
 from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.registry import Ops
-from orthotrain.system.sharding import assign, is_sharded, local, sharded_like, whole
+from orthotrain.system.sharding import assign, gathered, is_sharded, local, sharded_like
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ ELEMENTWISE = [
 UNSAVED_GROUP_KEYS = "params", "lr", "capturable"
 
 
-class Wrapped(Rule):
+class WrappedOptimizer(UpdateRule):
     """Gives the class unscaled, clipped gradients, and doesn't call it for a skipped step.
 
     Under FSDP, a class that isn't elementwise works on whole copies, which every rank keeps.
@@ -104,8 +104,8 @@ class Wrapped(Rule):
 
         gradients, uses_copies = self.gradients(), weights is not self.parameters
         for name, gradient in gradients.items() if uses_copies else ():
-            weights[name].copy_(whole(self.parameters[name]))  # a listener may have changed it
-            weights[name].grad = gradients[name] = whole(gradient)
+            weights[name].copy_(gathered(self.parameters[name]))  # a listener may have changed it
+            weights[name].grad = gradients[name] = gathered(gradient)
         if gradients:
             torch._foreach_div_([local(x) for x in gradients.values()], update.divisor)
         on_device = self.keywords.get("capturable")
@@ -123,7 +123,7 @@ class Wrapped(Rule):
             return
         copies = self._weights if self._gathers else {}
         for name, weight in copies.items():
-            weight.copy_(whole(self.parameters[name]))
+            weight.copy_(gathered(self.parameters[name]))
         getattr(self.optimizer, mode)()
         for name, weight in copies.items():
             assign(self.parameters[name], weight)
@@ -192,7 +192,7 @@ class Wrapped(Rule):
             ) from error
 
     def _whole_weights(self) -> dict[str, Tensor]:
-        return {name: whole(p).requires_grad_() for name, p in self.parameters.items()}
+        return {name: gathered(p).requires_grad_() for name, p in self.parameters.items()}
 
     def _build(self, weights: Mapping[str, Tensor]) -> Optimizer:
         takes = keywords_of(self.kind)

@@ -16,7 +16,7 @@ from orthotrain.system.generators import GeneratorState
 from orthotrain.system.sharding import local
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 WARM_UP_CALLS = 2  # the first compiles kernels and makes state; the second is like any later one
 # Graphs that are captured on one stream share cuBLAS's workspace, so each has a stream of its own.
@@ -54,7 +54,7 @@ def _gc_disabled() -> Iterator[None]:
             gc.enable()
 
 
-class Graphed(Generic[Result]):
+class Graphed(Generic[Value]):
     """Calls `function` eagerly to warm up, then captures it, and from then on replays it.
 
     Every call does the function's work once. The function must read its inputs from tensors that
@@ -64,7 +64,7 @@ class Graphed(Generic[Result]):
 
     def __init__(
         self,
-        function: Callable[[], Result],
+        function: Callable[[], Value],
         device: torch.device,
         *,
         required: bool = True,
@@ -83,7 +83,7 @@ class Graphed(Generic[Result]):
         self._state: object = None
         self._changes = 0  # of that state, in a row
 
-    def __call__(self) -> Result:
+    def __call__(self) -> Value:
         self._calls += 1
         if not self.enabled:
             return self.function()
@@ -145,12 +145,12 @@ class Graphed(Generic[Result]):
         finally:  # even after an error, or the caller might reuse memory that is still being read
             torch.cuda.current_stream(self.device).wait_stream(self._stream)
 
-    def _warm_up(self, *, watch: bool) -> Result:
+    def _warm_up(self, *, watch: bool) -> Value:
         """Run on the stream that will capture, and watch for what would break the capture."""
         with self.on_own_stream():
             return self._call_and_check_capturable() if watch else self.function()
 
-    def _call_and_check_capturable(self) -> Result:
+    def _call_and_check_capturable(self) -> Value:
         mode = torch.cuda.get_sync_debug_mode()
         before, retries = GeneratorState(self.device), self._retries()
         with warnings.catch_warnings(record=True) as caught:

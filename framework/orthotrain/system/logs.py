@@ -40,10 +40,7 @@ class _Appender(logging.Handler):
 
 
 def append_log(path: Path, message: str) -> None:
-    """Append a line to the log.
-
-    A full disk is ignored here, since the next checkpoint reports it.
-    """
+    """Append a line. A full disk is ignored here, since the next checkpoint reports it."""
     with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
         file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n")
 
@@ -81,10 +78,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def logging_errors_only() -> Iterator[None]:
-    """Log only errors.
-
-    Ranks after the first use it, since they would repeat the first's messages.
-    """
+    """For the ranks after the first, which would repeat its messages."""
     level = _root.level
     _root.setLevel(logging.ERROR)
     try:

@@ -27,7 +27,7 @@ def local(x: Any) -> Tensor:
     return part
 
 
-def whole(x: Any) -> Tensor:
+def gathered(x: Any) -> Tensor:
     """A copy of the full tensor. If it is sharded, every rank must call this."""
     full: Tensor = x.full_tensor() if is_sharded(x) else x
     return full.detach().clone()
@@ -88,7 +88,7 @@ def from_owners(
 
 
 @contextmanager
-def whole_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+def gathering_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Meanwhile each rank has all of every gradient, so that a norm or an index means the same."""
     sharded: list[Any] = [p for p in parameters if p.grad is not None and is_sharded(p.grad)]
     for p in sharded:

@@ -15,7 +15,7 @@ from orthotrain.optim.state_dicts import pack, unpack
 from orthotrain.runs.run import Run
 from orthotrain.system.generators import seeded
 from orthotrain.system.lazy_tensors import LazyTensors
-from orthotrain.system.sharding import is_sharded, sharded_like, whole
+from orthotrain.system.sharding import gathered, is_sharded, sharded_like
 
 Kind = TypeVar("Kind")
 PREFIX = "callbacks/"  # of their tensors in a checkpoint
@@ -47,7 +47,7 @@ class Callback:
         """Take back what `state_dict` gave."""
 
 
-def built_from(key: str, paths: Sequence[str], base: type[Kind]) -> list[Kind]:
+def instances_named(key: str, paths: Sequence[str], base: type[Kind]) -> list[Kind]:
     """An instance of each class that the setting `key` names."""
     every = []
     for path in paths:
@@ -90,7 +90,7 @@ class Callbacks:
     def __init__(self, run: Run, given: Sequence[Callback], objective: object) -> None:
         self.run = run
         self._all = [
-            *built_from("trainer.callbacks", run.config.trainer.callbacks, Callback),
+            *instances_named("trainer.callbacks", run.config.trainer.callbacks, Callback),
             *given,
             *([objective] if isinstance(objective, Callback) else []),
         ]
@@ -151,7 +151,7 @@ def _as_kept(state: Any, callback: Callback) -> Any:
     def convert(path: Any, x: Any) -> Any:
         if not isinstance(x, Tensor) or is_sharded(x) == is_sharded(kept.get(path, x)):
             return x
-        return whole(x) if is_sharded(x) else sharded_like(kept[path], x)
+        return gathered(x) if is_sharded(x) else sharded_like(kept[path], x)
 
     return tree_map_with_path(convert, state)
 

@@ -5,7 +5,7 @@ import math
 from orthotrain.optim.gradients import LEAST_LOSS_SCALE
 from orthotrain.training.dry_runs import leaving_no_trace
 from orthotrain.training.evaluation import score
-from orthotrain.training.metrics import Metrics, diverged
+from orthotrain.training.metrics import Metrics, divergence_error
 from orthotrain.training.session import Session
 
 PATIENCE = 200  # the steps that a run gets to recover from a spike
@@ -37,7 +37,8 @@ class Divergence:
         if ends or not math.isfinite(loss) or step >= self._unsound_since + PATIENCE:
             above = f"{loss:.4g}, past trainer.max_loss={limit:.4g}"
             is_now = above if math.isfinite(loss) else f"not finite ({loss})"
-            raise diverged(self.run, f"After step {step}, the loss on the first batch is {is_now}")
+            what = f"After step {step}, the loss on the first batch is {is_now}"
+            raise divergence_error(self.run, what)
         return False
 
     def _limit(self) -> float:
@@ -64,7 +65,7 @@ class Divergence:
             norm = session.train_step.rehearse(step, session.batch(step), LEAST_LOSS_SCALE)
             persists = bool(session.world.largest(int(not norm.isfinite())))
         if persists:
-            raise diverged(
+            raise divergence_error(
                 self.run,
                 f"The gradients are not finite at step {step}, even with a loss scale of "
                 f"{LEAST_LOSS_SCALE}. fp16 can only skip its steps",

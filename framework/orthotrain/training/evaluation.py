@@ -15,7 +15,7 @@ from orthotrain.runs.run import Run
 from orthotrain.system.turns import give_way
 from orthotrain.tokenizer import Tokenizer
 from orthotrain.training.backprop import Backprop
-from orthotrain.training.metrics import diverged
+from orthotrain.training.metrics import divergence_error
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def record_validation(run: Run, corpus: Corpus, scores: Mapping[str, Score]) -> 
     result, losses = run.result, {name: one.loss for name, one in scores.items()}
     loss = corpus.mean_loss(list(losses.values()))
     if not math.isfinite(loss):
-        raise diverged(run, f"The validation loss is not finite ({loss}) at step {run.step}")
+        what = f"The validation loss is not finite ({loss}) at step {run.step}"
+        raise divergence_error(run, what)
     result.val_loss, result.source_val_losses = loss, losses if len(losses) > 1 else {}
     bits = [x for one in scores.values() if (x := one.bits_per_byte) is not None]
     result.val_bits_per_byte = corpus.mean_loss(bits) if len(bits) == len(scores) else None

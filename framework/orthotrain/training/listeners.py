@@ -12,7 +12,7 @@ from orthotrain.errors import UsageError
 from orthotrain.runs.run import Run
 from orthotrain.system.generators import seed_step
 from orthotrain.system.sharding import local
-from orthotrain.training.callbacks import Callback, built_from, check_signatures, stray_events
+from orthotrain.training.callbacks import Callback, check_signatures, instances_named, stray_events
 from orthotrain.training.session import Session
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Listeners:
         self._pending: dict[int, dict[str, float]] = {}
         if session.world.rank > 0:
             return
-        named = built_from("trainer.listeners", self.run.config.trainer.listeners, Listener)
+        named = instances_named("trainer.listeners", self.run.config.trainer.listeners, Listener)
         self._listeners += [(_checked(one), None) for one in (*given, *named)]
         for plugin in session.registry.plugins:
             try:

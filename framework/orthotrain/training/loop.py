@@ -27,7 +27,7 @@ class Audit:
 
 
 class Auditing(Protocol):
-    """What the loop needs of the gates' auditor."""
+    """What the loop needs of gates/audit.py, which is a layer above and so can't be imported."""
 
     def is_due(self, step: int) -> bool: ...
 

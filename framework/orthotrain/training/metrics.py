@@ -73,12 +73,12 @@ class UnreadSteps:
                 problem = f"The loss is not finite ({loss})"
             if problem:
                 result.steps = number - 1
-                raise diverged(self.run, f"{problem} at step {number}")
+                raise divergence_error(self.run, f"{problem} at step {number}")
             result.train_loss = loss
             result.first_loss = loss if number == 1 else result.first_loss
 
 
-def diverged(run: Run, what: str) -> RunFailed:
+def divergence_error(run: Run, what: str) -> RunFailed:
     named = [op for op, name in run.config.ops.items() if name != "auto"]
     settings = [f"ops.{op}={run.ops.names[op]}" for op in named]
     settings += [f"trainer.device={run.ops.device}", f"trainer.precision={run.result.precision}"]

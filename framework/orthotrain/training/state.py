@@ -13,14 +13,14 @@ from orthotrain.runs.checkpoints import OPTIMIZER, WEIGHTS, save_checkpoint
 from orthotrain.runs.run import Run
 from orthotrain.runs.start import Start
 from orthotrain.system.generators import restoring_generators, seed_step
-from orthotrain.system.sharding import assign, is_sharded, is_split_by_rows, local, whole
+from orthotrain.system.sharding import assign, gathered, is_sharded, is_split_by_rows, local
 from orthotrain.system.world import World
 from orthotrain.training.callbacks import Callbacks
 from orthotrain.training.frozen_base import Base, row_sums
-from orthotrain.training.metrics import diverged
+from orthotrain.training.metrics import divergence_error
 from orthotrain.training.step import TrainStep
 
-TRAINING_WEIGHTS = "training/"  # in a checkpoint, where other weights stand in for them
+TRAINING_WEIGHTS = "training/"  # in a checkpoint, if other weights are the ones to evaluate
 
 
 def _without(base: Base | None, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -46,7 +46,7 @@ class TrainingState:
         Those to validate are others if a callback or the optimizer keeps an average.
         """
         run, optimizer = self.run, self.train_step.optimizer
-        own = self._training_weights() if weights or self._has_stand_ins else {}
+        own = self._training_weights() if weights or self._evaluates_others else {}
         kept = {name: local(x).detach().to("cpu", copy=True) for name, x in own.items()}
         with restoring_generators(run.ops.device), torch.no_grad():
             try:
@@ -64,7 +64,7 @@ class TrainingState:
     def whole_weights(self) -> dict[str, Tensor]:
         """Copies of all the weights to evaluate, on the CPU, for the first rank."""
         with self.evaluating():
-            wholes = ((name, whole(x)) for name, x in self.run.model.state_dict().items())
+            wholes = ((name, gathered(x)) for name, x in self.run.model.state_dict().items())
             return {name: x.cpu() for name, x in wholes if self.world.rank == 0}
 
     def save(self, kind: str, corpus: str) -> Path | None:
@@ -73,10 +73,10 @@ class TrainingState:
         with self.evaluating():
             self._check_weights()
             weights = _without(self._saved_base, run.model.state_dict())
-            parts = {WEIGHTS: self._own_part(weights, copy=self._has_stand_ins)}
+            parts = {WEIGHTS: self._own_part(weights, copy=self._evaluates_others)}
         if kind != "best":
             state = self.train_step.state() | self.callbacks.state()
-            own = self._training_weights() if self._has_stand_ins else {}
+            own = self._training_weights() if self._evaluates_others else {}
             own = _without(self._saved_base, own)
             state |= {TRAINING_WEIGHTS + name: x for name, x in own.items()}
             parts[OPTIMIZER] = self._own_part(state)
@@ -90,7 +90,7 @@ class TrainingState:
         model = self.run.model
         finite = torch.stack([is_finite(local(p)) for p in model.parameters()])
         if self.world.largest(int(not finite.all())):
-            raise diverged(self.run, f"The weights are not finite at step {self.run.step}")
+            raise divergence_error(self.run, f"The weights are not finite at step {self.run.step}")
         sums = map(torch.equal, self.base_sums, row_sums(model, self.base))
         has_changed = self.base and self.world.largest(int(not all(sums)))
         base, result = None if has_changed else self.base, self.run.result
@@ -104,7 +104,7 @@ class TrainingState:
         """This rank's rows of those that are sharded. The first rank also has all the others."""
         own = {}
         for name, x in tensors.items():
-            part = whole(x) if is_sharded(x) and not is_split_by_rows(x) else local(x).detach()
+            part = gathered(x) if is_sharded(x) and not is_split_by_rows(x) else local(x).detach()
             if self.world.rank == 0 or is_split_by_rows(x):
                 own[name] = part.to("cpu", copy=True) if copy else part
         return own
@@ -130,7 +130,8 @@ class TrainingState:
                 assign(x, read())
 
     @property
-    def _has_stand_ins(self) -> bool:
+    def _evaluates_others(self) -> bool:
+        """Whether it validates and saves other weights than it trains, such as their average."""
         return self.train_step.optimizer.has_modes or bool(self.callbacks.caller("on_evaluate"))
 
     def _training_weights(self) -> dict[str, Tensor]:

@@ -28,7 +28,7 @@ from orthotrain.optim.optimizer import BUILT_IN
 from orthotrain.registry import Ops, Registry, default_registry
 from orthotrain.system.generators import seed_step, seeded
 from orthotrain.system.graphs import WARM_UP_CALLS, Graphed, python_state
-from orthotrain.system.sharding import local, whole_gradients
+from orthotrain.system.sharding import gathering_gradients, local
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -127,7 +127,7 @@ class TrainStep:
             parameter.grad = gradient  # a replay fills the tensors, but assigns nothing
         if self.scaler.enabled:
             torch._foreach_div_([local(x) for x in gradients if x is not None], self.scaler.scale)
-        with whole_gradients(self._parameters.values()):
+        with gathering_gradients(self._parameters.values()):
             on_gradients()
         return self._update(readings, 1.0)
 

@@ -50,8 +50,7 @@ class OpSuite(Suite):
     def plan(self) -> Iterator[Check]:
         context, gate = self.context, self.context.gate
         if gate.layer in (None, "conformance"):
-            # If the user named implementations, only those are checked, and not the ops left at
-            # auto.
+            # If the user named implementations, the ops that are left at auto aren't checked.
             for name in [gate.op] if gate.op else context.named or context.registry.ops:
                 yield from self._conformance(context.registry.op(name))
 

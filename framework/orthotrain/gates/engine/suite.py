@@ -16,7 +16,7 @@ from orthotrain.gates.engine.accepted import NO_LONGER_RUN, Accepted
 from orthotrain.gates.engine.checks import Check, Context, Note, Perform, Result
 from orthotrain.gates.engine.culprits import Finding, attribute
 from orthotrain.gates.engine.settings import Settings, describe, singles
-from orthotrain.gates.engine.workers import Pool, Progress
+from orthotrain.gates.engine.workers import OnResult, Pool
 
 # Failures are blamed in this order, and then those of other layers. The earlier ones are easier to
 # read, so they become the examples that a report shows.
@@ -153,7 +153,7 @@ def describe_scope(subject: str, not_checked: Mapping[str, str]) -> str:
 
 def run_suite(
     suite: Suite,
-    progress: Progress = lambda result, total: None,
+    progress: OnResult = lambda result, total: None,
     accepted: Accepted | None = None,
     known: Iterable[Result] = (),  # of checks that have run already
 ) -> GateReport:

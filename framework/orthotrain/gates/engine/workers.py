@@ -22,7 +22,7 @@ from orthotrain.gates.engine.checks import Check, Context, Mismatch, Omitted, Re
 from orthotrain.system.processes import Died, Holder, answers
 from orthotrain.system.world import local_group
 
-Progress = Callable[[Result, int], None]  # given each result, and the number of checks planned
+OnResult = Callable[[Result, int], None]  # given each result, and the number of checks planned
 
 MOST_WORKERS = 16
 GPU_BYTES_PER_WORKER = 2 << 30  # a CUDA context, and the tensors of a medium case
@@ -58,7 +58,7 @@ class Pool:
             self._known[repr(check)] = self._perform(check)
         return self._known[repr(check)]
 
-    def perform_all(self, checks: Sequence[Check], progress: Progress, total: int) -> list[Result]:
+    def perform_all(self, checks: Sequence[Check], progress: OnResult, total: int) -> list[Result]:
         """The results in the order of `checks`. Those that need the whole device go last, alone."""
         results: dict[int, Result] = {}
         threads, over = ThreadPoolExecutor(max(1, len(self.slots))), threading.Event()

@@ -136,7 +136,7 @@ def _target(
     """The references in float64, with bounds from their own error in `dtype`."""
     run = partial(_reference_pass, context, scenario, step, masks, draws)
     exact = truth(context, scenario, step) if masks is None else run(torch.float64)
-    found, epsilon = habits(context, scenario), torch.finfo(dtype).eps
+    found, epsilon = model_traits(context, scenario), torch.finfo(dtype).eps
     # Another loss than a likelihood may turn on one sum for each sample, whose error can be tiny by
     # chance.
     seeds = range(1 if found.is_likelihood else 1 + JITTERS)
@@ -171,7 +171,7 @@ def _target(
     return Target(exact, bounds)
 
 
-class Habits(NamedTuple):
+class ModelTraits(NamedTuple):
     """What a model and its objective do that their oracle must allow for."""
 
     draws: bool  # from a generator of PyTorch's
@@ -188,10 +188,10 @@ class Habits(NamedTuple):
         return [MODEL_DRAWS] * self.draws + [HOST_DRAWS] * self.draws_on_host
 
 
-def habits(context: TrainerContext, scenario: Scenario) -> Habits:
+def model_traits(context: TrainerContext, scenario: Scenario) -> ModelTraits:
     """Watch one pass on the references. Raises `Mismatch` on noise that no seed fixes."""
 
-    def watch() -> Habits:
+    def watch() -> ModelTraits:
         run = SmallRun(context, scenario, context.references(torch.float64))
         reader, ties = DrawReader(context.device), _FlippedTies(epsilon=0)
         scenario.seed_step(1, context.device)
@@ -204,9 +204,11 @@ def habits(context: TrainerContext, scenario: Scenario) -> Habits:
                 "the model gives different logits from the same seed, so it can't be compared. "
                 "Draw its noise from the key, or from PyTorch's generator."
             )
-        return Habits(bool(reader.draws), on_host, ties.met_a_choice, run.objective.is_likelihood)
+        return ModelTraits(
+            bool(reader.draws), on_host, ties.met_a_choice, run.objective.is_likelihood
+        )
 
-    return context.cache.get(("habits", repr(scenario)), watch)
+    return context.cache.get(("model_traits", repr(scenario)), watch)
 
 
 def own_mask_ops(context: TrainerContext, settings: Settings) -> list[str]:
@@ -226,14 +228,14 @@ def refuse_unreadable(settings: Settings, sources: Sequence[str]) -> None:
 
 
 def has_own_masks(context: TrainerContext, scenario: Scenario, settings: Settings) -> bool:
-    return bool(own_mask_ops(context, settings)) or habits(context, scenario).is_random
+    return bool(own_mask_ops(context, settings)) or model_traits(context, scenario).is_random
 
 
 def under_own_masks(
     context: TrainerContext, scenario: Scenario, settings: Settings, steps: Sequence[int]
 ) -> Iterator[tuple[Observation, Target]]:
     """For each step, what a combination gave, and its target under the masks that it drew."""
-    ops, found = own_mask_ops(context, settings), habits(context, scenario)
+    ops, found = own_mask_ops(context, settings), model_traits(context, scenario)
     refuse_unreadable(settings, ops + ["the model"] * found.is_random)
     # Micro-batches draw masks of other shapes than the whole batch does, so both are given masks
     # that keep everything.

@@ -24,8 +24,8 @@ from orthotrain.gates.engine.combinations import distinct
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.passes.draws import NEUTRAL, DrawReplay
 from orthotrain.gates.passes.float64 import (
-    habits,
     has_own_masks,
+    model_traits,
     shared_target,
     truth,
     under_own_masks,
@@ -130,7 +130,7 @@ def _gradients(a: Observation, b: Observation, bound: float) -> Iterator[Measure
 
 
 def _zero_is_no_dropout(passes: InvariantPasses) -> Iterator[Measure]:
-    if habits(passes.context, passes.scenario).is_random:
+    if model_traits(passes.context, passes.scenario).is_random:
         raise Declined("the model draws random numbers of its own even at model.dropout=0")
     training, evaluating = passes.run(0), passes.run(0, training=False)
     if training.keys() != evaluating.keys():  # it has an auxiliary loss only while it trains
@@ -270,7 +270,7 @@ def _causality(passes: InvariantPasses) -> Iterator[Measure | Note]:
         raise Declined("the objective sets causal = False")
     shape = dataclasses.replace(shape, layers=max(shape.layers, context.config.model.layers))
     scenario = dataclasses.replace(passes.scenario, model=shape, noisy_weights=True)
-    ops, draws = context.references(torch.float64), habits(context, scenario).draws
+    ops, draws = context.references(torch.float64), model_traits(context, scenario).draws
     run, sample = SmallRun(context, scenario, ops), scenario.batch(1)[1:2].to(ops.device)
     length, vocabulary = shape.sequence_length, shape.vocab_size or 1
     # A leak may stay within a chunk, or cross only the border of one.
@@ -300,7 +300,7 @@ def _logits_in_loss(run: SmallRun, batch: Batch, key: DropoutKey) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Definition:
+class InvariantSpec:
     measure: Callable[[InvariantPasses], Iterator[Measure | Note]]
     p: float
     varies: str | None = None  # the op whose implementations it compares with the baseline
@@ -310,18 +310,18 @@ class Definition:
 
 
 INVARIANTS = {
-    "zero-is-no-dropout": Definition(_zero_is_no_dropout, 0.0),
-    "eval-drops-nothing": Definition(_eval_drops_nothing, 0.2),
-    "training-drops": Definition(_training_drops, 0.3),
-    "masks-follow-the-step": Definition(_masks_follow_the_step, 0.2),
-    "sites-are-distinct": Definition(_sites_are_distinct, 0.2, model_only=True),
-    "recompute-equals-off": Definition(_recompute_equals_off, 0.2, "recompute"),
-    "attention-equals-composed": Definition(
+    "zero-is-no-dropout": InvariantSpec(_zero_is_no_dropout, 0.0),
+    "eval-drops-nothing": InvariantSpec(_eval_drops_nothing, 0.2),
+    "training-drops": InvariantSpec(_training_drops, 0.3),
+    "masks-follow-the-step": InvariantSpec(_masks_follow_the_step, 0.2),
+    "sites-are-distinct": InvariantSpec(_sites_are_distinct, 0.2, model_only=True),
+    "recompute-equals-off": InvariantSpec(_recompute_equals_off, 0.2, "recompute"),
+    "attention-equals-composed": InvariantSpec(
         _attention_equals_composed, 0.2, "attention", fp32_only=True
     ),
-    "packed-equals-alone": Definition(_packed_equals_alone, 0.0, "attention", packed=True),
-    CAUSALITY: Definition(_causality, 0.0, model_only=True),
-    COUNTS: Definition(_counts_add_up, 0.0, model_only=True),
+    "packed-equals-alone": InvariantSpec(_packed_equals_alone, 0.0, "attention", packed=True),
+    CAUSALITY: InvariantSpec(_causality, 0.0, model_only=True),
+    COUNTS: InvariantSpec(_counts_add_up, 0.0, model_only=True),
 }
 
 

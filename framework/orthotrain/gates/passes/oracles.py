@@ -20,7 +20,7 @@ from orthotrain.gates.engine.culprits import Departure, Finding
 from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.suite import Suite
 from orthotrain.measures import Measure
-from orthotrain.system.sharding import whole
+from orthotrain.system.sharding import gathered
 
 TOO_SENSITIVE = "rounding leaves every gradient so uncertain here that a fault couldn't be seen"
 
@@ -83,7 +83,7 @@ def observed_gradients(
 ) -> Observation:
     """Each named tensor's gradient, gathered if it is sharded. A missing one counts as zero."""
     gradients = ((name, torch.zeros_like(x) if x.grad is None else x.grad) for name, x in leaves)
-    return {f"grad {name}": observed(whole(x), at_least) / divisor for name, x in gradients}
+    return {f"grad {name}": observed(gathered(x), at_least) / divisor for name, x in gradients}
 
 
 class PassSuite(Suite):

@@ -333,8 +333,8 @@ class SmallRun:
             trainer=TrainerConfig(micro_batch_size=self.switches.get(MICRO_BATCH)),
             data=context.config.data,
         )
-        self.session = BuiltModel(Start(config), ops, context.registry)
-        self.model, self.objective = self.session.model, self.session.objective
+        self.built = BuiltModel(Start(config), ops, context.registry)
+        self.model, self.objective = self.built.model, self.built.objective
         self.model.train(scenario.training)
         if scenario.noisy_weights:
             add_noise(self.model, scenario.seed)
@@ -346,7 +346,7 @@ class SmallRun:
         """The step's batch, and what the objective makes of it."""
         with _disable_current_modes():  # so that these aren't taken for the model's draws
             batch = self.scenario.batch(step)
-            return batch, self.session.prepared(batch, min(step, self._last_step))
+            return batch, self.built.prepared(batch, min(step, self._last_step))
 
     def forward(self) -> Tensor | Output:
         """The objective's loss at step 1, with no switch on."""
@@ -376,7 +376,7 @@ class SmallRun:
             torch.compiler.reset()
         strategy = switches.get(STRATEGY, "ddp") if PROCESSES in switches else None
         batches = [batch.map(Tensor.clone).to(device) for batch in self.batches(steps[0])]
-        backprop = self.session.backprop.wrapped(
+        backprop = self.built.backprop.wrapped(
             compile=COMPILE in switches, strategy=strategy, sample=batches[1]
         )
         number = torch.zeros((), dtype=torch.int64, device=device)

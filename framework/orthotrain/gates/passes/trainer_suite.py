@@ -22,8 +22,8 @@ from orthotrain.gates.engine.settings import Settings, without
 from orthotrain.gates.engine.state import plain_state
 from orthotrain.gates.passes.float64 import (
     first_wrong_call,
-    habits,
     has_own_masks,
+    model_traits,
     own_mask_ops,
     shared_target,
     under_own_masks,
@@ -89,7 +89,7 @@ class Orthogonality(TrainerCheck, Combination):
         by_step = [list(target.compare(got)) for got, target in passes]
         worst = [max(x, key=lambda measure: measure.ratio) for x in zip(*by_step, strict=True)]
         got, target = passes[max(range(len(steps)), key=lambda i: not all_hold(by_step[i]))]
-        yield Comparison(worst, habits(context, scenario).notes, True, (got, target.truth))
+        yield Comparison(worst, model_traits(context, scenario).notes, True, (got, target.truth))
 
     def _observe(
         self,

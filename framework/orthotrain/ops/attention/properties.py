@@ -18,7 +18,7 @@ from orthotrain.ops.properties import (
     Function,
     mask_statistics,
     past_32_bits,
-    peak_memory,
+    peak_allocation,
     reuse,
     run_backward,
 )
@@ -114,7 +114,7 @@ def _long(attend: Function, draw: Inputs) -> Iterator[Measure]:
 
 def _memory(attend: Function, draw: Inputs) -> Iterator[Measure]:
     ours, composed = (
-        peak_memory(
+        peak_allocation(
             partial(run_backward, f, make_call(draw, shape=(2, 8, 2048, 64)), draw), draw.device
         )
         for f in (attend, attention)
