@@ -15,9 +15,10 @@ from orthotrain.config import Config
 from orthotrain.files import Files
 from orthotrain.gates.audit import Auditor
 from orthotrain.gates.preflight import preflight
+from orthotrain.model.transforms import transformed
 from orthotrain.registry import Registry, default_registry
 from orthotrain.runs.branches import refuse_trunks_folder, with_trunk_settings
-from orthotrain.runs.checkpoints import newest_checkpoint
+from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint
 from orthotrain.runs.folder import LOG, claiming, read_config, record_failure, refuse_second_folder
 from orthotrain.runs.run import RunResult
 from orthotrain.system.caches import caching_in
@@ -27,6 +28,7 @@ from orthotrain.system.heartbeat import Heartbeat
 from orthotrain.system.logs import logging_errors_only, logging_to
 from orthotrain.system.world import World, launched_rank, run_ranks, torchrun_group
 from orthotrain.training import memory
+from orthotrain.training.build import bind_ops
 from orthotrain.training.callbacks import Callback
 from orthotrain.training.listeners import Listener
 from orthotrain.training.loop import Loop
@@ -79,8 +81,16 @@ class Trainer:
             timeout = trainer.collective_timeout
             result = run_ranks(self._run_rank, trainer.processes, trainer.device, timeout)
             if self.model is not None and (last := newest_checkpoint(self.folder)):
-                self.model.load_state_dict(last.weights())  # the ranks trained copies of it
+                self._update_given(self.model, last)
             return result
+
+    def _update_given(self, model: nn.Module, last: Checkpoint) -> None:
+        """The ranks trained copies of the model, so give it their weights, and any adapter."""
+        if plugins := last.result.transforms:
+            registry, config = self.registry or default_registry(), last.config
+            ops = bind_ops(config, choose_device(config.trainer.device), registry, model)
+            transformed(model, plugins, config, ops, registry)
+        model.load_state_dict(last.weights())
 
     def _run_under_torchrun(self, claim: AbstractContextManager[None]) -> RunResult:
         """Be one of the ranks that torchrun has started. The first one claims the folder."""

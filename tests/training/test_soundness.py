@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from examples.plain_module import CausalConvolutions
 from orthotrain import (
     Callback,
     DropoutKey,
@@ -190,3 +191,26 @@ def test_a_listeners_change_shows_in_a_16_bit_weight_of_odd_size():
     before = _checksums(model)
     model.bias.data[-1] += 1
     assert [x == y for x, y in zip(before, _checksums(model), strict=True)] == [True, False]
+
+
+def test_the_closing_sample_of_a_given_model_is_from_the_weights_that_are_saved(tmp_path):
+    class Saying(Callback):
+        def on_evaluate(self, run):
+            run.model.head.bias[ord("z")] = 1e4
+
+    class Hearing(Listener):
+        def on_sample(self, run, text):
+            self.text = text
+
+    model, heard = CausalConvolutions(), Hearing()
+    model.register_forward_hook(lambda *_: None)  # for which a built model would be copied
+    config = small_config(steps=1, sample_tokens=4, max_loss=1e9)
+    Trainer(config, tmp_path, model=model, callbacks=[Saying()], listeners=[heard]).fit()
+    assert heard.text == "zzzz"
+
+
+def test_a_given_model_gets_the_adapter_that_its_ranks_trained(tmp_path):
+    config, model = small_config(steps=2, processes=2), CausalConvolutions()
+    config.adapter.rank = 2
+    Trainer(config, tmp_path, model=model).fit()
+    assert_equal(dict(model.state_dict()), saved(tmp_path))

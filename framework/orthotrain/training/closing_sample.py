@@ -33,7 +33,9 @@ def closing_sample(session: Session) -> str | None:
     if session.to_shard and (run.result.parameters or 0) > MOST_TO_GATHER:
         log.info("No rank holds the whole model, so for a sample use `orthotrain sample`.")
         return None
-    ops = sampling_ops(run, sum(x.numel() for x in run.model.parameters()), session.registry)
+    parameters = sum(x.numel() for x in run.model.parameters())
+    # A model that was given can't be built a second time.
+    ops = None if session.is_given else sampling_ops(run, parameters, session.registry)
     weights = session.state.whole_weights() if ops else {}
     with nullcontext() if ops else session.state.evaluating():
         try:
@@ -67,13 +69,10 @@ def _text(session: Session, ops: Ops | None, weights: dict[str, Tensor]) -> str:
     """Text from the run's model or, given `ops`, from a copy on those that has the `weights`."""
     run = session.run
     config, tokenizer = run.config, run.tokenizer
-    model = session.copy_of_model(ops, weights) if ops else None
-    if model is None or ops is None:
-        if any(map(is_sharded, run.model.parameters())):
-            raise UsageError("the model that was given is sharded.")
-        model, ops = run.model, run.ops
-    else:
-        model.eval()
+    copy = session.copy_of_model(ops, weights) if ops else None
+    model, ops = run.model if copy is None else copy.eval(), ops or run.ops
+    if any(map(is_sharded, model.parameters())):
+        raise UsageError("the model that was given is sharded.")
     prompt = tokenizer.encode_prompt("")
     tokens = generate(
         model,
