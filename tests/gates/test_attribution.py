@@ -151,13 +151,13 @@ def test_invariants_can_fail(function, rule):
 
 
 def test_a_fault_that_needs_an_adapter_is_reproduced_with_it():
-    def drops_the_term(x, weight, bias=None):
-        return right["linear"](x, getattr(weight, "base", weight), bias)
+    def needs_a_tensor(x, weight, bias=None):
+        return right["linear"](x, weight.contiguous(), bias)
 
-    registry = registry_with(Implementation("linear", "mine", drops_the_term, low_rank=True))
+    registry = registry_with(Implementation("linear", "mine", needs_a_tensor, low_rank=True))
     config = on_cpu(BASELINES | {"linear": "mine"})
     config.adapter.rank = 2
-    gate = GateConfig(layer="orthogonality", vary=False, vary_dropout=False)
+    gate = GateConfig(case="eval-drops-nothing", vary=False, vary_dropout=False)
     (finding,) = run_gates(config, gate, registry=registry).findings
     assert " adapter.rank=2" in finding.command
 
