@@ -214,3 +214,11 @@ def test_a_given_model_gets_the_adapter_that_its_ranks_trained(tmp_path):
     config.adapter.rank = 2
     Trainer(config, tmp_path, model=model).fit()
     assert_equal(dict(model.state_dict()), saved(tmp_path))
+
+
+def test_adding_an_adapter_leaves_a_frozen_part_in_eval_mode():
+    config, model = small_config(), CausalConvolutions()
+    config.adapter.rank = 2
+    model.embedding.eval()
+    Session(config, model=model)
+    assert [x for x in model.modules() if not x.training] == [model.embedding]

@@ -29,6 +29,7 @@ def transformed(
                 f"These weights are of a model that the plugin {name} transformed, and it isn't "
                 "installed.\nInstall it."
             )
+        earlier = set(model.modules())
         with seeded(config.seed, 0, name, ops.device):
             options = registry.options(name, config.plugins)
             returned = plugins[name].call(
@@ -38,5 +39,7 @@ def transformed(
             continue
         if not isinstance(returned, nn.Module):
             raise UsageError(f"{HOOK} of the plugin {name} must return the model, or None.")
-        model, changed = returned.train(model.training), [*changed, name]
+        for added in set(returned.modules()) - earlier:  # the others keep their own modes
+            added.training = model.training
+        model, changed = returned, [*changed, name]
     return model, changed
