@@ -134,7 +134,7 @@ def as_output(returned: Any) -> Output:
     return returned if isinstance(returned, Output) else Output(returned)
 
 
-def summed_loss(returned: Tensor | Output) -> Tensor:
+def loss_of(returned: Tensor | Output) -> Tensor:
     """The loss on the targets, from whatever a model returned for them."""
     loss = as_output(returned).value
     if not (isinstance(loss, Tensor) and loss.numel() == 1):

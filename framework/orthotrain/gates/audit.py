@@ -16,7 +16,7 @@ import torch
 
 from orthotrain.batch import Batch
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.recorder import RecordedCall, Recorder
 from orthotrain.gates.calls.replay import FOLDER, call_again, save_for_replay
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
@@ -67,7 +67,7 @@ class CallLog:
             if failure := next((measure for measure in measures if not measure.holds), None):
                 self.failure, self._failed, self.culprit = failure, record, self._blame(record)
 
-    def _blame(self, record: Record) -> str:
+    def _blame(self, record: RecordedCall) -> str:
         """The call's own op, unless it is sound by itself and a third party's op ran its block."""
         ops, registry = self.session.ops, self.session.registry
         suspects = third_party(ops, registry)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 
-from orthotrain.batch import Batch, Output, as_output, summed_loss
+from orthotrain.batch import Batch, Output, as_output, loss_of
 from orthotrain.config import TrainerConfig
 from orthotrain.errors import UsageError
 from orthotrain.masks import DropoutKey
@@ -235,7 +235,7 @@ class Backprop:
         total = torch.zeros((), dtype=torch.float64, device=batch.tokens.device)
         for part in self.world.share(batch, self.micro_batch_size):
             with autocast(total.device, self.dtype):
-                loss = summed_loss(self._plain(part.batch, key=None))
+                loss = loss_of(self._plain(part.batch, key=None))
             total += 0 if part.is_filler else loss
         return total
 
@@ -256,4 +256,4 @@ def _share_of_means(output: Output, samples: int, total: int) -> Output:
 
     # Sorted, so that every rank adds them up in one order.
     losses, metrics = ({name: share(name, x[name]) for name in sorted(x)} for x in output[1:])
-    return Output(summed_loss(output), losses, metrics)
+    return Output(loss_of(output), losses, metrics)

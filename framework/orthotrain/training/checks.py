@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, summed_loss
+from orthotrain.batch import IGNORED_TARGET, Batch, logits_of, loss_of
 from orthotrain.config import FP8_OPS, ModelConfig
 from orthotrain.data import Batches
 from orthotrain.errors import UsageError
@@ -372,7 +372,7 @@ class Checks:
         restored = () if remembers else (self.objective,)
         with leaving_no_trace(self.model, device, *restored), autocast(device, self.ops.dtype):
             model = for_objective(self.model.train(training))
-            return float(summed_loss(self.objective.loss(model, batch, key)))
+            return float(loss_of(self.objective.loss(model, batch, key)))
 
     @torch.no_grad()
     def _logits(self, batch: Batch, *, training: bool = False) -> Tensor:

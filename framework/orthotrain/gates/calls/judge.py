@@ -35,7 +35,7 @@ from orthotrain.gates.calls.evaluation import (
     require_alike,
     under_mask,
 )
-from orthotrain.gates.calls.recorder import Record
+from orthotrain.gates.calls.recorder import RecordedCall
 from orthotrain.gates.engine.bounds import is_gradient
 from orthotrain.gates.engine.checks import Mismatch
 from orthotrain.gates.engine.culprits import Departure
@@ -244,7 +244,7 @@ class Judge:
         measures = [tally.measure(self.ops.dtype, summing) for tally in tallies.values()]
         return [*measures, *limits.values()]
 
-    def __call__(self, record: Record, *, may_overflow: bool = False) -> list[Departure]:
+    def __call__(self, record: RecordedCall, *, may_overflow: bool = False) -> list[Departure]:
         """A measure for each output, and then for each gradient if backward reached the call.
 
         A call doesn't fail on account of NaN or +inf in its inputs. With `may_overflow`, its
@@ -272,7 +272,7 @@ class Judge:
         ]
 
     def measures(
-        self, record: Record, *, cancelling: bool = False, count: int = 0
+        self, record: RecordedCall, *, cancelling: bool = False, count: int = 0
     ) -> list[Measure]:
         """Every measure of a recorded call, with `count` samples and no excuse for its inputs."""
         if record.error:
@@ -297,7 +297,7 @@ class Judge:
             return [Measure(str(mismatch), math.inf, 0)]
 
     def _expect_piece(
-        self, record: Record, call: Call, piece: Piece, cancelling: bool
+        self, record: RecordedCall, call: Call, piece: Piece, cancelling: bool
     ) -> Expectation:
         def cut(name: str, x: Any) -> Any:
             return x[_region(piece, name, x)] if isinstance(x, Tensor) else x

@@ -24,7 +24,7 @@ from orthotrain.system.generators import GeneratorState
 
 
 @dataclass(eq=False)
-class Record:
+class RecordedCall:
     """One call. Its tensors are copies, and have no history."""
 
     op: Op
@@ -32,7 +32,7 @@ class Record:
     module: str  # the name of the innermost module that was running
     call: Call
     generators: GeneratorState  # their state before the call
-    original: "Record | None" = None  # the call that this one recomputes
+    original: "RecordedCall | None" = None  # the call that this one recomputes
     requiring_grad: set[str] = field(default_factory=set)  # the arguments that take a gradient
     outputs: Results = field(default_factory=dict)
     upstream: dict[str, Tensor] = field(default_factory=dict)  # by output
@@ -90,14 +90,14 @@ class Recorder:
         self.wanted, self.recomputations = wanted, recomputations
         # In time order: ("forward", record) when a call ends, and ("backward", record) when its
         # first upstream gradient arrives.
-        self.events: list[tuple[str, Record]] = []
+        self.events: list[tuple[str, RecordedCall]] = []
         self._modules: list[tuple[str, Counter[str]]] = []
         # The forward pass's calls by module, op and number within the module. None marks a call
         # that wasn't recorded.
-        self._places: dict[tuple[str, str, int], list[Record | None]] = defaultdict(list)
+        self._places: dict[tuple[str, str, int], list[RecordedCall | None]] = defaultdict(list)
 
     @property
-    def records(self) -> list[Record]:
+    def records(self) -> list[RecordedCall]:
         """The calls that ended, in order."""
         return [record for direction, record in self.events if direction == "forward"]
 
@@ -141,20 +141,27 @@ class Recorder:
         return self._run(function, call, record, record) if record else function(*args, **kwargs)
 
     def _begin(
-        self, op: str, function: Function, module: str, call: Call, original: Record | None = None
-    ) -> Record | None:
+        self,
+        op: str,
+        function: Function,
+        module: str,
+        call: Call,
+        original: RecordedCall | None = None,
+    ) -> RecordedCall | None:
         if original and not self.recomputations:
             return None
         with _disable_current_modes():  # a selective checkpoint counts the operators that it sees
             kept = call.map(_copy).map(lambda key: key.snapshot(self.device), DropoutKey)
             generators = GeneratorState(self.device)
-        record = Record(self.registry.op(op), function, module, kept, generators, original)
+        record = RecordedCall(self.registry.op(op), function, module, kept, generators, original)
         record.strides = dict(
             zip(record.arguments, map(Tensor.stride, call.tensors()), strict=True)
         )
         return record
 
-    def _run(self, function: Function, call: Call, record: Record | None, first: Record) -> Any:
+    def _run(
+        self, function: Function, call: Call, record: RecordedCall | None, first: RecordedCall
+    ) -> Any:
         """Make the call. Its outputs go to `record`, and its gradients to forward's record `first`.
 
         A reentrant checkpoint takes its gradients from the recomputed call. They are still checked
@@ -191,7 +198,7 @@ class Recorder:
         _hook_gradients(ends, edges, first)
         return tree_unflatten(outputs.values(), tree_flatten(returned)[1])
 
-    def _keep_upstream(self, record: Record, name: str, gradient: Tensor) -> None:
+    def _keep_upstream(self, record: RecordedCall, name: str, gradient: Tensor) -> None:
         if not record.upstream:
             self.events.append(("backward", record))
         record.strides[name] = gradient.stride()
@@ -214,7 +221,7 @@ class _Watched(torch.autograd.Function):
         return gradient, None
 
 
-def _hook_gradients(ends: list[Node], edges: Mapping[Any, str], record: Record) -> None:
+def _hook_gradients(ends: list[Node], edges: Mapping[Any, str], record: RecordedCall) -> None:
     """Walk the call's own part of the graph, and collect what flows out of it to each argument."""
 
     def collect(names: dict[int, str], gradients: tuple[Tensor | None, ...], _: object) -> None:

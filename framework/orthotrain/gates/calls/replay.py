@@ -16,7 +16,7 @@ from torch import Tensor
 from orthotrain.errors import UsageError
 from orthotrain.gates.calls.evaluation import named_outputs
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder, with_strides
+from orthotrain.gates.calls.recorder import RecordedCall, Recorder, with_strides
 from orthotrain.gates.engine.checks import by_group
 from orthotrain.gates.engine.culprits import Departure, labelled_lines
 from orthotrain.gates.engine.state import plain_state
@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 FOLDER = "audits"  # inside the run's folder
 
 
-def save_for_replay(record: Record, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
+def save_for_replay(record: RecordedCall, ops: Ops, plugins: Mapping[str, Any], path: Path) -> str:
     """Write the call to `path`. Returns lines for a report, with the path or with the error."""
     got = record.outputs | {f"grad {name}": x for name, x in record.gradients.items()}
     tensors = by_group(input=record.arguments, upstream=record.upstream, got=got)
@@ -74,14 +74,16 @@ def replay(
     tensors, function = load_file(path, str(place)), getattr(ops, op.name)
     call = Call(*_decode(saved["args"], tensors), **_decode(saved["kwargs"], tensors))
     strides = {name: tuple(steps) for name, steps in saved["strides"].items()}
-    before = Record(op, function, saved["module"], call, GeneratorState(place), strides=strides)
+    before = RecordedCall(
+        op, function, saved["module"], call, GeneratorState(place), strides=strides
+    )
     before.requiring_grad = set(saved["requiring_grad"])
     given = (key.partition("/") for key in tensors)
     before.upstream = {name: tensors[f"upstream/{name}"] for x, _, name in given if x == "upstream"}
     return f"ops.{op.name}={names[op.name]}", call_again(before, ops, registry)
 
 
-def call_again(before: Record, ops: Ops, registry: Registry) -> list[Departure]:
+def call_again(before: RecordedCall, ops: Ops, registry: Registry) -> list[Departure]:
     """Make a recorded call by itself, forward and backward, and judge that."""
     recorder, call = Recorder(ops, registry), before.as_called()
     with plain_state(ops.device):

@@ -23,7 +23,7 @@ from orthotrain.errors import Declined
 from orthotrain.gates.calls.context import References, chosen_ops
 from orthotrain.gates.calls.evaluation import drawn_mask, under_mask
 from orthotrain.gates.calls.judge import Judge
-from orthotrain.gates.calls.recorder import Record, Recorder
+from orthotrain.gates.calls.recorder import RecordedCall, Recorder
 from orthotrain.gates.engine.bounds import FACTOR, Observation, Target, difference, is_gradient
 from orthotrain.gates.engine.checks import Mismatch, Note
 from orthotrain.gates.engine.culprits import Departure
@@ -354,7 +354,9 @@ def first_wrong_call(context: TrainerContext, settings: Settings) -> Departure |
     return None
 
 
-def _measures(judge: Judge, record: Record, direction: str, suspect: bool) -> Iterator[Measure]:
+def _measures(
+    judge: Judge, record: RecordedCall, direction: str, suspect: bool
+) -> Iterator[Measure]:
     """Compare a suspect call with its reference, and a recomputed call with its first result."""
     if not (suspect or record.original or record.error):
         return

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
-from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, summed_loss
+from orthotrain.batch import IGNORED_TARGET, Batch, Output, logits_of, loss_of
 from orthotrain.config import Config, ModelConfig, ObjectiveConfig, TrainerConfig
 from orthotrain.data import Batches
 from orthotrain.errors import Declined, UsageError
@@ -105,7 +105,7 @@ class TrainerContext(OpContext):
         scenario = Scenario(shape, 2, seed=0, objective=self.config.objective, layout=models.layout)
         ops = References(self.registry, torch.device("cpu"), torch.float64, None)
         with keeping_generators(self.device), noting_calls(ops, self.registry) as called:
-            summed_loss(SmallRun(self, scenario, ops).forward())
+            loss_of(SmallRun(self, scenario, ops).forward())
         return set(called)
 
     def parts_in_use(self, op: str) -> tuple[str, ...]:
