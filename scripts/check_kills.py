@@ -204,8 +204,8 @@ class Trial:
             job.kill()
         wait_for_orphans(family)
         # A sweep that loses a worker may go on with that worker's jobs by itself.
-        has_felt_it = "killed by SIGKILL" in job.output or "will go on alone" in job.output
-        if status == -signal.SIGKILL or has_felt_it:
+        signs = "killed by SIGKILL", "will go on alone", "gets a second attempt"
+        if status == -signal.SIGKILL or any(sign in job.output for sign in signs):
             return place
         expect(status == 0, f"The run failed by itself. See {job.log}")
         return None

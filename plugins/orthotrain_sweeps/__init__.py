@@ -1,4 +1,9 @@
-"""Runs the jobs of `-m` under any of Hydra's launchers, and has `orthotrain report`."""
+"""Runs the jobs of `-m` under any of Hydra's launchers, and has `orthotrain report`.
+
+A sweep starts in sweepers.py, which gives each job a folder (folders.py) and has a launcher run it:
+our own (pool.py, with worker.py in each process) or one of Hydra's. Under either, jobs.py records
+how each job ended, in a hidden folder that is called the ledger.
+"""
 
 import os
 from dataclasses import dataclass

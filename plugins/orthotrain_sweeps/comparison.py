@@ -2,8 +2,11 @@
 
 import math
 import statistics
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import orthotrain
 
 CONFIDENCE = 0.95
 # Besides the corpus, these decide which tokens a validation covers.
@@ -15,6 +18,7 @@ class Group:
     """The fields are the keys of `--compare --json`."""
 
     settings: dict[str, Any]  # those that vary among the report's runs
+    label: dict[str, Any]  # the swept overrides if they tell the groups apart, or else `settings`
     measure: str  # the key of result.json that is compared
     runs: list[str] = field(default_factory=list)  # those that ended well
     left_out: dict[str, str] = field(default_factory=dict)  # the others, each with its status
@@ -26,22 +30,33 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ComparedRun:
     name: str
     status: str
-    varied: dict[str, Any]  # but for the seed
+    varied: dict[str, Any]  # the settings that vary among the runs, but for the seed
+    swept: dict[str, Any]  # likewise its overrides, one of which may stand for many settings
     settings: dict[str, Any]
     loss: float | None  # None unless it ended well
 
 
-def compare(outcomes: list[Outcome], measure: str) -> list[Group]:
+def labels(compared: list[ComparedRun], without: str = "") -> list[dict[str, Any]]:
+    """What to call each run: by what was swept, if that groups the runs as their settings do."""
+    swept = [{key: x for key, x in one.swept.items() if key != without} for one in compared]
+    varied = [{key: x for key, x in one.varied.items() if key != without} for one in compared]
+    pairs = set(zip(map(repr, swept), map(repr, varied), strict=True))
+    group_alike = len(pairs) == len(set(map(repr, swept))) == len(set(map(repr, varied)))
+    return swept if group_alike else varied
+
+
+def compare(compared: list[ComparedRun], measure: str) -> list[Group]:
     """The baseline is the first group that has a loss."""
-    members: dict[str, list[Outcome]] = {}
-    for outcome in outcomes:
-        members.setdefault(repr(outcome.varied), []).append(outcome)
-    groups, baseline = [], list[Outcome]()
+    label_of = dict(zip((one.name for one in compared), labels(compared), strict=True))
+    members: dict[str, list[ComparedRun]] = {}
+    for run in compared:
+        members.setdefault(repr(run.varied), []).append(run)
+    groups, baseline = [], list[ComparedRun]()
     for runs in members.values():
-        groups.append(group := Group(runs[0].varied, measure))
+        groups.append(group := Group(runs[0].varied, label_of[runs[0].name], measure))
         group.runs = [run.name for run in runs if run.loss is not None]
         group.left_out = {run.name: run.status for run in runs if run.loss is None}
         if not (ours := _by_seed(runs)):
@@ -49,7 +64,7 @@ def compare(outcomes: list[Outcome], measure: str) -> list[Group]:
         group.mean = statistics.fmean(ours.values())
         if not baseline:
             baseline, group.verdict = runs, "baseline"
-        elif _validated_on(runs[0].settings) != _validated_on(baseline[0].settings):
+        elif validated_on(runs[0].settings) != validated_on(baseline[0].settings):
             group.verdict = "validated on other data"
         else:
             theirs = _by_seed(baseline)
@@ -57,7 +72,7 @@ def compare(outcomes: list[Outcome], measure: str) -> list[Group]:
     return groups
 
 
-def _by_seed(runs: list[Outcome]) -> dict[str, float]:
+def _by_seed(runs: list[ComparedRun]) -> dict[str, float]:
     """A seed that was run twice counts once, since the second run is no further evidence."""
     losses: dict[str, list[float]] = {}
     for run in runs:
@@ -66,11 +81,27 @@ def _by_seed(runs: list[Outcome]) -> dict[str, float]:
     return {seed: statistics.fmean(each) for seed, each in losses.items()}
 
 
-def _validated_on(settings: dict[str, Any]) -> list[Any]:
+def validated_on(settings: dict[str, Any]) -> list[Any]:
+    """Two runs' validation losses compare only if this is the same for both."""
     corpus = settings.get("data.val_path")
     if not corpus or (isinstance(corpus, list) and None in corpus):
         corpus = corpus, settings.get("data.path")
     return [corpus, *map(settings.get, _VALIDATION)]
+
+
+def tokenizers_differ(runs: Collection["orthotrain.RunSummary"]) -> bool:
+    """Whether the runs' losses compare only in bits per byte."""
+
+    def varies(key: str, among: Iterable["orthotrain.RunSummary"]) -> bool:
+        return len({repr(run.settings[key]) for run in among if key in run.settings}) > 1
+
+    begun = (run for run in runs if run.result.get("ops"))  # the others have no vocabulary yet
+    if varies("data.tokenizer", runs) or varies("model.vocab_size", begun):
+        return True
+    # No setting names a tokenizer that comes with `init_from`. It shows in the bytes per token.
+    figures = [(run.result.get("val_loss"), run.result.get("val_bits_per_byte")) for run in runs]
+    ratios = [x / y for x, y in figures if isinstance(x, float) and isinstance(y, float) and y]
+    return varies("init_from", runs) and not all(math.isclose(x, ratios[0]) for x in ratios)
 
 
 def _judge(group: Group, differences: list[float]) -> None:

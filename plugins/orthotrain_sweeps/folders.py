@@ -14,8 +14,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from orthotrain import Command, Config, RunSummary, UsageError, read_run
+from orthotrain_sweeps.records import JOB, RESULT, read_record, write_record
 
-JOB, RESULT = "job.json", "result.json"
 _PATHS = "data.path", "data.val_path", "data.tokenizer", "init_from", "branch_from"
 _OF_ONE_ATTEMPT = "resume", "trust_code", "trainer.pause_at", "plugins.sweeps.jobs"
 _DEFAULTS, _STEPS = Config().settings(), "trainer.steps"
@@ -153,9 +153,12 @@ def _stored_settings(
     return {key: x for key, x in stored.items() if key in asked or not key.startswith(filled)}
 
 
-def record_settings(folder: Path, config: Config) -> None:
+def record_job(folder: Path, config: Config, overrides: Iterable[str]) -> None:
+    """Hydra's own record of the overrides won't do: a job that is then refused overwrites it."""
     if not holds_a_run(folder):
-        write_record(folder / JOB, {"settings": asked_settings(config)})
+        parts = (one.lstrip("+~").partition("=") for one in overrides)
+        typed = {key: value for key, _, value in parts if key not in _OF_ONE_ATTEMPT}
+        write_record(folder / JOB, {"settings": asked_settings(config), "overrides": typed})
 
 
 def holds_a_run(folder: Path) -> bool:
@@ -163,22 +166,6 @@ def holds_a_run(folder: Path) -> bool:
     if not (run := read_run(folder)):
         return False
     return run.status not in ("declined", "failed") or bool(run.result.get("steps"))
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if the file is missing or damaged."""
-    try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return record if isinstance(record, dict) else {}
-
-
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    draft.unlink(missing_ok=True)
-    draft.write_text(json.dumps(record, indent=2) + "\n")
-    draft.replace(path)
 
 
 def _varied(every: list[Settings]) -> set[str]:

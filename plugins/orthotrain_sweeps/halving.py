@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,15 +13,27 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
 from orthotrain import UsageError, read_run, require
-from orthotrain_sweeps.folders import RESULT, Folders, Job, holds_a_run, read_record, write_record
-from orthotrain_sweeps.jobs import Sweep
+from orthotrain_sweeps.comparison import tokenizers_differ, validated_on
+from orthotrain_sweeps.folders import Folders, Job, holds_a_run
+from orthotrain_sweeps.jobs import INTERRUPTED, OUT_OF_TIME, LedgerEntry, Sweep
+from orthotrain_sweeps.records import RESULT, read_record, write_record
 
 log = logging.getLogger("orthotrain.sweeps")
 
 RUNGS = "rungs.json"  # in a job's folder: its validation figures at each step where it paused
 MOST_RUNGS = 10
 
-Setting = list[Job]  # one for each seed
+_UNDECIDED = (
+    "Halving has stopped at rung {rung}, since a job that was cut short might have won it.\n"
+    "To go on, run the sweep again with resume=auto hydra.sweep.dir={folder}"
+)
+_UNRANKED = (
+    "Halving went on without the settings that failed, and one of those might have won.\n"
+    "To try them again and rank them, run the sweep with resume=auto hydra.sweep.dir={folder}"
+)
+
+Candidate = list[Job]  # a point of the grid, with a job for each seed
+Launch = Callable[[list[Job]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,54 +48,74 @@ class Halving:
         require(fits, "hydra.sweeper.rungs", self.rungs, f"a whole number from 1 to {MOST_RUNGS}")
 
     def run(
-        self,
-        overrides: list[Override],
-        folders: Folders,
-        sweep: Sweep,
-        launch: Callable[[list[Job]], list[Any]],
+        self, overrides: list[Override], folders: Folders, sweep: Sweep, launch: Launch
     ) -> None:
-        def run_all(jobs: list[Job]) -> None:
-            for returned in launch(jobs):
-                _ = returned.return_value  # raises what the launcher caught
-
         (grid,) = BasicSweeper.split_arguments(overrides, None)
         jobs = [folders.compose(one) for one in grid]
         _refuse_unfit(jobs, sweep)
         folders.place(jobs)
-        run_all([job for job in jobs if not job.config])  # so that their errors are recorded
-        by_setting: dict[str, Setting] = {}
+        _run([job for job in jobs if not job.config], launch, sweep)  # to record their errors
+        by_overrides: dict[str, Candidate] = {}
         for job in (job for job in jobs if job.config):
             others = [one for one in job.overrides if not one.lstrip("+").startswith("seed=")]
-            by_setting.setdefault(repr(others), []).append(job)
-        alive = list(by_setting.values())
-        tokenizers = {job.config.data.tokenizer for job in jobs if job.config}
-        measure = "val_loss" if len(tokenizers) == 1 else "val_bits_per_byte"
+            by_overrides.setdefault(repr(others), []).append(job)
+        alive = list(by_overrides.values())
+        folder = shlex.quote(str(sweep.folder))
 
         for rung in range(self.rungs):
             if len(alive) < 2:
                 break
             share = float(self.factor) ** (rung - self.rungs)
-            steps = {job.folder: _step_at(job, share) for setting in alive for job in setting}
+            steps = {job.folder: _step_at(job, share) for one in alive for job in one}
             due = [job for one in alive for job in one if not _at(job.folder, steps[job.folder])]
-            run_all([_resumed(job, f"trainer.pause_at={steps[job.folder]}") for job in due])
-            losses = [[_loss(job, steps[job.folder], measure) for job in one] for one in alive]
-            alive = self._prune(alive, [statistics.fmean(x) for x in losses], sweep)
+            pausing = [_resumed(job, f"trainer.pause_at={steps[job.folder]}") for job in due]
+            if {one.status for one in _run(pausing, launch, sweep)} & {INTERRUPTED, OUT_OF_TIME}:
+                sweep.remark = _UNDECIDED.format(rung=rung + 1, folder=folder)
+                return
+            runs = [run for job in jobs if (run := read_run(job.folder))]
+            measure = "val_bits_per_byte" if tokenizers_differ(runs) else "val_loss"
+            losses = [
+                statistics.fmean(_loss(job, steps[job.folder], measure) for job in one)
+                for one in alive
+            ]
+            if math.inf in losses:
+                sweep.remark = _UNRANKED.format(folder=folder)
+            alive = self._prune(alive, losses, sweep)
             log.info("After rung %d of %d, %d settings go on.", rung + 1, self.rungs, len(alive))
-        run_all([_resumed(job) for setting in alive for job in setting])
+        _run([_resumed(job) for one in alive for job in one], launch, sweep)
 
-    def _prune(self, settings: list[Setting], losses: list[float], sweep: Sweep) -> list[Setting]:
-        """The settings that go on. One whose loss isn't known can't lose."""
+    def _prune(self, alive: list[Candidate], losses: list[float], sweep: Sweep) -> list[Candidate]:
+        """The candidates that go on. One whose loss isn't known can't lose."""
         ranked = sorted((x, index) for index, x in enumerate(losses) if math.isfinite(x))
-        kept = ranked[: math.ceil(len(settings) / self.factor)]
+        kept = ranked[: math.ceil(len(alive) / self.factor)]
         going_on = {index for _, index in kept} | {i for i, x in enumerate(losses) if math.isnan(x)}
-        for index in set(range(len(settings))) - going_on:
+        for index in set(range(len(alive))) - going_on:
             why, statuses = "Another of its seeds failed.", ["paused", "pruned"]
             if math.isfinite(losses[index]):
                 why = f"Its rung's loss was {losses[index]:.4f}, and {kept[-1][0]:.4f} went on."
                 statuses += ["interrupted", "killed"]  # past the rung, in an earlier sweep
-            for job in settings[index]:
+            for job in alive[index]:
                 _mark_as_pruned(job.folder, statuses, why, sweep)
-        return [setting for index, setting in enumerate(settings) if index in going_on]
+        return [one for index, one in enumerate(alive) if index in going_on]
+
+
+def _run(jobs: list[Job], launch: Launch, sweep: Sweep) -> list[LedgerEntry]:
+    """How each job that was started ended. One that is killed gets a second attempt.
+
+    A kill, as when the machine runs out of memory, says nothing of how well a job learns.
+    """
+
+    def attempt(jobs: list[Job]) -> dict[Path, LedgerEntry]:
+        for returned in launch(jobs):
+            _ = returned.return_value  # raises what the launcher caught
+        last = sweep.last_attempts()
+        return {job.folder: one for job in jobs if (one := last.get(job.folder.resolve()))}
+
+    ends = attempt(jobs)
+    killed = [job for job in jobs if job.folder in ends and ends[job.folder].was_killed]
+    for job in killed:
+        log.warning("Job %s was killed, and gets a second attempt.", job.folder.name)
+    return list((ends | attempt(killed)).values())
 
 
 def _refuse_unfit(jobs: list[Job], sweep: Sweep) -> None:
@@ -94,6 +127,11 @@ def _refuse_unfit(jobs: list[Job], sweep: Sweep) -> None:
                 "hydra/sweeper=halving pauses and resumes its jobs itself.\nLeave trainer.pause_at "
                 "and resume=RUN out. To start each job from a run, use branch_from."
             )
+    if len({repr(validated_on(job.config.settings())) for job in jobs if job.config}) > 1:
+        raise UsageError(
+            "hydra/sweeper=halving ranks its jobs by validation loss, and these would validate on "
+            "different data.\nGive them all one data.val_path, data.field and trainer.eval_tokens."
+        )
     has_runs = any(holds_a_run(path.parent) for path in sweep.folder.rglob(RESULT))
     if has_runs and any(job.config and not job.config.resume for job in jobs):
         raise UsageError(
@@ -129,9 +167,12 @@ def _loss(job: Job, step: int, measure: str) -> float:
     if (loss := _at(job.folder, step).get(measure)) is not None:
         return float(loss)
     run = read_run(job.folder)
-    if run and run.status == "stopped" and run.result["steps"] < step:  # it ended itself
-        return float(run.result.get(measure) or math.inf)
-    return math.nan if run and (run.ended_well or run.status == "paused") else math.inf
+    if not run or not (run.ended_well or run.status == "paused"):
+        return math.inf
+    if run.result["steps"] >= step:
+        return math.nan
+    # It ended itself early, or else failed before it could leave its last pause.
+    return float(run.result.get(measure) or math.inf) if run.ended_well else math.inf
 
 
 def _mark_as_pruned(folder: Path, statuses: list[str], why: str, sweep: Sweep) -> None:

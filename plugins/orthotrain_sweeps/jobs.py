@@ -30,8 +30,9 @@ from orthotrain import (
     run_apart,
 )
 from orthotrain_sweeps import launchers, sharing
-from orthotrain_sweeps.folders import read_record, record_settings, write_record
+from orthotrain_sweeps.folders import record_job
 from orthotrain_sweeps.gpus import claimed_gpus
+from orthotrain_sweeps.records import read_record, write_record
 
 log = logging.getLogger("orthotrain.sweeps")
 
@@ -39,23 +40,25 @@ SAVE_SECONDS = 120  # how long a stopped sweep waits for its jobs to save
 POLL_SECONDS = 0.2
 IDLE_ATTEMPTS = 4  # so many in a row may reach the time limit with no step gained
 AS_PLANNED = "finished", "paused", "pruned"
+INTERRUPTED, OUT_OF_TIME = "interrupted", "reached its time limit"
 
 Outcome = float | BaseException | None  # a job's objective, or why it has none
 
 
 @dataclass
-class Entry:
+class LedgerEntry:
     """A job's file in the ledger."""
 
     number: int
     folder: str
-    settings: str
+    overrides: str
     status: str = ""
     error: str = ""
-    is_mistake: bool = False
+    is_mistake: bool = False  # the error is the user's
+    was_killed: bool = False  # a signal ended its process before it could save
     resumed_folder: str = ""
     gpus: list[str] = field(default_factory=list)
-    steps_at_limits: list[int] = field(default_factory=list)
+    steps_at_limits: list[int] = field(default_factory=list)  # at each time limit that it reached
 
     @property
     def run_folder(self) -> Path:
@@ -75,11 +78,16 @@ class Sweep:
         self.ledger = folder / f".jobs-{os.urandom(4).hex()}"
         self.stop = self.ledger / "stop"
         self.supervisor = os.getpid()
-        self._settled: dict[str, str] = {}
+        self.remark = ""  # the sweeper's, for the end of the summary
+        self._settled: dict[Path, str] = {}
 
     def settle(self, folder: Path, status: str) -> None:
         """Count a job whose status is known without running it."""
-        self._settled[str(folder)] = status
+        self._settled[folder.resolve()] = status
+
+    def last_attempts(self) -> dict[Path, LedgerEntry]:
+        """Each job by its resolved folder. Halving starts a job several times."""
+        return {Path(job.folder).resolve(): job for job in self._jobs()}
 
     @contextmanager
     def supervised(self) -> Iterator[None]:
@@ -101,8 +109,10 @@ class Sweep:
                     if not (request.signal or launchers.is_from_submitit(error)):
                         raise
                     lost = f"\n\nSubmitit lost a job, and others may still be running.\n{error}"
-            latest = {job.folder: job for job in self._jobs()}  # halving starts a job again
-            latest |= {path: Entry(-1, path, "", status) for path, status in self._settled.items()}
+            latest = self.last_attempts()
+            latest |= {
+                x: LedgerEntry(-1, str(x), "", status) for x, status in self._settled.items()
+            }
             jobs = list(latest.values())
         finally:
             if not launchers.launcher_is("submitit"):  # its jobs may still start or report
@@ -141,9 +151,7 @@ class Sweep:
             job.steps_at_limits += [run.result.get("steps", 0) if run else 0] * time_is_up()
             gains = [0, *job.steps_at_limits][-IDLE_ATTEMPTS - 1 :]
             is_stuck = len(gains) > IDLE_ATTEMPTS and gains[0] == gains[-1]
-            self._record_status(
-                job, "reached its time limit" if time_is_up() else "interrupted", error
-            )
+            self._record_status(job, OUT_OF_TIME if time_is_up() else INTERRUPTED, error)
             if launchers.launcher_is("submitit") and not (time_is_up() or self.stop.exists()):
                 time.sleep(2)  # the supervisor sees a signal only at submitit's next poll, in 1 s
             self._raise_if_stopped()  # or the launcher would make the next job's folder
@@ -154,14 +162,14 @@ class Sweep:
             return self.end(job, task_config, error)
         return self.end(job, task_config, objective)
 
-    def current_job(self) -> Entry:
+    def current_job(self) -> LedgerEntry:
         """The job that Hydra is starting."""
         hydra: Any = HydraConfig.get()
         if earlier := read_record(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
-            return Entry(**earlier)
-        return Entry(hydra.job.num, hydra.runtime.output_dir, " ".join(hydra.overrides.task))
+            return LedgerEntry(**earlier)
+        return LedgerEntry(hydra.job.num, hydra.runtime.output_dir, " ".join(hydra.overrides.task))
 
-    def begin(self, job: Entry, task_config: DictConfig) -> Config:
+    def begin(self, job: LedgerEntry, task_config: DictConfig) -> Config:
         is_requeued = bool(job.status)
         self._record_status(job, "running")
         try:
@@ -171,10 +179,10 @@ class Sweep:
         config.resume = config.resume or ("auto" if is_requeued else None)
         job.resumed_folder = str(self.command.existing_folder(config) or "")
         if self.command.name == "train" and not job.resumed_folder:
-            record_settings(job.run_folder, config)
+            record_job(job.run_folder, config, HydraConfig.get().overrides.task)
         return config
 
-    def end(self, job: Entry, task_config: DictConfig, outcome: Outcome) -> float | None:
+    def end(self, job: LedgerEntry, task_config: DictConfig, outcome: Outcome) -> float | None:
         """Record how the job ended, and return its objective."""
         if not isinstance(outcome, BaseException):
             run = read_run(job.run_folder)
@@ -183,10 +191,10 @@ class Sweep:
         self.command.record_failure(Path(job.folder), task_config, outcome)
         status = "declined" if isinstance(outcome, Declined) else "failed"
         is_stop = isinstance(outcome, Interrupted)
-        self._record_status(job, "interrupted" if is_stop else status, outcome)
+        self._record_status(job, INTERRUPTED if is_stop else status, outcome)
         return math.inf
 
-    def _note_sharing(self, job: Entry, environment: dict[str, str]) -> None:
+    def _note_sharing(self, job: LedgerEntry, environment: dict[str, str]) -> None:
         if launchers.launcher_is("SlurmLauncher"):  # which gives each job what it asked for
             return
         job.gpus = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -194,7 +202,7 @@ class Sweep:
         beside = [x for x in self._jobs() if x.status == "running" and {*x.gpus} & {*job.gpus}]
         sharing.mark(self.ledger, [one.run_folder for one in beside])
 
-    def _summary(self, jobs: list[Entry]) -> str:
+    def _summary(self, jobs: list[LedgerEntry]) -> str:
         statuses = [job.status for job in jobs]
         folders = dict.fromkeys(job.resumed_folder or str(self.folder) for job in jobs)
         summary = f"{statuses.count('finished')} of {len(jobs)} jobs finished"
@@ -202,21 +210,24 @@ class Sweep:
         summary += f", in {', '.join(folders) or self.folder}"
         for job in (job for job in jobs if job.status not in AS_PLANNED):
             name = os.path.relpath(job.folder, self.folder)
-            summary += f"\n\nJob {name} {job.status}: {job.settings}"
+            summary += f"\n\nJob {name} {job.status}: {job.overrides}"
             summary += f"\n{job.error}" if job.error else ""
-        return summary
+        return f"{summary}\n\n{self.remark}" if self.remark else summary
 
-    def _record_status(self, job: Entry, status: str, error: BaseException | None = None) -> None:
+    def _record_status(
+        self, job: LedgerEntry, status: str, error: BaseException | None = None
+    ) -> None:
         job.status, job.error = status, str(error or "")
         job.is_mistake = isinstance(error, UsageError)
+        job.was_killed = getattr(error, "code", 0) < 0
         if not self.ledger.is_dir():
             raise RunFailed(
                 f"{self.folder} was moved or deleted while the sweep was running in it."
             )
         write_record(self.ledger / f"{job.number}.json", asdict(job))
 
-    def _jobs(self) -> list[Entry]:
-        jobs = [Entry(**read_record(path)) for path in self.ledger.glob("*.json")]
+    def _jobs(self) -> list[LedgerEntry]:
+        jobs = [LedgerEntry(**read_record(path)) for path in self.ledger.glob("*.json")]
         return sorted(jobs, key=lambda job: job.number)
 
     def _is_stopped(self) -> bool:

@@ -27,10 +27,11 @@ from omegaconf import DictConfig, open_dict
 
 from orthotrain import Config, Interrupted, RunFailed, UsageError, Worker, showing_progress
 from orthotrain_sweeps import needs, sharing
-from orthotrain_sweeps.folders import RESULT, holds_a_run, read_record
+from orthotrain_sweeps.folders import holds_a_run
 from orthotrain_sweeps.gpus import visible_gpus
-from orthotrain_sweeps.jobs import Entry, Outcome, Sweep
-from orthotrain_sweeps.worker import JOBS_IN_A_LIFE, POLL_SECONDS, Kind, Order, serve
+from orthotrain_sweeps.jobs import LedgerEntry, Outcome, Sweep
+from orthotrain_sweeps.records import RESULT, read_record
+from orthotrain_sweeps.worker import JOBS_IN_A_LIFE, POLL_SECONDS, Order, ProcessSetup, serve
 
 log = logging.getLogger("orthotrain.sweeps")
 
@@ -57,7 +58,7 @@ class Task:
     directory: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     composed: DictConfig = field(init=False)
-    entry: Entry = field(init=False)
+    entry: LedgerEntry = field(init=False)
     returned: JobReturn = field(init=False)
 
     @property
@@ -65,14 +66,14 @@ class Task:
         return math.inf if self.is_alone or not self.config else needs.memory_bytes(self.config)
 
     @property
-    def is_stock(self) -> bool:
+    def can_share_a_process(self) -> bool:
         return bool(self.config and needs.can_share_a_process(self.config)) and not self.is_alone
 
 
 @dataclass(eq=False)
 class Process:
     worker: Worker
-    kind: Kind
+    setup: ProcessSetup
     place: Place
     jobs_left: int  # that it may still be given
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -209,15 +210,15 @@ class Pool:
             return place
         if task.bytes + self._load(place) > MEMORY_SHARE * _memory_bytes(place):
             return None
-        seats = sum(1 / self._seats(one, place) for one in [task, *beside])
-        return place if seats <= self._most_processes(place) + 1e-6 else None
+        processes = sum(1 / self._jobs_per_process(one, place) for one in [task, *beside])
+        return place if processes <= self._most_processes(place) + 1e-6 else None
 
     def _load(self, place: Place) -> float:
         return sum(task.bytes for task in self._running(place))
 
-    def _seats(self, task: Task, place: Place) -> int:
+    def _jobs_per_process(self, task: Task, place: Place) -> int:
         """How many jobs may run at a time in the task's process."""
-        if not task.is_stock:
+        if not task.can_share_a_process:
             return 1
         asked = math.ceil((self.most_jobs or 1) / self._most_processes(place))
         return min(JOBS_IN_A_LIFE, asked if place == CPU else max(asked, STREAMS))
@@ -234,34 +235,34 @@ class Pool:
         """Give the job to a warm process, or else to a new one."""
         assert task.config
         order = Order(task.number, task.config, Path(task.entry.folder))
-        seats, device = self._seats(task, place), task.config.trainer.device
+        at_a_time, device = self._jobs_per_process(task, place), task.config.trainer.device
         variables = {sharing.LEDGER: str(self.sweep.ledger), "TERM": "dumb"}  # so ranks draw no bar
         if place != CPU and ":" not in device:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus()[x] for x in place)
-        kind = Kind(
+        setup = ProcessSetup(
             self.sweep.command.run_job,
             task.directory,
             task.environment | variables,
             task.config.data.cache_dir,
             gpu=None if place == CPU else place[0] if ":" in device else 0,
-            takes_turns=seats > 1,
+            takes_turns=at_a_time > 1,
             is_quiet=sys.stderr.isatty() and sys.stdout.isatty(),
         )
         near = [one for one in self._processes if set(one.place) & set(place)]
         task.had_company |= bool(near) and not task.is_alone  # idle processes hold memory too
-        warm = [x for x in near if task.is_stock and x.kind == kind and x.jobs_left]
+        warm = [x for x in near if task.can_share_a_process and x.setup == setup and x.jobs_left]
         # Processes start side by side, so all that the batch will need are started first.
         share = len(self._batch) / (1 if place == CPU else FEW_STREAMS * len(visible_gpus()))
         wanted = min(self._most_processes(place), share)
         best = min(warm, key=lambda one: len(one.tasks), default=None)
-        if best and len(best.tasks) < (seats if len(near) >= wanted else 1):
+        if best and len(best.tasks) < (at_a_time if len(near) >= wanted else 1):
             best.orders.append(order)
             return best
         for idle in (one for one in near if not one.tasks):
             self._dismiss(idle)
-        function = partial(serve, kind, order)
-        worker = Worker("The job's process", function, environment=kind.environment)
-        process = Process(worker, kind, place, JOBS_IN_A_LIFE if task.is_stock else 1)
+        function = partial(serve, setup, order)
+        worker = Worker("The job's process", function, environment=setup.environment)
+        process = Process(worker, setup, place, JOBS_IN_A_LIFE if task.can_share_a_process else 1)
         self._processes.append(process)
         return process
 
@@ -277,7 +278,7 @@ class Pool:
             try:
                 news = process.worker.receive()
             except (RunFailed, UsageError, Interrupted) as error:
-                self._bury(process, error)
+                self._on_death(process, error)
                 continue
             for number, kind, content in news:
                 if kind in ("stdout", "stderr"):
@@ -287,7 +288,9 @@ class Pool:
                     process.tasks[number].has_begun = True
                 else:
                     process.jobs_left *= not isinstance(content, BaseException)
-                    self._settle(process.tasks.pop(number), content, is_mishap=kind == "mishap")
+                    self._end_or_retry(
+                        process.tasks.pop(number), content, is_mishap=kind == "mishap"
+                    )
             if process.tasks or process.jobs_left:
                 process.worker.send(process.orders)
                 process.orders = []
@@ -300,17 +303,17 @@ class Pool:
         process.worker.send([None])
         self._leaving = [one for one in self._leaving if one.process.is_alive()] + [process.worker]
 
-    def _bury(self, process: Process, error: BaseException) -> None:
+    def _on_death(self, process: Process, error: BaseException) -> None:
         """The kernel kills a process when memory runs out, which other jobs may have taken."""
         self._processes.remove(process)
         process.worker.close()
-        is_mishap = process.kind.takes_turns or getattr(error, "code", 0) == -signal.SIGKILL
+        is_mishap = process.setup.takes_turns or getattr(error, "code", 0) == -signal.SIGKILL
         if self.sweep.stop.exists():
             error = Interrupted("Stopped before anything more was saved.", signal.SIGTERM)
         for task in process.tasks.values():
-            self._settle(task, error, is_mishap=is_mishap)
+            self._end_or_retry(task, error, is_mishap=is_mishap)
 
-    def _settle(self, task: Task, outcome: Outcome, *, is_mishap: bool) -> None:
+    def _end_or_retry(self, task: Task, outcome: Outcome, *, is_mishap: bool) -> None:
         """End the job, or else queue it to go on alone from its last checkpoint."""
         if is_mishap and task.had_company and task.may_resume and not self.sweep.stop.exists():
             assert task.config
@@ -357,7 +360,7 @@ class Pool:
             return False
         for process in self._processes:
             # A thread hears of a signal only once it trains, and until then it has nothing to save.
-            if process.kind.takes_turns and not any(x.has_begun for x in process.tasks.values()):
+            if process.setup.takes_turns and not any(x.has_begun for x in process.tasks.values()):
                 process.worker.process.kill()
             elif not self._is_stopping:
                 process.worker.process.terminate()

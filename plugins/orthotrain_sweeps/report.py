@@ -18,12 +18,11 @@ from typing import Any
 
 import orthotrain  # its names are looked up late, so that --help doesn't wait for torch
 from orthotrain import UsageError
-from orthotrain_sweeps.comparison import Group, Outcome, compare
+from orthotrain_sweeps.comparison import ComparedRun, Group, compare, labels, tokenizers_differ
 from orthotrain_sweeps.plots import FORMATS, Curve, Point, draw_against, draw_curves
+from orthotrain_sweeps.records import JOB, RESULT, read_record
 
 log = logging.getLogger("orthotrain.report")
-
-RESULT = "result.json"
 
 Row = dict[str, Any]
 Runs = dict[Path, "orthotrain.RunSummary"]
@@ -53,24 +52,10 @@ def main(argv: list[str]) -> None:
     varied = varied_settings(runs)
     rows = rows_of(runs, varied, folder)
     measure = _BITS_PER_BYTE if _BITS_PER_BYTE in rows[0] else "val_loss"
-    # Branches whose seeds each have a trunk of their own still differ only in the seed.
-    trunks = {(repr(row.get("seed")), repr(row.get("branch_from"))) for row in rows}
-    steps = {repr(run.result.get("branch_step")) for run in runs.values() if run.ended_well}
-    are_alike = len(trunks) == len(dict(trunks)) and len(steps) == 1
-    of_seed = ["seed", "branch_from"] if are_alike else ["seed"]
-    outcomes = [
-        Outcome(
-            row["run"],
-            run.status,
-            {key: row[key] for key in varied if key not in of_seed},
-            run.settings,
-            row[measure] if run.ended_well else None,
-        )
-        for run, row in zip(runs.values(), rows, strict=True)
-    ]
+    compared = _compared_runs(runs, rows, varied, measure)
     if arguments.plot:
-        _save(arguments.plot, _picture(runs, outcomes, measure, arguments.plot, arguments.against))
-    groups = compare(outcomes, measure) if arguments.compare else []
+        _save(arguments.plot, _picture(runs, compared, measure, arguments.plot, arguments.against))
+    groups = compare(compared, measure) if arguments.compare else []
     if arguments.json:
         print(json.dumps([asdict(group) for group in groups] or rows, indent=2))
     elif arguments.csv:
@@ -152,7 +137,7 @@ def varied_settings(runs: Runs) -> list[str]:
 
 def rows_of(runs: Runs, varied: list[str], folder: Path) -> list[Row]:
     """A row for each run: its name, the settings that vary, its status and figures."""
-    tokens_differ = bool({"data.tokenizer", "model.vocab_size"} & set(varied))
+    tokens_differ = tokenizers_differ(runs.values())
     figures = {path: _figures(run) for path, run in runs.items()}
     measures = [key for key in MEASURES if key != _BITS_PER_BYTE or tokens_differ]
     measures += dict.fromkeys(k for x in figures.values() for k in x if k.startswith(_OF_SOURCE))
@@ -166,6 +151,42 @@ def rows_of(runs: Runs, varied: list[str], folder: Path) -> list[Row]:
     return rows
 
 
+def _compared_runs(
+    runs: Runs, rows: list[Row], varied: list[str], measure: str
+) -> list[ComparedRun]:
+    # Branches whose seeds each have a trunk of their own still differ only in the seed.
+    trunks = {(repr(row.get("seed")), repr(row.get("branch_from"))) for row in rows}
+    steps = {repr(run.result.get("branch_step")) for run in runs.values() if run.ended_well}
+    are_alike = len(trunks) == len(dict(trunks)) and len(steps) == 1
+    of_seed = ["seed", "branch_from"] if are_alike else ["seed"]
+    return [
+        ComparedRun(
+            row["run"],
+            run.status,
+            {key: row[key] for key in varied if key not in of_seed},
+            {key: x for key, x in swept.items() if key not in of_seed},
+            run.settings,
+            row[measure] if run.ended_well else None,
+        )
+        for run, row, swept in zip(runs.values(), rows, _swept(runs), strict=True)
+    ]
+
+
+def _swept(runs: Runs) -> list[dict[str, Any]]:
+    """Each run's overrides that vary among the runs. There are none unless all are sweeps' jobs."""
+    typed: list[Any] = [read_record(path / JOB).get("overrides") for path in runs]
+    if not all(isinstance(one, dict) for one in typed):
+        return [{} for _ in runs]
+    keys = dict.fromkeys(key for one in typed for key in one)
+    # A setting's value is the run's own, since 1e-3 and 0.001 are one, and a resume may change it.
+    values = [
+        {key: run.settings.get(key, one.get(key)) for key in keys}
+        for run, one in zip(runs.values(), typed, strict=True)
+    ]
+    varying = [key for key in keys if len({repr(one[key]) for one in values}) > 1]
+    return [{key: one[key] for key in varying} for one in values]
+
+
 def _figures(run: "orthotrain.RunSummary") -> dict[str, float]:
     figures, sources = dict(run.result), run.result.get("source_val_losses")
     if run.status in ("killed", "failed"):  # its last validation says nothing of its end
@@ -176,38 +197,37 @@ def _figures(run: "orthotrain.RunSummary") -> dict[str, float]:
 
 
 def _picture(
-    runs: Runs, outcomes: list[Outcome], measure: str, file: Path, against: str | None
+    runs: Runs, compared: list[ComparedRun], measure: str, file: Path, against: str | None
 ) -> bytes:
     in_bytes = measure == _BITS_PER_BYTE
     if against in (None, "compute"):
         curves = []
-        for (path, run), one in zip(runs.items(), outcomes, strict=True):
-            label = _label(one.varied) or (one.name if len(runs) == 1 else "all seeds")
+        for (path, run), one, named in zip(runs.items(), compared, labels(compared), strict=True):
+            label = _legend(named) or (one.name if len(runs) == 1 else "all seeds")
             figures = _figures(run)
             per_token = figures.get("flops", 0) / (figures.get("tokens_seen") or math.inf)
             curves.append(Curve(path, label + f" ({run.status})" * (not run.ended_well), per_token))
         return draw_curves(curves, file, bits_per_byte=in_bytes, by_compute=bool(against))
-    if against not in outcomes[0].varied:
+    if against not in (keys := compared[0].varied | compared[0].swept):
         raise UsageError(
             f"--against {against} names no setting, besides the seed, that varies among the runs.\n"
-            f"Choose from: {_plain(', '.join([*outcomes[0].varied, 'compute']))}"
+            f"Choose from: {_plain(', '.join([*keys, 'compute']))}"
         )
     points = []
-    for one in outcomes:
-        others = dict(one.varied)
-        if type(value := others.pop(against)) not in (int, float):
+    for one, others in zip(compared, labels(compared, without=against), strict=True):
+        if type(value := (one.swept | one.varied)[against]) not in (int, float):
             value = "null" if value is None else _plain(str(value))
-        points += [] if one.loss is None else [Point(_label(others), value, one.loss)]
+        points += [] if one.loss is None else [Point(_legend(others), value, one.loss)]
     if not points:
         raise UsageError("No run has ended well, so there is no final loss to draw.")
-    if lacking := [f"{one.name} ({one.status})" for one in outcomes if one.loss is None]:
+    if lacking := [f"{one.name} ({one.status})" for one in compared if one.loss is None]:
         log.warning("The plot leaves out %s.", _plain(", ".join(lacking)))
     return draw_against(points, str(against), file, bits_per_byte=in_bytes)
 
 
-def _label(settings: dict[str, Any]) -> str:
-    label = " ".join(f"{key}={_cell(key, x)}" for key, x in settings.items())
-    return textwrap.fill(orthotrain.printable(label), 120, max_lines=3)
+def _legend(label: dict[str, Any]) -> str:
+    text = " ".join(f"{key}={'null' if x is None else _cell(key, x)}" for key, x in label.items())
+    return textwrap.fill(orthotrain.printable(text), 120, max_lines=3)
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
@@ -241,7 +261,7 @@ def _print_table(rows: list[Row]) -> None:
 
 
 def _print_groups(groups: list[Group]) -> None:
-    keys, loss = list(groups[0].settings), MEASURES[groups[0].measure][0]
+    keys, loss = list(groups[0].label), MEASURES[groups[0].measure][0]
     rows = []
     for group in groups:
         statuses = list(group.left_out.values())
@@ -253,7 +273,7 @@ def _print_groups(groups: list[Group]) -> None:
             "{:+.4f} to {:+.4f}".format(*group.interval) if group.interval else "-",
         ]
         verdict = group.verdict + _plain(f" (left out: {counts})") * bool(counts)
-        rows.append([*(_cell(key, group.settings[key]) for key in keys), *figures, verdict])
+        rows.append([*(_cell(key, group.label[key]) for key in keys), *figures, verdict])
     headings = [*map(_plain, keys), "runs", f"mean {loss}", "difference", "95% interval", "verdict"]
     orthotrain.print_table(headings, rows, words=len(keys))
 

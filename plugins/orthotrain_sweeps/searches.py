@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from orthotrain_sweeps.folders import read_record, write_record
+from orthotrain_sweeps.records import read_record, write_record
 
 SEARCH = "search.json"
 

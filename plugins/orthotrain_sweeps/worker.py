@@ -50,7 +50,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ProcessSetup:
     """What the jobs of one process have in common."""
 
     run_job: Callable[[Config, Path], float | None]
@@ -62,17 +62,19 @@ class Kind:
     is_quiet: bool  # the sweep's bar stands in for the jobs' own lines
 
 
-def serve(kind: Kind, first: Order, exchange: Callable[[list[News]], list[Order | None]]) -> None:
+def serve(
+    setup: ProcessSetup, first: Order, exchange: Callable[[list[News]], list[Order | None]]
+) -> None:
     """Run the orders that come, until None does."""
     orders, news = SimpleQueue[Order | None](), SimpleQueue[News]()
     threads = torch.get_num_threads()
     orders.put(first)
-    os.chdir(kind.directory)
+    os.chdir(setup.directory)
     sys.stdout, sys.stderr = (_Forwarded(name, news) for name in ("stdout", "stderr"))
     # A job restores these as it ends, which must change nothing for the jobs beside it.
     _log.setLevel(logging.INFO)
     _log.propagate = False
-    with caching_in(kind.cache_dir), deferring_signals():
+    with caching_in(setup.cache_dir), deferring_signals():
         threading.Thread(target=_relay, args=(exchange, orders, news), daemon=True).start()
         gc.freeze()  # so that collecting after each job takes no time
         while True:
@@ -82,11 +84,11 @@ def serve(kind: Kind, first: Order, exchange: Callable[[list[News]], list[Order 
                 continue
             if order is None:
                 return
-            if kind.takes_turns:
-                arguments = kind, order, news, threads
+            if setup.takes_turns:
+                arguments = setup, order, news, threads
                 threading.Thread(target=_run_in_turns, args=arguments, daemon=True).start()
             else:
-                news.put(_run(kind, order))
+                news.put(_run(setup, order))
 
 
 def _relay(
@@ -108,12 +110,12 @@ def _relay(
             orders.put(order)
 
 
-def _run(kind: Kind, order: Order) -> News:
+def _run(setup: ProcessSetup, order: Order) -> News:
     """A failure is a `mishap` if another job may have caused it, by a CUDA error or by its size."""
-    _here.number, _log.handlers = order.number, [_Muting()] if kind.is_quiet else []
+    _here.number, _log.handlers = order.number, [_Muting()] if setup.is_quiet else []
     outcome: Any
     try:
-        how, outcome = "end", kind.run_job(order.config, order.folder)
+        how, outcome = "end", setup.run_job(order.config, order.folder)
     except KeyboardInterrupt as stop:
         how, outcome = "end", Interrupted(str(stop), getattr(stop, "signal", signal.SIGINT))
     except BaseException as error:
@@ -129,30 +131,30 @@ def _run(kind: Kind, order: Order) -> News:
         getattr(stream, "end_line", str)()
     gc.collect()
     # glibc keeps freed memory, which would count in the next job's peak.
-    if kind.gpu is None and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if setup.gpu is None and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
     with suppress(RuntimeError):  # after a CUDA error every call fails
         torch.cuda.empty_cache()
     return order.number, how, outcome
 
 
-def _run_in_turns(kind: Kind, order: Order, news: SimpleQueue[News], threads: int) -> None:
+def _run_in_turns(setup: ProcessSetup, order: Order, news: SimpleQueue[News], threads: int) -> None:
     def on_first_step() -> None:
         news.put((order.number, "begun", None))
-        if kind.gpu is not None:  # the weights are drawn, and idle threads would spin
+        if setup.gpu is not None:  # the weights are drawn, and idle threads would spin
             torch.set_num_threads(min(threads, FEW_THREADS))
 
     with Turn(on_first_step) as turn:
         try:
             torch.set_num_threads(threads)
-            if kind.gpu is not None:
-                turn.stream = _streams(kind.gpu).pop()
+            if setup.gpu is not None:
+                turn.stream = _streams(setup.gpu).pop()
                 torch.cuda.set_stream(turn.stream)
         except RuntimeError as error:  # the GPU is too full even for a context
             outcome: News = order.number, "mishap", RunFailed(f"The job couldn't start: {error}")
         else:
             with taking_turns(turn):
-                outcome = _run(kind, order)
+                outcome = _run(setup, order)
     news.put(outcome)
 
 

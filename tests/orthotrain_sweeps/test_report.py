@@ -205,6 +205,17 @@ def test_rows_have_each_source_and_other_tokenizers_compare_in_bytes(tmp_path, c
     assert [row["val_loss/code"] for row in json.loads(capsys.readouterr().out)] == [4.0, 3.0]
 
 
+@pytest.mark.parametrize(("bits", "measure"), [(6.0, "val_loss"), (2.0, "val_bits_per_byte")])
+def test_sources_compare_in_bytes_if_their_tokens_differ(bits, measure, tmp_path, capsys):
+    figures = {"a": (1.0, 3.0), "b": (2.0, bits)}
+    runs = [
+        ({"init_from": name}, {"val_loss": loss, "val_bits_per_byte": in_bytes})
+        for name, (loss, in_bytes) in figures.items()
+    ]
+    write_runs(tmp_path, runs)
+    assert {group["measure"] for group in compared(tmp_path, capsys)} == {measure}
+
+
 @pytest.mark.parametrize(("step", "groups"), [(8, [["0", "1"], ["2", "3"]]), (4, None)])
 def test_branches_of_each_seeds_trunk_are_compared_as_seeds(step, groups, tmp_path, capsys):
     for number, (lr, seed) in enumerate([(0.1, 0), (0.1, 1), (0.2, 0), (0.2, 1)]):

@@ -11,6 +11,8 @@ import pytest
 import yaml
 
 import orthotrain
+from orthotrain.system.processes import Died
+from tests.data.chats import save_chat_tokenizer
 from tests.release.observing import RECORDED
 from tests.training.runs import (
     ROOT,
@@ -22,6 +24,7 @@ from tests.training.runs import (
     start_command,
     sweep,
     train,
+    write_corpus,
 )
 
 # These are quick to start.
@@ -152,6 +155,88 @@ def test_halving_prunes_the_worse_and_survivors_end_as_if_unbroken(tmp_path, cap
     sweep(folder, *halving, "optimizer.lr=1e-6,1e-5,1e-2,1e-3", "resume=auto")
     assert "1 of 4 jobs finished, 3 pruned" in capsys.readouterr().out
     assert before.items() < logs(folder).items()
+
+
+KILLED = Died("The job", -signal.SIGKILL)
+BRIEF = "trainer.steps=2", "trainer.preflight=false", "trainer.sample_tokens=0"
+RACE = "hydra/sweeper=halving", "hydra.sweeper.rungs=1", *BRIEF
+
+
+@pytest.mark.parametrize(
+    ("mishaps", "statuses", "remark"),
+    [
+        ([KILLED], ["finished", "pruned"], ""),
+        ([orthotrain.Interrupted("", signal.SIGTERM)], [None, "paused"], "has stopped at rung 1"),
+        ([KILLED, KILLED], ["failed", "finished"], "one of those might have won"),
+    ],
+)
+def test_halving_never_silently_loses_its_winner(
+    mishaps, statuses, remark, tmp_path, monkeypatch, capsys
+):
+    def run_apart(jobs, **_):
+        (job,) = jobs.values()
+        if left and job.args[1].name == "0":
+            raise left.pop()
+        return [job()]
+
+    def ends():
+        return [getattr(orthotrain.read_run(tmp_path / job), "status", None) for job in "01"]
+
+    left, folder = list(mishaps), tmp_path / ".." / tmp_path.name
+    race = *PLAIN, *RACE, "optimizer.lr=1e-2,1e-5"
+    monkeypatch.setattr("orthotrain_sweeps.jobs.run_apart", run_apart)
+    sweep(folder, *race, status=int(bool(remark)))
+    printed = "".join(capsys.readouterr())
+    assert ends() == statuses
+    assert "of 2 jobs finished" in printed
+    if remark:
+        assert remark in printed
+        sweep(folder, *race, "resume=auto")
+        assert ends() == ["finished", "finished" if "finished" in statuses else "pruned"]
+
+
+def test_halving_ranks_models_with_other_tokenizers_in_bytes(tmp_path):
+    corpus, words = write_corpus(tmp_path / "a.txt"), save_chat_tokenizer(tmp_path / "words")
+    sources = [
+        train(
+            tmp_path / name,
+            *PLAIN[:-1],
+            *BRIEF,
+            f"data.path={corpus}",
+            f"data.tokenizer={tokenizer}",
+        )
+        for name, tokenizer in [("a", "bytes"), ("b", words)]
+    ]
+    race = *RACE, PLAIN[-1], f"data.path={corpus}", f"init_from={sources[0]},{sources[1]}"
+    assert exit_status("train", "-m", *race, f"hydra.sweep.dir={tmp_path}/sweep") == 0
+    of_bytes, of_words = (result(tmp_path / "sweep" / job) for job in "01")
+    assert of_bytes["val_loss"] < of_words["val_loss"]
+    assert of_bytes["val_bits_per_byte"] > of_words["val_bits_per_byte"]
+    assert (of_bytes["status"], of_words["status"]) == ("pruned", "finished")
+
+
+def test_halving_refuses_to_rank_losses_on_different_data(tmp_path, capsys):
+    sweep(tmp_path, *RACE, "data.path=a.txt,b.txt", status=2)
+    assert "would validate on different data" in capsys.readouterr().err
+
+
+def test_a_report_calls_groups_by_what_was_swept(tmp_path, capsys):
+    def groups():
+        capsys.readouterr()
+        assert exit_status("report", tmp_path, "--compare", "--json") == 0
+        return json.loads(capsys.readouterr().out)
+
+    settings = *PLAIN, *BRIEF, "model.window=null"
+    sweep(tmp_path, *settings, "experiment=default,modern")
+    sweep(tmp_path, *settings, "experiment=modern,default", status=2)  # and must relabel nothing
+    assert [x["label"] for x in groups()] == [{"experiment": "default"}, {"experiment": "modern"}]
+    assert [x["settings"]["optimizer.name"] for x in groups()] == ["adamw", "muon"]
+    assert exit_status("report", tmp_path, "--compare") == 0
+    assert capsys.readouterr().out.split()[:2] == ["experiment", "runs"]
+
+    # As if the recipe had been edited between two sweeps.
+    shutil.copy(tmp_path / "0/job.json", tmp_path / "1")
+    assert all(x["label"] == x["settings"] for x in groups())
 
 
 @pytest.mark.slow
