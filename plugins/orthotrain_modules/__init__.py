@@ -1,11 +1,10 @@
-"""The gates of any `nn.Module`, and of another library's step. They load when they are used."""
+"""The gates of any `nn.Module`, and of another library's step. They load when they are used.
+
+Start at suite.py, which plans the checks. Each runs a copy of the model (copies.py) under some
+switches (switches.py), and compares it (comparisons.py) with the oracle (rounding.py).
+"""
 
 import orthotrain
-
-
-@orthotrain.hookimpl
-def orthotrain_api_version() -> int:
-    return 1
 
 
 @orthotrain.hookimpl

@@ -3,7 +3,8 @@
 from torch import nn
 
 from orthotrain.gates import Finding
-from orthotrain_modules.comparisons import LOST_GENERATOR, RANKS_DIFFER, BackwardMatchesForward
+from orthotrain_modules.comparisons import LOST_GENERATOR, RANKS_DIFFER
+from orthotrain_modules.invariants import BackwardMatchesForward
 from orthotrain_modules.rounding import RoundingOracle
 from orthotrain_modules.switches import (
     AUTOCAST,

@@ -161,10 +161,10 @@ class RoundingOracle:
         return max(got.epsilon, self.truth.epsilon, self.reader.epsilon)
 
     def target(self, got: Pass, pairs: int, *, rounding_only: bool = False) -> Target:
-        epsilon, larger = self._epsilon(got), self.imitation(got).magnified
+        epsilon, magnified = self._epsilon(got), self.imitation(got).magnified
         known = self._yardsticks.setdefault(epsilon, [])
         while len(known) < pairs:
-            known.append(self._yardstick(epsilon, larger, seed=len(known)))
+            known.append(self._yardstick(epsilon, magnified, seed=len(known)))
         truth = self.truth.observation
         yardstick = {name: max(one.get(name, 0.0) for one in known[:pairs]) for name in truth}
         terms = max((x.numel() for _, x in tensors_in(self.blueprint.batch)), default=1)
@@ -198,7 +198,7 @@ class RoundingOracle:
 
         return self._effects.get((mode, setting), run)
 
-    def _yardstick(self, epsilon: float, larger: int, seed: int) -> dict[str, float]:
+    def _yardstick(self, epsilon: float, magnified: int, seed: int) -> dict[str, float]:
         """Each tensor's error in one pair of passes with imitated rounding.
 
         It is empty if the rounding changed the model's random draws, since a bound must never be
@@ -207,7 +207,7 @@ class RoundingOracle:
         sides = []
         for sign in 1, -1:
             try:
-                seen, replay = self.run(size=sign * larger * NOISE_RANGE * epsilon, seed=seed)
+                seen, replay = self.run(size=sign * magnified * NOISE_RANGE * epsilon, seed=seed)
             except Refused as refusal:
                 message = f"no bound can be derived, since with imitated rounding {refusal}"
                 raise Declined(message) from refusal
@@ -218,7 +218,7 @@ class RoundingOracle:
         for name, want in self.truth.observation.items():
             if all(name in side and side[name].shape == want.shape for side in sides):
                 up, down = (difference(side[name], want) for side in sides)
-                error = rms(up - down) / (2 * larger) + rms(up + down) / 2
+                error = rms(up - down) / (2 * magnified) + rms(up + down) / 2
                 yardstick[name] = error if math.isfinite(error) else 0.0
         return yardstick
 

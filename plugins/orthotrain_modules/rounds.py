@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from orthotrain import CheckResult
 from orthotrain.gates import Combination, Finding, Planner, Settings
-from orthotrain_modules.comparisons import ModuleContext
+from orthotrain_modules.context import ModuleContext
 from orthotrain_modules.switches import AUTOCAST, IN_RANKS
 
 

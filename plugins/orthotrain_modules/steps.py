@@ -26,7 +26,7 @@ from orthotrain.gates import (
     plain_state,
     rewrite_call,
 )
-from orthotrain_modules.comparisons import ModuleContext
+from orthotrain_modules.context import ModuleContext
 from orthotrain_modules.copies import Refused, SwitchedModel
 from orthotrain_modules.subjects import Subject, Switch, refuse_unfit_model
 

@@ -117,9 +117,7 @@ def moved(subject: Subject, device: torch.device) -> Subject:
     batch, more = move((subject.batch, subject.more_batches))
     if collate := subject.collate:
         subject = dataclasses.replace(subject, collate=lambda samples: move(collate(samples)))
-    model = (
-        subject.model.to(device) if isinstance(subject.model, torch.nn.Module) else subject.model
-    )
+    model = subject.model.to(device) if isinstance(subject.model, nn.Module) else subject.model
     return dataclasses.replace(subject, model=model, batch=batch, more_batches=more)
 
 

@@ -38,17 +38,10 @@ from orthotrain.gates import (
 )
 from orthotrain_modules.batches import are_equal, sample_count
 from orthotrain_modules.causes import EVIDENT, known_cause
-from orthotrain_modules.comparisons import (
-    DRAWING_COLLATOR,
-    WEAKER_CHECK,
-    BackwardMatchesForward,
-    BatchEqualsSamples,
-    Conditions,
-    ModuleComparison,
-    ModuleContext,
-    TracedComparison,
-)
+from orthotrain_modules.comparisons import WEAKER_CHECK, ModuleComparison, TracedComparison
+from orthotrain_modules.context import DRAWING_COLLATOR, Conditions, ModuleContext
 from orthotrain_modules.copies import Refused, SwitchedModel, hosting
+from orthotrain_modules.invariants import BackwardMatchesForward, BatchEqualsSamples
 from orthotrain_modules.rounds import Rounds
 from orthotrain_modules.subjects import Loss, Subject, Switch, adapted, moved
 from orthotrain_modules.switches import (
@@ -71,7 +64,9 @@ UNCOMPILED = Note(
     "The gates' copies of a module lose its .compile(), so it was gated uncompiled. To gate it "
     "compiled, name the switch compile."
 )
-RELAID = "the batch differs from its samples, so no other layout of them can be compared with it"
+NO_OTHER_LAYOUT = (
+    "the batch differs from its samples, so no other layout of them can be compared with it"
+)
 ROWS_KEEP_PADDING = (
     "each row was taken for a sample, with any padding that it has. Pass samples= and collate= to "
     "check it"
@@ -158,9 +153,11 @@ class ModuleSuite(PassSuite):
         with plain_state(self.context.device):
             self.oracle = self.context.sound_oracle()
             selection.leave_out(_inapplicable(self.context, selection.built_in))
-            relaying = {x.name for x in selection.switches if x.batch} - {*selection.user_switches}
-            if relaying and not all_hold(self.context.batch_verdict.measures):
-                selection.leave_out(dict.fromkeys(sorted(relaying), RELAID), even_if_named=True)
+            layouts = {x.name for x in selection.switches if x.batch} - {*selection.user_switches}
+            if layouts and not all_hold(self.context.batch_verdict.measures):
+                selection.leave_out(
+                    dict.fromkeys(sorted(layouts), NO_OTHER_LAYOUT), even_if_named=True
+                )
 
         self.checks = []
         is_hand_written = self.oracle.truth.functions - {COMPILED} or self.oracle.reader.redrew

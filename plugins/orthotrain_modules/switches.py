@@ -68,13 +68,13 @@ class Selection:
 
         unwanted = self.built_in - set(subject.default_switches or axes)
         defaults = [name for name in axes if name not in unwanted]
+        varied = self.named if names is not None else defaults
         self.switches: list[Switch] = []
-        for name in self.named if names is not None else defaults:
+        for name in varied:
             if axes[name][0].slow and name not in self.named and gate.level != "full":
                 self.omitted.append((name, TOO_SLOW))
             else:
                 self.switches += axes[name]
-        varied = self.named if names is not None else defaults
         why = "it wasn't named" if names is not None else "it is varied here only when it is named"
         self.not_varied = {name: why for name in axes if name not in varied}
 
