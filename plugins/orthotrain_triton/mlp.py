@@ -11,7 +11,15 @@ from orthotrain_triton.hopper import MIN_WIDTH
 from orthotrain_triton.hopper.compilers import suits_gluon
 from orthotrain_triton.launching import suits_tma
 from orthotrain_triton.products import as_rows
-from orthotrain_triton.projection import Plan, against, multiply, narrow, prepare, through, unpack
+from orthotrain_triton.projection import (
+    Plan,
+    backward_with_x,
+    backward_without_x,
+    multiply,
+    prepare,
+    thin_of,
+    unpack,
+)
 
 
 @custom_op("orthotrain_triton::activation")
@@ -45,7 +53,7 @@ def _forward_on_hopper(
     from orthotrain_triton.hopper.mlp import project_and_activate
 
     projected, hidden = project_and_activate(x, gate_up, thin, b, activation)
-    down_thin = narrow(hidden, down_a)
+    down_thin = thin_of(hidden, down_a)
     y = multiply(hidden, down, down_thin, down_b)
     return y, projected, x.new_empty(0) if down_thin is None else down_thin
 
@@ -110,7 +118,7 @@ class _Mlp(torch.autograd.Function):
         ctx.activation, ctx.up_plan, ctx.down_plan = activation, up_plan, down_plan
         gate_up, a, b = prepare(parts[:3], up_plan, x.dtype)
         down, down_a, down_b = prepare(parts[3:], down_plan, x.dtype)
-        thin = narrow(x, a)
+        thin = thin_of(x, a)
         y: Tensor
         gated = activation != "relu2"
         served = gated or (a is None and down_a is None and x.dtype == torch.bfloat16)
@@ -126,7 +134,7 @@ class _Mlp(torch.autograd.Function):
         else:
             inner = multiply(x, gate_up, thin, b)
             hidden = _activate(inner, down.shape[1], activation)
-            down_thin = narrow(hidden, down_a)
+            down_thin = thin_of(hidden, down_a)
             y = multiply(hidden, down, down_thin, down_b)
         kept = x if up_plan.needs_input else None
         ctx.save_for_backward(kept, inner, thin, down_thin, gate_up, a, b, down, down_a, down_b)
@@ -140,14 +148,16 @@ class _Mlp(torch.autograd.Function):
             hidden, d_thin, d_down_b = inner, None, None
             d_projected = _relu2_backward(dy, parts[3], hidden)
         else:
-            d_hidden, d_thin, d_down_b = through(dy, tuple(parts[3:]), down_thin, down_plan)
+            d_hidden, d_thin, d_down_b = backward_without_x(
+                dy, tuple(parts[3:]), down_thin, down_plan
+            )
             d_projected, hidden = _differentiate(
                 d_hidden, inner, ctx.activation, down_plan.needs_input
             )
             del d_hidden
-        d_down = against(dy, d_thin, hidden, down_plan)
-        dx, d_thin, d_b = through(d_projected, tuple(parts[:3]), thin, up_plan, wanted)
-        d_gate_up = against(d_projected, d_thin, x, up_plan)
+        d_down = backward_with_x(dy, d_thin, hidden, down_plan)
+        dx, d_thin, d_b = backward_without_x(d_projected, tuple(parts[:3]), thin, up_plan, wanted)
+        d_gate_up = backward_with_x(d_projected, d_thin, x, up_plan)
         return dx, None, None, None, *d_gate_up, d_b, *d_down, d_down_b
 
 

@@ -147,25 +147,25 @@ def _backward_kernel(
         tl.store(mine + WEIGHT * WIDTH, tl.sum(d_bias, 0, keep_dims=True), column < WIDTH)
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     rows: int  # in a tile
     warps: int
     stages: int = 1
     programs_per_multiprocessor: int = 1
 
 
-def forward_plan(block: int) -> Plan:
-    return Plan(max(1, 512 // block), min(32, max(1, block // 512)))
+def _forward_tiling(block: int) -> Tiling:
+    return Tiling(max(1, 512 // block), min(32, max(1, block // 512)))
 
 
-def backward_plan(block: int, itemsize: int, shared: int) -> Plan:
+def _backward_tiling(block: int, itemsize: int, shared: int) -> Tiling:
     stages = 3 if block * itemsize <= 8192 else 1  # each stage holds a tile in shared memory
     if block <= 1024:  # one warp holds a whole row, so its sums need no barrier
-        return Plan(min(8, 1024 // block), 1, stages, 8)
+        return Tiling(min(8, 1024 // block), 1, stages, 8)
     rows = 2 if block * itemsize <= 8192 else 1
     if block * itemsize == 8192 and shared < 128 * 1024:  # three stages take up to 100 KiB
         stages = 2
-    return Plan(rows, min(32, block // 256), stages, max(1, 4096 // block))
+    return Tiling(rows, min(32, block // 256), stages, max(1, 4096 // block))
 
 
 def forward(
@@ -182,16 +182,16 @@ def forward(
     """The norm's input, which is after the dropout and residual add, and its output."""
     width, rows = x.shape[-1], x.shape[:-1].numel()
     block = max(8, next_power_of_2(width))
-    plan = forward_plan(block)
+    tiling = _forward_tiling(block)
     summed, y = None if residual is None else x.new_empty(x.shape), x.new_empty(x.shape)
     launch(
         _forward_kernel,
-        (cdiv(rows, plan.rows),),
+        (cdiv(rows, tiling.rows),),
         x,
         *_dense(x, residual, weight, bias),
         *(summed, y, key, site, drop_threshold(p), keep_scale(p), eps),
-        *(rows, x.shape[1:-1].numel(), width, block, plan.rows),
-        num_warps=plan.warps,
+        *(rows, x.shape[1:-1].numel(), width, block, tiling.rows),
+        num_warps=tiling.warps,
     )
     return x if summed is None else summed, y
 
@@ -213,7 +213,7 @@ def backward(
     The second is empty without a key. The third is the shares that `vector_gradients` takes.
     """
     width, rows = x.shape[-1], x.shape[:-1].numel()
-    (block, plan), partial_sums = _backward_tiling(x), _empty_shares(x, sum(wanted))
+    (block, tiling), partial_sums = _block_and_tiling(x), _empty_shares(x, sum(wanted))
     dx, d_branch = x.new_empty(x.shape), x.new_empty(0 if key is None else x.shape)
     launch(
         _backward_kernel,
@@ -222,21 +222,22 @@ def backward(
         *_dense(dy, d_summed, x, weight),
         *(dx, None if key is None else d_branch, partial_sums),
         *(key, site, drop_threshold(p), keep_scale(p), eps, rows, x.shape[1:-1].numel()),
-        *(*map(int, wanted), width, block, plan.rows, plan.stages),
-        num_warps=plan.warps,
+        *(*map(int, wanted), width, block, tiling.rows, tiling.stages),
+        num_warps=tiling.warps,
     )
     return dx, d_branch, partial_sums
 
 
-def _backward_tiling(x: Tensor) -> tuple[int, Plan]:
+def _block_and_tiling(x: Tensor) -> tuple[int, Tiling]:
+    """For backward."""
     block = max(8, next_power_of_2(int(x.shape[-1])))
-    return block, backward_plan(block, x.itemsize, shared_memory(x.device))
+    return block, _backward_tiling(block, x.itemsize, shared_memory(x.device))
 
 
 def _empty_shares(x: Tensor, vectors: int) -> Tensor:
-    plan, rows = _backward_tiling(x)[1], math.prod(x.shape[:-1])
-    most = plan.programs_per_multiprocessor * multiprocessors(x.device)
-    programs = min(most, cdiv(rows, plan.rows))
+    tiling, rows = _block_and_tiling(x)[1], math.prod(x.shape[:-1])
+    most = tiling.programs_per_multiprocessor * multiprocessors(x.device)
+    programs = min(most, cdiv(rows, tiling.rows))
     return x.new_empty((programs, vectors, x.shape[-1]), dtype=torch.float32)
 
 

@@ -57,7 +57,7 @@ def prepare(parts: Parts, plan: Plan, dtype: torch.dtype) -> Parts:
     return cast_weight(base, dtype), a, b
 
 
-def narrow(x: Tensor, a: Tensor | None) -> Tensor | None:
+def thin_of(x: Tensor, a: Tensor | None) -> Tensor | None:
     """x aᵀ, which everything here calls `thin`."""
     return None if a is None else functional.linear(x, a)
 
@@ -116,10 +116,10 @@ def _(x: Tensor, base: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], base.shape[0]))
 
 
-def through(
+def backward_without_x(
     dy: Tensor, prepared: Parts, thin: Tensor | None, plan: Plan, wanted: bool = True
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The half of backward that doesn't need x: the gradients of x if `wanted`, `thin` and b."""
+    """The gradients of x, if that is `wanted`, and of `thin` and b."""
     base, a, b = prepared
     if a is None:
         return multiply(dy, base.T, None, None) if wanted else None, None, None
@@ -128,10 +128,10 @@ def through(
     return dx, d_thin, None if plan.dtypes[2] is None else d_b
 
 
-def against(
+def backward_with_x(
     dy: Tensor, d_thin: Tensor | None, x: Tensor | None, plan: Plan
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The other half: the gradients of the base and of a."""
+    """The gradients of the base and of a."""
     each = zip((dy, d_thin), plan.dtypes, plan.leaves, strict=False)
     d_base, d_a = (
         None if dtype is None or x is None or g is None else weight_gradient(g, x, dtype, leaf)
@@ -146,7 +146,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor | None, base: Tensor, a: Any, b: Any, plan: Plan
     ) -> Tensor:
         base, a, b = prepare((base, a, b), plan, x.dtype)
-        ctx.plan, thin = plan, narrow(x, a)
+        ctx.plan, thin = plan, thin_of(x, a)
         ctx.save_for_backward(x if plan.needs_input else None, thin, base, a, b)
         y = multiply(x, base, thin, b, None if bias is None else bias.to(x.dtype))
         return y.detach()  # not a view, since a model couldn't write to one in place
@@ -154,9 +154,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, thin, base, a, b = ctx.saved_tensors
-        dx, d_thin, d_b = through(dy, (base, a, b), thin, ctx.plan, ctx.needs_input_grad[0])
+        dx, d_thin, d_b = backward_without_x(
+            dy, (base, a, b), thin, ctx.plan, ctx.needs_input_grad[0]
+        )
         d_bias = as_rows(dy).sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        return dx, d_bias, *against(dy, d_thin, x, ctx.plan), d_b, None
+        return dx, d_bias, *backward_with_x(dy, d_thin, x, ctx.plan), d_b, None
 
 
 def linear(x: Tensor, weight: Tensor | LowRankSum, bias: Tensor | None = None) -> Tensor:

@@ -11,7 +11,15 @@ from torch import Tensor
 from orthotrain import LowRankSum, custom_op
 from orthotrain_triton import qk_norm
 from orthotrain_triton.products import as_leaf
-from orthotrain_triton.projection import Plan, against, multiply, narrow, prepare, through, unpack
+from orthotrain_triton.projection import (
+    Plan,
+    backward_with_x,
+    backward_without_x,
+    multiply,
+    prepare,
+    thin_of,
+    unpack,
+)
 from orthotrain_triton.qk_norm import split
 from orthotrain_triton.rope import turn
 
@@ -72,7 +80,7 @@ class _QkvRope(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.plan, ctx.eps, ctx.norms = plan, eps, [as_leaf(q_norm), as_leaf(k_norm)]
         weight, a, b = prepare((weight, a, b), plan, x.dtype)
-        thin, bias = narrow(x, a), None if bias is None else bias.to(x.dtype)
+        thin, bias = thin_of(x, a), None if bias is None else bias.to(x.dtype)
         saved = x if plan.needs_input else None, thin, weight, a, b, cos, sin
         if q_norm is None:
             ctx.save_for_backward(*saved)
@@ -96,8 +104,8 @@ class _QkvRope(torch.autograd.Function):
         else:
             d_packed, d_q_norm, d_k_norm = pack(dq, dk, dv, cos, sin, -1.0), None, None
         d_bias = d_packed.sum((0, 1), dtype=torch.float32) if for_bias else None
-        dx, d_thin, d_b = through(d_packed, (weight, a, b), thin, ctx.plan, for_x)
-        d_weight, d_a = against(d_packed, d_thin, x, ctx.plan)
+        dx, d_thin, d_b = backward_without_x(d_packed, (weight, a, b), thin, ctx.plan, for_x)
+        d_weight, d_a = backward_with_x(d_packed, d_thin, x, ctx.plan)
         return dx, d_weight, d_a, d_b, d_bias, d_q_norm, d_k_norm, *[None] * 6
 
 

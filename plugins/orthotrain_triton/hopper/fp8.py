@@ -3,6 +3,9 @@
 In FP8, tensor cores add with only about 14 bits and drop the rest, so that a sum of 8,192 positive
 terms comes out 13% short. Here they sum at most 512 terms at a time, which loses 0.6%. Those
 *runs* are added up in the held tile, which is free once the first run has stored its last part.
+
+That tile is in bf16, so each run adds a rounding. Terms that cancel lose less that way than FP8's
+operands do. Terms of one sign lose more than the gates allow from a depth of about 16,384 on.
 """
 
 import triton.experimental.gluon.language as gl

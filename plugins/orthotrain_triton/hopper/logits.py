@@ -26,7 +26,7 @@ def multiply(
     vocabulary: int,
     *for_powers: Tensor | float | None,
 ) -> None:
-    """The arguments are those of `_multiply` there."""
+    """The arguments are those of `_multiply` in loss.py."""
     others = products.in_parts(out), count, *for_powers, vocabulary
     products.multiply(_kernel, hidden, weight[None], *others)
 

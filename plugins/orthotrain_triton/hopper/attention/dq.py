@@ -1,4 +1,4 @@
-"""How the tasks of a head add up dq, always in the same order.
+"""How the tasks of backward.py add up a head's dq, always in the same order.
 
 Each task has a share of the dq of every tile of queries that sees its keys. The tasks that share a
 tile are consecutive, and add to its fp32 sum in the order of their keys. The first stores its

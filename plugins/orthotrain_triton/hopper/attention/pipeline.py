@@ -1,4 +1,4 @@
-"""What the two Hopper kernels share: one warp loads tiles, and two warp groups compute.
+"""What attention's two Hopper kernels share: one warp loads tiles, and two warp groups compute.
 
 A program lasts for the whole launch, and draws tickets from a counter. A ticket names 128 tokens of
 one head, 64 for each warp group. The tiles of those tokens are *held* in shared memory, while the
