@@ -117,7 +117,7 @@ FIRST = {
 }
 
 
-class Trial:
+class Sandbox:
     """An environment, and a working folder that is outside the checkout."""
 
     def __init__(self, python: Path, folder: Path) -> None:
@@ -183,13 +183,13 @@ def write_inputs(folder: Path) -> None:
     (folder / "tasks/sums.yaml").write_text(json.dumps(task | rows))
 
 
-def make_source(trial: Trial, kind: str) -> str:
+def make_source(sandbox: Sandbox, kind: str) -> str:
     """The URL of a clone of the last commit, or of a wheel that is built from one."""
-    clone = trial.folder.parent / "clone"
+    clone = sandbox.folder.parent / "clone"
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
     if kind == "git":
         return f"git+{clone.as_uri()}"
-    trial.run(shlex.join(["pip", "wheel", "--no-deps", "-w", str(clone.parent), str(clone)]))
+    sandbox.run(shlex.join(["pip", "wheel", "--no-deps", "-w", str(clone.parent), str(clone)]))
     shutil.rmtree(clone)  # so that nothing can come from there
     return next(clone.parent.glob("*.whl")).as_uri()
 
@@ -202,10 +202,10 @@ def lowest_versions(extra: str | None) -> list[str]:
     return [f"{name}=={version}" for name, version in bounds.items()]
 
 
-def check_tensorboard(trial: Trial) -> None:
+def check_tensorboard(sandbox: Sandbox) -> None:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    job = trial.start(f"tensorboard --logdir runs --host 127.0.0.1 --port {port}")
+    job = sandbox.start(f"tensorboard --logdir runs --host 127.0.0.1 --port {port}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def shows_the_loss() -> bool:
@@ -219,25 +219,25 @@ def check_tensorboard(trial: Trial) -> None:
         job.kill()
 
 
-def check_core(trial: Trial, source: str, pins: list[str]) -> None:
-    trial.run(shlex.join(["pip", "install", f"orthotrain @ {source}", *pins]))
-    trial.run_all(WITHOUT_EXTRAS)
-    check_tensorboard(trial)
+def check_core(sandbox: Sandbox, source: str, pins: list[str]) -> None:
+    sandbox.run(shlex.join(["pip", "install", f"orthotrain @ {source}", *pins]))
+    sandbox.run_all(WITHOUT_EXTRAS)
+    check_tensorboard(sandbox)
 
 
-def check_extra(trial: Trial, source: str, extra: str, pins: list[str]) -> None:
+def check_extra(sandbox: Sandbox, source: str, extra: str, pins: list[str]) -> None:
     whole = shlex.join(["pip", "install", f"orthotrain[{extra}] @ {source}"])
-    (advice,) = {trial.advice(command) for command in WITH_EXTRA[extra]} or {whole}
-    before = trial.packages()
+    (advice,) = {sandbox.advice(command) for command in WITH_EXTRA[extra]} or {whole}
+    before = sandbox.packages()
     try:
-        trial.run(f"{advice} {shlex.join(pins)}")
-        added = trial.packages()
-        trial.run(whole)
-        expect(trial.packages() == added, f"`{advice}` doesn't add all of the {extra} extra")
-        trial.run_all(FIRST.get(extra, []) + WITH_EXTRA[extra])
+        sandbox.run(f"{advice} {shlex.join(pins)}")
+        added = sandbox.packages()
+        sandbox.run(whole)
+        expect(sandbox.packages() == added, f"`{advice}` doesn't add all of the {extra} extra")
+        sandbox.run_all(FIRST.get(extra, []) + WITH_EXTRA[extra])
     finally:
-        if new := trial.packages().keys() - before.keys():
-            trial.run(shlex.join(["pip", "uninstall", "--yes", *new]))
+        if new := sandbox.packages().keys() - before.keys():
+            sandbox.run(shlex.join(["pip", "uninstall", "--yes", *new]))
 
 
 def main() -> None:
@@ -252,23 +252,23 @@ def main() -> None:
 
     folder, failures = Path(tempfile.mkdtemp(prefix="orthotrain-install-")), 0
     (folder / "work").mkdir()
-    trial = Trial(arguments.python.absolute(), folder / "work")
-    if "orthotrain" in trial.packages():
+    sandbox = Sandbox(arguments.python.absolute(), folder / "work")
+    if "orthotrain" in sandbox.packages():
         parser.error("that environment has orthotrain already. Name a new one")
-    write_inputs(trial.folder)
-    source = make_source(trial, arguments.source)
+    write_inputs(sandbox.folder)
+    source = make_source(sandbox, arguments.source)
     for extra in None, *arguments.extras:
         pins = lowest_versions(extra) if arguments.lowest else []
         try:
             if extra:
-                check_extra(trial, source, extra, pins)
+                check_extra(sandbox, source, extra, pins)
             else:
-                check_core(trial, source, pins)
+                check_core(sandbox, source, pins)
             print(f"pass  {extra or 'no extras'} {' '.join(pins)}", flush=True)
         except CheckFailed as failure:
             failures += 1
             print(f"FAIL  {extra or 'no extras'}: {failure}", flush=True)
-    python, torch = trial.run("python --version").strip(), trial.packages().get("torch")
+    python, torch = sandbox.run("python --version").strip(), sandbox.packages().get("torch")
     print(f"{python}, torch {torch}, from {arguments.source}: {failures} failures.")
     if failures:
         sys.exit(1)

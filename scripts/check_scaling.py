@@ -14,8 +14,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,7 +28,6 @@ from orthotrain import Session, load_config
 from orthotrain.system.processes import run_apart
 from orthotrain.system.world import local_group, run_ranks
 
-Quiet = Callable[[], AbstractContextManager[object]]  # keeps other work off the card meanwhile
 GB = 1e9
 LARGE = "model.layers=24 model.width=896 model.heads=14 model.mlp_width=2432 trainer.device=cpu"
 LARGE += " model.sequence_length=8 trainer.batch_size=4 optimizer.lr=1e-5"
@@ -82,7 +79,7 @@ def seconds_per_step(session: Session, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def overhead(settings: list[str], quiet: Quiet = nullcontext) -> None:
+def overhead(settings: list[str]) -> None:
     shape = "model=125m", "model.vocab_size=50304", *settings
     sessions = {"plain": Session(load_config(*shape))}
     with (
@@ -94,8 +91,7 @@ def overhead(settings: list[str], quiet: Quiet = nullcontext) -> None:
         for name, session in sessions.items():
             loss = [session.step() for _ in range(16)][-1]["train/loss"]
             print(f"{name}: loss {loss:.5f} at step 16, graph {session.run.result.cuda_graphs}")
-        with quiet():
-            turns = [[seconds_per_step(x, 8) for x in sessions.values()] for _ in range(4)]
+        turns = [[seconds_per_step(x, 8) for x in sessions.values()] for _ in range(4)]
         plain, ddp, fsdp = map(statistics.median, zip(*turns, strict=True))
         print(
             f"plain {1e3 * plain:.2f} ms, DDP {ddp / plain - 1:+.1%}, FSDP {fsdp / plain - 1:+.1%}"
@@ -123,7 +119,7 @@ class Exchange:
             output_tensor.copy_(input_tensor[: len(output_tensor)])
 
 
-def rank(settings: list[str], quiet: Quiet = nullcontext) -> None:
+def rank(settings: list[str]) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     os.environ["LOCAL_WORLD_SIZE"] = str(RANKS)
@@ -141,8 +137,7 @@ def rank(settings: list[str], quiet: Quiet = nullcontext) -> None:
     print(f"Step 1 has the gradient norm {session.step()['train/grad_norm']:.3g}.")
     each_step = dict(sent)
     seconds_per_step(session, 3)
-    with quiet():
-        seconds = seconds_per_step(session, 5)
+    seconds = seconds_per_step(session, 5)
     tokens = session.config.trainer.batch_size * session.config.model.sequence_length
     on_links = sum(each_step.values()) / LINK_BYTES_PER_SECOND
     card, reserved = torch.cuda.max_memory_allocated() / GB, torch.cuda.max_memory_reserved() / GB

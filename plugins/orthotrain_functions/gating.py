@@ -10,7 +10,16 @@ from typing import Any
 
 import torch
 
-from orthotrain import Call, Config, Declined, Inputs, Measure, TrainerConfig, require
+from orthotrain import (
+    COARSE_EPSILONS,
+    Call,
+    Config,
+    Declined,
+    Inputs,
+    Measure,
+    TrainerConfig,
+    require,
+)
 from orthotrain.gates import (
     CheckResult,
     Conformance,
@@ -57,7 +66,7 @@ class Kernel:
         require(bool(fits), "make", self.make, "a function, or a list of them")
         fits = isinstance(self.writes, tuple | list)
         require(fits, "writes", self.writes, 'a tuple of names or positions, such as ("out",)')
-        known = self.computes_in in (None, "tf32", "bf16", "fp8")
+        known = self.computes_in in (None, *COARSE_EPSILONS)
         require(known, "computes_in", self.computes_in, "tf32, bf16 or fp8")
 
     @property

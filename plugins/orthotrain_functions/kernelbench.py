@@ -27,10 +27,9 @@ def subject(name: str, seed: int) -> Isolated:
             ":bf16 or :fp8 for the coarsest type that the solution may compute in."
         )
     problem, solution = (Path(part).absolute() for part in parts[:2])
-    for path in (
-        path for path in (problem, solution) if not (path.is_file() and path.suffix == ".py")
-    ):
-        raise UsageError(f"subject={name} names {path}, which is not a Python file.")
+    for path in problem, solution:
+        if not (path.is_file() and path.suffix == ".py"):
+            raise UsageError(f"subject={name} names {path}, which is not a Python file.")
     return Isolated(partial(load, problem, solution, seed, *parts[2:]))
 
 

@@ -180,22 +180,15 @@ class PreparedKernel:
         for write in (x for x, spellings in self.function.writes.items() if not spellings & passed):
             raise UsageError(f"writes has {write!r}, which is not an argument of the call.")
         wide = call.map(lambda x: leaf(x, x.double()) if is_wide_float(x) else x)
+        compared = self.function.compared = self.reference.compared
         try:
             _, before = self.reference.changes(wide, lambda *args, **kwargs: None)
             _, after = in_float64(self.reference.changes)(wide.map(leaf), operator.call)
             for key in after:
-                shared = key in self.function.writes or (
-                    key in self.function.buffers and is_wide_float(after[key])
-                )
-                if (
-                    shared
-                    and key not in self.reference.compared
-                    and not _same(before[key], after[key])
-                ):
-                    self.reference.compared = self.function.compared = [
-                        *self.reference.compared,
-                        key,
-                    ]
+                is_buffer = key in self.function.buffers and is_wide_float(after[key])
+                is_new = (is_buffer or key in self.function.writes) and key not in compared
+                if is_new and not _same(before[key], after[key]):
+                    compared.append(key)
             first, again = (forward(in_float64(self.reference), wide.map(leaf)) for _ in range(2))
         except Exception as error:
             raise UsageError(

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import textwrap
 import time
 import zlib
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from orthotrain import Listener, Run
+from orthotrain_tensorboard.text import code_block, encodable
 
 
 class EventWriter(Listener):
@@ -61,7 +61,7 @@ class EventWriter(Listener):
             self._add(run, summary.scalar("val/bits_per_byte", bits))
         losses = run.result.source_val_losses
         self._add(
-            run, *(summary.scalar(_encodable(f"val/loss/{name}"), x) for name, x in losses.items())
+            run, *(summary.scalar(encodable(f"val/loss/{name}"), x) for name, x in losses.items())
         )
         for name, parameter in run.model.named_parameters() if self.histograms else ():
             values = getattr(parameter, "to_local", parameter.detach)()  # under FSDP, one shard
@@ -100,8 +100,7 @@ def _trunk_events(run: Run) -> list[Event]:
 
 
 def _text(tag: str, text: str) -> Summary:
-    """As a code block, since TensorBoard reads text as Markdown."""
-    return summary.text(tag, textwrap.indent(text, "    ", lambda line: True))
+    return summary.text(tag, code_block(text))
 
 
 def _hparams_row(run: Run) -> Summary:
@@ -114,7 +113,7 @@ def _hparams_row(run: Run) -> Summary:
     # The name's column is narrow, so start with what differs: a job's number or a run's time.
     short = re.sub(r"^(\w+-\d{8})-(\d{6}-\d{6})$", r"\2 \1", run.folder.name)
     short = short.rjust(6) if short.isdecimal() else short  # so that job 10 sorts after job 9
-    name = _encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
+    name = encodable(f"{short} {run.folder.parent.name} {zlib.crc32(bytes(run.folder)):08x}")
     # TensorBoard can neither sort nor filter a column that mixes types, as "null" and 16 would.
     row: dict[str, float | str] = {}
     for key, value in values.items():
@@ -141,9 +140,4 @@ def _as_text(value: object) -> str:
     if type(value) in (int, float):
         whole, point, fraction = f"{Decimal(repr(value)):f}".partition(".")
         return f"{whole:>20}{point}{fraction}"
-    return "null" if value is None else _encodable(str(value))
-
-
-def _encodable(text: str) -> str:
-    """A path from another locale can hold bytes that are not UTF-8."""
-    return text.encode(errors="replace").decode()
+    return "null" if value is None else encodable(str(value))

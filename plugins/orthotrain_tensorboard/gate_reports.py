@@ -1,6 +1,5 @@
 """Writes a gate's report into its folder, as pictures and as events."""
 
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from orthotrain_tensorboard.pictures import (
     failures,
     verdict,
 )
+from orthotrain_tensorboard.text import code_block
 
 
 def write_report(report: GateReport, folder: Path) -> None:
@@ -41,8 +41,6 @@ def _delete_earlier_report(folder: Path) -> None:
 
 
 def _text(report: GateReport) -> str:
-    """The report's text as a code block, since TensorBoard reads text as Markdown."""
     failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
     parts = verdict(report), report.summary, report.explain(), failed
-    text = "\n\n".join(filter(None, parts)).encode(errors="replace").decode()
-    return textwrap.indent(text, "    ", lambda line: True)
+    return code_block("\n\n".join(filter(None, parts)))
