@@ -62,6 +62,15 @@ def test_products_that_fill_the_card(gate):
     gate("linear", "plain-wide*")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [8192, 65536])
+def test_a_deep_sum_of_one_sign_does_not_drift(linear, depth):
+    """FP8 holds both values exactly, so all the error is the sum's."""
+    x = torch.full((8192, depth), 1.5, device="cuda", dtype=torch.bfloat16)
+    y = linear(x, torch.full((2048, depth), 1.25, device="cuda")).float()
+    torch.testing.assert_close(y, torch.full_like(y, 1.875 * depth), rtol=0.02, atol=0)
+
+
 def test_auto_never_takes_it(registry, device, draw):
     ops = orthotrain.bind(device=device, dtype=draw.dtype, registry=registry)
     assert "fp8" not in ops.names.values()

@@ -17,6 +17,7 @@ from orthotrain_triton.projection import Plan, fills_the_card, unpack
 from orthotrain_triton.qkv_rope import pack
 
 ALIGNMENT = 16  # cuBLAS takes only sizes that are multiples of this
+MOST_DEPTH = 8192  # for Hopper's own product, which adds up its runs in bf16
 
 
 # Selective recompute keeps this op's result, because its name has "projection" in it.
@@ -35,7 +36,8 @@ def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torc
 def _run_on_hopper(a: Tensor, b: Tensor, dtype: torch.dtype) -> int:
     """The steps in a run of Hopper's own product, or 0 if that doesn't suit these matrices."""
     run = next((steps for steps in (4, 3) if a.shape[1] % (steps * 2 * TILE_DEPTH) == 0), 0)
-    suits = run and dtype == torch.bfloat16 and fills_the_card(a, len(b))
+    suits = run and a.shape[1] <= MOST_DEPTH and dtype == torch.bfloat16
+    suits = suits and fills_the_card(a, len(b))
     return run if suits and suits_gluon("fp8", a.view(dtype), b.view(dtype)) else 0
 
 

@@ -5,7 +5,8 @@ terms comes out 13% short. Here they sum at most 512 terms at a time, which lose
 *runs* are added up in the held tile, which is free once the first run has stored its last part.
 
 That tile is in bf16, so each run adds a rounding. Terms that cancel lose less that way than FP8's
-operands do. Terms of one sign lose more than the gates allow from a depth of about 16,384 on.
+operands do. Terms of one sign would lose more than the gates allow from a depth of about 16,384 on,
+so deep products go to cuBLAS.
 """
 
 import triton.experimental.gluon.language as gl
