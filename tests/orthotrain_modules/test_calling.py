@@ -6,6 +6,7 @@ import json
 import random
 import runpy
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -203,7 +204,9 @@ def test_a_plugin_adds_and_replaces_switches_and_adapts_a_subject():
     assert report.advice.endswith(": autocast=mine micro_batches=true")
 
 
-def test_workers_give_the_results_of_this_process():
+def test_workers_give_the_results_of_this_process(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as in a worker, since the count decides the rounding
     subject = seeded(planted.slightly_wrong)
     here, there = (gate_model(subject, workers=count) for count in (0, 1))
     assert [x.detail for x in there.results] == [x.detail for x in here.results]
