@@ -41,6 +41,6 @@ def _delete_earlier_report(folder: Path) -> None:
 
 
 def _text(report: GateReport) -> str:
-    failed = "\n".join(f"{one.check.name}\n  {one.detail}" for one in failures(report))
+    failed = "\n".join(f"{one.check.printed_name}\n  {one.detail}" for one in failures(report))
     parts = verdict(report), report.summary, report.explain(), failed
     return code_block("\n\n".join(filter(None, parts)))

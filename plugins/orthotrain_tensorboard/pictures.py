@@ -46,7 +46,7 @@ def _entries(report: GateReport) -> Iterator[tuple[str, Any]]:
     for result in failures(report):
         ratio = result.ratio
         size = f"{_ratio_text(ratio)}x bound" if ratio < math.inf else result.detail[:70]
-        yield f"{result.check.name}: {size}", "black"
+        yield f"{result.check.printed_name}: {size}", "black"
     if not report.failed:
         layers = defaultdict(list)
         for result in (x for x in report.results if x.status == "passed"):
@@ -102,7 +102,7 @@ def _colour(ratio: float) -> tuple[int, ...]:
 
 def _label(result: CheckResult) -> str:
     """A row's label: the check's name without its layer."""
-    return result.check.name.partition("/")[2][:140]
+    return result.check.printed_name.partition("/")[2][:140]
 
 
 def _columns(rows: list[CheckResult]) -> list[str]:
