@@ -3,11 +3,14 @@
 The maths, the first values and the names of the targets are PEFT's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from orthotrain import AdapterConfig, Attention, Block, LowRankSum, Ops, UsageError
 
@@ -42,29 +45,80 @@ class Adapter(nn.Module):
         base = weight.T if self.is_transposed else weight
         return LowRankSum(base, self.a, self.b, self.spans, self.scale)
 
+    def added_to(self, weight: Tensor) -> Tensor:
+        """In fp32 or wider."""
+        with torch.autocast(weight.device.type, enabled=False):
+            summed: Tensor = self(weight).summed()
+        return summed.T if self.is_transposed else summed
 
-class AdaptedLinear(nn.Linear):
-    """What a plain `nn.Linear` becomes, so that one op does both of its products."""
+
+class _Passes:
+    """Knows whether a model is computing, from hooks on the modules that hold its projections."""
+
+    def __init__(self) -> None:
+        self._outermost: nn.Module | None = None
+
+    def watch(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self._enter)
+        module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, module: nn.Module, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self._outermost is None:
+            self._outermost = module
+
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        if not torch.compiler.is_compiling() and self._outermost is module:
+            self._outermost = None
+
+    @property
+    def is_under_way(self) -> bool:
+        """Backward counts too, since it may recompute a forward without calling its hooks."""
+        if torch.compiler.is_compiling() or self._outermost is not None:
+            return True
+        return torch._C._current_graph_task_id() != -1
+
+
+class _Adapted(nn.Module):
+    """Mixed into the class of a module that has an adapter.
+
+    A model may compute with `weight` and never call the module, as Mamba does with its `dt_proj`.
+    So during a pass, that includes the adapter. At any other time it is the frozen parameter.
+    """
 
     weight_adapter: Adapter
+    passes: _Passes
+
+    @property
+    def weight(self) -> Any:
+        frozen: Any = self._parameters["weight"]
+        if not self.passes.is_under_way:
+            return frozen
+        return self.weight_adapter.added_to(frozen).to(frozen.dtype)
+
+
+class _AdaptedProduct(_Adapted):
+    """For a module that computes just x Wᵀ + bias. It keeps the term apart from the weight."""
+
+    bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        adapter = self.weight_adapter
-        device = input.device.type
-        x = (
-            input.to(torch.get_autocast_dtype(device))
-            if torch.is_autocast_enabled(device)
-            else input
-        )
-        y: Tensor = adapter.ops.linear(x, adapter(self.weight), self.bias)
+        adapter, device = self.weight_adapter, input.device.type
+        weight: LowRankSum = adapter(self._parameters["weight"])
+        if adapter.is_transposed:
+            product = linear(input, weight.base, self.bias)
+            return product + weight.term_times(input).to(product.dtype)
+        if torch.is_autocast_enabled(device):
+            input = input.to(torch.get_autocast_dtype(device))
+        y: Tensor = adapter.ops.linear(input, weight, self.bias)
         return y
 
 
-def _add_term(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """The forward hook of any other kind of projection, whose own forward stays as it is."""
-    adapter: Adapter = module.weight_adapter
-    term: Tensor = adapter(module.weight).term_times(inputs[0])
-    return output + term.to(output.dtype)
+@cache
+def _adapted_class(kind: type[nn.Module]) -> type[Any]:
+    """Any other `forward` stays as it is, since it may do more, as a router's does."""
+    is_product = kind.forward is nn.Linear.forward or kind.__name__ in ("Conv1D", "FalconLinear")
+    mixed_in = _AdaptedProduct if is_product else _Adapted
+    return type(kind.__name__, (mixed_in, kind), {})
 
 
 def add_adapter(model: nn.Module, settings: AdapterConfig, ops: Ops) -> None:
@@ -73,15 +127,28 @@ def add_adapter(model: nn.Module, settings: AdapterConfig, ops: Ops) -> None:
     for target in _targets(model, settings.targets):
         by_weight.setdefault((target.owner, target.weight), []).append(target)
     model.requires_grad_(False)
-    # Out of training, this layer goes round its projections unless one of them has a hook.
-    layers = (x for x in model.modules() if isinstance(x, nn.TransformerEncoderLayer))
-    need_hooks = {child for layer in layers for child in layer.children()}
+    passes = _Passes()
     for (owner, weight), targets in by_weight.items():
         owner.add_module(f"{weight}_adapter", Adapter(targets, settings, ops))
-        if type(owner) is nn.Linear and owner not in need_hooks:
-            owner.__class__ = AdaptedLinear
-        elif weight == "weight":
-            owner.register_forward_hook(_add_term)
+        if weight == "weight":  # our own blocks look for their adapters, in `orthotrain.adapted`
+            owner.__class__, vars(owner)["passes"] = _adapted_class(type(owner)), passes
+    for module in model.modules():
+        holds_one = any(isinstance(x, _Adapted) for x in module.modules())
+        if holds_one and not isinstance(module, _AdaptedProduct):
+            passes.watch(module)
+
+
+def read_as_weights(model: nn.Module, forward: Callable[[], object]) -> list[str]:
+    """The targets whose adapter reaches `forward` only as a part of their `weight`."""
+    owners = [x for x in model.modules() if isinstance(x, _Adapted)]
+    products, called = [x for x in owners if isinstance(x, _AdaptedProduct)], set[nn.Module]()
+    with ExitStack() as hooks:
+        for module in *products, *(x.weight_adapter for x in owners):
+            hooks.enter_context(module.register_forward_pre_hook(lambda x, _: called.add(x)))
+        if owners:
+            forward()
+    read = [x.weight_adapter for x in owners if x.weight_adapter in called and x not in called]
+    return [adapter.names[0] for adapter in read if adapter.b.any()]
 
 
 def _targets(model: nn.Module, names: list[str] | None) -> list[Projection]:
@@ -170,8 +237,7 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
     weights = model.state_dict()
     for name, adapter in adapters(model).items():
         del weights[f"{name}_adapter.a"], weights[f"{name}_adapter.b"]
-        summed = adapter(weights[name]).summed()
-        weights[name] = summed.T.contiguous() if adapter.is_transposed else summed
+        weights[name] = adapter.added_to(weights[name]).contiguous()
     return weights
 
 

@@ -157,11 +157,22 @@ def test_peft_loads_an_adapter_beside_stacked_experts_and_a_routers_bias(tmp_pat
     torch.testing.assert_close(theirs(TOKENS).logits, session.model(TOKENS), atol=1e-4, rtol=1e-4)
 
 
-def test_an_adapter_that_peft_would_refuse_is_not_exported(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("targets", "refusal"),
+    [("null", "PEFT loads no adapter on the out_proj"), ("[dt_proj]", "mixer.dt_proj itself")],
+)
+def test_a_mambas_adapters_all_train_and_are_exported_only_merged(
+    tmp_path, capsys, targets, refusal
+):
     base = save("mamba", tmp_path / "base", state_size=2, num_hidden_layers=1)
-    run = Session(tuning(base, "adapter.rank=2")).save(tmp_path / "run")
-    assert exit_status("export", run / "checkpoints/step-00000000", tmp_path / "out", "--adapter")
-    assert "PEFT loads no adapter on the out_proj" in capsys.readouterr().err
+    session = Session(tuning(base, "adapter.rank=2", f"adapter.targets={targets}"))
+    session.step()
+    assert all(x.any() for x in session.model.parameters() if x.requires_grad)
+    assert exit_status("export", run := session.save(tmp_path / "run"), tmp_path / "merged") == 0
+    expected = session.model(TOKENS)
+    torch.testing.assert_close(their_logits(tmp_path / "merged"), expected, atol=1e-4, rtol=1e-4)
+    assert exit_status("export", run, tmp_path / "out", "--adapter") == 2
+    assert refusal in capsys.readouterr().err
 
 
 def test_buffers_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):

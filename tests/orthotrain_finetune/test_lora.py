@@ -1,5 +1,6 @@
 """LoRA against PEFT, and its runs from start to export."""
 
+import copy
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.functional import cross_entropy, linear, silu
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import orthotrain
 from orthotrain import AdapterConfig, Config, ModelConfig, Session, TrainerConfig, UsageError
@@ -142,6 +144,49 @@ def test_a_plain_module_is_adapted_but_for_its_head_and_in_eval_mode_too():
     merged.load_state_dict(merged_weights(model))
     with torch.no_grad():
         torch.testing.assert_close(model(TOKENS), merged(TOKENS))
+
+
+class Gated(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid(), x
+
+
+class Reading(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.gated = nn.Linear(16, 16), Gated(16, 16)
+
+    def forward(self, x):
+        gate, x = self.gated(linear(x, self.read.weight))
+        return gate * x
+
+
+class Recomputing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.layer = nn.Embedding(256, 16), Reading()
+        self.head = nn.Linear(16, 256)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        return self.head(checkpoint(self.layer.forward, x, use_reentrant=False))
+
+
+def test_a_weight_that_is_read_directly_has_its_adapter_only_during_a_pass():
+    config, merged = small_config(), Recomputing()
+    config.adapter = AdapterConfig(rank=2)
+    model = open_up(Session(config, model=Recomputing()).model)
+    merged.load_state_dict(merged_weights(model))
+    summed_loss(merged(TOKENS)).backward()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for forward in model, compiled, copy.deepcopy(model):
+        torch.testing.assert_close(logits := forward(TOKENS), merged(TOKENS))
+        summed_loss(logits).backward()
+        for name, adapter in adapters(getattr(forward, "_orig_mod", forward)).items():
+            expected = merged.get_parameter(name).grad @ adapter.a.T * adapter.scale
+            torch.testing.assert_close(adapter.b.grad, expected)
+            adapter.b.grad = None
+    assert model.layer.read.weight is dict(model.named_parameters())["layer.read.weight"]
 
 
 def test_it_compiles_as_one_graph(run):

@@ -26,7 +26,7 @@ from orthotrain import (
     save_tensors,
 )
 from orthotrain.files import Files, json_bytes, read_json, write_files
-from orthotrain_finetune.lora import adapters, merged_weights, peft_adapter
+from orthotrain_finetune.lora import adapters, merged_weights, peft_adapter, read_as_weights
 from orthotrain_transformers.huggingface import CAUSAL_LM, DTYPES
 from orthotrain_transformers.huggingface.llama import (
     architectures,
@@ -186,6 +186,12 @@ def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: 
         raise UsageError(
             f"PEFT loads no adapter on the out_proj of a {config['model_type']}.\nLeave --adapter "
             "out, to export the whole model, or train with adapter.targets that lack it."
+        )
+    if read := read_as_weights(tuned, lambda: _logits(tuned, replace(model, sequence_length=4))):
+        raise UsageError(
+            f"PEFT wouldn't give this run's logits: it adds an adapter to a projection's output, "
+            f"and this model computes with the weight of {read[0]} itself.\nLeave --adapter out, "
+            "to export the whole model, or train with adapter.targets that lack it."
         )
     kind = getattr(torch, _source_dtype(config) if dtype == "source" else DTYPES[dtype])
     files |= {"adapter_config.json": json_bytes(settings)}
