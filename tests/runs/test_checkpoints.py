@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 
+import orthotrain
 from orthotrain import Listener, Session, Trainer
 from tests.training.runs import (
     SMALL,
@@ -180,6 +181,20 @@ def test_a_damaged_newest_checkpoint_is_passed_over(damage, copy, unbroken, caps
     assert "step-00000008 is damaged" in capsys.readouterr().err
     assert_same_weights(copy, unbroken)
     assert checkpoints(copy) == sorted([*checkpoints(unbroken), "damaged-00000008"])
+
+
+def test_the_optimizers_state_is_checked_only_by_what_reads_it(copy, tmp_path, capsys):
+    last = copy / "checkpoints/step-00000008"
+    (last / "optimizer.safetensors").write_bytes(b"")
+    checkpoint = orthotrain.open_checkpoint(copy)
+    assert checkpoint.folder == last
+    with pytest.raises(orthotrain.UsageError, match=r"optimizer\.safetensors is not as it was"):
+        checkpoint.optimizer_state()
+    train(tmp_path / "branch", f"branch_from={last}", "trainer.steps=9", status=2)
+    assert "optimizer.safetensors is not as it was" in capsys.readouterr().err
+    (last / "model.safetensors").write_bytes(b"")
+    with pytest.raises(orthotrain.UsageError, match=r"model\.safetensors is not as it was"):
+        orthotrain.open_checkpoint(last)
 
 
 def test_a_run_with_no_sound_checkpoint_is_not_started_over(copy, capsys):

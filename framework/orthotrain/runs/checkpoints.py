@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,7 @@ class Checkpoint:
     mask_version: int
     corpus: str  # the fingerprint of the tokens that it was trained on
     shards: int = 1  # the ranks that wrote it
+    is_optimizer_checked: bool = field(default=True, compare=False)  # against its checksums
 
     @property
     def step(self) -> int:
@@ -102,7 +103,7 @@ class Checkpoint:
         advice = "Put the base that it was trained on back there, or link to it from there."
         try:
             if (Path(name) / MANIFEST).exists():
-                weights = read_checkpoint(Path(name)).own_weights()
+                weights = read_checkpoint(Path(name), for_weights=True).own_weights()
             elif Path(name).is_absolute() and not Path(name).exists():
                 raise UsageError("It is gone.")
             elif source := default_registry().first_answer(MODEL_SOURCE, object, name=name):
@@ -116,6 +117,8 @@ class Checkpoint:
         return weights
 
     def optimizer_state(self) -> LazyTensors:
+        if not self.is_optimizer_checked:
+            read_checkpoint(self.folder)
         return LazyTensors.in_files(self._files(OPTIMIZER))
 
     def _files(self, part: str) -> list[Path]:
@@ -165,12 +168,14 @@ def _file_names(part: str, shards: int) -> list[str]:
     return [f"{part}{number}.safetensors" for number in numbers]
 
 
-def newest_checkpoint(run_folder: Path, kind: str = "step") -> Checkpoint | None:
+def newest_checkpoint(
+    run_folder: Path, kind: str = "step", *, for_weights: bool = False
+) -> Checkpoint | None:
     """Damaged checkpoints are passed over with a warning. If all are damaged, that is an error."""
     damage = []
     for folder in reversed(_listed(run_folder, kind)):
         try:
-            checkpoint = read_checkpoint(folder)
+            checkpoint = read_checkpoint(folder, for_weights=for_weights)
         except Damaged as error:
             damage.append(str(error))
             continue
@@ -325,7 +330,8 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
     return old + [one for one in bests if one not in kept] + again
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, *, for_weights: bool = False) -> Checkpoint:
+    """`for_weights` puts off checking the optimizer's state, the largest part, until it is read."""
     require_utf8(folder)
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged
@@ -337,7 +343,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             f"{FORMAT_VERSION}.\nUpgrade orthotrain."
         )
     try:
-        changed = _changed_file(folder, manifest)
+        changed = _changed_file(folder, manifest, for_weights=for_weights)
         # A later release may record more about a run, which this one can do without.
         known = manifest["result"].keys() & {one.name for one in fields(RunResult)}
         result = RunResult(**{key: manifest["result"][key] for key in known})
@@ -353,10 +359,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             f"{folder} was saved by a newer release, with a setting that this one doesn't know "
             f"({error}).\nUpgrade orthotrain."
         ) from error
-    return Checkpoint(folder, config, result, mask_version, corpus, manifest.get("shards", 1))
+    shards = manifest.get("shards", 1)
+    return Checkpoint(folder, config, result, mask_version, corpus, shards, not for_weights)
 
 
-def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
+def _changed_file(folder: Path, manifest: dict[str, Any], *, for_weights: bool) -> str | None:
     """The name of the first file that isn't as it was saved."""
     steps, checksums = {manifest["step"], manifest["result"]["steps"]}, manifest["crc32"]
     named = folder.parent.name == CHECKPOINTS and re.fullmatch(r"(step|best)-(\d+)", folder.name)
@@ -370,8 +377,10 @@ def _changed_file(folder: Path, manifest: dict[str, Any]) -> str | None:
     parts = (WEIGHTS, OPTIMIZER) if named and named[1] == "step" else (WEIGHTS,)
     needed = {CONFIG, *(name for part in parts for name in _file_names(part, shards))}
     needed |= {file.name for file in folder.glob("tokenizer*.json")}
+    unread = _file_names(OPTIMIZER, shards) if for_weights else []
     for name in sorted(checksums.keys() | needed):
-        if not (folder / name).is_file() or file_checksum(folder / name) != checksums[name]:
+        file = folder / name
+        if not file.is_file() or (name not in unread and file_checksum(file) != checksums[name]):
             return str(name)
     return None
 

@@ -87,7 +87,7 @@ def open_checkpoint(
     name: str | Path, *, best: bool = False, trust_code: bool = False
 ) -> Checkpoint:
     """A checkpoint by its own path, or the one that stands for a run which ended well."""
-    checkpoint = find_checkpoint(name, best=best)
+    checkpoint = find_checkpoint(name, best=best, for_weights=True)
     if not trust_code:
         refuse_untrusted_model(checkpoint)
     if checkpoint.is_unfinished:
@@ -100,10 +100,12 @@ def refuse_untrusted_model(checkpoint: Checkpoint) -> None:
     refuse_untrusted_code(paths, checkpoint.folder, checkpoint.run_folder)
 
 
-def find_checkpoint(name: str | Path, *, best: bool = False) -> Checkpoint:
+def find_checkpoint(
+    name: str | Path, *, best: bool = False, for_weights: bool = False
+) -> Checkpoint:
     run = Path(name).expanduser()
     if (run / MANIFEST).exists():
-        checkpoint = read_checkpoint(run)
+        checkpoint = read_checkpoint(run, for_weights=for_weights)
         if best and checkpoint.can_resume:
             raise UsageError(
                 f"{run} is one checkpoint, so there is no best to choose.\n"
@@ -118,7 +120,7 @@ def find_checkpoint(name: str | Path, *, best: bool = False) -> Checkpoint:
         )
 
     status, result = run_status(run), read_result(run)
-    latest = newest_checkpoint(run)
+    latest = newest_checkpoint(run, for_weights=for_weights)
     # A copy of checkpoints/ alone has no result.json, and must reach the step that was planned.
     last_step = result.get("steps", latest and latest.config.trainer.steps)
     if status not in (*GOOD_ENDS, "interrupted", "unreadable"):
