@@ -175,6 +175,16 @@ def test_a_mambas_adapters_all_train_and_are_exported_only_merged(
     assert refusal in capsys.readouterr().err
 
 
+def test_an_adapter_is_refused_once_a_setting_of_its_base_has_changed(tmp_path):
+    base = save("gpt2", tmp_path / "base")
+    run = Session(tuning(base, "adapter.rank=2")).save(tmp_path / "run")
+    edit_config(base, transformers_version="9.0", use_cache=False)
+    orthotrain.load_model(run)
+    edit_config(base, layer_norm_epsilon=0.1)
+    with pytest.raises(UsageError, match=r"has changed since: .* in layer_norm_epsilon\."):
+        orthotrain.load_model(run)
+
+
 def test_buffers_are_not_rounded_to_the_dtype_that_the_config_names(tmp_path):
     edit_config(base := save("gemma3_text", tmp_path / "base"), dtype="bfloat16")
     scale = orthotrain.load_model(base).model.get_input_embeddings().embed_scale

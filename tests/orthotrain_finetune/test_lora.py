@@ -22,7 +22,7 @@ from orthotrain_finetune.lora import (
     peft_adapter,
 )
 from tests.data.families import save_tokenizer
-from tests.huggingface.llamas import TOKENS, save_llama, stirred, their_logits
+from tests.huggingface.llamas import TOKENS, edit_config, save_llama, stirred, their_logits
 from tests.training.runs import exit_status, small_config, write_corpus
 
 PACE = "batch_size=4 eval_tokens=64 sample_tokens=0 device=cpu steps=4 keep_every=2"
@@ -351,6 +351,12 @@ def test_an_adapter_brings_its_own_rate_unless_one_is_named(files):
 def test_a_base_that_has_changed_or_gone_is_named(files, capsys):
     base = shutil.copytree(files / "base", files / "fleeting")
     run = train(files, "orphan", "adapter.rank=2", base="fleeting")
+    edit_config(base, max_position_embeddings=999)  # which changes no logit
+    orthotrain.load_model(run)
+    edit_config(base, rope_parameters={"rope_type": "default", "rope_theta": 77.0})
+    with pytest.raises(UsageError, match=r"has changed since: its config\.json .* rope_parameters"):
+        orthotrain.load_model(run)
+    shutil.copy(files / "base/config.json", base)
     weights = {name: x.clone() for name, x in load_file(base / "model.safetensors").items()}
     weights["model.norm.weight"][0] += 1
     save_file(weights, base / "model.safetensors")
@@ -359,6 +365,17 @@ def test_a_base_that_has_changed_or_gone_is_named(files, capsys):
     shutil.rmtree(base)
     assert exit_status("export", run, files / "nothing") == 2
     assert f"its base {base} can't be read. It is gone" in capsys.readouterr().err
+
+
+def test_a_branch_that_is_unlike_its_base_is_exported_only_merged(run, tmp_path, capsys):
+    trunk = f"branch_from={run}/checkpoints/step-00000002"
+    session = Session(orthotrain.load_config(trunk, "model.rope_theta=77"))
+    session.step()
+    assert exit_status("export", branch := session.save(tmp_path / "run"), tmp_path / "merged") == 0
+    expected = session.model.eval()(TOKENS)
+    torch.testing.assert_close(their_logits(tmp_path / "merged"), expected, atol=1e-4, rtol=0)
+    assert exit_status("export", branch, tmp_path / "adapter", "--adapter") == 2
+    assert "its base has another model.rope_theta" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("by", ["a group", "a script", "the seed"])

@@ -12,9 +12,9 @@ import secrets
 import shutil
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,7 @@ from orthotrain.runs.folder import (
     write_config,
     write_json,
 )
-from orthotrain.runs.model_files import with_stop_ids
+from orthotrain.runs.model_files import CLASSES, changed_keys, shape_of, with_stop_ids
 from orthotrain.runs.run import Run, RunResult
 from orthotrain.system.disk import file_checksum, require_utf8, save_tensors
 from orthotrain.system.lazy_tensors import LazyTensors
@@ -97,24 +97,53 @@ class Checkpoint:
 
     def base_weights(self) -> LazyTensors:
         """Those of the base that it names, if it holds only an adapter."""
-        if (name := self.result.base) is None:
+        if self.result.base is None:
             return LazyTensors({})
-        needs = f"{self.folder} holds only an adapter, and its base {name}"
-        advice = "Put the base that it was trained on back there, or link to it from there."
+        with self._opening_base() as base:
+            weights = base.own_weights() if isinstance(base, Checkpoint) else base.lazy_weights()
+            then = self.saved_model_files()
+            keys = changed_keys(then, base.model_files()) if self._unlike(base) else []
+        if keys:
+            own = self.folder / SOURCE / "config.json"
+            raise self._bad_base(
+                f"has changed since: its config.json differs from {own} in {', '.join(keys)}."
+            )
+        if tensors_checksum(weights) != self.result.base_checksum:
+            raise self._bad_base("has changed since.")
+        return weights
+
+    def settings_unlike_base(self) -> list[str]:
+        """Those of its model, classes aside, in which its base differs, as after a branch."""
+        with self._opening_base() as base:
+            return [name for name in self._unlike(base) if name not in CLASSES]
+
+    def _unlike(self, base: Any) -> list[str]:
+        model = self.config.model
+        theirs = base.config.model if isinstance(base, Checkpoint) else base.model_config(model)
+        ours = shape_of(model)
+        return [name for name, value in shape_of(theirs).items() if value != ours[name]]
+
+    @contextmanager
+    def _opening_base(self) -> Iterator[Any]:
+        """Gives a `Checkpoint` or a `ModelSource`, and explains a failure to read it."""
+        name = str(self.result.base)
         try:
             if (Path(name) / MANIFEST).exists():
-                weights = read_checkpoint(Path(name), for_weights=True).own_weights()
+                yield read_checkpoint(Path(name), for_weights=True)
             elif Path(name).is_absolute() and not Path(name).exists():
                 raise UsageError("It is gone.")
             elif source := default_registry().first_answer(MODEL_SOURCE, object, name=name):
-                weights = source.lazy_weights()
+                yield source
             else:
                 raise UsageError("No plugin opens it.")
         except UsageError as error:
-            raise UsageError(f"{needs} can't be read. {error}\n{advice}") from error
-        if tensors_checksum(weights) != self.result.base_checksum:
-            raise UsageError(f"{needs} has changed since.\n{advice}")
-        return weights
+            raise self._bad_base(f"can't be read. {error}") from error
+
+    def _bad_base(self, why: str) -> UsageError:
+        return UsageError(
+            f"{self.folder} holds only an adapter, and its base {self.result.base} {why}\n"
+            "Put the base that it was trained on back there, or link to it from there."
+        )
 
     def optimizer_state(self) -> LazyTensors:
         if not self.is_optimizer_checked:

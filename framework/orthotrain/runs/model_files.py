@@ -1,15 +1,44 @@
-"""The config.json and generation_config.json in a checkpoint's source/.
+"""What a model is apart from its weights: its shape, and the configs in a checkpoint's source/.
 
-They say where the model stops and how long its context is, in Hugging Face's spelling.
+Those are a config.json and a generation_config.json, in Hugging Face's spelling. They say where the
+model stops and how long its context is.
 """
 
+import json
 import logging
+from dataclasses import asdict
+from typing import Any
 
+from orthotrain.config import ModelConfig
 from orthotrain.errors import UsageError
 from orthotrain.files import Files, json_bytes, parse_json
 from orthotrain.tokenizer import IdTokenizer, Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+# The settings of a model that its weights don't fix.
+INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss", "init_std"
+CLASSES = "_target_", "block", "options"
+# Keys of a config.json that say how it was saved, or that a run may rewrite in its own copy.
+_BOOKKEEPING = {
+    *("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+}
+
+
+def shape_of(model: ModelConfig) -> dict[str, Any]:
+    """The settings that decide what its weights compute, as JSON holds them."""
+    values = json.loads(json.dumps(asdict(model), default=str))
+    return {name: x for name, x in values.items() if name not in INDEPENDENT_OF_WEIGHTS}
+
+
+def changed_keys(then: Files, now: Files) -> list[str]:
+    """Of the config.json, if there was one."""
+    if "config.json" not in then:
+        return []
+    old, new = (parse_json(x.get("config.json", b"{}"), "config.json") for x in (then, now))
+    return sorted(key for key in (old | new).keys() - _BOOKKEEPING if old.get(key) != new.get(key))
 
 
 def stated_context(files: Files) -> int:

@@ -19,7 +19,13 @@ from orthotrain.registry import Registry
 from orthotrain.runs import branches
 from orthotrain.runs.checkpoints import Checkpoint
 from orthotrain.runs.history import History, refuse_different_checkpoints
-from orthotrain.runs.model_files import for_other_tokenizer, stop_ids, with_stop_ids
+from orthotrain.runs.model_files import (
+    CLASSES,
+    INDEPENDENT_OF_WEIGHTS,
+    for_other_tokenizer,
+    stop_ids,
+    with_stop_ids,
+)
 from orthotrain.runs.run import RunResult
 from orthotrain.runs.sources import (
     Source,
@@ -39,10 +45,6 @@ from orthotrain.tokenizer.loading import cached_copy
 log = logging.getLogger(__name__)
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
-
-# The settings of a model that its weights don't fix.
-_INDEPENDENT_OF_WEIGHTS = "dropout", "attention_dropout", "sequence_length", "z_loss", "init_std"
-_CLASSES = "_target_", "block", "options"
 
 # The defaults under `init_from`. They go on training a model without undoing what it knows.
 _FINE_TUNING: dict[str, Any] = {
@@ -191,7 +193,7 @@ def choose_start(
         source.config.model if isinstance(source, Checkpoint) else source.model_config(config.model)
     )
     # Classes that the user names may add to the source's.
-    own = {name: getattr(config.model, name) for name in _CLASSES if config.model.is_set(name)}
+    own = {name: getattr(config.model, name) for name in CLASSES if config.model.is_set(name)}
     shape = replace(shape, **own)
     model = _shaped_like(shape, config.model, f"init_from={config.init_from}")
     named = config.data.tokenizer  # `bytes` is the default, which gives way to the source's own
@@ -258,7 +260,7 @@ def _resumed(config: Config, history: History) -> Start:
 
 def _branched(config: Config, trunk: Checkpoint) -> Start:
     saved, files = trunk.config, trunk.model_files()
-    free = {name: getattr(config.model, name) for name in _INDEPENDENT_OF_WEIGHTS}
+    free = {name: getattr(config.model, name) for name in INDEPENDENT_OF_WEIGHTS}
     if replace(saved.model, **free) != config.model:  # which the source's config no longer states
         files = {name: content for name, content in files.items() if name != "config.json"}
     start = _going_on(config, trunk, branches.first_result(config, trunk), files)
@@ -324,7 +326,7 @@ def _same_place(one: str, other: str) -> bool:
 
 def _shaped_like(source: ModelConfig, asked: ModelConfig, setting: str) -> ModelConfig:
     """The source's shape with the asked dropout and length. A shape that was set must agree."""
-    model = replace(source, **{name: getattr(asked, name) for name in _INDEPENDENT_OF_WEIGHTS})
+    model = replace(source, **{name: getattr(asked, name) for name in INDEPENDENT_OF_WEIGHTS})
     brought = asdict(model)
     for name, value in asdict(asked).items():
         if asked.is_set(name) and value != brought[name] and not _is_equivalent(asked, model, name):

@@ -175,6 +175,11 @@ def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: 
             f"An adapter alone wouldn't give this run's logits: it has other weights of its own, "
             f"such as {others[0]}.\nLeave --adapter out, to export the whole model."
         )
+    if unlike := checkpoint.settings_unlike_base():
+        raise UsageError(
+            f"An adapter alone wouldn't give this run's logits: its base has another "
+            f"model.{unlike[0]}.\nLeave --adapter out, to export the whole model."
+        )
     if is_run := Path(str(base), "checkpoint.json").exists():
         log.info("Load this adapter onto the export of its base, %s.", base)
     settings, tensors = peft_adapter(tuned, checkpoint.config.adapter, None if is_run else base)
