@@ -23,6 +23,8 @@ from orthotrain_finetune.logits import Logits, per_position
 
 
 class Distill(Objective):
+    reads_first_weights = False  # its `setup` only loads the teacher
+
     def __init__(self, teacher: str, temperature: float = 1.0) -> None:
         is_valid = type(temperature) in (int, float) and 0 < temperature < math.inf
         require(is_valid, "objective.options.temperature", temperature, "a number above 0")

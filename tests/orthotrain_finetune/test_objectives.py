@@ -2,6 +2,7 @@
 
 import copy
 import shlex
+import shutil
 
 import datasets
 import pytest
@@ -14,7 +15,7 @@ import orthotrain
 from orthotrain import Session, UsageError
 from orthotrain_finetune.dpo import DPO
 from tests.data.chats import TEMPLATES, save_chat_tokenizer, turns, write_rows
-from tests.huggingface.llamas import save_llama
+from tests.huggingface.llamas import edit_config, save_llama
 from tests.training.runs import exit_status
 
 ANSWERS = [("yes", "no"), ("it is the type", "an"), ("so", "so it is 42 and so"), ("42", "42")]
@@ -100,6 +101,51 @@ def test_dpo_learns_and_resumes_with_the_reference_of_its_start(base, tmp_path):
     for _ in range(3):
         assert session.step()["train/loss"] == resumed.step()["train/loss"]
     assert session.validate() < 0.5
+
+
+def test_dpo_keeps_its_reference_when_the_run_that_it_began_from_trains_on(base, tmp_path):
+    chats = [turns(row["prompt"], row["rejected"]) for row in TEXTS]
+    source = Session(
+        tuning(base, chats, tmp_path, "optimizer.lr=1e-2", "trainer.keep_checkpoints=2")
+    )
+
+    def train_on():
+        source.step()
+        return source.save(tmp_path / "source")
+
+    session = Session(tuning(train_on(), TEXTS, tmp_path, "objective.name=dpo"))
+    session.step()
+    run, expected = session.save(tmp_path / "run"), session.step()["train/loss"]
+    train_on()
+    for way in "resume", "branch_from":
+        assert Session(orthotrain.load_config(f"{way}={run}")).step()["train/loss"] == expected
+    train_on()
+    with pytest.raises(UsageError, match=r"source/checkpoints/step-00000001 can't be .* is gone"):
+        Session(orthotrain.load_config(f"resume={run}"))
+
+
+def test_dpo_goes_on_in_another_precision_but_not_from_other_first_weights(tmp_path):
+    base = base_in(tmp_path / "base", dtype=torch.bfloat16)
+    runs = {}
+    for rank in 2, "null":
+        settings = "objective.name=dpo", f"adapter.rank={rank}", "trainer.precision=bf16"
+        runs[rank] = Session(tuning(base, TEXTS, tmp_path, *settings)).save(tmp_path / f"{rank}")
+    Session(orthotrain.load_config(f"resume={runs[2]}", "trainer.precision=fp32"))
+    shutil.rmtree(base)
+    base_in(base)
+    for way in "resume", "branch_from":
+        with pytest.raises(UsageError, match=r"holds a model from \w+_from=.* in its weights"):
+            Session(orthotrain.load_config(f"{way}={runs['null']}"))
+
+
+def test_a_teacher_with_another_config_is_refused_on_a_resume(base, tmp_path):
+    teacher, chats = base_in(tmp_path / "teacher"), [turns("a", "b"), turns("c", "d")]
+    distill = "objective.name=distill", f"+objective.options.teacher={teacher}"
+    run = Session(tuning(base, chats, tmp_path, *distill)).save(tmp_path / "run")
+    Session(orthotrain.load_config(f"resume={run}"))
+    edit_config(teacher, rms_norm_eps=0.1)
+    with pytest.raises(UsageError, match=r"options\.teacher=.* changed in its model\.norm_eps"):
+        Session(orthotrain.load_config(f"resume={run}"))
 
 
 def test_with_an_adapter_the_reference_is_the_tuned_model_on_the_same_base(base, tmp_path):

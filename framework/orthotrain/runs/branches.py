@@ -118,6 +118,7 @@ def first_result(config: Config, trunk: Checkpoint) -> RunResult:
         first_loss=then.first_loss
         if reads_same_data(config, trunk) and config.objective == earlier.objective
         else None,
+        held_checksum=then.held_checksum if config.objective == earlier.objective else None,
         own_masks=then.own_masks,
     )
 

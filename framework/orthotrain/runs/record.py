@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orthotrain.config import Config, flatten
+from orthotrain.config import Config, ModelConfig, flatten
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.model import flops_per_token
@@ -33,14 +33,16 @@ from orthotrain.runs.folder import (
     add_to_origin,
     holds_a_run,
     locked,
+    read_json,
     refuse_other_folder,
     watching_folder,
     write_config,
     write_json,
 )
 from orthotrain.runs.history import announce_resume, origin_of
+from orthotrain.runs.model_files import shape_of
 from orthotrain.runs.run import Run, RunResult, failure_status
-from orthotrain.runs.start import Start
+from orthotrain.runs.start import Start, reads_first_weights
 from orthotrain.system.devices import device_name, precision_name
 from orthotrain.system.unfilled import reading_order, whole_values
 from orthotrain.system.world import World
@@ -53,7 +55,7 @@ RESULT_SECONDS = 5.0  # the least time between two log steps' writes of result.j
 class Record:
     """Makes a process's `run`, and keeps its result and its folder true to what it does.
 
-    `held` are the objective's modules. They aren't saved, so a resume with others is refused.
+    `held` are the objective's modules. They aren't saved, so going on with others is refused.
     """
 
     def __init__(
@@ -81,17 +83,41 @@ class Record:
         refuse_different_runs(config, corpus, ops, model if start.weights else None, world)
         self._origin, self._written_at = origin_of(config, registry), 0.0
         self._own_folders = {history.folder} if history.latest else set()
-        then, result.held_checksum = result.held_checksum, weights_checksum(*held) if held else None
-        is_in_place = history.latest and history.latest.run_folder == history.folder
-        if is_in_place and then not in (None, result.held_checksum):
-            raise UsageError(
-                f"{history.folder} can't be resumed: a module that its objective holds, such as a "
-                "teacher, has other weights than it had.\nRestore them, or use init_from."
-            )
+        self._note_held(held)
         result.parameters = sum(p.numel() for p in model.parameters())
         self._flops_per_token = flops_per_token(model, config.model)
         if not config.model._target_.startswith("<"):  # the settings describe the model
             result.flops = result.flops or self._flops_per_token * result.tokens_seen
+
+    def _note_held(self, held: list[nn.Module]) -> None:
+        """Refuse to go on with other weights in the objective's modules, or with other shapes."""
+        config, result, history = self.run.config, self.run.result, self.start.history
+        then, result.held_checksum = result.held_checksum, None
+        if not held:
+            return
+        result.held_checksum = weights_checksum(*held)
+        configs = (getattr(module, "config", None) for module in held)
+        shapes = self._origin["held"] = [shape_of(x) for x in configs if isinstance(x, ModelConfig)]
+        latest = history.latest
+        if latest and latest.run_folder != history.folder:
+            return
+        earlier = read_json(history.folder / ORIGIN).get("held", []) if latest else []
+        pairs = zip(earlier, shapes, strict=False)
+        changed = [f"model.{k}" for old, new in pairs for k in old if new.get(k) != old[k]]
+        # A stored checksum may be of the weights as they were held, some of them in 16 bits.
+        if then not in (None, result.held_checksum) and then != weights_checksum(*held, dtype=None):
+            changed.insert(0, "weights")
+        if changed:
+            options = config.objective.options.items()
+            named = {f"objective.options.{key}": x for key, x in options if isinstance(x, str)}
+            if reads_first_weights(config, self.registry):
+                named |= {"init_from": config.init_from, "branch_from": config.branch_from}
+            sources = " or ".join(f"{key}={x}" for key, x in named.items() if x) or "its code"
+            raise UsageError(
+                f"{self.start.checkpoint and self.start.checkpoint.folder} can't be continued: "
+                f"objective.name={config.objective.name} holds a model from {sources}, which has "
+                f"changed in its {changed[0]}.\nRestore that, or start a new run with init_from."
+            )
 
     def note_setup(self, *, uses_graphs: bool) -> None:
         """Put how the run trains in its result. A resume with no step left keeps the earlier."""
@@ -292,11 +318,12 @@ def refuse_different_runs(
             )
 
 
-def weights_checksum(*models: nn.Module) -> int:
-    """Of the values that they hold, or will once they are filled."""
+def weights_checksum(*models: nn.Module, dtype: torch.dtype | None = torch.float32) -> int:
+    """Of the values that they hold, or will once they are filled. Those of 16 bits take `dtype`."""
     weights = [x for model in models for x in model.parameters()]
     checksums = {}
     for x in sorted(weights, key=reading_order):
         values = whole_values(x).cpu().reshape(-1)
+        values = values.to(dtype) if dtype and values.itemsize == 2 else values
         checksums[x] = zlib.crc32(values.view(torch.uint8).numpy().data).to_bytes(4)
     return zlib.crc32(b"".join(checksums[x] for x in weights))

@@ -12,12 +12,14 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from orthotrain.config import Config, ModelConfig
+from orthotrain.config.import_paths import is_import_path
 from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.files import Files
-from orthotrain.registry import Registry
+from orthotrain.registry import Registry, default_registry
 from orthotrain.runs import branches
-from orthotrain.runs.checkpoints import Checkpoint
+from orthotrain.runs.checkpoints import Checkpoint, read_checkpoint
+from orthotrain.runs.folder import CHECKPOINTS, MANIFEST
 from orthotrain.runs.history import History, refuse_different_checkpoints
 from orthotrain.runs.model_files import (
     CLASSES,
@@ -169,13 +171,47 @@ def find_start(config: Config, folder: Path | None, world: World, registry: Regi
 
 def first_start(config: Config, registry: Registry) -> Start:
     """Where a run's objective began, before any resume, and before any branch that kept it."""
-    while config.branch_from:
-        trunk = branches.open_trunk(config.branch_from)
-        saved = trunk.config
-        if saved.objective.name != config.objective.name:
-            return start_from(trunk, config)
-        config = replace(config, branch_from=saved.branch_from, init_from=saved.init_from)
-    return choose_start(replace(config, resume=None), trains=False, registry=registry)
+    try:
+        while config.branch_from:
+            trunk = _opened_again(config.branch_from, config, registry)
+            assert isinstance(trunk, Checkpoint)
+            saved = trunk.config
+            if saved.objective.name != config.objective.name:
+                return start_from(trunk, config)
+            config = replace(config, branch_from=saved.branch_from, init_from=saved.init_from)
+        if config.init_from is None:
+            return Start(config)
+        source = _opened_again(config.init_from, config, registry)
+    except UsageError as error:
+        raise UsageError(
+            f"objective.name={config.objective.name} is set up with the weights that it began "
+            f"with, and {config.branch_from or config.init_from} can't be opened. {error}\n"
+            "Put that back, or link to it from there. To go on from other first weights, start a "
+            "new run with init_from."
+        ) from error
+    base = _name_as_base(source, config.init_from)
+    return replace(start_from(source, config), base=base, is_new=True)
+
+
+def _opened_again(name: str, config: Config, registry: Registry) -> Source:
+    """If a run has removed its step-N, a best-N has the same weights."""
+    path = Path(name)
+    is_step = path.parent.name == CHECKPOINTS
+    twins = [path.with_name(path.name.replace("step-", "best-"))] if is_step else []
+    for folder in (x for x in (path, *twins) if (x / MANIFEST).exists()):
+        return read_checkpoint(folder, for_weights=True)
+    if is_step:
+        raise UsageError("It is gone: a run that trains on removes its older checkpoints.")
+    return open_source(name, trust_code=config.trust_code, registry=registry)
+
+
+def reads_first_weights(config: Config, registry: Registry | None = None) -> bool:
+    """Whether a resume must give the objective the very weights that it began with."""
+    name = config.objective.name
+    if name == "next_token" or is_import_path(name):
+        return name != "next_token"
+    kind = (registry or default_registry()).offered("objective", name, built_in=["next_token"])
+    return bool(getattr(kind, "reads_first_weights", True))
 
 
 def choose_start(
@@ -220,6 +256,9 @@ def choose_start(
     may_grow = "model.sequence_length" in defaults and not earlier
     config = _with(replace(config, model=model), defaults)
     _refuse_other_adapter(source, config)
+    if isinstance(source, Checkpoint) and reads_first_weights(config, registry):
+        # By the time of a resume, a run's folder may stand for a later step.
+        config = _with(config, {"init_from": str(source.folder.absolute())})
     return Start(
         config,
         tokenizer,
@@ -246,7 +285,9 @@ def _resumed(config: Config, history: History) -> Start:
             refuse_untrusted_model(resumed)  # its classes come with its shape
         model = _shaped_like(saved.model, model, f"resume={config.resume}")
         defaults = _left_open(config, earlier.settings())
-        if not _same_place(config.init_from, saved.init_from or ""):
+        first = saved.init_from or ""
+        its_run = first.rpartition(f"/{CHECKPOINTS}/")[0] or first
+        if not any(_same_place(config.init_from, x) for x in (first, its_run)):
             log.warning(
                 "init_from=%s isn't used, since the run has a checkpoint.", config.init_from
             )
@@ -300,9 +341,9 @@ def _with(config: Config, values: dict[str, Any]) -> Config:
     """A copy with these values, in which the same settings count as named."""
     named = config.named_settings()
     for key, value in values.items():
-        section, name = key.split(".")
-        changed: dict[str, Any] = {section: replace(getattr(config, section), **{name: value})}
-        config = replace(config, **changed)
+        section, _, name = key.partition(".")
+        changed = replace(getattr(config, section), **{name: value}) if name else value
+        config = replace(config, **{section: changed})
     config.mark_as_named(named)
     return config
 

@@ -78,7 +78,7 @@ class CausalLM(Runner):
         for way in self.WAYS:
             if way not in failed:
                 getattr(self, f"use_{way}")()
-        self.context = _context(theirs)
+        self.config, self.context = config, _context(theirs)
         self.left_out, self.patches = failed, patching.patch(self.model, ops)
         patched = ", ".join(self.patches.patched) or "nothing"
         log.info("Running Transformers' own %s, with our kernels for %s.", kind.__name__, patched)
