@@ -181,7 +181,7 @@ class ChatSource(DataSource):
         if not has_template(self.tokenizer):
             return
         stops = self.stop_ids
-        if sum(map(ids[counted].tolist().count, stops)) < row.stops:
+        if sum(np.count_nonzero(counted & (ids == stop)) for stop in stops) < row.stops:
             raise UsageError(
                 f"{where} has a turn whose end, {self.tokenizer.decode(stops[:1])}, the "
                 "tokenizer splits into plain text, so the tuned model would never stop. Turn off "

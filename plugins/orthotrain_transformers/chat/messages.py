@@ -102,8 +102,8 @@ def read_conversation(row: Row, field: str | None, where: str) -> Conversation:
     """`where` is the row's file and line, for a refusal."""
     row = _without_nulls(row)
     _refuse_unreadable(row, where)
-    for name in _FLAGS:
-        if _is_off(row.get(name)) or (name == "weight" and _flag(row.get(name)) not in (None, 1)):
+    for name in filter(row.__contains__, _FLAGS):
+        if _is_off(row[name]) or (name == "weight" and _flag(row[name]) not in (None, 1)):
             raise UsageError(
                 f'{where} has {json_excerpt(row[name])} as its "{name}", but every row is learned '
                 "from alike. Take the row out, or rename the field if it means something else."
@@ -326,8 +326,8 @@ def _objects(value: Any, name: str, where: str) -> list[dict[str, Any]]:
 
 
 def _refuse_unreadable(fields: Row, where: str) -> None:
-    for name in _UNREADABLE:
-        if decoded(fields.get(name)):
+    for name in filter(fields.__contains__, _UNREADABLE):
+        if decoded(fields[name]):
             raise UsageError(
                 f'{where} has "{name}", which can\'t be trained on: a sample holds only text, and '
                 "a message counts whole or not at all. Take it out."
@@ -390,8 +390,8 @@ def _said(value: Any) -> list[str]:
 
 
 def _counts(message: Message) -> bool:
-    is_off = any(_is_off(message.get(key)) for key in _FLAGS) or _flag(message.get("masked"))
-    return message["role"] == "assistant" and not is_off
+    is_off = any(_is_off(value) for key, value in message.items() if key in _FLAGS)
+    return message["role"] == "assistant" and not (is_off or _flag(message.get("masked")))
 
 
 def _is_off(value: Any) -> bool:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from copy import copy
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +111,7 @@ class LibraryTokenizer(Tokenizer):
     ) -> None:
         self._path, self._files = path, files
         self._kept, self._lacking = set[str](), set[str]()  # characters, by `_has_no_token`
+        self._kept_ascii = b""
         self._settings = {
             key: x for key, x in settings.items() if x and key not in self.PLAIN_CONFIG
         }
@@ -122,7 +122,8 @@ class LibraryTokenizer(Tokenizer):
         if not files:  # nothing has loaded it yet, so it may be no tokenizer
             _ = self._inner
         added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
-        self._added, named = added, self._settings.get("eos_token")
+        self._added, self._added_ids = added, set(added.values())
+        named = self._settings.get("eos_token")
         named = named.get("content") if isinstance(named, dict) else named
         if end := next((token for token in (named, *_COMMON_END_TOKENS) if token in added), None):
             self.end = added[end]
@@ -162,21 +163,20 @@ class LibraryTokenizer(Tokenizer):
         return [np.array(encoding.ids, dtype=np.uint32) for encoding in encodings]
 
     def encode_spans(self, texts: list[str], spans: list[list[Span]]) -> list[FlaggedTokens]:
-        encoded: list[FlaggedTokens] = []
-        added = set(self._added.values())
         inner = self._without_breaks if any(self.BREAK in text for text in texts) else self._inner
         encodings = self._encodings(inner.encode_batch, texts)
-        for text, encoding, own in zip(texts, encodings, spans, strict=True):
-            ids, offsets = encoding.ids, encoding.offsets
-            flags = np.zeros(len(ids), np.bool_)
-            for start, stop in own:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                # A special token before the span may have swallowed the span's first spaces.
-                if first < len(ids) and ids[first] in added:
-                    first += bool(text[offsets[first][0] : start].strip())
-                flags[first : bisect_left(offsets, stop, key=itemgetter(0))] = True
-            encoded.append((np.array(ids, dtype=np.uint32), flags))
-        return encoded
+        return [self._flagged(*row) for row in zip(texts, encodings, spans, strict=True)]
+
+    def _flagged(self, text: str, encoding: Any, spans: list[Span]) -> FlaggedTokens:
+        ids, span_of = encoding.ids, encoding.token_to_chars  # listing all the offsets is slow
+        places, flags = range(len(ids)), np.zeros(len(ids), np.bool_)
+        for start, stop in spans:
+            first = bisect_right(places, start, key=lambda place: span_of(place)[1])
+            # A special token before the span may have swallowed the span's first spaces.
+            if first < len(ids) and ids[first] in self._added_ids:
+                first += bool(text[span_of(first)[0] : start].strip())
+            flags[first : bisect_left(places, stop, key=lambda place: span_of(place)[0])] = True
+        return np.array(ids, dtype=np.uint32), flags
 
     @cached_property
     def _without_breaks(self) -> Any:
@@ -297,10 +297,13 @@ class LibraryTokenizer(Tokenizer):
         # Only BPE with no unknown token drops text. The rest use that token, or raise an error.
         if self._definition["model"].get("unk_token") or "merges" not in self._definition["model"]:
             return Counter()
-        if not (doubtful := set(text) - self._kept):
+        # Most text is ASCII, which is far quicker to sift as bytes.
+        rest = text.encode(errors="surrogatepass").translate(None, self._kept_ascii)
+        if not (doubtful := set(rest.decode(errors="surrogatepass")) - self._kept):
             return Counter()
         for one in doubtful - self._lacking:
             (self._lacking if self._has_no_token(one) else self._kept).add(one)
+        self._kept_ascii += "".join(filter(str.isascii, doubtful & self._kept)).encode()
         if lacking := doubtful & self._lacking:
             text = self._any_added.sub("", text)  # added tokens are matched whole, so they are kept
         return +Counter({one: text.count(one) for one in lacking})
