@@ -36,6 +36,7 @@ log = logging.getLogger("orthotrain.transformers")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_SHARED_MAP = 1 << 26
 _UNTIED = (
     "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two are not "
     "tied."
@@ -74,6 +75,33 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     """A model with a vision tower has the setting twice."""
     text = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
     return config | text | {"tie_word_embeddings": False}
+
+
+class _Maps:
+    """Gives views of tensors in safetensors files.
+
+    Opening a file reads its whole header, so neighbours share a map. A map keeps in memory all that
+    has been read through it, so it is dropped once it has given `_SHARED_MAP` bytes.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._given = 0
+
+    def views(self, places: list[Place]) -> list[Tensor]:
+        files = self._files  # which another thread may replace
+        files |= {x: safe_open(x, framework="pt") for x in {x for x, _ in places} - files.keys()}
+        views = [files[path].get_tensor(name) for path, name in places]
+        self._given += sum(x.nbytes for x in views)
+        if self._given > _SHARED_MAP:
+            self._files, self._given = {}, 0
+        return views
+
+    def blocks(self, places: list[Place]) -> list[Tensor]:
+        """In one dtype, of at most 32 bits."""
+        views = self.views(places)
+        dtype = reduce(torch.promote_types, (x.dtype for x in views))
+        return [x.to(torch.float32 if dtype == torch.float64 else dtype) for x in views]
 
 
 class HubSource(ModelSource):
@@ -161,7 +189,8 @@ class OtherFamily(HubSource):
 
     def _stored(self) -> tuple[LazyTensors, Path]:
         """The tensors by their names in the files, and the folder of those."""
-        readers = {name: partial(LazyTensors.mapped, [x]) for name, x in self._places().items()}
+        maps = _Maps()
+        readers = {name: partial(maps.views, [x]) for name, x in self._places().items()}
         return LazyTensors(readers), self._weight_files()[0].parent
 
     @cached_property
@@ -199,7 +228,7 @@ class Pretrained(HubSource):
 
     def lazy_weights(self) -> LazyTensors:
         """A state dict for `Decoder`, in the dtype that it was saved in."""
-        places = self._llama_places()
+        places, maps = self._llama_places(), _Maps()
         if self._is_tied:  # either name may hold the one matrix, or both may
             head = places.pop(_HEAD, None)
             if head and _EMBEDDING not in places:
@@ -208,7 +237,7 @@ class Pretrained(HubSource):
         def take(name: str, shape: tuple[int, ...]) -> Place:
             if name not in places:
                 raise UsageError(f"{self.source} lacks the weight {name}.")
-            (tensor,) = LazyTensors.mapped([places[name]])
+            (tensor,) = maps.views([places[name]])
             if tensor.shape != shape or tensor.dtype not in _FLOATS:
                 raise UsageError(
                     f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
@@ -217,7 +246,7 @@ class Pretrained(HubSource):
             return places.pop(name)
 
         readers = {
-            ours: partial(_blocks, [take(name, shape) for name, shape in parts.items()])
+            ours: partial(maps.blocks, [take(name, shape) for name, shape in parts.items()])
             for ours, parts in weight_layout(self.model_config(self._shape)).items()
         }
         # Old checkpoints store RoPE's frequencies, which follow from the config.
@@ -236,7 +265,7 @@ class Pretrained(HubSource):
         places = self._llama_places()
         if not {_EMBEDDING, _HEAD} <= places.keys():
             return True
-        if torch.equal(*_blocks([places[_EMBEDDING], places[_HEAD]])):
+        if torch.equal(*_Maps().blocks([places[_EMBEDDING], places[_HEAD]])):
             return True
         log.warning(_UNTIED, self.source, _HEAD)
         return False
@@ -245,10 +274,3 @@ class Pretrained(HubSource):
         """By the names in a `LlamaForCausalLM`. A `LlamaModel` saves them without the prefix."""
         bare = "embed_tokens.", "layers.", "norm."
         return {"model." * name.startswith(bare) + name: x for name, x in self._places().items()}
-
-
-def _blocks(places: list[Place]) -> list[Tensor]:
-    """In one dtype, of at most 32 bits."""
-    blocks = LazyTensors.mapped(places)
-    dtype = reduce(torch.promote_types, (x.dtype for x in blocks))
-    return [x.to(torch.float32 if dtype == torch.float64 else dtype) for x in blocks]
