@@ -3,16 +3,17 @@
 The maths, the first values and the names of the targets are PEFT's.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from orthotrain import AdapterConfig, Attention, Block, LowRankSum, Ops, UsageError
+from orthotrain import AdapterConfig, Attention, Block, LazyTensors, LowRankSum, Ops, UsageError
 
 
 class Projection(NamedTuple):
@@ -44,12 +45,6 @@ class Adapter(nn.Module):
     def forward(self, weight: Tensor) -> LowRankSum:
         base = weight.T if self.is_transposed else weight
         return LowRankSum(base, self.a, self.b, self.spans, self.scale)
-
-    def added_to(self, weight: Tensor) -> Tensor:
-        """In fp32 or wider."""
-        with torch.autocast(weight.device.type, enabled=False):
-            summed: Tensor = self(weight).summed()
-        return summed.T if self.is_transposed else summed
 
 
 class _Passes:
@@ -93,7 +88,9 @@ class _Adapted(nn.Module):
         frozen: Any = self._parameters["weight"]
         if not self.passes.is_under_way:
             return frozen
-        return self.weight_adapter.added_to(frozen).to(frozen.dtype)
+        with torch.autocast(frozen.device.type, enabled=False):
+            summed = self.weight_adapter(frozen).summed().to(frozen.dtype)
+        return summed.T if self.weight_adapter.is_transposed else summed
 
 
 class _AdaptedProduct(_Adapted):
@@ -231,14 +228,39 @@ def has_adapter(model: nn.Module) -> bool:
     return bool(adapters(model))
 
 
-@torch.no_grad()
-def merged_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict of the model without an adapter that computes the same, with sums in fp32."""
-    weights = model.state_dict()
-    for name, adapter in adapters(model).items():
-        del weights[f"{name}_adapter.a"], weights[f"{name}_adapter.b"]
-        weights[name] = adapter.added_to(weights[name]).contiguous()
-    return weights
+class MergedWeights(LazyTensors):
+    """The state dict of the model without an adapter that computes the same, with sums in fp32.
+
+    Each sum is made when it is read. `weights` stand in for the model's own frozen ones.
+    """
+
+    def __init__(self, model: nn.Module, weights: LazyTensors | None = None) -> None:
+        own, found = model.state_dict(keep_vars=True), adapters(model)
+        self._frozen = weights or LazyTensors.of(model.state_dict())
+        by_weight = {own[name]: adapter for name, adapter in found.items()}
+        self._adapters = {name: by_weight[x] for name, x in own.items() if x in by_weight}
+        owners = Counter(x for module in model.modules() for x in module.parameters(recurse=False))
+        self._shared = {name for name in self._adapters if owners[own[name]] > 1}
+        left_out = {x for adapter in found.values() for x in adapter.parameters()}
+        readers = {k: self._frozen.readers[k] for k, x in own.items() if x not in left_out}
+        super().__init__(readers | {name: partial(self._summed, name) for name in self._adapters})
+
+    def described(self, name: str) -> tuple[torch.Size, torch.dtype]:
+        shape, dtype = self._frozen.described(name)
+        return shape, torch.float32 if name in self._adapters else dtype
+
+    @torch.no_grad()
+    def _summed(self, name: str) -> list[Tensor]:
+        if name in self._shared:
+            raise UsageError(
+                f"The adapter of {name} can't be merged, since other modules share that weight.\n"
+                "Export it with --adapter, or train with adapter.targets that lack it."
+            )
+        summed = self._frozen[name].to(torch.float32, copy=True)
+        whole: LowRankSum = self._adapters[name](summed)
+        for (a, b), (start, stop) in zip(whole.terms(), whole.spans, strict=True):
+            whole.base[start:stop].addmm_(b, a, alpha=whole.scale)
+        return [summed]
 
 
 @torch.no_grad()

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import orthotrain
 from orthotrain import AdapterConfig, Config, ModelConfig, Session, TrainerConfig, UsageError
 from orthotrain_finetune.lora import (
+    MergedWeights,
     adapters,
-    merged_weights,
     peft_adapter,
 )
 from tests.data.families import save_tokenizer
@@ -141,7 +141,7 @@ def test_a_plain_module_is_adapted_but_for_its_head_and_in_eval_mode_too():
     config.adapter = AdapterConfig(rank=2)
     model = open_up(Session(config, model=Plain()).model).eval()
     assert list(adapters(model)) == ["layer.linear1.weight", "layer.linear2.weight"]
-    merged.load_state_dict(merged_weights(model))
+    merged.load_state_dict(MergedWeights(model))
     with torch.no_grad():
         torch.testing.assert_close(model(TOKENS), merged(TOKENS))
 
@@ -176,7 +176,7 @@ def test_a_weight_that_is_read_directly_has_its_adapter_only_during_a_pass():
     config, merged = small_config(), Recomputing()
     config.adapter = AdapterConfig(rank=2)
     model = open_up(Session(config, model=Recomputing()).model)
-    merged.load_state_dict(merged_weights(model))
+    merged.load_state_dict(MergedWeights(model))
     summed_loss(merged(TOKENS)).backward()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for forward in model, compiled, copy.deepcopy(model):

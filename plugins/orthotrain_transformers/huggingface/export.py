@@ -4,17 +4,21 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from orthotrain import (
     Checkpoint,
+    Decoder,
+    LazyTensors,
     ModelConfig,
     Tokenizer,
     UsageError,
@@ -26,7 +30,13 @@ from orthotrain import (
     save_tensors,
 )
 from orthotrain.files import Files, json_bytes, read_json, write_files
-from orthotrain_finetune.lora import adapters, merged_weights, peft_adapter, read_as_weights
+from orthotrain_finetune.lora import (
+    MergedWeights,
+    adapters,
+    add_adapter,
+    peft_adapter,
+    read_as_weights,
+)
 from orthotrain_transformers.huggingface import CAUSAL_LM, DTYPES
 from orthotrain_transformers.huggingface.llama import (
     architectures,
@@ -58,14 +68,13 @@ def export_run(
     # Its class is imported only to compare the logits, and trust is checked there.
     checkpoint = open_checkpoint(run, best=best, trust_code=True)
     if checkpoint.config.adapter.rank:
-        tuned = load_model(checkpoint.folder, precision="fp32", trust_code=trust_code)
-        weights = merged_weights(tuned)
+        tuned, weights = _merged(checkpoint, trust_code=trust_code)
     elif adapter:
         raise UsageError(
             f"{run} has no adapter, since adapter.rank was unset. Leave --adapter out."
         )
     else:
-        weights = checkpoint.weights()
+        weights = checkpoint.lazy_weights()
     _refuse_other_logits(checkpoint, weights, as_decoder=as_decoder, trust_code=trust_code)
     if adapter:
         _export_adapter(checkpoint, tuned, out, dtype)
@@ -75,14 +84,44 @@ def export_run(
     return checkpoint
 
 
+class _Undrawn(TorchFunctionMode):
+    """New weights stay unwritten, and so take no memory. The meta device would import dynamo."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = func in (Tensor.normal_, Tensor.uniform_)
+        return args[0] if is_draw else func(*args, **kwargs or {})
+
+
+def _merged(checkpoint: Checkpoint, *, trust_code: bool) -> tuple[nn.Module, LazyTensors]:
+    """A model that has the run's adapter, and the weights with that added.
+
+    A plain `Decoder` is built without its base, so no more than a few weights are ever in memory.
+    """
+    if _beyond_a_decoder(checkpoint):
+        tuned = load_model(checkpoint.folder, precision="fp32", trust_code=trust_code)
+        return tuned, MergedWeights(tuned)
+    config, saved = checkpoint.config, checkpoint.lazy_weights()
+    ops = bind(model=config.model, device="cpu", dtype=torch.float32)
+    with _Undrawn():
+        add_adapter(tuned := Decoder(config.model, ops), config.adapter, ops)
+    for name, adapter in adapters(tuned).items():
+        adapter.load_state_dict({x: saved[f"{name}_adapter.{x}"] for x in "ab"}, assign=True)
+    return tuned, MergedWeights(tuned, saved)
+
+
+def _beyond_a_decoder(checkpoint: Checkpoint) -> list[str]:
+    """The classes and the plugins that have made its model something else, an adapter aside."""
+    classes = {x: getattr(checkpoint.config.model, x) for x in ("_target_", "block")}
+    own = [f"model.{x}={path}" for x, path in classes.items() if path != getattr(ModelConfig, x)]
+    return own + [f"the plugin {x}" for x in checkpoint.result.transforms if x != "finetune"]
+
+
 def _refuse_other_logits(
-    checkpoint: Checkpoint, weights: dict[str, Tensor], *, as_decoder: bool, trust_code: bool
+    checkpoint: Checkpoint, weights: LazyTensors, *, as_decoder: bool, trust_code: bool
 ) -> None:
     """An export holds a `Decoder`'s settings and weights. What it leaves out must not matter."""
-    model, classes = checkpoint.config.model, ("_target_", "block")
+    model, unstated = checkpoint.config.model, _beyond_a_decoder(checkpoint)
     stated = replace(model, _target_=ModelConfig._target_, block=ModelConfig.block, options={})
-    unstated = [f"model.{x}={vars(model)[x]}" for x in classes if vars(model)[x] != vars(stated)[x]]
-    unstated += [f"the plugin {x}" for x in checkpoint.result.transforms if x != "finetune"]
     if model._target_ == CAUSAL_LM:
         if len(unstated) > 1:
             raise UsageError(f"This model can't be exported, since {unstated[-1]} has changed it.")
@@ -161,7 +200,7 @@ def export_model(
         config = to_transformers(model) | tokenizer.special_ids()
     dtype_name = _source_dtype(config) if dtype == "source" else DTYPES[dtype]
     config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
-    tensors = _transformers_weights(model, weights, getattr(torch, dtype_name))
+    tensors = _transformers_weights(model, LazyTensors.of(weights), getattr(torch, dtype_name))
     files = source | {"config.json": json_bytes(config)}
     _write_folder(out, files, tokenizer, config["model_type"], "model.safetensors", tensors)
 
@@ -221,22 +260,22 @@ def _write_folder(
 ) -> None:
     # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
     existed = out.is_dir()
-    partial = (out if existed else out.parent) / f".export-{uuid.uuid4().hex[:8]}"
+    draft = (out if existed else out.parent) / f".export-{uuid.uuid4().hex[:8]}"
     try:
         if out.is_file() or (existed and any(out.iterdir())):
             raise UsageError(f"{out} already exists. Export to a new folder, or remove it first.")
-        write_files(partial, files)
-        _write_tokenizer(tokenizer, partial, family)
-        save_tensors(tensors, partial / weights_file, metadata={"format": "pt"})
+        write_files(draft, files)
+        _write_tokenizer(tokenizer, draft, family)
+        save_tensors(tensors, draft / weights_file, metadata={"format": "pt"})
         if existed:
-            for file in list(partial.iterdir()):
+            for file in list(draft.iterdir()):
                 file.rename(out / file.name)
         else:
-            partial.rename(out)
+            draft.rename(out)
     except OSError as error:
         raise UsageError(f"{out} can't be written: {error}.") from error
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
@@ -261,10 +300,10 @@ def _source_dtype(config: dict[str, Any]) -> str:
     return str(name)
 
 
-def _require_layout(model: ModelConfig, weights: Mapping[str, Tensor]) -> None:
+def _require_layout(model: ModelConfig, weights: LazyTensors) -> None:
     for ours, parts in weight_layout(model).items():
         shape = (sum(part[0] for part in parts.values()), *next(iter(parts.values()))[1:])
-        if ours not in weights or weights[ours].shape != shape:
+        if ours not in weights or weights.described(ours)[0] != shape:
             raise UsageError(
                 f"model._target_={model._target_} can't be exported: it has no weight {ours} of "
                 f"shape {shape}, and only orthotrain.Decoder has a match in Transformers.\n"
@@ -272,40 +311,65 @@ def _require_layout(model: ModelConfig, weights: Mapping[str, Tensor]) -> None:
             )
 
 
+class _Deferred(Tensor):
+    """A shape and a dtype. `save_tensors` detaches each tensor in turn, which computes this one."""
+
+    compute: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        deferred = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
+        deferred.compute = compute
+        return deferred
+
+    def detach(self) -> Tensor:
+        return self.compute()
+
+
 def _transformers_weights(
-    model: ModelConfig, weights: Mapping[str, Tensor], dtype: torch.dtype
+    model: ModelConfig, weights: LazyTensors, dtype: torch.dtype
 ) -> dict[str, Tensor]:
+    """For `save_tensors`. Those of a `Decoder` take memory only while they are being written."""
     if model._target_ == CAUSAL_LM:
         from orthotrain_transformers.huggingface.causal_lm import as_saved  # needs Transformers
 
         tensors = as_saved(model.options["config"], weights)
-    else:
-        _require_layout(model, weights)
-        weights, tensors = _with_scale_in_queries(model, weights), {}
-        for ours, parts in weight_layout(model).items():
-            rows = [shape[0] for shape in parts.values()]
-            tensors |= zip(parts, weights[ours].split(rows), strict=True)
-    converted = {}
-    for name, x in tensors.items():
-        # One that has this dtype stays a map of the checkpoint's file, and takes no memory.
-        converted[name] = y = x.to(dtype) if x.is_floating_point() else x
-        may_overflow = y is not x and y.numel() and not torch.stack(y.aminmax()).isfinite().all()
-        if may_overflow and y.isinf().sum() > x.isinf().sum():
-            raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
-    return converted
+        return {name: _converted(name, x, dtype) for name, x in tensors.items()}
+    _require_layout(model, weights)
+
+    @lru_cache(maxsize=4)  # in the file, a layer's other weights lie between its k, q and v
+    def whole(ours: str) -> Tensor:
+        return _with_scale_in_queries(model, ours, weights[ours])
+
+    def part(theirs: str, ours: str, rows: slice) -> Tensor:
+        return _converted(theirs, whole(ours)[rows], dtype)
+
+    tensors = {}
+    for ours, parts in weight_layout(model).items():
+        stop = 0
+        for theirs, shape in parts.items():
+            rows = slice(stop, stop := stop + shape[0])
+            tensors[theirs] = _Deferred.of(partial(part, theirs, ours, rows), shape, dtype)
+    return tensors
 
 
-def _with_scale_in_queries(model: ModelConfig, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _converted(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """One that has this dtype stays a map of the checkpoint's file, and takes no memory."""
+    y = x.to(dtype) if x.is_floating_point() else x
+    is_narrower = y is not x and y.numel() and torch.finfo(dtype).max < torch.finfo(x.dtype).max
+    may_overflow = is_narrower and not torch.stack(y.aminmax()).isfinite().all()
+    if may_overflow and y.isinf().sum() > x.isinf().sum():
+        raise UsageError(f"{name} is too large for {dtype}. Use --dtype bf16 or fp32.")
+    return y
+
+
+def _with_scale_in_queries(model: ModelConfig, name: str, weight: Tensor) -> Tensor:
     """Transformers scales scores by 1 / sqrt(head_dim), so the queries take up any other scale."""
-    scaled = dict(weights)
-    if model.attention_scale is None:
-        return scaled
     last = (".q_norm",) if model.qk_norm else (".qkv", ".qkv_bias")  # a norm would undo it
-    for name in (name for name in weight_layout(model) if name.endswith(last)):
-        scaled[name] = weights[name].clone()
-        scaled[name][: model.heads * model.head_size] *= (
-            model.attention_scale * model.head_size**0.5
-        )
+    if model.attention_scale is None or not name.endswith(last):
+        return weight
+    scaled = weight.to(torch.float32, copy=True)
+    scaled[: model.heads * model.head_size] *= model.attention_scale * model.head_size**0.5
     return scaled
 
 
