@@ -189,6 +189,13 @@ def test_a_weight_that_is_read_directly_has_its_adapter_only_during_a_pass():
     assert model.layer.read.weight is dict(model.named_parameters())["layer.read.weight"]
 
 
+def test_adapters_on_a_weight_that_two_modules_share_are_not_merged():
+    config, model = small_config(), Recomputing()
+    config.adapter, model.layer.gated.weight = AdapterConfig(rank=2), model.layer.read.weight
+    with pytest.raises(UsageError, match=r"layer\.read\.weight can't be merged"):
+        dict(MergedWeights(Session(config, model=model).model))
+
+
 def test_it_compiles_as_one_graph(run):
     model, gradients = orthotrain.load_model(run), []
     for forward in model, torch.compile(model, fullgraph=True, backend="aot_eager"):

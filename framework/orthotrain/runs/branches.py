@@ -108,6 +108,9 @@ def first_result(config: Config, trunk: Checkpoint) -> RunResult:
     then, earlier = trunk.result, trunk.config
     samples = then.branch_sample + (trunk.step - then.branch_step) * earlier.trainer.batch_size
     tokens = samples * earlier.model.sequence_length
+    # The groups decide which weights a copy of the model shares with it.
+    holds_the_same = config.objective == earlier.objective
+    holds_the_same &= config.optimizer.groups == earlier.optimizer.groups
     return RunResult(
         steps=trunk.step,
         tokens_seen=then.tokens_seen or tokens,
@@ -118,7 +121,7 @@ def first_result(config: Config, trunk: Checkpoint) -> RunResult:
         first_loss=then.first_loss
         if reads_same_data(config, trunk) and config.objective == earlier.objective
         else None,
-        held_checksum=then.held_checksum if config.objective == earlier.objective else None,
+        held_checksum=then.held_checksum if holds_the_same else None,
         own_masks=then.own_masks,
     )
 

@@ -91,11 +91,12 @@ class Record:
 
     def _note_held(self, held: list[nn.Module]) -> None:
         """Refuse to go on with other weights in the objective's modules, or with other shapes."""
-        config, result, history = self.run.config, self.run.result, self.start.history
+        result, history = self.run.result, self.start.history
         then, result.held_checksum = result.held_checksum, None
         if not held:
             return
-        result.held_checksum = weights_checksum(*held)
+        weights, own = [x for one in held for x in one.parameters()], {*self.run.model.parameters()}
+        result.held_checksum = weights_checksum([x for x in weights if x not in own], widened=True)
         configs = (getattr(module, "config", None) for module in held)
         shapes = self._origin["held"] = [shape_of(x) for x in configs if isinstance(x, ModelConfig)]
         latest = history.latest
@@ -104,20 +105,24 @@ class Record:
         earlier = read_json(history.folder / ORIGIN).get("held", []) if latest else []
         pairs = zip(earlier, shapes, strict=False)
         changed = [f"model.{k}" for old, new in pairs for k in old if new.get(k) != old[k]]
-        # A stored checksum may be of the weights as they were held, some of them in 16 bits.
-        if then not in (None, result.held_checksum) and then != weights_checksum(*held, dtype=None):
+        # A stored checksum may be of all the weights as they were held, even a shared base's.
+        if then not in (None, result.held_checksum) and then != weights_checksum(weights):
             changed.insert(0, "weights")
         if changed:
-            options = config.objective.options.items()
-            named = {f"objective.options.{key}": x for key, x in options if isinstance(x, str)}
-            if reads_first_weights(config, self.registry):
-                named |= {"init_from": config.init_from, "branch_from": config.branch_from}
-            sources = " or ".join(f"{key}={x}" for key, x in named.items() if x) or "its code"
-            raise UsageError(
-                f"{self.start.checkpoint and self.start.checkpoint.folder} can't be continued: "
-                f"objective.name={config.objective.name} holds a model from {sources}, which has "
-                f"changed in its {changed[0]}.\nRestore that, or start a new run with init_from."
-            )
+            raise self._other_held_model(changed[0])
+
+    def _other_held_model(self, changed: str) -> UsageError:
+        config, checkpoint = self.run.config, self.start.checkpoint
+        options = config.objective.options.items()
+        named = {f"objective.options.{key}": x for key, x in options if isinstance(x, str)}
+        if reads_first_weights(config, self.registry):
+            named |= {"init_from": config.init_from, "branch_from": config.branch_from}
+        sources = " or ".join(f"{key}={x}" for key, x in named.items() if x) or "its code"
+        return UsageError(
+            f"A run can't go on from {checkpoint and checkpoint.folder}: "
+            f"objective.name={config.objective.name} holds a model from {sources}, which has "
+            f"changed in its {changed}.\nRestore that, or start a new run with init_from."
+        )
 
     def note_setup(self, *, uses_graphs: bool) -> None:
         """Put how the run trains in its result. A resume with no step left keeps the earlier."""
@@ -305,7 +310,9 @@ def refuse_different_runs(
     own |= {f"ops.{op}": name for op, name in ops.names.items()}
     own["trainer.precision"] = precision_name(ops.dtype)
     own["the corpus's fingerprint"] = corpus.fingerprint
-    own["the saved weights' checksum"] = None if loaded is None else weights_checksum(loaded)
+    own["the saved weights' checksum"] = (
+        None if loaded is None else weights_checksum([*loaded.parameters()])
+    )
     (first_host, first), *others = world.gather((socket.gethostname(), own))
     for host, theirs in others:
         # A key that only one machine has belongs to a plugin that only that machine has.
@@ -318,12 +325,11 @@ def refuse_different_runs(
             )
 
 
-def weights_checksum(*models: nn.Module, dtype: torch.dtype | None = torch.float32) -> int:
-    """Of the values that they hold, or will once they are filled. Those of 16 bits take `dtype`."""
-    weights = [x for model in models for x in model.parameters()]
+def weights_checksum(weights: list[nn.Parameter], *, widened: bool = False) -> int:
+    """Of the values that they hold, or will once they are filled. `widened` takes them in fp32."""
     checksums = {}
     for x in sorted(weights, key=reading_order):
         values = whole_values(x).cpu().reshape(-1)
-        values = values.to(dtype) if dtype and values.itemsize == 2 else values
+        values = values.float() if widened and values.itemsize == 2 else values
         checksums[x] = zlib.crc32(values.view(torch.uint8).numpy().data).to_bytes(4)
     return zlib.crc32(b"".join(checksums[x] for x in weights))
