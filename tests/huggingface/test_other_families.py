@@ -175,6 +175,18 @@ def test_a_mambas_adapters_all_train_and_are_exported_only_merged(
     assert refusal in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_ranks_with_other_counts_of_padded_batches_give_one_processs_adapter(tmp_path):
+    base, weights = save("mamba", tmp_path / "base", state_size=2), []
+    for processes in 1, 2:
+        ranks = f"trainer.processes={processes}", "trainer.strategy=fsdp"
+        short = "trainer.steps=2", "trainer.sample_tokens=0", "trainer.collective_timeout=30"
+        config = tuning(base, "adapter.rank=2", "optimizer.eps=1e-4", *ranks, *short)
+        orthotrain.Trainer(config, run := tmp_path / f"{processes}").fit()
+        weights.append(dict(orthotrain.open_checkpoint(run).own_weights()))
+    torch.testing.assert_close(*weights)
+
+
 def test_an_adapter_is_refused_once_a_setting_of_its_base_has_changed(tmp_path):
     base = save("gpt2", tmp_path / "base")
     run = Session(tuning(base, "adapter.rank=2")).save(tmp_path / "run")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.functional import pad
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -129,13 +129,28 @@ class Runner(nn.Module):
         starts, total = opens.flatten().nonzero()[:, 0], tokens.numel()
         lengths = starts.diff(append=starts.new_tensor([total]))
         groups, outputs, places = lengths.log2().ceil() if self.pads else starts, [], []
-        for group in groups.unique():
+        own = groups.unique()
+        calls = self._most_calls(len(own))
+        for group in own:
             first, length = starts[groups == group, None], lengths[groups == group, None]
             columns = torch.arange(int(length.max()), device=tokens.device)
             place, is_real = first + columns.minimum(length - 1), columns < length
             outputs.append(self._call(tokens.flatten()[place])[0][is_real])
             places.append(place[is_real])
+        for _ in range(calls - len(own)):
+            outputs.append(self._call(tokens[:1, :2])[0][0, :0])  # empty, yet backward enters it
         return torch.cat(outputs)[torch.cat(places).argsort()].view(*tokens.shape, -1)
+
+    def _most_calls(self, own: int) -> int:
+        """Under FSDP each call gathers the layers, so all ranks must make as many as any needs."""
+        if not distributed.is_initialized():
+            return own
+        from torch.distributed.fsdp import FSDPModule
+
+        most = torch.tensor(own, device=self.model.device)
+        if any(isinstance(module, FSDPModule) for module in self.model.modules()):
+            distributed.all_reduce(most, distributed.ReduceOp.MAX)
+        return int(most)
 
     def _continued(self, tokens: Tensor, cache: Any) -> Tensor:
         """The caller's cache carries the model's own, and counts the tokens in it."""
