@@ -15,8 +15,8 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from orthotrain import BuiltModel, RunFailed, Tokenizer, UsageError, generate_batch
+from orthotrain_inspect.eval import TOKENS_IN_A_BATCH
 
-TOKENS_IN_A_BATCH = 4096
 TEXTS_IN_A_BATCH = 32  # that are generated side by side
 
 Pair = tuple[list[int], list[int]]  # a context, and the continuation to score

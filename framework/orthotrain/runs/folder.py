@@ -31,7 +31,7 @@ CONFIG, RESULT, LOG, LOCK = "config.json", "result.json", "train.log", ".lock"
 CHECKPOINTS, MANIFEST, ATTEMPT = "checkpoints", "checkpoint.json", ".attempt"
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 GOOD_ENDS = "finished", "stopped"
-ORIGIN = "origin.json"  # what the config doesn't say of the run's settings and code, if anything
+ORIGIN = "origin.json"  # what the config doesn't say of its settings, code and teacher, if anything
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -44,7 +44,7 @@ class RunResult:
     transforms: list[str] = field(default_factory=list)  # the plugins that changed the model
     base: str | None = None  # where the frozen weights are that its checkpoints leave out
     base_checksum: int | None = None  # of all the weights there
-    held_checksum: int | None = None  # of the modules that the objective holds, such as a teacher
+    held_checksum: int | None = None  # of the objective's own weights, such as a teacher's
     device: str | None = None
     precision: str | None = None
     processes: int = 1

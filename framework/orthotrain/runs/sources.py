@@ -12,7 +12,7 @@ from orthotrain.data import Corpus
 from orthotrain.errors import UsageError
 from orthotrain.files import Files
 from orthotrain.registry import Registry, default_registry
-from orthotrain.runs.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
+from orthotrain.runs.checkpoints import MODEL_SOURCE, Checkpoint, newest_checkpoint, read_checkpoint
 from orthotrain.runs.folder import (
     CHECKPOINTS,
     GOOD_ENDS,
@@ -72,8 +72,7 @@ def open_source(
     if is_run_folder(path) or any((path / ours).exists() for ours in (MANIFEST, CHECKPOINTS)):
         return open_checkpoint(path, best=best, trust_code=trust_code)
     registry = registry or default_registry()
-    hook = "orthotrain_model_source"
-    source: ModelSource | None = registry.first_answer(hook, ModelSource, name=str(name))
+    source: ModelSource | None = registry.first_answer(MODEL_SOURCE, ModelSource, name=str(name))
     if source is None:
         raise UsageError(
             "\n".join([f"{name} is no run, and no plugin opens it.", *registry.problems])

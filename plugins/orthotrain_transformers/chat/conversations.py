@@ -32,7 +32,8 @@ from orthotrain_transformers.chat.templates import (
     require_short,
     template_mentions,
 )
-from orthotrain_transformers.chat.turns import Prompt, Rendering, Span
+from orthotrain_transformers.chat.turns import Prompt, Rendering
+from orthotrain_transformers.huggingface.tokenizer import Span
 
 log = logging.getLogger("orthotrain.transformers")
 

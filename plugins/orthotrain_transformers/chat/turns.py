@@ -31,8 +31,7 @@ from orthotrain_transformers.chat.templates import (
     TemplateProblem,
     shared_length,
 )
-
-Span = tuple[int, int]  # a range of characters in a text, as (start, stop)
+from orthotrain_transformers.huggingface.tokenizer import Span
 
 # A message's number between private-use characters, which filters such as `trim` leave alone.
 _MARK = "\ue000\uf8fe{}\ue001"

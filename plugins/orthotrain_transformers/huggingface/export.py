@@ -74,7 +74,7 @@ def export_run(
             f"{run} has no adapter, since adapter.rank was unset. Leave --adapter out."
         )
     else:
-        weights = checkpoint.lazy_weights()
+        weights = LazyTensors.of(checkpoint.weights())  # maps outlast a run that removes the files
     _refuse_other_logits(checkpoint, weights, as_decoder=as_decoder, trust_code=trust_code)
     if adapter:
         _export_adapter(checkpoint, tuned, out, dtype)
@@ -198,7 +198,7 @@ def export_model(
         config = _source_config(json.loads(source["config.json"]), model)
     else:
         config = to_transformers(model) | tokenizer.special_ids()
-    dtype_name = _source_dtype(config) if dtype == "source" else DTYPES[dtype]
+    dtype_name = _dtype_name(dtype, config)
     config |= {"dtype": dtype_name, "torch_dtype": dtype_name}  # for Transformers 5 and 4
     tensors = _transformers_weights(model, LazyTensors.of(weights), getattr(torch, dtype_name))
     files = source | {"config.json": json_bytes(config)}
@@ -237,7 +237,7 @@ def _export_adapter(checkpoint: Checkpoint, tuned: nn.Module, out: Path, dtype: 
             f"and this model computes with the weight of {read[0]} itself.\nLeave --adapter out, "
             "to export the whole model, or train with adapter.targets that lack it."
         )
-    kind = getattr(torch, _source_dtype(config) if dtype == "source" else DTYPES[dtype])
+    kind = getattr(torch, _dtype_name(dtype, config))
     files |= {"adapter_config.json": json_bytes(settings)}
     tensors = {name: x.to(kind) for name, x in tensors.items()}
     _write_folder(out, files, checkpoint.tokenizer(), None, "adapter_model.safetensors", tensors)
@@ -290,7 +290,10 @@ def _source_config(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]
     return config | {"architectures": architectures(config["model_type"])}
 
 
-def _source_dtype(config: dict[str, Any]) -> str:
+def _dtype_name(dtype: str, config: dict[str, Any]) -> str:
+    """The value of --dtype, as PyTorch and a config.json spell it."""
+    if dtype != "source":
+        return DTYPES[dtype]
     name = config.get("dtype") or config.get("torch_dtype")
     if name not in DTYPES.values():
         raise UsageError(

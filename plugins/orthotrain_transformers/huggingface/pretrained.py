@@ -36,7 +36,7 @@ log = logging.getLogger("orthotrain.transformers")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_SHARED_MAP = 1 << 26
+_SHARED_MAP = 1 << 26  # bytes
 _UNTIED = (
     "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two are not "
     "tied."
@@ -90,7 +90,8 @@ class _Maps:
 
     def views(self, places: list[Place]) -> list[Tensor]:
         files = self._files  # which another thread may replace
-        files |= {x: safe_open(x, framework="pt") for x in {x for x, _ in places} - files.keys()}
+        for path in (path for path, _ in places if path not in files):
+            files[path] = safe_open(path, framework="pt")
         views = [files[path].get_tensor(name) for path, name in places]
         self._given += sum(x.nbytes for x in views)
         if self._given > _SHARED_MAP:
