@@ -73,6 +73,14 @@ def their_export(folder, out):
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(out)
 
 
+def their_merge(folder, adapter, out):
+    from peft import PeftModel
+
+    tuned = PeftModel.from_pretrained(their_model(folder, "cpu", torch.float32), adapter)
+    tuned.merge_and_unload().save_pretrained(out)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(out)
+
+
 def their_sample(folder, device):
     ids = transformers.AutoTokenizer.from_pretrained(folder)("ROMEO:", return_tensors="pt")
     limits = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -158,7 +166,7 @@ class OwnKernel:
 class Paths:
     """Each group of rows is a method. They work in the current folder."""
 
-    GROUPS = "start", "data", "loading", "session", "preflight", "commands"
+    GROUPS = "start", "data", "loading", "session", "adapter", "preflight", "commands"
 
     def __init__(self, options):
         self.options, self.device, self.text = options, options.device, options.text.read_text()
@@ -334,6 +342,14 @@ class Paths:
             theirs = apart(their_sample, self.model, self.device)
             self.row("`sample`", command(*ours, f"--device={self.device}"), "Transformers", theirs)
         shutil.rmtree("run")
+
+    def adapter(self):
+        orthotrain.Session(self.config("adapter.rank=16")).save("run")
+        command("export", "run", "adapter", "--adapter")()
+        theirs = apart(their_merge, self.model, "adapter", "theirs")
+        self.row("`export`, with LoRA merged", command("export", "run", "merged"), "PEFT", theirs)
+        for folder in "run", "adapter", "merged", "theirs":
+            shutil.rmtree(folder)
 
     def preflight(self):
         from orthotrain.gates.preflight import preflight
