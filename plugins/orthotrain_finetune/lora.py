@@ -128,7 +128,8 @@ def add_adapter(model: nn.Module, settings: AdapterConfig, ops: Ops) -> None:
     for (owner, weight), targets in by_weight.items():
         owner.add_module(f"{weight}_adapter", Adapter(targets, settings, ops))
         if weight == "weight":  # our own blocks look for their adapters, in `orthotrain.adapted`
-            owner.__class__, vars(owner)["passes"] = _adapted_class(type(owner)), passes
+            kind: Any = type(owner)
+            owner.__class__, vars(owner)["passes"] = _adapted_class(kind), passes
     for module in model.modules():
         holds_one = any(isinstance(x, _Adapted) for x in module.modules())
         if holds_one and not isinstance(module, _AdaptedProduct):

@@ -504,7 +504,9 @@ def test_a_reference_is_the_first_model_on_a_resume_too(tunes, tmp_path):
     assert_same_weights(whole, parts)
     if tunes:
         resume(tmp_path / "source", "trainer.steps=9")
-        resume(parts, "trainer.steps=9", status=2)
+        resume(parts, "trainer.steps=9")
+        shutil.rmtree(tmp_path / "source")
+        resume(parts, "trainer.steps=10", status=2)
 
 
 def test_an_objective_may_need_a_tensor_that_only_the_given_batches_have(tmp_path):

@@ -116,7 +116,7 @@ class Record:
         options = config.objective.options.items()
         named = {f"objective.options.{key}": x for key, x in options if isinstance(x, str)}
         if reads_first_weights(config, self.registry):
-            named |= {"init_from": config.init_from, "branch_from": config.branch_from}
+            named |= {key: getattr(config, key) for key in ("init_from", "branch_from")}
         sources = " or ".join(f"{key}={x}" for key, x in named.items() if x) or "its code"
         return UsageError(
             f"A run can't go on from {checkpoint and checkpoint.folder}: "
