@@ -122,3 +122,17 @@ def test_no_weight_is_drawn_that_a_file_replaces(tmp_path):
     (session := Session(config)).step()
     assert draws(build_model, session.config.model, session.ops) == 9
     assert draws(orthotrain.load_model, session.save(tmp_path)) == 0
+
+
+def test_a_constructor_may_call_compiled_code_and_nothing_else_gets_compiled(monkeypatch):
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def compiled():
+        first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+        second.weight = nn.Parameter(doubled(first.weight.data))
+        return [first, second]
+
+    monkeypatch.setitem(PARTS, "compiled", compiled)
+    test_the_weights_are_those_of_a_plain_build("compiled")
+    assert len(graphs) <= 1

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from orthotrain.system.dispatch import DispatchMode
 from orthotrain.system.lazy_tensors import Blocks, LazyTensors, copy_rows, joined
 
 
@@ -262,7 +262,7 @@ def tensors_given(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [x for x in tree_leaves(given) if isinstance(x, Tensor)]
 
 
-class BeforeEachOp(TorchDispatchMode):
+class BeforeEachOp(DispatchMode):
     """Shows `prepare` each op that reads values, and its tensors.
 
     A `TorchFunctionMode` misses the ops that TorchScript and C++ extensions call.
@@ -271,10 +271,6 @@ class BeforeEachOp(TorchDispatchMode):
     def __init__(self, prepare: Callable[[Any, list[Tensor]], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._prepare = prepare
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orthotrain.batch import Batch
@@ -19,6 +18,7 @@ from orthotrain.errors import RunFailed, UsageError
 from orthotrain.masks import DropoutKey
 from orthotrain.model import parameter_count
 from orthotrain.system.devices import host_memory
+from orthotrain.system.dispatch import DispatchMode
 from orthotrain.system.world import World
 from orthotrain.training.backprop import Backprop, autocast, micro_batch_sizes
 from orthotrain.training.dry_runs import leaving_no_trace
@@ -103,7 +103,7 @@ def _state_bytes(parameters: int, config: Config, world: World) -> int:
     return parameters * 4 * tensors // holders
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(DispatchMode):
     """Notes the memory of each tensor that an operator returns, without keeping it alive."""
 
     def __init__(self) -> None:
