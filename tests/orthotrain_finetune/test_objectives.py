@@ -138,6 +138,16 @@ def test_dpo_goes_on_in_another_precision_but_not_from_other_first_weights(tmp_p
             Session(orthotrain.load_config(f"{way}={runs['null']}"))
 
 
+def test_distillation_resumes_without_the_students_first_weights(base, tmp_path):
+    student, chats = base_in(tmp_path / "student"), [turns("a", "b"), turns("c", "d")]
+    distill = "objective.name=distill", f"+objective.options.teacher={base}"
+    (session := Session(tuning(student, chats, tmp_path, *distill))).step()
+    run = session.save(tmp_path / "run")
+    shutil.rmtree(student)
+    resumed = Session(orthotrain.load_config(f"resume={run}"))
+    assert resumed.step()["train/loss"] == session.step()["train/loss"]
+
+
 def test_a_teacher_with_another_config_is_refused_on_a_resume(base, tmp_path):
     teacher, chats = base_in(tmp_path / "teacher"), [turns("a", "b"), turns("c", "d")]
     distill = "objective.name=distill", f"+objective.options.teacher={teacher}"

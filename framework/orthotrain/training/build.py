@@ -141,7 +141,7 @@ class BuiltModel:
         ):
             # An objective may copy the model as its reference, so it always gets the first weights.
             kind, first = objective_class(config.objective, registry), start
-            if start.checkpoint and kind.setup is not Objective.setup:
+            if start.checkpoint and kind.setup is not Objective.setup and kind.reads_first_weights:
                 first = first_start(config, registry)
             model, self.transforms, self.base = _with_weights(model, first, config, ops, registry)
             model = model if model.training == training else model.train(training)

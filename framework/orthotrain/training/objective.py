@@ -29,6 +29,8 @@ class Objective:
     causal: ClassVar[bool] = True
     # Whether the loss is the targets' negative log-likelihood, which gives bits per byte.
     is_likelihood: ClassVar[bool] = False
+    # Whether `setup` uses the model's values. A resume then needs those that the run began with.
+    reads_first_weights: ClassVar[bool] = True
 
     def setup(self, model: nn.Module, ops: Ops) -> None:
         """Called with the weights that the run began with, on a resume too."""
