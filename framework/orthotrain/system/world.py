@@ -7,12 +7,13 @@ import os
 import sys
 import tempfile
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
@@ -51,6 +52,7 @@ class World:
     @classmethod
     def current(cls) -> "World":
         if dist.is_available() and dist.is_initialized():
+            _pause_at_exit()
             size = dist.get_world_size()
             return cls(dist.get_rank(), size, joined=True, spans_machines=_spans_machines(size))
         return cls()
@@ -123,6 +125,16 @@ class World:
         elif self.rank == rank:
             dist.send_object_list(box, 0, group, cpu)
         return box[0]
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to drop the tensors of the last collective, which takes the GIL.
+
+    One that asks for it while Python shuts down aborts the process. Destroying the group doesn't
+    end them while a model or a cache still refers to it, and PyTorch has no call to wait for them.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 _host_groups = WeakKeyDictionary[Any, Any]()
