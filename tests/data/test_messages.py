@@ -1,6 +1,7 @@
 """Everything in a chat row reaches its sample, or the row is refused."""
 
 import csv
+import gc
 import json
 import time
 
@@ -242,7 +243,9 @@ def test_a_row_that_would_lose_something_is_refused(tmp_path, row, template, cau
 
 
 @pytest.mark.parametrize("content", [None, ""])
-def test_the_time_for_a_chat_with_tools_grows_as_its_length_does(tmp_path, content):
+def test_the_time_for_a_chat_with_tools_grows_as_its_length_does(tmp_path, content, request):
+    gc.disable()  # a collection's time depends on what earlier tests have left
+    request.addfinalizer(gc.enable)
     template = with_calls("{{ c.function.arguments | tojson }}", "{{ m.content or '-' }}")
     template = template.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
     tokenizer = save_chat_tokenizer(tmp_path / "tokenizer", template)
