@@ -1,7 +1,9 @@
 """A model's weights are drawn or read one at a time, and equal those of a plain build."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -136,3 +138,17 @@ def test_a_constructor_may_call_compiled_code_and_nothing_else_gets_compiled(mon
     monkeypatch.setitem(PARTS, "compiled", compiled)
     test_the_weights_are_those_of_a_plain_build("compiled")
     assert len(graphs) <= 1
+
+
+def test_a_model_that_is_built_again_gets_the_same_draws_from_every_generator(monkeypatch):
+    drawn = []
+
+    def drawing():
+        drawn.append((random.random(), np.random.rand()))
+        return by_address()
+
+    monkeypatch.setitem(PARTS, "drawing", drawing)
+    shape = ModelConfig(**SHAPE, _target_=f"{__name__}.Parts", options={"parts": "drawing"})
+    build_model(shape, bind(model=shape))
+    first, second = drawn
+    assert first == second

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from orthotrain.system.generators import restoring_generators
 from orthotrain.system.unfilled import (
     CONVERSIONS,
     BeforeEachOp,
@@ -42,11 +43,10 @@ def build_unfilled(build: Callable[[], nn.Module]) -> nn.Module:
 
     It leaves PyTorch's generator for the CPU in no useful state.
     """
-    state = torch.get_rng_state()
-    with _Deferring() as mode, BeforeEachOp(mode.prepare_for):
+    cpu = torch.device("cpu")
+    with restoring_generators(cpu), _Deferring() as mode, BeforeEachOp(mode.prepare_for):
         model = build()
     if mode.missed_a_use():
-        torch.set_rng_state(state)
         return build()
     for weight in _with_own_memory(model):
         if (pending := mode.pending.get(weight.untyped_storage())) and pending.fits(weight):
