@@ -104,6 +104,7 @@ from orthotrain.runs.sources import open_checkpoint as open_checkpoint
 from orthotrain.system.caches import cache_folder as cache_folder
 from orthotrain.system.caches import cached_library as cached_library
 from orthotrain.system.caches import caching_in as caching_in
+from orthotrain.system.deferred_init import build_unfilled as build_unfilled
 from orthotrain.system.devices import precision_name as precision_name
 from orthotrain.system.disk import lock_on as lock_on
 from orthotrain.system.disk import save_tensors as save_tensors

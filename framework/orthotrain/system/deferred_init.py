@@ -41,7 +41,8 @@ _FACTORIES: dict[Any, Any] = {
 def build_unfilled(build: Callable[[], nn.Module]) -> nn.Module:
     """The module that `build` returns. Each parameter that it hasn't read is still unfilled.
 
-    It leaves PyTorch's generator for the CPU in no useful state.
+    Such a parameter takes no memory and reads as NaN, so the module serves for its names and
+    shapes. It leaves PyTorch's generator for the CPU in no useful state.
     """
     cpu = torch.device("cpu")
     with restoring_generators(cpu), _Deferring() as mode, BeforeEachOp(mode.prepare_for):
