@@ -1,4 +1,5 @@
 import zlib
+from functools import partial
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from orthotrain import save_tensors
+from orthotrain import LazyTensors, save_tensors
 from orthotrain.system import disk
 
 
@@ -27,6 +29,41 @@ def test_the_library_reads_what_is_saved(tmp_path, device):
     assert loaded.keys() == tensors.keys()
     for name, x in tensors.items():
         assert (loaded[name].dtype, loaded[name].tolist()) == (x.dtype, x.tolist())
+
+
+def test_lazy_tensors_are_read_once_each_and_one_at_a_time(tmp_path):
+    made, most = [], []
+
+    def compute(number):
+        most.append(sum(not x.expired() for x in made))
+        made.append(StorageWeakRef((x := torch.full((3, 2), number)).untyped_storage()))
+        return [x]
+
+    readers = {str(number): partial(compute, number) for number in range(9)}
+    descriptions = dict.fromkeys(readers, (torch.Size([3, 2]), torch.int64))
+    save_tensors(LazyTensors(readers, descriptions), path := tmp_path / "a")
+    assert len(made) == 9
+    assert max(most) <= 2  # the last, and the one before if the writer still has it
+    assert {k: int(x.sum()) for k, x in load_file(path).items()} == {k: 6 * int(k) for k in readers}
+
+
+def test_a_file_is_replaced_only_by_a_whole_one(tmp_path):
+    save_tensors({"a": torch.ones(2), "b": torch.zeros(2)}, path := tmp_path / "a")
+    before = path.read_bytes()
+    save_tensors(lazy := LazyTensors.in_files([path, path]), path)
+    assert load_file(path)["a"].tolist() == [1] * 4
+
+    path.write_bytes(before)
+    with pytest.raises(ValueError, match=r"b is .* but described as"):
+        save_tensors(LazyTensors(lazy.readers, {"b": (torch.Size([4]), torch.int32)}), path)
+    assert [x.read_bytes() for x in tmp_path.iterdir()] == [before]
+
+
+def test_changing_a_tensor_from_a_file_changes_no_later_read(tmp_path):
+    save_tensors({"a": torch.ones(2)}, tmp_path / "a")
+    lazy = LazyTensors.in_files([tmp_path / "a"])
+    lazy["a"].zero_()
+    assert lazy["a"].tolist() == [1, 1]
 
 
 @given(content=st.binary(max_size=300), piece=st.integers(1, 100))

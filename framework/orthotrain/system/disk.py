@@ -3,7 +3,9 @@
 import errno
 import fcntl
 import json
+import math
 import os
+import secrets
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +21,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from orthotrain.errors import UsageError
+from orthotrain.system.lazy_tensors import LazyTensors
 
 LEASE_SECONDS = 20.0
 PIECE = 1 << 23  # bytes; malloc reuses so small a block, where a larger one would get new pages
@@ -49,37 +52,46 @@ def save_tensors(
     """Write a safetensors file, and return its CRC-32. Tensors may be on a GPU, or share memory.
 
     The library would first need them all on the host. Here each piece is fetched and summed while
-    the one before is written.
+    the one before is written, and those of a `LazyTensors` are read one at a time.
     """
     require_utf8(path)
+    draft = path.with_name(f".tensors-{secrets.token_hex(4)}")  # the tensors may come from `path`
     checksum, written = 0, None
-    path.unlink(missing_ok=True)  # a tensor may be a map of it
-    with path.open("wb") as file, ThreadPoolExecutor(1) as writer:
-        for piece in _pieces(tensors, metadata):
-            checksum = zlib.crc32(piece, checksum)
-            if written:
-                written.result()
-            written = writer.submit(file.write, piece)
-        assert written
-        written.result()
+    try:
+        with draft.open("xb") as file, ThreadPoolExecutor(1) as writer:
+            for piece in _pieces(LazyTensors.of(tensors), metadata):
+                checksum = zlib.crc32(piece, checksum)
+                if written:
+                    written.result()
+                written = writer.submit(file.write, piece)
+            assert written
+            written.result()
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
     return checksum
 
 
-def _pieces(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None) -> Iterator[Any]:
+def _pieces(tensors: LazyTensors, metadata: dict[str, str] | None) -> Iterator[Any]:
     """The header's length, the header, and the values. The widest go first, so all are aligned."""
-    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    described = {name: tensors.described(name) for name in tensors}
+    names = sorted(tensors, key=lambda name: (-described[name][1].itemsize, name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name in names:
-        x = tensors[name]
-        offsets = [end, end := end + x.nbytes]
-        header[name] = {"dtype": _name_of(x.dtype), "shape": x.shape, "data_offsets": offsets}
+        shape, dtype = described[name]
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        header[name] = {"dtype": _name_of(dtype), "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for x in (tensors[name].detach() for name in names if tensors[name].numel()):
+    for name in names:
+        x = tensors[name].detach()
+        if (x.shape, x.dtype) != described[name]:
+            raise ValueError(f"{name} is {x.shape, x.dtype}, but described as {described[name]}.")
         flat = x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])
-        for piece in flat.view(torch.uint8).split(PIECE):
+        for piece in flat.view(torch.uint8).split(PIECE) if x.numel() else ():
             yield piece.cpu().numpy().data
 
 

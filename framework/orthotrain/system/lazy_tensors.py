@@ -3,22 +3,31 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 Blocks = Sequence[Tensor]  # of one tensor's rows, in order
+Description = tuple[torch.Size, torch.dtype]
+
+_SHARED_MAP = 1 << 26  # bytes
 
 
 class LazyTensors(Mapping[str, Tensor]):
     """A state dict that holds no tensor. For each name it has a function that gives its blocks.
 
-    Those should be views of files, as `mapped` gives, which take memory only while they are in use.
+    Those should be views of files, as from `in_files`, which take memory only while in use. Give a
+    shape and a dtype in `descriptions` for any that is computed, and it is only read when needed.
     """
 
-    def __init__(self, readers: Mapping[str, Callable[[], Blocks]]) -> None:
-        self.readers = dict(readers)
+    def __init__(
+        self,
+        readers: Mapping[str, Callable[[], Blocks]],
+        descriptions: Mapping[str, Description] | None = None,
+    ) -> None:
+        self.readers, self._descriptions = dict(readers), descriptions or {}
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "LazyTensors":
@@ -29,19 +38,16 @@ class LazyTensors(Mapping[str, Tensor]):
     @classmethod
     def in_files(cls, paths: Sequence[Path]) -> "LazyTensors":
         """A name that several of the safetensors files have is their rows, end to end."""
-        places: dict[str, list[tuple[Path, str]]] = {}
+        maps, holders = _Maps(), dict[str, list[Path]]()
         for path in paths:
             with safe_open(path, framework="pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    places.setdefault(name, []).append((path, name))
-        return cls({name: partial(cls.mapped, where) for name, where in places.items()})
+                    holders.setdefault(name, []).append(path)
+        return cls({name: partial(maps.views, name, where) for name, where in holders.items()})
 
-    @staticmethod
-    def mapped(places: Sequence[tuple[Path, str]]) -> list[Tensor]:
-        """A view of each named tensor in its safetensors file."""
-        return [safe_open(path, framework="pt").get_tensor(name) for path, name in places]
-
-    def described(self, name: str) -> tuple[torch.Size, torch.dtype]:
+    def described(self, name: str) -> Description:
+        if name in self._descriptions:
+            return self._descriptions[name]
         first, *rest = blocks = self.readers[name]()
         shape = (sum(map(len, blocks)), *first.shape[1:]) if rest else first.shape
         return torch.Size(shape), first.dtype
@@ -57,6 +63,29 @@ class LazyTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.readers)
+
+
+class _Maps:
+    """Gives views of tensors in safetensors files.
+
+    Opening a file reads its whole header, so neighbours share a map. A map keeps in memory all that
+    has been read or written through it, so it gives no tensor twice, and about `_SHARED_MAP` bytes.
+    """
+
+    def __init__(self) -> None:
+        self._open: tuple[dict[Path, Any], dict[str, int]] = {}, {}
+
+    def views(self, name: str, paths: Sequence[Path]) -> list[Tensor]:
+        files, given = self._open  # which another thread may replace
+        if name in given:
+            self._open = files, given = {}, {}
+        for path in (path for path in paths if path not in files):
+            files[path] = safe_open(path, framework="pt")
+        views = [files[path].get_tensor(name) for path in paths]
+        given[name] = sum(x.nbytes for x in views)
+        if sum(given.values()) > _SHARED_MAP:
+            self._open = {}, {}
+        return views
 
 
 def joined(blocks: Blocks) -> Tensor:

@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib.util import find_spec
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from orthotrain import (
     Checkpoint,
@@ -24,6 +23,7 @@ from orthotrain import (
     UsageError,
     bind,
     build_model,
+    build_unfilled,
     load_model,
     load_tokenizer,
     open_checkpoint,
@@ -73,8 +73,9 @@ def export_run(
         raise UsageError(
             f"{run} has no adapter, since adapter.rank was unset. Leave --adapter out."
         )
-    else:
-        weights = LazyTensors.of(checkpoint.weights())  # maps outlast a run that removes the files
+    else:  # mapped now, since maps outlast a run that removes the files
+        readers = checkpoint.lazy_weights().readers
+        weights = LazyTensors({name: partial(list, read()) for name, read in readers.items()})
     _refuse_other_logits(checkpoint, weights, as_decoder=as_decoder, trust_code=trust_code)
     if adapter:
         _export_adapter(checkpoint, tuned, out, dtype)
@@ -82,14 +83,6 @@ def export_run(
     model, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
     export_model(model, weights, tokenizer, out, source=checkpoint.model_files(), dtype=dtype)
     return checkpoint
-
-
-class _Undrawn(TorchFunctionMode):
-    """New weights stay unwritten, and so take no memory. The meta device would import dynamo."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_draw = func in (Tensor.normal_, Tensor.uniform_)
-        return args[0] if is_draw else func(*args, **kwargs or {})
 
 
 def _merged(checkpoint: Checkpoint, *, trust_code: bool) -> tuple[nn.Module, LazyTensors]:
@@ -102,8 +95,7 @@ def _merged(checkpoint: Checkpoint, *, trust_code: bool) -> tuple[nn.Module, Laz
         return tuned, MergedWeights(tuned)
     config, saved = checkpoint.config, checkpoint.lazy_weights()
     ops = bind(model=config.model, device="cpu", dtype=torch.float32)
-    with _Undrawn():
-        add_adapter(tuned := Decoder(config.model, ops), config.adapter, ops)
+    add_adapter(tuned := build_unfilled(partial(Decoder, config.model, ops)), config.adapter, ops)
     for name, adapter in adapters(tuned).items():
         adapter.load_state_dict({x: saved[f"{name}_adapter.{x}"] for x in "ab"}, assign=True)
     return tuned, MergedWeights(tuned, saved)
@@ -256,7 +248,7 @@ def _write_folder(
     tokenizer: Tokenizer,
     family: str | None,
     weights_file: str,
-    tensors: dict[str, Tensor],
+    tensors: Mapping[str, Tensor],
 ) -> None:
     # An empty `out` may be a mount point or the working folder, so it is filled and not replaced.
     existed = out.is_dir()
@@ -314,25 +306,10 @@ def _require_layout(model: ModelConfig, weights: LazyTensors) -> None:
             )
 
 
-class _Deferred(Tensor):
-    """A shape and a dtype. `save_tensors` detaches each tensor in turn, which computes this one."""
-
-    compute: Callable[[], Tensor]
-
-    @classmethod
-    def of(cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        deferred = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
-        deferred.compute = compute
-        return deferred
-
-    def detach(self) -> Tensor:
-        return self.compute()
-
-
 def _transformers_weights(
     model: ModelConfig, weights: LazyTensors, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    """For `save_tensors`. Those of a `Decoder` take memory only while they are being written."""
+) -> Mapping[str, Tensor]:
+    """Those of a `Decoder` take memory only while they are being written."""
     if model._target_ == CAUSAL_LM:
         from orthotrain_transformers.huggingface.causal_lm import as_saved  # needs Transformers
 
@@ -344,16 +321,16 @@ def _transformers_weights(
     def whole(ours: str) -> Tensor:
         return _with_scale_in_queries(model, ours, weights[ours])
 
-    def part(theirs: str, ours: str, rows: slice) -> Tensor:
-        return _converted(theirs, whole(ours)[rows], dtype)
+    def part(theirs: str, ours: str, rows: slice) -> list[Tensor]:
+        return [_converted(theirs, whole(ours)[rows], dtype)]
 
-    tensors = {}
+    readers, descriptions = {}, {}
     for ours, parts in weight_layout(model).items():
         stop = 0
         for theirs, shape in parts.items():
-            rows = slice(stop, stop := stop + shape[0])
-            tensors[theirs] = _Deferred.of(partial(part, theirs, ours, rows), shape, dtype)
-    return tensors
+            readers[theirs] = partial(part, theirs, ours, slice(stop, stop := stop + shape[0]))
+            descriptions[theirs] = torch.Size(shape), dtype
+    return LazyTensors(readers, descriptions)
 
 
 def _converted(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from orthotrain import (
@@ -36,13 +36,10 @@ log = logging.getLogger("orthotrain.transformers")
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_SHARED_MAP = 1 << 26  # bytes
 _UNTIED = (
     "%s has tie_word_embeddings=true, but its %s differs from its embedding, so the two are not "
     "tied."
 )
-
-Place = tuple[Path, str]  # a tensor's file, and its name there
 
 
 def open_pretrained(source: str) -> ModelSource:
@@ -77,32 +74,11 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
     return config | text | {"tie_word_embeddings": False}
 
 
-class _Maps:
-    """Gives views of tensors in safetensors files.
-
-    Opening a file reads its whole header, so neighbours share a map. A map keeps in memory all that
-    has been read through it, so it is dropped once it has given `_SHARED_MAP` bytes.
-    """
-
-    def __init__(self) -> None:
-        self._files: dict[Path, Any] = {}
-        self._given = 0
-
-    def views(self, places: list[Place]) -> list[Tensor]:
-        files = self._files  # which another thread may replace
-        for path in (path for path, _ in places if path not in files):
-            files[path] = safe_open(path, framework="pt")
-        views = [files[path].get_tensor(name) for path, name in places]
-        self._given += sum(x.nbytes for x in views)
-        if self._given > _SHARED_MAP:
-            self._files, self._given = {}, 0
-        return views
-
-    def blocks(self, places: list[Place]) -> list[Tensor]:
-        """In one dtype, of at most 32 bits."""
-        views = self.views(places)
-        dtype = reduce(torch.promote_types, (x.dtype for x in views))
-        return [x.to(torch.float32 if dtype == torch.float64 else dtype) for x in views]
+def _in_one_dtype(stored: LazyTensors, names: list[str]) -> list[Tensor]:
+    """Of at most 32 bits."""
+    views = [stored[name] for name in names]
+    dtype = reduce(torch.promote_types, (x.dtype for x in views))
+    return [x.to(torch.float32 if dtype == torch.float64 else dtype) for x in views]
 
 
 class HubSource(ModelSource):
@@ -132,15 +108,15 @@ class HubSource(ModelSource):
     def weights(self) -> dict[str, Tensor]:
         return dict(self.lazy_weights())
 
-    def _places(self) -> dict[str, Place]:
-        places: dict[str, Place] = {}
+    def _stored(self) -> LazyTensors:
+        """The tensors by their names in the files."""
+        stored = LazyTensors({})
         for path in self._weight_files():
             try:
-                with safe_open(path, framework="pt") as file:
-                    places |= {name: (path, name) for name in file.keys()}  # noqa: SIM118
+                stored.readers |= LazyTensors.in_files([path]).readers
             except (SafetensorError, OSError) as error:
                 raise UsageError(f"{path} is damaged or cut short: {error}.") from error
-        return places
+        return stored
 
     def _weight_files(self) -> list[Path]:
         if single := find_file(self.source, "model.safetensors"):
@@ -183,22 +159,16 @@ class OtherFamily(HubSource):
 
     def lazy_weights(self) -> LazyTensors:
         """If Transformers must fuse or convert what the files hold, it reads all of them."""
-        stored, folder = self._stored()
+        stored, folder = self._stored(), self._weight_files()[0].parent
         if names := self._causal_lm.stored_names(self._json, stored, self.source):
             return LazyTensors({ours: stored.readers[name] for ours, name in names.items()})
         return LazyTensors.of(self._causal_lm.read_weights(self._json, stored, folder, self.source))
 
-    def _stored(self) -> tuple[LazyTensors, Path]:
-        """The tensors by their names in the files, and the folder of those."""
-        maps = _Maps()
-        readers = {name: partial(maps.views, [x]) for name, x in self._places().items()}
-        return LazyTensors(readers), self._weight_files()[0].parent
-
     @cached_property
     def _json(self) -> str:
         """As in Transformers, a head that differs from the embedding overrules config.json."""
-        stated = json.dumps(self._config)
-        if not self._causal_lm.has_own_head(stated, *self._stored(), self.source):
+        stated, folder = json.dumps(self._config), self._weight_files()[0].parent
+        if not self._causal_lm.has_own_head(stated, self._stored(), folder, self.source):
             return stated
         log.warning(_UNTIED, self.source, "head")
         return json.dumps(untied(self._config))
@@ -229,29 +199,29 @@ class Pretrained(HubSource):
 
     def lazy_weights(self) -> LazyTensors:
         """A state dict for `Decoder`, in the dtype that it was saved in."""
-        places, maps = self._llama_places(), _Maps()
-        if self._is_tied:  # either name may hold the one matrix, or both may
-            head = places.pop(_HEAD, None)
-            if head and _EMBEDDING not in places:
-                places[_EMBEDDING] = head
+        stored = self._by_llama_names()
+        if self._is_tied and _HEAD in stored:  # either name may hold the one matrix, or both may
+            stored.readers.setdefault(_EMBEDDING, stored.readers.pop(_HEAD))
+        unused = set(stored)
 
-        def take(name: str, shape: tuple[int, ...]) -> Place:
-            if name not in places:
+        def take(name: str, shape: tuple[int, ...]) -> str:
+            if name not in stored:
                 raise UsageError(f"{self.source} lacks the weight {name}.")
-            (tensor,) = maps.views([places[name]])
-            if tensor.shape != shape or tensor.dtype not in _FLOATS:
+            own, dtype = stored.described(name)
+            if own != shape or dtype not in _FLOATS:
                 raise UsageError(
-                    f"{self.source} has {name} as {tuple(tensor.shape)} in {tensor.dtype}, "
+                    f"{self.source} has {name} as {tuple(own)} in {dtype}, "
                     f"but its config.json calls for {shape} in a float of 16 bits or more."
                 )
-            return places.pop(name)
+            unused.remove(name)
+            return name
 
         readers = {
-            ours: partial(maps.blocks, [take(name, shape) for name, shape in parts.items()])
+            ours: partial(_in_one_dtype, stored, [take(*part) for part in parts.items()])
             for ours, parts in weight_layout(self.model_config(self._shape)).items()
         }
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        if extra := sorted(name for name in places if not name.endswith("rotary_emb.inv_freq")):
+        if extra := sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq")):
             raise UsageError(
                 f"{self.source} has {len(extra)} weights that its config.json doesn't account "
                 f"for, such as {extra[0]}."
@@ -263,15 +233,16 @@ class Pretrained(HubSource):
         """As in Transformers, a head that differs from the embedding overrules config.json."""
         if not self._shape.tie_embeddings:
             return False
-        places = self._llama_places()
-        if not {_EMBEDDING, _HEAD} <= places.keys():
+        stored = self._by_llama_names()
+        if not {_EMBEDDING, _HEAD} <= stored.keys():
             return True
-        if torch.equal(*_Maps().blocks([places[_EMBEDDING], places[_HEAD]])):
+        if torch.equal(*_in_one_dtype(stored, [_EMBEDDING, _HEAD])):
             return True
         log.warning(_UNTIED, self.source, _HEAD)
         return False
 
-    def _llama_places(self) -> dict[str, Place]:
+    def _by_llama_names(self) -> LazyTensors:
         """By the names in a `LlamaForCausalLM`. A `LlamaModel` saves them without the prefix."""
         bare = "embed_tokens.", "layers.", "norm."
-        return {"model." * name.startswith(bare) + name: x for name, x in self._places().items()}
+        readers = self._stored().readers.items()
+        return LazyTensors({"model." * name.startswith(bare) + name: x for name, x in readers})
