@@ -101,6 +101,7 @@ from orthotrain.runs.run import Run as Run
 from orthotrain.runs.run import RunResult as RunResult
 from orthotrain.runs.sources import ModelSource as ModelSource
 from orthotrain.runs.sources import open_checkpoint as open_checkpoint
+from orthotrain.runs.start import choose_start as choose_start
 from orthotrain.system.caches import cache_folder as cache_folder
 from orthotrain.system.caches import cached_library as cached_library
 from orthotrain.system.caches import caching_in as caching_in

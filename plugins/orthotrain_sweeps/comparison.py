@@ -81,6 +81,11 @@ def _by_seed(runs: list[ComparedRun]) -> dict[str, float]:
     return {seed: statistics.fmean(each) for seed, each in losses.items()}
 
 
+def has_begun(run: "orthotrain.RunSummary") -> bool:
+    """Until then, its settings lack what the corpus and `init_from` fill in."""
+    return bool(run.result.get("ops"))
+
+
 def validated_on(settings: dict[str, Any]) -> list[Any]:
     """Two runs' validation losses compare only if this is the same for both."""
     corpus = settings.get("data.val_path")
@@ -95,8 +100,7 @@ def tokenizers_differ(runs: Collection["orthotrain.RunSummary"]) -> bool:
     def varies(key: str, among: Iterable["orthotrain.RunSummary"]) -> bool:
         return len({repr(run.settings[key]) for run in among if key in run.settings}) > 1
 
-    begun = (run for run in runs if run.result.get("ops"))  # the others have no vocabulary yet
-    if varies("data.tokenizer", runs) or varies("model.vocab_size", begun):
+    if varies("data.tokenizer", runs) or varies("model.vocab_size", filter(has_begun, runs)):
         return True
     # No setting names a tokenizer that comes with `init_from`. It shows in the bytes per token.
     figures = [(run.result.get("val_loss"), run.result.get("val_bits_per_byte")) for run in runs]

@@ -13,7 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from orthotrain import Command, Config, RunSummary, UsageError, read_run
+from orthotrain import Command, Config, RunSummary, UsageError, choose_start, read_run
+from orthotrain_sweeps.comparison import has_begun
 from orthotrain_sweeps.records import JOB, RESULT, read_record, write_record
 
 _PATHS = "data.path", "data.val_path", "data.tokenizer", "init_from", "branch_from"
@@ -114,6 +115,18 @@ def asked_settings(config: Config) -> Settings:
     return _changed(settings, config, config.named_settings() if config.init_from else ())
 
 
+def completed_settings(config: Config, folder: Path) -> Settings | None:
+    """Those that the run in `folder` will have. None if its `init_from` can't be used."""
+    if config.init_from and (run := read_run(folder)) and has_begun(run):
+        # It keeps the defaults that it took, and its source may be gone.
+        asked = asked_settings(config)
+        return config.settings() | {k: x for k, x in run.settings.items() if k not in asked}
+    try:
+        return choose_start(config, trains=False).config.settings()
+    except UsageError:
+        return None
+
+
 def _changed(settings: Settings, config: Config, named: Iterable[str] = ()) -> Settings:
     defaults = _DEFAULTS | {key: "auto" for key in settings if key.startswith("ops.")}
     for name, options in config.plugins.items():
@@ -143,7 +156,8 @@ def _stored_settings(
         if settings.get("init_from") and _STEPS not in settings:
             return settings
         # A resume by hand may have changed the length since.
-        length = {_STEPS: stored[_STEPS]} if _STEPS in stored else {}
+        has_length = _STEPS in stored or settings.get("init_from")
+        length = {_STEPS: run.settings.get(_STEPS)} if has_length else {}
         return {key: x for key, x in settings.items() if key != _STEPS} | length
     # Release 0.2.0, which wrote no job.json, had `text` as the default field.
     if all(one.get("data.field") in (None, "text") for one in (stored, asked)):

@@ -4,7 +4,7 @@ import logging
 import math
 import shlex
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Override
 
 from orthotrain import UsageError, read_run, require
 from orthotrain_sweeps.comparison import tokenizers_differ, validated_on
-from orthotrain_sweeps.folders import Folders, Job, holds_a_run
-from orthotrain_sweeps.jobs import INTERRUPTED, OUT_OF_TIME, LedgerEntry, Sweep
+from orthotrain_sweeps.folders import Folders, Job, Settings, completed_settings, holds_a_run
+from orthotrain_sweeps.jobs import AS_PLANNED, INTERRUPTED, OUT_OF_TIME, LedgerEntry, Sweep
 from orthotrain_sweeps.records import RESULT, read_record, write_record
 
 log = logging.getLogger("orthotrain.sweeps")
@@ -54,19 +54,27 @@ class Halving:
         jobs = [folders.compose(one) for one in grid]
         _refuse_unfit(jobs, sweep)
         folders.place(jobs)
-        _run([job for job in jobs if not job.config], launch, sweep)  # to record their errors
+        settings = {
+            job.folder: completed
+            for job in jobs
+            if job.config and (completed := completed_settings(job.config, job.folder))
+        }
+        _refuse_other_data(settings.values())
+        folder = shlex.quote(str(sweep.folder))
+        refused = [job for job in jobs if job.folder not in settings]  # they record their errors
+        if any(one.status not in AS_PLANNED for one in _run(refused, launch, sweep)):
+            sweep.remark = _UNRANKED.format(folder=folder)
         by_overrides: dict[str, Candidate] = {}
-        for job in (job for job in jobs if job.config):
+        for job in (job for job in jobs if job.folder in settings):
             others = [one for one in job.overrides if not one.lstrip("+").startswith("seed=")]
             by_overrides.setdefault(repr(others), []).append(job)
         alive = list(by_overrides.values())
-        folder = shlex.quote(str(sweep.folder))
 
         for rung in range(self.rungs):
             if len(alive) < 2:
                 break
             share = float(self.factor) ** (rung - self.rungs)
-            steps = {job.folder: _step_at(job, share) for one in alive for job in one}
+            steps = {path: _step_at(one, share) for path, one in settings.items()}
             due = [job for one in alive for job in one if not _at(job.folder, steps[job.folder])]
             pausing = [_resumed(job, f"trainer.pause_at={steps[job.folder]}") for job in due]
             if {one.status for one in _run(pausing, launch, sweep)} & {INTERRUPTED, OUT_OF_TIME}:
@@ -127,11 +135,6 @@ def _refuse_unfit(jobs: list[Job], sweep: Sweep) -> None:
                 "hydra/sweeper=halving pauses and resumes its jobs itself.\nLeave trainer.pause_at "
                 "and resume=RUN out. To start each job from a run, use branch_from."
             )
-    if len({repr(validated_on(job.config.settings())) for job in jobs if job.config}) > 1:
-        raise UsageError(
-            "hydra/sweeper=halving ranks its jobs by validation loss, and these would validate on "
-            "different data.\nGive them all one data.val_path, data.field and trainer.eval_tokens."
-        )
     has_runs = any(holds_a_run(path.parent) for path in sweep.folder.rglob(RESULT))
     if has_runs and any(job.config and not job.config.resume for job in jobs):
         raise UsageError(
@@ -140,12 +143,19 @@ def _refuse_unfit(jobs: list[Job], sweep: Sweep) -> None:
         )
 
 
-def _step_at(job: Job, share: float) -> int:
-    """The step at which the job has taken this share of its own steps."""
-    assert job.config
-    trunk = job.config.branch_from
+def _refuse_other_data(every: Iterable[Settings]) -> None:
+    if len({repr(validated_on(settings)) for settings in every}) > 1:
+        raise UsageError(
+            "hydra/sweeper=halving ranks its jobs by validation loss, and these would validate on "
+            "different data.\nGive them all one data.val_path, data.field and trainer.eval_tokens."
+        )
+
+
+def _step_at(settings: Settings, share: float) -> int:
+    """The step at which a job has taken this share of its own steps."""
+    trunk = settings["branch_from"]
     first = read_record(Path(trunk, "checkpoint.json")).get("step", 0) if trunk else 0
-    return int(first) + max(1, round(share * (job.config.trainer.steps - first)))
+    return int(first) + max(1, round(share * (settings["trainer.steps"] - first)))
 
 
 def _resumed(job: Job, *overrides: str) -> Job:

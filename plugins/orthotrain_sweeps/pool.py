@@ -30,7 +30,7 @@ from orthotrain_sweeps import needs, sharing
 from orthotrain_sweeps.folders import holds_a_run
 from orthotrain_sweeps.gpus import visible_gpus
 from orthotrain_sweeps.jobs import LedgerEntry, Outcome, Sweep
-from orthotrain_sweeps.records import RESULT, read_record
+from orthotrain_sweeps.records import CONFIG, RESULT, read_record
 from orthotrain_sweeps.worker import JOBS_IN_A_LIFE, POLL_SECONDS, Order, ProcessSetup, serve
 
 log = logging.getLogger("orthotrain.sweeps")
@@ -64,6 +64,14 @@ class Task:
     @property
     def bytes(self) -> float:
         return math.inf if self.is_alone or not self.config else needs.memory_bytes(self.config)
+
+    @property
+    def last_step(self) -> int:
+        """Under `init_from`, only the run's own config has its length."""
+        assert self.config
+        stored = read_record(self.entry.run_folder / CONFIG) if self.config.init_from else {}
+        trainer = self.config.trainer
+        return trainer.pause_at or stored.get("trainer", {}).get("steps") or trainer.steps
 
     @property
     def can_share_a_process(self) -> bool:
@@ -347,7 +355,7 @@ class Pool:
         running = self._running()
         ended = total - len(running) - len(self._queue)
         steps = [read_record(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
-        goals = [x.config.trainer.pause_at or x.config.trainer.steps for x in running if x.config]
+        goals = [task.last_step for task in running]
         done = ended + sum(min(1, step / goal) for step, goal in zip(steps, goals, strict=True))
         state = f"{ended} of {total} jobs have ended, and {len(running)} running"
         state += f" are at step {sum(steps):,} of {sum(goals):,}"

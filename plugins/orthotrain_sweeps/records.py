@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-RESULT = "result.json"  # the run's own
+CONFIG, RESULT = "config.json", "result.json"  # the run's own
 JOB = "job.json"  # in a job's folder: the settings that it was asked for, and its overrides
 
 

@@ -12,13 +12,20 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import orthotrain  # its names are looked up late, so that --help doesn't wait for torch
 from orthotrain import UsageError
-from orthotrain_sweeps.comparison import ComparedRun, Group, compare, labels, tokenizers_differ
+from orthotrain_sweeps.comparison import (
+    ComparedRun,
+    Group,
+    compare,
+    has_begun,
+    labels,
+    tokenizers_differ,
+)
 from orthotrain_sweeps.plots import FORMATS, Curve, Point, draw_against, draw_curves
 from orthotrain_sweeps.records import JOB, RESULT, read_record
 
@@ -119,13 +126,28 @@ def find_runs(folder: Path) -> Runs:
             else "doesn't exist"
         )
         raise UsageError(f"{folder} {why}. Name a sweep's folder, such as one under runs/.")
-    return runs
+    return _completed_from_other_seeds(runs)
+
+
+def _completed_from_other_seeds(runs: Runs) -> Runs:
+    """A job that never began gets the settings of one that did, and was asked for the same."""
+    asked = {
+        path: repr({key: x for key, x in settings.items() if key != "seed"})
+        for path in runs
+        if isinstance(settings := read_record(path / JOB).get("settings"), dict)
+    }
+    begun = {asked[path]: runs[path].settings for path in asked if has_begun(runs[path])}
+    return runs | {
+        path: replace(run, settings=begun[asked[path]] | {"seed": run.settings.get("seed")})
+        for path, run in runs.items()
+        if not has_begun(run) and asked.get(path) in begun
+    }
 
 
 def varied_settings(runs: Runs) -> list[str]:
     settings = [run.settings for run in runs.values()]
     # A run that never began has no vocabulary filled in, which would look like another setting.
-    begun = [run.settings for run in runs.values() if run.result.get("ops")]
+    begun = [run.settings for run in runs.values() if has_begun(run)]
     follows = "model.mlp_width" if all(one.get("model.mlp_ratio") for one in settings) else None
     return [
         key

@@ -220,6 +220,51 @@ def test_halving_refuses_to_rank_losses_on_different_data(tmp_path, capsys):
     assert "would validate on different data" in capsys.readouterr().err
 
 
+@pytest.fixture
+def tune(tmp_path):
+    """Sweeps a fine-tune in tmp_path/sweep. Its length and its validation are left to the run."""
+    corpus = f"data.path={write_corpus(tmp_path / 'a.txt')}"
+    base = train(tmp_path / "base", *PLAIN[:-1], *BRIEF, corpus)
+    settings = f"init_from={base}", corpus, *PLAIN[1::2], *BRIEF[1:], "trainer.device=cpu"
+    command = "train", "-m", *settings, f"hydra.sweep.dir={tmp_path}/sweep", "resume=auto"
+    return lambda *more: exit_status(*command, *more)
+
+
+def test_halving_takes_its_rungs_from_the_length_of_a_fine_tune(tune, tmp_path):
+    race = *RACE[:2], "hydra.sweeper.factor=10", "optimizer.lr=1e-2,1e-6"
+    assert tune(*race) == 0
+    ends = [result(tmp_path / "sweep" / job) for job in "01"]
+    assert [(x["status"], x["steps"]) for x in ends] == [("finished", 200), ("pruned", 20)]
+
+    shutil.rmtree(tmp_path / "base")  # a run that has a checkpoint no longer needs it
+    assert tune(*race) == 0
+    assert [result(tmp_path / "sweep" / job) for job in "01"] == ends
+
+
+def test_halving_knows_how_much_a_fine_tune_validates_on(tune, tmp_path, capsys):
+    assert tune(*RACE, f"init_from={tmp_path}/base,null") == 2
+    assert "would validate on different data" in capsys.readouterr().err
+    assert tune(*RACE, f"init_from={tmp_path}/base,{tmp_path}/gone") == 1
+    assert "one of those might have won" in capsys.readouterr().err
+    assert [result(tmp_path / "sweep" / job)["status"] for job in "01"] == ["finished", "failed"]
+
+
+def test_a_fine_tune_of_150_steps_is_not_one_of_the_default_length(tune, tmp_path):
+    for length in ["trainer.steps=150"], [], ["trainer.steps=150"]:
+        assert tune("trainer.pause_at=1", *length) == 0
+    assert listed(tmp_path / "sweep", "trainer.steps") == {"0": [150], "1": [200]}
+
+
+def test_a_seed_that_failed_before_it_took_its_defaults_stays_in_its_group(tune, tmp_path, capsys):
+    assert tune(BRIEF[0], "seed=0") == 0
+    (tmp_path / "base/checkpoints").rename(tmp_path / "away")
+    assert tune(BRIEF[0], "seed=0,1") == 1
+    capsys.readouterr()
+    assert exit_status("report", tmp_path / "sweep", "--compare", "--json") == 0
+    groups = json.loads(capsys.readouterr().out)
+    assert [(x["runs"], x["left_out"]) for x in groups] == [(["0"], {"1": "failed"})]
+
+
 def test_a_report_calls_groups_by_what_was_swept(tmp_path, capsys):
     def groups():
         capsys.readouterr()
