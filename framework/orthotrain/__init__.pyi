@@ -96,7 +96,11 @@ from orthotrain.registry import bind as bind
 from orthotrain.registry import implementation as implementation
 from orthotrain.runs.checkpoints import Checkpoint as Checkpoint
 from orthotrain.runs.folder import RunSummary as RunSummary
+from orthotrain.runs.folder import absolute_if_found as absolute_if_found
+from orthotrain.runs.folder import holds_a_run as holds_a_run
+from orthotrain.runs.folder import read_json as read_json
 from orthotrain.runs.folder import read_run as read_run
+from orthotrain.runs.folder import write_json as write_json
 from orthotrain.runs.run import Run as Run
 from orthotrain.runs.run import RunResult as RunResult
 from orthotrain.runs.sources import ModelSource as ModelSource

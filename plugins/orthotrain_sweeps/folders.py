@@ -13,9 +13,20 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from orthotrain import Command, Config, RunSummary, UsageError, choose_start, read_run
+from orthotrain import (
+    Command,
+    Config,
+    RunSummary,
+    UsageError,
+    absolute_if_found,
+    choose_start,
+    holds_a_run,
+    read_json,
+    read_run,
+    write_json,
+)
 from orthotrain_sweeps.comparison import has_begun
-from orthotrain_sweeps.records import JOB, RESULT, read_record, write_record
+from orthotrain_sweeps.records import JOB, RESULT
 
 _PATHS = "data.path", "data.val_path", "data.tokenizer", "init_from", "branch_from"
 _OF_ONE_ATTEMPT = "resume", "trust_code", "trainer.pause_at", "plugins.sweeps.jobs"
@@ -41,7 +52,7 @@ class Folders:
         self._taken: set[Path] = set()
         # A job that was killed as it started has its record, and no run yet.
         found = {path.parent for name in (RESULT, JOB) for path in self.root.rglob(name)}
-        left = {x: (read_run(x), read_record(x / JOB)) for x in sorted(found, key=_shortest_first)}
+        left = {x: (read_run(x), read_json(x / JOB)) for x in sorted(found, key=_shortest_first)}
         self._earlier = {path: one for path, one in left.items() if one[0] or "settings" in one[1]}
 
     def compose(self, overrides: Sequence[str]) -> Job:
@@ -133,7 +144,7 @@ def _changed(settings: Settings, config: Config, named: Iterable[str] = ()) -> S
         kind: type = type(options)
         defaults = _plugin_defaults(name, kind) | defaults
     return {
-        key: _absolute(x) if key in _PATHS else x
+        key: absolute_if_found(x) if key in _PATHS else x
         for key, x in settings.items()
         if key not in _OF_ONE_ATTEMPT and (key in named or x != defaults.get(key))
     }
@@ -172,25 +183,11 @@ def record_job(folder: Path, config: Config, overrides: Iterable[str]) -> None:
     if not holds_a_run(folder):
         parts = (one.lstrip("+~").partition("=") for one in overrides)
         typed = {key: value for key, _, value in parts if key not in _OF_ONE_ATTEMPT}
-        write_record(folder / JOB, {"settings": asked_settings(config), "overrides": typed})
-
-
-def holds_a_run(folder: Path) -> bool:
-    """An attempt that failed before its first step is no run."""
-    if not (run := read_run(folder)):
-        return False
-    return run.status not in ("declined", "failed") or bool(run.result.get("steps"))
+        write_json(folder / JOB, {"settings": asked_settings(config), "overrides": typed})
 
 
 def _varied(every: list[Settings]) -> set[str]:
     return {key for one in every for key in one if any(x.get(key) != one[key] for x in every)}
-
-
-def _absolute(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_absolute(item) for item in value]
-    is_path = value not in (None, "", "bytes") and Path(value).exists()
-    return str(Path(value).absolute()) if is_path else value
 
 
 def _shortest_first(path: Path) -> tuple[int, Path]:

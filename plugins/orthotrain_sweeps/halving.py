@@ -12,11 +12,11 @@ from typing import Any
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
-from orthotrain import UsageError, read_run, require
+from orthotrain import UsageError, holds_a_run, read_json, read_run, require, write_json
 from orthotrain_sweeps.comparison import tokenizers_differ, validated_on
-from orthotrain_sweeps.folders import Folders, Job, Settings, completed_settings, holds_a_run
+from orthotrain_sweeps.folders import Folders, Job, Settings, completed_settings
 from orthotrain_sweeps.jobs import AS_PLANNED, INTERRUPTED, OUT_OF_TIME, LedgerEntry, Sweep
-from orthotrain_sweeps.records import RESULT, read_record, write_record
+from orthotrain_sweeps.records import RESULT
 
 log = logging.getLogger("orthotrain.sweeps")
 
@@ -135,7 +135,7 @@ def _refuse_unfit(jobs: list[Job], sweep: Sweep) -> None:
                 "hydra/sweeper=halving pauses and resumes its jobs itself.\nLeave trainer.pause_at "
                 "and resume=RUN out. To start each job from a run, use branch_from."
             )
-    has_runs = any(holds_a_run(path.parent) for path in sweep.folder.rglob(RESULT))
+    has_runs = any(read_run(x.parent) and holds_a_run(x.parent) for x in sweep.folder.rglob(RESULT))
     if has_runs and any(job.config and not job.config.resume for job in jobs):
         raise UsageError(
             f"{sweep.folder} already holds runs.\nAdd resume=auto, or choose another "
@@ -154,7 +154,7 @@ def _refuse_other_data(every: Iterable[Settings]) -> None:
 def _step_at(settings: Settings, share: float) -> int:
     """The step at which a job has taken this share of its own steps."""
     trunk = settings["branch_from"]
-    first = read_record(Path(trunk, "checkpoint.json")).get("step", 0) if trunk else 0
+    first = read_json(Path(trunk, "checkpoint.json")).get("step", 0) if trunk else 0
     return int(first) + max(1, round(share * (settings["trainer.steps"] - first)))
 
 
@@ -164,11 +164,11 @@ def _resumed(job: Job, *overrides: str) -> Job:
 
 def _at(folder: Path, step: int) -> dict[str, Any]:
     """The run's validation figures at this step, if it has ever paused or ended there."""
-    rungs, run = read_record(folder / RUNGS), read_run(folder)
+    rungs, run = read_json(folder / RUNGS), read_run(folder)
     has_validated = run and (run.ended_well or run.status in ("paused", "pruned"))
     if run and has_validated and run.result["steps"] == step and str(step) not in rungs:
         rungs[str(step)] = {key: run.result.get(key) for key in ("val_loss", "val_bits_per_byte")}
-        write_record(folder / RUNGS, rungs)
+        write_json(folder / RUNGS, rungs)
     return dict(rungs.get(str(step), {}))
 
 
@@ -192,5 +192,5 @@ def _mark_as_pruned(folder: Path, statuses: list[str], why: str, sweep: Sweep) -
     if run.ended_well:  # it went on when the grid was smaller
         sweep.settle(folder, "finished")
     elif run.status in statuses:
-        write_record(folder / RESULT, run.result | {"status": "pruned", "error": why})
+        write_json(folder / RESULT, run.result | {"status": "pruned", "error": why})
         sweep.settle(folder, "pruned")

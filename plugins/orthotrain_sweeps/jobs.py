@@ -26,13 +26,14 @@ from orthotrain import (
     RunFailed,
     UsageError,
     deferring_signals,
+    read_json,
     read_run,
     run_apart,
+    write_json,
 )
 from orthotrain_sweeps import launchers, sharing
 from orthotrain_sweeps.folders import record_job
 from orthotrain_sweeps.gpus import claimed_gpus
-from orthotrain_sweeps.records import read_record, write_record
 
 log = logging.getLogger("orthotrain.sweeps")
 
@@ -165,7 +166,7 @@ class Sweep:
     def current_job(self) -> LedgerEntry:
         """The job that Hydra is starting."""
         hydra: Any = HydraConfig.get()
-        if earlier := read_record(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
+        if earlier := read_json(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
             return LedgerEntry(**earlier)
         return LedgerEntry(hydra.job.num, hydra.runtime.output_dir, " ".join(hydra.overrides.task))
 
@@ -224,10 +225,10 @@ class Sweep:
             raise RunFailed(
                 f"{self.folder} was moved or deleted while the sweep was running in it."
             )
-        write_record(self.ledger / f"{job.number}.json", asdict(job))
+        write_json(self.ledger / f"{job.number}.json", asdict(job))
 
     def _jobs(self) -> list[LedgerEntry]:
-        jobs = [LedgerEntry(**read_record(path)) for path in self.ledger.glob("*.json")]
+        jobs = [LedgerEntry(**read_json(path)) for path in self.ledger.glob("*.json")]
         return sorted(jobs, key=lambda job: job.number)
 
     def _is_stopped(self) -> bool:

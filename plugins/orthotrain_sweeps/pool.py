@@ -25,12 +25,20 @@ from hydra.core.utils import JobReturn, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from orthotrain import Config, Interrupted, RunFailed, UsageError, Worker, showing_progress
+from orthotrain import (
+    Config,
+    Interrupted,
+    RunFailed,
+    UsageError,
+    Worker,
+    holds_a_run,
+    read_json,
+    showing_progress,
+)
 from orthotrain_sweeps import needs, sharing
-from orthotrain_sweeps.folders import holds_a_run
 from orthotrain_sweeps.gpus import visible_gpus
 from orthotrain_sweeps.jobs import LedgerEntry, Outcome, Sweep
-from orthotrain_sweeps.records import CONFIG, RESULT, read_record
+from orthotrain_sweeps.records import CONFIG, RESULT
 from orthotrain_sweeps.worker import JOBS_IN_A_LIFE, POLL_SECONDS, Order, ProcessSetup, serve
 
 log = logging.getLogger("orthotrain.sweeps")
@@ -69,7 +77,7 @@ class Task:
     def last_step(self) -> int:
         """Under `init_from`, only the run's own config has its length."""
         assert self.config
-        stored = read_record(self.entry.run_folder / CONFIG) if self.config.init_from else {}
+        stored = read_json(self.entry.run_folder / CONFIG) if self.config.init_from else {}
         trainer = self.config.trainer
         return trainer.pause_at or stored.get("trainer", {}).get("steps") or trainer.steps
 
@@ -354,7 +362,7 @@ class Pool:
     def _show(self, show: Callable[[str, int, int], None], total: int) -> None:
         running = self._running()
         ended = total - len(running) - len(self._queue)
-        steps = [read_record(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
+        steps = [read_json(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
         goals = [task.last_step for task in running]
         done = ended + sum(min(1, step / goal) for step, goal in zip(steps, goals, strict=True))
         state = f"{ended} of {total} jobs have ended, and {len(running)} running"

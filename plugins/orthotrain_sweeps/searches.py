@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from orthotrain_sweeps.records import read_record, write_record
+from orthotrain import read_json, write_json
 
 SEARCH = "search.json"
 
@@ -17,8 +17,8 @@ def prepare_search(sweeper: DictConfig, folder: Path, *, resumes: bool) -> None:
     """Change the sweeper's settings, so that it goes on where the folder's search left off."""
     seed = sweeper.sampler.get("seed")
     if seed is None:
-        seed = read_record(folder / SEARCH).get("seed", random.SystemRandom().getrandbits(31))
-        write_record(folder / SEARCH, {"seed": seed})
+        seed = read_json(folder / SEARCH).get("seed", random.SystemRandom().getrandbits(31))
+        write_json(folder / SEARCH, {"seed": seed})
     if resumes and sweeper.storage and sweeper.study_name:
         seed += _continue_study(sweeper)  # or the sampler would begin with the same trials
     if "seed" in sweeper.sampler:

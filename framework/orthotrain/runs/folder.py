@@ -62,7 +62,7 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
     paths = [(data, key) for key in ("path", "val_path", "tokenizer", "cache_dir")]
     for section, key in *paths, (values, "init_from"), (values, "branch_from"):
         if key in section:
-            section[key] = _absolute(section[key])
+            section[key] = absolute_if_found(section[key])
     write_json(folder / CONFIG, values)
 
 
@@ -77,9 +77,10 @@ def refuse_untrusted_code(paths: list[tuple[str, str]], folder: Path, run: Path)
         refuse_untrusted(paths, run, trained_here=trained_here)
 
 
-def _absolute(value: Any) -> Any:
+def absolute_if_found(value: Any) -> Any:
+    """A path, or a list of them, as a run stores it. `bytes` or a hub's name stays as it is."""
     if isinstance(value, list):
-        return [_absolute(item) for item in value]
+        return [absolute_if_found(item) for item in value]
     is_path = isinstance(value, str | Path) and value not in ("", "bytes") and Path(value).exists()
     return str(Path(value).absolute()) if is_path else value
 
