@@ -253,12 +253,18 @@ def _liger_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return tuple(x.transpose(1, 2) for x in turned)
 
 
-def _liger_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Any:
+def _liger_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, cap: float | None = None, z_loss: float = 0
+) -> Any:
     require_liger(hidden.device)
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     return liger_fused_linear_cross_entropy(
-        hidden, weight.to(hidden.dtype), targets, reduction="sum", accum_dtype=torch.float32
+        *(hidden, weight.to(hidden.dtype), targets),
+        softcap=cap,
+        lse_square_scale=z_loss,
+        reduction="sum",
+        accum_dtype=torch.float32,
     )
 
 

@@ -40,7 +40,7 @@ def attention(
     guards = q.is_cuda and not torch.compiler.is_compiling()
     if guards:
         q, k, v = _aligned(q), _aligned(k), _aligned(v)
-    with _without_cudnn() if p and q.is_cuda else nullcontext():
+    with _without_cudnn() if q.is_cuda and (p or not guards) else nullcontext():
         out = scaled_dot_product_attention(
             q, k, v, attn_mask=seen, dropout_p=p, is_causal=square, scale=scale, enable_gqa=grouped
         )
@@ -50,7 +50,11 @@ def attention(
 
 
 def _without_cudnn() -> AbstractContextManager[object]:
-    """Avoid cuDNN if any other back end is allowed: cuDNN 9.19 gives four queries one mask."""
+    """Avoid cuDNN if any other back end is allowed.
+
+    With dropout, cuDNN 9.19 gives four queries one mask. Under the compiler, which chooses the
+    strides itself, `_with_strides` can't guard it.
+    """
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if not torch.compiler.is_compiling():
         cuda = torch.backends.cuda

@@ -20,3 +20,19 @@ def test_gradients_do_not_depend_on_the_layouts_of_earlier_ones(input_layout):
     expected = gradients("composed", "dense")
     for layout in LAYOUTS:
         torch.testing.assert_close(gradients("sdpa", layout), expected, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 128])
+def test_compiled_gradients_are_right_after_an_eager_call(window):
+    draw = Inputs(torch.device("cuda"), torch.float16)
+    *inputs, upstream = (draw.activation(2, 512, 3, 64).transpose(1, 2) for _ in range(4))
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    composed, sdpa = (orthotrain.implementation("attention", x) for x in ("composed", "sdpa"))
+
+    def gradients(attention):
+        return torch.autograd.grad(attention(*inputs, window=window), inputs, upstream)
+
+    expected = gradients(composed)
+    for attention in sdpa, torch.compile(sdpa, fullgraph=True):
+        torch.testing.assert_close(gradients(attention), expected, rtol=1e-2, atol=1e-2)
