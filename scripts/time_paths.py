@@ -154,6 +154,18 @@ def size_of(folder):
     return sum(x.stat().st_size for x in Path(folder).rglob("*") if x.is_file())
 
 
+def save_a_call(path, device):
+    """An RMSNorm of 8,192 × 1,024, saved as a failed audit would save it."""
+    from orthotrain.gates.calls.recorder import Recorder
+    from orthotrain.gates.calls.replay import save_for_replay
+
+    ops = orthotrain.bind({}, device=device, dtype=torch.float32)
+    recorder = Recorder(ops, orthotrain.Registry())
+    x, weight = (torch.randn(x, device=device, requires_grad=True) for x in ((8192, 1024), 1024))
+    recorder("rmsnorm", ops.rmsnorm, (x, weight), {}).backward(torch.randn_like(x))
+    save_for_replay(recorder.records[0], ops, {}, Path(path))
+
+
 class OwnKernel:
     """A third party's plugin, which preflight must gate."""
 
@@ -247,6 +259,8 @@ class Paths:
         self.row("`load_config`", orthotrain.load_config, *floor)
         gate = "gate", f"trainer.device={self.device}", "gate.op=rmsnorm", "gate.level=brief"
         self.row("`gate`, one op", command(*gate), *floor)
+        save_a_call("call.safetensors", self.device)
+        self.row("`replay`, one RMSNorm", command("replay", "call.safetensors"), *floor)
         subject = "subject=transformers:llama", "gate.switches=[accumulation]"
         theirs = python("from transformers import LlamaForCausalLM, Trainer")
         self.row("`gate`, a Llama's switch", command(*gate[:2], *subject), "Its imports", theirs)
@@ -256,6 +270,9 @@ class Paths:
         self.row("`record`, 8M parameters", record, "The program, twice", twice)
         shutil.copytree("a", "b")
         self.row("`compare`", command("compare", "a", "b"), *floor)
+        bench = "bench", f"trainer.device={self.device}", "bench.ops=rmsnorm", "bench.peers=pytorch"
+        self.row("`bench`, one op", command(*bench), *floor)
+        self.row("`tune` of `tiny`", command("tune", f"trainer.device={self.device}"), *floor)
 
     def data(self):
         """The peers are given the documents in memory, and write nothing."""
