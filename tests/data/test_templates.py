@@ -5,7 +5,7 @@ import resource
 import time
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from orthotrain import UsageError
 from tests.data.chats import (
@@ -33,6 +33,25 @@ def test_ids_are_transformers_and_only_the_assistants_turns_count(tmp_path, name
         said = [m["content"] + "<|stop|>" for m in row["messages"] if m["role"] == "assistant"]
         said[-1] = "<think></think>" * (name == "reasoning") + said[-1]
         assert texts == said
+
+
+def test_trailing_spaces_cost_no_more_renderings(tmp_path, monkeypatch):
+    calls, own = [], PreTrainedTokenizerFast.apply_chat_template
+    monkeypatch.setattr(
+        PreTrainedTokenizerFast,
+        "apply_chat_template",
+        lambda *args, **options: calls.append(1) or own(*args, **options),
+    )
+
+    def renderings(count):
+        calls.clear()
+        rows = [turns(f"{n}?" + ["", " ", "\n"][n % 3], "Yes") for n in range(count)]
+        found = read(tmp_path / str(count), rows)
+        assert [texts for _, texts in found] == [["Yes<|stop|>"]] * count
+        return len(calls)
+
+    # Each further row is in the file twice, and is rendered plain and with marks.
+    assert renderings(12) - renderings(6) == 6 * 2 * 2
 
 
 def test_the_mask_is_transformers_own_where_the_template_has_markers(tmp_path):

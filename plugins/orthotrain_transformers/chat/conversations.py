@@ -32,7 +32,7 @@ from orthotrain_transformers.chat.templates import (
     require_short,
     template_mentions,
 )
-from orthotrain_transformers.chat.turns import Prompt, Rendering
+from orthotrain_transformers.chat.turns import Prompts, Rendering
 from orthotrain_transformers.huggingface.tokenizer import Span
 
 log = logging.getLogger("orthotrain.transformers")
@@ -63,7 +63,7 @@ class ChatSource(DataSource):
         self.is_dated = template_mentions(files.tokenizer, "strftime_now")
         self.today = files.date if self.is_dated else None
         self.dropped: Counter[str] = Counter()
-        self._prompts: dict[str, Prompt] = {}
+        self._prompts: Prompts = {}
 
     @staticmethod
     def takes(row: Row, files: DataFiles) -> bool:

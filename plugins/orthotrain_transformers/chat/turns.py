@@ -48,15 +48,17 @@ class Prompt(NamedTuple):
     fits: set[int]  # how many characters of `text` the turns that it was rendered for began with
 
 
+# By the message's role and its trailing white space, which follows the mark and so opens a prompt.
+Prompts = dict[tuple[str, str], Prompt]
+
+
 class Rendering:
     """A conversation's `text`, and the `spans` of it that count. It is whole, or is refused.
 
-    `prompts` remembers the prompt that follows each role, and may be shared by conversations.
+    `prompts` remembers those that were rendered, and may be shared by conversations.
     """
 
-    def __init__(
-        self, template: Template, conversation: Conversation, prompts: dict[str, Prompt]
-    ) -> None:
+    def __init__(self, template: Template, conversation: Conversation, prompts: Prompts) -> None:
         self._template, self._conversation = template, template.fitted(conversation)
         self._messages, self._options = self._conversation.messages, self._conversation.options
         self._prompts = {} if self._options else prompts  # an option may change them
@@ -144,16 +146,18 @@ class Rendering:
 
     def _turn_start(self, number: int) -> int:
         """Where the model would start to write the message `number`, given those before it."""
-        role = self._messages[number - 1]["role"] if number - 1 in self._ends else ""
-        position, prompt = self._ends.get(number - 1, 0), self._prompts.get(role)
+        asking = self._messages[number - 1] if number - 1 in self._ends else {}
+        content = asking.get("content", "")
+        key = asking.get("role", ""), content[len(content.rstrip()) :]
+        position, prompt = self._ends.get(number - 1, 0), self._prompts.get(key)
         if not (prompt and self._shared(prompt.text, position) in prompt.fits):
             known, (position, prompt) = prompt, self._prompt_for(number)
             prompt = known if known and known[:2] == prompt[:2] else prompt
         if not self.text.startswith(prompt.closing.rstrip(), position):
             raise self._cannot_follow(number, "starts")
         prompt.fits.add(shared := self._shared(prompt.text, position))
-        if role:
-            self._prompts[role] = prompt
+        if asking:
+            self._prompts[key] = prompt
         # The prompt may end with text that the template drops from earlier turns, such as <think>.
         if shared < len(prompt.text):
             words = re.match(r"(?s)(.*[\s>\]])?", prompt.text[:shared])  # <tool> shares "<t"
