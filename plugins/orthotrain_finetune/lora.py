@@ -65,6 +65,9 @@ class _Passes:
         if not torch.compiler.is_compiling() and self._outermost is module:
             self._outermost = None
 
+    # Generation keeps its graph under such hooks, and may skip the logits that it doesn't need.
+    _enter.is_bookkeeping = _leave.is_bookkeeping = True  # type: ignore[attr-defined]
+
     @property
     def is_under_way(self) -> bool:
         """Backward counts too, since it may recompute a forward without calling its hooks."""

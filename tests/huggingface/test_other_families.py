@@ -174,6 +174,12 @@ def test_a_mambas_adapters_all_train_and_are_exported_only_merged(
     assert exit_status("export", run, tmp_path / "out", "--adapter") == 2
     assert refusal in capsys.readouterr().err
 
+    places, own = [], session.model.logits
+    session.model.logits = lambda hidden: places.append(hidden.shape[1]) or own(hidden)
+    options = {"max_tokens": 1, "sequence_length": 128, "temperature": 0}
+    (token,) = orthotrain.generate(session.model, TOKENS[0].tolist(), **options)
+    assert (token, places) == (expected[0, -1].argmax(), [1])
+
 
 @pytest.mark.slow
 def test_ranks_with_other_counts_of_padded_batches_give_one_processs_adapter(tmp_path):

@@ -137,6 +137,18 @@ class SharedTerms(Block):
             return x
 
 
+class Linears(Block):
+    """It calls one nn.Linear, and only reads the weight of the other."""
+
+    class mlp_class(nn.Module):
+        def __init__(self, config, ops, sites):
+            super().__init__()
+            self.called, self.read = (nn.Linear(config.width, config.width) for _ in range(2))
+
+        def forward(self, x):
+            return nn.functional.linear(self.called(x).tanh(), self.read.weight)
+
+
 class WithoutCache(nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -184,6 +196,7 @@ def test_with_the_cache_a_token_costs_one_position():
         {"qkv_bias": True, "attention_scale": 1.0, "activation": "relu2", "kv_heads": 4},
         {"activation": "geglu", "rank": 2, "rope_scaling": {"rope_type": "linear", "factor": 2}},
         {"_target_": Placed},
+        {"block": Linears, "rank": 2},
         *({"block": x} for x in (ValueBlock, Routed, SparselyRouted, Shifting, Counting)),
         *({"block": x} for x in (Extending, Distant, Chunked, SharedTerms)),
     ],
@@ -248,12 +261,29 @@ def test_what_an_op_makes_of_a_weight_lasts_to_the_end_of_the_stream():
         assert len(made) == calls
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("block", "in_long_trial"), [(Block, 0), (ValueBlock, 6)])
-def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(
-    block, in_long_trial, monkeypatch
+@pytest.mark.parametrize(
+    ("has_hook", "shapes"), [(False, [(2, 1), (1, 2)]), (True, [(1, 3), (1, 1)])]
+)
+def test_an_adapter_keeps_the_fastest_way_and_a_users_hook_sees_plain_calls(
+    has_hook, shapes, monkeypatch
 ):
-    model, calls = decoder("auto", "cuda", sequence_length=99, block=block), []
+    """The fastest computes only a prompt's last logits, and steps both texts at once."""
+    model, seen, own = decoder(block=Linears, rank=2), [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda m, x: seen.append(x.shape[:2]) or own(m, x))
+    if has_hook:
+        model.blocks[0].mlp.register_forward_hook(lambda *_: None)  # beside the adapter's
+    generate_batch(model, [[1, 2, 3], [4, 5, 6]], max_tokens=2, sequence_length=12)
+    assert seen[-2:] == shapes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("block", "rank", "in_long_trial"), [(Block, None, 0), (ValueBlock, None, 6), (Linears, 2, 6)]
+)
+def test_on_a_gpu_the_host_runs_the_model_for_only_the_first_tokens(
+    block, rank, in_long_trial, monkeypatch
+):
+    model, calls = decoder("auto", "cuda", rank=rank, sequence_length=99, block=block), []
     own = Decoder.logits
     monkeypatch.setattr(Decoder, "logits", lambda *args: calls.append(1) or own(*args))
     assert len(list(generate(model, [1], max_tokens=90, sequence_length=99))) == 90
