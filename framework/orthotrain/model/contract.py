@@ -90,10 +90,14 @@ def keeps_contract(model: nn.Module) -> bool:
 
 
 def has_hooks(model: nn.Module) -> bool:
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in hooks) or any(
-        getattr(module, kind) for module in model.modules() for kind in hooks
-    )
+    """Whether a hook is meant to see each call, and in its usual form.
+
+    One that sets `is_bookkeeping = True` reads no tensor, and isn't missed in a graph's replay.
+    """
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    tables = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    tables += [getattr(module, kind) for module in model.modules() for kind in kinds]
+    return not all(getattr(x, "is_bookkeeping", False) for one in tables for x in one.values())
 
 
 def parameter_count(config: ModelConfig) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from orthotrain.batch import logits_of
 from orthotrain.model.block import AddNorm, Attention, Block
 from orthotrain.model.cache import FixedCache, KeyValueCache
-from orthotrain.model.contract import takes, takes_key
+from orthotrain.model.contract import has_hooks, takes, takes_key
 from orthotrain.model.decoder import Decoder
 from orthotrain.model.inference import caching_casts, device_of, spare_bytes
 from orthotrain.system.graphs import Graphed
@@ -131,7 +131,7 @@ def fastest_stepper(model: nn.Module, texts: int, length: int, tokens: int) -> S
     if not (cached and isinstance(model, Decoder)):
         return PlainStepper(model, cached=cached)
     makers: list[MakeStepper] = [lambda texts, graphed: PlainStepper(model, cached=True)]
-    if not _is_watched(model) and length <= len(model.cos):
+    if not has_hooks(model) and length <= len(model.cos):
         texts = min(texts, _most_texts(model, length))
         makers.insert(0, lambda texts, graphed: FixedCacheStepper(model, texts, graphed=graphed))
     is_capturable = all(one.capturable for one in model.ops.implementations.values())
@@ -160,17 +160,6 @@ def _capacity(length: int, device: torch.device) -> int:
     """Room for a quarter more. A GPU captures anew when that is full, so it gets 200 besides."""
     roomy = length * 5 // 4
     return (roomy + 448) // 256 * 256 if device.type == "cuda" else roomy + 8
-
-
-def _is_watched(model: nn.Module) -> bool:
-    """Whether a hook is meant to see each call, and in its usual form.
-
-    One that sets `is_bookkeeping = True` reads no tensor, and isn't missed in a graph's replay.
-    """
-    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    tables = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
-    tables += [getattr(module, kind) for module in model.modules() for kind in kinds]
-    return not all(getattr(x, "is_bookkeeping", False) for one in tables for x in one.values())
 
 
 def _is_all_ours(model: Decoder) -> bool:
@@ -238,7 +227,7 @@ def _agree(got: Tensor, expected: Tensor, model: Decoder) -> bool:
 
 def _logits_at(model: nn.Module) -> Callable[[Tensor, Tensor, KeyValueCache | None], Tensor]:
     """A function that gives the logits at one place in each sample, (batch, vocabulary)."""
-    skips_others = takes(model, "logits_at") and not _is_watched(model)
+    skips_others = takes(model, "logits_at") and not has_hooks(model)
 
     def logits(tokens: Tensor, places: Tensor, cache: KeyValueCache | None) -> Tensor:
         given = {} if cache is None else {"cache": cache}
