@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from orthotrain import LazyTensors, save_tensors
 from orthotrain.system import disk
+from orthotrain.system.lazy_tensors import copy_rows
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -64,6 +65,15 @@ def test_changing_a_tensor_from_a_file_changes_no_later_read(tmp_path):
     lazy = LazyTensors.in_files([tmp_path / "a"])
     lazy["a"].zero_()
     assert lazy["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rows_of_a_large_file_reach_their_device(tmp_path, device):
+    x = torch.randn(4200, 4099).bfloat16()  # more than one pinned piece
+    save_tensors({"x": x}, path := tmp_path / "a")
+    target = torch.empty(4300, 4099, device=device)
+    copy_rows(target, LazyTensors.in_files([path, path]).readers["x"](), first=50)
+    assert torch.equal(target.cpu(), torch.cat([x[50:], x[:150]]).float())
 
 
 @given(content=st.binary(max_size=300), piece=st.integers(1, 100))
