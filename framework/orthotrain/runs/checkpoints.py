@@ -294,7 +294,7 @@ def _write_shards(paths: list[Path], own: dict[str, Tensor], world: World) -> di
     """Returns each file's checksum. The first rank writes for any that can't see its folder."""
 
     def write(rank: int, tensors: dict[str, Tensor]) -> int:
-        checksum = save_tensors(tensors, paths[rank], to_sync=True)
+        checksum = save_tensors(tensors, paths[rank])
         _sync(paths[rank])
         return checksum
 

@@ -1,6 +1,5 @@
 """Locks and tensor files that behave alike on any file system."""
 
-import ctypes
 import errno
 import fcntl
 import json
@@ -26,7 +25,6 @@ from orthotrain.system.lazy_tensors import LazyTensors
 
 LEASE_SECONDS = 20.0
 PIECE = 1 << 23  # bytes; malloc reuses so small a block, where a larger one would get new pages
-_START_WRITING = 2  # Linux's SYNC_FILE_RANGE_WRITE
 
 
 def lock_on(path: Path) -> BaseFileLock:
@@ -49,25 +47,13 @@ def seconds_to_wait(lock: BaseFileLock) -> float:
 
 
 def save_tensors(
-    tensors: Mapping[str, Tensor],
-    path: Path,
-    metadata: dict[str, str] | None = None,
-    *,
-    to_sync: bool = False,
+    tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> int:
     """Write a safetensors file, and return its CRC-32. Tensors may be on a GPU, or share memory.
 
     The library would first need them all on the host. Here each piece is fetched and summed while
-    the one before is written, and those of a `LazyTensors` are read one at a time. For a file
-    that is `to_sync` next, the disk starts on each piece at once, so `fsync` has little left.
+    the one before is written, and those of a `LazyTensors` are read one at a time.
     """
-
-    def write(piece: Any) -> None:
-        file.write(piece)
-        if to_sync:  # a hint: any error is left for `fsync` to report
-            whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
-            ctypes.CDLL(None).sync_file_range(file.fileno(), *whole_file, _START_WRITING)
-
     require_utf8(path)
     draft = path.with_name(f".tensors-{secrets.token_hex(4)}")  # the tensors may come from `path`
     checksum, written = 0, None
@@ -77,7 +63,7 @@ def save_tensors(
                 checksum = zlib.crc32(piece, checksum)
                 if written:
                     written.result()
-                written = writer.submit(write, piece)
+                written = writer.submit(file.write, piece)
             assert written
             written.result()
         draft.replace(path)

@@ -4,8 +4,6 @@ A model starts with all its weights unfilled. Each is then filled from the seed 
 at a time, so that no process holds more of the model than it will train with.
 """
 
-import ctypes
-import mmap
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,8 +19,6 @@ from torch.utils._pytree import tree_leaves
 
 from orthotrain.system.dispatch import DispatchMode
 from orthotrain.system.lazy_tensors import Blocks, LazyTensors, copy_rows, joined
-
-_HUGE_PAGE = 1 << 21  # bytes
 
 
 class Values(NamedTuple):
@@ -116,19 +112,10 @@ def fill(weights: Iterable[Tensor]) -> None:
         dtype = filled_dtype(weight)
         _mark_filled(weight)
         data = weight.new_empty(weight.shape, dtype=dtype)
-        _prefer_huge_pages(data)
         copy_rows(data, values.read())
         if weight.untyped_storage() in _meant:
             _meant[weight.untyped_storage()] = data.detach
         weight.data = data
-
-
-def _prefer_huge_pages(new: Tensor) -> None:
-    """Filling new memory is mostly page faults. Linux may ignore this hint, which is harmless."""
-    if new.is_cpu and new.nbytes >= 2 * _HUGE_PAGE:  # so that it holds a whole one
-        into_page = new.data_ptr() % mmap.PAGESIZE
-        span = map(ctypes.c_size_t, (new.data_ptr() - into_page, into_page + new.nbytes))
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def fill_aliases(held: Iterable[object]) -> None:
