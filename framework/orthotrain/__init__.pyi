@@ -98,7 +98,7 @@ from orthotrain.runs.checkpoints import Checkpoint as Checkpoint
 from orthotrain.runs.folder import RunSummary as RunSummary
 from orthotrain.runs.folder import absolute_if_found as absolute_if_found
 from orthotrain.runs.folder import holds_a_run as holds_a_run
-from orthotrain.runs.folder import read_json as read_json
+from orthotrain.runs.folder import json_or_empty as json_or_empty
 from orthotrain.runs.folder import read_run as read_run
 from orthotrain.runs.folder import write_json as write_json
 from orthotrain.runs.run import Run as Run

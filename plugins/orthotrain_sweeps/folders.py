@@ -21,7 +21,7 @@ from orthotrain import (
     absolute_if_found,
     choose_start,
     holds_a_run,
-    read_json,
+    json_or_empty,
     read_run,
     write_json,
 )
@@ -52,7 +52,9 @@ class Folders:
         self._taken: set[Path] = set()
         # A job that was killed as it started has its record, and no run yet.
         found = {path.parent for name in (RESULT, JOB) for path in self.root.rglob(name)}
-        left = {x: (read_run(x), read_json(x / JOB)) for x in sorted(found, key=_shortest_first)}
+        left = {
+            x: (read_run(x), json_or_empty(x / JOB)) for x in sorted(found, key=_shortest_first)
+        }
         self._earlier = {path: one for path, one in left.items() if one[0] or "settings" in one[1]}
 
     def compose(self, overrides: Sequence[str]) -> Job:

@@ -12,7 +12,7 @@ from typing import Any
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
-from orthotrain import UsageError, holds_a_run, read_json, read_run, require, write_json
+from orthotrain import UsageError, holds_a_run, json_or_empty, read_run, require, write_json
 from orthotrain_sweeps.comparison import tokenizers_differ, validated_on
 from orthotrain_sweeps.folders import Folders, Job, Settings, completed_settings
 from orthotrain_sweeps.jobs import AS_PLANNED, INTERRUPTED, OUT_OF_TIME, LedgerEntry, Sweep
@@ -154,7 +154,7 @@ def _refuse_other_data(every: Iterable[Settings]) -> None:
 def _step_at(settings: Settings, share: float) -> int:
     """The step at which a job has taken this share of its own steps."""
     trunk = settings["branch_from"]
-    first = read_json(Path(trunk, "checkpoint.json")).get("step", 0) if trunk else 0
+    first = json_or_empty(Path(trunk, "checkpoint.json")).get("step", 0) if trunk else 0
     return int(first) + max(1, round(share * (settings["trainer.steps"] - first)))
 
 
@@ -164,7 +164,7 @@ def _resumed(job: Job, *overrides: str) -> Job:
 
 def _at(folder: Path, step: int) -> dict[str, Any]:
     """The run's validation figures at this step, if it has ever paused or ended there."""
-    rungs, run = read_json(folder / RUNGS), read_run(folder)
+    rungs, run = json_or_empty(folder / RUNGS), read_run(folder)
     has_validated = run and (run.ended_well or run.status in ("paused", "pruned"))
     if run and has_validated and run.result["steps"] == step and str(step) not in rungs:
         rungs[str(step)] = {key: run.result.get(key) for key in ("val_loss", "val_bits_per_byte")}

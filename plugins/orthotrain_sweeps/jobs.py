@@ -26,7 +26,7 @@ from orthotrain import (
     RunFailed,
     UsageError,
     deferring_signals,
-    read_json,
+    json_or_empty,
     read_run,
     run_apart,
     write_json,
@@ -166,7 +166,7 @@ class Sweep:
     def current_job(self) -> LedgerEntry:
         """The job that Hydra is starting."""
         hydra: Any = HydraConfig.get()
-        if earlier := read_json(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
+        if earlier := json_or_empty(self.ledger / f"{hydra.job.num}.json"):  # it was requeued
             return LedgerEntry(**earlier)
         return LedgerEntry(hydra.job.num, hydra.runtime.output_dir, " ".join(hydra.overrides.task))
 
@@ -228,7 +228,7 @@ class Sweep:
         write_json(self.ledger / f"{job.number}.json", asdict(job))
 
     def _jobs(self) -> list[LedgerEntry]:
-        jobs = [LedgerEntry(**read_json(path)) for path in self.ledger.glob("*.json")]
+        jobs = [LedgerEntry(**json_or_empty(path)) for path in self.ledger.glob("*.json")]
         return sorted(jobs, key=lambda job: job.number)
 
     def _is_stopped(self) -> bool:

@@ -32,7 +32,7 @@ from orthotrain import (
     UsageError,
     Worker,
     holds_a_run,
-    read_json,
+    json_or_empty,
     showing_progress,
 )
 from orthotrain_sweeps import needs, sharing
@@ -77,7 +77,7 @@ class Task:
     def last_step(self) -> int:
         """Under `init_from`, only the run's own config has its length."""
         assert self.config
-        stored = read_json(self.entry.run_folder / CONFIG) if self.config.init_from else {}
+        stored = json_or_empty(self.entry.run_folder / CONFIG) if self.config.init_from else {}
         trainer = self.config.trainer
         return trainer.pause_at or stored.get("trainer", {}).get("steps") or trainer.steps
 
@@ -362,7 +362,7 @@ class Pool:
     def _show(self, show: Callable[[str, int, int], None], total: int) -> None:
         running = self._running()
         ended = total - len(running) - len(self._queue)
-        steps = [read_json(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
+        steps = [json_or_empty(task.entry.run_folder / RESULT).get("steps", 0) for task in running]
         goals = [task.last_step for task in running]
         done = ended + sum(min(1, step / goal) for step, goal in zip(steps, goals, strict=True))
         state = f"{ended} of {total} jobs have ended, and {len(running)} running"

@@ -134,7 +134,7 @@ def _completed_from_other_seeds(runs: Runs) -> Runs:
     asked = {
         path: repr({key: x for key, x in settings.items() if key != "seed"})
         for path in runs
-        if isinstance(settings := orthotrain.read_json(path / JOB).get("settings"), dict)
+        if isinstance(settings := orthotrain.json_or_empty(path / JOB).get("settings"), dict)
     }
     begun = {asked[path]: runs[path].settings for path in asked if has_begun(runs[path])}
     return runs | {
@@ -196,7 +196,7 @@ def _compared_runs(
 
 def _swept(runs: Runs) -> list[dict[str, Any]]:
     """Each run's overrides that vary among the runs. There are none unless all are sweeps' jobs."""
-    typed: list[Any] = [orthotrain.read_json(path / JOB).get("overrides") for path in runs]
+    typed: list[Any] = [orthotrain.json_or_empty(path / JOB).get("overrides") for path in runs]
     if not all(isinstance(one, dict) for one in typed):
         return [{} for _ in runs]
     keys = dict.fromkeys(key for one in typed for key in one)

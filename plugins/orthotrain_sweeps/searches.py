@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from orthotrain import read_json, write_json
+from orthotrain import json_or_empty, write_json
 
 SEARCH = "search.json"
 
@@ -17,7 +17,7 @@ def prepare_search(sweeper: DictConfig, folder: Path, *, resumes: bool) -> None:
     """Change the sweeper's settings, so that it goes on where the folder's search left off."""
     seed = sweeper.sampler.get("seed")
     if seed is None:
-        seed = read_json(folder / SEARCH).get("seed", random.SystemRandom().getrandbits(31))
+        seed = json_or_empty(folder / SEARCH).get("seed", random.SystemRandom().getrandbits(31))
         write_json(folder / SEARCH, {"seed": seed})
     if resumes and sweeper.storage and sweeper.study_name:
         seed += _continue_study(sweeper)  # or the sampler would begin with the same trials

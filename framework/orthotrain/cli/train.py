@@ -21,8 +21,8 @@ from orthotrain.runs.folder import (
     FolderLost,
     holds_a_run,
     is_locked,
+    json_or_empty,
     read_config,
-    read_json,
     record_failure,
     refuse_other_folder,
     write_config,
@@ -92,7 +92,7 @@ class TrainCommand(Command[Config]):
             refuse_other_folder(folder)
         except UsageError:  # its files are someone else's
             return
-        status = read_json(folder / RESULT).get("status")
+        status = json_or_empty(folder / RESULT).get("status")
         if status is None and not holds_a_run(folder):
             values = {}
             with suppress(UsageError, OmegaConfBaseException):  # which may be why the job failed

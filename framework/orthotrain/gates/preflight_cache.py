@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from orthotrain.runs.folder import read_json, write_json
+from orthotrain.runs.folder import json_or_empty, write_json
 
 SOURCES = ".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".so"
 
@@ -38,7 +38,7 @@ class CachedPass:
         _loaded_stamps()  # now, since a file may be edited while preflight runs
 
     def holds(self) -> bool:
-        stamps, loaded = read_json(self.path), _loaded_files()
+        stamps, loaded = json_or_empty(self.path), _loaded_files()
         for name, (file, was) in stamps.items():
             now = _stamp(file)
             # A library may load a module from a temporary file, so one that is gone proves nothing.

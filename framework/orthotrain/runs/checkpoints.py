@@ -37,7 +37,7 @@ from orthotrain.runs.folder import (
     LOG,
     MANIFEST,
     RESULT,
-    read_json,
+    json_or_empty,
     run_status,
     stored_config,
     write_config,
@@ -184,7 +184,7 @@ class Checkpoint:
         if run_status(run) not in GOOD_ENDS:
             return True
         is_best = self.folder.absolute().name.startswith("best") and self.step > 0
-        return not is_best and self.step < read_json(run / RESULT).get("steps", 0)
+        return not is_best and self.step < json_or_empty(run / RESULT).get("steps", 0)
 
     @property
     def progress(self) -> str:
@@ -350,7 +350,7 @@ def _outdated(run_folder: Path, keep: int) -> list[Path]:
         one for one in _listed(run_folder, "abandoned") if _step_of(one) in map(_step_of, bests)
     ]
     # One that was saved by the clock lasts until the next, and displaces none that was asked for.
-    manifests = {one: read_json(one / MANIFEST) for one in steps}
+    manifests = {one: json_or_empty(one / MANIFEST) for one in steps}
     passing = [one for one in steps if not manifests[one].get("kept")]  # by `trainer.keep_every`
     timed = [one for one in passing if manifests[one].get("by_clock")]
     asked = [one for one in steps if one not in timed]
@@ -364,7 +364,7 @@ def read_checkpoint(folder: Path, *, for_weights: bool = False) -> Checkpoint:
     require_utf8(folder)
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         (folder / MANIFEST).open("rb").close()  # a file that we may not read is not damaged
-    manifest = read_json(folder / MANIFEST)
+    manifest = json_or_empty(folder / MANIFEST)
     version = manifest.get("format_version", FORMAT_VERSION)
     if version not in (1, FORMAT_VERSION):
         raise UsageError(

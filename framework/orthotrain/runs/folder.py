@@ -43,7 +43,7 @@ def write_json(path: Path, value: Any) -> None:
     draft.replace(path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def json_or_empty(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if the file is missing or damaged."""
     with suppress(OSError, UsageError):
         return parse_json(path.read_bytes(), path)
@@ -67,13 +67,13 @@ def write_config(folder: Path, config: Config | dict[str, Any]) -> None:
 
 
 def add_to_origin(folder: Path, **entries: Any) -> None:
-    write_json(folder / ORIGIN, read_json(folder / ORIGIN) | entries)
+    write_json(folder / ORIGIN, json_or_empty(folder / ORIGIN) | entries)
 
 
 def refuse_untrusted_code(paths: list[tuple[str, str]], folder: Path, run: Path) -> None:
     """Check import paths that come from the config in `folder`, which is `run` or lies in it."""
     if paths:
-        trained_here = read_json(folder / ORIGIN).get("working_folder") == working_folder_mark()
+        trained_here = json_or_empty(folder / ORIGIN).get("working_folder") == working_folder_mark()
         refuse_untrusted(paths, run, trained_here=trained_here)
 
 
@@ -113,7 +113,7 @@ def read_config(folder: Path) -> Config:
         ) from error
     # A fine-tune that was stopped as it started has yet to take its defaults. Naming an import path
     # would vouch for it, which only the user can.
-    named = read_json(folder / ORIGIN).get("named", [])
+    named = json_or_empty(folder / ORIGIN).get("named", [])
     config.mark_as_named(key for key in named if not key.startswith(IMPORT_SETTINGS))
     return config
 
@@ -133,7 +133,7 @@ def refuse_other_folder(folder: Path) -> None:
                 f"{folder} has a {name} that is not a run's, and training there would overwrite "
                 "it.\nUse another folder. To start from a model's weights, name it in init_from."
             )
-    elif read_json(folder / RESULT) and not _is_our_result(folder):
+    elif json_or_empty(folder / RESULT) and not _is_our_result(folder):
         raise UsageError(
             f"{folder / RESULT} is not the one that the run wrote, and training would overwrite "
             "it.\nGive it another name."
@@ -145,19 +145,19 @@ def refuse_other_folder(folder: Path) -> None:
 def is_run_folder(folder: Path) -> bool:
     """Other tools write a result.json or a config.json too. One of ours may be damaged."""
     sections = {"model", "data", "optimizer", "trainer", "ops"}
-    return _is_our_result(folder) or read_json(folder / CONFIG).keys() >= sections
+    return _is_our_result(folder) or json_or_empty(folder / CONFIG).keys() >= sections
 
 
 def _is_our_result(folder: Path) -> bool:
-    return read_json(folder / RESULT).keys() >= {"status", "steps", "val_loss", "ops"}
+    return json_or_empty(folder / RESULT).keys() >= {"status", "steps", "val_loss", "ops"}
 
 
 def read_result(folder: Path) -> dict[str, Any]:
     """result.json. Up to release 0.2.0 it had no `first_loss`, and a diverged run `finished`."""
-    result = read_json(folder / RESULT)
+    result = json_or_empty(folder / RESULT)
     if result.get("status") == "finished" and result.get("first_loss") is None:
         with suppress(KeyError, TypeError, ValueError):
-            config = read_json(folder / CONFIG)
+            config = json_or_empty(folder / CONFIG)
             guessing = math.log(config["model"]["vocab_size"])
             limit = config["trainer"].get("max_loss") or 1.25 * guessing
             loss = result["train_loss"] if result["val_loss"] is None else result["val_loss"]
@@ -185,7 +185,7 @@ def refuse_second_folder(resumed: Path, folder: Path, setting: str) -> None:
 
 def holds_a_run(folder: Path) -> bool:
     """Whether a new run would overwrite one. An attempt that failed before step 1 is no loss."""
-    result = read_json(folder / RESULT)
+    result = json_or_empty(folder / RESULT)
     never_began = result.get("status") in ("declined", "failed") and not result.get("steps")
     # The best checkpoint of step 0 is only a copy of the weights in `init_from`.
     saved = [one for one in folder.glob(f"{CHECKPOINTS}/*") if one.name != "best-00000000"]
@@ -270,7 +270,7 @@ def claiming(folder: Path, config: Config, first_files: Files) -> Iterator[None]
                 f"Go on with it by {resume_setting}, or choose another hydra.run.dir.\n"
                 "In a sweep, add resume=auto, or choose another hydra.sweep.dir."
             )
-        before = read_json(folder / RESULT)
+        before = json_or_empty(folder / RESULT)
         try:
             if is_new:
                 if config.init_from:
@@ -283,7 +283,7 @@ def claiming(folder: Path, config: Config, first_files: Files) -> Iterator[None]
             raise
         except BaseException as error:
             # A resume that was refused leaves the record of the run as it was.
-            if is_new or read_json(folder / RESULT) != before:
+            if is_new or json_or_empty(folder / RESULT) != before:
                 record_failure(folder, error)
             else:
                 append_log(folder / LOG, explain(error))
@@ -300,7 +300,7 @@ def record_failure(folder: Path, error: BaseException) -> None:
     append_log(folder / LOG, explain(error))
     ending = {"status": failure_status(error), "error": str(error) or repr(error)}
     with suppress(OSError):
-        write_json(folder / RESULT, asdict(RunResult()) | read_json(folder / RESULT) | ending)
+        write_json(folder / RESULT, asdict(RunResult()) | json_or_empty(folder / RESULT) | ending)
 
 
 @dataclass(frozen=True)
@@ -319,7 +319,7 @@ class RunSummary:
 def read_run(folder: str | Path) -> RunSummary | None:
     """None if the folder is no run's. Other tools, such as Ray Tune, write a result.json too."""
     folder = Path(folder).expanduser()
-    config, result = read_json(folder / CONFIG), read_json(folder / RESULT)
+    config, result = json_or_empty(folder / CONFIG), json_or_empty(folder / RESULT)
     if result.keys() >= {"status", "val_loss"} or "trainer" in config:
         return RunSummary(_settings(config), result, run_status(folder))
     return None

@@ -27,8 +27,8 @@ from orthotrain.runs.folder import (
     CONFIG,
     ORIGIN,
     RESULT,
+    json_or_empty,
     read_config,
-    read_json,
     refuse_untrusted_code,
 )
 from orthotrain.runs.own_code import code_digests, import_paths
@@ -66,7 +66,7 @@ class History:
         if not best and lowest is not None:
             log.warning("The weights that had the best loss so far, %.4f, are gone.", lowest)
 
-        result = read_json(folder / RESULT)
+        result = json_or_empty(folder / RESULT)
         stopping = result.get("stopping") if latest and latest.step == result.get("steps") else None
         earlier = checkpoint.config if (checkpoint := latest or best) else None
         if earlier or result.get("ops"):
@@ -157,7 +157,7 @@ def _plugin_choices(config: Config, registry: Registry) -> tuple[dict[str, Any],
 
 def _check_origin(latest: Checkpoint, digests: Mapping[str, str], choices: dict[str, Any]) -> None:
     """Refuse other code, and other choices of plugins, than the run has trained with so far."""
-    origin, changes = read_json(latest.run_folder / ORIGIN), []
+    origin, changes = json_or_empty(latest.run_folder / ORIGIN), []
     for setting, digest in origin.get("code", {}).items():
         if digests.get(setting, digest) != digest:
             changes.append(f"The code of {setting} has been edited.")
@@ -190,7 +190,7 @@ def _refusal(checkpoint: Checkpoint, why: str) -> UsageError:
 
 def _check_restart(config: Config, folder: Path, registry: Registry) -> None:
     """With no checkpoint a run starts over. Refuse that if it would overwrite a different run."""
-    result, then = read_json(folder / RESULT), flatten(read_json(folder / CONFIG))
+    result, then = json_or_empty(folder / RESULT), flatten(json_or_empty(folder / CONFIG))
     if result.get("status") == "finished":
         raise UsageError(
             f"{folder} holds a finished run with no checkpoint to go on from, and starting over "

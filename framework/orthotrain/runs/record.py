@@ -32,8 +32,8 @@ from orthotrain.runs.folder import (
     FolderLost,
     add_to_origin,
     holds_a_run,
+    json_or_empty,
     locked,
-    read_json,
     refuse_other_folder,
     watching_folder,
     write_config,
@@ -102,7 +102,7 @@ class Record:
         latest = history.latest
         if latest and latest.run_folder != history.folder:
             return
-        earlier = read_json(history.folder / ORIGIN).get("held", []) if latest else []
+        earlier = json_or_empty(history.folder / ORIGIN).get("held", []) if latest else []
         pairs = zip(earlier, shapes, strict=False)
         changed = [f"model.{k}" for old, new in pairs for k in old if new.get(k) != old[k]]
         # A stored checksum may be of all the weights as they were held, even a shared base's.

@@ -58,7 +58,7 @@ class ModelSource(ABC):
         return {}
 
 
-Source = Checkpoint | ModelSource
+WeightSource = Checkpoint | ModelSource
 
 
 def open_source(
@@ -67,7 +67,7 @@ def open_source(
     best: bool = False,
     trust_code: bool = False,
     registry: Registry | None = None,
-) -> Source:
+) -> WeightSource:
     path = Path(name).expanduser()
     if is_run_folder(path) or any((path / ours).exists() for ours in (MANIFEST, CHECKPOINTS)):
         return open_checkpoint(path, best=best, trust_code=trust_code)
@@ -149,14 +149,14 @@ def find_checkpoint(
     return found
 
 
-def config_of(source: Source) -> Config:
+def config_of(source: WeightSource) -> Config:
     """A copy of the settings that it was trained with, as far as they are known."""
     if isinstance(source, Checkpoint):
         return replace(source.config)
     return Config(model=source.model_config(source.as_trained()))
 
 
-def context_of(source: Source) -> int:
+def context_of(source: WeightSource) -> int:
     """The longest sample that the model has been trained on, before this run or in it."""
     files = source.saved_model_files() if isinstance(source, Checkpoint) else {}
     return max(config_of(source).model.sequence_length, stated_context(files))

@@ -30,7 +30,7 @@ from orthotrain.runs.model_files import (
 )
 from orthotrain.runs.run import RunResult
 from orthotrain.runs.sources import (
-    Source,
+    WeightSource,
     config_of,
     context_of,
     length_for,
@@ -79,7 +79,7 @@ class Start:
     longest: int = 0  # the length to which samples may grow, so that conversations fit
     lacks_tokenizer: bool = False  # the weights came with none, and the user named none
     transforms: Sequence[str] = ()  # the plugins that had changed the model whose weights these are
-    source: Source | None = None  # of the weights
+    source: WeightSource | None = None  # of the weights
     base: str | None = None  # the name by which a checkpoint with an adapter finds the rest
     is_new: bool = True  # the model may be transformed further, and have more parameters
     is_frozen: bool = False  # it will never train, so weights that came in 16 bits may stay so
@@ -125,14 +125,14 @@ class Start:
             log.info("These weights are new, and start afresh: %s", ", ".join(missing))
 
 
-def start_from(source: Source, config: Config) -> Start:
+def start_from(source: WeightSource, config: Config) -> Start:
     """The source's model as it is."""
     start = Start(config, weights=source.lazy_weights, transforms=_transforms_of(source))
     base = source.result.base if isinstance(source, Checkpoint) else None
     return replace(start, source=source, base=base, is_new=False)
 
 
-def _name_as_base(source: Source, init_from: str) -> str:
+def _name_as_base(source: WeightSource, init_from: str) -> str:
     """A checkpoint that names a base passes that on, so a base never has a base of its own."""
     if isinstance(source, Checkpoint):
         return source.result.base or str(source.folder.absolute())
@@ -140,7 +140,7 @@ def _name_as_base(source: Source, init_from: str) -> str:
     return str(path.absolute()) if path.exists() else init_from
 
 
-def _refuse_other_adapter(source: Source, config: Config) -> None:
+def _refuse_other_adapter(source: WeightSource, config: Config) -> None:
     theirs, ours = config_of(source).adapter, config.adapter
     if theirs.rank and replace(theirs, alpha=theirs.scale) != replace(ours, alpha=ours.scale):
         raise UsageError(
@@ -151,7 +151,7 @@ def _refuse_other_adapter(source: Source, config: Config) -> None:
         )
 
 
-def _transforms_of(source: Source) -> list[str]:
+def _transforms_of(source: WeightSource) -> list[str]:
     return source.result.transforms if isinstance(source, Checkpoint) else []
 
 
@@ -193,7 +193,7 @@ def first_start(config: Config, registry: Registry) -> Start:
     return replace(start_from(source, config), base=base, is_new=True)
 
 
-def _opened_again(name: str, config: Config, registry: Registry) -> Source:
+def _opened_again(name: str, config: Config, registry: Registry) -> WeightSource:
     """If a run has removed its step-N, a best-N has the same weights."""
     path = Path(name)
     is_step = path.parent.name == CHECKPOINTS
@@ -319,7 +319,7 @@ def _going_on(config: Config, checkpoint: Checkpoint, result: RunResult, files: 
     )
 
 
-def _defaults_for(source: Source, config: Config) -> dict[str, Any]:
+def _defaults_for(source: WeightSource, config: Config) -> dict[str, Any]:
     theirs = config_of(source).settings()
     theirs["data.shuffle"] += 1  # or the run would begin with the batches that the source did
     if not isinstance(source, Checkpoint):

@@ -21,7 +21,7 @@ from orthotrain.optim import freeze
 from orthotrain.registry import Ops, Registry, bind, default_registry, named_choices
 from orthotrain.registry.implementations import BUILT_IN_PACKAGE
 from orthotrain.runs.branches import with_trunk_settings
-from orthotrain.runs.sources import Source, config_of, open_source
+from orthotrain.runs.sources import WeightSource, config_of, open_source
 from orthotrain.runs.start import Start, first_start, start_from, with_source_shape
 from orthotrain.system.caches import caching_in
 from orthotrain.system.devices import choose_device, choose_dtype
@@ -275,7 +275,7 @@ def load_model(
     return session_of(source, replace(config_of(source), trainer=where)).model
 
 
-def session_of(source: Source, config: Config, *, frozen: bool = False) -> BuiltModel:
+def session_of(source: WeightSource, config: Config, *, frozen: bool = False) -> BuiltModel:
     """A source's model to evaluate, where and in the precision that `config.trainer` says.
 
     Its objective is the next token, and every op is left at auto. What the run named may not be
