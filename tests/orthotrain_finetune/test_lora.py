@@ -340,6 +340,15 @@ def test_a_run_of_ours_can_be_the_base_and_its_export_takes_the_adapter(files, t
     torch.testing.assert_close(theirs(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
 
+def test_a_run_says_how_many_of_its_parameters_train(run):
+    model = orthotrain.load_model(run)
+    trained = sum(x.numel() for one in adapters(model).values() for x in (one.a, one.b))
+    (log,) = run.glob("*.log")
+    assert f"Training {trained:,} of {sum(x.numel() for x in model.parameters()):,} " in (
+        log.read_text()
+    )
+
+
 def test_init_from_goes_on_with_the_adapter_on_the_first_base(files, run, capsys):
     still = train(files, "still", "optimizer.lr=0", base="run")
     torch.testing.assert_close(saved(still), saved(run), rtol=0, atol=0)

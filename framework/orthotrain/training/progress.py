@@ -24,11 +24,13 @@ class Progress(Listener):
 
     def on_start(self, run: Run) -> None:
         result, trainer = run.result, run.config.trainer
-        parameters = sum(p.numel() for p in run.model.parameters())
+        total = sum(p.numel() for p in run.model.parameters())
+        trained = sum(p.numel() for p in run.model.parameters() if p.requires_grad)
+        parameters = f"{trained:,}" + f" of {total:,}" * (trained < total)
         place = f"{result.device} ({result.precision})"
         if result.processes > 1:
             place += f" with {result.processes} {trainer.strategy} processes"
-        log.info("Training %s parameters on %s, into %s", f"{parameters:,}", place, run.folder)
+        log.info("Training %s parameters on %s, into %s", parameters, place, run.folder)
         log.info("%s", " ".join(f"ops.{op}={name}" for op, name in result.ops.items()))
         versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
         commit = f"{result.git_commit}{', with changes' * bool(result.git_dirty)}"
