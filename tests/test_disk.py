@@ -68,12 +68,12 @@ def test_changing_a_tensor_from_a_file_changes_no_later_read(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_rows_of_a_large_file_reach_their_device(tmp_path, device):
-    x = torch.randn(4200, 4099).bfloat16()  # more than one pinned piece
+def test_rows_of_several_files_reach_their_device(tmp_path, device):
+    x = torch.randn(42, 9).bfloat16()
     save_tensors({"x": x}, path := tmp_path / "a")
-    target = torch.empty(4300, 4099, device=device)
-    copy_rows(target, LazyTensors.in_files([path, path]).readers["x"](), first=50)
-    assert torch.equal(target.cpu(), torch.cat([x[50:], x[:150]]).float())
+    target = torch.empty(43, 9, device=device)
+    copy_rows(target, LazyTensors.in_files([path, path]).readers["x"](), first=5)
+    assert torch.equal(target.cpu(), torch.cat([x[5:], x[:6]]).float())
 
 
 @given(content=st.binary(max_size=300), piece=st.integers(1, 100))

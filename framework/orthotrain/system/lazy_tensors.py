@@ -13,7 +13,6 @@ Blocks = Sequence[Tensor]  # of one tensor's rows, in order
 Description = tuple[torch.Size, torch.dtype]
 
 _SHARED_MAP = 1 << 26  # bytes
-_WORTH_PINNING, _PINNED = 1 << 20, 1 << 25  # bytes
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -100,18 +99,5 @@ def copy_rows(target: Tensor, blocks: Blocks, first: int = 0) -> None:
         target.copy_(blocks[0])
     for block in blocks if target.ndim else ():
         rows = block[max(first, 0) : max(first + len(target), 0)]
-        target[max(-first, 0) :][: len(rows)].copy_(_sent(rows, target.device))
+        target[max(-first, 0) :][: len(rows)].copy_(rows.to(target.device))
         first -= len(block)
-
-
-def _sent(rows: Tensor, device: torch.device) -> Tensor:
-    """CUDA would read a file's pages on one thread. All of them copy into a pinned piece."""
-    if not (device.type == "cuda" and rows.is_cpu and rows.nbytes >= _WORTH_PINNING):
-        return rows.to(device)
-    sent = rows.new_empty(rows.shape, device=device)
-    size = _PINNED // rows.itemsize
-    for piece, place in zip(
-        rows.contiguous().view(-1).split(size), sent.view(-1).split(size), strict=True
-    ):
-        place.copy_(piece.pin_memory())
-    return sent
