@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from orthotrain.batch import Batch
@@ -17,6 +19,7 @@ from orthotrain.system.terminal import showing_progress
 from orthotrain.tokenizer import ByteTokenizer, IdTokenizer, Tokenizer
 from orthotrain.training.backprop import autocast
 from orthotrain.training.build import BuiltModel, session_of
+from orthotrain.training.dry_runs import leaving_no_trace, precompile
 from orthotrain.training.evaluation import Score, score
 from orthotrain.training.memory import explaining_out_of_memory
 
@@ -84,6 +87,9 @@ class TrainedModel:
 
         progress = showing_progress(SECONDS_BETWEEN_LINES)
         with self.session(trainer, data, length) as session, progress as show:
+            first = (batch.without_blanks() for batch in islice(batches.validation(), 1))
+            with leaving_no_trace(session.backprop.model, session.device):
+                precompile(session.ops, partial(score, session.backprop, first, session.device))
             return score(session.backprop, shown(), session.device, corpus.tokenizer)
 
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from orthotrain import BUILT_IN_OPS, Block, Implementation, Trainer
+from orthotrain import BUILT_IN_OPS, Block, Implementation, TrainedModel, Trainer, bind
 from tests.gates.support import registry_with
-from tests.training.runs import small_config
+from tests.training.runs import small_config, write_corpus
 
 
 class Compiler:
@@ -65,3 +65,24 @@ def test_a_users_model_is_rehearsed_first_and_then_trains_as_it_would_without(bl
     whole = [(True, True)] * layers + [(True, False)] * layers
     assert calls == (whole if block is Sampling else whole[:1]) + plain_calls
     assert loss == plain_loss
+
+
+def test_a_score_is_rehearsed_first_and_is_then_what_it_would_be_without(tmp_path, monkeypatch):
+    config = small_config(steps=1)
+    config.data.path = str(write_corpus(tmp_path / "text.txt", lines=30))
+    Trainer(config, tmp_path / "run").fit()
+    model = TrainedModel(tmp_path / "run")
+    corpus = model.held_out(config.data, model.tokenizer())
+
+    def scored(*, precompiles):
+        compiler = Compiler()
+        mode = compiler.precompiling if precompiles else None
+        registry = registry_with(Implementation("swiglu", "mine", compiler, precompiling=mode))
+        ops = bind({"swiglu": "mine", "mlp": "composed"}, device="cpu", registry=registry)
+        monkeypatch.setattr("orthotrain.training.build.bind_ops", lambda *_: ops)
+        return model.score(config.trainer, config.data, 16, corpus), compiler.calls
+
+    score, calls = scored(precompiles=True)
+    plain_score, plain_calls = scored(precompiles=False)
+    assert calls == [(True, False)] * config.model.layers + plain_calls
+    assert score == plain_score
