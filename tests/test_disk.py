@@ -1,5 +1,9 @@
+import pickle
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,6 +69,22 @@ def test_changing_a_tensor_from_a_file_changes_no_later_read(tmp_path):
     lazy = LazyTensors.in_files([tmp_path / "a"])
     lazy["a"].zero_()
     assert lazy["a"].tolist() == [1, 1]
+    assert pickle.loads(pickle.dumps(lazy))["a"].tolist() == [1, 1]
+
+
+def test_threads_that_read_one_tensor_at_once_share_no_memory(tmp_path, monkeypatch):
+    def slow_to_read(*args, **options):
+        file = safe_open(*args, **options)
+        return SimpleNamespace(get_tensor=lambda name: time.sleep(0.05) or file.get_tensor(name))
+
+    save_tensors({"a": torch.ones(2), "b": torch.ones(2)}, tmp_path / "a")
+    lazy = LazyTensors.in_files([tmp_path / "a"])
+    monkeypatch.setattr("orthotrain.system.lazy_tensors.safe_open", slow_to_read)
+    lazy["b"]  # which opens a map for both to find
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lazy.get, "aa")
+    first.zero_()
+    assert second.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,5 +1,6 @@
 """Tensors in files, which are read one at a time, and only in the rows that are wanted."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -73,19 +74,25 @@ class _Maps:
     """
 
     def __init__(self) -> None:
-        self._open: tuple[dict[Path, Any], dict[str, int]] = {}, {}
+        self._files: dict[Path, Any] = {}
+        self._given: dict[str, int] = {}  # the bytes of each tensor
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy, or another process, opens its own."""
+        return _Maps, ()
 
     def views(self, name: str, paths: Sequence[Path]) -> list[Tensor]:
-        files, given = self._open  # which another thread may replace
-        if name in given:
-            self._open = files, given = {}, {}
-        for path in (path for path in paths if path not in files):
-            files[path] = safe_open(path, framework="pt")
-        views = [files[path].get_tensor(name) for path in paths]
-        given[name] = sum(x.nbytes for x in views)
-        if sum(given.values()) > _SHARED_MAP:
-            self._open = {}, {}
-        return views
+        with self._lock:
+            if name in self._given:
+                self._files, self._given = {}, {}
+            for path in (path for path in paths if path not in self._files):
+                self._files[path] = safe_open(path, framework="pt")
+            views = [self._files[path].get_tensor(name) for path in paths]
+            self._given[name] = sum(x.nbytes for x in views)
+            if sum(self._given.values()) > _SHARED_MAP:
+                self._files, self._given = {}, {}
+            return views
 
 
 def joined(blocks: Blocks) -> Tensor:
