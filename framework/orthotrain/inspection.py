@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -85,11 +84,14 @@ class TrainedModel:
                 if (done := number * batch.tokens.numel()) < total:
                     show(f"{done:,} of {total:,} tokens", done, total)
 
+        def rehearse() -> None:
+            first = (batch.without_blanks() for batch in islice(batches.validation(), 1))
+            with leaving_no_trace(session.model, session.device):
+                score(session.backprop, first, session.device)
+
         progress = showing_progress(SECONDS_BETWEEN_LINES)
         with self.session(trainer, data, length) as session, progress as show:
-            first = (batch.without_blanks() for batch in islice(batches.validation(), 1))
-            with leaving_no_trace(session.backprop.model, session.device):
-                precompile(session.ops, partial(score, session.backprop, first, session.device))
+            precompile(session.ops, rehearse)
             return score(session.backprop, shown(), session.device, corpus.tokenizer)
 
 

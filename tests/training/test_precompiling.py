@@ -86,3 +86,17 @@ def test_a_score_is_rehearsed_first_and_is_then_what_it_would_be_without(tmp_pat
     plain_score, plain_calls = scored(precompiles=False)
     assert calls == [(True, False)] * config.model.layers + plain_calls
     assert score == plain_score
+
+
+def test_a_score_with_nothing_to_compile_copies_no_buffer(tmp_path, monkeypatch):
+    config = small_config(steps=1)
+    config.data.path = str(write_corpus(tmp_path / "text.txt", lines=30))
+    Trainer(config, tmp_path / "run").fit()
+    model, cloned, clone = TrainedModel(tmp_path / "run"), [], torch.Tensor.clone
+    corpus = model.held_out(config.data, model.tokenizer())
+    with model.session(config.trainer, config.data, 16) as session:
+        buffers = {x.shape for x in session.model.buffers()}
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x: cloned.append(x.shape) or clone(x))
+    model.score(config.trainer, config.data, 16, corpus)
+    assert buffers
+    assert buffers.isdisjoint(cloned)
