@@ -188,7 +188,7 @@ def make_source(sandbox: Sandbox, kind: str) -> str:
     clone = sandbox.folder.parent / "clone"
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
     if kind == "git":
-        return f"git+{clone.as_uri()}"
+        return f"git+file://localhost{clone}"  # pip 23 refuses a git URL that has no host
     sandbox.run(shlex.join(["pip", "wheel", "--no-deps", "-w", str(clone.parent), str(clone)]))
     shutil.rmtree(clone)  # so that nothing can come from there
     return next(clone.parent.glob("*.whl")).as_uri()
